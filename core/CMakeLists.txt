@@ -1,0 +1,49 @@
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
+find_package(CLI11 2 REQUIRED)
+
+# A target whose sources are every .cpp file under the folders.
+function(kernlet_add_sources target)
+  list(TRANSFORM ARGN APPEND /*.cpp OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
+  target_sources(${target} PRIVATE ${sources})
+endfunction()
+
+# fmt and spdlog are compiled in from their headers, by the two files that wrap them. The rest see only declarations.
+add_library(kernlet_base STATIC)
+kernlet_add_sources(kernlet_base base)
+target_include_directories(kernlet_base SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>
+                           PRIVATE $<TARGET_PROPERTY:spdlog::spdlog_header_only,INTERFACE_INCLUDE_DIRECTORIES>)
+set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_DEFINITIONS "FMT_HEADER_ONLY;SPDLOG_FMT_EXTERNAL")
+target_link_libraries(kernlet_base PUBLIC Threads::Threads)
+
+# Objects, so that the tests can reach inside.
+add_library(kernlet_objects OBJECT)
+kernlet_add_sources(kernlet_objects ../loader cpu runtime api)
+target_link_libraries(kernlet_objects PUBLIC kernlet_base ${CMAKE_DL_LIBS})
+
+add_library(kernlet SHARED)
+target_link_libraries(kernlet PRIVATE kernlet_objects)
+target_include_directories(kernlet INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(kernlet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+# dlclose must not unmap the code that the pool's threads sleep in.
+target_link_options(kernlet PRIVATE LINKER:-z,nodelete)
+kernlet_finish_library(kernlet)
+
+# These use the core only through its C API, and leave it to their user to link it.
+add_library(kernlet_files STATIC)
+kernlet_add_sources(kernlet_files files)
+target_link_libraries(kernlet_files PUBLIC kernlet_base nlohmann_json::nlohmann_json)
+
+add_library(kernlet_check STATIC)
+kernlet_add_sources(kernlet_check check)
+target_link_libraries(kernlet_check PUBLIC kernlet_base nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
+add_executable(kernlet_cli)
+kernlet_add_sources(kernlet_cli cli)
+target_link_libraries(kernlet_cli PRIVATE kernlet_files kernlet_check kernlet CLI11::CLI11)
+target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s>)
+file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(kernlet_cli PROPERTIES OUTPUT_NAME kernlet INSTALL_RPATH "$ORIGIN/${lib_from_bin}")

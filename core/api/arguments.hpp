@@ -1,0 +1,31 @@
+// Checks on the tensors that a caller passes. Each gives a copy in the form that the runtime and backends expect.
+#pragma once
+
+#include <kernlet/kernlet.h>
+
+namespace kernlet {
+
+// Any type of whole bytes.
+kl_tensor read_tensor(const char* name, const kl_tensor* given);
+
+// f32, f16 or bf16.
+kl_tensor read_float_tensor(const char* name, const kl_tensor* given);
+
+// The tensor as rank 1. It must be packed.
+kl_tensor as_vector(const char* name, const kl_tensor& tensor);
+
+// The tensor as rank 2 with strides, its leading axes merged. They must be one constant stride over packed rows.
+kl_tensor as_matrix(const char* name, const kl_tensor& tensor);
+
+// Checks the description, and sets the default block size and the bytes that each part needs.
+kl_quantized lay_out_quantized(const char* name, kl_quantized q);
+
+// Also checks that the parts are large enough and aligned.
+kl_quantized read_quantized(const char* name, const kl_quantized* given);
+
+// The same values as rank 1.
+kl_quantized as_vector(const kl_quantized& q);
+
+void require_same_shape(const char* name, const kl_tensor& tensor, const char* other_name, const kl_tensor& other);
+
+}  // namespace kernlet

@@ -1,0 +1,94 @@
+#include "core/base/log.hpp"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/base_sink.h>
+
+#include <cstdio>
+#include <mutex>
+#include <optional>
+
+#include "core/base/error.hpp"
+#include "core/base/settings.hpp"
+#include "core/base/text.hpp"
+
+namespace kernlet {
+namespace {
+
+static_assert(KL_LOG_TRACE == SPDLOG_LEVEL_TRACE && KL_LOG_CRITICAL == SPDLOG_LEVEL_CRITICAL);
+
+constexpr const char* kLevelNames = "trace, debug, info, warn, error, critical or off";
+
+// The caller's function, or else stderr.
+class Sink final : public spdlog::sinks::base_sink<std::mutex> {
+ public:
+  void redirect(kl_log_function function, void* user) {
+    const std::lock_guard lock(mutex_);
+    function_ = function;
+    user_ = user;
+  }
+
+ protected:
+  void sink_it_(const spdlog::details::log_msg& message) override {
+    const std::string text = printable({message.payload.data(), message.payload.size()});
+    if (function_ != nullptr) {
+      function_(user_, message.level, text.c_str());
+    } else {
+      std::fputs(format("kernlet: {}: {}\n", spdlog::level::to_string_view(message.level), text).c_str(), stderr);
+    }
+  }
+  void flush_() override {}
+
+ private:
+  kl_log_function function_ = nullptr;
+  void* user_ = nullptr;
+};
+
+std::optional<spdlog::level::level_enum> parse_level(const std::string& name) {
+  const auto level = spdlog::level::from_str(name);  // Unknown names come back as "off".
+  if (level == spdlog::level::off && name != "off") return std::nullopt;
+  return level;
+}
+
+struct Log {
+  std::shared_ptr<Sink> sink = std::make_shared<Sink>();
+  spdlog::logger logger{"kernlet", sink};
+
+  Log() { take_level_from_environment(); }
+
+  void take_level_from_environment() {
+    const std::string name = environment("KERNLET_LOG");
+    const auto level = parse_level(name);
+    logger.set_level(level.value_or(spdlog::level::warn));
+    if (!level && !name.empty()) logger.warn(format("KERNLET_LOG is \"{}\"; expected {}", name, kLevelNames));
+  }
+};
+
+// Never destroyed: other libraries' destructors may call kernlet at exit.
+Log& process_log() {
+  static Log& instance = *new Log;
+  return instance;
+}
+
+}  // namespace
+
+void log(int32_t level, std::string_view text) noexcept {
+  try {
+    const auto known = static_cast<spdlog::level::level_enum>(std::clamp<int32_t>(level, KL_LOG_TRACE, KL_LOG_CRITICAL));
+    process_log().logger.log(known, spdlog::string_view_t(text.data(), text.size()));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): a log that cannot be written must not fail the work.
+  }
+}
+
+void set_log(const char* level, kl_log_function function, void* user) {
+  const auto parsed = level != nullptr ? parse_level(level) : std::nullopt;
+  if (level != nullptr && !parsed) fail(KL_INVALID, "level is \"{}\"; expected {}", level, kLevelNames);
+  Log& instance = process_log();
+  instance.sink->redirect(function, user);
+  if (parsed) {
+    instance.logger.set_level(*parsed);
+  } else {
+    instance.take_level_from_environment();
+  }
+}
+
+}  // namespace kernlet

@@ -1,0 +1,85 @@
+#include "core/check/bench.hpp"
+#include "core/check/bench/timer.hpp"
+#include "core/check/compare.hpp"
+#include "core/check/random.hpp"
+
+namespace kernlet::check {
+namespace {
+
+constexpr int64_t kRotatedBytes = 400'000'000;  // Far more than any cache, so that weights come from memory.
+constexpr int64_t kMostCopies = 512;
+constexpr int64_t kCallsInGraph = 100;
+constexpr int64_t kCheckedRows = 64;
+constexpr int64_t kPeriod = 4'000'037;  // Of the random weights. It is prime, so no two rows are alike.
+
+// Copies of one layer at different addresses.
+std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulProblem& problem, HostArray& last_rows) {
+  const DeviceArray dense(session, problem.dtype, {problem.rows, problem.columns});
+  dense.fill(session, Random(1).normals(problem.dtype, {kPeriod}, 0.02F));
+  const kl_call call = session.call();
+  std::vector<DeviceQuantized> layers;
+  for (int64_t bytes = 0; bytes < kRotatedBytes && std::ssize(layers) < kMostCopies;) {
+    const DeviceQuantized& layer = layers.emplace_back(session, dense.tensor, problem.encoding);
+    throw_if_failed(kl_quantize(session.context(), &dense.tensor, &layer.view, nullptr, &call));
+    bytes += static_cast<int64_t>(stored_bytes(layer.view));
+  }
+  const DeviceArray decoded(session, KL_F32, {problem.rows, problem.columns});
+  throw_if_failed(kl_dequantize(session.context(), &layers[0].view, &decoded.tensor, nullptr, &call));
+  last_rows.bytes = decoded.download(session, problem.rows * problem.columns - last_rows.count(), last_rows.count()).bytes;
+  return layers;
+}
+
+// The outputs of the last rows of weights.
+HostArray last_outputs(const Session& session, const DeviceArray& y, int64_t rows) {
+  HostArray outputs(y.tensor.dtype, {y.tensor.shape[0], rows});
+  kl_tensor corner = session.on_device(outputs.tensor(), y.part(y.tensor.shape[1] - rows, 0).data);
+  corner.strided = 1;
+  corner.strides[0] = y.tensor.shape[1];
+  corner.strides[1] = 1;
+  session.copy(corner, outputs.tensor());
+  return outputs;
+}
+
+}  // namespace
+
+std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProblem& problem) {
+  HostArray last_rows(KL_F32, {std::min(kCheckedRows, problem.rows), problem.columns});
+  const std::vector<DeviceQuantized> layers = make_layers(session, problem, last_rows);
+  const int64_t copies = std::ssize(layers);
+  std::vector<std::string> kernels = problem.every_kernel ? session.kernels("matmul") : std::vector<std::string>{};
+  kernels.insert(kernels.begin(), "");
+
+  std::vector<MatmulTiming> timings;
+  for (const int64_t tokens : problem.tokens) {
+    const int64_t calls = session.is_gpu() && tokens <= 64 ? round_up(kCallsInGraph, copies) : copies;
+    const HostArray input = Random(2).normals(problem.dtype, {tokens, problem.columns});
+    const ExactProduct exact(input, last_rows, nullptr);
+    const DeviceArray x(session, input);
+    for (const std::string& kernel : kernels) {
+      MatmulTiming timing{.tokens = tokens, .kernel = kernel, .weight_bytes = stored_bytes(layers[0].view)};
+      const auto seconds_per_call = [&](uint32_t flags) {
+        const DeviceArray y(session, HostArray(problem.dtype, {tokens, problem.rows}));
+        const kl_call call = session.call(kernel, flags);
+        const double seconds = median_seconds(session, Replay::kGraph, [&] {
+          for (int64_t i = 0; i < calls; ++i) {
+            throw_if_failed(kl_matmul(session.context(), &x.tensor, &layers[i % copies].view, &y.tensor, nullptr, &call));
+          }
+        });
+        const HostArray outputs = last_outputs(session, y, last_rows.shape[0]);
+        exact.expect_close(outputs);
+        timing.error = exact.relative_error(outputs);
+        return seconds / static_cast<double>(calls);
+      };
+      try {
+        timing.alone_seconds = seconds_per_call(0);
+        timing.chained_seconds = session.is_gpu() ? seconds_per_call(KL_CALL_WEIGHTS_READY) : timing.alone_seconds;
+        timings.push_back(timing);
+      } catch (const Error& error) {
+        if (error.status() != KL_UNSUPPORTED || kernel.empty()) throw;
+      }
+    }
+  }
+  return timings;
+}
+
+}  // namespace kernlet::check

@@ -1,0 +1,87 @@
+#include "core/check/compare.hpp"
+
+#include <cmath>
+
+namespace kernlet::check {
+namespace {
+
+struct Precision {
+  double terms;     // Of the terms' root sum of squares: about six standard deviations of rounding the weights.
+  double rounding;  // Of the result, when it is stored.
+  double smallest;
+};
+
+Precision precision_of(int32_t dtype) {
+  if (dtype == KL_BF16) return {9e-3, 0x1p-8, 0};
+  if (dtype == KL_F16) return {1.2e-3, 0x1p-11, 0x1p-25};
+  return {1e-5, 0x1p-24, 0};
+}
+
+template <class Got, class Wanted>
+double frobenius_error(int64_t count, const Got& got, const Wanted& wanted) {
+  double error = 0;
+  double size = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const double exact = wanted(i);
+    error += (got(i) - exact) * (got(i) - exact);
+    size += exact * exact;
+  }
+  return error == 0 ? 0 : std::sqrt(error / size);
+}
+
+}  // namespace
+
+void expect_same_bytes(const std::string& what, std::span<const std::byte> got, std::span<const std::byte> wanted) {
+  expect(got.size() == wanted.size(), "{} has {} bytes; expected {}", what, got.size(), wanted.size());
+  const auto [ours, theirs] = std::ranges::mismatch(got, wanted);
+  if (ours == got.end()) return;
+  fail(KL_INTERNAL, "byte {} of {} is {:#04x}; expected {:#04x}", ours - got.begin(), what, std::to_integer<int>(*ours),
+       std::to_integer<int>(*theirs));
+}
+
+void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted) {
+  for (int role = 0; role < KL_MAX_PARTS; ++role) expect_same_bytes(format("part {}", role), got.parts[role], wanted.parts[role]);
+}
+
+double relative_error(const kl_tensor& got, const kl_tensor& wanted) {
+  return frobenius_error(
+      element_count(got), [&](int64_t i) { return load_float(got.data, got.dtype, i); },
+      [&](int64_t i) { return load_float(wanted.data, wanted.dtype, i); });
+}
+
+ExactProduct::ExactProduct(const HostArray& x, const HostArray& weights, const HostArray* bias)
+    : input_dtype_(x.dtype), rows_(weights.shape[0]) {
+  const int64_t columns = weights.shape[1];
+  std::vector<double> input(columns);
+  for (int64_t token = 0; token < x.shape[0]; ++token) {
+    for (int64_t k = 0; k < columns; ++k) input[k] = x.at(token * columns + k);
+    for (int64_t row = 0; row < rows_; ++row) {
+      double sum = bias != nullptr ? bias->at(row) : 0;
+      double squares = sum * sum;
+      for (int64_t k = 0; k < columns; ++k) {
+        const double term = input[k] * weights.at(row * columns + k);
+        sum += term;
+        squares += term * term;
+      }
+      values_.push_back(sum);
+      term_norms_.push_back(std::sqrt(squares));
+    }
+  }
+}
+
+void ExactProduct::expect_close(const HostArray& y) const {
+  expect(y.count() == std::ssize(values_), "y has {} values; expected {}", y.count(), values_.size());
+  const Precision output = precision_of(y.dtype);
+  for (int64_t i = 0; i < std::ssize(values_); ++i) {
+    const double allowed =
+        precision_of(input_dtype_).terms * term_norms_[i] + output.rounding * std::abs(values_[i]) + output.smallest;
+    expect(std::abs(y.at(i) - values_[i]) <= allowed, "y[{}, {}] is {}; expected {} within {:.3g}", i / rows_, i % rows_,
+           y.at(i), values_[i], allowed);
+  }
+}
+
+double ExactProduct::relative_error(const HostArray& y) const {
+  return frobenius_error(std::ssize(values_), [&](int64_t i) { return y.at(i); }, [&](int64_t i) { return values_[i]; });
+}
+
+}  // namespace kernlet::check

@@ -1,0 +1,37 @@
+// What counts as a right answer. Each `expect` throws, saying where it is wrong.
+#pragma once
+
+#include "core/base/client.hpp"
+
+namespace kernlet::check {
+
+template <class... Args>
+void expect(bool holds, fmt::format_string<const Args&...> pattern, const Args&... arguments) {
+  if (!holds) throw Error(KL_INTERNAL, format_arguments(pattern, fmt::make_format_args(arguments...)));
+}
+
+void expect_same_bytes(const std::string& what, std::span<const std::byte> got, std::span<const std::byte> wanted);
+void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted);
+
+// |got - wanted| / |wanted|, in the Frobenius norm.
+double relative_error(const kl_tensor& got, const kl_tensor& wanted);
+
+// x times the decoded weights transposed, plus the bias, in float64.
+class ExactProduct {
+ public:
+  ExactProduct(const HostArray& x, const HostArray& weights, const HostArray* bias);
+
+  // Element by element. The allowance scales with the size of the terms, so that cancellation does not shrink it,
+  // and is a fraction of one term, so that a lost one shows.
+  void expect_close(const HostArray& y) const;
+
+  [[nodiscard]] double relative_error(const HostArray& y) const;
+
+ private:
+  int32_t input_dtype_;
+  int64_t rows_;
+  std::vector<double> values_;
+  std::vector<double> term_norms_;
+};
+
+}  // namespace kernlet::check

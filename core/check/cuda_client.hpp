@@ -1,0 +1,36 @@
+// Graphs and events, which the C API leaves to its caller. This is such a caller: it opens the driver itself.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+namespace kernlet::check {
+
+// Starts the driver, and keeps a GPU's primary context current on this thread.
+class CudaClient {
+ public:
+  explicit CudaClient(int device_id);
+  CudaClient(const CudaClient&) = delete;
+  CudaClient& operator=(const CudaClient&) = delete;
+  ~CudaClient();
+
+  // Captures what `queue` puts on the stream, and gives a function that replays it there.
+  [[nodiscard]] std::function<void()> capture(void* stream, const std::function<void()>& queue) const;
+
+  // The GPU's time for what `queue` puts on the stream.
+  [[nodiscard]] double seconds(void* stream, const std::function<void()>& queue) const;
+
+ private:
+  using Owned = std::shared_ptr<void>;
+
+  template <class... Args>
+  int attempt(const char* name, Args... arguments) const noexcept;
+  template <class... Args>
+  void call(const char* name, Args... arguments) const;
+  Owned own(void* handle, const char* destroy) const;
+
+  void* driver_;
+  int device_ = 0;
+};
+
+}  // namespace kernlet::check

@@ -1,0 +1,39 @@
+// Seeded data that is the same on every platform.
+#pragma once
+
+#include "core/base/client.hpp"
+
+namespace kernlet::check {
+
+class Random {
+ public:
+  explicit Random(uint64_t seed) : state_(seed) {}
+
+  // SplitMix64.
+  uint64_t next() {
+    uint64_t mixed = state_ += 0x9E3779B97F4A7C15;
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9;
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB;
+    return mixed ^ (mixed >> 31);
+  }
+
+  int64_t below(int64_t limit) { return static_cast<int64_t>(next() % static_cast<uint64_t>(limit)); }
+
+  // Close to a standard normal: the sum of four uniform numbers.
+  float normal() {
+    const uint64_t bits = next();
+    const uint64_t sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
+    return (static_cast<float>(static_cast<int32_t>(sum)) - 131070.0F) * (1.0F / 37837.0F);
+  }
+
+  HostArray normals(int32_t dtype, const Shape& shape, float deviation = 1) {
+    HostArray array(dtype, shape);
+    for (int64_t i = 0, count = array.count(); i < count; ++i) array.set(i, deviation * normal());
+    return array;
+  }
+
+ private:
+  uint64_t state_;
+};
+
+}  // namespace kernlet::check

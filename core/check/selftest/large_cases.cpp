@@ -1,0 +1,90 @@
+// Tensors whose indices pass 32 bits, and host tensors that must be cut to pass through a GPU.
+#include "core/check/selftest/suite.hpp"
+
+namespace kernlet::check {
+namespace {
+
+constexpr int64_t kColumns = 64;
+constexpr int64_t kRows = (int64_t{1} << 25) + 1;  // 2^31 + 64 values.
+constexpr int64_t kPeriodRows = 1025;              // Odd, so that an index that wraps lands on other data.
+
+// The first period, the last whole one, and the rest, which crosses 2^31.
+template <class Check>
+void for_each_window(const Check& check) {
+  constexpr int64_t kTail = kRows / kPeriodRows * kPeriodRows;
+  check(int64_t{0}, kPeriodRows);
+  check(kTail - kPeriodRows, kPeriodRows);
+  check(kTail, kRows - kTail);
+}
+
+void past_32_bits_case(Suite& suite, const Session& session) {
+  Random random(5);
+  const HostArray period = random.normals(KL_BF16, {kPeriodRows, kColumns});
+  const HostQuantized encoded = quantize_on_host(suite.reference(), period.tensor(), {});
+  const HostArray decoded = dequantize_on_host(suite.reference(), encoded.view(), KL_BF16);
+  const DeviceArray dense(session, KL_BF16, {kRows, kColumns});
+  const DeviceQuantized q(session, dense.tensor, {});
+  const kl_call call = session.call();
+  dense.fill(session, period);
+  throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
+  throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
+  for_each_window([&](int64_t first, int64_t rows) {
+    const Bytes got = dense.download(session, first * kColumns, rows * kColumns).bytes;
+    expect_same_bytes(format("the rows from {}", first), got, std::span(decoded.bytes).first(got.size()));
+  });
+
+  for (const int32_t dtype : {KL_F16, KL_F32}) {
+    const HostArray input = random.normals(dtype, {1, kColumns});
+    const DeviceArray x(session, input);
+    const DeviceArray y(session, KL_F32, {1, kRows});
+    throw_if_failed(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
+    for_each_window([&](int64_t first, int64_t rows) {
+      HostArray weights = dequantize_on_host(suite.reference(), encoded.view(), KL_F32);
+      weights.shape[0] = rows;
+      ExactProduct(input, weights, nullptr).expect_close(y.download(session, first, rows));
+    });
+  }
+  session.synchronize();
+}
+
+// Each call has more than the 256 MiB that are staged at once, and must give what it gives uncut.
+void staged_in_pieces_case(const Session& session) {
+  const Shape shape = {40001, 4160};
+  const Encoding encoding{.nested = true};
+  const kl_call call = session.call();
+  Random random(6);
+  const DeviceArray dense(session, KL_F16, shape);
+  dense.fill(session, random.normals(KL_F16, {1000003}, 0.02F));
+  HostArray on_host = dense.download(session, 0, element_count(shape));
+  on_host.shape = shape;
+
+  const DeviceQuantized q(session, dense.tensor, encoding);
+  throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
+  const HostQuantized staged = quantize_on_host(session.context(), on_host.tensor(), encoding);
+  expect_same_parts(staged, q.download(session));
+
+  const kl_quantized w = staged.view();
+  throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
+  expect_same_bytes("the decoded tensor", dequantize_on_host(session.context(), w, KL_F16).bytes,
+                    dense.download(session, 0, element_count(shape)).bytes);
+
+  const HostArray input = random.normals(KL_F16, {2001, shape[1]});
+  const HostArray output(KL_F32, {2001, shape[0]});
+  const DeviceArray x(session, input);
+  const DeviceArray y(session, output.dtype, output.shape);
+  const kl_tensor host_x = input.tensor();
+  const kl_tensor host_y = output.tensor();
+  throw_if_failed(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
+  throw_if_failed(kl_matmul(session.context(), &host_x, &w, &host_y, nullptr, &call));
+  const double error = relative_error(host_y, y.download(session, 0, output.count()).tensor());
+  expect(error < 1e-5, "the product differs from the uncut one by {}", error);
+}
+
+}  // namespace
+
+void large_cases(Suite& suite, const Session& session) {
+  suite.run("2^31 + 64 values", [&] { past_32_bits_case(suite, session); });
+  if (session.is_gpu()) suite.run("host tensors staged in pieces", [&] { staged_in_pieces_case(session); });
+}
+
+}  // namespace kernlet::check

@@ -1,0 +1,98 @@
+#include "core/check/session.hpp"
+
+#include <nlohmann/json.hpp>
+
+namespace kernlet::check {
+
+Session::Session(ContextHandle context) : context_(std::move(context)) {
+  throw_if_failed(kl_context_device(context_.get(), &device_, &device_id_));
+  throw_if_failed(kl_stream_create(context_.get(), &stream_));
+}
+
+nlohmann::ordered_json Session::description() const { return nlohmann::ordered_json::parse(describe(context(), "context")); }
+
+std::vector<std::string> Session::kernels(std::string_view operation) const {
+  const auto all = description();
+  std::vector<std::string> names;
+  for (const auto& kernel : all["kernels"]) {
+    if (operation.empty() || kernel["operation"].get<std::string>() == operation) names.push_back(kernel["name"]);
+  }
+  return names;
+}
+
+kl_call Session::call(const std::string& kernel, uint32_t flags) const {
+  auto call = sized<kl_call>();
+  call.flags = flags;
+  call.stream = stream_;
+  call.kernel = kernel.empty() ? nullptr : kernel.c_str();
+  return call;
+}
+
+kl_tensor Session::on_device(kl_tensor tensor, void* data) const {
+  tensor.data = data;
+  tensor.device = device_;
+  tensor.device_id = device_id_;
+  return tensor;
+}
+
+void Session::copy(const kl_tensor& from, const kl_tensor& to) const {
+  const kl_call settings = call();
+  throw_if_failed(kl_copy(context(), &from, &to, &settings));
+}
+
+void Session::synchronize() const { throw_if_failed(kl_synchronize(context(), stream_)); }
+
+DeviceMemory allocate(const Session& session, int64_t bytes) {
+  void* data = nullptr;
+  throw_if_failed(kl_allocate(session.context(), session.device(), bytes, &data));
+  return {data, {session.context()}};
+}
+
+DeviceArray::DeviceArray(const Session& session, int32_t dtype, const Shape& shape)
+    : memory(allocate(session, element_count(shape) * element_bytes(dtype))),
+      tensor(session.on_device(host_tensor(nullptr, dtype, shape), memory.get())) {}
+
+DeviceArray::DeviceArray(const Session& session, const HostArray& values)
+    : DeviceArray(session, values.dtype, values.shape) {
+  session.copy(values.tensor(), tensor);
+}
+
+void DeviceArray::fill(const Session& session, const HostArray& values) const {
+  const int64_t count = element_count(tensor);
+  int64_t filled = std::min(values.count(), count);
+  session.copy(host_tensor(values.bytes.data(), values.dtype, {filled}), part(0, filled));
+  for (; filled < count; filled *= 2) {
+    const int64_t more = std::min(filled, count - filled);
+    session.copy(part(0, more), part(filled, more));
+  }
+}
+
+kl_tensor DeviceArray::part(int64_t first, int64_t count) const {
+  return {advance(tensor.data, first * element_bytes(tensor.dtype)), tensor.device, tensor.device_id, tensor.dtype, 1, 0, {count}, {}};
+}
+
+HostArray DeviceArray::download(const Session& session, int64_t first, int64_t count) const {
+  HostArray values(tensor.dtype, {count});
+  session.copy(part(first, count), values.tensor());
+  return values;
+}
+
+DeviceQuantized::DeviceQuantized(const Session& session, const kl_tensor& view, const Encoding& encoding)
+    : view(describe_quantized(session.on_device(view, nullptr), encoding)) {
+  for (kl_buffer& part : this->view.parts) {
+    memory.push_back(allocate(session, static_cast<int64_t>(part.bytes)));
+    part.data = memory.back().get();
+  }
+}
+
+HostQuantized DeviceQuantized::download(const Session& session) const {
+  HostQuantized copy(view);
+  copy.description.view.device = KL_CPU;
+  for (int role = 0; role < KL_MAX_PARTS; ++role) {
+    const kl_tensor to = host_tensor(copy.parts[role].data(), KL_U8, {std::ssize(copy.parts[role])});
+    session.copy(session.on_device(to, view.parts[role].data), to);
+  }
+  return copy;
+}
+
+}  // namespace kernlet::check

@@ -1,0 +1,70 @@
+// A context with a stream, and memory on its device, all through the C API.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "core/base/client.hpp"
+
+namespace kernlet::check {
+
+class Session {
+ public:
+  explicit Session(ContextHandle context);
+
+  [[nodiscard]] kl_context* context() const { return context_.get(); }
+  [[nodiscard]] void* stream() const { return stream_; }
+  [[nodiscard]] bool is_gpu() const { return device_ != KL_CPU; }
+  [[nodiscard]] int32_t device() const { return device_; }
+  [[nodiscard]] int32_t device_id() const { return device_id_; }
+
+  // kl_describe's "context".
+  [[nodiscard]] nlohmann::ordered_json description() const;
+  // All of them if `operation` is empty.
+  [[nodiscard]] std::vector<std::string> kernels(std::string_view operation) const;
+
+  // Settings for a call on the session's stream. `kernel` must outlive them; empty lets the backend choose.
+  [[nodiscard]] kl_call call(const std::string& kernel = "", uint32_t flags = 0) const;
+  [[nodiscard]] kl_tensor on_device(kl_tensor tensor, void* data) const;
+  void copy(const kl_tensor& from, const kl_tensor& to) const;
+  void synchronize() const;
+
+ private:
+  ContextHandle context_;
+  int32_t device_ = 0;
+  int32_t device_id_ = 0;
+  void* stream_ = nullptr;
+};
+
+struct Free {
+  kl_context* context;
+  void operator()(void* data) const { kl_free(context, data); }
+};
+using DeviceMemory = std::unique_ptr<void, Free>;
+
+DeviceMemory allocate(const Session& session, int64_t bytes);
+
+// Unguarded operands on the device, for work that is too large to mirror on the host at every step.
+struct DeviceArray {
+  DeviceArray(const Session& session, int32_t dtype, const Shape& shape);
+  DeviceArray(const Session& session, const HostArray& values);
+
+  // Repeats the values to the end.
+  void fill(const Session& session, const HostArray& values) const;
+  // Elements [first, first + count) of the flattened array.
+  [[nodiscard]] kl_tensor part(int64_t first, int64_t count) const;
+  [[nodiscard]] HostArray download(const Session& session, int64_t first, int64_t count) const;
+
+  DeviceMemory memory;
+  kl_tensor tensor;
+};
+
+struct DeviceQuantized {
+  DeviceQuantized(const Session& session, const kl_tensor& view, const Encoding& encoding);
+
+  [[nodiscard]] HostQuantized download(const Session& session) const;
+
+  std::vector<DeviceMemory> memory;
+  kl_quantized view;
+};
+
+}  // namespace kernlet::check

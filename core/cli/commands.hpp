@@ -1,0 +1,43 @@
+// The subcommands. Each prints its result and gives the exit code, or throws.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/base/client.hpp"
+
+namespace kernlet::cli {
+
+// Everything that the command line can say. Each subcommand reads its own part.
+struct Options {
+  std::string device = "auto";
+  bool json = false;
+
+  std::string input;
+  std::string output;
+  bool force = false;
+  std::string weights;
+  std::string tensor;
+  std::string bias;
+  int32_t dtype = 0;
+  Encoding encoding;
+  std::vector<std::string> include;
+  std::vector<std::string> exclude;
+
+  bool large = false;
+  std::string family;
+  std::vector<Shape> shapes;
+  std::vector<int64_t> tokens;
+  bool every_kernel = false;
+};
+
+int doctor(const Options& options);
+int demo(const Options& options);
+int selftest(const Options& options);
+int bench(const Options& options);
+int inspect(const Options& options);
+int quantize(const Options& options);
+int dequantize(const Options& options);
+int matmul(const Options& options);
+
+}  // namespace kernlet::cli

@@ -1,0 +1,58 @@
+#include <nlohmann/json.hpp>
+
+#include "core/check/bench/timer.hpp"
+#include "core/check/compare.hpp"
+#include "core/check/random.hpp"
+#include "core/cli/commands.hpp"
+#include "core/cli/output.hpp"
+
+namespace kernlet::cli {
+
+int demo(const Options& options) {
+  constexpr int64_t kRows = 2048;
+  constexpr int64_t kColumns = 4096;
+  constexpr int64_t kTokens = 4;
+  const check::Session session(create_context(options.device));
+  const kl_call call = session.call();
+  check::Random random(1);
+  const HostArray weights = random.normals(KL_F16, {kRows, kColumns}, 0.02F);
+  const HostArray input = random.normals(KL_F16, {kTokens, kColumns});
+  const check::DeviceArray dense(session, weights);
+  const check::DeviceQuantized q(session, dense.tensor, {.nested = true});
+  const check::DeviceArray decoded(session, KL_F32, weights.shape);
+  const check::DeviceArray x(session, input);
+  const check::DeviceArray y(session, KL_F16, {kTokens, kRows});
+
+  const auto microseconds = [&](const auto& operation) {
+    return 1e6 * check::median_seconds(session, check::Replay::kEager, [&] { throw_if_failed(operation()); });
+  };
+  const double quantize_us = microseconds([&] { return kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call); });
+  const double dequantize_us = microseconds([&] { return kl_dequantize(session.context(), &q.view, &decoded.tensor, nullptr, &call); });
+  const double matmul_us = microseconds([&] { return kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call); });
+
+  HostArray restored = decoded.download(session, 0, weights.count());
+  restored.shape = weights.shape;
+  const HostArray product = y.download(session, 0, kTokens * kRows);
+  const check::ExactProduct exact(input, restored, nullptr);
+  exact.expect_close(product);
+  const double weight_error = check::relative_error(restored.tensor(), weights.tensor());
+  check::expect(weight_error < 0.1, "the decoded weights are {} from the original", weight_error);
+
+  const Json context = session.description();
+  if (options.json) {
+    print_json({{"device", context["device"]},
+                {"backend", context["backend"]},
+                {"quantize", {{"us", quantize_us}, {"bytes_before", weights.bytes.size()}, {"bytes_after", stored_bytes(q.view)}}},
+                {"dequantize", {{"us", dequantize_us}, {"error", weight_error}}},
+                {"matmul", {{"us", matmul_us}, {"error", exact.relative_error(product)}}}});
+    return 0;
+  }
+  print_line(format("A {}x{} layer of random f16 weights, on {}:", kRows, kColumns, device_text(context)));
+  print_table({{"step", "time", "result"},
+               {"quantize to NF4", format("{:.0f} us", quantize_us), format("{} became {}", size_text(weights.bytes.size()), size_text(stored_bytes(q.view)))},
+               {"dequantize", format("{:.0f} us", dequantize_us), format("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
+               {format("matmul, {} tokens", kTokens), format("{:.0f} us", matmul_us), format("{:.1e} from float64 on the decoded weights", exact.relative_error(product))}});
+  return 0;
+}
+
+}  // namespace kernlet::cli

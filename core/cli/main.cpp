@@ -1,0 +1,165 @@
+// The kernlet command: its arguments and exit codes.
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "core/base/settings.hpp"
+#include "core/base/text.hpp"
+#include "core/cli/commands.hpp"
+#include "core/cli/output.hpp"
+
+namespace kernlet::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kWrongUsage = 2;
+
+// Makes the library's own refusal of a value a usage error.
+template <class Check>
+CLI::Validator accepted_by(const Check& check) {
+  return {[check](const std::string& value) {
+            try {
+              check(value);
+              return std::string();
+            } catch (const Error& error) {
+              return std::string(error.what());
+            }
+          },
+          ""};
+}
+
+Shape parse_shape(const std::string& text) {
+  Shape shape;
+  for (const std::string& extent : split(text, 'x')) shape.push_back(parse_number<int32_t>(extent).value_or(0));
+  if (shape.size() != 2 || shape[0] <= 0 || shape[1] <= 0) {
+    throw CLI::ValidationError("--shape", format("\"{}\" is not NxK, such as 4096x14336", text));
+  }
+  return shape;
+}
+
+class Parser {
+ public:
+  Parser() {
+    app_.require_subcommand(0, 1);
+    app_.set_version_flag("--version", format("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
+    add_common(app_);
+    add("doctor", "Show the driver, the GPUs, the plugins and what to install", doctor);
+    add("demo", "Run every family once on built-in data", demo);
+    add("selftest", "Check this machine's backend against the reference", selftest)
+        .add_flag("--large", options_.large, "Add tensors of over 2^31 values (needs 6 GB on the device)");
+    add_bench();
+    add("inspect", "List the tensors of a safetensors or npy file", inspect).add_option("FILE", options_.input)->required();
+    add_quantize();
+    add_dequantize();
+    add_matmul();
+  }
+
+  int run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kWrongUsage;
+    }
+    if (command_ != nullptr) return command_(options_);
+    std::fputs(app_.help().c_str(), stderr);
+    return kWrongUsage;
+  }
+
+ private:
+  using Command = int (*)(const Options&);
+
+  void add_common(CLI::App& app) {
+    app.add_option("--device", options_.device, "auto (the default), cpu, cuda or cuda:N")
+        ->check(accepted_by([](const std::string& device) { std::ignore = parse_device("it", device); }));
+    app.add_flag("--json", options_.json, "Print the result as JSON");
+  }
+
+  CLI::App& add(const char* name, const char* summary, Command command) {
+    CLI::App& sub = *app_.add_subcommand(name, summary);
+    sub.callback([this, command] { command_ = command; });
+    add_common(sub);
+    return sub;
+  }
+
+  void add_dtype(CLI::App& sub, const std::string& meaning) {
+    static const std::map<std::string, int32_t> kTypes = {{"f32", KL_F32}, {"f16", KL_F16}, {"bf16", KL_BF16}};
+    sub.add_option_function<std::string>("--dtype", [this](const std::string& name) { options_.dtype = kTypes.at(name); }, meaning)
+        ->check(CLI::IsMember(kTypes));
+  }
+
+  void add_force(CLI::App& sub) { sub.add_flag("--force", options_.force, "Replace the output if it exists"); }
+
+  void add_scales(CLI::App& sub) {
+    sub.add_option("--block-size", options_.encoding.block_size, "Values that share a scale (default 64)")
+        ->check(CLI::IsMember({32, 64, 128, 256, 512, 1024, 2048, 4096}));
+    sub.add_flag("--nested", options_.encoding.nested, "Quantize the scales too (double quantization)");
+  }
+
+  void add_bench() {
+    CLI::App& sub = add("bench", "Measure speed beside the device's ceiling", bench);
+    sub.add_option("FAMILY", options_.family, "By default, all")->check(CLI::IsMember({"matmul", "quantize"}));
+    sub.add_option_function<std::vector<std::string>>(
+           "--shape",
+           [this](const std::vector<std::string>& texts) { std::ranges::transform(texts, std::back_inserter(options_.shapes), parse_shape); },
+           "Weights, as NxK; several with commas")
+        ->delimiter(',')->allow_extra_args(false);
+    sub.add_option("--tokens", options_.tokens, "Rows of input, M (default 1,16)")->delimiter(',')->allow_extra_args(false)->check(CLI::Range(1, 1 << 20));
+    add_dtype(sub, "The dense type (default bf16)");
+    add_scales(sub);
+    sub.add_flag("--every-kernel", options_.every_kernel, "Also time each matmul kernel that takes the shape");
+  }
+
+  void add_quantize() {
+    CLI::App& sub = add("quantize", "Quantize the weight matrices of a file", quantize);
+    sub.add_option("IN", options_.input, "A safetensors or npy file")->required();
+    sub.add_option("OUT", options_.output, "The safetensors file to write")->required();
+    sub.add_option("--format", options_.encoding.format, "nf4")->required()->check(accepted_by([](const std::string& name) {
+      describe_quantized(host_tensor(nullptr, KL_F32, {0}), {.format = name});
+    }));
+    add_scales(sub);
+    sub.add_option("--include", options_.include, "Also quantize the tensors that match this pattern, such as '*embed*'")->allow_extra_args(false);
+    sub.add_option("--exclude", options_.exclude, "Leave alone the tensors that match this pattern")->allow_extra_args(false);
+    add_force(sub);
+  }
+
+  void add_dequantize() {
+    CLI::App& sub = add("dequantize", "Decode the quantized tensors of a file", dequantize);
+    sub.add_option("IN", options_.input, "A safetensors file")->required();
+    sub.add_option("OUT", options_.output, "The file to write: npy if it ends so, else safetensors")->required();
+    sub.add_option("--tensor", options_.tensor, "Write only this one");
+    add_dtype(sub, "Decode to this type (default: the original)");
+    add_force(sub);
+  }
+
+  void add_matmul() {
+    CLI::App& sub = add("matmul", "Multiply an input by a quantized tensor, transposed", matmul);
+    sub.add_option("WEIGHTS", options_.weights, "A safetensors file")->required();
+    sub.add_option("--tensor", options_.tensor, "The quantized tensor [N, K], if the file has several");
+    sub.add_option("--input", options_.input, "An npy file [..., K]")->required();
+    sub.add_option("--output", options_.output, "The npy file to write [..., N]")->required();
+    sub.add_option("--bias", options_.bias, "Add this tensor of WEIGHTS");
+    add_dtype(sub, "Round the input to this type first");
+    add_force(sub);
+  }
+
+  CLI::App app_{"Quantization and quantized matrix products, on the CPU or a GPU.", "kernlet"};
+  Options options_;
+  Command command_ = nullptr;
+};
+
+}  // namespace
+}  // namespace kernlet::cli
+
+int main(int argc, char** argv) {
+  using namespace kernlet::cli;
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
+  try {
+    const int code = Parser().run(argc, argv);
+    if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return code;
+    tell("cannot write to standard output");
+  } catch (const std::bad_alloc&) {
+    tell("the host is out of memory");
+  } catch (const std::exception& error) {
+    tell(error.what());
+  }
+  return kFailure;
+}

@@ -1,0 +1,83 @@
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "core/cli/arrays.hpp"
+#include "core/cli/checkpoint.hpp"
+#include "core/cli/commands.hpp"
+#include "core/cli/output.hpp"
+#include "core/files/npy.hpp"
+
+namespace kernlet::cli {
+namespace {
+
+HostArray read_input(const Options& options, const files::QuantizedEntry& weights) {
+  const files::TensorFile file = files::open_tensor_file(options.input);
+  if (file.tensors.size() != 1) file.file.refuse("it has {} tensors; expected one, as an npy file has", file.tensors.size());
+  const auto& [name, stored] = *file.tensors.begin();
+  if (stored.shape.empty() || stored.shape.size() > KL_MAX_RANK || stored.shape.back() != weights.shape[1]) {
+    file.file.refuse("it has shape {}; expected [..., {}], since \"{}\" has shape {}", shape_text(stored.shape),
+                     weights.shape[1], weights.name, shape_text(weights.shape));
+  }
+  if (stored.type != "F64") {
+    if (files::float_dtype(stored.type) == 0) file.file.refuse("it holds {}; expected floating-point numbers", type_text(stored.type));
+    const files::FloatTensor values(file, name);
+    return converted(values.view(), options.dtype != 0 ? options.dtype : values.view().dtype);
+  }
+  if (options.dtype == 0) file.file.refuse("it holds f64, which kernlet does not multiply; pass --dtype f32 to round it");
+  HostArray rounded(options.dtype, stored.shape);
+  for (int64_t i = 0, count = rounded.count(); i < count; ++i) {
+    double value = 0;
+    std::memcpy(&value, &stored.bytes[i * sizeof(value)], sizeof(value));
+    rounded.set(i, static_cast<float>(value));
+  }
+  return rounded;
+}
+
+void mention_unused_bias(const Checkpoint& checkpoint, std::string name) {
+  constexpr std::string_view kWeight = "weight";
+  if (!name.ends_with(kWeight)) return;
+  name.replace(name.size() - kWeight.size(), kWeight.size(), "bias");
+  if (checkpoint.dense.contains(name)) tell(format("note: the layer's bias was not added; --bias {} adds it", name));
+}
+
+}  // namespace
+
+int matmul(const Options& options) {
+  const Checkpoint checkpoint(options.weights);
+  const files::QuantizedEntry& entry = checkpoint.find_quantized(options.tensor);
+  if (entry.shape.size() != 2) {
+    checkpoint.file.file.refuse("tensor \"{}\" has shape {}; expected a matrix", entry.name, shape_text(entry.shape));
+  }
+  const HostQuantized weights = files::load_quantized(checkpoint.file, entry);
+  const HostArray input = read_input(options, entry);
+  auto settings = sized<kl_matmul_options>();
+  std::optional<files::FloatTensor> bias;
+  if (!options.bias.empty()) settings.bias = bias.emplace(checkpoint.file, options.bias).view();
+  files::OutputFile output(options.output, options.force);
+
+  Shape shape = input.shape;
+  shape.back() = entry.shape[0];
+  if (!checked_size(shape, 4)) fail(KL_INVALID, "the product would have shape {}, which is too large", shape_text(shape));
+  const HostArray product(input.dtype == KL_F16 ? KL_F16 : KL_F32, shape);
+  const ContextHandle context = create_context(options.device);
+  const kl_tensor x = input.tensor();
+  const kl_quantized w = weights.view();
+  const kl_tensor y = product.tensor();
+  throw_if_failed(kl_matmul(context.get(), &x, &w, &y, &settings, nullptr));
+  files::write_npy(output, product);
+
+  if (!bias) mention_unused_bias(checkpoint, entry.name);
+  if (first_not_finite(y)) {
+    tell(format("warning: the product holds NaN or infinity, since the input does or a value is too large for {}", dtype_name(input.dtype)));
+  }
+  const Json description = Json::parse(describe(context.get(), "context"));
+  if (options.json) {
+    print_json({{"output", options.output}, {"shape", shape}, {"dtype", dtype_name(product.dtype)},
+                {"device", description["device"]}, {"backend", description["backend"]}});
+  } else {
+    print_line(format("Wrote {}: {} {}, computed on {}.", options.output, dtype_name(product.dtype), shape_text(shape), device_text(description)));
+  }
+  return 0;
+}
+
+}  // namespace kernlet::cli

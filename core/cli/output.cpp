@@ -1,0 +1,58 @@
+#include "core/cli/output.hpp"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "core/base/format.hpp"
+#include "core/base/text.hpp"
+
+namespace kernlet::cli {
+
+void tell(std::string_view message) { std::fputs(format("kernlet: {}\n", printable(message)).c_str(), stderr); }
+
+void print_line(std::string_view line) { std::puts(printable(line).c_str()); }
+
+void print_json(const Json& result) { std::puts(result.dump(2, ' ', true, Json::error_handler_t::replace).c_str()); }
+
+void print_table(const Table& table) {
+  std::vector<size_t> widths(table.front().size());
+  for (const auto& row : table) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], printable(row[i]).size());
+  }
+  for (const auto& row : table) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) line += format("{:{}}  ", printable(row[i]), widths[i]);
+    print_line(line.substr(0, line.find_last_not_of(' ') + 1));
+  }
+}
+
+std::string size_text(uint64_t bytes) {
+  if (bytes < 1000) return format("{} B", bytes);
+  double size = static_cast<double>(bytes) / 1000;
+  const char* prefix = "kMGTPE";
+  for (; size >= 999.95; size /= 1000) ++prefix;
+  return format("{:.1f} {}B", size, *prefix);
+}
+
+std::string device_text(const Json& context) {
+  if (context["device"] == "cpu") return "the CPU";
+  return format("{} (plugin {})", context["name"].get<std::string>(), context["backend"].get<std::string>());
+}
+
+ProgressBar::ProgressBar(uint64_t total) : shown_(isatty(STDERR_FILENO) != 0 && total > 0), total_(total) { advance(0); }
+
+ProgressBar::~ProgressBar() {
+  if (shown_) std::fputs("\r\x1b[K", stderr);
+}
+
+void ProgressBar::advance(uint64_t amount) {
+  constexpr size_t kWidth = 40;
+  done_ += amount;
+  if (!shown_) return;
+  const std::string bar(kWidth * done_ / total_, '#');
+  std::fputs(format("\r[{:{}}] {}%", bar, kWidth, 100 * done_ / total_).c_str(), stderr);
+}
+
+}  // namespace kernlet::cli

@@ -1,0 +1,43 @@
+// Results go to stdout, and messages and progress to stderr. Text from files is made printable here.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace kernlet::cli {
+
+using Json = nlohmann::ordered_json;
+
+void tell(std::string_view message);
+void print_line(std::string_view line = "");
+void print_json(const Json& result);
+
+// Columns as wide as their widest cell. The first row is the heading.
+using Table = std::vector<std::vector<std::string>>;
+void print_table(const Table& table);
+
+// Such as "18.9 MB".
+std::string size_text(uint64_t bytes);
+
+// Such as "NVIDIA H100 (plugin sm90)", from kl_describe's "context".
+std::string device_text(const Json& context);
+
+// Shown only on a terminal.
+class ProgressBar {
+ public:
+  explicit ProgressBar(uint64_t total);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void advance(uint64_t amount);
+
+ private:
+  bool shown_;
+  uint64_t total_;
+  uint64_t done_ = 0;
+};
+
+}  // namespace kernlet::cli

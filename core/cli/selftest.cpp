@@ -1,0 +1,30 @@
+#include "core/check/selftest.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "core/cli/commands.hpp"
+#include "core/cli/output.hpp"
+
+namespace kernlet::cli {
+
+int selftest(const Options& options) {
+  const ContextHandle chosen = create_context(options.device);
+  const Json context = Json::parse(describe(chosen.get(), "context"));
+  const check::SelftestResult result = check::run_selftest(
+      [&](uint32_t multiprocessors) { return create_context(context["device"], multiprocessors); }, options.large);
+  if (options.json) {
+    print_json({{"device", context["device"]},
+                {"backend", context["backend"]},
+                {"passed", result.passed},
+                {"failed", result.failures.size()},
+                {"failures", result.failures},
+                {"kernels", result.kernels}});
+  } else {
+    for (const std::string& failure : result.failures) print_line(format("FAILED {}", failure));
+    print_line(format("Checked {} kernels on {}.", result.kernels.size(), device_text(context)));
+    print_line(format("selftest: {} passed, {} failed", result.passed, result.failures.size()));
+  }
+  return result.failures.empty() ? 0 : 1;
+}
+
+}  // namespace kernlet::cli

@@ -1,0 +1,100 @@
+#include "core/cpu/backend.hpp"
+
+#include <algorithm>
+#include <string_view>
+
+#include "core/base/tensors.hpp"
+#include "core/cpu/kernels.hpp"
+#include "core/cpu/thread_pool.hpp"
+
+namespace kernlet::cpu {
+namespace {
+
+struct Kernel {
+  const char* operation;
+  const char* name;
+  InstructionSet needs;
+  void (*run)(const Job&);
+  uint64_t (*scratch)(const Job&) = nullptr;
+};
+
+// In rising order of instruction set. An operation takes the last of its kernels that the processor can run.
+constexpr Kernel kKernels[] = {
+    {"quantize", "quantize_reference", InstructionSet::kScalar, quantize_reference},
+    {"sum_scales", "sum_scales_reference", InstructionSet::kScalar, sum_scales_reference},
+    {"nest_scales", "nest_scales_reference", InstructionSet::kScalar, nest_scales_reference},
+    {"dequantize", "dequantize_reference", InstructionSet::kScalar, dequantize_reference},
+    {"matmul", "matmul_reference", InstructionSet::kScalar, matmul_reference},
+    {"matmul", "matmul_scalar", InstructionSet::kScalar, matmul_scalar, matmul_panels_scratch},
+#if defined(__x86_64__)
+    {"matmul", "matmul_avx2", InstructionSet::kAvx2, matmul_avx2, matmul_panels_scratch},
+#endif
+};
+constexpr const char* kOperationNames[] = {"quantize", "sum_scales", "nest_scales", "dequantize", "matmul"};
+
+const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
+
+bool can_run(void* backend, uint32_t index) {
+  return index < std::size(kKernels) && kKernels[index].needs <= config_of(backend).instruction_set;
+}
+
+template <size_t kOperation>
+kl_status plan(void* backend, const kl_job* job, kl_plan* plan) {
+  const char* forced = job->call->kernel;
+  for (uint32_t index = 0; can_run(backend, index); ++index) {
+    const Kernel& kernel = kKernels[index];
+    if (std::string_view(kernel.operation) != kOperationNames[kOperation]) continue;
+    if (forced == nullptr || std::string_view(forced) == kernel.name) plan->kernel = index;
+  }
+  const auto scratch = kKernels[plan->kernel].scratch;
+  plan->scratch_bytes = scratch != nullptr ? scratch({*job, config_of(backend).threads}) : 0;
+  return KL_OK;
+}
+
+kl_status run(void* backend, const kl_job* job, const kl_plan* plan) {
+  kKernels[plan->kernel].run({*job, config_of(backend).threads});
+  return KL_OK;
+}
+
+template <size_t... kOperation>
+const kl_operation* find_among(std::string_view name, std::index_sequence<kOperation...> /*all*/) {
+  static constexpr kl_operation kOperations[] = {{sizeof(kl_operation), 0, plan<kOperation>, run}...};
+  const auto* found = std::ranges::find(kOperationNames, name);
+  return found != std::end(kOperationNames) ? &kOperations[found - kOperationNames] : nullptr;
+}
+
+constexpr kl_plugin kTable = {
+    .size = sizeof(kl_plugin),
+    .abi = KL_PLUGIN_ABI,
+    .open = [](const kl_host* host, void** backend) -> kl_status {
+      *backend = host->self;
+      return KL_OK;
+    },
+    .close = [](void*) {},
+    .find_operation =
+        [](void*, const char* name) { return find_among(name, std::make_index_sequence<std::size(kOperationNames)>()); },
+    .describe_kernel = [](void* backend, uint32_t index, const char** operation) -> const char* {
+      if (!can_run(backend, index)) return nullptr;
+      *operation = kKernels[index].operation;
+      return kKernels[index].name;
+    },
+    .warm = [](void*, const char*) -> kl_status { return KL_OK; },
+};
+
+InstructionSet best_instruction_set() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return InstructionSet::kAvx2;
+#endif
+  return InstructionSet::kScalar;
+}
+
+}  // namespace
+
+Config configure(const Settings& settings) {
+  return {settings.threads != 0 ? settings.threads : usable_cores(),
+          std::min(settings.highest_instruction_set, best_instruction_set())};
+}
+
+const kl_plugin& backend_table() { return kTable; }
+
+}  // namespace kernlet::cpu

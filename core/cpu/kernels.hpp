@@ -1,0 +1,31 @@
+// The CPU kernels. docs/plugins.md gives each operation's operands.
+#pragma once
+
+#include "core/cpu/backend.hpp"
+#include "core/formats/formats.hpp"
+
+namespace kernlet::cpu {
+
+struct Job {
+  const kl_job& job;
+  uint32_t threads;
+
+  [[nodiscard]] const kl_tensor& tensor(int index) const { return *static_cast<const kl_tensor*>(job.operands[index]); }
+  [[nodiscard]] const kl_quantized& quantized(int index) const {
+    return *static_cast<const kl_quantized*>(job.operands[index]);
+  }
+};
+
+// The plain references.
+void quantize_reference(const Job& job);
+void sum_scales_reference(const Job& job);
+void nest_scales_reference(const Job& job);
+void dequantize_reference(const Job& job);
+void matmul_reference(const Job& job);
+
+// One body, on each vector layer.
+uint64_t matmul_panels_scratch(const Job& job);
+void matmul_scalar(const Job& job);
+void matmul_avx2(const Job& job);
+
+}  // namespace kernlet::cpu

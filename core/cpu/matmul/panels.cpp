@@ -1,0 +1,35 @@
+#include "core/cpu/matmul/panels.hpp"
+
+#include "core/cpu/thread_pool.hpp"
+
+namespace kernlet::cpu {
+namespace {
+
+constexpr int64_t kValuesPerTask = 65536;
+
+int64_t padded_columns(const MatmulOperands& op) { return round_up<int64_t>(op.columns, kColumnPadding); }
+
+}  // namespace
+
+uint64_t matmul_panels_scratch(const Job& job) {
+  const MatmulOperands op(job);
+  return std::min<int64_t>(op.tokens, kBatchTokens) * padded_columns(op) * sizeof(float);
+}
+
+void matmul_by_panels(const Job& job, RowsKernel kernel) {
+  const MatmulOperands op(job);
+  auto* values = static_cast<float*>(job.job.call->scratch.data);
+  const int64_t stride = padded_columns(op);
+  const int64_t rows_per_task = round_up<int64_t>(1 + kValuesPerTask / (stride + 1), kPanelRows);
+  for (int64_t first = 0; first < op.tokens; first += kBatchTokens) {
+    const TokenBatch batch{values, stride, first, static_cast<int>(std::min<int64_t>(kBatchTokens, op.tokens - first))};
+    parallel_for(job.threads, batch.count, rows_per_task, [&](int64_t begin, int64_t end) {
+      for (int64_t token = begin; token < end; ++token) {
+        for (int64_t k = 0; k < stride; ++k) values[token * stride + k] = k < op.columns ? op.input(first + token, k) : 0;
+      }
+    });
+    parallel_for(job.threads, op.rows, rows_per_task, [&](int64_t begin, int64_t end) { kernel(op, batch, begin, end); });
+  }
+}
+
+}  // namespace kernlet::cpu

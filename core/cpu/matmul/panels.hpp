@@ -1,0 +1,28 @@
+// Matmul by panels: a few rows of weights are decoded into the L1 cache and multiplied by a batch of tokens, which
+// the scratch holds as f32. This is the part that needs no vectors.
+#pragma once
+
+#include <algorithm>
+
+#include "core/cpu/matmul/operands.hpp"
+
+namespace kernlet::cpu {
+
+constexpr int kPanelRows = 4;
+constexpr int kPanelColumns = 1024;
+constexpr int kBatchTokens = 64;
+constexpr int kColumnPadding = 16;  // A multiple of every vector's length.
+
+struct TokenBatch {
+  const float* values;  // Each row is padded with zeros to `stride`.
+  int64_t stride;
+  int64_t first;
+  int count;
+};
+
+// Computes the outputs of a batch for weight rows [begin, end).
+using RowsKernel = void (*)(const MatmulOperands& op, const TokenBatch& batch, int64_t begin, int64_t end);
+
+void matmul_by_panels(const Job& job, RowsKernel kernel);
+
+}  // namespace kernlet::cpu

@@ -1,0 +1,52 @@
+// The vector layer in plain C++. Each instruction set has a struct with these members, and a kernel's body is a
+// template over it.
+#pragma once
+
+#include <array>
+
+#include "core/formats/nf4.hpp"
+
+namespace kernlet::cpu {
+
+struct ScalarVectors {
+  static constexpr int kLanes = 8;
+  using Floats = std::array<float, kLanes>;
+  using Table = Levels;
+
+  static Floats zero() { return {}; }
+
+  static Floats load(const float* from) {
+    Floats result;
+    for (int i = 0; i < kLanes; ++i) result[i] = from[i];
+    return result;
+  }
+
+  static void store(float* to, const Floats& values) {
+    for (int i = 0; i < kLanes; ++i) to[i] = values[i];
+  }
+
+  // a * b + c, fused or not.
+  static Floats multiply_add(const Floats& a, const Floats& b, Floats c) {
+    for (int i = 0; i < kLanes; ++i) c[i] += a[i] * b[i];
+    return c;
+  }
+
+  static float sum(const Floats& v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+
+  static Table scaled_table(Levels levels, float scale) {
+    for (float& level : levels.of) level *= scale;
+    return levels;
+  }
+
+  // Looks up kLanes 4-bit codes, the high nibble of each byte first.
+  static Floats look_up_nibbles(const Table& table, const u8* codes) {
+    Floats result;
+    for (int i = 0; i < kLanes; i += 2) {
+      result[i] = table.of[codes[i / 2] >> 4];
+      result[i + 1] = table.of[codes[i / 2] & 15];
+    }
+    return result;
+  }
+};
+
+}  // namespace kernlet::cpu

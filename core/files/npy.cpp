@@ -1,0 +1,121 @@
+#include "core/files/npy.hpp"
+
+#include <cctype>
+#include <cstring>
+
+#include "core/base/text.hpp"
+#include "core/files/json_input.hpp"
+
+namespace kernlet::files {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr size_t kLargestHeader = 65536;
+
+// The header is a Python literal that differs from JSON only in its quotes, tuples, capitals and trailing commas.
+// Python 2 also put an L after numbers.
+std::string header_as_json(std::string_view header) {
+  std::string json;
+  bool quoted = false;
+  for (const char character : header) {
+    if (character == '\'' || character == '"') {
+      quoted = !quoted;
+      json += '"';
+    } else if (quoted) {
+      json += character;
+    } else if (character == ')' || character == ']' || character == '}') {
+      if (json.ends_with(',')) json.pop_back();
+      json += character == ')' ? ']' : character;
+    } else if (character != 'L' && std::isspace(static_cast<unsigned char>(character)) == 0) {
+      json += character == '(' ? '[' : static_cast<char>(std::tolower(static_cast<unsigned char>(character)));
+    }
+  }
+  return json;
+}
+
+// "<f4" gives "F32". Empty for a type that is not a plain number.
+std::string type_of(const std::string& description) {
+  if (description.size() != 3 || std::string_view("<>|=").find(description[0]) == std::string_view::npos) return "";
+  if (description.ends_with("b1")) return "BOOL";
+  const size_t kind = std::string_view("fiu").find(description[1]);
+  const std::string type = kind == std::string_view::npos ? "" : format("{}{}", "FIU"[kind], (description[2] - '0') * 8);
+  return type_bits(type) != 0 ? type : "";
+}
+
+// To row-major order and little-endian bytes.
+Bytes reorder(const StoredTensor& stored, bool fortran, bool big_endian) {
+  const size_t size = type_bits(stored.type) / 8;
+  Bytes result(stored.bytes.size());
+  for (size_t from = 0; from < result.size() / size; ++from) {
+    size_t to = from;
+    if (fortran) {  // The first axis varies fastest.
+      to = 0;
+      size_t rest = from;
+      for (const int64_t extent : stored.shape) {
+        to = to * extent + rest % extent;
+        rest /= extent;
+      }
+    }
+    for (size_t byte = 0; byte < size; ++byte) {
+      result[to * size + byte] = stored.bytes[from * size + (big_endian ? size - 1 - byte : byte)];
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+bool is_npy(const MappedFile& file) { return file.text().starts_with(kMagic); }
+
+TensorFile read_npy(const MappedFile& file) {
+  std::string_view rest = file.text().substr(kMagic.size());
+  const auto take = [&](size_t bytes) {
+    if (bytes > rest.size()) file.refuse("it is cut short inside its header");
+    return std::exchange(rest, rest.substr(bytes)).substr(0, bytes);
+  };
+  const int version = take(2)[0] & 0xFF;
+  if (version < 1 || version > 3) file.refuse("it has npy version {}; expected 1 to 3", version);
+  const std::string_view length_field = take(version == 1 ? 2 : 4);
+  uint32_t length = 0;
+  std::memcpy(&length, length_field.data(), length_field.size());
+  if (length > kLargestHeader) file.refuse("its header claims {} bytes, and the limit is {}", length, kLargestHeader);
+
+  const nlohmann::json header = parse_object(file, "its header", header_as_json(take(length)));
+  const std::string description = string_in(header, "descr");
+  const auto shape = sizes_in(header, "shape");
+  const auto order = header.find("fortran_order");
+  if (!shape || order == header.end() || !order->is_boolean()) file.refuse("its header lacks a valid shape or fortran_order");
+  const std::string type = type_of(description);
+  if (type.empty()) file.refuse("its elements ({}) are not plain numbers", description.empty() ? "records" : description);
+  const auto bytes = checked_size(*shape, type_bits(type) / 8);
+  if (!bytes) file.refuse("its shape {} is too large", shape_text(*shape));
+  if (*bytes != std::ssize(rest)) {
+    file.refuse("{}: {} of shape {} takes {} bytes, and it has {}", *bytes > std::ssize(rest) ? "it is cut short" : "it has more than one array's data",
+                type, shape_text(*shape), *bytes, rest.size());
+  }
+
+  TensorFile result{file, "npy"};
+  StoredTensor& stored = result.tensors[kNpyTensorName] = {type, *shape, file.bytes().last(rest.size())};
+  if (order->get<bool>() || description[0] == '>') {
+    result.converted = std::make_shared<Bytes>(reorder(stored, order->get<bool>(), description[0] == '>'));
+    stored.bytes = *result.converted;
+  }
+  return result;
+}
+
+uint64_t write_npy(OutputFile& file, const HostArray& array) {
+  if (array.dtype != KL_F32 && array.dtype != KL_F16) fail(KL_INVALID, "npy has no type {}", dtype_name(array.dtype));
+  std::string extents;
+  for (const int64_t extent : array.shape) extents += format("{}, ", extent);
+  std::string header = format("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", element_bytes(array.dtype), extents);
+  constexpr size_t kPrefix = kMagic.size() + 4;
+  header.resize(round_up<size_t>(kPrefix + header.size() + 1, 64) - kPrefix - 1, ' ');
+  header += '\n';
+  const std::string start = std::string(kMagic) + '\1' + '\0' + static_cast<char>(header.size() & 0xFF) + static_cast<char>(header.size() >> 8) + header;
+  file.write(0, start);
+  file.write(start.size(), array.bytes);
+  file.commit();
+  return start.size() + array.bytes.size();
+}
+
+}  // namespace kernlet::files

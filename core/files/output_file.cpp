@@ -1,0 +1,74 @@
+#include "core/files/output_file.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cstdio>
+#include <random>
+
+#include "core/base/error.hpp"
+#include "core/base/text.hpp"
+
+namespace kernlet::files {
+namespace {
+
+constexpr mode_t kMode = 0666;  // Less the umask.
+
+bool exists(const std::string& path) {
+  struct stat status = {};
+  return lstat(path.c_str(), &status) == 0;
+}
+
+}  // namespace
+
+OutputFile::OutputFile(std::string path, bool replace) : path_(std::move(path)), replace_(replace) {
+  struct stat old = {};
+  const bool replaces = stat(path_.c_str(), &old) == 0;
+  if (replaces && !S_ISREG(old.st_mode)) fail(KL_INVALID, "{}: it is not a regular file; name a file to write", path_);
+  if (!replace && exists(path_)) refuse(EEXIST);
+
+  const std::string folder = path_.find('/') == std::string::npos ? "./" : path_.substr(0, path_.rfind('/') + 1);
+  temporary_path_ = format("{}.kernlet-{:08x}.partial", folder, std::random_device()());
+  if (access("/proc/self/fd", X_OK) == 0) file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kMode));
+  if (!file_.is_open()) {
+    file_ = Descriptor(open(temporary_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kMode));
+    if (!file_.is_open()) refuse(errno);
+    has_name_ = true;
+  }
+  if (replaces) fchmod(file_.number(), old.st_mode & 0777);
+}
+
+OutputFile::~OutputFile() {
+  if (has_name_) unlink(temporary_path_.c_str());
+}
+
+void OutputFile::refuse(int error) const {
+  if (error == EEXIST) fail(KL_INVALID, "{}: it exists already; pass --force to replace it", path_);
+  fail(KL_INTERNAL, "{}: cannot write it: {}", path_, system_message(error));
+}
+
+void OutputFile::write(uint64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(file_.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) refuse(errno);
+    offset += written;
+    bytes = bytes.subspan(written);
+  }
+}
+
+void OutputFile::commit() {
+  if (fsync(file_.number()) != 0) refuse(errno);
+  if (!has_name_) {
+    const std::string own_path = format("/proc/self/fd/{}", file_.number());
+    if (linkat(AT_FDCWD, own_path.c_str(), AT_FDCWD, temporary_path_.c_str(), AT_SYMLINK_FOLLOW) != 0) refuse(errno);
+    has_name_ = true;
+  }
+  // A link fails if the path has appeared meanwhile. Not every file system has links.
+  if (!replace_ && link(temporary_path_.c_str(), path_.c_str()) == 0) return;
+  if (!replace_ && exists(path_)) refuse(EEXIST);
+  if (std::rename(temporary_path_.c_str(), path_.c_str()) != 0) refuse(errno);
+  has_name_ = false;
+}
+
+}  // namespace kernlet::files

@@ -1,0 +1,78 @@
+/* Contexts, and the settings of a single call. */
+#ifndef KERNLET_CONTEXT_H
+#define KERNLET_CONTEXT_H
+
+#include <kernlet/status.h>
+#include <kernlet/tensor.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* One device and its backend. Threads may share it. */
+typedef struct kl_context kl_context;
+
+/* A field left at zero takes the environment variable named beside it, and then the default. */
+typedef struct kl_context_options {
+  uint32_t size;
+  uint32_t flags;           /* None yet. */
+  const char* device;       /* "auto", "cpu", "cuda" or "cuda:N". KERNLET_DEVICE says what "auto" means. */
+  const char* plugin;       /* Use this plugin, by name or path, or fail. KERNLET_PLUGIN. */
+  const char* plugin_path;  /* Folders to search for plugins, separated by ':'. KERNLET_PLUGIN_PATH. */
+  const char* cpu;          /* The highest instruction set: "scalar", "avx2" or "avx512". KERNLET_CPU. */
+  uint32_t threads;         /* CPU threads. KERNLET_THREADS; by default one for each usable core. */
+  uint32_t multiprocessors; /* Size GPU launches as if the device had this many; by default its own count. */
+} kl_context_options;
+
+/* "auto" takes the first GPU that has a plugin, or else the CPU. "cuda" never falls back. */
+KL_API kl_status kl_context_create(const kl_context_options* options, kl_context** context);
+
+/* Also frees the memory and streams made through the context. No work may be using them. NULL is allowed. */
+KL_API kl_status kl_context_destroy(kl_context* context);
+
+/* Where the context computes, as the `device` and `device_id` of a tensor that needs no staging. */
+KL_API kl_status kl_context_device(kl_context* context, int32_t* device, int32_t* device_id);
+
+/* Loads every kernel now, so that no later call waits for one. */
+KL_API kl_status kl_context_warm(kl_context* context);
+
+/* Writes a JSON object and its terminator. Later releases may add keys. The topics are
+ *   "system":  the driver, the GPUs and the plugins. `context` may be NULL. Runs no plugin.
+ *   "context": the context's device, backend and kernels.
+ * `needed` receives the bytes required. With a `capacity` of 0 nothing else happens; any other that is too small is
+ * KL_INVALID. */
+KL_API kl_status kl_describe(kl_context* context, const char* topic, char* json, uint64_t capacity, uint64_t* needed);
+
+enum { KL_CAUSE_NOT_FINITE = 1 /* A value to quantize is NaN or infinite. */ };
+
+/* Receives faults in data. The caller zeroes it; the library only sets it. This struct never grows. */
+typedef struct kl_report {
+  kl_status status;  /* KL_OK or KL_BAD_DATA. */
+  int32_t cause;     /* A KL_CAUSE_ value. */
+  uint64_t position; /* 1 + the row-major index of the first faulty element. */
+} kl_report;
+
+enum {
+  /* Fail with KL_NO_MEMORY if the call needs more than `scratch`, or would stage a host operand. */
+  KL_CALL_NO_ALLOCATION = 1,
+  /* A promise that no unfinished work on the stream writes this call's weights. The kernel may then begin to read
+   * them while earlier kernels still run. */
+  KL_CALL_WEIGHTS_READY = 2
+};
+
+/* On a GPU, a call whose operands are all in device memory is queued on `stream` and returns at once. Any other
+ * call blocks until its results are written. */
+typedef struct kl_call {
+  uint32_t size;
+  uint32_t flags;     /* KL_CALL_ values. */
+  void* stream;       /* From kl_stream_create, or any CUstream or cudaStream_t. NULL is CUDA's default stream. */
+  kl_buffer scratch;  /* On the context's device, with any contents. If it is short, the library allocates. */
+  kl_report* report;  /* On the context's device. If NULL, a blocking call returns a fault itself, and a queued call
+                         leaves it for kl_synchronize. */
+  const char* kernel; /* For tests and tuning: run this kernel of kl_describe's list, or fail. */
+} kl_call;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

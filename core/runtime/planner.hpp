@@ -1,0 +1,36 @@
+// Cuts work into pieces. An operation says where it may be cut; the planner decides where it is.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "core/runtime/operand.hpp"
+
+namespace kernlet {
+
+struct Axis {
+  int64_t length = 1;
+  int64_t step = 1;  // Pieces start at multiples of this.
+};
+
+using Axes = std::array<Axis, 2>;
+using Piece = std::array<Range, 2>;
+
+// One backend operation over a space of up to two axes.
+struct Step {
+  const char* operation;
+  Axes axes;
+  // The operands of a piece, as views of the caller's memory. No piece's buffers are larger than the first piece's.
+  std::function<Operands(const Piece&)> operands;
+
+  [[nodiscard]] Piece whole() const { return {Range{0, axes[0].length}, Range{0, axes[1].length}}; }
+  [[nodiscard]] bool is_empty() const { return axes[0].length == 0 || axes[1].length == 0; }
+};
+
+// The first piece of a cut whose pieces cost at most `budget`, or of the finest cut if there is none.
+Piece choose_first_piece(const Axes& axes, int64_t budget, const std::function<int64_t(const Piece&)>& cost);
+
+// Visits the pieces of that cut, with the second axis varying fastest.
+void for_each_piece(const Axes& axes, const Piece& first, const std::function<void(const Piece&)>& visit);
+
+}  // namespace kernlet

@@ -1,0 +1,132 @@
+#include "loader/choice.hpp"
+
+#include <algorithm>
+
+#include "core/base/format.hpp"
+#include "core/base/text.hpp"
+
+namespace kernlet {
+namespace {
+
+enum class Fit : uint8_t { kExact, kCompatible, kNone };
+
+struct Package {
+  const char* name;
+  GpuTarget target;
+};
+
+// The plugins of this release, newest GPU first, to say what to install.
+constexpr Package kPackages[] = {{"kernlet-sm90", {9, 0, false}},
+                                 {"kernlet-sm89", {8, 9, false}},
+                                 {"kernlet-sm80", {8, 0, true}},
+                                 {"kernlet-sm75", {7, 5, false}}};
+
+Fit fit_of(const GpuTarget& target, const Gpu& gpu) {
+  if (target.major != gpu.major) return Fit::kNone;
+  if (target.minor == gpu.minor) return Fit::kExact;
+  // CUDA's promise that a cubin runs on later minor versions leaves out the integrated Tegra GPUs.
+  return target.takes_later_minors && target.minor < gpu.minor && !gpu.integrated ? Fit::kCompatible : Fit::kNone;
+}
+
+Fit fit_of(const Record& record, const Gpu& gpu) {
+  Fit best = Fit::kNone;
+  for (const GpuTarget& target : record.gpus) best = std::min(best, fit_of(target, gpu));
+  return best;
+}
+
+std::string driver_needed(int needed, int present) {
+  const auto release = [&] {
+    if (needed >= 13000) return 580;
+    return needed >= 12040 ? 550 : 525;
+  };
+  return format("a driver for CUDA {} or later (release {} at least), and this one is for CUDA {}; update the NVIDIA "
+                "driver", cuda_version_text(needed), release(), cuda_version_text(present));
+}
+
+std::string file_name(const PluginFile& file) { return file.path.substr(file.path.rfind('/') + 1); }
+
+// Whether the settings ask for this file. Its own name counts, since a damaged file has no record.
+bool is_asked_for(const PluginFile& file, const std::string& wanted) {
+  return wanted == file.path || wanted == file.record.name || wanted == file_name(file) ||
+         wanted + ".so" == file_name(file) || "kernlet-" + wanted + ".so" == file_name(file);
+}
+
+std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, const std::string& wanted) {
+  if (!file.problem.empty()) return file.problem;
+  if (!wanted.empty() && !is_asked_for(file, wanted)) return format("the plugin \"{}\" was asked for", wanted);
+  if (fit_of(file.record, gpu) == Fit::kNone) {
+    std::vector<std::string> targets;
+    targets.reserve(file.record.gpus.size());
+    for (const GpuTarget& target : file.record.gpus) {
+      targets.push_back(format("{}.{}{}", target.major, target.minor,
+                               target.takes_later_minors ? format(" and later discrete {}.x", target.major) : ""));
+    }
+    return format("it is built for compute capability {}, and the GPU is {}{}.{}", join(targets, ", "),
+                  gpu.integrated ? "an integrated " : "", gpu.major, gpu.minor);
+  }
+  if (driver_version < file.record.min_driver) return "it needs " + driver_needed(file.record.min_driver, driver_version);
+  return "";
+}
+
+const Package* package_for(const Gpu& gpu) {
+  const auto* found =
+      std::ranges::find_if(kPackages, [&](const Package& package) { return fit_of(package.target, gpu) != Fit::kNone; });
+  return found != std::end(kPackages) ? found : nullptr;
+}
+
+std::string what_to_install(const Gpu& gpu, int driver_version) {
+  const Package* package = package_for(gpu);
+  if (package != nullptr) {
+    const bool old = driver_version < cuda::kSymbolVersion;
+    return format("install the package {}{}", package->name,
+                  old ? ", which needs " + driver_needed(cuda::kSymbolVersion, driver_version) : "");
+  }
+  const GpuTarget& oldest = std::end(kPackages)[-1].target;
+  if (std::pair(gpu.major, gpu.minor) < std::pair(oldest.major, oldest.minor)) {
+    return format("this GPU is too old: kernlet needs compute capability {}.{} or later, so use the CPU", oldest.major,
+                  oldest.minor);
+  }
+  return "this release of kernlet has no plugin for this GPU, so use the CPU";
+}
+
+std::string advise(const std::vector<PluginFile>& files, const Choice& choice, const Gpu& gpu, int driver_version,
+                   const Settings& settings) {
+  const Package* package = package_for(gpu);
+  const std::string install = what_to_install(gpu, driver_version);
+  const std::string& wanted = settings.plugin;
+  // Name the refusal of the file that was meant for this GPU, if there is one.
+  for (size_t i = 0; i < files.size(); ++i) {
+    const PluginFile& file = files[i];
+    const bool fits = fit_of(file.record, gpu) != Fit::kNone;
+    const bool meant =
+        wanted.empty() ? fits || (package != nullptr && is_asked_for(file, package->name)) : is_asked_for(file, wanted);
+    if (!meant) continue;
+    const std::string cause = format("{} cannot be used: {}", file.path, choice.refusals[i]);
+    if (!file.problem.empty()) return package != nullptr ? format("{} (the package is {})", cause, package->name) : cause;
+    return fits ? cause : format("{}; {}", cause, install);
+  }
+  const std::string folders = join(plugin_folders(settings), ", ");
+  if (!wanted.empty()) return format("there is no plugin named \"{}\" in {}; {}", wanted, folders, install);
+  return format("{} in {}; {}", files.empty() ? "there is no plugin" : "it fits none of the plugins", folders, install);
+}
+
+}  // namespace
+
+Choice choose_plugin(const std::vector<PluginFile>& files, const Gpu& gpu, int driver_version,
+                     const Settings& settings) {
+  Choice choice;
+  for (const PluginFile& file : files) choice.refusals.push_back(refusal(file, gpu, driver_version, settings.plugin));
+  for (const Fit fit : {Fit::kExact, Fit::kCompatible}) {
+    for (size_t i = 0; i < files.size(); ++i) {
+      if (choice.refusals[i].empty() && fit_of(files[i].record, gpu) == fit) choice.ranking.push_back(i);
+    }
+  }
+  if (choice.ranking.empty()) choice.advice = advise(files, choice, gpu, driver_version, settings);
+  return choice;
+}
+
+std::string gpu_label(const Gpu& gpu) {
+  return format("GPU {} ({}, compute capability {}.{})", gpu.id, gpu.name, gpu.major, gpu.minor);
+}
+
+}  // namespace kernlet

@@ -1,0 +1,154 @@
+#include "loader/driver.hpp"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <unistd.h>
+
+#include "core/base/error.hpp"
+
+namespace kernlet {
+namespace {
+
+// Never the bare libcuda.so: WSL's linker cache lacks it, and elsewhere it may be the toolkit's stub.
+constexpr const char* kLibrary = "libcuda.so.1";
+constexpr const char* kFolders[] = {"", "/usr/lib/wsl/lib/", "/usr/lib/aarch64-linux-gnu/nvidia/",
+                                    "/usr/local/nvidia/lib64/"};
+
+constexpr const char* kForked =
+    "CUDA was started before this process was forked, and a forked child cannot use it; start the child with exec "
+    "or spawn, or fork before the first use of a GPU";
+
+std::string explain_start_failure(cuda::Result result, const std::string& path, const std::string& description) {
+  switch (result) {
+    case cuda::kStubLibrary:
+      return format(
+          "{} is the CUDA toolkit's stub, not a driver; take its folder out of LD_LIBRARY_PATH and the linker's "
+          "configuration, and install the NVIDIA driver",
+          path);
+    case cuda::kNoDevice:
+      return "the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES and nvidia-smi, and give a container the GPU "
+             "(docker run --gpus all)";
+    case cuda::kNotInitialized: return format("the NVIDIA driver failed to start; most often {}", kForked);
+    case cuda::kDriverMismatch:
+      return format("{} does not match the NVIDIA kernel module; reboot after a driver update, or reinstall the driver",
+                    path);
+    case cuda::kCompatibilityNotSupported:
+      return format("{} is a forward-compatibility driver that this GPU does not support; remove the cuda-compat "
+                    "package, or take its folder off the library path", path);
+    default:
+      return format("the NVIDIA driver {} failed to start with {}; check that nvidia-smi works, or reinstall the driver",
+                    path, description);
+  }
+}
+
+}  // namespace
+
+const Driver& Driver::get() {
+  // Never destroyed, so nothing calls the driver at exit.
+  static const Driver& driver = *new Driver;
+  return driver;
+}
+
+Driver::Driver() {
+  try {
+    open_library();
+    start();
+    list_gpus();
+  } catch (const Error& error) {
+    problem_ = error.what();
+    gpus_.clear();
+  }
+}
+
+// The probe calls plain exports, which even drivers too old for any plugin have.
+template <class... Args>
+cuda::Result Driver::call_export(const char* name, Args... arguments) const {
+  void* function = dlsym(library_, name);
+  if (function == nullptr) {
+    fail(KL_NO_BACKEND, "{} lacks {}, so it is not a usable NVIDIA driver; reinstall the driver", path_, name);
+  }
+  return reinterpret_cast<cuda::Result (*)(Args...)>(function)(arguments...);
+}
+
+void Driver::open_library() {
+  std::string first_error;
+  for (const char* folder : kFolders) {
+    library_ = dlopen((std::string(folder) + kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (library_ != nullptr) {
+      link_map* loaded = nullptr;
+      path_ = dlinfo(library_, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) == 0 ? loaded->l_name : kLibrary;
+      return;
+    }
+    if (first_error.empty()) first_error = dlerror();
+  }
+  has_no_gpu_ = true;
+  fail(KL_NO_BACKEND, "no NVIDIA driver was found ({}); to use a GPU, install the NVIDIA driver", first_error);
+}
+
+void Driver::start() {
+  if (call_export("cuDriverGetVersion", &version_) != cuda::kSuccess) version_ = 0;
+  const cuda::Result result = call_export("cuInit", 0U);
+  if (result != cuda::kSuccess) {
+    has_no_gpu_ = result == cuda::kNoDevice;
+    throw Error(KL_NO_BACKEND, explain_start_failure(result, path_, describe(result)));
+  }
+  process_ = getpid();
+}
+
+void Driver::list_gpus() {
+  const auto ask = [&](const char* name, auto... arguments) {
+    const cuda::Result result = call_export(name, arguments...);
+    if (result != cuda::kSuccess) {
+      fail(KL_NO_BACKEND, "the NVIDIA driver failed {} with {}; check that nvidia-smi works", name, describe(result));
+    }
+  };
+  int count = 0;
+  ask("cuDeviceGetCount", &count);
+  has_no_gpu_ = count <= 0;
+  if (has_no_gpu_) throw Error(KL_NO_BACKEND, explain_start_failure(cuda::kNoDevice, path_, ""));
+  for (int id = 0; id < count; ++id) {
+    Gpu gpu;
+    gpu.id = id;
+    ask("cuDeviceGet", &gpu.handle, id);
+    char name[256] = {};
+    ask("cuDeviceGetName", &name[0], static_cast<int>(sizeof(name) - 1), gpu.handle);
+    gpu.name = name;
+    const auto attribute = [&](int which) {
+      int value = 0;
+      ask("cuDeviceGetAttribute", &value, which, gpu.handle);
+      return value;
+    };
+    gpu.major = attribute(cuda::device_attribute::kMajor);
+    gpu.minor = attribute(cuda::device_attribute::kMinor);
+    gpu.integrated = attribute(cuda::device_attribute::kIntegrated) != 0;
+    if (version_ >= cuda::kSymbolVersion) {  // Older drivers may not know these, and no plugin runs on them.
+      gpu.multiprocessors = attribute(cuda::device_attribute::kMultiprocessors);
+      gpu.shared_bytes = attribute(cuda::device_attribute::kSharedBytesOptIn);
+      gpu.has_pools = attribute(cuda::device_attribute::kHasPools) != 0;
+    }
+    gpus_.push_back(gpu);
+  }
+}
+
+bool Driver::is_forked_child() const { return process_ != 0 && process_ != getpid(); }
+
+std::string Driver::problem() const { return is_forked_child() ? kForked : problem_; }
+
+void* Driver::symbol(const char* name, int cuda_version) const {
+  using Lookup = cuda::Result (*)(const char*, void**, int, uint64_t, int*);
+  const auto lookup = reinterpret_cast<Lookup>(dlsym(library_, "cuGetProcAddress_v2"));
+  void* function = nullptr;  // A missing symbol is success with a null pointer.
+  int found = 0;
+  return lookup != nullptr && lookup(name, &function, cuda_version, 0, &found) == cuda::kSuccess ? function : nullptr;
+}
+
+std::string Driver::describe(cuda::Result result) const {
+  const auto get_name = reinterpret_cast<cuda::Result (*)(cuda::Result, const char**)>(dlsym(library_, "cuGetErrorName"));
+  const char* name = nullptr;
+  if (get_name == nullptr || get_name(result, &name) != cuda::kSuccess || name == nullptr) name = "an error";
+  return format("{} ({})", name, result);
+}
+
+std::string cuda_version_text(int version) { return format("{}.{}", version / 1000, version % 1000 / 10); }
+
+}  // namespace kernlet

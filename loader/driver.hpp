@@ -1,0 +1,64 @@
+// Finds the NVIDIA driver and asks it for its version and GPUs. It creates no CUDA context.
+#pragma once
+
+#include <sys/types.h>
+
+#include <string>
+#include <vector>
+
+#include "loader/cuda_types.hpp"
+
+namespace kernlet {
+
+struct Gpu {
+  int id = 0;
+  int handle = 0;  // The CUdevice.
+  std::string name;
+  int major = 0;
+  int minor = 0;
+  bool integrated = false;
+  int multiprocessors = 0;
+  int shared_bytes = 0;
+  bool has_pools = false;
+};
+
+class Driver {
+ public:
+  // Probes on first use and keeps the outcome: after a failed start the driver gives only a vaguer error.
+  static const Driver& get();
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  [[nodiscard]] int version() const { return version_; }  // 12040 is CUDA 12.4; 0 is unknown.
+  [[nodiscard]] const std::vector<Gpu>& gpus() const { return gpus_; }
+
+  // Why no GPU can be used, with the remedy. Empty if the driver works.
+  [[nodiscard]] std::string problem() const;
+  // The machine shows no GPU, which is no reason for a warning.
+  [[nodiscard]] bool has_no_gpu() const { return has_no_gpu_; }
+  [[nodiscard]] bool is_forked_child() const;
+
+  // Null if the driver lacks it.
+  [[nodiscard]] void* symbol(const char* name, int cuda_version) const;
+  [[nodiscard]] std::string describe(cuda::Result result) const;
+
+ private:
+  Driver();
+  void open_library();
+  void start();
+  void list_gpus();
+  template <class... Args>
+  cuda::Result call_export(const char* name, Args... arguments) const;
+
+  void* library_ = nullptr;
+  pid_t process_ = 0;  // The one that started the driver, or 0.
+  std::string path_;
+  int version_ = 0;
+  std::vector<Gpu> gpus_;
+  std::string problem_;
+  bool has_no_gpu_ = false;
+};
+
+// 12040 gives "12.4".
+std::string cuda_version_text(int version);
+
+}  // namespace kernlet

@@ -1,0 +1,45 @@
+// Plugin files: finding them, reading their records, and loading one.
+#pragma once
+
+#include <kernlet/plugin.h>
+
+#include <string>
+#include <vector>
+
+#include "core/base/descriptor.hpp"
+#include "core/base/settings.hpp"
+
+namespace kernlet {
+
+struct GpuTarget {
+  int major = 0;
+  int minor = 0;
+  bool takes_later_minors = false;
+};
+
+// See KL_PLUGIN_RECORD_SECTION.
+struct Record {
+  std::string name;
+  std::string version;
+  std::string build;
+  std::vector<GpuTarget> gpus;
+  int min_driver = 0;
+};
+
+struct PluginFile {
+  std::string path;
+  Descriptor descriptor;  // The file whose record was read, even if the path is replaced since.
+  Record record;
+  std::string problem;  // Why it is of no use on any GPU, with the remedy. Empty if it is sound.
+};
+
+// The folders that the settings name, or else kernlet/ beside the core library.
+std::vector<std::string> plugin_folders(const Settings& settings);
+
+// The file that the settings name by path, or else every library in the folders, in order. Runs none of them.
+std::vector<PluginFile> find_plugins(const Settings& settings);
+
+// Takes the file's descriptor. Plugins stay loaded, and the same build of one is loaded only once.
+const kl_plugin& load_plugin(PluginFile& file);
+
+}  // namespace kernlet

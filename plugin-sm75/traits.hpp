@@ -1,0 +1,20 @@
+// Turing (T4, RTX 20).
+#pragma once
+
+#include "plugins/kernels/vocabulary.hpp"
+
+namespace kernlet::recipe {
+
+struct Arch {
+  static constexpr bool kAsyncCopy = false;
+  static constexpr bool kBf16 = false;
+  static constexpr int kMmaDepth = 8;
+  static constexpr bool kDependentLaunch = false;
+  static constexpr int kSharedBytes = 64 * 1024;
+};
+
+// NOLINTBEGIN(readability-identifier-naming)
+//TILES
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace kernlet::recipe

@@ -1,0 +1,20 @@
+// Ampere (A100, A10, RTX 30).
+#pragma once
+
+#include "plugins/kernels/vocabulary.hpp"
+
+namespace kernlet::recipe {
+
+struct Arch {
+  static constexpr bool kAsyncCopy = true;
+  static constexpr bool kBf16 = true;
+  static constexpr int kMmaDepth = 16;
+  static constexpr bool kDependentLaunch = false;
+  static constexpr int kSharedBytes = 163 * 1024;
+};
+
+// NOLINTBEGIN(readability-identifier-naming)
+//TILES
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace kernlet::recipe

@@ -1,0 +1,102 @@
+#include "plugins/host/backend.hpp"
+
+#include <algorithm>
+
+namespace kernlet::plugin {
+namespace {
+
+// The functions used here have had one form since this version.
+constexpr int kSymbolVersion = 12000;
+
+}  // namespace
+
+template <class Function>
+Function* Backend::find(const char* name) const {
+  void* function = host_.driver_symbol(host_.self, name, kSymbolVersion);
+  if (function == nullptr) throw Failure{KL_NO_BACKEND, std::string("the NVIDIA driver lacks ") + name + "; update it"};
+  return reinterpret_cast<Function*>(function);
+}
+
+Backend::Backend(const kl_host& host)
+    : host_(host),
+      error_name_(find<decltype(cuGetErrorName)>("cuGetErrorName")),
+      load_library_(find<decltype(cuLibraryLoadData)>("cuLibraryLoadData")),
+      unload_library_(find<decltype(cuLibraryUnload)>("cuLibraryUnload")),
+      get_kernel_(find<decltype(cuLibraryGetKernel)>("cuLibraryGetKernel")),
+      get_function_(find<decltype(cuKernelGetFunction)>("cuKernelGetFunction")),
+      set_attribute_(find<decltype(cuFuncSetAttribute)>("cuFuncSetAttribute")),
+      launch_(find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx")),
+      functions_(this_recipe().rows.size()),
+      libraries_(this_recipe().images.size()) {
+  for (const Row& row : this_recipe().rows) {
+    if (row.shared_bytes <= host.shared_bytes) rows_.push_back(&row);
+  }
+}
+
+Backend::~Backend() {
+  for (CUlibrary library : libraries_) {
+    if (library != nullptr) unload_library_(library);
+  }
+}
+
+void Backend::check(CUresult result, const char* action, const char* subject) const {
+  if (result == CUDA_SUCCESS) return;
+  const char* name = nullptr;
+  if (error_name_(result, &name) != CUDA_SUCCESS || name == nullptr) name = "an error";
+  std::string message = std::string(action) + " " + subject + " failed with " + name + " (" + std::to_string(result) + ")";
+  if (result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
+    message += ": the driver rejects the plugin's code; update the NVIDIA driver, or reinstall the plugin";
+  }
+  throw Failure{result == CUDA_ERROR_OUT_OF_MEMORY ? KL_NO_MEMORY : KL_DEVICE_ERROR, message};
+}
+
+CUlibrary Backend::load_module(const char* module) {
+  const auto images = this_recipe().images;
+  const auto image = std::ranges::find(images, std::string_view(module), &Image::module);
+  CUlibrary& library = libraries_[image - images.begin()];
+  if (library == nullptr) {
+    CUlibrary loaded = nullptr;
+    check(load_library_(&loaded, image->fatbin, nullptr, nullptr, 0, nullptr, nullptr, 0), "loading module", module);
+    library = loaded;
+  }
+  return library;
+}
+
+CUfunction Backend::load(uint32_t kernel) {
+  CUfunction function = functions_[kernel].load(std::memory_order_acquire);
+  if (function != nullptr) return function;
+
+  const std::lock_guard lock(loading_);
+  const Row& row = *rows_[kernel];
+  CUkernel handle = nullptr;
+  check(get_kernel_(&handle, load_module(row.module), row.name), "finding", row.name);
+  check(get_function_(&function, handle), "loading", row.name);
+  if (row.shared_bytes > 0) {  // A function belongs to one device, and so does this setting.
+    check(set_attribute_(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, static_cast<int>(row.shared_bytes)),
+          "reserving shared memory for", row.name);
+  }
+  functions_[kernel].store(function, std::memory_order_release);
+  return function;
+}
+
+void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, bool overlap) {
+  const Row& row = *rows_[kernel];
+  if (blocks > INT32_MAX) throw Failure{KL_UNSUPPORTED, std::string("the operands are too large for ") + row.name};
+  CUlaunchAttribute dependent{};
+  dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  dependent.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<unsigned>(row.tile.threads()),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = row.shared_bytes,
+                              .hStream = static_cast<CUstream>(stream),
+                              .attrs = &dependent,
+                              .numAttrs = overlap && this_recipe().dependent_launch ? 1U : 0U};
+  void* parameters[] = {const_cast<void*>(arguments)};
+  check(launch_(&config, load(kernel), parameters, nullptr), "launching", row.name);
+}
+
+}  // namespace kernlet::plugin

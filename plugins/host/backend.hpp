@@ -1,0 +1,59 @@
+// A plugin's state for one context: it loads modules as they are needed, and launches their kernels.
+#pragma once
+
+#include <cuda.h>
+#include <kernlet/plugin.h>
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "plugins/host/recipe.hpp"
+
+namespace kernlet::plugin {
+
+// Caught at the plugin's boundary.
+struct Failure {
+  kl_status status;
+  std::string message;
+};
+
+class Backend {
+ public:
+  explicit Backend(const kl_host& host);
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  ~Backend();
+
+  [[nodiscard]] const kl_host& host() const { return host_; }
+  // The recipe's rows that fit this device. A kernel's index is its place here.
+  [[nodiscard]] const std::vector<const Row*>& rows() const { return rows_; }
+
+  CUfunction load(uint32_t kernel);
+
+  // `overlap` lets it start before the previous kernel ends, if the recipe can.
+  void launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, bool overlap = false);
+
+ private:
+  template <class Function>
+  Function* find(const char* name) const;
+  void check(CUresult result, const char* action, const char* subject) const;
+  CUlibrary load_module(const char* module);
+
+  const kl_host& host_;
+  decltype(cuGetErrorName)* error_name_;
+  decltype(cuLibraryLoadData)* load_library_;
+  decltype(cuLibraryUnload)* unload_library_;
+  decltype(cuLibraryGetKernel)* get_kernel_;
+  decltype(cuKernelGetFunction)* get_function_;
+  decltype(cuFuncSetAttribute)* set_attribute_;
+  decltype(cuLaunchKernelEx)* launch_;
+
+  std::vector<const Row*> rows_;
+  std::vector<std::atomic<CUfunction>> functions_;
+  std::mutex loading_;
+  std::vector<CUlibrary> libraries_;  // One for each image; null until needed.
+};
+
+}  // namespace kernlet::plugin

@@ -1,0 +1,50 @@
+// The shared memory of the few-rows matmul, which the host must size.
+#pragma once
+
+#include "core/formats/nf4.hpp"
+#include "plugins/kernels/tile.hpp"
+
+namespace kernlet::kernels {
+
+constexpr int kSlabRows = 16;      // The rows of an mma.
+constexpr int kTokenGroup = 8;     // Its columns.
+constexpr int kChunkColumns = 32;  // What a decoder hands over at once.
+
+// Offsets inside a block's rows are 32-bit.
+constexpr i64 kFewRowsMostColumns = i64{1} << 22;
+
+// A 4-bit table format, scaled every kSpanColumns. That must divide both K and the block size.
+template <class Table, int kSpanColumns>
+struct NibbleLayout {
+  using Format = Table;
+  static constexpr int kSpan = kSpanColumns;
+
+  struct Tables {
+    u32 pairs[256][kWarpSize];  // The two levels of each byte, once in every bank.
+    float scale_table[nested::kTableSize];
+  };
+
+  // One slab of kColumns.
+  template <int kColumns>
+  struct alignas(128) Stage {
+    u8 codes[kSlabRows * kColumns / 2];            // Row by row, in swizzled pieces of 16 bytes.
+    u32 scales[kSlabRows * kColumns / kSpan];      // Row by row. If nested, first the word that holds the scale's byte.
+    u32 group_scales[kSlabRows * kColumns / kSpan];  // If nested.
+  };
+
+  static bool accepts(const Weights& w, i64 columns) {
+    return columns % kSpan == 0 && w.block_size() >= kSpan && reinterpret_cast<u64>(w.parts[kCodes]) % 16 == 0 &&
+           reinterpret_cast<u64>(w.parts[kScales]) % 4 == 0;
+  }
+};
+
+template <class Layout, Tile kTile>
+struct FewRowsShared {
+  typename Layout::Tables tables;
+  union Warp {
+    typename Layout::template Stage<kTile.columns> ring[kTile.stages];
+    float sums[kTile.tokens][kTile.rows + 4];  // The padding spreads a fragment over all banks.
+  } warps[kTile.warps];
+};
+
+}  // namespace kernlet::kernels

@@ -1,0 +1,50 @@
+// Matmul on the ordinary cores, for whatever the tensor-core kernels cannot take: f32, any K, any alignment.
+// A warp takes a few rows, and its lanes stride over K.
+#pragma once
+
+#include "plugins/kernels/levels.cuh"
+#include "plugins/kernels/matmul/arguments.hpp"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels::matmul_general {
+
+using Arguments = MatmulArguments;
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  constexpr int kRows = kTile.rows / kTile.warps;
+  static_assert(kRows * kTile.tokens <= kWarpSize, "a lane for each of the warp's outputs");
+  const Levels& levels = share_levels<Format>();
+  const BlockPart part(a, blockIdx.x, kTile.tokens);
+  const int first_row = ptx::warp_index() * kRows;
+  if (first_row >= part.rows) return;
+  const T* x = static_cast<const T*>(a.x) + part.first_token * a.x_stride;
+
+  float sums[kRows][kTile.tokens] = {};
+  for (i64 k = ptx::lane_index(); k < a.columns; k += kWarpSize) {
+    float weights[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const i64 row = part.first_row + min(first_row + r, part.rows - 1);
+      weights[r] = Format::value_at(a.w, levels, row * a.columns + k);
+    }
+#pragma unroll
+    for (int t = 0; t < kTile.tokens; ++t) {
+      const float input = t < part.tokens ? x[t * a.x_stride + k].widen() : 0.0F;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) sums[r][t] = fmaf(input, weights[r], sums[r][t]);
+    }
+  }
+
+  float own = 0;
+#pragma unroll
+  for (int output = 0; output < kRows * kTile.tokens; ++output) {
+    const float sum = ptx::warp_sum(sums[output % kRows][output / kRows]);
+    if (ptx::lane_index() == output) own = sum;
+  }
+  const int row = first_row + ptx::lane_index() % kRows;
+  const int token = ptx::lane_index() / kRows;
+  if (row < part.rows && token < part.tokens) a.finish(part.first_token + token, part.first_row + row, own);
+}
+
+}  // namespace kernlet::kernels::matmul_general

@@ -1,0 +1,168 @@
+// Feeds a 4-bit table format to the tensor cores straight from the checkpoint's layout. few_rows.cuh states the
+// interface. Each byte is one lookup, which gives an mma operand register: the unscaled levels of two neighbours.
+#pragma once
+
+#include "plugins/kernels/levels.cuh"
+#include "plugins/kernels/matmul/arguments.hpp"
+#include "plugins/kernels/matmul/few_rows_layout.hpp"
+#include "plugins/kernels/ptx/mma.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels {
+
+template <class Arch, class Layout, class T, Tile kTile>
+class Decoder;
+
+template <class Arch, class Format, int kSpan, class T, Tile kTile>
+class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
+  using Tables = typename NibbleLayout<Format, kSpan>::Tables;
+  using Stage = typename NibbleLayout<Format, kSpan>::template Stage<kTile.columns>;
+  static constexpr int kChunks = kTile.columns / kChunkColumns;  // A row's chunk is one 16-byte piece.
+  static constexpr int kSpans = kTile.columns / kSpan;
+  static constexpr int kScalesPerLane = kSlabRows * kSpans / kWarpSize;
+  static_assert(kChunks == 4 || kChunks == 8, "the swizzle covers rows of 64 or 128 bytes");
+
+ public:
+  // Index 0 is the lane's upper row, and 1 its lower.
+  struct Slab {
+    u32 codes[kChunks][2];
+    struct alignas(kSpans == 2 ? 8 : 16) {
+      float of[kSpans];
+    } scales[2];
+  };
+
+  __device__ __forceinline__ Decoder(const MatmulArguments& a, const BlockPart& part, Tables& tables)
+      : w_(a.w), tables_(tables), columns_(static_cast<int>(a.columns)), rows_(part.rows) {
+    // Indices count from the start of the group of scales that holds the block's first value, so they fit 32 bits.
+    const i64 first = part.first_row * a.columns;
+    const i64 group = first >> (w_.block_shift + nested::kGroupShift);
+    const i64 first_scale = group << nested::kGroupShift;
+    const int lane = ptx::lane_index();
+    lane_scale_value_ = static_cast<u32>(first - (first_scale << w_.block_shift)) + lane / kSpans * columns_ + lane % kSpans * kSpan;
+    lane_codes_ = w_.part<u8>(kCodes) + (first >> 1) + (lane / kChunks * (columns_ >> 1) + lane % kChunks * 16);
+    scales_ = w_.part<u8>(kScales) + first_scale * (w_.nested ? 1 : 4);
+    group_scales_ = w_.part<float>(kScaleScales) + group;
+    scale_count_ = static_cast<u32>(min(w_.block_count() - first_scale, i64{1} << 30));
+    ptx::pin(lane_scale_value_);
+    ptx::pin(lane_codes_);
+    ptx::pin(scales_);
+    ptx::pin(group_scales_);
+    ptx::pin(scale_count_);
+  }
+
+  __device__ __forceinline__ void fill_tables() {
+    if (w_.nested) {
+      offset_ = __ldg(w_.part<float>(kScaleOffset));
+      for (int i = threadIdx.x; i < nested::kTableSize; i += kTile.threads()) {
+        tables_.scale_table[i] = __ldg(w_.part<float>(kScaleTable) + i);
+      }
+    }
+    const float level = level_of<Format>(threadIdx.x % 16);
+    const float second = __shfl_sync(ptx::kAllLanes, level, threadIdx.x / 8 % 16);
+    static_assert(kTile.threads() % 128 == 0, "a thread keeps one low nibble");
+#pragma unroll
+    for (int i = 0; i < 256 * 8; i += kTile.threads()) {
+      const int quarter = i + threadIdx.x;  // Four of an entry's 32 copies.
+      const u32 pair = ptx::pack_pair<Arch, T>(__shfl_sync(ptx::kAllLanes, level, quarter / 128), second);
+      if (256 * 8 % kTile.threads() == 0 || quarter < 256 * 8) reinterpret_cast<uint4*>(tables_.pairs)[quarter] = {pair, pair, pair, pair};
+    }
+  }
+
+  __device__ __forceinline__ void fetch(Stage& stage, int first_row, int first_column) const {
+    const int lane = ptx::lane_index();
+    const int rows_left = rows_ - first_row;
+    const int columns_left = columns_ - first_column;
+    const u32 row_bytes = static_cast<u32>(columns_) / 2;
+    const u8* codes = lane_codes_ + (first_row * row_bytes + static_cast<u32>(first_column) / 2);
+#pragma unroll
+    for (int row = 0; row < kSlabRows; row += kWarpSize / kChunks) {
+      ptx::copy_16<Arch>(piece(stage, row * kChunks + lane), codes,
+                         lane / kChunks < rows_left - row && lane % kChunks * kChunkColumns < columns_left);
+      codes += kWarpSize / kChunks * row_bytes;
+    }
+    const auto for_each_scale = [&](const auto& copy) {
+#pragma unroll
+      for (int i = 0; i < kScalesPerLane; ++i) {
+        copy(i * kWarpSize + lane, scale_index(i, first_row, first_column),
+             lane / kSpans < rows_left - i * kWarpSize / kSpans && lane % kSpans * kSpan < columns_left);
+      }
+    };
+    if (w_.nested) {
+      for_each_scale([&](int slot, u32 index, bool inside) {
+        const u32 word = index & ~3U;
+        ptx::copy_4<Arch>(&stage.scales[slot], scales_ + word, inside ? min(scale_count_ - word, 4U) : 0);
+        ptx::copy_4<Arch>(&stage.group_scales[slot], group_scales_ + (index >> nested::kGroupShift), inside ? 4 : 0);
+      });
+    } else {
+      for_each_scale([&](int slot, u32 index, bool inside) {
+        ptx::copy_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside ? 4 : 0);
+      });
+    }
+  }
+
+  __device__ __forceinline__ Slab read(Stage& stage, int first_row, int first_column) const {
+    const int lane = ptx::lane_index();
+    if (w_.nested) {  // Each lane decodes, in place, the scales that it fetched.
+#pragma unroll
+      for (int i = 0; i < kScalesPerLane; ++i) {
+        const int slot = i * kWarpSize + lane;
+        const u32 code = (stage.scales[slot] >> (scale_index(i, first_row, first_column) % 4 * 8)) & 255;
+        stage.scales[slot] = bits_of(nested::decode(tables_.scale_table[code], float_from_bits(stage.group_scales[slot]), offset_));
+      }
+    }
+    __syncwarp();
+    Slab slab;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      const uint4 words = ptx::load_matrices(piece(stage, lane % kSlabRows * kChunks + chunk + lane / kSlabRows));
+      slab.codes[chunk][0] = words.x;
+      slab.codes[chunk][1] = words.y;
+      slab.codes[chunk + 1][0] = words.z;
+      slab.codes[chunk + 1][1] = words.w;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      slab.scales[half] = reinterpret_cast<decltype(&slab.scales[0])>(stage.scales)[lane / 4 + 8 * half];
+    }
+    return slab;
+  }
+
+  __device__ __forceinline__ uint4 fragment(const Slab& slab, int chunk, int half) const {
+    const auto& [upper, lower] = slab.codes[chunk];
+    return {look_up(upper, 2 * half), look_up(lower, 2 * half), look_up(upper, 2 * half + 1), look_up(lower, 2 * half + 1)};
+  }
+
+  __device__ __forceinline__ float2 scale(const Slab& slab, int span) const {
+    return {slab.scales[0].of[span], slab.scales[1].of[span]};
+  }
+
+ private:
+  // Piece row * kChunks + chunk, moved within its row so that eight rows of one chunk fall in different banks.
+  static __device__ __forceinline__ uint4* piece(Stage& stage, int index) {
+    return reinterpret_cast<uint4*>(stage.codes) + (index ^ (index / 8 % kChunks));
+  }
+
+  // Of the lane's i-th scale in a slab.
+  __device__ __forceinline__ u32 scale_index(int i, int first_row, int first_column) const {
+    return (lane_scale_value_ + (first_row + i * kWarpSize / kSpans) * columns_ + first_column) >> w_.block_shift;
+  }
+
+  // One dot product picks the byte, multiplies it by an entry's 128 bytes, and adds the lane's bank.
+  __device__ __forceinline__ u32 look_up(u32 codes, int byte) const {
+    const u32 bank = ptx::shared_address(&tables_.pairs[0][ptx::lane_index()]);
+    return *static_cast<const u32*>(__cvta_shared_to_generic(__dp4a(codes, 128U << (8 * byte), bank)));
+  }
+
+  const Weights& w_;
+  Tables& tables_;
+  int columns_;
+  int rows_;
+  u32 lane_scale_value_;  // A value that the lane's first scale covers, in the slab at row 0 and column 0.
+  const u8* lane_codes_;  // Its first piece of that slab.
+  const u8* scales_;
+  const float* group_scales_;
+  u32 scale_count_;
+  float offset_ = 0;
+};
+
+}  // namespace kernlet::kernels

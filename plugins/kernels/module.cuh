@@ -1,0 +1,28 @@
+// Turns a recipe into the kernels of one module. A module's whole source is
+//   #define KL_BUILD_<module> ~, KL_DEFINE_KERNEL
+//   #include "plugin-smXX/traits.hpp"
+//   #include "plugins/kernels/module.cuh"
+//   #include "plugin-smXX/recipe.def"
+#pragma once
+
+#include "plugins/kernels/matmul/few_rows.cuh"
+#include "plugins/kernels/matmul/general.cuh"
+#include "plugins/kernels/quantize/dequantize.cuh"
+#include "plugins/kernels/quantize/nest_scales.cuh"
+#include "plugins/kernels/quantize/quantize.cuh"
+#include "plugins/kernels/quantize/sum_scales.cuh"
+#include "plugins/kernels/vocabulary.hpp"
+
+#define KL_DEFINE_KERNEL(kernel, decoder, type, tile)                                                             \
+  extern "C" __global__ void __launch_bounds__(kernlet::recipe::tile.threads(), kernlet::recipe::tile.resident)   \
+      kernel##_##decoder##_##type##_##tile(const __grid_constant__ kernlet::kernels::kernel::Arguments arguments) { \
+    using namespace kernlet::recipe;                                                                              \
+    kernlet::kernels::kernel::run<Arch, decoder, type, tile>(arguments);                                          \
+  }
+#define KL_SKIP_KERNEL(kernel, decoder, type, tile)
+
+// KL_BUILD_<module> expands to two arguments for the module being built, and stays one word for the others.
+#define KL_SECOND(first, second, ...) second
+#define KL_CHOOSE(...) KL_SECOND(__VA_ARGS__)
+#define KL_ROW(module, kernel, decoder, type, tile) \
+  KL_CHOOSE(KL_BUILD_##module, KL_SKIP_KERNEL, ~)(kernel, decoder, type, tile)

@@ -1,0 +1,85 @@
+// Loads, asynchronous copies and the order of dependent launches.
+#pragma once
+
+#include "core/formats/numbers.hpp"
+
+namespace kernlet::ptx {
+
+__device__ __forceinline__ u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Hides how a value was computed, so that it stays in a register instead of being computed again in a loop.
+__device__ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)); }
+template <class T>
+__device__ __forceinline__ void pin(const T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
+
+// For data that is read once, and that nothing writes while the kernel runs.
+__device__ __forceinline__ uint4 load_streaming(const void* from) {
+  uint4 value;
+  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+      : "l"(from));
+  return value;
+}
+
+// For data that the kernel before may have written: it cannot move above wait_for_previous_kernel. Zeros unless `valid`.
+__device__ __forceinline__ uint4 load_or_zero(const void* from, bool valid) {
+  uint4 value{};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "l"(from), "r"(static_cast<u32>(valid)));
+  return value;
+}
+
+// Copies 16 bytes from global to shared memory, or zeros unless `valid`. Without cp.async the copy is immediate.
+template <class Arch>
+__device__ __forceinline__ void copy_16(uint4* to, const void* from, bool valid) {
+  if constexpr (Arch::kAsyncCopy) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    *to = valid ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+  }
+}
+
+// Copies the first `bytes` (0 to 4) of an aligned word, and zeros the rest.
+template <class Arch>
+__device__ __forceinline__ void copy_4(u32* to, const void* from, int bytes) {
+  if constexpr (Arch::kAsyncCopy) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    u32 word = bytes == 4 ? __ldg(static_cast<const u32*>(from)) : 0;
+#pragma unroll 1
+    for (int i = 0; i < (bytes & 3); ++i) word |= static_cast<const u8*>(from)[i] << (8 * i);
+    *to = word;
+  }
+}
+
+// Closes a group of this thread's copies.
+template <class Arch>
+__device__ __forceinline__ void commit_copies() {
+  if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most kPending of this thread's groups are unfinished.
+template <class Arch, int kPending>
+__device__ __forceinline__ void wait_for_copies() {
+  if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// In a dependent launch, waits for the stream's earlier work and its writes. Then lets the next kernel start, so that
+// at most two overlap.
+template <class Arch>
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (Arch::kDependentLaunch) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+  }
+}
+
+}  // namespace kernlet::ptx
