@@ -14,8 +14,9 @@ endfunction()
 # fmt and spdlog are compiled in from their headers, by the two files that wrap them. The rest see only declarations.
 add_library(kernlet_base STATIC)
 kernlet_add_sources(kernlet_base base)
-target_include_directories(kernlet_base SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>
-                           PRIVATE $<TARGET_PROPERTY:spdlog::spdlog_header_only,INTERFACE_INCLUDE_DIRECTORIES>)
+get_target_property(fmt_headers fmt::fmt-header-only INTERFACE_INCLUDE_DIRECTORIES)
+get_target_property(spdlog_headers spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)
+target_include_directories(kernlet_base SYSTEM PUBLIC ${fmt_headers} PRIVATE ${spdlog_headers})
 set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_DEFINITIONS "FMT_HEADER_ONLY;SPDLOG_FMT_EXTERNAL")
 target_link_libraries(kernlet_base PUBLIC Threads::Threads)
 

@@ -39,8 +39,10 @@ std::string driver_needed(int needed, int present) {
     if (needed >= 13000) return 580;
     return needed >= 12040 ? 550 : 525;
   };
-  return format("a driver for CUDA {} or later (release {} at least), and this one is for CUDA {}; update the NVIDIA "
-                "driver", cuda_version_text(needed), release(), cuda_version_text(present));
+  return format(
+      "a driver for CUDA {} or later (release {} at least), and this one is for CUDA {}; update the NVIDIA "
+      "driver",
+      cuda_version_text(needed), release(), cuda_version_text(present));
 }
 
 std::string file_name(const PluginFile& file) { return file.path.substr(file.path.rfind('/') + 1); }
@@ -64,13 +66,14 @@ std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, 
     return format("it is built for compute capability {}, and the GPU is {}{}.{}", join(targets, ", "),
                   gpu.integrated ? "an integrated " : "", gpu.major, gpu.minor);
   }
-  if (driver_version < file.record.min_driver) return "it needs " + driver_needed(file.record.min_driver, driver_version);
+  if (driver_version < file.record.min_driver)
+    return "it needs " + driver_needed(file.record.min_driver, driver_version);
   return "";
 }
 
 const Package* package_for(const Gpu& gpu) {
-  const auto* found =
-      std::ranges::find_if(kPackages, [&](const Package& package) { return fit_of(package.target, gpu) != Fit::kNone; });
+  const auto* found = std::ranges::find_if(
+      kPackages, [&](const Package& package) { return fit_of(package.target, gpu) != Fit::kNone; });
   return found != std::end(kPackages) ? found : nullptr;
 }
 
@@ -102,7 +105,8 @@ std::string advise(const std::vector<PluginFile>& files, const Choice& choice, c
         wanted.empty() ? fits || (package != nullptr && is_asked_for(file, package->name)) : is_asked_for(file, wanted);
     if (!meant) continue;
     const std::string cause = format("{} cannot be used: {}", file.path, choice.refusals[i]);
-    if (!file.problem.empty()) return package != nullptr ? format("{} (the package is {})", cause, package->name) : cause;
+    if (!file.problem.empty())
+      return package != nullptr ? format("{} (the package is {})", cause, package->name) : cause;
     return fits ? cause : format("{}; {}", cause, install);
   }
   const std::string folders = join(plugin_folders(settings), ", ");

@@ -59,13 +59,14 @@ std::string describe_system(const Settings& settings) {
   std::vector<std::string> folders = plugin_folders(settings);
   for (std::string& folder : folders) folder = json_string(folder);
 
-  return json_object({{"version", json_string(format("{}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH))},
-                      {"driver", json_object({{"path", json_string_or_null(driver.path())},
-                                              {"version", version_or_null(driver.version())},
-                                              {"error", json_string_or_null(driver.problem())}})},
-                      {"devices", json_array(devices)},
-                      {"plugin_folders", json_array(folders)},
-                      {"plugins", json_array(plugins)}});
+  return json_object(
+      {{"version", json_string(format("{}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH))},
+       {"driver", json_object({{"path", json_string_or_null(driver.path())},
+                               {"version", version_or_null(driver.version())},
+                               {"error", json_string_or_null(driver.problem())}})},
+       {"devices", json_array(devices)},
+       {"plugin_folders", json_array(folders)},
+       {"plugins", json_array(plugins)}});
 }
 
 }  // namespace kernlet

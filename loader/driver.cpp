@@ -33,11 +33,14 @@ std::string explain_start_failure(cuda::Result result, const std::string& path, 
       return format("{} does not match the NVIDIA kernel module; reboot after a driver update, or reinstall the driver",
                     path);
     case cuda::kCompatibilityNotSupported:
-      return format("{} is a forward-compatibility driver that this GPU does not support; remove the cuda-compat "
-                    "package, or take its folder off the library path", path);
+      return format(
+          "{} is a forward-compatibility driver that this GPU does not support; remove the cuda-compat "
+          "package, or take its folder off the library path",
+          path);
     default:
-      return format("the NVIDIA driver {} failed to start with {}; check that nvidia-smi works, or reinstall the driver",
-                    path, description);
+      return format(
+          "the NVIDIA driver {} failed to start with {}; check that nvidia-smi works, or reinstall the driver", path,
+          description);
   }
 }
 
@@ -143,7 +146,8 @@ void* Driver::symbol(const char* name, int cuda_version) const {
 }
 
 std::string Driver::describe(cuda::Result result) const {
-  const auto get_name = reinterpret_cast<cuda::Result (*)(cuda::Result, const char**)>(dlsym(library_, "cuGetErrorName"));
+  const auto get_name =
+      reinterpret_cast<cuda::Result (*)(cuda::Result, const char**)>(dlsym(library_, "cuGetErrorName"));
   const char* name = nullptr;
   if (get_name == nullptr || get_name(result, &name) != cuda::kSuccess || name == nullptr) name = "an error";
   return format("{} ({})", name, result);

@@ -132,7 +132,8 @@ const kl_plugin& load_plugin(PluginFile& file) {
     // dlopen knows libraries by path, so it would answer a replaced path with the old one. A descriptor that stays
     // open gives each build a path of its own.
     const std::string own_path = format("/proc/self/fd/{}", file.descriptor.number());
-    loaded.library = dlopen((access(own_path.c_str(), R_OK) == 0 ? own_path : file.path).c_str(), RTLD_NOW | RTLD_LOCAL);
+    loaded.library =
+        dlopen((access(own_path.c_str(), R_OK) == 0 ? own_path : file.path).c_str(), RTLD_NOW | RTLD_LOCAL);
     if (loaded.library == nullptr) fail(KL_NO_BACKEND, "it does not load ({}); reinstall the plugin", dlerror());
     loaded.descriptor = std::move(file.descriptor);
   }

@@ -1,8 +1,6 @@
 // Ampere (A100, A10, RTX 30).
 #pragma once
 
-#include "plugins/kernels/vocabulary.hpp"
-
 namespace kernlet::recipe {
 
 struct Arch {
@@ -12,9 +10,5 @@ struct Arch {
   static constexpr bool kDependentLaunch = false;
   static constexpr int kSharedBytes = 163 * 1024;
 };
-
-// NOLINTBEGIN(readability-identifier-naming)
-//TILES
-// NOLINTEND(readability-identifier-naming)
 
 }  // namespace kernlet::recipe

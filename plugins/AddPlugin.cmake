@@ -39,14 +39,19 @@ function(kernlet_add_plugin name)
   add_custom_command(
     OUTPUT ${work}/plugin.cpp
     COMMAND ${CMAKE_COMMAND} -Dname=${name} -Dversion=${PROJECT_VERSION} -Drecipe=${arg_RECIPE} -Dgpus=${arg_GPUS}
-            -Dmin_driver=${min_driver} -Dwork=${work} "-Dmodules=${modules}" -Dsources=${PROJECT_SOURCE_DIR}
+            -Dmin_driver=${min_driver} -Dwork=${work} "-Dmodules=${modules}"
             "-Dobjects=$<TARGET_OBJECTS:kernlet_plugin_host>" -P ${generator}
     DEPENDS ${fatbins} kernlet_plugin_host $<TARGET_OBJECTS:kernlet_plugin_host> ${generator}
             ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.cpp.in
     VERBATIM)
 
+  list(TRANSFORM fatbins REPLACE "fatbin$" cu OUTPUT_VARIABLE sources)
   add_library(kernlet-${name} MODULE ${work}/plugin.cpp)
   target_link_libraries(kernlet-${name} PRIVATE kernlet_plugin_host)
-  set_target_properties(kernlet-${name} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${arg_FOLDER})
+  set_target_properties(kernlet-${name} PROPERTIES
+    PREFIX ""
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${arg_FOLDER}
+    KERNLET_MODULE_SOURCES "${sources}"
+    KERNLET_PTX ${arg_PTX})
   kernlet_finish_library(kernlet-${name})
 endfunction()

@@ -21,7 +21,8 @@ kl_tensor read_description(const char* name, const char* member, kl_tensor tenso
   }
   const int64_t size = element_bytes(tensor.dtype);
   if (tensor.dtype >> 16 != 1 || !std::has_single_bit(static_cast<uint64_t>(size)) || (tensor.dtype >> 8) % 8 != 0) {
-    fail(KL_INVALID, "{}{}.dtype is {:#x}; expected a type such as KL_F32, KL_F16 or KL_BF16", name, member, tensor.dtype);
+    fail(KL_INVALID, "{}{}.dtype is {:#x}; expected a type such as KL_F32, KL_F16 or KL_BF16", name, member,
+         tensor.dtype);
   }
   if (!checked_size(shape_of(tensor), size)) {
     fail(KL_INVALID, "{}{}.shape is {}, which is negative or too large", name, member, shape_text(shape_of(tensor)));
@@ -57,9 +58,11 @@ kl_tensor flattened(const kl_tensor& tensor) {
 
 kl_tensor read_tensor(const char* name, const kl_tensor* given) {
   const kl_tensor tensor = read_description(name, "", required(name, given));
-  if (tensor.strided != 0 && tensor.strided != 1) fail(KL_INVALID, "{}.strided is {}; expected 0 or 1", name, tensor.strided);
+  if (tensor.strided != 0 && tensor.strided != 1)
+    fail(KL_INVALID, "{}.strided is {}; expected 0 or 1", name, tensor.strided);
   if (!is_aligned(tensor.data, element_bytes(tensor.dtype))) {
-    fail(KL_INVALID, "{}.data is {}, which is not aligned to its {}-byte elements", name, tensor.data, element_bytes(tensor.dtype));
+    fail(KL_INVALID, "{}.data is {}, which is not aligned to its {}-byte elements", name, tensor.data,
+         element_bytes(tensor.dtype));
   }
   return tensor;
 }
@@ -106,7 +109,8 @@ kl_quantized lay_out_quantized(const char* name, kl_quantized q) {
     const Weights weights = weights_of(q);
     for (int role = 0; role < KL_MAX_PARTS; ++role) q.parts[role].bytes = Format::layout(weights, role).bytes;
   });
-  if (!known) fail(KL_UNSUPPORTED, "{}.format is {}; expected a KL_FORMAT_ value, as kl_quantized_init sets", name, q.format);
+  if (!known)
+    fail(KL_UNSUPPORTED, "{}.format is {}; expected a KL_FORMAT_ value, as kl_quantized_init sets", name, q.format);
   return q;
 }
 
@@ -119,14 +123,17 @@ kl_quantized read_quantized(const char* name, const kl_quantized* given) {
       const PartLayout layout = Format::layout(weights, role);
       const kl_buffer& part = stated.parts[role];
       if (part.bytes < q.parts[role].bytes) {
-        fail(KL_INVALID, "{}.{} is too small: it has {} bytes and needs {}", name, part_name(role), part.bytes, layout.bytes);
+        fail(KL_INVALID, "{}.{} is too small: it has {} bytes and needs {}", name, part_name(role), part.bytes,
+             layout.bytes);
       }
       // Most likely the caller left out a flag, and the other parts would be misread.
       if (layout.bytes == 0 && part.bytes != 0 && weights.count > 0) {
-        fail(KL_INVALID, "{}.{} has {} bytes, but this format with flags {:#x} has no such part", name, part_name(role), part.bytes, q.flags);
+        fail(KL_INVALID, "{}.{} has {} bytes, but this format with flags {:#x} has no such part", name, part_name(role),
+             part.bytes, q.flags);
       }
       if (!is_aligned(part.data, layout.alignment)) {
-        fail(KL_INVALID, "{}.{} is at {}, which is not aligned to {} bytes", name, part_name(role), part.data, layout.alignment);
+        fail(KL_INVALID, "{}.{} is at {}, which is not aligned to {} bytes", name, part_name(role), part.data,
+             layout.alignment);
       }
     }
   });

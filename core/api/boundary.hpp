@@ -48,7 +48,8 @@ kl_call read_call(const kl_call* given);
 
 // The two entry points of an operation. `operation` takes a Call.
 template <class Operation>
-kl_status run_operation(const char* function, kl_context* context, const kl_call* settings, const Operation& operation) {
+kl_status run_operation(const char* function, kl_context* context, const kl_call* settings,
+                        const Operation& operation) {
   return guarded(function, [&] {
     Call call(context_of(context), read_call(settings), Call::Mode::kRun);
     operation(call);

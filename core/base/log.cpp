@@ -73,7 +73,8 @@ Log& process_log() {
 
 void log(int32_t level, std::string_view text) noexcept {
   try {
-    const auto known = static_cast<spdlog::level::level_enum>(std::clamp<int32_t>(level, KL_LOG_TRACE, KL_LOG_CRITICAL));
+    const auto known =
+        static_cast<spdlog::level::level_enum>(std::clamp<int32_t>(level, KL_LOG_TRACE, KL_LOG_CRITICAL));
     process_log().logger.log(known, spdlog::string_view_t(text.data(), text.size()));
   } catch (...) {  // NOLINT(bugprone-empty-catch): a log that cannot be written must not fail the work.
   }

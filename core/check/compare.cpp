@@ -40,7 +40,8 @@ void expect_same_bytes(const std::string& what, std::span<const std::byte> got, 
 }
 
 void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted) {
-  for (int role = 0; role < KL_MAX_PARTS; ++role) expect_same_bytes(format("part {}", role), got.parts[role], wanted.parts[role]);
+  for (int role = 0; role < KL_MAX_PARTS; ++role)
+    expect_same_bytes(format("part {}", role), got.parts[role], wanted.parts[role]);
 }
 
 double relative_error(const kl_tensor& got, const kl_tensor& wanted) {
@@ -75,13 +76,14 @@ void ExactProduct::expect_close(const HostArray& y) const {
   for (int64_t i = 0; i < std::ssize(values_); ++i) {
     const double allowed =
         precision_of(input_dtype_).terms * term_norms_[i] + output.rounding * std::abs(values_[i]) + output.smallest;
-    expect(std::abs(y.at(i) - values_[i]) <= allowed, "y[{}, {}] is {}; expected {} within {:.3g}", i / rows_, i % rows_,
-           y.at(i), values_[i], allowed);
+    expect(std::abs(y.at(i) - values_[i]) <= allowed, "y[{}, {}] is {}; expected {} within {:.3g}", i / rows_,
+           i % rows_, y.at(i), values_[i], allowed);
   }
 }
 
 double ExactProduct::relative_error(const HostArray& y) const {
-  return frobenius_error(std::ssize(values_), [&](int64_t i) { return y.at(i); }, [&](int64_t i) { return values_[i]; });
+  return frobenius_error(
+      std::ssize(values_), [&](int64_t i) { return y.at(i); }, [&](int64_t i) { return values_[i]; });
 }
 
 }  // namespace kernlet::check

@@ -19,7 +19,12 @@ struct SelftestResult {
 // Makes a context of the backend under test. 0 multiprocessors means the device's own count.
 using ContextFactory = std::function<ContextHandle(uint32_t multiprocessors)>;
 
-// `large` adds tensors of more than 2^31 values, which need 6 GB on the device.
-SelftestResult run_selftest(const ContextFactory& make_context, bool large);
+enum class Scope : uint8_t {
+  kQuick,  // Every kernel, on the small cases and in few blocks, for tools that slow kernels down a thousandfold.
+  kUsual,
+  kLarge  // Adds tensors of more than 2^31 values, which need 6 GB on the device.
+};
+
+SelftestResult run_selftest(const ContextFactory& make_context, Scope scope);
 
 }  // namespace kernlet::check

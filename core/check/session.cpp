@@ -9,7 +9,9 @@ Session::Session(ContextHandle context) : context_(std::move(context)) {
   throw_if_failed(kl_stream_create(context_.get(), &stream_));
 }
 
-nlohmann::ordered_json Session::description() const { return nlohmann::ordered_json::parse(describe(context(), "context")); }
+nlohmann::ordered_json Session::description() const {
+  return nlohmann::ordered_json::parse(describe(context(), "context"));
+}
 
 std::vector<std::string> Session::kernels(std::string_view operation) const {
   const auto all = description();
@@ -68,7 +70,14 @@ void DeviceArray::fill(const Session& session, const HostArray& values) const {
 }
 
 kl_tensor DeviceArray::part(int64_t first, int64_t count) const {
-  return {advance(tensor.data, first * element_bytes(tensor.dtype)), tensor.device, tensor.device_id, tensor.dtype, 1, 0, {count}, {}};
+  return {advance(tensor.data, first * element_bytes(tensor.dtype)),
+          tensor.device,
+          tensor.device_id,
+          tensor.dtype,
+          1,
+          0,
+          {count},
+          {}};
 }
 
 HostArray DeviceArray::download(const Session& session, int64_t first, int64_t count) const {

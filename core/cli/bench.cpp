@@ -19,48 +19,64 @@ class Report {
         session_(create_context(options.device)),
         copy_rate_(check::bench_copy(session_)) {
     const Json context = session_.description();
-    json_ = {{"device", context["device"]}, {"name", context["name"]}, {"backend", context["backend"]},
-             {"dtype", dtype_name(dtype_)}, {"copy_gb_per_s", copy_rate_ * 1e-9},
-             {"first_result_ms", first_result_ ? Json(*first_result_ * 1e3) : Json()}};
+    json_ = {
+        {"device", context["device"]},        {"name", context["name"]},
+        {"backend", context["backend"]},      {"dtype", dtype_name(dtype_)},
+        {"copy_gb_per_s", copy_rate_ * 1e-9}, {"first_result_ms", first_result_ ? Json(*first_result_ * 1e3) : Json()}};
     if (options.json) return;
-    print_line(format("On {}, where a copy moves {:.0f} GB/s, read plus written.", device_text(context), copy_rate_ * 1e-9));
-    if (first_result_) print_line(format("From a ready driver context to the first result: {:.1f} ms.", *first_result_ * 1e3));
+    print_line(
+        format("On {}, where a copy moves {:.0f} GB/s, read plus written.", device_text(context), copy_rate_ * 1e-9));
+    if (first_result_)
+      print_line(format("From a ready driver context to the first result: {:.1f} ms.", *first_result_ * 1e3));
   }
 
   void add_matmul() {
     const std::vector<Shape> on_gpu = {{4096, 4096}, {14336, 4096}, {4096, 14336}, {28672, 8192}};
-    Table table = {{"NxK", "M", "chained us", "alone us", "GB/s", "of copy", "error", options_.every_kernel ? "kernel" : ""}};
+    Table table = {
+        {"NxK", "M", "chained us", "alone us", "GB/s", "of copy", "error", options_.every_kernel ? "kernel" : ""}};
     const std::vector<Shape> shapes = shapes_or(session_.is_gpu() ? on_gpu : std::vector<Shape>{on_gpu[0]});
     {
       ProgressBar progress(shapes.size());
       for (const Shape& shape : shapes) {
-        const check::MatmulProblem problem{shape[0], shape[1], options_.tokens.empty() ? std::vector<int64_t>{1, 16} : options_.tokens,
-                                           dtype_, options_.encoding, options_.every_kernel};
+        const check::MatmulProblem problem{
+            shape[0], shape[1],          options_.tokens.empty() ? std::vector<int64_t>{1, 16} : options_.tokens,
+            dtype_,   options_.encoding, options_.every_kernel};
         for (const check::MatmulTiming& each : check::bench_matmul(session_, problem)) {
           const double rate = static_cast<double>(each.weight_bytes) / each.chained_seconds;
-          json_["matmul"].push_back({{"n", shape[0]}, {"k", shape[1]}, {"m", each.tokens}, {"nested", options_.encoding.nested},
+          json_["matmul"].push_back({{"n", shape[0]},
+                                     {"k", shape[1]},
+                                     {"m", each.tokens},
+                                     {"nested", options_.encoding.nested},
                                      {"kernel", each.kernel.empty() ? Json() : Json(each.kernel)},
-                                     {"chained_us", each.chained_seconds * 1e6}, {"alone_us", each.alone_seconds * 1e6},
-                                     {"gb_per_s", rate * 1e-9}, {"error", each.error}});
+                                     {"chained_us", each.chained_seconds * 1e6},
+                                     {"alone_us", each.alone_seconds * 1e6},
+                                     {"gb_per_s", rate * 1e-9},
+                                     {"error", each.error}});
           table.push_back({shape_name(shape), std::to_string(each.tokens), format("{:.1f}", each.chained_seconds * 1e6),
-                           format("{:.1f}", each.alone_seconds * 1e6), rate_text(rate), share_text(rate), format("{:.1e}", each.error), each.kernel});
+                           format("{:.1f}", each.alone_seconds * 1e6), rate_text(rate), share_text(rate),
+                           format("{:.1e}", each.error), each.kernel});
         }
         progress.advance(1);
       }
     }
     print(format("Matmul of {} by NF4 with {} scales; GB/s counts the weights, chained", dtype_name(dtype_),
-                 options_.encoding.nested ? "nested" : "plain"), table);
+                 options_.encoding.nested ? "nested" : "plain"),
+          table);
   }
 
   void add_quantize() {
     Table table = {{"NxK", "scales", "quantize GB/s", "of copy", "dequantize GB/s", "of copy"}};
     for (const Shape& shape : shapes_or({session_.is_gpu() ? Shape{8192, 28672} : Shape{8192, 8192}})) {
       for (const bool nested : {false, true}) {
-        const check::CodecRates rates = check::bench_codec(session_, dtype_, shape, {"nf4", options_.encoding.block_size, nested});
-        json_["quantize"].push_back({{"n", shape[0]}, {"k", shape[1]}, {"nested", nested},
-                                     {"quantize_gb_per_s", rates.quantize * 1e-9}, {"dequantize_gb_per_s", rates.dequantize * 1e-9}});
-        table.push_back({shape_name(shape), nested ? "nested" : "plain", rate_text(rates.quantize), share_text(rates.quantize),
-                         rate_text(rates.dequantize), share_text(rates.dequantize)});
+        const check::CodecRates rates =
+            check::bench_codec(session_, dtype_, shape, {"nf4", options_.encoding.block_size, nested});
+        json_["quantize"].push_back({{"n", shape[0]},
+                                     {"k", shape[1]},
+                                     {"nested", nested},
+                                     {"quantize_gb_per_s", rates.quantize * 1e-9},
+                                     {"dequantize_gb_per_s", rates.dequantize * 1e-9}});
+        table.push_back({shape_name(shape), nested ? "nested" : "plain", rate_text(rates.quantize),
+                         share_text(rates.quantize), rate_text(rates.dequantize), share_text(rates.dequantize)});
       }
     }
     print(format("NF4 from and to {}; GB/s counts bytes read plus written", dtype_name(dtype_)), table);

@@ -24,6 +24,7 @@ struct Options {
   std::vector<std::string> include;
   std::vector<std::string> exclude;
 
+  bool quick = false;
   bool large = false;
   std::string family;
   std::vector<Shape> shapes;

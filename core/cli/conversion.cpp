@@ -6,12 +6,14 @@
 
 namespace kernlet::cli {
 
-Outcome keep(files::SafetensorsWriter& writer, const std::string& name, const files::StoredTensor& tensor, const std::string& reason) {
+Outcome keep(files::SafetensorsWriter& writer, const std::string& name, const files::StoredTensor& tensor,
+             const std::string& reason) {
   writer.write(name, tensor.bytes);
   return {name, tensor.shape, type_text(tensor.type), tensor.bytes.size(), tensor.bytes.size(), std::nullopt, reason};
 }
 
-void print_outcomes(const Options& options, const Checkpoint& input, std::vector<Outcome> outcomes, uint64_t output_bytes) {
+void print_outcomes(const Options& options, const Checkpoint& input, std::vector<Outcome> outcomes,
+                    uint64_t output_bytes) {
   std::ranges::sort(outcomes, {}, &Outcome::name);
   Json list = Json::array();
   Table table = {{"tensor", "shape", "type", "before", "after", ""}};
@@ -19,16 +21,21 @@ void print_outcomes(const Options& options, const Checkpoint& input, std::vector
   for (const Outcome& each : outcomes) {
     const bool kept = !each.kept_because.empty();
     converted += kept ? 0 : 1;
-    list.push_back({{"name", each.name}, {"shape", each.shape}, {"type", each.type}, {"bytes_before", each.bytes_before},
-                    {"bytes_after", each.bytes_after}, {"error", each.error ? Json(*each.error) : Json()},
+    list.push_back({{"name", each.name},
+                    {"shape", each.shape},
+                    {"type", each.type},
+                    {"bytes_before", each.bytes_before},
+                    {"bytes_after", each.bytes_after},
+                    {"error", each.error ? Json(*each.error) : Json()},
                     {"kept", kept ? Json(each.kept_because) : Json()}});
     const std::string error = each.error ? format("error {:.2f}%", 100 * *each.error) : "";
-    table.push_back({each.name, shape_text(each.shape), each.type, size_text(each.bytes_before), size_text(each.bytes_after),
-                     kept ? format("kept: {}", each.kept_because) : error});
+    table.push_back({each.name, shape_text(each.shape), each.type, size_text(each.bytes_before),
+                     size_text(each.bytes_after), kept ? format("kept: {}", each.kept_because) : error});
   }
   const uint64_t input_bytes = input.file.file.bytes().size();
   if (options.json) {
-    print_json({{"output", options.output}, {"bytes_before", input_bytes}, {"bytes_after", output_bytes}, {"tensors", list}});
+    print_json(
+        {{"output", options.output}, {"bytes_before", input_bytes}, {"bytes_after", output_bytes}, {"tensors", list}});
     return;
   }
   print_table(table);

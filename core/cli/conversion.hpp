@@ -19,8 +19,10 @@ struct Outcome {
 };
 
 // Copies a tensor unchanged.
-Outcome keep(files::SafetensorsWriter& writer, const std::string& name, const files::StoredTensor& tensor, const std::string& reason);
+Outcome keep(files::SafetensorsWriter& writer, const std::string& name, const files::StoredTensor& tensor,
+             const std::string& reason);
 
-void print_outcomes(const Options& options, const Checkpoint& input, std::vector<Outcome> outcomes, uint64_t output_bytes);
+void print_outcomes(const Options& options, const Checkpoint& input, std::vector<Outcome> outcomes,
+                    uint64_t output_bytes);
 
 }  // namespace kernlet::cli

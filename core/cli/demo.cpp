@@ -26,9 +26,12 @@ int demo(const Options& options) {
   const auto microseconds = [&](const auto& operation) {
     return 1e6 * check::median_seconds(session, check::Replay::kEager, [&] { throw_if_failed(operation()); });
   };
-  const double quantize_us = microseconds([&] { return kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call); });
-  const double dequantize_us = microseconds([&] { return kl_dequantize(session.context(), &q.view, &decoded.tensor, nullptr, &call); });
-  const double matmul_us = microseconds([&] { return kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call); });
+  const double quantize_us =
+      microseconds([&] { return kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call); });
+  const double dequantize_us =
+      microseconds([&] { return kl_dequantize(session.context(), &q.view, &decoded.tensor, nullptr, &call); });
+  const double matmul_us =
+      microseconds([&] { return kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call); });
 
   HostArray restored = decoded.download(session, 0, weights.count());
   restored.shape = weights.shape;
@@ -42,16 +45,20 @@ int demo(const Options& options) {
   if (options.json) {
     print_json({{"device", context["device"]},
                 {"backend", context["backend"]},
-                {"quantize", {{"us", quantize_us}, {"bytes_before", weights.bytes.size()}, {"bytes_after", stored_bytes(q.view)}}},
+                {"quantize",
+                 {{"us", quantize_us}, {"bytes_before", weights.bytes.size()}, {"bytes_after", stored_bytes(q.view)}}},
                 {"dequantize", {{"us", dequantize_us}, {"error", weight_error}}},
                 {"matmul", {{"us", matmul_us}, {"error", exact.relative_error(product)}}}});
     return 0;
   }
   print_line(format("A {}x{} layer of random f16 weights, on {}:", kRows, kColumns, device_text(context)));
   print_table({{"step", "time", "result"},
-               {"quantize to NF4", format("{:.0f} us", quantize_us), format("{} became {}", size_text(weights.bytes.size()), size_text(stored_bytes(q.view)))},
-               {"dequantize", format("{:.0f} us", dequantize_us), format("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
-               {format("matmul, {} tokens", kTokens), format("{:.0f} us", matmul_us), format("{:.1e} from float64 on the decoded weights", exact.relative_error(product))}});
+               {"quantize to NF4", format("{:.0f} us", quantize_us),
+                format("{} became {}", size_text(weights.bytes.size()), size_text(stored_bytes(q.view)))},
+               {"dequantize", format("{:.0f} us", dequantize_us),
+                format("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
+               {format("matmul, {} tokens", kTokens), format("{:.0f} us", matmul_us),
+                format("{:.1e} from float64 on the decoded weights", exact.relative_error(product))}});
   return 0;
 }
 

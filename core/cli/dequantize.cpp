@@ -17,7 +17,8 @@ int32_t dtype_for(const Options& options, const files::QuantizedEntry& entry) {
 HostArray decode(kl_context* context, const Checkpoint& input, const files::QuantizedEntry& entry, int32_t dtype) {
   HostArray decoded = dequantize_on_host(context, files::load_quantized(input.file, entry).view(), dtype);
   if (const auto index = first_not_finite(decoded.tensor())) {
-    input.file.file.refuse("element {} of tensor \"{}\" is too large for {}; pass --dtype f32", *index, entry.name, dtype_name(dtype));
+    input.file.file.refuse("element {} of tensor \"{}\" is too large for {}; pass --dtype f32", *index, entry.name,
+                           dtype_name(dtype));
   }
   return decoded;
 }
@@ -25,7 +26,8 @@ HostArray decode(kl_context* context, const Checkpoint& input, const files::Quan
 void to_npy(const Options& options, const Checkpoint& input) {
   const files::QuantizedEntry& entry = input.find_quantized(options.tensor);
   files::OutputFile output(options.output, options.force);
-  const HostArray decoded = for_npy(decode(create_context(options.device).get(), input, entry, dtype_for(options, entry)));
+  const HostArray decoded =
+      for_npy(decode(create_context(options.device).get(), input, entry, dtype_for(options, entry)));
   print_outcomes(options, input, {outcome_of(input, entry, decoded)}, files::write_npy(output, decoded));
 }
 
@@ -40,7 +42,8 @@ void to_safetensors(const Options& options, Checkpoint& input) {
   std::vector<files::PlannedTensor> plan;
   plan.reserve(input.dense.size() + input.quantized.size());
   for (const auto& [name, tensor] : input.dense) plan.push_back({name, tensor.type, tensor.shape});
-  for (const auto& [name, entry] : input.quantized) plan.push_back({name, files::float_type(dtype_for(options, entry)), entry.shape});
+  for (const auto& [name, entry] : input.quantized)
+    plan.push_back({name, files::float_type(dtype_for(options, entry)), entry.shape});
   files::SafetensorsWriter writer(output, plan, input.file.metadata);
 
   std::vector<Outcome> outcomes;
@@ -53,7 +56,8 @@ void to_safetensors(const Options& options, Checkpoint& input) {
       progress.advance(1);
     }
   }
-  for (const auto& [name, tensor] : input.dense) outcomes.push_back(keep(writer, name, tensor, "not in a 4-bit format"));
+  for (const auto& [name, tensor] : input.dense)
+    outcomes.push_back(keep(writer, name, tensor, "not in a 4-bit format"));
   print_outcomes(options, input, outcomes, writer.finish());
 }
 

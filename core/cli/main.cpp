@@ -40,14 +40,16 @@ class Parser {
  public:
   Parser() {
     app_.require_subcommand(0, 1);
-    app_.set_version_flag("--version", format("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
+    app_.set_version_flag("--version",
+                          format("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
     add_common(app_);
     add("doctor", "Show the driver, the GPUs, the plugins and what to install", doctor);
     add("demo", "Run every family once on built-in data", demo);
-    add("selftest", "Check this machine's backend against the reference", selftest)
-        .add_flag("--large", options_.large, "Add tensors of over 2^31 values (needs 6 GB on the device)");
+    add_selftest();
     add_bench();
-    add("inspect", "List the tensors of a safetensors or npy file", inspect).add_option("FILE", options_.input)->required();
+    add("inspect", "List the tensors of a safetensors or npy file", inspect)
+        .add_option("FILE", options_.input)
+        ->required();
     add_quantize();
     add_dequantize();
     add_matmul();
@@ -82,7 +84,8 @@ class Parser {
 
   void add_dtype(CLI::App& sub, const std::string& meaning) {
     static const std::map<std::string, int32_t> kTypes = {{"f32", KL_F32}, {"f16", KL_F16}, {"bf16", KL_BF16}};
-    sub.add_option_function<std::string>("--dtype", [this](const std::string& name) { options_.dtype = kTypes.at(name); }, meaning)
+    sub.add_option_function<std::string>(
+           "--dtype", [this](const std::string& name) { options_.dtype = kTypes.at(name); }, meaning)
         ->check(CLI::IsMember(kTypes));
   }
 
@@ -94,15 +97,28 @@ class Parser {
     sub.add_flag("--nested", options_.encoding.nested, "Quantize the scales too (double quantization)");
   }
 
+  void add_selftest() {
+    CLI::App& sub = add("selftest", "Check this machine's backend against the reference", selftest);
+    sub.add_flag("--quick", options_.quick, "Run every kernel on the small cases only, for a race checker");
+    sub.add_flag("--large", options_.large, "Add tensors of over 2^31 values (needs 6 GB on the device)")
+        ->excludes("--quick");
+  }
+
   void add_bench() {
     CLI::App& sub = add("bench", "Measure speed beside the device's ceiling", bench);
     sub.add_option("FAMILY", options_.family, "By default, all")->check(CLI::IsMember({"matmul", "quantize"}));
     sub.add_option_function<std::vector<std::string>>(
            "--shape",
-           [this](const std::vector<std::string>& texts) { std::ranges::transform(texts, std::back_inserter(options_.shapes), parse_shape); },
+           [this](const std::vector<std::string>& texts) {
+             std::ranges::transform(texts, std::back_inserter(options_.shapes), parse_shape);
+           },
            "Weights, as NxK; several with commas")
-        ->delimiter(',')->allow_extra_args(false);
-    sub.add_option("--tokens", options_.tokens, "Rows of input, M (default 1,16)")->delimiter(',')->allow_extra_args(false)->check(CLI::Range(1, 1 << 20));
+        ->delimiter(',')
+        ->allow_extra_args(false);
+    sub.add_option("--tokens", options_.tokens, "Rows of input, M (default 1,16)")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->check(CLI::Range(1, 1 << 20));
     add_dtype(sub, "The dense type (default bf16)");
     add_scales(sub);
     sub.add_flag("--every-kernel", options_.every_kernel, "Also time each matmul kernel that takes the shape");
@@ -112,12 +128,16 @@ class Parser {
     CLI::App& sub = add("quantize", "Quantize the weight matrices of a file", quantize);
     sub.add_option("IN", options_.input, "A safetensors or npy file")->required();
     sub.add_option("OUT", options_.output, "The safetensors file to write")->required();
-    sub.add_option("--format", options_.encoding.format, "nf4")->required()->check(accepted_by([](const std::string& name) {
-      describe_quantized(host_tensor(nullptr, KL_F32, {0}), {.format = name});
-    }));
+    sub.add_option("--format", options_.encoding.format, "nf4")
+        ->required()
+        ->check(accepted_by(
+            [](const std::string& name) { describe_quantized(host_tensor(nullptr, KL_F32, {0}), {.format = name}); }));
     add_scales(sub);
-    sub.add_option("--include", options_.include, "Also quantize the tensors that match this pattern, such as '*embed*'")->allow_extra_args(false);
-    sub.add_option("--exclude", options_.exclude, "Leave alone the tensors that match this pattern")->allow_extra_args(false);
+    sub.add_option("--include", options_.include,
+                   "Also quantize the tensors that match this pattern, such as '*embed*'")
+        ->allow_extra_args(false);
+    sub.add_option("--exclude", options_.exclude, "Leave alone the tensors that match this pattern")
+        ->allow_extra_args(false);
     add_force(sub);
   }
 

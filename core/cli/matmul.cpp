@@ -12,18 +12,21 @@ namespace {
 
 HostArray read_input(const Options& options, const files::QuantizedEntry& weights) {
   const files::TensorFile file = files::open_tensor_file(options.input);
-  if (file.tensors.size() != 1) file.file.refuse("it has {} tensors; expected one, as an npy file has", file.tensors.size());
+  if (file.tensors.size() != 1)
+    file.file.refuse("it has {} tensors; expected one, as an npy file has", file.tensors.size());
   const auto& [name, stored] = *file.tensors.begin();
   if (stored.shape.empty() || stored.shape.size() > KL_MAX_RANK || stored.shape.back() != weights.shape[1]) {
     file.file.refuse("it has shape {}; expected [..., {}], since \"{}\" has shape {}", shape_text(stored.shape),
                      weights.shape[1], weights.name, shape_text(weights.shape));
   }
   if (stored.type != "F64") {
-    if (files::float_dtype(stored.type) == 0) file.file.refuse("it holds {}; expected floating-point numbers", type_text(stored.type));
+    if (files::float_dtype(stored.type) == 0)
+      file.file.refuse("it holds {}; expected floating-point numbers", type_text(stored.type));
     const files::FloatTensor values(file, name);
     return converted(values.view(), options.dtype != 0 ? options.dtype : values.view().dtype);
   }
-  if (options.dtype == 0) file.file.refuse("it holds f64, which kernlet does not multiply; pass --dtype f32 to round it");
+  if (options.dtype == 0)
+    file.file.refuse("it holds f64, which kernlet does not multiply; pass --dtype f32 to round it");
   HostArray rounded(options.dtype, stored.shape);
   for (int64_t i = 0, count = rounded.count(); i < count; ++i) {
     double value = 0;
@@ -57,7 +60,8 @@ int matmul(const Options& options) {
 
   Shape shape = input.shape;
   shape.back() = entry.shape[0];
-  if (!checked_size(shape, 4)) fail(KL_INVALID, "the product would have shape {}, which is too large", shape_text(shape));
+  if (!checked_size(shape, 4))
+    fail(KL_INVALID, "the product would have shape {}, which is too large", shape_text(shape));
   const HostArray product(input.dtype == KL_F16 ? KL_F16 : KL_F32, shape);
   const ContextHandle context = create_context(options.device);
   const kl_tensor x = input.tensor();
@@ -68,14 +72,19 @@ int matmul(const Options& options) {
 
   if (!bias) mention_unused_bias(checkpoint, entry.name);
   if (first_not_finite(y)) {
-    tell(format("warning: the product holds NaN or infinity, since the input does or a value is too large for {}", dtype_name(input.dtype)));
+    tell(format("warning: the product holds NaN or infinity, since the input does or a value is too large for {}",
+                dtype_name(input.dtype)));
   }
   const Json description = Json::parse(describe(context.get(), "context"));
   if (options.json) {
-    print_json({{"output", options.output}, {"shape", shape}, {"dtype", dtype_name(product.dtype)},
-                {"device", description["device"]}, {"backend", description["backend"]}});
+    print_json({{"output", options.output},
+                {"shape", shape},
+                {"dtype", dtype_name(product.dtype)},
+                {"device", description["device"]},
+                {"backend", description["backend"]}});
   } else {
-    print_line(format("Wrote {}: {} {}, computed on {}.", options.output, dtype_name(product.dtype), shape_text(shape), device_text(description)));
+    print_line(format("Wrote {}: {} {}, computed on {}.", options.output, dtype_name(product.dtype), shape_text(shape),
+                      device_text(description)));
   }
   return 0;
 }

@@ -41,7 +41,9 @@ std::string device_text(const Json& context) {
   return format("{} (plugin {})", context["name"].get<std::string>(), context["backend"].get<std::string>());
 }
 
-ProgressBar::ProgressBar(uint64_t total) : shown_(isatty(STDERR_FILENO) != 0 && total > 0), total_(total) { advance(0); }
+ProgressBar::ProgressBar(uint64_t total) : shown_(isatty(STDERR_FILENO) != 0 && total > 0), total_(total) {
+  advance(0);
+}
 
 ProgressBar::~ProgressBar() {
   if (shown_) std::fputs("\r\x1b[K", stderr);

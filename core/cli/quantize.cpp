@@ -8,12 +8,18 @@ namespace kernlet::cli {
 namespace {
 
 // Matrices that transformers does not quantize, by the names that models give them.
-constexpr std::pair<const char*, const char*> kKeptByName[] = {
-    {"*embed*", "an embedding"},       {"*wte.weight", "an embedding"}, {"*wpe.weight", "an embedding"},
-    {"shared.weight", "an embedding"}, {"*lm_head*", "the head"},       {"*norm*", "a norm"},
-    {"*bias", "a bias"},               {"*_bias.weight", "a bias"}};
+constexpr std::pair<const char*, const char*> kKeptByName[] = {{"*embed*", "an embedding"},
+                                                               {"*wte.weight", "an embedding"},
+                                                               {"*wpe.weight", "an embedding"},
+                                                               {"shared.weight", "an embedding"},
+                                                               {"*lm_head*", "the head"},
+                                                               {"*norm*", "a norm"},
+                                                               {"*bias", "a bias"},
+                                                               {"*_bias.weight", "a bias"}};
 
-bool matches(const std::string& pattern, const std::string& name) { return fnmatch(pattern.c_str(), name.c_str(), 0) == 0; }
+bool matches(const std::string& pattern, const std::string& name) {
+  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
 
 bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, name); });
@@ -33,8 +39,10 @@ std::string reason_to_keep(const Options& options, const std::string& name, cons
 
 void check_request(const Options& options, const Checkpoint& input) {
   const files::MappedFile& file = input.file.file;
-  if (options.output.ends_with(".npy")) fail(KL_INVALID, "{}: npy cannot hold a quantized tensor; write a .safetensors file", options.output);
-  if (!input.quantized.empty()) file.refuse("it is quantized already, as tensor \"{}\" is", input.quantized.begin()->first);
+  if (options.output.ends_with(".npy"))
+    fail(KL_INVALID, "{}: npy cannot hold a quantized tensor; write a .safetensors file", options.output);
+  if (!input.quantized.empty())
+    file.refuse("it is quantized already, as tensor \"{}\" is", input.quantized.begin()->first);
   for (const auto* patterns : {&options.include, &options.exclude}) {
     for (const std::string& pattern : *patterns) {
       if (std::ranges::none_of(input.dense, [&](const auto& entry) { return matches(pattern, entry.first); })) {
@@ -45,8 +53,10 @@ void check_request(const Options& options, const Checkpoint& input) {
   if (input.dense.empty()) file.refuse("it has no tensors");
   const auto is_kept = [&](const auto& entry) { return !reason_to_keep(options, entry.first, entry.second).empty(); };
   if (std::ranges::all_of(input.dense, is_kept)) {
-    const auto& [name, tensor] = *std::ranges::max_element(input.dense, {}, [](const auto& entry) { return entry.second.bytes.size(); });
-    file.refuse("it has nothing to quantize; its largest tensor, \"{}\", is kept ({}){}", name, reason_to_keep(options, name, tensor),
+    const auto& [name, tensor] =
+        *std::ranges::max_element(input.dense, {}, [](const auto& entry) { return entry.second.bytes.size(); });
+    file.refuse("it has nothing to quantize; its largest tensor, \"{}\", is kept ({}){}", name,
+                reason_to_keep(options, name, tensor),
                 files::float_dtype(tensor.type) != 0 ? ". --include takes a tensor all the same" : "");
   }
 }

@@ -10,8 +10,10 @@ namespace kernlet::cli {
 int selftest(const Options& options) {
   const ContextHandle chosen = create_context(options.device);
   const Json context = Json::parse(describe(chosen.get(), "context"));
+  check::Scope scope = options.large ? check::Scope::kLarge : check::Scope::kUsual;
+  if (options.quick) scope = check::Scope::kQuick;
   const check::SelftestResult result = check::run_selftest(
-      [&](uint32_t multiprocessors) { return create_context(context["device"], multiprocessors); }, options.large);
+      [&](uint32_t multiprocessors) { return create_context(context["device"], multiprocessors); }, scope);
   if (options.json) {
     print_json({{"device", context["device"]},
                 {"backend", context["backend"]},

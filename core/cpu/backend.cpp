@@ -72,7 +72,9 @@ constexpr kl_plugin kTable = {
     },
     .close = [](void*) {},
     .find_operation =
-        [](void*, const char* name) { return find_among(name, std::make_index_sequence<std::size(kOperationNames)>()); },
+        [](void*, const char* name) {
+          return find_among(name, std::make_index_sequence<std::size(kOperationNames)>());
+        },
     .describe_kernel = [](void* backend, uint32_t index, const char** operation) -> const char* {
       if (!can_run(backend, index)) return nullptr;
       *operation = kKernels[index].operation;

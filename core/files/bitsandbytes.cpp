@@ -17,11 +17,14 @@ constexpr std::pair<int, const char*> kPartSuffixes[] = {{KL_PART_CODES, ""},
                                                          {KL_PART_SCALE_SCALES, ".nested_absmax"},
                                                          {KL_PART_SCALE_TABLE, ".nested_quant_map"}};
 
-constexpr std::pair<int32_t, const char*> kTorchTypes[] = {{KL_F32, "float32"}, {KL_F16, "float16"}, {KL_BF16, "bfloat16"}};
+constexpr std::pair<int32_t, const char*> kTorchTypes[] = {
+    {KL_F32, "float32"}, {KL_F16, "float16"}, {KL_BF16, "bfloat16"}};
 
 bool is_nested(const kl_quantized& q) { return (q.flags & KL_QUANTIZED_NESTED) != 0; }
 bool has_part(bool nested, int role) { return nested || role <= KL_PART_SCALES; }
-const char* part_type(bool nested, int role) { return role == KL_PART_CODES || (nested && role == KL_PART_SCALES) ? "U8" : "F32"; }
+const char* part_type(bool nested, int role) {
+  return role == KL_PART_CODES || (nested && role == KL_PART_SCALES) ? "U8" : "F32";
+}
 
 std::string state_key(const std::string& name, const std::string& format_name) {
   return format("{}{}{}", name, kStateInfix, format_name);
@@ -42,7 +45,8 @@ bool has_levels(const TensorFile& file, const std::string& key, const HostArray&
 QuantizedEntry read_state(const TensorFile& file, const std::string& key, size_t infix) {
   const auto bytes = file.tensors.at(key).bytes;
   const std::string what = format("tensor \"{}\"", key);
-  const nlohmann::json state = parse_object(file.file, what, {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  const nlohmann::json state =
+      parse_object(file.file, what, {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
   const auto require = [&](bool valid, const char* field) {
     if (!valid) file.file.refuse("{} lacks a valid {}", what, field);
   };
@@ -52,7 +56,8 @@ QuantizedEntry read_state(const TensorFile& file, const std::string& key, size_t
   entry.name = key.substr(0, infix);
   entry.encoding.format = key.substr(infix + kStateInfix.size());
   require(string_in(state, "quant_type") == entry.encoding.format, "quant_type");
-  require(member("blocksize").is_number_unsigned() && member("blocksize") > 0 && member("blocksize") <= INT32_MAX, "blocksize");
+  require(member("blocksize").is_number_unsigned() && member("blocksize") > 0 && member("blocksize") <= INT32_MAX,
+          "blocksize");
   entry.encoding.block_size = member("blocksize").get<int32_t>();
   for (const auto& [dtype, name] : kTorchTypes) {
     if (string_in(state, "dtype") == name) entry.dtype = dtype;
@@ -66,7 +71,9 @@ QuantizedEntry read_state(const TensorFile& file, const std::string& key, size_t
   if (entry.encoding.nested) {
     require(member("nested_blocksize") == kNestedBlock, "nested_blocksize, which must be 256");
     require(string_in(state, "nested_dtype") == "float32", "nested_dtype, which must be float32");
-    require(member("nested_offset").is_number() && std::abs(member("nested_offset").get<double>()) <= std::numeric_limits<float>::max(), "nested_offset");
+    require(member("nested_offset").is_number() &&
+                std::abs(member("nested_offset").get<double>()) <= std::numeric_limits<float>::max(),
+            "nested_offset");
     entry.offset = member("nested_offset").get<float>();
   }
   entry.keys = {key, entry.name + kLevelsSuffix};
@@ -99,7 +106,8 @@ std::map<std::string, QuantizedEntry> find_quantized(const TensorFile& file) {
     if (infix == std::string::npos) continue;
     const QuantizedEntry entry = read_state(file, key, infix);
     for (const std::string& part : entry.keys) {
-      if (!file.tensors.contains(part)) file.file.refuse("the quantized tensor \"{}\" lacks its part \"{}\"", entry.name, part);
+      if (!file.tensors.contains(part))
+        file.file.refuse("the quantized tensor \"{}\" lacks its part \"{}\"", entry.name, part);
     }
     if (!entries.emplace(entry.name, entry).second) file.file.refuse("\"{}\" is described in two formats", entry.name);
   }
@@ -122,8 +130,9 @@ HostQuantized load_quantized(const TensorFile& file, const QuantizedEntry& entry
     const StoredTensor& part = file.tensors.at(entry.name + suffix);
     const char* type = part_type(entry.encoding.nested, role);
     if (part.bytes.size() != layout.parts[role].bytes || (role != KL_PART_CODES && part.type != type)) {
-      file.file.refuse("tensor \"{}{}\" has {} bytes of {}; shape {} in blocks of {} needs {} bytes of {}", entry.name, suffix,
-                       part.bytes.size(), part.type, shape_text(entry.shape), layout.block_size, layout.parts[role].bytes, type);
+      file.file.refuse("tensor \"{}{}\" has {} bytes of {}; shape {} in blocks of {} needs {} bytes of {}", entry.name,
+                       suffix, part.bytes.size(), part.type, shape_text(entry.shape), layout.block_size,
+                       layout.parts[role].bytes, type);
     }
   }
   HostQuantized q(layout);
@@ -141,8 +150,10 @@ HostQuantized load_quantized(const TensorFile& file, const QuantizedEntry& entry
   return q;
 }
 
-std::vector<PlannedTensor> plan_quantized(const std::string& name, const kl_quantized& q, const std::string& format_name) {
-  std::vector<PlannedTensor> tensors = {{name + kLevelsSuffix, "F32", {16}}, {state_key(name, format_name), "U8", {}, true}};
+std::vector<PlannedTensor> plan_quantized(const std::string& name, const kl_quantized& q,
+                                          const std::string& format_name) {
+  std::vector<PlannedTensor> tensors = {{name + kLevelsSuffix, "F32", {16}},
+                                        {state_key(name, format_name), "U8", {}, true}};
   for (const auto& [role, suffix] : kPartSuffixes) {
     if (!has_part(is_nested(q), role)) continue;
     const char* type = part_type(is_nested(q), role);
@@ -152,7 +163,8 @@ std::vector<PlannedTensor> plan_quantized(const std::string& name, const kl_quan
   return tensors;
 }
 
-void write_quantized(SafetensorsWriter& writer, const std::string& name, const HostQuantized& q, const std::string& format_name) {
+void write_quantized(SafetensorsWriter& writer, const std::string& name, const HostQuantized& q,
+                     const std::string& format_name) {
   for (const auto& [role, suffix] : kPartSuffixes) {
     if (has_part(is_nested(q.description), role)) writer.write(name + suffix, q.parts[role]);
   }

@@ -22,7 +22,9 @@ std::map<std::string, QuantizedEntry> find_quantized(const TensorFile& file);
 HostQuantized load_quantized(const TensorFile& file, const QuantizedEntry& entry);
 
 // The tensors that `q` will be stored as, and then their contents.
-std::vector<PlannedTensor> plan_quantized(const std::string& name, const kl_quantized& q, const std::string& format_name);
-void write_quantized(SafetensorsWriter& writer, const std::string& name, const HostQuantized& q, const std::string& format_name);
+std::vector<PlannedTensor> plan_quantized(const std::string& name, const kl_quantized& q,
+                                          const std::string& format_name);
+void write_quantized(SafetensorsWriter& writer, const std::string& name, const HostQuantized& q,
+                     const std::string& format_name);
 
 }  // namespace kernlet::files

@@ -15,7 +15,9 @@ class MappedFile {
   explicit MappedFile(std::string path);
 
   [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] std::span<const std::byte> bytes() const { return {static_cast<const std::byte*>(mapping_.get()), size_}; }
+  [[nodiscard]] std::span<const std::byte> bytes() const {
+    return {static_cast<const std::byte*>(mapping_.get()), size_};
+  }
   [[nodiscard]] std::string_view text() const { return {static_cast<const char*>(mapping_.get()), size_}; }
 
   // Throws an error that names the file.

@@ -38,7 +38,8 @@ std::string type_of(const std::string& description) {
   if (description.size() != 3 || std::string_view("<>|=").find(description[0]) == std::string_view::npos) return "";
   if (description.ends_with("b1")) return "BOOL";
   const size_t kind = std::string_view("fiu").find(description[1]);
-  const std::string type = kind == std::string_view::npos ? "" : format("{}{}", "FIU"[kind], (description[2] - '0') * 8);
+  const std::string type =
+      kind == std::string_view::npos ? "" : format("{}{}", "FIU"[kind], (description[2] - '0') * 8);
   return type_bits(type) != 0 ? type : "";
 }
 
@@ -84,14 +85,17 @@ TensorFile read_npy(const MappedFile& file) {
   const std::string description = string_in(header, "descr");
   const auto shape = sizes_in(header, "shape");
   const auto order = header.find("fortran_order");
-  if (!shape || order == header.end() || !order->is_boolean()) file.refuse("its header lacks a valid shape or fortran_order");
+  if (!shape || order == header.end() || !order->is_boolean())
+    file.refuse("its header lacks a valid shape or fortran_order");
   const std::string type = type_of(description);
-  if (type.empty()) file.refuse("its elements ({}) are not plain numbers", description.empty() ? "records" : description);
+  if (type.empty())
+    file.refuse("its elements ({}) are not plain numbers", description.empty() ? "records" : description);
   const auto bytes = checked_size(*shape, type_bits(type) / 8);
   if (!bytes) file.refuse("its shape {} is too large", shape_text(*shape));
   if (*bytes != std::ssize(rest)) {
-    file.refuse("{}: {} of shape {} takes {} bytes, and it has {}", *bytes > std::ssize(rest) ? "it is cut short" : "it has more than one array's data",
-                type, shape_text(*shape), *bytes, rest.size());
+    file.refuse("{}: {} of shape {} takes {} bytes, and it has {}",
+                *bytes > std::ssize(rest) ? "it is cut short" : "it has more than one array's data", type,
+                shape_text(*shape), *bytes, rest.size());
   }
 
   TensorFile result{file, "npy"};
@@ -107,11 +111,13 @@ uint64_t write_npy(OutputFile& file, const HostArray& array) {
   if (array.dtype != KL_F32 && array.dtype != KL_F16) fail(KL_INVALID, "npy has no type {}", dtype_name(array.dtype));
   std::string extents;
   for (const int64_t extent : array.shape) extents += format("{}, ", extent);
-  std::string header = format("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", element_bytes(array.dtype), extents);
+  std::string header =
+      format("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", element_bytes(array.dtype), extents);
   constexpr size_t kPrefix = kMagic.size() + 4;
   header.resize(round_up<size_t>(kPrefix + header.size() + 1, 64) - kPrefix - 1, ' ');
   header += '\n';
-  const std::string start = std::string(kMagic) + '\1' + '\0' + static_cast<char>(header.size() & 0xFF) + static_cast<char>(header.size() >> 8) + header;
+  const std::string start = std::string(kMagic) + '\1' + '\0' + static_cast<char>(header.size() & 0xFF) +
+                            static_cast<char>(header.size() >> 8) + header;
   file.write(0, start);
   file.write(start.size(), array.bytes);
   file.commit();

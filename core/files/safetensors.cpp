@@ -27,7 +27,8 @@ StoredTensor read_entry(const MappedFile& file, const std::string& name, const n
   if (!bits) file.refuse("tensor \"{}\" has shape {}, which is too large", name, shape_text(*shape));
   const int64_t bytes = offsets->back() - offsets->front();
   if (*bits != 8 * bytes) {
-    file.refuse("tensor \"{}\" has {} bytes, which does not match {} of shape {}", name, bytes, type, shape_text(*shape));
+    file.refuse("tensor \"{}\" has {} bytes, which does not match {} of shape {}", name, bytes, type,
+                shape_text(*shape));
   }
   if (offsets->back() > std::ssize(data)) {
     file.refuse("it is cut short: tensor \"{}\" ends {} bytes past the end", name, offsets->back() - std::ssize(data));
@@ -51,7 +52,9 @@ void refuse_overlaps(const TensorFile& result) {
 
 }  // namespace
 
-bool is_safetensors(const MappedFile& file) { return file.text().size() > kLengthBytes && file.text()[kLengthBytes] == '{'; }
+bool is_safetensors(const MappedFile& file) {
+  return file.text().size() > kLengthBytes && file.text()[kLengthBytes] == '{';
+}
 
 TensorFile read_safetensors(const MappedFile& file) {
   uint64_t length = 0;
@@ -100,7 +103,8 @@ std::string SafetensorsWriter::header() const {
   nlohmann::json header = nlohmann::json::object();
   if (!metadata_.empty()) header[kMetadataKey] = metadata_;
   for (const auto& [name, entry] : entries_) {
-    header[name] = {{"dtype", entry.tensor.type}, {"shape", entry.tensor.shape}, {"data_offsets", {entry.begin, entry.end}}};
+    header[name] = {
+        {"dtype", entry.tensor.type}, {"shape", entry.tensor.shape}, {"data_offsets", {entry.begin, entry.end}}};
   }
   return header.dump();
 }
@@ -112,7 +116,8 @@ void SafetensorsWriter::write(const std::string& name, std::span<const std::byte
     entry.begin = data_bytes_;
     entry.end = data_bytes_ += std::ssize(bytes);
   }
-  if (entry.written || std::ssize(bytes) != entry.end - entry.begin) fail(KL_INTERNAL, "tensor \"{}\" is not as planned", name);
+  if (entry.written || std::ssize(bytes) != entry.end - entry.begin)
+    fail(KL_INTERNAL, "tensor \"{}\" is not as planned", name);
   file_.write(kLengthBytes + header_bytes_ + entry.begin, bytes);
   entry.written = true;
 }

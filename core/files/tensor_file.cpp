@@ -7,9 +7,9 @@ namespace kernlet::files {
 namespace {
 
 constexpr std::pair<std::string_view, int> kTypeBits[] = {
-    {"BOOL", 8},    {"U8", 8},      {"I8", 8},          {"F8_E4M3", 8},     {"F8_E5M2", 8}, {"F8_E8M0", 8},
-    {"U16", 16},    {"I16", 16},    {"F16", 16},        {"BF16", 16},       {"U32", 32},    {"I32", 32},
-    {"F32", 32},    {"U64", 64},    {"I64", 64},        {"F64", 64},        {"C64", 64},    {"F4", 4},
+    {"BOOL", 8},    {"U8", 8},      {"I8", 8},          {"F8_E4M3", 8},    {"F8_E5M2", 8}, {"F8_E8M0", 8},
+    {"U16", 16},    {"I16", 16},    {"F16", 16},        {"BF16", 16},      {"U32", 32},    {"I32", 32},
+    {"F32", 32},    {"U64", 64},    {"I64", 64},        {"F64", 64},       {"C64", 64},    {"F4", 4},
     {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}};
 
 constexpr std::pair<std::string_view, int32_t> kFloatTypes[] = {{"F32", KL_F32}, {"F16", KL_F16}, {"BF16", KL_BF16}};

@@ -28,21 +28,19 @@ kl_tensor vector_on(const Device& device, void* data, int32_t dtype, int64_t cou
 }  // namespace
 
 Call::Call(Context& context, const kl_call& settings, Mode mode)
-    : context_(context),
-      device_(context.device()),
-      scope_(device_),
-      settings_(settings),
-      mode_(mode) {}
+    : context_(context), device_(context.device()), scope_(device_), settings_(settings), mode_(mode) {}
 
 void Call::begin(Operands operands, std::initializer_list<std::string_view> operations) {
   check_devices(operands, device_);
   if (mode_ == Mode::kMeasure) return;
   choose_kernel(operations);
-  const auto on_host = std::ranges::find_if(operands, [&](const Operand& each) { return needs_staging(each, device_); });
+  const auto on_host =
+      std::ranges::find_if(operands, [&](const Operand& each) { return needs_staging(each, device_); });
   staged_ = on_host != operands.end();
   if (staged_) {
     if (device_.is_capturing(settings_.stream)) {
-      fail(KL_INVALID, "{} is in host memory, so the call would block, and the stream is being captured", on_host->name);
+      fail(KL_INVALID, "{} is in host memory, so the call would block, and the stream is being captured",
+           on_host->name);
     }
     if ((settings_.flags & KL_CALL_NO_ALLOCATION) != 0 && operations.size() > 0) {
       fail(KL_NO_MEMORY, "{} is in host memory and must be staged, which KL_CALL_NO_ALLOCATION forbids", on_host->name);
@@ -53,7 +51,8 @@ void Call::begin(Operands operands, std::initializer_list<std::string_view> oper
     operands.emplace_back("call.scratch", Access::kWrite, vector_on(device_, settings_.scratch.data, KL_U8, bytes));
   }
   if (settings_.report != nullptr) {
-    operands.emplace_back("call.report", Access::kUpdate, vector_on(device_, settings_.report, KL_U8, sizeof(kl_report)));
+    operands.emplace_back("call.report", Access::kUpdate,
+                          vector_on(device_, settings_.report, KL_U8, sizeof(kl_report)));
   }
   check_memory(operands, device_, settings_.stream);
 
@@ -107,7 +106,8 @@ kl_tensor Call::temporary(int32_t dtype, int64_t count) {
 
 void Call::zero(const kl_tensor& temporary) {
   if (mode_ == Mode::kMeasure) return;
-  (staged_ ? host_device() : device_).zero(temporary.data, temporary.shape[0] * element_bytes(temporary.dtype), settings_.stream);
+  (staged_ ? host_device() : device_)
+      .zero(temporary.data, temporary.shape[0] * element_bytes(temporary.dtype), settings_.stream);
 }
 
 void Call::run(const Step& step) {
@@ -128,7 +128,8 @@ void Call::run_piece(const Step& step, const Piece& piece, const Operands& opera
   kl_call call = settings_;
   call.report = report_;
   if (forced_operation_ != step.operation) call.kernel = nullptr;
-  const kl_job job{sizeof(kl_job), static_cast<uint32_t>(pointers.size()), pointers.data(), nullptr, &call, piece[0].begin};
+  const kl_job job{sizeof(kl_job), static_cast<uint32_t>(pointers.size()), pointers.data(), nullptr, &call,
+                   piece[0].begin};
 
   const kl_plan plan = context_.backend().plan(step.operation, job);
   if (plan.scratch_bytes > kernel_scratch_.bytes) {

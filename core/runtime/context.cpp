@@ -68,7 +68,8 @@ void Context::destroy_stream(void* stream) {
 
 void Context::synchronize(void* stream) {
   const DeviceScope scope(*device_);
-  if (device_->is_capturing(stream)) fail(KL_INVALID, "stream is being captured into a graph, so it cannot be waited for");
+  if (device_->is_capturing(stream))
+    fail(KL_INVALID, "stream is being captured into a graph, so it cannot be waited for");
   raise_reported_fault(*device_, report(), stream);
 }
 

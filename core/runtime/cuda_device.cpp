@@ -21,7 +21,8 @@ template <class... Args>
 class Function {
  public:
   explicit Function(const char* name)
-      : name_(name), function_(reinterpret_cast<cuda::Result (*)(Args...)>(Driver::get().symbol(name, cuda::kSymbolVersion))) {
+      : name_(name),
+        function_(reinterpret_cast<cuda::Result (*)(Args...)>(Driver::get().symbol(name, cuda::kSymbolVersion))) {
     if (function_ == nullptr) fail(KL_NO_BACKEND, "the NVIDIA driver lacks {}; update the driver", name);
   }
 

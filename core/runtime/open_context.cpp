@@ -36,7 +36,8 @@ std::unique_ptr<Context> open_gpu(const Gpu& gpu, const Settings& settings) try 
   std::vector<PluginFile> files = find_plugins(settings);
   const Choice choice = choose_plugin(files, gpu, Driver::get().version(), settings);
   if (choice.ranking.empty()) throw Error(KL_NO_BACKEND, choice.advice);
-  return std::make_unique<Context>(settings, make_cuda_device(gpu), [&] { return open_plugin(files, choice, gpu, settings); });
+  return std::make_unique<Context>(settings, make_cuda_device(gpu),
+                                   [&] { return open_plugin(files, choice, gpu, settings); });
 } catch (const Error& error) {
   fail(error.status(), "{}: {}", gpu_label(gpu), error.what());
 }
@@ -70,7 +71,8 @@ std::unique_ptr<Context> open_context(const Settings& settings) {
     return open_cuda(settings);
   } catch (const Error& error) {
     if (settings.device == DeviceChoice::kCuda) throw;
-    if (!settings.plugin.empty()) fail(error.status(), "the plugin \"{}\" was asked for. {}", settings.plugin, error.what());
+    if (!settings.plugin.empty())
+      fail(error.status(), "the plugin \"{}\" was asked for. {}", settings.plugin, error.what());
     static std::atomic<bool> warned = false;
     const bool warn = !Driver::get().has_no_gpu() && !warned.exchange(true);
     log(warn ? KL_LOG_WARN : KL_LOG_INFO, format("using the CPU: {}", error.what()));

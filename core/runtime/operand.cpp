@@ -32,7 +32,9 @@ Region Operand::buffer(int index) const {
   return {tensor.data, tensor.shape[1] * size, tensor.shape[0], tensor.strides[0] * size};
 }
 
-std::string Operand::buffer_name(int index) const { return is_dense() ? name : format("{}.{}", name, part_name(index)); }
+std::string Operand::buffer_name(int index) const {
+  return is_dense() ? name : format("{}.{}", name, part_name(index));
+}
 
 void Operand::move_buffer(int index, void* data) {
   if (is_dense()) {

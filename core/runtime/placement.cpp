@@ -16,7 +16,8 @@ struct Buffer {
 void check_place(const Buffer& buffer, Device& device, void* stream) {
   using Kind = Placement::Kind;
   void* data = buffer.region.data;
-  if (data == nullptr) fail(KL_INVALID, "{} has a NULL pointer; expected {} bytes", buffer.name(), buffer.region.extent());
+  if (data == nullptr)
+    fail(KL_INVALID, "{} has a NULL pointer; expected {} bytes", buffer.name(), buffer.region.extent());
   const Placement place = device.locate(data);
   if (buffer.operand->value.view.device == KL_CPU) {
     if (place.kind == Kind::kDevice) {
@@ -24,9 +25,11 @@ void check_place(const Buffer& buffer, Device& device, void* stream) {
     }
   } else if (place.kind == Kind::kHost || (place.kind == Kind::kUnknown && !device.is_capturing(stream))) {
     // While a graph is captured, the driver may not know the addresses that the graph will allocate.
-    fail(KL_INVALID, "{} must be in the memory of GPU {}, but {} is host memory, or was freed", buffer.name(), device.id(), data);
+    fail(KL_INVALID, "{} must be in the memory of GPU {}, but {} is host memory, or was freed", buffer.name(),
+         device.id(), data);
   } else if (place.kind == Kind::kDevice && place.device_id != device.id()) {
-    fail(KL_INVALID, "{} is in the memory of GPU {}, but the context is on GPU {}", buffer.name(), place.device_id, device.id());
+    fail(KL_INVALID, "{} is in the memory of GPU {}, but the context is on GPU {}", buffer.name(), place.device_id,
+         device.id());
   }
   if (place.bytes_left > 0 && place.bytes_left < buffer.region.extent()) {
     fail(KL_INVALID, "{} is too small: it needs {} bytes, and its allocation ends after {}", buffer.name(),
@@ -44,7 +47,8 @@ void check_devices(const Operands& operands, const Device& device) {
       fail(KL_INVALID, "{} is marked as GPU memory, but the context is on the CPU; use a cuda context", operand.name);
     }
     if (view.device_id != device.id()) {
-      fail(KL_INVALID, "{} is marked as on GPU {}, but the context is on GPU {}", operand.name, view.device_id, device.id());
+      fail(KL_INVALID, "{} is marked as on GPU {}, but the context is on GPU {}", operand.name, view.device_id,
+           device.id());
     }
   }
 }
@@ -60,7 +64,8 @@ void check_memory(const Operands& operands, Device& device, void* stream) {
       for (const Buffer& other : buffers) {
         const bool written = operand.access != Access::kRead;
         if ((written || other.operand->access != Access::kRead) && overlap(buffer.region, other.region)) {
-          fail(KL_INVALID, "{} is written, and overlaps {}", (written ? buffer : other).name(), (written ? other : buffer).name());
+          fail(KL_INVALID, "{} is written, and overlaps {}", (written ? buffer : other).name(),
+               (written ? other : buffer).name());
         }
       }
       buffers.push_back(buffer);

@@ -43,7 +43,8 @@ void Backend::check(CUresult result, const char* action, const char* subject) co
   if (result == CUDA_SUCCESS) return;
   const char* name = nullptr;
   if (error_name_(result, &name) != CUDA_SUCCESS || name == nullptr) name = "an error";
-  std::string message = std::string(action) + " " + subject + " failed with " + name + " (" + std::to_string(result) + ")";
+  std::string message =
+      std::string(action) + " " + subject + " failed with " + name + " (" + std::to_string(result) + ")";
   if (result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
     message += ": the driver rejects the plugin's code; update the NVIDIA driver, or reinstall the plugin";
   }

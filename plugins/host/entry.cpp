@@ -81,7 +81,8 @@ constexpr kl_plugin kTable = {
     .abi = KL_PLUGIN_ABI,
     .open = open,
     .close = [](void* state) { delete &backend_of(state); },
-    .find_operation = [](void*, const char* name) { return find_among(name, std::make_index_sequence<std::size(kOperations)>()); },
+    .find_operation =
+        [](void*, const char* name) { return find_among(name, std::make_index_sequence<std::size(kOperations)>()); },
     .describe_kernel = describe_kernel,
     .warm = warm,
 };

@@ -13,7 +13,9 @@ class Job {
   // Refuses a job that holds anything that this plugin does not know, as one from a newer core may.
   Job(const kl_job& job, uint32_t operand_count);
 
-  [[nodiscard]] const kl_tensor& tensor(int index) const { return *static_cast<const kl_tensor*>(job_.operands[index]); }
+  [[nodiscard]] const kl_tensor& tensor(int index) const {
+    return *static_cast<const kl_tensor*>(job_.operands[index]);
+  }
   [[nodiscard]] const kl_quantized& quantized(int index) const;
   [[nodiscard]] const kl_call& call() const { return *job_.call; }
   [[nodiscard]] int64_t origin() const { return job_.origin; }
@@ -50,7 +52,8 @@ uint32_t choose_kernel(const Backend& backend, const Job& job, const Wanted& wan
   for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
     const Row& row = *backend.rows()[kernel];
     if (row.dtype != wanted.dtype || (wanted.format != 0 && row.format != wanted.format)) continue;
-    if (std::strcmp(row.operation, wanted.operation) != 0 || (forced != nullptr && std::strcmp(row.name, forced) != 0)) continue;
+    if (std::strcmp(row.operation, wanted.operation) != 0 || (forced != nullptr && std::strcmp(row.name, forced) != 0))
+      continue;
     if (const auto own = cost(row); own && (!least || *own < *least)) {
       least = own;
       best = kernel;
@@ -59,7 +62,8 @@ uint32_t choose_kernel(const Backend& backend, const Job& job, const Wanted& wan
   if (least) return best;
   throw Failure{KL_UNSUPPORTED, forced != nullptr
                                     ? std::string(forced) + " cannot take operands of this type, shape or alignment"
-                                    : std::string("it has no ") + wanted.operation + " kernel for this format and type; install a newer plugin"};
+                                    : std::string("it has no ") + wanted.operation +
+                                          " kernel for this format and type; install a newer plugin"};
 }
 
 inline bool is_aligned(const void* data, uintptr_t bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }

@@ -44,10 +44,10 @@ constexpr Row plain(const char* name, const char* module, const char* operation)
   return {name, module, operation, Format::kId, T::kDtype, kTile};
 }
 
-#define KL_PLAIN_ROW(kernel, operation)                      \
-  template <class Format, class T, kernels::Tile kTile>      \
+#define KL_PLAIN_ROW(kernel, operation)                        \
+  template <class Format, class T, kernels::Tile kTile>        \
   constexpr Row kernel(const char* name, const char* module) { \
-    return plain<Format, T, kTile>(name, module, operation); \
+    return plain<Format, T, kTile>(name, module, operation);   \
   }
 KL_PLAIN_ROW(quantize, "quantize")
 KL_PLAIN_ROW(sum_scales, "sum_scales")

@@ -12,7 +12,9 @@ __device__ __forceinline__ float level_of(u32 code) {
   float level = kLevels.of[0];
 #pragma unroll
   for (u32 i = 1; i < 16; ++i) {
-    asm("{ .reg .pred p; setp.eq.u32 p, %1, %2; selp.f32 %0, %3, %0, p; }" : "+f"(level) : "r"(code), "r"(i), "f"(kLevels.of[i]));
+    asm("{ .reg .pred p; setp.eq.u32 p, %1, %2; selp.f32 %0, %3, %0, p; }"
+        : "+f"(level)
+        : "r"(code), "r"(i), "f"(kLevels.of[i]));
   }
   return level;
 }

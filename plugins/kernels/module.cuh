@@ -13,11 +13,11 @@
 #include "plugins/kernels/quantize/sum_scales.cuh"
 #include "plugins/kernels/vocabulary.hpp"
 
-#define KL_DEFINE_KERNEL(kernel, decoder, type, tile)                                                             \
-  extern "C" __global__ void __launch_bounds__(kernlet::recipe::tile.threads(), kernlet::recipe::tile.resident)   \
+#define KL_DEFINE_KERNEL(kernel, decoder, type, tile)                                                               \
+  extern "C" __global__ void __launch_bounds__(kernlet::recipe::tile.threads(), kernlet::recipe::tile.resident)     \
       kernel##_##decoder##_##type##_##tile(const __grid_constant__ kernlet::kernels::kernel::Arguments arguments) { \
-    using namespace kernlet::recipe;                                                                              \
-    kernlet::kernels::kernel::run<Arch, decoder, type, tile>(arguments);                                          \
+    using namespace kernlet::recipe;                                                                                \
+    kernlet::kernels::kernel::run<Arch, decoder, type, tile>(arguments);                                            \
   }
 #define KL_SKIP_KERNEL(kernel, decoder, type, tile)
 

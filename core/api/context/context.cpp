@@ -36,7 +36,8 @@ kl_status kl_describe(kl_context* context, const char* topic, char* json, uint64
     const std::string_view name = &required("topic", topic);
     if (name != "system" && name != "context") fail(KL_INVALID, "topic is \"{}\"; expected system or context", name);
     const std::string text = name == "context" ? context_of(context).describe()
-                             : describe_system(context != nullptr ? context_of(context).settings() : resolve_plugin_settings({}));
+                                               : describe_system(context != nullptr ? context_of(context).settings()
+                                                                                    : resolve_plugin_settings({}));
     required("needed", needed) = text.size() + 1;
     if (capacity == 0) return;
     if (capacity < *needed) fail(KL_INVALID, "capacity is {}, and the text needs {} bytes", capacity, *needed);

@@ -12,7 +12,8 @@ kl_status kl_allocate(kl_context* context, int32_t device, uint64_t bytes, void*
     }
     if (bytes > kLargestSize) fail(KL_NO_MEMORY, "bytes is {}, which no device holds", bytes);
     if (bytes == 0) return;
-    *data = context_of(context).allocate(device == own ? Memory::kDevice : Memory::kPinned, static_cast<int64_t>(bytes));
+    *data =
+        context_of(context).allocate(device == own ? Memory::kDevice : Memory::kPinned, static_cast<int64_t>(bytes));
   });
 }
 
@@ -28,7 +29,8 @@ kl_status kl_copy(kl_context* context, const kl_tensor* from, const kl_tensor* t
     const kl_tensor source = read_tensor("from", from);
     const kl_tensor target = read_tensor("to", to);
     if (target.dtype != source.dtype) {
-      fail(KL_INVALID, "to.dtype is {}; expected {}, the type of from", dtype_name(target.dtype), dtype_name(source.dtype));
+      fail(KL_INVALID, "to.dtype is {}; expected {}, the type of from", dtype_name(target.dtype),
+           dtype_name(source.dtype));
     }
     require_same_shape("to", target, "from", source);
     const Operands operands = {{"from", Access::kRead, as_matrix("from", source)},

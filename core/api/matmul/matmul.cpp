@@ -19,7 +19,8 @@ kl_tensor read_bias(const kl_tensor& given, int64_t rows) {
   if (given.dtype == 0 && given.data == nullptr) return {};
   const kl_tensor bias = read_float_tensor("options.bias", &given);
   if (bias.rank != 1 || bias.shape[0] != rows) {
-    fail(KL_INVALID, "options.bias has shape {}; expected [{}], one for each row of w", shape_text(shape_of(bias)), rows);
+    fail(KL_INVALID, "options.bias has shape {}; expected [{}], one for each row of w", shape_text(shape_of(bias)),
+         rows);
   }
   return as_vector("options.bias", bias);
 }

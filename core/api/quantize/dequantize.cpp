@@ -4,7 +4,8 @@
 namespace kernlet {
 namespace {
 
-void dequantize(Call& call, const kl_quantized* given_q, const kl_tensor* given_y, const kl_dequantize_options* options) {
+void dequantize(Call& call, const kl_quantized* given_q, const kl_tensor* given_y,
+                const kl_dequantize_options* options) {
   read_struct("options", options);
   const kl_quantized shaped_q = read_quantized("q", given_q);
   const kl_tensor shaped_y = read_float_tensor("y", given_y);
@@ -13,7 +14,8 @@ void dequantize(Call& call, const kl_quantized* given_q, const kl_tensor* given_
   const kl_tensor y = as_vector("y", shaped_y);
 
   const Step step{"dequantize", {Axis{y.shape[0], cut_step(q)}, Axis{}}, [&](const Piece& piece) {
-                    return Operands{{"q", Access::kRead, slice(q, piece[0])}, {"y", Access::kWrite, slice(y, piece[0])}};
+                    return Operands{{"q", Access::kRead, slice(q, piece[0])},
+                                    {"y", Access::kWrite, slice(y, piece[0])}};
                   }};
   call.begin(step.operands(step.whole()), {step.operation});
   call.run(step);

@@ -30,9 +30,10 @@ void nest_scales(Call& call, const kl_tensor& scales, const kl_tensor& sums, kl_
   // An empty tensor still has its table and offset written.
   call.run({"nest_scales", {Axis{std::max<int64_t>(blocks, 1), nested::kGroupSize}, Axis{}}, [&](const Piece& piece) {
               const Range values{piece[0].begin * q.block_size, std::min(piece[0].end * q.block_size, q.view.shape[0])};
-              return Operands{{"scales", Access::kRead, slice(scales, {piece[0].begin, std::min(piece[0].end, blocks)})},
-                              {"sums", Access::kRead, sums},
-                              {"q", Access::kWrite, slice(q, values)}};
+              return Operands{
+                  {"scales", Access::kRead, slice(scales, {piece[0].begin, std::min(piece[0].end, blocks)})},
+                  {"sums", Access::kRead, sums},
+                  {"q", Access::kWrite, slice(q, values)}};
             }});
 }
 
@@ -48,7 +49,8 @@ void quantize(Call& call, const kl_tensor* given_x, const kl_quantized* given_q,
 
   if ((q.flags & KL_QUANTIZED_NESTED) == 0) {
     call.begin(operands, {"quantize"});
-    encode_values(call, x, q, {q.parts[KL_PART_SCALES].data, q.view.device, q.view.device_id, KL_F32, 1, 0, {blocks}, {}});
+    encode_values(call, x, q,
+                  {q.parts[KL_PART_SCALES].data, q.view.device, q.view.device_id, KL_F32, 1, 0, {blocks}, {}});
     return;
   }
   call.begin(operands, {"quantize", "sum_scales", "nest_scales"});
@@ -63,8 +65,8 @@ void quantize(Call& call, const kl_tensor* given_x, const kl_quantized* given_q,
 
 using namespace kernlet;
 
-kl_status kl_quantize(kl_context* context, const kl_tensor* x, const kl_quantized* q, const kl_quantize_options* options,
-                      const kl_call* call) {
+kl_status kl_quantize(kl_context* context, const kl_tensor* x, const kl_quantized* q,
+                      const kl_quantize_options* options, const kl_call* call) {
   return run_operation(__func__, context, call, [&](Call& current) { quantize(current, x, q, options); });
 }
 

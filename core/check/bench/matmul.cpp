@@ -25,7 +25,8 @@ std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulPro
   }
   const DeviceArray decoded(session, KL_F32, {problem.rows, problem.columns});
   throw_if_failed(kl_dequantize(session.context(), &layers[0].view, &decoded.tensor, nullptr, &call));
-  last_rows.bytes = decoded.download(session, problem.rows * problem.columns - last_rows.count(), last_rows.count()).bytes;
+  last_rows.bytes =
+      decoded.download(session, problem.rows * problem.columns - last_rows.count(), last_rows.count()).bytes;
   return layers;
 }
 
@@ -62,7 +63,8 @@ std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProbl
         const kl_call call = session.call(kernel, flags);
         const double seconds = median_seconds(session, Replay::kGraph, [&] {
           for (int64_t i = 0; i < calls; ++i) {
-            throw_if_failed(kl_matmul(session.context(), &x.tensor, &layers[i % copies].view, &y.tensor, nullptr, &call));
+            throw_if_failed(
+                kl_matmul(session.context(), &x.tensor, &layers[i % copies].view, &y.tensor, nullptr, &call));
           }
         });
         const HostArray outputs = last_outputs(session, y, last_rows.shape[0]);

@@ -41,7 +41,8 @@ CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape
   rates.dequantize = bytes_per_second(session, Replay::kGraph, bytes, [&] {
     throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
   });
-  expect_same_bytes("y", dense.download(session, 0, count).bytes, dequantize_on_host(reference.get(), wanted.view(), dtype).bytes);
+  expect_same_bytes("y", dense.download(session, 0, count).bytes,
+                    dequantize_on_host(reference.get(), wanted.view(), dtype).bytes);
   return rates;
 }
 

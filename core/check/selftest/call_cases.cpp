@@ -30,7 +30,8 @@ class Chain {
     throw_if_failed(kl_quantize(session_.context(), &dense_.tensor, &weights_.view, nullptr, &call));
     for (int link = 0; link < kLinks; ++link) {
       if (overlap && link == 1) call.flags |= KL_CALL_WEIGHTS_READY;
-      throw_if_failed(kl_matmul(session_.context(), &states_[link % 2].tensor, &weights_.view, &states_[1 - link % 2].tensor, nullptr, &call));
+      throw_if_failed(kl_matmul(session_.context(), &states_[link % 2].tensor, &weights_.view,
+                                &states_[1 - link % 2].tensor, nullptr, &call));
     }
   }
 
@@ -38,11 +39,14 @@ class Chain {
     uint64_t quantize = 0;
     uint64_t matmul = 0;
     throw_if_failed(kl_quantize_scratch(session_.context(), &dense_.tensor, &weights_.view, nullptr, &quantize));
-    throw_if_failed(kl_matmul_scratch(session_.context(), &states_[0].tensor, &weights_.view, &states_[1].tensor, nullptr, &matmul));
+    throw_if_failed(kl_matmul_scratch(session_.context(), &states_[0].tensor, &weights_.view, &states_[1].tensor,
+                                      nullptr, &matmul));
     return std::max(quantize, matmul);
   }
 
-  [[nodiscard]] Bytes result() const { return states_[0].download(session_, 0, element_count(states_[0].tensor)).bytes; }
+  [[nodiscard]] Bytes result() const {
+    return states_[0].download(session_, 0, element_count(states_[0].tensor)).bytes;
+  }
 
   // With no overlap, and the library's own scratch.
   [[nodiscard]] Bytes plain_result(uint64_t seed) const {
@@ -130,7 +134,8 @@ void misplaced_pointer_case(Suite& suite, const Session& session) {
 void call_cases(Suite& suite, const Session& session) {
   for (const int64_t tokens : {1, 16}) chain_cases(suite, session, tokens);
   suite.run("two threads on one context", [&] { threads_case(session); });
-  if (session.is_gpu()) suite.run("pointers that are not where they are marked", [&] { misplaced_pointer_case(suite, session); });
+  if (session.is_gpu())
+    suite.run("pointers that are not where they are marked", [&] { misplaced_pointer_case(suite, session); });
 }
 
 }  // namespace kernlet::check

@@ -35,6 +35,7 @@ constexpr Case kCases[] = {
     {16, 100, 1024, 32, true, {}, 16, KL_F16},
     {17, 49, 7392, 64, false, {.exact = true}},
     {1, 333, 8256, 64, false, {}, 0, KL_F32},
+    {3, 41, 8256, 64, true, {.exact = true}},
     {2, 250, 4160, 4096, true},
     {63, 70, 320, 256, false, {}, 0, KL_F32, 3000},
     {4, 4481, 192, 64, true, {.exact = true}},
@@ -58,8 +59,10 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
   const int32_t output_dtype = has_bias ? each.output_dtype : dtype;
   const HostArray inputs = random.normals(dtype, {each.tokens, each.columns}, each.input_size);
   const HostArray biases = random.normals(output_dtype, {each.rows});
-  const HostQuantized weights = quantize_on_host(suite.reference(), uneven_weights(each, random).tensor(), {"nf4", each.block_size, each.nested});
-  const ExactProduct exact(inputs, dequantize_on_host(suite.reference(), weights.view(), KL_F32), has_bias ? &biases : nullptr);
+  const HostQuantized weights =
+      quantize_on_host(suite.reference(), uneven_weights(each, random).tensor(), {"nf4", each.block_size, each.nested});
+  const ExactProduct exact(inputs, dequantize_on_host(suite.reference(), weights.view(), KL_F32),
+                           has_bias ? &biases : nullptr);
 
   const GuardedArray x(session, each.place, inputs, each.gap);
   const GuardedArray bias(session, each.place, biases);
@@ -68,18 +71,20 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
   if (has_bias) options.bias = *bias.tensor();
 
   const bool empty = each.tokens * each.rows == 0;
-  const std::string name = format("matmul of {} with M={} N={} K={}{}", dtype_name(dtype), each.tokens, each.rows, each.columns, label);
-  suite.run_on_each(empty ? std::vector<std::string>{} : session.kernels("matmul"), name, [&](const std::string& kernel) {
-    const GuardedArray y(session, each.place, output_dtype, {each.tokens, each.rows}, each.gap);
-    const auto multiply = [&](uint32_t flags) {
-      const kl_call call = session.call(kernel, flags);
-      throw_if_failed(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call));
-      return y.read();
-    };
-    const HostArray first = multiply(0);
-    exact.expect_close(first);
-    expect_same_bytes("a second call's y", multiply(KL_CALL_WEIGHTS_READY).bytes, first.bytes);
-  });
+  const std::string name =
+      format("matmul of {} with M={} N={} K={}{}", dtype_name(dtype), each.tokens, each.rows, each.columns, label);
+  suite.run_on_each(
+      empty ? std::vector<std::string>{} : session.kernels("matmul"), name, [&](const std::string& kernel) {
+        const GuardedArray y(session, each.place, output_dtype, {each.tokens, each.rows}, each.gap);
+        const auto multiply = [&](uint32_t flags) {
+          const kl_call call = session.call(kernel, flags);
+          throw_if_failed(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call));
+          return y.read();
+        };
+        const HostArray first = multiply(0);
+        exact.expect_close(first);
+        expect_same_bytes("a second call's y", multiply(KL_CALL_WEIGHTS_READY).bytes, first.bytes);
+      });
 }
 
 // A NaN scale must spoil its own row's outputs, and no others.
@@ -106,9 +111,12 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype, const s
 
 }  // namespace
 
-void matmul_cases(Suite& suite, const Session& session, const std::string& label) {
+void matmul_cases(Suite& suite, const Session& session, const std::string& label, bool small_only) {
+  constexpr int64_t kSmall = 400000;  // Weights.
   for (const int32_t dtype : kFloatTypes) {
-    for (const Case& each : kCases) run_case(suite, session, each, dtype, label);
+    for (const Case& each : kCases) {
+      if (!small_only || each.rows * each.columns <= kSmall) run_case(suite, session, each, dtype, label);
+    }
     nan_scale_case(suite, session, dtype, label);
   }
 }

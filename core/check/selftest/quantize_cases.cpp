@@ -67,7 +67,8 @@ void expect_within_a_step(const HostArray& original, const HostArray& decoded, i
     double largest = 0;
     for (int64_t i = start; i < end; ++i) largest = std::max<double>(largest, std::abs(original.at(i)));
     for (int64_t i = start; i < end; ++i) {
-      expect(std::abs(static_cast<double>(decoded.at(i)) - original.at(i)) <= kHalfWidestStep * largest + std::numeric_limits<float>::min(),
+      expect(std::abs(static_cast<double>(decoded.at(i)) - original.at(i)) <=
+                 kHalfWidestStep * largest + std::numeric_limits<float>::min(),
              "value {} is {} and decodes to {}", i, original.at(i), decoded.at(i));
     }
   }
@@ -76,7 +77,8 @@ void expect_within_a_step(const HostArray& original, const HostArray& decoded, i
 void run_case(Suite& suite, const Session& session, const Case& each, int32_t dtype) {
   Random random(each.count + dtype);
   const HostArray values = awkward_values(dtype, each.count, random);
-  const HostQuantized encoded = quantize_on_host(suite.reference(), values.tensor(), {"nf4", each.block_size, each.nested});
+  const HostQuantized encoded =
+      quantize_on_host(suite.reference(), values.tensor(), {"nf4", each.block_size, each.nested});
   const std::string name = format("{} {} values in {} blocks of {}", each.count, dtype_name(dtype),
                                   each.nested ? "nested" : "plain", each.block_size);
 
@@ -93,7 +95,8 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
     session.synchronize();
     const HostQuantized result = q.read();
     expect_same_parts(result, encoded);
-    if (!each.nested) expect_within_a_step(values, dequantize_on_host(suite.reference(), result.view(), KL_F32), each.block_size);
+    if (!each.nested)
+      expect_within_a_step(values, dequantize_on_host(suite.reference(), result.view(), KL_F32), each.block_size);
   });
 
   const HostArray decoded = dequantize_on_host(suite.reference(), encoded.view(), dtype);
@@ -130,8 +133,10 @@ void not_finite_case(Suite& suite, const Session& session, int32_t dtype, float 
       throw_if_failed(status);
       status = kl_synchronize(session.context(), session.stream());
     }
-    expect(status == KL_BAD_DATA && std::string_view(kl_last_error()).find(format("element {} ", kFirstBad)) != std::string_view::npos,
-           "the status is {} and the message \"{}\"; expected KL_BAD_DATA at element {}", status, kl_last_error(), kFirstBad);
+    expect(status == KL_BAD_DATA &&
+               std::string_view(kl_last_error()).find(format("element {} ", kFirstBad)) != std::string_view::npos,
+           "the status is {} and the message \"{}\"; expected KL_BAD_DATA at element {}", status, kl_last_error(),
+           kFirstBad);
   }
   session.synchronize();  // Nothing is left for the context to report.
   const HostArray decoded = dequantize_on_host(suite.reference(), q.read().view(), KL_F32);

@@ -33,18 +33,20 @@ SelftestResult Suite::finish(const std::vector<std::string>& kernels) {
   return result_;
 }
 
-SelftestResult run_selftest(const ContextFactory& make_context, bool large) {
+SelftestResult run_selftest(const ContextFactory& make_context, Scope scope) {
+  const bool quick = scope == Scope::kQuick;
   Suite suite;
-  const Session session(make_context(0));
+  const Session session(make_context(quick ? 1 : 0));
   quantize_cases(suite, session);
-  matmul_cases(suite, session, "");
+  matmul_cases(suite, session, "", quick);
+  if (quick) return suite.finish(session.kernels(""));
   call_cases(suite, session);
   if (session.is_gpu()) {
     for (const uint32_t count : {1, 40}) {
-      matmul_cases(suite, Session(make_context(count)), format(", as if on {} multiprocessors", count));
+      matmul_cases(suite, Session(make_context(count)), format(", as if on {} multiprocessors", count), false);
     }
   }
-  if (large) large_cases(suite, session);
+  if (scope == Scope::kLarge) large_cases(suite, session);
   return suite.finish(session.kernels(""));
 }
 

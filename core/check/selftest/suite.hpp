@@ -34,7 +34,7 @@ class Suite {
 };
 
 void quantize_cases(Suite& suite, const Session& session);
-void matmul_cases(Suite& suite, const Session& session, const std::string& label);
+void matmul_cases(Suite& suite, const Session& session, const std::string& label, bool small_only);
 void call_cases(Suite& suite, const Session& session);
 void large_cases(Suite& suite, const Session& session);
 

@@ -35,7 +35,8 @@ float quantize_block(const T* x, int64_t begin, int64_t end, u8* codes) {
     std::array<u32, kRun> run{};
     for (int64_t i = 0; i < kRun; ++i) run[i] = Format::encode(normalized[i]);
     for (int64_t i = 0; i < length; i += 2) {
-      codes[(start + i) / 2] = static_cast<u8>(run[i] << Format::shift_in_word(0) | run[i + 1] << Format::shift_in_word(1));
+      codes[(start + i) / 2] =
+          static_cast<u8>(run[i] << Format::shift_in_word(0) | run[i + 1] << Format::shift_in_word(1));
     }
   }
   return scale;
@@ -47,7 +48,8 @@ void quantize(const Job& job, const T* x, const Weights& w) {
   parallel_for(job.threads, w.count, kValuesPerTask, [&](int64_t begin, int64_t end) {
     bool finite = true;
     for (int64_t start = begin; start < end; start += w.block_size()) {
-      const float scale = quantize_block<Format>(x, start, std::min<int64_t>(start + w.block_size(), end), w.part<u8>(kCodes));
+      const float scale =
+          quantize_block<Format>(x, start, std::min<int64_t>(start + w.block_size(), end), w.part<u8>(kCodes));
       scales[start >> w.block_shift] = scale;
       finite = finite && is_finite(scale);
     }
@@ -64,7 +66,8 @@ void dequantize(const Job& job, const Weights& w, T* y) {
     for (int64_t start = begin; start < end; start += w.block_size()) {
       const float scale = Format::scale_at(w, start);
       std::array<T, std::size(kLevels.of)> values{};
-      for (size_t code = 0; code < values.size(); ++code) values[code] = T::from(rounded_product(kLevels.of[code], scale));
+      for (size_t code = 0; code < values.size(); ++code)
+        values[code] = T::from(rounded_product(kLevels.of[code], scale));
       const int64_t stop = std::min<int64_t>(start + w.block_size(), end);
       for (int64_t i = start; i < stop; ++i) y[i] = values[Format::code_at(w, i)];
     }
@@ -120,7 +123,8 @@ void nest_scales_reference(const Job& job) {
   parallel_for(job.threads, std::ssize(scales), kValuesPerTask, [&](int64_t begin, int64_t end) {
     for (int64_t start = begin; start < end; start += nested::kGroupSize) {
       const auto group = scales.subspan(start, std::min<int64_t>(nested::kGroupSize, end - start));
-      w.part<float>(kScaleScales)[start >> nested::kGroupShift] = nest_group(group, table, offset, w.part<u8>(kScales) + start);
+      w.part<float>(kScaleScales)[start >> nested::kGroupShift] =
+          nest_group(group, table, offset, w.part<u8>(kScales) + start);
     }
   });
 }

@@ -54,28 +54,32 @@ void launch_on_scales(Backend& backend, const Job& job, uint32_t kernel, const W
 
 const Operation kQuantize = {"quantize", 3,
                              [](const Backend& backend, const Job& job) {
-                               return choose_first(backend, job, {"quantize", job.quantized(1).format, job.tensor(0).dtype});
+                               return choose_first(backend, job,
+                                                   {"quantize", job.quantized(1).format, job.tensor(0).dtype});
                              },
                              quantize};
 
 const Operation kDequantize = {"dequantize", 2,
                                [](const Backend& backend, const Job& job) {
-                                 return choose_first(backend, job, {"dequantize", job.quantized(0).format, job.tensor(1).dtype});
+                                 return choose_first(backend, job,
+                                                     {"dequantize", job.quantized(0).format, job.tensor(1).dtype});
                                },
                                dequantize};
 
 const Operation kSumScales = {
     "sum_scales", 2,
-    [](const Backend& backend, const Job& job) { return choose_first(backend, job, {"sum_scales", 0, job.tensor(0).dtype}); },
+    [](const Backend& backend, const Job& job) {
+      return choose_first(backend, job, {"sum_scales", 0, job.tensor(0).dtype});
+    },
     [](Backend& backend, const Job& job, uint32_t kernel) { launch_on_scales(backend, job, kernel, {}); }};
 
-const Operation kNestScales = {
-    "nest_scales", 3,
-    [](const Backend& backend, const Job& job) {
-      return choose_first(backend, job, {"nest_scales", job.quantized(2).format, job.tensor(0).dtype});
-    },
-    [](Backend& backend, const Job& job, uint32_t kernel) {
-      launch_on_scales(backend, job, kernel, weights_of(job.quantized(2)));
-    }};
+const Operation kNestScales = {"nest_scales", 3,
+                               [](const Backend& backend, const Job& job) {
+                                 return choose_first(backend, job,
+                                                     {"nest_scales", job.quantized(2).format, job.tensor(0).dtype});
+                               },
+                               [](Backend& backend, const Job& job, uint32_t kernel) {
+                                 launch_on_scales(backend, job, kernel, weights_of(job.quantized(2)));
+                               }};
 
 }  // namespace kernlet::plugin

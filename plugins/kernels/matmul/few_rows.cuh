@@ -85,8 +85,9 @@ __device__ __forceinline__ void multiply_slab(const Weights& decoder, const type
 
 // Each warp leaves its sums where its ring was, and then each output is added up by one thread.
 template <Tile kTile, class Warp>
-__device__ __forceinline__ void write_outputs(const Arguments& a, const BlockPart& part, Warp* warps, Warp& own,
-                                              const float4 (&sums)[kTile.rows / kSlabRows][kTile.tokens / kTokenGroup]) {
+__device__ __forceinline__ void write_outputs(
+    const Arguments& a, const BlockPart& part, Warp* warps, Warp& own,
+    const float4 (&sums)[kTile.rows / kSlabRows][kTile.tokens / kTokenGroup]) {
 #pragma unroll
   for (int slab = 0; slab < kTile.rows / kSlabRows; ++slab) {
 #pragma unroll

@@ -27,8 +27,8 @@ struct NibbleLayout {
   // One slab of kColumns.
   template <int kColumns>
   struct alignas(128) Stage {
-    u8 codes[kSlabRows * kColumns / 2];            // Row by row, in swizzled pieces of 16 bytes.
-    u32 scales[kSlabRows * kColumns / kSpan];      // Row by row. If nested, first the word that holds the scale's byte.
+    u8 codes[kSlabRows * kColumns / 2];        // Row by row, in swizzled pieces of 16 bytes.
+    u32 scales[kSlabRows * kColumns / kSpan];  // Row by row. If nested, first the word that holds the scale's byte.
     u32 group_scales[kSlabRows * kColumns / kSpan];  // If nested.
   };
 

@@ -38,7 +38,8 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
     const i64 group = first >> (w_.block_shift + nested::kGroupShift);
     const i64 first_scale = group << nested::kGroupShift;
     const int lane = ptx::lane_index();
-    lane_scale_value_ = static_cast<u32>(first - (first_scale << w_.block_shift)) + lane / kSpans * columns_ + lane % kSpans * kSpan;
+    lane_scale_value_ =
+        static_cast<u32>(first - (first_scale << w_.block_shift)) + lane / kSpans * columns_ + lane % kSpans * kSpan;
     lane_codes_ = w_.part<u8>(kCodes) + (first >> 1) + (lane / kChunks * (columns_ >> 1) + lane % kChunks * 16);
     scales_ = w_.part<u8>(kScales) + first_scale * (w_.nested ? 1 : 4);
     group_scales_ = w_.part<float>(kScaleScales) + group;
@@ -46,26 +47,24 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
     ptx::pin(lane_scale_value_);
     ptx::pin(lane_codes_);
     ptx::pin(scales_);
-    ptx::pin(group_scales_);
     ptx::pin(scale_count_);
   }
 
   __device__ __forceinline__ void fill_tables() {
-    if (w_.nested) {
-      offset_ = __ldg(w_.part<float>(kScaleOffset));
-      for (int i = threadIdx.x; i < nested::kTableSize; i += kTile.threads()) {
-        tables_.scale_table[i] = __ldg(w_.part<float>(kScaleTable) + i);
-      }
-    }
+    static_assert(kTile.threads() >= nested::kTableSize, "a thread for each entry of the scale table");
+    const bool has_entry = w_.nested && threadIdx.x < nested::kTableSize;
+    const float entry = has_entry ? __ldg(w_.part<float>(kScaleTable) + threadIdx.x) : 0.0F;  // Lands meanwhile.
+    if (w_.nested) offset_ = __ldg(w_.part<float>(kScaleOffset));
     const float level = level_of<Format>(threadIdx.x % 16);
     const float second = __shfl_sync(ptx::kAllLanes, level, threadIdx.x / 8 % 16);
-    static_assert(kTile.threads() % 128 == 0, "a thread keeps one low nibble");
+    static_assert(256 * 8 % kTile.threads() == 0, "whole rounds, in which a thread keeps one low nibble");
 #pragma unroll
     for (int i = 0; i < 256 * 8; i += kTile.threads()) {
-      const int quarter = i + threadIdx.x;  // Four of an entry's 32 copies.
-      const u32 pair = ptx::pack_pair<Arch, T>(__shfl_sync(ptx::kAllLanes, level, quarter / 128), second);
-      if (256 * 8 % kTile.threads() == 0 || quarter < 256 * 8) reinterpret_cast<uint4*>(tables_.pairs)[quarter] = {pair, pair, pair, pair};
+      const int four = i + threadIdx.x;  // Four of an entry's 32 copies.
+      const u32 pair = ptx::pack_pair<Arch, T>(__shfl_sync(ptx::kAllLanes, level, four / 128), second);
+      reinterpret_cast<uint4*>(tables_.pairs)[four] = {pair, pair, pair, pair};
     }
+    if (has_entry) tables_.scale_table[threadIdx.x] = entry;
   }
 
   __device__ __forceinline__ void fetch(Stage& stage, int first_row, int first_column) const {
@@ -90,12 +89,16 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
     if (w_.nested) {
       for_each_scale([&](int slot, u32 index, bool inside) {
         const u32 word = index & ~3U;
-        ptx::copy_4<Arch>(&stage.scales[slot], scales_ + word, inside ? min(scale_count_ - word, 4U) : 0);
-        ptx::copy_4<Arch>(&stage.group_scales[slot], group_scales_ + (index >> nested::kGroupShift), inside ? 4 : 0);
+        if (inside && word + 4 > scale_count_) {  // The tensor ends inside this word.
+          stage.scales[slot] = __ldg(scales_ + index) * 0x01010101U;
+        } else {
+          ptx::copy_4<Arch>(&stage.scales[slot], scales_ + word, inside);
+        }
+        ptx::copy_4<Arch>(&stage.group_scales[slot], group_scales_ + (index >> nested::kGroupShift), inside);
       });
     } else {
       for_each_scale([&](int slot, u32 index, bool inside) {
-        ptx::copy_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside ? 4 : 0);
+        ptx::copy_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside);
       });
     }
   }
@@ -107,7 +110,8 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
       for (int i = 0; i < kScalesPerLane; ++i) {
         const int slot = i * kWarpSize + lane;
         const u32 code = (stage.scales[slot] >> (scale_index(i, first_row, first_column) % 4 * 8)) & 255;
-        stage.scales[slot] = bits_of(nested::decode(tables_.scale_table[code], float_from_bits(stage.group_scales[slot]), offset_));
+        stage.scales[slot] =
+            bits_of(nested::decode(tables_.scale_table[code], float_from_bits(stage.group_scales[slot]), offset_));
       }
     }
     __syncwarp();
@@ -129,7 +133,8 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
 
   __device__ __forceinline__ uint4 fragment(const Slab& slab, int chunk, int half) const {
     const auto& [upper, lower] = slab.codes[chunk];
-    return {look_up(upper, 2 * half), look_up(lower, 2 * half), look_up(upper, 2 * half + 1), look_up(lower, 2 * half + 1)};
+    return {look_up(upper, 2 * half), look_up(lower, 2 * half), look_up(upper, 2 * half + 1),
+            look_up(lower, 2 * half + 1)};
   }
 
   __device__ __forceinline__ float2 scale(const Slab& slab, int span) const {

@@ -25,7 +25,8 @@ __device__ __forceinline__ uint4 load_streaming(const void* from) {
   return value;
 }
 
-// For data that the kernel before may have written: it cannot move above wait_for_previous_kernel. Zeros unless `valid`.
+// For data that the kernel before may have written: it cannot move above wait_for_previous_kernel. Zeros unless
+// `valid`.
 __device__ __forceinline__ uint4 load_or_zero(const void* from, bool valid) {
   uint4 value{};
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
@@ -46,17 +47,14 @@ __device__ __forceinline__ void copy_16(uint4* to, const void* from, bool valid)
   }
 }
 
-// Copies the first `bytes` (0 to 4) of an aligned word, and zeros the rest.
+// The same for 4 bytes.
 template <class Arch>
-__device__ __forceinline__ void copy_4(u32* to, const void* from, int bytes) {
+__device__ __forceinline__ void copy_4(u32* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 4 : 0)
                  : "memory");
   } else {
-    u32 word = bytes == 4 ? __ldg(static_cast<const u32*>(from)) : 0;
-#pragma unroll 1
-    for (int i = 0; i < (bytes & 3); ++i) word |= static_cast<const u8*>(from)[i] << (8 * i);
-    *to = word;
+    *to = valid ? __ldg(static_cast<const u32*>(from)) : 0;
   }
 }
 

@@ -1,5 +1,6 @@
 // Quantizes to a 4-bit table format in one pass. A thread block takes `stages` rounds of one run a thread, all loaded
-// before any is used; neighbouring threads hold neighbouring runs, so a quantization block is a group of lanes or warps.
+// before any is used; neighbouring threads hold neighbouring runs, so a quantization block is a group of lanes or
+// warps.
 #pragma once
 
 #include "plugins/kernels/ptx/memory.cuh"

@@ -1,0 +1,41 @@
+// What nvcc and NVRTC predefine, declared so that clang-tidy can read the kernels with no toolkit.
+#pragma once
+#pragma clang system_header
+
+#define __CUDACC__ 1
+#define __host__ __attribute__((host))
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline
+#define __grid_constant__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
+
+#include <__clang_cuda_builtin_vars.h>
+
+// clang-format off
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+template <class T> __device__ T min(T, T);
+template <class T> __device__ T max(T, T);
+template <class T> __device__ T __ldg(const T*);
+template <class T> __device__ T __shfl_sync(unsigned, T, int);
+template <class T> __device__ T __shfl_xor_sync(unsigned, T, int);
+template <class T> __device__ T atomicAdd(T*, T);
+template <class T> __device__ T atomicCAS(T*, T, T);
+// clang-format on
+__device__ unsigned __ballot_sync(unsigned, bool);
+__device__ void __syncwarp();
+__device__ int __ffs(unsigned);
+__device__ unsigned __dp4a(unsigned, unsigned, unsigned);
+__device__ unsigned long __cvta_generic_to_shared(const void*);
+__device__ void* __cvta_shared_to_generic(unsigned long);
+__device__ float fmaf(float, float, float);
+__host__ __device__ unsigned __float_as_uint(float);
+__host__ __device__ float __uint_as_float(unsigned);
+__host__ __device__ float __fmul_rn(float, float);
+__host__ __device__ float __fadd_rn(float, float);
+__host__ __device__ float __frcp_rn(float);

@@ -1,0 +1,91 @@
+find_package(Catch2 2.13 QUIET)
+if(NOT Catch2_FOUND)
+  find_package(Catch2 3 REQUIRED)
+endif()
+find_package(nlohmann_json REQUIRED)
+
+set(fake_driver_folder ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
+file(GLOB fake_driver_sources CONFIGURE_DEPENDS fake_driver/*.cpp)
+add_library(fake_driver SHARED ${fake_driver_sources})
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 NO_SONAME OFF CXX_VISIBILITY_PRESET default
+                      LIBRARY_OUTPUT_DIRECTORY ${fake_driver_folder})
+target_link_libraries(fake_driver PRIVATE kernlet_base)
+target_link_options(fake_driver PRIVATE LINKER:--exclude-libs,ALL)
+
+add_library(stub_plugin MODULE loader/stub_plugin.cpp)
+set_target_properties(stub_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_library(test_support STATIC support/main.cpp support/support.cpp)
+target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_files kernlet_check)
+target_compile_definitions(test_support PUBLIC
+  KERNLET_CATCH_VERSION=${Catch2_VERSION_MAJOR}
+  KERNLET_COMMAND="$<TARGET_FILE:kernlet_cli>"
+  KERNLET_LIBRARY="$<TARGET_FILE:kernlet>"
+  KERNLET_FAKE_DRIVER="$<TARGET_SONAME_FILE:fake_driver>"
+  KERNLET_STUB_PLUGIN="$<TARGET_FILE:stub_plugin>"
+  KERNLET_PLUGIN_FOLDER="${PROJECT_BINARY_DIR}/lib/kernlet"
+  KERNLET_TEST_FILES="${CMAKE_CURRENT_SOURCE_DIR}/data")
+
+# One program, with one CTest test for each file. It links the fake driver, so it never reaches a real GPU.
+file(GLOB_RECURSE test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+add_executable(kernlet_tests ${test_files})
+target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)
+add_dependencies(kernlet_tests kernlet_cli stub_plugin)
+
+function(kernlet_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 600)
+endfunction()
+function(kernlet_skipped_test name reason)
+  kernlet_test(${name} sh -c "echo '${reason}' && exit 77")
+endfunction()
+
+list(LENGTH KERNLET_BUILT_PLUGINS plugin_count)
+foreach(file IN LISTS test_files)
+  cmake_path(GET file STEM tag)
+  string(REPLACE _test.cpp "" name ${file})
+  if(file MATCHES "^plugins/" AND plugin_count LESS 4)
+    kernlet_skipped_test(${name} "it needs all four plugins")
+  else()
+    kernlet_test(${name} kernlet_tests --filenames-as-tags "[#${tag}]")
+  endif()
+endforeach()
+
+set(command $<TARGET_FILE:kernlet_cli>)
+if(KERNLET_SANITIZE)
+  kernlet_test(selftest/cpu ${command} selftest --device cpu)
+  return()
+endif()
+
+kernlet_test(selftest/cpu ${command} selftest --device cpu --large)
+kernlet_test(selftest/gpu sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/selftest_on_gpu.sh ${command})
+foreach(plugin IN LISTS KERNLET_BUILT_PLUGINS)
+  if(TARGET kernlet-${plugin}-twin)
+    kernlet_test(selftest/${plugin}-twin sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/selftest_on_gpu.sh ${command}
+                 $<TARGET_FILE:kernlet-${plugin}-twin>)
+  endif()
+endforeach()
+
+kernlet_test(packaging/archives sh ${CMAKE_CURRENT_SOURCE_DIR}/packaging/archives.sh ${PROJECT_SOURCE_DIR}
+             ${PROJECT_BINARY_DIR} ${fake_driver_folder})
+# So that the compiler's warnings and the linter see it.
+add_library(example_layer OBJECT ${PROJECT_SOURCE_DIR}/docs/examples/layer.c)
+
+if(KERNLET_BUILT_PLUGINS)
+  find_library(KERNLET_NVRTC nvrtc HINTS ${KERNLET_CUDA_INCLUDE}/../lib64 ${KERNLET_CUDA_INCLUDE}/../lib)
+endif()
+if(KERNLET_NVRTC AND EXISTS ${KERNLET_CUDA_INCLUDE}/nvrtc.h)
+  add_executable(compile_with_nvrtc plugins/compile_with_nvrtc.cpp)
+  target_include_directories(compile_with_nvrtc SYSTEM PRIVATE ${KERNLET_CUDA_INCLUDE})
+  target_link_libraries(compile_with_nvrtc PRIVATE ${KERNLET_NVRTC})
+  cmake_path(GET KERNLET_NVRTC PARENT_PATH nvrtc_folder)
+  foreach(plugin IN LISTS KERNLET_BUILT_PLUGINS)
+    get_target_property(sources kernlet-${plugin} KERNLET_MODULE_SOURCES)
+    get_target_property(arch kernlet-${plugin} KERNLET_PTX)
+    kernlet_test(nvrtc/${plugin} compile_with_nvrtc ${PROJECT_SOURCE_DIR} ${arch} ${sources})
+    # NVRTC opens its built-ins by name.
+    set_tests_properties(nvrtc/${plugin} PROPERTIES ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${nvrtc_folder})
+  endforeach()
+else()
+  kernlet_skipped_test(nvrtc "it needs a plugin and NVRTC")
+endif()

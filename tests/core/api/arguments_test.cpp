@@ -1,0 +1,155 @@
+#include "tests/support/support.hpp"
+
+namespace kernlet::test {
+namespace {
+
+// A valid product, for each test to spoil.
+struct Product {
+  ContextHandle context = create_context("cpu");
+  HostArray input = check::Random(1).normals(KL_F32, {2, 3, 64});
+  HostArray dense = check::Random(2).normals(KL_F32, {5, 64});
+  HostQuantized weights = quantize_on_host(context.get(), dense.tensor(), {.nested = true});
+  HostArray output{KL_F32, {2, 3, 5}};
+  kl_tensor x = input.tensor();
+  kl_quantized w = weights.view();
+  kl_tensor y = output.tensor();
+  kl_matmul_options options = sized<kl_matmul_options>();
+  kl_call call = sized<kl_call>();
+
+  std::string run() { return outcome(kl_matmul(context.get(), &x, &w, &y, &options, &call)); }
+};
+
+void set_strides(kl_tensor& tensor, const Shape& strides) {
+  tensor.strided = 1;
+  std::ranges::copy(strides, tensor.strides);
+}
+
+}  // namespace
+
+TEST_CASE("a bad argument is named, and nothing is written") {
+  const std::pair<void (*)(Product&), const char*> cases[] = {
+      {[](Product& p) { p.context.reset(); }, "invalid: kl_matmul: context is NULL"},
+      {[](Product& p) { p.x.data = nullptr; }, "x has a NULL pointer"},
+      {[](Product& p) { p.x.data = advance(p.x.data, 2); }, "not aligned to its 4-byte elements"},
+      {[](Product& p) { p.x.dtype = KL_U8; }, "x.dtype is u8; expected f32, f16 or bf16"},
+      {[](Product& p) { p.y.dtype = 0; }, "y.dtype is 0x0"},
+      {[](Product& p) { p.x.rank = 9; }, "x.rank is 9"},
+      {[](Product& p) { p.x.rank = 0; }, "x has shape []; expected [..., 64]"},
+      {[](Product& p) { p.x.shape[2] = 63; }, "x has shape [2, 3, 63]; expected [..., 64]"},
+      {[](Product& p) { p.x.shape[0] = -2; }, "negative or too large"},
+      {[](Product& p) { p.x.shape[0] = INT64_MAX; }, "negative or too large"},
+      {[](Product& p) { p.y.shape[2] = 4; }, "y has shape [2, 3, 4]; expected [2, 3, 5]"},
+      {[](Product& p) { p.x.device = 7; }, "x.device is 7"},
+      {[](Product& p) { p.x.device = KL_CUDA; }, "x is marked as GPU memory, but the context is on the CPU"},
+      {[](Product& p) { set_strides(p.x, {1, 2, 6}); },
+       "unsupported: kl_matmul: x has shape [2, 3, 64] and strides [1, 2, 6]"},
+      {[](Product& p) { set_strides(p.x, {64, 128, 1}); }, "strides [64, 128, 1]"},
+      {[](Product& p) { set_strides(p.y, {0, 0, 1}); }, "y has shape [2, 3, 5] and strides"},
+      {[](Product& p) { set_strides(p.x, {INT64_MAX, INT64_MAX, 1}); }, "and strides"},
+      {[](Product& p) { p.y.data = advance(p.x.data, 8); }, "y is written, and overlaps x"},
+      {[](Product& p) { p.y.data = p.w.parts[KL_PART_CODES].data; },
+       "y is written, and overlaps w.parts[KL_PART_CODES]"},
+      {[](Product& p) { p.w.size = 0; }, "w.size is 0"},
+      {[](Product& p) { p.w.format = 99; }, "w.format is 99"},
+      {[](Product& p) { p.w.block_size = 48; }, "w.block_size is 48"},
+      {[](Product& p) { p.w.flags = 3; }, "w.flags holds 0x2"},
+      {[](Product& p) { p.w.flags = 0; }, "w.parts[KL_PART_SCALES] is too small: it has 5 bytes and needs 20"},
+      {[](Product& p) { p.w.view.rank = 1; }, "expected a matrix [N, K]"},
+      {[](Product& p) { --p.w.parts[KL_PART_CODES].bytes; }, "it has 159 bytes and needs 160"},
+      {[](Product& p) { p.w.parts[KL_PART_SCALE_TABLE].data = nullptr; },
+       "w.parts[KL_PART_SCALE_TABLE] has a NULL pointer"},
+      {[](Product& p) { p.w.parts[KL_PART_SCALE_OFFSET].data = advance(p.x.data, 1); }, "not aligned to 4 bytes"},
+      {[](Product& p) { p.w.parts[7] = p.w.parts[0]; }, "w.parts[7] has 160 bytes"},
+      {[](Product& p) { p.options.bias = p.dense.tensor(); }, "options.bias has shape [5, 64]; expected [5]"},
+      {[](Product& p) { p.options.bias.data = p.x.data; }, "options.bias.dtype is 0x0"},
+      {[](Product& p) { p.options.flags = 1; }, "options.flags holds 0x1"},
+      {[](Product& p) { p.call.flags = 4; }, "call.flags holds 0x4"},
+      {[](Product& p) { p.call.kernel = "quantize_reference"; }, "call.kernel is \"quantize_reference\""},
+      {[](Product& p) { p.call.scratch = {p.y.data, 8}; }, "call.scratch is written, and overlaps y"},
+      {[](Product& p) { p.call.scratch = {nullptr, 8}; }, "call.scratch has a NULL pointer"},
+      {[](Product& p) { p.call.flags = KL_CALL_NO_ALLOCATION; }, "no memory: kl_matmul: call.scratch has 0 bytes"},
+  };
+  const Product untouched;
+  for (const auto& [spoil, message] : cases) {
+    Product product;
+    spoil(product);
+    CHECK_THAT(product.run(), has(message));
+    CHECK((product.output.bytes == untouched.output.bytes && product.input.bytes == untouched.input.bytes &&
+           product.weights.parts == untouched.weights.parts));
+  }
+}
+
+TEST_CASE("null arguments are named") {
+  const Product p;
+  kl_context* context = p.context.get();
+  CHECK_THAT(outcome(kl_matmul(context, nullptr, &p.w, &p.y, nullptr, nullptr)), has("x is NULL"));
+  CHECK_THAT(outcome(kl_matmul(context, &p.x, nullptr, &p.y, nullptr, nullptr)), has("w is NULL"));
+  CHECK_THAT(outcome(kl_matmul_scratch(context, &p.x, &p.w, &p.y, nullptr, nullptr)), has("bytes is NULL"));
+  CHECK_THAT(outcome(kl_quantize(context, &p.x, nullptr, nullptr, nullptr)), has("q is NULL"));
+  CHECK_THAT(outcome(kl_dequantize(context, &p.w, nullptr, nullptr, nullptr)), has("y is NULL"));
+  CHECK_THAT(outcome(kl_quantized_init(nullptr, "nf4")), has("q is NULL"));
+  CHECK_THAT(outcome(kl_copy(context, &p.x, nullptr, nullptr)), has("to is NULL"));
+  CHECK_THAT(outcome(kl_context_create(nullptr, nullptr)), has("context is NULL"));
+  CHECK_THAT(outcome(kl_describe(context, nullptr, nullptr, 0, nullptr)), has("topic is NULL"));
+  CHECK_THAT(outcome(kl_allocate(context, KL_CPU, 1, nullptr)), has("data is NULL"));
+}
+
+TEST_CASE("quantize and dequantize need a packed tensor of the same shape, apart from the parts") {
+  Product p;
+  kl_tensor dense = p.dense.tensor();
+  CHECK_THAT(outcome(kl_dequantize(p.context.get(), &p.w, &p.y, nullptr, nullptr)),
+             has("y has shape [2, 3, 5]; expected [5, 64]"));
+  CHECK_THAT(outcome(kl_quantized_init(&p.w, "nf5")), has("format is \"nf5\"; expected nf4"));
+  set_strides(dense, {1, 5});
+  CHECK_THAT(outcome(kl_quantize(p.context.get(), &dense, &p.w, nullptr, nullptr)), has("expected a packed tensor"));
+  set_strides(dense, {64, 1});
+  CHECK(outcome(kl_quantize(p.context.get(), &dense, &p.w, nullptr, nullptr)) == "ok");
+  p.w.parts[KL_PART_CODES].data = dense.data;
+  CHECK_THAT(outcome(kl_quantize(p.context.get(), &dense, &p.w, nullptr, nullptr)), has("is written, and overlaps x"));
+}
+
+TEST_CASE("leading axes are tokens, and an axis of length one may have any stride") {
+  Product p;
+  REQUIRE(p.run() == "ok");
+  HostArray tokens = p.input;
+  tokens.shape = {6, 64};
+  CHECK_NOTHROW(
+      check::ExactProduct(tokens, dequantize_on_host(p.context.get(), p.w, KL_F32), nullptr).expect_close(p.output));
+
+  Product every_third;
+  every_third.x.shape[1] = every_third.y.shape[1] = 1;
+  set_strides(every_third.x, {192, -7, 1});
+  REQUIRE(every_third.run() == "ok");
+  CHECK(every_third.output.at(5) == p.output.at(15));
+}
+
+TEST_CASE("structs from older and newer programs are read") {
+  Product p;
+  p.options.size = 8;
+  p.options.bias.dtype = 12345;  // Past its size, so not read.
+  CHECK(p.run() == "ok");
+
+  struct {
+    kl_call call;
+    uint64_t later;
+  } longer{p.call, 0};
+  longer.call.size = sizeof(longer);
+  CHECK(outcome(kl_matmul(p.context.get(), &p.x, &p.w, &p.y, nullptr, &longer.call)) == "ok");
+  longer.later = 1;
+  CHECK_THAT(outcome(kl_matmul(p.context.get(), &p.x, &p.w, &p.y, nullptr, &longer.call)),
+             has("unsupported") && has("call sets a field"));
+}
+
+TEST_CASE("a scratch query needs no pointers") {
+  Product p;
+  p.x.data = p.y.data = nullptr;
+  for (kl_buffer& part : p.w.parts) part.data = nullptr;
+  uint64_t bytes = 0;
+  CHECK(outcome(kl_matmul_scratch(p.context.get(), &p.x, &p.w, &p.y, nullptr, &bytes)) == "ok");
+  CHECK(bytes >= p.input.bytes.size());
+  const kl_tensor dense = host_tensor(nullptr, KL_F16, p.dense.shape);
+  CHECK(outcome(kl_dequantize_scratch(p.context.get(), &p.w, &dense, nullptr, &bytes)) == "ok");
+  CHECK(bytes == 0);
+}
+
+}  // namespace kernlet::test

@@ -1,0 +1,147 @@
+#include <nlohmann/json.hpp>
+
+#include "core/files/bitsandbytes.hpp"
+#include "tests/support/support.hpp"
+
+namespace kernlet::test {
+namespace {
+
+constexpr const char* kLayer = "model.layers.0.mlp.down_proj.weight";
+
+struct Workspace {
+  Folder folder;
+  std::string model = write_file(folder / "model", read_file(golden("tiny_llama_bf16")));
+
+  [[nodiscard]] Finished run(const std::string& arguments, const std::string& prefix = "") const {
+    return run_command(arguments, format("cd '{}'; {} KERNLET_DEVICE=cpu", folder.path(), prefix));
+  }
+
+  nlohmann::json succeed(const std::string& arguments) const {  // NOLINT(modernize-use-nodiscard)
+    const Finished finished = run(arguments + " --json");
+    INFO(finished.err);
+    REQUIRE(finished.code == 0);
+    return nlohmann::json::parse(finished.out);
+  }
+
+  // It must also leave the folder as it was.
+  void check_failure(const std::string& arguments, const std::string& cause, const std::string& prefix = "") const {
+    const auto before = folder.names();
+    const Finished finished = run(arguments, prefix);
+    CHECK(finished.code == 1);
+    CHECK(finished.out.empty());
+    CHECK_THAT(finished.err, has(cause));
+    CHECK(folder.names() == before);
+  }
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(Workspace, "quantize writes the checkpoint that transformers writes") {
+  const auto report = succeed("quantize model out --format nf4 --nested");
+  for (const auto& tensor : report["tensors"]) {
+    CHECK(tensor["kept"].is_null() == (tensor["name"].get<std::string>().find("_proj") != std::string::npos));
+    if (tensor["kept"].is_null()) CHECK((tensor["error"] > 0.08 && tensor["error"] < 0.1));
+  }
+  const files::TensorFile ours = files::open_tensor_file(folder / "out");
+  const files::TensorFile theirs = files::open_tensor_file(golden("tiny_llama_nf4"));
+  CHECK(ours.metadata == theirs.metadata);
+  REQUIRE(ours.tensors.size() == theirs.tensors.size());
+  for (const auto& [name, wanted] : theirs.tensors) {
+    INFO(name);
+    const files::StoredTensor& got = ours.tensors.at(name);
+    CHECK(got.type == wanted.type);
+    CHECK(got.shape == wanted.shape);
+    CHECK(std::ranges::equal(got.bytes, wanted.bytes));
+    CHECK(reinterpret_cast<uintptr_t>(got.bytes.data()) % (files::type_bits(got.type) / 8) == 0);
+  }
+}
+
+TEST_CASE_METHOD(Workspace, "dequantize goes back, and matmul agrees with it") {
+  succeed("quantize model q --format nf4 --block-size 32 --include '*embed*' --exclude '*q_proj*'");
+  std::map<std::string, nlohmann::json> listed;
+  const auto listing = succeed("inspect q");
+  for (const auto& tensor : listing["tensors"]) listed[tensor["name"]] = tensor;
+  CHECK(listed.at(kLayer)["block_size"] == 32);
+  CHECK(listed.at("model.embed_tokens.weight")["format"] == "nf4");
+  CHECK(listed.at("model.layers.0.self_attn.q_proj.weight")["format"].is_null());
+
+  succeed("dequantize q back");
+  CHECK(files::open_tensor_file(folder / "back").tensors.size() == files::open_tensor_file(model).tensors.size());
+  CHECK((load_array(folder / "back", "model.norm.weight").bytes == load_array(model, "model.norm.weight").bytes));
+  CHECK(check::relative_error(load_array(folder / "back", kLayer).tensor(), load_array(model, kLayer).tensor()) < 0.1);
+
+  succeed(format("dequantize q w.npy --tensor {} --dtype f32", kLayer));
+  const HostArray weights = load_array(folder / "w.npy");
+  const HostArray bias = load_array(model, "model.norm.weight");
+  for (const int32_t dtype : {KL_F32, KL_F16}) {
+    const HostArray input = check::Random(1).normals(dtype, {3, weights.shape[1]});
+    save_npy(folder / "x.npy", input);
+    succeed(format("matmul q --tensor {} --input x.npy --output y.npy --bias model.norm.weight --force", kLayer));
+    const HostArray output = load_array(folder / "y.npy");
+    CHECK(output.dtype == dtype);
+    CHECK_NOTHROW(check::ExactProduct(input, weights, &bias).expect_close(output));
+  }
+}
+
+TEST_CASE_METHOD(Workspace, "an output appears whole or not at all") {
+  const std::string original = read_file(model);
+  check_failure("quantize model model --format nf4", "pass --force");
+  check_failure("quantize model model --format nf4 --force", "File too large", "ulimit -f 20;");
+  check_failure("quantize model nowhere/out --format nf4", "No such file");
+  check_failure("quantize model . --format nf4 --force", "not a regular file");
+  CHECK(read_file(model) == original);
+  succeed("quantize model model --format nf4 --force");
+  CHECK(folder.names() == std::vector<std::string>{"model"});
+  check_failure("quantize model again --format nf4", "quantized already");
+}
+
+TEST_CASE_METHOD(Workspace, "bad requests name the cause") {
+  HostArray weights = check::Random(1).normals(KL_F32, {4, 64}, 1e6);
+  save_npy(folder / "w.npy", weights);
+  succeed("quantize w.npy q --format nf4");
+  weights.set(70, float_from_bits(kInfinityBits));
+  save_npy(folder / "inf.npy", weights);
+  save_npy(folder / "short.npy", HostArray(KL_F32, {63}));
+  write_file(folder / "f64.npy",
+             npy_bytes("{'descr': '<f8', 'fortran_order': False, 'shape': (64,)}", std::string(512, '\0')));
+
+  check_failure("quantize inf.npy out --format nf4", "inf.npy: tensor \"weight\": kl_quantize: element 70 ");
+  check_failure("quantize short.npy out --format nf4", "nothing to quantize");
+  check_failure("quantize model out --format nf4 --exclude embed", "no tensor matches \"embed\"");
+  check_failure("dequantize model out", "no tensor in a 4-bit format");
+  check_failure("dequantize q out --dtype f16", "too large for f16");
+  check_failure("matmul q --input short.npy --output y.npy", "it has shape [63]; expected [..., 64]");
+  check_failure("matmul q --input f64.npy --output y.npy", "pass --dtype f32");
+  check_failure("matmul q --tensor other --input w.npy --output y.npy", "no tensor \"other\"");
+  check_failure(format("matmul model --tensor {} --input w.npy --output y.npy", kLayer), "is not in a 4-bit format");
+  CHECK(succeed("matmul q --input f64.npy --output y.npy --dtype f32")["shape"] == std::vector{4});
+}
+
+TEST_CASE_METHOD(Workspace, "wrong usage exits with 2") {
+  for (const char* arguments :
+       {"", "frobnicate", "inspect", "quantize model out", "quantize model out --format nf5", "demo --device gpu",
+        "quantize model out --format nf4 --block-size 48", "bench --shape 12", "bench --tokens 0"}) {
+    INFO(arguments);
+    const Finished finished = run(arguments);
+    CHECK(finished.code == 2);
+    CHECK_FALSE(finished.err.empty());
+  }
+  CHECK(run("--help").code == 0);
+}
+
+TEST_CASE_METHOD(Workspace, "names from a file reach the terminal as plain text") {
+  write_file(folder / "odd",
+             safetensors_bytes(R"({"a\u001b[2J": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}})", "x"));
+  CHECK_THAT(run("inspect odd").out, has(R"(a\x1b[2J)"));
+  CHECK(succeed("inspect odd")["tensors"][0]["name"] == "a\x1b[2J");
+}
+
+TEST_CASE_METHOD(Workspace, "demo and bench report checked results") {
+  CHECK(succeed("demo")["matmul"]["error"] < 1e-3);
+  const auto bench = succeed("bench --shape 40x64 --tokens 1,3 --dtype f16 --every-kernel");
+  CHECK(bench["matmul"].size() >= 6);
+  CHECK(bench["quantize"].size() == 2);
+  for (const auto& row : bench["matmul"]) CHECK(row["error"] < 1e-3);
+}
+
+}  // namespace kernlet::test

@@ -1,0 +1,101 @@
+// The runtime's cuts, checked by running the pieces on the CPU backend.
+#include <map>
+
+#include "core/runtime/context.hpp"
+#include "tests/support/support.hpp"
+
+namespace kernlet::test {
+namespace {
+
+// Host memory that poses as a small GPU's, so that every host operand is staged.
+class SmallDevice final : public Device {
+ public:
+  explicit SmallDevice(int64_t capacity) : Device(KL_CUDA, 0, "small"), room_(capacity) {}
+
+  void enter() override {}
+  void leave() noexcept override {}
+  void* allocate(Memory kind, int64_t bytes, void* stream) override {
+    const int64_t counted = kind == Memory::kDevice ? bytes : 0;
+    if (counted > room_) fail(KL_NO_MEMORY, "no room for {} bytes", bytes);
+    void* data = host_->allocate(kind, bytes, stream);
+    std::fill_n(static_cast<unsigned char*>(data), bytes, 0xFF);
+    room_ -= sizes_[data] = counted;
+    return data;
+  }
+  void release(Memory kind, void* data, void* stream) noexcept override {
+    room_ += sizes_.extract(data).mapped();
+    host_->release(kind, data, stream);
+  }
+  Placement locate(const void* /*data*/) override { return {}; }
+  void* create_stream() override { return nullptr; }
+  void destroy_stream(void* /*stream*/) noexcept override {}
+  bool is_capturing(void* /*stream*/) override { return false; }
+  void synchronize(void* /*stream*/) override {}
+  void copy(const Region& from, const Region& to, void* stream) override { host_->copy(from, to, stream); }
+  void zero(void* data, int64_t bytes, void* stream) override { host_->zero(data, bytes, stream); }
+
+ private:
+  std::unique_ptr<Device> host_ = make_host_device();
+  int64_t room_;
+  std::map<void*, int64_t> sizes_;
+};
+
+ContextHandle small_context(int64_t capacity) {
+  const auto backend = [] { return std::make_unique<Backend>(cpu::configure({})); };
+  return ContextHandle(
+      reinterpret_cast<kl_context*>(new Context({}, std::make_unique<SmallDevice>(capacity), backend)));
+}
+
+HostArray product(kl_context* context, const HostArray& input, const HostQuantized& weights, const HostArray& bias) {
+  HostArray output(KL_F32, {input.shape[0], bias.shape[0]});
+  const kl_tensor x = input.tensor();
+  const kl_tensor y = output.tensor();
+  const kl_quantized w = weights.view();
+  auto options = sized<kl_matmul_options>();
+  options.bias = bias.tensor();
+  throw_if_failed(kl_matmul(context, &x, &w, &y, &options, nullptr));
+  return output;
+}
+
+}  // namespace
+
+TEST_CASE("work that is cut into pieces gives the same bytes") {
+  const ContextHandle cpu = create_context("cpu");
+  check::Random random(1);
+  for (int trial = 0; trial < 24; ++trial) {
+    const Encoding encoding{"nf4", 32 << random.below(2), trial % 2 == 1};
+    const Shape shape = {1000 + random.below(3000),
+                         encoding.nested ? 64 * (1 + random.below(3)) : 1 + random.below(200)};
+    const ContextHandle small = small_context(60000 + random.below(40000));
+    INFO(format("trial {}, shape {}", trial, shape_text(shape)));
+
+    const HostArray values = random.normals(KL_F16, shape);
+    const HostQuantized whole = quantize_on_host(cpu.get(), values.tensor(), encoding);
+    CHECK_NOTHROW(check::expect_same_parts(quantize_on_host(small.get(), values.tensor(), encoding), whole));
+    CHECK((dequantize_on_host(small.get(), whole.view(), KL_F16).bytes ==
+           dequantize_on_host(cpu.get(), whole.view(), KL_F16).bytes));
+    const HostArray input = random.normals(KL_F32, {1 + random.below(150), shape[1]});
+    const HostArray bias = random.normals(KL_BF16, {shape[0]});
+    CHECK((product(small.get(), input, whole, bias).bytes == product(cpu.get(), input, whole, bias).bytes));
+  }
+}
+
+TEST_CASE("the passes over nested scales are cut too") {
+  const HostArray values = check::Random(2).normals(KL_BF16, {400001});
+  const Encoding encoding{"nf4", 32, true};
+  CHECK_NOTHROW(check::expect_same_parts(quantize_on_host(small_context(30000).get(), values.tensor(), encoding),
+                                         quantize_on_host(create_context("cpu").get(), values.tensor(), encoding)));
+}
+
+TEST_CASE("a fault in a later piece is reported at its place in the whole") {
+  HostArray values(KL_F32, {100000});
+  values.set(77777, float_from_bits(kNanBits));
+  CHECK_THROWS_WITH(quantize_on_host(small_context(10000).get(), values.tensor(), {}), has("element 77777 "));
+}
+
+TEST_CASE("a device without room for the smallest piece says so") {
+  CHECK_THROWS_WITH(quantize_on_host(small_context(500).get(), HostArray(KL_F32, {100000}).tensor(), {}),
+                    has("no room"));
+}
+
+}  // namespace kernlet::test

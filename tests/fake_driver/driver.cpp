@@ -1,0 +1,227 @@
+// Starting, devices, contexts, streams and symbols.
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "core/base/settings.hpp"
+#include "core/base/text.hpp"
+#include "tests/fake_driver/state.hpp"
+
+namespace fake {
+namespace {
+
+thread_local std::vector<Gpu*> context_stack;
+
+Symbols context_symbols() {
+  return {
+      {"cuDevicePrimaryCtxRetain", symbol([](Handle* context, int device) {
+         if (state().settings["watch"] != 0) std::abort();
+         return started([&] {
+           *context = &state().gpus.at(device);
+           ++state().gpus[device].retained;
+           ++state().observed.live_objects;
+           return kSuccess;
+         });
+       })},
+      {"cuDevicePrimaryCtxRelease", symbol([](int device) {
+         return started([&] {
+           if (state().gpus.at(device).retained == 0) return kInvalidContext;
+           --state().gpus[device].retained;
+           --state().observed.live_objects;
+           return kSuccess;
+         });
+       })},
+      {"cuCtxPushCurrent", symbol([](Handle context) {
+         return started([&] {
+           if (static_cast<Gpu*>(context)->retained == 0) return kInvalidContext;
+           context_stack.push_back(static_cast<Gpu*>(context));
+           return kSuccess;
+         });
+       })},
+      {"cuCtxPopCurrent", symbol([](Handle* context) {
+         if (context_stack.empty()) return kInvalidContext;
+         *context = context_stack.back();
+         context_stack.pop_back();
+         return kSuccess;
+       })},
+      {"cuStreamCreate", symbol([](Handle* stream, unsigned) {
+         return in_context([&](Gpu& gpu) {
+           *stream = create_object(Object::Kind::kStream, gpu.id);
+           return kSuccess;
+         });
+       })},
+      {"cuStreamDestroy",
+       symbol([](Handle stream) { return started([&] { return destroy_object(Object::Kind::kStream, stream); }); })},
+      {"cuStreamIsCapturing", symbol([](Handle stream, int* status) {
+         return in_context([&](Gpu& gpu) {
+           *status = stream != nullptr && stream == state().controls.capturing ? 1 : 0;
+           return is_stream_of(gpu, stream) ? kSuccess : kInvalidHandle;
+         });
+       })},
+      {"cuStreamSynchronize", symbol([](Handle stream) {
+         return in_context([&](Gpu& gpu) {
+           if (stream != nullptr && stream == state().controls.capturing) return kNotWhileCapturing;
+           return is_stream_of(gpu, stream) ? kSuccess : kInvalidHandle;
+         });
+       })},
+  };
+}
+
+}  // namespace
+
+int Gpu::shared_bytes() const {
+  if (major < 8) return 64 * 1024;
+  if (major == 9) return 227 * 1024;
+  return (minor == 0 || minor == 7 ? 163 : 99) * 1024;
+}
+
+State::State() : settings{{"driver", 13000}, {"init", 0}, {"load", 0}, {"watch", 0}} {
+  std::string list = kDefaultGpus;
+  for (const std::string& field : kernlet::split(kernlet::environment("FAKE_CUDA"), ';')) {
+    const std::string key = field.substr(0, field.find('='));
+    const std::string value = field.substr(key.size() + 1);
+    if (key == "gpus") {
+      list = value;
+    } else {
+      settings.at(key) = std::stoi(value);
+    }
+  }
+  for (const std::string& text : kernlet::split(list, ',')) {
+    gpus.push_back({static_cast<int>(gpus.size()), std::stoi(text), std::stoi(text.substr(text.find('.') + 1)),
+                    text.ends_with('i'), !text.ends_with('p')});
+  }
+}
+
+State& state() {
+  static State& instance = *new State;
+  return instance;
+}
+
+Result started(const std::function<Result()>& body) {
+  if (state().settings["init"] == kStubLibrary) return kStubLibrary;
+  if (state().started_in != getpid()) return kNotInitialized;
+  const std::lock_guard lock(state().mutex);
+  return body();
+}
+
+Result in_context(const std::function<Result(Gpu&)>& body) {
+  return started([&] { return context_stack.empty() ? kInvalidContext : body(*context_stack.back()); });
+}
+
+Handle create_object(Object::Kind kind, int device) {
+  auto* handle = reinterpret_cast<Handle>(state().next_handle += 16);  // NOLINT(performance-no-int-to-ptr)
+  state().objects[handle] = {kind, device};
+  ++state().observed.live_objects;
+  return handle;
+}
+
+Result destroy_object(Object::Kind kind, Handle handle) {
+  const auto found = state().objects.find(handle);
+  if (found == state().objects.end() || found->second.kind != kind) return kInvalidHandle;
+  state().objects.erase(found);
+  --state().observed.live_objects;
+  return kSuccess;
+}
+
+bool is_stream_of(const Gpu& gpu, Handle stream) {
+  const auto found = state().objects.find(stream);
+  return stream == nullptr || (found != state().objects.end() && found->second.kind == Object::Kind::kStream &&
+                               found->second.device == gpu.id);
+}
+
+void set(const Controls& controls) {
+  const std::lock_guard lock(state().mutex);
+  state().controls = controls;
+  state().observed.launches.clear();
+  state().observed.peak_memory_bytes = state().observed.memory_bytes;
+}
+
+Observed observe() {
+  const std::lock_guard lock(state().mutex);
+  return state().observed;
+}
+
+void* current_context() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+
+Result cuInit(unsigned /*flags*/) {
+  if (state().settings["init"] != 0) return state().settings["init"];
+  if (state().gpus.empty()) return kNoDevice;
+  if (state().started_in == 0) state().started_in = getpid();
+  return started([] { return kSuccess; });
+}
+
+Result cuDriverGetVersion(int* version) {
+  if (state().settings["init"] == kStubLibrary) return kStubLibrary;
+  *version = state().settings["driver"];
+  return kSuccess;
+}
+
+Result cuGetErrorName(Result result, const char** name) {
+  if (state().settings["init"] == kStubLibrary) return kStubLibrary;
+  *name = result == kOutOfMemory ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_FAKE";
+  return kSuccess;
+}
+
+Result cuDeviceGetCount(int* count) {
+  return started([&] {
+    *count = static_cast<int>(state().gpus.size());
+    return kSuccess;
+  });
+}
+
+Result cuDeviceGet(int* device, int ordinal) {
+  return started([&] {
+    *device = state().gpus.at(ordinal).id;
+    return kSuccess;
+  });
+}
+
+Result cuDeviceGetName(char* name, int capacity, int device) {
+  return started([&] {
+    std::snprintf(name, capacity, "Fake %d.%d", state().gpus.at(device).major, state().gpus.at(device).minor);
+    return kSuccess;
+  });
+}
+
+Result cuDeviceGetAttribute(int* value, int attribute, int device) {
+  using namespace device_attribute;
+  return started([&] {
+    const Gpu& gpu = state().gpus.at(device);
+    const std::map<int, int> values = {{kMultiprocessors, gpu.major == 9 ? 132 : 40},
+                                       {kIntegrated, gpu.integrated},
+                                       {kMajor, gpu.major},
+                                       {kMinor, gpu.minor},
+                                       {kSharedBytesOptIn, gpu.shared_bytes()},
+                                       {kHasPools, gpu.has_pools}};
+    if (!values.contains(attribute)) return kInvalidValue;
+    *value = values.at(attribute);
+    return kSuccess;
+  });
+}
+
+// From CUDA 13 on, a lookup may give another signature. Here that is a function that ends the process.
+Result cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t /*flags*/, int* /*status*/) {
+  static const Symbols kSymbols = [] {
+    Symbols all = context_symbols();
+    all.merge(memory_symbols());
+    all.merge(launch_symbols());
+    all["cuGetErrorName"] = reinterpret_cast<void*>(cuGetErrorName);
+    return all;
+  }();
+  const std::lock_guard lock(state().mutex);
+  if (version > state().settings["driver"]) return kInvalidValue;
+  state().observed.highest_symbol_version = std::max(state().observed.highest_symbol_version, version);
+  const auto found = kSymbols.find(name);
+  *function = found == kSymbols.end() ? nullptr : found->second;
+  if (version >= 13000) *function = reinterpret_cast<void*>(std::abort);
+  return kSuccess;
+}
+
+}  // extern "C"
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace fake

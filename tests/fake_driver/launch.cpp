@@ -1,0 +1,117 @@
+// Loading code and checking launches.
+#include <cstring>
+
+#include "tests/fake_driver/state.hpp"
+
+namespace fake {
+namespace {
+
+constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kProgrammaticSerialization = 6;
+
+// CUlaunchConfig, whose attributes each start with their id.
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  Handle stream;
+  const int* attributes;
+  unsigned attribute_count;
+};
+
+struct Function {
+  std::string name;
+  int device;
+  unsigned shared_limit = 48 * 1024;
+};
+
+struct Kernel {
+  std::string name;
+  int architecture;
+  std::map<int, Function> functions;
+};
+
+struct Library {
+  int architecture;
+  std::map<std::string, Kernel> kernels;
+};
+
+std::map<Handle, Library>& libraries() {
+  static auto& all = *new std::map<Handle, Library>;
+  return all;
+}
+
+uint32_t word_at(const void* image, size_t offset) {
+  uint32_t word = 0;
+  std::memcpy(&word, static_cast<const char*>(image) + offset, sizeof(word));
+  return word;
+}
+
+// A fatbin has a 16-byte header, and then each image's, with the architecture 28 bytes in.
+Result load_library(Handle* library, const void* image, void* /*options*/, void* /*values*/, unsigned /*count*/,
+                    void* /*library_options*/, void* /*library_values*/, unsigned /*library_count*/) {
+  return started([&] {
+    if (state().settings["load"] != 0) return state().settings["load"];
+    if (word_at(image, 0) != 0xBA55ED50) return kInvalidImage;
+    *library = create_object(Object::Kind::kLibrary, 0);
+    libraries()[*library].architecture = static_cast<int>(word_at(image, 16 + 28));
+    return kSuccess;
+  });
+}
+
+Result get_function(Function** function, Kernel* kernel) {
+  return in_context([&](Gpu& gpu) {
+    const int minor = kernel->architecture % 10;
+    if (kernel->architecture / 10 != gpu.major || minor > gpu.minor || (gpu.integrated && minor != gpu.minor))
+      return kNoBinary;
+    *function = &kernel->functions.try_emplace(gpu.id, Function{kernel->name, gpu.id}).first->second;
+    return kSuccess;
+  });
+}
+
+Result launch(const LaunchConfig* config, Function* function, void** /*parameters*/, void** /*extra*/) {
+  return in_context([&](Gpu& gpu) {
+    if (function->device != gpu.id || !is_stream_of(gpu, config->stream)) return kInvalidHandle;
+    const bool dependent = config->attribute_count > 0 && *config->attributes == kProgrammaticSerialization;
+    const unsigned threads = config->block[0] * config->block[1] * config->block[2];
+    if (config->grid[0] == 0 || config->grid[0] > INT32_MAX || config->grid[1] > 65535 || threads == 0 ||
+        threads > 1024 || config->shared_bytes > function->shared_limit || (dependent && gpu.major < 9)) {
+      return kInvalidValue;
+    }
+    state().observed.launches.push_back({gpu.id, function->name, config->grid[0], config->shared_bytes, dependent});
+    return kSuccess;
+  });
+}
+
+}  // namespace
+
+Symbols launch_symbols() {
+  return {
+      {"cuLibraryLoadData", reinterpret_cast<void*>(load_library)},
+      {"cuLibraryUnload", symbol([](Handle library) {
+         return started([&] {
+           libraries().erase(library);
+           return destroy_object(Object::Kind::kLibrary, library);
+         });
+       })},
+      {"cuLibraryGetKernel", symbol([](Kernel** kernel, Handle handle, const char* name) {
+         return started([&] {
+           Library& library = libraries().at(handle);
+           *kernel = &library.kernels.try_emplace(name, Kernel{name, library.architecture, {}}).first->second;
+           return kSuccess;
+         });
+       })},
+      {"cuKernelGetFunction", reinterpret_cast<void*>(get_function)},
+      {"cuFuncSetAttribute", symbol([](Function* function, int attribute, int value) {
+         return started([&] {
+           if (attribute != kMaxDynamicSharedBytes || value > state().gpus[function->device].shared_bytes())
+             return kInvalidValue;
+           function->shared_limit = value;
+           return kSuccess;
+         });
+       })},
+      {"cuLaunchKernelEx", reinterpret_cast<void*>(launch)},
+  };
+}
+
+}  // namespace fake

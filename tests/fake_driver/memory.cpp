@@ -1,0 +1,156 @@
+// Device addresses cannot be read by the host, as on a real GPU. Their bytes are kept in a second mapping.
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "tests/fake_driver/state.hpp"
+
+namespace fake {
+namespace {
+
+constexpr int kPinned = -1;
+
+struct Block {
+  int device;
+  size_t bytes;
+  char* storage;
+};
+
+std::map<char*, Block>& blocks() {
+  static auto& all = *new std::map<char*, Block>;
+  return all;
+}
+
+char* map(size_t bytes, int protection) {
+  return static_cast<char*>(mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+}
+
+Result allocate(void** address, size_t bytes, int device) {
+  if (bytes == 0) return kInvalidValue;
+  Observed& observed = state().observed;
+  if (device != kPinned) {
+    if (static_cast<int64_t>(bytes) > state().controls.memory_bytes - observed.memory_bytes) return kOutOfMemory;
+    observed.memory_bytes += static_cast<int64_t>(bytes);
+    observed.peak_memory_bytes = std::max(observed.peak_memory_bytes, observed.memory_bytes);
+  }
+  char* storage = map(bytes, PROT_READ | PROT_WRITE);
+  *address = device == kPinned ? storage : map(bytes, PROT_NONE);
+  blocks()[static_cast<char*>(*address)] = {device, bytes, storage};
+  ++observed.live_objects;
+  return kSuccess;
+}
+
+Result release(void* address, bool pinned) {
+  const auto found = blocks().find(static_cast<char*>(address));
+  if (found == blocks().end() || (found->second.device == kPinned) != pinned) return kInvalidValue;
+  const Block& block = found->second;
+  munmap(block.storage, block.bytes);
+  if (!pinned) {
+    munmap(address, block.bytes);
+    state().observed.memory_bytes -= static_cast<int64_t>(block.bytes);
+  }
+  blocks().erase(found);
+  --state().observed.live_objects;
+  return kSuccess;
+}
+
+const std::pair<char* const, Block>* block_of(const void* address) {
+  auto* byte = static_cast<char*>(const_cast<void*>(address));
+  auto found = blocks().upper_bound(byte);
+  if (found == blocks().begin()) return nullptr;
+  --found;
+  return byte < found->first + found->second.bytes ? &*found : nullptr;
+}
+
+// Where the bytes really are. Null if they pass the end of their allocation.
+char* storage_of(void* address, size_t bytes) {
+  const auto* found = block_of(address);
+  if (found == nullptr) return static_cast<char*>(address);
+  const size_t offset = static_cast<char*>(address) - found->first;
+  return offset + bytes <= found->second.bytes ? found->second.storage + offset : nullptr;
+}
+
+Result copy_rows(const Copy2d* copy, Handle stream) {
+  return in_context([&](Gpu& gpu) {
+    const char* from = storage_of(copy->from.device, (copy->rows - 1) * copy->from.pitch + copy->row_bytes);
+    char* to = storage_of(copy->to.device, (copy->rows - 1) * copy->to.pitch + copy->row_bytes);
+    if (from == nullptr || to == nullptr || std::min(copy->from.pitch, copy->to.pitch) < copy->row_bytes)
+      return kInvalidValue;
+    if (!is_stream_of(gpu, stream)) return kInvalidHandle;
+    for (size_t row = 0; row < copy->rows; ++row)
+      std::memcpy(to + row * copy->to.pitch, from + row * copy->from.pitch, copy->row_bytes);
+    return kSuccess;
+  });
+}
+
+Result pointer_attributes(unsigned count, const int* attributes, void** values, const void* address) {
+  using namespace pointer_attribute;
+  return started([&] {
+    const auto* found = block_of(address);
+    if (found == nullptr) return kSuccess;
+    const auto& [start, block] = *found;
+    for (unsigned i = 0; i < count; ++i) {
+      switch (attributes[i]) {
+        case kMemoryType:
+          *static_cast<unsigned*>(values[i]) = block.device == kPinned ? kHostMemory : kDeviceMemory;
+          break;
+        case kIsManaged: *static_cast<unsigned*>(values[i]) = 0; break;
+        case kDevice: *static_cast<int*>(values[i]) = block.device; break;
+        case kRangeStart: *static_cast<void**>(values[i]) = start; break;
+        case kRangeBytes: *static_cast<size_t*>(values[i]) = block.bytes; break;
+        default: return kInvalidValue;
+      }
+    }
+    return kSuccess;
+  });
+}
+
+}  // namespace
+
+Symbols memory_symbols() {
+  return {
+      {"cuMemAlloc", symbol([](Address* address, size_t bytes) {
+         return in_context([&](Gpu& gpu) {
+           return state().controls.capturing != nullptr ? kNotWhileCapturing : allocate(address, bytes, gpu.id);
+         });
+       })},
+      {"cuMemFree", symbol([](Address address) { return in_context([&](Gpu&) { return release(address, false); }); })},
+      {"cuMemHostAlloc", symbol([](void** data, size_t bytes, unsigned) {
+         return in_context([&](Gpu&) { return allocate(data, bytes, kPinned); });
+       })},
+      {"cuMemFreeHost", symbol([](void* data) { return in_context([&](Gpu&) { return release(data, true); }); })},
+      {"cuMemPoolCreate", symbol([](Handle* pool, const PoolProperties* properties) {
+         return started([&] {
+           if (!state().gpus.at(properties->device_id).has_pools) return kNotSupported;
+           *pool = create_object(Object::Kind::kPool, properties->device_id);
+           return kSuccess;
+         });
+       })},
+      {"cuMemPoolSetAttribute", symbol([](Handle pool, int, void*) {
+         return started([&] { return state().objects.contains(pool) ? kSuccess : kInvalidHandle; });
+       })},
+      {"cuMemPoolDestroy",
+       symbol([](Handle pool) { return started([&] { return destroy_object(Object::Kind::kPool, pool); }); })},
+      {"cuMemAllocFromPoolAsync", symbol([](Address* address, size_t bytes, Handle pool, Handle) {
+         return in_context([&](Gpu&) { return allocate(address, bytes, state().objects.at(pool).device); });
+       })},
+      {"cuMemFreeAsync",
+       symbol([](Address address, Handle) { return in_context([&](Gpu&) { return release(address, false); }); })},
+      {"cuPointerGetAttributes", reinterpret_cast<void*>(pointer_attributes)},
+      {"cuMemcpy2DAsync", reinterpret_cast<void*>(copy_rows)},
+      {"cuMemcpyAsync", symbol([](Address to, Address from, size_t bytes, Handle stream) {
+         const Copy2d copy{{.device = from, .pitch = bytes}, {.device = to, .pitch = bytes}, bytes, 1};
+         return copy_rows(&copy, stream);
+       })},
+      {"cuMemsetD8Async", symbol([](Address address, unsigned char value, size_t bytes, Handle) {
+         return in_context([&](Gpu&) {
+           char* storage = block_of(address) != nullptr ? storage_of(address, bytes) : nullptr;
+           if (storage == nullptr) return kInvalidValue;
+           std::memset(storage, value, bytes);
+           return kSuccess;
+         });
+       })},
+  };
+}
+
+}  // namespace fake

@@ -1,0 +1,78 @@
+// What the fake driver's files share.
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "loader/cuda_types.hpp"
+#include "tests/fake_driver/fake.hpp"
+
+namespace fake {
+
+using namespace kernlet::cuda;
+
+constexpr Result kInvalidValue = 1;
+constexpr Result kInvalidImage = 200;
+constexpr Result kInvalidContext = 201;
+constexpr Result kNoBinary = 209;
+constexpr Result kInvalidHandle = 400;
+constexpr Result kNotSupported = 801;
+constexpr Result kNotWhileCapturing = 900;
+
+struct Gpu {
+  int id = 0;
+  int major = 0;
+  int minor = 0;
+  bool integrated = false;
+  bool has_pools = true;
+  int retained = 0;
+
+  [[nodiscard]] int shared_bytes() const;
+};
+
+// A handle that the driver has given out.
+struct Object {
+  enum class Kind : uint8_t { kStream, kPool, kLibrary };
+  Kind kind;
+  int device;
+};
+
+struct State {
+  State();
+
+  std::mutex mutex;
+  std::map<std::string, int> settings;
+  std::vector<Gpu> gpus;  // A GPU's address is its context.
+  pid_t started_in = 0;
+  Controls controls;
+  Observed observed;
+  std::map<void*, Object> objects;
+  uintptr_t next_handle = 0x1000;
+};
+
+State& state();
+
+// Run `body` under the lock, if the driver has started in this process, and for the second if a context is current.
+Result started(const std::function<Result()>& body);
+Result in_context(const std::function<Result(Gpu&)>& body);
+
+// These need the lock.
+Handle create_object(Object::Kind kind, int device);
+Result destroy_object(Object::Kind kind, Handle handle);
+bool is_stream_of(const Gpu& gpu, Handle stream);
+
+using Symbols = std::map<std::string, void*>;
+Symbols memory_symbols();
+Symbols launch_symbols();
+
+// A function without captures, as a symbol.
+template <class Lambda>
+void* symbol(Lambda lambda) {
+  return reinterpret_cast<void*>(+lambda);
+}
+
+}  // namespace fake

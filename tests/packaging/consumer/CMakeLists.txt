@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.22)
+project(consumer C)
+find_package(kernlet 0.1 REQUIRED)
+add_executable(layer ../../../docs/examples/layer.c)
+target_link_libraries(layer PRIVATE kernlet::kernlet)

@@ -1,0 +1,96 @@
+// The real plugins' host code, on the fake driver. No kernel runs here.
+#include "core/check/session.hpp"
+#include "tests/fake_driver/fake.hpp"
+#include "tests/support/machine.hpp"
+
+namespace kernlet::test {
+namespace {
+
+using check::DeviceArray;
+using check::DeviceQuantized;
+using check::Session;
+
+Session session_on(int gpu, const char* plugin = nullptr) {
+  const std::string device = format("cuda:{}", gpu);
+  auto options = sized<kl_context_options>();
+  options.device = device.c_str();
+  options.plugin = plugin;
+  options.plugin_path = KERNLET_PLUGIN_FOLDER;
+  kl_context* context = nullptr;
+  throw_if_failed(kl_context_create(&options, &context));
+  return Session(ContextHandle(context));
+}
+
+fake::Launch launch_of(const Session& session, int32_t dtype, const Shape& mnk, uint32_t flags = 0,
+                       const std::string& kernel = "") {
+  const DeviceArray x(session, dtype, {mnk[0], mnk[2]});
+  const DeviceArray y(session, dtype, {mnk[0], mnk[1]});
+  const DeviceQuantized w(session, host_tensor(nullptr, dtype, {mnk[1], mnk[2]}), {});
+  const kl_call call = session.call(kernel, flags);
+  fake::set({});
+  throw_if_failed(kl_matmul(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, &call));
+  const auto launches = fake::observe().launches;
+  REQUIRE(launches.size() == 1);
+  return launches[0];
+}
+
+}  // namespace
+
+TEST_CASE("every listed kernel launches within its GPU's limits, with all the GPUs in one process") {
+  const int64_t objects = fake::observe().live_objects;
+  const char* plugins[] = {"sm75", "sm80", "sm80", "sm89", "sm90", "sm90"};
+  std::vector<Session> sessions;
+  for (int gpu = 0; gpu < 6; ++gpu) {
+    const Session& session = sessions.emplace_back(session_on(gpu));
+    CHECK(session.description()["backend"] == plugins[gpu]);
+    CHECK(outcome(kl_context_warm(session.context())) == "ok");
+    for (const std::string& kernel : session.kernels("matmul")) {
+      const auto named = [&](int32_t dtype) {
+        return kernel.find(format("_{}_", dtype_name(dtype))) != std::string::npos;
+      };
+      const int32_t dtype = *std::ranges::find_if(std::span<const int32_t>({KL_F32, KL_F16, KL_BF16}), named);
+      const fake::Launch launch = launch_of(session, dtype, {20, 5000, 512}, KL_CALL_WEIGHTS_READY, kernel);
+      CHECK(launch.kernel == kernel);
+      CHECK(launch.device == gpu);
+    }
+  }
+  sessions.clear();
+  CHECK(fake::observe().live_objects == objects);
+  CHECK(fake::observe().highest_symbol_version == 12000);
+}
+
+TEST_CASE("sm80 takes a smaller tile on a GPU with less shared memory") {
+  const Shape shape = {16, 28672, 1024};
+  CHECK(launch_of(session_on(fake::kA100), KL_BF16, shape).shared_bytes > 99 * 1024);
+  const fake::Launch smaller = launch_of(session_on(fake::kA10), KL_BF16, shape);
+  CHECK_THAT(smaller.kernel, has("few_rows"));
+  CHECK(smaller.shared_bytes <= 99 * 1024);
+}
+
+TEST_CASE("a launch is dependent only on the caller's promise, and only if the kernel waits") {
+  const Session hopper = session_on(fake::kH100);
+  CHECK(launch_of(hopper, KL_BF16, {1, 64, 64}, KL_CALL_WEIGHTS_READY).dependent);
+  CHECK_FALSE(launch_of(hopper, KL_BF16, {1, 64, 64}).dependent);
+  CHECK_FALSE(launch_of(hopper, KL_F32, {1, 64, 64}, KL_CALL_WEIGHTS_READY).dependent);
+  CHECK_FALSE(launch_of(session_on(fake::kA100), KL_BF16, {1, 64, 64}, KL_CALL_WEIGHTS_READY).dependent);
+}
+
+TEST_CASE("the tensor cores take what they can, in whole waves") {
+  const Session hopper = session_on(fake::kH100);
+  CHECK_THAT(launch_of(hopper, KL_F16, {1, 1536, 576}).kernel, has("by64_f16_m8"));
+  CHECK_THAT(launch_of(hopper, KL_BF16, {9, 64, 7392}).kernel, has("by32_bf16_m16"));
+  CHECK_THAT(launch_of(hopper, KL_BF16, {1, 64, 65}).kernel, has("general"));
+  CHECK(launch_of(hopper, KL_BF16, {1, 4096, 64}).blocks == 132);
+  CHECK(launch_of(hopper, KL_BF16, {1, 28672, 64}).blocks == 264);
+  const Session turing = session_on(fake::kT4);
+  CHECK_THAT(launch_of(turing, KL_F16, {1, 64, 64}).kernel, has("few_rows"));
+  CHECK_THAT(launch_of(turing, KL_BF16, {1, 64, 64}).kernel, has("general"));
+}
+
+TEST_CASE("code that the driver rejects is found when the plugin opens") {
+  const Machine machine("gpus=9.0;load=200");
+  machine.install("kernlet-sm90.so", read_file(KERNLET_PLUGIN_FOLDER "/kernlet-sm90.so"));
+  machine.check_refusal("the driver rejects the plugin's code", "update the NVIDIA driver");
+}
+
+}  // namespace kernlet::test

@@ -1,0 +1,117 @@
+#include "tests/support/support.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include "core/files/npy.hpp"
+
+namespace kernlet::test {
+
+std::string outcome(kl_status status) {
+  constexpr const char* kNames[] = {"ok",        "invalid",  "unsupported",  "no backend",
+                                    "no memory", "bad data", "device error", "internal"};
+  return status == KL_OK ? "ok" : format("{}: {}", kNames[status], kl_last_error());
+}
+
+Folder::Folder() : path_(std::filesystem::temp_directory_path() / "kernlet-test-XXXXXX") {
+  if (mkdtemp(path_.data()) == nullptr) throw std::runtime_error("cannot make a temporary folder");
+}
+
+Folder::~Folder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+std::vector<std::string> Folder::names() const {
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(path_)) names.push_back(entry.path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
+std::string read_file(const std::string& path) {
+  std::stringstream contents;
+  contents << std::ifstream(path, std::ios::binary).rdbuf();
+  return contents.str();
+}
+
+std::string write_file(const std::string& path, std::string_view contents) {
+  std::filesystem::remove(path);  // A new file, in case the old one is mapped.
+  std::ofstream(path, std::ios::binary) << contents;
+  return path;
+}
+
+std::string golden(const std::string& name) {
+  return format("{}/bitsandbytes/{}.safetensors", KERNLET_TEST_FILES, name);
+}
+
+std::string safetensors_bytes(const std::string& header, std::string_view data) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), 8).append(header).append(data);
+}
+
+std::string npy_bytes(const std::string& header, std::string_view data, int version) {
+  const uint64_t length = header.size();
+  return format("\x93NUMPY{:c}{:c}", version, 0)
+      .append(reinterpret_cast<const char*>(&length), version == 1 ? 2 : 4)
+      .append(header)
+      .append(data);
+}
+
+std::string save_npy(const std::string& path, const HostArray& array) {
+  files::OutputFile file(path, true);
+  files::write_npy(file, array);
+  return path;
+}
+
+HostArray load_array(const std::string& path, const std::string& name) {
+  const files::TensorFile file = files::open_tensor_file(path);
+  const files::StoredTensor& stored = file.tensors.at(name);
+  HostArray array(files::float_dtype(stored.type), stored.shape);
+  array.bytes.assign(stored.bytes.begin(), stored.bytes.end());
+  return array;
+}
+
+std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more) {
+  std::string record = format("name={}\nversion=1.2.3\nbuild={:x}\nabi=1\nprovides=base\ngpus={}\nmin_driver=12000\n{}",
+                              name, std::hash<std::string>()(gpus + more), gpus, more);
+  record.resize(512);
+  std::string library = read_file(KERNLET_STUB_PLUGIN);
+  return library.replace(library.find("RECORD GOES HERE"), record.size(), record);
+}
+
+ContextHandle stub_context(int gpu, const std::string& more) {
+  const Folder folder;
+  const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "7.5,8.0+,9.0", more));
+  const std::string device = format("cuda:{}", gpu);
+  auto options = sized<kl_context_options>();
+  options.device = device.c_str();
+  options.plugin = plugin.c_str();
+  kl_context* context = nullptr;
+  throw_if_failed(kl_context_create(&options, &context));
+  return ContextHandle(context);
+}
+
+Finished run_command(const std::string& arguments, const std::string& prefix) {
+  const Folder folder;
+  const std::string line =
+      format("({} '{}' {}) >'{}' 2>'{}'", prefix, KERNLET_COMMAND, arguments, folder / "out", folder / "err");
+  const int status = std::system(line.c_str());
+  return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder / "out"), read_file(folder / "err")};
+}
+
+bool holds_in_child(const std::function<bool()>& body) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    _exit(body() ? 0 : 1);
+  }
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+}  // namespace kernlet::test
