@@ -4,6 +4,7 @@
 
 #include "core/base/format.hpp"
 #include "core/base/text.hpp"
+#include "loader/machine.hpp"
 
 namespace kernlet {
 namespace {
@@ -35,14 +36,10 @@ Fit fit_of(const Record& record, const Gpu& gpu) {
 }
 
 std::string driver_needed(int needed, int present) {
-  const auto release = [&] {
-    if (needed >= 13000) return 580;
-    return needed >= 12040 ? 550 : 525;
-  };
   return format(
       "a driver for CUDA {} or later (release {} at least), and this one is for CUDA {}; update the NVIDIA "
       "driver",
-      cuda_version_text(needed), release(), cuda_version_text(present));
+      cuda_version_text(needed), driver_release(needed), cuda_version_text(present));
 }
 
 std::string file_name(const PluginFile& file) { return file.path.substr(file.path.rfind('/') + 1); }

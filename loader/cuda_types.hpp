@@ -2,12 +2,11 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 namespace kernlet::cuda {
 
 using Result = int;
-using Handle = void*;   // A context, stream or pool.
+using Handle = void*;   // A context, stream or event.
 using Address = void*;  // CUdeviceptr, which is passed as a pointer is on every supported platform.
 
 constexpr Result kSuccess = 0;
@@ -15,8 +14,16 @@ constexpr Result kOutOfMemory = 2;
 constexpr Result kNotInitialized = 3;
 constexpr Result kStubLibrary = 34;
 constexpr Result kNoDevice = 100;
+constexpr Result kNotFound = 500;
+constexpr Result kNotReady = 600;
 constexpr Result kDriverMismatch = 803;
 constexpr Result kCompatibilityNotSupported = 804;
+
+// After one of these, CUDA is of no more use to the process on that GPU.
+constexpr bool is_sticky(Result result) {
+  return result == 226 || result == 700 || result == 702 || result == 710 || (result >= 714 && result <= 719) ||
+         result == 721 || result == 810 || result == 911;
+}
 
 // Functions are asked for in the form that they had in this version. Later ones change some signatures.
 constexpr int kSymbolVersion = 12000;
@@ -45,7 +52,8 @@ constexpr unsigned kUnifiedMemory = 4;
 
 constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kPortablePinning = 1;
-constexpr int kPoolReleaseThreshold = 4;
+constexpr unsigned kEventWithoutTiming = 2;
+constexpr int kRelaxedCapture = 2;
 
 // CUDA_MEMCPY2D
 struct CopyEnd {
@@ -64,15 +72,5 @@ struct Copy2d {
   size_t rows = 0;
 };
 static_assert(sizeof(Copy2d) == 128);
-
-// CUmemPoolProps, for ordinary memory on one device.
-struct PoolProperties {
-  int allocation_type = 1;
-  int handle_types = 0;
-  int location_type = 1;
-  int device_id = 0;
-  uint8_t defaults[72] = {};
-};
-static_assert(sizeof(PoolProperties) == 88);
 
 }  // namespace kernlet::cuda

@@ -36,14 +36,13 @@ std::string problem_of(const PluginFile& file, size_t index, const std::vector<C
 
 }  // namespace
 
-std::string describe_system(const Settings& settings) {
-  const Driver& driver = Driver::get();
+std::string describe_machine(const Machine& machine, const Settings& settings) {
   const std::vector<PluginFile> files = find_plugins(settings);
 
   std::vector<Choice> choices;
   std::vector<std::string> devices;
-  for (const Gpu& gpu : driver.gpus()) {
-    choices.push_back(choose_plugin(files, gpu, driver.version(), settings));
+  for (const Gpu& gpu : machine.gpus) {
+    choices.push_back(choose_plugin(files, gpu, machine.driver_version, settings));
     devices.push_back(describe_gpu(gpu, choices.back(), files));
   }
   std::vector<std::string> plugins;
@@ -61,9 +60,9 @@ std::string describe_system(const Settings& settings) {
 
   return json_object(
       {{"version", json_string(format("{}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH))},
-       {"driver", json_object({{"path", json_string_or_null(driver.path())},
-                               {"version", version_or_null(driver.version())},
-                               {"error", json_string_or_null(driver.problem())}})},
+       {"driver", json_object({{"path", json_string_or_null(machine.driver_path)},
+                               {"version", version_or_null(machine.driver_version)},
+                               {"error", json_string_or_null(machine.driver_problem)}})},
        {"devices", json_array(devices)},
        {"plugin_folders", json_array(folders)},
        {"plugins", json_array(plugins)}});

@@ -2,10 +2,11 @@
 #pragma once
 
 #include "core/base/settings.hpp"
+#include "loader/machine.hpp"
 
 namespace kernlet {
 
 // JSON. It creates no CUDA context and runs no plugin.
-std::string describe_system(const Settings& settings);
+std::string describe_machine(const Machine& machine, const Settings& settings);
 
 }  // namespace kernlet

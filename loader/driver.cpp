@@ -57,6 +57,7 @@ Driver::Driver() {
     open_library();
     start();
     list_gpus();
+    lost_ = std::vector<std::atomic<cuda::Result>>(gpus_.size());
   } catch (const Error& error) {
     problem_ = error.what();
     gpus_.clear();
@@ -136,6 +137,22 @@ void Driver::list_gpus() {
 bool Driver::is_forked_child() const { return process_ != 0 && process_ != getpid(); }
 
 std::string Driver::problem() const { return is_forked_child() ? kForked : problem_; }
+
+kl_status Driver::status_of(const Gpu& gpu, cuda::Result result) const {
+  if (!cuda::is_sticky(result)) return result == cuda::kOutOfMemory ? KL_NO_MEMORY : KL_DEVICE_ERROR;
+  cuda::Result none = cuda::kSuccess;
+  lost_[gpu.id].compare_exchange_strong(none, result);
+  return KL_DEVICE_LOST;
+}
+
+void Driver::throw_if_lost(const Gpu& gpu) const {
+  const cuda::Result result = lost_[gpu.id].load();
+  if (result == cuda::kSuccess) return;
+  fail(KL_DEVICE_LOST,
+       "work on GPU {} ended with {}, perhaps in another library's kernel, and CUDA cannot go on there; restart the "
+       "process to use that GPU, or go on with a CPU context",
+       gpu.id, describe(result));
+}
 
 void* Driver::symbol(const char* name, int cuda_version) const {
   using Lookup = cuda::Result (*)(const char*, void**, int, uint64_t, int*);

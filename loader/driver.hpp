@@ -1,8 +1,11 @@
 // Finds the NVIDIA driver and asks it for its version and GPUs. It creates no CUDA context.
 #pragma once
 
+#include <kernlet/status.h>
 #include <sys/types.h>
 
+#include <atomic>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -37,6 +40,10 @@ class Driver {
   [[nodiscard]] bool has_no_gpu() const { return has_no_gpu_; }
   [[nodiscard]] bool is_forked_child() const;
 
+  // The status for a driver call's failure. An error that the GPU cannot recover from is kept for throw_if_lost.
+  [[nodiscard]] kl_status status_of(const Gpu& gpu, cuda::Result result) const;
+  void throw_if_lost(const Gpu& gpu) const;
+
   // Null if the driver lacks it.
   [[nodiscard]] void* symbol(const char* name, int cuda_version) const;
   [[nodiscard]] std::string describe(cuda::Result result) const;
@@ -54,6 +61,7 @@ class Driver {
   std::string path_;
   int version_ = 0;
   std::vector<Gpu> gpus_;
+  mutable std::vector<std::atomic<cuda::Result>> lost_;  // For each GPU, its first sticky error.
   std::string problem_;
   bool has_no_gpu_ = false;
 };

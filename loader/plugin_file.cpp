@@ -3,10 +3,13 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
 
 #include <algorithm>
 #include <climits>
 #include <cstddef>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -18,7 +21,7 @@
 namespace kernlet {
 namespace {
 
-constexpr size_t kFirstTableSize = offsetof(kl_plugin, warm) + sizeof(kl_plugin::warm);
+constexpr size_t kRequiredTableSize = offsetof(kl_plugin, describe_kernel);
 
 std::string absolute_path(const char* path) {
   char resolved[PATH_MAX];
@@ -32,7 +35,7 @@ std::string find_default_folder() noexcept {
   const std::string path = absolute_path(library.dli_fname);
   return path.starts_with('/') ? path.substr(0, path.rfind('/')) + "/kernlet" : "";
 }
-const std::string kDefaultFolder = find_default_folder();
+const std::string& default_folder = *new std::string(find_default_folder());
 
 std::vector<GpuTarget> parse_gpus(const std::string& text) {
   std::vector<GpuTarget> targets;
@@ -99,11 +102,42 @@ std::vector<std::string> libraries_in(const std::string& folder) {
   return paths;
 }
 
+// A copy in memory, so that overwriting the file cannot change code that is running. Closed if the system allows none.
+Descriptor private_copy(const PluginFile& file) {
+  Descriptor copy(memfd_create(("kernlet-" + file.record.name).c_str(), MFD_CLOEXEC));
+  off_t offset = 0;
+  for (ssize_t sent = 1; sent != 0;) {
+    sent = sendfile(copy.number(), file.descriptor.number(), &offset, 1 << 30);
+    if (sent < 0) return Descriptor();
+  }
+  Record record;
+  parse_record(read_elf_section(copy.number(), KL_PLUGIN_RECORD_SECTION), record);
+  if (record.build != file.record.build) fail(KL_NO_BACKEND, "it changed while it was being loaded; try again");
+  return copy;
+}
+
+// dlopen knows libraries by path, so it would answer a replaced path with the old one. A descriptor that stays open
+// gives each build a path of its own.
+void* open_library(PluginFile& file, Descriptor& kept) {
+  // By number, since a debugger opens the same path, and would take "self" to mean its own descriptors.
+  const std::string descriptors = absolute_path("/proc/self/fd");
+  if (access(descriptors.c_str(), X_OK) != 0) return dlopen(file.path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  Descriptor copy = private_copy(file);
+  for (Descriptor* source : {&copy, &file.descriptor}) {
+    if (!source->is_open()) continue;
+    if (void* library = dlopen(format("{}/{}", descriptors, source->number()).c_str(), RTLD_NOW | RTLD_LOCAL)) {
+      kept = std::move(*source);
+      return library;
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 std::vector<std::string> plugin_folders(const Settings& settings) {
   if (!settings.plugin_folders.empty()) return settings.plugin_folders;
-  return kDefaultFolder.empty() ? std::vector<std::string>{} : std::vector{kDefaultFolder};
+  return default_folder.empty() ? std::vector<std::string>{} : std::vector{default_folder};
 }
 
 std::vector<PluginFile> find_plugins(const Settings& settings) {
@@ -118,7 +152,7 @@ std::vector<PluginFile> find_plugins(const Settings& settings) {
   return files;
 }
 
-const kl_plugin& load_plugin(PluginFile& file) {
+kl_plugin load_plugin(PluginFile& file) {
   struct Loaded {
     Descriptor descriptor;
     void* library = nullptr;
@@ -128,23 +162,18 @@ const kl_plugin& load_plugin(PluginFile& file) {
   const std::lock_guard lock(mutex);
 
   Loaded& loaded = loaded_builds[file.record.name + ' ' + file.record.build];
-  if (loaded.library == nullptr) {
-    // dlopen knows libraries by path, so it would answer a replaced path with the old one. A descriptor that stays
-    // open gives each build a path of its own.
-    const std::string own_path = format("/proc/self/fd/{}", file.descriptor.number());
-    loaded.library =
-        dlopen((access(own_path.c_str(), R_OK) == 0 ? own_path : file.path).c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (loaded.library == nullptr) fail(KL_NO_BACKEND, "it does not load ({}); reinstall the plugin", dlerror());
-    loaded.descriptor = std::move(file.descriptor);
-  }
+  if (loaded.library == nullptr) loaded.library = open_library(file, loaded.descriptor);
+  if (loaded.library == nullptr) fail(KL_NO_BACKEND, "it does not load ({}); reinstall the plugin", dlerror());
   const auto entry = reinterpret_cast<decltype(&kl_plugin_entry)>(dlsym(loaded.library, "kl_plugin_entry"));
   if (entry == nullptr) fail(KL_NO_BACKEND, "it does not export kl_plugin_entry; reinstall the plugin");
   const kl_plugin* table = entry(KL_PLUGIN_ABI);
-  if (table == nullptr || table->size < kFirstTableSize || table->abi != KL_PLUGIN_ABI) {
+  if (table == nullptr || table->size < kRequiredTableSize || table->abi != KL_PLUGIN_ABI) {
     fail(KL_NO_BACKEND, "it does not offer plugin ABI {}; install the core and the plugin from one release",
          KL_PLUGIN_ABI);
   }
-  return *table;
+  kl_plugin known{};
+  std::memcpy(&known, table, std::min<size_t>(table->size, sizeof(known)));
+  return known;
 }
 
 }  // namespace kernlet

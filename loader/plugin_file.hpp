@@ -39,7 +39,7 @@ std::vector<std::string> plugin_folders(const Settings& settings);
 // The file that the settings name by path, or else every library in the folders, in order. Runs none of them.
 std::vector<PluginFile> find_plugins(const Settings& settings);
 
-// Takes the file's descriptor. Plugins stay loaded, and the same build of one is loaded only once.
-const kl_plugin& load_plugin(PluginFile& file);
+// Plugins stay loaded, and the same build of one is loaded only once. Entries that its table is too short for are null.
+kl_plugin load_plugin(PluginFile& file);
 
 }  // namespace kernlet

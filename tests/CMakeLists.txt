@@ -15,6 +15,9 @@ target_link_options(fake_driver PRIVATE LINKER:--exclude-libs,ALL)
 add_library(stub_plugin MODULE loader/stub_plugin.cpp)
 set_target_properties(stub_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
+add_executable(abrupt_program core/runtime/abrupt_program.cpp)
+target_link_libraries(abrupt_program PRIVATE ${CMAKE_DL_LIBS})
+
 add_library(test_support STATIC support/main.cpp support/support.cpp)
 target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_files kernlet_check)
 target_compile_definitions(test_support PUBLIC
@@ -22,15 +25,19 @@ target_compile_definitions(test_support PUBLIC
   KERNLET_COMMAND="$<TARGET_FILE:kernlet_cli>"
   KERNLET_LIBRARY="$<TARGET_FILE:kernlet>"
   KERNLET_FAKE_DRIVER="$<TARGET_SONAME_FILE:fake_driver>"
+  KERNLET_ABRUPT_PROGRAM="$<TARGET_FILE:abrupt_program>"
   KERNLET_STUB_PLUGIN="$<TARGET_FILE:stub_plugin>"
   KERNLET_PLUGIN_FOLDER="${PROJECT_BINARY_DIR}/lib/kernlet"
   KERNLET_TEST_FILES="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
 # One program, with one CTest test for each file. It links the fake driver, so it never reaches a real GPU.
 file(GLOB_RECURSE test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+if(KERNLET_SANITIZE STREQUAL thread)
+  list(FILTER test_files INCLUDE REGEX "/(swap|memory_pool|thread_pool|cuda_device|staging)_test")
+endif()
 add_executable(kernlet_tests ${test_files})
 target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)
-add_dependencies(kernlet_tests kernlet_cli stub_plugin)
+add_dependencies(kernlet_tests kernlet_cli stub_plugin abrupt_program)
 
 function(kernlet_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
@@ -58,13 +65,27 @@ if(KERNLET_SANITIZE)
 endif()
 
 kernlet_test(selftest/cpu ${command} selftest --device cpu --large)
-kernlet_test(selftest/gpu sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/selftest_on_gpu.sh ${command})
+
+# A test that is skipped unless the first GPU takes the plugin. "auto" means any.
+function(kernlet_gpu_test name plugin)
+  kernlet_test(${name} sh ${CMAKE_CURRENT_SOURCE_DIR}/gpu/if_gpu.sh ${command} ${plugin} ${ARGN})
+  set_tests_properties(${name} PROPERTIES RESOURCE_LOCK gpu)
+endfunction()
+kernlet_gpu_test(selftest/gpu auto ${command} selftest --device cuda)
 foreach(plugin IN LISTS KERNLET_BUILT_PLUGINS)
   if(TARGET kernlet-${plugin}-twin)
-    kernlet_test(selftest/${plugin}-twin sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/selftest_on_gpu.sh ${command}
-                 $<TARGET_FILE:kernlet-${plugin}-twin>)
+    kernlet_gpu_test(selftest/${plugin}-twin $<TARGET_FILE:kernlet-${plugin}-twin> ${command} selftest --device cuda)
   endif()
 endforeach()
+
+file(GLOB stress_sources CONFIGURE_DEPENDS gpu/*.cpp)
+add_executable(kernlet_stress ${stress_sources})
+target_link_libraries(kernlet_stress PRIVATE kernlet_check kernlet)
+kernlet_gpu_test(gpu/limit auto $<TARGET_FILE:kernlet_stress> limit 1)
+kernlet_gpu_test(gpu/fault auto $<TARGET_FILE:kernlet_stress> fault)
+if(TARGET kernlet-sm80-twin AND TARGET kernlet-sm90)
+  kernlet_gpu_test(gpu/swap sm90 $<TARGET_FILE:kernlet_stress> swap $<TARGET_FILE:kernlet-sm80-twin>)
+endif()
 
 kernlet_test(packaging/archives sh ${CMAKE_CURRENT_SOURCE_DIR}/packaging/archives.sh ${PROJECT_SOURCE_DIR}
              ${PROJECT_BINARY_DIR} ${fake_driver_folder})

@@ -16,22 +16,51 @@ struct DestroyContext {
 };
 using ContextHandle = std::unique_ptr<kl_context, DestroyContext>;
 
-inline ContextHandle create_context(const std::string& device, uint32_t multiprocessors = 0) {
+// kl_context_options. Empty means the default.
+struct ContextChoice {
+  std::string device = {};
+  std::string memory_limit = {};
+  std::string plugin = {};
+  std::string plugin_path = {};
+  uint32_t multiprocessors = 0;
+};
+
+inline ContextHandle create_context(const ContextChoice& choice) {
   auto options = sized<kl_context_options>();
-  options.device = device.c_str();
-  options.multiprocessors = multiprocessors;
+  options.device = choice.device.c_str();
+  options.memory_limit = choice.memory_limit.c_str();
+  options.plugin = choice.plugin.c_str();
+  options.plugin_path = choice.plugin_path.c_str();
+  options.multiprocessors = choice.multiprocessors;
   kl_context* context = nullptr;
   throw_if_failed(kl_context_create(&options, &context));
   return ContextHandle(context);
 }
 
-inline std::string describe(kl_context* context, const char* topic) {
+// For reference results, so the user's memory limit does not apply.
+inline ContextHandle cpu_context() { return create_context({.device = "cpu", .memory_limit = "100%"}); }
+
+// `ask` takes a buffer, its capacity and where to put the size needed. The text may grow between the two calls.
+template <class Ask>
+std::string text_from(const Ask& ask) {
   uint64_t needed = 0;
-  throw_if_failed(kl_describe(context, topic, nullptr, 0, &needed));
-  std::string text(needed, '\0');
-  throw_if_failed(kl_describe(context, topic, text.data(), text.size(), &needed));
+  throw_if_failed(ask(nullptr, 0, &needed));
+  std::string text(2 * needed, '\0');
+  throw_if_failed(ask(text.data(), text.size(), &needed));
   text.resize(needed - 1);
   return text;
+}
+
+inline std::string describe(kl_context* context, const char* topic) {
+  return text_from([&](char* json, uint64_t capacity, uint64_t* needed) {
+    return kl_describe(context, topic, json, capacity, needed);
+  });
+}
+
+inline kl_memory_info memory_of(kl_context* context) {
+  auto info = sized<kl_memory_info>();
+  throw_if_failed(kl_memory_query(context, &info));
+  return info;
 }
 
 // A packed tensor on the host that owns its elements.
@@ -102,12 +131,21 @@ inline HostArray dequantize_on_host(kl_context* context, const kl_quantized& q, 
   return result;
 }
 
+inline HostArray multiply_on_host(kl_context* context, const HostArray& input, const kl_quantized& w, int32_t dtype,
+                                  const kl_call* call = nullptr) {
+  HostArray result(dtype, {input.shape[0], w.view.shape[0]});
+  const kl_tensor x = input.tensor();
+  const kl_tensor y = result.tensor();
+  throw_if_failed(kl_matmul(context, &x, &w, &y, nullptr, call));
+  return result;
+}
+
 // A 4-bit table format's levels: what its 16 codes decode to at scale 1.
 inline HostArray levels_of(const std::string& format_name) {
   HostQuantized codes(describe_quantized(host_tensor(nullptr, KL_F32, {16}), {.format = format_name}));
   for (int i = 0; i < 8; ++i) codes.parts[KL_PART_CODES][i] = static_cast<std::byte>(2 * i << 4 | (2 * i + 1));
   store_float(codes.parts[KL_PART_SCALES].data(), KL_F32, 0, 1);
-  return dequantize_on_host(create_context("cpu").get(), codes.view(), KL_F32);
+  return dequantize_on_host(cpu_context().get(), codes.view(), KL_F32);
 }
 
 }  // namespace kernlet

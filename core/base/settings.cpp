@@ -1,5 +1,6 @@
 #include "core/base/settings.hpp"
 
+#include <cmath>
 #include <cstdlib>
 #include <tuple>
 
@@ -63,6 +64,24 @@ std::pair<DeviceChoice, int> parse_device(const char* source, const std::string&
   return {DeviceChoice::kCuda, *id};
 }
 
+MemoryLimit parse_memory_limit(const char* source, const std::string& text) {
+  std::string_view rest = trimmed(text);
+  const std::string_view digits = rest.substr(0, rest.find_first_not_of("0123456789."));
+  std::string unit = lower_case(trimmed(rest.substr(digits.size())));
+  const double number = parse_number<double>(digits).value_or(0);
+  if (unit == "%" && number > 0 && number <= 100) return {.fraction = number / 100};
+
+  // "kB" is 1000 bytes. "KiB" and a bare "k" are 1024.
+  const size_t power = unit.empty() ? 0 : std::string_view("kmgt").find(unit[0]) + 1;
+  if (power > 0) unit.erase(0, 1);
+  const double bytes = number * std::pow(unit == "b" ? 1000 : 1024, power);
+  const bool known_unit = unit.empty() || unit == "b" || (power > 0 && (unit == "i" || unit == "ib"));
+  if (!known_unit || bytes < 1 || bytes > 0x1p56 || (power == 0 && bytes != std::floor(bytes))) {
+    fail(KL_INVALID, "{} is \"{}\"; expected a size above zero, such as 2GiB, 512 MB, 1.5g or 50%", source, text);
+  }
+  return {.bytes = static_cast<int64_t>(bytes)};
+}
+
 Settings resolve_plugin_settings(const kl_context_options& options) {
   Settings settings;
   settings.plugin = choose("options.plugin", options.plugin, "KERNLET_PLUGIN").text;
@@ -74,6 +93,10 @@ Settings resolve_settings(const kl_context_options& options) {
   Settings settings = resolve_plugin_settings(options);
   resolve_device(options.device, settings);
   settings.highest_instruction_set = resolve_instruction_set(options.cpu);
+  if (const auto [source, text] = choose("options.memory_limit", options.memory_limit, "KERNLET_MEMORY_LIMIT");
+      !text.empty()) {
+    settings.memory_limit = parse_memory_limit(source, text);
+  }
   settings.threads = resolve_threads(options.threads);
   if (options.multiprocessors > kMostMultiprocessors) {
     fail(KL_INVALID, "options.multiprocessors is {}; expected at most {}", options.multiprocessors,

@@ -12,9 +12,16 @@ namespace kernlet {
 enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
 enum class InstructionSet : uint8_t { kScalar, kAvx2, kAvx512 };
 
+// Both are 0 if there is none.
+struct MemoryLimit {
+  int64_t bytes = 0;
+  double fraction = 0;  // Of the device's memory.
+};
+
 struct Settings {
   DeviceChoice device = DeviceChoice::kAuto;
   int device_id = 0;
+  MemoryLimit memory_limit;
   std::string plugin;
   std::vector<std::string> plugin_folders;  // Empty: the folder beside the core.
   InstructionSet highest_instruction_set = InstructionSet::kAvx512;
@@ -24,6 +31,8 @@ struct Settings {
 
 // Gives the kind of device, and the GPU's number. `source` names the text in the error.
 std::pair<DeviceChoice, int> parse_device(const char* source, const std::string& text);
+
+MemoryLimit parse_memory_limit(const char* source, const std::string& text);
 
 Settings resolve_settings(const kl_context_options& options);
 

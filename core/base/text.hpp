@@ -15,6 +15,9 @@ std::string printable(std::string_view text);
 // The printable text as a JSON string.
 std::string json_string(std::string_view text);
 
+std::string_view trimmed(std::string_view text);
+std::string lower_case(std::string_view text);
+
 // Drops empty fields.
 std::vector<std::string> split(std::string_view text, char separator);
 

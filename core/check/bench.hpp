@@ -1,7 +1,6 @@
 // Speed, measured as docs/performance.md describes. Every timed result is also checked.
 #pragma once
 
-#include <functional>
 #include <optional>
 
 #include "core/check/session.hpp"
@@ -23,9 +22,14 @@ struct MatmulTiming {
   double alone_seconds = 0;
   double chained_seconds = 0;
   uint64_t weight_bytes = 0;
-  double error = 0;  // Relative, against float64, on a sample of the rows.
+  bool rotated_in_full = true;  // If not, too few copies of the weights fit to be sure that no cache served them.
+  double error = 0;             // Relative, against float64, on a sample of the rows.
 };
 
+// What a benchmark may allocate for operands: most of what is free, and no more than the memory limit.
+int64_t bench_room(const Session& session);
+
+// Empty if the weights do not fit.
 std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProblem& problem);
 
 // In bytes read and written a second.
@@ -34,13 +38,26 @@ struct CodecRates {
   double dequantize = 0;
 };
 
+// The operands take at most `codec_bytes`.
+int64_t codec_bytes(int32_t dtype, const Shape& shape);
 CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape, const Encoding& encoding);
 
 // The device's ceiling: bytes read and written a second by a plain copy.
 double bench_copy(const Session& session);
 
+// One pass over a large tensor in host memory, in bytes of it a second.
+struct HostRates {
+  double upload = 0;  // A plain copy by the driver.
+  double download = 0;
+  double quantize = 0;
+  double dequantize = 0;
+  double matmul = 0;  // The tensor is x.
+};
+
+HostRates bench_host(const Session& session, bool pinned, int64_t bytes);
+
 // From a ready driver context to the first product on the host: finding and loading the plugin, staging, the kernel.
-// It must come before any other use of a GPU in the process. Nothing if `device` does not lead to a GPU.
-std::optional<double> bench_first_result(const std::string& device);
+// It must come before any other use of a GPU in the process. Nothing if `choice` does not lead to a GPU.
+std::optional<double> bench_first_result(ContextChoice choice);
 
 }  // namespace kernlet::check

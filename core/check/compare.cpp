@@ -1,6 +1,7 @@
 #include "core/check/compare.hpp"
 
 #include <cmath>
+#include <cstring>
 
 namespace kernlet::check {
 namespace {
@@ -33,8 +34,8 @@ double frobenius_error(int64_t count, const Got& got, const Wanted& wanted) {
 
 void expect_same_bytes(const std::string& what, std::span<const std::byte> got, std::span<const std::byte> wanted) {
   expect(got.size() == wanted.size(), "{} has {} bytes; expected {}", what, got.size(), wanted.size());
+  if (got.empty() || std::memcmp(got.data(), wanted.data(), got.size()) == 0) return;
   const auto [ours, theirs] = std::ranges::mismatch(got, wanted);
-  if (ours == got.end()) return;
   fail(KL_INTERNAL, "byte {} of {} is {:#04x}; expected {:#04x}", ours - got.begin(), what, std::to_integer<int>(*ours),
        std::to_integer<int>(*theirs));
 }

@@ -5,6 +5,12 @@
 
 namespace kernlet::check {
 
+inline void repeat_into(std::span<std::byte> target, std::span<const std::byte> period) {
+  for (size_t at = 0; at < target.size(); at += period.size()) {
+    std::copy_n(period.data(), std::min(period.size(), target.size() - at), target.data() + at);
+  }
+}
+
 class Random {
  public:
   explicit Random(uint64_t seed) : state_(seed) {}

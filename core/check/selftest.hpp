@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -16,15 +15,16 @@ struct SelftestResult {
   std::vector<std::string> kernels;  // Those that ran, which is all of them unless `failures` says otherwise.
 };
 
-// Makes a context of the backend under test. 0 multiprocessors means the device's own count.
-using ContextFactory = std::function<ContextHandle(uint32_t multiprocessors)>;
-
 enum class Scope : uint8_t {
   kQuick,  // Every kernel, on the small cases and in few blocks, for tools that slow kernels down a thousandfold.
   kUsual,
   kLarge  // Adds tensors of more than 2^31 values, which need 6 GB on the device.
 };
 
-SelftestResult run_selftest(const ContextFactory& make_context, Scope scope);
+// Some passes make contexts that differ from `choice` in their memory limit or multiprocessors.
+SelftestResult run_selftest(const ContextChoice& choice, Scope scope);
+
+// The shortest proof that a backend works: one small product from host memory. Throws if it fails or is wrong.
+void run_one_product(kl_context* context);
 
 }  // namespace kernlet::check

@@ -15,14 +15,17 @@ class Report {
   explicit Report(const Options& options)
       : options_(options),
         dtype_(options.dtype != 0 ? options.dtype : KL_BF16),
-        first_result_(check::bench_first_result(options.device)),
-        session_(create_context(options.device)),
+        first_result_(check::bench_first_result(options.context)),
+        session_(create_context(options.context)),
         copy_rate_(check::bench_copy(session_)) {
     const Json context = session_.description();
-    json_ = {
-        {"device", context["device"]},        {"name", context["name"]},
-        {"backend", context["backend"]},      {"dtype", dtype_name(dtype_)},
-        {"copy_gb_per_s", copy_rate_ * 1e-9}, {"first_result_ms", first_result_ ? Json(*first_result_ * 1e3) : Json()}};
+    json_ = {{"device", context["device"]},
+             {"name", context["name"]},
+             {"backend", context["backend"]},
+             {"dtype", dtype_name(dtype_)},
+             {"notes", Json::array()},
+             {"copy_gb_per_s", copy_rate_ * 1e-9},
+             {"first_result_ms", first_result_ ? Json(*first_result_ * 1e3) : Json()}};
     if (options.json) return;
     print_line(
         format("On {}, where a copy moves {:.0f} GB/s, read plus written.", device_text(context), copy_rate_ * 1e-9));
@@ -41,7 +44,14 @@ class Report {
         const check::MatmulProblem problem{
             shape[0], shape[1],          options_.tokens.empty() ? std::vector<int64_t>{1, 16} : options_.tokens,
             dtype_,   options_.encoding, options_.every_kernel};
-        for (const check::MatmulTiming& each : check::bench_matmul(session_, problem)) {
+        const std::vector<check::MatmulTiming> timings = check::bench_matmul(session_, problem);
+        if (timings.empty()) {
+          note(format("Left out matmul at {}, which does not fit the memory.", shape_name(shape)));
+        } else if (!timings[0].rotated_in_full) {
+          note(
+              format("Too few copies of {} fit the memory, so a cache may have served its matmul.", shape_name(shape)));
+        }
+        for (const check::MatmulTiming& each : timings) {
           const double rate = static_cast<double>(each.weight_bytes) / each.chained_seconds;
           json_["matmul"].push_back({{"n", shape[0]},
                                      {"k", shape[1]},
@@ -66,7 +76,13 @@ class Report {
 
   void add_quantize() {
     Table table = {{"NxK", "scales", "quantize GB/s", "of copy", "dequantize GB/s", "of copy"}};
-    for (const Shape& shape : shapes_or({session_.is_gpu() ? Shape{8192, 28672} : Shape{8192, 8192}})) {
+    for (const Shape& asked : shapes_or({session_.is_gpu() ? Shape{8192, 28672} : Shape{8192, 8192}})) {
+      Shape shape = asked;
+      for (const int64_t room = check::bench_room(session_); check::codec_bytes(dtype_, shape) > room;) shape[0] /= 2;
+      if (shape != asked)
+        note(format("Left out {} of the {} rows to quantize, which do not fit the memory.", asked[0] - shape[0],
+                    asked[0]));
+      if (shape[0] == 0) continue;
       for (const bool nested : {false, true}) {
         const check::CodecRates rates =
             check::bench_codec(session_, dtype_, shape, {"nf4", options_.encoding.block_size, nested});
@@ -82,9 +98,43 @@ class Report {
     print(format("NF4 from and to {}; GB/s counts bytes read plus written", dtype_name(dtype_)), table);
   }
 
-  [[nodiscard]] const Json& json() const { return json_; }
+  void add_host() {
+    constexpr int64_t kBytes = int64_t{2} << 30;
+    if (!session_.is_gpu()) {
+      if (!options_.family.empty()) note("Left out host operands, which only a GPU has to copy.");
+      return;
+    }
+    Table table = {{"memory", "plain upload", "quantize", "matmul", "plain download", "dequantize"}};
+    for (const bool pinned : {true, false}) {
+      const char* memory = pinned ? "pinned" : "ordinary";
+      try {
+        const check::HostRates rates = check::bench_host(session_, pinned, kBytes);
+        json_["host"].push_back({{"pinned", pinned},
+                                 {"upload_gb_per_s", rates.upload * 1e-9},
+                                 {"download_gb_per_s", rates.download * 1e-9},
+                                 {"quantize_gb_per_s", rates.quantize * 1e-9},
+                                 {"dequantize_gb_per_s", rates.dequantize * 1e-9},
+                                 {"matmul_gb_per_s", rates.matmul * 1e-9}});
+        table.push_back({memory, rate_text(rates.upload), rate_text(rates.quantize), rate_text(rates.matmul),
+                         rate_text(rates.download), rate_text(rates.dequantize)});
+      } catch (const Error& error) {
+        if (error.status() != KL_NO_MEMORY) throw;
+        note(format("Left out {} host memory: {}.", memory, error.what()));
+      }
+    }
+    print("2 GiB of bf16 in host memory; GB/s counts that tensor", table);
+  }
+
+  void finish() const {
+    if (options_.json) {
+      print_json(json_);
+    } else {
+      for (const Json& text : json_["notes"]) print_line(text.get<std::string>());
+    }
+  }
 
  private:
+  void note(const std::string& text) { json_["notes"].push_back(text); }
   [[nodiscard]] std::vector<Shape> shapes_or(const std::vector<Shape>& defaults) const {
     return options_.shapes.empty() ? defaults : options_.shapes;
   }
@@ -110,9 +160,11 @@ class Report {
 
 int bench(const Options& options) {
   Report report(options);
-  if (options.family != "quantize") report.add_matmul();
-  if (options.family != "matmul") report.add_quantize();
-  if (options.json) print_json(report.json());
+  const auto wanted = [&](const char* family) { return options.family.empty() || options.family == family; };
+  if (wanted("matmul")) report.add_matmul();
+  if (wanted("quantize")) report.add_quantize();
+  if (wanted("host")) report.add_host();
+  report.finish();
   return 0;
 }
 

@@ -1,7 +1,5 @@
 #include "core/cli/checkpoint.hpp"
 
-#include <cctype>
-
 namespace kernlet::cli {
 
 Checkpoint::Checkpoint(const std::string& path)
@@ -31,11 +29,6 @@ uint64_t Checkpoint::stored_bytes(const files::QuantizedEntry& entry) const {
   uint64_t bytes = 0;
   for (const std::string& key : entry.keys) bytes += file.tensors.at(key).bytes.size();
   return bytes;
-}
-
-std::string type_text(std::string type) {
-  for (char& letter : type) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return type;
 }
 
 }  // namespace kernlet::cli

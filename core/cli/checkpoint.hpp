@@ -1,6 +1,7 @@
 // A file's tensors as a user thinks of them: the parts of a quantized tensor are one.
 #pragma once
 
+#include "core/base/text.hpp"
 #include "core/files/bitsandbytes.hpp"
 
 namespace kernlet::cli {
@@ -16,8 +17,5 @@ struct Checkpoint {
   std::map<std::string, files::QuantizedEntry> quantized;
   std::map<std::string, files::StoredTensor> dense;
 };
-
-// Such as "f32".
-std::string type_text(std::string type);
 
 }  // namespace kernlet::cli

@@ -10,7 +10,7 @@ namespace kernlet::cli {
 
 // Everything that the command line can say. Each subcommand reads its own part.
 struct Options {
-  std::string device = "auto";
+  ContextChoice context;
   bool json = false;
 
   std::string input;
@@ -24,6 +24,10 @@ struct Options {
   std::vector<std::string> include;
   std::vector<std::string> exclude;
 
+  bool check = false;
+  std::vector<std::string> gpus;
+  std::string driver;
+
   bool quick = false;
   bool large = false;
   std::string family;
@@ -31,6 +35,9 @@ struct Options {
   std::vector<int64_t> tokens;
   bool every_kernel = false;
 };
+
+// kl_describe_coverage.
+std::string coverage_of(const std::string& gpus, const std::string& driver);
 
 int doctor(const Options& options);
 int demo(const Options& options);

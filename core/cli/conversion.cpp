@@ -9,7 +9,7 @@ namespace kernlet::cli {
 Outcome keep(files::SafetensorsWriter& writer, const std::string& name, const files::StoredTensor& tensor,
              const std::string& reason) {
   writer.write(name, tensor.bytes);
-  return {name, tensor.shape, type_text(tensor.type), tensor.bytes.size(), tensor.bytes.size(), std::nullopt, reason};
+  return {name, tensor.shape, lower_case(tensor.type), tensor.bytes.size(), tensor.bytes.size(), std::nullopt, reason};
 }
 
 void print_outcomes(const Options& options, const Checkpoint& input, std::vector<Outcome> outcomes,

@@ -12,7 +12,7 @@ int demo(const Options& options) {
   constexpr int64_t kRows = 2048;
   constexpr int64_t kColumns = 4096;
   constexpr int64_t kTokens = 4;
-  const check::Session session(create_context(options.device));
+  const check::Session session(create_context(options.context));
   const kl_call call = session.call();
   check::Random random(1);
   const HostArray weights = random.normals(KL_F16, {kRows, kColumns}, 0.02F);

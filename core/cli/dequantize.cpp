@@ -27,7 +27,7 @@ void to_npy(const Options& options, const Checkpoint& input) {
   const files::QuantizedEntry& entry = input.find_quantized(options.tensor);
   files::OutputFile output(options.output, options.force);
   const HostArray decoded =
-      for_npy(decode(create_context(options.device).get(), input, entry, dtype_for(options, entry)));
+      for_npy(decode(create_context(options.context).get(), input, entry, dtype_for(options, entry)));
   print_outcomes(options, input, {outcome_of(input, entry, decoded)}, files::write_npy(output, decoded));
 }
 
@@ -38,7 +38,7 @@ void to_safetensors(const Options& options, Checkpoint& input) {
     input.dense.clear();
   }
   files::OutputFile output(options.output, options.force);
-  const ContextHandle context = create_context(options.device);
+  const ContextHandle context = create_context(options.context);
   std::vector<files::PlannedTensor> plan;
   plan.reserve(input.dense.size() + input.quantized.size());
   for (const auto& [name, tensor] : input.dense) plan.push_back({name, tensor.type, tensor.shape});

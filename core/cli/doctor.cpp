@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/base/text.hpp"
+#include "core/check/selftest.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 
@@ -13,8 +14,8 @@ std::string text_of(const Json& value, const char* otherwise = "") {
 
 void print_driver(const Json& driver) {
   if (driver["error"].is_null()) {
-    print_line(
-        format("Driver: CUDA {} ({})", text_of(driver["version"], "of unknown version"), text_of(driver["path"])));
+    print_line(format("Driver: CUDA {} ({})", text_of(driver["version"], "of unknown version"),
+                      text_of(driver["path"], "as given")));
   } else {
     print_line(format("Driver: {}", text_of(driver["error"])));
   }
@@ -28,6 +29,8 @@ void print_gpu(const Json& gpu) {
   } else {
     print_line(format("  uses {} ({})", text_of(gpu["plugin"]), text_of(gpu["plugin_path"])));
   }
+  if (gpu.contains("check"))
+    print_line(format("  check: {}", text_of(gpu["check"]["error"], "a kernel ran and gave the right answer")));
 }
 
 void print_plugin(const Json& plugin, const Json& gpus) {
@@ -45,22 +48,56 @@ void print_plugin(const Json& plugin, const Json& gpus) {
   }
 }
 
-}  // namespace
+bool has_plugin(const Json& gpu) { return !gpu["plugin"].is_null(); }
 
-int doctor(const Options& options) {
-  const Json system = Json::parse(describe(nullptr, "system"));
-  if (options.json) {
-    print_json(system);
-    return 0;
-  }
+void print_system(const Json& system) {
   print_line(format("kernlet {}", text_of(system["version"])));
   print_driver(system["driver"]);
   for (const Json& gpu : system["devices"]) print_gpu(gpu);
   print_line(format("Plugins in {}:{}", join(system["plugin_folders"].get<std::vector<std::string>>(), ", "),
                     system["plugins"].empty() ? " none" : ""));
   for (const Json& plugin : system["plugins"]) print_plugin(plugin, system["devices"]);
-  if (std::ranges::all_of(system["devices"], [](const Json& gpu) { return gpu["plugin"].is_null(); })) {
+  if (std::ranges::none_of(system["devices"], has_plugin))
     print_line("No GPU can be used. Everything works on the CPU.");
+}
+
+// Adds the outcome to the GPU's entry.
+bool check_gpu(ContextChoice choice, Json& gpu) {
+  choice.device = format("cuda:{}", gpu["id"].get<int>());
+  try {
+    check::run_one_product(create_context(choice).get());
+    gpu["check"] = {{"passed", true}, {"error", nullptr}};
+  } catch (const Error& error) {
+    gpu["check"] = {{"passed", false}, {"error", error.what()}};
+  }
+  return gpu["check"]["passed"];
+}
+
+}  // namespace
+
+std::string coverage_of(const std::string& gpus, const std::string& driver) {
+  return text_from([&](char* json, uint64_t capacity, uint64_t* needed) {
+    return kl_describe_coverage(gpus.c_str(), driver.c_str(), json, capacity, needed);
+  });
+}
+
+int doctor(const Options& options) {
+  const bool imagined = !options.gpus.empty();
+  Json system =
+      Json::parse(imagined ? coverage_of(join(options.gpus, ","), options.driver) : describe(nullptr, "system"));
+  size_t failed = 0;
+  for (Json& gpu : system["devices"]) {
+    if (options.check ? !check_gpu(options.context, gpu) : imagined && !has_plugin(gpu)) ++failed;
+  }
+  if (options.json) {
+    print_json(system);
+  } else {
+    print_system(system);
+  }
+  if (options.check && system["devices"].empty()) fail(KL_NO_BACKEND, "there is no GPU to check");
+  if (failed > 0) {
+    fail(KL_NO_BACKEND, "{} of {} GPUs {}", failed, system["devices"].size(),
+         imagined ? "would have no plugin" : "failed the check");
   }
   return 0;
 }

@@ -11,7 +11,7 @@ int inspect(const Options& options) {
   std::map<std::string, Json> tensors;
   for (const auto& [name, tensor] : checkpoint.dense) {
     tensors[name] = {{"name", name},
-                     {"dtype", type_text(tensor.type)},
+                     {"dtype", lower_case(tensor.type)},
                      {"shape", tensor.shape},
                      {"bytes", tensor.bytes.size()},
                      {"format", nullptr}};

@@ -43,7 +43,7 @@ class Parser {
     app_.set_version_flag("--version",
                           format("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
     add_common(app_);
-    add("doctor", "Show the driver, the GPUs, the plugins and what to install", doctor);
+    add_doctor();
     add("demo", "Run every family once on built-in data", demo);
     add_selftest();
     add_bench();
@@ -70,8 +70,11 @@ class Parser {
   using Command = int (*)(const Options&);
 
   void add_common(CLI::App& app) {
-    app.add_option("--device", options_.device, "auto (the default), cpu, cuda or cuda:N")
+    app.add_option("--device", options_.context.device, "auto (the default), cpu, cuda or cuda:N")
         ->check(accepted_by([](const std::string& device) { std::ignore = parse_device("it", device); }));
+    app.add_option("--memory-limit", options_.context.memory_limit,
+                   "The most device memory to use, such as 2GiB or 50%")
+        ->check(accepted_by([](const std::string& limit) { std::ignore = parse_memory_limit("it", limit); }));
     app.add_flag("--json", options_.json, "Print the result as JSON");
   }
 
@@ -97,6 +100,21 @@ class Parser {
     sub.add_flag("--nested", options_.encoding.nested, "Quantize the scales too (double quantization)");
   }
 
+  void add_doctor() {
+    CLI::App& sub = add("doctor", "Show the driver, the GPUs, the plugins and what to install", doctor);
+    CLI::Option* check = sub.add_flag("--check", options_.check, "Run a kernel on each GPU, and fail if one cannot");
+    CLI::Option* gpus =
+        sub.add_option("--gpus", options_.gpus, "Ask whether this install covers these GPUs, such as 7.5,8.6")
+            ->delimiter(',')
+            ->excludes(check)
+            ->check(accepted_by([](const std::string& gpu) { coverage_of(gpu, "13.0"); }));
+    CLI::Option* driver = sub.add_option("--driver", options_.driver,
+                                         "Their driver: a CUDA version such as 12.4, or a release such as 550")
+                              ->needs(gpus)
+                              ->check(accepted_by([](const std::string& version) { coverage_of("9.0", version); }));
+    gpus->needs(driver);
+  }
+
   void add_selftest() {
     CLI::App& sub = add("selftest", "Check this machine's backend against the reference", selftest);
     sub.add_flag("--quick", options_.quick, "Run every kernel on the small cases only, for a race checker");
@@ -106,7 +124,7 @@ class Parser {
 
   void add_bench() {
     CLI::App& sub = add("bench", "Measure speed beside the device's ceiling", bench);
-    sub.add_option("FAMILY", options_.family, "By default, all")->check(CLI::IsMember({"matmul", "quantize"}));
+    sub.add_option("FAMILY", options_.family, "By default, all")->check(CLI::IsMember({"matmul", "quantize", "host"}));
     sub.add_option_function<std::vector<std::string>>(
            "--shape",
            [this](const std::vector<std::string>& texts) {

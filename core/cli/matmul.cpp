@@ -21,7 +21,7 @@ HostArray read_input(const Options& options, const files::QuantizedEntry& weight
   }
   if (stored.type != "F64") {
     if (files::float_dtype(stored.type) == 0)
-      file.file.refuse("it holds {}; expected floating-point numbers", type_text(stored.type));
+      file.file.refuse("it holds {}; expected floating-point numbers", lower_case(stored.type));
     const files::FloatTensor values(file, name);
     return converted(values.view(), options.dtype != 0 ? options.dtype : values.view().dtype);
   }
@@ -63,7 +63,7 @@ int matmul(const Options& options) {
   if (!checked_size(shape, 4))
     fail(KL_INVALID, "the product would have shape {}, which is too large", shape_text(shape));
   const HostArray product(input.dtype == KL_F16 ? KL_F16 : KL_F32, shape);
-  const ContextHandle context = create_context(options.device);
+  const ContextHandle context = create_context(options.context);
   const kl_tensor x = input.tensor();
   const kl_quantized w = weights.view();
   const kl_tensor y = product.tensor();

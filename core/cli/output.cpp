@@ -32,7 +32,10 @@ std::string size_text(uint64_t bytes) {
   if (bytes < 1000) return format("{} B", bytes);
   double size = static_cast<double>(bytes) / 1000;
   const char* prefix = "kMGTPE";
-  for (; size >= 999.95; size /= 1000) ++prefix;
+  while (size >= 999.95) {
+    size /= 1000;
+    ++prefix;
+  }
   return format("{:.1f} {}B", size, *prefix);
 }
 

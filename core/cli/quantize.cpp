@@ -28,7 +28,7 @@ bool matches_any(const std::vector<std::string>& patterns, const std::string& na
 // Empty if the tensor is to be quantized.
 std::string reason_to_keep(const Options& options, const std::string& name, const files::StoredTensor& tensor) {
   if (matches_any(options.exclude, name)) return "excluded";
-  if (files::float_dtype(tensor.type) == 0) return format("{} is not f32, f16 or bf16", type_text(tensor.type));
+  if (files::float_dtype(tensor.type) == 0) return format("{} is not f32, f16 or bf16", lower_case(tensor.type));
   if (matches_any(options.include, name)) return "";
   if (tensor.shape.size() != 2) return "not a matrix";
   for (const auto& [pattern, reason] : kKeptByName) {
@@ -67,7 +67,7 @@ int quantize(const Options& options) {
   const Checkpoint input(options.input);
   check_request(options, input);
   files::OutputFile output(options.output, options.force);
-  const ContextHandle context = create_context(options.device);
+  const ContextHandle context = create_context(options.context);
   const std::string& format_name = options.encoding.format;
 
   std::vector<files::PlannedTensor> plan;

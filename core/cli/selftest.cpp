@@ -8,12 +8,13 @@
 namespace kernlet::cli {
 
 int selftest(const Options& options) {
-  const ContextHandle chosen = create_context(options.device);
+  const ContextHandle chosen = create_context(options.context);
   const Json context = Json::parse(describe(chosen.get(), "context"));
   check::Scope scope = options.large ? check::Scope::kLarge : check::Scope::kUsual;
   if (options.quick) scope = check::Scope::kQuick;
-  const check::SelftestResult result = check::run_selftest(
-      [&](uint32_t multiprocessors) { return create_context(context["device"], multiprocessors); }, scope);
+  ContextChoice choice = options.context;
+  choice.device = context["device"];
+  const check::SelftestResult result = check::run_selftest(choice, scope);
   if (options.json) {
     print_json({{"device", context["device"]},
                 {"backend", context["backend"]},

@@ -83,7 +83,9 @@ SafetensorsWriter::SafetensorsWriter(OutputFile& file, std::vector<PlannedTensor
                                      std::map<std::string, std::string> metadata)
     : file_(file), metadata_(std::move(metadata)) {
   // Widest types first, which keeps every tensor aligned without gaps. Text follows in the order that it comes.
-  std::ranges::stable_sort(tensors, std::greater(), [](const PlannedTensor& tensor) { return type_bits(tensor.type); });
+  std::ranges::sort(tensors, {}, [](const PlannedTensor& tensor) {
+    return std::pair(-type_bits(tensor.type), std::string_view(tensor.name));
+  });
   for (const PlannedTensor& tensor : tensors) {
     Entry entry{tensor, kLargestSize, kLargestSize};  // Text reserves room in the header for the longest numbers.
     if (tensor.is_text) {

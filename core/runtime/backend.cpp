@@ -30,7 +30,15 @@ Backend::Backend(const cpu::Config& config)
 }
 
 Backend::Backend(PluginFile& file, const Gpu& gpu, uint32_t multiprocessors)
-    : table_(load_plugin(file)), name_(file.record.name), path_(file.path), host_(host_services()) {
+    : table_(load_plugin(file)),
+      name_(file.record.name),
+      build_(file.record.build),
+      path_(file.path),
+      host_(host_services()) {
+  host_.self = const_cast<Gpu*>(&gpu);
+  host_.driver_status = [](void* self, int32_t result) {
+    return Driver::get().status_of(*static_cast<Gpu*>(self), result);
+  };
   host_.device_id = gpu.id;
   host_.multiprocessors = multiprocessors != 0 ? multiprocessors : gpu.multiprocessors;
   host_.shared_bytes = gpu.shared_bytes;
@@ -39,6 +47,7 @@ Backend::Backend(PluginFile& file, const Gpu& gpu, uint32_t multiprocessors)
 
 void Backend::open() {
   check(table_.open(&host_, &state_));
+  if (table_.describe_kernel == nullptr) return;
   const char* operation = "";
   while (const char* name = table_.describe_kernel(state_, static_cast<uint32_t>(kernels_.size()), &operation)) {
     kernels_.push_back({name, operation});
@@ -61,12 +70,15 @@ void Backend::run(const char* operation, const kl_job& job, const kl_plan& plan)
   check(find(operation).run(state_, &job, &plan));
 }
 
-void Backend::warm() const { check(table_.warm(state_, nullptr)); }
+void Backend::warm() const {
+  if (table_.warm != nullptr) check(table_.warm(state_, nullptr));
+}
 
 void Backend::check(kl_status status) const {
   if (status == KL_OK) return;
   const std::string reason = backend_error[0] != '\0' ? backend_error : "it failed and gave no reason";
   backend_error[0] = '\0';
+  if (status == KL_DEVICE_LOST) Driver::get().throw_if_lost(*static_cast<Gpu*>(host_.self));
   fail(status, "plugin {}: {}", name_, reason);
 }
 

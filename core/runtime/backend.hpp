@@ -28,6 +28,7 @@ class Backend {
   ~Backend() { table_.close(state_); }
 
   [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const std::string& build() const { return build_; }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] const std::vector<Kernel>& kernels() const { return kernels_; }
 
@@ -40,8 +41,9 @@ class Backend {
   [[nodiscard]] const kl_operation& find(const char* operation) const;
   void check(kl_status status) const;
 
-  const kl_plugin& table_;
+  kl_plugin table_;
   std::string name_;
+  std::string build_;
   std::string path_;
   cpu::Config cpu_config_;
   kl_host host_;

@@ -4,31 +4,67 @@
 
 #include "core/base/error.hpp"
 #include "core/base/tensors.hpp"
+#include "core/runtime/host_device.hpp"
 #include "core/runtime/placement.hpp"
 #include "core/runtime/staging.hpp"
 
 namespace kernlet {
 namespace {
 
-// The device memory that a call stages host operands through, unless its smallest piece needs more.
-constexpr int64_t kStagingBytes = int64_t{256} << 20;
+constexpr int64_t kMostHostTemporary = int64_t{1} << 30;
+constexpr int64_t kBytesBetweenProgress = 32 << 20;
 
 Device& host_device() {
-  static Device& device = *make_host_device().release();
+  static Device& device = *new HostDevice;
   return device;
 }
 
-kl_tensor vector_on(const Device& device, void* data, int32_t dtype, int64_t count) {
-  kl_tensor tensor = host_tensor(data, dtype, {count});
-  tensor.device = device.type();
-  tensor.device_id = device.id();
-  return tensor;
+kl_tensor bytes_on(const Device& device, void* data, int64_t count) {
+  return {data, device.type(), device.id(), KL_U8, 1, 0, {count}, {}};
+}
+
+int64_t size_of(const Piece& piece) { return piece[0].length() * piece[1].length(); }
+
+int64_t bytes_in(const Operands& operands) {
+  int64_t bytes = 0;
+  for (const Operand& operand : operands) {
+    for (int index = 0; index < operand.buffer_count(); ++index) bytes += operand.buffer(index).bytes();
+  }
+  return bytes;
 }
 
 }  // namespace
 
+// A piece as the backend takes it, and the backend's plan for it.
+struct Call::Job {
+  Job(const Call& owner, const Step& step, const Piece& piece, const Operands& operands)
+      : pointers(operands.size()), call(owner.settings_) {
+    std::ranges::transform(operands, pointers.begin(), &Operand::pointer);
+    if (owner.forced_operation_ != step.operation) call.kernel = nullptr;
+    job = {sizeof(kl_job),  static_cast<uint32_t>(pointers.size()),
+           pointers.data(), nullptr,
+           &call,           step.origin + piece[0].begin};
+    plan = owner.backend_.plan(step.operation, job);
+  }
+
+  std::vector<const void*> pointers;
+  kl_call call;
+  kl_job job{};
+  kl_plan plan{};
+};
+
+kl_tensor Call::Temporary::vector(int64_t offset, int32_t dtype, int64_t count) const {
+  return {advance(bytes.data, offset), bytes.device, bytes.device_id, dtype, 1, 0, {count}, {}};
+}
+
 Call::Call(Context& context, const kl_call& settings, Mode mode)
-    : context_(context), device_(context.device()), scope_(device_), settings_(settings), mode_(mode) {}
+    : context_(context),
+      device_(context.device()),
+      scope_(device_),
+      backend_(context.backend()),
+      settings_(settings),
+      mode_(mode),
+      workspace_(device_, context.pool(), settings_, mode == Mode::kMeasure) {}
 
 void Call::begin(Operands operands, std::initializer_list<std::string_view> operations) {
   check_devices(operands, device_);
@@ -48,60 +84,40 @@ void Call::begin(Operands operands, std::initializer_list<std::string_view> oper
     settings_.flags &= ~uint32_t{KL_CALL_WEIGHTS_READY};  // Our own copies precede each kernel.
   }
   if (const auto bytes = static_cast<int64_t>(settings_.scratch.bytes); bytes > 0) {
-    operands.emplace_back("call.scratch", Access::kWrite, vector_on(device_, settings_.scratch.data, KL_U8, bytes));
+    operands.emplace_back("call.scratch", Access::kWrite, bytes_on(device_, settings_.scratch.data, bytes));
   }
   if (settings_.report != nullptr) {
-    operands.emplace_back("call.report", Access::kUpdate,
-                          vector_on(device_, settings_.report, KL_U8, sizeof(kl_report)));
+    operands.emplace_back("call.report", Access::kUpdate, bytes_on(device_, settings_.report, sizeof(kl_report)));
   }
   check_memory(operands, device_, settings_.stream);
 
+  // Earlier work on the stream may still be writing the host operands, and threads of ours will read them.
+  if (staged_ && operations.size() > 0) device_.synchronize(settings_.stream);
   report_ = settings_.report;
-  if (report_ != nullptr || operations.size() == 0) return;
-  owns_report_ = staged_ || device_.type() == KL_CPU;
-  report_ = owns_report_ ? &host_report_ : context_.report();
-  if (staged_) {
-    allocations_.push_back(allocate(device_, Memory::kDevice, sizeof(kl_report)));
-    report_ = static_cast<kl_report*>(allocations_.back().get());
-    device_.zero(report_, sizeof(kl_report), settings_.stream);
-  }
+  if (report_ == nullptr) report_ = blocks() ? &own_report_ : context_.report();
 }
 
 void Call::choose_kernel(std::initializer_list<std::string_view> operations) {
   if (settings_.kernel == nullptr) return;
-  for (const Backend::Kernel& kernel : context_.backend().kernels()) {
+  for (const Backend::Kernel& kernel : backend_.kernels()) {
     if (kernel.name == settings_.kernel && std::ranges::count(operations, kernel.operation) > 0) {
       forced_operation_ = kernel.operation;
       return;
     }
   }
   fail(KL_INVALID, "call.kernel is \"{}\", which is none of the {} backend's kernels for this call", settings_.kernel,
-       context_.backend().name());
+       backend_.name());
 }
 
-void* Call::take_scratch(int64_t bytes) {
-  const auto misalignment = static_cast<int64_t>(reinterpret_cast<uintptr_t>(settings_.scratch.data) % kAlignment);
-  const int64_t offset = (kAlignment - misalignment) % kAlignment + scratch_taken_;
-  if (mode_ == Mode::kMeasure || offset + bytes <= static_cast<int64_t>(settings_.scratch.bytes)) {
-    scratch_taken_ += round_up(bytes, kAlignment);
-    return advance(settings_.scratch.data, offset);
+Call::Temporary Call::temporary(Axis axis, const Cost& cost) {
+  const Axes axes = {axis, Axis{}};
+  if (!staged_) {
+    temporary_ = workspace_.fit(axes, cost, Workspace::Use::kTemporary);
+    return {bytes_on(device_, temporary_.memory.data, cost(temporary_.first)), temporary_.first[0].length()};
   }
-  if ((settings_.flags & KL_CALL_NO_ALLOCATION) != 0) {
-    fail(KL_NO_MEMORY, "call.scratch has {} bytes and KL_CALL_NO_ALLOCATION is set; the call needs at least {}",
-         settings_.scratch.bytes, offset + bytes);
-  }
-  allocations_.push_back(allocate(device_, Memory::kQueued, bytes, settings_.stream));
-  return allocations_.back().get();
-}
-
-// With room to align a buffer that starts anywhere.
-uint64_t Call::measured_scratch() const { return scratch_taken_ == 0 ? 0 : scratch_taken_ + kAlignment; }
-
-kl_tensor Call::temporary(int32_t dtype, int64_t count) {
-  const int64_t bytes = count * element_bytes(dtype);
-  if (!staged_) return vector_on(device_, take_scratch(bytes), dtype, count);
-  allocations_.push_back(allocate(host_device(), Memory::kDevice, std::max<int64_t>(bytes, 1)));
-  return vector_on(host_device(), allocations_.back().get(), dtype, count);
+  const Piece first = choose_first_piece(axes, kMostHostTemporary, cost);
+  host_temporary_ = allocate(host_device(), Memory::kDevice, cost(first));
+  return {bytes_on(host_device(), host_temporary_.get(), cost(first)), first[0].length()};
 }
 
 void Call::zero(const kl_tensor& temporary) {
@@ -111,44 +127,106 @@ void Call::zero(const kl_tensor& temporary) {
 }
 
 void Call::run(const Step& step) {
-  if (step.is_empty()) return;
-  const Operands whole = step.operands(step.whole());
-  if (!staged_ || std::ranges::none_of(whole, [&](const Operand& each) { return needs_staging(each, device_); })) {
-    run_piece(step, step.whole(), whole);
-    return;
+  const Piece whole = whole_of(step.axes);
+  if (size_of(whole) == 0) return;
+  if (total_work_ == 0) total_work_ = size_of(whole);
+  if (staged_) {
+    run_staged(step);
+  } else {
+    run_in_place(step, step.operands(whole));
   }
-  Staging(device_, settings_.stream, step, kStagingBytes).run([&](const Piece& piece, const Operands& operands) {
-    run_piece(step, piece, operands);
+}
+
+void Call::run_in_place(const Step& step, const Operands& whole) {
+  Axes largest = step.axes;
+  if (blocks() && settings_.progress != nullptr) {
+    const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress,
+                                           [&](const Piece& each) { return bytes_in(step.operands(each)); });
+    for (size_t axis = 0; axis < largest.size(); ++axis) largest[axis].length = piece[axis].length();
+  }
+  // Most calls are one piece, and take their operands only once.
+  const auto operands = [&](const Piece& piece) { return piece == whole_of(step.axes) ? whole : step.operands(piece); };
+  const Workspace::Room room = workspace_.fit(
+      largest, [&](const Piece& first) { return scratch_of_cut(step, first, operands); }, Workspace::Use::kScratch);
+  if (mode_ == Mode::kMeasure) return;
+  for_each_piece(step.axes, room.first, [&](const Piece& piece) {
+    run_piece(step, piece, operands(piece), room.memory, report_);
+    report_progress(piece);
   });
 }
 
-void Call::run_piece(const Step& step, const Piece& piece, const Operands& operands) {
-  std::vector<const void*> pointers(operands.size());
-  std::ranges::transform(operands, pointers.begin(), &Operand::pointer);
-  kl_call call = settings_;
-  call.report = report_;
-  if (forced_operation_ != step.operation) call.kernel = nullptr;
-  const kl_job job{sizeof(kl_job), static_cast<uint32_t>(pointers.size()), pointers.data(), nullptr, &call,
-                   piece[0].begin};
+void Call::run_staged(const Step& step) {
+  // The call's own report travels as one more operand.
+  const bool stages_report = report_ == &own_report_;
+  Step travelling = step;
+  travelling.operands = [&](const Piece& piece) {
+    Operands operands = step.operands(piece);
+    operands.emplace_back("the report", Access::kUpdate,
+                          bytes_on(host_device(), &own_report_, stages_report ? sizeof(kl_report) : 0));
+    return operands;
+  };
+  const auto without_report = [](Operands operands) {
+    operands.pop_back();
+    return operands;
+  };
+  const auto cost = [&](const Piece& first) {
+    const StagingLayout layout(travelling, first, device_);
+    return layout.bytes + scratch_of_cut(step, first, [&](const Piece& piece) {
+             return without_report(
+                 layout.on_device(travelling.operands(piece), device_, [](size_t) { return nullptr; }));
+           });
+  };
+  const Workspace::Room room = workspace_.fit(step.axes, cost, Workspace::Use::kStaging);
+  const int64_t staged_bytes = StagingLayout(travelling, room.first, device_).bytes;
+  const kl_buffer scratch{advance(room.memory.data, staged_bytes), room.memory.bytes - staged_bytes};
 
-  const kl_plan plan = context_.backend().plan(step.operation, job);
-  if (plan.scratch_bytes > kernel_scratch_.bytes) {
-    kernel_scratch_ = {take_scratch(static_cast<int64_t>(plan.scratch_bytes)), plan.scratch_bytes};
+  Staging(device_, context_.lanes(), settings_.stream)
+      .run(
+          travelling, room.first, room.memory.data,
+          [&](const Piece& piece, const Operands& operands) {
+            auto* report = stages_report ? static_cast<kl_report*>(operands.back().value.view.data) : report_;
+            run_piece(step, piece, without_report(operands), scratch, report);
+          },
+          [&](const Piece& piece) { report_progress(piece); });
+}
+
+int64_t Call::scratch_of_cut(const Step& step, const Piece& first,
+                             const std::function<Operands(const Piece&)>& arrange) {
+  const auto scratch_of = [&](const Piece& piece) {
+    return Job(*this, step, piece, arrange(piece)).plan.scratch_bytes;
+  };
+  const Piece last = last_piece(step.axes, first);
+  if (first == last) return static_cast<int64_t>(scratch_of(first));
+  // A cut has at most these four shapes, and a smaller one may get a kernel that needs more.
+  return static_cast<int64_t>(std::max(
+      {scratch_of(first), scratch_of({first[0], last[1]}), scratch_of({last[0], first[1]}), scratch_of(last)}));
+}
+
+void Call::run_piece(const Step& step, const Piece& piece, const Operands& operands, kl_buffer scratch,
+                     kl_report* report) {
+  Job job(*this, step, piece, operands);
+  if (job.plan.scratch_bytes > scratch.bytes) {
+    fail(KL_INTERNAL, "the {} backend wants more scratch for one piece than for another of its shape", backend_.name());
   }
-  call.scratch = kernel_scratch_;
-  if (mode_ == Mode::kRun) context_.backend().run(step.operation, job, plan);
+  job.call.scratch = scratch;
+  job.call.report = report;
+  backend_.run(step.operation, job.job, job.plan);
+}
+
+void Call::report_progress(const Piece& piece) {
+  work_done_ += size_of(piece);
+  if (!blocks() || settings_.progress == nullptr) return;
+  if (settings_.progress(settings_.user, work_done_, total_work_) != 0) {
+    fail(KL_CANCELLED, "the progress callback cancelled the call, whose outputs may be partly written");
+  }
 }
 
 void Call::copy(const Region& from, const Region& to) {
-  if (from.bytes() > 0) device_.copy(from, to, settings_.stream);
+  if (from.bytes() == 0) return;
+  device_.copy(from, to, settings_.stream);
+  if (staged_) device_.synchronize(settings_.stream);
 }
 
-void Call::finish() {
-  if (owns_report_) {
-    raise_reported_fault(device_, report_, settings_.stream);
-  } else if (staged_) {
-    device_.synchronize(settings_.stream);
-  }
-}
+void Call::finish() { throw_if_reported(own_report_); }
 
 }  // namespace kernlet

@@ -4,7 +4,7 @@
 #include <initializer_list>
 
 #include "core/runtime/context.hpp"
-#include "core/runtime/planner.hpp"
+#include "core/runtime/workspace.hpp"
 
 namespace kernlet {
 
@@ -13,41 +13,61 @@ class Call {
   // A scratch query goes through the same steps, but only plans them and adds up their memory.
   enum class Mode : uint8_t { kRun, kMeasure };
 
+  // Memory that lasts as long as the call: on the device, or on the host if operands are staged.
+  struct Temporary {
+    kl_tensor bytes;
+    int64_t length;  // How much of the axis it serves at once.
+
+    [[nodiscard]] kl_tensor vector(int64_t offset, int32_t dtype, int64_t count) const;
+  };
+
   Call(Context& context, const kl_call& settings, Mode mode);
 
   // Comes first: checks the caller's operands as a whole. `operations` are those that the steps will use.
   void begin(Operands operands, std::initializer_list<std::string_view> operations);
 
-  // A packed vector that lasts as long as the call: on the device, or on the host if operands are staged.
-  kl_tensor temporary(int32_t dtype, int64_t count);
+  // At most one for a call. `cost` gives the bytes needed for a piece of the axis.
+  Temporary temporary(Axis axis, const Cost& cost);
   void zero(const kl_tensor& temporary);
+
+  // For progress, an operation of several steps gives the sum of their sizes.
+  void expect_work(int64_t total) { total_work_ = total; }
 
   void run(const Step& step);
   void copy(const Region& from, const Region& to);
 
-  // Comes last. A blocking call waits here, and throws a fault that it has no report for.
+  // Comes last. A blocking call throws a fault here that it has no report for.
   void finish();
 
-  [[nodiscard]] uint64_t measured_scratch() const;
+  [[nodiscard]] uint64_t measured_scratch() const { return workspace_.measured_bytes(); }
 
  private:
+  struct Job;
+
+  [[nodiscard]] bool blocks() const { return staged_ || device_.type() == KL_CPU; }
   void choose_kernel(std::initializer_list<std::string_view> operations);
-  void* take_scratch(int64_t bytes);
-  void run_piece(const Step& step, const Piece& piece, const Operands& operands);
+  void run_in_place(const Step& step, const Operands& whole);
+  void run_staged(const Step& step);
+  // The most scratch that any piece of the cut needs, with operands as `arrange` gives them.
+  int64_t scratch_of_cut(const Step& step, const Piece& first, const std::function<Operands(const Piece&)>& arrange);
+  void run_piece(const Step& step, const Piece& piece, const Operands& operands, kl_buffer scratch, kl_report* report);
+  void report_progress(const Piece& piece);
 
   Context& context_;
   Device& device_;
   DeviceScope scope_;
+  const Backend& backend_;  // A swap does not reach a call that has begun.
   kl_call settings_;
   Mode mode_;
+  Workspace workspace_;
   bool staged_ = false;
   std::string_view forced_operation_;  // The one that settings_.kernel serves.
   kl_report* report_ = nullptr;
-  bool owns_report_ = false;
-  kl_report host_report_{};
-  int64_t scratch_taken_ = 0;
-  kl_buffer kernel_scratch_{};  // Shared by the pieces and steps, which run one after another.
-  std::vector<Allocation> allocations_;
+  kl_report own_report_{};  // On the host.
+  Workspace::Room temporary_{};
+  Allocation host_temporary_;
+  int64_t total_work_ = 0;
+  int64_t work_done_ = 0;
 };
 
 }  // namespace kernlet

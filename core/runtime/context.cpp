@@ -6,30 +6,51 @@
 
 namespace kernlet {
 
-Allocation Context::make_report() {
-  Allocation report = kernlet::allocate(*device_, Memory::kDevice, sizeof(kl_report));
-  // The default stream would wait for the program's own work.
-  const auto destroy = [&](void* stream) { device_->destroy_stream(stream); };
-  const std::unique_ptr<void, decltype(destroy)> stream(device_->create_stream(), destroy);
-  device_->zero(report.get(), sizeof(kl_report), stream.get());
-  device_->synchronize(stream.get());
-  return report;
+namespace {
+
+std::optional<int64_t> limit_in_bytes(const MemoryLimit& limit, Device& device) {
+  if (limit.fraction == 0) return limit.bytes > 0 ? std::optional(limit.bytes) : std::nullopt;
+  return static_cast<int64_t>(limit.fraction * static_cast<double>(device.memory_info().total));
+}
+
+}  // namespace
+
+Context::Held::Held(Device& device, const Settings& settings)
+    : pool(device, limit_in_bytes(settings.memory_limit, device)),
+      lanes(device, cpu::configure(settings).threads),
+      report(kernlet::allocate(device, Memory::kDevice, sizeof(kl_report))) {
+  const Stream stream = make_stream(device);  // The default stream would wait for the program's own work.
+  device.zero(report.get(), sizeof(kl_report), stream.get());
+  device.synchronize(stream.get());
+}
+
+Context::Context(Settings settings, std::unique_ptr<Device> device, const ChooseBackend& choose)
+    : settings_(std::move(settings)), device_(std::move(device)) {
+  const DeviceScope scope(*device_);
+  auto held = std::make_unique<Held>(*device_, settings_);
+  backend_ = &choose(held->backends);
+  held_ = std::move(held);
 }
 
 Context::~Context() {
-  try {
-    const DeviceScope scope(*device_);
-    for (void* stream : streams_) device_->destroy_stream(stream);
-    allocations_.clear();
-    report_.reset();
-    backend_.reset();
-  } catch (const std::exception& error) {
-    // The device cannot be entered, as in a forked child, so nothing on it may be touched.
-    log(KL_LOG_INFO, error.what());
-    for (auto& entry : allocations_) std::ignore = entry.second.release();
-    std::ignore = report_.release();
-    std::ignore = backend_.release();
+  if (!device_->belongs_to_this_process()) {
+    std::ignore = held_.release();
+    return;
   }
+  // A device that has failed cannot be entered. What it holds is released all the same, as far as the driver lets it.
+  std::optional<DeviceScope> scope;
+  try {
+    scope.emplace(*device_);
+  } catch (const std::exception& error) {
+    log(KL_LOG_INFO, error.what());
+  }
+  held_.reset();
+}
+
+void Context::switch_backend(const ChooseBackend& choose) {
+  const DeviceScope scope(*device_);
+  const std::lock_guard lock(switching_);
+  backend_.store(&choose(held_->backends), std::memory_order_release);
 }
 
 void* Context::allocate(Memory kind, int64_t bytes) {
@@ -37,65 +58,69 @@ void* Context::allocate(Memory kind, int64_t bytes) {
   Allocation allocation = kernlet::allocate(*device_, kind, bytes);
   void* data = allocation.get();
   const std::lock_guard lock(mutex_);
-  allocations_.emplace(data, std::move(allocation));
+  held_->allocations.emplace(data, std::move(allocation));
   return data;
 }
 
 void Context::release(void* data) {
   const DeviceScope scope(*device_);
   std::unique_lock lock(mutex_);
-  const auto entry = allocations_.extract(data);
+  const auto entry = held_->allocations.extract(data);
   lock.unlock();  // Freeing may wait for the device.
   if (entry.empty()) fail(KL_INVALID, "data is {}, which this context did not allocate, or has freed already", data);
 }
 
 void* Context::create_stream() {
   const DeviceScope scope(*device_);
-  void* stream = device_->create_stream();
+  Stream stream = make_stream(*device_);
+  void* handle = stream.get();
   const std::lock_guard lock(mutex_);
-  if (stream != nullptr) streams_.insert(stream);
-  return stream;
+  if (stream) held_->streams.emplace(handle, std::move(stream));
+  return handle;
 }
 
 void Context::destroy_stream(void* stream) {
   const DeviceScope scope(*device_);
   const std::lock_guard lock(mutex_);
-  if (streams_.erase(stream) == 0) {
+  if (held_->streams.erase(stream) == 0) {
     fail(KL_INVALID, "stream is {}, which this context did not create, or has destroyed already", stream);
   }
-  device_->destroy_stream(stream);
 }
 
 void Context::synchronize(void* stream) {
   const DeviceScope scope(*device_);
-  if (device_->is_capturing(stream))
+  if (device_->is_capturing(stream)) {
     fail(KL_INVALID, "stream is being captured into a graph, so it cannot be waited for");
-  raise_reported_fault(*device_, report(), stream);
+  }
+  kl_report seen{};
+  device_->copy({report(), sizeof(seen)}, {&seen, sizeof(seen)}, stream);
+  device_->synchronize(stream);
+  if (seen.status == KL_OK) return;
+  device_->zero(report(), sizeof(seen), stream);
+  device_->synchronize(stream);
+  throw_if_reported(seen);
 }
 
 std::string Context::describe() const {
+  const Backend& current = backend();
   std::vector<std::string> kernels;
-  for (const Backend::Kernel& kernel : backend_->kernels()) {
+  for (const Backend::Kernel& kernel : current.kernels()) {
     kernels.push_back(json_object({{"name", json_string(kernel.name)}, {"operation", json_string(kernel.operation)}}));
   }
   return json_object({{"device", json_string(device_->type() == KL_CPU ? "cpu" : format("cuda:{}", device_->id()))},
                       {"name", json_string(device_->name())},
-                      {"backend", json_string(backend_->name())},
-                      {"plugin_path", json_string_or_null(backend_->path())},
+                      {"backend", json_string(current.name())},
+                      {"build", json_string_or_null(current.build())},
+                      {"plugin_path", json_string_or_null(current.path())},
                       {"kernels", json_array(kernels)}});
 }
 
-void raise_reported_fault(Device& device, kl_report* report, void* stream) {
-  kl_report seen{};
-  device.copy({report, sizeof(seen)}, {&seen, sizeof(seen)}, stream);
-  device.synchronize(stream);
-  if (seen.status == KL_OK) return;
-  device.zero(report, sizeof(seen), stream);
-  device.synchronize(stream);
-  if (seen.cause == KL_CAUSE_NOT_FINITE) {
-    fail(seen.status, "element {} of the tensor to quantize is NaN or infinite", seen.position - 1);
+void throw_if_reported(const kl_report& report) {
+  if (report.status == KL_OK) return;
+  if (report.cause == KL_CAUSE_NOT_FINITE) {
+    fail(report.status, "element {} of the tensor to quantize is NaN or infinite", report.position - 1);
   }
-  fail(seen.status, "a kernel found a fault of kind {} at element {}", seen.cause, seen.position - 1);
+  fail(report.status, "a kernel found a fault of kind {} at element {}", report.cause, report.position - 1);
 }
 
 }  // namespace kernlet

@@ -1,35 +1,39 @@
-// A device, its backend, and what has been made through them.
+// A device, its backends, its memory, and what has been made through it.
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "core/runtime/backend.hpp"
-#include "core/runtime/device.hpp"
+#include "core/runtime/memory_pool.hpp"
+#include "core/runtime/transfers.hpp"
 
 namespace kernlet {
 
 class Context {
  public:
-  // `make_backend` runs with the device entered.
-  template <class MakeBackend>
-  Context(Settings settings, std::unique_ptr<Device> device, const MakeBackend& make_backend)
-      : settings_(std::move(settings)), device_(std::move(device)) {
-    const DeviceScope scope(*device_);
-    Allocation report = make_report();
-    backend_ = make_backend();
-    report_ = std::move(report);
-  }
+  // Every backend that has served the context. Running calls and captured graphs may still use any of them.
+  using Backends = std::vector<std::unique_ptr<Backend>>;
+  // Gives one of the backends, after adding it if it is new. It runs with the device entered.
+  using ChooseBackend = std::function<const Backend&(Backends&)>;
+
+  Context(Settings settings, std::unique_ptr<Device> device, const ChooseBackend& choose);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
 
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] Device& device() const { return *device_; }
-  [[nodiscard]] const Backend& backend() const { return *backend_; }
+  [[nodiscard]] const Backend& backend() const { return *backend_.load(std::memory_order_acquire); }
+  [[nodiscard]] MemoryPool& pool() const { return held_->pool; }
+  [[nodiscard]] Lanes& lanes() const { return held_->lanes; }
   // On the device, for queued calls that bring none.
-  [[nodiscard]] kl_report* report() const { return static_cast<kl_report*>(report_.get()); }
+  [[nodiscard]] kl_report* report() const { return static_cast<kl_report*>(held_->report.get()); }
+
+  // If `choose` throws, nothing changes.
+  void switch_backend(const ChooseBackend& choose);
 
   void* allocate(Memory kind, int64_t bytes);
   void release(void* data);
@@ -39,21 +43,32 @@ class Context {
   [[nodiscard]] std::string describe() const;
 
  private:
-  Allocation make_report();
+  // All that must end with the device entered.
+  struct Held {
+    Held(Device& device, const Settings& settings);
+
+    Backends backends;
+    MemoryPool pool;
+    Lanes lanes;
+    Allocation report;
+    std::map<void*, Allocation> allocations;
+    std::map<void*, Stream> streams;
+  };
 
   Settings settings_;
   std::unique_ptr<Device> device_;
-  std::unique_ptr<Backend> backend_;
-  Allocation report_;
-  std::mutex mutex_;  // For the two below.
-  std::map<void*, Allocation> allocations_;
-  std::set<void*> streams_;
+  std::unique_ptr<Held> held_;
+  std::atomic<const Backend*> backend_;
+  std::mutex switching_;
+  std::mutex mutex_;  // For the caller's allocations and streams.
 };
 
 // Chooses the device and the backend.
 std::unique_ptr<Context> open_context(const Settings& settings);
 
-// Waits for the stream, and throws the fault that a report on the device holds, clearing it.
-void raise_reported_fault(Device& device, kl_report* report, void* stream);
+// See kl_context_swap.
+void swap_plugin(Context& context, const char* plugin);
+
+void throw_if_reported(const kl_report& report);
 
 }  // namespace kernlet

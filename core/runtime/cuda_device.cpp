@@ -1,7 +1,5 @@
 // A GPU, through the Driver API. It uses the primary context, as the CUDA runtime and PyTorch do, so their pointers
 // and streams work here.
-#include <mutex>
-
 #include "core/base/error.hpp"
 #include "core/base/tensors.hpp"
 #include "core/runtime/device.hpp"
@@ -13,61 +11,81 @@ namespace {
 using cuda::Address;
 using cuda::Handle;
 
-constexpr uint64_t kPoolBytesKept = 64 << 20;  // Across synchronizations, so that steady use does not allocate.
 constexpr int64_t kLargestPitch = INT32_MAX;
 
-// A driver function. Calling it throws on failure.
+// A driver function for one GPU.
 template <class... Args>
 class Function {
  public:
-  explicit Function(const char* name)
-      : name_(name),
-        function_(reinterpret_cast<cuda::Result (*)(Args...)>(Driver::get().symbol(name, cuda::kSymbolVersion))) {
-    if (function_ == nullptr) fail(KL_NO_BACKEND, "the NVIDIA driver lacks {}; update the driver", name);
-  }
+  Function(const Gpu& gpu, const char* name)
+      : gpu_(gpu),
+        name_(name),
+        function_(reinterpret_cast<cuda::Result (*)(Args...)>(Driver::get().symbol(name, cuda::kSymbolVersion))) {}
 
-  void operator()(Args... arguments) const {
-    const cuda::Result result = function_(arguments...);
-    if (result == cuda::kSuccess) return;
-    fail(result == cuda::kOutOfMemory ? KL_NO_MEMORY : KL_DEVICE_ERROR, "the NVIDIA driver failed {} with {}", name_,
-         Driver::get().describe(result));
-  }
+  void operator()(Args... arguments) const { check(attempt(arguments...)); }
 
   // For clean-up, which can do nothing about a failure.
-  void attempt(Args... arguments) const noexcept { function_(arguments...); }
+  cuda::Result attempt(Args... arguments) const noexcept {  // NOLINT(modernize-use-nodiscard)
+    return function_ != nullptr ? function_(arguments...) : cuda::kNotFound;
+  }
+
+  void check(cuda::Result result) const {
+    if (result == cuda::kSuccess) return;
+    if (function_ == nullptr) fail(KL_NO_BACKEND, "the NVIDIA driver lacks {}; update the driver", name_);
+    const kl_status status = Driver::get().status_of(gpu_, result);
+    Driver::get().throw_if_lost(gpu_);
+    fail(status, "the NVIDIA driver failed {} with {}", name_, Driver::get().describe(result));
+  }
 
  private:
+  const Gpu& gpu_;
   const char* name_;
   cuda::Result (*function_)(Args...);
 };
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(const Gpu& gpu) : Device(KL_CUDA, gpu.id, gpu.name), gpu_(gpu) { retain_(&context_, gpu.handle); }
+  explicit CudaDevice(const Gpu& gpu) : Device(KL_CUDA, gpu.id, gpu.name), gpu_(gpu) {
+    Driver::get().throw_if_lost(gpu);
+    retain_(&context_, gpu.handle);
+  }
 
   ~CudaDevice() override {
-    if (Driver::get().is_forked_child()) return;
-    if (pool_ != nullptr) destroy_pool_.attempt(pool_);
-    release_context_.attempt(gpu_.handle);
+    if (!Driver::get().is_forked_child()) release_context_.attempt(gpu_.handle);
   }
 
-  void enter() override {
-    if (Driver::get().is_forked_child()) throw Error(KL_NO_BACKEND, Driver::get().problem());
+  [[nodiscard]] bool belongs_to_this_process() const override { return !Driver::get().is_forked_child(); }
+
+  int enter() override {
+    if (!belongs_to_this_process()) throw Error(KL_NO_BACKEND, Driver::get().problem());
+    Driver::get().throw_if_lost(gpu_);
     push_(context_);
+    // Otherwise our allocating or waiting would spoil a graph that another thread is capturing.
+    int mode = cuda::kRelaxedCapture;
+    exchange_capture_mode_.attempt(&mode);
+    return mode;
   }
-  void leave() noexcept override {
+  void leave(int entered) noexcept override {
     Handle popped = nullptr;
+    exchange_capture_mode_.attempt(&entered);
     pop_.attempt(&popped);
+  }
+
+  MemoryInfo memory_info() override {
+    size_t free = 0;
+    size_t total = 0;
+    memory_info_(&free, &total);
+    return {static_cast<int64_t>(free), static_cast<int64_t>(total)};
   }
 
   void* allocate(Memory kind, int64_t bytes, void* stream) override try {
     void* data = nullptr;
-    if (kind == Memory::kPinned) {
-      allocate_pinned_(&data, bytes, cuda::kPortablePinning);
-    } else if (kind == Memory::kQueued && gpu_.has_pools) {
-      allocate_queued_(&data, bytes, pool(), stream);
-    } else {
-      allocate_(&data, bytes);
+    switch (kind) {
+      case Memory::kDevice: allocate_(&data, bytes); break;
+      case Memory::kPinned: allocate_pinned_(&data, bytes, cuda::kPortablePinning); break;
+      case Memory::kGraph:
+        if (!gpu_.has_pools) fail(KL_UNSUPPORTED, "it cannot allocate inside a graph; pass call.scratch");
+        allocate_queued_(&data, bytes, stream);
     }
     return data;
   } catch (const Error& error) {
@@ -76,13 +94,10 @@ class CudaDevice final : public Device {
   }
 
   void release(Memory kind, void* data, void* stream) noexcept override {
-    if (kind == Memory::kPinned) {
-      free_pinned_.attempt(data);
-    } else if (kind == Memory::kQueued && gpu_.has_pools) {
-      free_queued_.attempt(data, stream);
-    } else {
-      if (kind == Memory::kQueued) synchronize_.attempt(stream);
-      free_.attempt(data);
+    switch (kind) {
+      case Memory::kDevice: free_.attempt(data); break;
+      case Memory::kPinned: free_pinned_.attempt(data); break;
+      case Memory::kGraph: free_queued_.attempt(data, stream);
     }
   }
 
@@ -114,6 +129,23 @@ class CudaDevice final : public Device {
     return status != 0;
   }
   void synchronize(void* stream) override { synchronize_(stream); }
+  void drain(void* stream) noexcept override { synchronize_.attempt(stream); }
+
+  void* create_event() override {
+    Handle event = nullptr;
+    create_event_(&event, cuda::kEventWithoutTiming);
+    return event;
+  }
+  void destroy_event(void* event) noexcept override { destroy_event_.attempt(event); }
+  void record(void* event, void* stream) override { record_(event, stream); }
+  void queue_wait(void* stream, void* event) override { queue_wait_(stream, event, 0); }
+  bool has_happened(void* event) override {
+    const cuda::Result result = query_event_.attempt(event);
+    if (result != cuda::kNotReady) query_event_.check(result);
+    return result == cuda::kSuccess;
+  }
+  void wait(void* event) override { wait_(event); }
+  void drain_event(void* event) noexcept override { wait_.attempt(event); }
 
   void copy(const Region& from, const Region& to, void* stream) override {
     if (from.is_packed() && to.is_packed()) {
@@ -133,44 +165,35 @@ class CudaDevice final : public Device {
   void zero(void* data, int64_t bytes, void* stream) override { fill_(data, 0, bytes, stream); }
 
  private:
-  // A pool of our own, since the default one's settings belong to the program.
-  Handle pool() {
-    const std::lock_guard lock(pool_mutex_);
-    if (pool_ == nullptr) {
-      const cuda::PoolProperties properties{.device_id = id()};
-      uint64_t kept = kPoolBytesKept;
-      create_pool_(&pool_, &properties);
-      set_pool_attribute_(pool_, cuda::kPoolReleaseThreshold, &kept);
-    }
-    return pool_;
-  }
-
-  Function<Handle*, int> retain_{"cuDevicePrimaryCtxRetain"};
-  Function<int> release_context_{"cuDevicePrimaryCtxRelease"};
-  Function<Handle> push_{"cuCtxPushCurrent"};
-  Function<Handle*> pop_{"cuCtxPopCurrent"};
-  Function<Address*, size_t> allocate_{"cuMemAlloc"};
-  Function<Address> free_{"cuMemFree"};
-  Function<void**, size_t, unsigned> allocate_pinned_{"cuMemHostAlloc"};
-  Function<void*> free_pinned_{"cuMemFreeHost"};
-  Function<Handle*, const cuda::PoolProperties*> create_pool_{"cuMemPoolCreate"};
-  Function<Handle, int, void*> set_pool_attribute_{"cuMemPoolSetAttribute"};
-  Function<Handle> destroy_pool_{"cuMemPoolDestroy"};
-  Function<Address*, size_t, Handle, Handle> allocate_queued_{"cuMemAllocFromPoolAsync"};
-  Function<Address, Handle> free_queued_{"cuMemFreeAsync"};
-  Function<unsigned, int*, void**, const void*> pointer_attributes_{"cuPointerGetAttributes"};
-  Function<Handle*, unsigned> create_stream_{"cuStreamCreate"};
-  Function<Handle> destroy_stream_{"cuStreamDestroy"};
-  Function<Handle, int*> is_capturing_{"cuStreamIsCapturing"};
-  Function<Handle> synchronize_{"cuStreamSynchronize"};
-  Function<Address, Address, size_t, Handle> copy_{"cuMemcpyAsync"};
-  Function<const cuda::Copy2d*, Handle> copy_rows_{"cuMemcpy2DAsync"};
-  Function<Address, unsigned char, size_t, Handle> fill_{"cuMemsetD8Async"};
-
-  Gpu gpu_;
+  const Gpu& gpu_;
   Handle context_ = nullptr;
-  std::mutex pool_mutex_;
-  Handle pool_ = nullptr;
+
+  Function<Handle*, int> retain_{gpu_, "cuDevicePrimaryCtxRetain"};
+  Function<int> release_context_{gpu_, "cuDevicePrimaryCtxRelease"};
+  Function<Handle> push_{gpu_, "cuCtxPushCurrent"};
+  Function<Handle*> pop_{gpu_, "cuCtxPopCurrent"};
+  Function<Address*, size_t> allocate_{gpu_, "cuMemAlloc"};
+  Function<Address> free_{gpu_, "cuMemFree"};
+  Function<void**, size_t, unsigned> allocate_pinned_{gpu_, "cuMemHostAlloc"};
+  Function<void*> free_pinned_{gpu_, "cuMemFreeHost"};
+  Function<size_t*, size_t*> memory_info_{gpu_, "cuMemGetInfo"};
+  Function<Address*, size_t, Handle> allocate_queued_{gpu_, "cuMemAllocAsync"};
+  Function<Address, Handle> free_queued_{gpu_, "cuMemFreeAsync"};
+  Function<unsigned, int*, void**, const void*> pointer_attributes_{gpu_, "cuPointerGetAttributes"};
+  Function<Handle*, unsigned> create_stream_{gpu_, "cuStreamCreate"};
+  Function<Handle> destroy_stream_{gpu_, "cuStreamDestroy"};
+  Function<Handle, int*> is_capturing_{gpu_, "cuStreamIsCapturing"};
+  Function<Handle> synchronize_{gpu_, "cuStreamSynchronize"};
+  Function<Address, Address, size_t, Handle> copy_{gpu_, "cuMemcpyAsync"};
+  Function<const cuda::Copy2d*, Handle> copy_rows_{gpu_, "cuMemcpy2DAsync"};
+  Function<Address, unsigned char, size_t, Handle> fill_{gpu_, "cuMemsetD8Async"};
+  Function<int*> exchange_capture_mode_{gpu_, "cuThreadExchangeStreamCaptureMode"};
+  Function<Handle*, unsigned> create_event_{gpu_, "cuEventCreate"};
+  Function<Handle> destroy_event_{gpu_, "cuEventDestroy"};
+  Function<Handle, Handle> record_{gpu_, "cuEventRecord"};
+  Function<Handle, Handle, unsigned> queue_wait_{gpu_, "cuStreamWaitEvent"};
+  Function<Handle> query_event_{gpu_, "cuEventQuery"};
+  Function<Handle> wait_{gpu_, "cuEventSynchronize"};
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ constexpr int64_t kAlignment = 256;
 enum class Memory : uint8_t {
   kDevice,
   kPinned,
-  kQueued  // On the device, allocated and freed in the order of a stream.
+  kGraph  // On the device, and owned by the graph that the stream is being captured into.
 };
 
 // Where a pointer really leads.
@@ -26,6 +26,11 @@ struct Placement {
   Kind kind = Kind::kUnknown;  // Ordinary host memory is unknown to a driver.
   int32_t device_id = 0;
   int64_t bytes_left = 0;  // To the end of the allocation; 0 if not known.
+};
+
+struct MemoryInfo {
+  int64_t free = 0;
+  int64_t total = 0;
 };
 
 class Device {
@@ -39,10 +44,14 @@ class Device {
   [[nodiscard]] int32_t id() const { return id_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  // The members after these two need the thread to have entered. DeviceScope does both.
-  virtual void enter() = 0;
-  virtual void leave() noexcept = 0;
+  // False in a forked child, where nothing else may be called.
+  [[nodiscard]] virtual bool belongs_to_this_process() const = 0;
 
+  // The members after these two need the thread to have entered. DeviceScope does both.
+  virtual int enter() = 0;
+  virtual void leave(int entered) noexcept = 0;
+
+  virtual MemoryInfo memory_info() = 0;
   virtual void* allocate(Memory kind, int64_t bytes, void* stream) = 0;
   virtual void release(Memory kind, void* data, void* stream) noexcept = 0;
   virtual Placement locate(const void* data) = 0;
@@ -51,6 +60,16 @@ class Device {
   virtual void destroy_stream(void* stream) noexcept = 0;
   virtual bool is_capturing(void* stream) = 0;
   virtual void synchronize(void* stream) = 0;
+  virtual void drain(void* stream) noexcept = 0;  // Synchronizes, for clean-up.
+
+  // An event that was never recorded has happened.
+  virtual void* create_event() = 0;
+  virtual void destroy_event(void* event) noexcept = 0;
+  virtual void record(void* event, void* stream) = 0;
+  virtual void queue_wait(void* stream, void* event) = 0;
+  virtual bool has_happened(void* event) = 0;
+  virtual void wait(void* event) = 0;
+  virtual void drain_event(void* event) noexcept = 0;
 
   // Both are queued. The regions of a copy have the same rows, and each is on the host or on the device.
   virtual void copy(const Region& from, const Region& to, void* stream) = 0;
@@ -62,18 +81,18 @@ class Device {
   std::string name_;
 };
 
-std::unique_ptr<Device> make_host_device();
 std::unique_ptr<Device> make_cuda_device(const Gpu& gpu);
 
 class DeviceScope {
  public:
-  explicit DeviceScope(Device& device) : device_(device) { device.enter(); }
+  explicit DeviceScope(Device& device) : device_(device), entered_(device.enter()) {}
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope() { device_.leave(); }
+  ~DeviceScope() { device_.leave(entered_); }
 
  private:
   Device& device_;
+  int entered_;
 };
 
 struct Release {
@@ -83,8 +102,19 @@ struct Release {
   void operator()(void* data) const noexcept { device->release(kind, data, stream); }
 };
 
-// Must end inside a DeviceScope.
+template <void (Device::*kDestroy)(void*) noexcept>
+struct Destroy {
+  Device* device = nullptr;
+  void operator()(void* handle) const noexcept { (device->*kDestroy)(handle); }
+};
+
+// These end inside a DeviceScope.
 using Allocation = std::unique_ptr<void, Release>;
+using Stream = std::unique_ptr<void, Destroy<&Device::destroy_stream>>;
+using Event = std::unique_ptr<void, Destroy<&Device::destroy_event>>;
+
+inline Stream make_stream(Device& device) { return {device.create_stream(), {&device}}; }
+inline Event make_event(Device& device) { return {device.create_event(), {&device}}; }
 
 inline Allocation allocate(Device& device, Memory kind, int64_t bytes, void* stream = nullptr) {
   return {device.allocate(kind, bytes, stream), {&device, kind, stream}};

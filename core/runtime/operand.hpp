@@ -38,6 +38,7 @@ struct Range {
   int64_t begin = 0;
   int64_t end = 0;
   [[nodiscard]] int64_t length() const { return end - begin; }
+  bool operator==(const Range&) const = default;
 };
 
 // Part of a dense operand. Its last axis is `columns`.

@@ -1,27 +1,36 @@
 #include "core/runtime/planner.hpp"
 
 #include <algorithm>
-#include <optional>
 
 #include "core/formats/numbers.hpp"
 
 namespace kernlet {
 
-Piece choose_first_piece(const Axes& axes, int64_t budget, const std::function<int64_t(const Piece&)>& cost) {
-  Piece piece = {Range{0, axes[0].length}, Range{0, axes[1].length}};
-  while (cost(piece) > budget) {
+Piece choose_first_piece(const Axes& axes, int64_t budget, const Cost& cost) {
+  Piece piece = whole_of(axes);
+  while (cost(piece) > budget && !is_finest(axes, piece)) {
     // Halve the axis that saves the most.
-    std::optional<Piece> best;
+    Piece best = piece;
     for (size_t axis = 0; axis < axes.size(); ++axis) {
       if (piece[axis].end <= axes[axis].step) continue;
       Piece halved = piece;
       halved[axis].end = round_up(divide_up<int64_t>(piece[axis].end, 2), axes[axis].step);
-      if (!best || cost(halved) < cost(*best)) best = halved;
+      if (best == piece || cost(halved) < cost(best)) best = halved;
     }
-    if (!best) break;
-    piece = *best;
+    piece = best;
   }
   return piece;
+}
+
+bool is_finest(const Axes& axes, const Piece& first) {
+  return first[0].end <= axes[0].step && first[1].end <= axes[1].step;
+}
+
+Piece last_piece(const Axes& axes, const Piece& first) {
+  const auto last = [&](size_t axis) {
+    return Range{(axes[axis].length - 1) / first[axis].length() * first[axis].length(), axes[axis].length};
+  };
+  return {last(0), last(1)};
 }
 
 void for_each_piece(const Axes& axes, const Piece& first, const std::function<void(const Piece&)>& visit) {

@@ -16,19 +16,25 @@ struct Axis {
 using Axes = std::array<Axis, 2>;
 using Piece = std::array<Range, 2>;
 
+// The bytes that a cut needs, given its first piece.
+using Cost = std::function<int64_t(const Piece&)>;
+
 // One backend operation over a space of up to two axes.
 struct Step {
   const char* operation;
   Axes axes;
   // The operands of a piece, as views of the caller's memory. No piece's buffers are larger than the first piece's.
   std::function<Operands(const Piece&)> operands;
-
-  [[nodiscard]] Piece whole() const { return {Range{0, axes[0].length}, Range{0, axes[1].length}}; }
-  [[nodiscard]] bool is_empty() const { return axes[0].length == 0 || axes[1].length == 0; }
+  int64_t origin = 0;  // Where the first axis starts, if the step is itself a part of the caller's tensor.
 };
 
+inline Piece whole_of(const Axes& axes) { return {Range{0, axes[0].length}, Range{0, axes[1].length}}; }
+
 // The first piece of a cut whose pieces cost at most `budget`, or of the finest cut if there is none.
-Piece choose_first_piece(const Axes& axes, int64_t budget, const std::function<int64_t(const Piece&)>& cost);
+Piece choose_first_piece(const Axes& axes, int64_t budget, const Cost& cost);
+
+bool is_finest(const Axes& axes, const Piece& first);
+Piece last_piece(const Axes& axes, const Piece& first);
 
 // Visits the pieces of that cut, with the second axis varying fastest.
 void for_each_piece(const Axes& axes, const Piece& first, const std::function<void(const Piece&)>& visit);

@@ -1,6 +1,7 @@
 #include "core/runtime/staging.hpp"
 
-#include "core/base/error.hpp"
+#include <deque>
+
 #include "core/base/tensors.hpp"
 
 namespace kernlet {
@@ -13,57 +14,109 @@ bool needs_staging(const Operand& operand, const Device& device) {
   return false;
 }
 
-Staging::Staging(Device& device, void* stream, const Step& step, int64_t budget)
-    : device_(device), stream_(stream), step_(step) {
-  while (!arena_) {
-    first_ = choose_first_piece(step.axes, budget, [&](const Piece& piece) { return lay_out(piece); });
-    const int64_t bytes = lay_out(first_);
-    try {
-      arena_ = allocate(device, Memory::kDevice, bytes);
-    } catch (const Error& error) {
-      const bool finest = first_[0].end <= step.axes[0].step && first_[1].end <= step.axes[1].step;
-      if (error.status() != KL_NO_MEMORY || finest) throw;
-      budget = bytes / 2;
+StagingLayout::StagingLayout(const Step& step, const Piece& first, const Device& device) {
+  const Operands at_first = step.operands(first);
+  const Operands at_last = step.operands(last_piece(step.axes, first));
+  for (size_t i = 0; i < at_first.size(); ++i) {
+    if (!needs_staging(at_first[i], device)) continue;
+    for (int index = 0; index < at_first[i].buffer_count(); ++index) {
+      const Region region = at_first[i].buffer(index);
+      if (region.bytes() == 0) continue;
+      const int64_t size = round_up(region.bytes(), kAlignment);
+      slots.push_back({i, index, bytes, region == at_last[i].buffer(index) ? 0 : size});
+      bytes += size + slots.back().second_place;
     }
   }
 }
 
-int64_t Staging::lay_out(const Piece& first) {
-  const Operands operands = step_.operands(first);
-  slots_.clear();
-  int64_t bytes = 0;
-  for (size_t i = 0; i < operands.size(); ++i) {
-    if (!needs_staging(operands[i], device_)) continue;
-    for (int index = 0; index < operands[i].buffer_count(); ++index) {
-      const int64_t size = operands[i].buffer(index).bytes();
-      if (size > 0) slots_.push_back({i, index, bytes, {}});
-      bytes += round_up(size, kAlignment);
-    }
+Operands StagingLayout::on_device(Operands operands, const Device& device,
+                                  const std::function<void*(size_t)>& place) const {
+  for (size_t i = 0; i < slots.size(); ++i) {
+    Operand& operand = operands[slots[i].operand];
+    operand.move_buffer(slots[i].buffer, place(i));
+    operand.value.view.device = device.type();
+    operand.value.view.device_id = device.id();
   }
-  return bytes;
+  return operands;
 }
 
-void Staging::run(const std::function<void(const Piece&, const Operands&)>& run) {
-  for_each_piece(step_.axes, first_, [&](const Piece& piece) {
-    const Operands on_host = step_.operands(piece);
-    Operands on_device = on_host;
-    for (Slot& slot : slots_) {
-      Operand& operand = on_device[slot.operand];
-      const Region host = on_host[slot.operand].buffer(slot.buffer);
-      void* place = advance(arena_.get(), slot.offset);
-      if (operand.access != Access::kWrite && host != slot.holds) device_.copy(host, host.packed_at(place), stream_);
-      slot.holds = host;
-      operand.move_buffer(slot.buffer, place);
-      operand.value.view.device = device_.type();
-      operand.value.view.device_id = device_.id();
+Staging::Staging(Device& device, Lanes& lanes, void* stream)
+    : device_(device), lanes_(lanes), lane_(lanes.take()), stream_(stream), up_stream_(stream), down_stream_(stream) {}
+
+Staging::~Staging() {
+  if (!finished_) {
+    for (void* stream : {up_stream_, stream_, down_stream_}) device_.drain(stream);
+  }
+  lanes_.give_back(std::move(lane_));
+}
+
+void Staging::use_three_streams() {
+  for (Stream* stream : {&lane_->up_stream, &lane_->down_stream}) {
+    if (!*stream) *stream = make_stream(device_);
+  }
+  for (Event* event : {&lane_->handover, &lane_->piece_done.front(), &lane_->piece_done.back()}) {
+    if (!*event) *event = make_event(device_);
+  }
+  up_stream_ = lane_->up_stream.get();
+  down_stream_ = lane_->down_stream.get();
+  hand_over(stream_, up_stream_);
+}
+
+// What is queued on `to` from now on waits for what has been queued on `from`.
+void Staging::hand_over(void* from, void* to) {
+  if (from == to) return;
+  device_.record(lane_->handover.get(), from);
+  device_.queue_wait(to, lane_->handover.get());
+}
+
+void Staging::run(const Step& step, const Piece& first, void* memory, const Run& run, const Done& done) {
+  const StagingLayout layout(step, first, device_);
+  const Piece last = last_piece(step.axes, first);
+  if (first != last) use_three_streams();
+
+  struct Occupant {
+    Region host;
+    bool in_second_place = false;
+  };
+  std::vector<Occupant> occupants(layout.slots.size());
+  const auto place = [&](size_t i) {
+    return advance(memory, layout.slots[i].offset + (occupants[i].in_second_place ? layout.slots[i].second_place : 0));
+  };
+
+  std::deque<Piece> in_flight;
+  size_t side = 0;
+  for_each_piece(step.axes, first, [&](const Piece& piece) {
+    // A place is next filled two pieces after its last use at the earliest, so this wait frees all that are needed.
+    if (in_flight.size() == 2) {
+      device_.wait(lane_->piece_done[side].get());
+      done(in_flight.front());
+      in_flight.pop_front();
     }
-    run(piece, on_device);
-    for (const Slot& slot : slots_) {
-      if (on_host[slot.operand].access == Access::kRead) continue;
-      device_.copy(slot.holds.packed_at(advance(arena_.get(), slot.offset)), slot.holds, stream_);
+    const Operands operands = step.operands(piece);
+    for (size_t i = 0; i < occupants.size(); ++i) {
+      const Operand& operand = operands[layout.slots[i].operand];
+      const Region host = operand.buffer(layout.slots[i].buffer);
+      if (host == occupants[i].host) continue;
+      occupants[i] = {host, !occupants[i].in_second_place};
+      if (operand.access != Access::kWrite) lane_->up.upload(host, place(i), up_stream_);
     }
+    hand_over(up_stream_, stream_);
+    run(piece, layout.on_device(operands, device_, place));
+    hand_over(stream_, down_stream_);
+    for (size_t i = 0; i < occupants.size(); ++i) {
+      const bool complete = layout.slots[i].second_place != 0 || piece == last;
+      if (complete && operands[layout.slots[i].operand].access != Access::kRead) {
+        lane_->down.download(place(i), occupants[i].host, down_stream_);
+      }
+    }
+    if (piece != last) device_.record(lane_->piece_done[side].get(), down_stream_);
+    in_flight.push_back(piece);
+    side = 1 - side;
   });
-  device_.synchronize(stream_);
+  lane_->down.finish();
+  device_.synchronize(down_stream_);
+  finished_ = true;
+  for (const Piece& piece : in_flight) done(piece);
 }
 
 }  // namespace kernlet

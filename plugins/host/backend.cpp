@@ -48,7 +48,7 @@ void Backend::check(CUresult result, const char* action, const char* subject) co
   if (result == CUDA_ERROR_INVALID_IMAGE || result == CUDA_ERROR_NO_BINARY_FOR_GPU) {
     message += ": the driver rejects the plugin's code; update the NVIDIA driver, or reinstall the plugin";
   }
-  throw Failure{result == CUDA_ERROR_OUT_OF_MEMORY ? KL_NO_MEMORY : KL_DEVICE_ERROR, message};
+  throw Failure{host_.driver_status(host_.self, result), message};
 }
 
 CUlibrary Backend::load_module(const char* module) {

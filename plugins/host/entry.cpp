@@ -29,23 +29,24 @@ kl_status guarded(const kl_host& host, const Body& body) noexcept {
 
 Backend& backend_of(void* state) { return *static_cast<Backend*>(state); }
 
-template <size_t kIndex>
+template <const Operation* kOperation>
 kl_status plan(void* state, const kl_job* job, kl_plan* plan) {
-  const Operation& operation = *kOperations[kIndex];
+  const Operation& operation = *kOperation;
   return guarded(backend_of(state).host(),
                  [&] { plan->kernel = operation.choose(backend_of(state), Job(*job, operation.operand_count)); });
 }
 
-template <size_t kIndex>
+template <const Operation* kOperation>
 kl_status run(void* state, const kl_job* job, const kl_plan* plan) {
-  const Operation& operation = *kOperations[kIndex];
+  const Operation& operation = *kOperation;
   return guarded(backend_of(state).host(),
                  [&] { operation.run(backend_of(state), Job(*job, operation.operand_count), plan->kernel); });
 }
 
 template <size_t... kIndex>
 const kl_operation* find_among(const char* name, std::index_sequence<kIndex...> /*all*/) {
-  static constexpr kl_operation kTables[] = {{sizeof(kl_operation), 0, plan<kIndex>, run<kIndex>}...};
+  static constexpr kl_operation kTables[] = {
+      {sizeof(kl_operation), 0, plan<kOperations[kIndex]>, run<kOperations[kIndex]>}...};
   for (size_t index = 0; index < std::size(kOperations); ++index) {
     if (std::strcmp(kOperations[index]->name, name) == 0) return &kTables[index];
   }

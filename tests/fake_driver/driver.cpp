@@ -13,6 +13,14 @@ namespace {
 
 thread_local std::vector<Gpu*> context_stack;
 
+// Work is done as it is queued, so every event has happened. One from outside a graph cannot be used inside it.
+Result use_event(Handle event, Handle stream) {
+  return in_context([&](Gpu& gpu) {
+    if (stream != nullptr && stream == state().controls.capturing) return kNotWhileCapturing;
+    return state().objects.contains(event) && is_stream_of(gpu, stream) ? kSuccess : kInvalidHandle;
+  });
+}
+
 Symbols context_symbols() {
   return {
       {"cuDevicePrimaryCtxRetain", symbol([](Handle* context, int device) {
@@ -25,7 +33,7 @@ Symbols context_symbols() {
          });
        })},
       {"cuDevicePrimaryCtxRelease", symbol([](int device) {
-         return started([&] {
+         return releasing([&] {
            if (state().gpus.at(device).retained == 0) return kInvalidContext;
            --state().gpus[device].retained;
            --state().observed.live_objects;
@@ -52,7 +60,19 @@ Symbols context_symbols() {
          });
        })},
       {"cuStreamDestroy",
-       symbol([](Handle stream) { return started([&] { return destroy_object(Object::Kind::kStream, stream); }); })},
+       symbol([](Handle stream) { return releasing([&] { return destroy_object(Object::Kind::kStream, stream); }); })},
+      {"cuEventCreate", symbol([](Handle* event, unsigned) {
+         return in_context([&](Gpu& gpu) {
+           *event = create_object(Object::Kind::kEvent, gpu.id);
+           return kSuccess;
+         });
+       })},
+      {"cuEventDestroy",
+       symbol([](Handle event) { return releasing([&] { return destroy_object(Object::Kind::kEvent, event); }); })},
+      {"cuEventRecord", symbol([](Handle event, Handle stream) { return use_event(event, stream); })},
+      {"cuStreamWaitEvent", symbol([](Handle stream, Handle event, unsigned) { return use_event(event, stream); })},
+      {"cuEventQuery", symbol([](Handle event) { return use_event(event, nullptr); })},
+      {"cuEventSynchronize", symbol([](Handle event) { return use_event(event, nullptr); })},
       {"cuStreamIsCapturing", symbol([](Handle stream, int* status) {
          return in_context([&](Gpu& gpu) {
            *status = stream != nullptr && stream == state().controls.capturing ? 1 : 0;
@@ -98,12 +118,21 @@ State& state() {
   return instance;
 }
 
-Result started(const std::function<Result()>& body) {
-  if (state().settings["init"] == kStubLibrary) return kStubLibrary;
+namespace {
+
+Result counted(const std::function<Result()>& body, bool even_if_failing) {
+  if (state().settings.at("init") == kStubLibrary) return kStubLibrary;
   if (state().started_in != getpid()) return kNotInitialized;
   const std::lock_guard lock(state().mutex);
-  return body();
+  if (++state().observed.calls != state().controls.failing_call) return body();
+  if (even_if_failing) body();
+  return state().controls.failure;
 }
+
+}  // namespace
+
+Result started(const std::function<Result()>& body) { return counted(body, false); }
+Result releasing(const std::function<Result()>& body) { return counted(body, true); }
 
 Result in_context(const std::function<Result(Gpu&)>& body) {
   return started([&] { return context_stack.empty() ? kInvalidContext : body(*context_stack.back()); });
@@ -133,6 +162,7 @@ bool is_stream_of(const Gpu& gpu, Handle stream) {
 void set(const Controls& controls) {
   const std::lock_guard lock(state().mutex);
   state().controls = controls;
+  state().observed.calls = 0;
   state().observed.launches.clear();
   state().observed.peak_memory_bytes = state().observed.memory_bytes;
 }
@@ -205,8 +235,8 @@ Result cuDeviceGetAttribute(int* value, int attribute, int device) {
 
 // From CUDA 13 on, a lookup may give another signature. Here that is a function that ends the process.
 Result cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t /*flags*/, int* /*status*/) {
-  static const Symbols kSymbols = [] {
-    Symbols all = context_symbols();
+  static const Symbols& symbols = []() -> const Symbols& {
+    Symbols& all = *new Symbols(context_symbols());
     all.merge(memory_symbols());
     all.merge(launch_symbols());
     all["cuGetErrorName"] = reinterpret_cast<void*>(cuGetErrorName);
@@ -215,8 +245,8 @@ Result cuGetProcAddress_v2(const char* name, void** function, int version, uint6
   const std::lock_guard lock(state().mutex);
   if (version > state().settings["driver"]) return kInvalidValue;
   state().observed.highest_symbol_version = std::max(state().observed.highest_symbol_version, version);
-  const auto found = kSymbols.find(name);
-  *function = found == kSymbols.end() ? nullptr : found->second;
+  const auto found = symbols.find(name);
+  *function = found == symbols.end() ? nullptr : found->second;
   if (version >= 13000) *function = reinterpret_cast<void*>(std::abort);
   return kSuccess;
 }

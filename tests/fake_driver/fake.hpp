@@ -22,7 +22,9 @@ constexpr int kA10 = 2;
 constexpr int kL4 = 3;
 constexpr int kH100 = 4;
 constexpr int kH100WithoutPools = 5;
-constexpr const char* kDefaultGpus = "7.5,8.0,8.6,8.9,9.0,9.0p";
+constexpr int kSpare = 6;  // For tests that ruin a GPU for the rest of the process.
+constexpr int kSecondSpare = 7;
+constexpr const char* kDefaultGpus = "7.5,8.0,8.6,8.9,9.0,9.0p,9.0,9.0";
 
 struct Launch {
   int device = 0;
@@ -33,19 +35,25 @@ struct Launch {
 };
 
 struct Controls {
-  int64_t memory_bytes = INT64_MAX;  // Allocations fail past this, on all GPUs together.
-  void* capturing = nullptr;         // A stream that is being captured.
+  int64_t memory_bytes = INT64_MAX;        // Allocations fail past this, on all GPUs together.
+  int64_t free_bytes = int64_t{16} << 30;  // What it claims is free, whatever the truth.
+  bool refuses_pinning = false;
+  void* capturing = nullptr;  // A stream that is being captured.
+  // The call of this number, counted from 1, fails with `failure`. A call that releases something still does.
+  int64_t failing_call = 0;
+  int failure = 999;
 };
 
 struct Observed {
   std::vector<Launch> launches;
+  int64_t calls = 0;
   int64_t memory_bytes = 0;
   int64_t peak_memory_bytes = 0;
-  int64_t live_objects = 0;  // Allocations, streams, pools, libraries and retained contexts.
+  int64_t live_objects = 0;  // Allocations, streams, events, libraries and retained contexts.
   int highest_symbol_version = 0;
 };
 
-// Also clears the launches and the peak.
+// Also clears the calls, the launches and the peak.
 void set(const Controls& controls);
 Observed observe();
 

@@ -89,7 +89,7 @@ Symbols launch_symbols() {
   return {
       {"cuLibraryLoadData", reinterpret_cast<void*>(load_library)},
       {"cuLibraryUnload", symbol([](Handle library) {
-         return started([&] {
+         return releasing([&] {
            libraries().erase(library);
            return destroy_object(Object::Kind::kLibrary, library);
          });

@@ -114,28 +114,24 @@ Symbols memory_symbols() {
            return state().controls.capturing != nullptr ? kNotWhileCapturing : allocate(address, bytes, gpu.id);
          });
        })},
-      {"cuMemFree", symbol([](Address address) { return in_context([&](Gpu&) { return release(address, false); }); })},
+      {"cuMemFree", symbol([](Address address) { return releasing([&] { return release(address, false); }); })},
       {"cuMemHostAlloc", symbol([](void** data, size_t bytes, unsigned) {
-         return in_context([&](Gpu&) { return allocate(data, bytes, kPinned); });
+         return in_context(
+             [&](Gpu&) { return state().controls.refuses_pinning ? kOutOfMemory : allocate(data, bytes, kPinned); });
        })},
-      {"cuMemFreeHost", symbol([](void* data) { return in_context([&](Gpu&) { return release(data, true); }); })},
-      {"cuMemPoolCreate", symbol([](Handle* pool, const PoolProperties* properties) {
-         return started([&] {
-           if (!state().gpus.at(properties->device_id).has_pools) return kNotSupported;
-           *pool = create_object(Object::Kind::kPool, properties->device_id);
+      {"cuMemFreeHost", symbol([](void* data) { return releasing([&] { return release(data, true); }); })},
+      {"cuMemAllocAsync", symbol([](Address* address, size_t bytes, Handle) {
+         return in_context([&](Gpu& gpu) { return gpu.has_pools ? allocate(address, bytes, gpu.id) : kNotSupported; });
+       })},
+      {"cuMemFreeAsync",
+       symbol([](Address address, Handle) { return releasing([&] { return release(address, false); }); })},
+      {"cuMemGetInfo", symbol([](size_t* free, size_t* total) {
+         return in_context([&](Gpu&) {
+           *free = state().controls.free_bytes;
+           *total = Controls{}.free_bytes;
            return kSuccess;
          });
        })},
-      {"cuMemPoolSetAttribute", symbol([](Handle pool, int, void*) {
-         return started([&] { return state().objects.contains(pool) ? kSuccess : kInvalidHandle; });
-       })},
-      {"cuMemPoolDestroy",
-       symbol([](Handle pool) { return started([&] { return destroy_object(Object::Kind::kPool, pool); }); })},
-      {"cuMemAllocFromPoolAsync", symbol([](Address* address, size_t bytes, Handle pool, Handle) {
-         return in_context([&](Gpu&) { return allocate(address, bytes, state().objects.at(pool).device); });
-       })},
-      {"cuMemFreeAsync",
-       symbol([](Address address, Handle) { return in_context([&](Gpu&) { return release(address, false); }); })},
       {"cuPointerGetAttributes", reinterpret_cast<void*>(pointer_attributes)},
       {"cuMemcpy2DAsync", reinterpret_cast<void*>(copy_rows)},
       {"cuMemcpyAsync", symbol([](Address to, Address from, size_t bytes, Handle stream) {

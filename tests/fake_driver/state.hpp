@@ -36,7 +36,7 @@ struct Gpu {
 
 // A handle that the driver has given out.
 struct Object {
-  enum class Kind : uint8_t { kStream, kPool, kLibrary };
+  enum class Kind : uint8_t { kStream, kEvent, kLibrary };
   Kind kind;
   int device;
 };
@@ -59,6 +59,9 @@ State& state();
 // Run `body` under the lock, if the driver has started in this process, and for the second if a context is current.
 Result started(const std::function<Result()>& body);
 Result in_context(const std::function<Result(Gpu&)>& body);
+
+// As `started`, but `body` runs even if the call is to fail.
+Result releasing(const std::function<Result()>& body);
 
 // These need the lock.
 Handle create_object(Object::Kind kind, int device);

@@ -102,6 +102,28 @@ TEST_CASE("KERNLET_PLUGIN is obeyed or fails") {
   }
 }
 
+TEST_CASE("doctor says whether an install covers GPUs that are not at hand") {
+  const Machine machine("this setting=would end the process");
+  machine.install("kernlet-sm80.so", stub_plugin("sm80", "8.0+", "min_driver=12040\n"));
+  for (const char* driver : {"12.4", "13", "550", "575.57.08", "600.1"}) {
+    CHECK(machine.run(format("doctor --gpus 8.0,sm_86,SM89 --driver {}", driver)).code == 0);
+  }
+  const Finished old = machine.run("doctor --gpus 8.6 --driver 535.183.01");
+  CHECK(old.code == 1);
+  CHECK_THAT(old.out, has("release 550") && has("this one is for CUDA 12.2"));
+  const Finished mixed = machine.run("doctor --gpus 7.5,8.6,8.7 --driver 580 --json");
+  const auto doctor = nlohmann::json::parse(mixed.out);
+  CHECK(mixed.code == 1);
+  CHECK_THAT(mixed.err, has("2 of 3 GPUs would have no plugin"));
+  CHECK_THAT(advice_for(doctor, 0), has("kernlet-sm75"));
+  CHECK(doctor["devices"][1]["plugin"] == "sm80");
+  for (const char* arguments :
+       {"--gpus T4 --driver 550", "--gpus 8 --driver 550", "--gpus 8.6 --driver new", "--gpus 8.6", "--driver 550"}) {
+    CHECK(machine.run(format("doctor {}", arguments)).code == 2);
+  }
+  CHECK(Machine("gpus=").run("doctor --check").code == 1);
+}
+
 TEST_CASE("empty entries of the plugin path do not mean the working directory") {
   const Machine machine("gpus=9.0");
   install_all(machine);

@@ -2,6 +2,7 @@
 // makes it misbehave. It says on stderr when it is loaded, if STUB_ANNOUNCE is set.
 #include <kernlet/plugin.h>
 
+#include <cstddef>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -27,18 +28,30 @@ kl_status open(const kl_host* host, void** /*backend*/) {
   return KL_DEVICE_ERROR;
 }
 
+uint32_t table_size() {
+  if (asked_to("test=short")) return offsetof(kl_plugin, describe_kernel);
+  if (asked_to("test=stump")) return offsetof(kl_plugin, find_operation);
+  return sizeof(kl_plugin) + (asked_to("test=long") ? sizeof(void*) : 0);
+}
+
 }  // namespace
 
 const kl_plugin* kl_plugin_entry(uint32_t /*core_abi*/) {
-  static const kl_plugin kTable = {
-      sizeof(kl_plugin),
-      asked_to("test=other_abi") ? 2U : 1U,
-      open,
-      [](void*) {},
-      [](void*, const char* name) {
-        return asked_to("test=no_matmul") && std::strcmp(name, "matmul") == 0 ? nullptr : &kDoNothing;
-      },
-      [](void*, uint32_t, const char**) -> const char* { return nullptr; },
-      [](void*, const char*) -> kl_status { return KL_OK; }};
-  return &kTable;
+  // As a later release's table might be. Past an earlier one's end lie entries that must not be called.
+  static const struct {
+    kl_plugin known;
+    void (*later)();
+  } kTable = {{table_size(), asked_to("test=other_abi") ? 2U : 1U, open, [](void*) {},
+               [](void*, const char* name) {
+                 return asked_to("test=no_matmul") && std::strcmp(name, "matmul") == 0 ? nullptr : &kDoNothing;
+               },
+               [](void*, uint32_t, const char**) -> const char* {
+                 if (asked_to("test=short")) std::abort();
+                 return nullptr;
+               },
+               [](void*, const char*) -> kl_status {
+                 return asked_to("test=short") || asked_to("test=cold") ? KL_NO_MEMORY : KL_OK;
+               }},
+              std::abort};
+  return &kTable.known;
 }

@@ -1,6 +1,7 @@
 // The real plugins' host code, on the fake driver. No kernel runs here.
 #include "core/check/session.hpp"
 #include "tests/fake_driver/fake.hpp"
+#include "tests/support/failures.hpp"
 #include "tests/support/machine.hpp"
 
 namespace kernlet::test {
@@ -10,15 +11,8 @@ using check::DeviceArray;
 using check::DeviceQuantized;
 using check::Session;
 
-Session session_on(int gpu, const char* plugin = nullptr) {
-  const std::string device = format("cuda:{}", gpu);
-  auto options = sized<kl_context_options>();
-  options.device = device.c_str();
-  options.plugin = plugin;
-  options.plugin_path = KERNLET_PLUGIN_FOLDER;
-  kl_context* context = nullptr;
-  throw_if_failed(kl_context_create(&options, &context));
-  return Session(ContextHandle(context));
+Session session_on(int gpu) {
+  return Session(create_context({.device = format("cuda:{}", gpu), .plugin_path = KERNLET_PLUGIN_FOLDER}));
 }
 
 fake::Launch launch_of(const Session& session, int32_t dtype, const Shape& mnk, uint32_t flags = 0,
@@ -85,6 +79,40 @@ TEST_CASE("the tensor cores take what they can, in whole waves") {
   const Session turing = session_on(fake::kT4);
   CHECK_THAT(launch_of(turing, KL_F16, {1, 64, 64}).kernel, has("few_rows"));
   CHECK_THAT(launch_of(turing, KL_BF16, {1, 64, 64}).kernel, has("general"));
+}
+
+TEST_CASE("each driver call that loading and launching makes may fail") {
+  const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F16, {64, 64}), {}));
+  fail_each_driver_call([&] {
+    const Session session = session_on(fake::kL4);
+    quantize_on_host(session.context(), HostArray(KL_F16, {64}).tensor(), {.nested = true});
+    dequantize_on_host(session.context(), weights.view(), KL_F16);
+    multiply_on_host(session.context(), HostArray(KL_F16, {1, 64}), weights.view(), KL_F16);
+    throw_if_failed(kl_context_swap(session.context(), "sm80"));
+  });
+}
+
+TEST_CASE("a sticky error in a plugin's launch is latched") {
+  const Session session = session_on(fake::kSecondSpare);
+  const DeviceArray y(session, KL_F32, {64});
+  const DeviceQuantized q(session, y.tensor, {});
+  const auto decode = [&] { return outcome(kl_dequantize(session.context(), &q.view, &y.tensor, nullptr, nullptr)); };
+  decode();
+  fake::set({});
+  REQUIRE(decode() == "ok");
+  fake::set({.failing_call = fake::observe().calls, .failure = 719});  // The launch is the last.
+  CHECK_THAT(decode(), has("device lost") && has("(719)"));
+  fake::set({});
+  CHECK_THAT(decode(), has("device lost") && has("(719)"));
+}
+
+TEST_CASE("doctor --check fails where no kernel gives the right answer") {
+  const Machine machine("gpus=9.0,7.5");
+  machine.install("kernlet-sm90.so", read_file(KERNLET_PLUGIN_FOLDER "/kernlet-sm90.so"));
+  const Finished finished = machine.run("doctor --check");
+  CHECK(finished.code == 1);
+  CHECK_THAT(finished.out, has("check: y[0, 0] is 0") && has("install the package kernlet-sm75"));
+  CHECK_THAT(finished.err, has("2 of 2 GPUs failed the check"));
 }
 
 TEST_CASE("code that the driver rejects is found when the plugin opens") {

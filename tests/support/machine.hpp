@@ -10,7 +10,7 @@ namespace kernlet::test {
 class Machine {
  public:
   // `description` is FAKE_CUDA. The driver is there only under the name libcuda.so.1, as on WSL.
-  explicit Machine(const std::string& description) : description_(description) {
+  explicit Machine(std::string description) : description_(std::move(description)) {
     write_file(scratch_ / "libcuda.so.1", read_file(KERNLET_FAKE_DRIVER));
   }
 

@@ -9,8 +9,8 @@
 
 int main(int argc, char** argv) {
   // The tests say which device and plugins they want.
-  for (const char* name : {"KERNLET_DEVICE", "KERNLET_PLUGIN", "KERNLET_PLUGIN_PATH", "KERNLET_LOG", "KERNLET_THREADS",
-                           "KERNLET_CPU", "FAKE_CUDA"}) {
+  for (const char* name : {"KERNLET_DEVICE", "KERNLET_PLUGIN", "KERNLET_PLUGIN_PATH", "KERNLET_LOG",
+                           "KERNLET_MEMORY_LIMIT", "KERNLET_THREADS", "KERNLET_CPU", "FAKE_CUDA"}) {
     unsetenv(name);
   }
   Catch::Session session;

@@ -12,8 +12,8 @@
 namespace kernlet::test {
 
 std::string outcome(kl_status status) {
-  constexpr const char* kNames[] = {"ok",        "invalid",  "unsupported",  "no backend",
-                                    "no memory", "bad data", "device error", "internal"};
+  constexpr const char* kNames[] = {"ok",       "invalid",      "unsupported", "no backend",  "no memory",
+                                    "bad data", "device error", "internal",    "device lost", "cancelled"};
   return status == KL_OK ? "ok" : format("{}: {}", kNames[status], kl_last_error());
 }
 
@@ -84,16 +84,10 @@ std::string stub_plugin(const std::string& name, const std::string& gpus, const 
   return library.replace(library.find("RECORD GOES HERE"), record.size(), record);
 }
 
-ContextHandle stub_context(int gpu, const std::string& more) {
+ContextHandle stub_context(int gpu, const std::string& more, const std::string& memory_limit) {
   const Folder folder;
-  const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "7.5,8.0+,9.0", more));
-  const std::string device = format("cuda:{}", gpu);
-  auto options = sized<kl_context_options>();
-  options.device = device.c_str();
-  options.plugin = plugin.c_str();
-  kl_context* context = nullptr;
-  throw_if_failed(kl_context_create(&options, &context));
-  return ContextHandle(context);
+  return create_context({format("cuda:{}", gpu), memory_limit,
+                         write_file(folder / "stub.so", stub_plugin("stub", "7.5,8.0+,9.0", more))});
 }
 
 Finished run_command(const std::string& arguments, const std::string& prefix) {

@@ -58,7 +58,7 @@ HostArray load_array(const std::string& path, const std::string& name = "weight"
 std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more = "");
 
 // A context on one of the fake driver's GPUs, with the stub plugin.
-ContextHandle stub_context(int gpu, const std::string& more = "");
+ContextHandle stub_context(int gpu, const std::string& more = "", const std::string& memory_limit = "");
 
 struct Finished {
   int code;

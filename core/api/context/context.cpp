@@ -1,5 +1,4 @@
 #include "core/api/boundary.hpp"
-#include "loader/diagnosis.hpp"
 
 using namespace kernlet;
 
@@ -31,16 +30,6 @@ kl_status kl_context_warm(kl_context* context) {
   });
 }
 
-kl_status kl_describe(kl_context* context, const char* topic, char* json, uint64_t capacity, uint64_t* needed) {
-  return guarded(__func__, [&] {
-    const std::string_view name = &required("topic", topic);
-    if (name != "system" && name != "context") fail(KL_INVALID, "topic is \"{}\"; expected system or context", name);
-    const std::string text = name == "context" ? context_of(context).describe()
-                                               : describe_system(context != nullptr ? context_of(context).settings()
-                                                                                    : resolve_plugin_settings({}));
-    required("needed", needed) = text.size() + 1;
-    if (capacity == 0) return;
-    if (capacity < *needed) fail(KL_INVALID, "capacity is {}, and the text needs {} bytes", capacity, *needed);
-    std::memcpy(&required("json", json), text.c_str(), *needed);
-  });
+kl_status kl_context_swap(kl_context* context, const char* plugin) {
+  return guarded(__func__, [&] { swap_plugin(context_of(context), plugin); });
 }

@@ -24,6 +24,35 @@ kl_status kl_free(kl_context* context, void* data) {
   });
 }
 
+kl_status kl_memory_query(kl_context* context, kl_memory_info* info) {
+  return guarded(__func__, [&] {
+    Context& owner = context_of(context);
+    const uint32_t size = read_struct("info", &required("info", info)).size;
+    const DeviceScope scope(owner.device());
+    const MemoryPool::Usage usage = owner.pool().usage();
+    const MemoryInfo device = owner.device().memory_info();
+    const auto bytes = [](int64_t value) { return static_cast<uint64_t>(value); };
+    const kl_memory_info known{info->size,
+                               0,
+                               bytes(owner.pool().limit().value_or(0)),
+                               bytes(usage.current),
+                               bytes(usage.peak),
+                               bytes(owner.lanes().pinned_bytes()),
+                               bytes(device.free),
+                               bytes(device.total)};
+    std::memcpy(info, &known, std::min(size, known.size));
+  });
+}
+
+kl_status kl_memory_trim(kl_context* context) {
+  return guarded(__func__, [&] {
+    Context& owner = context_of(context);
+    const DeviceScope scope(owner.device());
+    owner.pool().trim();
+    owner.lanes().trim();
+  });
+}
+
 kl_status kl_copy(kl_context* context, const kl_tensor* from, const kl_tensor* to, const kl_call* call) {
   return run_operation(__func__, context, call, [&](Call& current) {
     const kl_tensor source = read_tensor("from", from);

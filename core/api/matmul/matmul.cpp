@@ -43,7 +43,7 @@ void matmul(Call& call, const kl_tensor* given_x, const kl_quantized* given_w, c
                                     {"y", Access::kWrite, slice(y, tokens, rows)},
                                     {"options.bias", Access::kRead, slice(bias, rows)}};
                   }};
-  call.begin(step.operands(step.whole()), {step.operation});
+  call.begin(step.operands(whole_of(step.axes)), {step.operation});
   call.run(step);
 }
 

@@ -17,7 +17,7 @@ void dequantize(Call& call, const kl_quantized* given_q, const kl_tensor* given_
                     return Operands{{"q", Access::kRead, slice(q, piece[0])},
                                     {"y", Access::kWrite, slice(y, piece[0])}};
                   }};
-  call.begin(step.operands(step.whole()), {step.operation});
+  call.begin(step.operands(whole_of(step.axes)), {step.operation});
   call.run(step);
 }
 

@@ -26,11 +26,11 @@ std::optional<int> gpu_for(const std::string& device) {
 
 }  // namespace
 
-std::optional<double> bench_first_result(const std::string& device) {
-  const std::optional<int> gpu = gpu_for(device);
+std::optional<double> bench_first_result(ContextChoice choice) {
+  const std::optional<int> gpu = gpu_for(choice.device);
   if (!gpu) return std::nullopt;
   Random random(1);
-  const ContextHandle reference = create_context("cpu");
+  const ContextHandle reference = cpu_context();
   const HostQuantized weights = quantize_on_host(reference.get(), random.normals(KL_F32, {1024, 1024}).tensor(), {});
   const HostArray input = random.normals(KL_BF16, {1, 1024});
   const HostArray output(KL_BF16, {1, 1024});
@@ -38,10 +38,11 @@ std::optional<double> bench_first_result(const std::string& device) {
   const kl_tensor x = input.tensor();
   const kl_tensor y = output.tensor();
 
+  choice.device = format("cuda:{}", *gpu);
   const CudaClient ready(*gpu);
   ContextHandle context;
   const double seconds = host_seconds([&] {
-    context = create_context(format("cuda:{}", *gpu));
+    context = create_context(choice);
     throw_if_failed(kl_matmul(context.get(), &x, &w, &y, nullptr, nullptr));
   });
   ExactProduct(input, dequantize_on_host(reference.get(), w, KL_F32), nullptr).expect_close(output);

@@ -8,25 +8,25 @@ namespace {
 
 constexpr int64_t kRotatedBytes = 400'000'000;  // Far more than any cache, so that weights come from memory.
 constexpr int64_t kMostCopies = 512;
+constexpr int64_t kRoundingBytes = 4 << 20;  // What the driver may add to a layer's allocations.
 constexpr int64_t kCallsInGraph = 100;
 constexpr int64_t kCheckedRows = 64;
 constexpr int64_t kPeriod = 4'000'037;  // Of the random weights. It is prime, so no two rows are alike.
 
-// Copies of one layer at different addresses.
-std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulProblem& problem, HostArray& last_rows) {
-  const DeviceArray dense(session, problem.dtype, {problem.rows, problem.columns});
-  dense.fill(session, Random(1).normals(problem.dtype, {kPeriod}, 0.02F));
+// Copies of one layer at different addresses. The dense weights stay on the host, so that a small card has room.
+std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulProblem& problem, int64_t copies,
+                                         HostArray& last_rows) {
+  HostArray dense(problem.dtype, {problem.rows, problem.columns});
+  repeat_into(dense.bytes, Random(1).normals(problem.dtype, {std::min(kPeriod, dense.count())}, 0.02F).bytes);
+  const kl_tensor x = dense.tensor();
   const kl_call call = session.call();
   std::vector<DeviceQuantized> layers;
-  for (int64_t bytes = 0; bytes < kRotatedBytes && std::ssize(layers) < kMostCopies;) {
-    const DeviceQuantized& layer = layers.emplace_back(session, dense.tensor, problem.encoding);
-    throw_if_failed(kl_quantize(session.context(), &dense.tensor, &layer.view, nullptr, &call));
-    bytes += static_cast<int64_t>(stored_bytes(layer.view));
+  while (std::ssize(layers) < copies) {
+    throw_if_failed(
+        kl_quantize(session.context(), &x, &layers.emplace_back(session, x, problem.encoding).view, nullptr, &call));
   }
-  const DeviceArray decoded(session, KL_F32, {problem.rows, problem.columns});
-  throw_if_failed(kl_dequantize(session.context(), &layers[0].view, &decoded.tensor, nullptr, &call));
-  last_rows.bytes =
-      decoded.download(session, problem.rows * problem.columns - last_rows.count(), last_rows.count()).bytes;
+  const HostArray decoded = dequantize_on_host(cpu_context().get(), layers[0].download(session).view(), KL_F32);
+  std::ranges::copy(std::span(decoded.bytes).last(last_rows.bytes.size()), last_rows.bytes.begin());
   return layers;
 }
 
@@ -44,9 +44,16 @@ HostArray last_outputs(const Session& session, const DeviceArray& y, int64_t row
 }  // namespace
 
 std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProblem& problem) {
+  const auto layer_bytes = static_cast<int64_t>(stored_bytes(
+      describe_quantized(host_tensor(nullptr, problem.dtype, {problem.rows, problem.columns}), problem.encoding)));
+  const int64_t dense_bytes =
+      std::ranges::max(problem.tokens) * (problem.rows + problem.columns) * element_bytes(problem.dtype);
+  const int64_t wanted = std::min(divide_up(kRotatedBytes, layer_bytes), kMostCopies);
+  const int64_t copies = std::min(wanted, (bench_room(session) - dense_bytes) / (layer_bytes + kRoundingBytes));
+  if (copies <= 0) return {};
+
   HostArray last_rows(KL_F32, {std::min(kCheckedRows, problem.rows), problem.columns});
-  const std::vector<DeviceQuantized> layers = make_layers(session, problem, last_rows);
-  const int64_t copies = std::ssize(layers);
+  const std::vector<DeviceQuantized> layers = make_layers(session, problem, copies, last_rows);
   std::vector<std::string> kernels = problem.every_kernel ? session.kernels("matmul") : std::vector<std::string>{};
   kernels.insert(kernels.begin(), "");
 
@@ -57,7 +64,10 @@ std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProbl
     const ExactProduct exact(input, last_rows, nullptr);
     const DeviceArray x(session, input);
     for (const std::string& kernel : kernels) {
-      MatmulTiming timing{.tokens = tokens, .kernel = kernel, .weight_bytes = stored_bytes(layers[0].view)};
+      MatmulTiming timing{.tokens = tokens,
+                          .kernel = kernel,
+                          .weight_bytes = stored_bytes(layers[0].view),
+                          .rotated_in_full = copies == wanted};
       const auto seconds_per_call = [&](uint32_t flags) {
         const DeviceArray y(session, HostArray(problem.dtype, {tokens, problem.rows}));
         const kl_call call = session.call(kernel, flags);

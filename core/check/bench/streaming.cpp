@@ -19,12 +19,23 @@ double bytes_per_second(const Session& session, Replay replay, double bytes, con
 
 }  // namespace
 
+int64_t bench_room(const Session& session) {
+  throw_if_failed(kl_memory_trim(session.context()));
+  const kl_memory_info info = memory_of(session.context());
+  return static_cast<int64_t>(std::min(info.free / 4 * 3, info.limit != 0 ? info.limit : info.free));
+}
+
+// The codes take half a byte a value, and scales and scratch at most a quarter.
+int64_t codec_bytes(int32_t dtype, const Shape& shape) {
+  return element_count(shape) * (4 * element_bytes(dtype) + 3) / 4;
+}
+
 CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape, const Encoding& encoding) {
   const DeviceArray dense(session, dtype, shape);
   dense.fill(session, Random(1).normals(dtype, {kPeriod}, 0.02F));
   const DeviceQuantized q(session, dense.tensor, encoding);
   const int64_t count = element_count(shape);
-  const ContextHandle reference = create_context("cpu");
+  const ContextHandle reference = cpu_context();
   const HostQuantized wanted = quantize_on_host(reference.get(), dense.download(session, 0, count).tensor(), encoding);
 
   kl_call call = session.call("", KL_CALL_NO_ALLOCATION);
@@ -47,11 +58,13 @@ CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape
 }
 
 double bench_copy(const Session& session) {
-  const DeviceArray from(session, KL_F32, {kCopyBytes / 4});
-  const DeviceArray to(session, KL_F32, {kCopyBytes / 4});
+  const int64_t count = std::max<int64_t>(1, std::min(kCopyBytes, bench_room(session) / 2) / 4);
+  const DeviceArray from(session, KL_F32, {count});
+  const DeviceArray to(session, KL_F32, {count});
   from.fill(session, Random(1).normals(KL_F32, {kPeriod}));
   // In a graph a copy is slower, which would flatter the kernels.
-  return bytes_per_second(session, Replay::kEager, 2.0 * kCopyBytes, [&] { session.copy(from.tensor, to.tensor); });
+  return bytes_per_second(session, Replay::kEager, 8.0 * static_cast<double>(count),
+                          [&] { session.copy(from.tensor, to.tensor); });
 }
 
 }  // namespace kernlet::check

@@ -5,16 +5,12 @@
 #include "core/check/cuda_client.hpp"
 
 namespace kernlet::check {
-namespace {
-
 double median_of(int samples, const std::function<double()>& measure) {
   std::vector<double> times(samples);
   std::ranges::generate(times, measure);
   std::ranges::sort(times);
   return times[times.size() / 2];
 }
-
-}  // namespace
 
 double host_seconds(const std::function<void()>& work) {
   const auto start = std::chrono::steady_clock::now();

@@ -47,7 +47,7 @@ void past_32_bits_case(Suite& suite, const Session& session) {
   session.synchronize();
 }
 
-// Each call has more than the 256 MiB that are staged at once, and must give what it gives uncut.
+// Each call has more than the 128 MiB that are staged at once, and must give what it gives uncut.
 void staged_in_pieces_case(const Session& session) {
   const Shape shape = {40001, 4160};
   const Encoding encoding{.nested = true};

@@ -36,7 +36,7 @@ constexpr Case kCases[] = {
     {17, 49, 7392, 64, false, {.exact = true}},
     {1, 333, 8256, 64, false, {}, 0, KL_F32},
     {3, 41, 8256, 64, true, {.exact = true}},
-    {2, 250, 4160, 4096, true},
+    {2, 85, 4160, 4096, true},
     {63, 70, 320, 256, false, {}, 0, KL_F32, 3000},
     {4, 4481, 192, 64, true, {.exact = true}},
     {13, 15001, 64, 64, false, {}, 0, KL_F32},
@@ -53,7 +53,7 @@ HostArray uneven_weights(const Case& each, Random& random) {
   return weights;
 }
 
-void run_case(Suite& suite, const Session& session, const Case& each, int32_t dtype, const std::string& label) {
+void run_case(Suite& suite, const Session& session, const Case& each, int32_t dtype) {
   Random random(each.rows * each.columns + dtype);
   const bool has_bias = each.output_dtype != 0;
   const int32_t output_dtype = has_bias ? each.output_dtype : dtype;
@@ -64,18 +64,18 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
   const ExactProduct exact(inputs, dequantize_on_host(suite.reference(), weights.view(), KL_F32),
                            has_bias ? &biases : nullptr);
 
-  const GuardedArray x(session, each.place, inputs, each.gap);
-  const GuardedArray bias(session, each.place, biases);
-  const GuardedQuantized w(session, each.place, weights);
+  const GuardedArray x(session, suite.place(each.place), inputs, each.gap);
+  const GuardedArray bias(session, suite.place(each.place), biases);
+  const GuardedQuantized w(session, suite.place(each.place), weights);
   auto options = sized<kl_matmul_options>();
   if (has_bias) options.bias = *bias.tensor();
 
   const bool empty = each.tokens * each.rows == 0;
   const std::string name =
-      format("matmul of {} with M={} N={} K={}{}", dtype_name(dtype), each.tokens, each.rows, each.columns, label);
+      format("matmul of {} with M={} N={} K={}", dtype_name(dtype), each.tokens, each.rows, each.columns);
   suite.run_on_each(
       empty ? std::vector<std::string>{} : session.kernels("matmul"), name, [&](const std::string& kernel) {
-        const GuardedArray y(session, each.place, output_dtype, {each.tokens, each.rows}, each.gap);
+        const GuardedArray y(session, suite.place(each.place), output_dtype, {each.tokens, each.rows}, each.gap);
         const auto multiply = [&](uint32_t flags) {
           const kl_call call = session.call(kernel, flags);
           throw_if_failed(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call));
@@ -88,7 +88,7 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
 }
 
 // A NaN scale must spoil its own row's outputs, and no others.
-void nan_scale_case(Suite& suite, const Session& session, int32_t dtype, const std::string& label) {
+void nan_scale_case(Suite& suite, const Session& session, int32_t dtype) {
   constexpr int64_t kRows = 40;
   constexpr int64_t kColumns = 192;
   constexpr int64_t kBadRow = 17;
@@ -97,7 +97,7 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype, const s
   store_float(weights.parts[KL_PART_SCALES].data(), KL_F32, kBadRow * kColumns / 64, std::nanf(""));
   const GuardedQuantized w(session, {}, weights);
   const GuardedArray x(session, {}, random.normals(dtype, {1, kColumns}));
-  suite.run_on_each(session.kernels("matmul"), format("matmul of {} with a NaN scale{}", dtype_name(dtype), label),
+  suite.run_on_each(session.kernels("matmul"), format("matmul of {} with a NaN scale", dtype_name(dtype)),
                     [&](const std::string& kernel) {
                       const GuardedArray y(session, {}, dtype, {1, kRows});
                       const kl_call call = session.call(kernel);
@@ -111,13 +111,13 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype, const s
 
 }  // namespace
 
-void matmul_cases(Suite& suite, const Session& session, const std::string& label, bool small_only) {
+void matmul_cases(Suite& suite, const Session& session) {
   constexpr int64_t kSmall = 400000;  // Weights.
   for (const int32_t dtype : kFloatTypes) {
     for (const Case& each : kCases) {
-      if (!small_only || each.rows * each.columns <= kSmall) run_case(suite, session, each, dtype, label);
+      if (!suite.pass().small_only || each.rows * each.columns <= kSmall) run_case(suite, session, each, dtype);
     }
-    nan_scale_case(suite, session, dtype, label);
+    nan_scale_case(suite, session, dtype);
   }
 }
 

@@ -88,8 +88,8 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
   }
   if (each.count == 0) kernels.clear();  // Nothing runs.
   suite.run_on_each(kernels, "quantize " + name, [&](const std::string& kernel) {
-    const GuardedArray x(session, each.place, values);
-    const GuardedQuantized q(session, each.place, encoded.description);
+    const GuardedArray x(session, suite.place(each.place), values);
+    const GuardedQuantized q(session, suite.place(each.place), encoded.description);
     const kl_call call = session.call(kernel);
     throw_if_failed(kl_quantize(session.context(), x.tensor(), q.view(), nullptr, &call));
     session.synchronize();
@@ -102,8 +102,8 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
   const HostArray decoded = dequantize_on_host(suite.reference(), encoded.view(), dtype);
   kernels = each.count > 0 ? session.kernels("dequantize") : kernels;
   suite.run_on_each(kernels, "dequantize " + name, [&](const std::string& kernel) {
-    const GuardedQuantized q(session, each.place, encoded);
-    const GuardedArray y(session, each.place, dtype, values.shape);
+    const GuardedQuantized q(session, suite.place(each.place), encoded);
+    const GuardedArray y(session, suite.place(each.place), dtype, values.shape);
     const kl_call call = session.call(kernel);
     throw_if_failed(kl_dequantize(session.context(), q.view(), y.tensor(), nullptr, &call));
     expect_same_bytes("y", y.read().bytes, decoded.bytes);

@@ -16,7 +16,8 @@ void Suite::run_on_each(const std::vector<std::string>& kernels, const std::stri
       ++result_.passed;
     } catch (const Error& error) {
       if (error.status() == KL_UNSUPPORTED && !kernel.empty()) continue;
-      result_.failures.push_back(format("{}{}: {}", name, kernel.empty() ? "" : " on " + kernel, error.what()));
+      result_.failures.push_back(
+          format("{}{}{}: {}", name, pass_.label, kernel.empty() ? "" : " on " + kernel, error.what()));
     }
     kernels_run_.insert(kernel);
   }
@@ -33,21 +34,47 @@ SelftestResult Suite::finish(const std::vector<std::string>& kernels) {
   return result_;
 }
 
-SelftestResult run_selftest(const ContextFactory& make_context, Scope scope) {
-  const bool quick = scope == Scope::kQuick;
+SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
   Suite suite;
-  const Session session(make_context(quick ? 1 : 0));
-  quantize_cases(suite, session);
-  matmul_cases(suite, session, "", quick);
+  const auto session_with = [&](uint32_t multiprocessors, const std::string& memory_limit) {
+    ContextChoice changed = choice;
+    changed.multiprocessors = multiprocessors;
+    changed.memory_limit = memory_limit;
+    return Session(create_context(changed));
+  };
+  // A new operation's cases belong here, so that every pass covers them.
+  const auto every_operation = [&](const Session& session, const Pass& pass) {
+    suite.begin(pass);
+    quantize_cases(suite, session);
+    matmul_cases(suite, session);
+    suite.begin({});
+  };
+
+  const bool quick = scope == Scope::kQuick;
+  const Session session = session_with(quick ? 1 : 0, choice.memory_limit);
+  every_operation(session, {.small_only = quick});
   if (quick) return suite.finish(session.kernels(""));
   call_cases(suite, session);
+  every_operation(session_with(0, "256KiB"),
+                  {.label = ", from the host under a limit of 256 KiB", .all_on_host = true});
+  limit_cases(suite, choice);
   if (session.is_gpu()) {
     for (const uint32_t count : {1, 40}) {
-      matmul_cases(suite, Session(make_context(count)), format(", as if on {} multiprocessors", count), false);
+      every_operation(session_with(count, choice.memory_limit),
+                      {.label = format(", as if on {} multiprocessors", count)});
     }
   }
   if (scope == Scope::kLarge) large_cases(suite, session);
   return suite.finish(session.kernels(""));
+}
+
+void run_one_product(kl_context* context) {
+  Random random(1);
+  const ContextHandle reference = cpu_context();
+  const HostQuantized weights = quantize_on_host(reference.get(), random.normals(KL_F32, {48, 256}).tensor(), {});
+  const HostArray input = random.normals(KL_F16, {2, 256});
+  ExactProduct(input, dequantize_on_host(reference.get(), weights.view(), KL_F32), nullptr)
+      .expect_close(multiply_on_host(context, input, weights.view(), KL_F16));
 }
 
 }  // namespace kernlet::check

@@ -1,6 +1,7 @@
 // What the conformance cases share.
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "core/check/compare.hpp"
@@ -12,8 +13,20 @@ namespace kernlet::check {
 
 constexpr int32_t kFloatTypes[] = {KL_F32, KL_F16, KL_BF16};
 
+// A run of the operations' cases under one set of conditions.
+struct Pass {
+  std::string label = {};
+  bool small_only = false;
+  bool all_on_host = false;
+};
+
 class Suite {
  public:
+  void begin(const Pass& pass) { pass_ = pass; }
+  [[nodiscard]] const Pass& pass() const { return pass_; }
+  // Where this pass puts a case's operands.
+  [[nodiscard]] Place place(Place own) const { return {own.on_host || pass_.all_on_host, own.misaligned, own.exact}; }
+
   // One case. It fails by throwing.
   void run(const std::string& name, const std::function<void()>& body);
 
@@ -28,14 +41,16 @@ class Suite {
   [[nodiscard]] kl_context* reference() const { return reference_.get(); }
 
  private:
-  ContextHandle reference_ = create_context("cpu");
+  ContextHandle reference_ = cpu_context();
+  Pass pass_;
   SelftestResult result_;
   std::set<std::string> kernels_run_;
 };
 
 void quantize_cases(Suite& suite, const Session& session);
-void matmul_cases(Suite& suite, const Session& session, const std::string& label, bool small_only);
+void matmul_cases(Suite& suite, const Session& session);
 void call_cases(Suite& suite, const Session& session);
+void limit_cases(Suite& suite, const ContextChoice& choice);
 void large_cases(Suite& suite, const Session& session);
 
 }  // namespace kernlet::check

@@ -20,7 +20,7 @@ void matmul_by_panels(const Job& job, RowsKernel kernel) {
   const MatmulOperands op(job);
   auto* values = static_cast<float*>(job.job.call->scratch.data);
   const int64_t stride = padded_columns(op);
-  const int64_t rows_per_task = round_up<int64_t>(1 + kValuesPerTask / (stride + 1), kPanelRows);
+  const auto rows_per_task = round_up<int64_t>(1 + kValuesPerTask / (stride + 1), kPanelRows);
   for (int64_t first = 0; first < op.tokens; first += kBatchTokens) {
     const TokenBatch batch{values, stride, first, static_cast<int>(std::min<int64_t>(kBatchTokens, op.tokens - first))};
     parallel_for(job.threads, batch.count, rows_per_task, [&](int64_t begin, int64_t end) {

@@ -22,6 +22,8 @@ typedef struct kl_context_options {
   const char* cpu;          /* The highest instruction set: "scalar", "avx2" or "avx512". KERNLET_CPU. */
   uint32_t threads;         /* CPU threads. KERNLET_THREADS; by default one for each usable core. */
   uint32_t multiprocessors; /* Size GPU launches as if the device had this many; by default its own count. */
+  const char* memory_limit; /* The most device memory to hold for scratch and staging: "2GiB", "512 MB", "1.5g", "50%".
+                               KERNLET_MEMORY_LIMIT; by default it follows what is free. */
 } kl_context_options;
 
 /* "auto" takes the first GPU that has a plugin, or else the CPU. "cuda" never falls back. */
@@ -36,12 +38,22 @@ KL_API kl_status kl_context_device(kl_context* context, int32_t* device, int32_t
 /* Loads every kernel now, so that no later call waits for one. */
 KL_API kl_status kl_context_warm(kl_context* context);
 
+/* Moves a GPU context to another plugin, by name or path, while calls run. NULL looks again, with the settings that
+ * the context was made with. Calls that have begun, and captured graphs, keep the old one. A failure changes nothing.
+ */
+KL_API kl_status kl_context_swap(kl_context* context, const char* plugin);
+
 /* Writes a JSON object and its terminator. Later releases may add keys. The topics are
  *   "system":  the driver, the GPUs and the plugins. `context` may be NULL. Runs no plugin.
  *   "context": the context's device, backend and kernels.
  * `needed` receives the bytes required. With a `capacity` of 0 nothing else happens; any other that is too small is
  * KL_INVALID. */
 KL_API kl_status kl_describe(kl_context* context, const char* topic, char* json, uint64_t capacity, uint64_t* needed);
+
+/* As kl_describe's "system", but for a machine that is not at hand. `gpus` lists compute capabilities, as in
+ * "7.5,sm_86". `driver` is its CUDA version, as in "12.4", or its release, as in "550.54.15". */
+KL_API kl_status kl_describe_coverage(const char* gpus, const char* driver, char* json, uint64_t capacity,
+                                      uint64_t* needed);
 
 enum { KL_CAUSE_NOT_FINITE = 1 /* A value to quantize is NaN or infinite. */ };
 
@@ -53,7 +65,7 @@ typedef struct kl_report {
 } kl_report;
 
 enum {
-  /* Fail with KL_NO_MEMORY if the call needs more than `scratch`, or would stage a host operand. */
+  /* Cut the work to fit `scratch`. Fail with KL_NO_MEMORY if that cannot be done, or a host operand needs staging. */
   KL_CALL_NO_ALLOCATION = 1,
   /* A promise that no unfinished work on the stream writes this call's weights. The kernel may then begin to read
    * them while earlier kernels still run. */
@@ -70,6 +82,10 @@ typedef struct kl_call {
   kl_report* report;  /* On the context's device. If NULL, a blocking call returns a fault itself, and a queued call
                          leaves it for kl_synchronize. */
   const char* kernel; /* For tests and tuning: run this kernel of kl_describe's list, or fail. */
+  /* A blocking operation calls it on the caller's thread after each piece. It must not start an operation on this
+   * context. Returning non-zero ends the call with KL_CANCELLED. */
+  int32_t (*progress)(void* user, int64_t done, int64_t total);
+  void* user;
 } kl_call;
 
 #ifdef __cplusplus

@@ -14,6 +14,24 @@ KL_API kl_status kl_allocate(kl_context* context, int32_t device, uint64_t bytes
 /* Frees what this context's kl_allocate gave. NULL is allowed. */
 KL_API kl_status kl_free(kl_context* context, void* data);
 
+/* In bytes. The caller sets `size`, and the library fills what that covers. */
+typedef struct kl_memory_info {
+  uint32_t size;
+  uint32_t flags;  /* None yet. */
+  uint64_t limit;  /* 0 if none is set. */
+  uint64_t held;   /* The scratch and staging that the context holds on its device, in use or idle. */
+  uint64_t peak;   /* The most that it has held since it was made or trimmed. */
+  uint64_t pinned; /* The host memory that it keeps pinned between calls. */
+  uint64_t free;   /* On the whole device, as the driver reports it. */
+  uint64_t total;
+} kl_memory_info;
+
+/* Memory from kl_allocate is the caller's, and is outside the limit and these figures. */
+KL_API kl_status kl_memory_query(kl_context* context, kl_memory_info* info);
+
+/* Frees the device and pinned memory that no call is using. It waits for queued work that used it. */
+KL_API kl_status kl_memory_trim(kl_context* context);
+
 /* Copies between two tensors of one type and shape, each on the host or on the context's device. */
 KL_API kl_status kl_copy(kl_context* context, const kl_tensor* from, const kl_tensor* to, const kl_call* call);
 

@@ -37,6 +37,8 @@ typedef struct kl_host {
   void (*log)(void* self, int32_t level, const char* text);
   /* Gives the reason for the failure that this thread is about to return. */
   void (*set_error)(void* self, const char* text);
+  /* The status to return for a driver function's error. The core remembers one that the GPU cannot recover from. */
+  kl_status (*driver_status)(void* self, int32_t result);
 } kl_host;
 
 /* One piece of work. The core has checked it, it is not empty, and its operands are on the device.
@@ -61,7 +63,7 @@ typedef struct kl_plan {
 typedef struct kl_operation {
   uint32_t size;
   uint32_t flags; /* None yet. */
-  /* Chooses a kernel. Reads no operand's data, whose pointers may be NULL. */
+  /* Chooses a kernel. Reads no operand's data, whose pointers may be NULL. The scratch must not depend on them. */
   kl_status (*plan)(void* backend, const kl_job* job, kl_plan* plan);
   /* Queues the work on the job's stream. The CPU backend finishes it. */
   kl_status (*run)(void* backend, const kl_job* job, const kl_plan* plan);
@@ -75,6 +77,7 @@ typedef struct kl_plugin {
   void (*close)(void* backend);
   /* NULL if the backend does not offer it. */
   const kl_operation* (*find_operation)(void* backend, const char* name);
+  /* The entries from here on may be NULL or absent. */
   /* The name of a kernel that this device can run, and through `operation` what it serves. NULL past the last. */
   const char* (*describe_kernel)(void* backend, uint32_t index, const char** operation);
   /* Loads the kernels of one operation, or of all if it is NULL. */

@@ -28,7 +28,9 @@ enum {
   KL_NO_MEMORY = 4,    /* Host or device memory ran out. */
   KL_BAD_DATA = 5,     /* The contents of an input are faulty, such as a NaN weight. */
   KL_DEVICE_ERROR = 6, /* The GPU driver failed a request. */
-  KL_INTERNAL = 7      /* An unexpected failure in the library or the operating system. */
+  KL_INTERNAL = 7,     /* An unexpected failure in the library or the operating system. */
+  KL_DEVICE_LOST = 8,  /* A fault has made the GPU unusable until the process restarts. */
+  KL_CANCELLED = 9     /* The progress callback asked to stop. */
 };
 
 /* The message of this thread's latest failed call, in UTF-8. Never NULL. Valid until the thread's next failure. */

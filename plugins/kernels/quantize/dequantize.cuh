@@ -45,7 +45,7 @@ __device__ __forceinline__ void dequantize_tile(const Arguments& a, i64 tile_fir
     }
   };
   // With the test outside the loop, every round's loads are issued before the first is waited for.
-  if (a.q.nested) {
+  if (a.q.nested) {  // NOLINT(bugprone-branch-clone)
     load_scales();
   } else {
     load_scales();

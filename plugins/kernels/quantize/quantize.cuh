@@ -67,7 +67,9 @@ __device__ __noinline__ void report_not_finite(Report* report, u64 position) {
 template <class T>
 __device__ __noinline__ void report_first_in_run(Report* report, const T* x, i64 first, i64 end, i64 origin) {
   for (i64 i = first; i < end; ++i) {
-    if (!is_finite(x[i].widen())) return report_not_finite(report, origin + i + 1);
+    if (is_finite(x[i].widen())) continue;
+    report_not_finite(report, origin + i + 1);
+    return;
   }
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 // A valid product, for each test to spoil.
 struct Product {
-  ContextHandle context = create_context("cpu");
+  ContextHandle context = cpu_context();
   HostArray input = check::Random(1).normals(KL_F32, {2, 3, 64});
   HostArray dense = check::Random(2).normals(KL_F32, {5, 64});
   HostQuantized weights = quantize_on_host(context.get(), dense.tensor(), {.nested = true});

@@ -59,7 +59,7 @@ TEST_CASE("each thread has its own message") {
 }
 
 TEST_CASE("describe never writes past its capacity") {
-  const ContextHandle context = create_context("cpu");
+  const ContextHandle context = cpu_context();
   char text[8] = "unused";
   uint64_t needed = 0;
   CHECK_THAT(outcome(kl_describe(context.get(), "context", text, sizeof(text), &needed)), has("capacity is 8"));
@@ -69,13 +69,13 @@ TEST_CASE("describe never writes past its capacity") {
 }
 
 TEST_CASE("memory is freed once, by its owner") {
-  const ContextHandle context = create_context("cpu");
+  const ContextHandle context = cpu_context();
   void* data = nullptr;
   CHECK_THAT(outcome(kl_allocate(context.get(), KL_CUDA, 1, &data)), has("expected KL_CPU on a CPU context"));
   CHECK_THAT(outcome(kl_allocate(context.get(), KL_CPU, UINT64_MAX, &data)), has("no memory"));
   REQUIRE(kl_allocate(context.get(), KL_CPU, 1, &data) == KL_OK);
   CHECK(reinterpret_cast<uintptr_t>(data) % 256 == 0);
-  CHECK_THAT(outcome(kl_free(create_context("cpu").get(), data)), has("did not allocate"));
+  CHECK_THAT(outcome(kl_free(cpu_context().get(), data)), has("did not allocate"));
   CHECK(outcome(kl_free(context.get(), data)) == "ok");
   CHECK_THAT(outcome(kl_free(context.get(), data)), has("freed already"));
   CHECK_THAT(outcome(kl_stream_destroy(context.get(), &data)), has("did not create"));

@@ -25,7 +25,7 @@ TEST_CASE("a product that lost one term in 512 is caught, even in bf16") {
 }
 
 TEST_CASE("a write outside an operand is caught") {
-  const check::Session session(create_context("cpu"));
+  const check::Session session(cpu_context());
   for (const auto& [index, where] : {std::pair{-1, "before"}, {3, "between"}, {7, "after"}}) {
     const check::GuardedArray array(session, {}, KL_F32, {2, 3}, 1);
     store_float(array.tensor()->data, KL_F32, index, 0);
@@ -34,7 +34,10 @@ TEST_CASE("a write outside an operand is caught") {
 }
 
 TEST_CASE("a backend that computes nothing fails the suite") {
-  const auto result = check::run_selftest([](uint32_t) { return stub_context(fake::kH100); }, check::Scope::kQuick);
+  const Folder folder;
+  const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "9.0"));
+  const auto result =
+      check::run_selftest({.device = format("cuda:{}", fake::kH100), .plugin = plugin}, check::Scope::kQuick);
   CHECK(std::ssize(result.failures) > 5 * result.passed);
 }
 

@@ -95,6 +95,34 @@ TEST_CASE_METHOD(Workspace, "an output appears whole or not at all") {
   check_failure("quantize model again --format nf4", "quantized already");
 }
 
+TEST_CASE_METHOD(Workspace, "a kill halfway leaves the old file and nothing else") {
+  const std::string original = read_file(save_npy(folder / "w.npy", HostArray(KL_F32, {8192, 4096})));
+  // Waits until the command has opened its output, which has no name yet.
+  const Finished finished =
+      run("quantize w w --format nf4 --force & while kill -0 $! && ! ls -l /proc/$!/fd | grep -q -e deleted -e partial;"
+          " do :; done; kill -9 $!; wait $!",
+          "mv w.npy w;");
+  CHECK(finished.code == 128 + 9);
+  CHECK(folder.names() == std::vector<std::string>{"model", "w"});
+  CHECK((read_file(folder / "w") == original));
+}
+
+TEST_CASE_METHOD(Workspace, "a memory limit is obeyed, or refused by name") {
+  for (const char* limit : {"abc", "-1", "0"}) {
+    const Finished finished = run(format("demo --memory-limit {}", limit));
+    CHECK(finished.code == 2);
+    CHECK_THAT(finished.err, has(format("--memory-limit: it is \"{}\"", limit)));
+    check_failure("demo", format("KERNLET_MEMORY_LIMIT is \"{}\"", limit), format("KERNLET_MEMORY_LIMIT={}", limit));
+  }
+  save_npy(folder / "w.npy", check::Random(1).normals(KL_F32, {300, 1000}));
+  check_failure("quantize w.npy small --format nf4 --nested --memory-limit 100", "65536 bytes would do");
+  succeed("quantize w.npy small --format nf4 --nested --memory-limit 2KiB");
+  succeed("quantize w.npy whole --format nf4 --nested");
+  CHECK((read_file(folder / "small") == read_file(folder / "whole")));
+  CHECK_THAT(succeed("bench --memory-limit 4MB")["notes"].dump(),
+             has("Left out matmul at 4096x4096") && has("rows to quantize"));
+}
+
 TEST_CASE_METHOD(Workspace, "bad requests name the cause") {
   HostArray weights = check::Random(1).normals(KL_F32, {4, 64}, 1e6);
   save_npy(folder / "w.npy", weights);

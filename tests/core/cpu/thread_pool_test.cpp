@@ -38,7 +38,8 @@ TEST_CASE("a forked child gets a pool of its own") {
     // It ends only if a second thread joins in.
     std::atomic<int> inside = 0;
     cpu::parallel_for(2, 2, 1, [&](int64_t, int64_t) {
-      for (++inside; inside < 2;) std::this_thread::yield();
+      ++inside;
+      while (inside < 2) std::this_thread::yield();
     });
     return true;
   }));

@@ -12,7 +12,7 @@ struct Goldens {
   std::string path = golden("cases_4bit");
   files::TensorFile file = files::open_tensor_file(path);
   std::map<std::string, files::QuantizedEntry> entries = files::find_quantized(file);
-  ContextHandle context = create_context("cpu");
+  ContextHandle context = cpu_context();
 
   // Without load_quantized's check that the scales are finite.
   [[nodiscard]] HostQuantized load(const std::string& name) const {
@@ -41,7 +41,8 @@ TEST_CASE_METHOD(Goldens, "every NF4 case decodes bit for bit") {
     const HostArray got = dequantize_on_host(context.get(), load(name).view(), entry.dtype);
     int64_t different = 0;
     for (int64_t i = 0; i < wanted.count(); ++i) {
-      different += bits_of(got.at(i)) != bits_of(wanted.at(i)) && !(std::isnan(got.at(i)) && std::isnan(wanted.at(i)));
+      if (bits_of(got.at(i)) != bits_of(wanted.at(i)) && !(std::isnan(got.at(i)) && std::isnan(wanted.at(i))))
+        ++different;
     }
     INFO(name);
     CHECK(got.shape == wanted.shape);

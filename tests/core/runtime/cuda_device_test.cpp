@@ -65,7 +65,7 @@ TEST_CASE("a forked child is told about the fork, and can use the CPU") {
   CHECK(outcome(kl_synchronize(context.get(), nullptr)) == "ok");
 }
 
-TEST_CASE("scratch comes from the caller, the pool or a plain allocation, and all is returned") {
+TEST_CASE("scratch comes from the caller or the pool, and all is returned") {
   const int64_t objects = fake::observe().live_objects;
   for (const int gpu : {fake::kH100, fake::kH100WithoutPools}) {
     const Session session(stub_context(gpu));
@@ -73,11 +73,13 @@ TEST_CASE("scratch comes from the caller, the pool or a plain allocation, and al
     const DeviceQuantized q(session, x.tensor, {.nested = true});
     kl_call call = session.call();
     const auto allocated = [&] {
-      fake::set({});
+      const int64_t before = fake::observe().memory_bytes;
       throw_if_failed(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call));
-      return fake::observe().peak_memory_bytes - fake::observe().memory_bytes;
+      return fake::observe().memory_bytes - before;
     };
     CHECK(allocated() >= 4000);
+    CHECK(allocated() == 0);
+    REQUIRE(kl_memory_trim(session.context()) == KL_OK);
     call.flags = KL_CALL_NO_ALLOCATION;
     CHECK_THROWS_WITH(allocated(), has("call.scratch has 0 bytes"));
     REQUIRE(kl_quantize_scratch(session.context(), &x.tensor, &q.view, nullptr, &call.scratch.bytes) == KL_OK);

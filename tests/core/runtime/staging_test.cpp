@@ -2,48 +2,43 @@
 #include <map>
 
 #include "core/runtime/context.hpp"
+#include "core/runtime/host_device.hpp"
 #include "tests/support/support.hpp"
 
 namespace kernlet::test {
 namespace {
 
-// Host memory that poses as a small GPU's, so that every host operand is staged.
-class SmallDevice final : public Device {
+// Host memory that poses as a small GPU's, so that every host operand is staged. It overstates what is free.
+class SmallDevice final : public HostDevice {
  public:
-  explicit SmallDevice(int64_t capacity) : Device(KL_CUDA, 0, "small"), room_(capacity) {}
+  SmallDevice(int64_t capacity, bool pins) : HostDevice(KL_CUDA), room_(capacity), pins_(pins) {}
 
-  void enter() override {}
-  void leave() noexcept override {}
   void* allocate(Memory kind, int64_t bytes, void* stream) override {
     const int64_t counted = kind == Memory::kDevice ? bytes : 0;
-    if (counted > room_) fail(KL_NO_MEMORY, "no room for {} bytes", bytes);
-    void* data = host_->allocate(kind, bytes, stream);
+    if (counted > room_ || (kind == Memory::kPinned && !pins_)) fail(KL_NO_MEMORY, "refused");
+    void* data = HostDevice::allocate(kind, bytes, stream);
     std::fill_n(static_cast<unsigned char*>(data), bytes, 0xFF);
     room_ -= sizes_[data] = counted;
     return data;
   }
   void release(Memory kind, void* data, void* stream) noexcept override {
     room_ += sizes_.extract(data).mapped();
-    host_->release(kind, data, stream);
+    HostDevice::release(kind, data, stream);
   }
   Placement locate(const void* /*data*/) override { return {}; }
-  void* create_stream() override { return nullptr; }
-  void destroy_stream(void* /*stream*/) noexcept override {}
-  bool is_capturing(void* /*stream*/) override { return false; }
-  void synchronize(void* /*stream*/) override {}
-  void copy(const Region& from, const Region& to, void* stream) override { host_->copy(from, to, stream); }
-  void zero(void* data, int64_t bytes, void* stream) override { host_->zero(data, bytes, stream); }
 
  private:
-  std::unique_ptr<Device> host_ = make_host_device();
   int64_t room_;
+  bool pins_;
   std::map<void*, int64_t> sizes_;
 };
 
-ContextHandle small_context(int64_t capacity) {
-  const auto backend = [] { return std::make_unique<Backend>(cpu::configure({})); };
+ContextHandle small_context(int64_t capacity, bool pins = true) {
+  const auto backend = [](Context::Backends& backends) -> const Backend& {
+    return *backends.emplace_back(std::make_unique<Backend>(cpu::configure({})));
+  };
   return ContextHandle(
-      reinterpret_cast<kl_context*>(new Context({}, std::make_unique<SmallDevice>(capacity), backend)));
+      reinterpret_cast<kl_context*>(new Context({}, std::make_unique<SmallDevice>(capacity, pins), backend)));
 }
 
 HostArray product(kl_context* context, const HostArray& input, const HostQuantized& weights, const HostArray& bias) {
@@ -60,13 +55,13 @@ HostArray product(kl_context* context, const HostArray& input, const HostQuantiz
 }  // namespace
 
 TEST_CASE("work that is cut into pieces gives the same bytes") {
-  const ContextHandle cpu = create_context("cpu");
+  const ContextHandle cpu = cpu_context();
   check::Random random(1);
   for (int trial = 0; trial < 24; ++trial) {
     const Encoding encoding{"nf4", 32 << random.below(2), trial % 2 == 1};
     const Shape shape = {1000 + random.below(3000),
                          encoding.nested ? 64 * (1 + random.below(3)) : 1 + random.below(200)};
-    const ContextHandle small = small_context(60000 + random.below(40000));
+    const ContextHandle small = small_context(100000 + random.below(60000));
     INFO(format("trial {}, shape {}", trial, shape_text(shape)));
 
     const HostArray values = random.normals(KL_F16, shape);
@@ -84,7 +79,35 @@ TEST_CASE("the passes over nested scales are cut too") {
   const HostArray values = check::Random(2).normals(KL_BF16, {400001});
   const Encoding encoding{"nf4", 32, true};
   CHECK_NOTHROW(check::expect_same_parts(quantize_on_host(small_context(30000).get(), values.tensor(), encoding),
-                                         quantize_on_host(create_context("cpu").get(), values.tensor(), encoding)));
+                                         quantize_on_host(cpu_context().get(), values.tensor(), encoding)));
+}
+
+TEST_CASE("large pieces give the same bytes through pinned buffers, and without them") {
+  const ContextHandle cpu = cpu_context();
+  check::Random random(3);
+  HostArray input(KL_F32, {600001, 32});
+  check::repeat_into(input.bytes, random.normals(KL_F32, {100003}).bytes);
+  const HostQuantized encoded = quantize_on_host(cpu.get(), input.tensor(), {});
+  const HostArray decoded = dequantize_on_host(cpu.get(), encoded.view(), KL_F32);
+  const HostQuantized weights = quantize_on_host(cpu.get(), random.normals(KL_F32, {9, 32}).tensor(), {});
+  const kl_tensor x = input.tensor();
+  const kl_quantized w = weights.view();
+  // Nine columns of ten, so that rows straddle the buffers.
+  const auto strided_product = [&](kl_context* context) {
+    HostArray output(KL_F32, {input.shape[0], 10});
+    const kl_tensor y{output.bytes.data(), KL_CPU, 0, KL_F32, 2, 1, {input.shape[0], 9}, {10, 1}};
+    throw_if_failed(kl_matmul(context, &x, &w, &y, nullptr, nullptr));
+    return output.bytes;
+  };
+  const Bytes wanted = strided_product(cpu.get());
+
+  for (const auto& [capacity, pins] : {std::pair{1 << 30, true}, {60 << 20, true}, {60 << 20, false}}) {
+    const ContextHandle small = small_context(capacity, pins);
+    CHECK_NOTHROW(check::expect_same_parts(quantize_on_host(small.get(), x, {}), encoded));
+    CHECK((dequantize_on_host(small.get(), encoded.view(), KL_F32).bytes == decoded.bytes));
+    CHECK((strided_product(small.get()) == wanted));
+    CHECK((memory_of(small.get()).pinned > 0) == pins);
+  }
 }
 
 TEST_CASE("a fault in a later piece is reported at its place in the whole") {
@@ -95,7 +118,7 @@ TEST_CASE("a fault in a later piece is reported at its place in the whole") {
 
 TEST_CASE("a device without room for the smallest piece says so") {
   CHECK_THROWS_WITH(quantize_on_host(small_context(500).get(), HostArray(KL_F32, {100000}).tensor(), {}),
-                    has("no room"));
+                    has("no room for even the smallest piece") && has("65536 bytes would do"));
 }
 
 }  // namespace kernlet::test

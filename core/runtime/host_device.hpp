@@ -1,4 +1,8 @@
 // The CPU as a device: work is done when its call returns, so there are no streams.
+#pragma once
+
+#include <unistd.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -7,14 +11,20 @@
 #include "core/runtime/device.hpp"
 
 namespace kernlet {
-namespace {
 
-class HostDevice final : public Device {
+class HostDevice : public Device {
  public:
-  HostDevice() : Device(KL_CPU, 0, "CPU") {}
+  explicit HostDevice(int32_t type = KL_CPU) : Device(type, 0, "the host") {}
 
-  void enter() override {}
-  void leave() noexcept override {}
+  [[nodiscard]] bool belongs_to_this_process() const override { return true; }
+  int enter() override { return 0; }
+  void leave(int /*entered*/) noexcept override {}
+
+  // The kernel gives up its caches on demand, so all of it counts as free.
+  MemoryInfo memory_info() override {
+    const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    return {total, total};
+  }
 
   void* allocate(Memory /*kind*/, int64_t bytes, void* /*stream*/) override {
     void* data = std::aligned_alloc(kAlignment, round_up(bytes, kAlignment));
@@ -28,6 +38,15 @@ class HostDevice final : public Device {
   void destroy_stream(void* /*stream*/) noexcept override {}
   bool is_capturing(void* /*stream*/) override { return false; }
   void synchronize(void* /*stream*/) override {}
+  void drain(void* /*stream*/) noexcept override {}
+
+  void* create_event() override { return nullptr; }
+  void destroy_event(void* /*event*/) noexcept override {}
+  void record(void* /*event*/, void* /*stream*/) override {}
+  void queue_wait(void* /*stream*/, void* /*event*/) override {}
+  bool has_happened(void* /*event*/) override { return true; }
+  void wait(void* /*event*/) override {}
+  void drain_event(void* /*event*/) noexcept override {}
 
   void copy(const Region& from, const Region& to, void* /*stream*/) override {
     for (int64_t row = 0; row < from.rows; ++row) {
@@ -36,9 +55,5 @@ class HostDevice final : public Device {
   }
   void zero(void* data, int64_t bytes, void* /*stream*/) override { std::memset(data, 0, bytes); }
 };
-
-}  // namespace
-
-std::unique_ptr<Device> make_host_device() { return std::make_unique<HostDevice>(); }
 
 }  // namespace kernlet

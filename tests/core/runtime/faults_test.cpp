@@ -1,0 +1,101 @@
+#include "core/check/session.hpp"
+#include "tests/support/failures.hpp"
+
+namespace kernlet::test {
+
+using check::DeviceArray;
+using check::DeviceQuantized;
+using check::Session;
+
+TEST_CASE("each driver call of each operation may fail") {
+  const HostArray values(KL_F16, {256, 256});
+  const HostArray large(KL_F32, {1'100'000});
+  const HostQuantized weights(describe_quantized(values.tensor(), {.nested = true}));
+  const Folder folder;
+  const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "9.0"));
+  const auto session_within = [&](const char* limit) {
+    return Session(create_context({format("cuda:{}", fake::kH100), limit, plugin}));
+  };
+
+  SECTION("from the host, in pieces") {
+    fail_each_driver_call([&] {
+      const Session session = session_within("100k");
+      quantize_on_host(session.context(), values.tensor(), {.nested = true});
+      dequantize_on_host(session.context(), weights.view(), KL_F16);
+      multiply_on_host(session.context(), values, weights.view(), KL_F16);
+    });
+  }
+  SECTION("through pinned buffers") {
+    const HostQuantized q(describe_quantized(large.tensor(), {}));
+    fail_each_driver_call([&] { dequantize_on_host(session_within("").context(), q.view(), KL_F32); });
+  }
+  SECTION("on the device, and the memory calls") {
+    fail_each_driver_call([&] {
+      const Session session = session_within("50%");
+      const kl_call call = session.call();
+      const DeviceArray x(session, values);
+      const DeviceArray y(session, KL_F16, values.shape);
+      const DeviceQuantized q(session, x.tensor, {.nested = true});
+      throw_if_failed(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call));
+      throw_if_failed(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, nullptr));
+      throw_if_failed(kl_dequantize(session.context(), &q.view, &y.tensor, nullptr, &call));
+      throw_if_failed(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
+      session.synchronize();
+      memory_of(session.context());
+      throw_if_failed(kl_memory_trim(session.context()));
+    });
+  }
+}
+
+TEST_CASE("a context works again after a failure that is not sticky") {
+  const ContextHandle context = stub_context(fake::kH100, "", "100k");
+  const HostArray values(KL_F32, {100'000});
+  int refused = 0;
+  for (int64_t call = 1; call < 150; ++call) {
+    fake::set({.failing_call = call});
+    try {
+      quantize_on_host(context.get(), values.tensor(), {});
+    } catch (const Error&) {
+      ++refused;
+    }
+    fake::set({});
+    REQUIRE_NOTHROW(quantize_on_host(context.get(), values.tensor(), {}));
+  }
+  CHECK(refused > 100);
+}
+
+TEST_CASE("a sticky error is reported by every later call on that GPU, and nowhere else") {
+  const int64_t objects = fake::observe().live_objects;
+  {
+    const ContextHandle first = stub_context(fake::kSpare);
+    const ContextHandle second = stub_context(fake::kSpare);
+    const auto check_lost = [&](kl_status status) {
+      const std::string text = outcome(status);
+      CHECK_THAT(text,
+                 has("device lost") && has("GPU 6 ended with CUDA_ERROR_FAKE (700)") && has("restart the process"));
+    };
+    fake::set({.failing_call = 3, .failure = 700});
+    check_lost(kl_synchronize(first.get(), nullptr));
+    fake::set({});
+    void* data = nullptr;
+    check_lost(kl_synchronize(first.get(), nullptr));
+    check_lost(kl_allocate(second.get(), KL_CUDA, 1, &data));
+    check_lost(kl_context_swap(second.get(), nullptr));
+    CHECK_THROWS_WITH(quantize_on_host(second.get(), HostArray(KL_F32, {64}).tensor(), {}), has("(700)"));
+    CHECK_THROWS_WITH(stub_context(fake::kSpare), has("(700)"));
+    CHECK(outcome(kl_synchronize(stub_context(fake::kH100).get(), nullptr)) == "ok");
+    CHECK(levels_of("nf4").at(15) == 1);
+  }
+  CHECK(fake::observe().live_objects == objects);
+}
+
+TEST_CASE("a program may unload the core and exit with contexts alive") {
+  const Folder folder;
+  const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "7.5"));
+  write_file(folder / "libcuda.so.1", read_file(KERNLET_FAKE_DRIVER));
+  const std::string line = format("LD_LIBRARY_PATH='{}' KERNLET_PLUGIN='{}' ASAN_OPTIONS=detect_leaks=0 '{}' '{}'",
+                                  folder.path(), plugin, KERNLET_ABRUPT_PROGRAM, KERNLET_LIBRARY);
+  CHECK(std::system(line.c_str()) == 0);
+}
+
+}  // namespace kernlet::test

@@ -1,0 +1,27 @@
+// Trials on a real GPU that are too long, too large or too destructive for selftest. Each throws if it fails.
+#pragma once
+
+#include <cstdio>
+
+#include "core/check/compare.hpp"
+#include "core/check/random.hpp"
+#include "core/check/session.hpp"
+
+namespace kernlet::check {
+
+template <class... Args>
+void say(fmt::format_string<const Args&...> pattern, const Args&... arguments) {
+  std::puts(format_arguments(pattern, fmt::make_format_args(arguments...)).c_str());
+  std::fflush(stdout);
+}
+
+// Host data through every operation: under a limit of 256 MiB, and then with all but 300 MB of the card taken.
+void limit_trial(int64_t gigabytes);
+
+// Swaps between the usual plugin and `other` while eight threads call.
+void swap_trial(const std::string& other);
+
+// Makes a kernel fault, and expects the GPU to be reported as lost and the CPU to work.
+void fault_trial();
+
+}  // namespace kernlet::check
