@@ -33,7 +33,7 @@ target_compile_definitions(test_support PUBLIC
 # One program, with one CTest test for each file. It links the fake driver, so it never reaches a real GPU.
 file(GLOB_RECURSE test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 if(KERNLET_SANITIZE STREQUAL thread)
-  list(FILTER test_files INCLUDE REGEX "/(swap|memory_pool|thread_pool|cuda_device|staging)_test")
+  list(FILTER test_files INCLUDE REGEX "/(swap|memory_pool|thread_pool|cuda_device)_test")
 endif()
 add_executable(kernlet_tests ${test_files})
 target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)

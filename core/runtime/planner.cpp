@@ -6,20 +6,36 @@
 
 namespace kernlet {
 
+namespace {
+
+// The lengths that an axis may be cut to, from the whole down to one step, each about half the one before.
+std::vector<int64_t> lengths_for(const Axis& axis) {
+  std::vector<int64_t> lengths = {axis.length};
+  while (lengths.back() > axis.step) lengths.push_back(round_up(divide_up<int64_t>(lengths.back(), 2), axis.step));
+  return lengths;
+}
+
+}  // namespace
+
+// An operand that spans only one axis is read again for each cut of the other, so the fewest pieces also move the
+// least.
 Piece choose_first_piece(const Axes& axes, int64_t budget, const Cost& cost) {
-  Piece piece = whole_of(axes);
-  while (cost(piece) > budget && !is_finest(axes, piece)) {
-    // Halve the axis that saves the most.
-    Piece best = piece;
-    for (size_t axis = 0; axis < axes.size(); ++axis) {
-      if (piece[axis].end <= axes[axis].step) continue;
-      Piece halved = piece;
-      halved[axis].end = round_up(divide_up<int64_t>(piece[axis].end, 2), axes[axis].step);
-      if (best == piece || cost(halved) < cost(best)) best = halved;
+  const std::vector<int64_t> outer_lengths = lengths_for(axes[0]);
+  const std::vector<int64_t> inner_lengths = lengths_for(axes[1]);
+  Piece best = {Range{0, outer_lengths.back()}, Range{0, inner_lengths.back()}};
+  std::pair<int64_t, int64_t> best_rank{INT64_MAX, INT64_MAX};  // Pieces, then bytes.
+  for (const int64_t outer : outer_lengths) {
+    for (const int64_t inner : inner_lengths) {
+      const int64_t pieces = divide_up(axes[0].length, outer) * divide_up(axes[1].length, inner);
+      if (pieces > best_rank.first) break;
+      const Piece piece = {Range{0, outer}, Range{0, inner}};
+      const std::pair rank{pieces, cost(piece)};
+      if (rank.second > budget || rank >= best_rank) continue;
+      best = piece;
+      best_rank = rank;
     }
-    piece = best;
   }
-  return piece;
+  return best;
 }
 
 bool is_finest(const Axes& axes, const Piece& first) {

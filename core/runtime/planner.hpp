@@ -30,7 +30,7 @@ struct Step {
 
 inline Piece whole_of(const Axes& axes) { return {Range{0, axes[0].length}, Range{0, axes[1].length}}; }
 
-// The first piece of a cut whose pieces cost at most `budget`, or of the finest cut if there is none.
+// The first piece of the cut with the fewest pieces that cost at most `budget`, or of the finest if there is none.
 Piece choose_first_piece(const Axes& axes, int64_t budget, const Cost& cost);
 
 bool is_finest(const Axes& axes, const Piece& first);

@@ -1,6 +1,7 @@
 // Starting, devices, contexts, streams and symbols.
 #include <unistd.h>
 
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 
@@ -11,7 +12,9 @@
 namespace fake {
 namespace {
 
-thread_local std::vector<Gpu*> context_stack;
+// No destructor, since exit handlers may still call.
+thread_local std::array<Gpu*, 8> context_stack;
+thread_local size_t context_depth = 0;
 
 // Work is done as it is queued, so every event has happened. One from outside a graph cannot be used inside it.
 Result use_event(Handle event, Handle stream) {
@@ -43,14 +46,13 @@ Symbols context_symbols() {
       {"cuCtxPushCurrent", symbol([](Handle context) {
          return started([&] {
            if (static_cast<Gpu*>(context)->retained == 0) return kInvalidContext;
-           context_stack.push_back(static_cast<Gpu*>(context));
+           context_stack.at(context_depth++) = static_cast<Gpu*>(context);
            return kSuccess;
          });
        })},
       {"cuCtxPopCurrent", symbol([](Handle* context) {
-         if (context_stack.empty()) return kInvalidContext;
-         *context = context_stack.back();
-         context_stack.pop_back();
+         if (context_depth == 0) return kInvalidContext;
+         *context = context_stack[--context_depth];
          return kSuccess;
        })},
       {"cuStreamCreate", symbol([](Handle* stream, unsigned) {
@@ -135,7 +137,7 @@ Result started(const std::function<Result()>& body) { return counted(body, false
 Result releasing(const std::function<Result()>& body) { return counted(body, true); }
 
 Result in_context(const std::function<Result(Gpu&)>& body) {
-  return started([&] { return context_stack.empty() ? kInvalidContext : body(*context_stack.back()); });
+  return started([&] { return context_depth == 0 ? kInvalidContext : body(*context_stack[context_depth - 1]); });
 }
 
 Handle create_object(Object::Kind kind, int device) {
@@ -172,7 +174,7 @@ Observed observe() {
   return state().observed;
 }
 
-void* current_context() { return context_stack.empty() ? nullptr : context_stack.back(); }
+void* current_context() { return context_depth == 0 ? nullptr : context_stack[context_depth - 1]; }
 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {

@@ -26,6 +26,12 @@ class SmallDevice final : public HostDevice {
     HostDevice::release(kind, data, stream);
   }
   Placement locate(const void* /*data*/) override { return {}; }
+  void copy(const Region& from, const Region& to, void* stream) override {
+    copied_bytes += from.bytes();
+    HostDevice::copy(from, to, stream);
+  }
+
+  static inline int64_t copied_bytes = 0;
 
  private:
   int64_t room_;
@@ -72,6 +78,21 @@ TEST_CASE("work that is cut into pieces gives the same bytes") {
     const HostArray input = random.normals(KL_F32, {1 + random.below(150), shape[1]});
     const HostArray bias = random.normals(KL_BF16, {shape[0]});
     CHECK((product(small.get(), input, whole, bias).bytes == product(cpu.get(), input, whole, bias).bytes));
+  }
+}
+
+TEST_CASE("an operand that is much larger than the rest crosses the link once") {
+  for (const auto& [tokens, rows] : {std::pair{4096, 16}, {4, 16384}, {5003, 7}, {3, 9001}}) {
+    const HostArray input(KL_F32, {tokens, 256});
+    const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F32, {rows, 256}), {}));
+    const ContextHandle small = small_context(300000);
+    SmallDevice::copied_bytes = 0;
+    const HostArray output = multiply_on_host(small.get(), input, weights.view(), KL_F32);
+    const auto once =
+        static_cast<int64_t>(input.bytes.size() + stored_bytes(weights.description) + output.bytes.size());
+    INFO(format("M={} N={}", tokens, rows));
+    CHECK(SmallDevice::copied_bytes >= once);
+    CHECK(SmallDevice::copied_bytes <= once + once / 100);
   }
 }
 
