@@ -79,9 +79,10 @@ class Report {
     for (const Shape& asked : shapes_or({session_.is_gpu() ? Shape{8192, 28672} : Shape{8192, 8192}})) {
       Shape shape = asked;
       for (const int64_t room = check::bench_room(session_); check::codec_bytes(dtype_, shape) > room;) shape[0] /= 2;
-      if (shape != asked)
+      if (shape != asked) {
         note(format("Left out {} of the {} rows to quantize, which do not fit the memory.", asked[0] - shape[0],
                     asked[0]));
+      }
       if (shape[0] == 0) continue;
       for (const bool nested : {false, true}) {
         const check::CodecRates rates =

@@ -25,7 +25,7 @@ class Function {
   void operator()(Args... arguments) const { check(attempt(arguments...)); }
 
   // For clean-up, which can do nothing about a failure.
-  cuda::Result attempt(Args... arguments) const noexcept {  // NOLINT(modernize-use-nodiscard)
+  cuda::Result attempt(Args... arguments) const noexcept {
     return function_ != nullptr ? function_(arguments...) : cuda::kNotFound;
   }
 

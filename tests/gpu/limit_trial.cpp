@@ -98,8 +98,11 @@ class Jobs {
 
 void limit_trial(int64_t gigabytes) {
   Jobs jobs((gigabytes << 30) / (2 * kColumns));
+  const ContextHandle observer = create_context({.device = "cuda"});
+  const uint64_t free_before = memory_of(observer.get()).free;
   const Session limited(create_context({.device = "cuda", .memory_limit = std::to_string(kLimit)}));
   throw_if_failed(kl_context_warm(limited.context()));
+  say("a warmed context takes {} bytes, outside its limit", free_before - memory_of(observer.get()).free);
   say("{} GiB under a limit of 256 MiB", gigabytes);
   const int64_t peak = jobs.run(limited);
   say("  peak: {} bytes by the driver, {} by the library", peak, memory_of(limited.context()).peak);

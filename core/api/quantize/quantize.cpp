@@ -42,7 +42,7 @@ void nest_scales(Call& call, const kl_tensor& scales, const kl_tensor& sums, kl_
 // No scale can be nested before the mean of all is known. If they do not all fit the temporary, the second pass
 // computes each batch again.
 void quantize_nested(Call& call, const kl_tensor& x, const kl_quantized& q) {
-  constexpr int64_t kSumsBytes = round_up<int64_t>(nested::kSumEntries * sizeof(u64), kAlignment);
+  constexpr auto kSumsBytes = round_up<int64_t>(nested::kSumEntries * sizeof(u64), kAlignment);
   const int64_t count = x.shape[0];
   const auto blocks = divide_up<int64_t>(count, q.block_size);
   const Axis axis{std::max<int64_t>(blocks, 1), nested::kGroupSize};

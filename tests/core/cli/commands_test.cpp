@@ -16,7 +16,7 @@ struct Workspace {
     return run_command(arguments, format("cd '{}'; {} KERNLET_DEVICE=cpu", folder.path(), prefix));
   }
 
-  nlohmann::json succeed(const std::string& arguments) const {  // NOLINT(modernize-use-nodiscard)
+  nlohmann::json succeed(const std::string& arguments) const {
     const Finished finished = run(arguments + " --json");
     INFO(finished.err);
     REQUIRE(finished.code == 0);
