@@ -63,8 +63,9 @@ std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, 
     return format("it is built for compute capability {}, and the GPU is {}{}.{}", join(targets, ", "),
                   gpu.integrated ? "an integrated " : "", gpu.major, gpu.minor);
   }
-  if (driver_version < file.record.min_driver)
+  if (driver_version < file.record.min_driver) {
     return "it needs " + driver_needed(file.record.min_driver, driver_version);
+  }
   return "";
 }
 
@@ -102,8 +103,9 @@ std::string advise(const std::vector<PluginFile>& files, const Choice& choice, c
         wanted.empty() ? fits || (package != nullptr && is_asked_for(file, package->name)) : is_asked_for(file, wanted);
     if (!meant) continue;
     const std::string cause = format("{} cannot be used: {}", file.path, choice.refusals[i]);
-    if (!file.problem.empty())
+    if (!file.problem.empty()) {
       return package != nullptr ? format("{} (the package is {})", cause, package->name) : cause;
+    }
     return fits ? cause : format("{}; {}", cause, install);
   }
   const std::string folders = join(plugin_folders(settings), ", ");

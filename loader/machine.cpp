@@ -27,8 +27,9 @@ int parse_driver(std::string_view text) {
   for (const Release& release : kReleases) {
     if (first >= release.number) version = release.cuda_version;
   }
-  if (version == 0)
+  if (version == 0) {
     fail(KL_INVALID, "the driver is \"{}\"; expected a CUDA version such as 12.4, or a release from 450 on", text);
+  }
   return version;
 }
 
@@ -63,10 +64,12 @@ Machine this_machine() {
 Machine imagined_machine(std::string_view gpus, std::string_view driver) {
   Machine machine;
   machine.driver_version = parse_driver(driver);
-  for (const std::string& gpu : split(gpus, ','))
+  for (const std::string& gpu : split(gpus, ',')) {
     machine.gpus.push_back(parse_gpu(gpu, static_cast<int>(machine.gpus.size())));
-  if (machine.gpus.empty())
+  }
+  if (machine.gpus.empty()) {
     fail(KL_INVALID, "the list of GPUs is empty; expected compute capabilities such as 7.5,8.6");
+  }
   return machine;
 }
 

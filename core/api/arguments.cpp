@@ -58,8 +58,9 @@ kl_tensor flattened(const kl_tensor& tensor) {
 
 kl_tensor read_tensor(const char* name, const kl_tensor* given) {
   const kl_tensor tensor = read_description(name, "", required(name, given));
-  if (tensor.strided != 0 && tensor.strided != 1)
+  if (tensor.strided != 0 && tensor.strided != 1) {
     fail(KL_INVALID, "{}.strided is {}; expected 0 or 1", name, tensor.strided);
+  }
   if (!is_aligned(tensor.data, element_bytes(tensor.dtype))) {
     fail(KL_INVALID, "{}.data is {}, which is not aligned to its {}-byte elements", name, tensor.data,
          element_bytes(tensor.dtype));
@@ -109,8 +110,9 @@ kl_quantized lay_out_quantized(const char* name, kl_quantized q) {
     const Weights weights = weights_of(q);
     for (int role = 0; role < KL_MAX_PARTS; ++role) q.parts[role].bytes = Format::layout(weights, role).bytes;
   });
-  if (!known)
+  if (!known) {
     fail(KL_UNSUPPORTED, "{}.format is {}; expected a KL_FORMAT_ value, as kl_quantized_init sets", name, q.format);
+  }
   return q;
 }
 

@@ -62,8 +62,9 @@ void read_growable(const char* name, const void* given, void* copy, uint32_t kno
 
 kl_call read_call(const kl_call* given) {
   const kl_call call = read_struct("call", given, KL_CALL_NO_ALLOCATION | KL_CALL_WEIGHTS_READY);
-  if (call.scratch.bytes > kLargestSize)
+  if (call.scratch.bytes > kLargestSize) {
     fail(KL_INVALID, "call.scratch.bytes is {}, which is too large", call.scratch.bytes);
+  }
   if (reinterpret_cast<uintptr_t>(call.report) % alignof(kl_report) != 0) {
     fail(KL_INVALID, "call.report is not aligned to {} bytes", alignof(kl_report));
   }

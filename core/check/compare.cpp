@@ -41,8 +41,9 @@ void expect_same_bytes(const std::string& what, std::span<const std::byte> got, 
 }
 
 void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted) {
-  for (int role = 0; role < KL_MAX_PARTS; ++role)
+  for (int role = 0; role < KL_MAX_PARTS; ++role) {
     expect_same_bytes(format("part {}", role), got.parts[role], wanted.parts[role]);
+  }
 }
 
 double relative_error(const kl_tensor& got, const kl_tensor& wanted) {

@@ -29,8 +29,9 @@ class Report {
     if (options.json) return;
     print_line(
         format("On {}, where a copy moves {:.0f} GB/s, read plus written.", device_text(context), copy_rate_ * 1e-9));
-    if (first_result_)
+    if (first_result_) {
       print_line(format("From a ready driver context to the first result: {:.1f} ms.", *first_result_ * 1e3));
+    }
   }
 
   void add_matmul() {

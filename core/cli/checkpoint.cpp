@@ -11,13 +11,15 @@ Checkpoint::Checkpoint(const std::string& path)
 
 const files::QuantizedEntry& Checkpoint::find_quantized(const std::string& name) const {
   if (const auto found = quantized.find(name); found != quantized.end()) return found->second;
-  if (dense.contains(name))
+  if (dense.contains(name)) {
     file.file.refuse("tensor \"{}\" is not in a 4-bit format; kernlet quantize makes one", name);
+  }
   if (quantized.empty()) file.file.refuse("it has no tensor in a 4-bit format; kernlet quantize makes them");
   const std::string& example =
       quantized.contains(name + ".weight") ? quantized.at(name + ".weight").name : quantized.begin()->first;
-  if (!name.empty())
+  if (!name.empty()) {
     file.file.refuse("it has no tensor \"{}\"; kernlet inspect lists them, such as \"{}\"", name, example);
+  }
   if (quantized.size() > 1) {
     file.file.refuse("it has {} quantized tensors; choose one with --tensor, such as \"{}\"", quantized.size(),
                      example);

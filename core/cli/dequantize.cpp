@@ -42,8 +42,9 @@ void to_safetensors(const Options& options, Checkpoint& input) {
   std::vector<files::PlannedTensor> plan;
   plan.reserve(input.dense.size() + input.quantized.size());
   for (const auto& [name, tensor] : input.dense) plan.push_back({name, tensor.type, tensor.shape});
-  for (const auto& [name, entry] : input.quantized)
+  for (const auto& [name, entry] : input.quantized) {
     plan.push_back({name, files::float_type(dtype_for(options, entry)), entry.shape});
+  }
   files::SafetensorsWriter writer(output, plan, input.file.metadata);
 
   std::vector<Outcome> outcomes;
@@ -56,8 +57,9 @@ void to_safetensors(const Options& options, Checkpoint& input) {
       progress.advance(1);
     }
   }
-  for (const auto& [name, tensor] : input.dense)
+  for (const auto& [name, tensor] : input.dense) {
     outcomes.push_back(keep(writer, name, tensor, "not in a 4-bit format"));
+  }
   print_outcomes(options, input, outcomes, writer.finish());
 }
 

@@ -29,8 +29,9 @@ void print_gpu(const Json& gpu) {
   } else {
     print_line(format("  uses {} ({})", text_of(gpu["plugin"]), text_of(gpu["plugin_path"])));
   }
-  if (gpu.contains("check"))
+  if (gpu.contains("check")) {
     print_line(format("  check: {}", text_of(gpu["check"]["error"], "a kernel ran and gave the right answer")));
+  }
 }
 
 void print_plugin(const Json& plugin, const Json& gpus) {
@@ -42,8 +43,9 @@ void print_plugin(const Json& plugin, const Json& gpus) {
   for (const Json& gpu : gpus) {
     if (gpu["plugin_path"] == plugin["path"]) print_line(format("    chosen for GPU {}", gpu["id"].get<int>()));
     for (const Json& other : gpu["not_chosen"]) {
-      if (other["path"] == plugin["path"])
+      if (other["path"] == plugin["path"]) {
         print_line(format("    not for GPU {}: {}", gpu["id"].get<int>(), text_of(other["reason"])));
+      }
     }
   }
 }
@@ -57,8 +59,9 @@ void print_system(const Json& system) {
   print_line(format("Plugins in {}:{}", join(system["plugin_folders"].get<std::vector<std::string>>(), ", "),
                     system["plugins"].empty() ? " none" : ""));
   for (const Json& plugin : system["plugins"]) print_plugin(plugin, system["devices"]);
-  if (std::ranges::none_of(system["devices"], has_plugin))
+  if (std::ranges::none_of(system["devices"], has_plugin)) {
     print_line("No GPU can be used. Everything works on the CPU.");
+  }
 }
 
 // Adds the outcome to the GPU's entry.

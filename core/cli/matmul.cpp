@@ -12,21 +12,24 @@ namespace {
 
 HostArray read_input(const Options& options, const files::QuantizedEntry& weights) {
   const files::TensorFile file = files::open_tensor_file(options.input);
-  if (file.tensors.size() != 1)
+  if (file.tensors.size() != 1) {
     file.file.refuse("it has {} tensors; expected one, as an npy file has", file.tensors.size());
+  }
   const auto& [name, stored] = *file.tensors.begin();
   if (stored.shape.empty() || stored.shape.size() > KL_MAX_RANK || stored.shape.back() != weights.shape[1]) {
     file.file.refuse("it has shape {}; expected [..., {}], since \"{}\" has shape {}", shape_text(stored.shape),
                      weights.shape[1], weights.name, shape_text(weights.shape));
   }
   if (stored.type != "F64") {
-    if (files::float_dtype(stored.type) == 0)
+    if (files::float_dtype(stored.type) == 0) {
       file.file.refuse("it holds {}; expected floating-point numbers", lower_case(stored.type));
+    }
     const files::FloatTensor values(file, name);
     return converted(values.view(), options.dtype != 0 ? options.dtype : values.view().dtype);
   }
-  if (options.dtype == 0)
+  if (options.dtype == 0) {
     file.file.refuse("it holds f64, which kernlet does not multiply; pass --dtype f32 to round it");
+  }
   HostArray rounded(options.dtype, stored.shape);
   for (int64_t i = 0, count = rounded.count(); i < count; ++i) {
     double value = 0;
@@ -60,8 +63,9 @@ int matmul(const Options& options) {
 
   Shape shape = input.shape;
   shape.back() = entry.shape[0];
-  if (!checked_size(shape, 4))
+  if (!checked_size(shape, 4)) {
     fail(KL_INVALID, "the product would have shape {}, which is too large", shape_text(shape));
+  }
   const HostArray product(input.dtype == KL_F16 ? KL_F16 : KL_F32, shape);
   const ContextHandle context = create_context(options.context);
   const kl_tensor x = input.tensor();

@@ -39,10 +39,12 @@ std::string reason_to_keep(const Options& options, const std::string& name, cons
 
 void check_request(const Options& options, const Checkpoint& input) {
   const files::MappedFile& file = input.file.file;
-  if (options.output.ends_with(".npy"))
+  if (options.output.ends_with(".npy")) {
     fail(KL_INVALID, "{}: npy cannot hold a quantized tensor; write a .safetensors file", options.output);
-  if (!input.quantized.empty())
+  }
+  if (!input.quantized.empty()) {
     file.refuse("it is quantized already, as tensor \"{}\" is", input.quantized.begin()->first);
+  }
   for (const auto* patterns : {&options.include, &options.exclude}) {
     for (const std::string& pattern : *patterns) {
       if (std::ranges::none_of(input.dense, [&](const auto& entry) { return matches(pattern, entry.first); })) {

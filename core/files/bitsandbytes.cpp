@@ -106,8 +106,9 @@ std::map<std::string, QuantizedEntry> find_quantized(const TensorFile& file) {
     if (infix == std::string::npos) continue;
     const QuantizedEntry entry = read_state(file, key, infix);
     for (const std::string& part : entry.keys) {
-      if (!file.tensors.contains(part))
+      if (!file.tensors.contains(part)) {
         file.file.refuse("the quantized tensor \"{}\" lacks its part \"{}\"", entry.name, part);
+      }
     }
     if (!entries.emplace(entry.name, entry).second) file.file.refuse("\"{}\" is described in two formats", entry.name);
   }

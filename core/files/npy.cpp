@@ -85,11 +85,13 @@ TensorFile read_npy(const MappedFile& file) {
   const std::string description = string_in(header, "descr");
   const auto shape = sizes_in(header, "shape");
   const auto order = header.find("fortran_order");
-  if (!shape || order == header.end() || !order->is_boolean())
+  if (!shape || order == header.end() || !order->is_boolean()) {
     file.refuse("its header lacks a valid shape or fortran_order");
+  }
   const std::string type = type_of(description);
-  if (type.empty())
+  if (type.empty()) {
     file.refuse("its elements ({}) are not plain numbers", description.empty() ? "records" : description);
+  }
   const auto bytes = checked_size(*shape, type_bits(type) / 8);
   if (!bytes) file.refuse("its shape {} is too large", shape_text(*shape));
   if (*bytes != std::ssize(rest)) {

@@ -29,8 +29,9 @@ OutputFile::OutputFile(std::string path, bool replace) : path_(std::move(path)),
 
   const std::string folder = path_.find('/') == std::string::npos ? "./" : path_.substr(0, path_.rfind('/') + 1);
   temporary_path_ = format("{}.kernlet-{:08x}.partial", folder, std::random_device()());
-  if (access("/proc/self/fd", X_OK) == 0)
+  if (access("/proc/self/fd", X_OK) == 0) {
     file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kMode));
+  }
   if (!file_.is_open()) {
     file_ = Descriptor(open(temporary_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kMode));
     if (!file_.is_open()) refuse(errno);

@@ -118,8 +118,9 @@ void SafetensorsWriter::write(const std::string& name, std::span<const std::byte
     entry.begin = data_bytes_;
     entry.end = data_bytes_ += std::ssize(bytes);
   }
-  if (entry.written || std::ssize(bytes) != entry.end - entry.begin)
+  if (entry.written || std::ssize(bytes) != entry.end - entry.begin) {
     fail(KL_INTERNAL, "tensor \"{}\" is not as planned", name);
+  }
   file_.write(kLengthBytes + header_bytes_ + entry.begin, bytes);
   entry.written = true;
 }

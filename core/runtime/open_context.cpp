@@ -105,8 +105,9 @@ std::unique_ptr<Context> open_context(const Settings& settings) {
     return open_cuda(settings);
   } catch (const Error& error) {
     if (settings.device == DeviceChoice::kCuda) throw;
-    if (!settings.plugin.empty())
+    if (!settings.plugin.empty()) {
       fail(error.status(), "the plugin \"{}\" was asked for. {}", settings.plugin, error.what());
+    }
     static std::atomic<bool> warned = false;
     const bool warn = !Driver::get().has_no_gpu() && !warned.exchange(true);
     log(warn ? KL_LOG_WARN : KL_LOG_INFO, format("using the CPU: {}", error.what()));

@@ -16,8 +16,9 @@ struct Buffer {
 void check_place(const Buffer& buffer, Device& device, void* stream) {
   using Kind = Placement::Kind;
   void* data = buffer.region.data;
-  if (data == nullptr)
+  if (data == nullptr) {
     fail(KL_INVALID, "{} has a NULL pointer; expected {} bytes", buffer.name(), buffer.region.extent());
+  }
   const Placement place = device.locate(data);
   if (buffer.operand->value.view.device == KL_CPU) {
     if (place.kind == Kind::kDevice) {

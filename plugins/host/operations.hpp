@@ -52,8 +52,10 @@ uint32_t choose_kernel(const Backend& backend, const Job& job, const Wanted& wan
   for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
     const Row& row = *backend.rows()[kernel];
     if (row.dtype != wanted.dtype || (wanted.format != 0 && row.format != wanted.format)) continue;
-    if (std::strcmp(row.operation, wanted.operation) != 0 || (forced != nullptr && std::strcmp(row.name, forced) != 0))
+    if (std::strcmp(row.operation, wanted.operation) != 0 ||
+        (forced != nullptr && std::strcmp(row.name, forced) != 0)) {
       continue;
+    }
     if (const auto own = cost(row); own && (!least || *own < *least)) {
       least = own;
       best = kernel;

@@ -62,8 +62,9 @@ Result load_library(Handle* library, const void* image, void* /*options*/, void*
 Result get_function(Function** function, Kernel* kernel) {
   return in_context([&](Gpu& gpu) {
     const int minor = kernel->architecture % 10;
-    if (kernel->architecture / 10 != gpu.major || minor > gpu.minor || (gpu.integrated && minor != gpu.minor))
+    if (kernel->architecture / 10 != gpu.major || minor > gpu.minor || (gpu.integrated && minor != gpu.minor)) {
       return kNoBinary;
+    }
     *function = &kernel->functions.try_emplace(gpu.id, Function{kernel->name, gpu.id}).first->second;
     return kSuccess;
   });
@@ -104,8 +105,9 @@ Symbols launch_symbols() {
       {"cuKernelGetFunction", reinterpret_cast<void*>(get_function)},
       {"cuFuncSetAttribute", symbol([](Function* function, int attribute, int value) {
          return started([&] {
-           if (attribute != kMaxDynamicSharedBytes || value > state().gpus[function->device].shared_bytes())
+           if (attribute != kMaxDynamicSharedBytes || value > state().gpus[function->device].shared_bytes()) {
              return kInvalidValue;
+           }
            function->shared_limit = value;
            return kSuccess;
          });

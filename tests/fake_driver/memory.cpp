@@ -74,11 +74,13 @@ Result copy_rows(const Copy2d* copy, Handle stream) {
   return in_context([&](Gpu& gpu) {
     const char* from = storage_of(copy->from.device, (copy->rows - 1) * copy->from.pitch + copy->row_bytes);
     char* to = storage_of(copy->to.device, (copy->rows - 1) * copy->to.pitch + copy->row_bytes);
-    if (from == nullptr || to == nullptr || std::min(copy->from.pitch, copy->to.pitch) < copy->row_bytes)
+    if (from == nullptr || to == nullptr || std::min(copy->from.pitch, copy->to.pitch) < copy->row_bytes) {
       return kInvalidValue;
+    }
     if (!is_stream_of(gpu, stream)) return kInvalidHandle;
-    for (size_t row = 0; row < copy->rows; ++row)
+    for (size_t row = 0; row < copy->rows; ++row) {
       std::memcpy(to + row * copy->to.pitch, from + row * copy->from.pitch, copy->row_bytes);
+    }
     return kSuccess;
   });
 }

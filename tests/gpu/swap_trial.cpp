@@ -82,8 +82,9 @@ Timing under_load(const Session& session, const std::vector<Caller>& callers, in
   for (const Caller& caller : callers) {
     threads.push_back(std::async(std::launch::async, [&] {
       Timing own;
-      for (; !stop; ++own.rounds)
+      for (; !stop; ++own.rounds) {
         own.longest_round = std::max(own.longest_round, host_seconds([&] { caller.check([&] { caller.queue(); }); }));
+      }
       return own;
     }));
   }

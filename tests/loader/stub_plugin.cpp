@@ -14,8 +14,9 @@ __attribute__((section(KL_PLUGIN_RECORD_SECTION), used)) char record[512] = "REC
 bool asked_to(const char* line) { return std::strstr(record, line) != nullptr; }
 
 __attribute__((constructor)) void announce() {
-  if (std::getenv("STUB_ANNOUNCE") != nullptr)
+  if (std::getenv("STUB_ANNOUNCE") != nullptr) {
     std::fprintf(stderr, "loaded %.*s\n", static_cast<int>(std::strcspn(record, "\n")), record);
+  }
 }
 
 constexpr kl_operation kDoNothing = {sizeof(kl_operation), 0,

@@ -95,8 +95,9 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
     session.synchronize();
     const HostQuantized result = q.read();
     expect_same_parts(result, encoded);
-    if (!each.nested)
+    if (!each.nested) {
       expect_within_a_step(values, dequantize_on_host(suite.reference(), result.view(), KL_F32), each.block_size);
+    }
   });
 
   const HostArray decoded = dequantize_on_host(suite.reference(), encoded.view(), dtype);

@@ -50,8 +50,9 @@ class PanelKernel {
       const float scale = Format::scale_at(w, at);
       const typename V::Table table = V::scaled_table(kLevels, scale);
       if (at % 2 != 0) *out++ = kLevels.of[Format::code_at(w, at++)] * scale;
-      for (; at + V::kLanes <= stop; at += V::kLanes, out += V::kLanes)
+      for (; at + V::kLanes <= stop; at += V::kLanes, out += V::kLanes) {
         V::store(out, V::look_up_nibbles(table, codes + (at >> 1)));
+      }
       for (; at < stop; ++at) *out++ = kLevels.of[Format::code_at(w, at)] * scale;
     }
   }
@@ -65,8 +66,9 @@ class PanelKernel {
     for (int k = 0; k < length; k += V::kLanes) {
       for (int r = 0; r < kPanelRows; ++r) {
         const typename V::Floats weights = V::load(&panel[r][k]);
-        for (int t = 0; t < kTokens; ++t)
+        for (int t = 0; t < kTokens; ++t) {
           partial[t][r] = V::multiply_add(V::load(x + t * stride + k), weights, partial[t][r]);
+        }
       }
     }
     for (int t = 0; t < kTokens; ++t) {

@@ -25,8 +25,9 @@ void matmul_by_panels(const Job& job, RowsKernel kernel) {
     const TokenBatch batch{values, stride, first, static_cast<int>(std::min<int64_t>(kBatchTokens, op.tokens - first))};
     parallel_for(job.threads, batch.count, rows_per_task, [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
-        for (int64_t k = 0; k < stride; ++k)
+        for (int64_t k = 0; k < stride; ++k) {
           values[token * stride + k] = k < op.columns ? op.input(first + token, k) : 0;
+        }
       }
     });
     parallel_for(job.threads, op.rows, rows_per_task,

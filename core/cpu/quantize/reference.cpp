@@ -66,8 +66,9 @@ void dequantize(const Job& job, const Weights& w, T* y) {
     for (int64_t start = begin; start < end; start += w.block_size()) {
       const float scale = Format::scale_at(w, start);
       std::array<T, std::size(kLevels.of)> values{};
-      for (size_t code = 0; code < values.size(); ++code)
+      for (size_t code = 0; code < values.size(); ++code) {
         values[code] = T::from(rounded_product(kLevels.of[code], scale));
+      }
       const int64_t stop = std::min<int64_t>(start + w.block_size(), end);
       for (int64_t i = start; i < stop; ++i) y[i] = values[Format::code_at(w, i)];
     }

@@ -41,8 +41,9 @@ TEST_CASE_METHOD(Goldens, "every NF4 case decodes bit for bit") {
     const HostArray got = dequantize_on_host(context.get(), load(name).view(), entry.dtype);
     int64_t different = 0;
     for (int64_t i = 0; i < wanted.count(); ++i) {
-      if (bits_of(got.at(i)) != bits_of(wanted.at(i)) && !(std::isnan(got.at(i)) && std::isnan(wanted.at(i))))
+      if (bits_of(got.at(i)) != bits_of(wanted.at(i)) && !(std::isnan(got.at(i)) && std::isnan(wanted.at(i)))) {
         ++different;
+      }
     }
     INFO(name);
     CHECK(got.shape == wanted.shape);
@@ -65,8 +66,9 @@ TEST_CASE_METHOD(Goldens, "nested encodings differ only by the rounding of the m
     INFO(name);
     const HostQuantized ours = encode_again(name);
     const HostQuantized theirs = load(name);
-    for (const int role : {KL_PART_CODES, KL_PART_SCALES, KL_PART_SCALE_TABLE})
+    for (const int role : {KL_PART_CODES, KL_PART_SCALES, KL_PART_SCALE_TABLE}) {
       CHECK((ours.parts[role] == theirs.parts[role]));
+    }
     CHECK(check::relative_error(dequantize_on_host(context.get(), ours.view(), KL_F32).tensor(),
                                 dequantize_on_host(context.get(), theirs.view(), KL_F32).tensor()) < 1e-6);
   }

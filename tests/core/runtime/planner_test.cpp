@@ -47,8 +47,9 @@ TEST_CASE("no overlap of regions is missed, and columns of one matrix are told a
     const Region b = region(trial % 2 == 0 ? pitch : 1 + random.below(12));
     std::set<void*> bytes;
     for (const Region& each : {a, b}) {
-      for (int64_t i = 0; i < each.bytes(); ++i)
+      for (int64_t i = 0; i < each.bytes(); ++i) {
         bytes.insert(advance(each.data, i / each.row_bytes * each.pitch + i % each.row_bytes));
+      }
     }
     const bool shared = std::ssize(bytes) < a.bytes() + b.bytes();
     INFO(trial);
