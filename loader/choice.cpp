@@ -36,7 +36,7 @@ Fit fit_of(const Record& record, const Gpu& gpu) {
 }
 
 std::string driver_needed(int needed, int present) {
-  return format(
+  return formatted(
       "a driver for CUDA {} or later (release {} at least), and this one is for CUDA {}; update the NVIDIA "
       "driver",
       cuda_version_text(needed), driver_release(needed), cuda_version_text(present));
@@ -52,16 +52,17 @@ bool is_asked_for(const PluginFile& file, const std::string& wanted) {
 
 std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, const std::string& wanted) {
   if (!file.problem.empty()) return file.problem;
-  if (!wanted.empty() && !is_asked_for(file, wanted)) return format("the plugin \"{}\" was asked for", wanted);
+  if (!wanted.empty() && !is_asked_for(file, wanted)) return formatted("the plugin \"{}\" was asked for", wanted);
   if (fit_of(file.record, gpu) == Fit::kNone) {
     std::vector<std::string> targets;
     targets.reserve(file.record.gpus.size());
     for (const GpuTarget& target : file.record.gpus) {
-      targets.push_back(format("{}.{}{}", target.major, target.minor,
-                               target.takes_later_minors ? format(" and later discrete {}.x", target.major) : ""));
+      targets.push_back(
+          formatted("{}.{}{}", target.major, target.minor,
+                    target.takes_later_minors ? formatted(" and later discrete {}.x", target.major) : ""));
     }
-    return format("it is built for compute capability {}, and the GPU is {}{}.{}", join(targets, ", "),
-                  gpu.integrated ? "an integrated " : "", gpu.major, gpu.minor);
+    return formatted("it is built for compute capability {}, and the GPU is {}{}.{}", join(targets, ", "),
+                     gpu.integrated ? "an integrated " : "", gpu.major, gpu.minor);
   }
   if (driver_version < file.record.min_driver) {
     return "it needs " + driver_needed(file.record.min_driver, driver_version);
@@ -79,13 +80,13 @@ std::string what_to_install(const Gpu& gpu, int driver_version) {
   const Package* package = package_for(gpu);
   if (package != nullptr) {
     const bool old = driver_version < cuda::kSymbolVersion;
-    return format("install the package {}{}", package->name,
-                  old ? ", which needs " + driver_needed(cuda::kSymbolVersion, driver_version) : "");
+    return formatted("install the package {}{}", package->name,
+                     old ? ", which needs " + driver_needed(cuda::kSymbolVersion, driver_version) : "");
   }
   const GpuTarget& oldest = std::end(kPackages)[-1].target;
   if (std::pair(gpu.major, gpu.minor) < std::pair(oldest.major, oldest.minor)) {
-    return format("this GPU is too old: kernlet needs compute capability {}.{} or later, so use the CPU", oldest.major,
-                  oldest.minor);
+    return formatted("this GPU is too old: kernlet needs compute capability {}.{} or later, so use the CPU",
+                     oldest.major, oldest.minor);
   }
   return "this release of kernlet has no plugin for this GPU, so use the CPU";
 }
@@ -102,15 +103,16 @@ std::string advise(const std::vector<PluginFile>& files, const Choice& choice, c
     const bool meant =
         wanted.empty() ? fits || (package != nullptr && is_asked_for(file, package->name)) : is_asked_for(file, wanted);
     if (!meant) continue;
-    const std::string cause = format("{} cannot be used: {}", file.path, choice.refusals[i]);
+    const std::string cause = formatted("{} cannot be used: {}", file.path, choice.refusals[i]);
     if (!file.problem.empty()) {
-      return package != nullptr ? format("{} (the package is {})", cause, package->name) : cause;
+      return package != nullptr ? formatted("{} (the package is {})", cause, package->name) : cause;
     }
-    return fits ? cause : format("{}; {}", cause, install);
+    return fits ? cause : formatted("{}; {}", cause, install);
   }
   const std::string folders = join(plugin_folders(settings), ", ");
-  if (!wanted.empty()) return format("there is no plugin named \"{}\" in {}; {}", wanted, folders, install);
-  return format("{} in {}; {}", files.empty() ? "there is no plugin" : "it fits none of the plugins", folders, install);
+  if (!wanted.empty()) return formatted("there is no plugin named \"{}\" in {}; {}", wanted, folders, install);
+  return formatted("{} in {}; {}", files.empty() ? "there is no plugin" : "it fits none of the plugins", folders,
+                   install);
 }
 
 }  // namespace
@@ -129,7 +131,7 @@ Choice choose_plugin(const std::vector<PluginFile>& files, const Gpu& gpu, int d
 }
 
 std::string gpu_label(const Gpu& gpu) {
-  return format("GPU {} ({}, compute capability {}.{})", gpu.id, gpu.name, gpu.major, gpu.minor);
+  return formatted("GPU {} ({}, compute capability {}.{})", gpu.id, gpu.name, gpu.major, gpu.minor);
 }
 
 }  // namespace kernlet

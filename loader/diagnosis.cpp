@@ -19,7 +19,7 @@ std::string describe_gpu(const Gpu& gpu, const Choice& choice, const std::vector
   }
   return json_object({{"id", std::to_string(gpu.id)},
                       {"name", json_string(gpu.name)},
-                      {"compute_capability", json_string(format("{}.{}", gpu.major, gpu.minor))},
+                      {"compute_capability", json_string(formatted("{}.{}", gpu.major, gpu.minor))},
                       {"plugin", json_string_or_null(winner != nullptr ? winner->record.name : "")},
                       {"plugin_path", json_string_or_null(winner != nullptr ? winner->path : "")},
                       {"advice", json_string_or_null(choice.advice)},
@@ -59,7 +59,7 @@ std::string describe_machine(const Machine& machine, const Settings& settings) {
   for (std::string& folder : folders) folder = json_string(folder);
 
   return json_object(
-      {{"version", json_string(format("{}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH))},
+      {{"version", json_string(formatted("{}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH))},
        {"driver", json_object({{"path", json_string_or_null(machine.driver_path)},
                                {"version", version_or_null(machine.driver_version)},
                                {"error", json_string_or_null(machine.driver_problem)}})},

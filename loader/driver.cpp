@@ -21,24 +21,24 @@ constexpr const char* kForked =
 std::string explain_start_failure(cuda::Result result, const std::string& path, const std::string& description) {
   switch (result) {
     case cuda::kStubLibrary:
-      return format(
+      return formatted(
           "{} is the CUDA toolkit's stub, not a driver; take its folder out of LD_LIBRARY_PATH and the linker's "
           "configuration, and install the NVIDIA driver",
           path);
     case cuda::kNoDevice:
       return "the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES and nvidia-smi, and give a container the GPU "
              "(docker run --gpus all)";
-    case cuda::kNotInitialized: return format("the NVIDIA driver failed to start; most often {}", kForked);
+    case cuda::kNotInitialized: return formatted("the NVIDIA driver failed to start; most often {}", kForked);
     case cuda::kDriverMismatch:
-      return format("{} does not match the NVIDIA kernel module; reboot after a driver update, or reinstall the driver",
-                    path);
+      return formatted(
+          "{} does not match the NVIDIA kernel module; reboot after a driver update, or reinstall the driver", path);
     case cuda::kCompatibilityNotSupported:
-      return format(
+      return formatted(
           "{} is a forward-compatibility driver that this GPU does not support; remove the cuda-compat "
           "package, or take its folder off the library path",
           path);
     default:
-      return format(
+      return formatted(
           "the NVIDIA driver {} failed to start with {}; check that nvidia-smi works, or reinstall the driver", path,
           description);
   }
@@ -167,9 +167,9 @@ std::string Driver::describe(cuda::Result result) const {
       reinterpret_cast<cuda::Result (*)(cuda::Result, const char**)>(dlsym(library_, "cuGetErrorName"));
   const char* name = nullptr;
   if (get_name == nullptr || get_name(result, &name) != cuda::kSuccess || name == nullptr) name = "an error";
-  return format("{} ({})", name, result);
+  return formatted("{} ({})", name, result);
 }
 
-std::string cuda_version_text(int version) { return format("{}.{}", version / 1000, version % 1000 / 10); }
+std::string cuda_version_text(int version) { return formatted("{}.{}", version / 1000, version % 1000 / 10); }
 
 }  // namespace kernlet

@@ -47,7 +47,7 @@ Gpu parse_gpu(std::string_view text, int id) {
   if (number < 10) fail(KL_INVALID, "a GPU is \"{}\"; expected a compute capability such as 8.6 or sm_86", text);
   Gpu gpu;
   gpu.id = id;
-  gpu.name = format("sm_{}", number);
+  gpu.name = formatted("sm_{}", number);
   gpu.major = number / 10;
   gpu.minor = number % 10;
   gpu.integrated = number == 72 || number == 87 || number == 110;  // Only Jetsons have these.

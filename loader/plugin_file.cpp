@@ -62,14 +62,14 @@ std::string parse_record(const std::string& text, Record& record) {
   const auto min_driver = parse_number<int>(fields["min_driver"]);
   record = {fields["name"], fields["version"], fields["build"], parse_gpus(fields["gpus"]), min_driver.value_or(0)};
   if (abi && *abi != KL_PLUGIN_ABI) {
-    return format("it has plugin ABI {} and this core has ABI {}; install the core and the plugin from one release",
-                  *abi, KL_PLUGIN_ABI);
+    return formatted("it has plugin ABI {} and this core has ABI {}; install the core and the plugin from one release",
+                     *abi, KL_PLUGIN_ABI);
   }
   if (!abi || !min_driver || record.name.empty() || record.build.empty() || fields["provides"].empty()) {
     return "its record is damaged; reinstall the plugin";
   }
   if (fields["provides"] != "base") {
-    return format("it is an add-on ({}), which this core does not use", fields["provides"]);
+    return formatted("it is an add-on ({}), which this core does not use", fields["provides"]);
   }
   return "";
 }
@@ -80,13 +80,13 @@ PluginFile read_plugin(const std::string& path) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   file.descriptor = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file.descriptor.is_open()) {
-    file.problem = format("it cannot be opened: {}; check the path and its permissions", system_message(errno));
+    file.problem = formatted("it cannot be opened: {}; check the path and its permissions", system_message(errno));
     return file;
   }
   try {
     file.problem = parse_record(read_elf_section(file.descriptor.number(), KL_PLUGIN_RECORD_SECTION), file.record);
   } catch (const Error& error) {
-    file.problem = format("{}; reinstall the plugin", error.what());
+    file.problem = formatted("{}; reinstall the plugin", error.what());
   }
   return file;
 }
@@ -125,7 +125,7 @@ void* open_library(PluginFile& file, Descriptor& kept) {
   Descriptor copy = private_copy(file);
   for (Descriptor* source : {&copy, &file.descriptor}) {
     if (!source->is_open()) continue;
-    if (void* library = dlopen(format("{}/{}", descriptors, source->number()).c_str(), RTLD_NOW | RTLD_LOCAL)) {
+    if (void* library = dlopen(formatted("{}/{}", descriptors, source->number()).c_str(), RTLD_NOW | RTLD_LOCAL)) {
       kept = std::move(*source);
       return library;
     }

@@ -33,7 +33,7 @@ class Sink final : public spdlog::sinks::base_sink<std::mutex> {
     if (function_ != nullptr) {
       function_(user_, message.level, text.c_str());
     } else {
-      std::fputs(format("kernlet: {}: {}\n", spdlog::level::to_string_view(message.level), text).c_str(), stderr);
+      std::fputs(formatted("kernlet: {}: {}\n", spdlog::level::to_string_view(message.level), text).c_str(), stderr);
     }
   }
   void flush_() override {}
@@ -59,7 +59,7 @@ struct Log {
     const std::string name = environment("KERNLET_LOG");
     const auto level = parse_level(name);
     logger.set_level(level.value_or(spdlog::level::warn));
-    if (!level && !name.empty()) logger.warn(format("KERNLET_LOG is \"{}\"; expected {}", name, kLevelNames));
+    if (!level && !name.empty()) logger.warn(formatted("KERNLET_LOG is \"{}\"; expected {}", name, kLevelNames));
   }
 };
 

@@ -54,13 +54,13 @@ inline std::string dtype_name(int32_t dtype) {
     case KL_F16: return "f16";
     case KL_F32: return "f32";
     case KL_BF16: return "bf16";
-    default: return format("{:#x}", dtype);
+    default: return formatted("{:#x}", dtype);
   }
 }
 
 inline std::string shape_text(std::span<const int64_t> shape) {
   std::string text;
-  for (const int64_t extent : shape) text += format("{}{}", text.empty() ? "" : ", ", extent);
+  for (const int64_t extent : shape) text += formatted("{}{}", text.empty() ? "" : ", ", extent);
   return "[" + text + "]";
 }
 

@@ -30,7 +30,7 @@ std::string printable(std::string_view text) {
   std::string result;
   while (!text.empty()) {
     const size_t length = printable_length(text);
-    result += length > 0 ? std::string(text.substr(0, length)) : format("\\x{:02x}", text[0] & 0xFF);
+    result += length > 0 ? std::string(text.substr(0, length)) : formatted("\\x{:02x}", text[0] & 0xFF);
     text.remove_prefix(std::max<size_t>(length, 1));
   }
   return result;

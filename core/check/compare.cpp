@@ -42,7 +42,7 @@ void expect_same_bytes(const std::string& what, std::span<const std::byte> got, 
 
 void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted) {
   for (int role = 0; role < KL_MAX_PARTS; ++role) {
-    expect_same_bytes(format("part {}", role), got.parts[role], wanted.parts[role]);
+    expect_same_bytes(formatted("part {}", role), got.parts[role], wanted.parts[role]);
   }
 }
 

@@ -8,7 +8,7 @@
 namespace kernlet::cli {
 namespace {
 
-std::string shape_name(const Shape& shape) { return format("{}x{}", shape[0], shape[1]); }
+std::string shape_name(const Shape& shape) { return formatted("{}x{}", shape[0], shape[1]); }
 
 class Report {
  public:
@@ -27,10 +27,10 @@ class Report {
              {"copy_gb_per_s", copy_rate_ * 1e-9},
              {"first_result_ms", first_result_ ? Json(*first_result_ * 1e3) : Json()}};
     if (options.json) return;
-    print_line(
-        format("On {}, where a copy moves {:.0f} GB/s, read plus written.", device_text(context), copy_rate_ * 1e-9));
+    print_line(formatted("On {}, where a copy moves {:.0f} GB/s, read plus written.", device_text(context),
+                         copy_rate_ * 1e-9));
     if (first_result_) {
-      print_line(format("From a ready driver context to the first result: {:.1f} ms.", *first_result_ * 1e3));
+      print_line(formatted("From a ready driver context to the first result: {:.1f} ms.", *first_result_ * 1e3));
     }
   }
 
@@ -47,10 +47,10 @@ class Report {
             dtype_,   options_.encoding, options_.every_kernel};
         const std::vector<check::MatmulTiming> timings = check::bench_matmul(session_, problem);
         if (timings.empty()) {
-          note(format("Left out matmul at {}, which does not fit the memory.", shape_name(shape)));
+          note(formatted("Left out matmul at {}, which does not fit the memory.", shape_name(shape)));
         } else if (!timings[0].rotated_in_full) {
-          note(
-              format("Too few copies of {} fit the memory, so a cache may have served its matmul.", shape_name(shape)));
+          note(formatted("Too few copies of {} fit the memory, so a cache may have served its matmul.",
+                         shape_name(shape)));
         }
         for (const check::MatmulTiming& each : timings) {
           const double rate = static_cast<double>(each.weight_bytes) / each.chained_seconds;
@@ -63,15 +63,16 @@ class Report {
                                      {"alone_us", each.alone_seconds * 1e6},
                                      {"gb_per_s", rate * 1e-9},
                                      {"error", each.error}});
-          table.push_back({shape_name(shape), std::to_string(each.tokens), format("{:.1f}", each.chained_seconds * 1e6),
-                           format("{:.1f}", each.alone_seconds * 1e6), rate_text(rate), share_text(rate),
-                           format("{:.1e}", each.error), each.kernel});
+          table.push_back({shape_name(shape), std::to_string(each.tokens),
+                           formatted("{:.1f}", each.chained_seconds * 1e6),
+                           formatted("{:.1f}", each.alone_seconds * 1e6), rate_text(rate), share_text(rate),
+                           formatted("{:.1e}", each.error), each.kernel});
         }
         progress.advance(1);
       }
     }
-    print(format("Matmul of {} by NF4 with {} scales; GB/s counts the weights, chained", dtype_name(dtype_),
-                 options_.encoding.nested ? "nested" : "plain"),
+    print(formatted("Matmul of {} by NF4 with {} scales; GB/s counts the weights, chained", dtype_name(dtype_),
+                    options_.encoding.nested ? "nested" : "plain"),
           table);
   }
 
@@ -81,8 +82,8 @@ class Report {
       Shape shape = asked;
       for (const int64_t room = check::bench_room(session_); check::codec_bytes(dtype_, shape) > room;) shape[0] /= 2;
       if (shape != asked) {
-        note(format("Left out {} of the {} rows to quantize, which do not fit the memory.", asked[0] - shape[0],
-                    asked[0]));
+        note(formatted("Left out {} of the {} rows to quantize, which do not fit the memory.", asked[0] - shape[0],
+                       asked[0]));
       }
       if (shape[0] == 0) continue;
       for (const bool nested : {false, true}) {
@@ -97,7 +98,7 @@ class Report {
                          share_text(rates.quantize), rate_text(rates.dequantize), share_text(rates.dequantize)});
       }
     }
-    print(format("NF4 from and to {}; GB/s counts bytes read plus written", dtype_name(dtype_)), table);
+    print(formatted("NF4 from and to {}; GB/s counts bytes read plus written", dtype_name(dtype_)), table);
   }
 
   void add_host() {
@@ -121,7 +122,7 @@ class Report {
                          rate_text(rates.download), rate_text(rates.dequantize)});
       } catch (const Error& error) {
         if (error.status() != KL_NO_MEMORY) throw;
-        note(format("Left out {} host memory: {}.", memory, error.what()));
+        note(formatted("Left out {} host memory: {}.", memory, error.what()));
       }
     }
     print("2 GiB of bf16 in host memory; GB/s counts that tensor", table);
@@ -140,8 +141,8 @@ class Report {
   [[nodiscard]] std::vector<Shape> shapes_or(const std::vector<Shape>& defaults) const {
     return options_.shapes.empty() ? defaults : options_.shapes;
   }
-  static std::string rate_text(double rate) { return format("{:.{}f}", rate * 1e-9, rate < 1e11 ? 1 : 0); }
-  [[nodiscard]] std::string share_text(double rate) const { return format("{:.0f}%", 100 * rate / copy_rate_); }
+  static std::string rate_text(double rate) { return formatted("{:.{}f}", rate * 1e-9, rate < 1e11 ? 1 : 0); }
+  [[nodiscard]] std::string share_text(double rate) const { return formatted("{:.0f}%", 100 * rate / copy_rate_); }
 
   void print(const std::string& title, const Table& table) const {
     if (options_.json) return;

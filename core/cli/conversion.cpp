@@ -28,9 +28,9 @@ void print_outcomes(const Options& options, const Checkpoint& input, std::vector
                     {"bytes_after", each.bytes_after},
                     {"error", each.error ? Json(*each.error) : Json()},
                     {"kept", kept ? Json(each.kept_because) : Json()}});
-    const std::string error = each.error ? format("error {:.2f}%", 100 * *each.error) : "";
+    const std::string error = each.error ? formatted("error {:.2f}%", 100 * *each.error) : "";
     table.push_back({each.name, shape_text(each.shape), each.type, size_text(each.bytes_before),
-                     size_text(each.bytes_after), kept ? format("kept: {}", each.kept_because) : error});
+                     size_text(each.bytes_after), kept ? formatted("kept: {}", each.kept_because) : error});
   }
   const uint64_t input_bytes = input.file.file.bytes().size();
   if (options.json) {
@@ -39,8 +39,8 @@ void print_outcomes(const Options& options, const Checkpoint& input, std::vector
     return;
   }
   print_table(table);
-  print_line(format("Wrote {}: {} from {}, with {} of {} tensors converted.", options.output, size_text(output_bytes),
-                    size_text(input_bytes), converted, outcomes.size()));
+  print_line(formatted("Wrote {}: {} from {}, with {} of {} tensors converted.", options.output,
+                       size_text(output_bytes), size_text(input_bytes), converted, outcomes.size()));
 }
 
 }  // namespace kernlet::cli

@@ -51,14 +51,14 @@ int demo(const Options& options) {
                 {"matmul", {{"us", matmul_us}, {"error", exact.relative_error(product)}}}});
     return 0;
   }
-  print_line(format("A {}x{} layer of random f16 weights, on {}:", kRows, kColumns, device_text(context)));
+  print_line(formatted("A {}x{} layer of random f16 weights, on {}:", kRows, kColumns, device_text(context)));
   print_table({{"step", "time", "result"},
-               {"quantize to NF4", format("{:.0f} us", quantize_us),
-                format("{} became {}", size_text(weights.bytes.size()), size_text(stored_bytes(q.view)))},
-               {"dequantize", format("{:.0f} us", dequantize_us),
-                format("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
-               {format("matmul, {} tokens", kTokens), format("{:.0f} us", matmul_us),
-                format("{:.1e} from float64 on the decoded weights", exact.relative_error(product))}});
+               {"quantize to NF4", formatted("{:.0f} us", quantize_us),
+                formatted("{} became {}", size_text(weights.bytes.size()), size_text(stored_bytes(q.view)))},
+               {"dequantize", formatted("{:.0f} us", dequantize_us),
+                formatted("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
+               {formatted("matmul, {} tokens", kTokens), formatted("{:.0f} us", matmul_us),
+                formatted("{:.1e} from float64 on the decoded weights", exact.relative_error(product))}});
   return 0;
 }
 

@@ -14,37 +14,38 @@ std::string text_of(const Json& value, const char* otherwise = "") {
 
 void print_driver(const Json& driver) {
   if (driver["error"].is_null()) {
-    print_line(format("Driver: CUDA {} ({})", text_of(driver["version"], "of unknown version"),
-                      text_of(driver["path"], "as given")));
+    print_line(formatted("Driver: CUDA {} ({})", text_of(driver["version"], "of unknown version"),
+                         text_of(driver["path"], "as given")));
   } else {
-    print_line(format("Driver: {}", text_of(driver["error"])));
+    print_line(formatted("Driver: {}", text_of(driver["error"])));
   }
 }
 
 void print_gpu(const Json& gpu) {
-  print_line(format("GPU {}: {}, compute capability {}", gpu["id"].get<int>(), text_of(gpu["name"]),
-                    text_of(gpu["compute_capability"])));
+  print_line(formatted("GPU {}: {}, compute capability {}", gpu["id"].get<int>(), text_of(gpu["name"]),
+                       text_of(gpu["compute_capability"])));
   if (gpu["plugin"].is_null()) {
-    print_line(format("  no plugin: {}", text_of(gpu["advice"])));
+    print_line(formatted("  no plugin: {}", text_of(gpu["advice"])));
   } else {
-    print_line(format("  uses {} ({})", text_of(gpu["plugin"]), text_of(gpu["plugin_path"])));
+    print_line(formatted("  uses {} ({})", text_of(gpu["plugin"]), text_of(gpu["plugin_path"])));
   }
   if (gpu.contains("check")) {
-    print_line(format("  check: {}", text_of(gpu["check"]["error"], "a kernel ran and gave the right answer")));
+    print_line(formatted("  check: {}", text_of(gpu["check"]["error"], "a kernel ran and gave the right answer")));
   }
 }
 
 void print_plugin(const Json& plugin, const Json& gpus) {
   const std::string record = plugin["name"].is_null() ? ""
-                                                      : format(": {} {}, build {}", text_of(plugin["name"]),
-                                                               text_of(plugin["version"]), text_of(plugin["build"]));
-  print_line(format("  {}{}", text_of(plugin["path"]), record));
-  if (gpus.empty() && !plugin["problem"].is_null()) print_line(format("    unusable: {}", text_of(plugin["problem"])));
+                                                      : formatted(": {} {}, build {}", text_of(plugin["name"]),
+                                                                  text_of(plugin["version"]), text_of(plugin["build"]));
+  print_line(formatted("  {}{}", text_of(plugin["path"]), record));
+  if (gpus.empty() && !plugin["problem"].is_null())
+    print_line(formatted("    unusable: {}", text_of(plugin["problem"])));
   for (const Json& gpu : gpus) {
-    if (gpu["plugin_path"] == plugin["path"]) print_line(format("    chosen for GPU {}", gpu["id"].get<int>()));
+    if (gpu["plugin_path"] == plugin["path"]) print_line(formatted("    chosen for GPU {}", gpu["id"].get<int>()));
     for (const Json& other : gpu["not_chosen"]) {
       if (other["path"] == plugin["path"]) {
-        print_line(format("    not for GPU {}: {}", gpu["id"].get<int>(), text_of(other["reason"])));
+        print_line(formatted("    not for GPU {}: {}", gpu["id"].get<int>(), text_of(other["reason"])));
       }
     }
   }
@@ -53,11 +54,11 @@ void print_plugin(const Json& plugin, const Json& gpus) {
 bool has_plugin(const Json& gpu) { return !gpu["plugin"].is_null(); }
 
 void print_system(const Json& system) {
-  print_line(format("kernlet {}", text_of(system["version"])));
+  print_line(formatted("kernlet {}", text_of(system["version"])));
   print_driver(system["driver"]);
   for (const Json& gpu : system["devices"]) print_gpu(gpu);
-  print_line(format("Plugins in {}:{}", join(system["plugin_folders"].get<std::vector<std::string>>(), ", "),
-                    system["plugins"].empty() ? " none" : ""));
+  print_line(formatted("Plugins in {}:{}", join(system["plugin_folders"].get<std::vector<std::string>>(), ", "),
+                       system["plugins"].empty() ? " none" : ""));
   for (const Json& plugin : system["plugins"]) print_plugin(plugin, system["devices"]);
   if (std::ranges::none_of(system["devices"], has_plugin)) {
     print_line("No GPU can be used. Everything works on the CPU.");
@@ -66,7 +67,7 @@ void print_system(const Json& system) {
 
 // Adds the outcome to the GPU's entry.
 bool check_gpu(ContextChoice choice, Json& gpu) {
-  choice.device = format("cuda:{}", gpu["id"].get<int>());
+  choice.device = formatted("cuda:{}", gpu["id"].get<int>());
   try {
     check::run_one_product(create_context(choice).get());
     gpu["check"] = {{"passed", true}, {"error", nullptr}};

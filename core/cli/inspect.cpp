@@ -33,8 +33,8 @@ int inspect(const Options& options) {
     list.push_back(tensor);
     std::string type = tensor["dtype"];
     if (!tensor["format"].is_null()) {
-      type = format("{} (from {}, blocks of {}{})", tensor["format"].get<std::string>(), type,
-                    tensor["block_size"].get<int>(), tensor["nested"].get<bool>() ? ", nested" : "");
+      type = formatted("{} (from {}, blocks of {}{})", tensor["format"].get<std::string>(), type,
+                       tensor["block_size"].get<int>(), tensor["nested"].get<bool>() ? ", nested" : "");
     }
     table.push_back({name, shape_text(tensor["shape"].get<Shape>()), type, size_text(tensor["bytes"])});
   }
@@ -46,9 +46,9 @@ int inspect(const Options& options) {
                 {"tensors", list}});
     return 0;
   }
-  print_line(format("{}: {}, {}, {} of {} tensors in a 4-bit format", options.input, checkpoint.file.kind,
-                    size_text(bytes), checkpoint.quantized.size(), tensors.size()));
-  for (const auto& [key, value] : checkpoint.file.metadata) print_line(format("metadata {}: {}", key, value));
+  print_line(formatted("{}: {}, {}, {} of {} tensors in a 4-bit format", options.input, checkpoint.file.kind,
+                       size_text(bytes), checkpoint.quantized.size(), tensors.size()));
+  for (const auto& [key, value] : checkpoint.file.metadata) print_line(formatted("metadata {}: {}", key, value));
   print_table(table);
   return 0;
 }

@@ -31,7 +31,7 @@ Shape parse_shape(const std::string& text) {
   Shape shape;
   for (const std::string& extent : split(text, 'x')) shape.push_back(parse_number<int32_t>(extent).value_or(0));
   if (shape.size() != 2 || shape[0] <= 0 || shape[1] <= 0) {
-    throw CLI::ValidationError("--shape", format("\"{}\" is not NxK, such as 4096x14336", text));
+    throw CLI::ValidationError("--shape", formatted("\"{}\" is not NxK, such as 4096x14336", text));
   }
   return shape;
 }
@@ -41,7 +41,7 @@ class Parser {
   Parser() {
     app_.require_subcommand(0, 1);
     app_.set_version_flag("--version",
-                          format("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
+                          formatted("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
     add_common(app_);
     add_doctor();
     add("demo", "Run every family once on built-in data", demo);

@@ -43,7 +43,7 @@ void mention_unused_bias(const Checkpoint& checkpoint, std::string name) {
   constexpr std::string_view kWeight = "weight";
   if (!name.ends_with(kWeight)) return;
   name.replace(name.size() - kWeight.size(), kWeight.size(), "bias");
-  if (checkpoint.dense.contains(name)) tell(format("note: the layer's bias was not added; --bias {} adds it", name));
+  if (checkpoint.dense.contains(name)) tell(formatted("note: the layer's bias was not added; --bias {} adds it", name));
 }
 
 }  // namespace
@@ -76,8 +76,8 @@ int matmul(const Options& options) {
 
   if (!bias) mention_unused_bias(checkpoint, entry.name);
   if (first_not_finite(y)) {
-    tell(format("warning: the product holds NaN or infinity, since the input does or a value is too large for {}",
-                dtype_name(input.dtype)));
+    tell(formatted("warning: the product holds NaN or infinity, since the input does or a value is too large for {}",
+                   dtype_name(input.dtype)));
   }
   const Json description = Json::parse(describe(context.get(), "context"));
   if (options.json) {
@@ -87,8 +87,8 @@ int matmul(const Options& options) {
                 {"device", description["device"]},
                 {"backend", description["backend"]}});
   } else {
-    print_line(format("Wrote {}: {} {}, computed on {}.", options.output, dtype_name(product.dtype), shape_text(shape),
-                      device_text(description)));
+    print_line(formatted("Wrote {}: {} {}, computed on {}.", options.output, dtype_name(product.dtype),
+                         shape_text(shape), device_text(description)));
   }
   return 0;
 }

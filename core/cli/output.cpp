@@ -10,7 +10,7 @@
 
 namespace kernlet::cli {
 
-void tell(std::string_view message) { std::fputs(format("kernlet: {}\n", printable(message)).c_str(), stderr); }
+void tell(std::string_view message) { std::fputs(formatted("kernlet: {}\n", printable(message)).c_str(), stderr); }
 
 void print_line(std::string_view line) { std::puts(printable(line).c_str()); }
 
@@ -23,25 +23,25 @@ void print_table(const Table& table) {
   }
   for (const auto& row : table) {
     std::string line;
-    for (size_t i = 0; i < row.size(); ++i) line += format("{:{}}  ", printable(row[i]), widths[i]);
+    for (size_t i = 0; i < row.size(); ++i) line += formatted("{:{}}  ", printable(row[i]), widths[i]);
     print_line(line.substr(0, line.find_last_not_of(' ') + 1));
   }
 }
 
 std::string size_text(uint64_t bytes) {
-  if (bytes < 1000) return format("{} B", bytes);
+  if (bytes < 1000) return formatted("{} B", bytes);
   double size = static_cast<double>(bytes) / 1000;
   const char* prefix = "kMGTPE";
   while (size >= 999.95) {
     size /= 1000;
     ++prefix;
   }
-  return format("{:.1f} {}B", size, *prefix);
+  return formatted("{:.1f} {}B", size, *prefix);
 }
 
 std::string device_text(const Json& context) {
   if (context["device"] == "cpu") return "the CPU";
-  return format("{} (plugin {})", context["name"].get<std::string>(), context["backend"].get<std::string>());
+  return formatted("{} (plugin {})", context["name"].get<std::string>(), context["backend"].get<std::string>());
 }
 
 ProgressBar::ProgressBar(uint64_t total) : shown_(isatty(STDERR_FILENO) != 0 && total > 0), total_(total) {
@@ -57,7 +57,7 @@ void ProgressBar::advance(uint64_t amount) {
   done_ += amount;
   if (!shown_) return;
   const std::string bar(kWidth * done_ / total_, '#');
-  std::fputs(format("\r[{:{}}] {}%", bar, kWidth, 100 * done_ / total_).c_str(), stderr);
+  std::fputs(formatted("\r[{:{}}] {}%", bar, kWidth, 100 * done_ / total_).c_str(), stderr);
 }
 
 }  // namespace kernlet::cli

@@ -28,7 +28,7 @@ bool matches_any(const std::vector<std::string>& patterns, const std::string& na
 // Empty if the tensor is to be quantized.
 std::string reason_to_keep(const Options& options, const std::string& name, const files::StoredTensor& tensor) {
   if (matches_any(options.exclude, name)) return "excluded";
-  if (files::float_dtype(tensor.type) == 0) return format("{} is not f32, f16 or bf16", lower_case(tensor.type));
+  if (files::float_dtype(tensor.type) == 0) return formatted("{} is not f32, f16 or bf16", lower_case(tensor.type));
   if (matches_any(options.include, name)) return "";
   if (tensor.shape.size() != 2) return "not a matrix";
   for (const auto& [pattern, reason] : kKeptByName) {

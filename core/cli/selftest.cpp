@@ -23,9 +23,9 @@ int selftest(const Options& options) {
                 {"failures", result.failures},
                 {"kernels", result.kernels}});
   } else {
-    for (const std::string& failure : result.failures) print_line(format("FAILED {}", failure));
-    print_line(format("Checked {} kernels on {}.", result.kernels.size(), device_text(context)));
-    print_line(format("selftest: {} passed, {} failed", result.passed, result.failures.size()));
+    for (const std::string& failure : result.failures) print_line(formatted("FAILED {}", failure));
+    print_line(formatted("Checked {} kernels on {}.", result.kernels.size(), device_text(context)));
+    print_line(formatted("selftest: {} passed, {} failed", result.passed, result.failures.size()));
   }
   return result.failures.empty() ? 0 : 1;
 }

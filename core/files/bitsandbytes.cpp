@@ -27,7 +27,7 @@ const char* part_type(bool nested, int role) {
 }
 
 std::string state_key(const std::string& name, const std::string& format_name) {
-  return format("{}{}{}", name, kStateInfix, format_name);
+  return formatted("{}{}{}", name, kStateInfix, format_name);
 }
 
 // In whichever floating-point type the table is stored.
@@ -44,7 +44,7 @@ bool has_levels(const TensorFile& file, const std::string& key, const HostArray&
 
 QuantizedEntry read_state(const TensorFile& file, const std::string& key, size_t infix) {
   const auto bytes = file.tensors.at(key).bytes;
-  const std::string what = format("tensor \"{}\"", key);
+  const std::string what = formatted("tensor \"{}\"", key);
   const nlohmann::json state =
       parse_object(file.file, what, {reinterpret_cast<const char*>(bytes.data()), bytes.size()});
   const auto require = [&](bool valid, const char* field) {
@@ -87,12 +87,14 @@ QuantizedEntry read_state(const TensorFile& file, const std::string& key, size_t
 std::string state_text(const HostQuantized& q, const std::string& format_name) {
   const kl_quantized& layout = q.description;
   const auto* type = std::ranges::find(kTorchTypes, layout.view.dtype, &std::pair<int32_t, const char*>::first);
-  std::string text = format(R"({{"quant_type": "{}", "blocksize": {}, "dtype": "{}", "shape": {})", format_name,
-                            layout.block_size, type->second, shape_text(shape_of(layout.view)));
+  std::string text = formatted(R"({{"quant_type": "{}", "blocksize": {}, "dtype": "{}", "shape": {})", format_name,
+                               layout.block_size, type->second, shape_text(shape_of(layout.view)));
   if (is_nested(layout)) {
-    std::string offset = format("{}", static_cast<double>(load_float(q.parts[KL_PART_SCALE_OFFSET].data(), KL_F32, 0)));
+    std::string offset =
+        formatted("{}", static_cast<double>(load_float(q.parts[KL_PART_SCALE_OFFSET].data(), KL_F32, 0)));
     if (offset.find_first_of(".e") == std::string::npos) offset += ".0";
-    text += format(R"(, "nested_blocksize": {}, "nested_dtype": "float32", "nested_offset": {})", kNestedBlock, offset);
+    text +=
+        formatted(R"(, "nested_blocksize": {}, "nested_dtype": "float32", "nested_offset": {})", kNestedBlock, offset);
   }
   return text + "}";
 }

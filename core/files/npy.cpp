@@ -39,7 +39,7 @@ std::string type_of(const std::string& description) {
   if (description.ends_with("b1")) return "BOOL";
   const size_t kind = std::string_view("fiu").find(description[1]);
   const std::string type =
-      kind == std::string_view::npos ? "" : format("{}{}", "FIU"[kind], (description[2] - '0') * 8);
+      kind == std::string_view::npos ? "" : formatted("{}{}", "FIU"[kind], (description[2] - '0') * 8);
   return type_bits(type) != 0 ? type : "";
 }
 
@@ -112,9 +112,9 @@ TensorFile read_npy(const MappedFile& file) {
 uint64_t write_npy(OutputFile& file, const HostArray& array) {
   if (array.dtype != KL_F32 && array.dtype != KL_F16) fail(KL_INVALID, "npy has no type {}", dtype_name(array.dtype));
   std::string extents;
-  for (const int64_t extent : array.shape) extents += format("{}, ", extent);
+  for (const int64_t extent : array.shape) extents += formatted("{}, ", extent);
   std::string header =
-      format("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", element_bytes(array.dtype), extents);
+      formatted("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", element_bytes(array.dtype), extents);
   constexpr size_t kPrefix = kMagic.size() + 4;
   header.resize(round_up<size_t>(kPrefix + header.size() + 1, 64) - kPrefix - 1, ' ');
   header += '\n';

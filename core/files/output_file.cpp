@@ -28,7 +28,7 @@ OutputFile::OutputFile(std::string path, bool replace) : path_(std::move(path)),
   if (!replace && exists(path_)) refuse(EEXIST);
 
   const std::string folder = path_.find('/') == std::string::npos ? "./" : path_.substr(0, path_.rfind('/') + 1);
-  temporary_path_ = format("{}.kernlet-{:08x}.partial", folder, std::random_device()());
+  temporary_path_ = formatted("{}.kernlet-{:08x}.partial", folder, std::random_device()());
   if (access("/proc/self/fd", X_OK) == 0) {
     file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kMode));
   }
@@ -62,7 +62,7 @@ void OutputFile::write(uint64_t offset, std::span<const std::byte> bytes) {
 void OutputFile::commit() {
   if (fsync(file_.number()) != 0) refuse(errno);
   if (!has_name_) {
-    const std::string own_path = format("/proc/self/fd/{}", file_.number());
+    const std::string own_path = formatted("/proc/self/fd/{}", file_.number());
     if (linkat(AT_FDCWD, own_path.c_str(), AT_FDCWD, temporary_path_.c_str(), AT_SYMLINK_FOLLOW) != 0) refuse(errno);
     has_name_ = true;
   }

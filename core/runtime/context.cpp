@@ -107,7 +107,7 @@ std::string Context::describe() const {
   for (const Backend::Kernel& kernel : current.kernels()) {
     kernels.push_back(json_object({{"name", json_string(kernel.name)}, {"operation", json_string(kernel.operation)}}));
   }
-  return json_object({{"device", json_string(device_->type() == KL_CPU ? "cpu" : format("cuda:{}", device_->id()))},
+  return json_object({{"device", json_string(device_->type() == KL_CPU ? "cpu" : formatted("cuda:{}", device_->id()))},
                       {"name", json_string(device_->name())},
                       {"backend", json_string(current.name())},
                       {"build", json_string_or_null(current.build())},

@@ -39,11 +39,11 @@ class Candidates {
       try {
         const Backend& backend = open(files_[index], backends, warm);
         for (const std::string& failure : failures) log(KL_LOG_WARN, failure);
-        log(KL_LOG_INFO, format("{} uses {}", gpu_label(gpu_), files_[index].path));
+        log(KL_LOG_INFO, formatted("{} uses {}", gpu_label(gpu_), files_[index].path));
         return backend;
       } catch (const Error& error) {
         if (error.status() == KL_DEVICE_LOST) throw;
-        failures.push_back(format("{} cannot be used: {}", files_[index].path, error.what()));
+        failures.push_back(formatted("{} cannot be used: {}", files_[index].path, error.what()));
       }
     }
     throw Error(KL_NO_BACKEND, join(failures, "; "));
@@ -110,7 +110,7 @@ std::unique_ptr<Context> open_context(const Settings& settings) {
     }
     static std::atomic<bool> warned = false;
     const bool warn = !Driver::get().has_no_gpu() && !warned.exchange(true);
-    log(warn ? KL_LOG_WARN : KL_LOG_INFO, format("using the CPU: {}", error.what()));
+    log(warn ? KL_LOG_WARN : KL_LOG_INFO, formatted("using the CPU: {}", error.what()));
     return open_cpu(settings);
   }
 }

@@ -33,7 +33,7 @@ Region Operand::buffer(int index) const {
 }
 
 std::string Operand::buffer_name(int index) const {
-  return is_dense() ? name : format("{}.{}", name, part_name(index));
+  return is_dense() ? name : formatted("{}.{}", name, part_name(index));
 }
 
 void Operand::move_buffer(int index, void* data) {
@@ -85,7 +85,7 @@ int64_t cut_step(const kl_quantized& q) {
 
 std::string part_name(int role) {
   constexpr const char* kNames[kPartCount] = {"CODES", "SCALES", "SCALE_SCALES", "SCALE_TABLE", "SCALE_OFFSET"};
-  return role < kPartCount ? format("parts[KL_PART_{}]", kNames[role]) : format("parts[{}]", role);
+  return role < kPartCount ? formatted("parts[KL_PART_{}]", kNames[role]) : formatted("parts[{}]", role);
 }
 
 }  // namespace kernlet

@@ -28,7 +28,7 @@ bool Transfers::uses_ring(const Region& host) {
     }
   } catch (const Error& error) {
     if (error.status() == KL_DEVICE_LOST) throw;
-    log(KL_LOG_INFO, format("going on with less pinned memory: {}", error.what()));
+    log(KL_LOG_INFO, formatted("going on with less pinned memory: {}", error.what()));
     pinning_refused_ = true;
   }
   return !ring_.empty();

@@ -25,9 +25,9 @@ TEST_CASE("each GPU gets its own plugin, an exact one before a compatible one") 
     CHECK(doctor["devices"][gpu]["plugin"] == wanted[gpu]);
     CHECK(doctor["devices"][gpu]["advice"].is_null());
     CHECK(doctor["devices"][gpu]["not_chosen"].size() == 3);
-    const Finished finished = machine.multiply(format("cuda:{}", gpu), "STUB_ANNOUNCE=1");
-    CHECK_THAT(finished.out, has(format(R"("backend": "{}")", wanted[gpu])));
-    CHECK(finished.err == format("loaded name={}\n", wanted[gpu]));
+    const Finished finished = machine.multiply(formatted("cuda:{}", gpu), "STUB_ANNOUNCE=1");
+    CHECK_THAT(finished.out, has(formatted(R"("backend": "{}")", wanted[gpu])));
+    CHECK(finished.err == formatted("loaded name={}\n", wanted[gpu]));
   }
   for (const auto& plugin : doctor["plugins"]) CHECK(plugin["problem"].is_null());
   CHECK_THAT(machine.multiply("cuda:5").err, has("there is no cuda:5"));
@@ -96,7 +96,7 @@ TEST_CASE("KERNLET_PLUGIN is obeyed or fails") {
                                                           {"sm91", "no plugin named \"sm91\""},
                                                           {"/nowhere/a.so", "cannot be opened"}};
   for (const auto& [plugin, cause] : refusals) {
-    const Finished finished = machine.multiply("auto", format("KERNLET_PLUGIN={}", plugin));
+    const Finished finished = machine.multiply("auto", formatted("KERNLET_PLUGIN={}", plugin));
     CHECK(finished.code == 1);
     CHECK_THAT(finished.err, has(cause));
   }
@@ -106,7 +106,7 @@ TEST_CASE("doctor says whether an install covers GPUs that are not at hand") {
   const Machine machine("this setting=would end the process");
   machine.install("kernlet-sm80.so", stub_plugin("sm80", "8.0+", "min_driver=12040\n"));
   for (const char* driver : {"12.4", "13", "550", "575.57.08", "600.1"}) {
-    CHECK(machine.run(format("doctor --gpus 8.0,sm_86,SM89 --driver {}", driver)).code == 0);
+    CHECK(machine.run(formatted("doctor --gpus 8.0,sm_86,SM89 --driver {}", driver)).code == 0);
   }
   const Finished old = machine.run("doctor --gpus 8.6 --driver 535.183.01");
   CHECK(old.code == 1);
@@ -119,7 +119,7 @@ TEST_CASE("doctor says whether an install covers GPUs that are not at hand") {
   CHECK(doctor["devices"][1]["plugin"] == "sm80");
   for (const char* arguments :
        {"--gpus T4 --driver 550", "--gpus 8 --driver 550", "--gpus 8.6 --driver new", "--gpus 8.6", "--driver 550"}) {
-    CHECK(machine.run(format("doctor {}", arguments)).code == 2);
+    CHECK(machine.run(formatted("doctor {}", arguments)).code == 2);
   }
   CHECK(Machine("gpus=").run("doctor --check").code == 1);
 }
@@ -128,7 +128,7 @@ TEST_CASE("empty entries of the plugin path do not mean the working directory") 
   const Machine machine("gpus=9.0");
   install_all(machine);
   const Finished finished =
-      machine.run("doctor --json", format("KERNLET_PLUGIN_PATH=:/nowhere: env -C '{}'", machine.plugins().path()));
+      machine.run("doctor --json", formatted("KERNLET_PLUGIN_PATH=:/nowhere: env -C '{}'", machine.plugins().path()));
   CHECK(nlohmann::json::parse(finished.out)["plugins"].empty());
 }
 

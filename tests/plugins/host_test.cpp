@@ -12,7 +12,7 @@ using check::DeviceQuantized;
 using check::Session;
 
 Session session_on(int gpu) {
-  return Session(create_context({.device = format("cuda:{}", gpu), .plugin_path = KERNLET_PLUGIN_FOLDER}));
+  return Session(create_context({.device = formatted("cuda:{}", gpu), .plugin_path = KERNLET_PLUGIN_FOLDER}));
 }
 
 fake::Launch launch_of(const Session& session, int32_t dtype, const Shape& mnk, uint32_t flags = 0,
@@ -40,7 +40,7 @@ TEST_CASE("every listed kernel launches within its GPU's limits, with all the GP
     CHECK(outcome(kl_context_warm(session.context())) == "ok");
     for (const std::string& kernel : session.kernels("matmul")) {
       const auto named = [&](int32_t dtype) {
-        return kernel.find(format("_{}_", dtype_name(dtype))) != std::string::npos;
+        return kernel.find(formatted("_{}_", dtype_name(dtype))) != std::string::npos;
       };
       const int32_t dtype = *std::ranges::find_if(std::span<const int32_t>({KL_F32, KL_F16, KL_BF16}), named);
       const fake::Launch launch = launch_of(session, dtype, {20, 5000, 512}, KL_CALL_WEIGHTS_READY, kernel);

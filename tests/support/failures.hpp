@@ -15,7 +15,7 @@ inline void fail_each_driver_call(const std::function<void()>& work) {
   for (const int failure : {2, 999}) {
     int64_t refused = 0;
     for (int64_t call = 1; call <= clean.calls; ++call) {
-      INFO(format("call {} fails with {}", call, failure));
+      INFO(formatted("call {} fails with {}", call, failure));
       fake::set({.failing_call = call, .failure = failure});
       try {
         work();

@@ -21,13 +21,13 @@ class Machine {
   [[nodiscard]] std::string driver_path() const { return scratch_ / "libcuda.so.1"; }
 
   [[nodiscard]] Finished run(const std::string& arguments, const std::string& variables = "") const {
-    return run_command(arguments, format("LD_LIBRARY_PATH='{}' KERNLET_PLUGIN_PATH='{}' FAKE_CUDA='{}' {}",
-                                         scratch_.path(), plugins_.path(), description_, variables));
+    return run_command(arguments, formatted("LD_LIBRARY_PATH='{}' KERNLET_PLUGIN_PATH='{}' FAKE_CUDA='{}' {}",
+                                            scratch_.path(), plugins_.path(), description_, variables));
   }
 
   // Fails the test unless doctor succeeds without making a context or loading a plugin.
   [[nodiscard]] nlohmann::json doctor(const std::string& variables = "") const {
-    const std::string watched = format("STUB_ANNOUNCE=1 FAKE_CUDA='{};watch=1' {}", description_, variables);
+    const std::string watched = formatted("STUB_ANNOUNCE=1 FAKE_CUDA='{};watch=1' {}", description_, variables);
     CHECK(run("doctor", watched).code == 0);
     const Finished finished = run("doctor --json", watched);
     REQUIRE(finished.code == 0);
@@ -38,7 +38,7 @@ class Machine {
   // Prints JSON with the backend that did the work.
   [[nodiscard]] Finished multiply(const std::string& device, const std::string& variables = "") const {
     return run(
-        format(
+        formatted(
             "matmul '{}' --tensor zero_f16_nf4_b64_plain.weight --input '{}' --output '{}' --force --json --device {}",
             golden("cases_4bit"), save_npy(scratch_ / "x.npy", HostArray(KL_F16, {1, 128})), scratch_ / "y.npy",
             device),

@@ -14,7 +14,7 @@ namespace kernlet::test {
 std::string outcome(kl_status status) {
   constexpr const char* kNames[] = {"ok",       "invalid",      "unsupported", "no backend",  "no memory",
                                     "bad data", "device error", "internal",    "device lost", "cancelled"};
-  return status == KL_OK ? "ok" : format("{}: {}", kNames[status], kl_last_error());
+  return status == KL_OK ? "ok" : formatted("{}: {}", kNames[status], kl_last_error());
 }
 
 Folder::Folder() : path_(std::filesystem::temp_directory_path() / "kernlet-test-XXXXXX") {
@@ -46,7 +46,7 @@ std::string write_file(const std::string& path, std::string_view contents) {
 }
 
 std::string golden(const std::string& name) {
-  return format("{}/bitsandbytes/{}.safetensors", KERNLET_TEST_FILES, name);
+  return formatted("{}/bitsandbytes/{}.safetensors", KERNLET_TEST_FILES, name);
 }
 
 std::string safetensors_bytes(const std::string& header, std::string_view data) {
@@ -56,7 +56,7 @@ std::string safetensors_bytes(const std::string& header, std::string_view data) 
 
 std::string npy_bytes(const std::string& header, std::string_view data, int version) {
   const uint64_t length = header.size();
-  return format("\x93NUMPY{:c}{:c}", version, 0)
+  return formatted("\x93NUMPY{:c}{:c}", version, 0)
       .append(reinterpret_cast<const char*>(&length), version == 1 ? 2 : 4)
       .append(header)
       .append(data);
@@ -77,8 +77,9 @@ HostArray load_array(const std::string& path, const std::string& name) {
 }
 
 std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more) {
-  std::string record = format("name={}\nversion=1.2.3\nbuild={:x}\nabi=1\nprovides=base\ngpus={}\nmin_driver=12000\n{}",
-                              name, std::hash<std::string>()(gpus + more), gpus, more);
+  std::string record =
+      formatted("name={}\nversion=1.2.3\nbuild={:x}\nabi=1\nprovides=base\ngpus={}\nmin_driver=12000\n{}", name,
+                std::hash<std::string>()(gpus + more), gpus, more);
   record.resize(512);
   std::string library = read_file(KERNLET_STUB_PLUGIN);
   return library.replace(library.find("RECORD GOES HERE"), record.size(), record);
@@ -86,14 +87,14 @@ std::string stub_plugin(const std::string& name, const std::string& gpus, const 
 
 ContextHandle stub_context(int gpu, const std::string& more, const std::string& memory_limit) {
   const Folder folder;
-  return create_context({format("cuda:{}", gpu), memory_limit,
+  return create_context({formatted("cuda:{}", gpu), memory_limit,
                          write_file(folder / "stub.so", stub_plugin("stub", "7.5,8.0+,9.0", more))});
 }
 
 Finished run_command(const std::string& arguments, const std::string& prefix) {
   const Folder folder;
   const std::string line =
-      format("({} '{}' {}) >'{}' 2>'{}'", prefix, KERNLET_COMMAND, arguments, folder / "out", folder / "err");
+      formatted("({} '{}' {}) >'{}' 2>'{}'", prefix, KERNLET_COMMAND, arguments, folder / "out", folder / "err");
   const int status = std::system(line.c_str());
   return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, read_file(folder / "out"), read_file(folder / "err")};
 }

@@ -38,7 +38,7 @@ std::optional<double> bench_first_result(ContextChoice choice) {
   const kl_tensor x = input.tensor();
   const kl_tensor y = output.tensor();
 
-  choice.device = format("cuda:{}", *gpu);
+  choice.device = formatted("cuda:{}", *gpu);
   const CudaClient ready(*gpu);
   ContextHandle context;
   const double seconds = host_seconds([&] {

@@ -63,7 +63,7 @@ class Chain {
 };
 
 void chain_cases(Suite& suite, const Session& session, int64_t tokens) {
-  suite.run(format("chained calls with M={}, in the caller's scratch", tokens), [&] {
+  suite.run(formatted("chained calls with M={}, in the caller's scratch", tokens), [&] {
     const Chain chain(session, tokens);
     const Bytes wanted = chain.plain_result(1);
     expect(chain.plain_result(2) != wanted, "the result does not depend on the inputs");
@@ -77,7 +77,7 @@ void chain_cases(Suite& suite, const Session& session, int64_t tokens) {
     std::ignore = scratch.read();
   });
   if (!session.is_gpu()) return;
-  suite.run(format("a graph of chained calls with M={}, replayed on new inputs", tokens), [&] {
+  suite.run(formatted("a graph of chained calls with M={}, replayed on new inputs", tokens), [&] {
     const Chain chain(session, tokens);
     const Bytes wanted[] = {chain.plain_result(0), chain.plain_result(1)};
     const CudaClient cuda(session.device_id());

@@ -30,7 +30,7 @@ void past_32_bits_case(Suite& suite, const Session& session) {
   throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
   for_each_window([&](int64_t first, int64_t rows) {
     const Bytes got = dense.download(session, first * kColumns, rows * kColumns).bytes;
-    expect_same_bytes(format("the rows from {}", first), got, std::span(decoded.bytes).first(got.size()));
+    expect_same_bytes(formatted("the rows from {}", first), got, std::span(decoded.bytes).first(got.size()));
   });
 
   for (const int32_t dtype : {KL_F16, KL_F32}) {

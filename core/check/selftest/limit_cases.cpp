@@ -110,7 +110,7 @@ void progress_case(const RoundTrip& trip, const Session& session) {
 void limit_cases(Suite& suite, const ContextChoice& choice) {
   const RoundTrip small(suite.reference(), {1501, 512}, 21);
   for (const bool on_host : {false, true}) {
-    suite.run(format("the smallest limit that is advised, from the {}", on_host ? "host" : "device"),
+    suite.run(formatted("the smallest limit that is advised, from the {}", on_host ? "host" : "device"),
               [&] { follow_the_advice(small, choice, {.on_host = on_host}); });
   }
   suite.run("scratch cut to what the caller gives", [&] {

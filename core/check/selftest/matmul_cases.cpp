@@ -72,7 +72,7 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
 
   const bool empty = each.tokens * each.rows == 0;
   const std::string name =
-      format("matmul of {} with M={} N={} K={}", dtype_name(dtype), each.tokens, each.rows, each.columns);
+      formatted("matmul of {} with M={} N={} K={}", dtype_name(dtype), each.tokens, each.rows, each.columns);
   suite.run_on_each(
       empty ? std::vector<std::string>{} : session.kernels("matmul"), name, [&](const std::string& kernel) {
         const GuardedArray y(session, suite.place(each.place), output_dtype, {each.tokens, each.rows}, each.gap);
@@ -97,7 +97,7 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype) {
   store_float(weights.parts[KL_PART_SCALES].data(), KL_F32, kBadRow * kColumns / 64, std::nanf(""));
   const GuardedQuantized w(session, {}, weights);
   const GuardedArray x(session, {}, random.normals(dtype, {1, kColumns}));
-  suite.run_on_each(session.kernels("matmul"), format("matmul of {} with a NaN scale", dtype_name(dtype)),
+  suite.run_on_each(session.kernels("matmul"), formatted("matmul of {} with a NaN scale", dtype_name(dtype)),
                     [&](const std::string& kernel) {
                       const GuardedArray y(session, {}, dtype, {1, kRows});
                       const kl_call call = session.call(kernel);

@@ -79,8 +79,8 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
   const HostArray values = awkward_values(dtype, each.count, random);
   const HostQuantized encoded =
       quantize_on_host(suite.reference(), values.tensor(), {"nf4", each.block_size, each.nested});
-  const std::string name = format("{} {} values in {} blocks of {}", each.count, dtype_name(dtype),
-                                  each.nested ? "nested" : "plain", each.block_size);
+  const std::string name = formatted("{} {} values in {} blocks of {}", each.count, dtype_name(dtype),
+                                     each.nested ? "nested" : "plain", each.block_size);
 
   std::vector<std::string> kernels = session.kernels("quantize");
   for (const char* operation : {"sum_scales", "nest_scales"}) {
@@ -135,7 +135,7 @@ void not_finite_case(Suite& suite, const Session& session, int32_t dtype, float 
       status = kl_synchronize(session.context(), session.stream());
     }
     expect(status == KL_BAD_DATA &&
-               std::string_view(kl_last_error()).find(format("element {} ", kFirstBad)) != std::string_view::npos,
+               std::string_view(kl_last_error()).find(formatted("element {} ", kFirstBad)) != std::string_view::npos,
            "the status is {} and the message \"{}\"; expected KL_BAD_DATA at element {}", status, kl_last_error(),
            kFirstBad);
   }
@@ -152,7 +152,7 @@ void quantize_cases(Suite& suite, const Session& session) {
     for (const Case& each : kCases) run_case(suite, session, each, dtype);
     for (const float bad : {std::numeric_limits<float>::quiet_NaN(), -std::numeric_limits<float>::infinity()}) {
       for (const Channel channel : {Channel::kOwnReport, Channel::kSynchronize, Channel::kBlockingCall}) {
-        suite.run(format("quantize {} in {}, report channel {}", bad, dtype_name(dtype), static_cast<int>(channel)),
+        suite.run(formatted("quantize {} in {}, report channel {}", bad, dtype_name(dtype), static_cast<int>(channel)),
                   [&] { not_finite_case(suite, session, dtype, bad, channel); });
       }
     }

@@ -17,7 +17,7 @@ void Suite::run_on_each(const std::vector<std::string>& kernels, const std::stri
     } catch (const Error& error) {
       if (error.status() == KL_UNSUPPORTED && !kernel.empty()) continue;
       result_.failures.push_back(
-          format("{}{}{}: {}", name, pass_.label, kernel.empty() ? "" : " on " + kernel, error.what()));
+          formatted("{}{}{}: {}", name, pass_.label, kernel.empty() ? "" : " on " + kernel, error.what()));
     }
     kernels_run_.insert(kernel);
   }
@@ -28,7 +28,7 @@ SelftestResult Suite::finish(const std::vector<std::string>& kernels) {
     if (kernels_run_.contains(kernel)) {
       result_.kernels.push_back(kernel);
     } else {
-      result_.failures.push_back(format("no case ran {}", kernel));
+      result_.failures.push_back(formatted("no case ran {}", kernel));
     }
   }
   return result_;
@@ -61,7 +61,7 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
   if (session.is_gpu()) {
     for (const uint32_t count : {1, 40}) {
       every_operation(session_with(count, choice.memory_limit),
-                      {.label = format(", as if on {} multiprocessors", count)});
+                      {.label = formatted(", as if on {} multiprocessors", count)});
     }
   }
   if (scope == Scope::kLarge) large_cases(suite, session);

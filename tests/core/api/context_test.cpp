@@ -31,7 +31,7 @@ TEST_CASE("settings are checked by name, and an option wins over its variable") 
 TEST_CASE("the log can be taken over, and auto warns once") {
   std::vector<std::string> lines;
   const auto keep = [](void* user, int32_t level, const char* text) {
-    static_cast<std::vector<std::string>*>(user)->push_back(format("{} {}", level, text));
+    static_cast<std::vector<std::string>*>(user)->push_back(formatted("{} {}", level, text));
   };
   CHECK_THAT(outcome(kl_set_log("loud", nullptr, nullptr)), has("level is \"loud\""));
   REQUIRE(kl_set_log(nullptr, keep, &lines) == KL_OK);

@@ -37,7 +37,7 @@ TEST_CASE("a backend that computes nothing fails the suite") {
   const Folder folder;
   const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "9.0"));
   const auto result =
-      check::run_selftest({.device = format("cuda:{}", fake::kH100), .plugin = plugin}, check::Scope::kQuick);
+      check::run_selftest({.device = formatted("cuda:{}", fake::kH100), .plugin = plugin}, check::Scope::kQuick);
   CHECK(std::ssize(result.failures) > 5 * result.passed);
 }
 

@@ -13,7 +13,7 @@ struct Workspace {
   std::string model = write_file(folder / "model", read_file(golden("tiny_llama_bf16")));
 
   [[nodiscard]] Finished run(const std::string& arguments, const std::string& prefix = "") const {
-    return run_command(arguments, format("cd '{}'; {} KERNLET_DEVICE=cpu", folder.path(), prefix));
+    return run_command(arguments, formatted("cd '{}'; {} KERNLET_DEVICE=cpu", folder.path(), prefix));
   }
 
   nlohmann::json succeed(const std::string& arguments) const {
@@ -70,13 +70,13 @@ TEST_CASE_METHOD(Workspace, "dequantize goes back, and matmul agrees with it") {
   CHECK((load_array(folder / "back", "model.norm.weight").bytes == load_array(model, "model.norm.weight").bytes));
   CHECK(check::relative_error(load_array(folder / "back", kLayer).tensor(), load_array(model, kLayer).tensor()) < 0.1);
 
-  succeed(format("dequantize q w.npy --tensor {} --dtype f32", kLayer));
+  succeed(formatted("dequantize q w.npy --tensor {} --dtype f32", kLayer));
   const HostArray weights = load_array(folder / "w.npy");
   const HostArray bias = load_array(model, "model.norm.weight");
   for (const int32_t dtype : {KL_F32, KL_F16}) {
     const HostArray input = check::Random(1).normals(dtype, {3, weights.shape[1]});
     save_npy(folder / "x.npy", input);
-    succeed(format("matmul q --tensor {} --input x.npy --output y.npy --bias model.norm.weight --force", kLayer));
+    succeed(formatted("matmul q --tensor {} --input x.npy --output y.npy --bias model.norm.weight --force", kLayer));
     const HostArray output = load_array(folder / "y.npy");
     CHECK(output.dtype == dtype);
     CHECK_NOTHROW(check::ExactProduct(input, weights, &bias).expect_close(output));
@@ -109,10 +109,11 @@ TEST_CASE_METHOD(Workspace, "a kill halfway leaves the old file and nothing else
 
 TEST_CASE_METHOD(Workspace, "a memory limit is obeyed, or refused by name") {
   for (const char* limit : {"abc", "-1", "0"}) {
-    const Finished finished = run(format("demo --memory-limit {}", limit));
+    const Finished finished = run(formatted("demo --memory-limit {}", limit));
     CHECK(finished.code == 2);
-    CHECK_THAT(finished.err, has(format("--memory-limit: it is \"{}\"", limit)));
-    check_failure("demo", format("KERNLET_MEMORY_LIMIT is \"{}\"", limit), format("KERNLET_MEMORY_LIMIT={}", limit));
+    CHECK_THAT(finished.err, has(formatted("--memory-limit: it is \"{}\"", limit)));
+    check_failure("demo", formatted("KERNLET_MEMORY_LIMIT is \"{}\"", limit),
+                  formatted("KERNLET_MEMORY_LIMIT={}", limit));
   }
   save_npy(folder / "w.npy", check::Random(1).normals(KL_F32, {300, 1000}));
   check_failure("quantize w.npy small --format nf4 --nested --memory-limit 100", "65536 bytes would do");
@@ -141,7 +142,7 @@ TEST_CASE_METHOD(Workspace, "bad requests name the cause") {
   check_failure("matmul q --input short.npy --output y.npy", "it has shape [63]; expected [..., 64]");
   check_failure("matmul q --input f64.npy --output y.npy", "pass --dtype f32");
   check_failure("matmul q --tensor other --input w.npy --output y.npy", "no tensor \"other\"");
-  check_failure(format("matmul model --tensor {} --input w.npy --output y.npy", kLayer), "is not in a 4-bit format");
+  check_failure(formatted("matmul model --tensor {} --input w.npy --output y.npy", kLayer), "is not in a 4-bit format");
   CHECK(succeed("matmul q --input f64.npy --output y.npy --dtype f32")["shape"] == std::vector{4});
 }
 

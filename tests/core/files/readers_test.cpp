@@ -11,15 +11,15 @@ std::string bytes_of(const std::vector<float>& values, bool big_endian = false) 
 }
 
 std::string entry(const char* name, const char* type, const char* shape, const char* offsets) {
-  return format(R"("{}": {{"dtype": "{}", "shape": [{}], "data_offsets": [{}]}})", name, type, shape, offsets);
+  return formatted(R"("{}": {{"dtype": "{}", "shape": [{}], "data_offsets": [{}]}})", name, type, shape, offsets);
 }
 
 std::string with_entries(const std::string& entries) {
-  return safetensors_bytes(format("{{{}}}", entries), "12345678");
+  return safetensors_bytes(formatted("{{{}}}", entries), "12345678");
 }
 
 std::string npy_header(const char* type, const char* order, const char* shape) {
-  return format("{{'descr': {}, 'fortran_order': {}, 'shape': {}, }}\n", type, order, shape);
+  return formatted("{{'descr': {}, 'fortran_order': {}, 'shape': {}, }}\n", type, order, shape);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ TEST_CASE("each driver call of each operation may fail") {
   const Folder folder;
   const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "9.0"));
   const auto session_within = [&](const char* limit) {
-    return Session(create_context({format("cuda:{}", fake::kH100), limit, plugin}));
+    return Session(create_context({formatted("cuda:{}", fake::kH100), limit, plugin}));
   };
 
   SECTION("from the host, in pieces") {
@@ -93,8 +93,8 @@ TEST_CASE("a program may unload the core and exit with contexts alive") {
   const Folder folder;
   const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "7.5"));
   write_file(folder / "libcuda.so.1", read_file(KERNLET_FAKE_DRIVER));
-  const std::string line = format("LD_LIBRARY_PATH='{}' KERNLET_PLUGIN='{}' ASAN_OPTIONS=detect_leaks=0 '{}' '{}'",
-                                  folder.path(), plugin, KERNLET_ABRUPT_PROGRAM, KERNLET_LIBRARY);
+  const std::string line = formatted("LD_LIBRARY_PATH='{}' KERNLET_PLUGIN='{}' ASAN_OPTIONS=detect_leaks=0 '{}' '{}'",
+                                     folder.path(), plugin, KERNLET_ABRUPT_PROGRAM, KERNLET_LIBRARY);
   CHECK(std::system(line.c_str()) == 0);
 }
 

@@ -31,7 +31,7 @@ TEST_CASE("a limit is read as people write it, and anything else is refused by n
   for (const char* text :
        {"abc", "-1", "0", "0%", "101%", "1.5", "1,5g", "1e9", "2 GiBs", "1.2.3g", "nan", "g", "5ib", "99999999T"}) {
     CHECK_THROWS_WITH(create_context({.device = "cpu", .memory_limit = text}),
-                      has(format("options.memory_limit is \"{}\"", text)));
+                      has(formatted("options.memory_limit is \"{}\"", text)));
   }
 }
 

@@ -68,7 +68,7 @@ TEST_CASE("work that is cut into pieces gives the same bytes") {
     const Shape shape = {1000 + random.below(3000),
                          encoding.nested ? 64 * (1 + random.below(3)) : 1 + random.below(200)};
     const ContextHandle small = small_context(100000 + random.below(60000));
-    INFO(format("trial {}, shape {}", trial, shape_text(shape)));
+    INFO(formatted("trial {}, shape {}", trial, shape_text(shape)));
 
     const HostArray values = random.normals(KL_F16, shape);
     const HostQuantized whole = quantize_on_host(cpu.get(), values.tensor(), encoding);
@@ -90,7 +90,7 @@ TEST_CASE("an operand that is much larger than the rest crosses the link once") 
     const HostArray output = multiply_on_host(small.get(), input, weights.view(), KL_F32);
     const auto once =
         static_cast<int64_t>(input.bytes.size() + stored_bytes(weights.description) + output.bytes.size());
-    INFO(format("M={} N={}", tokens, rows));
+    INFO(formatted("M={} N={}", tokens, rows));
     CHECK(SmallDevice::copied_bytes >= once);
     CHECK(SmallDevice::copied_bytes <= once + once / 100);
   }

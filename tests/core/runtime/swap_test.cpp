@@ -13,7 +13,7 @@ namespace {
 struct Deployment {
   Folder folder;
   std::string path = write_file(folder / "kernlet-sm80.so", stub_plugin("sm80", "8.0+"));
-  check::Session session{create_context({.device = format("cuda:{}", fake::kL4), .plugin_path = folder.path()})};
+  check::Session session{create_context({.device = formatted("cuda:{}", fake::kL4), .plugin_path = folder.path()})};
   HostQuantized weights{describe_quantized(host_tensor(nullptr, KL_F32, {64, 64}), {})};
 
   std::string swap(const char* plugin) const { return outcome(kl_context_swap(session.context(), plugin)); }
@@ -70,9 +70,9 @@ TEST_CASE_METHOD(Deployment, "a failed swap changes nothing") {
 
 TEST_CASE_METHOD(Deployment, "tables that are shorter and longer than the core's both work") {
   for (const char* name : {"short", "long"}) {
-    write_file(folder / "other.so", stub_plugin(name, "8.9", format("test={}\n", name)));
+    write_file(folder / "other.so", stub_plugin(name, "8.9", formatted("test={}\n", name)));
     CHECK(swap(name) == "ok");
-    CHECK_THAT(description(), has(format(R"("backend": "{}")", name)));
+    CHECK_THAT(description(), has(formatted(R"("backend": "{}")", name)));
     CHECK(outcome(kl_context_warm(session.context())) == "ok");
     CHECK_NOTHROW(multiply());
   }
