@@ -1,6 +1,7 @@
 // Results go to stdout, and messages and progress to stderr. Text from files is made printable here.
 #pragma once
 
+#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>

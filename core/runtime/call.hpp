@@ -1,6 +1,7 @@
 // One call of the API. Every operation takes the same path through it: check, cut, plan, run.
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 
 #include "core/runtime/context.hpp"

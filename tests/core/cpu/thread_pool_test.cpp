@@ -38,7 +38,7 @@ TEST_CASE("a forked child gets a pool of its own") {
     // It ends only if a second thread joins in.
     std::atomic<int> inside = 0;
     cpu::parallel_for(2, 2, 1, [&](int64_t, int64_t) {
-      ++inside;
+      inside.fetch_add(1);
       while (inside < 2) std::this_thread::yield();
     });
     return true;
