@@ -137,7 +137,7 @@ void swap_trial(const std::string& other) {
   const auto after = in_use();
   say("growth: {} bytes of heap, {} on the device", after.first - before.first, after.second - before.second);
   // The heap's figure moves a little with the threads' caches. A leak of one backend a swap would be megabytes.
-  expect(after.first - before.first < 64 * 1024 && after.second <= before.second, "memory grew");
+  expect(after.first - before.first < 65536 && after.second <= before.second, "memory grew");
 
   throw_if_failed(kl_context_swap(session.context(), other.c_str()));
   callers[0].check(replay);
