@@ -22,7 +22,7 @@ constexpr Tile m8_n32{.tokens = 8, .rows = 32, .resident = 2};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
 constexpr Tile m8_n32_w16{.tokens = 8, .rows = 32, .columns = 256, .warps = 16, .stages = 2};
-constexpr Tile m8_n112_w16{.tokens = 8, .rows = 112, .columns = 256, .warps = 16, .stages = 3};
+constexpr Tile m8_n112_w8{.tokens = 8, .rows = 112, .columns = 256, .warps = 8, .stages = 4};
 constexpr Tile m16_n32_w16{.tokens = 16, .rows = 32, .columns = 128, .warps = 16, .stages = 4};
 constexpr Tile m16_n112_w8{.tokens = 16, .rows = 112, .columns = 256, .warps = 8, .stages = 4};
 

@@ -43,11 +43,10 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
     lane_codes_ = w_.part<u8>(kCodes) + (first >> 1) + (lane / kChunks * (columns_ >> 1) + lane % kChunks * 16);
     scales_ = w_.part<u8>(kScales) + first_scale * (w_.nested ? 1 : 4);
     group_scales_ = w_.part<float>(kScaleScales) + group;
-    scale_count_ = static_cast<u32>(min(w_.block_count() - first_scale, i64{1} << 30));
+    const i64 last_scale = (first + rows_ * a.columns - 1) >> w_.block_shift;
+    ends_inside_word_ = (last_scale | 3) >= w_.block_count();
     ptx::pin(lane_scale_value_);
     ptx::pin(lane_codes_);
-    ptx::pin(scales_);
-    ptx::pin(scale_count_);
   }
 
   __device__ __forceinline__ void fill_tables() {
@@ -86,19 +85,22 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
              lane / kSpans < rows_left - i * kWarpSize / kSpans && lane % kSpans * kSpan < columns_left);
       }
     };
-    if (w_.nested) {
+    if (!w_.nested) {
       for_each_scale([&](int slot, u32 index, bool inside) {
-        const u32 word = index & ~3U;
-        if (inside && word + 4 > scale_count_) {  // The tensor ends inside this word.
-          stage.scales[slot] = __ldg(scales_ + index) * 0x01010101U;
-        } else {
-          ptx::copy_4<Arch>(&stage.scales[slot], scales_ + word, inside);
-        }
-        ptx::copy_4<Arch>(&stage.group_scales[slot], group_scales_ + (index >> nested::kGroupShift), inside);
+        ptx::copy_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside);
+      });
+      return;
+    }
+    for_each_scale([&](int slot, u32 index, bool inside) {
+      ptx::copy_4<Arch>(&stage.group_scales[slot], group_scales_ + (index >> nested::kGroupShift), inside);
+    });
+    if (ends_inside_word_) {
+      for_each_scale([&](int slot, u32 index, bool inside) {
+        stage.scales[slot] = inside ? __ldg(scales_ + index) * 0x01010101U : 0;
       });
     } else {
       for_each_scale([&](int slot, u32 index, bool inside) {
-        ptx::copy_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside);
+        ptx::copy_4<Arch>(&stage.scales[slot], scales_ + (index & ~3U), inside);
       });
     }
   }
@@ -166,7 +168,7 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
   const u8* lane_codes_;  // Its first piece of that slab.
   const u8* scales_;
   const float* group_scales_;
-  u32 scale_count_;
+  bool ends_inside_word_;  // The word that holds the block's last nested scale passes the end of the tensor.
   float offset_ = 0;
 };
 
