@@ -3,14 +3,26 @@
 #include <bit>
 
 #include "core/api/boundary.hpp"
-#include "core/formats/formats.hpp"
 
 namespace kernlet {
 namespace {
 
-bool is_aligned(const void* data, int64_t alignment) { return reinterpret_cast<uintptr_t>(data) % alignment == 0; }
+// Whether axes [first, last) are one axis whose stride is `stride`. An axis of length 1 may have any stride.
+bool axes_merge(const kl_tensor& tensor, int first, int last, int64_t stride) {
+  for (int axis = last - 1; axis >= first; --axis) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
+    if (__builtin_mul_overflow(stride, tensor.shape[axis], &stride)) return false;
+  }
+  return true;
+}
 
-// Everything but the pointer and the strides. `member` is "", or ".view" inside a quantized tensor.
+[[noreturn]] void refuse_strides(const char* name, const kl_tensor& tensor, const char* expected) {
+  fail(KL_UNSUPPORTED, "{} has shape {} and strides {}; expected {}", name, shape_text(shape_of(tensor)),
+       shape_text({tensor.strides, static_cast<size_t>(tensor.rank)}), expected);
+}
+
+}  // namespace
+
 kl_tensor read_description(const char* name, const char* member, kl_tensor tensor) {
   if (tensor.device == 0) tensor.device = KL_CPU;
   if (tensor.device != KL_CPU && tensor.device != KL_CUDA) {
@@ -36,26 +48,6 @@ void require_float(const char* name, const char* member, const kl_tensor& tensor
   }
 }
 
-// Whether axes [first, last) are one axis whose stride is `stride`. An axis of length 1 may have any stride.
-bool axes_merge(const kl_tensor& tensor, int first, int last, int64_t stride) {
-  for (int axis = last - 1; axis >= first; --axis) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
-    if (__builtin_mul_overflow(stride, tensor.shape[axis], &stride)) return false;
-  }
-  return true;
-}
-
-[[noreturn]] void refuse_strides(const char* name, const kl_tensor& tensor, const char* expected) {
-  fail(KL_UNSUPPORTED, "{} has shape {} and strides {}; expected {}", name, shape_text(shape_of(tensor)),
-       shape_text({tensor.strides, static_cast<size_t>(tensor.rank)}), expected);
-}
-
-kl_tensor flattened(const kl_tensor& tensor) {
-  return {tensor.data, tensor.device, tensor.device_id, tensor.dtype, 1, 0, {element_count(tensor)}, {}};
-}
-
-}  // namespace
-
 kl_tensor read_tensor(const char* name, const kl_tensor* given) {
   const kl_tensor tensor = read_description(name, "", required(name, given));
   if (tensor.strided != 0 && tensor.strided != 1) {
@@ -77,7 +69,7 @@ kl_tensor as_vector(const char* name, const kl_tensor& tensor) {
   if (tensor.strided != 0 && element_count(tensor) > 0 && !axes_merge(tensor, 0, tensor.rank, 1)) {
     refuse_strides(name, tensor, "a packed tensor");
   }
-  return flattened(tensor);
+  return {tensor.data, tensor.device, tensor.device_id, tensor.dtype, 1, 0, {element_count(tensor)}, {}};
 }
 
 kl_tensor as_matrix(const char* name, const kl_tensor& tensor) {
@@ -95,57 +87,6 @@ kl_tensor as_matrix(const char* name, const kl_tensor& tensor) {
     }
   }
   return {tensor.data, tensor.device, tensor.device_id, tensor.dtype, 2, 1, {rows, columns}, {stride, 1}};
-}
-
-kl_quantized lay_out_quantized(const char* name, kl_quantized q) {
-  require_float(name, ".view", q.view);
-  q.view = read_description(name, ".view", q.view);
-  const bool known = with_format(q.format, [&]<class Format>(Format) {
-    if (q.block_size == 0) q.block_size = Format::kDefaultBlock;
-    if (q.block_size < Format::kSmallestBlock || q.block_size > Format::kLargestBlock ||
-        !std::has_single_bit(static_cast<uint32_t>(q.block_size))) {
-      fail(KL_INVALID, "{}.block_size is {}; expected a power of two from {} to {}", name, q.block_size,
-           Format::kSmallestBlock, Format::kLargestBlock);
-    }
-    const Weights weights = weights_of(q);
-    for (int role = 0; role < KL_MAX_PARTS; ++role) q.parts[role].bytes = Format::layout(weights, role).bytes;
-  });
-  if (!known) {
-    fail(KL_UNSUPPORTED, "{}.format is {}; expected a KL_FORMAT_ value, as kl_quantized_init sets", name, q.format);
-  }
-  return q;
-}
-
-kl_quantized read_quantized(const char* name, const kl_quantized* given) {
-  const kl_quantized stated = read_struct(name, &required(name, given), KL_QUANTIZED_NESTED);
-  kl_quantized q = lay_out_quantized(name, stated);
-  const Weights weights = weights_of(q);
-  with_format(q.format, [&]<class Format>(Format) {
-    for (int role = 0; role < KL_MAX_PARTS; ++role) {
-      const PartLayout layout = Format::layout(weights, role);
-      const kl_buffer& part = stated.parts[role];
-      if (part.bytes < q.parts[role].bytes) {
-        fail(KL_INVALID, "{}.{} is too small: it has {} bytes and needs {}", name, part_name(role), part.bytes,
-             layout.bytes);
-      }
-      // Most likely the caller left out a flag, and the other parts would be misread.
-      if (layout.bytes == 0 && part.bytes != 0 && weights.count > 0) {
-        fail(KL_INVALID, "{}.{} has {} bytes, but this format with flags {:#x} has no such part", name, part_name(role),
-             part.bytes, q.flags);
-      }
-      if (!is_aligned(part.data, layout.alignment)) {
-        fail(KL_INVALID, "{}.{} is at {}, which is not aligned to {} bytes", name, part_name(role), part.data,
-             layout.alignment);
-      }
-    }
-  });
-  return q;
-}
-
-kl_quantized as_vector(const kl_quantized& q) {
-  kl_quantized flat = q;
-  flat.view = flattened(q.view);
-  return flat;
 }
 
 void require_same_shape(const char* name, const kl_tensor& tensor, const char* other_name, const kl_tensor& other) {

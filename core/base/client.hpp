@@ -6,6 +6,7 @@
 
 #include "core/base/error.hpp"
 #include "core/base/tensors.hpp"
+#include "core/base/text.hpp"
 
 namespace kernlet {
 
@@ -78,10 +79,32 @@ struct HostArray {
   void set(int64_t index, float value) { store_float(bytes.data(), dtype, index, value); }
 };
 
+// The choices of a kl_quantized. Zero means the default.
 struct Encoding {
   std::string format = "nf4";
   int32_t block_size = 0;
   bool nested = false;
+  int32_t block_rows = 0;
+  bool zero_points = false;
+  bool reordered = false;
+  int32_t scale_dtype = 0;
+
+  // Such as "nf4 (blocks of 64, nested)". Defaults are left out.
+  [[nodiscard]] std::string text() const {
+    std::vector<std::string> details;
+    if (block_rows == KL_BLOCK_WHOLE) {
+      details.emplace_back("one scale");
+    } else if (block_size == KL_BLOCK_WHOLE) {
+      details.push_back(block_rows > 1 ? formatted("blocks of {} rows", block_rows) : "by rows");
+    } else if (block_size != 0) {
+      details.push_back(formatted("blocks of {}{}", block_rows > 1 ? formatted("{}x", block_rows) : "", block_size));
+    }
+    if (nested) details.emplace_back("nested");
+    if (zero_points) details.emplace_back("zero points");
+    if (reordered) details.emplace_back("reordered");
+    if (scale_dtype != 0 && scale_dtype != KL_F16) details.push_back(dtype_name(scale_dtype) + " scales");
+    return details.empty() ? format : formatted("{} ({})", format, join(details, ", "));
+  }
 };
 
 // A description with every part's size, and no memory yet.
@@ -90,7 +113,10 @@ inline kl_quantized describe_quantized(const kl_tensor& view, const Encoding& en
   q.view = view;
   q.view.data = nullptr;
   q.block_size = encoding.block_size;
-  q.flags = encoding.nested ? KL_QUANTIZED_NESTED : 0;
+  q.block_rows = encoding.block_rows;
+  q.scale_dtype = encoding.scale_dtype;
+  q.flags = (encoding.nested ? KL_QUANTIZED_NESTED : 0) | (encoding.zero_points ? KL_QUANTIZED_ZERO_POINTS : 0) |
+            (encoding.reordered ? KL_QUANTIZED_REORDERED : 0);
   throw_if_failed(kl_quantized_init(&q, encoding.format.c_str()));
   return q;
 }
@@ -125,7 +151,7 @@ inline HostQuantized quantize_on_host(kl_context* context, const kl_tensor& x, c
 }
 
 inline HostArray dequantize_on_host(kl_context* context, const kl_quantized& q, int32_t dtype) {
-  HostArray result(dtype, Shape(q.view.shape, q.view.shape + q.view.rank));
+  HostArray result(dtype, extents_of(q.view));
   const kl_tensor y = result.tensor();
   throw_if_failed(kl_dequantize(context, &q, &y, nullptr, nullptr));
   return result;

@@ -37,6 +37,8 @@ inline std::span<const int64_t> shape_of(const kl_tensor& tensor) {
   return {tensor.shape, static_cast<size_t>(tensor.rank)};
 }
 
+inline Shape extents_of(const kl_tensor& tensor) { return {tensor.shape, tensor.shape + tensor.rank}; }
+
 inline int64_t element_count(std::span<const int64_t> shape) {
   int64_t count = 1;
   for (const int64_t extent : shape) count *= extent;
@@ -49,12 +51,13 @@ constexpr int64_t element_bytes(int32_t dtype) { return ((dtype >> 8) & 0xFF) / 
 
 inline std::string dtype_name(int32_t dtype) {
   switch (dtype) {
-    case KL_U8: return "u8";
-    case KL_U64: return "u64";
-    case KL_F16: return "f16";
-    case KL_F32: return "f32";
     case KL_BF16: return "bf16";
-    default: return formatted("{:#x}", dtype);
+    case KL_BOOL: return "bool";
+    default: {
+      const int code = dtype & 0xFF;
+      const bool is_number = dtype >> 16 == 1 && code <= 2;
+      return is_number ? formatted("{}{}", "iuf"[code], (dtype >> 8) & 0xFF) : formatted("{:#x}", dtype);
+    }
   }
 }
 

@@ -34,7 +34,7 @@ std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProbl
 
 // In bytes read and written a second.
 struct CodecRates {
-  double quantize = 0;
+  std::optional<double> quantize;  // Nothing if the backend has no encoder for it.
   double dequantize = 0;
 };
 

@@ -40,6 +40,16 @@ void expect_same_bytes(const std::string& what, std::span<const std::byte> got, 
        std::to_integer<int>(*theirs));
 }
 
+void expect_same_values(const HostArray& got, const HostArray& wanted) {
+  expect(got.dtype == wanted.dtype && got.count() == wanted.count(), "there are {} values of {}; expected {} of {}",
+         got.count(), dtype_name(got.dtype), wanted.count(), dtype_name(wanted.dtype));
+  if (got.bytes.empty() || std::memcmp(got.bytes.data(), wanted.bytes.data(), got.bytes.size()) == 0) return;
+  for (int64_t i = 0, count = got.count(); i < count; ++i) {
+    if (bits_of(got.at(i)) == bits_of(wanted.at(i)) || (std::isnan(got.at(i)) && std::isnan(wanted.at(i)))) continue;
+    fail(KL_INTERNAL, "value {} is {}; expected {}", i, got.at(i), wanted.at(i));
+  }
+}
+
 void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted) {
   for (int role = 0; role < KL_MAX_PARTS; ++role) {
     expect_same_bytes(formatted("part {}", role), got.parts[role], wanted.parts[role]);

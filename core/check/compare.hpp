@@ -11,6 +11,8 @@ void expect(bool holds, fmt::format_string<const Args&...> pattern, const Args&.
 }
 
 void expect_same_bytes(const std::string& what, std::span<const std::byte> got, std::span<const std::byte> wanted);
+// Bit for bit, but any NaN is as good as another.
+void expect_same_values(const HostArray& got, const HostArray& wanted);
 void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted);
 
 // |got - wanted| / |wanted|, in the Frobenius norm.

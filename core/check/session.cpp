@@ -7,6 +7,8 @@ namespace kernlet::check {
 Session::Session(ContextHandle context) : context_(std::move(context)) {
   throw_if_failed(kl_context_device(context_.get(), &device_, &device_id_));
   throw_if_failed(kl_stream_create(context_.get(), &stream_));
+  const auto all = description();
+  for (const auto& kernel : all["kernels"]) kernels_.emplace_back(kernel["name"], kernel["operation"]);
 }
 
 nlohmann::ordered_json Session::description() const {
@@ -14,10 +16,9 @@ nlohmann::ordered_json Session::description() const {
 }
 
 std::vector<std::string> Session::kernels(std::string_view operation) const {
-  const auto all = description();
   std::vector<std::string> names;
-  for (const auto& kernel : all["kernels"]) {
-    if (operation.empty() || kernel["operation"].get<std::string>() == operation) names.push_back(kernel["name"]);
+  for (const auto& [name, serves] : kernels_) {
+    if (operation.empty() || serves == operation) names.push_back(name);
   }
   return names;
 }
@@ -91,6 +92,13 @@ DeviceQuantized::DeviceQuantized(const Session& session, const kl_tensor& view, 
   for (kl_buffer& part : this->view.parts) {
     memory.push_back(allocate(session, static_cast<int64_t>(part.bytes)));
     part.data = memory.back().get();
+  }
+}
+
+void DeviceQuantized::upload(const Session& session, const HostQuantized& values) const {
+  for (int role = 0; role < KL_MAX_PARTS; ++role) {
+    const kl_tensor from = host_tensor(values.parts[role].data(), KL_U8, {std::ssize(values.parts[role])});
+    session.copy(from, session.on_device(from, view.parts[role].data));
   }
 }
 

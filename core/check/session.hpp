@@ -33,6 +33,7 @@ class Session {
   int32_t device_ = 0;
   int32_t device_id_ = 0;
   void* stream_ = nullptr;
+  std::vector<std::pair<std::string, std::string>> kernels_;  // Name and operation, before any swap.
 };
 
 struct Free {
@@ -61,6 +62,7 @@ struct DeviceArray {
 struct DeviceQuantized {
   DeviceQuantized(const Session& session, const kl_tensor& view, const Encoding& encoding);
 
+  void upload(const Session& session, const HostQuantized& values) const;
   [[nodiscard]] HostQuantized download(const Session& session) const;
 
   std::vector<DeviceMemory> memory;

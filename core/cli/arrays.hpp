@@ -8,7 +8,7 @@
 namespace kernlet::cli {
 
 inline HostArray converted(const kl_tensor& tensor, int32_t dtype) {
-  HostArray array(dtype, Shape(tensor.shape, tensor.shape + tensor.rank));
+  HostArray array(dtype, extents_of(tensor));
   for (int64_t i = 0, count = array.count(); i < count; ++i) array.set(i, load_float(tensor.data, tensor.dtype, i));
   return array;
 }

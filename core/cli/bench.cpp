@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/check/encodings.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 
@@ -36,6 +37,8 @@ class Report {
 
   void add_matmul() {
     const std::vector<Shape> on_gpu = {{4096, 4096}, {14336, 4096}, {4096, 14336}, {28672, 8192}};
+    Encoding encoding = options_.encoding;
+    if (encoding.format.empty()) encoding.format = "nf4";
     Table table = {
         {"NxK", "M", "chained us", "alone us", "GB/s", "of copy", "error", options_.every_kernel ? "kernel" : ""}};
     const std::vector<Shape> shapes = shapes_or(session_.is_gpu() ? on_gpu : std::vector<Shape>{on_gpu[0]});
@@ -43,8 +46,8 @@ class Report {
       ProgressBar progress(shapes.size());
       for (const Shape& shape : shapes) {
         const check::MatmulProblem problem{
-            shape[0], shape[1],          options_.tokens.empty() ? std::vector<int64_t>{1, 16} : options_.tokens,
-            dtype_,   options_.encoding, options_.every_kernel};
+            shape[0], shape[1], options_.tokens.empty() ? std::vector<int64_t>{1, 16} : options_.tokens,
+            dtype_,   encoding, options_.every_kernel};
         const std::vector<check::MatmulTiming> timings = check::bench_matmul(session_, problem);
         if (timings.empty()) {
           note(formatted("Left out matmul at {}, which does not fit the memory.", shape_name(shape)));
@@ -57,7 +60,7 @@ class Report {
           json_["matmul"].push_back({{"n", shape[0]},
                                      {"k", shape[1]},
                                      {"m", each.tokens},
-                                     {"nested", options_.encoding.nested},
+                                     {"format", encoding.text()},
                                      {"kernel", each.kernel.empty() ? Json() : Json(each.kernel)},
                                      {"chained_us", each.chained_seconds * 1e6},
                                      {"alone_us", each.alone_seconds * 1e6},
@@ -71,14 +74,13 @@ class Report {
         progress.advance(1);
       }
     }
-    print(formatted("Matmul of {} by NF4 with {} scales; GB/s counts the weights, chained", dtype_name(dtype_),
-                    options_.encoding.nested ? "nested" : "plain"),
+    print(formatted("Matmul of {} by {}; GB/s counts the weights, chained", dtype_name(dtype_), encoding.text()),
           table);
   }
 
   void add_quantize() {
-    Table table = {{"NxK", "scales", "quantize GB/s", "of copy", "dequantize GB/s", "of copy"}};
-    for (const Shape& asked : shapes_or({session_.is_gpu() ? Shape{8192, 28672} : Shape{8192, 8192}})) {
+    Table table = {{"NxK", "format", "quantize GB/s", "of copy", "dequantize GB/s", "of copy"}};
+    for (const Shape& asked : shapes_or({session_.is_gpu() ? Shape{8192, 28672} : Shape{2048, 8192}})) {
       Shape shape = asked;
       for (const int64_t room = check::bench_room(session_); check::codec_bytes(dtype_, shape) > room;) shape[0] /= 2;
       if (shape != asked) {
@@ -86,19 +88,24 @@ class Report {
                        asked[0]));
       }
       if (shape[0] == 0) continue;
-      for (const bool nested : {false, true}) {
-        const check::CodecRates rates =
-            check::bench_codec(session_, dtype_, shape, {"nf4", options_.encoding.block_size, nested});
+      const bool is_chosen = !options_.encoding.format.empty();
+      for (const Encoding& encoding : is_chosen ? std::vector{options_.encoding} : check::usual_encodings()) {
+        if (!is_chosen && shape[1] % check::format_named(encoding.format).column_multiple != 0) {
+          note(formatted("Left out {} at {}, whose rows are not whole blocks.", encoding.format, shape_name(shape)));
+          continue;
+        }
+        const auto [encoding_rate, decoding_rate] = check::bench_codec(session_, dtype_, shape, encoding);
         json_["quantize"].push_back({{"n", shape[0]},
                                      {"k", shape[1]},
-                                     {"nested", nested},
-                                     {"quantize_gb_per_s", rates.quantize * 1e-9},
-                                     {"dequantize_gb_per_s", rates.dequantize * 1e-9}});
-        table.push_back({shape_name(shape), nested ? "nested" : "plain", rate_text(rates.quantize),
-                         share_text(rates.quantize), rate_text(rates.dequantize), share_text(rates.dequantize)});
+                                     {"format", encoding.text()},
+                                     {"quantize_gb_per_s", encoding_rate ? Json(*encoding_rate * 1e-9) : Json()},
+                                     {"dequantize_gb_per_s", decoding_rate * 1e-9}});
+        table.push_back({shape_name(shape), encoding.text(), encoding_rate ? rate_text(*encoding_rate) : "",
+                         encoding_rate ? share_text(*encoding_rate) : "", rate_text(decoding_rate),
+                         share_text(decoding_rate)});
       }
     }
-    print(formatted("NF4 from and to {}; GB/s counts bytes read plus written", dtype_name(dtype_)), table);
+    print(formatted("From and to {}; GB/s counts bytes read plus written", dtype_name(dtype_)), table);
   }
 
   void add_host() {

@@ -20,7 +20,7 @@ struct Options {
   std::string tensor;
   std::string bias;
   int32_t dtype = 0;
-  Encoding encoding;
+  Encoding encoding = {.format = ""};
   std::vector<std::string> include;
   std::vector<std::string> exclude;
 

@@ -4,6 +4,7 @@
 
 #include "core/base/settings.hpp"
 #include "core/base/text.hpp"
+#include "core/check/encodings.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 
@@ -34,6 +35,30 @@ Shape parse_shape(const std::string& text) {
     throw CLI::ValidationError("--shape", formatted("\"{}\" is not NxK, such as 4096x14336", text));
   }
   return shape;
+}
+
+void parse_block(const std::string& text, Encoding& encoding) {
+  if (text == "row" || text == "tensor") {
+    encoding.block_size = KL_BLOCK_WHOLE;
+    encoding.block_rows = text == "tensor" ? KL_BLOCK_WHOLE : 0;
+    return;
+  }
+  const size_t cross = text.find('x');
+  const bool has_rows = cross != std::string::npos;
+  encoding.block_rows = has_rows ? parse_number<int32_t>(text.substr(0, cross)).value_or(0) : 0;
+  encoding.block_size = parse_number<int32_t>(has_rows ? text.substr(cross + 1) : text).value_or(0);
+  if (encoding.block_size <= 0 || (has_rows && encoding.block_rows <= 0)) {
+    throw CLI::ValidationError("--block-size", formatted("\"{}\" is not a count, row, tensor, or ROWSxCOLUMNS", text));
+  }
+}
+
+void check_encoding(const Encoding& encoding) {
+  if (encoding.format.empty()) return;
+  try {
+    describe_quantized(host_tensor(nullptr, KL_F32, {0}), encoding);
+  } catch (const Error& error) {
+    throw CLI::ValidationError("--format " + encoding.text(), error.what());
+  }
 }
 
 class Parser {
@@ -94,10 +119,24 @@ class Parser {
 
   void add_force(CLI::App& sub) { sub.add_flag("--force", options_.force, "Replace the output if it exists"); }
 
-  void add_scales(CLI::App& sub) {
-    sub.add_option("--block-size", options_.encoding.block_size, "Values that share a scale (default 64)")
-        ->check(CLI::IsMember({32, 64, 128, 256, 512, 1024, 2048, 4096}));
-    sub.add_flag("--nested", options_.encoding.nested, "Quantize the scales too (double quantization)");
+  CLI::Option* add_encoding(CLI::App& sub, bool to_store) {
+    Encoding& encoding = options_.encoding;
+    std::vector<std::string> names;
+    for (const check::FormatInfo& format : check::every_format()) {
+      if (!to_store || !format.encoder.empty()) names.push_back(format.name);
+    }
+    CLI::Option* format =
+        sub.add_option("--format", encoding.format, to_store ? "The format to write" : "Only this format")
+            ->transform(CLI::IsMember(names, CLI::ignore_case));
+    sub.add_option_function<std::string>(
+           "--block-size", [&encoding](const std::string& text) { parse_block(text, encoding); },
+           "Values that share a scale: a count, row, or for FP8 also tensor or ROWSxCOLUMNS")
+        ->needs(format);
+    sub.add_flag("--nested", encoding.nested, "nf4, fp4: quantize the scales too (double quantization)")->needs(format);
+    sub.add_flag("--zero-points", encoding.zero_points, "Grouped formats: give each group a zero of its own")
+        ->needs(format);
+    sub.parse_complete_callback([&encoding] { check_encoding(encoding); });
+    return format;
   }
 
   void add_doctor() {
@@ -138,7 +177,7 @@ class Parser {
         ->allow_extra_args(false)
         ->check(CLI::Range(1, 1 << 20));
     add_dtype(sub, "The dense type (default bf16)");
-    add_scales(sub);
+    add_encoding(sub, false);
     sub.add_flag("--every-kernel", options_.every_kernel, "Also time each matmul kernel that takes the shape");
   }
 
@@ -146,11 +185,7 @@ class Parser {
     CLI::App& sub = add("quantize", "Quantize the weight matrices of a file", quantize);
     sub.add_option("IN", options_.input, "A safetensors or npy file")->required();
     sub.add_option("OUT", options_.output, "The safetensors file to write")->required();
-    sub.add_option("--format", options_.encoding.format, "nf4")
-        ->required()
-        ->check(accepted_by(
-            [](const std::string& name) { describe_quantized(host_tensor(nullptr, KL_F32, {0}), {.format = name}); }));
-    add_scales(sub);
+    add_encoding(sub, true)->required();
     sub.add_option("--include", options_.include,
                    "Also quantize the tensors that match this pattern, such as '*embed*'")
         ->allow_extra_args(false);

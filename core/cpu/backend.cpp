@@ -1,6 +1,7 @@
 #include "core/cpu/backend.hpp"
 
 #include <algorithm>
+#include <mutex>
 #include <string_view>
 
 #include "core/base/tensors.hpp"
@@ -21,6 +22,8 @@ struct Kernel {
 // In rising order of instruction set. An operation takes the last of its kernels that the processor can run.
 constexpr Kernel kKernels[] = {
     {"quantize", "quantize_reference", InstructionSet::kScalar, quantize_reference},
+    {"set_table", "set_table_reference", InstructionSet::kScalar, set_table_reference},
+    {"find_largest", "find_largest_reference", InstructionSet::kScalar, find_largest_reference},
     {"sum_scales", "sum_scales_reference", InstructionSet::kScalar, sum_scales_reference},
     {"nest_scales", "nest_scales_reference", InstructionSet::kScalar, nest_scales_reference},
     {"dequantize", "dequantize_reference", InstructionSet::kScalar, dequantize_reference},
@@ -30,7 +33,8 @@ constexpr Kernel kKernels[] = {
     {"matmul", "matmul_avx2", InstructionSet::kAvx2, matmul_avx2, matmul_panels_scratch},
 #endif
 };
-constexpr const char* kOperationNames[] = {"quantize", "sum_scales", "nest_scales", "dequantize", "matmul"};
+constexpr const char* kOperationNames[] = {"quantize",    "set_table",  "find_largest", "sum_scales",
+                                           "nest_scales", "dequantize", "matmul"};
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
 
@@ -91,6 +95,14 @@ InstructionSet best_instruction_set() {
 }
 
 }  // namespace
+
+void Job::report(int32_t cause, int64_t index) const {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  const auto position = static_cast<uint64_t>(index) + 1;
+  kl_report& seen = *job.call->report;
+  if (seen.position == 0 || position < seen.position) seen = {KL_BAD_DATA, cause, position};
+}
 
 Config configure(const Settings& settings) {
   return {settings.threads != 0 ? settings.threads : usable_cores(),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/cpu/backend.hpp"
-#include "core/formats/formats.hpp"
+#include "core/formats/weights.hpp"
 
 namespace kernlet::cpu {
 
@@ -14,10 +14,15 @@ struct Job {
   [[nodiscard]] const kl_quantized& quantized(int index) const {
     return *static_cast<const kl_quantized*>(job.operands[index]);
   }
+
+  // Keeps the fault with the lowest index, whichever thread comes first.
+  void report(int32_t cause, int64_t index) const;
 };
 
 // The plain references.
 void quantize_reference(const Job& job);
+void set_table_reference(const Job& job);
+void find_largest_reference(const Job& job);
 void sum_scales_reference(const Job& job);
 void nest_scales_reference(const Job& job);
 void dequantize_reference(const Job& job);

@@ -1,20 +1,35 @@
-// The list of quantized formats.
+// The list of quantized formats. format.hpp says what each provides.
 #pragma once
 
-#include "core/formats/nf4.hpp"
+#include "core/formats/fp8.hpp"
+#include "core/formats/gguf_linear.hpp"
+#include "core/formats/gguf_tables.hpp"
+#include "core/formats/grouped.hpp"
+#include "core/formats/mxfp4.hpp"
+#include "core/formats/row_int8.hpp"
+#include "core/formats/table4.hpp"
 
 namespace kernlet {
 
-template <class Visitor>
-void for_each_format(const Visitor& visit) {
-  visit(Nf4{});
-}
+template <class... Formats>
+struct FormatList {
+  static constexpr u64 kMask = ((u64{1} << Formats::kId) | ...);
+
+  template <class Visitor>
+  static void for_each(const Visitor& visit) {
+    (visit(Formats{}), ...);
+  }
+};
+
+using EveryFormat = FormatList<Nf4, Fp4, Map8, RowInt8, Grouped<4>, Grouped<8>, Fp8E4m3, Fp8E5m2, Mxfp4, gguf::Q40,
+                               gguf::Q41, gguf::Q50, gguf::Q51, gguf::Q80, gguf::Q2K, gguf::Q3K, gguf::Q4K, gguf::Q5K,
+                               gguf::Q6K, gguf::Iq4Nl, gguf::Iq4Xs, gguf::Mxfp4>;
 
 // Calls `visit` with the format that has this number. False if there is none.
 template <class Visitor>
 bool with_format(int id, const Visitor& visit) {
   bool found = false;
-  for_each_format([&]<class Format>(Format format) {
+  EveryFormat::for_each([&]<class Format>(Format format) {
     if (Format::kId != id) return;
     found = true;
     visit(format);

@@ -41,9 +41,14 @@ struct Call::Job {
       : pointers(operands.size()), call(owner.settings_) {
     std::ranges::transform(operands, pointers.begin(), &Operand::pointer);
     if (owner.forced_operation_ != step.operation) call.kernel = nullptr;
-    job = {sizeof(kl_job),  static_cast<uint32_t>(pointers.size()),
-           pointers.data(), nullptr,
-           &call,           step.origin + piece[0].begin};
+    job = {.size = sizeof(kl_job),
+           .operand_count = static_cast<uint32_t>(pointers.size()),
+           .operands = pointers.data(),
+           .options = nullptr,
+           .call = &call,
+           .origin = step.origin + piece[0].begin,
+           .second_origin = step.second_origin + piece[1].begin,
+           .second_length = step.second_length};
     plan = owner.backend_.plan(step.operation, job);
   }
 

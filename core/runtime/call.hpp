@@ -40,6 +40,9 @@ class Call {
   // Comes last. A blocking call throws a fault here that it has no report for.
   void finish();
 
+  [[nodiscard]] bool is_on_gpu() const { return device_.type() != KL_CPU; }
+  // After `begin`. The host may then read the operands that are in its memory.
+  [[nodiscard]] bool is_staged() const { return staged_; }
   [[nodiscard]] uint64_t measured_scratch() const { return workspace_.measured_bytes(); }
 
  private:

@@ -117,10 +117,17 @@ std::string Context::describe() const {
 
 void throw_if_reported(const kl_report& report) {
   if (report.status == KL_OK) return;
-  if (report.cause == KL_CAUSE_NOT_FINITE) {
-    fail(report.status, "element {} of the tensor to quantize is NaN or infinite", report.position - 1);
+  const kl_status status = report.status;
+  const uint64_t at = report.position - 1;
+  switch (report.cause) {
+    case KL_CAUSE_NOT_FINITE: fail(status, "element {} of the tensor to quantize is NaN or infinite", at);
+    case KL_CAUSE_TOO_LARGE:
+      fail(status, "element {} of the tensor to quantize is too large for the format's scale", at);
+    case KL_CAUSE_BAD_TABLE: fail(status, "entry {} of the table is below the one before, or outside -1 to 1", at);
+    case KL_CAUSE_BAD_INDEX: fail(status, "element {} of the indices to gather is out of range", at);
+    case KL_CAUSE_BAD_ORDER: fail(status, "entry {} of the column order is out of range", at);
+    default: fail(status, "a kernel found a fault of kind {} at element {}", report.cause, at);
   }
-  fail(report.status, "a kernel found a fault of kind {} at element {}", report.cause, report.position - 1);
 }
 
 }  // namespace kernlet

@@ -8,9 +8,11 @@
 namespace kernlet {
 namespace {
 
-static_assert(Nf4::kId == KL_FORMAT_NF4 && kNestedFlag == KL_QUANTIZED_NESTED);
+static_assert(kNested == +KL_QUANTIZED_NESTED && kZeroPoints == +KL_QUANTIZED_ZERO_POINTS &&
+              kReordered == +KL_QUANTIZED_REORDERED && kWhole == KL_BLOCK_WHOLE);
 static_assert(+kCodes == KL_PART_CODES && +kScales == KL_PART_SCALES && +kScaleScales == KL_PART_SCALE_SCALES &&
-              +kScaleTable == KL_PART_SCALE_TABLE && +kScaleOffset == KL_PART_SCALE_OFFSET);
+              +kScaleTable == KL_PART_SCALE_TABLE && +kScaleOffset == KL_PART_SCALE_OFFSET &&
+              +kTable == KL_PART_TABLE && +kZeros == KL_PART_ZEROS && +kColumnOrder == KL_PART_COLUMN_ORDER);
 
 // The values that one index of the first axis stands for.
 int64_t values_per_index(const kl_quantized& q) { return element_count(shape_of(q.view).subspan(1)); }
@@ -62,10 +64,10 @@ kl_tensor slice(const kl_tensor& matrix, Range rows, Range columns) {
 
 kl_quantized slice(const kl_quantized& q, Range range) {
   kl_quantized part = q;
+  part.view.shape[0] = range.begin;
+  const Weights before = weights_of(part);
   part.view.shape[0] = range.length();
   const Weights inside = weights_of(part);
-  Weights before = inside;
-  before.count = range.begin * values_per_index(q);
   with_format(q.format, [&]<class Format>(Format) {
     for (int role = 0; role < kPartCount; ++role) {
       const PartLayout layout = Format::layout(inside, role);
@@ -77,14 +79,25 @@ kl_quantized slice(const kl_quantized& q, Range range) {
   return part;
 }
 
+kl_quantized slice_values(const kl_quantized& q, Range values) {
+  const int64_t unit = std::max<int64_t>(values_per_index(q), 1);
+  return slice(q, {values.begin / unit, values.end / unit});
+}
+
 int64_t cut_step(const kl_quantized& q) {
-  int64_t values = 1;
-  with_format(q.format, [&]<class Format>(Format) { values = Format::cut_step(weights_of(q)); });
+  const int64_t values = cut_step_in_values(q);
   return values / std::gcd(values, values_per_index(q));
 }
 
+int64_t cut_step_in_values(const kl_quantized& q) {
+  int64_t values = 1;
+  with_format(q.format, [&]<class Format>(Format) { values = Format::cut_step(weights_of(q)); });
+  return std::max<int64_t>(values, 1);
+}
+
 std::string part_name(int role) {
-  constexpr const char* kNames[kPartCount] = {"CODES", "SCALES", "SCALE_SCALES", "SCALE_TABLE", "SCALE_OFFSET"};
+  constexpr const char* kNames[kPartCount] = {"CODES",        "SCALES", "SCALE_SCALES", "SCALE_TABLE",
+                                              "SCALE_OFFSET", "TABLE",  "ZEROS",        "COLUMN_ORDER"};
   return role < kPartCount ? formatted("parts[KL_PART_{}]", kNames[role]) : formatted("parts[{}]", role);
 }
 

@@ -49,6 +49,10 @@ kl_tensor slice(const kl_tensor& matrix, Range rows, Range columns);
 kl_quantized slice(const kl_quantized& q, Range range);
 int64_t cut_step(const kl_quantized& q);
 
+// The same, counted in values. `q` has rank 1 unless its format is cut between rows.
+kl_quantized slice_values(const kl_quantized& q, Range values);
+int64_t cut_step_in_values(const kl_quantized& q);
+
 // Such as "parts[KL_PART_CODES]".
 std::string part_name(int role);
 

@@ -26,6 +26,8 @@ struct Step {
   // The operands of a piece, as views of the caller's memory. No piece's buffers are larger than the first piece's.
   std::function<Operands(const Piece&)> operands;
   int64_t origin = 0;  // Where the first axis starts, if the step is itself a part of the caller's tensor.
+  int64_t second_origin = 0;
+  int64_t second_length = 0;  // Of the caller's second axis, if the backend must know it.
 };
 
 inline Piece whole_of(const Axes& axes) { return {Range{0, axes[0].length}, Range{0, axes[1].length}}; }

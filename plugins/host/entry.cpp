@@ -9,7 +9,8 @@
 namespace kernlet::plugin {
 namespace {
 
-constexpr const Operation* kOperations[] = {&kQuantize, &kSumScales, &kNestScales, &kDequantize, &kMatmul};
+constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,   &kFindLargest, &kSumScales,
+                                            &kNestScales, &kDequantize, &kMatmul};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -32,8 +33,11 @@ Backend& backend_of(void* state) { return *static_cast<Backend*>(state); }
 template <const Operation* kOperation>
 kl_status plan(void* state, const kl_job* job, kl_plan* plan) {
   const Operation& operation = *kOperation;
-  return guarded(backend_of(state).host(),
-                 [&] { plan->kernel = operation.choose(backend_of(state), Job(*job, operation.operand_count)); });
+  return guarded(backend_of(state).host(), [&] {
+    const Job checked(*job, operation.operand_count);
+    plan->kernel = operation.choose(backend_of(state), checked);
+    if (operation.scratch != nullptr) plan->scratch_bytes = operation.scratch(backend_of(state), checked, plan->kernel);
+  });
 }
 
 template <const Operation* kOperation>
@@ -98,7 +102,7 @@ const kl_quantized& Job::quantized(int index) const {
   const auto& q = *static_cast<const kl_quantized*>(job_.operands[index]);
   const auto* bytes = reinterpret_cast<const unsigned char*>(&q);
   const bool has_newer_fields = q.size > sizeof(q) && std::any_of(bytes + sizeof(q), bytes + q.size, std::identity());
-  if ((q.flags & ~kNestedFlag) != 0 || has_newer_fields) throw Failure{KL_UNSUPPORTED, kNewerCore};
+  if ((q.flags & ~u32{kEveryFlag}) != 0 || has_newer_fields) throw Failure{KL_UNSUPPORTED, kNewerCore};
   return q;
 }
 

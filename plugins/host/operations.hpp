@@ -19,6 +19,9 @@ class Job {
   [[nodiscard]] const kl_quantized& quantized(int index) const;
   [[nodiscard]] const kl_call& call() const { return *job_.call; }
   [[nodiscard]] int64_t origin() const { return job_.origin; }
+  [[nodiscard]] int64_t second_origin() const { return job_.second_origin; }
+  [[nodiscard]] int64_t second_length() const { return job_.second_length; }
+  [[nodiscard]] kernels::Report* report() const { return reinterpret_cast<kernels::Report*>(job_.call->report); }
 
  private:
   const kl_job& job_;
@@ -29,9 +32,12 @@ struct Operation {
   uint32_t operand_count;
   uint32_t (*choose)(const Backend& backend, const Job& job);
   void (*run)(Backend& backend, const Job& job, uint32_t kernel);
+  uint64_t (*scratch)(const Backend& backend, const Job& job, uint32_t kernel) = nullptr;
 };
 
 extern const Operation kQuantize;
+extern const Operation kSetTable;
+extern const Operation kFindLargest;
 extern const Operation kSumScales;
 extern const Operation kNestScales;
 extern const Operation kDequantize;
@@ -41,17 +47,20 @@ struct Wanted {
   const char* operation;
   int format;  // 0: any.
   int dtype;
+  const char* forced;  // A kernel's name, or null.
 };
 
 // The kernel of least cost among those that the call allows. `cost` gives nothing for a row that cannot take the job.
 template <class Cost>
-uint32_t choose_kernel(const Backend& backend, const Job& job, const Wanted& wanted, const Cost& cost) {
-  const char* forced = job.call().kernel;
+uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost& cost) {
+  const char* forced = wanted.forced;
   decltype(cost(Row{})) least;
   uint32_t best = 0;
   for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
     const Row& row = *backend.rows()[kernel];
-    if (row.dtype != wanted.dtype || (wanted.format != 0 && row.format != wanted.format)) continue;
+    if (row.dtype != 0 ? row.dtype != wanted.dtype : !is_float_dtype(wanted.dtype)) continue;
+    if (wanted.format != 0 && (static_cast<u32>(wanted.format) >= 64 || (row.formats >> wanted.format & 1) == 0))
+      continue;
     if (std::strcmp(row.operation, wanted.operation) != 0 ||
         (forced != nullptr && std::strcmp(row.name, forced) != 0)) {
       continue;
@@ -67,6 +76,8 @@ uint32_t choose_kernel(const Backend& backend, const Job& job, const Wanted& wan
                                     : std::string("it has no ") + wanted.operation +
                                           " kernel for this format and type; install a newer plugin"};
 }
+
+inline i64 bytes_of(int float_dtype) { return float_dtype == KL_F32 ? 4 : 2; }
 
 inline bool is_aligned(const void* data, uintptr_t bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
 

@@ -3,18 +3,23 @@
 
 #include <span>
 #include <string_view>
+#include <type_traits>
 
-#include "core/formats/weights.hpp"
+#include "plugins/kernels/quantize/arguments.hpp"
 #include "plugins/kernels/vocabulary.hpp"
 
 namespace kernlet::plugin {
+
+// What a kernel is, as far as the host must tell them apart.
+enum class Kind : u8 { kPlain, kByRuns, kReorderedRows, kReorderedValues, kDense };
 
 struct Row {
   const char* name = nullptr;
   const char* module = nullptr;
   const char* operation = nullptr;
-  int format = 0;
-  int dtype = 0;  // Of the dense operand.
+  Kind kind = Kind::kPlain;
+  u64 formats = 0;  // A bit for each that it takes.
+  int dtype = 0;    // Of the dense operand. 0: any.
   kernels::Tile tile;
   u32 shared_bytes = 0;  // Dynamic.
   // Set for the tensor-core matmul kernels, which take only some weights.
@@ -39,26 +44,38 @@ const Recipe& this_recipe();
 // What each kernel word of a recipe means to the host.
 namespace rows {
 
-template <class Format, class T, kernels::Tile kTile>
-constexpr Row plain(const char* name, const char* module, const char* operation) {
-  return {name, module, operation, Format::kId, T::kDtype, kTile};
+template <class Format>
+constexpr u64 formats_of() {
+  if constexpr (requires { Format::kId; }) {
+    return FormatList<Format>::kMask;
+  } else if constexpr (std::is_same_v<Format, kernels::Dense>) {
+    return EveryFormat::kMask &
+           ~formats_of<Table4>();  // Those have fused kernels for every input, and need no scratch.
+  } else {
+    return std::is_same_v<Format, Table4> ? FormatList<Nf4, Fp4>::kMask : EveryFormat::kMask;
+  }
 }
 
-#define KL_PLAIN_ROW(kernel, operation)                        \
-  template <class Format, class T, kernels::Tile kTile>        \
-  constexpr Row kernel(const char* name, const char* module) { \
-    return plain<Format, T, kTile>(name, module, operation);   \
+#define KL_PLAIN_ROW(kernel, operation, kind, shared_bytes)                                       \
+  template <class Format, class T, kernels::Tile kTile>                                           \
+  constexpr Row kernel(const char* name, const char* module) {                                    \
+    return {name, module, operation, kind, formats_of<Format>(), T::kDtype, kTile, shared_bytes}; \
   }
-KL_PLAIN_ROW(quantize, "quantize")
-KL_PLAIN_ROW(sum_scales, "sum_scales")
-KL_PLAIN_ROW(nest_scales, "nest_scales")
-KL_PLAIN_ROW(dequantize, "dequantize")
-KL_PLAIN_ROW(matmul_general, "matmul")
+KL_PLAIN_ROW(quantize, "quantize", Kind::kPlain, 0)
+KL_PLAIN_ROW(quantize_blocks, "quantize", Kind::kPlain, 0)
+KL_PLAIN_ROW(set_table, "set_table", Kind::kPlain, 0)
+KL_PLAIN_ROW(find_largest, "find_largest", Kind::kPlain, 0)
+KL_PLAIN_ROW(sum_scales, "sum_scales", Kind::kPlain, 0)
+KL_PLAIN_ROW(nest_scales, "nest_scales", Kind::kPlain, 0)
+KL_PLAIN_ROW(dequantize, "dequantize", Kind::kByRuns, 0)
+KL_PLAIN_ROW(dequantize_reordered, "dequantize", Kind::kReorderedRows, kernels::kReorderedBytes<kTile>)
+KL_PLAIN_ROW(dequantize_values, "dequantize", Kind::kReorderedValues, 0)
+KL_PLAIN_ROW(matmul_general, "matmul", (std::is_same_v<Format, kernels::Dense> ? Kind::kDense : Kind::kPlain), 0)
 #undef KL_PLAIN_ROW
 
 template <class Layout, class T, kernels::Tile kTile>
 constexpr Row matmul_few_rows(const char* name, const char* module) {
-  Row row = plain<typename Layout::Format, T, kTile>(name, module, "matmul");
+  Row row = matmul_general<typename Layout::Format, T, kTile>(name, module);
   row.shared_bytes = sizeof(kernels::FewRowsShared<Layout, kTile>);
   row.accepts = Layout::accepts;
   row.span = Layout::kSpan;

@@ -8,8 +8,13 @@
 #include "plugins/kernels/matmul/few_rows.cuh"
 #include "plugins/kernels/matmul/general.cuh"
 #include "plugins/kernels/quantize/dequantize.cuh"
+#include "plugins/kernels/quantize/dequantize_reordered.cuh"
+#include "plugins/kernels/quantize/dequantize_values.cuh"
+#include "plugins/kernels/quantize/find_largest.cuh"
 #include "plugins/kernels/quantize/nest_scales.cuh"
 #include "plugins/kernels/quantize/quantize.cuh"
+#include "plugins/kernels/quantize/quantize_blocks.cuh"
+#include "plugins/kernels/quantize/set_table.cuh"
 #include "plugins/kernels/quantize/sum_scales.cuh"
 #include "plugins/kernels/vocabulary.hpp"
 

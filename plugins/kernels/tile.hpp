@@ -21,7 +21,7 @@ struct Tile {
 // kl_report, which device code cannot include.
 struct Report {
   static constexpr int kBadData = 5;
-  static constexpr int kNotFinite = 1;
+  enum Cause : u8 { kNotFinite = 1, kTooLarge, kBadTable, kBadIndex, kBadOrder };
   int status;
   int cause;
   u64 position;

@@ -1,7 +1,8 @@
 // The words that every recipe may use for a row's decoder, type and tile. A kernel is named after its row's words.
 #pragma once
 
-#include "core/formats/floats.hpp"
+#include "core/formats/formats.hpp"
+#include "plugins/kernels/matmul/arguments.hpp"
 #include "plugins/kernels/matmul/few_rows_layout.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming)
@@ -11,12 +12,45 @@ using f32 = F32;
 using f16 = F16;
 using bf16 = Bf16;
 
+// For a kernel that takes every type at run time, or that has no use for a format.
+struct each {
+  static constexpr int kDtype = 0;
+};
+
 using nf4 = Nf4;
-using nf4_by32 = kernels::NibbleLayout<Nf4, 32>;
-using nf4_by64 = kernels::NibbleLayout<Nf4, 64>;
+using fp4 = Fp4;
+using map8 = Map8;
+using int8 = RowInt8;
+using int4_grouped = Grouped<4>;
+using int8_grouped = Grouped<8>;
+using fp8_e4m3 = Fp8E4m3;
+using fp8_e5m2 = Fp8E5m2;
+using mxfp4 = Mxfp4;
+using q4_0 = gguf::Q40;
+using q4_1 = gguf::Q41;
+using q5_0 = gguf::Q50;
+using q5_1 = gguf::Q51;
+using q8_0 = gguf::Q80;
+using q2_k = gguf::Q2K;
+using q3_k = gguf::Q3K;
+using q4_k = gguf::Q4K;
+using q5_k = gguf::Q5K;
+using q6_k = gguf::Q6K;
+using iq4_nl = gguf::Iq4Nl;
+using iq4_xs = gguf::Iq4Xs;
+using mxfp4_gguf = gguf::Mxfp4;
+
+// NF4 and FP4, told apart at run time.
+using table4 = Table4;
+using table4_by32 = kernels::NibbleLayout<32>;
+using table4_by64 = kernels::NibbleLayout<64>;
+// Weights of the input's type: a decoded panel.
+using dense = kernels::Dense;
 
 using kernels::Tile;
-constexpr Tile runs4{.stages = 4, .resident = 4};
+constexpr Tile w8{.warps = 8, .resident = 4};
+constexpr Tile w16{.warps = 16, .resident = 2};
+constexpr Tile w32{.warps = 32};
 constexpr Tile runs8{.stages = 8};
 constexpr Tile m8_n32{.tokens = 8, .rows = 32, .resident = 2};
 

@@ -1,15 +1,22 @@
 #include "core/api/boundary.hpp"
+#include "core/base/json.hpp"
+#include "core/formats/formats.hpp"
 #include "loader/diagnosis.hpp"
 
 using namespace kernlet;
 
 namespace {
 
-void give_text(const std::string& text, char* json, uint64_t capacity, uint64_t* needed) {
-  required("needed", needed) = text.size() + 1;
-  if (capacity == 0) return;
-  if (capacity < *needed) fail(KL_INVALID, "capacity is {}, and the text needs {} bytes", capacity, *needed);
-  std::memcpy(&required("json", json), text.c_str(), *needed);
+std::string describe_formats() {
+  std::vector<std::string> formats;
+  EveryFormat::for_each([&]<class Format>(Format) {
+    const char* encoder = Format::kEncoder == Encoder::kSearch ? "cpu" : "everywhere";
+    formats.push_back(json_object({{"name", json_string(Format::kName)},
+                                   {"id", std::to_string(Format::kId)},
+                                   {"column_multiple", std::to_string(Format::kRules.column_multiple)},
+                                   {"encoder", Format::kEncoder == Encoder::kNone ? "null" : json_string(encoder)}}));
+  });
+  return json_object({{"formats", json_array(formats)}});
 }
 
 }  // namespace
@@ -22,8 +29,10 @@ kl_status kl_describe(kl_context* context, const char* topic, char* json, uint64
     } else if (name == "system") {
       const Settings settings = context != nullptr ? context_of(context).settings() : resolve_plugin_settings({});
       give_text(describe_machine(this_machine(), settings), json, capacity, needed);
+    } else if (name == "formats") {
+      give_text(describe_formats(), json, capacity, needed);
     } else {
-      fail(KL_INVALID, "topic is \"{}\"; expected system or context", name);
+      fail(KL_INVALID, "topic is \"{}\"; expected system, context or formats", name);
     }
   });
 }

@@ -10,12 +10,13 @@ void dequantize(Call& call, const kl_quantized* given_q, const kl_tensor* given_
   const kl_quantized shaped_q = read_quantized("q", given_q);
   const kl_tensor shaped_y = read_float_tensor("y", given_y);
   require_same_shape("y", shaped_y, "q", shaped_q.view);
-  const kl_quantized q = as_vector(shaped_q);
+  const kl_quantized q = flattened(shaped_q);
   const kl_tensor y = as_vector("y", shaped_y);
 
-  const Step step{"dequantize", {Axis{y.shape[0], cut_step(q)}, Axis{}}, [&](const Piece& piece) {
-                    return Operands{{"q", Access::kRead, slice(q, piece[0])},
-                                    {"y", Access::kWrite, slice(y, piece[0])}};
+  const Step step{"dequantize", {Axis{y.shape[0], cut_step_in_values(q)}, Axis{}}, [&](const Piece& piece) {
+                    return Operands{{"q", Access::kRead, slice_values(q, piece[0])},
+                                    {"y", Access::kWrite, slice(y, piece[0])},
+                                    {"indices", Access::kRead, kl_tensor{}}};
                   }};
   call.begin(step.operands(whole_of(step.axes)), {step.operation});
   call.run(step);

@@ -7,14 +7,14 @@ using namespace kernlet;
 
 kl_status kl_quantized_init(kl_quantized* q, const char* format) {
   return guarded(__func__, [&] {
-    kl_quantized described = read_struct("q", &required("q", q), KL_QUANTIZED_NESTED);
+    kl_quantized described = read_struct("q", &required("q", q), kEveryFlag);
     if (q->size < offsetof(kl_quantized, parts) + sizeof(q->parts)) {
       fail(KL_INVALID, "q.size is {}; set it to the size of the struct, {}", q->size, sizeof(kl_quantized));
     }
     const std::string_view name = &required("format", format);
     std::vector<std::string> names;
     described.format = 0;
-    for_each_format([&]<class Format>(Format) {
+    EveryFormat::for_each([&]<class Format>(Format) {
       names.emplace_back(Format::kName);
       if (name == Format::kName) described.format = Format::kId;
     });
@@ -22,6 +22,8 @@ kl_status kl_quantized_init(kl_quantized* q, const char* format) {
     described = lay_out_quantized("q", described);
     q->format = described.format;
     q->block_size = described.block_size;
+    q->block_rows = described.block_rows;
+    q->scale_dtype = described.scale_dtype;
     std::ranges::copy(described.parts, q->parts);
   });
 }

@@ -1,23 +1,37 @@
 #include "core/api/arguments.hpp"
 #include "core/api/boundary.hpp"
-#include "core/formats/nested_scales.hpp"
+#include "core/formats/formats.hpp"
 
 namespace kernlet {
 namespace {
 
-// Encodes a range of x. The scales are an operand of their own, since those of a nested tensor go to a temporary.
-void encode_values(Call& call, const kl_tensor& x, const kl_quantized& q, Range values, const kl_tensor& scales) {
-  kl_quantized codes = q;
-  codes.flags &= ~uint32_t{KL_QUANTIZED_NESTED};
-  std::fill(std::begin(codes.parts) + KL_PART_SCALES, std::end(codes.parts), kl_buffer{});
+kl_tensor floats_of(const kl_quantized& q, int role) {
+  const kl_buffer& part = q.parts[role];
+  return {part.data, q.view.device, q.view.device_id, KL_F32, 1, 0, {static_cast<int64_t>(part.bytes / 4)}, {}};
+}
+
+// What an encoder takes besides x and q. Each is absent unless the format needs it.
+struct Extras {
+  kl_tensor scales = {};  // Written in place of those of q, which a later step nests.
+  kl_tensor given = {};   // Read: map8's table, or the largest magnitude of a tensor with one scale.
+};
+
+// Encodes a range of x.
+void encode_values(Call& call, const kl_tensor& x, kl_quantized q, Range values, const Extras& extras) {
+  q.parts[KL_PART_TABLE] = {};
+  if (extras.scales.dtype != 0) {
+    q.flags &= ~uint32_t{KL_QUANTIZED_NESTED};
+    std::fill(std::begin(q.parts) + KL_PART_SCALES, std::end(q.parts), kl_buffer{});
+  }
   const auto operands = [&](const Piece& piece) {
     const Range own{values.begin + piece[0].begin, values.begin + piece[0].end};
     const Range blocks{piece[0].begin / q.block_size, divide_up<int64_t>(piece[0].end, q.block_size)};
     return Operands{{"x", Access::kRead, slice(x, own)},
-                    {"q", Access::kWrite, slice(codes, own)},
-                    {"scales", Access::kWrite, slice(scales, blocks)}};
+                    {"q", Access::kWrite, slice_values(q, own)},
+                    {"scales", Access::kWrite, slice(extras.scales, blocks)},
+                    {"given", Access::kRead, extras.given}};
   };
-  call.run({"quantize", {Axis{values.length(), cut_step(codes)}, Axis{}}, operands, values.begin});
+  call.run({"quantize", {Axis{values.length(), cut_step_in_values(q)}, Axis{}}, operands, values.begin});
 }
 
 void sum_scales(Call& call, const kl_tensor& scales, const kl_tensor& sums) {
@@ -61,33 +75,83 @@ void quantize_nested(Call& call, const kl_tensor& x, const kl_quantized& q) {
   };
   call.zero(sums);
   for_each_batch([&](Range values, const kl_tensor& scales) {
-    encode_values(call, x, q, values, scales);
+    encode_values(call, x, q, values, {.scales = scales});
     sum_scales(call, scales, sums);
   });
   for_each_batch([&](Range values, const kl_tensor& scales) {
-    if (!holds_all) encode_values(call, x, q, values, scales);
+    if (!holds_all) encode_values(call, x, q, values, {.scales = scales});
     nest_scales(call, scales, sums, slice(q, values));
   });
 }
 
+void quantize_with_table(Call& call, const kl_tensor& x, const kl_quantized& q, const kl_tensor& table) {
+  const kl_tensor own_table = floats_of(q, KL_PART_TABLE);
+  call.expect_work(1 + x.shape[0]);
+  call.run({"set_table", {}, [&](const Piece&) {
+              return Operands{{"options.table", Access::kRead, table}, {"the table", Access::kWrite, own_table}};
+            }});
+  encode_values(call, x, q, {0, x.shape[0]}, {.given = own_table});
+}
+
+void quantize_with_one_scale(Call& call, const kl_tensor& x, const kl_quantized& q) {
+  const kl_tensor largest = call.temporary({}, [](const Piece&) { return kAlignment; }).vector(0, KL_F32, 1);
+  call.expect_work(2 * x.shape[0]);
+  call.zero(largest);
+  call.run({"find_largest", {Axis{x.shape[0], kRunLength}, Axis{}}, [&](const Piece& piece) {
+              return Operands{{"x", Access::kRead, slice(x, piece[0])}, {"largest", Access::kUpdate, largest}};
+            }});
+  encode_values(call, x, q, {0, x.shape[0]}, {.given = largest});
+}
+
+void require_encoder(const Call& call, const kl_quantized& q) {
+  with_format(q.format, [&]<class Format>(Format) {
+    if (Format::kEncoder == Encoder::kNone)
+      fail(KL_UNSUPPORTED, "{} can be decoded, but has no encoder", Format::kName);
+    if (Format::kEncoder == Encoder::kSearch && call.is_on_gpu()) {
+      fail(KL_UNSUPPORTED, "{} is encoded by a search that only the CPU does; use a cpu context", Format::kName);
+    }
+  });
+  if ((q.flags & KL_QUANTIZED_REORDERED) != 0) {
+    fail(KL_UNSUPPORTED, "q.flags has KL_QUANTIZED_REORDERED, which can be decoded but not encoded");
+  }
+}
+
+kl_tensor read_table(const kl_tensor& given, const kl_quantized& q) {
+  if (given.dtype == 0 && given.data == nullptr) return {};
+  if (q.format != KL_FORMAT_MAP8) fail(KL_INVALID, "options.table is given, but only map8 takes a table");
+  const kl_tensor table = read_tensor("options.table", &given);
+  if (table.dtype != KL_F32 || table.rank != 1 || table.shape[0] != Map8::kTableSize) {
+    fail(KL_INVALID, "options.table is {} of shape {}; expected f32 of shape [256]", dtype_name(table.dtype),
+         shape_text(shape_of(table)));
+  }
+  return as_vector("options.table", table);
+}
+
 void quantize(Call& call, const kl_tensor* given_x, const kl_quantized* given_q, const kl_quantize_options* options) {
-  read_struct("options", options);
+  const kl_tensor given_table = read_struct("options", options).table;
   const kl_tensor shaped_x = read_float_tensor("x", given_x);
   const kl_quantized shaped_q = read_quantized("q", given_q);
   require_same_shape("x", shaped_x, "q", shaped_q.view);
+  require_encoder(call, shaped_q);
   const kl_tensor x = as_vector("x", shaped_x);
-  const kl_quantized q = as_vector(shaped_q);
-  const Operands operands = {{"x", Access::kRead, x}, {"q", Access::kWrite, q}};
+  const kl_quantized q = flattened(shaped_q);
+  const kl_tensor table = read_table(given_table, q);
+  const Operands operands = {
+      {"x", Access::kRead, x}, {"q", Access::kWrite, q}, {"options.table", Access::kRead, table}};
 
   if ((q.flags & KL_QUANTIZED_NESTED) != 0) {
     call.begin(operands, {"quantize", "sum_scales", "nest_scales"});
     quantize_nested(call, x, q);
-    return;
+  } else if (q.format == KL_FORMAT_MAP8) {
+    call.begin(operands, {"quantize", "set_table"});
+    quantize_with_table(call, x, q, table);
+  } else if (q.block_rows == KL_BLOCK_WHOLE) {
+    call.begin(operands, {"quantize", "find_largest"});
+    quantize_with_one_scale(call, x, q);
+  } else {
+    call.begin(operands, {"quantize"});
+    encode_values(call, x, q, {0, x.shape[0]}, {});
   }
-  call.begin(operands, {"quantize"});
-  const auto blocks = divide_up<int64_t>(x.shape[0], q.block_size);
-  encode_values(call, x, q, {0, x.shape[0]},
-                {q.parts[KL_PART_SCALES].data, q.view.device, q.view.device_id, KL_F32, 1, 0, {blocks}, {}});
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "core/check/bench.hpp"
 #include "core/check/bench/timer.hpp"
 #include "core/check/compare.hpp"
-#include "core/check/random.hpp"
+#include "core/check/encodings.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -18,14 +18,13 @@ std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulPro
                                          HostArray& last_rows) {
   HostArray dense(problem.dtype, {problem.rows, problem.columns});
   repeat_into(dense.bytes, Random(1).normals(problem.dtype, {std::min(kPeriod, dense.count())}, 0.02F).bytes);
-  const kl_tensor x = dense.tensor();
-  const kl_call call = session.call();
+  const ContextHandle reference = cpu_context();
+  Random random(3);
+  const HostQuantized weights = sample_weights(reference.get(), dense, problem.encoding, random);
   std::vector<DeviceQuantized> layers;
-  while (std::ssize(layers) < copies) {
-    throw_if_failed(
-        kl_quantize(session.context(), &x, &layers.emplace_back(session, x, problem.encoding).view, nullptr, &call));
-  }
-  const HostArray decoded = dequantize_on_host(cpu_context().get(), layers[0].download(session).view(), KL_F32);
+  while (std::ssize(layers) < copies)
+    layers.emplace_back(session, dense.tensor(), problem.encoding).upload(session, weights);
+  const HostArray decoded = dequantize_on_host(reference.get(), weights.view(), KL_F32);
   std::ranges::copy(std::span(decoded.bytes).last(last_rows.bytes.size()), last_rows.bytes.begin());
   return layers;
 }

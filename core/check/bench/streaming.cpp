@@ -2,12 +2,13 @@
 #include "core/check/bench.hpp"
 #include "core/check/bench/timer.hpp"
 #include "core/check/compare.hpp"
-#include "core/check/random.hpp"
+#include "core/check/encodings.hpp"
 
 namespace kernlet::check {
 namespace {
 
 constexpr int64_t kPeriod = 4'000'037;
+constexpr int64_t kSampleRows = 128;
 constexpr int64_t kCopyBytes = int64_t{512} << 20;
 
 double bytes_per_second(const Session& session, Replay replay, double bytes, const std::function<void()>& queue) {
@@ -25,35 +26,45 @@ int64_t bench_room(const Session& session) {
   return static_cast<int64_t>(std::min(info.free / 4 * 3, info.limit != 0 ? info.limit : info.free));
 }
 
-// The codes take half a byte a value, and scales and scratch at most a quarter.
+// The codes take at most a byte a value, and scales and scratch a quarter.
 int64_t codec_bytes(int32_t dtype, const Shape& shape) {
-  return element_count(shape) * (4 * element_bytes(dtype) + 3) / 4;
+  return element_count(shape) * (4 * element_bytes(dtype) + 5) / 4;
 }
 
 CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape, const Encoding& encoding) {
   const DeviceArray dense(session, dtype, shape);
-  dense.fill(session, Random(1).normals(dtype, {kPeriod}, 0.02F));
   const DeviceQuantized q(session, dense.tensor, encoding);
   const int64_t count = element_count(shape);
-  const ContextHandle reference = cpu_context();
-  const HostQuantized wanted = quantize_on_host(reference.get(), dense.download(session, 0, count).tensor(), encoding);
-
-  kl_call call = session.call("", KL_CALL_NO_ALLOCATION);
-  throw_if_failed(kl_quantize_scratch(session.context(), &dense.tensor, &q.view, nullptr, &call.scratch.bytes));
-  const DeviceMemory scratch = allocate(session, static_cast<int64_t>(call.scratch.bytes));
-  call.scratch.data = scratch.get();
   const auto bytes = static_cast<double>(count * element_bytes(dtype) + stored_bytes(q.view));
+  const ContextHandle reference = cpu_context();
+  kl_call call = session.call("", KL_CALL_NO_ALLOCATION);
+  Random random(1);
 
   CodecRates rates;
-  rates.quantize = bytes_per_second(session, Replay::kGraph, bytes, [&] {
-    throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
-  });
-  expect_same_parts(q.download(session), wanted);
+  HostQuantized wanted(describe_quantized(host_tensor(nullptr, dtype, shape), encoding));
+  if (can_encode(encoding, true)) {
+    dense.fill(session, random.normals(dtype, {std::min(kPeriod, count)}, 0.02F));
+    HostArray values = dense.download(session, 0, count);
+    values.shape = shape;
+    wanted = quantize_on_host(reference.get(), values.tensor(), encoding);
+    throw_if_failed(kl_quantize_scratch(session.context(), &dense.tensor, &q.view, nullptr, &call.scratch.bytes));
+    const DeviceMemory scratch = allocate(session, static_cast<int64_t>(call.scratch.bytes));
+    call.scratch.data = scratch.get();
+    rates.quantize = bytes_per_second(session, Replay::kGraph, bytes, [&] {
+      throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
+    });
+    expect_same_parts(q.download(session), wanted);
+    call.scratch = {};
+  } else {
+    const HostArray rows = random.normals(dtype, {std::min(kSampleRows, shape[0]), shape[1]}, 0.02F);
+    const HostQuantized sample = sample_weights(reference.get(), rows, encoding, random);
+    for (int role = 0; role < KL_MAX_PARTS; ++role) repeat_into(wanted.parts[role], sample.parts[role]);
+    q.upload(session, wanted);
+  }
   rates.dequantize = bytes_per_second(session, Replay::kGraph, bytes, [&] {
     throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
   });
-  expect_same_bytes("y", dense.download(session, 0, count).bytes,
-                    dequantize_on_host(reference.get(), wanted.view(), dtype).bytes);
+  expect_same_values(dense.download(session, 0, count), dequantize_on_host(reference.get(), wanted.view(), dtype));
   return rates;
 }
 

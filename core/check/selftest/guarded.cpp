@@ -12,6 +12,14 @@ void expect_poison(std::span<const std::byte> bytes, const char* where) {
   expect(std::ranges::count(bytes, kPoison) == std::ssize(bytes), "memory {} an operand was written", where);
 }
 
+// The least that docs/formats.md allows.
+int64_t alignment_of(const kl_quantized& q, int role) {
+  if (role == KL_PART_CODES) return q.format >= KL_FORMAT_Q4_0 && q.format != KL_FORMAT_MXFP4_GGUF ? 2 : 1;
+  if (role != KL_PART_SCALES) return role == KL_PART_ZEROS ? 1 : 4;
+  if ((q.flags & KL_QUANTIZED_NESTED) != 0 || q.format == KL_FORMAT_MXFP4) return 1;
+  return q.scale_dtype != 0 ? element_bytes(q.scale_dtype) : 4;
+}
+
 }  // namespace
 
 GuardedBytes::GuardedBytes(const Session& session, Place place, int64_t bytes, int64_t alignment)
@@ -78,7 +86,7 @@ void GuardedArray::write(const HostArray& values) const {
 
 HostArray GuardedArray::read() const {
   const Bytes spread = memory_.read();
-  HostArray values(tensor_.dtype, Shape(tensor_.shape, tensor_.shape + tensor_.rank));
+  HostArray values(tensor_.dtype, extents_of(tensor_));
   for (int64_t row = 0; row < rows_; ++row) {
     std::copy_n(spread.begin() + row * pitch_, row_bytes_, values.bytes.begin() + row * row_bytes_);
     if (row > 0) expect_poison(std::span(spread).first(row * pitch_).last(pitch_ - row_bytes_), "between the rows of");
@@ -91,8 +99,8 @@ GuardedQuantized::GuardedQuantized(const Session& session, Place place, const kl
   for (int role = 0; role < KL_MAX_PARTS; ++role) {
     kl_buffer& part = view_.parts[role];
     if (part.bytes == 0 && role != KL_PART_CODES) continue;
-    const bool of_bytes = role == KL_PART_CODES || (role == KL_PART_SCALES && (view_.flags & KL_QUANTIZED_NESTED) != 0);
-    parts_.emplace_back(role, GuardedBytes(session, place, static_cast<int64_t>(part.bytes), of_bytes ? 1 : 4));
+    parts_.emplace_back(role,
+                        GuardedBytes(session, place, static_cast<int64_t>(part.bytes), alignment_of(view_, role)));
     view_.view = parts_.back().second.locate(view_.view);
     part.data = view_.view.data;
   }

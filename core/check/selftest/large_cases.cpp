@@ -17,13 +17,13 @@ void for_each_window(const Check& check) {
   check(kTail, kRows - kTail);
 }
 
-void past_32_bits_case(Suite& suite, const Session& session) {
+void past_32_bits_case(Suite& suite, const Session& session, const Encoding& encoding) {
   Random random(5);
   const HostArray period = random.normals(KL_BF16, {kPeriodRows, kColumns});
-  const HostQuantized encoded = quantize_on_host(suite.reference(), period.tensor(), {});
+  const HostQuantized encoded = quantize_on_host(suite.reference(), period.tensor(), encoding);
   const HostArray decoded = dequantize_on_host(suite.reference(), encoded.view(), KL_BF16);
   const DeviceArray dense(session, KL_BF16, {kRows, kColumns});
-  const DeviceQuantized q(session, dense.tensor, {});
+  const DeviceQuantized q(session, dense.tensor, encoding);
   const kl_call call = session.call();
   dense.fill(session, period);
   throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
@@ -32,6 +32,13 @@ void past_32_bits_case(Suite& suite, const Session& session) {
     const Bytes got = dense.download(session, first * kColumns, rows * kColumns).bytes;
     expect_same_bytes(formatted("the rows from {}", first), got, std::span(decoded.bytes).first(got.size()));
   });
+
+  const int64_t last_row = kRows - 1;
+  const kl_tensor index = host_tensor(&last_row, KL_I64, {});
+  const HostArray row(KL_BF16, {kColumns});
+  const kl_tensor row_view = row.tensor();
+  throw_if_failed(kl_gather(session.context(), &q.view, &index, &row_view, nullptr, &call));
+  expect_same_bytes("the last row", row.bytes, dense.download(session, last_row * kColumns, kColumns).bytes);
 
   for (const int32_t dtype : {KL_F16, KL_F32}) {
     const HostArray input = random.normals(dtype, {1, kColumns});
@@ -83,7 +90,11 @@ void staged_in_pieces_case(const Session& session) {
 }  // namespace
 
 void large_cases(Suite& suite, const Session& session) {
-  suite.run("2^31 + 64 values", [&] { past_32_bits_case(suite, session); });
+  // One format for each kernel that encodes, and for each way to multiply. The CPU has one path for all.
+  for (const char* format : {"nf4", "int4_grouped", "q4_0"}) {
+    suite.run(formatted("2^31 + 64 values of {}", format), [&] { past_32_bits_case(suite, session, {format}); });
+    if (!session.is_gpu()) break;
+  }
   if (session.is_gpu()) suite.run("host tensors staged in pieces", [&] { staged_in_pieces_case(session); });
 }
 

@@ -42,25 +42,32 @@ constexpr Case kCases[] = {
     {13, 15001, 64, 64, false, {}, 0, KL_F32},
 };
 
+// Their number is no multiple of three, so the types take turns.
+constexpr Case kCasesForEveryFormat[] = {
+    {.tokens = 2, .rows = 3, .columns = 0, .output_dtype = KL_F32},
+    {.tokens = 1, .rows = 1, .columns = 1, .place = {.exact = true}},
+    {.tokens = 9, .rows = 131, .columns = 133, .place = {.misaligned = true}, .gap = 3, .output_dtype = KL_F32},
+    {.tokens = 3, .rows = 37, .columns = 320, .place = {.exact = true}},
+};
+
 // Rows and blocks differ in size, so that a scale from the wrong place shows.
 HostArray uneven_weights(const Case& each, Random& random) {
   HostArray weights(KL_F32, {each.rows, each.columns});
   float deviation = 1;
   for (int64_t i = 0, count = weights.count(); i < count; ++i) {
-    if (i % each.block_size == 0) deviation = 0.01F * static_cast<float>(1 + random.below(4));
+    if (i % std::max(each.block_size, 32) == 0) deviation = 0.01F * static_cast<float>(1 + random.below(4));
     weights.set(i, deviation * random.normal());
   }
   return weights;
 }
 
-void run_case(Suite& suite, const Session& session, const Case& each, int32_t dtype) {
+void run_case(Suite& suite, const Session& session, const Case& each, const Encoding& encoding, int32_t dtype) {
   Random random(each.rows * each.columns + dtype);
   const bool has_bias = each.output_dtype != 0;
   const int32_t output_dtype = has_bias ? each.output_dtype : dtype;
   const HostArray inputs = random.normals(dtype, {each.tokens, each.columns}, each.input_size);
   const HostArray biases = random.normals(output_dtype, {each.rows});
-  const HostQuantized weights =
-      quantize_on_host(suite.reference(), uneven_weights(each, random).tensor(), {"nf4", each.block_size, each.nested});
+  const HostQuantized weights = sample_weights(suite.reference(), uneven_weights(each, random), encoding, random);
   const ExactProduct exact(inputs, dequantize_on_host(suite.reference(), weights.view(), KL_F32),
                            has_bias ? &biases : nullptr);
 
@@ -70,21 +77,24 @@ void run_case(Suite& suite, const Session& session, const Case& each, int32_t dt
   auto options = sized<kl_matmul_options>();
   if (has_bias) options.bias = *bias.tensor();
 
-  const bool empty = each.tokens * each.rows == 0;
-  const std::string name =
-      formatted("matmul of {} with M={} N={} K={}", dtype_name(dtype), each.tokens, each.rows, each.columns);
-  suite.run_on_each(
-      empty ? std::vector<std::string>{} : session.kernels("matmul"), name, [&](const std::string& kernel) {
-        const GuardedArray y(session, suite.place(each.place), output_dtype, {each.tokens, each.rows}, each.gap);
-        const auto multiply = [&](uint32_t flags) {
-          const kl_call call = session.call(kernel, flags);
-          throw_if_failed(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call));
-          return y.read();
-        };
-        const HostArray first = multiply(0);
-        exact.expect_close(first);
-        expect_same_bytes("a second call's y", multiply(KL_CALL_WEIGHTS_READY).bytes, first.bytes);
-      });
+  std::vector<std::string> kernels = session.kernels("matmul");
+  std::erase_if(kernels, [&](const std::string& kernel) {
+    const bool is_table4 = encoding.format == "nf4" || encoding.format == "fp4";
+    return each.tokens * each.rows == 0 || (!is_table4 && kernel.find("_table4_") != std::string::npos);
+  });
+  const std::string name = formatted("matmul of {} by {} with M={} N={} K={}", dtype_name(dtype), encoding.text(),
+                                     each.tokens, each.rows, each.columns);
+  suite.run_on_each(kernels, name, [&](const std::string& kernel) {
+    const GuardedArray y(session, suite.place(each.place), output_dtype, {each.tokens, each.rows}, each.gap);
+    const auto multiply = [&](uint32_t flags) {
+      const kl_call call = session.call(kernel, flags);
+      throw_if_failed(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call));
+      return y.read();
+    };
+    const HostArray first = multiply(0);
+    exact.expect_close(first);
+    expect_same_bytes("a second call's y", multiply(KL_CALL_WEIGHTS_READY).bytes, first.bytes);
+  });
 }
 
 // A NaN scale must spoil its own row's outputs, and no others.
@@ -115,9 +125,17 @@ void matmul_cases(Suite& suite, const Session& session) {
   constexpr int64_t kSmall = 400000;  // Weights.
   for (const int32_t dtype : kFloatTypes) {
     for (const Case& each : kCases) {
-      if (!suite.pass().small_only || each.rows * each.columns <= kSmall) run_case(suite, session, each, dtype);
+      if (suite.pass().small_only && each.rows * each.columns > kSmall) continue;
+      run_case(suite, session, each, {"nf4", each.block_size, each.nested}, dtype);
     }
     nan_scale_case(suite, session, dtype);
+  }
+  size_t turn = 0;
+  for (const Encoding& encoding : awkward_encodings()) {
+    for (Case each : kCasesForEveryFormat) {
+      each.columns = round_up(each.columns, format_named(encoding.format).column_multiple);
+      run_case(suite, session, each, encoding, kFloatTypes[turn++ % 3]);
+    }
   }
 }
 

@@ -7,14 +7,14 @@
 namespace kernlet::check {
 namespace {
 
-struct Case {
+struct Nf4Case {
   int64_t count;
   int32_t block_size;
   bool nested;
   Place place = {};
 };
 
-constexpr Case kCases[] = {
+constexpr Nf4Case kNf4Cases[] = {
     {0, 64, false},
     {0, 64, true},
     {1, 64, false, {.exact = true}},
@@ -34,26 +34,63 @@ constexpr Case kCases[] = {
     {200003, 32, true},
 };
 
-// Runs of 32 values of different kinds: ordinary, of any magnitude, zero, subnormal, and next to the thresholds.
-HostArray awkward_values(int32_t dtype, int64_t count, Random& random) {
-  const HostArray levels = levels_of("nf4");
-  HostArray values(dtype, {count});
+// Columns are rounded up to what the format needs. The number of cases is no multiple of three, so the types take
+// turns.
+constexpr struct {
+  int64_t rows;
+  int64_t columns;
+  Place place = {};
+} kCasesForEveryFormat[] = {
+    {0, 64},
+    {3, 0},
+    {1, 1, {.exact = true}},
+    {131, 133, {.misaligned = true, .exact = true}},
+    {257, 128, {.exact = true}},
+    {5, 2080, {.on_host = true}},
+    {1, 17001},  // Longer than a thread block holds.
+};
+
+// What the codes of a table format stand for, in rising order. Other formats get some of their ties from halves.
+std::vector<float> sorted_levels(const Encoding& encoding) {
+  HostArray table(KL_F32, {256});
+  if (encoding.format == "map8") {
+    table.bytes = quantize_on_host(cpu_context().get(), table.tensor(), encoding).parts[KL_PART_TABLE];
+  } else {
+    table = levels_of(encoding.format == "fp4" ? "fp4" : "nf4");
+  }
+  std::vector<float> levels(table.count());
+  for (int64_t i = 0; i < table.count(); ++i) levels[i] = table.at(i);
+  std::ranges::sort(levels);
+  return levels;
+}
+
+// Stretches of different kinds: ordinary, of any magnitude up to 2^highest, zero, subnormal, next to the thresholds,
+// halves, and of one sign.
+HostArray awkward_values(int32_t dtype, const Shape& shape, const Encoding& encoding, int highest, Random& random) {
+  const std::vector<float> levels = sorted_levels(encoding);
+  HostArray values(dtype, shape);
+  const int lowest = dtype == KL_F16 ? -25 : -128;
   int64_t kind = 0;
   float deviation = 1;
-  for (int64_t i = 0; i < count; ++i) {
+  for (int64_t i = 0, count = values.count(); i < count; ++i) {
     if (i % 32 == 0 && random.below(3) == 0) {
-      kind = random.below(8);
-      const int exponent = static_cast<int>(dtype == KL_F16 ? random.below(38) - 25 : random.below(250) - 128);
-      deviation = std::ldexp(1.0F, kind == 1 && count > 100000 ? exponent : static_cast<int>(random.below(9)) - 8);
+      kind = random.below(9);
+      const int64_t exponent = kind == 1 ? lowest + random.below(highest - lowest) : random.below(9) - 8;
+      deviation = std::ldexp(1.0F, static_cast<int>(exponent));
     }
     float value = deviation * random.normal();
     if (kind == 2) value = i % 2 == 0 ? 0.0F : -0.0F;
     if (kind == 3) value = 1e-40F * random.normal();
     if (kind == 4) {
-      const int64_t code = random.below(15);
-      const float midpoint = (levels.at(code) + levels.at(code + 1)) / 2;
-      value = i % 32 == 0 ? 1.0F : float_from_bits(bits_of(midpoint) + static_cast<u32>(random.below(5)) - 2);
+      const int64_t code = random.below(std::ssize(levels) - 1);
+      const float midpoint = (levels[code] + levels[code + 1]) / 2;
+      const int64_t reach = random.below(2) == 0 ? 2 : 16;
+      value = i % 32 == 0
+                  ? 1.0F
+                  : float_from_bits(bits_of(midpoint) + (midpoint == 0 ? 0 : random.below(2 * reach + 1) - reach));
     }
+    if (kind == 5) value = i % 32 == 0 ? 127.0F : static_cast<float>(random.below(509) - 254) / 2;
+    if (kind == 6) value = std::abs(value) + deviation;
     values.set(i, value);
   }
   return values;
@@ -74,87 +111,96 @@ void expect_within_a_step(const HostArray& original, const HostArray& decoded, i
   }
 }
 
-void run_case(Suite& suite, const Session& session, const Case& each, int32_t dtype) {
-  Random random(each.count + dtype);
-  const HostArray values = awkward_values(dtype, each.count, random);
-  const HostQuantized encoded =
-      quantize_on_host(suite.reference(), values.tensor(), {"nf4", each.block_size, each.nested});
-  const std::string name = formatted("{} {} values in {} blocks of {}", each.count, dtype_name(dtype),
-                                     each.nested ? "nested" : "plain", each.block_size);
+class Case {
+ public:
+  Case(Suite& suite, const Session& session, const Encoding& encoding, int32_t dtype, const Shape& shape, Place place)
+      : suite_(suite),
+        session_(session),
+        encoding_(encoding),
+        dtype_(dtype),
+        shape_(shape),
+        place_(suite.place(place)),
+        random_(element_count(shape) + dtype) {}
 
-  std::vector<std::string> kernels = session.kernels("quantize");
-  for (const char* operation : {"sum_scales", "nest_scales"}) {
-    if (each.nested && each.count > 0) std::ranges::copy(session.kernels(operation), std::back_inserter(kernels));
+  void run(int highest_exponent) {
+    const HostArray values = awkward_values(dtype_, shape_, encoding_, highest_exponent, random_);
+    const HostQuantized encoded = sample_weights(suite_.reference(), values, encoding_, random_);
+    if (can_encode(encoding_, session_.is_gpu())) quantize(values, encoded);
+    dequantize("dequantize", encoded);
+    dequantize("dequantize random bytes as", random_bytes(shape_, encoding_, random_));
   }
-  if (each.count == 0) kernels.clear();  // Nothing runs.
-  suite.run_on_each(kernels, "quantize " + name, [&](const std::string& kernel) {
-    const GuardedArray x(session, suite.place(each.place), values);
-    const GuardedQuantized q(session, suite.place(each.place), encoded.description);
-    const kl_call call = session.call(kernel);
-    throw_if_failed(kl_quantize(session.context(), x.tensor(), q.view(), nullptr, &call));
-    session.synchronize();
-    const HostQuantized result = q.read();
-    expect_same_parts(result, encoded);
-    if (!each.nested) {
-      expect_within_a_step(values, dequantize_on_host(suite.reference(), result.view(), KL_F32), each.block_size);
-    }
-  });
 
-  const HostArray decoded = dequantize_on_host(suite.reference(), encoded.view(), dtype);
-  kernels = each.count > 0 ? session.kernels("dequantize") : kernels;
-  suite.run_on_each(kernels, "dequantize " + name, [&](const std::string& kernel) {
-    const GuardedQuantized q(session, suite.place(each.place), encoded);
-    const GuardedArray y(session, suite.place(each.place), dtype, values.shape);
-    const kl_call call = session.call(kernel);
-    throw_if_failed(kl_dequantize(session.context(), q.view(), y.tensor(), nullptr, &call));
-    expect_same_bytes("y", y.read().bytes, decoded.bytes);
-  });
-}
-
-enum class Channel : uint8_t { kOwnReport, kSynchronize, kBlockingCall };
-
-void not_finite_case(Suite& suite, const Session& session, int32_t dtype, float bad, Channel channel) {
-  constexpr int64_t kFirstBad = 20011;
-  const bool nested = channel != Channel::kSynchronize;
-  HostArray values = Random(7).normals(dtype, {70000});
-  for (const int64_t index : {kFirstBad, kFirstBad + 1, int64_t{69999}}) values.set(index, bad);
-  const GuardedArray x(session, {.on_host = channel == Channel::kBlockingCall}, values);
-  const GuardedQuantized q(session, {}, describe_quantized(values.tensor(), {.nested = nested}));
-  const GuardedArray report(session, {}, HostArray(KL_U64, {sizeof(kl_report) / 8}));
-  kl_call call = session.call();
-  if (channel == Channel::kOwnReport) call.report = static_cast<kl_report*>(report.tensor()->data);
-
-  kl_status status = kl_quantize(session.context(), x.tensor(), q.view(), nullptr, &call);
-  if (channel == Channel::kOwnReport) {
-    throw_if_failed(status);
-    const kl_report wanted{KL_BAD_DATA, KL_CAUSE_NOT_FINITE, kFirstBad + 1};
-    expect_same_bytes("the report", report.read().bytes, std::as_bytes(std::span(&wanted, 1)));
-  } else {
-    if (channel == Channel::kSynchronize && session.is_gpu()) {
-      throw_if_failed(status);
-      status = kl_synchronize(session.context(), session.stream());
-    }
-    expect(status == KL_BAD_DATA &&
-               std::string_view(kl_last_error()).find(formatted("element {} ", kFirstBad)) != std::string_view::npos,
-           "the status is {} and the message \"{}\"; expected KL_BAD_DATA at element {}", status, kl_last_error(),
-           kFirstBad);
+ private:
+  void each_kernel(const char* action, std::initializer_list<const char*> operations,
+                   const std::function<void(const kl_call&)>& body) {
+    const auto kernels =
+        element_count(shape_) > 0 ? kernels_for(session_, encoding_, operations) : std::vector<std::string>{};
+    suite_.run_on_each(kernels,
+                       formatted("{} {} {} of {}", action, encoding_.text(), shape_text(shape_), dtype_name(dtype_)),
+                       [&](const std::string& kernel) { body(session_.call(kernel)); });
   }
-  session.synchronize();  // Nothing is left for the context to report.
-  const HostArray decoded = dequantize_on_host(suite.reference(), q.read().view(), KL_F32);
-  expect(std::isnan(decoded.at(kFirstBad)), "the value decodes to {}; expected NaN", decoded.at(kFirstBad));
-  expect(std::isfinite(decoded.at(0)), "a distant value decodes to {}", decoded.at(0));
-}
+
+  void quantize(const HostArray& values, const HostQuantized& wanted) {
+    const auto check = [&](const kl_call& call) {
+      const GuardedArray x(session_, place_, values);
+      const GuardedQuantized q(session_, place_, wanted.description);
+      throw_if_failed(kl_quantize(session_.context(), x.tensor(), q.view(), nullptr, &call));
+      session_.synchronize();
+      const HostQuantized result = q.read();
+      expect_same_parts(result, wanted);
+      if (encoding_.format != "nf4" || encoding_.nested) return;
+      expect_within_a_step(values, dequantize_on_host(suite_.reference(), result.view(), KL_F32), q.view()->block_size);
+    };
+    if (encoding_.nested) {
+      each_kernel("quantize", {"quantize", "sum_scales", "nest_scales"}, check);
+    } else if (encoding_.format == "map8") {
+      each_kernel("quantize", {"quantize", "set_table"}, check);
+    } else if (encoding_.block_rows == KL_BLOCK_WHOLE) {
+      each_kernel("quantize", {"quantize", "find_largest"}, check);
+    } else {
+      each_kernel("quantize", {"quantize"}, check);
+    }
+  }
+
+  void dequantize(const char* action, const HostQuantized& encoded) {
+    const HostArray wanted = dequantize_on_host(suite_.reference(), encoded.view(), dtype_);
+    const GuardedQuantized q(session_, place_, encoded);
+    each_kernel(action, {"dequantize"}, [&](const kl_call& call) {
+      const GuardedArray y(session_, place_, dtype_, shape_);
+      throw_if_failed(kl_dequantize(session_.context(), q.view(), y.tensor(), nullptr, &call));
+      expect_same_values(y.read(), wanted);
+    });
+  }
+
+  Suite& suite_;
+  const Session& session_;
+  const Encoding& encoding_;
+  int32_t dtype_;
+  Shape shape_;
+  Place place_;
+  Random random_;
+};
 
 }  // namespace
 
 void quantize_cases(Suite& suite, const Session& session) {
+  constexpr int kEveryFormatTakes = 12;  // As an exponent.
   for (const int32_t dtype : kFloatTypes) {
-    for (const Case& each : kCases) run_case(suite, session, each, dtype);
-    for (const float bad : {std::numeric_limits<float>::quiet_NaN(), -std::numeric_limits<float>::infinity()}) {
-      for (const Channel channel : {Channel::kOwnReport, Channel::kSynchronize, Channel::kBlockingCall}) {
-        suite.run(formatted("quantize {} in {}, report channel {}", bad, dtype_name(dtype), static_cast<int>(channel)),
-                  [&] { not_finite_case(suite, session, dtype, bad, channel); });
-      }
+    for (const Nf4Case& each : kNf4Cases) {
+      const Encoding encoding{"nf4", each.block_size, each.nested};
+      Case(suite, session, encoding, dtype, {each.count}, each.place)
+          .run(dtype != KL_F16 && each.count > 100000 ? 122 : kEveryFormatTakes);
+    }
+  }
+  size_t turn = 0;
+  for (const Encoding& encoding : awkward_encodings()) {
+    for (const auto& [rows, columns, place] : kCasesForEveryFormat) {
+      const Shape shape = {rows, round_up(columns, format_named(encoding.format).column_multiple)};
+      Case(suite, session, encoding, kFloatTypes[turn++ % 3], shape, place).run(kEveryFormatTakes);
+    }
+    // Each type has its own kernel for these.
+    for (const int32_t dtype : kFloatTypes) {
+      if (encoding.reordered) Case(suite, session, encoding, dtype, {67, 1056}, {.exact = true}).run(kEveryFormatTakes);
     }
   }
 }

@@ -34,6 +34,22 @@ SelftestResult Suite::finish(const std::vector<std::string>& kernels) {
   return result_;
 }
 
+std::vector<std::string> kernels_for(const Session& session, const Encoding& encoding,
+                                     std::initializer_list<const char*> operations) {
+  std::vector<std::string> kernels;
+  for (const char* operation : operations) {
+    for (const std::string& kernel : session.kernels(operation)) {
+      const auto is_named = [&](const std::string& format) {
+        return kernel.find("_" + format + "_") != std::string::npos;
+      };
+      if (is_named(encoding.format) || std::ranges::none_of(every_format(), is_named, &FormatInfo::name)) {
+        kernels.push_back(kernel);
+      }
+    }
+  }
+  return kernels;
+}
+
 SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
   Suite suite;
   const auto session_with = [&](uint32_t multiprocessors, const std::string& memory_limit) {
@@ -46,6 +62,8 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
   const auto every_operation = [&](const Session& session, const Pass& pass) {
     suite.begin(pass);
     quantize_cases(suite, session);
+    fault_cases(suite, session);
+    gather_cases(suite, session);
     matmul_cases(suite, session);
     suite.begin({});
   };

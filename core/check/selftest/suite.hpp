@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/check/compare.hpp"
-#include "core/check/random.hpp"
+#include "core/check/encodings.hpp"
 #include "core/check/selftest.hpp"
 #include "core/check/selftest/guarded.hpp"
 
@@ -47,7 +47,17 @@ class Suite {
   std::set<std::string> kernels_run_;
 };
 
+// The kernels of these operations, less those that are named after another format.
+std::vector<std::string> kernels_for(const Session& session, const Encoding& encoding,
+                                     std::initializer_list<const char*> operations);
+
+// `body` makes a call with the settings that it is given, whose report must then hold this fault.
+void expect_report(const Session& session, int32_t cause, int64_t index,
+                   const std::function<kl_status(const kl_call&)>& body);
+
 void quantize_cases(Suite& suite, const Session& session);
+void fault_cases(Suite& suite, const Session& session);
+void gather_cases(Suite& suite, const Session& session);
 void matmul_cases(Suite& suite, const Session& session);
 void call_cases(Suite& suite, const Session& session);
 void limit_cases(Suite& suite, const ContextChoice& choice);

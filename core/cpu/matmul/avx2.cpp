@@ -9,10 +9,7 @@ KL_END_AVX2
 
 namespace kernlet::cpu {
 
-void matmul_avx2(const Job& job) {
-  with_format(job.quantized(1).format,
-              [&]<class Format>(Format) { matmul_by_panels(job, PanelKernel<Avx2Vectors, Format>::multiply_rows); });
-}
+void matmul_avx2(const Job& job) { matmul_by_panels(job, PanelKernel<Avx2Vectors>::multiply_rows); }
 
 }  // namespace kernlet::cpu
 #endif

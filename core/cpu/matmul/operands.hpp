@@ -1,8 +1,7 @@
 // A matmul job, unpacked.
 #pragma once
 
-#include "core/cpu/kernels.hpp"
-#include "core/formats/floats.hpp"
+#include "core/cpu/quantize/row_decoder.hpp"
 
 namespace kernlet::cpu {
 
@@ -11,8 +10,7 @@ struct MatmulOperands {
       : x(job.tensor(0)),
         y(job.tensor(2)),
         bias(job.tensor(3)),
-        w(weights_of(job.quantized(1))),
-        format(job.quantized(1).format),
+        decoder(job, job.quantized(1)),
         tokens(x.shape[0]),
         rows(y.shape[1]),
         columns(x.shape[1]) {}
@@ -29,8 +27,7 @@ struct MatmulOperands {
   const kl_tensor& x;
   const kl_tensor& y;
   const kl_tensor& bias;
-  Weights w;
-  int format;
+  RowDecoder decoder;
   int64_t tokens;   // M
   int64_t rows;     // N
   int64_t columns;  // K

@@ -6,7 +6,7 @@
 
 namespace kernlet::cpu {
 
-template <class V, class Format>
+template <class V>
 class PanelKernel {
  public:
   static void multiply_rows(const MatmulOperands& op, const TokenBatch& batch, int64_t begin, int64_t end) {
@@ -19,7 +19,7 @@ class PanelKernel {
         const int padded = round_up(length, V::kLanes);
         for (int r = 0; r < kPanelRows; ++r) {
           const int filled = r < rows ? length : 0;
-          decode(op.w, (row + r) * op.columns + column, filled, panel[r]);
+          decode(op.decoder, row + r, column, filled, panel[r]);
           for (int k = filled; k < padded; ++k) panel[r][k] = 0;
         }
         int token = 0;
@@ -38,22 +38,32 @@ class PanelKernel {
   }
 
  private:
+  static constexpr Levels kNf4Levels = Nf4::levels();
+  static constexpr Levels kFp4Levels = Fp4::levels();
   using Panel = float[kPanelRows][kPanelColumns];
   static constexpr int kTokensAtOnce = 3;  // 12 sums, 3 inputs and a weight fill 16 registers.
 
+  static void decode(const RowDecoder& decoder, int64_t row, int64_t column, int length, float* out) {
+    const Weights& w = decoder.weights();
+    if (w.format == Nf4::kId || w.format == Fp4::kId) {
+      decode_table4(w, w.format == Nf4::kId ? kNf4Levels : kFp4Levels, w.index_of(row, column), length, out);
+    } else {
+      decoder.decode(row, column, length, out);
+    }
+  }
+
   // A row may start anywhere in a block, and in the middle of a byte.
-  static void decode(const Weights& w, int64_t first, int length, float* out) {
-    static constexpr Levels kLevels = Format::levels();
+  static void decode_table4(const Weights& w, const Levels& levels, int64_t first, int length, float* out) {
     const u8* codes = w.part<u8>(kCodes);
     for (int64_t at = first, end = first + length; at < end;) {
-      const int64_t stop = std::min<int64_t>(end, (at | (w.block_size() - 1)) + 1);
-      const float scale = Format::scale_at(w, at);
-      const typename V::Table table = V::scaled_table(kLevels, scale);
-      if (at % 2 != 0) *out++ = kLevels.of[Format::code_at(w, at++)] * scale;
+      const int64_t stop = std::min<int64_t>(end, (at | (w.block_columns - 1)) + 1);
+      const float scale = Table4::scale_at(w, at);
+      const typename V::Table table = V::scaled_table(levels, scale);
+      if (at % 2 != 0) *out++ = levels.of[Table4::code_at(w, at++)] * scale;
       for (; at + V::kLanes <= stop; at += V::kLanes, out += V::kLanes) {
         V::store(out, V::look_up_nibbles(table, codes + (at >> 1)));
       }
-      for (; at < stop; ++at) *out++ = kLevels.of[Format::code_at(w, at)] * scale;
+      for (; at < stop; ++at) *out++ = levels.of[Table4::code_at(w, at)] * scale;
     }
   }
 

@@ -7,19 +7,18 @@ namespace {
 
 constexpr int64_t kValuesPerTask = 65536;
 
-int64_t padded_columns(const MatmulOperands& op) { return round_up<int64_t>(op.columns, kColumnPadding); }
+int64_t padded_columns(const Job& job) { return round_up<int64_t>(job.tensor(0).shape[1], kColumnPadding); }
 
 }  // namespace
 
 uint64_t matmul_panels_scratch(const Job& job) {
-  const MatmulOperands op(job);
-  return std::min<int64_t>(op.tokens, kBatchTokens) * padded_columns(op) * sizeof(float);
+  return std::min<int64_t>(job.tensor(0).shape[0], kBatchTokens) * padded_columns(job) * sizeof(float);
 }
 
 void matmul_by_panels(const Job& job, RowsKernel kernel) {
   const MatmulOperands op(job);
   auto* values = static_cast<float*>(job.job.call->scratch.data);
-  const int64_t stride = padded_columns(op);
+  const int64_t stride = padded_columns(job);
   const auto rows_per_task = round_up<int64_t>(1 + kValuesPerTask / (stride + 1), kPanelRows);
   for (int64_t first = 0; first < op.tokens; first += kBatchTokens) {
     const TokenBatch batch{values, stride, first, static_cast<int>(std::min<int64_t>(kBatchTokens, op.tokens - first))};

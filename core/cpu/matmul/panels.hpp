@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/cpu/matmul/operands.hpp"
+#include "core/formats/table4.hpp"
 
 namespace kernlet::cpu {
 

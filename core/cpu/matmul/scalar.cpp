@@ -4,9 +4,6 @@
 
 namespace kernlet::cpu {
 
-void matmul_scalar(const Job& job) {
-  with_format(job.quantized(1).format,
-              [&]<class Format>(Format) { matmul_by_panels(job, PanelKernel<ScalarVectors, Format>::multiply_rows); });
-}
+void matmul_scalar(const Job& job) { matmul_by_panels(job, PanelKernel<ScalarVectors>::multiply_rows); }
 
 }  // namespace kernlet::cpu

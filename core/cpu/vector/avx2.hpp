@@ -8,7 +8,7 @@
 
 #include <cstring>
 
-#include "core/formats/nf4.hpp"
+#include "core/formats/format.hpp"
 
 #if defined(__clang__)
 #define KL_BEGIN_AVX2 _Pragma("clang attribute push(__attribute__((target(\"avx2,fma\"))), apply_to = function)")

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "core/formats/nf4.hpp"
+#include "core/formats/format.hpp"
 
 namespace kernlet::cpu {
 

@@ -46,6 +46,7 @@ KL_API kl_status kl_context_swap(kl_context* context, const char* plugin);
 /* Writes a JSON object and its terminator. Later releases may add keys. The topics are
  *   "system":  the driver, the GPUs and the plugins. `context` may be NULL. Runs no plugin.
  *   "context": the context's device, backend and kernels.
+ *   "formats": the quantized formats. `context` may be NULL.
  * `needed` receives the bytes required. With a `capacity` of 0 nothing else happens; any other that is too small is
  * KL_INVALID. */
 KL_API kl_status kl_describe(kl_context* context, const char* topic, char* json, uint64_t capacity, uint64_t* needed);
@@ -55,7 +56,13 @@ KL_API kl_status kl_describe(kl_context* context, const char* topic, char* json,
 KL_API kl_status kl_describe_coverage(const char* gpus, const char* driver, char* json, uint64_t capacity,
                                       uint64_t* needed);
 
-enum { KL_CAUSE_NOT_FINITE = 1 /* A value to quantize is NaN or infinite. */ };
+enum {
+  KL_CAUSE_NOT_FINITE = 1, /* A value to quantize is NaN or infinite. */
+  KL_CAUSE_TOO_LARGE = 2,  /* It is too large for the format's scales. */
+  KL_CAUSE_BAD_TABLE = 3,  /* An entry of the table to quantize with is out of order, or outside -1 to 1. */
+  KL_CAUSE_BAD_INDEX = 4,  /* An index to gather is out of range. */
+  KL_CAUSE_BAD_ORDER = 5   /* An entry of a column order is out of range. */
+};
 
 /* Receives faults in data. The caller zeroes it; the library only sets it. This struct never grows. */
 typedef struct kl_report {

@@ -50,6 +50,8 @@ typedef struct kl_job {
   const void* options;         /* The operation's options struct. NULL if it holds only defaults and operands. */
   const kl_call* call;         /* In `run`, `scratch` covers the plan and is aligned to 256, and `report` is set. */
   int64_t origin;              /* Where this piece starts along the first axis of the whole. */
+  int64_t second_origin;       /* The same along a second axis, if the operation is cut along two. */
+  int64_t second_length;       /* The whole of that axis. */
 } kl_job;
 
 typedef struct kl_plan {

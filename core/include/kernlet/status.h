@@ -36,6 +36,9 @@ enum {
 /* The message of this thread's latest failed call, in UTF-8. Never NULL. Valid until the thread's next failure. */
 KL_API const char* kl_last_error(void);
 
+/* Sets that message to "function: text" and returns `status`, for libraries that extend this API. */
+KL_API kl_status kl_fail(kl_status status, const char* function, const char* text);
+
 enum { KL_LOG_TRACE = 0, KL_LOG_DEBUG = 1, KL_LOG_INFO = 2, KL_LOG_WARN = 3, KL_LOG_ERROR = 4, KL_LOG_CRITICAL = 5 };
 
 /* Called for one message at a time, from any thread. It must not call kernlet. */

@@ -8,7 +8,21 @@
 enum { KL_CPU = 1, KL_CUDA = 2 };
 
 /* Element types: DLPack's code | bits << 8 | lanes << 16. */
-enum { KL_U8 = 0x10801, KL_U64 = 0x14001, KL_F16 = 0x11002, KL_F32 = 0x12002, KL_BF16 = 0x11004 };
+enum {
+  KL_I8 = 0x10800,
+  KL_I16 = 0x11000,
+  KL_I32 = 0x12000,
+  KL_I64 = 0x14000,
+  KL_U8 = 0x10801,
+  KL_U16 = 0x11001,
+  KL_U32 = 0x12001,
+  KL_U64 = 0x14001,
+  KL_F16 = 0x11002,
+  KL_F32 = 0x12002,
+  KL_F64 = 0x14002,
+  KL_BF16 = 0x11004,
+  KL_BOOL = 0x10806
+};
 
 enum { KL_MAX_RANK = 8 };
 

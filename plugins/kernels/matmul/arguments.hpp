@@ -7,6 +7,9 @@
 
 namespace kernlet::kernels {
 
+// Stands for a format where the weights are plain values of x's type, as the codes of a packed matrix.
+struct Dense {};
+
 struct MatmulArguments {
   const void* x;
   Weights w;

@@ -1,7 +1,7 @@
 // The shared memory of the few-rows matmul, which the host must size.
 #pragma once
 
-#include "core/formats/nf4.hpp"
+#include "core/formats/table4.hpp"
 #include "plugins/kernels/tile.hpp"
 
 namespace kernlet::kernels {
@@ -14,9 +14,9 @@ constexpr int kChunkColumns = 32;  // What a decoder hands over at once.
 constexpr i64 kFewRowsMostColumns = i64{1} << 22;
 
 // A 4-bit table format, scaled every kSpanColumns. That must divide both K and the block size.
-template <class Table, int kSpanColumns>
+template <int kSpanColumns>
 struct NibbleLayout {
-  using Format = Table;
+  using Format = Table4;
   static constexpr int kSpan = kSpanColumns;
 
   struct Tables {
@@ -33,7 +33,7 @@ struct NibbleLayout {
   };
 
   static bool accepts(const Weights& w, i64 columns) {
-    return columns % kSpan == 0 && w.block_size() >= kSpan && reinterpret_cast<u64>(w.parts[kCodes]) % 16 == 0 &&
+    return columns % kSpan == 0 && w.block_columns >= kSpan && reinterpret_cast<u64>(w.parts[kCodes]) % 16 == 0 &&
            reinterpret_cast<u64>(w.parts[kScales]) % 4 == 0;
   }
 };

@@ -2,19 +2,33 @@
 // A warp takes a few rows, and its lanes stride over K.
 #pragma once
 
-#include "plugins/kernels/levels.cuh"
+#include "core/formats/table4.hpp"
 #include "plugins/kernels/matmul/arguments.hpp"
 #include "plugins/kernels/ptx/warp.cuh"
+#include "plugins/kernels/quantize/table.cuh"
 
 namespace kernlet::kernels::matmul_general {
 
 using Arguments = MatmulArguments;
 
+// Each gives a function from a weight's row-major index to its value. The whole block must call it.
+template <class T>
+__device__ __forceinline__ auto reader_of(Dense /*format*/, const Weights& w) {
+  return [values = w.part<T>(kCodes)](i64 index) { return values[index].widen(); };
+}
+
+template <class T>
+__device__ __forceinline__ auto reader_of(Table4 /*format*/, const Weights& w) {
+  return [&w, levels = share_table<Table4>(w)](i64 index) {
+    return rounded_product(levels[Table4::code_at(w, index)], Table4::scale_at(w, index));
+  };
+}
+
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr int kRows = kTile.rows / kTile.warps;
   static_assert(kRows * kTile.tokens <= kWarpSize, "a lane for each of the warp's outputs");
-  const Levels& levels = share_levels<Format>();
+  const auto weight_at = reader_of<T>(Format{}, a.w);
   const BlockPart part(a, blockIdx.x, kTile.tokens);
   const int first_row = ptx::warp_index() * kRows;
   if (first_row >= part.rows) return;
@@ -26,7 +40,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const i64 row = part.first_row + min(first_row + r, part.rows - 1);
-      weights[r] = Format::value_at(a.w, levels, row * a.columns + k);
+      weights[r] = weight_at(row * a.columns + k);
     }
 #pragma unroll
     for (int t = 0; t < kTile.tokens; ++t) {

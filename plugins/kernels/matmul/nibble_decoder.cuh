@@ -2,7 +2,6 @@
 // interface. Each byte is one lookup, which gives an mma operand register: the unscaled levels of two neighbours.
 #pragma once
 
-#include "plugins/kernels/levels.cuh"
 #include "plugins/kernels/matmul/arguments.hpp"
 #include "plugins/kernels/matmul/few_rows_layout.hpp"
 #include "plugins/kernels/ptx/mma.cuh"
@@ -13,10 +12,10 @@ namespace kernlet::kernels {
 template <class Arch, class Layout, class T, Tile kTile>
 class Decoder;
 
-template <class Arch, class Format, int kSpan, class T, Tile kTile>
-class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
-  using Tables = typename NibbleLayout<Format, kSpan>::Tables;
-  using Stage = typename NibbleLayout<Format, kSpan>::template Stage<kTile.columns>;
+template <class Arch, int kSpan, class T, Tile kTile>
+class Decoder<Arch, NibbleLayout<kSpan>, T, kTile> {
+  using Tables = typename NibbleLayout<kSpan>::Tables;
+  using Stage = typename NibbleLayout<kSpan>::template Stage<kTile.columns>;
   static constexpr int kChunks = kTile.columns / kChunkColumns;  // A row's chunk is one 16-byte piece.
   static constexpr int kSpans = kTile.columns / kSpan;
   static constexpr int kScalesPerLane = kSlabRows * kSpans / kWarpSize;
@@ -41,20 +40,20 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
     lane_scale_value_ =
         static_cast<u32>(first - (first_scale << w_.block_shift)) + lane / kSpans * columns_ + lane % kSpans * kSpan;
     lane_codes_ = w_.part<u8>(kCodes) + (first >> 1) + (lane / kChunks * (columns_ >> 1) + lane % kChunks * 16);
-    scales_ = w_.part<u8>(kScales) + first_scale * (w_.nested ? 1 : 4);
+    scales_ = w_.part<u8>(kScales) + first_scale * (w_.has(kNested) ? 1 : 4);
     group_scales_ = w_.part<float>(kScaleScales) + group;
     const i64 last_scale = (first + rows_ * a.columns - 1) >> w_.block_shift;
-    ends_inside_word_ = (last_scale | 3) >= w_.block_count();
+    ends_inside_word_ = (last_scale | 3) >= w_.flat_blocks();
     ptx::pin(lane_scale_value_);
     ptx::pin(lane_codes_);
   }
 
   __device__ __forceinline__ void fill_tables() {
     static_assert(kTile.threads() >= nested::kTableSize, "a thread for each entry of the scale table");
-    const bool has_entry = w_.nested && threadIdx.x < nested::kTableSize;
+    const bool has_entry = w_.has(kNested) && threadIdx.x < nested::kTableSize;
     const float entry = has_entry ? __ldg(w_.part<float>(kScaleTable) + threadIdx.x) : 0.0F;  // Lands meanwhile.
-    if (w_.nested) offset_ = __ldg(w_.part<float>(kScaleOffset));
-    const float level = level_of<Format>(threadIdx.x % 16);
+    if (w_.has(kNested)) offset_ = __ldg(w_.part<float>(kScaleOffset));
+    const float level = Table4::level(w_, threadIdx.x % 16);
     const float second = __shfl_sync(ptx::kAllLanes, level, threadIdx.x / 8 % 16);
     static_assert(256 * 8 % kTile.threads() == 0, "whole rounds, in which a thread keeps one low nibble");
 #pragma unroll
@@ -85,7 +84,7 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
              lane / kSpans < rows_left - i * kWarpSize / kSpans && lane % kSpans * kSpan < columns_left);
       }
     };
-    if (!w_.nested) {
+    if (!w_.has(kNested)) {
       for_each_scale([&](int slot, u32 index, bool inside) {
         ptx::copy_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside);
       });
@@ -107,7 +106,7 @@ class Decoder<Arch, NibbleLayout<Format, kSpan>, T, kTile> {
 
   __device__ __forceinline__ Slab read(Stage& stage, int first_row, int first_column) const {
     const int lane = ptx::lane_index();
-    if (w_.nested) {  // Each lane decodes, in place, the scales that it fetched.
+    if (w_.has(kNested)) {  // Each lane decodes, in place, the scales that it fetched.
 #pragma unroll
       for (int i = 0; i < kScalesPerLane; ++i) {
         const int slot = i * kWarpSize + lane;

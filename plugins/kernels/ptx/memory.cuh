@@ -16,13 +16,11 @@ __device__ __forceinline__ void pin(const T*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
-// For data that is read once, and that nothing writes while the kernel runs.
-__device__ __forceinline__ uint4 load_streaming(const void* from) {
-  uint4 value;
-  asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-      : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-      : "l"(from));
-  return value;
+// A step of a search, in two instructions. Written in C++, it takes a third to select the amount.
+__device__ __forceinline__ void add_if_above(u32& address, u32 amount, float value, float boundary) {
+  asm("{ .reg .pred p; setp.gt.f32 p, %2, %3; @p add.u32 %0, %0, %1; }"
+      : "+r"(address)
+      : "r"(amount), "f"(value), "f"(boundary));
 }
 
 // For data that the kernel before may have written: it cannot move above wait_for_previous_kernel. Zeros unless

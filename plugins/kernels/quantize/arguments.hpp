@@ -1,27 +1,48 @@
 // What the host passes to the quantization kernels.
 #pragma once
 
-#include "core/formats/weights.hpp"
+#include "core/formats/format.hpp"
+#include "core/formats/selection.hpp"
 #include "plugins/kernels/tile.hpp"
 
 namespace kernlet::kernels {
 
-// A thread moves dense values in runs of this many bytes, Tile::stages runs each.
-constexpr int kRunBytes = 16;
-
 struct QuantizeArguments {
   const void* x;
-  Weights q;  // Plain scales.
+  Weights q;  // With plain scales.
+  const float* given;
   Report* report;
   i64 origin;
-  bool aligned;  // x is aligned to a run, and the codes to 4 bytes.
+  int x_dtype;
+  // A team of 2^team_shift threads takes a block of q: block_runs runs, of which row_runs lie in each row.
+  int team_shift;
+  int block_runs;
+  int row_runs;
+  i64 blocks;
+};
+
+// Also for set_table, whose x is the table given or null.
+struct ReduceArguments {
+  const void* x;
+  void* result;
+  Report* report;
+  i64 count;
+  int x_dtype;
 };
 
 struct DequantizeArguments {
   Weights q;
-  void* y;
-  bool aligned;  // y is aligned to a run, and the codes to 4 bytes.
+  RowSelection rows;
+  void* y;  // Packed.
+  Report* report;
+  i64 origin;  // Of the indices.
+  int y_dtype;
+  int rows_per_block;  // For dequantize_reordered.
 };
+
+// The shared memory of dequantize_reordered: a run of 16-bit values for each thread.
+template <Tile kTile>
+constexpr int kReorderedBytes = kTile.threads() * kRunLength * 2;
 
 struct ScaleArguments {
   const float* scales;

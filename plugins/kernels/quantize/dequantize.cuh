@@ -1,82 +1,104 @@
-// Decodes a 4-bit table format. Each thread writes `stages` runs, and a warp's stores are contiguous.
+// Decodes rows of any format, a run for each thread. A warp passes its runs through shared memory, so that
+// neighbouring lanes write neighbouring bytes.
 #pragma once
 
-#include "plugins/kernels/levels.cuh"
 #include "plugins/kernels/ptx/mma.cuh"
-#include "plugins/kernels/quantize/run.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+#include "plugins/kernels/quantize/arguments.hpp"
+#include "plugins/kernels/quantize/table.cuh"
+#include "plugins/kernels/report.cuh"
 
 namespace kernlet::kernels::dequantize {
 
 using Arguments = DequantizeArguments;
 
-template <class Arch, class Format, class T>
-__device__ __forceinline__ Run<T> decode_run(const Levels& levels, u32 codes, float scale) {
-  const auto value = [&](int i) { return rounded_product(levels.of[(codes >> Format::shift_in_word(i)) & 15], scale); };
-  Run<T> run;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (sizeof(T) == 4) {
-      run.words[i] = bits_of(value(i));
-    } else {
-      run.words[i] = ptx::pack_pair<Arch, T>(value(2 * i), value(2 * i + 1));
-    }
-  }
-  return run;
+// A thread hands over 64 bytes at once, in pieces of 16.
+constexpr int kPieces = 4;
+using Words = u32[4 * kPieces];
+
+// Moves a thread's piece within its 64 bytes, so that eight threads' pieces of one number fall in different banks.
+__device__ __forceinline__ int place_of(int thread, int piece) {
+  return thread * kPieces + (piece ^ (thread / 2 % kPieces));
 }
 
-// kWhole: the thread block lies inside an aligned tensor, and checks no bounds.
-template <class Arch, class Format, class T, Tile kTile, bool kWhole>
-__device__ __forceinline__ void dequantize_tile(const Arguments& a, i64 tile_first) {
-  constexpr int kLength = Run<T>::kLength;
-  constexpr int kRound = kTile.threads() * kLength;
-  const i64 thread_first = tile_first + threadIdx.x * kLength;
-
-  u32 codes[kTile.stages];
-  float scales[kTile.stages];
+template <class Arch>
+__device__ __forceinline__ void narrow(const RunValues& values, int dtype, Words& words) {
+  const auto pack = [&]<class T>(T) {
 #pragma unroll
-  for (int round = 0; round < kTile.stages; ++round) {
-    codes[round] = load_codes<kLength>(a.q, thread_first + round * kRound, kWhole);
-  }
-  const auto load_scales = [&] {
-#pragma unroll
-    for (int round = 0; round < kTile.stages; ++round) {
-      const i64 first = thread_first + round * kRound;
-      scales[round] = Format::scale_at(a.q, kWhole ? first : min(first, a.q.count - 1));
-    }
+    for (int i = 0; i < kRunLength / 2; ++i) words[i] = ptx::pack_pair<Arch, T>(values[2 * i], values[2 * i + 1]);
   };
-  // With the test outside the loop, every round's loads are issued before the first is waited for.
-  if (a.q.nested) {  // NOLINT(bugprone-branch-clone)
-    load_scales();
+  if (dtype == F16::kDtype) {
+    pack(F16{});
   } else {
-    load_scales();
+    pack(Bf16{});
   }
-  const Levels& levels = share_levels<Format>();
+}
 
+// Each lane's first `bytes` of its words go to its `to`.
+__device__ __forceinline__ void write_by_warp(uint4* shared, const Words& words, u8* to, int bytes) {
+  const int lane = ptx::lane_index();
 #pragma unroll
-  for (int round = 0; round < kTile.stages; ++round) {
-    const i64 first = thread_first + round * kRound;
-    const Run<T> run = decode_run<Arch, Format, T>(levels, codes[round], scales[round]);
-    T* y = static_cast<T*>(a.y) + first;
-    if constexpr (kWhole) {
-      *reinterpret_cast<uint4*>(y) = run.vector;
-    } else {
-#pragma unroll
-      for (int i = 0; i < kLength; ++i) {
-        if (first + i < a.q.count) y[i] = run.values[i];
-      }
-    }
+  for (int i = 0; i < kPieces; ++i) {
+    shared[place_of(lane, i)] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
   }
+  __syncwarp();
+#pragma unroll
+  for (int round = 0; round < kPieces; ++round) {
+    const int owner = round * (kWarpSize / kPieces) + lane / kPieces;
+    const int offset = lane % kPieces * sizeof(uint4);
+    const uint4* from = shared + place_of(owner, lane % kPieces);
+    const u64 address = __shfl_sync(ptx::kAllLanes, reinterpret_cast<u64>(to), owner) + offset;
+    const int left = __shfl_sync(ptx::kAllLanes, bytes, owner) - offset;
+    // NOLINTBEGIN(performance-no-int-to-ptr)
+    if (left >= 16 && address % 16 == 0) {
+      __stwb(reinterpret_cast<uint4*>(address), *from);
+    } else {
+#pragma unroll 1
+      for (int i = 0; 2 * i < lesser(left, 16); ++i)
+        reinterpret_cast<u16*>(address)[i] = reinterpret_cast<const u16*>(from)[i];
+    }
+    // NOLINTEND(performance-no-int-to-ptr)
+  }
+  __syncwarp();
 }
 
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  constexpr int kTileValues = kTile.threads() * kTile.stages * Run<T>::kLength;
-  const i64 first = static_cast<i64>(blockIdx.x) * kTileValues;
-  if (a.aligned && first + kTileValues <= a.q.count) {
-    dequantize_tile<Arch, Format, T, kTile, true>(a, first);
-  } else {
-    dequantize_tile<Arch, Format, T, kTile, false>(a, first);
+  __shared__ uint4 staged[kTile.warps][kWarpSize * kPieces];
+  const i64 item = static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x;
+  const i64 row_runs = (a.q.columns + kRunLength - 1) / kRunLength;
+  const i64 row = item < row_runs ? 0 : item / row_runs;
+  const i64 column = (item - row * row_runs) * kRunLength;
+  const i64 source = row < a.rows.count ? a.rows.source(row, a.q.rows) : RowSelection::kElsewhere;
+  const int length = static_cast<int>(lesser<i64>(a.q.columns - column, kRunLength));
+
+  // A thread with nothing to decode takes row 0, and drops it.
+  const auto run = Format::fetch(a.q, greater<i64>(source, 0), column, length);
+  const float* table = share_table<Format>(a.q);
+  RunValues values;
+#pragma unroll
+  for (int i = 0; i < kRunLength; ++i) values[i] = run.at(table, i);
+  if (source == RowSelection::kOutOfRange) {
+    if (column == 0) report_fault(a.report, Report::kBadIndex, a.origin + row);
+#pragma unroll
+    for (float& value : values) value = float_from_bits(kNanBits);
   }
+
+  const int size = a.y_dtype == F32::kDtype ? 4 : 2;
+  u8* to = static_cast<u8*>(a.y) + a.q.index_of(row, column) * size;
+  const int bytes = source == RowSelection::kElsewhere ? 0 : length * size;
+  uint4* own = staged[ptx::warp_index()];
+  Words words;
+  if (size == 2) {
+    narrow<Arch>(values, a.y_dtype, words);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kRunLength / 2; ++i) words[i] = bits_of(values[kRunLength / 2 + i]);
+    write_by_warp(own, words, to + sizeof(Words), bytes - static_cast<int>(sizeof(Words)));
+#pragma unroll
+    for (int i = 0; i < kRunLength / 2; ++i) words[i] = bits_of(values[i]);
+  }
+  write_by_warp(own, words, to, bytes);
 }
 
 }  // namespace kernlet::kernels::dequantize

@@ -23,7 +23,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   for (int round = 0; round < kTile.stages; ++round) {
     scales[round] = first + round * kWarpSize < a.count ? a.scales[first + round * kWarpSize] : 0.0F;
   }
-  table[threadIdx.x] = nested::table_entry(static_cast<int>(threadIdx.x));
+  table[threadIdx.x] = Map8::dynamic_level(static_cast<int>(threadIdx.x));
   if (threadIdx.x == 0) offset = nested::mean(a.sums);
   __syncthreads();
   if (blockIdx.x == 0) {

@@ -1,0 +1,97 @@
+// Gathered rows are those of the whole tensor, decoded.
+#include <cmath>
+#include <cstring>
+
+#include "core/check/selftest/suite.hpp"
+
+namespace kernlet::check {
+namespace {
+
+struct Case {
+  int64_t rows;
+  int64_t columns;  // Rounded up to what the format needs.
+  int64_t count;
+  int32_t index_dtype;
+  bool has_faults;
+  Place place = {};
+};
+
+// Under a small limit, the last is cut between indices and between rows.
+constexpr Case kCases[] = {
+    {5, 64, 0, KL_I32, false},
+    {1, 1, 3, KL_I64, false, {.exact = true}},
+    {131, 67, 40, KL_I32, true, {.misaligned = true, .exact = true}},
+    {1500, 256, 300, KL_I64, true},
+};
+
+void run_case(Suite& suite, const Session& session, const Case& each, const Encoding& encoding, int32_t dtype) {
+  constexpr int64_t kFirstFault = 17;
+  const int64_t columns = round_up(each.columns, format_named(encoding.format).column_multiple);
+  Random random(each.rows);
+  const HostQuantized weights = random_bytes({each.rows, columns}, encoding, random);
+  const HostArray decoded = dequantize_on_host(suite.reference(), weights.view(), dtype);
+
+  HostArray rows(each.index_dtype, {each.count});
+  HostArray wanted(dtype, {each.count, columns});
+  const int64_t index_bytes = element_bytes(each.index_dtype);
+  const int64_t row_bytes = columns * element_bytes(dtype);
+  for (int64_t i = 0; i < each.count; ++i) {
+    int64_t row = i == 0 ? each.rows - 1 : random.below(each.rows);
+    std::copy_n(decoded.bytes.begin() + row * row_bytes, row_bytes, wanted.bytes.begin() + i * row_bytes);
+    if (each.has_faults && i >= kFirstFault && i < kFirstFault + 3) {
+      row = std::array{each.rows, int64_t{-1}, int64_t{1} << (8 * index_bytes - 2)}[i - kFirstFault];
+      for (int64_t k = 0; k < columns; ++k) wanted.set(i * columns + k, std::nanf(""));
+    }
+    std::memcpy(&rows.bytes[i * index_bytes], &row, index_bytes);
+  }
+
+  const Place place = suite.place(each.place);
+  const GuardedQuantized q(session, place, weights);
+  const GuardedArray indices(session, place, rows);
+  const GuardedArray y(session, place, dtype, wanted.shape);
+  const auto gather = [&](const kl_call& call) {
+    return kl_gather(session.context(), q.view(), indices.tensor(), y.tensor(), nullptr, &call);
+  };
+  if (each.has_faults) {
+    expect_report(session, KL_CAUSE_BAD_INDEX, kFirstFault, gather);
+  } else {
+    throw_if_failed(gather(session.call()));
+  }
+  session.synchronize();
+  expect_same_values(y.read(), wanted);
+}
+
+// Only the rows between the indices travel from the host, and they do not start at the first.
+void few_rows_case(Suite& suite, const Session& session, const Encoding& encoding) {
+  constexpr int64_t kColumns = 256;
+  Random random(1);
+  const HostQuantized weights = random_bytes({400, kColumns}, encoding, random);
+  const HostArray decoded = dequantize_on_host(suite.reference(), weights.view(), KL_F32);
+  const int32_t rows[] = {301, 299};
+  HostArray wanted(KL_F32, {2, kColumns});
+  for (int64_t i = 0; i < wanted.count(); ++i) wanted.set(i, decoded.at(rows[i / kColumns] * kColumns + i % kColumns));
+  const HostArray result(KL_F32, wanted.shape);
+  const kl_quantized q = weights.view();
+  const kl_tensor indices = host_tensor(rows, KL_I32, {2});
+  const kl_tensor y = result.tensor();
+  throw_if_failed(kl_gather(session.context(), &q, &indices, &y, nullptr, nullptr));
+  expect_same_values(result, wanted);
+}
+
+}  // namespace
+
+void gather_cases(Suite& suite, const Session& session) {
+  size_t turn = 0;
+  for (const Encoding& encoding : awkward_encodings()) {
+    for (const Case& each : kCases) {
+      const int32_t dtype = kFloatTypes[turn++ % 3];
+      if (suite.pass().small_only && each.rows > 1000) continue;
+      suite.run(
+          formatted("gather {} of {} rows of {} to {}", each.count, each.rows, encoding.text(), dtype_name(dtype)),
+          [&] { run_case(suite, session, each, encoding, dtype); });
+    }
+    suite.run("gather two rows of " + encoding.text(), [&] { few_rows_case(suite, session, encoding); });
+  }
+}
+
+}  // namespace kernlet::check

@@ -1,0 +1,46 @@
+// The plain reference for dequantizing, and for gathering rows.
+#include <algorithm>
+
+#include "core/cpu/quantize/row_decoder.hpp"
+#include "core/cpu/thread_pool.hpp"
+#include "core/formats/selection.hpp"
+
+namespace kernlet::cpu {
+namespace {
+
+constexpr i64 kStretch = 1024;  // Values of a row that are decoded at once.
+constexpr i64 kStretchesPerTask = 64;
+
+}  // namespace
+
+void dequantize_reference(const Job& job) {
+  const RowDecoder decoder(job, job.quantized(0));
+  const Weights& w = decoder.weights();
+  const kl_tensor& y = job.tensor(1);
+  const kl_tensor& indices = job.tensor(2);
+  const RowSelection rows{y.shape[0] / w.columns, job.job.second_origin, indices.data, indices.dtype == KL_I64,
+                          job.job.second_length};
+  const i64 stretches = divide_up(w.columns, kStretch);
+
+  parallel_for(job.threads, rows.count * stretches, kStretchesPerTask, [&](i64 begin, i64 end) {
+    float values[kStretch];
+    for (i64 item = begin; item < end; ++item) {
+      const i64 row = item / stretches;
+      const i64 column = item % stretches * kStretch;
+      const i64 count = std::min(kStretch, w.columns - column);
+      const i64 source = rows.source(row, w.rows);
+      if (source == RowSelection::kElsewhere) continue;
+      if (source == RowSelection::kOutOfRange) {
+        job.report(KL_CAUSE_BAD_INDEX, job.job.origin + row);
+        std::fill_n(values, count, float_from_bits(kNanBits));
+      } else {
+        decoder.decode(source, column, count, values);
+      }
+      with_float_type(y.dtype, [&]<class T>(T) {
+        std::transform(values, values + count, static_cast<T*>(y.data) + w.index_of(row, column), T::from);
+      });
+    }
+  });
+}
+
+}  // namespace kernlet::cpu

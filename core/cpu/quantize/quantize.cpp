@@ -1,0 +1,122 @@
+// The plain reference for quantizing.
+#include <algorithm>
+
+#include "core/cpu/kernels.hpp"
+#include "core/cpu/quantize/k_search.hpp"
+#include "core/cpu/thread_pool.hpp"
+#include "core/formats/formats.hpp"
+
+namespace kernlet::cpu {
+namespace {
+
+constexpr i64 kValuesPerTask = 65536;
+
+// x, of any type.
+class Input {
+ public:
+  Input(const Job& job, float limit) : job_(job), x_(job.tensor(0)), limit_(limit) {}
+
+  void load(i64 first, int length, RunValues& values) const {
+    with_float_type(x_.dtype, [&]<class T>(T) {
+      for (int i = 0; i < length; ++i) values[i] = static_cast<const T*>(x_.data)[first + i].widen();
+    });
+    std::fill(values + length, values + kRunLength, 0.0F);
+  }
+
+  // Reports the first of a run that the format cannot take. False if there is none.
+  bool report_fault(i64 first, const RunValues& values) const {
+    if (!Extremes::of(values).pass(limit_)) return false;
+    const float* found =
+        std::ranges::find_if(values, [&](float value) { return magnitude_bits(value) > bits_of(limit_); });
+    job_.report(is_finite(*found) ? KL_CAUSE_TOO_LARGE : KL_CAUSE_NOT_FINITE,
+                job_.job.origin + first + (found - values));
+    return true;
+  }
+
+ private:
+  const Job& job_;
+  const kl_tensor& x_;
+  float limit_;
+};
+
+// Calls `visit` with the row, the column and the length of each run of a block.
+template <class Visitor>
+void for_each_run(const Weights& w, i64 block, const Visitor& visit) {
+  const i64 first_row = block / w.blocks_per_row * w.block_rows;
+  const i64 first_column = block % w.blocks_per_row * w.block_columns;
+  for (i64 row = first_row; row < std::min(first_row + w.block_rows, w.rows); ++row) {
+    for (i64 column = first_column; column < std::min(first_column + w.block_columns, w.columns);
+         column += kRunLength) {
+      visit(row, column, static_cast<int>(std::min<i64>(kRunLength, w.columns - column)));
+    }
+  }
+}
+
+template <class Format>
+void encode_scaled_block(const Input& x, const Weights& w, const float* given, i64 block) {
+  RunValues values;
+  Extremes extremes;
+  if (w.one_scale) {
+    extremes.above = bits_of(*given);
+  } else {
+    for_each_run(w, block, [&](i64 row, i64 column, int length) {
+      x.load(w.index_of(row, column), length, values);
+      extremes.merge(Extremes::of(values));
+    });
+  }
+  const Scaling scaling = scaling_of_block<Format>(w, extremes);
+  if (!w.one_scale || block == 0) Format::store_scaling(w, block, scaling);
+  for_each_run(w, block, [&](i64 row, i64 column, int length) {
+    x.load(w.index_of(row, column), length, values);
+    if (!is_finite(scaling.scale)) x.report_fault(w.index_of(row, column), values);
+    const auto encode = [&](float value) { return Format::encode(scaling, given, value); };
+    Format::store_run(w, row, column, length, encode_run<Format>(scaling, values, encode));
+  });
+}
+
+template <class Format>
+void encode_gguf_block(const Input& x, const Weights& w, const float* /*given*/, i64 block) {
+  constexpr int kRuns = Format::kRules.default_block / kRunLength;
+  RunValues values[kRuns];
+  bool faulty = false;
+  for (int run = 0; run < kRuns; ++run) {
+    const i64 first = (block * kRuns + run) * kRunLength;
+    x.load(first, kRunLength, values[run]);
+    faulty = x.report_fault(first, values[run]) || faulty;
+  }
+  u8* bytes = w.part<u8>(kCodes) + block * Format::kBlockBytes;
+  if constexpr (Format::kEncoder == Encoder::kSearch) {
+    search_block(Format{}, values, faulty, bytes);
+  } else {
+    Format::encode_block(values[0], faulty, bytes);
+  }
+}
+
+}  // namespace
+
+void quantize_reference(const Job& job) {
+  Weights w = weights_of(job.quantized(1));
+  if (job.tensor(2).dtype != 0) w.parts[kScales] = job.tensor(2).data;
+  if (w.one_scale) {  // The scale is known, so any stretch may stand for a block.
+    w.block_columns = kValuesPerTask;
+    w.blocks_per_row = divide_up(w.columns, w.block_columns);
+  }
+  void (*encode_block)(const Input&, const Weights&, const float* given, i64 block) = nullptr;
+  float limit = 0;
+  with_format(w.format, [&]<class Format>(Format) {
+    limit = Format::limit(w);
+    if constexpr (Format::kEncoder == Encoder::kScaled) {
+      encode_block = encode_scaled_block<Format>;
+    } else if constexpr (Format::kEncoder != Encoder::kNone) {
+      encode_block = encode_gguf_block<Format>;
+    }
+  });
+  const Input x(job, limit);
+  const auto* given = static_cast<const float*>(job.tensor(3).data);
+  parallel_for(job.threads, divide_up(w.rows, w.block_rows) * w.blocks_per_row,
+               divide_up(divide_up(kValuesPerTask, w.block_rows), w.block_columns), [&](i64 begin, i64 end) {
+                 for (i64 block = begin; block < end; ++block) encode_block(x, w, given, block);
+               });
+}
+
+}  // namespace kernlet::cpu

@@ -1,0 +1,80 @@
+// The steps of quantizing that come before or after the values are encoded.
+#include <algorithm>
+#include <mutex>
+#include <span>
+
+#include "core/cpu/kernels.hpp"
+#include "core/cpu/thread_pool.hpp"
+#include "core/formats/nested_scales.hpp"
+
+namespace kernlet::cpu {
+namespace {
+
+constexpr int64_t kValuesPerTask = 65536;
+
+// Encodes one group of scales and gives the group's own scale.
+float nest_group(std::span<const float> scales, const float* table, float offset, u8* codes) {
+  u32 largest = 0;
+  for (const float scale : scales) largest = std::max(largest, magnitude_bits(rounded_sum(scale, -offset)));
+  const float group_scale = scale_of_block(largest);
+  for (const float scale : scales) *codes++ = nested::encode(table, rounded_sum(scale, -offset), group_scale);
+  return group_scale;
+}
+
+}  // namespace
+
+void set_table_reference(const Job& job) {
+  const kl_tensor& given = job.tensor(0);
+  auto* table = static_cast<float*>(job.tensor(1).data);
+  parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // For its rounding mode.
+    for (int code = 0; code < Map8::kTableSize; ++code) {
+      table[code] = given.dtype != 0 ? static_cast<const float*>(given.data)[code] : Map8::dynamic_level(code);
+      if (!Map8::is_in_order(table, code)) job.report(KL_CAUSE_BAD_TABLE, code);
+    }
+  });
+}
+
+void find_largest_reference(const Job& job) {
+  const kl_tensor& x = job.tensor(0);
+  u32& largest = *static_cast<u32*>(job.tensor(1).data);
+  std::mutex mutex;
+  parallel_for(job.threads, x.shape[0], kValuesPerTask, [&](int64_t begin, int64_t end) {
+    u32 own = 0;
+    with_float_type(x.dtype, [&]<class T>(T) {
+      for (int64_t i = begin; i < end; ++i)
+        own = std::max(own, magnitude_bits(static_cast<const T*>(x.data)[i].widen()));
+    });
+    const std::lock_guard lock(mutex);
+    largest = std::max(largest, own);
+  });
+}
+
+void sum_scales_reference(const Job& job) {
+  const kl_tensor& scales = job.tensor(0);
+  auto* sums = static_cast<u64*>(job.tensor(1).data);
+  for (const float scale : std::span(static_cast<const float*>(scales.data), scales.shape[0])) {
+    const nested::SumTerm term = nested::sum_term(scale);
+    sums[term.bin] += term.amount;
+  }
+  sums[nested::kSumBins] += scales.shape[0];
+}
+
+void nest_scales_reference(const Job& job) {
+  const std::span scales(static_cast<const float*>(job.tensor(0).data), job.tensor(0).shape[0]);
+  const Weights w = weights_of(job.quantized(2));
+  auto* table = w.part<float>(kScaleTable);
+  float& offset = *w.part<float>(kScaleOffset);
+  parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // For its rounding mode.
+    for (int code = 0; code < nested::kTableSize; ++code) table[code] = Map8::dynamic_level(code);
+    offset = nested::mean(static_cast<const u64*>(job.tensor(1).data));
+  });
+  parallel_for(job.threads, std::ssize(scales), kValuesPerTask, [&](int64_t begin, int64_t end) {
+    for (int64_t start = begin; start < end; start += nested::kGroupSize) {
+      const auto group = scales.subspan(start, std::min<int64_t>(nested::kGroupSize, end - start));
+      w.part<float>(kScaleScales)[start >> nested::kGroupShift] =
+          nest_group(group, table, offset, w.part<u8>(kScales) + start);
+    }
+  });
+}
+
+}  // namespace kernlet::cpu

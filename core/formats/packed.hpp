@@ -1,0 +1,111 @@
+// A few bytes of codes, held in little-endian words. On a GPU, every index must be known when compiling.
+#pragma once
+
+#include "core/formats/numbers.hpp"
+
+namespace kernlet {
+
+constexpr u32 kEachByte = 0x01010101;
+
+template <int kBytes>
+struct Packed {
+  static constexpr int kWords = kBytes / 4;
+  u32 words[kWords];
+
+  // `from` is aligned to kAlignment: 1, 2 or 16.
+  template <int kAlignment>
+  static KL_PORTABLE Packed load(const u8* from) {
+    Packed packed{};
+#ifdef __CUDA_ARCH__
+    if constexpr (kAlignment == 16) {
+      KL_UNROLL
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4 four = __ldg(reinterpret_cast<const uint4*>(from) + i / 4);
+        packed.words[i] = four.x;
+        packed.words[i + 1] = four.y;
+        packed.words[i + 2] = four.z;
+        packed.words[i + 3] = four.w;
+      }
+    } else if constexpr (kAlignment == 2) {
+      KL_UNROLL
+      for (int i = 0; i < kBytes; i += 2) packed.put(i, 0, __ldg(reinterpret_cast<const u16*>(from + i)));
+    } else {
+      KL_UNROLL
+      for (int i = 0; i < kBytes; ++i) packed.put(i, 0, __ldg(from + i));
+    }
+#else
+    __builtin_memcpy(packed.words, from, kBytes);
+#endif
+    return packed;
+  }
+
+  // The first `count` bytes, at any alignment. The rest are zero.
+  static KL_PORTABLE Packed load(const u8* from, int count) {
+    if (moves_at_once(from, count)) return load<16>(from);
+    Packed packed{};
+    KL_UNROLL
+    for (int i = 0; i < kBytes; ++i) {
+      if (i < count) packed.put(i, 0, from[i]);
+    }
+    return packed;
+  }
+
+  KL_PORTABLE void store(u8* to, int count) const {
+    if (moves_at_once(to, count)) {
+#ifdef __CUDA_ARCH__
+      KL_UNROLL
+      for (int i = 0; i < kWords; i += 4) {
+        reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+      }
+#else
+      __builtin_memcpy(to, words, kBytes);
+#endif
+      return;
+    }
+    KL_UNROLL
+    for (int i = 0; i < kBytes; ++i) {
+      if (i < count) to[i] = static_cast<u8>(byte(i));
+    }
+  }
+
+  [[nodiscard]] KL_PORTABLE u32 byte(int index) const {
+#ifdef __CUDA_ARCH__
+    return (words[index / 4] >> (8 * (index % 4))) & 255;
+#else
+    return reinterpret_cast<const u8*>(words)[index];  // Loops over this become vector code.
+#endif
+  }
+
+  [[nodiscard]] KL_PORTABLE u32 nibble(int index) const { return (byte(index / 2) >> (4 * (index % 2))) & 15; }
+
+  // Into bits that are still zero.
+  KL_PORTABLE void put(int byte_index, int bit, u32 value) {
+    words[byte_index / 4] += value << (8 * (byte_index % 4) + bit);
+  }
+
+  // Of each byte, the `width` bits from `bit` up.
+  [[nodiscard]] KL_PORTABLE Packed fields(int bit, int width) const {
+    Packed result;
+    KL_UNROLL
+    for (int i = 0; i < kWords; ++i) result.words[i] = (words[i] >> bit) & (((1U << width) - 1) * kEachByte);
+    return result;
+  }
+
+  // Each byte with that of `high` above its lowest `bit` bits.
+  [[nodiscard]] KL_PORTABLE Packed joined(const Packed& high, int bit) const {
+    Packed result;
+    KL_UNROLL
+    for (int i = 0; i < kWords; ++i) result.words[i] = words[i] | high.words[i] << bit;
+    return result;
+  }
+
+ private:
+  static KL_PORTABLE bool moves_at_once([[maybe_unused]] const u8* data, int count) {
+#ifdef __CUDA_ARCH__
+    if (reinterpret_cast<u64>(data) % 16 != 0) return false;
+#endif
+    return count == kBytes;
+  }
+};
+
+}  // namespace kernlet

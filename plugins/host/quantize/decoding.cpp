@@ -1,0 +1,59 @@
+// Launches the kernels that decode.
+#include "plugins/host/quantize/decoding.hpp"
+
+#include <algorithm>
+
+namespace kernlet::plugin {
+namespace {
+
+using kernels::DequantizeArguments;
+
+bool can_take(const Row& row, const DequantizeArguments& a) {
+  if (a.q.has(kReordered) == (row.kind == Kind::kByRuns)) return false;
+  if (row.kind != Kind::kReorderedRows) return true;
+  return a.rows.indices == nullptr && is_aligned(a.y, 16) && is_aligned(a.q.parts[kCodes], 16) &&
+         a.q.columns % kRunLength == 0 && a.q.columns / kRunLength <= row.tile.threads();
+}
+
+uint32_t choose_for(const Backend& backend, const DequantizeArguments& a, const char* forced) {
+  return choose_kernel(backend, {"dequantize", a.q.format, a.y_dtype, forced},
+                       [&](const Row& row) { return can_take(row, a) ? std::optional(row.kind) : std::nullopt; });
+}
+
+void launch(Backend& backend, const Job& job, uint32_t kernel, DequantizeArguments a) {
+  const Row& row = *backend.rows()[kernel];
+  const i64 threads = row.tile.threads();
+  const auto row_runs = divide_up<i64>(a.q.columns, kRunLength);
+  i64 blocks = divide_up(a.rows.count * (row.kind == Kind::kByRuns ? row_runs : a.q.columns), threads);
+  if (row.kind == Kind::kReorderedRows) {
+    a.rows_per_block = static_cast<int>(threads / row_runs);
+    blocks = std::min<i64>(divide_up<i64>(a.rows.count, a.rows_per_block), backend.host().multiprocessors);
+  }
+  backend.launch(kernel, blocks, &a, job.call().stream);
+}
+
+DequantizeArguments arguments_of(const Job& job) {
+  const Weights q = weights_of(job.quantized(0));
+  const kl_tensor& y = job.tensor(1);
+  const kl_tensor& indices = job.tensor(2);
+  if (indices.dtype != 0 && indices.dtype != KL_I32 && indices.dtype != KL_I64) {
+    throw Failure{KL_UNSUPPORTED, "it cannot gather by this type of index; install a newer plugin"};
+  }
+  const RowSelection rows{y.shape[0] / q.columns, job.second_origin(), indices.data, indices.dtype == KL_I64,
+                          job.second_length()};
+  return {q, rows, y.data, job.report(), job.origin(), y.dtype, 0};
+}
+
+}  // namespace
+
+void decode_panel(Backend& backend, const Job& job, const Weights& w, i64 first, i64 rows, int dtype) {
+  const DequantizeArguments a{w, {rows, first, nullptr, false, 0}, job.call().scratch.data, job.report(), 0, dtype, 0};
+  launch(backend, job, choose_for(backend, a, nullptr), a);
+}
+
+const Operation kDequantize = {
+    "dequantize", 3,
+    [](const Backend& backend, const Job& job) { return choose_for(backend, arguments_of(job), job.call().kernel); },
+    [](Backend& backend, const Job& job, uint32_t kernel) { launch(backend, job, kernel, arguments_of(job)); }};
+
+}  // namespace kernlet::plugin

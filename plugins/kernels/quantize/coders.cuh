@@ -1,0 +1,132 @@
+// Ways to a value's code that give what the format's own encode does, with fewer instructions. The whole block
+// constructs a coder.
+#pragma once
+
+#include "core/formats/table4.hpp"
+#include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+#include "plugins/kernels/quantize/arguments.hpp"
+
+namespace kernlet::kernels {
+
+template <class Format>
+struct Coder {
+  __device__ __forceinline__ explicit Coder(const QuantizeArguments& /*a*/) {}
+  __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
+    return Format::encode(scaling, nullptr, value);
+  }
+};
+
+// [kLowest, 1] is cut into cells, each too narrow to hold two of a 4-bit format's thresholds. One lookup and one
+// comparison then count the thresholds below a value.
+template <class Format, int kLowest, int kCellsPerUnit>
+class Cells {
+ public:
+  // `code_of` turns a count into a code.
+  template <class CodeOf>
+  __device__ __forceinline__ explicit Cells(const CodeOf& code_of) {
+    static_assert(thresholds_are_far_apart(), "a cell would hold two thresholds");
+    __shared__ Cell cells[kWarpSize];
+    cells_ = cells;
+    if (threadIdx.x < kWarpSize) {
+      constexpr Levels kThresholds = Format::thresholds();
+      const float lower_edge = static_cast<float>(threadIdx.x) / kCellsPerUnit + kLowest - kReach;
+      u32 count = 0;
+#pragma unroll
+      for (const float threshold : kThresholds.of) count += lower_edge > threshold ? 1 : 0;
+      cells[threadIdx.x] = {kThresholds.pick(count), code_of(count) | code_of(count + 1) << 16};
+    }
+    __syncthreads();
+  }
+
+  [[nodiscard]] __device__ __forceinline__ u32 code_of(float value) const {
+    // Adding 2^23 rounds to an integer and leaves it in the low bits.
+    const Cell cell = cells_[bits_of(fmaf(value, kCellsPerUnit, 0x1p23F - kLowest * kCellsPerUnit)) % kWarpSize];
+    return __byte_perm(cell.codes, 0, value > cell.threshold ? 0x4442 : 0x4440);
+  }
+
+ private:
+  struct alignas(8) Cell {
+    float threshold;  // The first at or above the cell's lower edge.
+    u32 codes;        // Up to it in the low half, and above it in the high one.
+  };
+
+  // From a cell's centre, with a margin for the rounding of the index.
+  static constexpr float kReach = 0.51F / kCellsPerUnit;
+
+  static __device__ constexpr bool thresholds_are_far_apart() {
+    constexpr Levels kThresholds = Format::thresholds();
+    for (int i = 1; kThresholds.of[i] < 1; ++i) {
+      if (kThresholds.of[i] - kThresholds.of[i - 1] <= 2 * kReach) return false;
+    }
+    return true;
+  }
+
+  const Cell* cells_;
+};
+
+template <>
+struct Coder<Nf4> : Cells<Nf4, -1, 15> {
+  __device__ __forceinline__ explicit Coder(const QuantizeArguments& /*a*/) : Cells([](u32 count) { return count; }) {}
+  __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
+    return code_of(rounded_product(value, scaling.factor));
+  }
+};
+
+template <>
+struct Coder<Fp4> : Cells<Fp4, 0, 15> {
+  __device__ __forceinline__ explicit Coder(const QuantizeArguments& /*a*/)
+      : Cells([](u32 count) { return Fp4::code_of_rank(count % 8); }) {}
+  __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
+    const float normalized = rounded_product(value, scaling.factor);
+    return code_of(fabsf(normalized)) + (normalized < 0 ? 8 : 0);
+  }
+};
+
+// A binary search over the boundaries, of which each bank has a copy. One that a tie crosses is stored a float lower.
+template <>
+class Coder<Map8> {
+ public:
+  __device__ __forceinline__ explicit Coder(const QuantizeArguments& a) {
+    __shared__ float4 boundaries[Map8::kTableSize * kCopiesOfFour];
+#pragma unroll 4
+    for (int i = threadIdx.x; i < Map8::kTableSize * kCopiesOfFour; i += blockDim.x) {
+      const int upper = greater(i / kCopiesOfFour, 1);
+      const float exact = Map8::boundary(a.given, upper);
+      const float boundary = upper % 2 == 0 ? float_below(exact) : exact;
+      boundaries[i] = {boundary, boundary, boundary, boundary};
+    }
+    __syncthreads();
+    own_copy_ = ptx::shared_address(boundaries) + ptx::lane_index() * sizeof(float);
+#pragma unroll
+    for (int i = 0; i < 3; ++i) quartiles_[i] = boundary_at(own_copy_ + (i + 1) * 64 * kEntryBytes);
+  }
+
+  __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
+    const float normalized = rounded_product(value, scaling.factor);
+    u32 address = own_copy_;
+#pragma unroll
+    for (const float quartile : quartiles_) ptx::add_if_above(address, 64 * kEntryBytes, normalized, quartile);
+#pragma unroll
+    for (u32 step = 32 * kEntryBytes; step >= kEntryBytes; step /= 2) {
+      ptx::add_if_above(address, step, normalized, boundary_at(address + step));
+    }
+    return (address - own_copy_) / kEntryBytes;
+  }
+
+ private:
+  static constexpr int kCopiesOfFour = kWarpSize / 4;
+  static constexpr u32 kEntryBytes = kWarpSize * sizeof(float);
+
+  static __device__ __forceinline__ float boundary_at(u32 address) {
+    return *static_cast<const float*>(__cvta_shared_to_generic(address));
+  }
+  static __device__ __forceinline__ float float_below(float value) {
+    return float_from_bits(value == 0 ? 0x80000001U : bits_of(value) + (value > 0 ? -1 : 1));
+  }
+
+  u32 own_copy_;
+  float quartiles_[3];
+};
+
+}  // namespace kernlet::kernels
