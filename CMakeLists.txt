@@ -11,12 +11,16 @@ set(KERNLET_PLUGINS auto CACHE STRING "Plugins to build, such as sm80;sm90. auto
 option(KERNLET_TWINS "Also build the older plugins for sm_90, to test them on an H100" OFF)
 option(KERNLET_COMPRESS "Compress device code for size, which needs driver 550" ON)
 option(KERNLET_TESTS "Build the tests" OFF)
+option(KERNLET_FUZZ "With the tests, build the libFuzzer targets, which needs Clang" OFF)
 option(KERNLET_WERROR "Treat warnings as errors" OFF)
+set(KERNLET_IMAGES_FROM "" CACHE PATH "Take the device images from this finished build, and do not run nvcc")
 set(KERNLET_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
+# -O3 makes the libraries a fifth larger, and helps only the CPU's kernels, which ask for it.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -25,8 +25,14 @@ template <class T> __device__ T __ldg(const T*);
 template <class T> __device__ T __shfl_sync(unsigned, T, int);
 template <class T> __device__ T __shfl_xor_sync(unsigned, T, int);
 template <class T> __device__ T atomicAdd(T*, T);
-template <class T> __device__ T atomicCAS(T*, T, T);
+template <class T> __device__ T atomicExch(T*, T);
+template <class T> __device__ T atomicMax(T*, T);
 // clang-format on
+__device__ void __threadfence();
+__device__ void __stwb(uint4*, uint4);
+__device__ unsigned __byte_perm(unsigned, unsigned, unsigned);
+__device__ float fabsf(float);
+__host__ __device__ float __fdiv_rn(float, float);
 __device__ unsigned __ballot_sync(unsigned, bool);
 __device__ void __syncwarp();
 __device__ int __ffs(unsigned);

@@ -24,6 +24,8 @@ target_link_libraries(kernlet_base PUBLIC Threads::Threads)
 add_library(kernlet_objects OBJECT)
 kernlet_add_sources(kernlet_objects ../loader cpu runtime api)
 target_link_libraries(kernlet_objects PUBLIC kernlet_base ${CMAKE_DL_LIBS})
+file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
+set_source_files_properties(${cpu_kernels} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
 add_library(kernlet SHARED)
 target_link_libraries(kernlet PRIVATE kernlet_objects)
@@ -33,10 +35,17 @@ set_target_properties(kernlet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 target_link_options(kernlet PRIVATE LINKER:-z,nodelete)
 kernlet_finish_library(kernlet)
 
-# These use the core only through its C API, and leave it to their user to link it.
-add_library(kernlet_files STATIC)
-kernlet_add_sources(kernlet_files files)
-target_link_libraries(kernlet_files PUBLIC kernlet_base nlohmann_json::nlohmann_json)
+# These use the core only through its C API, and leave it to their user to link it. The command takes the readers from
+# the static library, which also has the writers.
+add_library(kernlet_files_static STATIC)
+kernlet_add_sources(kernlet_files_static files)
+target_link_libraries(kernlet_files_static PUBLIC kernlet_base nlohmann_json::nlohmann_json)
+target_compile_options(kernlet_files_static PRIVATE $<$<BOOL:${KERNLET_FUZZ}>:-fsanitize=fuzzer-no-link>)
+
+add_library(kernlet_files SHARED $<TARGET_OBJECTS:kernlet_files_static>)
+target_link_libraries(kernlet_files PRIVATE kernlet_base PUBLIC kernlet)
+set_target_properties(kernlet_files PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 EXPORT_NAME files INSTALL_RPATH $ORIGIN)
+kernlet_finish_library(kernlet_files)
 
 add_library(kernlet_check STATIC)
 kernlet_add_sources(kernlet_check check)
@@ -44,7 +53,7 @@ target_link_libraries(kernlet_check PUBLIC kernlet_base nlohmann_json::nlohmann_
 
 add_executable(kernlet_cli)
 kernlet_add_sources(kernlet_cli cli)
-target_link_libraries(kernlet_cli PRIVATE kernlet_files kernlet_check kernlet CLI11::CLI11)
+target_link_libraries(kernlet_cli PRIVATE kernlet_files_static kernlet_check kernlet CLI11::CLI11)
 target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s>)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(kernlet_cli PROPERTIES OUTPUT_NAME kernlet INSTALL_RPATH "$ORIGIN/${lib_from_bin}")

@@ -1,6 +1,6 @@
 include(CMakePackageConfigHelpers)
 
-install(TARGETS kernlet EXPORT kernlet-targets LIBRARY COMPONENT core)
+install(TARGETS kernlet kernlet_files EXPORT kernlet-targets LIBRARY COMPONENT core)
 install(TARGETS kernlet_cli RUNTIME COMPONENT core)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/core/include/kernlet TYPE INCLUDE COMPONENT core)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE NOTICE TYPE DOC COMPONENT core)
@@ -13,8 +13,10 @@ install(FILES ${CMAKE_CURRENT_BINARY_DIR}/kernlet-config-version.cmake DESTINATI
 
 file(RELATIVE_PATH prefix_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
 string(REGEX REPLACE "/$" "" prefix_from_pkgconfig ${prefix_from_pkgconfig})
-configure_file(kernlet.pc.in kernlet.pc @ONLY)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/kernlet.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT core)
+foreach(package kernlet kernlet-files)
+  configure_file(${package}.pc.in ${package}.pc @ONLY)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/${package}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig COMPONENT core)
+endforeach()
 
 # One archive for the core and one for each plugin. They have no top folder, so they unpack over each other.
 set(platform linux-${CMAKE_SYSTEM_PROCESSOR})

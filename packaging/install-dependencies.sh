@@ -6,7 +6,7 @@ wanted="g++ cmake ninja-build libfmt-dev libspdlog-dev libcli11-dev nlohmann-jso
 case "${1:-}" in
   build) ;;
   test) wanted="$wanted catch2 pkg-config" ;;
-  lint) wanted="$wanted catch2 pkg-config ccache clang-format-19 clang-tidy-19" ;;
+  lint) wanted="$wanted catch2 pkg-config ccache clang-format-19 clang-tidy-22 clang-22 libclang-rt-22-dev python3-venv" ;;
   *) echo "usage: $0 build|test|lint" >&2; exit 2 ;;
 esac
 

@@ -24,6 +24,11 @@ function(kernlet_add_plugin name)
   set(fatbins "")
   foreach(module IN LISTS modules)
     configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/module.cu.in ${work}/${module}.cu @ONLY)
+    list(APPEND fatbins ${work}/${module}.fatbin)
+    if(KERNLET_IMAGES_FROM)
+      configure_file(${KERNLET_IMAGES_FROM}/plugins/${name}/${module}.fatbin ${work}/${module}.fatbin COPYONLY)
+      continue()
+    endif()
     add_custom_command(
       OUTPUT ${work}/${module}.fatbin
       COMMAND ${KERNLET_NVCC} ${nvcc_flags} -gencode=arch=compute_${arg_PTX},code=sm_${arg_CUBIN} -MD -MF
@@ -32,7 +37,6 @@ function(kernlet_add_plugin name)
       DEPFILE ${work}/${module}.d
       COMMENT "Compiling module ${module} of kernlet-${name}"
       VERBATIM)
-    list(APPEND fatbins ${work}/${module}.fatbin)
   endforeach()
 
   set(generator ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/GeneratePlugin.cmake)

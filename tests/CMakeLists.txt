@@ -4,6 +4,8 @@ if(NOT Catch2_FOUND)
 endif()
 find_package(nlohmann_json REQUIRED)
 
+add_compile_options(-O0)  # Tests take far longer to compile than to run.
+
 set(fake_driver_folder ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
 file(GLOB fake_driver_sources CONFIGURE_DEPENDS fake_driver/*.cpp)
 add_library(fake_driver SHARED ${fake_driver_sources})
@@ -18,10 +20,11 @@ set_target_properties(stub_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CU
 add_executable(abrupt_program core/runtime/abrupt_program.cpp)
 target_link_libraries(abrupt_program PRIVATE ${CMAKE_DL_LIBS})
 
-add_library(test_support STATIC support/main.cpp support/support.cpp)
-target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_files kernlet_check)
+add_library(test_support STATIC support/main.cpp support/support.cpp support/checkpoints.cpp)
+target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_files_static kernlet_check)
 target_compile_definitions(test_support PUBLIC
   KERNLET_CATCH_VERSION=${Catch2_VERSION_MAJOR}
+  KERNLET_SANITIZED=$<BOOL:${KERNLET_SANITIZE}>
   KERNLET_COMMAND="$<TARGET_FILE:kernlet_cli>"
   KERNLET_LIBRARY="$<TARGET_FILE:kernlet>"
   KERNLET_FAKE_DRIVER="$<TARGET_SONAME_FILE:fake_driver>"
@@ -59,6 +62,16 @@ foreach(file IN LISTS test_files)
 endforeach()
 
 set(command $<TARGET_FILE:kernlet_cli>)
+file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)
+if(KERNLET_FUZZ)
+  foreach(source IN LISTS fuzzers)
+    cmake_path(GET source STEM parser)
+    add_executable(fuzz_${parser} ${source})
+    target_link_libraries(fuzz_${parser} PRIVATE kernlet_files_static kernlet)
+    target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
+    kernlet_test(fuzz/${parser} sh ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run.sh $<TARGET_FILE:fuzz_${parser}> ${parser})
+  endforeach()
+endif()
 if(KERNLET_SANITIZE)
   kernlet_test(selftest/cpu ${command} selftest --device cpu)
   return()
@@ -80,6 +93,7 @@ endforeach()
 
 file(GLOB stress_sources CONFIGURE_DEPENDS gpu/*.cpp)
 add_executable(kernlet_stress ${stress_sources})
+target_compile_options(kernlet_stress PRIVATE -O2)
 target_link_libraries(kernlet_stress PRIVATE kernlet_check kernlet)
 kernlet_gpu_test(gpu/limit auto $<TARGET_FILE:kernlet_stress> limit 1)
 kernlet_gpu_test(gpu/fault auto $<TARGET_FILE:kernlet_stress> fault)
@@ -89,8 +103,10 @@ endif()
 
 kernlet_test(packaging/archives sh ${CMAKE_CURRENT_SOURCE_DIR}/packaging/archives.sh ${PROJECT_SOURCE_DIR}
              ${PROJECT_BINARY_DIR} ${fake_driver_folder})
-# So that the compiler's warnings and the linter see it.
-add_library(example_layer OBJECT ${PROJECT_SOURCE_DIR}/docs/examples/layer.c)
+# So that the compiler's warnings and the linter see them.
+file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/examples/*.c)
+add_library(examples_and_fuzzers OBJECT ${examples} ${fuzzers})
+target_link_libraries(examples_and_fuzzers PRIVATE kernlet_files_static)
 
 if(KERNLET_BUILT_PLUGINS)
   find_library(KERNLET_NVRTC nvrtc HINTS ${KERNLET_CUDA_INCLUDE}/../lib64 ${KERNLET_CUDA_INCLUDE}/../lib)

@@ -6,8 +6,6 @@
 
 namespace kernlet {
 
-constexpr uint32_t kLargestStruct = 4096;
-
 kl_status report_current_exception(const char* function) noexcept {
   try {
     throw;

@@ -26,6 +26,8 @@ T& required(const char* name, T* pointer) {
   return *pointer;
 }
 
+constexpr uint32_t kLargestStruct = 4096;
+
 // Checks the size and the flags that begin every growable struct, and copies the part that `known_size` covers.
 void read_growable(const char* name, const void* given, void* copy, uint32_t known_size, uint32_t known_flags);
 

@@ -1,28 +1,40 @@
-// Changes of type on the way from and to files.
+// Changes of type and order on the way from and to files.
 #pragma once
 
+#include <cmath>
+#include <functional>
 #include <optional>
 
 #include "core/base/client.hpp"
 
 namespace kernlet::cli {
 
-inline HostArray converted(const kl_tensor& tensor, int32_t dtype) {
-  HostArray array(dtype, extents_of(tensor));
-  for (int64_t i = 0, count = array.count(); i < count; ++i) array.set(i, load_float(tensor.data, tensor.dtype, i));
-  return array;
-}
+HostArray converted(const kl_tensor& tensor, int32_t dtype);
+std::optional<int64_t> first_not_finite(const kl_tensor& tensor);
 
-// npy has no bf16. f32 holds each of its values exactly.
-inline HostArray for_npy(HostArray array) {
-  return array.dtype == KL_BF16 ? converted(array.tensor(), KL_F32) : std::move(array);
-}
+// The shape with its last two axes exchanged.
+Shape transposed(Shape shape);
+// Copies a tensor of `shape`, or the part of it from element `first` on, to its place in the transposed form.
+void transpose_into(std::span<const std::byte> part, int64_t first, const Shape& shape, HostArray& whole);
 
-inline std::optional<int64_t> first_not_finite(const kl_tensor& tensor) {
-  for (int64_t i = 0, count = element_count(tensor); i < count; ++i) {
-    if (!is_finite(load_float(tensor.data, tensor.dtype, i))) return i;
+// Decodes a few megabytes of whole rows at a time. `first` counts values.
+void for_each_decoded(kl_context* context, const kl_quantized& q,
+                      const std::function<void(int64_t first, std::span<const float> values)>& visit);
+
+// The relative error in the Frobenius norm, over the values that are finite in both.
+class ErrorSum {
+ public:
+  void add(double got, double wanted) {
+    const double miss = got - wanted;
+    if (!std::isfinite(miss)) return;
+    misses_ += miss * miss;
+    squares_ += wanted * wanted;
   }
-  return std::nullopt;
-}
+  [[nodiscard]] double relative() const;
+
+ private:
+  double misses_ = 0;
+  double squares_ = 0;
+};
 
 }  // namespace kernlet::cli

@@ -1,46 +1,222 @@
 #include "core/cli/conversion.hpp"
 
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "core/cli/output.hpp"
+#include "core/files/folder.hpp"
+#include "core/files/npy.hpp"
+#include "core/files/output_folder.hpp"
+#include "core/files/safetensors.hpp"
 
 namespace kernlet::cli {
+namespace {
 
-Outcome keep(files::SafetensorsWriter& writer, const std::string& name, const files::StoredTensor& tensor,
-             const std::string& reason) {
-  writer.write(name, tensor.bytes);
-  return {name, tensor.shape, lower_case(tensor.type), tensor.bytes.size(), tensor.bytes.size(), std::nullopt, reason};
+namespace fs = std::filesystem;
+
+// Other copies of the weights, and what describes them, would be wrong in the output.
+constexpr std::string_view kWeightSuffixes[] = {".safetensors", ".index.json", ".bin",    ".pt",      ".pth",
+                                                ".ckpt",        ".gguf",       ".h5",     ".msgpack", ".onnx",
+                                                ".onnx_data",   ".ot",         ".tflite", ".npz"};
+constexpr std::string_view kQuantizationConfigs[] = {"quantize_config.json", "quant_config.json",
+                                                     "quantization_config.json"};
+
+struct Outcome {
+  uint64_t bytes = 0;
+  double error = 0;
+};
+
+class Converter {
+ public:
+  Converter(const Options& options, const files::Checkpoint& input, Conversion conversion)
+      : options_(options), input_(input), conversion_(std::move(conversion)) {
+    std::map<std::string, size_t> shard_numbers;
+    for (const files::MappedFile& shard : input.file.shards) shard_numbers.emplace(shard.path(), shard_numbers.size());
+    std::ranges::sort(conversion_.tasks, {}, [&](const Task& task) {
+      const files::StoredTensor& stored = input.stored(*task.entry);
+      return std::tuple(shard_numbers.at(stored.file.path()), stored.bytes.data(), std::string_view(task.entry->name));
+    });
+  }
+
+  void write() {
+    uint64_t total = 0;
+    for (const Task& task : conversion_.tasks) total += input_.stored_bytes(*task.entry);
+    ProgressBar progress(total);
+    if (conversion_.container == Container::kFolder) {
+      write_folder(progress);
+      return;
+    }
+    files::OutputFile output(options_.output, options_.force);
+    write_file(output, conversion_.tasks, progress);
+    output.commit();
+  }
+
+  void print() {
+    std::ranges::sort(conversion_.tasks, {}, [](const Task& task) { return std::string_view(task.entry->name); });
+    Json list = Json::array();
+    Table table = {{"tensor", "shape", "type", "before", "after", ""}};
+    size_t converted = 0;
+    for (const Task& task : conversion_.tasks) {
+      const files::Entry& entry = *task.entry;
+      const auto [bytes, error] = outcomes_.at(entry.name);
+      const bool kept = !task.kept_because.empty();
+      converted += kept ? 0 : 1;
+      list.push_back({{"name", entry.name},
+                      {"shape", entry.shape},
+                      {"type", task.type},
+                      {"bytes_before", input_.stored_bytes(entry)},
+                      {"bytes_after", bytes},
+                      {"error", kept ? Json() : Json(error)},
+                      {"kept", kept ? Json(task.kept_because) : Json()},
+                      {"note", task.note.empty() ? Json() : Json(task.note)}});
+      table.push_back({entry.name, shape_text(entry.shape), task.type, size_text(input_.stored_bytes(entry)),
+                       size_text(bytes),
+                       kept ? formatted("kept: {}", task.kept_because)
+                            : formatted("error {:.2f}%{}{}", 100 * error, task.note.empty() ? "" : "; ", task.note)});
+    }
+    if (options_.json) {
+      print_json({{"output", options_.output},
+                  {"bytes_before", input_.file.bytes()},
+                  {"bytes_after", output_bytes_},
+                  {"tensors", list},
+                  {"copied", copied_},
+                  {"not_copied", not_copied_}});
+      return;
+    }
+    print_table(table);
+    if (!copied_.empty()) print_line(formatted("Copied: {}", join(copied_, ", ")));
+    if (!not_copied_.empty()) print_line(formatted("Not copied: {}", join(not_copied_, ", ")));
+    print_line(formatted("Wrote {}: {} from {}, with {} of {} tensors converted.", options_.output,
+                         size_text(output_bytes_), size_text(input_.file.bytes()), converted,
+                         conversion_.tasks.size()));
+  }
+
+ private:
+  void write_file(files::OutputFile& output, std::span<const Task> tasks, ProgressBar& progress) {
+    std::vector<files::PlannedTensor> plan;
+    for (const Task& task : tasks) plan.insert(plan.end(), task.outputs.begin(), task.outputs.end());
+    std::unique_ptr<files::TensorWriter> writer;
+    if (conversion_.container == Container::kGguf) {
+      writer = files::gguf_writer(output, plan, input_.file, *conversion_.main_type);
+    } else if (conversion_.container == Container::kNpy) {
+      writer = files::npy_writer(output, plan.at(0));
+    } else {
+      std::map<std::string, std::string> metadata = input_.file.metadata;
+      if (conversion_.container == Container::kFolder) metadata.emplace("format", "pt");
+      writer = files::safetensors_writer(output, plan, metadata);
+    }
+    for (const Task& task : tasks) {
+      Outcome& outcome = outcomes_[task.entry->name];
+      outcome.error = task.run(*writer);
+      for (const files::PlannedTensor& tensor : task.outputs) outcome.bytes += writer->bytes_of(tensor.name);
+      progress.advance(input_.stored_bytes(*task.entry));
+    }
+    output_bytes_ += writer->finish();
+  }
+
+  // A shard for each of the input's.
+  void write_folder(ProgressBar& progress) {
+    if (std::error_code ignored; fs::equivalent(input_.file.path, options_.output, ignored)) {
+      fail(KL_INVALID, "{}: it is the input's own folder; name another", options_.output);
+    }
+    files::OutputFolder output(options_.output, options_.force);
+    copy_other_files(output);
+    output.add("config.json").write(0, conversion_.config);
+
+    std::vector<std::span<const Task>> shards;
+    const auto shard_of = [&](const Task& task) -> const std::string& {
+      return input_.stored(*task.entry).file.path();
+    };
+    for (auto first = conversion_.tasks.cbegin(); first != conversion_.tasks.cend();
+         first += std::ssize(shards.back())) {
+      shards.emplace_back(first, std::find_if(first, conversion_.tasks.cend(),
+                                              [&](const Task& task) { return shard_of(task) != shard_of(*first); }));
+    }
+    std::map<std::string, std::string> index;
+    for (size_t i = 0; i < shards.size(); ++i) {
+      const std::string name = shards.size() == 1 ? "model.safetensors"
+                                                  : formatted("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+      write_file(output.add(name), shards[i], progress);
+      for (const Task& task : shards[i]) {
+        for (const files::PlannedTensor& tensor : task.outputs) {
+          if (!index.emplace(tensor.name, name).second)
+            fail(KL_INVALID, "the output would have two tensors named \"{}\"", tensor.name);
+        }
+      }
+    }
+    uint64_t total = 0;
+    for (const auto& [name, outcome] : outcomes_) total += outcome.bytes;
+    if (shards.size() > 1)
+      output.add(formatted("model{}", files::kIndexSuffix)).write(0, files::index_text(index, total));
+    output.commit();
+  }
+
+  void copy_other_files(files::OutputFolder& output) {
+    for (const std::string& name : files::names_in(input_.file.path)) {
+      const std::string path = fs::path(input_.file.path) / name;
+      const bool is_rewritten = name == "config.json" || name.ends_with(files::kIndexSuffix) ||
+                                std::ranges::count(input_.file.shards, path, &files::MappedFile::path) > 0;
+      if (name.starts_with('.') || is_rewritten) continue;
+      if (std::error_code ignored;
+          !fs::is_regular_file(path, ignored) || std::ranges::count(kQuantizationConfigs, name) > 0 ||
+          std::ranges::any_of(kWeightSuffixes, [&](std::string_view suffix) { return name.ends_with(suffix); })) {
+        not_copied_.push_back(name);
+        continue;
+      }
+      const files::MappedFile file(path);
+      if (file.text().starts_with("version https://git-lfs"))
+        tell(formatted("warning: {} is a Git LFS pointer; run git lfs pull", path));
+      output.add(name).write(0, file.bytes());
+      copied_.push_back(name);
+    }
+  }
+
+  const Options& options_;
+  const files::Checkpoint& input_;
+  Conversion conversion_;
+  std::map<std::string, Outcome> outcomes_;
+  std::vector<std::string> copied_;
+  std::vector<std::string> not_copied_;
+  uint64_t output_bytes_ = 0;
+};
+
+}  // namespace
+
+Container container_for(const Options& options, const files::Checkpoint& input) {
+  const std::string output = lower_case(options.output);
+  const std::string& kind = input.file.kind;
+  if (output.ends_with(".npy")) return Container::kNpy;
+  if (output.ends_with(".safetensors")) return Container::kSafetensors;
+  if (kind == "gguf") return Container::kGguf;
+  if (output.ends_with(".gguf")) {
+    fail(KL_INVALID, "{}: a GGUF file is made only from another; llama.cpp's convert_hf_to_gguf.py makes the first",
+         options.output);
+  }
+  if (kind != "folder" || !options.tensor.empty()) return Container::kSafetensors;
+  if (!input.config.file)
+    input.file.refuse("it has no config.json, so it makes no model's folder; write a .safetensors file");
+  return Container::kFolder;
 }
 
-void print_outcomes(const Options& options, const Checkpoint& input, std::vector<Outcome> outcomes,
-                    uint64_t output_bytes) {
-  std::ranges::sort(outcomes, {}, &Outcome::name);
-  Json list = Json::array();
-  Table table = {{"tensor", "shape", "type", "before", "after", ""}};
-  size_t converted = 0;
-  for (const Outcome& each : outcomes) {
-    const bool kept = !each.kept_because.empty();
-    converted += kept ? 0 : 1;
-    list.push_back({{"name", each.name},
-                    {"shape", each.shape},
-                    {"type", each.type},
-                    {"bytes_before", each.bytes_before},
-                    {"bytes_after", each.bytes_after},
-                    {"error", each.error ? Json(*each.error) : Json()},
-                    {"kept", kept ? Json(each.kept_because) : Json()}});
-    const std::string error = each.error ? formatted("error {:.2f}%", 100 * *each.error) : "";
-    table.push_back({each.name, shape_text(each.shape), each.type, size_text(each.bytes_before),
-                     size_text(each.bytes_after), kept ? formatted("kept: {}", each.kept_because) : error});
-  }
-  const uint64_t input_bytes = input.file.file.bytes().size();
-  if (options.json) {
-    print_json(
-        {{"output", options.output}, {"bytes_before", input_bytes}, {"bytes_after", output_bytes}, {"tensors", list}});
-    return;
-  }
-  print_table(table);
-  print_line(formatted("Wrote {}: {} from {}, with {} of {} tensors converted.", options.output,
-                       size_text(output_bytes), size_text(input_bytes), converted, outcomes.size()));
+Task keep(const files::Checkpoint& input, const files::Entry& entry, const std::string& reason) {
+  const files::StoredTensor& tensor = input.stored(entry);
+  const auto copy = [&](files::TensorWriter& writer) {
+    writer.append(entry.name, tensor.bytes);
+    return 0.0;
+  };
+  return {&entry, input.type_name(entry), {{entry.name, tensor.type, tensor.shape}}, copy, reason};
+}
+
+void convert(const Options& options, const files::Checkpoint& input, Conversion conversion) {
+  Converter converter(options, input, std::move(conversion));
+  converter.write();
+  converter.print();
+}
+
+files::Checkpoint open_checkpoint(const std::string& path) {
+  files::Checkpoint checkpoint(path);
+  for (const std::string& warning : checkpoint.warnings) tell(formatted("warning: {}: {}", path, warning));
+  return checkpoint;
 }
 
 }  // namespace kernlet::cli

@@ -1,28 +1,43 @@
-// What quantize and dequantize print: each tensor's size before and after, and its error or why it was left alone.
+// What quantize and dequantize share: each tensor is a task, whose outputs go to a file or a folder.
 #pragma once
 
 #include <optional>
 
-#include "core/cli/checkpoint.hpp"
 #include "core/cli/commands.hpp"
+#include "core/files/checkpoint.hpp"
+#include "core/files/gguf.hpp"
 
 namespace kernlet::cli {
 
-struct Outcome {
-  std::string name;
-  Shape shape;
-  std::string type;  // As it is now.
-  uint64_t bytes_before = 0;
-  uint64_t bytes_after = 0;
-  std::optional<double> error = {};
+enum class Container : uint8_t { kSafetensors, kGguf, kNpy, kFolder };
+
+// By the output's suffix, and otherwise as the input is.
+Container container_for(const Options& options, const files::Checkpoint& input);
+
+struct Task {
+  const files::Entry* entry;
+  std::string type;  // As it will be.
+  std::vector<files::PlannedTensor> outputs;
+  // Writes them, and gives the relative error.
+  std::function<double(files::TensorWriter&)> run;
   std::string kept_because = {};
+  std::string note = {};
 };
 
-// Copies a tensor unchanged.
-Outcome keep(files::SafetensorsWriter& writer, const std::string& name, const files::StoredTensor& tensor,
-             const std::string& reason);
+// Copies a plain tensor.
+Task keep(const files::Checkpoint& input, const files::Entry& entry, const std::string& reason);
 
-void print_outcomes(const Options& options, const Checkpoint& input, std::vector<Outcome> outcomes,
-                    uint64_t output_bytes);
+struct Conversion {
+  Container container;
+  std::vector<Task> tasks = {};
+  std::string config = {};                     // For a folder.
+  const files::GgufType* main_type = nullptr;  // For GGUF.
+};
+
+// Runs the tasks in the order of the input's bytes, commits the output, and prints what became of each tensor.
+void convert(const Options& options, const files::Checkpoint& input, Conversion conversion);
+
+// Opens a checkpoint, and tells its warnings.
+files::Checkpoint open_checkpoint(const std::string& path);
 
 }  // namespace kernlet::cli

@@ -1,77 +1,103 @@
 #include "core/cli/arrays.hpp"
-#include "core/cli/conversion.hpp"
+#include "core/cli/layers.hpp"
 #include "core/cli/output.hpp"
-#include "core/files/npy.hpp"
 
 namespace kernlet::cli {
 namespace {
 
-Outcome outcome_of(const Checkpoint& input, const files::QuantizedEntry& entry, const HostArray& decoded) {
-  return {entry.name, entry.shape, dtype_name(decoded.dtype), input.stored_bytes(entry), decoded.bytes.size()};
-}
+class Dequantizer {
+ public:
+  explicit Dequantizer(const Options& options)
+      : options_(options), input_(open_checkpoint(options.input)), container_(container_for(options, input_)) {}
 
-int32_t dtype_for(const Options& options, const files::QuantizedEntry& entry) {
-  return options.dtype != 0 ? options.dtype : entry.dtype;
-}
-
-HostArray decode(kl_context* context, const Checkpoint& input, const files::QuantizedEntry& entry, int32_t dtype) {
-  HostArray decoded = dequantize_on_host(context, files::load_quantized(input.file, entry).view(), dtype);
-  if (const auto index = first_not_finite(decoded.tensor())) {
-    input.file.file.refuse("element {} of tensor \"{}\" is too large for {}; pass --dtype f32", *index, entry.name,
-                           dtype_name(dtype));
+  void run() {
+    Conversion conversion{container_};
+    const bool has_none =
+        std::ranges::none_of(input_.entries, [](const auto& named) { return named.second.is_quantized(); });
+    if (container_ == Container::kFolder) refuse_unknown_layers();
+    if (!options_.tensor.empty() || container_ == Container::kNpy || has_none) {
+      conversion.tasks.push_back(task_for(input_.find_quantized(options_.tensor)));
+    } else {
+      for (const auto& [name, entry] : input_.entries) {
+        conversion.tasks.push_back(entry.is_quantized() ? task_for(entry) : keep(input_, entry, "not quantized"));
+      }
+    }
+    conversion.main_type = files::gguf_type_named(files::type_of(options_.dtype != 0 ? options_.dtype : KL_F32));
+    if (const auto& config = input_.config.file; config && container_ == Container::kFolder) {
+      conversion.config = files::without_quantization(*config, options_.dtype);
+    }
+    context_ = create_context(options_.context);
+    convert(options_, input_, std::move(conversion));
   }
-  return decoded;
-}
 
-void to_npy(const Options& options, const Checkpoint& input) {
-  const files::QuantizedEntry& entry = input.find_quantized(options.tensor);
-  files::OutputFile output(options.output, options.force);
-  const HostArray decoded =
-      for_npy(decode(create_context(options.context).get(), input, entry, dtype_for(options, entry)));
-  print_outcomes(options, input, {outcome_of(input, entry, decoded)}, files::write_npy(output, decoded));
-}
-
-void to_safetensors(const Options& options, Checkpoint& input) {
-  if (!options.tensor.empty() || input.quantized.empty()) {
-    const files::QuantizedEntry only = input.find_quantized(options.tensor);
-    input.quantized = {{only.name, only}};
-    input.dense.clear();
-  }
-  files::OutputFile output(options.output, options.force);
-  const ContextHandle context = create_context(options.context);
-  std::vector<files::PlannedTensor> plan;
-  plan.reserve(input.dense.size() + input.quantized.size());
-  for (const auto& [name, tensor] : input.dense) plan.push_back({name, tensor.type, tensor.shape});
-  for (const auto& [name, entry] : input.quantized) {
-    plan.push_back({name, files::float_type(dtype_for(options, entry)), entry.shape});
-  }
-  files::SafetensorsWriter writer(output, plan, input.file.metadata);
-
-  std::vector<Outcome> outcomes;
-  {
-    ProgressBar progress(input.quantized.size());
-    for (const auto& [name, entry] : input.quantized) {
-      const HostArray decoded = decode(context.get(), input, entry, dtype_for(options, entry));
-      writer.write(name, decoded.bytes);
-      outcomes.push_back(outcome_of(input, entry, decoded));
-      progress.advance(1);
+ private:
+  // The new config would call such a model plain.
+  void refuse_unknown_layers() const {
+    for (const auto& [name, entry] : input_.entries) {
+      const files::StoredTensor& stored = input_.stored(entry);
+      const bool is_plain = stored.type == "F64" || files::float_dtype(stored.type) != 0;
+      if (entry.is_quantized() || is_plain || entry.shape.size() < 2 || !matches("*weight*", name)) continue;
+      stored.file.refuse("tensor \"{}\" is {}, in a layout that kernlet does not read; the config's method is \"{}\"",
+                         name, input_.type_name(entry), input_.config.quantization.method);
     }
   }
-  for (const auto& [name, tensor] : input.dense) {
-    outcomes.push_back(keep(writer, name, tensor, "not in a 4-bit format"));
+
+  Task task_for(const files::Entry& entry) {
+    input_.require_decodable(entry);
+    const int32_t dtype = options_.dtype != 0 ? options_.dtype : entry.dtype;
+    // npy has no bf16. f32 holds each of its values exactly.
+    const int32_t stored_dtype = container_ == Container::kNpy && dtype == KL_BF16 ? KL_F32 : dtype;
+    const bool transposes = is_stored_transposed(input_, entry, container_);
+    const Shape shape = transposes ? transposed(entry.shape) : entry.shape;
+    const auto decode = [=, this, &entry](files::TensorWriter& writer) {
+      const files::LoadedQuantized q = input_.load(entry);
+      HostArray whole(dtype, transposes ? shape : Shape{0});
+      ErrorSum error;
+      int64_t not_finite = 0;
+      for_each_decoded(context_.get(), q.view, [&](int64_t first, std::span<const float> exact) {
+        HostArray part = round_to(dtype, entry, first, exact, error);
+        not_finite += std::ranges::count_if(exact, [](float value) { return !is_finite(value); });
+        if (stored_dtype != dtype) part = converted(part.tensor(), stored_dtype);
+        if (transposes) transpose_into(part.bytes, first, entry.shape, whole);
+        if (!transposes) writer.append(entry.name, part.bytes);
+      });
+      writer.append(entry.name, whole.bytes);
+      if (not_finite > 0)
+        tell(formatted("warning: {} values of tensor \"{}\" are stored as NaN or infinity", not_finite, entry.name));
+      return error.relative();
+    };
+    return {&entry, dtype_name(stored_dtype),      {{entry.name, files::type_of(stored_dtype), shape}}, decode,
+            "",     transposes ? "transposed" : ""};
   }
-  print_outcomes(options, input, outcomes, writer.finish());
-}
+
+  [[nodiscard]] HostArray round_to(int32_t dtype, const files::Entry& entry, int64_t first,
+                                   std::span<const float> exact, ErrorSum& error) const {
+    HostArray part(dtype, {std::ssize(exact)});
+    with_float_type(dtype, [&]<class T>(T) {
+      T* rounded = reinterpret_cast<T*>(part.bytes.data());
+      for (int64_t i = 0; i < std::ssize(exact); ++i) {
+        rounded[i] = T::from(exact[i]);
+        const float value = rounded[i].widen();
+        if (is_finite(exact[i]) && !is_finite(value)) {
+          input_.stored(entry).file.refuse("element {} of tensor \"{}\" is too large for {}; pass --dtype f32",
+                                           first + i, entry.name, dtype_name(dtype));
+        }
+        error.add(value, exact[i]);
+      }
+    });
+    return part;
+  }
+
+  const Options& options_;
+  files::Checkpoint input_;
+  Container container_;
+  ContextHandle context_;
+};
 
 }  // namespace
 
 int dequantize(const Options& options) {
-  Checkpoint input(options.input);
-  if (options.output.ends_with(".npy")) {
-    to_npy(options, input);
-  } else {
-    to_safetensors(options, input);
-  }
+  Dequantizer(options).run();
   return 0;
 }
 

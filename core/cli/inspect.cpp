@@ -1,54 +1,87 @@
 #include <nlohmann/json.hpp>
 
-#include "core/cli/checkpoint.hpp"
-#include "core/cli/commands.hpp"
+#include "core/cli/conversion.hpp"
 #include "core/cli/output.hpp"
 
 namespace kernlet::cli {
+namespace {
+
+constexpr uint64_t kLongestArray = 16;
+constexpr size_t kLongestValue = 100;
+
+Json json_of(const files::Checkpoint& checkpoint, const files::Entry& entry) {
+  Json tensor = {{"name", entry.name},
+                 {"dtype", entry.is_quantized() ? dtype_name(entry.dtype) : checkpoint.type_name(entry)},
+                 {"shape", entry.shape},
+                 {"bytes", checkpoint.stored_bytes(entry)},
+                 {"format", nullptr}};
+  if (!entry.is_quantized()) return tensor;
+  Encoding encoding = entry.encoding;
+  if (entry.problem.empty()) {
+    const kl_quantized layout = checkpoint.layout_of(entry);
+    encoding.block_size = layout.block_size;
+    encoding.block_rows = layout.block_rows;
+  }
+  tensor.update({{"format", encoding.format},
+                 {"convention", entry.convention},
+                 {"block_size", encoding.block_size},
+                 {"block_rows", encoding.block_rows != 0 ? encoding.block_rows : 1},
+                 {"nested", encoding.nested},
+                 {"zero_points", encoding.zero_points},
+                 {"reordered", encoding.reordered},
+                 {"problem", entry.problem.empty() ? Json() : Json(entry.problem)}});
+  return tensor;
+}
+
+std::string type_text(const files::Checkpoint& checkpoint, const files::Entry& entry) {
+  if (!entry.is_quantized()) return checkpoint.type_name(entry);
+  const bool is_converted = entry.convention == "gptq" || entry.convention == "awq";
+  return entry.encoding.text() + (is_converted ? " from " + entry.convention : "");
+}
+
+// Cut at a character's start.
+std::string shortened(const std::string& text) {
+  size_t end = std::min(text.size(), kLongestValue);
+  while (end < text.size() && (text[end] & 0xC0) == 0x80) ++end;
+  return end == text.size() ? text : text.substr(0, end) + "...";
+}
+
+}  // namespace
 
 int inspect(const Options& options) {
-  const Checkpoint checkpoint(options.input);
-  std::map<std::string, Json> tensors;
-  for (const auto& [name, tensor] : checkpoint.dense) {
-    tensors[name] = {{"name", name},
-                     {"dtype", lower_case(tensor.type)},
-                     {"shape", tensor.shape},
-                     {"bytes", tensor.bytes.size()},
-                     {"format", nullptr}};
-  }
-  for (const auto& [name, entry] : checkpoint.quantized) {
-    tensors[name] = {{"name", name},
-                     {"dtype", dtype_name(entry.dtype)},
-                     {"shape", entry.shape},
-                     {"bytes", checkpoint.stored_bytes(entry)},
-                     {"format", entry.encoding.format},
-                     {"block_size", entry.encoding.block_size},
-                     {"nested", entry.encoding.nested}};
-  }
-
-  const uint64_t bytes = checkpoint.file.file.bytes().size();
+  const files::Checkpoint checkpoint = open_checkpoint(options.input);
   Json list = Json::array();
-  Table table = {{"tensor", "shape", "type", "size"}};
-  for (const auto& [name, tensor] : tensors) {
-    list.push_back(tensor);
-    std::string type = tensor["dtype"];
-    if (!tensor["format"].is_null()) {
-      type = formatted("{} (from {}, blocks of {}{})", tensor["format"].get<std::string>(), type,
-                       tensor["block_size"].get<int>(), tensor["nested"].get<bool>() ? ", nested" : "");
-    }
-    table.push_back({name, shape_text(tensor["shape"].get<Shape>()), type, size_text(tensor["bytes"])});
+  Table table = {{"tensor", "shape", "type", "size", ""}};
+  size_t quantized = 0;
+  for (const auto& [name, entry] : checkpoint.entries) {
+    list.push_back(json_of(checkpoint, entry));
+    table.push_back({name, shape_text(entry.shape), type_text(checkpoint, entry),
+                     size_text(checkpoint.stored_bytes(entry)),
+                     entry.problem.empty() ? "" : "cannot be decoded: " + entry.problem});
+    quantized += entry.is_quantized() ? 1 : 0;
   }
+  // Sorted, since an object that keeps its order takes quadratic time to fill.
+  const auto metadata = nlohmann::json::parse(checkpoint.metadata_json(kLongestArray));
+  const files::TensorFile& file = checkpoint.file;
   if (options.json) {
+    Json members = Json::object();
+    for (const auto& [key, value] : metadata.items()) members.get_ref<Json::object_t&>().emplace_back(key, value);
     print_json({{"path", options.input},
-                {"kind", checkpoint.file.kind},
-                {"bytes", bytes},
-                {"metadata", checkpoint.file.metadata},
+                {"kind", file.kind},
+                {"bytes", file.bytes()},
+                {"shards", file.shards.size()},
+                {"metadata", members},
                 {"tensors", list}});
     return 0;
   }
-  print_line(formatted("{}: {}, {}, {} of {} tensors in a 4-bit format", options.input, checkpoint.file.kind,
-                       size_text(bytes), checkpoint.quantized.size(), tensors.size()));
-  for (const auto& [key, value] : checkpoint.file.metadata) print_line(formatted("metadata {}: {}", key, value));
+  print_line(formatted("{}: {}{}, {}, {} of {} tensors quantized", options.input, file.kind,
+                       file.shards.size() > 1 ? formatted(" of {} shards", file.shards.size()) : "",
+                       size_text(file.bytes()), quantized, list.size()));
+  if (!checkpoint.config.model_type.empty()) print_line("model type: " + checkpoint.config.model_type);
+  for (const auto& [key, value] : metadata.items()) {
+    print_line(
+        formatted("metadata {}: {}", key, shortened(value.is_string() ? value.get<std::string>() : value.dump())));
+  }
   print_table(table);
   return 0;
 }

@@ -72,7 +72,7 @@ class Parser {
     add("demo", "Run every family once on built-in data", demo);
     add_selftest();
     add_bench();
-    add("inspect", "List the tensors of a safetensors or npy file", inspect)
+    add("inspect", "List the tensors of a file or a model's folder", inspect)
         .add_option("FILE", options_.input)
         ->required();
     add_quantize();
@@ -182,9 +182,9 @@ class Parser {
   }
 
   void add_quantize() {
-    CLI::App& sub = add("quantize", "Quantize the weight matrices of a file", quantize);
-    sub.add_option("IN", options_.input, "A safetensors or npy file")->required();
-    sub.add_option("OUT", options_.output, "The safetensors file to write")->required();
+    CLI::App& sub = add("quantize", "Quantize the layers of a model", quantize);
+    sub.add_option("IN", options_.input, "A model's folder, or a safetensors, GGUF or npy file")->required();
+    sub.add_option("OUT", options_.output, "What to write: safetensors if it ends so, or else as IN is")->required();
     add_encoding(sub, true)->required();
     sub.add_option("--include", options_.include,
                    "Also quantize the tensors that match this pattern, such as '*embed*'")
@@ -195,17 +195,18 @@ class Parser {
   }
 
   void add_dequantize() {
-    CLI::App& sub = add("dequantize", "Decode the quantized tensors of a file", dequantize);
-    sub.add_option("IN", options_.input, "A safetensors file")->required();
-    sub.add_option("OUT", options_.output, "The file to write: npy if it ends so, else safetensors")->required();
+    CLI::App& sub = add("dequantize", "Decode the quantized tensors of a model", dequantize);
+    sub.add_option("IN", options_.input, "A model's folder, or a safetensors or GGUF file")->required();
+    sub.add_option("OUT", options_.output, "What to write: npy or safetensors if it ends so, or else as IN is")
+        ->required();
     sub.add_option("--tensor", options_.tensor, "Write only this one");
-    add_dtype(sub, "Decode to this type (default: the original)");
+    add_dtype(sub, "Decode to this type (default: the original, if the file says, or else f32)");
     add_force(sub);
   }
 
   void add_matmul() {
     CLI::App& sub = add("matmul", "Multiply an input by a quantized tensor, transposed", matmul);
-    sub.add_option("WEIGHTS", options_.weights, "A safetensors file")->required();
+    sub.add_option("WEIGHTS", options_.weights, "A model's folder, or a safetensors or GGUF file")->required();
     sub.add_option("--tensor", options_.tensor, "The quantized tensor [N, K], if the file has several");
     sub.add_option("--input", options_.input, "An npy file [..., K]")->required();
     sub.add_option("--output", options_.output, "The npy file to write [..., N]")->required();

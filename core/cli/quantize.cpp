@@ -1,111 +1,178 @@
-#include <fnmatch.h>
-
-#include "core/check/compare.hpp"
-#include "core/cli/conversion.hpp"
+#include "core/check/encodings.hpp"
+#include "core/cli/arrays.hpp"
+#include "core/cli/layers.hpp"
 #include "core/cli/output.hpp"
+#include "core/files/conventions/conventions.hpp"
 
 namespace kernlet::cli {
 namespace {
 
-// Matrices that transformers does not quantize, by the names that models give them.
-constexpr std::pair<const char*, const char*> kKeptByName[] = {{"*embed*", "an embedding"},
-                                                               {"*wte.weight", "an embedding"},
-                                                               {"*wpe.weight", "an embedding"},
-                                                               {"shared.weight", "an embedding"},
-                                                               {"*lm_head*", "the head"},
-                                                               {"*norm*", "a norm"},
-                                                               {"*bias", "a bias"},
-                                                               {"*_bias.weight", "a bias"}};
-
-bool matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
+// For rows that are not whole blocks of 256, as llama.cpp does.
+constexpr std::pair<std::string_view, const char*> kSubstitutes[] = {
+    {"q4_k", "q5_0"}, {"q5_k", "q5_1"}, {"q6_k", "q8_0"}};
 
 bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, name); });
 }
 
-// Empty if the tensor is to be quantized.
-std::string reason_to_keep(const Options& options, const std::string& name, const files::StoredTensor& tensor) {
-  if (matches_any(options.exclude, name)) return "excluded";
-  if (files::float_dtype(tensor.type) == 0) return formatted("{} is not f32, f16 or bf16", lower_case(tensor.type));
-  if (matches_any(options.include, name)) return "";
-  if (tensor.shape.size() != 2) return "not a matrix";
-  for (const auto& [pattern, reason] : kKeptByName) {
-    if (matches(pattern, name)) return reason;
-  }
-  return "";
-}
+class Quantizer {
+ public:
+  explicit Quantizer(const Options& options)
+      : options_(options), input_(open_checkpoint(options.input)), container_(container_for(options, input_)) {}
 
-void check_request(const Options& options, const Checkpoint& input) {
-  const files::MappedFile& file = input.file.file;
-  if (options.output.ends_with(".npy")) {
-    fail(KL_INVALID, "{}: npy cannot hold a quantized tensor; write a .safetensors file", options.output);
+  void run() {
+    check_request();
+    Conversion conversion{container_};
+    for (const auto& [name, entry] : input_.entries) conversion.tasks.push_back(task_for(entry));
+    const auto first = std::ranges::find(conversion.tasks, "", &Task::kept_because);
+    if (first == conversion.tasks.end()) refuse_as_all_are_kept(conversion.tasks);
+    if (container_ == Container::kGguf) conversion.main_type = files::gguf_type_of_format(options_.encoding.format);
+    if (const auto& config = input_.config.file; config && container_ == Container::kFolder) {
+      conversion.config =
+          files::with_bitsandbytes(*config, options_.encoding, files::float_dtype(input_.stored(*first->entry).type),
+                                   modules_to_skip(input_, conversion.tasks));
+    }
+    context_ = create_context(choice_of_context());
+    convert(options_, input_, std::move(conversion));
   }
-  if (!input.quantized.empty()) {
-    file.refuse("it is quantized already, as tensor \"{}\" is", input.quantized.begin()->first);
+
+ private:
+  [[nodiscard]] ContextChoice choice_of_context() const {
+    ContextChoice choice = options_.context;
+    if (check::can_encode(options_.encoding, true)) return choice;
+    if (choice.device.starts_with("cuda")) tell(formatted("note: only the CPU encodes {}", options_.encoding.format));
+    choice.device = "cpu";
+    return choice;
   }
-  for (const auto* patterns : {&options.include, &options.exclude}) {
-    for (const std::string& pattern : *patterns) {
-      if (std::ranges::none_of(input.dense, [&](const auto& entry) { return matches(pattern, entry.first); })) {
-        file.refuse("no tensor matches \"{}\"; a pattern must match the whole name, as '*embed*' does", pattern);
+
+  void check_request() const {
+    const std::string& format = options_.encoding.format;
+    const std::string& output = options_.output;
+    if (container_ == Container::kNpy)
+      fail(KL_INVALID, "{}: npy cannot hold a quantized tensor; write a .safetensors file", output);
+    for (const auto& [name, entry] : input_.entries) {
+      if (entry.is_quantized())
+        input_.file.refuse("it is quantized already: tensor \"{}\" is {}", name, entry.encoding.format);
+    }
+    if (input_.file.kind == "folder" && input_.config.quantization.present) {
+      input_.file.refuse("it is quantized already: its config says so, with the method \"{}\"",
+                         input_.config.quantization.method);
+    }
+    if (container_ == Container::kGguf && files::gguf_type_of_format(format) == nullptr) {
+      fail(KL_INVALID, "{}: GGUF cannot hold {}; choose one of its types, such as q4_k, or write a .safetensors file",
+           output, format);
+    }
+    if (container_ == Container::kFolder && format != "nf4" && format != "fp4" && format != "int8") {
+      fail(KL_INVALID, "{}: a folder for transformers holds nf4, fp4 or int8; for {}, write a .safetensors file",
+           output, format);
+    }
+    for (const auto* patterns : {&options_.include, &options_.exclude}) {
+      for (const std::string& pattern : *patterns) {
+        if (std::ranges::none_of(input_.entries, [&](const auto& entry) { return matches(pattern, entry.first); })) {
+          input_.file.refuse("no tensor matches \"{}\"; a pattern must match the whole name, as '*embed*' does",
+                             pattern);
+        }
       }
     }
+    if (input_.entries.empty()) input_.file.refuse("it has no tensors");
   }
-  if (input.dense.empty()) file.refuse("it has no tensors");
-  const auto is_kept = [&](const auto& entry) { return !reason_to_keep(options, entry.first, entry.second).empty(); };
-  if (std::ranges::all_of(input.dense, is_kept)) {
-    const auto& [name, tensor] =
-        *std::ranges::max_element(input.dense, {}, [](const auto& entry) { return entry.second.bytes.size(); });
-    file.refuse("it has nothing to quantize; its largest tensor, \"{}\", is kept ({}){}", name,
-                reason_to_keep(options, name, tensor),
-                files::float_dtype(tensor.type) != 0 ? ". --include takes a tensor all the same" : "");
+
+  [[noreturn]] void refuse_as_all_are_kept(const std::vector<Task>& tasks) const {
+    const Task& largest =
+        *std::ranges::max_element(tasks, {}, [&](const Task& task) { return input_.stored_bytes(*task.entry); });
+    const bool may_be_included = largest.kept_because == reason_not_a_layer(input_, *largest.entry, container_);
+    input_.file.refuse("it has nothing to quantize; its largest tensor, \"{}\", is kept ({}){}", largest.entry->name,
+                       largest.kept_because, may_be_included ? ". --include takes a tensor all the same" : "");
   }
-}
+
+  // Empty if the tensor is to be quantized.
+  [[nodiscard]] std::string reason_to_keep(const files::Entry& entry) const {
+    if (matches_any(options_.exclude, entry.name)) return "excluded";
+    if (files::float_dtype(input_.stored(entry).type) == 0)
+      return formatted("{} is not f32, f16 or bf16", input_.type_name(entry));
+    if (entry.shape.size() > KL_MAX_RANK) return formatted("it has more than {} axes", +KL_MAX_RANK);
+    if (element_count(entry.shape) == 0) return "empty";
+    std::string reason = reason_not_a_layer(input_, entry, container_);
+    if (reason.empty() || !matches_any(options_.include, entry.name)) return reason;
+    if (container_ == Container::kFolder && reason != "the head") {
+      tell(formatted("warning: transformers may not load \"{}\" quantized, since it is {}", entry.name, reason));
+    }
+    return "";
+  }
+
+  Task task_for(const files::Entry& entry) {
+    if (const std::string reason = reason_to_keep(entry); !reason.empty()) return keep(input_, entry, reason);
+    const bool transposes = is_stored_transposed(input_, entry, container_);
+    const Shape shape = transposes ? transposed(entry.shape) : entry.shape;
+    const int64_t columns = shape.empty() ? 1 : shape.back();
+    const auto misfit = [&](const Encoding& each) {
+      const int64_t multiple = check::format_named(each.format).column_multiple;
+      return columns % multiple == 0 ? "" : formatted("rows of {} are not a multiple of {}", columns, multiple);
+    };
+    Encoding encoding = options_.encoding;
+    const std::string note = transposes ? "transposed" : misfit(encoding);
+    for (const auto& [format, substitute] : kSubstitutes) {
+      if (encoding.format == format && !misfit(encoding).empty()) encoding = {substitute};
+    }
+    if (!misfit(encoding).empty()) return keep(input_, entry, misfit(encoding));
+    if (shape.size() > 2 && encoding.block_rows > 1 && shape.end()[-2] % encoding.block_rows != 0) {
+      return keep(input_, entry, formatted("its matrices are not whole blocks of {} rows", encoding.block_rows));
+    }
+
+    const kl_quantized layout =
+        describe_quantized(host_tensor(nullptr, files::float_dtype(input_.stored(entry).type), shape), encoding);
+    std::vector<files::StoredForm> form;
+    if (container_ == Container::kGguf) {
+      form.push_back({{entry.name, files::gguf_type_of_format(encoding.format)->name, shape}, KL_PART_CODES});
+    } else {
+      form = files::safetensors_form(entry.name, layout, encoding.format);
+    }
+    Task task{&entry, encoding.format, {}, {}, "", note};
+    for (const files::StoredForm& each : form) task.outputs.push_back(each.plan);
+    task.run = [this, &entry, encoding, form, transposes](files::TensorWriter& writer) {
+      const auto [q, error] = encode(entry, encoding, transposes);
+      for (const files::StoredForm& each : form) {
+        if (each.role >= 0) writer.append(each.plan.name, q.parts[each.role]);
+        if (each.role < 0) writer.append(each.plan.name, each.make(q));
+      }
+      return error;
+    };
+    return task;
+  }
+
+  [[nodiscard]] std::pair<HostQuantized, double> encode(const files::Entry& entry, const Encoding& encoding,
+                                                        bool transposes) const {
+    const files::StoredTensor& stored = input_.stored(entry);
+    std::optional<files::PlainTensor> plain;
+    HostArray turned(files::float_dtype(stored.type), transposes ? transposed(entry.shape) : Shape{0});
+    if (transposes) transpose_into(stored.bytes, 0, entry.shape, turned);
+    const kl_tensor values = transposes ? turned.tensor() : plain.emplace(entry.name, stored).view();
+    try {
+      HostQuantized q = quantize_on_host(context_.get(), values, encoding);
+      ErrorSum error;
+      for_each_decoded(context_.get(), q.view(), [&](int64_t first, std::span<const float> decoded) {
+        with_float_type(values.dtype, [&]<class T>(T) {
+          const T* original = static_cast<const T*>(values.data) + first;
+          for (const float value : decoded) error.add(value, original++->widen());
+        });
+      });
+      return {std::move(q), error.relative()};
+    } catch (const Error& error) {
+      if (error.status() != KL_BAD_DATA) throw;
+      stored.file.refuse("tensor \"{}\"{}: {}", entry.name, transposes ? ", transposed" : "", error.what());
+    }
+  }
+
+  const Options& options_;
+  files::Checkpoint input_;
+  Container container_;
+  ContextHandle context_;
+};
 
 }  // namespace
 
 int quantize(const Options& options) {
-  const Checkpoint input(options.input);
-  check_request(options, input);
-  files::OutputFile output(options.output, options.force);
-  const ContextHandle context = create_context(options.context);
-  const std::string& format_name = options.encoding.format;
-
-  std::vector<files::PlannedTensor> plan;
-  for (const auto& [name, tensor] : input.dense) {
-    if (reason_to_keep(options, name, tensor).empty()) {
-      const kl_quantized layout = describe_quantized(files::FloatTensor(input.file, name).view(), options.encoding);
-      std::ranges::copy(files::plan_quantized(name, layout, format_name), std::back_inserter(plan));
-    } else {
-      plan.push_back({name, tensor.type, tensor.shape});
-    }
-  }
-  files::SafetensorsWriter writer(output, plan, input.file.metadata);
-
-  const auto convert = [&](const std::string& name, const files::StoredTensor& tensor) -> Outcome {
-    const files::FloatTensor values(input.file, name);
-    try {
-      const HostQuantized q = quantize_on_host(context.get(), values.view(), options.encoding);
-      const HostArray decoded = dequantize_on_host(context.get(), q.view(), values.view().dtype);
-      const double error = check::relative_error(decoded.tensor(), values.view());
-      files::write_quantized(writer, name, q, format_name);
-      return {name, tensor.shape, format_name, tensor.bytes.size(), stored_bytes(q.description), error};
-    } catch (const Error& error) {
-      if (error.status() != KL_BAD_DATA) throw;
-      input.file.file.refuse("tensor \"{}\": {}", name, error.what());
-    }
-  };
-  std::vector<Outcome> outcomes;
-  {
-    ProgressBar progress(input.file.file.bytes().size());
-    for (const auto& [name, tensor] : input.dense) {
-      const std::string reason = reason_to_keep(options, name, tensor);
-      outcomes.push_back(reason.empty() ? convert(name, tensor) : keep(writer, name, tensor, reason));
-      progress.advance(tensor.bytes.size());
-    }
-  }
-  print_outcomes(options, input, outcomes, writer.finish());
+  Quantizer(options).run();
   return 0;
 }
 

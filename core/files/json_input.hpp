@@ -8,7 +8,9 @@
 
 namespace kernlet::files {
 
-// Refuses, as `what`, text that is not an object, is nested deeply or repeats a key.
+void refuse_large_json(const MappedFile& file, const std::string& what, std::string_view text);
+
+// Refuses, as `what`, text that is not an object, passes a limit or repeats a key. It may start with a BOM.
 nlohmann::json parse_object(const MappedFile& file, const std::string& what, std::string_view text);
 
 // A member that is an array of sizes. Nothing if it is absent or anything else.

@@ -10,26 +10,33 @@
 
 namespace kernlet::files {
 
+// Throws an error that names the file.
+template <class... Args>
+[[noreturn]] void refuse_path(const std::string& path, fmt::format_string<const Args&...> pattern,
+                              const Args&... arguments) {
+  fail(KL_BAD_DATA, "{}: {}", path, format_arguments(pattern, fmt::make_format_args(arguments...)));
+}
+
+// Copies share the mapping.
 class MappedFile {
  public:
-  explicit MappedFile(std::string path);
+  explicit MappedFile(const std::string& path);
+  // Bytes that the caller keeps, under a name.
+  MappedFile(const std::string& path, std::string_view contents);
 
-  [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] std::span<const std::byte> bytes() const {
-    return {static_cast<const std::byte*>(mapping_.get()), size_};
-  }
-  [[nodiscard]] std::string_view text() const { return {static_cast<const char*>(mapping_.get()), size_}; }
+  [[nodiscard]] const std::string& path() const { return *path_; }
+  [[nodiscard]] std::span<const std::byte> bytes() const { return std::as_bytes(std::span(text_)); }
+  [[nodiscard]] std::string_view text() const { return text_; }
 
-  // Throws an error that names the file.
   template <class... Args>
   [[noreturn]] void refuse(fmt::format_string<const Args&...> pattern, const Args&... arguments) const {
-    fail(KL_BAD_DATA, "{}: {}", path_, format_arguments(pattern, fmt::make_format_args(arguments...)));
+    refuse_path(path(), pattern, arguments...);
   }
 
  private:
-  std::string path_;
-  size_t size_ = 0;
+  std::shared_ptr<const std::string> path_;
   std::shared_ptr<void> mapping_;
+  std::string_view text_;
 };
 
 }  // namespace kernlet::files

@@ -11,6 +11,7 @@ namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr size_t kLargestHeader = 65536;
+constexpr size_t kMostAxes = 64;
 
 // The header is a Python literal that differs from JSON only in its quotes, tuples, capitals and trailing commas.
 // Python 2 also put an L after numbers.
@@ -34,7 +35,7 @@ std::string header_as_json(std::string_view header) {
 }
 
 // "<f4" gives "F32". Empty for a type that is not a plain number.
-std::string type_of(const std::string& description) {
+std::string type_described_by(const std::string& description) {
   if (description.size() != 3 || std::string_view("<>|=").find(description[0]) == std::string_view::npos) return "";
   if (description.ends_with("b1")) return "BOOL";
   const size_t kind = std::string_view("fiu").find(description[1]);
@@ -64,6 +65,29 @@ Bytes reorder(const StoredTensor& stored, bool fortran, bool big_endian) {
   return result;
 }
 
+class NpyWriter final : public TensorWriter {
+ public:
+  NpyWriter(OutputFile& file, const PlannedTensor& tensor) : TensorWriter(file) {
+    if (tensor.type != "F32" && tensor.type != "F16") fail(KL_INVALID, "npy has no type {}", lower_case(tensor.type));
+    const int size = type_bits(tensor.type) / 8;
+    std::string extents;
+    for (const int64_t extent : tensor.shape) extents += formatted("{}, ", extent);
+    std::string text = formatted("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", size, extents);
+    constexpr size_t kPrefix = kMagic.size() + 4;
+    text.resize(round_up<size_t>(kPrefix + text.size() + 1, 64) - kPrefix - 1, ' ');
+    text += '\n';
+    header_ = std::string(kMagic) + '\1' + '\0' + static_cast<char>(text.size() & 0xFF) +
+              static_cast<char>(text.size() >> 8) + text;
+    data_start = std::ssize(header_);
+    place(tensor.name, element_count(tensor.shape) * size);
+  }
+
+ private:
+  [[nodiscard]] std::string header() const override { return header_; }
+
+  std::string header_;
+};
+
 }  // namespace
 
 bool is_npy(const MappedFile& file) { return file.text().starts_with(kMagic); }
@@ -88,10 +112,11 @@ TensorFile read_npy(const MappedFile& file) {
   if (!shape || order == header.end() || !order->is_boolean()) {
     file.refuse("its header lacks a valid shape or fortran_order");
   }
-  const std::string type = type_of(description);
+  const std::string type = type_described_by(description);
   if (type.empty()) {
     file.refuse("its elements ({}) are not plain numbers", description.empty() ? "records" : description);
   }
+  if (shape->size() > kMostAxes) file.refuse("it has {} axes, and NumPy allows {}", shape->size(), kMostAxes);
   const auto bytes = checked_size(*shape, type_bits(type) / 8);
   if (!bytes) file.refuse("its shape {} is too large", shape_text(*shape));
   if (*bytes != std::ssize(rest)) {
@@ -100,30 +125,25 @@ TensorFile read_npy(const MappedFile& file) {
                 shape_text(*shape), *bytes, rest.size());
   }
 
-  TensorFile result{file, "npy"};
-  StoredTensor& stored = result.tensors[kNpyTensorName] = {type, *shape, file.bytes().last(rest.size())};
+  TensorFile result{file.path(), "npy", {file}};
+  StoredTensor stored{type, *shape, file.bytes().last(rest.size()), file};
   if (order->get<bool>() || description[0] == '>') {
     result.converted = std::make_shared<Bytes>(reorder(stored, order->get<bool>(), description[0] == '>'));
     stored.bytes = *result.converted;
   }
+  result.add(kNpyTensorName, stored);
   return result;
 }
 
-uint64_t write_npy(OutputFile& file, const HostArray& array) {
-  if (array.dtype != KL_F32 && array.dtype != KL_F16) fail(KL_INVALID, "npy has no type {}", dtype_name(array.dtype));
-  std::string extents;
-  for (const int64_t extent : array.shape) extents += formatted("{}, ", extent);
-  std::string header =
-      formatted("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", element_bytes(array.dtype), extents);
-  constexpr size_t kPrefix = kMagic.size() + 4;
-  header.resize(round_up<size_t>(kPrefix + header.size() + 1, 64) - kPrefix - 1, ' ');
-  header += '\n';
-  const std::string start = std::string(kMagic) + '\1' + '\0' + static_cast<char>(header.size() & 0xFF) +
-                            static_cast<char>(header.size() >> 8) + header;
-  file.write(0, start);
-  file.write(start.size(), array.bytes);
+std::unique_ptr<TensorWriter> npy_writer(OutputFile& file, const PlannedTensor& tensor) {
+  return std::make_unique<NpyWriter>(file, tensor);
+}
+
+void write_npy(OutputFile& file, const HostArray& array) {
+  NpyWriter writer(file, {kNpyTensorName, type_of(array.dtype), array.shape});
+  writer.append(kNpyTensorName, array.bytes);
+  writer.finish();
   file.commit();
-  return start.size() + array.bytes.size();
 }
 
 }  // namespace kernlet::files

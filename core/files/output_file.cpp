@@ -21,14 +21,30 @@ bool exists(const std::string& path) {
 
 }  // namespace
 
-OutputFile::OutputFile(std::string path, bool replace) : path_(std::move(path)), replace_(replace) {
+std::string temporary_beside(const std::string& path) {
+  const std::string folder = path.find('/') == std::string::npos ? "./" : path.substr(0, path.rfind('/') + 1);
+  return formatted("{}.kernlet-{:08x}.partial", folder, std::random_device()());
+}
+
+void refuse_output(const std::string& path, int error) {
+  if (error == EEXIST) fail(KL_INVALID, "{}: it exists already; pass --force to replace it", path);
+  fail(KL_INTERNAL, "{}: cannot write it: {}", path, system_message(error));
+}
+
+OutputFile::OutputFile(const std::string& path, bool replace) : path_(path), replace_(replace) {
   struct stat old = {};
   const bool replaces = stat(path_.c_str(), &old) == 0;
   if (replaces && !S_ISREG(old.st_mode)) fail(KL_INVALID, "{}: it is not a regular file; name a file to write", path_);
   if (!replace && exists(path_)) refuse(EEXIST);
+  open_beside_path();
+  if (replaces) fchmod(file_.number(), old.st_mode & 0777);
+}
 
-  const std::string folder = path_.find('/') == std::string::npos ? "./" : path_.substr(0, path_.rfind('/') + 1);
-  temporary_path_ = formatted("{}.kernlet-{:08x}.partial", folder, std::random_device()());
+OutputFile::OutputFile(const Unplaced& place) : path_(place.path) { open_beside_path(); }
+
+void OutputFile::open_beside_path() {
+  temporary_path_ = temporary_beside(path_);
+  const std::string folder = temporary_path_.substr(0, temporary_path_.rfind('/') + 1);
   if (access("/proc/self/fd", X_OK) == 0) {
     file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kMode));
   }
@@ -37,16 +53,10 @@ OutputFile::OutputFile(std::string path, bool replace) : path_(std::move(path)),
     if (!file_.is_open()) refuse(errno);
     has_name_ = true;
   }
-  if (replaces) fchmod(file_.number(), old.st_mode & 0777);
 }
 
 OutputFile::~OutputFile() {
   if (has_name_) unlink(temporary_path_.c_str());
-}
-
-void OutputFile::refuse(int error) const {
-  if (error == EEXIST) fail(KL_INVALID, "{}: it exists already; pass --force to replace it", path_);
-  fail(KL_INTERNAL, "{}: cannot write it: {}", path_, system_message(error));
 }
 
 void OutputFile::write(uint64_t offset, std::span<const std::byte> bytes) {
@@ -59,17 +69,25 @@ void OutputFile::write(uint64_t offset, std::span<const std::byte> bytes) {
   }
 }
 
-void OutputFile::commit() {
+void OutputFile::resize(uint64_t bytes) {
+  if (ftruncate(file_.number(), static_cast<off_t>(bytes)) != 0) refuse(errno);
+}
+
+void OutputFile::flush() {
   if (fsync(file_.number()) != 0) refuse(errno);
+}
+
+void OutputFile::commit_as(const std::string& path) {
+  flush();
   if (!has_name_) {
     const std::string own_path = formatted("/proc/self/fd/{}", file_.number());
     if (linkat(AT_FDCWD, own_path.c_str(), AT_FDCWD, temporary_path_.c_str(), AT_SYMLINK_FOLLOW) != 0) refuse(errno);
     has_name_ = true;
   }
   // A link fails if the path has appeared meanwhile. Not every file system has links.
-  if (!replace_ && link(temporary_path_.c_str(), path_.c_str()) == 0) return;
-  if (!replace_ && exists(path_)) refuse(EEXIST);
-  if (std::rename(temporary_path_.c_str(), path_.c_str()) != 0) refuse(errno);
+  if (!replace_ && link(temporary_path_.c_str(), path.c_str()) == 0) return;
+  if (!replace_ && exists(path)) refuse(EEXIST);
+  if (std::rename(temporary_path_.c_str(), path.c_str()) != 0) refuse(errno);
   has_name_ = false;
 }
 

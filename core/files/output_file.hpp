@@ -10,24 +10,37 @@
 
 namespace kernlet::files {
 
+// A new hidden name in the folder that holds `path`.
+std::string temporary_beside(const std::string& path);
+[[noreturn]] void refuse_output(const std::string& path, int error);
+
 class OutputFile {
  public:
   // Throws at once if the path exists and may not be replaced.
-  OutputFile(std::string path, bool replace);
+  OutputFile(const std::string& path, bool replace);
+  // For a file of the folder `path`, which is yet to be made.
+  struct Unplaced {
+    std::string path;
+  };
+  explicit OutputFile(const Unplaced& place);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
   void write(uint64_t offset, std::span<const std::byte> bytes);
   void write(uint64_t offset, std::string_view text) { write(offset, std::as_bytes(std::span(text))); }
-  void commit();
+  void resize(uint64_t bytes);
+  void flush();
+  void commit() { commit_as(path_); }
+  void commit_as(const std::string& path);
 
  private:
-  [[noreturn]] void refuse(int error) const;
+  void open_beside_path();
+  [[noreturn]] void refuse(int error) const { refuse_output(path_, error); }
 
   std::string path_;
   std::string temporary_path_;
-  bool replace_;
+  bool replace_ = false;
   bool has_name_ = false;  // Where the file system allows, it has none until the commit, so a kill leaves nothing.
   Descriptor file_;
 };

@@ -4,14 +4,14 @@
 #include <cstring>
 
 #include "core/files/json_input.hpp"
+#include "core/files/limits.hpp"
 
 namespace kernlet::files {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr uint64_t kLengthBytes = 8;
-constexpr uint64_t kLargestHeader = 100'000'000;  // The format's own limit.
+constexpr int kLengthBytes = 8;
 constexpr const char* kMetadataKey = "__metadata__";
 
 StoredTensor read_entry(const MappedFile& file, const std::string& name, const nlohmann::json& entry,
@@ -31,24 +31,61 @@ StoredTensor read_entry(const MappedFile& file, const std::string& name, const n
                 shape_text(*shape));
   }
   if (offsets->back() > std::ssize(data)) {
-    file.refuse("it is cut short: tensor \"{}\" ends {} bytes past the end", name, offsets->back() - std::ssize(data));
+    file.refuse("it is cut short, or damaged: tensor \"{}\" ends {} bytes past the end", name,
+                offsets->back() - std::ssize(data));
   }
-  return {type, *shape, data.subspan(offsets->front(), bytes)};
+  return {type, *shape, data.subspan(offsets->front(), bytes), file};
 }
 
-void refuse_overlaps(const TensorFile& result) {
-  std::multimap<const std::byte*, const std::pair<const std::string, StoredTensor>*> by_start;
-  for (const auto& entry : result.tensors) {
-    if (!entry.second.bytes.empty()) by_start.emplace(entry.second.bytes.data(), &entry);
-  }
-  const std::pair<const std::string, StoredTensor>* previous = nullptr;
-  for (const auto& [start, entry] : by_start) {
-    if (previous != nullptr && start < previous->second.bytes.data() + previous->second.bytes.size()) {
-      result.file.refuse("tensors \"{}\" and \"{}\" overlap", previous->first, entry->first);
+class SafetensorsWriter final : public TensorWriter {
+ public:
+  SafetensorsWriter(OutputFile& file, std::vector<PlannedTensor> tensors, std::map<std::string, std::string> metadata)
+      : TensorWriter(file), metadata_(std::move(metadata)) {
+    // Widest types first, which keeps every tensor aligned without gaps. Text follows in the order that it comes.
+    std::ranges::sort(tensors, {}, [](const PlannedTensor& tensor) {
+      return std::pair(-type_bits(tensor.type), std::string_view(tensor.name));
+    });
+    for (const PlannedTensor& tensor : tensors) {
+      if (tensor.name == kMetadataKey) fail(KL_INVALID, "safetensors cannot hold a tensor named \"{}\"", tensor.name);
+      place(tensor.name, tensor.is_text ? 0 : element_count(tensor.shape) * type_bits(tensor.type) / 8);
+      // Until it is written, text takes room in the header for the longest numbers.
+      if (tensor.is_text) slots.at(tensor.name) = {kLargestSize, 2 * kLargestSize};
     }
-    previous = entry;
+    tensors_ = std::move(tensors);
+    data_start = round_up<int64_t>(kLengthBytes + std::ssize(json()), 8);
   }
-}
+
+  void append(const std::string& name, std::span<const std::byte> bytes) override {
+    if (slots.at(name).begin == kLargestSize) {
+      slots.erase(name);
+      place(name, std::ssize(bytes));
+    }
+    TensorWriter::append(name, bytes);
+  }
+
+ private:
+  [[nodiscard]] std::string json() const {
+    nlohmann::json header = nlohmann::json::object();
+    if (!metadata_.empty()) header[kMetadataKey] = metadata_;
+    for (const PlannedTensor& tensor : tensors_) {
+      const Slot& slot = slots.at(tensor.name);
+      header[tensor.name] = {{"dtype", tensor.type},
+                             {"shape", tensor.is_text ? Shape{slot.end - slot.begin} : tensor.shape},
+                             {"data_offsets", {slot.begin, slot.end}}};
+    }
+    return header.dump();
+  }
+
+  [[nodiscard]] std::string header() const override {
+    const uint64_t length = data_start - kLengthBytes;
+    std::string text = std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + json();
+    text.resize(data_start, ' ');
+    return text;
+  }
+
+  std::vector<PlannedTensor> tensors_;
+  std::map<std::string, std::string> metadata_;
+};
 
 }  // namespace
 
@@ -63,10 +100,10 @@ TensorFile read_safetensors(const MappedFile& file) {
   if (length > file.bytes().size() - kLengthBytes) file.refuse("it is cut short inside its header");
   const nlohmann::json header = parse_object(file, "its header", file.text().substr(kLengthBytes, length));
 
-  TensorFile result{file, "safetensors"};
+  TensorFile result{file.path(), "safetensors", {file}};
   for (const auto& [name, entry] : header.items()) {
     if (name != kMetadataKey) {
-      result.tensors[name] = read_entry(file, name, entry, file.bytes().subspan(kLengthBytes + length));
+      result.add(name, read_entry(file, name, entry, file.bytes().subspan(kLengthBytes + length)));
       continue;
     }
     if (!entry.is_object() && !entry.is_null()) file.refuse("its metadata is not a JSON object");
@@ -75,66 +112,13 @@ TensorFile read_safetensors(const MappedFile& file) {
       result.metadata[key] = value.get<std::string>();
     }
   }
-  refuse_overlaps(result);
+  result.refuse_overlaps();
   return result;
 }
 
-SafetensorsWriter::SafetensorsWriter(OutputFile& file, std::vector<PlannedTensor> tensors,
-                                     std::map<std::string, std::string> metadata)
-    : file_(file), metadata_(std::move(metadata)) {
-  // Widest types first, which keeps every tensor aligned without gaps. Text follows in the order that it comes.
-  std::ranges::sort(tensors, {}, [](const PlannedTensor& tensor) {
-    return std::pair(-type_bits(tensor.type), std::string_view(tensor.name));
-  });
-  for (const PlannedTensor& tensor : tensors) {
-    Entry entry{tensor, kLargestSize, kLargestSize};  // Text reserves room in the header for the longest numbers.
-    if (tensor.is_text) {
-      entry.tensor.shape = {kLargestSize};
-    } else {
-      entry.begin = data_bytes_;
-      entry.end = data_bytes_ += element_count(tensor.shape) * type_bits(tensor.type) / 8;
-    }
-    if (!entries_.emplace(tensor.name, entry).second) {
-      fail(KL_INVALID, "the output would have two tensors named \"{}\"", tensor.name);
-    }
-  }
-  header_bytes_ = round_up<uint64_t>(header().size(), 8);
-}
-
-std::string SafetensorsWriter::header() const {
-  nlohmann::json header = nlohmann::json::object();
-  if (!metadata_.empty()) header[kMetadataKey] = metadata_;
-  for (const auto& [name, entry] : entries_) {
-    header[name] = {
-        {"dtype", entry.tensor.type}, {"shape", entry.tensor.shape}, {"data_offsets", {entry.begin, entry.end}}};
-  }
-  return header.dump();
-}
-
-void SafetensorsWriter::write(const std::string& name, std::span<const std::byte> bytes) {
-  Entry& entry = entries_.at(name);
-  if (entry.tensor.is_text) {
-    entry.tensor.shape = {std::ssize(bytes)};
-    entry.begin = data_bytes_;
-    entry.end = data_bytes_ += std::ssize(bytes);
-  }
-  if (entry.written || std::ssize(bytes) != entry.end - entry.begin) {
-    fail(KL_INTERNAL, "tensor \"{}\" is not as planned", name);
-  }
-  file_.write(kLengthBytes + header_bytes_ + entry.begin, bytes);
-  entry.written = true;
-}
-
-uint64_t SafetensorsWriter::finish() {
-  for (const auto& [name, entry] : entries_) {
-    if (!entry.written) fail(KL_INTERNAL, "tensor \"{}\" was never written", name);
-  }
-  std::string text = header();
-  text.resize(header_bytes_, ' ');
-  file_.write(0, std::as_bytes(std::span(&header_bytes_, 1)));
-  file_.write(kLengthBytes, text);
-  file_.commit();
-  return kLengthBytes + header_bytes_ + data_bytes_;
+std::unique_ptr<TensorWriter> safetensors_writer(OutputFile& file, std::vector<PlannedTensor> tensors,
+                                                 std::map<std::string, std::string> metadata) {
+  return std::make_unique<SafetensorsWriter>(file, std::move(tensors), std::move(metadata));
 }
 
 }  // namespace kernlet::files

@@ -1,8 +1,7 @@
-// The tensors of a safetensors or npy file.
+// Tensors as they are stored, in one file or in a model's shards.
 #pragma once
 
 #include <map>
-#include <optional>
 
 #include "core/base/client.hpp"
 #include "core/files/mapped_file.hpp"
@@ -11,43 +10,70 @@ namespace kernlet::files {
 
 // Packed, row-major and little-endian, but perhaps not aligned.
 struct StoredTensor {
-  std::string type;  // As safetensors names it, such as "BF16".
+  std::string type;  // As safetensors or GGUF names it, such as "BF16" or "Q4_K".
   Shape shape;
   std::span<const std::byte> bytes;
+  MappedFile file;
+};
+
+// A typed value of a GGUF file, as it is stored.
+struct GgufValue {
+  std::string key;
+  uint32_t type;
+  std::string_view bytes;
 };
 
 struct TensorFile {
-  MappedFile file;
-  std::string kind;  // "safetensors" or "npy"
+  std::string path;
+  std::string kind;  // "safetensors", "gguf", "npy" or "folder"
+  std::vector<MappedFile> shards;
   std::map<std::string, StoredTensor> tensors = {};
-  std::map<std::string, std::string> metadata = {};
+  std::map<std::string, std::string> metadata = {};  // Of safetensors.
+  std::vector<GgufValue> gguf_metadata = {};
   std::shared_ptr<Bytes> converted = {};  // The data of an npy file that was stored in another order.
+
+  // Null if there is none.
+  [[nodiscard]] const StoredTensor* find(const std::string& name) const;
+  [[nodiscard]] uint64_t bytes() const;
+
+  // Refuses a name that is there already, or that a C string cannot hold.
+  void add(const std::string& name, const StoredTensor& tensor);
+  void refuse_overlaps() const;
+
+  template <class... Args>
+  [[noreturn]] void refuse(fmt::format_string<const Args&...> pattern, const Args&... arguments) const {
+    refuse_path(path, pattern, arguments...);
+  }
 };
 
 // The name of an npy file's one tensor.
 constexpr const char* kNpyTensorName = "weight";
 
 // Tells the format from the contents.
-TensorFile open_tensor_file(const std::string& path);
+TensorFile read_tensor_file(const MappedFile& file);
 
 // 0 if safetensors has no such type.
 int type_bits(std::string_view type);
 
-// The C API's number for F32, F16 or BF16, and 0 for any other type.
+// The C API's number for a type, or 0. The second takes only F32, F16 and BF16.
+int32_t dtype_of(std::string_view type);
 int32_t float_dtype(std::string_view type);
-std::string float_type(int32_t dtype);
+std::string type_of(int32_t dtype);
 
-// A tensor of floats as the C API takes it. It copies only data that is not aligned.
-class FloatTensor {
+// The bytes where they are, or a copy in `spare` if they are not aligned.
+std::span<const std::byte> aligned(std::span<const std::byte> bytes, int64_t alignment, Bytes& spare);
+
+// A tensor as the C API takes it.
+class PlainTensor {
  public:
-  FloatTensor(const TensorFile& file, const std::string& name);
-  FloatTensor(const FloatTensor&) = delete;
-  FloatTensor& operator=(const FloatTensor&) = delete;
+  PlainTensor(const std::string& name, const StoredTensor& stored);
+  PlainTensor(const PlainTensor&) = delete;
+  PlainTensor& operator=(const PlainTensor&) = delete;
 
   [[nodiscard]] const kl_tensor& view() const { return view_; }
 
  private:
-  Bytes aligned_;
+  Bytes spare_;
   kl_tensor view_;
 };
 

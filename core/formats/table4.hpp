@@ -112,11 +112,13 @@ struct Fp4 : Table4 {
              0x1.aaaaaap-1F, 2, 2, 2, 2, 2, 2, 2, 2, 2}};
   }
   static KL_PORTABLE u32 code_of_rank(u32 rank) { return (0x32547610U >> (4 * rank)) & 7; }
+  // A subnormal counts as zero.
+  static KL_PORTABLE u32 sign_of(float normalized) { return normalized <= -0x1p-126F ? 8 : 0; }
 
   static KL_PORTABLE u32 encode(const Scaling& scaling, const float* /*table*/, float value) {
     const float normalized = rounded_product(value, scaling.factor);
     const u32 rank = count_below(thresholds(), float_from_bits(magnitude_bits(normalized)));
-    return code_of_rank(rank) + (normalized < 0 ? 8 : 0);
+    return code_of_rank(rank) + sign_of(normalized);
   }
 };
 

@@ -26,6 +26,13 @@ cmake -S "$source/tests/packaging/consumer" -B consumer -DCMAKE_PREFIX_PATH="$wo
 cmake --build consumer > /dev/null
 test "$(consumer/layer)" = "y[42] = 42, on the CPU"
 
+model=$source/tests/data/gguf/cases.gguf
+consumer/embedding "$model" Q8_0.encoded 0 | grep -Fx "row 0 of 32 starts with 0"
+# shellcheck disable=SC2046
+cc -std=c99 "$source/docs/examples/embedding.c" -o embedding \
+  $(PKG_CONFIG_PATH="$work/moved/lib/pkgconfig" pkg-config --cflags --libs kernlet-files)
+./embedding "$model" Q8_0.encoded 32 2>&1 | grep -F "out of range"
+
 # The fake driver runs no kernel, so with it only the choice of device is checked.
 export LD_LIBRARY_PATH="$fake_driver"
 for plugin in 75:7.5 80:8.0 89:8.9 90:9.0; do

@@ -39,6 +39,7 @@ TEST_CASE("every listed kernel launches within its GPU's limits, with all the GP
     CHECK(session.description()["backend"] == plugins[gpu]);
     CHECK(outcome(kl_context_warm(session.context())) == "ok");
     for (const std::string& kernel : session.kernels("matmul")) {
+      if (kernel.find("_dense_") != std::string::npos) continue;  // These are launched below.
       const auto named = [&](int32_t dtype) {
         return kernel.find(formatted("_{}_", dtype_name(dtype))) != std::string::npos;
       };
@@ -79,6 +80,28 @@ TEST_CASE("the tensor cores take what they can, in whole waves") {
   const Session turing = session_on(fake::kT4);
   CHECK_THAT(launch_of(turing, KL_F16, {1, 64, 64}).kernel, has("few_rows"));
   CHECK_THAT(launch_of(turing, KL_BF16, {1, 64, 64}).kernel, has("general"));
+}
+
+TEST_CASE("other formats are multiplied by panels, within the scratch") {
+  for (const int gpu : {fake::kT4, fake::kA10, fake::kH100}) {
+    const Session session = session_on(gpu);
+    const DeviceArray x(session, KL_BF16, {1, 4096});
+    const DeviceArray y(session, KL_BF16, {1, 5000});
+    for (const Encoding& encoding : {Encoding{"q6_k"}, Encoding{.format = "int4_grouped", .reordered = true}}) {
+      const DeviceQuantized w(session, host_tensor(nullptr, KL_BF16, {5000, 4096}), encoding);
+      uint64_t scratch = 0;
+      throw_if_failed(kl_matmul_scratch(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, &scratch));
+      CHECK(scratch >> 20 == 16);
+      fake::set({});
+      throw_if_failed(kl_matmul(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, nullptr));
+      const auto launches = fake::observe().launches;
+      REQUIRE(launches.size() == 6);
+      CHECK_THAT(launches[4].kernel, has(encoding.reordered ? "dequantize_reordered" : "dequantize_q6_k"));
+      CHECK_THAT(launches[5].kernel, has("dense_bf16"));
+    }
+    CHECK_THROWS_WITH(quantize_on_host(session.context(), HostArray(KL_F32, {256}).tensor(), {"q4_k"}),
+                      has("use a cpu context"));
+  }
 }
 
 TEST_CASE("each driver call that loading and launching makes may fail") {

@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tests/support/support.hpp"
+#include "tests/support/checkpoints.hpp"
 
 namespace kernlet::test {
 
@@ -40,8 +40,8 @@ class Machine {
     return run(
         formatted(
             "matmul '{}' --tensor zero_f16_nf4_b64_plain.weight --input '{}' --output '{}' --force --json --device {}",
-            golden("cases_4bit"), save_npy(scratch_ / "x.npy", HostArray(KL_F16, {1, 128})), scratch_ / "y.npy",
-            device),
+            golden("bitsandbytes/cases_4bit.safetensors"), save_npy(scratch_ / "x.npy", HostArray(KL_F16, {1, 128})),
+            scratch_ / "y.npy", device),
         variables);
   }
 

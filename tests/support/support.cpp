@@ -7,8 +7,6 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/files/npy.hpp"
-
 namespace kernlet::test {
 
 std::string outcome(kl_status status) {
@@ -43,37 +41,6 @@ std::string write_file(const std::string& path, std::string_view contents) {
   std::filesystem::remove(path);  // A new file, in case the old one is mapped.
   std::ofstream(path, std::ios::binary) << contents;
   return path;
-}
-
-std::string golden(const std::string& name) {
-  return formatted("{}/bitsandbytes/{}.safetensors", KERNLET_TEST_FILES, name);
-}
-
-std::string safetensors_bytes(const std::string& header, std::string_view data) {
-  const uint64_t length = header.size();
-  return std::string(reinterpret_cast<const char*>(&length), 8).append(header).append(data);
-}
-
-std::string npy_bytes(const std::string& header, std::string_view data, int version) {
-  const uint64_t length = header.size();
-  return formatted("\x93NUMPY{:c}{:c}", version, 0)
-      .append(reinterpret_cast<const char*>(&length), version == 1 ? 2 : 4)
-      .append(header)
-      .append(data);
-}
-
-std::string save_npy(const std::string& path, const HostArray& array) {
-  files::OutputFile file(path, true);
-  files::write_npy(file, array);
-  return path;
-}
-
-HostArray load_array(const std::string& path, const std::string& name) {
-  const files::TensorFile file = files::open_tensor_file(path);
-  const files::StoredTensor& stored = file.tensors.at(name);
-  HostArray array(files::float_dtype(stored.type), stored.shape);
-  array.bytes.assign(stored.bytes.begin(), stored.bytes.end());
-  return array;
 }
 
 std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more) {

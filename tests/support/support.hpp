@@ -46,13 +46,6 @@ class Folder {
 std::string read_file(const std::string& path);
 // Gives the path.
 std::string write_file(const std::string& path, std::string_view contents);
-std::string golden(const std::string& name);
-
-std::string safetensors_bytes(const std::string& header, std::string_view data = "");
-std::string npy_bytes(const std::string& header, std::string_view data, int version = 1);
-std::string save_npy(const std::string& path, const HostArray& array);
-// The tensor of that name, as floats.
-HostArray load_array(const std::string& path, const std::string& name = "weight");
 
 // The stub plugin with this record. Lines of `more` come last, so they override.
 std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more = "");

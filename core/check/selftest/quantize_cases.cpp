@@ -127,7 +127,7 @@ class Case {
     const HostQuantized encoded = sample_weights(suite_.reference(), values, encoding_, random_);
     if (can_encode(encoding_, session_.is_gpu())) quantize(values, encoded);
     dequantize("dequantize", encoded);
-    dequantize("dequantize random bytes as", random_bytes(shape_, encoding_, random_));
+    if (values.count() > 0) dequantize("dequantize random bytes as", random_bytes(shape_, encoding_, random_));
   }
 
  private:

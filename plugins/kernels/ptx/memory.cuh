@@ -17,9 +17,9 @@ __device__ __forceinline__ void pin(const T*& pointer) {
 }
 
 // A step of a search, in two instructions. Written in C++, it takes a third to select the amount.
-__device__ __forceinline__ void add_if_above(u32& address, u32 amount, float value, float boundary) {
+__device__ __forceinline__ void add_if_above(u32& offset, u32 amount, float value, float boundary) {
   asm("{ .reg .pred p; setp.gt.f32 p, %2, %3; @p add.u32 %0, %0, %1; }"
-      : "+r"(address)
+      : "+r"(offset)
       : "r"(amount), "f"(value), "f"(boundary));
 }
 

@@ -79,53 +79,48 @@ struct Coder<Fp4> : Cells<Fp4, 0, 15> {
       : Cells([](u32 count) { return Fp4::code_of_rank(count % 8); }) {}
   __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
     const float normalized = rounded_product(value, scaling.factor);
-    return code_of(fabsf(normalized)) + (normalized < 0 ? 8 : 0);
+    return code_of(fabsf(normalized)) + Fp4::sign_of(normalized);
   }
 };
 
-// A binary search over the boundaries, of which each bank has a copy. One that a tie crosses is stored a float lower.
+// A binary search over the boundaries. One that a tie crosses is stored a float lower. A gap after each 32 puts the
+// candidates of a step in different banks.
 template <>
 class Coder<Map8> {
+  static __host__ __device__ constexpr u32 place_of(int code) { return code + code / kWarpSize; }
+
  public:
   __device__ __forceinline__ explicit Coder(const QuantizeArguments& a) {
-    __shared__ float4 boundaries[Map8::kTableSize * kCopiesOfFour];
-#pragma unroll 4
-    for (int i = threadIdx.x; i < Map8::kTableSize * kCopiesOfFour; i += blockDim.x) {
-      const int upper = greater(i / kCopiesOfFour, 1);
-      const float exact = Map8::boundary(a.given, upper);
-      const float boundary = upper % 2 == 0 ? float_below(exact) : exact;
-      boundaries[i] = {boundary, boundary, boundary, boundary};
+    __shared__ float boundaries[place_of(Map8::kTableSize)];
+    if (const int upper = threadIdx.x; upper > 0 && upper < Map8::kTableSize) {
+      const float boundary = Map8::boundary(a.given, upper);
+      boundaries[place_of(upper)] = upper % 2 == 0 ? float_below(boundary) : boundary;
     }
     __syncthreads();
-    own_copy_ = ptx::shared_address(boundaries) + ptx::lane_index() * sizeof(float);
+    boundaries_ = reinterpret_cast<const u8*>(boundaries);
 #pragma unroll
-    for (int i = 0; i < 3; ++i) quartiles_[i] = boundary_at(own_copy_ + (i + 1) * 64 * kEntryBytes);
+    for (int i = 0; i < 3; ++i) quartiles_[i] = boundaries[place_of(64 * (i + 1))];
   }
 
   __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
     const float normalized = rounded_product(value, scaling.factor);
-    u32 address = own_copy_;
+    const bool is_upper = normalized > quartiles_[1];
+    u32 offset = is_upper ? 4 * place_of(128) : 0;
+    ptx::add_if_above(offset, 4 * place_of(64), normalized, is_upper ? quartiles_[2] : quartiles_[0]);
 #pragma unroll
-    for (const float quartile : quartiles_) ptx::add_if_above(address, 64 * kEntryBytes, normalized, quartile);
-#pragma unroll
-    for (u32 step = 32 * kEntryBytes; step >= kEntryBytes; step /= 2) {
-      ptx::add_if_above(address, step, normalized, boundary_at(address + step));
+    for (int step = 32; step > 0; step /= 2) {
+      const u32 distance = 4 * place_of(step);
+      ptx::add_if_above(offset, distance, normalized, *reinterpret_cast<const float*>(boundaries_ + offset + distance));
     }
-    return (address - own_copy_) / kEntryBytes;
+    return (offset * 993 + 3968) >> 12;  // Undoes 4 * place_of.
   }
 
  private:
-  static constexpr int kCopiesOfFour = kWarpSize / 4;
-  static constexpr u32 kEntryBytes = kWarpSize * sizeof(float);
-
-  static __device__ __forceinline__ float boundary_at(u32 address) {
-    return *static_cast<const float*>(__cvta_shared_to_generic(address));
-  }
   static __device__ __forceinline__ float float_below(float value) {
     return float_from_bits(value == 0 ? 0x80000001U : bits_of(value) + (value > 0 ? -1 : 1));
   }
 
-  u32 own_copy_;
+  const u8* boundaries_;
   float quartiles_[3];
 };
 

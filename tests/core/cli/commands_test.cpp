@@ -1,60 +1,6 @@
-#include <nlohmann/json.hpp>
-
-#include "core/files/bitsandbytes.hpp"
-#include "tests/support/support.hpp"
+#include "tests/core/cli/workspace.hpp"
 
 namespace kernlet::test {
-namespace {
-
-constexpr const char* kLayer = "model.layers.0.mlp.down_proj.weight";
-
-struct Workspace {
-  Folder folder;
-  std::string model = write_file(folder / "model", read_file(golden("tiny_llama_bf16")));
-
-  [[nodiscard]] Finished run(const std::string& arguments, const std::string& prefix = "") const {
-    return run_command(arguments, formatted("cd '{}'; {} KERNLET_DEVICE=cpu", folder.path(), prefix));
-  }
-
-  nlohmann::json succeed(const std::string& arguments) const {
-    const Finished finished = run(arguments + " --json");
-    INFO(finished.err);
-    REQUIRE(finished.code == 0);
-    return nlohmann::json::parse(finished.out);
-  }
-
-  // It must also leave the folder as it was.
-  void check_failure(const std::string& arguments, const std::string& cause, const std::string& prefix = "") const {
-    const auto before = folder.names();
-    const Finished finished = run(arguments, prefix);
-    CHECK(finished.code == 1);
-    CHECK(finished.out.empty());
-    CHECK_THAT(finished.err, has(cause));
-    CHECK(folder.names() == before);
-  }
-};
-
-}  // namespace
-
-TEST_CASE_METHOD(Workspace, "quantize writes the checkpoint that transformers writes") {
-  const auto report = succeed("quantize model out --format nf4 --nested");
-  for (const auto& tensor : report["tensors"]) {
-    CHECK(tensor["kept"].is_null() == (tensor["name"].get<std::string>().find("_proj") != std::string::npos));
-    if (tensor["kept"].is_null()) CHECK((tensor["error"] > 0.08 && tensor["error"] < 0.1));
-  }
-  const files::TensorFile ours = files::open_tensor_file(folder / "out");
-  const files::TensorFile theirs = files::open_tensor_file(golden("tiny_llama_nf4"));
-  CHECK(ours.metadata == theirs.metadata);
-  REQUIRE(ours.tensors.size() == theirs.tensors.size());
-  for (const auto& [name, wanted] : theirs.tensors) {
-    INFO(name);
-    const files::StoredTensor& got = ours.tensors.at(name);
-    CHECK(got.type == wanted.type);
-    CHECK(got.shape == wanted.shape);
-    CHECK(std::ranges::equal(got.bytes, wanted.bytes));
-    CHECK(reinterpret_cast<uintptr_t>(got.bytes.data()) % (files::type_bits(got.type) / 8) == 0);
-  }
-}
 
 TEST_CASE_METHOD(Workspace, "dequantize goes back, and matmul agrees with it") {
   succeed("quantize model q --format nf4 --block-size 32 --include '*embed*' --exclude '*q_proj*'");
@@ -66,7 +12,7 @@ TEST_CASE_METHOD(Workspace, "dequantize goes back, and matmul agrees with it") {
   CHECK(listed.at("model.layers.0.self_attn.q_proj.weight")["format"].is_null());
 
   succeed("dequantize q back");
-  CHECK(files::open_tensor_file(folder / "back").tensors.size() == files::open_tensor_file(model).tensors.size());
+  CHECK(open_file(folder / "back").tensors.size() == open_file(model).tensors.size());
   CHECK((load_array(folder / "back", "model.norm.weight").bytes == load_array(model, "model.norm.weight").bytes));
   CHECK(check::relative_error(load_array(folder / "back", kLayer).tensor(), load_array(model, kLayer).tensor()) < 0.1);
 
@@ -80,6 +26,45 @@ TEST_CASE_METHOD(Workspace, "dequantize goes back, and matmul agrees with it") {
     const HostArray output = load_array(folder / "y.npy");
     CHECK(output.dtype == dtype);
     CHECK_NOTHROW(check::ExactProduct(input, weights, &bias).expect_close(output));
+  }
+}
+
+TEST_CASE_METHOD(Workspace, "every format with an encoder is stored, listed, decoded and multiplied") {
+  const HostArray weights = check::Random(1).normals(KL_F16, {130, 256}, 0.02F);
+  const HostArray input = check::Random(2).normals(KL_F32, {3, 256});
+  save_npy(folder / "w.npy", weights);
+  save_npy(folder / "x.npy", input);
+  // The error on normal numbers, which a wrong scale or rounding would raise.
+  const std::pair<const char*, double> cases[] = {{"nf4", 0.092},
+                                                  {"fp4 --nested", 0.12},
+                                                  {"map8 --block-size 256", 0.0098},
+                                                  {"int8", 0.0065},
+                                                  {"int4_grouped", 0.103},
+                                                  {"int4_grouped --block-size 32 --zero-points", 0.078},
+                                                  {"int8_grouped --block-size row", 0.0064},
+                                                  {"fp8_e4m3 --block-size tensor", 0.0265},
+                                                  {"fp8_e4m3 --block-size 128x128", 0.0265},
+                                                  {"fp8_e5m2", 0.052},
+                                                  {"mxfp4", 0.115},
+                                                  {"q4_0", 0.084},
+                                                  {"q4_1", 0.077},
+                                                  {"q5_0", 0.042},
+                                                  {"q5_1", 0.037},
+                                                  {"Q8_0", 0.0053},
+                                                  {"q4_k", 0.069},
+                                                  {"q5_k", 0.035},
+                                                  {"q6_k", 0.017}};
+  for (const auto& [format, usual] : cases) {
+    INFO(format);
+    const double error = succeed(formatted("quantize w.npy q --force --format {}", format))["tensors"][0]["error"];
+    INFO(error);
+    CHECK(std::abs(error / usual - 1) < 0.05);
+    CHECK(succeed("inspect q")["tensors"][0]["format"] == lower_case(split(format, ' ')[0]));
+    succeed("dequantize q back.npy --dtype f32 --force");
+    const HostArray back = load_array(folder / "back.npy");
+    CHECK(std::abs(check::relative_error(back.tensor(), weights.tensor()) - error) < 1e-6);
+    succeed("matmul q --input x.npy --output y.npy --force");
+    CHECK_NOTHROW(check::ExactProduct(input, back, nullptr).expect_close(load_array(folder / "y.npy")));
   }
 }
 
@@ -120,7 +105,7 @@ TEST_CASE_METHOD(Workspace, "a memory limit is obeyed, or refused by name") {
   succeed("quantize w.npy small --format nf4 --nested --memory-limit 2KiB");
   succeed("quantize w.npy whole --format nf4 --nested");
   CHECK((read_file(folder / "small") == read_file(folder / "whole")));
-  CHECK_THAT(succeed("bench --memory-limit 4MB")["notes"].dump(),
+  CHECK_THAT(succeed("bench --memory-limit 4MB --format nf4")["notes"].dump(),
              has("Left out matmul at 4096x4096") && has("rows to quantize"));
 }
 
@@ -135,21 +120,27 @@ TEST_CASE_METHOD(Workspace, "bad requests name the cause") {
              npy_bytes("{'descr': '<f8', 'fortran_order': False, 'shape': (64,)}", std::string(512, '\0')));
 
   check_failure("quantize inf.npy out --format nf4", "inf.npy: tensor \"weight\": kl_quantize: element 70 ");
+  check_failure("quantize w.npy out --format q4_1",
+                "w.npy: tensor \"weight\": kl_quantize: element 0 of the tensor to quantize is too large");
+  check_failure("quantize w.npy out.gguf --format q4_1", "made only from another");
   check_failure("quantize short.npy out --format nf4", "nothing to quantize");
   check_failure("quantize model out --format nf4 --exclude embed", "no tensor matches \"embed\"");
-  check_failure("dequantize model out", "no tensor in a 4-bit format");
+  check_failure("dequantize model out", "no quantized tensor");
   check_failure("dequantize q out --dtype f16", "too large for f16");
   check_failure("matmul q --input short.npy --output y.npy", "it has shape [63]; expected [..., 64]");
   check_failure("matmul q --input f64.npy --output y.npy", "pass --dtype f32");
   check_failure("matmul q --tensor other --input w.npy --output y.npy", "no tensor \"other\"");
-  check_failure(formatted("matmul model --tensor {} --input w.npy --output y.npy", kLayer), "is not in a 4-bit format");
+  check_failure(formatted("matmul model --tensor {} --input w.npy --output y.npy", kLayer),
+                "is plain bf16, not quantized");
   CHECK(succeed("matmul q --input f64.npy --output y.npy --dtype f32")["shape"] == std::vector{4});
 }
 
 TEST_CASE_METHOD(Workspace, "wrong usage exits with 2") {
   for (const char* arguments :
        {"", "frobnicate", "inspect", "quantize model out", "quantize model out --format nf5", "demo --device gpu",
-        "quantize model out --format nf4 --block-size 48", "bench --shape 12", "bench --tokens 0"}) {
+        "quantize model out --format nf4 --block-size 48", "quantize model out --format q2_k",
+        "quantize model out --format int8 --nested", "quantize model out --format nf4 --block-size 128x128",
+        "quantize model out --format fp8_e4m3 --block-size x", "bench --shape 12", "bench --tokens 0"}) {
     INFO(arguments);
     const Finished finished = run(arguments);
     CHECK(finished.code == 2);
@@ -169,7 +160,7 @@ TEST_CASE_METHOD(Workspace, "demo and bench report checked results") {
   CHECK(succeed("demo")["matmul"]["error"] < 1e-3);
   const auto bench = succeed("bench --shape 40x64 --tokens 1,3 --dtype f16 --every-kernel");
   CHECK(bench["matmul"].size() >= 6);
-  CHECK(bench["quantize"].size() == 2);
+  CHECK(bench["quantize"].size() == 28);
   for (const auto& row : bench["matmul"]) CHECK(row["error"] < 1e-3);
 }
 

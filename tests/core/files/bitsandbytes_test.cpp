@@ -1,63 +1,72 @@
 // Against bitsandbytes' own output.
-#include "core/files/bitsandbytes.hpp"
-
 #include <cmath>
 
-#include "tests/support/support.hpp"
+#include "tests/support/checkpoints.hpp"
 
 namespace kernlet::test {
 namespace {
 
 struct Goldens {
-  std::string path = golden("cases_4bit");
-  files::TensorFile file = files::open_tensor_file(path);
-  std::map<std::string, files::QuantizedEntry> entries = files::find_quantized(file);
+  files::Checkpoint four{golden("bitsandbytes/cases_4bit.safetensors")};
+  files::Checkpoint eight{golden("bitsandbytes/cases_8bit.safetensors")};
   ContextHandle context = cpu_context();
 
-  // Without load_quantized's check that the scales are finite.
+  [[nodiscard]] HostArray array(const std::string& key) const {
+    return array_of((four.file.find(key) != nullptr ? four : eight).file.tensors.at(key));
+  }
+
   [[nodiscard]] HostQuantized load(const std::string& name) const {
-    const files::QuantizedEntry& entry = entries.at(name + ".weight");
-    if (!name.starts_with("special")) return files::load_quantized(file, entry);
-    HostQuantized q(describe_quantized(host_tensor(nullptr, entry.dtype, entry.shape), entry.encoding));
-    std::ranges::copy(file.tensors.at(entry.name).bytes, q.parts[KL_PART_CODES].begin());
-    std::ranges::copy(file.tensors.at(entry.name + ".absmax").bytes, q.parts[KL_PART_SCALES].begin());
+    const files::Checkpoint& checkpoint = name.starts_with("int8") ? eight : four;
+    const files::LoadedQuantized loaded = checkpoint.load(checkpoint.find(name + ".weight"));
+    HostQuantized q(loaded.view);
+    for (int role = 0; role < KL_MAX_PARTS; ++role) {
+      std::copy_n(static_cast<const std::byte*>(loaded.view.parts[role].data), q.parts[role].size(),
+                  q.parts[role].begin());
+    }
     return q;
   }
 
   [[nodiscard]] HostQuantized encode_again(const std::string& name) const {
-    const HostArray input = load_array(path, "input." + name.substr(0, name.find("_nf4")));
-    return quantize_on_host(context.get(), input.tensor(), entries.at(name + ".weight").encoding);
+    const Encoding& encoding = four.find(name + ".weight").encoding;
+    return quantize_on_host(context.get(), array("input." + name.substr(0, name.find("_" + encoding.format))).tensor(),
+                            encoding);
   }
 };
 
+// Its GPU's reciprocal is approximate, so a value on a boundary may take the next code.
+int64_t bytes_that_differ(const Bytes& ours, const Bytes& theirs) {
+  REQUIRE(ours.size() == theirs.size());
+  int64_t count = 0;
+  for (size_t i = 0; i < ours.size(); ++i) count += ours[i] != theirs[i] ? 1 : 0;
+  return count;
+}
+
 }  // namespace
 
-TEST_CASE_METHOD(Goldens, "every NF4 case decodes bit for bit") {
+TEST_CASE_METHOD(Goldens, "every 4-bit case decodes bit for bit") {
   int cases = 0;
-  for (const auto& [key, entry] : entries) {
-    const std::string name = key.substr(0, key.find('.'));
-    if (entry.encoding.format != "nf4") continue;
-    const HostArray wanted = load_array(path, name.substr(0, name.find("_storebf16")) + ".dequant");
-    const HostArray got = dequantize_on_host(context.get(), load(name).view(), entry.dtype);
-    int64_t different = 0;
-    for (int64_t i = 0; i < wanted.count(); ++i) {
-      if (bits_of(got.at(i)) != bits_of(wanted.at(i)) && !(std::isnan(got.at(i)) && std::isnan(wanted.at(i)))) {
-        ++different;
-      }
-    }
-    INFO(name);
-    CHECK(got.shape == wanted.shape);
-    CHECK(different == 0);
+  for (const auto& [key, entry] : four.entries) {
+    if (!entry.is_quantized()) continue;
+    INFO(key);
+    const HostArray wanted = array(key.substr(0, std::min(key.find('.'), key.find("_storebf16"))) + ".dequant");
+    CHECK(entry.shape == wanted.shape);
+    CHECK_NOTHROW(check::expect_same_values(decoded(four, key), wanted));
     ++cases;
   }
-  CHECK(cases == 17);
+  CHECK(cases == 33);
 }
 
 TEST_CASE_METHOD(Goldens, "plain encodings have bitsandbytes' bytes") {
-  for (const char* name : {"main_bf16_nf4_b64_plain", "main_bf16_nf4_b128_plain", "main_f16_nf4_b64_plain",
-                           "main_f16_nf4_b128_plain", "odd_bf16_nf4_b64_plain", "ties_f32_nf4_b64_plain"}) {
+  for (const char* name :
+       {"main_bf16_nf4_b64_plain", "main_bf16_nf4_b128_plain", "main_f16_nf4_b64_plain", "main_f16_nf4_b128_plain",
+        "odd_bf16_nf4_b64_plain", "ties_f32_nf4_b64_plain", "ties_f32_fp4_b64_plain", "zero_f16_fp4_b64_plain"}) {
     INFO(name);
     CHECK_NOTHROW(check::expect_same_parts(encode_again(name), load(name)));
+  }
+  for (const char* name : {"main_bf16_fp4_b64_plain", "main_f16_fp4_b128_plain", "odd_bf16_fp4_b64_plain"}) {
+    INFO(name);
+    CHECK((encode_again(name).parts[KL_PART_SCALES] == load(name).parts[KL_PART_SCALES]));
+    CHECK(bytes_that_differ(encode_again(name).parts[KL_PART_CODES], load(name).parts[KL_PART_CODES]) <= 4);
   }
 }
 
@@ -75,21 +84,47 @@ TEST_CASE_METHOD(Goldens, "nested encodings differ only by the rounding of the m
 }
 
 TEST_CASE_METHOD(Goldens, "a block of zeros decodes to zero, nested too") {
-  const HostArray decoded = dequantize_on_host(context.get(), encode_again("zero_bf16_nf4_b64_nested").view(), KL_F32);
-  for (int64_t i = 128; i < 256; ++i) CHECK(decoded.at(i) == 0);
+  const HostArray values = dequantize_on_host(context.get(), encode_again("zero_bf16_nf4_b64_nested").view(), KL_F32);
+  for (int64_t i = 128; i < 256; ++i) CHECK(values.at(i) == 0);
+}
+
+TEST_CASE_METHOD(Goldens, "blockwise 8-bit decodes bit for bit, and encodes alike") {
+  for (const char* type : {"bf16", "f16", "f32"}) {
+    for (const int32_t block : {256, 4096}) {
+      const std::string name = formatted("blockwise_{}_b{}", type, block);
+      INFO(name);
+      const HostArray input = array(formatted("input.blockwise_{}", type));
+      HostQuantized q = quantize_on_host(context.get(), input.tensor(), {"map8", block});
+      CHECK((q.parts[KL_PART_TABLE] == array("map.signed").bytes));
+      CHECK((q.parts[KL_PART_SCALES] == array(name + ".absmax").bytes));
+      const Bytes ours = std::exchange(q.parts[KL_PART_CODES], array(name + ".q").bytes);
+      const HostArray table = array("map.signed");
+      for (int64_t i = 0; i < input.count(); ++i) {
+        const std::byte theirs = q.parts[KL_PART_CODES][i];
+        if (ours[i] == theirs) continue;
+        const double boundary = (table.at(std::to_integer<int>(ours[i])) + table.at(std::to_integer<int>(theirs))) / 2;
+        const double normalized = input.at(i) / array(name + ".absmax").at(i / block);
+        CHECK(std::abs(normalized / boundary - 1) < 0x1p-22);
+      }
+      CHECK_NOTHROW(check::expect_same_values(dequantize_on_host(context.get(), q.view(), input.dtype),
+                                              array(name + ".dequant")));
+    }
+  }
+}
+
+TEST_CASE_METHOD(Goldens, "row-wise int8 decodes bit for bit, and encodes alike") {
+  for (const std::string name : {"int8_bf16", "int8_f16"}) {
+    INFO(name);
+    CHECK_NOTHROW(check::expect_same_values(decoded(eight, name + ".weight"), array(name + ".dequant")));
+    CHECK_NOTHROW(check::expect_same_parts(quantize_on_host(context.get(), array("input." + name).tensor(), {"int8"}),
+                                           load(name)));
+  }
 }
 
 TEST_CASE_METHOD(Goldens, "a layer gives what bitsandbytes' gives") {
-  const HostArray input = load_array(path, "input.x_bf16");
-  for (const std::string name : {"main_bf16_nf4_b64_plain", "main_bf16_nf4_b64_nested"}) {
-    const HostArray wanted = load_array(path, name + ".y");
-    const HostArray output(KL_BF16, wanted.shape);
-    const HostQuantized weights = load(name);
-    const kl_tensor x = input.tensor();
-    const kl_tensor y = output.tensor();
-    const kl_quantized w = weights.view();
-    REQUIRE(kl_matmul(context.get(), &x, &w, &y, nullptr, nullptr) == KL_OK);
-    CHECK(check::relative_error(y, wanted.tensor()) < 1e-2);
+  for (const std::string name : {"main_bf16_nf4_b64_plain", "main_bf16_nf4_b64_nested", "main_bf16_fp4_b64_nested"}) {
+    const HostArray output = multiply_on_host(context.get(), array("input.x_bf16"), load(name).view(), KL_BF16);
+    CHECK(check::relative_error(output.tensor(), array(name + ".y").tensor()) < 1e-2);
   }
 }
 
@@ -97,20 +132,20 @@ TEST_CASE_METHOD(Goldens, "a damaged quantized tensor is refused by name") {
   const std::string name = "odd_bf16_nf4_b64_nested.weight";
   const std::string state_key = name + ".quant_state.bitsandbytes__nf4";
   const auto load_changed = [&](const std::function<void(files::TensorFile&)>& change) {
-    files::TensorFile changed = file;
+    files::TensorFile changed = four.file;
     change(changed);
-    return files::load_quantized(changed, files::find_quantized(changed).at(name));
+    return decoded(files::Checkpoint(changed, {}), name);
   };
   CHECK_THROWS_WITH(load_changed([&](auto& f) { f.tensors.erase(name + ".absmax"); }),
                     has("lacks its part") && has(name + ".absmax"));
-  CHECK_THROWS_WITH(load_changed([&](auto& f) { f.tensors[name + ".nested_absmax"].type = "I32"; }),
+  CHECK_THROWS_WITH(load_changed([&](auto& f) { f.tensors.at(name + ".nested_absmax").type = "I32"; }),
                     has("bytes of I32"));
   CHECK_THROWS_WITH(load_changed([&](auto& f) {
-                      f.tensors[name + ".quant_map"] = f.tensors["odd_bf16_fp4_b64_plain.weight.quant_map"];
+                      f.tensors.at(name + ".quant_map") = f.tensors.at("odd_bf16_fp4_b64_plain.weight.quant_map");
                     }),
                     has("is not the table of nf4"));
 
-  const auto stored = file.tensors.at(state_key).bytes;
+  const auto text = four.file.tensors.at(state_key).bytes;
   const std::array<std::string, 3> edits[] = {{"[37, 67]", "[37, 670000000]", "needs 12395000000 bytes"},
                                               {"[37, 67]", "[-37, 67]", "lacks a valid shape"},
                                               {"\"blocksize\": 64", "\"blocksize\": 0", "lacks a valid blocksize"},
@@ -120,15 +155,15 @@ TEST_CASE_METHOD(Goldens, "a damaged quantized tensor is refused by name") {
                                               {"nested_offset", "other", "lacks a valid nested_offset"},
                                               {"}", "", "not valid JSON"}};
   for (const auto& [from, to, message] : edits) {
-    std::string state(reinterpret_cast<const char*>(stored.data()), stored.size());
-    state.replace(state.find(from), from.size(), to);
-    CHECK_THROWS_WITH(load_changed([&](auto& f) { f.tensors[state_key].bytes = std::as_bytes(std::span(state)); }),
+    const std::string state = replaced({reinterpret_cast<const char*>(text.data()), text.size()}, from, to);
+    CHECK_THROWS_WITH(load_changed([&](auto& f) { f.tensors.at(state_key).bytes = std::as_bytes(std::span(state)); }),
                       has(message));
   }
-  CHECK_THROWS_WITH(files::load_quantized(file, entries.at("special_f32_nf4_b64_plain.weight")),
-                    has("NaN or infinite"));
-  CHECK_THROWS_WITH(files::load_quantized(file, entries.at("odd_bf16_fp4_b64_plain.weight")),
-                    has("\"fp4\"; expected nf4"));
+
+  files::TensorFile tiled = eight.file;
+  const std::byte turing{2};
+  tiled.tensors.at("int8_f16.weight_format").bytes = {&turing, 1};
+  CHECK_THROWS_WITH(decoded(files::Checkpoint(tiled, {}), "int8_f16.weight"), has("old tiled layouts"));
 }
 
 }  // namespace kernlet::test

@@ -1,5 +1,4 @@
-#include "core/files/bitsandbytes.hpp"
-#include "tests/support/support.hpp"
+#include "tests/support/checkpoints.hpp"
 
 namespace kernlet::test {
 namespace {
@@ -33,8 +32,8 @@ TEST_CASE("npy reads the same in every version, byte order and axis order") {
         npy_bytes(npy_header("'>f4'", "False", "(2L, 3L, 2L)"), bytes_of(by_rows, true), 2),
         npy_bytes(npy_header("'>f4'", "True", "(2,3,2,)"), bytes_of(by_columns, true), 3),
         npy_bytes(R"({"shape":(2,3,2),"fortran_order":True,"descr":"<f4"})", bytes_of(by_columns))}) {
-    const files::TensorFile file = files::open_tensor_file(write_file(folder / "a", contents));
-    const files::FloatTensor values(file, "weight");
+    const files::TensorFile file = open_file(write_file(folder / "a", contents));
+    const files::PlainTensor values("weight", file.tensors.at("weight"));
     CHECK(shape_text(shape_of(values.view())) == "[2, 3, 2]");
     CHECK(std::equal(by_rows.begin(), by_rows.end(), static_cast<const float*>(values.view().data)));
   }
@@ -44,12 +43,14 @@ TEST_CASE("a file that is damaged, or of another kind, is refused with the cause
   const Folder folder;
   const std::pair<std::string, const char*> cases[] = {
       {"", "it is empty"},
-      {"hello", "neither a safetensors nor an npy"},
+      {"hello", "not a safetensors, GGUF or npy"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
-      {"PK\x03\x04....data", "zip archive"},
+      {"PK\x03\x04....data", "PyTorch pickle (.bin, .pt)"},
+      {"\x80\x04\x95 a pickle", "it is a pickle"},
+      {with_entries(entry("a\\u0000b", "U8", "1", "0, 1")), "holds a NUL"},
       {std::string(8, '\xff') + "{}", "the limit is 100000000"},
       {with_entries(entry("a", "F32", "2", "0, 8")).substr(0, 30), "cut short inside its header"},
-      {with_entries(entry("a", "F32", "3", "0, 12")), "cut short: tensor \"a\" ends 4 bytes past"},
+      {with_entries(entry("a", "F32", "3", "0, 12")), "cut short, or damaged: tensor \"a\" ends 4 bytes past"},
       {with_entries(entry("a", "F32", "3", "0, 8")), "does not match F32 of shape [3]"},
       {with_entries(entry("a", "F32", "-2", "0, 8")), "lacks a valid"},
       {with_entries(entry("a", "F32", "2", "8, 0")), "lacks a valid"},
@@ -59,7 +60,7 @@ TEST_CASE("a file that is damaged, or of another kind, is refused with the cause
       {with_entries(entry("a", "U8", "4", "0, 4") + "," + entry("a", "U8", "4", "4, 8")), "the key \"a\" twice"},
       {with_entries(R"("a": 1)"), "lacks a valid"},
       {with_entries(R"("__metadata__": {"a": 1})"), "metadata \"a\" is not a string"},
-      {with_entries("\"a\": " + std::string(100000, '[')), "nested more than 16 deep"},
+      {with_entries("\"a\": " + std::string(100000, '[')), "nested more than 64 deep"},
       {"\x93NUMPY\x01", "cut short inside its header"},
       {npy_bytes("{}", "", 4), "npy version 4"},
       {npy_bytes(npy_header("'<f4'", "False", "(3,)"), "12345678"),
@@ -70,31 +71,17 @@ TEST_CASE("a file that is damaged, or of another kind, is refused with the cause
       {npy_bytes(npy_header("'<f4'", "1", "(2,)"), "12345678"), "lacks a valid shape or fortran_order"},
   };
   for (const auto& [contents, cause] : cases) {
-    CHECK_THROWS_WITH(files::open_tensor_file(write_file(folder / "a", contents)), has(folder / "a: ") && has(cause));
+    CHECK_THROWS_WITH(open_file(write_file(folder / "a", contents)), has(folder / "a: ") && has(cause));
   }
-  CHECK_THROWS_WITH(files::open_tensor_file(folder.path()), has("it is a folder"));
-  CHECK_THROWS_WITH(files::open_tensor_file(folder / "none"), has("No such file"));
+  CHECK_THROWS_WITH(open_file(folder.path()), has("it is a folder"));
+  CHECK_THROWS_WITH(open_file(folder / "none"), has("No such file"));
 }
 
-TEST_CASE("a file with a byte changed is read or refused, and nothing worse") {
-  const Folder folder;
-  const std::string samples[] = {read_file(golden("tiny_llama_nf4")),
-                                 npy_bytes(npy_header("'>f4'", "True", "(1, 2)"), "12345678")};
-  check::Random random(1);
-  int refused = 0;
-  for (int trial = 0; trial < 400; ++trial) {
-    std::string contents = samples[trial % 2];
-    // The header at the start, and the quantized tensors' descriptions near the end.
-    const int64_t reach = random.below(std::min<int64_t>(6000, std::ssize(contents)));
-    contents[trial % 4 == 0 ? contents.size() - 1 - reach : reach] = "0199-,[]{}\"e\xff"[random.below(13)];
-    try {
-      const files::TensorFile file = files::open_tensor_file(write_file(folder / "a", contents));
-      for (const auto& [name, each] : files::find_quantized(file)) files::load_quantized(file, each);
-    } catch (const Error&) {
-      ++refused;
-    }
-  }
-  CHECK(refused > 100);
+TEST_CASE("a header with too many tensors is refused") {
+  std::string entries;
+  for (int i = 0; i <= 1'000'000; ++i) entries += formatted(R"("{}":0,)", i);
+  const std::string contents = with_entries(entries);
+  CHECK_THROWS_WITH(files::read_tensor_file({"a", contents}), has("more than the limit of 1000000 entries"));
 }
 
 }  // namespace kernlet::test

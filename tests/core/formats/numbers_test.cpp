@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "core/formats/nf4.hpp"
-#include "tests/support/support.hpp"
+#include "core/formats/formats.hpp"
+#include "tests/support/checkpoints.hpp"
 
 namespace kernlet::test {
 namespace {
@@ -39,21 +39,40 @@ TEST_CASE("16-bit floats round to nearest even") {
 
 TEST_CASE("the tables are bitsandbytes' own") {
   const std::string layer = "main_bf16_nf4_b64_nested.weight";
-  const HostArray levels = load_array(golden("cases_4bit"), layer + ".quant_map");
-  const HostArray table = load_array(golden("cases_4bit"), layer + ".nested_quant_map");
+  const HostArray levels = load_array(golden("bitsandbytes/cases_4bit.safetensors"), layer + ".quant_map");
+  const HostArray table = load_array(golden("bitsandbytes/cases_4bit.safetensors"), layer + ".nested_quant_map");
   for (int code = 0; code < 16; ++code) CHECK(bits_of(Nf4::levels().of[code]) == bits_of(levels.at(code)));
-  for (int code = 0; code < 256; ++code) CHECK(bits_of(nested::table_entry(code)) == bits_of(table.at(code)));
+  for (int code = 0; code < 256; ++code) CHECK(bits_of(Map8::dynamic_level(code)) == bits_of(table.at(code)));
 }
 
 TEST_CASE("a nested scale takes the nearest code, and the even one on a tie") {
   float table[256];
-  for (int code = 0; code < 256; ++code) table[code] = nested::table_entry(code);
+  for (int code = 0; code < 256; ++code) table[code] = Map8::dynamic_level(code);
   for (int code = 0; code < 255; ++code) {
     const float boundary = (table[code] + table[code + 1]) * 0.5F;
     CHECK(nested::encode(table, boundary, 1) == code + code % 2);
     CHECK(nested::encode(table, std::nextafter(boundary, -2.0F), 1) == code);
     CHECK(nested::encode(table, std::nextafter(boundary, 2.0F), 1) == code + 1);
   }
+}
+
+TEST_CASE("a small float takes the nearest code, the even one on a tie, and saturates") {
+  const auto check_type = [](auto type, u32 largest_code, u32 sign, float smallest, float largest) {
+    CHECK(type.decode(1) == smallest);
+    CHECK(type.decode(largest_code | sign) == -largest);
+    CHECK(type.encode(-1e30F) == (largest_code | sign));
+    for (u32 code = 0; code < largest_code; ++code) {
+      const float middle = (type.decode(code) + type.decode(code + 1)) / 2;
+      CHECK(type.encode(type.decode(code)) == code);
+      CHECK(type.encode(middle) == code + code % 2);
+      CHECK(type.encode(std::nextafter(middle, 0.0F)) == code);
+      CHECK(type.encode(-std::nextafter(middle, largest)) == ((code + 1) | sign));
+    }
+  };
+  check_type(E4m3{}, 0x7E, 0x80, 0x1p-9F, 448);
+  check_type(E5m2{}, 0x7B, 0x80, 0x1p-16F, 57344);
+  check_type(E2m1{}, 7, 8, 0.5F, 6);
+  CHECK((std::isnan(E4m3::decode(0x7F)) && std::isinf(E5m2::decode(0x7C)) && std::isnan(E5m2::decode(0xFD))));
 }
 
 TEST_CASE("the mean of scales is right over the whole range of floats") {

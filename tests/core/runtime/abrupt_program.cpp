@@ -24,7 +24,7 @@ void use_and_unload() {
   std::vector<float> values(1 << 21);
   std::vector<float> stored(values.size() / 4);
   const kl_tensor x{values.data(), KL_CPU, 0, KL_F32, 1, 0, {std::ssize(values)}, {}};
-  kl_quantized q{sizeof(q), 0, 0, 0, x, {}};
+  kl_quantized q{sizeof(q), 0, 0, 0, 0, 0, x, {}};
   check(FIND(kl_quantized_init)(&q, "nf4"));
   q.parts[KL_PART_CODES].data = stored.data();
   q.parts[KL_PART_SCALES].data = &stored[stored.size() / 2];

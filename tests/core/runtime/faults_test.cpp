@@ -25,6 +25,18 @@ TEST_CASE("each driver call of each operation may fail") {
       multiply_on_host(session.context(), values, weights.view(), KL_F16);
     });
   }
+  SECTION("the encoders of several steps, and gathering") {
+    const int32_t rows[] = {255, 0};
+    const kl_tensor indices = host_tensor(rows, KL_I32, {2});
+    const kl_tensor y = host_tensor(values.bytes.data(), KL_F16, {2, 256});
+    const kl_quantized q = weights.view();
+    fail_each_driver_call([&] {
+      const Session session = session_within("100k");
+      quantize_on_host(session.context(), y, {"map8"});
+      quantize_on_host(session.context(), y, {.format = "fp8_e4m3", .block_rows = KL_BLOCK_WHOLE});
+      throw_if_failed(kl_gather(session.context(), &q, &indices, &y, nullptr, nullptr));
+    });
+  }
   SECTION("through pinned buffers") {
     const HostQuantized q(describe_quantized(large.tensor(), {}));
     fail_each_driver_call([&] { dequantize_on_host(session_within("").context(), q.view(), KL_F32); });

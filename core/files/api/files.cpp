@@ -1,0 +1,129 @@
+// The C API of libkernlet_files.
+#include <kernlet/files.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "core/base/c_interface.hpp"
+#include "core/base/json.hpp"
+#include "core/files/checkpoint.hpp"
+
+using namespace kernlet;
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+struct kl_file {
+  explicit kl_file(const char* path) : checkpoint(path) {
+    for (const auto& [name, entry] : checkpoint.entries) listed.emplace_back(&entry, checkpoint.type_name(entry));
+  }
+
+  const files::Checkpoint checkpoint;
+  std::vector<std::pair<const files::Entry*, std::string>> listed;  // With its type.
+  std::mutex mutex;
+  std::map<std::string, files::PlainTensor> plain;
+  std::map<std::string, files::LoadedQuantized> quantized;
+};
+
+namespace {
+
+// Fills a struct that may grow. Every release's has at least the fields that this one knows so far.
+template <class T>
+void give_struct(const char* name, T* target, T value) {
+  const uint32_t size = required(name, target).size;
+  if (size < sizeof(T) || size > kLargestStruct) {
+    fail(KL_INVALID, "{}.size is {}; set it to the size of the struct, {}", name, size, sizeof(T));
+  }
+  std::memset(target, 0, size);
+  value.size = size;
+  *target = value;
+}
+
+// A name that is missing, or of the other kind, is the caller's fault and not the file's.
+const files::Entry& entry_named(const kl_file& file, const char* name) {
+  const auto found = file.checkpoint.entries.find(&required("name", name));
+  if (found == file.checkpoint.entries.end())
+    fail(KL_INVALID, "{}: it has no tensor \"{}\"", file.checkpoint.file.path, name);
+  return found->second;
+}
+
+const files::Entry& entry_named(const kl_file& file, const char* name, bool quantized) {
+  const files::Entry& entry = entry_named(file, name);
+  if (entry.is_quantized() != quantized) {
+    fail(KL_INVALID, "{}: tensor \"{}\" is {}; {} gives it", file.checkpoint.file.path, name,
+         file.checkpoint.type_name(entry), quantized ? "kl_file_tensor" : "kl_file_quantized");
+  }
+  return entry;
+}
+
+}  // namespace
+
+kl_status kl_file_open(const char* path, const kl_file_options* options, kl_file** file) {
+  return guarded(__func__, [&] {
+    required("file", file) = nullptr;
+    read_struct("options", options);
+    *file = new kl_file(&required("path", path));
+  });
+}
+
+kl_status kl_file_close(kl_file* file) {
+  delete file;
+  return KL_OK;
+}
+
+kl_status kl_file_count(kl_file* file, uint64_t* count) {
+  return guarded(__func__, [&] { required("count", count) = required("file", file).listed.size(); });
+}
+
+kl_status kl_file_list(kl_file* file, uint64_t index, kl_file_entry* entry) {
+  return guarded(__func__, [&] {
+    const size_t count = required("file", file).listed.size();
+    if (index >= count) fail(KL_INVALID, "index is {}, and the file has {} tensors", index, count);
+    const auto& [own, type] = file->listed[index];
+    give_struct("entry", entry,
+                {0, own->is_quantized() ? uint32_t{KL_FILE_QUANTIZED} : 0, own->name.c_str(), type.c_str(),
+                 own->shape.data(), std::ssize(own->shape), file->checkpoint.stored_bytes(*own)});
+  });
+}
+
+kl_status kl_file_tensor(kl_file* file, const char* name, kl_tensor* tensor) {
+  return guarded(__func__, [&] {
+    const files::Entry& entry = entry_named(required("file", file), name, false);
+    const std::lock_guard lock(file->mutex);
+    required("tensor", tensor) =
+        file->plain.try_emplace(entry.name, entry.name, file->checkpoint.stored(entry)).first->second.view();
+  });
+}
+
+kl_status kl_file_quantized(kl_file* file, const char* name, kl_quantized* q) {
+  return guarded(__func__, [&] {
+    const files::Entry& entry = entry_named(required("file", file), name, true);
+    std::unique_lock lock(file->mutex);
+    if (!file->quantized.contains(entry.name)) {
+      lock.unlock();  // Threads convert their tensors side by side.
+      files::LoadedQuantized loaded = file->checkpoint.load(entry);
+      lock.lock();
+      file->quantized.try_emplace(entry.name, std::move(loaded));
+    }
+    give_struct("q", q, file->quantized.at(entry.name).view);
+  });
+}
+
+kl_status kl_file_release(kl_file* file, const char* name) {
+  return guarded(__func__, [&] {
+    const files::Entry& entry = entry_named(required("file", file), name);
+    const std::lock_guard lock(file->mutex);
+    file->plain.erase(entry.name);
+    file->quantized.erase(entry.name);
+  });
+}
+
+kl_status kl_file_describe(kl_file* file, char* json, uint64_t capacity, uint64_t* needed) {
+  return guarded(__func__, [&] {
+    const files::Checkpoint& checkpoint = required("file", file).checkpoint;
+    std::vector<std::string> warnings(checkpoint.warnings.size());
+    std::ranges::transform(checkpoint.warnings, warnings.begin(), json_string);
+    give_text(json_object({{"kind", json_string(checkpoint.file.kind)},
+                           {"metadata", checkpoint.metadata_json(UINT64_MAX)},
+                           {"warnings", json_array(warnings)}}),
+              json, capacity, needed);
+  });
+}

@@ -1,0 +1,55 @@
+#include "core/files/conventions/conventions.hpp"
+
+#include "core/files/gguf.hpp"
+
+namespace kernlet::files {
+
+const StoredTensor& Search::claim(Entry& entry, const std::string& key) const {
+  const StoredTensor* tensor = file.find(key);
+  if (tensor == nullptr) file.refuse("the quantized tensor \"{}\" lacks its part \"{}\"", entry.name, key);
+  entry.keys.push_back(key);
+  return *tensor;
+}
+
+void Search::claim_part(Entry& entry, int role, const std::string& key) const {
+  claim(entry, key);
+  entry.parts[role] = key;
+}
+
+std::optional<Entry> find_gguf(Search& search, const std::string& key, const StoredTensor& tensor) {
+  const GgufType& type = *gguf_type_named(tensor.type);
+  if (type.block_values == 1) return std::nullopt;
+  Entry entry{key, tensor.shape, {}, "gguf", {type.format != nullptr ? type.format : lower_case(type.name)}, KL_F32};
+  search.claim_part(entry, KL_PART_CODES, key);
+  if (type.format == nullptr) entry.problem = formatted("the GGUF type {} is unsupported", type.name);
+  return entry;
+}
+
+std::string part_type(const kl_quantized& q, int role) {
+  if (role == KL_PART_CODES || role == KL_PART_ZEROS) return "U8";
+  if (role == KL_PART_COLUMN_ORDER) return "I32";
+  if (role != KL_PART_SCALES) return "F32";
+  if ((q.flags & KL_QUANTIZED_NESTED) != 0 || q.format == KL_FORMAT_MXFP4) return "U8";
+  return type_of(q.scale_dtype != 0 ? q.scale_dtype : KL_F32);
+}
+
+std::vector<StoredForm> safetensors_form(const std::string& name, const kl_quantized& layout,
+                                         const std::string& format) {
+  std::vector<StoredForm> form = bitsandbytes_form(name, layout, format);
+  return form.empty() ? native_form(name, layout, format) : form;
+}
+
+StoredForm part_form(const std::string& key, const kl_quantized& layout, int role) {
+  const std::string type = part_type(layout, role);
+  return {{key, type, {static_cast<int64_t>(layout.parts[role].bytes) / element_bytes(dtype_of(type))}}, role};
+}
+
+StoredForm text_form(const std::string& key, const std::function<std::string(const HostQuantized&)>& make) {
+  return {{key, "U8", {}, true}, -1, [make](const HostQuantized& q) {
+            const std::string text = make(q);
+            const auto bytes = std::as_bytes(std::span(text));
+            return Bytes(bytes.begin(), bytes.end());
+          }};
+}
+
+}  // namespace kernlet::files

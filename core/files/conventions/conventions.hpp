@@ -1,0 +1,55 @@
+// The ways in which checkpoints spread a quantized tensor over stored ones. docs/files.md lists their keys.
+#pragma once
+
+#include <optional>
+
+#include "core/files/checkpoint.hpp"
+#include "core/files/tensor_writer.hpp"
+
+namespace kernlet::files {
+
+struct Search {
+  const TensorFile& file;
+  const ModelConfig& config;
+  std::vector<std::string>& warnings;
+
+  // Adds a stored tensor to the entry's keys. Refuses if it is missing.
+  const StoredTensor& claim(Entry& entry, const std::string& key) const;
+  // The same, for one that is a part as it stands.
+  void claim_part(Entry& entry, int role, const std::string& key) const;
+  // For a tensor that does not record its original type.
+  [[nodiscard]] int32_t model_dtype() const { return config.dtype != 0 ? config.dtype : KL_F32; }
+};
+
+// Each is shown every stored tensor, and answers to one of each quantized tensor's.
+std::optional<Entry> find_gguf(Search& search, const std::string& key, const StoredTensor& tensor);
+std::optional<Entry> find_native(Search& search, const std::string& key, const StoredTensor& tensor);
+std::optional<Entry> find_bitsandbytes(Search& search, const std::string& key, const StoredTensor& tensor);
+std::optional<Entry> find_gptq_or_awq(Search& search, const std::string& key, const StoredTensor& tensor);
+std::optional<Entry> find_fp8(Search& search, const std::string& key, const StoredTensor& tensor);
+std::optional<Entry> find_mxfp4(Search& search, const std::string& key, const StoredTensor& tensor);
+
+// The type of a part's elements, as safetensors names it.
+std::string part_type(const kl_quantized& q, int role);
+
+// One of the tensors that a quantized one is stored as.
+struct StoredForm {
+  PlannedTensor plan;
+  int role = -1;  // The part that it is. Otherwise `make` gives its bytes.
+  std::function<Bytes(const HostQuantized&)> make = {};
+};
+
+// For safetensors: under bitsandbytes' keys if it has any for this tensor, and otherwise under kernlet's own.
+std::vector<StoredForm> safetensors_form(const std::string& name, const kl_quantized& layout,
+                                         const std::string& format);
+
+// Empty if bitsandbytes has no keys for it.
+std::vector<StoredForm> bitsandbytes_form(const std::string& name, const kl_quantized& layout,
+                                          const std::string& format);
+std::vector<StoredForm> native_form(const std::string& name, const kl_quantized& layout, const std::string& format);
+
+// A part as a vector of its elements.
+StoredForm part_form(const std::string& key, const kl_quantized& layout, int role);
+StoredForm text_form(const std::string& key, const std::function<std::string(const HostQuantized&)>& make);
+
+}  // namespace kernlet::files

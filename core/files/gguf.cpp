@@ -1,0 +1,324 @@
+#include "core/files/gguf.hpp"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <set>
+
+#include "core/files/json_text.hpp"
+#include "core/files/limits.hpp"
+
+namespace kernlet::files {
+namespace {
+
+constexpr std::string_view kMagic = "GGUF";
+constexpr uint32_t kMostAxes = 4;
+constexpr uint32_t kDefaultAlignment = 32;
+constexpr uint32_t kLargestAlignment = 1 << 20;
+constexpr std::string_view kFileTypeKey = "general.file_type";
+constexpr std::string_view kVersionKey = "general.quantization_version";
+
+enum ValueType : uint8_t {
+  kU8,
+  kI8,
+  kU16,
+  kI16,
+  kU32,
+  kI32,
+  kF32,
+  kBool,
+  kString,
+  kArray,
+  kU64,
+  kI64,
+  kF64,
+  kValueTypes
+};
+constexpr int kValueBytes[kValueTypes] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+
+constexpr GgufType kTypes[] = {{0, "F32", 1, 4, nullptr, 0},
+                               {1, "F16", 1, 2, nullptr, 1},
+                               {30, "BF16", 1, 2, nullptr, 32},
+                               {28, "F64", 1, 8},
+                               {24, "I8", 1, 1},
+                               {25, "I16", 1, 2},
+                               {26, "I32", 1, 4},
+                               {27, "I64", 1, 8},
+                               {2, "Q4_0", 32, 18, "q4_0", 2},
+                               {3, "Q4_1", 32, 20, "q4_1", 3},
+                               {6, "Q5_0", 32, 22, "q5_0", 8},
+                               {7, "Q5_1", 32, 24, "q5_1", 9},
+                               {8, "Q8_0", 32, 34, "q8_0", 7},
+                               {10, "Q2_K", 256, 84, "q2_k"},
+                               {11, "Q3_K", 256, 110, "q3_k"},
+                               {12, "Q4_K", 256, 144, "q4_k", 14},
+                               {13, "Q5_K", 256, 176, "q5_k", 16},
+                               {14, "Q6_K", 256, 210, "q6_k", 18},
+                               {20, "IQ4_NL", 32, 18, "iq4_nl"},
+                               {23, "IQ4_XS", 256, 136, "iq4_xs"},
+                               {39, "MXFP4", 32, 17, "mxfp4_gguf"},
+                               // These can be listed and copied.
+                               {15, "Q8_K", 256, 292},
+                               {16, "IQ2_XXS", 256, 66},
+                               {17, "IQ2_XS", 256, 74},
+                               {18, "IQ3_XXS", 256, 98},
+                               {19, "IQ1_S", 256, 50},
+                               {21, "IQ3_S", 256, 110},
+                               {22, "IQ2_S", 256, 82},
+                               {29, "IQ1_M", 256, 56},
+                               {34, "TQ1_0", 256, 54},
+                               {35, "TQ2_0", 256, 66},
+                               {40, "NVFP4", 64, 36},
+                               {41, "Q1_0", 128, 18}};
+
+template <class Matches>
+const GgufType* find_type(const Matches& matches) {
+  const auto* found = std::ranges::find_if(kTypes, matches);
+  return found != std::end(kTypes) ? found : nullptr;
+}
+
+template <class T>
+T take_number(std::string_view& bytes) {
+  T value{};
+  std::memcpy(&value, bytes.data(), sizeof(T));
+  bytes.remove_prefix(sizeof(T));
+  return value;
+}
+
+class HeaderReader {
+ public:
+  explicit HeaderReader(const MappedFile& file) : file_(file) {}
+
+  [[nodiscard]] uint64_t position() const { return position_; }
+
+  std::string_view take(uint64_t count, uint64_t size = 1) {
+    if (count > (kLargestHeader - position_) / size)
+      file_.refuse("its header passes the limit of {} bytes", kLargestHeader);
+    if (count * size > file_.text().size() - position_) file_.refuse("it is cut short inside its header");
+    position_ += count * size;
+    return file_.text().substr(position_ - count * size, count * size);
+  }
+
+  template <class T>
+  T number() {
+    std::string_view bytes = take(sizeof(T));
+    return take_number<T>(bytes);
+  }
+
+  uint64_t count_of(const char* things) {
+    const auto count = number<uint64_t>();
+    if (count > kMostEntries) file_.refuse("it claims {} {}, and the limit is {}", count, things, kMostEntries);
+    return count;
+  }
+
+  std::string name() {
+    const std::string_view text = take(number<uint64_t>());
+    if (!is_utf8(text)) file_.refuse("the name \"{}\" is not UTF-8", text.substr(0, 200));
+    return std::string(text);
+  }
+
+  GgufValue value() {
+    GgufValue value{name(), number<uint32_t>(), {}};
+    const uint64_t start = position_;
+    const uint32_t type = value.type == kArray ? number<uint32_t>() : value.type;
+    if (type == kArray) file_.refuse("its metadata \"{}\" is an array of arrays", value.key);
+    if (type >= kValueTypes) file_.refuse("its metadata \"{}\" has the unknown type {}", value.key, type);
+    const uint64_t count = value.type == kArray ? number<uint64_t>() : 1;
+    if (type != kString) take(count, kValueBytes[type]);
+    for (uint64_t i = 0; type == kString && i < count; ++i) take(number<uint64_t>());
+    value.bytes = file_.text().substr(start, position_ - start);
+    return value;
+  }
+
+ private:
+  const MappedFile& file_;
+  uint64_t position_ = 0;
+};
+
+uint32_t alignment_of(const TensorFile& file) {
+  const auto found = std::ranges::find(file.gguf_metadata, "general.alignment", &GgufValue::key);
+  if (found == file.gguf_metadata.end()) return kDefaultAlignment;
+  std::string_view bytes = found->bytes;
+  const uint32_t alignment = found->type == kU32 ? take_number<uint32_t>(bytes) : 0;
+  if (!std::has_single_bit(alignment) || alignment > kLargestAlignment) {
+    file.refuse("general.alignment is {}; expected a u32 power of two up to {}", gguf_json(*found, 4),
+                kLargestAlignment);
+  }
+  return alignment;
+}
+
+struct Record {
+  std::string name;
+  Shape shape;
+  const GgufType* type;
+  uint64_t offset;
+};
+
+Record read_record(const MappedFile& file, HeaderReader& header) {
+  Record record{header.name(), {}, nullptr, 0};
+  const auto rank = header.number<uint32_t>();
+  if (rank > kMostAxes) file.refuse("tensor \"{}\" has {} axes, and GGUF allows {}", record.name, rank, kMostAxes);
+  for (uint32_t axis = 0; axis < rank; ++axis) record.shape.insert(record.shape.begin(), header.number<int64_t>());
+  const auto id = header.number<uint32_t>();
+  record.type = find_type([&](const GgufType& type) { return type.id == id; });
+  if (record.type == nullptr) file.refuse("tensor \"{}\" has the unsupported GGUF type {}", record.name, id);
+  record.offset = header.number<uint64_t>();
+  return record;
+}
+
+StoredTensor locate(const MappedFile& file, const Record& record, uint64_t data_start, uint32_t alignment) {
+  const auto& [name, shape, type, offset] = record;
+  const auto bytes = type->bytes_of(shape);
+  if (!bytes) {
+    file.refuse("tensor \"{}\" has shape {}, {}", name, shape_text(shape),
+                checked_size(shape, 8) ? formatted("whose rows are not whole blocks of {}", type->name)
+                                       : "which is negative or too large");
+  }
+  const uint64_t size = file.bytes().size();
+  if (offset > kLargestSize || (*bytes > 0 && data_start + offset + *bytes > size)) {
+    file.refuse("it is cut short, or damaged: tensor \"{}\" has {} bytes at offset {} of the data, which ends at {}",
+                name, *bytes, offset, size - std::min(size, data_start));
+  }
+  if (offset % alignment != 0)
+    file.refuse("tensor \"{}\" has offset {}, which is not aligned to {}", name, offset, alignment);
+  return {type->name, shape, file.bytes().subspan(std::min(data_start + offset, size), *bytes), file};
+}
+
+template <class T>
+std::string take_json(std::string_view& bytes) {
+  const T value = take_number<T>(bytes);
+  return std::isfinite(static_cast<double>(value)) ? formatted("{}", +value) : "null";
+}
+
+std::string take_json(std::string_view& bytes, uint32_t type) {
+  if (type == kBool) return take_number<uint8_t>(bytes) != 0 ? "true" : "false";
+  if (type == kString) {
+    const auto length = take_number<uint64_t>(bytes);
+    return exact_json_string(std::exchange(bytes, bytes.substr(length)).substr(0, length));
+  }
+  constexpr std::string (*kNumbers[kValueTypes])(std::string_view&) = {take_json<uint8_t>,
+                                                                       take_json<int8_t>,
+                                                                       take_json<uint16_t>,
+                                                                       take_json<int16_t>,
+                                                                       take_json<uint32_t>,
+                                                                       take_json<int32_t>,
+                                                                       take_json<float>,
+                                                                       nullptr,
+                                                                       nullptr,
+                                                                       nullptr,
+                                                                       take_json<uint64_t>,
+                                                                       take_json<int64_t>,
+                                                                       take_json<double>};
+  return kNumbers[type](bytes);
+}
+
+class GgufWriter final : public TensorWriter {
+ public:
+  GgufWriter(OutputFile& file, const std::vector<PlannedTensor>& tensors, const TensorFile& source,
+             const GgufType& main_type)
+      : TensorWriter(file), header_(kMagic) {
+    constexpr uint32_t kVersion = 3;
+    constexpr uint32_t kQuantizationVersion = 2;
+    std::vector<GgufValue> kept = source.gguf_metadata;
+    std::erase_if(kept, [](const GgufValue& value) { return value.key == kFileTypeKey || value.key == kVersionKey; });
+    put(kVersion);
+    put<uint64_t>(tensors.size());
+    put<uint64_t>(kept.size() + 2);
+    for (const GgufValue& value : kept) {
+      put_name(value.key);
+      put(value.type);
+      header_ += value.bytes;
+    }
+    put_entry(kFileTypeKey, main_type.file_type);
+    put_entry(kVersionKey, kQuantizationVersion);
+
+    const int64_t alignment = alignment_of(source);
+    for (const PlannedTensor& tensor : tensors) {
+      const GgufType& type = *gguf_type_named(tensor.type);
+      put_name(tensor.name);
+      put<uint32_t>(tensor.shape.size());
+      for (auto extent = tensor.shape.rbegin(); extent != tensor.shape.rend(); ++extent) put(*extent);
+      put(type.id);
+      put(place(tensor.name, type.bytes_of(tensor.shape).value_or(0), alignment));
+    }
+    data_start = round_up<int64_t>(std::ssize(header_), alignment);
+  }
+
+ private:
+  [[nodiscard]] std::string header() const override { return header_; }
+
+  template <class T>
+  void put(T value) {
+    header_.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  }
+  void put_name(std::string_view name) {
+    put<uint64_t>(name.size());
+    header_ += name;
+  }
+  void put_entry(std::string_view key, uint32_t value) {
+    put_name(key);
+    put<uint32_t>(kU32);
+    put(value);
+  }
+
+  std::string header_;
+};
+
+}  // namespace
+
+std::optional<int64_t> GgufType::bytes_of(const Shape& shape) const {
+  if (!checked_size(shape, 8) || (shape.empty() ? 1 : shape.back()) % block_values != 0) return std::nullopt;
+  return element_count(shape) / block_values * block_bytes;
+}
+
+const GgufType* gguf_type_named(std::string_view name) {
+  return find_type([&](const GgufType& type) { return type.name == name; });
+}
+
+const GgufType* gguf_type_of_format(std::string_view format) {
+  return find_type([&](const GgufType& type) { return type.format != nullptr && type.format == format; });
+}
+
+bool is_gguf(const MappedFile& file) { return file.text().starts_with(kMagic); }
+
+TensorFile read_gguf(const MappedFile& file) {
+  HeaderReader header(file);
+  header.take(kMagic.size());
+  const auto version = header.number<uint32_t>();
+  if (version != 0 && (version & 0xFFFF) == 0) file.refuse("it is a big-endian GGUF file; convert it to little-endian");
+  if (version != 2 && version != 3) file.refuse("it has GGUF version {}; expected 2 or 3", version);
+  const uint64_t tensor_count = header.count_of("tensors");
+  const uint64_t value_count = header.count_of("metadata entries");
+
+  TensorFile result{file.path(), "gguf", {file}};
+  std::set<std::string> keys;
+  for (uint64_t i = 0; i < value_count; ++i) {
+    const std::string& key = result.gguf_metadata.emplace_back(header.value()).key;
+    if (!keys.insert(key).second) file.refuse("it has the metadata \"{}\" twice", key);
+  }
+  std::vector<Record> records;
+  while (records.size() < tensor_count) records.push_back(read_record(file, header));
+  const uint32_t alignment = alignment_of(result);
+  const auto data_start = round_up<uint64_t>(header.position(), alignment);
+  for (const Record& record : records) result.add(record.name, locate(file, record, data_start, alignment));
+  result.refuse_overlaps();
+  return result;
+}
+
+std::string gguf_json(const GgufValue& value, uint64_t most) {
+  std::string_view bytes = value.bytes;
+  if (value.type != kArray) return take_json(bytes, value.type);
+  const auto type = take_number<uint32_t>(bytes);
+  const auto count = take_number<uint64_t>(bytes);
+  if (count > most) return formatted("\"{} {}\"", count, type == kString ? "strings" : "values");
+  std::string text = "[";
+  for (uint64_t i = 0; i < count; ++i) text += (i == 0 ? "" : ", ") + take_json(bytes, type);
+  return text + "]";
+}
+
+std::unique_ptr<TensorWriter> gguf_writer(OutputFile& file, const std::vector<PlannedTensor>& tensors,
+                                          const TensorFile& source, const GgufType& main_type) {
+  return std::make_unique<GgufWriter>(file, tensors, source, main_type);
+}
+
+}  // namespace kernlet::files

@@ -1,0 +1,181 @@
+#include "core/files/model_config.hpp"
+
+#include <filesystem>
+
+#include "core/files/json_input.hpp"
+
+namespace kernlet::files {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr const char* kQuantizationKey = "quantization_config";
+constexpr const char* kDtypeKeys[] = {"torch_dtype", "dtype"};
+constexpr std::pair<int32_t, std::string_view> kTorchTypes[] = {
+    {KL_F32, "float32"}, {KL_F16, "float16"}, {KL_BF16, "bfloat16"}};
+
+// Python writes these numbers as bare words, which JSON forbids. They pass through the parser as marked strings.
+constexpr std::string_view kPythonNumbers[] = {"NaN", "Infinity", "-Infinity"};
+std::string marked(std::string_view word) { return formatted(R"("\u0000{}")", word); }
+
+Json parse_config(const MappedFile& file) {
+  const std::string_view text = file.text();
+  refuse_large_json(file, "it", text);
+  std::string strict;
+  bool quoted = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const auto* word =
+        std::ranges::find_if(kPythonNumbers, [&](auto each) { return !quoted && text.substr(at).starts_with(each); });
+    if (word != std::end(kPythonNumbers)) {
+      strict += marked(*word);
+      at += word->size() - 1;
+      continue;
+    }
+    strict += text[at];
+    quoted = quoted != (text[at] == '"');
+    if (quoted && text[at] == '\\' && at + 1 < text.size()) strict += text[++at];
+  }
+  return parse_object(file, "it", strict);
+}
+
+std::string text_of(const Json& config) {
+  std::string text = config.dump(2) + "\n";
+  for (const std::string_view word : kPythonNumbers) {
+    const std::string mark = marked(word);
+    std::string plain;
+    size_t done = 0;
+    for (size_t at = 0; (at = text.find(mark, done)) != std::string::npos; done = at + mark.size()) {
+      plain.append(text, done, at - done).append(word);
+    }
+    text = plain.append(text, done);
+  }
+  return text;
+}
+
+// Nothing if it is absent or null. A setting of another type would be misread, so it is refused.
+template <class T>
+std::optional<T> setting(const MappedFile& file, const Json& object, const char* key) {
+  const auto found = object.find(key);
+  if (found == object.end() || found->is_null()) return std::nullopt;
+  constexpr bool kIsText = std::is_same_v<T, std::string>;
+  constexpr bool kIsFlag = std::is_same_v<T, bool>;
+  if (kIsText ? !found->is_string() : (kIsFlag ? !found->is_boolean() : !found->is_number_integer())) {
+    file.refuse("its \"{}\" is {}; expected {}", key, found->dump().substr(0, 40),
+                kIsText ? "a string" : (kIsFlag ? "true or false" : "a whole number"));
+  }
+  return found->get<T>();
+}
+
+QuantizationConfig read_quantization(const MappedFile& file, const Json& object) {
+  if (!object.is_object()) file.refuse("its \"{}\" is not a JSON object", kQuantizationKey);
+  QuantizationConfig config;
+  config.present = true;
+  config.method = lower_case(setting<std::string>(file, object, "quant_method").value_or(""));
+  if (config.method == "awq" || object.contains("w_bit")) {
+    config.method = "awq";
+    config.layout = lower_case(setting<std::string>(file, object, "version").value_or(""));
+  } else if (config.method == "gptq" || (config.method.empty() && object.contains("bits"))) {
+    config.method = "gptq";
+    for (const char* key : {"format", "checkpoint_format"}) {
+      config.layout = lower_case(setting<std::string>(file, object, key).value_or(config.layout));
+    }
+    if (setting<bool>(file, object, "is_marlin_format").value_or(false)) config.layout = "marlin";
+    config.symmetric = setting<bool>(file, object, "sym");
+  } else {
+    config.block = sizes_in(object, "weight_block_size").value_or(Shape{});
+    return config;
+  }
+  config.group_size = setting<int64_t>(file, object, object.contains("q_group_size") ? "q_group_size" : "group_size");
+  return config;
+}
+
+// A model of several parts keeps its language model's settings one level down.
+template <class JsonType, class Visitor>
+void for_each_level(JsonType& config, const Visitor& visit) {
+  if (const auto inner = config.find("text_config"); inner != config.end() && inner->is_object()) visit(*inner);
+  visit(config);
+}
+
+}  // namespace
+
+ModelConfig read_config(const MappedFile& file) {
+  const Json json = parse_config(file);
+  ModelConfig config;
+  config.file = file;
+  config.model_type = setting<std::string>(file, json, "model_type").value_or("");
+  for_each_level(json, [&](const Json& level) {
+    if (const auto size = level.find("vocab_size"); size != level.end() && size->is_number_integer())
+      config.vocabulary = *size;
+    for (const char* key : kDtypeKeys) {
+      if (const int32_t dtype = torch_dtype(string_in(level, key)); dtype != 0) config.dtype = dtype;
+    }
+    if (const auto found = level.find(kQuantizationKey); found != level.end() && !found->is_null()) {
+      config.quantization = read_quantization(file, *found);
+    }
+  });
+  return config;
+}
+
+ModelConfig read_config_in(const std::string& folder) {
+  const auto path_if_there = [&](const char* name) {
+    const std::filesystem::path path = std::filesystem::path(folder) / name;
+    std::error_code ignored;
+    return exists(symlink_status(path, ignored)) ? path.string() : "";
+  };
+  const std::string path = path_if_there("config.json");
+  ModelConfig config = path.empty() ? ModelConfig{} : read_config(MappedFile(path));
+  for (const char* name : {"quantize_config.json", "quant_config.json"}) {
+    if (path_if_there(name).empty() || (config.quantization.present && config.quantization.method != "gptq")) continue;
+    const MappedFile file(path_if_there(name));
+    const QuantizationConfig own = read_quantization(file, parse_config(file));
+    QuantizationConfig& main = config.quantization;
+    if (!main.present) main = own;
+    if (main.layout.empty()) main.layout = own.layout;
+    if (!own.layout.empty() && own.layout != main.layout) {
+      file.refuse("it gives the format as \"{}\", and config.json as \"{}\"", own.layout, main.layout);
+    }
+  }
+  return config;
+}
+
+std::string with_bitsandbytes(const MappedFile& config, const Encoding& encoding, int32_t dtype,
+                              const std::vector<std::string>& skipped) {
+  const bool is_4bit = encoding.format != "int8";
+  Json json = parse_config(config);
+  json[kQuantizationKey] = {{"quant_method", "bitsandbytes"},
+                            {"load_in_4bit", is_4bit},
+                            {"_load_in_4bit", is_4bit},
+                            {"load_in_8bit", !is_4bit},
+                            {"_load_in_8bit", !is_4bit},
+                            {"bnb_4bit_quant_type", is_4bit ? encoding.format : "fp4"},
+                            {"bnb_4bit_use_double_quant", encoding.nested},
+                            {"bnb_4bit_compute_dtype", torch_name(is_4bit ? dtype : KL_F32)},
+                            {"bnb_4bit_quant_storage", "uint8"},
+                            {"llm_int8_threshold", 6.0},
+                            {"llm_int8_skip_modules", skipped},
+                            {"llm_int8_has_fp16_weight", false},
+                            {"llm_int8_enable_fp32_cpu_offload", false}};
+  return text_of(json);
+}
+
+std::string without_quantization(const MappedFile& config, int32_t dtype) {
+  Json json = parse_config(config);
+  for_each_level(json, [&](Json& level) {
+    level.erase(kQuantizationKey);
+    for (const char* key : kDtypeKeys) {
+      if (dtype != 0 && level.contains(key)) level[key] = torch_name(dtype);
+    }
+  });
+  return text_of(json);
+}
+
+std::string torch_name(int32_t dtype) {
+  return std::string(std::ranges::find(kTorchTypes, dtype, &std::pair<int32_t, std::string_view>::first)->second);
+}
+
+int32_t torch_dtype(std::string_view name) {
+  const auto* found = std::ranges::find(kTorchTypes, name, &std::pair<int32_t, std::string_view>::second);
+  return found != std::end(kTorchTypes) ? found->first : 0;
+}
+
+}  // namespace kernlet::files

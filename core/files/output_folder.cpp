@@ -1,0 +1,86 @@
+#include "core/files/output_folder.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cstdio>
+#include <filesystem>
+
+#include "core/files/folder.hpp"
+
+namespace kernlet::files {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A folder beside the output, removed with whatever it holds at the end.
+class Scaffold {
+ public:
+  explicit Scaffold(const std::string& output) : path_(temporary_beside(output)) {
+    if (mkdir(path_.c_str(), 0777) != 0) refuse_output(output, errno);
+  }
+  Scaffold(const Scaffold&) = delete;
+  Scaffold& operator=(const Scaffold&) = delete;
+  ~Scaffold() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+}  // namespace
+
+OutputFolder::OutputFolder(const std::string& path, bool replace) : path_(path), replace_(replace) {
+  while (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
+  if (std::error_code error; fs::is_directory(path_, error)) path_ = fs::canonical(path_);
+  check_place();
+  const Scaffold trial(path_);  // So that a place that cannot be written is found before the work is done.
+}
+
+void OutputFolder::check_place() const {
+  std::error_code error;
+  if (!exists(fs::symlink_status(path_, error))) return;
+  if (!fs::is_directory(path_, error)) fail(KL_INVALID, "{}: it is not a folder; name a folder to write", path_);
+  const std::vector<std::string> names = names_in(path_);
+  if (names.empty()) return;
+  if (!replace_) refuse_output(path_, EEXIST);
+  const auto is_folder = [&](const std::string& name) {
+    return fs::is_directory(fs::symlink_status(fs::path(path_) / name, error));
+  };
+  const auto is_weights = [](const std::string& name) { return name.ends_with(".safetensors"); };
+  if (std::ranges::any_of(names, is_folder) || std::ranges::none_of(names, is_weights)) {
+    fail(KL_INVALID, "{}: --force replaces only a folder that holds a model and no other folder; remove it yourself",
+         path_);
+  }
+}
+
+OutputFile& OutputFolder::add(const std::string& name) {
+  return *(files_[name] = std::make_unique<OutputFile>(OutputFile::Unplaced{path_}));
+}
+
+void OutputFolder::commit() {
+  for (const auto& [name, file] : files_) file->flush();
+  const Scaffold made(path_);
+  for (const auto& [name, file] : files_) file->commit_as(made.path() + "/" + name);
+  check_place();
+  if (std::rename(made.path().c_str(), path_.c_str()) == 0) return;
+  if (!replace_ || (errno != ENOTEMPTY && errno != EEXIST)) refuse_output(path_, errno == ENOTEMPTY ? EEXIST : errno);
+  if (renameat2(AT_FDCWD, made.path().c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) == 0) return;
+
+  // Not every file system can exchange.
+  const std::string old = temporary_beside(path_);
+  if (std::rename(path_.c_str(), old.c_str()) != 0) refuse_output(path_, errno);
+  if (std::rename(made.path().c_str(), path_.c_str()) != 0) {
+    const int error = errno;
+    std::rename(old.c_str(), path_.c_str());
+    refuse_output(path_, error);
+  }
+  std::error_code ignored;
+  fs::remove_all(old, ignored);
+}
+
+}  // namespace kernlet::files

@@ -1,0 +1,101 @@
+// Against the output of the gguf package and of llama.cpp.
+#include "tests/support/checkpoints.hpp"
+
+namespace kernlet::test {
+namespace {
+
+template <class T>
+std::string bytes_of(T value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
+std::string name_bytes(const std::string& name) { return bytes_of<uint64_t>(name.size()) + name; }
+
+std::string record(const std::string& name, const Shape& extents, uint32_t type, uint64_t offset) {
+  std::string bytes = name_bytes(name) + bytes_of<uint32_t>(extents.size());
+  for (const int64_t extent : extents) bytes += bytes_of(extent);
+  return bytes + bytes_of(type) + bytes_of(offset);
+}
+
+std::string value(const std::string& key, uint32_t type, const std::string& bytes) {
+  return name_bytes(key) + bytes_of(type) + bytes;
+}
+
+// With 128 bytes of data.
+std::string gguf(uint64_t tensors, uint64_t values, const std::string& body, uint32_t version = 3) {
+  std::string bytes = "GGUF" + bytes_of(version) + bytes_of(tensors) + bytes_of(values) + body;
+  bytes.resize(round_up<size_t>(bytes.size(), 32) + 128);
+  return bytes;
+}
+
+}  // namespace
+
+TEST_CASE("random blocks of every GGUF type decode bit for bit") {
+  const files::Checkpoint cases(golden("gguf/cases.gguf"));
+  for (const std::string type :
+       {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"}) {
+    INFO(type);
+    CHECK_NOTHROW(
+        check::expect_same_values(decoded(cases, type + ".random"), array_of(cases.find_plain(type + ".decoded"))));
+  }
+  CHECK_THROWS_WITH(decoded(cases, "IQ2_XXS.random"),
+                    has("cases.gguf: tensor \"IQ2_XXS.random\"") && has("type IQ2_XXS is unsupported"));
+  CHECK_THAT(
+      cases.metadata_json(2),
+      has(R"("sample.words": ["a", "b\n\"c\""], "sample.half": 0.5, "sample.negative": -7, "sample.flag": true)"));
+  CHECK_THAT(cases.metadata_json(1), has(R"("sample.words": "2 strings")"));
+}
+
+TEST_CASE("GGUF's linear types encode to the same bytes, and its K types as closely") {
+  const files::Checkpoint cases(golden("gguf/cases.gguf"));
+  const HostArray input = array_of(cases.find_plain("input"));
+  const ContextHandle cpu = cpu_context();
+  for (const std::string type : {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"}) {
+    INFO(type);
+    const HostQuantized ours = quantize_on_host(cpu.get(), input.tensor(), {lower_case(type)});
+    if (!type.ends_with('K')) {
+      CHECK_NOTHROW(check::expect_same_bytes("the blocks", ours.parts[KL_PART_CODES],
+                                             cases.file.tensors.at(type + ".encoded").bytes));
+    }
+    CHECK(check::relative_error(dequantize_on_host(cpu.get(), ours.view(), KL_F32).tensor(), input.tensor()) <=
+          1.02 * check::relative_error(decoded(cases, type + ".encoded").tensor(), input.tensor()));
+  }
+}
+
+TEST_CASE("a damaged GGUF file is refused with the cause") {
+  const std::string fine = record("a", {32, 2}, 2, 0);
+  const std::string alignment = "general.alignment";
+  const std::pair<std::string, const char*> cases[] = {
+      {"GGUF\x03", "cut short inside its header"},
+      {gguf(1, 0, fine, 1), "GGUF version 1"},
+      {gguf(1, 0, fine, 3 << 24), "big-endian"},
+      {gguf(1ULL << 60, 0, ""), "tensors, and the limit is 1000000"},
+      {gguf(0, 1'000'001, ""), "metadata entries, and the limit"},
+      {gguf(1, 0, fine).substr(0, 40), "cut short inside its header"},
+      {gguf(1, 0, fine).substr(0, 100), "cut short, or damaged: tensor \"a\" has 36 bytes"},
+      {gguf(1, 0, record("a", {32}, 2, ~0ULL - 31)), "tensor \"a\" has 18 bytes at offset"},
+      {gguf(1, 0, record("a", {32}, 2, 2)), "not aligned to 32"},
+      {gguf(1, 0, record("a", {48}, 2, 0)), "not whole blocks of Q4_0"},
+      {gguf(1, 0, record("a", {1LL << 32, 1LL << 32}, 0, 0)), "negative or too large"},
+      {gguf(1, 0, record("a", {-32}, 0, 0)), "negative or too large"},
+      {gguf(1, 0, record("a", {1, 1, 1, 1, 1}, 0, 0)), "has 5 axes"},
+      {gguf(1, 0, record("a", {32}, 4, 0)), "tensor \"a\" has the unsupported GGUF type 4"},
+      {gguf(1, 0, record("a\xff", {32}, 0, 0)), "is not UTF-8"},
+      {gguf(2, 0, fine + record("b", {32}, 2, 32)), "\"a\" and \"b\" overlap"},
+      {gguf(2, 0, fine + record("a", {32}, 2, 64)), "tensor \"a\" is in"},
+      {gguf(0, 2, value("k", 0, "1") + value("k", 0, "2")), "metadata \"k\" twice"},
+      {gguf(0, 1, value("k", 13, "1")), "unknown type 13"},
+      {gguf(0, 1, value("k", 9, bytes_of(9))), "array of arrays"},
+      {gguf(0, 1, value("k", 9, bytes_of(10) + bytes_of(1ULL << 61))), "passes the limit of 100000000 bytes"},
+      {gguf(0, 1, value("k", 9, bytes_of(8) + bytes_of(1ULL << 61))), "cut short"},
+      {gguf(0, 1, value("k", 8, bytes_of(~0ULL))), "passes the limit"},
+      {gguf(0, 1, value(alignment, 4, bytes_of(48))), "general.alignment is 48"},
+      {gguf(0, 1, value(alignment, 0, "\x20")), "expected a u32"}};
+  for (const auto& [contents, cause] : cases) {
+    CHECK_THROWS_WITH(files::read_tensor_file({"a.gguf", contents}), has("a.gguf: ") && has(cause));
+  }
+  const std::string old = gguf(1, 0, fine, 2);
+  CHECK(files::read_tensor_file({"a.gguf", old}).tensors.at("a").shape == Shape{2, 32});
+}
+
+}  // namespace kernlet::test

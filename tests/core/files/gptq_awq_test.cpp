@@ -1,0 +1,137 @@
+// Against layers that AutoGPTQ and AutoAWQ packed and decoded.
+#include <cstring>
+
+#include "tests/support/checkpoints.hpp"
+
+namespace kernlet::test {
+namespace {
+
+// The golden GPTQ layers, to be changed.
+struct Changed {
+  files::Checkpoint original{golden("gptq")};
+  files::TensorFile file = original.file;
+  files::ModelConfig config = original.config;
+  std::map<std::string, Bytes> copies;
+
+  std::span<int32_t> words(const std::string& key) {
+    files::StoredTensor& tensor = file.tensors.at(key);
+    Bytes& copy = copies.try_emplace(key, tensor.bytes.begin(), tensor.bytes.end()).first->second;
+    tensor.bytes = copy;
+    return {reinterpret_cast<int32_t*>(copy.data()), copy.size() / 4};
+  }
+
+  [[nodiscard]] files::Checkpoint open() const { return {file, config}; }
+  void check_unchanged(const std::string& layer) const {
+    INFO(layer);
+    CHECK_NOTHROW(
+        check::expect_same_values(decoded(open(), layer + ".weight"), array_of(file.tensors.at(layer + ".decoded"))));
+  }
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(Changed, "GPTQ converts without loss") {
+  const std::pair<const char*, const char*> layers[] = {
+      {"symmetric4", "int4_grouped (blocks of 32)"},
+      {"zeros4", "int4_grouped (blocks of 64, zero points)"},
+      {"ordered4", "int4_grouped (blocks of 64, zero points, reordered)"},
+      {"rows4", "int4_grouped (by rows, zero points)"},
+      {"symmetric8", "int8_grouped (blocks of 32)"},
+      {"ordered8", "int8_grouped (blocks of 32, zero points, reordered)"}};
+  for (const auto& [layer, text] : layers) {
+    CHECK(original.find(formatted("{}.weight", layer)).encoding.text() == text);
+    check_unchanged(layer);
+  }
+  CHECK(original.warnings.empty());
+  CHECK_THROWS_WITH(decoded(original, "three.weight"), has("three.weight") && has("3 bits a weight"));
+
+  for (const std::string layer : {"symmetric4", "zeros4", "rows4"}) {
+    file.tensors.erase(layer + ".g_idx");
+    check_unchanged(layer);
+  }
+}
+
+TEST_CASE_METHOD(Changed, "GPTQ v2 stores its zeros as they are") {
+  config.quantization.layout = "gptq_v2";
+  for (const std::string layer : {"symmetric4", "ordered4", "ordered8"}) {
+    for (int32_t& word : words(layer + ".qzeros"))
+      word = static_cast<int32_t>(word + (layer.ends_with('4') ? 0x11111111U : 0x01010101U));
+    check_unchanged(layer);
+  }
+}
+
+TEST_CASE_METHOD(Changed, "doubtful GPTQ zeros are read by the rule, with a warning") {
+  SECTION("a symmetric file under the wrong version") {
+    config.quantization.symmetric = true;
+    std::ranges::fill(words("symmetric4.qzeros"), static_cast<int32_t>(0x88888888));
+    check_unchanged("symmetric4");
+    CHECK_THAT(open().warnings.at(0), has("symmetric4.weight") && has("the other GPTQ version"));
+  }
+  SECTION("a zero of 0 in v1") {
+    const auto zeros = [&] {
+      const files::Checkpoint checkpoint = open();
+      return checkpoint.load(checkpoint.find("rows4.weight")).copies[KL_PART_ZEROS];
+    };
+    Bytes wanted = zeros();
+    wanted[0] = std::byte{0};
+    words("rows4.qzeros")[0] |= 15;
+    CHECK((zeros() == wanted));
+    CHECK_THAT(open().warnings.at(0), has("it is read as 0"));
+  }
+}
+
+TEST_CASE_METHOD(Changed, "a GPTQ layer that would be misread is refused") {
+  const auto refusal = [&](const std::string& cause) {
+    CHECK_THROWS_WITH(decoded(open(), "ordered4.weight"), has("gptq") && has("ordered4.") && has(cause));
+  };
+  SECTION("group indices") {
+    const int32_t group = words("ordered4.g_idx")[7];
+    for (const int32_t bad : {3, -1}) {
+      words("ordered4.g_idx")[7] = bad;
+      refusal(formatted("element 7 of tensor \"ordered4.g_idx\" is the group index {}, which is out of range", bad));
+    }
+    words("ordered4.g_idx")[7] = group;
+    *std::ranges::find(words("ordered4.g_idx"), 2) = 1;
+    refusal("not all of one size");
+  }
+  SECTION("the config") {
+    config.quantization.layout = "marlin";
+    refusal("its layout is \"marlin\"");
+    config.quantization.method = "awq";
+    refusal("it has the shapes of gptq");
+    config = {};
+    refusal("put its config.json beside it");
+  }
+  SECTION("the parts") {
+    file.tensors.at("ordered4.scales").shape = {32, 3};
+    refusal("neither GPTQ's layout nor AWQ's");
+    file.tensors.erase("ordered4.qzeros");
+    refusal("lacks its part");
+  }
+}
+
+TEST_CASE("AWQ converts without loss, from its folder or its file") {
+  for (const char* path : {"awq", "awq/model.safetensors"}) {
+    const files::Checkpoint awq(golden(path));
+    CHECK_NOTHROW(check::expect_same_values(decoded(awq, "zeros4.weight"), array_of(awq.find_plain("zeros4.decoded"))));
+    files::ModelConfig other = awq.config;
+    other.quantization.layout = "gemv";
+    CHECK_THROWS_WITH(decoded(files::Checkpoint(awq.file, other), "zeros4.weight"), has("\"gemv\"; expected gemm"));
+  }
+}
+
+TEST_CASE("AutoGPTQ's own config file is read, and must agree with the model's") {
+  const Folder folder;
+  const std::string model = copy_of_golden("gptq", folder / "model");
+  write_file(model + "/quantize_config.json", R"({"bits": 4, "group_size": 64, "checkpoint_format": "gptq_v2"})");
+  CHECK(files::Checkpoint(model).config.quantization.layout == "gptq_v2");
+  write_file(model + "/config.json", "{}");
+  CHECK(files::Checkpoint(model).config.quantization.method == "gptq");
+  write_file(model + "/config.json",
+             R"({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "gptq"}})");
+  CHECK_THROWS_WITH(files::Checkpoint(model), has("quantize_config.json: it gives the format as \"gptq_v2\""));
+  write_file(model + "/config.json", R"({"quantization_config": {"quant_method": "gptq", "sym": "false"}})");
+  CHECK_THROWS_WITH(files::Checkpoint(model), has("its \"sym\" is \"false\"; expected true or false"));
+}
+
+}  // namespace kernlet::test
