@@ -112,7 +112,7 @@ class Coder<Map8> {
       const u32 distance = 4 * place_of(step);
       ptx::add_if_above(offset, distance, normalized, *reinterpret_cast<const float*>(boundaries_ + offset + distance));
     }
-    return (offset * 993 + 3968) >> 12;  // Undoes 4 * place_of.
+    return __byte_perm(offset * 15888 + 63488, 0, 0x4442);  // Byte 2 of this undoes 4 * place_of.
   }
 
  private:
