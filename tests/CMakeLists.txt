@@ -20,11 +20,12 @@ set_target_properties(stub_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CU
 add_executable(abrupt_program core/runtime/abrupt_program.cpp)
 target_link_libraries(abrupt_program PRIVATE ${CMAKE_DL_LIBS})
 
+string(COMPARE NOTEQUAL "${KERNLET_SANITIZE}" "" sanitized)
 add_library(test_support STATIC support/main.cpp support/support.cpp support/checkpoints.cpp)
 target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_files_static kernlet_check)
 target_compile_definitions(test_support PUBLIC
   KERNLET_CATCH_VERSION=${Catch2_VERSION_MAJOR}
-  KERNLET_SANITIZED=$<BOOL:${KERNLET_SANITIZE}>
+  KERNLET_SANITIZED=${sanitized}
   KERNLET_COMMAND="$<TARGET_FILE:kernlet_cli>"
   KERNLET_LIBRARY="$<TARGET_FILE:kernlet>"
   KERNLET_FAKE_DRIVER="$<TARGET_SONAME_FILE:fake_driver>"

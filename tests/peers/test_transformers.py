@@ -46,9 +46,7 @@ def test_our_folder_gives_the_logits_of_their_own(kernlet, smollm, tmp_path, nam
     differing = sum(int((a != b).sum()) for a, b in pairs) / sum(a.numel() for a, _ in pairs)
     apart = distance(logits(ours, tokens), logits(theirs, tokens))
     loss = distance(logits(theirs, tokens), logits(load(smollm), tokens))
-    print(
-        f"{name}, nested {nested}: {differing:.2g} of the bytes differ; logits {apart:.2g} apart, with a loss of {loss:.2g}"
-    )
+    print(f"{name}, nested {nested}: {differing:.2g} of bytes differ; logits {apart:.2g} apart, loss {loss:.2g}")
     # Its CPU encoder has other FP4 thresholds than its GPU encoder, and sums the nested mean in another order.
     assert apart <= (loss / 2 if nested or name == "fp4" else 0)
 
