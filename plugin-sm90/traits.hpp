@@ -1,6 +1,11 @@
 // Hopper (H100, H200).
 #pragma once
 
+// The kernels that only this chip has.
+#ifdef __CUDACC__
+#include "plugin-sm90/matmul/tiles.cuh"
+#endif
+
 namespace kernlet::recipe {
 
 struct Arch {

@@ -1,6 +1,7 @@
 #include "plugins/host/backend.hpp"
 
 #include <algorithm>
+#include <bit>
 
 namespace kernlet::plugin {
 namespace {
@@ -26,6 +27,7 @@ Backend::Backend(const kl_host& host)
       get_function_(find<decltype(cuKernelGetFunction)>("cuKernelGetFunction")),
       set_attribute_(find<decltype(cuFuncSetAttribute)>("cuFuncSetAttribute")),
       launch_(find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx")),
+      encode_map_(find<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled")),
       functions_(this_recipe().rows.size()),
       libraries_(this_recipe().images.size()) {
   for (const Row& row : this_recipe().rows) {
@@ -83,9 +85,16 @@ CUfunction Backend::load(uint32_t kernel) {
 void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, bool overlap) {
   const Row& row = *rows_[kernel];
   if (blocks > INT32_MAX) throw Failure{KL_UNSUPPORTED, std::string("the operands are too large for ") + row.name};
-  CUlaunchAttribute dependent{};
-  dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  dependent.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (overlap && this_recipe().dependent_launch) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (row.tile.cluster > 1) {
+    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[count++].value.clusterDim = {static_cast<unsigned>(row.tile.cluster), 1, 1};
+  }
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -94,10 +103,23 @@ void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, voi
                               .blockDimZ = 1,
                               .sharedMemBytes = row.shared_bytes,
                               .hStream = static_cast<CUstream>(stream),
-                              .attrs = &dependent,
-                              .numAttrs = overlap && this_recipe().dependent_launch ? 1U : 0U};
+                              .attrs = attributes,
+                              .numAttrs = count};
   void* parameters[] = {const_cast<void*>(arguments)};
   check(launch_(&config, load(kernel), parameters, nullptr), "launching", row.name);
+}
+
+kernels::TensorMap Backend::map_matrix(const void* data, i64 rows, i64 columns, i64 stride, int box_rows) const {
+  const cuuint64_t extents[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t stride_bytes = stride * sizeof(u16);
+  const cuuint32_t box[] = {kernels::kBoxColumns, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map{};
+  check(encode_map_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), extents, &stride_bytes, box,
+                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "describing", "a matrix");
+  return std::bit_cast<kernels::TensorMap>(map);
 }
 
 }  // namespace kernlet::plugin

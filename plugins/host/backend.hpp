@@ -35,6 +35,9 @@ class Backend {
   // `overlap` lets it start before the previous kernel ends, if the recipe can.
   void launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, bool overlap = false);
 
+  // A matrix of 16-bit values for Hopper's copy engine, which is to move it in swizzled boxes of `box_rows`.
+  [[nodiscard]] kernels::TensorMap map_matrix(const void* data, i64 rows, i64 columns, i64 stride, int box_rows) const;
+
  private:
   template <class Function>
   Function* find(const char* name) const;
@@ -49,6 +52,7 @@ class Backend {
   decltype(cuKernelGetFunction)* get_function_;
   decltype(cuFuncSetAttribute)* set_attribute_;
   decltype(cuLaunchKernelEx)* launch_;
+  decltype(cuTensorMapEncodeTiled)* encode_map_;
 
   std::vector<const Row*> rows_;
   std::vector<std::atomic<CUfunction>> functions_;

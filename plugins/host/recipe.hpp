@@ -5,13 +5,15 @@
 #include <string_view>
 #include <type_traits>
 
+#include "plugins/kernels/matmul/tiles_layout.hpp"
+#include "plugins/kernels/matmul/warp_tiles_layout.hpp"
 #include "plugins/kernels/quantize/arguments.hpp"
 #include "plugins/kernels/vocabulary.hpp"
 
 namespace kernlet::plugin {
 
 // What a kernel is, as far as the host must tell them apart.
-enum class Kind : u8 { kPlain, kByRuns, kReorderedRows, kReorderedValues, kDense };
+enum class Kind : u8 { kPlain, kByRuns, kReorderedRows, kReorderedValues, kDense, kFewRows, kWarpTiles, kTiles };
 
 struct Row {
   const char* name = nullptr;
@@ -22,7 +24,7 @@ struct Row {
   int dtype = 0;    // Of the dense operand. 0: any.
   kernels::Tile tile;
   u32 shared_bytes = 0;  // Dynamic.
-  // Set for the tensor-core matmul kernels, which take only some weights.
+  // For matmul_few_rows, which takes only some weights.
   bool (*accepts)(const Weights& w, i64 columns) = nullptr;
   int span = 0;
 };
@@ -48,9 +50,6 @@ template <class Format>
 constexpr u64 formats_of() {
   if constexpr (requires { Format::kId; }) {
     return FormatList<Format>::kMask;
-  } else if constexpr (std::is_same_v<Format, kernels::Dense>) {
-    return EveryFormat::kMask &
-           ~formats_of<Table4>();  // Those have fused kernels for every input, and need no scratch.
   } else {
     return std::is_same_v<Format, Table4> ? FormatList<Nf4, Fp4>::kMask : EveryFormat::kMask;
   }
@@ -71,11 +70,14 @@ KL_PLAIN_ROW(dequantize, "dequantize", Kind::kByRuns, 0)
 KL_PLAIN_ROW(dequantize_reordered, "dequantize", Kind::kReorderedRows, kernels::kReorderedBytes<kTile>)
 KL_PLAIN_ROW(dequantize_values, "dequantize", Kind::kReorderedValues, 0)
 KL_PLAIN_ROW(matmul_general, "matmul", (std::is_same_v<Format, kernels::Dense> ? Kind::kDense : Kind::kPlain), 0)
+KL_PLAIN_ROW(matmul_warp_tiles, "matmul", Kind::kWarpTiles, sizeof(kernels::WarpTilesShared<kTile>))
+KL_PLAIN_ROW(matmul_tiles, "matmul", Kind::kTiles, sizeof(kernels::TilesShared<kTile>))
 #undef KL_PLAIN_ROW
 
 template <class Layout, class T, kernels::Tile kTile>
 constexpr Row matmul_few_rows(const char* name, const char* module) {
   Row row = matmul_general<typename Layout::Format, T, kTile>(name, module);
+  row.kind = Kind::kFewRows;
   row.shared_bytes = sizeof(kernels::FewRowsShared<Layout, kTile>);
   row.accepts = Layout::accepts;
   row.span = Layout::kSpan;

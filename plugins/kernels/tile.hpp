@@ -14,6 +14,7 @@ struct Tile {
   int warps = 8;     // In a block.
   int stages = 1;    // Loads that each warp or thread keeps in flight.
   int resident = 1;  // Blocks that must fit a multiprocessor's registers.
+  int cluster = 1;   // Blocks that run together and share their loads.
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };

@@ -69,5 +69,21 @@ constexpr Tile m16_n64_k128{.tokens = 16, .rows = 64, .columns = 128, .warps = 8
 constexpr Tile m8_n64_w8_s1{.tokens = 8, .rows = 64, .columns = 256, .warps = 8, .stages = 1};
 constexpr Tile m16_n48_w8_s1{.tokens = 16, .rows = 48, .columns = 128, .warps = 8, .stages = 1};
 
+// For matmul_warp_tiles. The first three fit 99 KiB, and the others 64.
+constexpr Tile m128_n128_s3{.tokens = 128, .rows = 128, .columns = 64, .warps = 8, .stages = 3, .resident = 2};
+constexpr Tile m64_n64_s4{.tokens = 64, .rows = 64, .columns = 64, .warps = 4, .stages = 4};
+constexpr Tile m16_n64_s8{.tokens = 16, .rows = 64, .columns = 64, .warps = 2, .stages = 8};
+constexpr Tile m128_n128_s2{.tokens = 128, .rows = 128, .columns = 32, .warps = 8, .stages = 2, .resident = 2};
+constexpr Tile m32_n64_s2{.tokens = 32, .rows = 64, .columns = 64, .warps = 4, .stages = 2};
+
+// For matmul_tiles.
+constexpr Tile m256_n128_c2{.tokens = 256, .rows = 128, .warps = 9, .stages = 4, .cluster = 2};
+constexpr Tile m128_n128_c2{.tokens = 128, .rows = 128, .warps = 9, .stages = 6, .cluster = 2};
+constexpr Tile m128_n64_c2{.tokens = 128, .rows = 64, .warps = 5, .stages = 8, .cluster = 2};
+constexpr Tile m64_n128{.tokens = 64, .rows = 128, .warps = 9, .stages = 8};
+constexpr Tile m64_n64{.tokens = 64, .rows = 64, .warps = 5, .stages = 12};
+constexpr Tile m32_n64{.tokens = 32, .rows = 64, .warps = 5, .stages = 16};
+constexpr Tile m16_n64{.tokens = 16, .rows = 64, .warps = 5, .stages = 20};
+
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

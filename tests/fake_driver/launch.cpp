@@ -84,6 +84,17 @@ Result launch(const LaunchConfig* config, Function* function, void** /*parameter
   });
 }
 
+// For two axes of 16-bit values.
+Result encode_map(void* /*map*/, int /*type*/, unsigned rank, void* data, const uint64_t* extents,
+                  const uint64_t* strides, const unsigned* box, const unsigned* /*steps*/, int /*interleave*/,
+                  int /*swizzle*/, int /*promotion*/, int /*fill*/) {
+  return in_context([&](Gpu& gpu) {
+    const bool fits = rank == 2 && reinterpret_cast<uintptr_t>(data) % 16 == 0 && extents[0] > 0 && extents[1] > 0 &&
+                      strides[0] % 16 == 0 && strides[0] >= 2 * extents[0] && box[0] <= 64 && box[1] <= 256;
+    return gpu.major >= 9 && fits ? kSuccess : kInvalidValue;
+  });
+}
+
 }  // namespace
 
 Symbols launch_symbols() {
@@ -112,6 +123,7 @@ Symbols launch_symbols() {
            return kSuccess;
          });
        })},
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode_map)},
       {"cuLaunchKernelEx", reinterpret_cast<void*>(launch)},
   };
 }

@@ -24,8 +24,8 @@ fake::Launch launch_of(const Session& session, int32_t dtype, const Shape& mnk, 
   fake::set({});
   throw_if_failed(kl_matmul(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, &call));
   const auto launches = fake::observe().launches;
-  REQUIRE(launches.size() == 1);
-  return launches[0];
+  REQUIRE(launches.size() == (launches.back().kernel.find("_dense_") == std::string::npos ? 1 : 2));
+  return launches.back();
 }
 
 }  // namespace
@@ -39,7 +39,6 @@ TEST_CASE("every listed kernel launches within its GPU's limits, with all the GP
     CHECK(session.description()["backend"] == plugins[gpu]);
     CHECK(outcome(kl_context_warm(session.context())) == "ok");
     for (const std::string& kernel : session.kernels("matmul")) {
-      if (kernel.find("_dense_") != std::string::npos) continue;  // These are launched below.
       const auto named = [&](int32_t dtype) {
         return kernel.find(formatted("_{}_", dtype_name(dtype))) != std::string::npos;
       };
@@ -77,8 +76,12 @@ TEST_CASE("the tensor cores take what they can, in whole waves") {
   CHECK_THAT(launch_of(hopper, KL_BF16, {1, 64, 65}).kernel, has("general"));
   CHECK(launch_of(hopper, KL_BF16, {1, 4096, 64}).blocks == 132);
   CHECK(launch_of(hopper, KL_BF16, {1, 28672, 64}).blocks == 264);
+  CHECK_THAT(launch_of(hopper, KL_BF16, {96, 4096, 4096}).kernel, has("few_rows"));
+  const fake::Launch tiled = launch_of(hopper, KL_BF16, {4096, 4096, 512});
+  CHECK((tiled.kernel == "matmul_tiles_dense_bf16_m256_n128_c2" && tiled.blocks == 132));
   const Session turing = session_on(fake::kT4);
   CHECK_THAT(launch_of(turing, KL_F16, {1, 64, 64}).kernel, has("few_rows"));
+  CHECK_THAT(launch_of(turing, KL_F16, {97, 64, 64}).kernel, has("warp_tiles"));
   CHECK_THAT(launch_of(turing, KL_BF16, {1, 64, 64}).kernel, has("general"));
 }
 
@@ -86,12 +89,12 @@ TEST_CASE("other formats are multiplied by panels, within the scratch") {
   for (const int gpu : {fake::kT4, fake::kA10, fake::kH100}) {
     const Session session = session_on(gpu);
     const DeviceArray x(session, KL_BF16, {1, 4096});
-    const DeviceArray y(session, KL_BF16, {1, 5000});
+    const DeviceArray y(session, KL_BF16, {1, 20000});
     for (const Encoding& encoding : {Encoding{"q6_k"}, Encoding{.format = "int4_grouped", .reordered = true}}) {
-      const DeviceQuantized w(session, host_tensor(nullptr, KL_BF16, {5000, 4096}), encoding);
+      const DeviceQuantized w(session, host_tensor(nullptr, KL_BF16, {20000, 4096}), encoding);
       uint64_t scratch = 0;
       throw_if_failed(kl_matmul_scratch(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, &scratch));
-      CHECK(scratch >> 20 == 16);
+      CHECK((scratch > 32'000'000 && scratch <= 64'000'000));
       fake::set({});
       throw_if_failed(kl_matmul(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, nullptr));
       const auto launches = fake::observe().launches;

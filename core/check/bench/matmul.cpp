@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t kRotatedBytes = 400'000'000;  // Far more than any cache, so that weights come from memory.
 constexpr int64_t kMostCopies = 512;
 constexpr int64_t kRoundingBytes = 4 << 20;  // What the driver may add to a layer's allocations.
+constexpr int64_t kMostScratch = 64'000'000;
 constexpr int64_t kCallsInGraph = 100;
 constexpr int64_t kCheckedRows = 64;
 constexpr int64_t kPeriod = 4'000'037;  // Of the random weights. It is prime, so no two rows are alike.
@@ -29,10 +30,11 @@ std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulPro
   return layers;
 }
 
-// The outputs of the last rows of weights.
-HostArray last_outputs(const Session& session, const DeviceArray& y, int64_t rows) {
-  HostArray outputs(y.tensor.dtype, {y.tensor.shape[0], rows});
-  kl_tensor corner = session.on_device(outputs.tensor(), y.part(y.tensor.shape[1] - rows, 0).data);
+// The last tokens' outputs for the last rows of weights.
+HostArray last_outputs(const Session& session, const DeviceArray& y, int64_t tokens, int64_t rows) {
+  HostArray outputs(y.tensor.dtype, {tokens, rows});
+  const int64_t first = element_count(y.tensor) - (tokens - 1) * y.tensor.shape[1] - rows;
+  kl_tensor corner = session.on_device(outputs.tensor(), y.part(first, 0).data);
   corner.strided = 1;
   corner.strides[0] = y.tensor.shape[1];
   corner.strides[1] = 1;
@@ -45,14 +47,17 @@ HostArray last_outputs(const Session& session, const DeviceArray& y, int64_t row
 std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProblem& problem) {
   const auto layer_bytes = static_cast<int64_t>(stored_bytes(
       describe_quantized(host_tensor(nullptr, problem.dtype, {problem.rows, problem.columns}), problem.encoding)));
-  const int64_t dense_bytes =
-      std::ranges::max(problem.tokens) * (problem.rows + problem.columns) * element_bytes(problem.dtype);
+  // As much as any kernel takes, so that none allocates while it is timed.
+  const int64_t scratch_bytes = session.is_gpu() ? std::min(kMostScratch, 4 * problem.rows * problem.columns + 256) : 0;
+  const int64_t dense_bytes = scratch_bytes + std::ranges::max(problem.tokens) * (problem.rows + problem.columns) *
+                                                  element_bytes(problem.dtype);
   const int64_t wanted = std::min(divide_up(kRotatedBytes, layer_bytes), kMostCopies);
   const int64_t copies = std::min(wanted, (bench_room(session) - dense_bytes) / (layer_bytes + kRoundingBytes));
   if (copies <= 0) return {};
 
   HostArray last_rows(KL_F32, {std::min(kCheckedRows, problem.rows), problem.columns});
   const std::vector<DeviceQuantized> layers = make_layers(session, problem, copies, last_rows);
+  const DeviceMemory scratch = allocate(session, scratch_bytes);
   std::vector<std::string> kernels = problem.every_kernel ? session.kernels("matmul") : std::vector<std::string>{};
   kernels.insert(kernels.begin(), "");
 
@@ -60,7 +65,9 @@ std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProbl
   for (const int64_t tokens : problem.tokens) {
     const int64_t calls = session.is_gpu() && tokens <= 64 ? round_up(kCallsInGraph, copies) : copies;
     const HostArray input = Random(2).normals(problem.dtype, {tokens, problem.columns});
-    const ExactProduct exact(input, last_rows, nullptr);
+    HostArray last_tokens(problem.dtype, {std::min(kCheckedRows, tokens), problem.columns});
+    std::ranges::copy(std::span(input.bytes).last(last_tokens.bytes.size()), last_tokens.bytes.begin());
+    const ExactProduct exact(last_tokens, last_rows, nullptr);
     const DeviceArray x(session, input);
     for (const std::string& kernel : kernels) {
       MatmulTiming timing{.tokens = tokens,
@@ -69,14 +76,15 @@ std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProbl
                           .rotated_in_full = copies == wanted};
       const auto seconds_per_call = [&](uint32_t flags) {
         const DeviceArray y(session, HostArray(problem.dtype, {tokens, problem.rows}));
-        const kl_call call = session.call(kernel, flags);
+        kl_call call = session.call(kernel, flags);
+        call.scratch = {scratch.get(), static_cast<uint64_t>(scratch_bytes)};
         const double seconds = median_seconds(session, Replay::kGraph, [&] {
           for (int64_t i = 0; i < calls; ++i) {
             throw_if_failed(
                 kl_matmul(session.context(), &x.tensor, &layers[i % copies].view, &y.tensor, nullptr, &call));
           }
         });
-        const HostArray outputs = last_outputs(session, y, last_rows.shape[0]);
+        const HostArray outputs = last_outputs(session, y, last_tokens.shape[0], last_rows.shape[0]);
         exact.expect_close(outputs);
         timing.error = exact.relative_error(outputs);
         return seconds / static_cast<double>(calls);

@@ -132,7 +132,7 @@ void misplaced_pointer_case(Suite& suite, const Session& session) {
 }  // namespace
 
 void call_cases(Suite& suite, const Session& session) {
-  for (const int64_t tokens : {1, 16}) chain_cases(suite, session, tokens);
+  for (const int64_t tokens : {1, 16, 200}) chain_cases(suite, session, tokens);
   suite.run("two threads on one context", [&] { threads_case(session); });
   if (session.is_gpu()) {
     suite.run("pointers that are not where they are marked", [&] { misplaced_pointer_case(suite, session); });

@@ -40,6 +40,11 @@ constexpr Case kCases[] = {
     {63, 70, 320, 256, false, {}, 0, KL_F32, 3000},
     {4, 4481, 192, 64, true, {.exact = true}},
     {13, 15001, 64, 64, false, {}, 0, KL_F32},
+    {97, 8, 8, 64, false, {.exact = true}},
+    {300, 264, 200, 32, false, {.exact = true}, 8, KL_F16},
+    {257, 136, 1352, 64, false, {}, 8, KL_BF16},
+    {4200, 72, 72, 64, false, {.exact = true}},
+    {129, 391, 136, 128, false, {.exact = true}, 0, KL_F32},
 };
 
 // Their number is no multiple of three, so the types take turns.

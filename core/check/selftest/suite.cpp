@@ -15,7 +15,9 @@ void Suite::run_on_each(const std::vector<std::string>& kernels, const std::stri
       body(kernel);
       ++result_.passed;
     } catch (const Error& error) {
-      if (error.status() == KL_UNSUPPORTED && !kernel.empty()) continue;
+      // A kernel that is not the backend's own choice may also need more scratch than the pass's limit.
+      const bool is_refused = error.status() == KL_UNSUPPORTED || (error.status() == KL_NO_MEMORY && pass_.all_on_host);
+      if (is_refused && !kernel.empty()) continue;
       result_.failures.push_back(
           formatted("{}{}{}: {}", name, pass_.label, kernel.empty() ? "" : " on " + kernel, error.what()));
     }

@@ -1,18 +1,15 @@
-// Chooses a matmul kernel, and shares the product out among blocks.
-#include <algorithm>
+// Chooses a matmul kernel.
 #include <tuple>
 
-#include "plugins/host/operations.hpp"
-#include "plugins/host/quantize/decoding.hpp"
-#include "plugins/kernels/matmul/arguments.hpp"
+#include "plugins/host/matmul/launch.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
 using kernels::MatmulArguments;
 
-// A decoded panel of at most this size stays in the L2 cache of the larger GPUs until it has been multiplied.
-constexpr i64 kMostPanelBytes = 16 << 20;
+// Above this, decoding once beats decoding again for each 16 tokens.
+constexpr i64 kMostTokensToFuse = 96;
 
 MatmulArguments arguments_of(const Job& job) {
   const kl_tensor& x = job.tensor(0);
@@ -36,80 +33,54 @@ MatmulArguments arguments_of(const Job& job) {
   return a;
 }
 
-bool uses_tensor_cores(const Row& row) { return row.accepts != nullptr; }
+bool takes_panels(const Row& row) {
+  return row.kind == Kind::kDense || row.kind == Kind::kWarpTiles || row.kind == Kind::kTiles;
+}
+bool uses_tensor_cores(const Row& row) { return row.kind != Kind::kPlain && row.kind != Kind::kDense; }
 
 bool can_take(const Row& row, const MatmulArguments& a) {
   if (!uses_tensor_cores(row)) return true;
-  return a.columns <= kernels::kFewRowsMostColumns && is_aligned(a.x, 16) && (a.tokens == 1 || a.x_stride % 8 == 0) &&
-         row.accepts(a.w, a.columns);
-}
-
-struct Grid {
-  i64 token_blocks;
-  i64 row_blocks;
-};
-
-// Whole waves of blocks, so that every multiprocessor streams the same number of rows.
-Grid grid_for(const Row& row, const MatmulArguments& a, i64 multiprocessors) {
-  const auto token_blocks = divide_up<i64>(a.tokens, row.tile.tokens);
-  const i64 filled = round_up(divide_up<i64>(a.rows, row.tile.rows) * token_blocks, multiprocessors) / token_blocks;
-  return {token_blocks, std::min(filled, divide_up<i64>(a.rows, kernels::kSlabRows))};
+  if (a.columns > kernels::kMostTensorCoreColumns || !is_aligned(a.x, 16) || (a.tokens > 1 && a.x_stride % 8 != 0))
+    return false;
+  if (row.kind == Kind::kFewRows) return row.accepts(a.w, a.columns);
+  if (a.columns == 0 || a.columns % 8 != 0) return false;
+  // Its coordinates, and the count of a panel's tiles, are 32-bit.
+  return row.kind != Kind::kTiles ||
+         (a.x_stride <= kernels::kLargestMapStride && a.tokens <= INT32_MAX / 2 &&
+          divide_up<i64>(a.tokens, row.tile.tokens) * divide_up<i64>(a.rows, row.tile.rows) <= INT32_MAX);
 }
 
 uint32_t choose(const Backend& backend, const Job& job) {
   const MatmulArguments a = arguments_of(job);
   const i64 multiprocessors = backend.host().multiprocessors;
-  return choose_kernel(backend, {"matmul", a.w.format, job.tensor(0).dtype, job.call().kernel}, [&](const Row& row) {
-    // In order: tensor cores, the longest span, the fewest passes over the weights, the narrowest tile for
-    // those, the fewest waves, and the shortest tile for those. A tie goes to the earlier row.
-    const Grid grid = grid_for(row, a, multiprocessors);
-    const i64 waves = divide_up(grid.token_blocks * grid.row_blocks, multiprocessors);
-    const std::tuple cost{-row.span, grid.token_blocks, row.tile.tokens, waves, row.tile.rows};
-    return can_take(row, a) ? std::optional(cost) : std::nullopt;
-  });
+  using Cost = std::tuple<int, i64, i64, int, i64, int>;
+  return choose_kernel(backend, {"matmul", a.w.format, job.tensor(0).dtype, job.call().kernel},
+                       [&](const Row& row) -> std::optional<Cost> {
+                         if (!can_take(row, a)) return std::nullopt;
+                         // A tie goes to the earlier row.
+                         if (takes_panels(row))
+                           return Cost{
+                               uses_tensor_cores(row) ? 1 : 4, Panels(row, job, multiprocessors).cost(), 0, 0, 0, 0};
+                         // Among fused kernels: the longest span, the fewest passes over the weights, the narrowest
+                         // tile for those, the fewest waves, and the shortest tile for those.
+                         const int rank = uses_tensor_cores(row) ? (a.tokens <= kMostTokensToFuse ? 0 : 2) : 3;
+                         const Grid grid = grid_for(row, a, multiprocessors);
+                         const i64 waves = divide_up(grid.token_blocks * grid.row_blocks, multiprocessors);
+                         return Cost{rank, -row.span, grid.token_blocks, row.tile.tokens, waves, row.tile.rows};
+                       });
 }
-
-void launch(Backend& backend, const Job& job, uint32_t kernel, MatmulArguments a) {
-  const Row& row = *backend.rows()[kernel];
-  const Grid grid = grid_for(row, a, backend.host().multiprocessors);
-  a.token_blocks = static_cast<u32>(grid.token_blocks);
-  a.block_rows = static_cast<u32>(a.rows / grid.row_blocks);
-  a.taller_blocks = static_cast<u32>(a.rows % grid.row_blocks);
-  // Only the tensor-core kernels wait for the one before.
-  const bool overlap = uses_tensor_cores(row) && (job.call().flags & KL_CALL_WEIGHTS_READY) != 0;
-  backend.launch(kernel, grid.token_blocks * grid.row_blocks, &a, job.call().stream, overlap);
-}
-
-// For a dense kernel, the weights are decoded to x's type in the scratch, a panel of rows at a time.
-struct Panels {
-  explicit Panels(const Job& job)
-      : row_bytes(job.tensor(0).shape[1] * bytes_of(job.tensor(0).dtype)),
-        rows(std::clamp<i64>(kMostPanelBytes / std::max<i64>(row_bytes, 1), 1, job.tensor(2).shape[1])) {}
-
-  i64 row_bytes;
-  i64 rows;
-};
 
 uint64_t scratch(const Backend& backend, const Job& job, uint32_t kernel) {
-  const Panels panels(job);
-  return backend.rows()[kernel]->kind == Kind::kDense ? panels.rows * panels.row_bytes : 0;
+  const Row& row = *backend.rows()[kernel];
+  return takes_panels(row) ? Panels(row, job, backend.host().multiprocessors).scratch_bytes() : 0;
 }
 
 void run(Backend& backend, const Job& job, uint32_t kernel) {
-  const MatmulArguments whole = arguments_of(job);
-  if (backend.rows()[kernel]->kind != Kind::kDense) {
-    launch(backend, job, kernel, whole);
-    return;
-  }
-  const Panels panels(job);
-  for (i64 first = 0; first < whole.rows; first += panels.rows) {
-    MatmulArguments a = whole;
-    a.rows = std::min(panels.rows, whole.rows - first);
-    a.w.parts[kCodes] = job.call().scratch.data;
-    a.y = static_cast<u8*>(a.y) + first * bytes_of(a.y_dtype);
-    if (a.bias != nullptr) a.bias = static_cast<const u8*>(a.bias) + first * bytes_of(a.bias_dtype);
-    if (a.columns > 0) decode_panel(backend, job, whole.w, first, a.rows, job.tensor(0).dtype);
-    launch(backend, job, kernel, a);
+  const Row& row = *backend.rows()[kernel];
+  if (takes_panels(row)) {
+    Panels(row, job, backend.host().multiprocessors).run(backend, job, kernel, arguments_of(job));
+  } else {
+    launch_parts(backend, job, kernel, arguments_of(job));
   }
 }
 

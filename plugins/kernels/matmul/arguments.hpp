@@ -10,6 +10,9 @@ namespace kernlet::kernels {
 // Stands for a format where the weights are plain values of x's type, as the codes of a packed matrix.
 struct Dense {};
 
+// Offsets inside a block's rows are 32-bit.
+constexpr i64 kMostTensorCoreColumns = i64{1} << 22;
+
 struct MatmulArguments {
   const void* x;
   Weights w;

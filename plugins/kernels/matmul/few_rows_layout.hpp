@@ -10,9 +10,6 @@ constexpr int kSlabRows = 16;      // The rows of an mma.
 constexpr int kTokenGroup = 8;     // Its columns.
 constexpr int kChunkColumns = 32;  // What a decoder hands over at once.
 
-// Offsets inside a block's rows are 32-bit.
-constexpr i64 kFewRowsMostColumns = i64{1} << 22;
-
 // A 4-bit table format, scaled every kSpanColumns. That must divide both K and the block size.
 template <int kSpanColumns>
 struct NibbleLayout {

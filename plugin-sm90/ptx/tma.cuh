@@ -1,0 +1,55 @@
+// The copy engine, which moves boxes of a matrix. It reads zeros outside the matrix, and writes nothing there.
+#pragma once
+
+#include "plugins/kernels/matmul/tiles_layout.hpp"
+#include "plugins/kernels/ptx/memory.cuh"
+
+namespace kernlet::ptx {
+
+__device__ __forceinline__ void prefetch_map(const kernels::TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// To the same place in each of kBlocks blocks of the cluster, counting its bytes on each one's barrier.
+template <int kBlocks>
+__device__ __forceinline__ void load_box(void* to, const kernels::TensorMap& map, int row, int column, u64& barrier) {
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+            shared_address(to)),
+        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(static_cast<u16>((1 << kBlocks) - 1))
+        : "memory");
+  }
+}
+
+// Each thread that wrote the box does this, and then passes a barrier, before the box is stored.
+__device__ __forceinline__ void release_to_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ __forceinline__ void store_box(const kernels::TensorMap& map, int row, int column, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(
+          &map),
+      "r"(column), "r"(row), "r"(shared_address(from))
+      : "memory");
+}
+
+// Until all but the latest kPending of this thread's stores have read their boxes.
+template <int kPending>
+__device__ __forceinline__ void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Four matrices of 8 by 8 values, transposed. Lane l names where column l % 8 of matrix l / 8 goes.
+__device__ __forceinline__ void store_matrices_transposed(void* to, const uint4& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+}  // namespace kernlet::ptx
