@@ -99,16 +99,20 @@ class Coder<Map8> {
     __syncthreads();
     boundaries_ = reinterpret_cast<const u8*>(boundaries);
 #pragma unroll
-    for (int i = 0; i < 3; ++i) quartiles_[i] = boundaries[place_of(64 * (i + 1))];
+    for (int i = 1; i < 8; ++i) eighths_[i] = boundaries[place_of(32 * i)];
   }
 
   __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
     const float normalized = rounded_product(value, scaling.factor);
-    const bool is_upper = normalized > quartiles_[1];
-    u32 offset = is_upper ? 4 * place_of(128) : 0;
-    ptx::add_if_above(offset, 4 * place_of(64), normalized, is_upper ? quartiles_[2] : quartiles_[0]);
+    const bool half = normalized > eighths_[4];
+    const float quartile = half ? eighths_[6] : eighths_[2];
+    const float below = half ? eighths_[5] : eighths_[1];
+    const float above = half ? eighths_[7] : eighths_[3];
+    u32 offset = half ? 4 * place_of(128) : 0;
+    ptx::add_if_above(offset, 4 * place_of(64), normalized, quartile);
+    ptx::add_if_above(offset, 4 * place_of(32), normalized, normalized > quartile ? above : below);
 #pragma unroll
-    for (int step = 32; step > 0; step /= 2) {
+    for (int step = 16; step > 0; step /= 2) {
       const u32 distance = 4 * place_of(step);
       ptx::add_if_above(offset, distance, normalized, *reinterpret_cast<const float*>(boundaries_ + offset + distance));
     }
@@ -121,7 +125,7 @@ class Coder<Map8> {
   }
 
   const u8* boundaries_;
-  float quartiles_[3];
+  float eighths_[8];  // The first three steps stay in registers, since shared memory is the limit.
 };
 
 }  // namespace kernlet::kernels
