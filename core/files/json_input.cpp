@@ -13,7 +13,8 @@ using Json = nlohmann::json;
 // A first pass that builds nothing. The library's own filtering parser takes quadratic time on a large object.
 class Inspector final : public nlohmann::json_sax<Json> {
  public:
-  Inspector(const MappedFile& file, const std::string& what) : file_(file), what_(what) {}
+  Inspector(const MappedFile& file, const std::string& what, std::string_view text)
+      : file_(file), what_(what), text_(text) {}
 
   bool null() override { return count(); }
   bool boolean(bool /*value*/) override { return count(); }
@@ -34,7 +35,9 @@ class Inspector final : public nlohmann::json_sax<Json> {
     return true;
   }
   bool parse_error(size_t position, const std::string& /*token*/, const Json::exception& /*error*/) override {
-    file_.refuse("{} is not valid JSON at byte {}", what_, position);
+    const std::string_view before = text_.substr(0, position - 1);
+    file_.refuse("{} is not valid JSON at line {}, column {}", what_, 1 + std::ranges::count(before, '\n'),
+                 before.size() - before.rfind('\n'));
   }
 
  private:
@@ -54,6 +57,7 @@ class Inspector final : public nlohmann::json_sax<Json> {
 
   const MappedFile& file_;
   const std::string& what_;
+  std::string_view text_;
   std::vector<std::set<std::string>> keys_;
   uint64_t values_ = 0;
 };
@@ -67,9 +71,10 @@ void refuse_large_json(const MappedFile& file, const std::string& what, std::str
 
 Json parse_object(const MappedFile& file, const std::string& what, std::string_view text) {
   refuse_large_json(file, what, text);
+  if (text.empty()) file.refuse("{} is empty", what);
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) file.refuse("{} is UTF-16; save it as UTF-8", what);
   if (text.starts_with("version https://git-lfs")) file.refuse("{} is a Git LFS pointer; run git lfs pull", what);
-  Inspector inspector(file, what);
+  Inspector inspector(file, what, text);
   Json::sax_parse(text, &inspector);
   Json object = Json::parse(text);
   if (!object.is_object()) file.refuse("{} is not a JSON object", what);

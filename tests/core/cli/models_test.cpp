@@ -169,8 +169,8 @@ TEST_CASE_METHOD(Models, "a folder that cannot be converted is refused, and noth
   SECTION("the config") {
     write_file(in + "/config.json", R"({"quantization_config": {"quant_method": "hqq"}})");
     refused("quantized already");
-    write_file(in + "/config.json", "{\"a\": 1,}");
-    refused("in/config.json: it is not valid JSON");
+    write_file(in + "/config.json", "{\n\"a\": 1,}");
+    refused("in/config.json: it is not valid JSON at line 2, column 8");
     fs::remove(in + "/config.json");
     refused("it has no config.json");
   }
