@@ -35,6 +35,7 @@ std::string find_default_folder() noexcept {
   const std::string path = absolute_path(library.dli_fname);
   return path.starts_with('/') ? path.substr(0, path.rfind('/')) + "/kernlet" : "";
 }
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 const std::string& default_folder = *new std::string(find_default_folder());
 
 std::vector<GpuTarget> parse_gpus(const std::string& text) {

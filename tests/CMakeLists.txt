@@ -21,8 +21,8 @@ add_executable(abrupt_program core/runtime/abrupt_program.cpp)
 target_link_libraries(abrupt_program PRIVATE ${CMAKE_DL_LIBS})
 
 string(COMPARE NOTEQUAL "${KERNLET_SANITIZE}" "" sanitized)
-add_library(test_support STATIC support/main.cpp support/support.cpp support/checkpoints.cpp)
-target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_files_static kernlet_check)
+add_library(test_support STATIC support/main.cpp support/support.cpp)
+target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_check)
 target_compile_definitions(test_support PUBLIC
   KERNLET_CATCH_VERSION=${Catch2_VERSION_MAJOR}
   KERNLET_SANITIZED=${sanitized}
@@ -36,12 +36,17 @@ target_compile_definitions(test_support PUBLIC
 
 # One program, with one CTest test for each file. It links the fake driver, so it never reaches a real GPU.
 file(GLOB_RECURSE test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
+add_executable(kernlet_tests)
+target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)
+add_dependencies(kernlet_tests stub_plugin)
 if(KERNLET_SANITIZE STREQUAL thread)
   list(FILTER test_files INCLUDE REGEX "/(swap|memory_pool|thread_pool|cuda_device)_test")
+else()
+  target_sources(kernlet_tests PRIVATE support/checkpoints.cpp)
+  target_link_libraries(kernlet_tests PRIVATE kernlet_files_static)
+  add_dependencies(kernlet_tests kernlet_cli abrupt_program)
 endif()
-add_executable(kernlet_tests ${test_files})
-target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)
-add_dependencies(kernlet_tests kernlet_cli stub_plugin abrupt_program)
+target_sources(kernlet_tests PRIVATE ${test_files})
 
 function(kernlet_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
@@ -61,6 +66,10 @@ foreach(file IN LISTS test_files)
     kernlet_test(${name} kernlet_tests --filenames-as-tags "[#${tag}]")
   endif()
 endforeach()
+
+if(KERNLET_SANITIZE STREQUAL thread)
+  return()
+endif()
 
 set(command $<TARGET_FILE:kernlet_cli>)
 file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)

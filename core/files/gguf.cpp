@@ -2,7 +2,6 @@
 
 #include <bit>
 #include <cmath>
-#include <cstring>
 #include <set>
 
 #include "core/files/json_text.hpp"
@@ -80,7 +79,7 @@ const GgufType* find_type(const Matches& matches) {
 template <class T>
 T take_number(std::string_view& bytes) {
   T value{};
-  std::memcpy(&value, bytes.data(), sizeof(T));
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof(T));
   bytes.remove_prefix(sizeof(T));
   return value;
 }
@@ -237,7 +236,7 @@ class GgufWriter final : public TensorWriter {
       const GgufType& type = *gguf_type_named(tensor.type);
       put_name(tensor.name);
       put<uint32_t>(tensor.shape.size());
-      for (auto extent = tensor.shape.rbegin(); extent != tensor.shape.rend(); ++extent) put(*extent);
+      std::for_each(tensor.shape.rbegin(), tensor.shape.rend(), [&](int64_t extent) { put(extent); });
       put(type.id);
       put(place(tensor.name, type.bytes_of(tensor.shape).value_or(0), alignment));
     }

@@ -49,8 +49,8 @@ enum class Encoder : u8 {
 
 // The magnitudes of the highest and the lowest value, or of 0, as bits. NaN is larger than all.
 struct Extremes {
-  u32 above = 0;
-  u32 below = 0;
+  u32 above;
+  u32 below;
 
   static KL_PORTABLE Extremes of(const RunValues& values) {
     constexpr u32 kSign = 0x80000000U;

@@ -29,7 +29,7 @@ struct Nibbles : BlockFormat<Nibbles<kBits, kHasOffset>, kRunLength, (kHasOffset
 
   static KL_PORTABLE auto unpack(const u8* block, int /*index*/) {
     const u8* bits = block + (kHasOffset ? 4 : 2);
-    Bytes32 codes = Nibbles::nibbles_at(bits + 4 * (kBits - 4));
+    Bytes32 codes = Nibbles::nibbles_at(bits + (kBits == 5 ? 4 : 0));
     if constexpr (kBits == 5) {
       const auto fifths = Packed<4>::load<2>(bits);
       KL_UNROLL

@@ -55,7 +55,7 @@ void for_each_run(const Weights& w, i64 block, const Visitor& visit) {
 template <class Format>
 void encode_scaled_block(const Input& x, const Weights& w, const float* given, i64 block) {
   RunValues values;
-  Extremes extremes;
+  Extremes extremes{};
   if (w.one_scale) {
     extremes.above = bits_of(*given);
   } else {

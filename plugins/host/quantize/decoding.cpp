@@ -44,6 +44,11 @@ DequantizeArguments arguments_of(const Job& job) {
   return {q, rows, y.data, job.report(), job.origin(), y.dtype, 0};
 }
 
+uint32_t choose(const Backend& backend, const Job& job) {
+  return choose_for(backend, arguments_of(job), job.call().kernel);
+}
+void run(Backend& backend, const Job& job, uint32_t kernel) { launch(backend, job, kernel, arguments_of(job)); }
+
 }  // namespace
 
 void decode_panel(Backend& backend, const Job& job, const Weights& w, i64 first, i64 rows, int dtype) {
@@ -51,9 +56,6 @@ void decode_panel(Backend& backend, const Job& job, const Weights& w, i64 first,
   launch(backend, job, choose_for(backend, a, nullptr), a);
 }
 
-const Operation kDequantize = {
-    "dequantize", 3,
-    [](const Backend& backend, const Job& job) { return choose_for(backend, arguments_of(job), job.call().kernel); },
-    [](Backend& backend, const Job& job, uint32_t kernel) { launch(backend, job, kernel, arguments_of(job)); }};
+const Operation kDequantize = {"dequantize", 3, choose, run};
 
 }  // namespace kernlet::plugin

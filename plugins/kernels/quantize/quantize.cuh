@@ -77,7 +77,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
   };
 
-  Extremes extremes;
+  Extremes extremes{};
   for_each_further_run([&](const RunPlace&, const RunValues& values) { extremes.merge(Extremes::of(values)); });
   const RunPlace own(a, block, member);
   RunValues values;
