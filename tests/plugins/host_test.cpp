@@ -107,6 +107,26 @@ TEST_CASE("other formats are multiplied by panels, within the scratch") {
   }
 }
 
+TEST_CASE("the scratch of a product does not depend on where its operands are") {
+  const Session session = session_on(fake::kH100);
+  for (const char* format : {"nf4", "int8"}) {
+    for (const int64_t tokens : {1, 200}) {
+      kl_tensor x = session.on_device(host_tensor(nullptr, KL_F16, {tokens, 4104}), nullptr);
+      const kl_tensor y = session.on_device(host_tensor(nullptr, KL_F16, {tokens, 9000}), nullptr);
+      const kl_quantized w =
+          describe_quantized(session.on_device(host_tensor(nullptr, KL_F16, {9000, 4104}), nullptr), {format});
+      uint64_t aligned = 0;
+      uint64_t misaligned = 0;
+      throw_if_failed(kl_matmul_scratch(session.context(), &x, &w, &y, nullptr, &aligned));
+      alignas(16) uint16_t values[2] = {};
+      x.data = &values[1];
+      throw_if_failed(kl_matmul_scratch(session.context(), &x, &w, &y, nullptr, &misaligned));
+      CHECK(aligned == misaligned);
+      CHECK((aligned == 0) == (w.format == KL_FORMAT_NF4 && tokens == 1));
+    }
+  }
+}
+
 TEST_CASE("each driver call that loading and launching makes may fail") {
   const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F16, {64, 64}), {}));
   fail_each_driver_call([&] {

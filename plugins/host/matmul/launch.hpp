@@ -23,13 +23,13 @@ class Panels {
  public:
   Panels(const Row& row, const Job& job, i64 multiprocessors);
 
-  [[nodiscard]] i64 scratch_bytes() const { return rows_ * row_bytes_; }
+  // The same for every kernel.
+  static i64 scratch_bytes(const Job& job);
   // An estimate of the dense kernel's time, for comparing tiles.
   [[nodiscard]] i64 cost() const { return cost_; }
   void run(Backend& backend, const Job& job, uint32_t kernel, const kernels::MatmulArguments& whole) const;
 
  private:
-  i64 row_bytes_;
   i64 rows_ = 0;
   i64 cost_ = 0;
 };

@@ -1,4 +1,5 @@
 // Chooses a matmul kernel.
+#include <algorithm>
 #include <tuple>
 
 #include "plugins/host/matmul/launch.hpp"
@@ -38,11 +39,10 @@ bool takes_panels(const Row& row) {
 }
 bool uses_tensor_cores(const Row& row) { return row.kind != Kind::kPlain && row.kind != Kind::kDense; }
 
-bool can_take(const Row& row, const MatmulArguments& a) {
+bool takes_shape(const Row& row, const MatmulArguments& a) {
   if (!uses_tensor_cores(row)) return true;
-  if (a.columns > kernels::kMostTensorCoreColumns || !is_aligned(a.x, 16) || (a.tokens > 1 && a.x_stride % 8 != 0))
-    return false;
-  if (row.kind == Kind::kFewRows) return row.accepts(a.w, a.columns);
+  if (a.columns > kernels::kMostTensorCoreColumns || (a.tokens > 1 && a.x_stride % 8 != 0)) return false;
+  if (row.kind == Kind::kFewRows) return true;
   if (a.columns == 0 || a.columns % 8 != 0) return false;
   // Its coordinates, and the count of a panel's tiles, are 32-bit.
   return row.kind != Kind::kTiles ||
@@ -50,20 +50,35 @@ bool can_take(const Row& row, const MatmulArguments& a) {
           divide_up<i64>(a.tokens, row.tile.tokens) * divide_up<i64>(a.rows, row.tile.rows) <= INT32_MAX);
 }
 
+bool can_take(const Row& row, const MatmulArguments& a) {
+  return takes_shape(row, a) && (!uses_tensor_cores(row) || is_aligned(a.x, 16)) &&
+         (row.kind != Kind::kFewRows || row.accepts(a.w, a.columns));
+}
+
+// This sets the scratch, so it must not depend on the pointers. NF4 and FP4 have a fused kernel for every input.
+bool allows_panels(const Backend& backend, const Job& job, const MatmulArguments& a) {
+  if (a.w.format != Nf4::kId && a.w.format != Fp4::kId) return true;
+  return a.tokens > kMostTokensToFuse && std::ranges::any_of(backend.rows(), [&](const Row* row) {
+           return takes_panels(*row) && uses_tensor_cores(*row) && row->dtype == job.tensor(0).dtype &&
+                  takes_shape(*row, a);
+         });
+}
+
 uint32_t choose(const Backend& backend, const Job& job) {
   const MatmulArguments a = arguments_of(job);
   const i64 multiprocessors = backend.host().multiprocessors;
+  const bool panels = job.call().kernel != nullptr || allows_panels(backend, job, a);
   using Cost = std::tuple<int, i64, i64, int, i64, int>;
   return choose_kernel(backend, {"matmul", a.w.format, job.tensor(0).dtype, job.call().kernel},
                        [&](const Row& row) -> std::optional<Cost> {
-                         if (!can_take(row, a)) return std::nullopt;
+                         if ((takes_panels(row) && !panels) || !can_take(row, a)) return std::nullopt;
                          // A tie goes to the earlier row.
                          if (takes_panels(row))
                            return Cost{
-                               uses_tensor_cores(row) ? 1 : 4, Panels(row, job, multiprocessors).cost(), 0, 0, 0, 0};
+                               uses_tensor_cores(row) ? 0 : 3, Panels(row, job, multiprocessors).cost(), 0, 0, 0, 0};
                          // Among fused kernels: the longest span, the fewest passes over the weights, the narrowest
                          // tile for those, the fewest waves, and the shortest tile for those.
-                         const int rank = uses_tensor_cores(row) ? (a.tokens <= kMostTokensToFuse ? 0 : 2) : 3;
+                         const int rank = uses_tensor_cores(row) ? 1 : 2;
                          const Grid grid = grid_for(row, a, multiprocessors);
                          const i64 waves = divide_up(grid.token_blocks * grid.row_blocks, multiprocessors);
                          return Cost{rank, -row.span, grid.token_blocks, row.tile.tokens, waves, row.tile.rows};
@@ -71,8 +86,10 @@ uint32_t choose(const Backend& backend, const Job& job) {
 }
 
 uint64_t scratch(const Backend& backend, const Job& job, uint32_t kernel) {
-  const Row& row = *backend.rows()[kernel];
-  return takes_panels(row) ? Panels(row, job, backend.host().multiprocessors).scratch_bytes() : 0;
+  const bool is_forced = job.call().kernel != nullptr;
+  const bool panels =
+      is_forced ? takes_panels(*backend.rows()[kernel]) : allows_panels(backend, job, arguments_of(job));
+  return panels ? Panels::scratch_bytes(job) : 0;
 }
 
 void run(Backend& backend, const Job& job, uint32_t kernel) {

@@ -19,11 +19,18 @@ i64 cycles_of(const kernels::Tile& tile, i64 columns) {
                   columns * (tile.tokens / tile.cluster + tile.rows) / kValuesLoadedPerCycle);
 }
 
+i64 row_bytes_of(const Job& job) { return job.tensor(0).shape[1] * bytes_of(job.tensor(0).dtype); }
+
+i64 tallest_panel(const Job& job) {
+  return std::clamp<i64>(kMostPanelBytes / std::max<i64>(row_bytes_of(job), 1), 1, job.tensor(2).shape[1]);
+}
+
 }  // namespace
 
+i64 Panels::scratch_bytes(const Job& job) { return tallest_panel(job) * row_bytes_of(job); }
+
 // A panel's last wave of tiles may be nearly empty, so the tallest panel is not always the best.
-Panels::Panels(const Row& row, const Job& job, i64 multiprocessors)
-    : row_bytes_(job.tensor(0).shape[1] * bytes_of(job.tensor(0).dtype)) {
+Panels::Panels(const Row& row, const Job& job, i64 multiprocessors) {
   const kernels::Tile& tile = row.tile;
   const i64 rows = job.tensor(2).shape[1];
   const i64 unit = i64{tile.rows} * tile.cluster;
@@ -34,7 +41,7 @@ Panels::Panels(const Row& row, const Job& job, i64 multiprocessors)
         divide_up(divide_up(height, unit) * token_tiles, std::max<i64>(multiprocessors / tile.cluster, 1));
     return height == 0 ? 0 : waves * tile_cycles + kCyclesBetweenPanels;
   };
-  const i64 tallest = std::clamp<i64>(kMostPanelBytes / std::max<i64>(row_bytes_, 1), 1, rows);
+  const i64 tallest = tallest_panel(job);
   rows_ = tallest;
   cost_ = rows / tallest * cost_of(tallest) + cost_of(rows % tallest);
   constexpr int kTrials = 16;
