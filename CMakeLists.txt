@@ -51,6 +51,8 @@ endif()
 add_link_options(LINKER:--gc-sections LINKER:--as-needed)
 if(KERNLET_SANITIZE)
   add_compile_options(-fsanitize=${KERNLET_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # The driver's functions are called through types of our own, which match only in their layout.
+  add_compile_options($<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
   add_link_options(-fsanitize=${KERNLET_SANITIZE})
 endif()
 include_directories(${PROJECT_SOURCE_DIR} core/include)
