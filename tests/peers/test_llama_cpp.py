@@ -27,6 +27,10 @@ def decoded(path):
     return {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
 
 
+def types(path):
+    return {each.name: each.tensor_type for each in gguf.GGUFReader(path).tensors}
+
+
 def perplexity(path):
     done = run("llama-perplexity", "-m", path, "-f", TEXT, "-c", 256, "--chunks", 2)
     return float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1])
@@ -97,9 +101,10 @@ def test_a_q4_k_m_file_decodes_exactly(kernlet, f16, tmp_path):
 @pytest.mark.parametrize("name", ENCODED)
 def test_our_file_runs_and_is_as_close_as_theirs(kernlet, f16, tmp_path, name):
     report = kernlet("quantize", f16, tmp_path / "ours.gguf", "--format", name)
-    # Only ffn_down has rows of whole K blocks, and with --pure llama-quantize does not look for another type.
-    choices = ["--pure", "--token-embedding-type", "f16", "--tensor-type", f"ffn_down={name.lower()}"]
+    # Only ffn_down has rows of whole K blocks.
+    choices = ["--token-embedding-type", "f16", "--tensor-type", f"ffn_down={name.lower()}"]
     run("llama-quantize", *choices, f16, tmp_path / "theirs.gguf", SUBSTITUTES.get(name, name))
+    assert types(tmp_path / "ours.gguf") == types(tmp_path / "theirs.gguf")
     original, ours, theirs = decoded(f16), decoded(tmp_path / "ours.gguf"), decoded(tmp_path / "theirs.gguf")
     ratios = [
         np.linalg.norm(ours[key] - original[key]) / np.linalg.norm(theirs[key] - original[key])
