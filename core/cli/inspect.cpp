@@ -35,7 +35,7 @@ Json json_of(const files::Checkpoint& checkpoint, const files::Entry& entry) {
 
 std::string type_text(const files::Checkpoint& checkpoint, const files::Entry& entry) {
   if (!entry.is_quantized()) return checkpoint.type_name(entry);
-  const bool is_converted = entry.convention == "gptq" || entry.convention == "awq";
+  const bool is_converted = entry.encoding.format.ends_with("_grouped") && entry.convention != "kernlet";
   return entry.encoding.text() + (is_converted ? " from " + entry.convention : "");
 }
 

@@ -41,6 +41,11 @@ Checkpoint::Checkpoint(TensorFile stored, ModelConfig model_config)
 }
 
 void Checkpoint::find_entries() {
+  for (const GgufValue& value : file.gguf_metadata) {
+    if (value.key != "split.count" || gguf_json(value, 0) == "0" || gguf_json(value, 0) == "1") continue;
+    warnings.push_back(
+        formatted("it is one of {} parts of a model; llama-gguf-split --merge joins them", gguf_json(value, 0)));
+  }
   Search search{file, config, warnings};
   const auto finders = file.kind == "gguf"
                            ? std::vector{find_gguf}

@@ -62,6 +62,15 @@ TEST_CASE("GGUF's linear types encode to the same bytes, and its K types as clos
   }
 }
 
+TEST_CASE("a part of a split model says so") {
+  for (const uint16_t parts : {1, 3}) {
+    const std::string contents = gguf(0, 1, value("split.count", 2, bytes_of(parts)));
+    const files::Checkpoint part(files::read_tensor_file({"a.gguf", contents}), {});
+    CHECK(join(part.warnings, "").starts_with("it is one of 3 parts") == (parts == 3));
+    CHECK(part.warnings.empty() == (parts == 1));
+  }
+}
+
 TEST_CASE("a damaged GGUF file is refused with the cause") {
   const std::string fine = record("a", {32, 2}, 2, 0);
   const std::string alignment = "general.alignment";
