@@ -5,6 +5,9 @@ endif()
 find_package(nlohmann_json REQUIRED)
 
 add_compile_options(-O0)  # Tests take far longer to compile than to run.
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
+  add_compile_options(-Wno-c2y-extensions)  # Catch2's macros use __COUNTER__.
+endif()
 
 set(fake_driver_folder ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
 file(GLOB fake_driver_sources CONFIGURE_DEPENDS fake_driver/*.cpp)
