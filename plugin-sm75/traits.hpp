@@ -6,6 +6,8 @@ namespace kernlet::recipe {
 struct Arch {
   static constexpr bool kAsyncCopy = false;
   static constexpr bool kBf16 = false;
+  static constexpr bool kFp8 = false;
+  static constexpr bool kFp8Mma = false;
   static constexpr int kMmaDepth = 8;
   static constexpr bool kDependentLaunch = false;
   static constexpr int kSharedBytes = 64 * 1024;

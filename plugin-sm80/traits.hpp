@@ -6,6 +6,8 @@ namespace kernlet::recipe {
 struct Arch {
   static constexpr bool kAsyncCopy = true;
   static constexpr bool kBf16 = true;
+  static constexpr bool kFp8 = false;
+  static constexpr bool kFp8Mma = false;
   static constexpr int kMmaDepth = 16;
   static constexpr bool kDependentLaunch = false;
   static constexpr int kSharedBytes = 163 * 1024;

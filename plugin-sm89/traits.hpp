@@ -6,6 +6,8 @@ namespace kernlet::recipe {
 struct Arch {
   static constexpr bool kAsyncCopy = true;
   static constexpr bool kBf16 = true;
+  static constexpr bool kFp8 = true;
+  static constexpr bool kFp8Mma = true;
   static constexpr int kMmaDepth = 16;
   static constexpr bool kDependentLaunch = false;
   static constexpr int kSharedBytes = 99 * 1024;

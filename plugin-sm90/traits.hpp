@@ -11,6 +11,8 @@ namespace kernlet::recipe {
 struct Arch {
   static constexpr bool kAsyncCopy = true;
   static constexpr bool kBf16 = true;
+  static constexpr bool kFp8 = true;
+  static constexpr bool kFp8Mma = false;  // Only its wgmma takes FP8.
   static constexpr int kMmaDepth = 16;
   static constexpr bool kDependentLaunch = true;
   static constexpr int kSharedBytes = 227 * 1024;

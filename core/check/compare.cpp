@@ -7,15 +7,17 @@ namespace kernlet::check {
 namespace {
 
 struct Precision {
-  double terms;     // Of the terms' root sum of squares: about six standard deviations of rounding the weights.
+  double
+      terms;  // Of the terms' root sum of squares: about six standard deviations of rounding level, scale and weight.
   double rounding;  // Of the result, when it is stored.
   double smallest;
+  double overall;  // In the Frobenius norm.
 };
 
 Precision precision_of(int32_t dtype) {
-  if (dtype == KL_BF16) return {9e-3, 0x1p-8, 0};
-  if (dtype == KL_F16) return {1.2e-3, 0x1p-11, 0x1p-25};
-  return {1e-5, 0x1p-24, 0};
+  if (dtype == KL_BF16) return {1.8e-2, 0x1p-8, 0, 6e-3};
+  if (dtype == KL_F16) return {2.3e-3, 0x1p-11, 0x1p-25, 1e-3};
+  return {1e-5, 0x1p-24, 0, 1e-5};
 }
 
 template <class Got, class Wanted>
@@ -64,6 +66,17 @@ double relative_error(const kl_tensor& got, const kl_tensor& wanted) {
 
 ExactProduct::ExactProduct(const HostArray& x, const HostArray& weights, const HostArray* bias)
     : input_dtype_(x.dtype), rows_(weights.shape[0]) {
+  append(x, weights, bias);
+}
+
+void ExactProduct::add(const HostArray& terms) {
+  for (int64_t i = 0; i < terms.count(); ++i) {
+    values_[i] += terms.at(i);
+    term_norms_[i] = std::hypot(term_norms_[i], terms.at(i));
+  }
+}
+
+void ExactProduct::append(const HostArray& x, const HostArray& weights, const HostArray* bias) {
   const int64_t columns = weights.shape[1];
   std::vector<double> input(columns);
   for (int64_t token = 0; token < x.shape[0]; ++token) {
@@ -91,6 +104,10 @@ void ExactProduct::expect_close(const HostArray& y) const {
     expect(std::abs(y.at(i) - values_[i]) <= allowed, "y[{}, {}] is {}; expected {} within {:.3g}", i / rows_,
            i % rows_, y.at(i), values_[i], allowed);
   }
+  constexpr int64_t kEnoughToAverage = 32;
+  const double allowed = std::max(output.overall, precision_of(input_dtype_).overall);
+  const double error = y.count() < kEnoughToAverage ? 0 : relative_error(y);
+  expect(error <= allowed, "the relative error is {:.3g}; expected at most {}", error, allowed);
 }
 
 double ExactProduct::relative_error(const HostArray& y) const {

@@ -23,8 +23,15 @@ class ExactProduct {
  public:
   ExactProduct(const HostArray& x, const HostArray& weights, const HostArray* bias);
 
-  // Element by element. The allowance scales with the size of the terms, so that cancellation does not shrink it,
-  // and is a fraction of one term, so that a lost one shows.
+  // With no tokens yet. The terms may be rounded as `input_dtype` would round them.
+  explicit ExactProduct(int32_t input_dtype = KL_F32, int64_t rows = 0) : input_dtype_(input_dtype), rows_(rows) {}
+
+  void append(const HostArray& x, const HostArray& weights, const HostArray* bias);
+  // One more term for each output.
+  void add(const HostArray& terms);
+
+  // As a whole, within the error that docs/api.md promises. Also element by element: that allowance scales with the
+  // size of the terms, so that cancellation does not shrink it.
   void expect_close(const HostArray& y) const;
 
   [[nodiscard]] double relative_error(const HostArray& y) const;

@@ -27,14 +27,18 @@ constexpr Kernel kKernels[] = {
     {"sum_scales", "sum_scales_reference", InstructionSet::kScalar, sum_scales_reference},
     {"nest_scales", "nest_scales_reference", InstructionSet::kScalar, nest_scales_reference},
     {"dequantize", "dequantize_reference", InstructionSet::kScalar, dequantize_reference},
+    {"find_outliers", "find_outliers_reference", InstructionSet::kScalar, find_outliers_reference},
+    {"quantize_inputs", "quantize_inputs_reference", InstructionSet::kScalar, quantize_inputs_reference},
+    {"add_outliers", "add_outliers_reference", InstructionSet::kScalar, add_outliers_reference},
     {"matmul", "matmul_reference", InstructionSet::kScalar, matmul_reference},
     {"matmul", "matmul_scalar", InstructionSet::kScalar, matmul_scalar, matmul_panels_scratch},
 #if defined(__x86_64__)
     {"matmul", "matmul_avx2", InstructionSet::kAvx2, matmul_avx2, matmul_panels_scratch},
 #endif
 };
-constexpr const char* kOperationNames[] = {"quantize",    "set_table",  "find_largest", "sum_scales",
-                                           "nest_scales", "dequantize", "matmul"};
+constexpr const char* kOperationNames[] = {"quantize",        "set_table",   "find_largest", "sum_scales",
+                                           "nest_scales",     "dequantize",  "matmul",       "find_outliers",
+                                           "quantize_inputs", "add_outliers"};
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
 

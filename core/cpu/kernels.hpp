@@ -15,6 +15,10 @@ struct Job {
     return *static_cast<const kl_quantized*>(job.operands[index]);
   }
 
+  [[nodiscard]] kl_product_options options() const {
+    return job.options != nullptr ? *static_cast<const kl_product_options*>(job.options) : kl_product_options{};
+  }
+
   // Keeps the fault with the lowest index, whichever thread comes first.
   void report(int32_t cause, int64_t index) const;
 };
@@ -27,6 +31,9 @@ void sum_scales_reference(const Job& job);
 void nest_scales_reference(const Job& job);
 void dequantize_reference(const Job& job);
 void matmul_reference(const Job& job);
+void find_outliers_reference(const Job& job);
+void quantize_inputs_reference(const Job& job);
+void add_outliers_reference(const Job& job);
 
 // One body, on each vector layer.
 uint64_t matmul_panels_scratch(const Job& job);

@@ -12,7 +12,7 @@ struct Packed {
   static constexpr int kWords = kBytes / 4;
   u32 words[kWords];
 
-  // `from` is aligned to kAlignment: 1, 2 or 16.
+  // `from` is aligned to kAlignment: 1, 2, or 16 in global memory.
   template <int kAlignment>
   static KL_PORTABLE Packed load(const u8* from) {
     Packed packed{};
@@ -28,10 +28,10 @@ struct Packed {
       }
     } else if constexpr (kAlignment == 2) {
       KL_UNROLL
-      for (int i = 0; i < kBytes; i += 2) packed.put(i, 0, __ldg(reinterpret_cast<const u16*>(from + i)));
+      for (int i = 0; i < kBytes; i += 2) packed.put(i, 0, *reinterpret_cast<const u16*>(from + i));
     } else {
       KL_UNROLL
-      for (int i = 0; i < kBytes; ++i) packed.put(i, 0, __ldg(from + i));
+      for (int i = 0; i < kBytes; ++i) packed.put(i, 0, from[i]);
     }
 #else
     __builtin_memcpy(packed.words, from, kBytes);

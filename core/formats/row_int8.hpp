@@ -21,11 +21,16 @@ struct RowInt8 : ByteCodes {
   struct Run {
     RunCodes<8> codes;
     float scale;
-    [[nodiscard]] KL_PORTABLE float at(const float* /*table*/, int i) const {
-      const auto code = static_cast<float>(static_cast<signed char>(codes.byte(i)));
-      return rounded_product(rounded_product(code, scale), 1 / kLargestCode);
-    }
+    [[nodiscard]] KL_PORTABLE float at(const float* /*table*/, int i) const { return decode(codes.byte(i), scale); }
   };
+
+  static KL_PORTABLE float decode(u32 code, float scale) {
+    return rounded_product(rounded_product(static_cast<float>(static_cast<signed char>(code)), scale),
+                           1 / kLargestCode);
+  }
+  static KL_PORTABLE float value_at(const Weights& w, i64 row, i64 column) {
+    return decode(w.part<u8>(kCodes)[w.index_of(row, column)], w.part<float>(kScales)[row]);
+  }
 
   static KL_PORTABLE Run fetch(const Weights& w, i64 row, i64 column, int length) {
     return {load_run(w, row, column, length), w.part<float>(kScales)[row]};
@@ -40,6 +45,30 @@ struct RowInt8 : ByteCodes {
   }
   static KL_PORTABLE u32 encode(const Scaling& scaling, const float* /*table*/, float value) {
     return nearest_integer(rounded_product(F16::from(value).widen(), scaling.factor)) & 255;
+  }
+};
+
+// The same format, as matmul encodes its input. Values are not rounded to f16 first, so they may be far larger.
+struct InputInt8 : RowInt8 {
+  static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p120F; }
+  static KL_PORTABLE Scaling scaling_for(const Weights& /*w*/, const Extremes& extremes) {
+    const Scaling plain = Scaling::by(scale_of_block(extremes.largest() < bits_of(0x1p-120F) ? 0 : extremes.largest()));
+    return {plain.scale, rounded_product(kLargestCode, plain.factor)};
+  }
+  static KL_PORTABLE u32 encode(const Scaling& scaling, const float* /*table*/, float value) {
+    return nearest_integer(rounded_product(value, scaling.factor)) & 255;
+  }
+
+  // A bit for each value whose magnitude is not below the threshold, as NaN's is not.
+  static KL_PORTABLE u32 outliers_in(const RunValues& values, float threshold) {
+    u32 found = 0;
+    KL_UNROLL
+    for (int i = 0; i < kRunLength; ++i) found |= magnitude_bits(values[i]) >= bits_of(threshold) ? 1U << i : 0;
+    return found;
+  }
+  static KL_PORTABLE void clear(RunValues& values, u32 which) {
+    KL_UNROLL
+    for (int i = 0; i < kRunLength; ++i) values[i] = (which >> i & 1) != 0 ? 0.0F : values[i];
   }
 };
 

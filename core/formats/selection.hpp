@@ -1,4 +1,4 @@
-// Which row of a quantized tensor each row of a decoder's output is.
+// Rows that are chosen by data: by the indices of a gather, or by the counts of experts.
 #pragma once
 
 #include "core/formats/numbers.hpp"
@@ -25,6 +25,24 @@ struct RowSelection {
     const i64 index = load_index(indices, wide, output_row);
     if (index < 0 || index >= whole_rows) return kOutOfRange;
     return index >= first && index - first < rows ? index - first : kElsewhere;
+  }
+};
+
+struct ExpertCounts {
+  const void* counts;
+  bool wide;  // They are 64-bit.
+  i64 experts;
+
+  [[nodiscard]] KL_PORTABLE i64 of(i64 expert) const { return load_index(counts, wide, expert); }
+
+  // The first whose count is impossible, or else the last if they do not add up, or else -1.
+  [[nodiscard]] KL_PORTABLE i64 first_fault(i64 tokens) const {
+    i64 left = tokens;
+    for (i64 expert = 0; expert < experts; ++expert) {
+      if (of(expert) < 0 || of(expert) > tokens) return expert;
+      if (left >= 0) left -= of(expert);
+    }
+    return left != 0 ? experts - 1 : -1;
   }
 };
 

@@ -9,6 +9,7 @@ namespace kernlet {
 enum Part : u8 { kCodes, kScales, kScaleScales, kScaleTable, kScaleOffset, kTable, kZeros, kColumnOrder, kPartCount };
 enum Flag : u8 { kNested = 1, kZeroPoints = 2, kReordered = 4, kEveryFlag = 7 };
 constexpr int kWhole = -1;
+constexpr int kDenseFormat = 0;
 
 struct Weights {
   void* parts[kPartCount];

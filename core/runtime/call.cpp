@@ -44,7 +44,7 @@ struct Call::Job {
     job = {.size = sizeof(kl_job),
            .operand_count = static_cast<uint32_t>(pointers.size()),
            .operands = pointers.data(),
-           .options = nullptr,
+           .options = step.options,
            .call = &call,
            .origin = step.origin + piece[0].begin,
            .second_origin = step.second_origin + piece[1].begin,
@@ -221,7 +221,7 @@ void Call::run_piece(const Step& step, const Piece& piece, const Operands& opera
 void Call::report_progress(const Piece& piece) {
   work_done_ += size_of(piece);
   if (!blocks() || settings_.progress == nullptr) return;
-  if (settings_.progress(settings_.user, work_done_, total_work_) != 0) {
+  if (settings_.progress(settings_.user, std::min(work_done_, total_work_), total_work_) != 0) {
     fail(KL_CANCELLED, "the progress callback cancelled the call, whose outputs may be partly written");
   }
 }
@@ -230,6 +230,21 @@ void Call::copy(const Region& from, const Region& to) {
   if (from.bytes() == 0) return;
   device_.copy(from, to, settings_.stream);
   if (staged_) device_.synchronize(settings_.stream);
+}
+
+void Call::report(int32_t cause, int64_t index) {
+  kl_report seen = own_report_;
+  const Region on_host{&seen, sizeof(seen)};
+  const Region on_device{report_, sizeof(seen)};
+  if (report_ != &own_report_) copy(on_device, on_host);
+  const auto position = static_cast<uint64_t>(index) + 1;
+  if (seen.position != 0 && seen.position <= position) return;
+  seen = {KL_BAD_DATA, cause, position};
+  if (report_ == &own_report_) {
+    own_report_ = seen;
+  } else {
+    copy(on_host, on_device);
+  }
 }
 
 void Call::finish() { throw_if_reported(own_report_); }

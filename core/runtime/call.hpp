@@ -36,6 +36,8 @@ class Call {
 
   void run(const Step& step);
   void copy(const Region& from, const Region& to);
+  // A fault in data that the host has found, in a staged call.
+  void report(int32_t cause, int64_t index);
 
   // Comes last. A blocking call throws a fault here that it has no report for.
   void finish();

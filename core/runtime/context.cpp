@@ -126,6 +126,9 @@ void throw_if_reported(const kl_report& report) {
     case KL_CAUSE_BAD_TABLE: fail(status, "entry {} of the table is below the one before, or outside -1 to 1", at);
     case KL_CAUSE_BAD_INDEX: fail(status, "element {} of the indices to gather is out of range", at);
     case KL_CAUSE_BAD_ORDER: fail(status, "entry {} of the column order is out of range", at);
+    case KL_CAUSE_BAD_COUNTS:
+      fail(status, "the experts' counts of rows, as far as entry {}, are negative or do not add up to the rows of x",
+           at);
     default: fail(status, "a kernel found a fault of kind {} at element {}", report.cause, at);
   }
 }

@@ -27,8 +27,11 @@ Operand::Operand(const char* name, Access access, const kl_quantized& quantized)
     : name(name), access(access), value(quantized) {}
 
 Region Operand::buffer(int index) const {
-  if (!is_dense()) return {value.parts[index].data, static_cast<int64_t>(value.parts[index].bytes)};
-  const kl_tensor& tensor = value.view;
+  return is_dense() ? region_of(value.view)
+                    : Region{value.parts[index].data, static_cast<int64_t>(value.parts[index].bytes)};
+}
+
+Region region_of(const kl_tensor& tensor) {
   const int64_t size = element_bytes(tensor.dtype);
   if (tensor.rank < 2) return {tensor.data, tensor.shape[0] * size};
   return {tensor.data, tensor.shape[1] * size, tensor.shape[0], tensor.strides[0] * size};
@@ -64,6 +67,10 @@ kl_tensor slice(const kl_tensor& matrix, Range rows, Range columns) {
 
 kl_quantized slice(const kl_quantized& q, Range range) {
   kl_quantized part = q;
+  if (q.format == KL_FORMAT_DENSE) {
+    part.view = slice(q.view, range, {0, q.view.shape[1]});
+    return part;
+  }
   part.view.shape[0] = range.begin;
   const Weights before = weights_of(part);
   part.view.shape[0] = range.length();

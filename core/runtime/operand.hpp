@@ -19,7 +19,7 @@ struct Operand {
 
   [[nodiscard]] bool is_dense() const { return value.format == 0; }
   // The struct that a backend receives.
-  [[nodiscard]] const void* pointer() const { return is_dense() ? static_cast<const void*>(&value.view) : &value; }
+  [[nodiscard]] const void* pointer() const { return value.size == 0 ? static_cast<const void*>(&value.view) : &value; }
 
   [[nodiscard]] int buffer_count() const { return is_dense() ? 1 : KL_MAX_PARTS; }
   [[nodiscard]] Region buffer(int index) const;
@@ -29,8 +29,10 @@ struct Operand {
 
   const char* name;
   Access access;
-  kl_quantized value;  // A dense tensor is its view, with format 0.
+  kl_quantized value;  // A kl_tensor is its view, with format 0 and size 0.
 };
+
+Region region_of(const kl_tensor& tensor);
 
 using Operands = std::vector<Operand>;
 
@@ -45,7 +47,7 @@ struct Range {
 kl_tensor slice(const kl_tensor& vector, Range columns);
 kl_tensor slice(const kl_tensor& matrix, Range rows, Range columns);
 
-// Part of a quantized tensor along its first axis, starting at a multiple of cut_step.
+// Part of a quantized tensor, or of a dense matrix, along its first axis, starting at a multiple of cut_step.
 kl_quantized slice(const kl_quantized& q, Range range);
 int64_t cut_step(const kl_quantized& q);
 

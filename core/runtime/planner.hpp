@@ -28,6 +28,7 @@ struct Step {
   int64_t origin = 0;  // Where the first axis starts, if the step is itself a part of the caller's tensor.
   int64_t second_origin = 0;
   int64_t second_length = 0;  // Of the caller's second axis, if the backend must know it.
+  const void* options = nullptr;
 };
 
 inline Piece whole_of(const Axes& axes) { return {Range{0, axes[0].length}, Range{0, axes[1].length}}; }

@@ -1,124 +1,98 @@
-// Matmul by dense weights, in tiles. Each block stays on its multiprocessor and takes tile after tile.
+// Hopper's matmul, for every number of tokens.
 //
-// One thread has the copy engine fill a ring of stages, and each warpgroup multiplies 64 rows of weights by all of the
-// tile's tokens. Weights are on the 64-row side of the wgmma, so the tile may have few tokens. The blocks of a cluster
-// take neighbouring rows and the same tokens, and each loads a share of those for all.
+// Weights are on the 64-row side of the wgmma, which may come from registers, so they can be decoded on the way and a
+// tile may have few tokens. Each warpgroup multiplies 64 rows by all of the tile's tokens, and one more has the copy
+// engine fill a ring of stages. Where the tiles are too few for the GPU, K is split: between the warpgroups of a block,
+// which take turns and have a ring each, and between the blocks of a cluster.
 #pragma once
 
+#include "plugin-sm90/matmul/loading.cuh"
+#include "plugin-sm90/matmul/products.cuh"
 #include "plugin-sm90/matmul/tile_output.cuh"
-#include "plugin-sm90/ptx/wgmma.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
 
-using Arguments = TilesArguments;
-
-// A place in the ring.
-template <int kStages>
-struct Cursor {
-  int stage = 0;
-  u32 parity = 0;
-
-  __device__ __forceinline__ void advance() {
-    if (++stage < kStages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
-
-// Calls `visit` with the first token and row of each of this block's tiles. Tokens vary fastest, within bands of 4096,
-// so that the blocks that run together share what they read.
-template <Tile kTile, class Visitor>
-__device__ __forceinline__ void for_each_tile(const Arguments& a, const Visitor& visit) {
-  constexpr u32 kBand = 4096 / kTile.tokens;
-  const u32 band_tiles = lesser(kBand, a.token_tiles) * a.row_tiles;
-#pragma unroll 1
-  for (u32 tile = blockIdx.x / kTile.cluster; tile < a.token_tiles * a.row_tiles; tile += gridDim.x / kTile.cluster) {
-    const u32 first = tile / band_tiles * kBand;
-    const u32 width = lesser(kBand, a.token_tiles - first);
-    const u32 inside = tile % band_tiles;
-    visit((first + inside % width) * kTile.tokens,
-          (inside / width * kTile.cluster + blockIdx.x % kTile.cluster) * kTile.rows);
-  }
+// A thread for each stage.
+template <int kTurns, int kStages>
+__device__ __forceinline__ void init_rings(RingBarriers<kStages> (&rings)[kTurns], u32 thread, u32 fillers, u32 users) {
+  if (thread >= kTurns * kStages) return;
+  ptx::init_barrier(rings[thread / kStages].filled[thread % kStages], fillers);
+  ptx::init_barrier(rings[thread / kStages].emptied[thread % kStages], users);
+  ptx::publish_barriers();
 }
 
-template <Tile kTile>
-__device__ __forceinline__ void load_tiles(const Arguments& a, TilesShared<kTile>& shared) {
-  const int share = blockIdx.x % kTile.cluster * (kTile.tokens / kTile.cluster);
-  const int columns = static_cast<int>(a.product.columns);
-  Cursor<kTile.stages> at;
-  for_each_tile<kTile>(a, [&](int token, int row) {
-#pragma unroll 1
-    for (int column = 0; column < columns; column += kBoxColumns, at.advance()) {
-      auto& stage = shared.stages[at.stage];
-      u64& filled = shared.filled[at.stage];
-      ptx::wait_for_phase(shared.emptied[at.stage], at.parity ^ 1);
-      ptx::arrive_expecting(filled, sizeof(stage));
-      ptx::load_box<1>(stage.w, a.w, row, column, filled);
-      ptx::load_box<kTile.cluster>(stage.x[share], a.x, token + share, column, filled);
+template <class Arch, class W, class X, Tile kTile>
+__device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
+  using Shared = TilesShared<W, X, kTile>;
+  Product<Arch, W, X, kTile> product(a, shared, warp);
+  u32 unit = ptx::cluster_index();
+  product.start(tile_of<kTile>(a, unit));
+  if constexpr (Shared::Operands::kDecodes) {
+    if constexpr (W::kTableSize > 0) {
+      Decoder<Arch, W, X>::fill_tables(a.product.w, shared.small.tables, Shared::kWarps * kWarpSize);
+      ptx::sync_threads<Shared::kWarps * kWarpSize>(kMultipliersBarrier);
     }
-  });
-}
-
-template <class Arch, class T, Tile kTile>
-__device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<kTile>& shared, int group) {
-  const int columns = static_cast<int>(a.product.columns);
-  const int lane = ptx::lane_index();
-  const auto release = [&](int stage) {
-    if (lane < kTile.cluster) ptx::arrive<kTile.cluster>(shared.emptied[stage], lane);
-  };
-  TileOutput<Arch, T, kTile> output(a, shared.outputs[group], group);
-  Cursor<kTile.stages> at;
-  float sums[kTile.tokens / 2] = {};
-  for_each_tile<kTile>(a, [&](int token, int row) {
-    int previous = 0;
-#pragma unroll 1
-    for (int column = 0; column < columns; column += kBoxColumns, at.advance()) {
-      const u64 w = ptx::describe_rows(shared.stages[at.stage].w[group * kGroupRows]);
-      const u64 x = ptx::describe_rows(shared.stages[at.stage].x);
-      ptx::wait_for_phase(shared.filled[at.stage], at.parity);
-      ptx::begin_products();
-#pragma unroll
-      for (int step = 0; step < kBoxColumns / 16; ++step)
-        ptx::wgmma<T>(sums, w + 2 * step, x + 2 * step, step > 0 || column > 0);
-      ptx::commit_products();
-      ptx::wait_for_products<1>(sums);
-      if (column > 0) release(previous);
-      previous = at.stage;
-    }
-    ptx::wait_for_products<0>(sums);
-    release(previous);
-    output.write(sums, token, row + group * kGroupRows);
-  });
-  output.finish();
-}
-
-template <class Arch, class Format, class T, Tile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
-  constexpr int kMultiplyingWarps = kTile.rows / kGroupRows * 4;
-  static_assert(kTile.warps == kMultiplyingWarps + 1, "a warpgroup for each 64 rows, and then the warp that loads");
-  static_assert(sizeof(TilesShared<kTile>) <= Arch::kSharedBytes, "the tile does not fit the shared memory");
-  extern __shared__ __align__(1024) u8 shared_bytes[];
-  auto& shared = *reinterpret_cast<TilesShared<kTile>*>(shared_bytes);
-  const bool loads = threadIdx.x == kMultiplyingWarps * kWarpSize;
-  if (loads) {
-    ptx::prefetch_map(a.x);
-    ptx::prefetch_map(a.w);
-    for (int stage = 0; stage < kTile.stages; ++stage) {
-      ptx::init_barrier(shared.filled[stage], 1);
-      ptx::init_barrier(shared.emptied[stage], kMultiplyingWarps * kTile.cluster);
-    }
-    ptx::publish_barriers();
   }
-  ptx::sync_cluster<kTile.cluster>();
   ptx::wait_for_previous_kernel<Arch>();
 
-  if (const int warp = ptx::warp_index(); warp < kMultiplyingWarps) {
-    multiply_tiles<Arch, T>(a, shared, warp / 4);
-  } else if (loads) {
-    load_tiles(a, shared);
+  int next_box = 0;
+#pragma unroll 1
+  for (; unit < a.units; unit += a.clusters) {
+    float sums[kTile.tokens / 2];
+    ptx::clear(sums);
+    product.multiply(sums);
+    const BlockPart tile = tile_of<kTile>(a, unit);
+    if (!can_map_y(kTile) || !a.maps_y) {
+      add_up_and_write<Arch, kTile>(a, shared, tile, warp, sums);
+      break;
+    }
+    if constexpr (can_map_y(kTile)) {
+      if (unit + a.clusters < a.units) product.start(tile_of<kTile>(a, unit + a.clusters));
+      if (Shared::Operands::kScaled ? a.product.y_dtype == F16::kDtype : kIsSame<X, F16>) {
+        write_boxes<Arch, F16, kTile>(a, shared, tile, warp, sums, next_box);
+      } else {
+        write_boxes<Arch, Bf16, kTile>(a, shared, tile, warp, sums, next_box);
+      }
+    }
   }
-  // No block may end while another can still arrive at its barriers.
-  if constexpr (kTile.cluster > 1) ptx::sync_cluster<kTile.cluster>();
+  if (can_map_y(kTile) && threadIdx.x % kGroupThreads == 0) ptx::wait_for_stores<0>();
+  // No block may end while another can still arrive at its barriers, or read its sums.
+  if (a.shares_x || a.splits > 1) ptx::meet_cluster();
+}
+
+template <class Arch, class W, class X, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  using Shared = TilesShared<W, X, kTile>;
+  // The warpgroup that loads gives the others most of its registers.
+  constexpr int kGroups = Shared::kWarps / 4;
+  constexpr bool kMovesRegisters = uses_wgmma(kTile) && kGroups > 1 && kTile.resident == 1;
+  constexpr int kRegisters = 512 / (kGroups + 1) / 8 * 8;
+  constexpr int kKept = kGroups == 2 ? 40 : 32;
+  static_assert(kTile.warps == Shared::kWarps + 1 + kHelpingWarps, "the warps that load come last");
+  static_assert(kTile.depth == 1 || Shared::Operands::kDecodes, "only decoding needs more warps");
+  static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit the shared memory");
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
+
+  constexpr u32 kUsers = kTile.rows / kSlabRows;
+  if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_map(a.x);
+  if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.maps_w) ptx::prefetch_map(a.w);
+  init_rings(shared.small.inputs, threadIdx.x, Shared::Operands::kScaled ? 1 + kHelpingWarps : 1,
+             kUsers * (a.shares_x ? 2 : 1));
+  if (Shared::Operands::kDecodes)
+    init_rings(shared.small.weights, threadIdx.x - 2 * kWarpSize, a.maps_w ? 1 : kHelpingWarps, kUsers);
+  __syncthreads();
+  if (a.shares_x) ptx::meet_cluster();
+  if (!a.product.weights_ready) ptx::wait_for_previous_kernel<Arch>();
+  if (a.product.tile_list != nullptr && tile_of<kTile>(a, ptx::cluster_index()).tokens == 0) return;
+
+  if (const int warp = ptx::warp_index(); warp < Shared::kWarps) {
+    if constexpr (kMovesRegisters) ptx::take_registers<kRegisters + (kRegisters - kKept) / kGroups>();
+    multiply_tiles<Arch>(a, shared, warp);
+  } else {
+    if constexpr (kMovesRegisters) ptx::give_up_registers<kKept>();
+    load<Arch>(a, shared, warp - Shared::kWarps);
+  }
 }
 
 }  // namespace kernlet::kernels::matmul_tiles

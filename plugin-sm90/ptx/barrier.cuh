@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
 
 namespace kernlet::ptx {
 
@@ -20,18 +21,34 @@ __device__ __forceinline__ void arrive_expecting(u64& barrier, u32 bytes) {
                : "memory");
 }
 
-// At the same barrier in the cluster's block of this rank.
-template <int kCluster>
-__device__ __forceinline__ void arrive(u64& barrier, u32 rank) {
-  if constexpr (kCluster == 1) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
-  } else {
-    asm volatile(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; "
-        "}" ::"r"(shared_address(&barrier)),
-        "r"(rank)
-        : "memory");
-  }
+__device__ __forceinline__ void arrive(u64& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// By a whole warp: it arrives once, and the phase does not end before its copies so far have landed.
+__device__ __forceinline__ void arrive_after_copies(u64& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+  __syncwarp();
+  if (lane_index() == 0) arrive(barrier);
+}
+
+// The same place in the cluster's block of this rank.
+__device__ __forceinline__ u32 address_in_block(const void* shared, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(rank));
+  return address;
+}
+
+__device__ __forceinline__ void arrive_in_block(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ float4 load_in_block(u32 address) {
+  float4 values;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values.x), "=f"(values.y), "=f"(values.z), "=f"(values.w)
+               : "r"(address));
+  return values;
 }
 
 // Until the phase of this parity has ended. A new barrier's phase 1 counts as ended.
@@ -42,18 +59,33 @@ __device__ __forceinline__ void wait_for_phase(u64& barrier, u32 parity) {
                : "memory");
 }
 
-template <int kCluster>
+// Among the threads of the cluster that have not ended.
 __device__ __forceinline__ void sync_cluster() {
-  if constexpr (kCluster == 1) {
-    __syncthreads();
-  } else {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  }
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// Among the 128 threads of a warpgroup.
-__device__ __forceinline__ void sync_warpgroup(int group) {
-  asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
+// The same, without ordering any writes.
+__device__ __forceinline__ void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Among kThreads threads of the block that name the same barrier, from 1 to 15.
+template <int kThreads>
+__device__ __forceinline__ void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// A block that was launched alone is its own cluster.
+__device__ __forceinline__ u32 cluster_index() {
+  u32 index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ u32 rank_in_cluster() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
 }
 
 }  // namespace kernlet::ptx

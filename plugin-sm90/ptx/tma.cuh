@@ -10,22 +10,29 @@ __device__ __forceinline__ void prefetch_map(const kernels::TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// To the same place in each of kBlocks blocks of the cluster, counting its bytes on each one's barrier.
-template <int kBlocks>
-__device__ __forceinline__ void load_box(void* to, const kernels::TensorMap& map, int row, int column, u64& barrier) {
-  if constexpr (kBlocks == 1) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
-            shared_address(to)),
-        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(static_cast<u16>((1 << kBlocks) - 1))
-        : "memory");
-  }
+// Where a box starts. A map describes a stack of matrices.
+struct Corner {
+  int matrix;
+  int row;
+  int column;
+};
+
+__device__ __forceinline__ void load_box(void* to, const kernels::TensorMap& map, const Corner& at, u64& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+          "r"(shared_address(to)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// To the same place in both blocks of the cluster, counting its bytes on each one's barrier.
+__device__ __forceinline__ void load_box_for_both(void* to, const kernels::TensorMap& map, const Corner& at,
+                                                  u64& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(shared_address(&barrier)), "h"(u16{3})
+      : "memory");
 }
 
 // Each thread that wrote the box does this, and then passes a barrier, before the box is stored.
@@ -33,8 +40,8 @@ __device__ __forceinline__ void release_to_engine() { asm volatile("fence.proxy.
 
 __device__ __forceinline__ void store_box(const kernels::TensorMap& map, int row, int column, const void* from) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(
-          &map),
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, 0}], [%3]; cp.async.bulk.commit_group;" ::
+          "l"(&map),
       "r"(column), "r"(row), "r"(shared_address(from))
       : "memory");
 }

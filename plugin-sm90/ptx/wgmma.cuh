@@ -1,32 +1,64 @@
 // The tensor-core instruction of a whole warpgroup. It runs while the threads go on.
 #pragma once
 
-#include "core/formats/floats.hpp"
+#include "plugins/kernels/matmul/decoders/layout.hpp"
 #include "plugins/kernels/ptx/memory.cuh"
 
 namespace kernlet::ptx {
 
-// For rows of 128 bytes, swizzled as the copy engine leaves them, from a multiple of 1024 bytes on. Adding 2 to it
-// moves 16 values along the rows.
+// For rows of 128 bytes, swizzled as the copy engine leaves them, from a multiple of 1024 bytes on.
 __device__ __forceinline__ u64 describe_rows(const void* first) {
   constexpr u64 kSwizzle128 = u64{1} << 62;
-  constexpr u64 kEightRows = u64{1024 / 16} << 32;
-  return kSwizzle128 | kEightRows | 1 << 16 | (shared_address(first) & 0x3FFFF) / 16;
+  constexpr u64 kEightRows = 1024 / 16;
+  return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | (shared_address(first) & 0x3FFFF) / 16;
+}
+
+// The same, `bytes` further on. Only the low word changes.
+__device__ __forceinline__ u64 advanced(u64 description, u32 bytes) {
+  return (description & ~u64{~0U}) | (static_cast<u32>(description) + bytes / 16);
 }
 
 // Before the first product, and after the threads have touched its registers.
 __device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Until at most kPending groups are unfinished. Naming the sums keeps the compiler from moving their uses above it.
-template <int kPending, int kCount>
-__device__ __forceinline__ void wait_for_products(float (&sums)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+// Keeps the compiler from moving what computes or uses the value past this point.
+__device__ __forceinline__ void hold(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void hold(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class Value, int kCount>
+__device__ __forceinline__ void hold(Value (&values)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) hold(values[i]);
 }
 
-// The instruction names each register of its sums.
+// Plain zeros may become a loop over bytes, which would put the array in memory.
+template <class Sum, int kCount>
+__device__ __forceinline__ void clear(Sum (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    sums[i] = 0;
+    hold(sums[i]);
+  }
+}
+
+// Until at most kPending groups are unfinished.
+template <int kPending, class Sums>
+__device__ __forceinline__ void wait_for_products(Sums& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+  hold(sums);
+}
+
+// Moves registers between the warpgroups of a block.
+template <int kRegisters>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// The instruction names each register of its sums, and its other operands by the numbers after those.
 #define KL_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define KL_NAMES_16 KL_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define KL_NAMES_32 KL_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -40,35 +72,63 @@ __device__ __forceinline__ void wait_for_products(float (&sums)[kCount]) {
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define KL_SUMS_4(i) "+f"(sums[(i)]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define KL_SUMS_8(i) KL_SUMS_4(i), KL_SUMS_4((i) + 4)
-#define KL_SUMS_16(i) KL_SUMS_8(i), KL_SUMS_8((i) + 8)
-#define KL_SUMS_32(i) KL_SUMS_16(i), KL_SUMS_16((i) + 16)
-#define KL_SUMS_64(i) KL_SUMS_32(i), KL_SUMS_32((i) + 32)
-#define KL_SUMS_128(i) KL_SUMS_64(i), KL_SUMS_64((i) + 64)
+#define KL_SUMS_4(kind, i) kind(sums[(i)]), kind(sums[(i) + 1]), kind(sums[(i) + 2]), kind(sums[(i) + 3])
+#define KL_SUMS_8(kind, i) KL_SUMS_4(kind, i), KL_SUMS_4(kind, (i) + 4)
+#define KL_SUMS_16(kind, i) KL_SUMS_8(kind, i), KL_SUMS_8(kind, (i) + 8)
+#define KL_SUMS_32(kind, i) KL_SUMS_16(kind, i), KL_SUMS_16(kind, (i) + 16)
+#define KL_SUMS_64(kind, i) KL_SUMS_32(kind, i), KL_SUMS_32(kind, (i) + 32)
+#define KL_SUMS_128(kind, i) KL_SUMS_64(kind, i), KL_SUMS_64(kind, (i) + 64)
 
-#define KL_WGMMA(type, n, count, i0, i1, i2)                                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #i0 ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type \
-               "." #type " {" KL_NAMES_##count "}, %" #i1 ", %" #i2 ", p, 1, 1, 0, 0; }"                           \
-               : KL_SUMS_##count(0)                                                                                \
-               : "r"(static_cast<u32>(adds)), "l"(a), "l"(b))
+#define KL_WGMMA(n, count, kind, types, adds_name, operands, ...)                                              \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #adds_name ", 0; wgmma.mma_async.sync.aligned.m64n" #n types \
+               " {" KL_NAMES_##count "}, " operands "; }"                                                      \
+               : KL_SUMS_##count(kind, 0)                                                                      \
+               : "r"(static_cast<u32>(adds)), "l"(x), __VA_ARGS__)
 
-// sums[64 x n] = a[64 x 16] times b[n x 16] transposed, plus the sums if it `adds`. Warp w has rows 16w to 16w + 15,
-// and each four of a lane's sums are those of an mma on the next eight columns.
-#define KL_DEFINE_WGMMA(n, count, i0, i1, i2)                                           \
-  template <class T>                                                                    \
-  __device__ __forceinline__ void wgmma(float(&sums)[count], u64 a, u64 b, bool adds) { \
-    if constexpr (T::kDtype == F16::kDtype) {                                           \
-      KL_WGMMA(f16, n, count, i0, i1, i2);                                              \
-    } else {                                                                            \
-      KL_WGMMA(bf16, n, count, i0, i1, i2);                                             \
-    }                                                                                   \
+// sums[64 x n] = w[64 x 32 bytes] times x[n x 32 bytes] transposed, plus the sums if it `adds`. Warp w has rows 16w to
+// 16w + 15, and each four of a lane's sums are those of an mma on the next eight columns. The weights are described,
+// or are the operand of an mma.
+#define KL_DEFINE_WGMMA(n, count, i0, i1, i2, i3, i4, i5)                                                      \
+  template <class W, class X>                                                                                  \
+  __device__ __forceinline__ void wgmma(float(&sums)[count], u64 w, u64 x, bool adds) {                        \
+    using kernels::kIsSame;                                                                                    \
+    if constexpr (kIsSame<X, F16>) {                                                                           \
+      KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0, "%" #i2 ", %" #i1 ", p, 1, 1, %" #i3 ", 0", "l"(w),      \
+               "n"(kIsSame<W, kernels::Transposed> ? 1 : 0));                                                  \
+    } else if constexpr (kIsSame<X, Bf16>) {                                                                   \
+      KL_WGMMA(n, count, "+f", "k16.f32.bf16.bf16", i0, "%" #i2 ", %" #i1 ", p, 1, 1, %" #i3 ", 0", "l"(w),    \
+               "n"(kIsSame<W, kernels::Transposed> ? 1 : 0));                                                  \
+    } else if constexpr (kIsSame<W, Fp8E4m3> && kIsSame<X, Fp8E4m3>) {                                         \
+      KL_WGMMA(n, count, "+f", "k32.f32.e4m3.e4m3", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
+    } else if constexpr (kIsSame<W, Fp8E4m3>) {                                                                \
+      KL_WGMMA(n, count, "+f", "k32.f32.e4m3.e5m2", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
+    } else if constexpr (kIsSame<X, Fp8E4m3>) {                                                                \
+      KL_WGMMA(n, count, "+f", "k32.f32.e5m2.e4m3", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
+    } else {                                                                                                   \
+      KL_WGMMA(n, count, "+f", "k32.f32.e5m2.e5m2", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
+    }                                                                                                          \
+  }                                                                                                            \
+  template <class W, class X>                                                                                  \
+  __device__ __forceinline__ void wgmma(u32(&sums)[count], u64 w, u64 x, bool adds) {                          \
+    KL_WGMMA(n, count, "+r", "k32.s32.s8.s8", i0, "%" #i2 ", %" #i1 ", p", "l"(w));                            \
+  }                                                                                                            \
+  template <class X>                                                                                           \
+  __device__ __forceinline__ void wgmma(float(&sums)[count], const uint4& w, u64 x, bool adds) {               \
+    if constexpr (kernels::kIsSame<X, F16>) {                                                                  \
+      KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0,                                                          \
+               "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, 0", "r"(w.x), "r"(w.y), "r"(w.z), \
+               "r"(w.w));                                                                                      \
+    } else {                                                                                                   \
+      KL_WGMMA(n, count, "+f", "k16.f32.bf16.bf16", i0,                                                        \
+               "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, 0", "r"(w.x), "r"(w.y), "r"(w.z), \
+               "r"(w.w));                                                                                      \
+    }                                                                                                          \
   }
 
-KL_DEFINE_WGMMA(16, 8, 8, 9, 10)
-KL_DEFINE_WGMMA(32, 16, 16, 17, 18)
-KL_DEFINE_WGMMA(64, 32, 32, 33, 34)
-KL_DEFINE_WGMMA(128, 64, 64, 65, 66)
-KL_DEFINE_WGMMA(256, 128, 128, 129, 130)
+KL_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)
+KL_DEFINE_WGMMA(32, 16, 16, 17, 18, 19, 20, 21)
+KL_DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37)
+KL_DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69)
+KL_DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132, 133)
 
 }  // namespace kernlet::ptx

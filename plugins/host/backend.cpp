@@ -82,18 +82,22 @@ CUfunction Backend::load(uint32_t kernel) {
   return function;
 }
 
-void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, bool overlap) {
+uint32_t Backend::helper(Kind kind) const {
+  return static_cast<uint32_t>(std::ranges::find(rows_, kind, &Row::kind) - rows_.begin());
+}
+
+void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, const Launch& how) {
   const Row& row = *rows_[kernel];
   if (blocks > INT32_MAX) throw Failure{KL_UNSUPPORTED, std::string("the operands are too large for ") + row.name};
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (overlap && this_recipe().dependent_launch) {
+  if (how.overlaps && this_recipe().dependent_launch) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
-  if (row.tile.cluster > 1) {
+  if (how.cluster > 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {static_cast<unsigned>(row.tile.cluster), 1, 1};
+    attributes[count++].value.clusterDim = {how.cluster, 1, 1};
   }
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
                               .gridDimY = 1,
@@ -109,15 +113,20 @@ void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, voi
   check(launch_(&config, load(kernel), parameters, nullptr), "launching", row.name);
 }
 
-kernels::TensorMap Backend::map_matrix(const void* data, i64 rows, i64 columns, i64 stride, int box_rows) const {
-  const cuuint64_t extents[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
-  const cuuint64_t stride_bytes = stride * sizeof(u16);
-  const cuuint32_t box[] = {kernels::kBoxColumns, static_cast<cuuint32_t>(box_rows)};
-  const cuuint32_t steps[] = {1, 1};
+kernels::TensorMap Backend::map_matrices(const Matrices& matrices, int box_rows, int box_bytes) const {
+  const auto wide = [](i64 value) { return static_cast<cuuint64_t>(value); };
+  const cuuint64_t extents[] = {wide(matrices.columns), wide(matrices.rows), wide(matrices.count)};
+  const cuuint64_t pitches[] = {wide(matrices.pitch), wide(matrices.pitch * (matrices.count > 1 ? matrices.rows : 1))};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_bytes / matrices.value_bytes),
+                            static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  const CUtensorMapDataType types[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                       CU_TENSOR_MAP_DATA_TYPE_UINT32};
+  const auto swizzle = box_bytes == kernels::kBoxBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map{};
-  check(encode_map_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), extents, &stride_bytes, box,
-                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+  check(encode_map_(&map, types[matrices.value_bytes / 2], 3, const_cast<void*>(matrices.data), extents, pitches, box,
+                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing", "a matrix");
   return std::bit_cast<kernels::TensorMap>(map);
 }

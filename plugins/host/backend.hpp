@@ -19,6 +19,21 @@ struct Failure {
   std::string message;
 };
 
+struct Launch {
+  bool overlaps = false;  // It may start before the previous kernel ends, if the recipe can.
+  u32 cluster = 1;
+};
+
+// Each starts where the one before would have its next row.
+struct Matrices {
+  const void* data;
+  i64 value_bytes;
+  i64 count;
+  i64 rows;
+  i64 columns;
+  i64 pitch;
+};
+
 class Backend {
  public:
   explicit Backend(const kl_host& host);
@@ -32,11 +47,15 @@ class Backend {
 
   CUfunction load(uint32_t kernel);
 
-  // `overlap` lets it start before the previous kernel ends, if the recipe can.
-  void launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, bool overlap = false);
+  // The kernel of this kind, which serves no operation alone.
+  [[nodiscard]] uint32_t helper(Kind kind) const;
 
-  // A matrix of 16-bit values for Hopper's copy engine, which is to move it in swizzled boxes of `box_rows`.
-  [[nodiscard]] kernels::TensorMap map_matrix(const void* data, i64 rows, i64 columns, i64 stride, int box_rows) const;
+  void launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, const Launch& how = {});
+
+  // For Hopper's copy engine, which is to move them in boxes. It swizzles those whose rows have 128 bytes.
+  [[nodiscard]] kernels::TensorMap map_matrices(const Matrices& matrices, int box_rows,
+                                                int box_bytes = kernels::kBoxBytes) const;
+  static constexpr i64 kLargestMapPitch = (i64{1} << 40) - 16;
 
  private:
   template <class Function>

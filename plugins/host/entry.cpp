@@ -9,8 +9,8 @@
 namespace kernlet::plugin {
 namespace {
 
-constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,   &kFindLargest, &kSumScales,
-                                            &kNestScales, &kDequantize, &kMatmul};
+constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable, &kFindLargest,  &kSumScales,      &kNestScales,
+                                            &kDequantize, &kMatmul,   &kFindOutliers, &kQuantizeInputs, &kAddOutliers};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -28,13 +28,23 @@ kl_status guarded(const kl_host& host, const Body& body) noexcept {
   }
 }
 
+template <class Struct>
+const Struct& known_part_of(const void* given, u32 known_flags) {
+  const auto& known = *static_cast<const Struct*>(given);
+  const auto* bytes = static_cast<const unsigned char*>(given);
+  const bool has_newer_fields =
+      known.size > sizeof(known) && std::any_of(bytes + sizeof(known), bytes + known.size, std::identity());
+  if ((known.flags & ~known_flags) != 0 || has_newer_fields) throw Failure{KL_UNSUPPORTED, kNewerCore};
+  return known;
+}
+
 Backend& backend_of(void* state) { return *static_cast<Backend*>(state); }
 
 template <const Operation* kOperation>
 kl_status plan(void* state, const kl_job* job, kl_plan* plan) {
   const Operation& operation = *kOperation;
   return guarded(backend_of(state).host(), [&] {
-    const Job checked(*job, operation.operand_count);
+    const Job checked(*job, operation);
     plan->kernel = operation.choose(backend_of(state), checked);
     if (operation.scratch != nullptr) plan->scratch_bytes = operation.scratch(backend_of(state), checked, plan->kernel);
   });
@@ -44,7 +54,7 @@ template <const Operation* kOperation>
 kl_status run(void* state, const kl_job* job, const kl_plan* plan) {
   const Operation& operation = *kOperation;
   return guarded(backend_of(state).host(),
-                 [&] { operation.run(backend_of(state), Job(*job, operation.operand_count), plan->kernel); });
+                 [&] { operation.run(backend_of(state), Job(*job, operation), plan->kernel); });
 }
 
 template <size_t... kIndex>
@@ -68,7 +78,7 @@ kl_status open(const kl_host* host, void** state) {
 const char* describe_kernel(void* state, uint32_t index, const char** operation) {
   const auto& rows = backend_of(state).rows();
   if (index >= rows.size()) return nullptr;
-  *operation = rows[index]->operation;
+  *operation = rows[index]->operation.data();
   return rows[index]->name;
 }
 
@@ -76,7 +86,7 @@ kl_status warm(void* state, const char* operation) {
   Backend& backend = backend_of(state);
   return guarded(backend.host(), [&] {
     for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
-      if (operation == nullptr || std::strcmp(backend.rows()[kernel]->operation, operation) == 0) backend.load(kernel);
+      if (operation == nullptr || backend.rows()[kernel]->operation == operation) backend.load(kernel);
     }
   });
 }
@@ -94,16 +104,15 @@ constexpr kl_plugin kTable = {
 
 }  // namespace
 
-Job::Job(const kl_job& job, uint32_t operand_count) : job_(job) {
-  if (job.operand_count != operand_count || job.options != nullptr) throw Failure{KL_UNSUPPORTED, kNewerCore};
+Job::Job(const kl_job& job, const Operation& operation) : job_(job) {
+  if (job.operand_count != operation.operand_count) throw Failure{KL_UNSUPPORTED, kNewerCore};
+  if (job.options == nullptr) return;
+  if (!operation.takes_options) throw Failure{KL_UNSUPPORTED, kNewerCore};
+  options_ = known_part_of<kl_product_options>(job.options, KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE);
 }
 
 const kl_quantized& Job::quantized(int index) const {
-  const auto& q = *static_cast<const kl_quantized*>(job_.operands[index]);
-  const auto* bytes = reinterpret_cast<const unsigned char*>(&q);
-  const bool has_newer_fields = q.size > sizeof(q) && std::any_of(bytes + sizeof(q), bytes + q.size, std::identity());
-  if ((q.flags & ~u32{kEveryFlag}) != 0 || has_newer_fields) throw Failure{KL_UNSUPPORTED, kNewerCore};
-  return q;
+  return known_part_of<kl_quantized>(job_.operands[index], kEveryFlag);
 }
 
 }  // namespace kernlet::plugin

@@ -8,15 +8,18 @@
 
 namespace kernlet::plugin {
 
+struct Operation;
+
 class Job {
  public:
   // Refuses a job that holds anything that this plugin does not know, as one from a newer core may.
-  Job(const kl_job& job, uint32_t operand_count);
+  Job(const kl_job& job, const Operation& operation);
 
   [[nodiscard]] const kl_tensor& tensor(int index) const {
     return *static_cast<const kl_tensor*>(job_.operands[index]);
   }
   [[nodiscard]] const kl_quantized& quantized(int index) const;
+  [[nodiscard]] const kl_product_options& options() const { return options_; }
   [[nodiscard]] const kl_call& call() const { return *job_.call; }
   [[nodiscard]] int64_t origin() const { return job_.origin; }
   [[nodiscard]] int64_t second_origin() const { return job_.second_origin; }
@@ -25,6 +28,7 @@ class Job {
 
  private:
   const kl_job& job_;
+  kl_product_options options_{};
 };
 
 struct Operation {
@@ -33,6 +37,7 @@ struct Operation {
   uint32_t (*choose)(const Backend& backend, const Job& job);
   void (*run)(Backend& backend, const Job& job, uint32_t kernel);
   uint64_t (*scratch)(const Backend& backend, const Job& job, uint32_t kernel) = nullptr;
+  bool takes_options = false;
 };
 
 extern const Operation kQuantize;
@@ -42,9 +47,12 @@ extern const Operation kSumScales;
 extern const Operation kNestScales;
 extern const Operation kDequantize;
 extern const Operation kMatmul;
+extern const Operation kFindOutliers;
+extern const Operation kQuantizeInputs;
+extern const Operation kAddOutliers;
 
 struct Wanted {
-  const char* operation;
+  std::string_view operation;
   int format;  // 0: any.
   int dtype;
   const char* forced;  // A kernel's name, or null.
@@ -61,10 +69,7 @@ uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost&
     if (row.dtype != 0 ? row.dtype != wanted.dtype : !is_float_dtype(wanted.dtype)) continue;
     if (wanted.format != 0 && (static_cast<u32>(wanted.format) >= 64 || (row.formats >> wanted.format & 1) == 0))
       continue;
-    if (std::strcmp(row.operation, wanted.operation) != 0 ||
-        (forced != nullptr && std::strcmp(row.name, forced) != 0)) {
-      continue;
-    }
+    if (row.operation != wanted.operation || (forced != nullptr && std::strcmp(row.name, forced) != 0)) continue;
     if (const auto own = cost(row); own && (!least || *own < *least)) {
       least = own;
       best = kernel;
@@ -73,7 +78,7 @@ uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost&
   if (least) return best;
   throw Failure{KL_UNSUPPORTED, forced != nullptr
                                     ? std::string(forced) + " cannot take operands of this type, shape or alignment"
-                                    : std::string("it has no ") + wanted.operation +
+                                    : "it has no " + std::string(wanted.operation) +
                                           " kernel for this format and type; install a newer plugin"};
 }
 

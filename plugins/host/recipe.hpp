@@ -1,6 +1,7 @@
 // A recipe as the host sees it: one row for each kernel.
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -13,20 +14,37 @@
 namespace kernlet::plugin {
 
 // What a kernel is, as far as the host must tell them apart.
-enum class Kind : u8 { kPlain, kByRuns, kReorderedRows, kReorderedValues, kDense, kFewRows, kWarpTiles, kTiles };
+enum class Kind : u8 {
+  kPlain,
+  kByRuns,
+  kReorderedRows,
+  kReorderedValues,
+  kFewRows,
+  kWarpTiles,
+  kTiles,
+  kListTiles,
+  kAlignRows,
+  kReorderInputs,
+};
+
+// The weights of a matmul kernel: its formats as they are stored, or plain values in one orientation or either.
+enum class Takes : u8 { kStored, kPlain, kTransposed, kEither };
 
 struct Row {
   const char* name = nullptr;
   const char* module = nullptr;
-  const char* operation = nullptr;
+  std::string_view operation;  // A literal.
   Kind kind = Kind::kPlain;
   u64 formats = 0;  // A bit for each that it takes.
-  int dtype = 0;    // Of the dense operand. 0: any.
+  int dtype = 0;    // Of the dense operand, or the format of an input of codes. 0: any float.
   kernels::Tile tile;
   u32 shared_bytes = 0;  // Dynamic.
-  // For matmul_few_rows, which takes only some weights.
-  bool (*accepts)(const Weights& w, i64 columns) = nullptr;
+  // For matmul.
+  Takes weights = Takes::kStored;
+  bool (*accepts)(const kernels::MatmulArguments& a) = nullptr;
+  i64 most_columns = INT32_MAX;
   int span = 0;
+  int mapped_pitch = 0;  // Of a step of weights to decode, in shared memory.
 };
 
 struct Image {
@@ -55,10 +73,19 @@ constexpr u64 formats_of() {
   }
 }
 
-#define KL_PLAIN_ROW(kernel, operation, kind, shared_bytes)                                       \
-  template <class Format, class T, kernels::Tile kTile>                                           \
-  constexpr Row kernel(const char* name, const char* module) {                                    \
-    return {name, module, operation, kind, formats_of<Format>(), T::kDtype, kTile, shared_bytes}; \
+template <class T>
+constexpr int type_of() {
+  if constexpr (requires { T::kId; }) {
+    return T::kId;
+  } else {
+    return T::kDtype;
+  }
+}
+
+#define KL_PLAIN_ROW(kernel, operation, kind, shared_bytes)                                          \
+  template <class Format, class T, kernels::Tile kTile>                                              \
+  constexpr Row kernel(const char* name, const char* module) {                                       \
+    return {name, module, operation, kind, formats_of<Format>(), type_of<T>(), kTile, shared_bytes}; \
   }
 KL_PLAIN_ROW(quantize, "quantize", Kind::kPlain, 0)
 KL_PLAIN_ROW(quantize_blocks, "quantize", Kind::kPlain, 0)
@@ -69,10 +96,53 @@ KL_PLAIN_ROW(nest_scales, "nest_scales", Kind::kPlain, 0)
 KL_PLAIN_ROW(dequantize, "dequantize", Kind::kByRuns, 0)
 KL_PLAIN_ROW(dequantize_reordered, "dequantize", Kind::kReorderedRows, kernels::kReorderedBytes<kTile>)
 KL_PLAIN_ROW(dequantize_values, "dequantize", Kind::kReorderedValues, 0)
-KL_PLAIN_ROW(matmul_general, "matmul", (std::is_same_v<Format, kernels::Dense> ? Kind::kDense : Kind::kPlain), 0)
-KL_PLAIN_ROW(matmul_warp_tiles, "matmul", Kind::kWarpTiles, sizeof(kernels::WarpTilesShared<kTile>))
-KL_PLAIN_ROW(matmul_tiles, "matmul", Kind::kTiles, sizeof(kernels::TilesShared<kTile>))
+KL_PLAIN_ROW(find_outliers, "find_outliers", Kind::kPlain, 0)
+KL_PLAIN_ROW(quantize_inputs, "quantize_inputs", Kind::kPlain, 0)
+KL_PLAIN_ROW(add_outliers, "add_outliers", Kind::kPlain, 0)
+KL_PLAIN_ROW(list_tiles, "prepare_matmul", Kind::kListTiles, 0)
+KL_PLAIN_ROW(align_rows, "prepare_matmul", Kind::kAlignRows, 0)
+KL_PLAIN_ROW(reorder_inputs, "prepare_matmul", Kind::kReorderInputs, kernels::kMostReorderedBytes)
 #undef KL_PLAIN_ROW
+
+template <class W, class X, kernels::Tile kTile>
+constexpr Row matmul_general(const char* name, const char* module) {
+  Row row{name, module, "matmul", Kind::kPlain, formats_of<W>(), type_of<X>(), kTile};
+  if (std::is_same_v<W, kernels::Dense>) row.weights = Takes::kEither;
+  return row;
+}
+
+template <class W, class X>
+constexpr Row on_tensor_cores(Row row, Kind kind, u32 shared_bytes) {
+  row.kind = kind;
+  row.shared_bytes = shared_bytes;
+  if (std::is_same_v<W, kernels::Dense>) row.weights = Takes::kPlain;
+  if (std::is_same_v<W, kernels::Transposed>) row.weights = Takes::kTransposed;
+  if constexpr (kernels::OperandKinds<W, X>::kDecodes) {
+    row.accepts = kernels::DecoderLayout<W>::accepts;
+    row.mapped_pitch = kernels::DecoderLayout<W>::kMappedPitch;
+  }
+  return row;
+}
+
+template <class W, class X, kernels::Tile kTile>
+constexpr Row matmul_warp_tiles(const char* name, const char* module) {
+  return on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kWarpTiles,
+                               sizeof(kernels::WarpTilesShared<W, kTile>));
+}
+
+template <class W, class X, kernels::Tile kTile>
+constexpr Row matmul_warp_slabs(const char* name, const char* module) {
+  return on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kWarpTiles,
+                               sizeof(kernels::WarpSlabsShared<W, kTile>));
+}
+
+template <class W, class X, kernels::Tile kTile>
+constexpr Row matmul_tiles(const char* name, const char* module) {
+  Row row = on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kTiles,
+                                  sizeof(kernels::TilesShared<W, X, kTile>));
+  if (std::is_same_v<W, RowInt8>) row.most_columns = kernels::kMostInt32Columns;
+  return row;
+}
 
 template <class Layout, class T, kernels::Tile kTile>
 constexpr Row matmul_few_rows(const char* name, const char* module) {

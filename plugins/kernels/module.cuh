@@ -7,6 +7,9 @@
 
 #include "plugins/kernels/matmul/few_rows.cuh"
 #include "plugins/kernels/matmul/general.cuh"
+#include "plugins/kernels/matmul/outliers.cuh"
+#include "plugins/kernels/matmul/prepare.cuh"
+#include "plugins/kernels/matmul/warp_slabs.cuh"
 #include "plugins/kernels/matmul/warp_tiles.cuh"
 #include "plugins/kernels/quantize/dequantize.cuh"
 #include "plugins/kernels/quantize/dequantize_reordered.cuh"

@@ -14,7 +14,8 @@ struct Tile {
   int warps = 8;     // In a block.
   int stages = 1;    // Loads that each warp or thread keeps in flight.
   int resident = 1;  // Blocks that must fit a multiprocessor's registers.
-  int cluster = 1;   // Blocks that run together and share their loads.
+  int depth = 1;     // Groups of warps that take turns along K.
+  int slabs = 2;     // The most steps of stored weights that a warp keeps in flight.
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };
@@ -22,7 +23,7 @@ struct Tile {
 // kl_report, which device code cannot include.
 struct Report {
   static constexpr int kBadData = 5;
-  enum Cause : u8 { kNotFinite = 1, kTooLarge, kBadTable, kBadIndex, kBadOrder };
+  enum Cause : u8 { kNotFinite = 1, kTooLarge, kBadTable, kBadIndex, kBadOrder, kBadCounts };
   int status;
   int cause;
   u64 position;

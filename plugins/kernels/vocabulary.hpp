@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/formats/formats.hpp"
-#include "plugins/kernels/matmul/arguments.hpp"
 #include "plugins/kernels/matmul/few_rows_layout.hpp"
+#include "plugins/kernels/matmul/tiles_layout.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming)
 namespace kernlet::recipe {
@@ -44,14 +44,18 @@ using mxfp4_gguf = gguf::Mxfp4;
 using table4 = Table4;
 using table4_by32 = kernels::NibbleLayout<32>;
 using table4_by64 = kernels::NibbleLayout<64>;
-// Weights of the input's type: a decoded panel.
+// Plain weights, or a decoded panel.
 using dense = kernels::Dense;
+using transposed = kernels::Transposed;
+using long_int8 = kernels::LongInt8;
+using input_int8 = InputInt8;
 
 using kernels::Tile;
 constexpr Tile w8{.warps = 8, .resident = 4};
 constexpr Tile w16{.warps = 16, .resident = 2};
 constexpr Tile w32{.warps = 32};
 constexpr Tile runs8{.stages = 8};
+constexpr Tile m64_n128_r4{.tokens = 64, .rows = 128, .resident = 4};
 constexpr Tile m8_n32{.tokens = 8, .rows = 32, .resident = 2};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
@@ -69,21 +73,57 @@ constexpr Tile m16_n64_k128{.tokens = 16, .rows = 64, .columns = 128, .warps = 8
 constexpr Tile m8_n64_w8_s1{.tokens = 8, .rows = 64, .columns = 256, .warps = 8, .stages = 1};
 constexpr Tile m16_n48_w8_s1{.tokens = 16, .rows = 48, .columns = 128, .warps = 8, .stages = 1};
 
-// For matmul_warp_tiles. The first three fit 99 KiB, and the others 64.
+// For matmul_warp_tiles. The first four fit 99 KiB, and the others 64.
 constexpr Tile m128_n128_s3{.tokens = 128, .rows = 128, .columns = 64, .warps = 8, .stages = 3, .resident = 2};
+constexpr Tile m64_n128_s4{.tokens = 64, .rows = 128, .columns = 64, .warps = 8, .stages = 4};
 constexpr Tile m64_n64_s4{.tokens = 64, .rows = 64, .columns = 64, .warps = 4, .stages = 4};
 constexpr Tile m16_n64_s8{.tokens = 16, .rows = 64, .columns = 64, .warps = 2, .stages = 8};
 constexpr Tile m128_n128_s2{.tokens = 128, .rows = 128, .columns = 32, .warps = 8, .stages = 2, .resident = 2};
+constexpr Tile m64_n128_s2{.tokens = 64, .rows = 128, .columns = 64, .warps = 8, .stages = 2};
 constexpr Tile m32_n64_s2{.tokens = 32, .rows = 64, .columns = 64, .warps = 4, .stages = 2};
 
-// For matmul_tiles.
-constexpr Tile m256_n128_c2{.tokens = 256, .rows = 128, .warps = 9, .stages = 4, .cluster = 2};
-constexpr Tile m128_n128_c2{.tokens = 128, .rows = 128, .warps = 9, .stages = 6, .cluster = 2};
-constexpr Tile m128_n64_c2{.tokens = 128, .rows = 64, .warps = 5, .stages = 8, .cluster = 2};
-constexpr Tile m64_n128{.tokens = 64, .rows = 128, .warps = 9, .stages = 8};
-constexpr Tile m64_n64{.tokens = 64, .rows = 64, .warps = 5, .stages = 12};
-constexpr Tile m32_n64{.tokens = 32, .rows = 64, .warps = 5, .stages = 16};
-constexpr Tile m16_n64{.tokens = 16, .rows = 64, .warps = 5, .stages = 20};
+// For matmul_warp_slabs. The first three fit 99 KiB, and the others 64.
+constexpr Tile m16_n32_d4_s4{.tokens = 16, .rows = 32, .stages = 4, .depth = 4};
+constexpr Tile m32_n64_d2_s4{.tokens = 32, .rows = 64, .stages = 4, .depth = 2};
+constexpr Tile m64_n128_d1_s4{.tokens = 64, .rows = 128, .stages = 4};
+constexpr Tile m8_n32_d4_s2{.tokens = 8, .rows = 32, .stages = 2, .depth = 4, .slabs = 1};
+constexpr Tile m32_n128_d1_s2{.tokens = 32, .rows = 128, .stages = 2, .slabs = 1};
+
+// For matmul_tiles with a decoder. `steps` is the most that its rings hold.
+KL_PORTABLE constexpr Tile decoding_tile(int tokens, int rows, int depth, int steps, int resident = 1) {
+  Tile tile{.tokens = tokens,
+            .rows = rows,
+            .warps = rows / kernels::kSlabRows * depth + 4,
+            .resident = resident,
+            .depth = depth,
+            .slabs = steps};
+  tile.stages = steps * kernels::kStepBoxes / kernels::boxes_in_stage(tile);
+  return tile;
+}
+constexpr Tile m8_n32_d4_r2 = decoding_tile(8, 32, 4, 3, 2);
+constexpr Tile m8_n112_d2 = decoding_tile(8, 112, 2, 4);
+constexpr Tile m8_n112_d1_r2 = decoding_tile(8, 112, 1, 4, 2);
+constexpr Tile m16_n32_d4_r2 = decoding_tile(16, 32, 4, 3, 2);
+constexpr Tile m16_n112_d2 = decoding_tile(16, 112, 2, 4);
+constexpr Tile m16_n256_d1 = decoding_tile(16, 256, 1, 4);
+constexpr Tile m32_n32_d2_r2 = decoding_tile(32, 32, 2, 3, 2);
+constexpr Tile m32_n128_d2 = decoding_tile(32, 128, 2, 3);
+constexpr Tile m32_n256_d1 = decoding_tile(32, 256, 1, 4);
+constexpr Tile m64_n64_d2 = decoding_tile(64, 64, 2, 3);
+constexpr Tile m64_n128_d2 = decoding_tile(64, 128, 2, 3);
+constexpr Tile m64_n256_d1 = decoding_tile(64, 256, 1, 3);
+constexpr Tile m128_n64_d2 = decoding_tile(128, 64, 2, 2);
+
+// For matmul_tiles with any weights.
+constexpr Tile m256_n128{.tokens = 256, .rows = 128, .warps = 12, .stages = 4};
+constexpr Tile m128_n128{.tokens = 128, .rows = 128, .warps = 12, .stages = 8};
+
+// For matmul_tiles without a decoder.
+constexpr Tile m128_n64{.tokens = 128, .rows = 64, .warps = 8, .stages = 8};
+constexpr Tile m64_n128{.tokens = 64, .rows = 128, .warps = 12, .stages = 8};
+constexpr Tile m64_n64{.tokens = 64, .rows = 64, .warps = 8, .stages = 12};
+constexpr Tile m16_n128{.tokens = 16, .rows = 128, .warps = 12, .stages = 11};
+constexpr Tile m16_n64{.tokens = 16, .rows = 64, .warps = 8, .stages = 20};
 
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

@@ -84,13 +84,16 @@ Result launch(const LaunchConfig* config, Function* function, void** /*parameter
   });
 }
 
-// For two axes of 16-bit values.
-Result encode_map(void* /*map*/, int /*type*/, unsigned rank, void* data, const uint64_t* extents,
-                  const uint64_t* strides, const unsigned* box, const unsigned* /*steps*/, int /*interleave*/,
-                  int /*swizzle*/, int /*promotion*/, int /*fill*/) {
+// For three axes of unsigned integers, whose type is the logarithm of their size.
+Result encode_map(void* /*map*/, int type, unsigned rank, void* data, const uint64_t* extents, const uint64_t* strides,
+                  const unsigned* box, const unsigned* /*steps*/, int /*interleave*/, int swizzle, int /*promotion*/,
+                  int /*fill*/) {
   return in_context([&](Gpu& gpu) {
-    const bool fits = rank == 2 && reinterpret_cast<uintptr_t>(data) % 16 == 0 && extents[0] > 0 && extents[1] > 0 &&
-                      strides[0] % 16 == 0 && strides[0] >= 2 * extents[0] && box[0] <= 64 && box[1] <= 256;
+    const unsigned box_bytes = box[0] << type;
+    bool fits = rank == 3 && type <= 2 && reinterpret_cast<uintptr_t>(data) % 16 == 0 &&
+                strides[0] >= extents[0] << type && (strides[0] | strides[1] | box_bytes) % 16 == 0 &&
+                (swizzle == 0 || box_bytes <= 128);
+    for (unsigned axis = 0; axis < rank; ++axis) fits = fits && extents[axis] > 0 && box[axis] > 0 && box[axis] <= 256;
     return gpu.major >= 9 && fits ? kSuccess : kInvalidValue;
   });
 }

@@ -2,7 +2,7 @@
 #include <future>
 
 #include "core/check/cuda_client.hpp"
-#include "core/check/selftest/suite.hpp"
+#include "core/check/selftest/product.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -90,9 +90,9 @@ void chain_cases(Suite& suite, const Session& session, int64_t tokens) {
   });
 }
 
-void threads_case(const Session& session) {
-  const Chain first(session, 3);
-  const Chain second(session, 3);
+void threads_case(const Session& session, int64_t tokens) {
+  const Chain first(session, tokens);
+  const Chain second(session, tokens);
   const Bytes wanted[] = {first.plain_result(1), second.plain_result(2)};
   first.set_inputs(1);
   second.set_inputs(2);
@@ -109,6 +109,43 @@ void threads_case(const Session& session) {
   other.get();
   expect_same_bytes("the first thread's y", first.result(), wanted[0]);
   expect_same_bytes("the second thread's y", second.result(), wanted[1]);
+}
+
+// Each kind of product, on sizes at which a GPU splits K.
+std::vector<ProductCase> kinds_of_product() {
+  const ProductCase plain{.tokens = 24, .rows = 64, .columns = 4096, .encoding = {"int4_grouped"}};
+  std::vector<ProductCase> kinds(9, plain);
+  kinds[1].encoding.reordered = true;
+  kinds[2].encoding = {"dense"};
+  kinds[2].flags = KL_MATMUL_ACCUMULATE;
+  kinds[3].flags = KL_MATMUL_TRANSPOSE;
+  kinds[4].counts = {20, 0, 4};
+  kinds[5].x_encoding = kinds[5].encoding = {"int8"};
+  kinds[5].threshold = 6;
+  kinds[6].x_encoding = kinds[6].encoding = {.format = "fp8_e4m3", .block_size = 128};
+  kinds[7].x_encoding = kinds[7].encoding = {"fp8_e4m3"};
+  kinds[7].x_is_stored = true;
+  kinds[8].place.misaligned = true;
+  return kinds;
+}
+
+void replay_case(Suite& suite, const Session& session, const ProductCase& each) {
+  PlacedProduct product(suite, session, each);
+  const auto queue = [&] { throw_if_failed(product.queue(session.call("", KL_CALL_WEIGHTS_READY))); };
+  queue();
+  const CudaClient cuda(session.device_id());
+  const auto replay = cuda.capture(session.stream(), queue);
+  for (const uint64_t seed : {1, 2}) {
+    product.set_inputs(seed);
+    replay();
+    product.expect_right(product.output());
+  }
+  const HostArray first = product.output();
+  for (int repeat = 0; repeat < 200; ++repeat) {
+    product.reset_output();
+    replay();
+    expect_same_bytes(formatted("y at repeat {}", repeat), product.output().bytes, first.bytes);
+  }
 }
 
 void misplaced_pointer_case(Suite& suite, const Session& session) {
@@ -133,8 +170,11 @@ void misplaced_pointer_case(Suite& suite, const Session& session) {
 
 void call_cases(Suite& suite, const Session& session) {
   for (const int64_t tokens : {1, 16, 200}) chain_cases(suite, session, tokens);
-  suite.run("two threads on one context", [&] { threads_case(session); });
+  for (const int64_t tokens : {3, 40})
+    suite.run(formatted("two threads on one context, with M={}", tokens), [&] { threads_case(session, tokens); });
   if (session.is_gpu()) {
+    for (const ProductCase& each : kinds_of_product())
+      suite.run(each.text() + ", replayed on new inputs and repeated", [&] { replay_case(suite, session, each); });
     suite.run("pointers that are not where they are marked", [&] { misplaced_pointer_case(suite, session); });
   }
 }

@@ -108,6 +108,10 @@ GuardedQuantized::GuardedQuantized(const Session& session, Place place, const kl
 
 GuardedQuantized::GuardedQuantized(const Session& session, Place place, const HostQuantized& values)
     : GuardedQuantized(session, place, values.description) {
+  write(values);
+}
+
+void GuardedQuantized::write(const HostQuantized& values) const {
   for (const auto& [role, memory] : parts_) memory.write(values.parts[role]);
 }
 

@@ -56,6 +56,7 @@ class GuardedQuantized {
   GuardedQuantized(const Session& session, Place place, const HostQuantized& values);
 
   [[nodiscard]] const kl_quantized* view() const { return &view_; }
+  void write(const HostQuantized& values) const;
   [[nodiscard]] HostQuantized read() const;
 
  private:

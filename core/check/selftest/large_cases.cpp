@@ -1,5 +1,5 @@
 // Tensors whose indices pass 32 bits, and host tensors that must be cut to pass through a GPU.
-#include "core/check/selftest/suite.hpp"
+#include "core/check/selftest/product.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -87,6 +87,53 @@ void staged_in_pieces_case(const Session& session) {
   expect(error < 1e-5, "the product differs from the uncut one by {}", error);
 }
 
+void large_output_case(Suite& suite, const Session& session, int32_t output_dtype) {
+  constexpr int64_t kTokens = 32801;
+  constexpr int64_t kOutputs = 65544;  // Of each. Together they pass 2^31.
+  constexpr int64_t kPeriod = 7;
+  Random random(7);
+  const HostArray period = random.normals(KL_F16, {kPeriod, kColumns});
+  const HostQuantized weights =
+      quantize_on_host(suite.reference(), random.normals(KL_F32, {kOutputs, kColumns}).tensor(), {"q8_0"});
+  const DeviceQuantized w(session, weights.view().view, {"q8_0"});
+  const DeviceArray x(session, KL_F16, {kTokens, kColumns});
+  const DeviceArray y(session, output_dtype, {kTokens, kOutputs});
+  w.upload(session, weights);
+  x.fill(session, period);
+  const kl_call call = session.call();
+  throw_if_failed(kl_matmul(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, &call));
+  const ExactProduct exact(period, dequantize_on_host(suite.reference(), weights.view(), KL_F32), nullptr);
+  for (const int64_t first : {int64_t{0}, (kTokens / kPeriod - 1) * kPeriod})
+    exact.expect_close(y.download(session, first * kOutputs, kPeriod * kOutputs));
+}
+
+// Each needs more than the scratch holds at once: panels of rows, of columns and of experts, and batches of x.
+std::vector<ProductCase> products_in_parts() {
+  return {
+      {.tokens = 2, .rows = 8200, .columns = 4097, .encoding = {"dense"}, .output_dtype = KL_F16},
+      {.tokens = 2,
+       .rows = 4160,
+       .columns = 8200,
+       .encoding = {"q4_0"},
+       .output_dtype = KL_F16,
+       .flags = KL_MATMUL_TRANSPOSE},
+      {.tokens = 4,
+       .rows = 2056,
+       .columns = 4096,
+       .encoding = {"q5_0"},
+       .output_dtype = KL_F32,
+       .counts = {1, 0, 2, 0, 1}},
+      {.tokens = 8200, .rows = 3, .columns = 4097, .encoding = {"int4_grouped"}},
+      {.tokens = 2, .rows = 15500, .columns = 4097, .encoding = {"int8"}, .x_encoding = Encoding{"int8"}},
+      {.tokens = 4000,
+       .rows = 2,
+       .columns = 4097,
+       .encoding = {"int8"},
+       .x_encoding = Encoding{"int8"},
+       .threshold = 6},
+  };
+}
+
 }  // namespace
 
 void large_cases(Suite& suite, const Session& session) {
@@ -95,7 +142,12 @@ void large_cases(Suite& suite, const Session& session) {
     suite.run(formatted("2^31 + 64 values of {}", format), [&] { past_32_bits_case(suite, session, {format}); });
     if (!session.is_gpu()) break;
   }
-  if (session.is_gpu()) suite.run("host tensors staged in pieces", [&] { staged_in_pieces_case(session); });
+  if (!session.is_gpu()) return;
+  suite.run("host tensors staged in pieces", [&] { staged_in_pieces_case(session); });
+  for (const int32_t dtype : {KL_F16, KL_BF16})
+    suite.run(formatted("an output of more than 2^31 values of {}", dtype_name(dtype)),
+              [&] { large_output_case(suite, session, dtype); });
+  for (const ProductCase& each : products_in_parts()) run_product_case(suite, session, each);
 }
 
 }  // namespace kernlet::check

@@ -1,7 +1,7 @@
 // Matmul against float64, on shapes that leave every tile ragged.
 #include <cmath>
 
-#include "core/check/selftest/suite.hpp"
+#include "core/check/selftest/product.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -47,59 +47,99 @@ constexpr Case kCases[] = {
     {129, 391, 136, 128, false, {.exact = true}, 0, KL_F32},
 };
 
-// Their number is no multiple of three, so the types take turns.
-constexpr Case kCasesForEveryFormat[] = {
-    {.tokens = 2, .rows = 3, .columns = 0, .output_dtype = KL_F32},
-    {.tokens = 1, .rows = 1, .columns = 1, .place = {.exact = true}},
-    {.tokens = 9, .rows = 131, .columns = 133, .place = {.misaligned = true}, .gap = 3, .output_dtype = KL_F32},
-    {.tokens = 3, .rows = 37, .columns = 320, .place = {.exact = true}},
-};
-
-// Rows and blocks differ in size, so that a scale from the wrong place shows.
-HostArray uneven_weights(const Case& each, Random& random) {
-  HostArray weights(KL_F32, {each.rows, each.columns});
-  float deviation = 1;
-  for (int64_t i = 0, count = weights.count(); i < count; ++i) {
-    if (i % std::max(each.block_size, 32) == 0) deviation = 0.01F * static_cast<float>(1 + random.below(4));
-    weights.set(i, deviation * random.normal());
+void nf4_cases(Suite& suite, const Session& session, int32_t dtype) {
+  for (const Case& each : kCases) {
+    run_product_case(suite, session,
+                     {.tokens = each.tokens,
+                      .rows = each.rows,
+                      .columns = each.columns,
+                      .encoding = {"nf4", each.block_size, each.nested},
+                      .dtype = dtype,
+                      .place = each.place,
+                      .gap = each.gap,
+                      .output_dtype = each.output_dtype,
+                      .input_size = each.input_size});
   }
-  return weights;
 }
 
-void run_case(Suite& suite, const Session& session, const Case& each, const Encoding& encoding, int32_t dtype) {
-  Random random(each.rows * each.columns + dtype);
-  const bool has_bias = each.output_dtype != 0;
-  const int32_t output_dtype = has_bias ? each.output_dtype : dtype;
-  const HostArray inputs = random.normals(dtype, {each.tokens, each.columns}, each.input_size);
-  const HostArray biases = random.normals(output_dtype, {each.rows});
-  const HostQuantized weights = sample_weights(suite.reference(), uneven_weights(each, random), encoding, random);
-  const ExactProduct exact(inputs, dequantize_on_host(suite.reference(), weights.view(), KL_F32),
-                           has_bias ? &biases : nullptr);
+// Makes the stored rows whole blocks.
+ProductCase in_format(ProductCase each, const Encoding& encoding, int32_t dtype) {
+  int64_t& length = (each.flags & KL_MATMUL_TRANSPOSE) != 0 ? each.rows : each.columns;
+  length = round_up(length, format_named(encoding.format).column_multiple);
+  each.encoding = encoding;
+  each.dtype = dtype;
+  return each;
+}
 
-  const GuardedArray x(session, suite.place(each.place), inputs, each.gap);
-  const GuardedArray bias(session, suite.place(each.place), biases);
-  const GuardedQuantized w(session, suite.place(each.place), weights);
-  auto options = sized<kl_matmul_options>();
-  if (has_bias) options.bias = *bias.tensor();
+void format_cases(Suite& suite, const Session& session) {
+  // Their number is no multiple of three, so the types take turns.
+  const ProductCase taking_turns[] = {
+      {.tokens = 2, .rows = 3, .columns = 0, .output_dtype = KL_F32},
+      {.tokens = 1, .rows = 1, .columns = 1, .place = {.exact = true}},
+      {.tokens = 9, .rows = 131, .columns = 133, .place = {.misaligned = true}, .gap = 3, .output_dtype = KL_F32},
+      {.tokens = 3, .rows = 37, .columns = 320, .place = {.exact = true}, .flags = KL_MATMUL_ACCUMULATE},
+      {.tokens = 5,
+       .rows = 65,
+       .columns = 63,
+       .place = {.exact = true},
+       .output_dtype = KL_F32,
+       .flags = KL_MATMUL_TRANSPOSE},
+  };
+  // Rows that the copy engine can address, and rows that in most of GGUF's types it cannot.
+  const ProductCase for_tensor_cores[] = {
+      {.tokens = 2, .rows = 19, .columns = 4096, .place = {.exact = true}},
+      {.tokens = 19, .rows = 35, .columns = 672, .place = {.exact = true}},
+  };
+  size_t turn = 0;
+  for (const Encoding& encoding : awkward_encodings()) {
+    for (const ProductCase& each : taking_turns)
+      run_product_case(suite, session, in_format(each, encoding, kFloatTypes[turn++ % 3]));
+    if (!session.is_gpu()) continue;
+    for (const ProductCase& each : for_tensor_cores) {
+      for (const int32_t dtype : {KL_F16, KL_BF16}) run_product_case(suite, session, in_format(each, encoding, dtype));
+    }
+  }
+  for (const char* format : {"int4_grouped", "mxfp4", "q4_0", "q4_k", "q6_k", "q8_0"}) {
+    const ProductCase many{.tokens = session.is_gpu() ? 270 : 9,
+                           .rows = 264,
+                           .columns = 288,
+                           .place = {.exact = true},
+                           .input_size = 3000};
+    run_product_case(suite, session, in_format(many, {format}, turn++ % 2 == 0 ? KL_F16 : KL_BF16));
+  }
+}
 
-  std::vector<std::string> kernels = session.kernels("matmul");
-  std::erase_if(kernels, [&](const std::string& kernel) {
-    const bool is_table4 = encoding.format == "nf4" || encoding.format == "fp4";
-    return each.tokens * each.rows == 0 || (!is_table4 && kernel.find("_table4_") != std::string::npos);
-  });
-  const std::string name = formatted("matmul of {} by {} with M={} N={} K={}", dtype_name(dtype), encoding.text(),
-                                     each.tokens, each.rows, each.columns);
-  suite.run_on_each(kernels, name, [&](const std::string& kernel) {
-    const GuardedArray y(session, suite.place(each.place), output_dtype, {each.tokens, each.rows}, each.gap);
-    const auto multiply = [&](uint32_t flags) {
-      const kl_call call = session.call(kernel, flags);
-      throw_if_failed(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call));
-      return y.read();
-    };
-    const HostArray first = multiply(0);
-    exact.expect_close(first);
-    expect_same_bytes("a second call's y", multiply(KL_CALL_WEIGHTS_READY).bytes, first.bytes);
-  });
+void dense_cases(Suite& suite, const Session& session, int32_t dtype) {
+  const ProductCase cases[] = {
+      {.tokens = 2, .rows = 3, .columns = 0, .output_dtype = KL_BF16},
+      {.tokens = 1, .rows = 1, .columns = 1, .place = {.exact = true}},
+      {.tokens = 63, .rows = 65, .columns = 67, .place = {.misaligned = true}, .gap = 2, .output_dtype = KL_F32},
+      {.tokens = 3, .rows = 72, .columns = 2056, .place = {.exact = true}, .flags = KL_MATMUL_ACCUMULATE},
+      {.tokens = 7, .rows = 61, .columns = 197, .place = {.exact = true}, .gap = 3, .output_dtype = dtype},
+      {.tokens = 260,
+       .rows = 136,
+       .columns = 72,
+       .gap = 8,
+       .output_dtype = dtype,
+       .input_size = dtype == KL_F16 ? 3000 : 1e5F},
+      {.tokens = 4, .rows = 40, .columns = 48, .weight_dtype = dtype == KL_BF16 ? KL_F32 : KL_BF16},
+  };
+  for (ProductCase each : cases) {
+    each.encoding.format = "dense";
+    each.dtype = dtype;
+    run_product_case(suite, session, each);
+    each.flags |= KL_MATMUL_TRANSPOSE;
+    run_product_case(suite, session, each);
+  }
+  // Under a small memory limit, the sums outlast several pieces of the weights.
+  run_product_case(suite, session,
+                   {.tokens = 3,
+                    .rows = 256,
+                    .columns = 1500,
+                    .encoding = {.nested = true},
+                    .dtype = dtype,
+                    .output_dtype = dtype,
+                    .flags = KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE});
 }
 
 // A NaN scale must spoil its own row's outputs, and no others.
@@ -112,7 +152,8 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype) {
   store_float(weights.parts[KL_PART_SCALES].data(), KL_F32, kBadRow * kColumns / 64, std::nanf(""));
   const GuardedQuantized w(session, {}, weights);
   const GuardedArray x(session, {}, random.normals(dtype, {1, kColumns}));
-  suite.run_on_each(session.kernels("matmul"), formatted("matmul of {} with a NaN scale", dtype_name(dtype)),
+  const PlacedProduct alike(suite, session, {.tokens = 1, .rows = 1, .dtype = dtype});
+  suite.run_on_each(alike.kernels(), formatted("matmul of {} with a NaN scale", dtype_name(dtype)),
                     [&](const std::string& kernel) {
                       const GuardedArray y(session, {}, dtype, {1, kRows});
                       const kl_call call = session.call(kernel);
@@ -127,21 +168,12 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype) {
 }  // namespace
 
 void matmul_cases(Suite& suite, const Session& session) {
-  constexpr int64_t kSmall = 400000;  // Weights.
   for (const int32_t dtype : kFloatTypes) {
-    for (const Case& each : kCases) {
-      if (suite.pass().small_only && each.rows * each.columns > kSmall) continue;
-      run_case(suite, session, each, {"nf4", each.block_size, each.nested}, dtype);
-    }
+    nf4_cases(suite, session, dtype);
+    dense_cases(suite, session, dtype);
     nan_scale_case(suite, session, dtype);
   }
-  size_t turn = 0;
-  for (const Encoding& encoding : awkward_encodings()) {
-    for (Case each : kCasesForEveryFormat) {
-      each.columns = round_up(each.columns, format_named(encoding.format).column_multiple);
-      run_case(suite, session, each, encoding, kFloatTypes[turn++ % 3]);
-    }
-  }
+  format_cases(suite, session);
 }
 
 }  // namespace kernlet::check

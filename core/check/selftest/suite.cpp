@@ -67,13 +67,18 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
     fault_cases(suite, session);
     gather_cases(suite, session);
     matmul_cases(suite, session);
+    eight_bit_cases(suite, session);
+    expert_cases(suite, session);
     suite.begin({});
   };
 
   const bool quick = scope == Scope::kQuick;
   const Session session = session_with(quick ? 1 : 0, choice.memory_limit);
+  // Those that prepare a product cannot be asked for. Cases with experts, unaligned rows and a column order run them.
+  std::vector<std::string> kernels = session.kernels("");
+  for (const std::string& helper : session.kernels("prepare_matmul")) std::erase(kernels, helper);
   every_operation(session, {.small_only = quick});
-  if (quick) return suite.finish(session.kernels(""));
+  if (quick) return suite.finish(kernels);
   call_cases(suite, session);
   every_operation(session_with(0, "256KiB"),
                   {.label = ", from the host under a limit of 256 KiB", .all_on_host = true});
@@ -85,7 +90,7 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
     }
   }
   if (scope == Scope::kLarge) large_cases(suite, session);
-  return suite.finish(session.kernels(""));
+  return suite.finish(kernels);
 }
 
 void run_one_product(kl_context* context) {

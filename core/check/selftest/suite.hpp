@@ -59,6 +59,8 @@ void quantize_cases(Suite& suite, const Session& session);
 void fault_cases(Suite& suite, const Session& session);
 void gather_cases(Suite& suite, const Session& session);
 void matmul_cases(Suite& suite, const Session& session);
+void eight_bit_cases(Suite& suite, const Session& session);
+void expert_cases(Suite& suite, const Session& session);
 void call_cases(Suite& suite, const Session& session);
 void limit_cases(Suite& suite, const ContextChoice& choice);
 void large_cases(Suite& suite, const Session& session);

@@ -2,35 +2,62 @@
 #pragma once
 
 #include "core/cpu/quantize/row_decoder.hpp"
+#include "core/formats/selection.hpp"
 
 namespace kernlet::cpu {
 
+// The product of one expert, or the whole if there are none. Tokens and rows count from its first.
 struct MatmulOperands {
   explicit MatmulOperands(const Job& job)
-      : x(job.tensor(0)),
+      : x(job, job.quantized(0)),
+        w(job, job.quantized(1)),
         y(job.tensor(2)),
         bias(job.tensor(3)),
-        decoder(job, job.quantized(1)),
-        tokens(x.shape[0]),
+        transposed((job.options().flags & KL_MATMUL_TRANSPOSE) != 0),
+        accumulates((job.options().flags & KL_MATMUL_ACCUMULATE) != 0),
+        tokens(y.shape[0]),
         rows(y.shape[1]),
-        columns(x.shape[1]) {}
+        columns(x.weights().columns) {}
 
-  [[nodiscard]] float input(int64_t token, int64_t column) const {
-    return load_float(x.data, x.dtype, token * x.strides[0] + column);
+  // Visits the experts that have tokens, unless the counts are faulty.
+  template <class Visitor>
+  void for_each_expert(const Job& job, const Visitor& visit) {
+    const kl_tensor& given = job.tensor(4);
+    if (given.dtype == 0) {
+      visit();
+      return;
+    }
+    const ExpertCounts counts{given.data, given.dtype == KL_I64, given.shape[0]};
+    if (const i64 faulty = counts.first_fault(tokens); faulty >= 0) {
+      job.report(KL_CAUSE_BAD_COUNTS, faulty);
+      return;
+    }
+    for (; expert < counts.experts; ++expert, first_token += tokens) {
+      tokens = counts.of(expert);
+      if (tokens > 0) visit();
+    }
   }
+
+  // In `w`, as it is stored.
+  [[nodiscard]] int64_t first_weight_row() const { return expert * (transposed ? columns : rows); }
 
   void finish(int64_t token, int64_t row, float sum) const {
-    if (bias.dtype != 0) sum += load_float(bias.data, bias.dtype, row);
-    store_float(y.data, y.dtype, token * y.strides[0] + row, sum);
+    const int64_t at = (first_token + token) * y.strides[0] + row;
+    if (bias.dtype != 0) sum += load_float(bias.data, bias.dtype, expert * bias.strides[0] + row);
+    store_float(y.data, y.dtype, at, accumulates ? sum + load_float(y.data, y.dtype, at) : sum);
   }
 
-  const kl_tensor& x;
+  RowDecoder x;
+  RowDecoder w;
   const kl_tensor& y;
   const kl_tensor& bias;
-  RowDecoder decoder;
-  int64_t tokens;   // M
-  int64_t rows;     // N
-  int64_t columns;  // K
+  bool transposed;
+  bool accumulates;
+  int64_t expert = 0;
+  int64_t first_token = 0;
+  int64_t tokens;
+  int64_t rows;     // The outputs of a token.
+  int64_t columns;  // The terms of each.
 };
 
 }  // namespace kernlet::cpu

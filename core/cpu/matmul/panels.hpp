@@ -3,16 +3,16 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/cpu/matmul/operands.hpp"
 #include "core/formats/table4.hpp"
 
 namespace kernlet::cpu {
 
-constexpr int kPanelRows = 4;
-constexpr int kPanelColumns = 1024;
+constexpr int kRowsAtOnce = 4;
+constexpr int kPanelValues = 4096;
 constexpr int kBatchTokens = 64;
-constexpr int kColumnPadding = 16;  // A multiple of every vector's length.
 
 struct TokenBatch {
   const float* values;  // Each row is padded with zeros to `stride`.

@@ -14,13 +14,27 @@ constexpr i64 kValuesPerTask = 65536;
 // x, of any type.
 class Input {
  public:
-  Input(const Job& job, float limit) : job_(job), x_(job.tensor(0)), limit_(limit) {}
+  // `columns` are those of the quantized tensor. x is packed unless it is a matrix.
+  Input(const Job& job, float limit, i64 columns)
+      : job_(job),
+        x_(job.tensor(0)),
+        limit_(limit),
+        stride_(x_.rank == 2 ? x_.strides[0] : columns),
+        origin_(job.job.origin * (x_.rank == 2 ? columns : 1)) {}
 
-  void load(i64 first, int length, RunValues& values) const {
+  void load(i64 row, i64 column, int length, RunValues& values) const {
     with_float_type(x_.dtype, [&]<class T>(T) {
-      for (int i = 0; i < length; ++i) values[i] = static_cast<const T*>(x_.data)[first + i].widen();
+      for (int i = 0; i < length; ++i) values[i] = static_cast<const T*>(x_.data)[row * stride_ + column + i].widen();
     });
     std::fill(values + length, values + kRunLength, 0.0F);
+  }
+
+  // Where a run's column holds an outlier, clears the outliers themselves, or with `whole_columns` every value.
+  void clear_outliers(i64 column, bool whole_columns, RunValues& values) const {
+    const float threshold = job_.options().outlier_threshold;
+    if (threshold == 0) return;
+    const u32 columns = static_cast<const u32*>(job_.tensor(2).data)[column / kRunLength];
+    InputInt8::clear(values, whole_columns ? columns : InputInt8::outliers_in(values, threshold));
   }
 
   // Reports the first of a run that the format cannot take. False if there is none.
@@ -28,8 +42,7 @@ class Input {
     if (!Extremes::of(values).pass(limit_)) return false;
     const float* found =
         std::ranges::find_if(values, [&](float value) { return magnitude_bits(value) > bits_of(limit_); });
-    job_.report(is_finite(*found) ? KL_CAUSE_TOO_LARGE : KL_CAUSE_NOT_FINITE,
-                job_.job.origin + first + (found - values));
+    job_.report(is_finite(*found) ? KL_CAUSE_TOO_LARGE : KL_CAUSE_NOT_FINITE, origin_ + first + (found - values));
     return true;
   }
 
@@ -37,6 +50,8 @@ class Input {
   const Job& job_;
   const kl_tensor& x_;
   float limit_;
+  i64 stride_;
+  i64 origin_;
 };
 
 // Calls `visit` with the row, the column and the length of each run of a block.
@@ -60,14 +75,16 @@ void encode_scaled_block(const Input& x, const Weights& w, const float* given, i
     extremes.above = bits_of(*given);
   } else {
     for_each_run(w, block, [&](i64 row, i64 column, int length) {
-      x.load(w.index_of(row, column), length, values);
+      x.load(row, column, length, values);
+      x.clear_outliers(column, false, values);
       extremes.merge(Extremes::of(values));
     });
   }
   const Scaling scaling = scaling_of_block<Format>(w, extremes);
   if (!w.one_scale || block == 0) Format::store_scaling(w, block, scaling);
   for_each_run(w, block, [&](i64 row, i64 column, int length) {
-    x.load(w.index_of(row, column), length, values);
+    x.load(row, column, length, values);
+    x.clear_outliers(column, true, values);
     if (!is_finite(scaling.scale)) x.report_fault(w.index_of(row, column), values);
     const auto encode = [&](float value) { return Format::encode(scaling, given, value); };
     Format::store_run(w, row, column, length, encode_run<Format>(scaling, values, encode));
@@ -81,7 +98,7 @@ void encode_gguf_block(const Input& x, const Weights& w, const float* /*given*/,
   bool faulty = false;
   for (int run = 0; run < kRuns; ++run) {
     const i64 first = (block * kRuns + run) * kRunLength;
-    x.load(first, kRunLength, values[run]);
+    x.load(0, first, kRunLength, values[run]);
     faulty = x.report_fault(first, values[run]) || faulty;
   }
   u8* bytes = w.part<u8>(kCodes) + block * Format::kBlockBytes;
@@ -90,6 +107,16 @@ void encode_gguf_block(const Input& x, const Weights& w, const float* /*given*/,
   } else {
     Format::encode_block(values[0], faulty, bytes);
   }
+}
+
+using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i64 block);
+
+void encode_blocks(const Job& job, const Weights& w, float limit, const float* given, EncodeBlock encode_block) {
+  const Input x(job, limit, w.columns);
+  parallel_for(job.threads, divide_up(w.rows, w.block_rows) * w.blocks_per_row,
+               divide_up(divide_up(kValuesPerTask, w.block_rows), w.block_columns), [&](i64 begin, i64 end) {
+                 for (i64 block = begin; block < end; ++block) encode_block(x, w, given, block);
+               });
 }
 
 }  // namespace
@@ -101,22 +128,37 @@ void quantize_reference(const Job& job) {
     w.block_columns = kValuesPerTask;
     w.blocks_per_row = divide_up(w.columns, w.block_columns);
   }
-  void (*encode_block)(const Input&, const Weights&, const float* given, i64 block) = nullptr;
-  float limit = 0;
+  const auto* given = static_cast<const float*>(job.tensor(3).data);
   with_format(w.format, [&]<class Format>(Format) {
-    limit = Format::limit(w);
     if constexpr (Format::kEncoder == Encoder::kScaled) {
-      encode_block = encode_scaled_block<Format>;
+      encode_blocks(job, w, Format::limit(w), given, encode_scaled_block<Format>);
     } else if constexpr (Format::kEncoder != Encoder::kNone) {
-      encode_block = encode_gguf_block<Format>;
+      encode_blocks(job, w, Format::limit(w), given, encode_gguf_block<Format>);
     }
   });
-  const Input x(job, limit);
-  const auto* given = static_cast<const float*>(job.tensor(3).data);
-  parallel_for(job.threads, divide_up(w.rows, w.block_rows) * w.blocks_per_row,
-               divide_up(divide_up(kValuesPerTask, w.block_rows), w.block_columns), [&](i64 begin, i64 end) {
-                 for (i64 block = begin; block < end; ++block) encode_block(x, w, given, block);
-               });
+}
+
+void quantize_inputs_reference(const Job& job) {
+  const Weights w = weights_of(job.quantized(1));
+  FormatList<InputInt8, Fp8E4m3, Fp8E5m2>::for_each([&]<class Format>(Format) {
+    if (Format::kId == w.format) encode_blocks(job, w, Format::limit(w), nullptr, encode_scaled_block<Format>);
+  });
+}
+
+void find_outliers_reference(const Job& job) {
+  const kl_tensor& matrix = job.tensor(0);
+  const Input x(job, 0, matrix.shape[1]);
+  auto* words = static_cast<u32*>(job.tensor(1).data);
+  parallel_for(job.threads, job.tensor(1).shape[0], 16, [&](i64 begin, i64 end) {
+    for (i64 row = 0; row < matrix.shape[0]; ++row) {
+      for (i64 run = begin; run < end; ++run) {
+        RunValues values;
+        x.load(row, run * kRunLength, static_cast<int>(std::min<i64>(kRunLength, matrix.shape[1] - run * kRunLength)),
+               values);
+        words[run] |= InputInt8::outliers_in(values, job.options().outlier_threshold);
+      }
+    }
+  });
 }
 
 }  // namespace kernlet::cpu

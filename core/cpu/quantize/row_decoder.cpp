@@ -14,6 +14,12 @@ void decode_runs(const Weights& w, const float* table, i64 row, i64 column, i64 
   }
 }
 
+// Its rows are `blocks_per_row` values apart.
+template <class T>
+void widen_values(const Weights& w, const float* /*table*/, i64 row, i64 column, i64 count, float* out) {
+  for (i64 i = 0; i < count; ++i) out[i] = w.part<T>(kCodes)[row * w.blocks_per_row + column + i].widen();
+}
+
 bool is_in_range(const Weights& w, i64 stored) { return stored >= 0 && stored < w.columns; }
 
 template <class Format>
@@ -27,6 +33,11 @@ void decode_reordered(const Weights& w, const float* /*table*/, i64 row, i64 col
 }  // namespace
 
 RowDecoder::RowDecoder(const Job& job, const kl_quantized& q) : w_(weights_of(q)) {
+  if (w_.format == kDenseFormat) {
+    w_.parts[kCodes] = q.view.data;
+    w_.blocks_per_row = q.view.strides[0];
+    with_float_type(q.view.dtype, [&]<class T>(T) { decode_ = widen_values<T>; });
+  }
   with_format(w_.format, [&]<class Format>(Format) {
     for (int code = 0; code < Format::kTableSize; ++code) table_[code] = Format::level(w_, code);
     decode_ = decode_runs<Format>;

@@ -1,4 +1,4 @@
-// Decodes stretches of a quantized tensor's rows to f32, whatever its format.
+// Decodes stretches of a matrix's rows to f32, whatever its format.
 #pragma once
 
 #include "core/cpu/kernels.hpp"

@@ -61,7 +61,8 @@ enum {
   KL_CAUSE_TOO_LARGE = 2,  /* It is too large for the format's scales. */
   KL_CAUSE_BAD_TABLE = 3,  /* An entry of the table to quantize with is out of order, or outside -1 to 1. */
   KL_CAUSE_BAD_INDEX = 4,  /* An index to gather is out of range. */
-  KL_CAUSE_BAD_ORDER = 5   /* An entry of a column order is out of range. */
+  KL_CAUSE_BAD_ORDER = 5,  /* An entry of a column order is out of range. */
+  KL_CAUSE_BAD_COUNTS = 6 /* An expert's count of rows is negative or too large, or (at the last) they do not add up. */
 };
 
 /* Receives faults in data. The caller zeroes it; the library only sets it. This struct never grows. */

@@ -47,12 +47,19 @@ typedef struct kl_job {
   uint32_t size;
   uint32_t operand_count;
   const void* const* operands; /* Each a kl_tensor or a kl_quantized, as the operation defines. */
-  const void* options;         /* The operation's options struct. NULL if it holds only defaults and operands. */
+  const void* options;         /* The operation's options struct. NULL if it would hold only defaults. */
   const kl_call* call;         /* In `run`, `scratch` covers the plan and is aligned to 256, and `report` is set. */
   int64_t origin;              /* Where this piece starts along the first axis of the whole. */
   int64_t second_origin;       /* The same along a second axis, if the operation is cut along two. */
   int64_t second_length;       /* The whole of that axis. */
 } kl_job;
+
+/* The options of "matmul", "find_outliers" and "quantize_inputs". */
+typedef struct kl_product_options {
+  uint32_t size;
+  uint32_t flags; /* KL_MATMUL_ values. */
+  float outlier_threshold;
+} kl_product_options;
 
 typedef struct kl_plan {
   uint32_t size;
@@ -65,7 +72,8 @@ typedef struct kl_plan {
 typedef struct kl_operation {
   uint32_t size;
   uint32_t flags; /* None yet. */
-  /* Chooses a kernel. Reads no operand's data, whose pointers may be NULL. The scratch must not depend on them. */
+  /* Chooses a kernel. Reads no operand's data, whose pointers may be NULL. Of them, the scratch may depend only on
+   * whether an input starts at a multiple of 16 bytes. */
   kl_status (*plan)(void* backend, const kl_job* job, kl_plan* plan);
   /* Queues the work on the job's stream. The CPU backend finishes it. */
   kl_status (*run)(void* backend, const kl_job* job, const kl_plan* plan);

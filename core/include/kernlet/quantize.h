@@ -10,6 +10,8 @@ extern "C" {
 
 /* A format's name is the end of its constant, in lower case. */
 enum {
+  /* Plain values, for matmul alone: `view` is then the tensor itself, with its `data` and strides. */
+  KL_FORMAT_DENSE = 0,
   /* bitsandbytes'. */
   KL_FORMAT_NF4 = 1,
   KL_FORMAT_FP4 = 2,
@@ -88,7 +90,8 @@ KL_API kl_status kl_quantize(kl_context* context, const kl_tensor* x, const kl_q
                              const kl_quantize_options* options, const kl_call* call);
 
 /* Each _scratch function gives the scratch with which its operation, on operands that need no staging, allocates
- * nothing. It reads no data and queues nothing, and the operands' pointers may be NULL. */
+ * nothing. It reads no data and queues nothing, and the operands' pointers may be NULL. Those count as aligned: a
+ * matmul whose input does not start at a multiple of 16 bytes may need more. */
 KL_API kl_status kl_quantize_scratch(kl_context* context, const kl_tensor* x, const kl_quantized* q,
                                      const kl_quantize_options* options, uint64_t* bytes);
 

@@ -1,54 +1,100 @@
-// Shares a product out among blocks.
 #include "plugins/host/matmul/launch.hpp"
 
 #include <algorithm>
 
+#include "plugins/host/matmul/cost.hpp"
+
 namespace kernlet::plugin {
+namespace {
 
-// Whole waves of blocks, so that every multiprocessor streams the same number of rows.
-Grid grid_for(const Row& row, const kernels::MatmulArguments& a, i64 multiprocessors) {
-  const auto token_blocks = divide_up<i64>(a.tokens, row.tile.tokens);
-  const auto fewest = divide_up<i64>(a.rows, row.tile.rows);
-  if (row.kind == Kind::kWarpTiles) return {token_blocks, fewest};  // A shorter tile would take as long.
-  const i64 filled = round_up(fewest * token_blocks, multiprocessors) / token_blocks;
-  return {token_blocks, std::min(filled, divide_up<i64>(a.rows, kernels::kSlabRows))};
-}
+using kernels::MatmulArguments;
 
-void launch_parts(Backend& backend, const Job& job, uint32_t kernel, const kernels::MatmulArguments& product) {
-  kernels::MatmulArguments a = product;
-  const Row& row = *backend.rows()[kernel];
-  const Grid grid = grid_for(row, a, backend.host().multiprocessors);
-  a.token_blocks = static_cast<u32>(grid.token_blocks);
-  a.block_rows = static_cast<u32>(a.rows / grid.row_blocks);
-  a.taller_blocks = static_cast<u32>(a.rows % grid.row_blocks);
-  // The others do not wait for the kernel before.
-  const bool overlap = row.kind == Kind::kFewRows && (job.call().flags & KL_CALL_WEIGHTS_READY) != 0;
-  backend.launch(kernel, grid.token_blocks * grid.row_blocks, &a, job.call().stream, overlap);
-}
+bool writes_fours(const MatmulArguments& a) { return is_aligned(a.y, 4 * bytes_of(a.y_dtype)) && a.y_stride % 4 == 0; }
 
-void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const kernels::MatmulArguments& product) {
-  const kernels::Tile& tile = backend.rows()[kernel]->tile;
-  // The stride of a single row is free, but must still be one that the copy engine takes.
-  const auto stride_of = [&](i64 stride, i64 columns) {
-    return product.tokens == 1 ? round_up<i64>(columns, 8) : stride;
-  };
-  kernels::TilesArguments a{};
-  a.product = product;
-  a.token_tiles = static_cast<u32>(divide_up<i64>(product.tokens, tile.tokens));
-  a.row_tiles = static_cast<u32>(divide_up(product.rows, i64{tile.rows} * tile.cluster));
-  a.x = backend.map_matrix(product.x, product.tokens, product.columns, stride_of(product.x_stride, product.columns),
-                           tile.tokens / tile.cluster);
-  a.w = backend.map_matrix(product.w.parts[kCodes], product.rows, product.columns, product.columns, tile.rows);
-  const i64 y_stride = stride_of(product.y_stride, product.rows);
-  // The engine writes whole pieces of 16 bytes.
-  a.maps_y = product.y_dtype == job.tensor(0).dtype && is_aligned(product.y, 16) && y_stride % 8 == 0 &&
-             product.rows % 8 == 0 && y_stride <= kernels::kLargestMapStride;
+void map_operands(const Backend& backend, const Row& row, const Problem& problem, kernels::TilesArguments& a) {
+  const MatmulArguments& part = a.product;
+  const i64 size = problem.value_bytes();
+  const int tokens = a.shares_x ? row.tile.tokens : static_cast<int>(std::min<i64>(row.tile.tokens, part.tokens));
+  const bool decodes = row.weights == Takes::kStored && !problem.is_scaled();
+  a.maps_w = has_aligned_rows(part.w.parts[kCodes], part.w_pitch);
+  a.stage_bytes = (tokens * kernels::boxes_in_stage(row.tile) + (decodes ? 0 : row.tile.rows)) * kernels::kBoxBytes;
+  a.x = backend.map_matrices({part.x, size, 1, part.tokens, part.columns, part.x_stride * size},
+                             tokens / (a.shares_x ? 2 : 1));
+  if (row.weights == Takes::kTransposed) {
+    a.w = backend.map_matrices({part.w.parts[kCodes], size, part.experts, part.columns, part.rows, part.w_pitch},
+                               kernels::kBoxColumns);
+  } else if (!decodes) {
+    a.w = backend.map_matrices({part.w.parts[kCodes], size, part.experts, part.rows, part.columns, part.w_pitch},
+                               row.tile.rows);
+  } else if (a.maps_w) {
+    a.w = backend.map_matrices({part.w.parts[kCodes], 4, part.experts, part.rows, part.w_pitch / 4, part.w_pitch},
+                               row.tile.rows, row.mapped_pitch);
+  }
   if (a.maps_y)
-    a.y = backend.map_matrix(product.y, product.tokens, product.rows, y_stride, kernels::output_tokens(tile));
-  const i64 clusters =
-      std::clamp<i64>(backend.host().multiprocessors / tile.cluster, 1, i64{a.token_tiles} * a.row_tiles);
-  // It reads nothing before it has waited for the kernel that decodes.
-  backend.launch(kernel, clusters * tile.cluster, &a, job.call().stream, true);
+    a.y = backend.map_matrices({part.y, 2, 1, part.tokens, part.rows, 2 * part.y_stride}, kernels::kOutputTokens);
+}
+
+void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Problem& problem,
+                  const MatmulArguments& part) {
+  constexpr i64 kBandTokens = 4096;
+  const Row& row = *backend.rows()[kernel];
+  const Cut cut = best_cut(row, problem, part.tokens, part.rows, part.experts);
+  const bool decodes = row.weights == Takes::kStored && !problem.is_scaled();
+  const u32 cluster = cut.shares_x ? 2 : cut.splits;
+  const i64 token_tiles = problem.token_tiles(part.tokens, row.tile.tokens);
+  const auto row_tiles = divide_up<i64>(part.rows, i64{row.tile.rows} * (cut.shares_x ? 2 : 1));
+  if (token_tiles * row_tiles * cluster > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
+
+  kernels::TilesArguments a{};
+  a.product = part;
+  a.product.writes_fours = writes_fours(part);
+  a.product.slab_has_one_scale =
+      part.scale_per_box && (part.w_scales.block_rows | part.w_scales.first_row) % kernels::kSlabRows == 0;
+  a.token_tiles = static_cast<u32>(token_tiles);
+  // The empty tiles of a list are its last, and so start last.
+  a.band_tiles = static_cast<u32>(problem.has_experts() ? 1 : std::min(kBandTokens / row.tile.tokens, token_tiles));
+  a.band_units = static_cast<u32>(a.band_tiles * row_tiles);
+  a.units = static_cast<u32>(token_tiles * row_tiles);
+  a.splits = cut.splits;
+  a.shares_x = cut.shares_x;
+  a.maps_y = cut.splits == 1 && can_map_y(row, problem, part.rows) && is_aligned(part.y, 16);
+  a.clusters = a.maps_y ? static_cast<u32>(std::clamp<i64>(problem.multiprocessors / cluster, 1, a.units)) : a.units;
+  a.steps = static_cast<int>(
+      divide_up<i64>(part.columns, decodes ? kernels::kStepColumns : kernels::kBoxBytes / problem.value_bytes()));
+  a.steps_per_split = divide_up(a.steps, static_cast<int>(cut.splits));
+  map_operands(backend, row, problem, a);
+  // Unless the weights are ready it waits before it reads anything, so it may always follow a kernel of ours closely.
+  const bool overlaps = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0 || part.x != problem.whole.x ||
+                        part.w.parts[kCodes] != problem.whole.w.parts[kCodes] || problem.has_experts();
+  backend.launch(kernel, i64{a.clusters} * cluster, &a, job.call().stream, {.overlaps = overlaps, .cluster = cluster});
+}
+
+}  // namespace
+
+Grid share_out(const Row& row, const Problem& problem, MatmulArguments& part) {
+  Grid grid{problem.token_tiles(part.tokens, row.tile.tokens), divide_up<i64>(part.rows, row.tile.rows)};
+  part.writes_fours = writes_fours(part);
+  part.token_blocks = static_cast<u32>(grid.token_blocks);
+  part.block_rows = row.tile.rows;
+  if (row.kind != Kind::kFewRows) return grid;
+  // Whole waves of blocks, so that every multiprocessor streams the same number of rows.
+  const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
+  grid.row_blocks = std::min(filled, divide_up<i64>(part.rows, kernels::kSlabRows));
+  part.block_rows = static_cast<u32>(part.rows / grid.row_blocks);
+  part.taller_blocks = static_cast<u32>(part.rows % grid.row_blocks);
+  return grid;
+}
+
+void launch_product(Backend& backend, const Job& job, uint32_t kernel, const Problem& problem, MatmulArguments part) {
+  const Row& row = *backend.rows()[kernel];
+  if (row.kind == Kind::kTiles) {
+    launch_tiles(backend, job, kernel, problem, part);
+    return;
+  }
+  const Grid grid = share_out(row, problem, part);
+  // The others do not wait for the kernel before.
+  backend.launch(kernel, grid.token_blocks * grid.row_blocks, &part, job.call().stream,
+                 {.overlaps = row.kind == Kind::kFewRows && part.weights_ready});
 }
 
 }  // namespace kernlet::plugin

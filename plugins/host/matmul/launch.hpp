@@ -1,8 +1,7 @@
-// What the parts of the matmul operation share.
+// Shares a product out among blocks.
 #pragma once
 
-#include "plugins/host/operations.hpp"
-#include "plugins/kernels/matmul/arguments.hpp"
+#include "plugins/host/matmul/problem.hpp"
 
 namespace kernlet::plugin {
 
@@ -11,27 +10,11 @@ struct Grid {
   i64 row_blocks;
 };
 
-// For the kernels whose blocks each take one part of the product.
-Grid grid_for(const Row& row, const kernels::MatmulArguments& a, i64 multiprocessors);
-void launch_parts(Backend& backend, const Job& job, uint32_t kernel, const kernels::MatmulArguments& product);
+// For the kernels whose blocks each take one part of the product. Sets the arguments that say which.
+Grid share_out(const Row& row, const Problem& problem, kernels::MatmulArguments& part);
 
-// For matmul_tiles.
-void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const kernels::MatmulArguments& product);
-
-// For a dense kernel, the weights are decoded to x's type in the scratch, a panel of rows at a time.
-class Panels {
- public:
-  Panels(const Row& row, const Job& job, i64 multiprocessors);
-
-  // The same for every kernel.
-  static i64 scratch_bytes(const Job& job);
-  // An estimate of the dense kernel's time, for comparing tiles.
-  [[nodiscard]] i64 cost() const { return cost_; }
-  void run(Backend& backend, const Job& job, uint32_t kernel, const kernels::MatmulArguments& whole) const;
-
- private:
-  i64 rows_ = 0;
-  i64 cost_ = 0;
-};
+// `part` is the whole problem, or a batch and a panel of it.
+void launch_product(Backend& backend, const Job& job, uint32_t kernel, const Problem& problem,
+                    kernels::MatmulArguments part);
 
 }  // namespace kernlet::plugin

@@ -1,108 +1,150 @@
-// Chooses a matmul kernel.
+// The matmul operation: chooses a kernel, and brings it the operands by its route.
 #include <algorithm>
 #include <tuple>
 
 #include "plugins/host/matmul/launch.hpp"
+#include "plugins/host/matmul/route.hpp"
+#include "plugins/host/quantize/decoding.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
 using kernels::MatmulArguments;
 
-// Above this, decoding once beats decoding again for each 16 tokens.
-constexpr i64 kMostTokensToFuse = 96;
+// A class of kernel, and then a measure within it.
+using Rank = std::tuple<int, double, i64, int>;
 
-MatmulArguments arguments_of(const Job& job) {
-  const kl_tensor& x = job.tensor(0);
-  const kl_tensor& y = job.tensor(2);
-  const kl_tensor& bias = job.tensor(3);
-  if (!is_float_dtype(y.dtype) || (bias.dtype != 0 && !is_float_dtype(bias.dtype))) {
-    throw Failure{KL_UNSUPPORTED, "it has no matmul for this type of output or bias; install a newer plugin"};
-  }
-  MatmulArguments a{};
-  a.x = x.data;
-  a.w = weights_of(job.quantized(1));
-  a.y = y.data;
-  a.bias = bias.dtype != 0 ? bias.data : nullptr;
-  a.tokens = x.shape[0];
-  a.rows = y.shape[1];
-  a.columns = x.shape[1];
-  a.x_stride = x.strides[0];
-  a.y_stride = y.strides[0];
-  a.y_dtype = y.dtype;
-  a.bias_dtype = bias.dtype;
-  return a;
-}
-
-bool takes_panels(const Row& row) {
-  return row.kind == Kind::kDense || row.kind == Kind::kWarpTiles || row.kind == Kind::kTiles;
-}
-bool uses_tensor_cores(const Row& row) { return row.kind != Kind::kPlain && row.kind != Kind::kDense; }
-
-bool takes_shape(const Row& row, const MatmulArguments& a) {
-  if (!uses_tensor_cores(row)) return true;
-  if (a.columns > kernels::kMostTensorCoreColumns || (a.tokens > 1 && a.x_stride % 8 != 0)) return false;
-  if (row.kind == Kind::kFewRows) return true;
-  if (a.columns == 0 || a.columns % 8 != 0) return false;
-  // Its coordinates, and the count of a panel's tiles, are 32-bit.
-  return row.kind != Kind::kTiles ||
-         (a.x_stride <= kernels::kLargestMapStride && a.tokens <= INT32_MAX / 2 &&
-          divide_up<i64>(a.tokens, row.tile.tokens) * divide_up<i64>(a.rows, row.tile.rows) <= INT32_MAX);
-}
-
-bool can_take(const Row& row, const MatmulArguments& a) {
-  return takes_shape(row, a) && (!uses_tensor_cores(row) || is_aligned(a.x, 16)) &&
-         (row.kind != Kind::kFewRows || row.accepts(a.w, a.columns));
-}
-
-// This sets the scratch, so it must not depend on the pointers. NF4 and FP4 have a fused kernel for every input.
-bool allows_panels(const Backend& backend, const Job& job, const MatmulArguments& a) {
-  if (a.w.format != Nf4::kId && a.w.format != Fp4::kId) return true;
-  return a.tokens > kMostTokensToFuse && std::ranges::any_of(backend.rows(), [&](const Row* row) {
-           return takes_panels(*row) && uses_tensor_cores(*row) && row->dtype == job.tensor(0).dtype &&
-                  takes_shape(*row, a);
-         });
+std::optional<Rank> rank_of(const Row& row, const Problem& problem) {
+  const std::optional<Route> route = Route::of(row, problem);
+  if (!route) return std::nullopt;
+  if (row.kind == Kind::kPlain) return Rank{route->has_panels ? 4 : 3, 0, 0, 0};
+  if (row.kind != Kind::kFewRows) return Rank{1, route->cycles, 0, 0};
+  // The longest span, the narrowest tile, the fewest waves, and the shortest tile for those.
+  MatmulArguments part = problem.whole;
+  const Grid grid = share_out(row, problem, part);
+  return Rank{grid.token_blocks == 1 ? 0 : 2, row.tile.tokens - 100 * row.span,
+              divide_up(grid.token_blocks * grid.row_blocks, problem.multiprocessors), row.tile.rows};
 }
 
 uint32_t choose(const Backend& backend, const Job& job) {
-  const MatmulArguments a = arguments_of(job);
-  const i64 multiprocessors = backend.host().multiprocessors;
-  const bool panels = job.call().kernel != nullptr || allows_panels(backend, job, a);
-  using Cost = std::tuple<int, i64, i64, int, i64, int>;
-  return choose_kernel(backend, {"matmul", a.w.format, job.tensor(0).dtype, job.call().kernel},
-                       [&](const Row& row) -> std::optional<Cost> {
-                         if ((takes_panels(row) && !panels) || !can_take(row, a)) return std::nullopt;
-                         // A tie goes to the earlier row.
-                         if (takes_panels(row))
-                           return Cost{
-                               uses_tensor_cores(row) ? 0 : 3, Panels(row, job, multiprocessors).cost(), 0, 0, 0, 0};
-                         // Among fused kernels: the longest span, the fewest passes over the weights, the narrowest
-                         // tile for those, the fewest waves, and the shortest tile for those.
-                         const int rank = uses_tensor_cores(row) ? 1 : 2;
-                         const Grid grid = grid_for(row, a, multiprocessors);
-                         const i64 waves = divide_up(grid.token_blocks * grid.row_blocks, multiprocessors);
-                         return Cost{rank, -row.span, grid.token_blocks, row.tile.tokens, waves, row.tile.rows};
-                       });
+  const Problem problem(backend, job);
+  return choose_kernel(backend, {"matmul", 0, problem.x_type, job.call().kernel},
+                       [&](const Row& row) { return rank_of(row, problem); });
+}
+
+Route route_of(const Row& row, const Problem& problem) {
+  if (const std::optional<Route> route = Route::of(row, problem)) return *route;
+  throw Failure{KL_INTERNAL, std::string(row.name) + " was planned for other operands"};
 }
 
 uint64_t scratch(const Backend& backend, const Job& job, uint32_t kernel) {
-  const bool is_forced = job.call().kernel != nullptr;
-  const bool panels =
-      is_forced ? takes_panels(*backend.rows()[kernel]) : allows_panels(backend, job, arguments_of(job));
-  return panels ? Panels::scratch_bytes(job) : 0;
+  return route_of(*backend.rows()[kernel], Problem(backend, job)).scratch_bytes();
+}
+
+void align_rows(Backend& backend, const Job& job, const kernels::CopyArguments& a) {
+  const uint32_t kernel = backend.helper(Kind::kAlignRows);
+  backend.launch(kernel, divide_up<i64>(a.rows * a.to_pitch / 16, backend.rows()[kernel]->tile.threads()), &a,
+                 job.call().stream);
+}
+
+const u8* advanced(const void* data, i64 bytes) {
+  return data != nullptr ? static_cast<const u8*>(data) + bytes : nullptr;
+}
+
+MatmulArguments prepare_batch(Backend& backend, const Job& job, const Problem& problem, const Route& route,
+                              MatmulArguments a, i64 first) {
+  a.tokens = std::min(route.batch_tokens, a.tokens - first);
+  a.y = static_cast<u8*>(a.y) + first * a.y_stride * bytes_of(a.y_dtype);
+  a.x_scales.first_row = static_cast<u32>(first);
+  if (route.input == Route::Input::kAsItIs) return a;
+  const i64 size = problem.value_bytes();
+  const kernels::CopyArguments copy{.from = advanced(a.x, first * a.x_stride * size),
+                                    .to = static_cast<u8*>(job.call().scratch.data) + route.list_bytes,
+                                    .order = a.w.part<u32>(kColumnOrder),
+                                    .report = job.report(),
+                                    .rows = a.tokens,
+                                    .row_bytes = a.columns * size,
+                                    .from_pitch = a.x_stride * size,
+                                    .to_pitch = route.x_pitch};
+  if (route.input == Route::Input::kReordered) {
+    backend.launch(backend.helper(Kind::kReorderInputs), a.tokens, &copy, job.call().stream,
+                   {.overlaps = a.weights_ready});
+  } else {
+    align_rows(backend, job, copy);
+  }
+  a.x = copy.to;
+  a.x_stride = route.x_pitch / size;
+  return a;
+}
+
+MatmulArguments prepare_panel(Backend& backend, const Job& job, const Problem& problem, const Route& route,
+                              const MatmulArguments& batch, int expert, i64 row) {
+  MatmulArguments a = batch;
+  a.first_expert = expert;
+  a.experts = std::min(route.panel_experts, batch.experts - expert);
+  a.rows = std::min(route.panel_rows, batch.rows - row);
+  a.y = static_cast<u8*>(a.y) + row * bytes_of(a.y_dtype);
+  a.bias = advanced(a.bias, (expert * a.bias_stride + row) * bytes_of(a.bias_dtype));
+  a.w.parts[kCodes] = static_cast<u8*>(job.call().scratch.data) + route.list_bytes + route.x_bytes;
+  a.w_pitch = panel_pitch(problem, a.rows);
+  a.w_dtype = problem.x_type;
+  a.w_scales.first_row = static_cast<u32>(expert * batch.rows + row);
+  a.weights_ready = false;
+
+  const i64 size = problem.value_bytes();
+  const Window window = a.transposed ? Window{expert * a.columns, a.experts * a.columns, row, a.rows}
+                                     : Window{expert * batch.rows + row, a.experts * a.rows, 0, a.columns};
+  if (batch.w.format != kDenseFormat && !problem.is_scaled()) {
+    decode_window(backend, job, batch.w, window, a.w.parts[kCodes], a.w_dtype, a.w_pitch / size);
+  } else {
+    align_rows(backend, job,
+               {advanced(batch.w.parts[kCodes], window.first_row * batch.w_pitch + window.first_column * size),
+                a.w.part<u8>(kCodes), nullptr, nullptr, window.rows, window.columns * size, batch.w_pitch, a.w_pitch});
+  }
+  return a;
 }
 
 void run(Backend& backend, const Job& job, uint32_t kernel) {
   const Row& row = *backend.rows()[kernel];
-  if (takes_panels(row)) {
-    Panels(row, job, backend.host().multiprocessors).run(backend, job, kernel, arguments_of(job));
-  } else {
-    launch_parts(backend, job, kernel, arguments_of(job));
+  const Problem problem(backend, job);
+  const Route route = route_of(row, problem);
+  MatmulArguments whole = problem.whole;
+  whole.tile_list = list_tiles(backend, job, problem, row.tile.tokens);
+  for (i64 token = 0; token < whole.tokens; token += route.batch_tokens) {
+    const MatmulArguments batch = prepare_batch(backend, job, problem, route, whole, token);
+    for (int expert = 0; expert < whole.experts; expert += route.panel_experts) {
+      for (i64 first = 0; first < whole.rows; first += route.panel_rows) {
+        launch_product(backend, job, kernel, problem,
+                       route.has_panels ? prepare_panel(backend, job, problem, route, batch, expert, first) : batch);
+      }
+    }
   }
+}
+
+// Its operands are those of a product that accumulates, and then the outliers.
+uint32_t choose_for_outliers(const Backend& backend, const Job& job) {
+  return choose_kernel(backend,
+                       {"add_outliers", job.quantized(1).format, Problem(backend, job).x_type, job.call().kernel},
+                       [](const Row&) { return std::optional(0); });
+}
+
+uint64_t scratch_for_outliers(const Backend& backend, const Job& job, uint32_t kernel) {
+  return list_bytes(Problem(backend, job), backend.rows()[kernel]->tile.tokens);
+}
+
+void add_outliers(Backend& backend, const Job& job, uint32_t kernel) {
+  const Row& row = *backend.rows()[kernel];
+  const Problem problem(backend, job);
+  kernels::OutlierArguments a{problem.whole, static_cast<const u32*>(job.tensor(5).data), problem.x_type};
+  a.product.accumulates = true;
+  a.product.tile_list = list_tiles(backend, job, problem, row.tile.tokens);
+  const Grid grid = share_out(row, problem, a.product);
+  backend.launch(kernel, grid.token_blocks * grid.row_blocks, &a, job.call().stream);
 }
 
 }  // namespace
 
-const Operation kMatmul = {"matmul", 4, choose, run, scratch};
+const Operation kMatmul = {"matmul", 5, choose, run, scratch, true};
+const Operation kAddOutliers = {"add_outliers", 6, choose_for_outliers, add_outliers, scratch_for_outliers};
 
 }  // namespace kernlet::plugin

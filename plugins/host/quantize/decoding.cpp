@@ -11,8 +11,9 @@ using kernels::DequantizeArguments;
 bool can_take(const Row& row, const DequantizeArguments& a) {
   if (a.q.has(kReordered) == (row.kind == Kind::kByRuns)) return false;
   if (row.kind != Kind::kReorderedRows) return true;
-  return a.rows.indices == nullptr && is_aligned(a.y, 16) && is_aligned(a.q.parts[kCodes], 16) &&
-         a.q.columns % kRunLength == 0 && a.q.columns / kRunLength <= row.tile.threads();
+  return a.rows.indices == nullptr && a.columns == a.q.columns && is_aligned(a.y, 16) &&
+         is_aligned(a.q.parts[kCodes], 16) && a.q.columns % kRunLength == 0 &&
+         a.q.columns / kRunLength <= row.tile.threads();
 }
 
 uint32_t choose_for(const Backend& backend, const DequantizeArguments& a, const char* forced) {
@@ -23,8 +24,8 @@ uint32_t choose_for(const Backend& backend, const DequantizeArguments& a, const 
 void launch(Backend& backend, const Job& job, uint32_t kernel, DequantizeArguments a) {
   const Row& row = *backend.rows()[kernel];
   const i64 threads = row.tile.threads();
-  const auto row_runs = divide_up<i64>(a.q.columns, kRunLength);
-  i64 blocks = divide_up(a.rows.count * (row.kind == Kind::kByRuns ? row_runs : a.q.columns), threads);
+  const auto row_runs = divide_up<i64>(a.columns, kRunLength);
+  i64 blocks = divide_up(a.rows.count * (row.kind == Kind::kByRuns ? row_runs : a.columns), threads);
   if (row.kind == Kind::kReorderedRows) {
     a.rows_per_block = static_cast<int>(threads / row_runs);
     blocks = std::min<i64>(divide_up<i64>(a.rows.count, a.rows_per_block), backend.host().multiprocessors);
@@ -41,7 +42,7 @@ DequantizeArguments arguments_of(const Job& job) {
   }
   const RowSelection rows{y.shape[0] / q.columns, job.second_origin(), indices.data, indices.dtype == KL_I64,
                           job.second_length()};
-  return {q, rows, y.data, job.report(), job.origin(), y.dtype, 0};
+  return {q, rows, y.data, job.report(), job.origin(), 0, q.columns, q.columns, y.dtype, 0};
 }
 
 uint32_t choose(const Backend& backend, const Job& job) {
@@ -51,8 +52,10 @@ void run(Backend& backend, const Job& job, uint32_t kernel) { launch(backend, jo
 
 }  // namespace
 
-void decode_panel(Backend& backend, const Job& job, const Weights& w, i64 first, i64 rows, int dtype) {
-  const DequantizeArguments a{w, {rows, first, nullptr, false, 0}, job.call().scratch.data, job.report(), 0, dtype, 0};
+void decode_window(Backend& backend, const Job& job, const Weights& w, const Window& window, void* y, int dtype,
+                   i64 y_stride) {
+  const RowSelection rows{window.rows, window.first_row, nullptr, false, 0};
+  const DequantizeArguments a{w, rows, y, job.report(), 0, window.first_column, window.columns, y_stride, dtype, 0};
   launch(backend, job, choose_for(backend, a, nullptr), a);
 }
 

@@ -5,7 +5,15 @@
 
 namespace kernlet::plugin {
 
-// Queues the decoding of `rows` rows from `first` on, packed, into the job's scratch.
-void decode_panel(Backend& backend, const Job& job, const Weights& w, i64 first, i64 rows, int dtype);
+struct Window {
+  i64 first_row;
+  i64 rows;
+  i64 first_column;  // A multiple of kRunLength.
+  i64 columns;
+};
+
+// Queues the decoding of that part of `w`.
+void decode_window(Backend& backend, const Job& job, const Weights& w, const Window& window, void* y, int dtype,
+                   i64 y_stride);
 
 }  // namespace kernlet::plugin

@@ -11,7 +11,7 @@ using kernels::Report;
 static_assert(sizeof(Report) == sizeof(kl_report) && Report::kBadData == KL_BAD_DATA &&
               +Report::kNotFinite == KL_CAUSE_NOT_FINITE && +Report::kTooLarge == KL_CAUSE_TOO_LARGE &&
               +Report::kBadTable == KL_CAUSE_BAD_TABLE && +Report::kBadIndex == KL_CAUSE_BAD_INDEX &&
-              +Report::kBadOrder == KL_CAUSE_BAD_ORDER);
+              +Report::kBadOrder == KL_CAUSE_BAD_ORDER && +Report::kBadCounts == KL_CAUSE_BAD_COUNTS);
 
 // For the operations that have one kernel for each format. The indices name the operands that give the type and format.
 template <const Operation* kOperation, int kDense, int kQuantized = -1>
@@ -29,15 +29,18 @@ void launch(Backend& backend, const Job& job, uint32_t kernel, i64 items, const 
   backend.launch(kernel, blocks, &arguments, job.call().stream);
 }
 
-void quantize(Backend& backend, const Job& job, uint32_t kernel) {
+kernels::QuantizeArguments input_of(const Job& job) {
   kernels::QuantizeArguments a{};
   a.x = job.tensor(0).data;
   a.x_dtype = job.tensor(0).dtype;
-  a.q = weights_of(job.quantized(1));
-  if (job.tensor(2).dtype != 0) a.q.parts[kScales] = job.tensor(2).data;
-  a.given = static_cast<const float*>(job.tensor(3).data);
+  a.x_stride = job.tensor(0).strides[0];
+  a.threshold = job.options().outlier_threshold;
   a.report = job.report();
   a.origin = job.origin();
+  return a;
+}
+
+void launch_teams(Backend& backend, const Job& job, uint32_t kernel, kernels::QuantizeArguments a) {
   if (a.q.one_scale) {  // The scale is known, so each run may stand for a block.
     a.q.block_columns = kRunLength;
     a.q.blocks_per_row = divide_up(a.q.columns, a.q.block_columns);
@@ -51,6 +54,32 @@ void quantize(Backend& backend, const Job& job, uint32_t kernel) {
   const auto team = std::min<u64>(std::bit_ceil<u64>(a.block_runs), backend.rows()[kernel]->tile.threads());
   a.team_shift = std::countr_zero(team);
   launch(backend, job, kernel, a.blocks << a.team_shift, a);
+}
+
+void quantize(Backend& backend, const Job& job, uint32_t kernel) {
+  kernels::QuantizeArguments a = input_of(job);
+  a.q = weights_of(job.quantized(1));
+  a.x_stride = a.q.columns;
+  if (job.tensor(2).dtype != 0) a.q.parts[kScales] = job.tensor(2).data;
+  a.given = static_cast<const float*>(job.tensor(3).data);
+  launch_teams(backend, job, kernel, a);
+}
+
+void quantize_inputs(Backend& backend, const Job& job, uint32_t kernel) {
+  kernels::QuantizeArguments a = input_of(job);
+  a.q = weights_of(job.quantized(1));
+  a.outliers = static_cast<u32*>(job.tensor(2).data);
+  a.origin *= a.q.columns;
+  launch_teams(backend, job, kernel, a);
+}
+
+void find_outliers(Backend& backend, const Job& job, uint32_t kernel) {
+  kernels::QuantizeArguments a = input_of(job);
+  a.q.rows = job.tensor(0).shape[0];
+  a.q.columns = job.tensor(0).shape[1];
+  a.outliers = static_cast<u32*>(job.tensor(1).data);
+  a.row_runs = static_cast<int>(job.tensor(1).shape[0]);
+  launch(backend, job, kernel, round_up<i64>(a.q.rows, backend.rows()[kernel]->tile.stages) * a.row_runs, a);
 }
 
 void reduce(Backend& backend, const Job& job, uint32_t kernel) {
@@ -71,6 +100,9 @@ void launch_on_scales(Backend& backend, const Job& job, uint32_t kernel) {
 }  // namespace
 
 const Operation kQuantize = {"quantize", 4, choose_only<&kQuantize, 0, 1>, quantize};
+const Operation kQuantizeInputs = {"quantize_inputs", 3,       choose_only<&kQuantizeInputs, 0, 1>,
+                                   quantize_inputs,   nullptr, true};
+const Operation kFindOutliers = {"find_outliers", 2, choose_only<&kFindOutliers, 0>, find_outliers, nullptr, true};
 const Operation kSetTable = {"set_table", 2, choose_only<&kSetTable, 1>, reduce};
 const Operation kFindLargest = {"find_largest", 2, choose_only<&kFindLargest, 0>, reduce};
 const Operation kSumScales = {"sum_scales", 2, choose_only<&kSumScales, 0>, launch_on_scales<false>};

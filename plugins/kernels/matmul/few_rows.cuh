@@ -4,7 +4,7 @@
 // meet only at the end, to add their sums in a fixed order. Within a step a warp holds x in registers and passes over
 // the block's rows in slabs of 16, which arrive through a ring of its own. Weights are on the 16-row side of the mma.
 //
-// The format is a Decoder<Arch, Layout, T, Tile>, where Layout gives its shared memory and kSpan:
+// The format is a SpanDecoder<Arch, Layout, T, Tile>, where Layout gives its shared memory and kSpan:
 //   fill_tables()               by the whole block, once
 //   fetch(stage, row, column)   starts copying a slab as it is stored; outside the matrix it must give finite values
 //   read(stage, row, column)    after this lane's copies have landed: moves the slab to registers
@@ -15,6 +15,7 @@
 #pragma once
 
 #include "plugins/kernels/matmul/nibble_decoder.cuh"
+#include "plugins/kernels/matmul/output.cuh"
 
 namespace kernlet::kernels::matmul_few_rows {
 
@@ -91,14 +92,8 @@ __device__ __forceinline__ void write_outputs(
 #pragma unroll
   for (int slab = 0; slab < kTile.rows / kSlabRows; ++slab) {
 #pragma unroll
-    for (int group = 0; group < kTile.tokens / kTokenGroup; ++group) {
-      const int row = slab * kSlabRows + ptx::lane_index() / 4;
-      const int token = group * kTokenGroup + ptx::lane_index() % 4 * 2;
-      own.sums[token][row] = sums[slab][group].x;
-      own.sums[token + 1][row] = sums[slab][group].y;
-      own.sums[token][row + 8] = sums[slab][group].z;
-      own.sums[token + 1][row + 8] = sums[slab][group].w;
-    }
+    for (int group = 0; group < kTile.tokens / kTokenGroup; ++group)
+      spread(&own.sums[group * kTokenGroup], slab * kSlabRows, sums[slab][group]);
   }
   __syncthreads();
 #pragma unroll 1
@@ -108,7 +103,7 @@ __device__ __forceinline__ void write_outputs(
     float sum = 0;
 #pragma unroll
     for (int warp = 0; warp < kTile.warps; ++warp) sum += warps[warp].sums[token][row];
-    if (row < part.rows) a.finish(part.first_token + token, part.first_row + row, sum);
+    if (row < part.rows) part.finish(a, token, row, sum);
   }
 }
 
@@ -121,12 +116,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
-  const BlockPart part(a, blockIdx.x, kTile.tokens);
+  const BlockPart part = BlockPart::of_block(a, blockIdx.x, kTile.tokens);
   const int columns = static_cast<int>(a.columns);
   const int last_slab_row = (part.rows - 1) / kSlabRows * kSlabRows;
   const int warp = ptx::warp_index();
   auto& own = shared.warps[warp];
-  Decoder<Arch, Layout, T, kTile> decoder(a, part, shared.tables);
+  SpanDecoder<Arch, Layout, T, kTile> decoder(a, part, shared.tables);
 
   // Fetches run `stages` slabs ahead of the products, in the same order. Past the end they commit empty groups.
   int fetch_row = last_slab_row;

@@ -1,13 +1,11 @@
 // The shared memory of the few-rows matmul, which the host must size.
 #pragma once
 
-#include "core/formats/table4.hpp"
-#include "plugins/kernels/tile.hpp"
+#include "plugins/kernels/matmul/decoders/layout.hpp"
 
 namespace kernlet::kernels {
 
-constexpr int kSlabRows = 16;      // The rows of an mma.
-constexpr int kTokenGroup = 8;     // Its columns.
+constexpr int kTokenGroup = 8;     // The columns of an mma.
 constexpr int kChunkColumns = 32;  // What a decoder hands over at once.
 
 // A 4-bit table format, scaled every kSpanColumns. That must divide both K and the block size.
@@ -29,9 +27,10 @@ struct NibbleLayout {
     u32 group_scales[kSlabRows * kColumns / kSpan];  // If nested.
   };
 
-  static bool accepts(const Weights& w, i64 columns) {
-    return columns % kSpan == 0 && w.block_columns >= kSpan && reinterpret_cast<u64>(w.parts[kCodes]) % 16 == 0 &&
-           reinterpret_cast<u64>(w.parts[kScales]) % 4 == 0;
+  static bool accepts(const MatmulArguments& a) {
+    const Weights& w = a.w;
+    return a.columns <= kMostFusedColumns && a.columns % kSpan == 0 && w.block_columns >= kSpan &&
+           reinterpret_cast<u64>(w.parts[kCodes]) % 16 == 0 && reinterpret_cast<u64>(w.parts[kScales]) % 4 == 0;
   }
 };
 

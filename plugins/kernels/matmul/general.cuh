@@ -1,4 +1,4 @@
-// Matmul on the ordinary cores, for whatever the tensor-core kernels cannot take: f32, any K, any alignment.
+// Matmul on the ordinary cores, for whatever the tensor-core kernels cannot take: f32, and operands of two types.
 // A warp takes a few rows, and its lanes stride over K.
 #pragma once
 
@@ -11,16 +11,20 @@ namespace kernlet::kernels::matmul_general {
 
 using Arguments = MatmulArguments;
 
-// Each gives a function from a weight's row-major index to its value. The whole block must call it.
-template <class T>
-__device__ __forceinline__ auto reader_of(Dense /*format*/, const Weights& w) {
-  return [values = w.part<T>(kCodes)](i64 index) { return values[index].widen(); };
+// Each gives a function from a weight's expert, row and column to its value. The whole block must call it.
+__device__ __forceinline__ auto reader_of(Dense /*format*/, const Arguments& a) {
+  const i64 stride = a.w_pitch / (a.w_dtype == F32::kDtype ? 4 : 2);
+  return [&a, stride](int expert, i64 row, i64 column) {
+    const i64 index =
+        a.transposed ? (expert * a.columns + column) * stride + row : (expert * a.rows + row) * stride + column;
+    return load_float(a.w.parts[kCodes], a.w_dtype, index);
+  };
 }
 
-template <class T>
-__device__ __forceinline__ auto reader_of(Table4 /*format*/, const Weights& w) {
-  return [&w, levels = share_table<Table4>(w)](i64 index) {
-    return rounded_product(levels[Table4::code_at(w, index)], Table4::scale_at(w, index));
+__device__ __forceinline__ auto reader_of(Table4 /*format*/, const Arguments& a) {
+  return [&a, levels = share_table<Table4>(a.w)](int expert, i64 row, i64 column) {
+    const i64 index = (expert * a.rows + row) * a.columns + column;
+    return rounded_product(levels[Table4::code_at(a.w, index)], Table4::scale_at(a.w, index));
   };
 }
 
@@ -28,10 +32,10 @@ template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr int kRows = kTile.rows / kTile.warps;
   static_assert(kRows * kTile.tokens <= kWarpSize, "a lane for each of the warp's outputs");
-  const auto weight_at = reader_of<T>(Format{}, a.w);
-  const BlockPart part(a, blockIdx.x, kTile.tokens);
+  const auto weight_at = reader_of(Format{}, a);
+  const BlockPart part = BlockPart::of_block(a, blockIdx.x, kTile.tokens);
   const int first_row = ptx::warp_index() * kRows;
-  if (first_row >= part.rows) return;
+  if (first_row >= part.rows || part.tokens == 0) return;
   const T* x = static_cast<const T*>(a.x) + part.first_token * a.x_stride;
 
   float sums[kRows][kTile.tokens] = {};
@@ -40,7 +44,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const i64 row = part.first_row + min(first_row + r, part.rows - 1);
-      weights[r] = weight_at(row * a.columns + k);
+      weights[r] = weight_at(part.expert, row, k);
     }
 #pragma unroll
     for (int t = 0; t < kTile.tokens; ++t) {
@@ -58,7 +62,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   }
   const int row = first_row + ptx::lane_index() % kRows;
   const int token = ptx::lane_index() / kRows;
-  if (row < part.rows && token < part.tokens) a.finish(part.first_token + token, part.first_row + row, own);
+  if (row < part.rows && token < part.tokens) part.finish(a, token, row, own);
 }
 
 }  // namespace kernlet::kernels::matmul_general

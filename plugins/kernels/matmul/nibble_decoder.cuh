@@ -10,10 +10,10 @@
 namespace kernlet::kernels {
 
 template <class Arch, class Layout, class T, Tile kTile>
-class Decoder;
+class SpanDecoder;
 
 template <class Arch, int kSpan, class T, Tile kTile>
-class Decoder<Arch, NibbleLayout<kSpan>, T, kTile> {
+class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
   using Tables = typename NibbleLayout<kSpan>::Tables;
   using Stage = typename NibbleLayout<kSpan>::template Stage<kTile.columns>;
   static constexpr int kChunks = kTile.columns / kChunkColumns;  // A row's chunk is one 16-byte piece.
@@ -30,7 +30,7 @@ class Decoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     } scales[2];
   };
 
-  __device__ __forceinline__ Decoder(const MatmulArguments& a, const BlockPart& part, Tables& tables)
+  __device__ __forceinline__ SpanDecoder(const MatmulArguments& a, const BlockPart& part, Tables& tables)
       : w_(a.w), tables_(tables), columns_(static_cast<int>(a.columns)), rows_(part.rows) {
     // Indices count from the start of the group of scales that holds the block's first value, so they fit 32 bits.
     const i64 first = part.first_row * a.columns;

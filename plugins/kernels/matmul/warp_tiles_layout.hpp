@@ -1,20 +1,42 @@
-// The shared memory of the tiled matmul on mma, which the host must size.
+// The shared memory of the tiled matmuls on mma, which the host must size.
 #pragma once
 
-#include "plugins/kernels/matmul/arguments.hpp"
+#include "plugins/kernels/matmul/operands.hpp"
 
 namespace kernlet::kernels {
 
-constexpr int kWarpRows = kWarpSize;  // Of weights. A lane writes each.
+constexpr int kWarpRows = kWarpSize;  // Of plain weights.
 
-template <Tile kTile>
+// Tile::columns counts 16-bit values, so a stage has twice as many of 8 bits.
+template <class W, Tile kTile>
 union WarpTilesShared {
-  // Row by row, in swizzled pieces of 16 bytes.
-  struct alignas(128) Stage {
-    u16 w[kTile.rows * kTile.columns];
-    u16 x[kTile.tokens * kTile.columns];
+  static constexpr bool kTurns = kIsSame<W, Transposed>;
+  struct Stage {
+    SwizzledBox<kTurns ? kTile.columns : kTile.rows, 2 * (kTurns ? kTile.rows : kTile.columns)> w;
+    SwizzledBox<kTile.tokens, 2 * kTile.columns> x;
   } stages[kTile.stages];
   float turned[kTile.warps][8][kWarpRows + 4];  // The padding spreads a fragment over all banks.
+};
+
+template <class Format, Tile kTile>
+struct WarpSlabsShared {
+  using Layout = DecoderLayout<Format>;
+  using Inputs = SwizzledBox<kTile.tokens, kBoxBytes>[kTile.depth];
+  struct Stored {
+    typename Layout::Stage slabs[kTile.warps][kTile.slabs];
+    typename Layout::Decoded decoded[kTile.warps];
+    typename Layout::Tables tables;
+  };
+  // What fits the 99 KiB of most Ampere and Ada cards.
+  static constexpr int kStages = lesser<int>(kTile.stages, (99 * 1024 - 128 - sizeof(Stored)) / sizeof(Inputs));
+
+  union {
+    struct {
+      Inputs inputs[kStages];
+      Stored stored;
+    } rings;
+    float sums[kTile.depth][kTile.tokens][kTile.rows + 4];
+  };
 };
 
 }  // namespace kernlet::kernels

@@ -1,7 +1,7 @@
 // Loads, asynchronous copies and the order of dependent launches.
 #pragma once
 
-#include "core/formats/numbers.hpp"
+#include "core/formats/packed.hpp"
 
 namespace kernlet::ptx {
 
@@ -33,6 +33,34 @@ __device__ __forceinline__ uint4 load_or_zero(const void* from, bool valid) {
   return value;
 }
 
+// For constants that are wanted much later. A plain load would be moved down to its use.
+__device__ __forceinline__ u32 load_early(const u32* from) {
+  u32 value;
+  asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+__device__ __forceinline__ u32 load_early(const u16* from) {
+  u32 value;
+  asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+__device__ __forceinline__ u32 load_early(const u8* from) {
+  u32 value;
+  asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+// The first `bytes` of 16, at any alignment. The others are zeros.
+__device__ __noinline__ inline uint4 load_bytes(const u8* from, int bytes) {
+  const auto piece = Packed<16>::load(from, bytes);
+  return {piece.words[0], piece.words[1], piece.words[2], piece.words[3]};
+}
+
+// The same where they are aligned, and seldom some but not all.
+__device__ __forceinline__ uint4 load_up_to_16(const u8* from, int bytes) {
+  return bytes % 16 != 0 ? load_bytes(from, bytes) : load_or_zero(from, bytes == 16);
+}
+
 // Copies 16 bytes from global to shared memory, or zeros unless `valid`. Without cp.async the copy is immediate.
 template <class Arch>
 __device__ __forceinline__ void copy_16(uint4* to, const void* from, bool valid) {
@@ -43,6 +71,12 @@ __device__ __forceinline__ void copy_16(uint4* to, const void* from, bool valid)
   } else {
     *to = valid ? __ldg(static_cast<const uint4*>(from)) : uint4{};
   }
+}
+
+// The same, but only the first `bytes` of them, from 0 to 16. The others become zeros.
+__device__ __forceinline__ void copy_up_to_16(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+               : "memory");
 }
 
 // The same for 4 bytes.

@@ -1,30 +1,26 @@
-// Tensor-core instructions and the packed pairs that they take.
+// The tensor-core instructions of one warp.
 #pragma once
 
-#include "core/formats/floats.hpp"
 #include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/ptx/pairs.cuh"
 
 namespace kernlet::ptx {
 
-// Two values rounded to a 16-bit type, the first in the low half.
-template <class Arch, class T>
-__device__ __forceinline__ u32 pack_pair(float first, float second) {
-  if constexpr (!Arch::kBf16) {
-    return T::from(first).bits | static_cast<u32>(T::from(second).bits) << 16;
-  } else if constexpr (u32 pair; T::kDtype == Bf16::kDtype) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
-  }
-}
-
 // Four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8, and receives word l % 4 of row l / 4
 // of each.
-__device__ __forceinline__ uint4 load_matrices(const uint4* row) {
+__device__ __forceinline__ uint4 load_matrices(const void* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+// The same, with each matrix of 16-bit values transposed.
+__device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                : "r"(shared_address(row))
                : "memory");
@@ -54,5 +50,53 @@ __device__ __forceinline__ void mma(float4& c, const uint4& a, u32 b0, u32 b1) {
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
   }
 }
+
+#define KL_MMA_8_BITS(types)                                                                                        \
+  asm("mma.sync.aligned.m16n8k32.row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                                                  \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
+
+// The same with four signed bytes for each pair. `c` holds the bits of integers.
+template <class Arch>
+__device__ __forceinline__ void mma_int8(float4& c, const uint4& a, u32 b0, u32 b1) {
+  u32 sums[] = {bits_of(c.x), bits_of(c.y), bits_of(c.z), bits_of(c.w)};
+  if constexpr (Arch::kMmaDepth == 16) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  } else {
+    const u32 quarters[] = {a.x, a.y, a.z, a.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
+          : "r"(quarters[i]), "r"(i < 2 ? b0 : b1));
+    }
+  }
+  c = {float_from_bits(sums[0]), float_from_bits(sums[1]), float_from_bits(sums[2]), float_from_bits(sums[3])};
+}
+
+// With four FP8 numbers for each pair. Widened to f16 they are added exactly, which FP8 tensor cores do not do.
+template <class Arch, bool kWidens, bool kAIsE5m2, bool kBIsE5m2>
+__device__ __forceinline__ void mma_fp8(float4& c, const uint4& a, u32 b0, u32 b1) {
+  if constexpr (kWidens || !Arch::kFp8Mma) {
+#pragma unroll
+    for (int shift = 0; shift < 32; shift += 16) {
+      const auto of_a = [&](u32 four) { return widen_fp8<Arch, kAIsE5m2>(four >> shift); };
+      const auto of_b = [&](u32 four) { return widen_fp8<Arch, kBIsE5m2>(four >> shift); };
+      mma<Arch, F16>(c, {of_a(a.x), of_a(a.y), of_a(a.z), of_a(a.w)}, of_b(b0), of_b(b1));
+    }
+  } else if constexpr (kAIsE5m2 && kBIsE5m2) {
+    KL_MMA_8_BITS("f32.e5m2.e5m2.f32");
+  } else if constexpr (kAIsE5m2) {
+    KL_MMA_8_BITS("f32.e5m2.e4m3.f32");
+  } else if constexpr (kBIsE5m2) {
+    KL_MMA_8_BITS("f32.e4m3.e5m2.f32");
+  } else {
+    KL_MMA_8_BITS("f32.e4m3.e4m3.f32");
+  }
+}
+#undef KL_MMA_8_BITS
 
 }  // namespace kernlet::ptx

@@ -1,4 +1,4 @@
-// Exchanges within a warp.
+// Exchanges between threads.
 #pragma once
 
 #include "plugins/kernels/tile.hpp"
@@ -30,6 +30,30 @@ __device__ __forceinline__ T warp_sum(T value) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;
+}
+
+// By all of a block's kWarps warps. Gives `total` plus the values of the threads before this one, and adds all the
+// values to `total`.
+template <int kWarps, class T>
+__device__ __forceinline__ T sum_before(T value, T& total) {
+  __shared__ T of_warp[kWarps];
+  T through = value;
+#pragma unroll
+  for (int distance = 1; distance < kernels::kWarpSize; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, through, distance);
+    if (lane_index() >= distance) through += earlier;
+  }
+  const int own = warp_index();
+  __syncthreads();
+  if (lane_index() == kernels::kWarpSize - 1) of_warp[own] = through;
+  __syncthreads();
+  T before = total + through - value;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    before += warp < own ? of_warp[warp] : 0;
+    total += of_warp[warp];
+  }
+  return before;
 }
 
 }  // namespace kernlet::ptx

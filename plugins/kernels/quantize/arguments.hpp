@@ -13,6 +13,9 @@ struct QuantizeArguments {
   const float* given;
   Report* report;
   i64 origin;
+  i64 x_stride;
+  u32* outliers;  // For matmul's input, or null.
+  float threshold;
   int x_dtype;
   // A team of 2^team_shift threads takes a block of q: block_runs runs, of which row_runs lie in each row.
   int team_shift;
@@ -33,9 +36,12 @@ struct ReduceArguments {
 struct DequantizeArguments {
   Weights q;
   RowSelection rows;
-  void* y;  // Packed.
+  void* y;
   Report* report;
-  i64 origin;  // Of the indices.
+  i64 origin;        // Of the indices.
+  i64 first_column;  // A multiple of kRunLength.
+  i64 columns;
+  i64 y_stride;
   int y_dtype;
   int rows_per_block;  // For dequantize_reordered.
 };

@@ -66,14 +66,14 @@ template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ uint4 staged[kTile.warps][kWarpSize * kPieces];
   const i64 item = static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x;
-  const i64 row_runs = (a.q.columns + kRunLength - 1) / kRunLength;
+  const i64 row_runs = (a.columns + kRunLength - 1) / kRunLength;
   const i64 row = item < row_runs ? 0 : item / row_runs;
   const i64 column = (item - row * row_runs) * kRunLength;
   const i64 source = row < a.rows.count ? a.rows.source(row, a.q.rows) : RowSelection::kElsewhere;
-  const int length = static_cast<int>(lesser<i64>(a.q.columns - column, kRunLength));
+  const int length = static_cast<int>(lesser<i64>(a.columns - column, kRunLength));
 
   // A thread with nothing to decode takes row 0, and drops it.
-  const auto run = Format::fetch(a.q, greater<i64>(source, 0), column, length);
+  const auto run = Format::fetch(a.q, greater<i64>(source, 0), a.first_column + column, length);
   const float* table = share_table<Format>(a.q);
   RunValues values;
 #pragma unroll
@@ -85,7 +85,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   }
 
   const int size = a.y_dtype == F32::kDtype ? 4 : 2;
-  u8* to = static_cast<u8*>(a.y) + a.q.index_of(row, column) * size;
+  u8* to = static_cast<u8*>(a.y) + (row * a.y_stride + column) * size;
   const int bytes = source == RowSelection::kElsewhere ? 0 : length * size;
   uint4* own = staged[ptx::warp_index()];
   Words words;

@@ -11,8 +11,8 @@ using Arguments = DequantizeArguments;
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const i64 index = static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x;
-  const i64 row = index / a.q.columns;
-  const i64 column = index - row * a.q.columns;
+  const i64 row = index / a.columns;
+  const i64 column = a.first_column + index - row * a.columns;
   if (row >= a.rows.count) return;
   const i64 stored = a.q.part<int>(kColumnOrder)[column];
   const bool is_in_range = stored >= 0 && stored < a.q.columns;
@@ -20,7 +20,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const i64 source = a.rows.source(row, a.q.rows);
   if (source == RowSelection::kElsewhere) return;
   if (source == RowSelection::kOutOfRange && column == 0) report_fault(a.report, Report::kBadIndex, a.origin + row);
-  store_float(a.y, a.y_dtype, index,
+  store_float(a.y, a.y_dtype, row * a.y_stride + column - a.first_column,
               is_in_range && source >= 0 ? Format::value_at(a.q, source, stored) : float_from_bits(kNanBits));
 }
 

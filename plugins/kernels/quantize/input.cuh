@@ -40,12 +40,13 @@ __device__ __forceinline__ void load_values(const void* x, int dtype, i64 first,
 }
 
 // Reports the first value of a run that the format cannot take.
-__device__ __noinline__ inline void report_value(const QuantizeArguments& a, i64 first, int length, float limit) {
+__device__ __noinline__ inline void report_value(const QuantizeArguments& a, i64 row, i64 column, int length,
+                                                 float limit) {
 #pragma unroll 1
-  for (i64 i = first; i < first + length; ++i) {
-    const float value = load_float(a.x, a.x_dtype, i);
+  for (i64 i = column; i < column + length; ++i) {
+    const float value = load_float(a.x, a.x_dtype, row * a.x_stride + i);
     if (magnitude_bits(value) <= bits_of(limit)) continue;
-    report_fault(a.report, is_finite(value) ? Report::kTooLarge : Report::kNotFinite, a.origin + i);
+    report_fault(a.report, is_finite(value) ? Report::kTooLarge : Report::kNotFinite, a.origin + a.q.index_of(row, i));
     return;
   }
 }

@@ -46,18 +46,34 @@ struct RunPlace {
   }
 
   __device__ __forceinline__ void load(const Arguments& a, RunValues& values) const {
-    load_values(a.x, a.x_dtype, a.q.index_of(row, column), length, values);
+    load_values(a.x, a.x_dtype, row * a.x_stride + column, length, values);
   }
 };
 
+// Outliers do not count for the scale, and their columns are encoded as zeros.
+template <class Format>
+constexpr bool kSkipsOutliers = requires { &Format::outliers_in; };
+
+template <class Format>
+__device__ __forceinline__ Extremes extremes_of(const Arguments& a, const RunPlace& place, RunValues& values) {
+  if constexpr (kSkipsOutliers<Format>) {
+    if (a.outliers != nullptr && place.length > 0 && a.outliers[place.column / kRunLength] != 0)
+      Format::clear(values, Format::outliers_in(values, a.threshold));
+  }
+  return Extremes::of(values);
+}
+
 template <class Format>
 __device__ __forceinline__ void encode(const Arguments& a, const Coder<Format>& coder, const Scaling& scaling,
-                                       const RunPlace& place, const RunValues& values) {
+                                       const RunPlace& place, RunValues& values) {
   if (place.length == 0) return;
+  if constexpr (kSkipsOutliers<Format>) {
+    if (const u32 columns = a.outliers != nullptr ? a.outliers[place.column / kRunLength] : 0; columns != 0)
+      Format::clear(values, columns);
+  }
   Format::store_run(a.q, place.row, place.column, place.length,
                     encode_run<Format>(scaling, values, [&](float value) { return coder(scaling, value); }));
-  if (!is_finite(scaling.scale))
-    report_value(a, a.q.index_of(place.row, place.column), place.length, Format::limit(a.q));
+  if (!is_finite(scaling.scale)) report_value(a, place.row, place.column, place.length, Format::limit(a.q));
 }
 
 template <class Arch, class Format, class T, Tile kTile>
@@ -78,12 +94,13 @@ __device__ __forceinline__ void run(const Arguments& a) {
   };
 
   Extremes extremes{};
-  for_each_further_run([&](const RunPlace&, const RunValues& values) { extremes.merge(Extremes::of(values)); });
+  for_each_further_run(
+      [&](const RunPlace& place, RunValues& values) { extremes.merge(extremes_of<Format>(a, place, values)); });
   const RunPlace own(a, block, member);
   RunValues values;
   own.load(a, values);
   const Coder<Format> coder(a);
-  extremes.merge(Extremes::of(values));
+  extremes.merge(extremes_of<Format>(a, own, values));
   extremes = merge_team<Format, kTile>(extremes, team);
   if (block >= a.blocks) return;
 
@@ -91,8 +108,11 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const Scaling scaling = scaling_of_block<Format>(a.q, extremes);
   if (member == 0 && (!a.q.one_scale || block == 0)) Format::store_scaling(a.q, block, scaling);
   encode(a, coder, scaling, own, values);
-  for_each_further_run(
-      [&](const RunPlace& place, const RunValues& further) { encode(a, coder, scaling, place, further); });
+  for_each_further_run([&](const RunPlace& place, RunValues& further) { encode(a, coder, scaling, place, further); });
 }
 
 }  // namespace kernlet::kernels::quantize
+
+namespace kernlet::kernels {
+namespace quantize_inputs = quantize;  // The same kernel, for another operation.
+}

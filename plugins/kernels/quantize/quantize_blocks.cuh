@@ -23,7 +23,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     load_values(a.x, a.x_dtype, block * kRunLength, kRunLength, values);
     const bool faulty = Extremes::of(values).pass(Format::limit(a.q));
     Format::encode_block(values, faulty, reinterpret_cast<u8*>(own) + lane * kBytes);
-    if (faulty) report_value(a, block * kRunLength, kRunLength, Format::limit(a.q));
+    if (faulty) report_value(a, 0, block * kRunLength, kRunLength, Format::limit(a.q));
   }
   __syncwarp();
 

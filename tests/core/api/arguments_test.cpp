@@ -1,3 +1,6 @@
+#include <cmath>
+#include <optional>
+
 #include "tests/support/support.hpp"
 
 namespace kernlet::test {
@@ -15,6 +18,22 @@ struct Product {
   kl_tensor y = output.tensor();
   kl_matmul_options options = sized<kl_matmul_options>();
   kl_call call = sized<kl_call>();
+  int32_t count = 6;
+  std::optional<HostQuantized> codes;
+
+  kl_tensor& use_dense() {
+    w = sized<kl_quantized>();
+    return w.view = dense.tensor();
+  }
+  kl_matmul_options& use_8_bits(const Encoding& encoding) {
+    w = codes.emplace(quantize_on_host(context.get(), dense.tensor(), encoding)).view();
+    options.x_format = w.format;
+    return options;
+  }
+  kl_tensor& use_experts() {
+    w.view = host_tensor(nullptr, KL_F32, {1, 5, 64});
+    return options.expert_rows = host_tensor(&count, KL_I32, {1});
+  }
 
   std::string run() { return outcome(kl_matmul(context.get(), &x, &w, &y, &options, &call)); }
 };
@@ -64,7 +83,25 @@ TEST_CASE("a bad argument is named, and nothing is written") {
       {[](Product& p) { p.w.parts[9] = p.w.parts[0]; }, "w.parts[9] has 160 bytes"},
       {[](Product& p) { p.options.bias = p.dense.tensor(); }, "options.bias has shape [5, 64]; expected [5]"},
       {[](Product& p) { p.options.bias.data = p.x.data; }, "options.bias.dtype is 0x0"},
-      {[](Product& p) { p.options.flags = 1; }, "options.flags holds 0x1"},
+      {[](Product& p) { p.options.flags = 4; }, "options.flags holds 0x4"},
+      {[](Product& p) { p.options.flags = KL_MATMUL_TRANSPOSE; }, "expected [..., 5], since w has shape [5, 64] and is transposed"},
+      {[](Product& p) { p.w.format = KL_FORMAT_DENSE; }, "w has flags or parts"},
+      {[](Product& p) { p.use_dense().data = nullptr; }, "w has a NULL pointer"},
+      {[](Product& p) { p.use_dense().dtype = KL_I8; }, "w.view.dtype is i8"},
+      {[](Product& p) { set_strides(p.use_dense(), {1, 5}); }, "w has shape [5, 64] and strides [1, 5]"},
+      {[](Product& p) { p.y.data = p.use_dense().data; }, "y is written, and overlaps w"},
+      {[](Product& p) { p.options.x_format = KL_FORMAT_INT8; }, "options.x_format is int8 and w is nf4"},
+      {[](Product& p) { p.use_8_bits({"int8"}).x_format = 77; }, "options.x_format is format 77 and w is int8"},
+      {[](Product& p) { p.use_8_bits({"fp8_e4m3", 32}); }, "w.block_size is 32; a product of two FP8 operands"},
+      {[](Product& p) { p.use_8_bits({"fp8_e4m3"}).outlier_threshold = 6; }, "options.outlier_threshold is 6"},
+      {[](Product& p) { p.use_8_bits({"int8"}).outlier_threshold = -1; }, "options.outlier_threshold is -1"},
+      {[](Product& p) { p.use_8_bits({"int8"}).outlier_threshold = NAN; }, "options.outlier_threshold is nan"},
+      {[](Product& p) { p.use_experts() = {}; }, "expected a matrix [N, K], or options.expert_rows"},
+      {[](Product& p) { p.use_experts().dtype = KL_F32; }, "options.expert_rows.dtype is f32"},
+      {[](Product& p) { p.use_experts().shape[0] = 2; }, "options.expert_rows has shape [2]; expected [1]"},
+      {[](Product& p) { p.use_experts(); p.w.view = p.dense.tensor(); }, "expected [E, N, K]"},
+      {[](Product& p) { p.use_experts(); p.options.bias = host_tensor(p.x.data, KL_F32, {5}); }, "expected [1, 5]"},
+      {[](Product& p) { p.use_experts(); p.count = 5; }, "bad data: kl_matmul: the experts' counts of rows"},
       {[](Product& p) { p.call.flags = 4; }, "call.flags holds 0x4"},
       {[](Product& p) { p.call.kernel = "quantize_reference"; }, "call.kernel is \"quantize_reference\""},
       {[](Product& p) { p.call.scratch = {p.y.data, 8}; }, "call.scratch is written, and overlaps y"},
@@ -79,6 +116,45 @@ TEST_CASE("a bad argument is named, and nothing is written") {
     CHECK((product.output.bytes == untouched.output.bytes && product.input.bytes == untouched.input.bytes &&
            product.weights.parts == untouched.weights.parts));
   }
+}
+
+TEST_CASE("an input that is already quantized must suit the weights") {
+  Product p;
+  const auto run = [&](const Encoding& input, const Encoding& weights, int32_t x_format = 0) {
+    HostArray tokens = p.input;
+    tokens.shape = {6, 64};
+    const HostQuantized codes = quantize_on_host(p.context.get(), tokens.tensor(), input);
+    const kl_quantized x = codes.view();
+    const kl_tensor y = host_tensor(p.y.data, KL_F32, {6, 5});
+    p.use_8_bits(weights).x_format = x_format;
+    return outcome(kl_matmul_quantized(p.context.get(), &x, &p.w, &y, &p.options, nullptr));
+  };
+  CHECK(run({"fp8_e5m2", 96}, {"fp8_e4m3"}) == "ok");
+  CHECK_THAT(run({"int8"}, {"fp8_e4m3"}), has("unsupported") && has("x is int8 and w is fp8_e4m3"));
+  CHECK_THAT(run({"nf4"}, {"int8"}), has("x is nf4 and w is int8"));
+  CHECK_THAT(run({"int8"}, {"int8"}, KL_FORMAT_INT8), has("x is quantized already"));
+  CHECK_THAT(run({"fp8_e4m3", 32}, {"fp8_e4m3"}), has("x.block_size is 32"));
+  CHECK_THAT(run({.format = "fp8_e4m3", .block_rows = 2}, {"fp8_e4m3"}), has("x.block_rows is 2"));
+
+  p.use_8_bits({"int8"}).flags = KL_MATMUL_TRANSPOSE;
+  std::swap(p.x, p.y);
+  CHECK_THAT(p.run(), has("KL_MATMUL_TRANSPOSE would sum over the scales of w"));
+}
+
+TEST_CASE("quantizing x in batches gives the same bits, with the outliers of all the tokens") {
+  Product whole;
+  whole.use_8_bits({"int8"}).outlier_threshold = 2.5F;
+  REQUIRE(whole.run() == "ok");
+  Product cut;
+  cut.use_8_bits({"int8"}).outlier_threshold = 2.5F;
+  Bytes scratch(1400);
+  cut.call.flags = KL_CALL_NO_ALLOCATION;
+  cut.call.scratch = {scratch.data(), scratch.size()};
+  uint64_t uncut = 0;
+  REQUIRE(outcome(kl_matmul_scratch(cut.context.get(), &cut.x, &cut.w, &cut.y, &cut.options, &uncut)) == "ok");
+  REQUIRE(uncut > scratch.size());
+  REQUIRE(cut.run() == "ok");
+  CHECK(cut.output.bytes == whole.output.bytes);
 }
 
 TEST_CASE("null arguments are named") {

@@ -128,6 +128,27 @@ TEST_CASE_METHOD(Goldens, "a layer gives what bitsandbytes' gives") {
   }
 }
 
+TEST_CASE_METHOD(Goldens, "LLM.int8 gives what bitsandbytes' gives") {
+  const HostArray input = array("input.x_f16");
+  for (const std::string name : {"int8_bf16", "int8_f16"}) {
+    const HostQuantized weights = load(name);
+    const HostArray wanted = array(name + ".y_threshold6");
+    const auto error_with = [&](float threshold) {
+      const HostArray output(KL_F16, wanted.shape);
+      const kl_tensor x = input.tensor();
+      const kl_quantized w = weights.view();
+      const kl_tensor y = output.tensor();
+      auto options = sized<kl_matmul_options>();
+      options.x_format = KL_FORMAT_INT8;
+      options.outlier_threshold = threshold;
+      throw_if_failed(kl_matmul(context.get(), &x, &w, &y, &options, nullptr));
+      return check::relative_error(y, wanted.tensor());
+    };
+    CHECK(error_with(6) < 6e-4);
+    CHECK(error_with(0) > 3e-3);
+  }
+}
+
 TEST_CASE_METHOD(Goldens, "a damaged quantized tensor is refused by name") {
   const std::string name = "odd_bf16_nf4_b64_nested.weight";
   const std::string state_key = name + ".quant_state.bitsandbytes__nf4";

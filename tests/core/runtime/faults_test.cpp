@@ -37,6 +37,24 @@ TEST_CASE("each driver call of each operation may fail") {
       throw_if_failed(kl_gather(session.context(), &q, &indices, &y, nullptr, nullptr));
     });
   }
+  SECTION("the products of several steps") {
+    const HostQuantized codes(describe_quantized(host_tensor(nullptr, KL_F16, {2, 64, 64}), {"int8"}));
+    const HostArray output(KL_F16, {3, 64});
+    const int32_t counts[] = {1, 2};
+    const kl_tensor x = host_tensor(values.bytes.data(), KL_F16, output.shape);
+    const kl_quantized w = codes.view();
+    const kl_tensor y = output.tensor();
+    auto outliers = sized<kl_matmul_options>();
+    outliers.expert_rows = host_tensor(counts, KL_I32, {2});
+    auto transposed = outliers;
+    transposed.flags = KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE;
+    outliers.x_format = KL_FORMAT_INT8;
+    outliers.outlier_threshold = 6;
+    fail_each_driver_call([&] {
+      const Session session = session_within("100k");
+      for (const auto& options : {outliers, transposed}) throw_if_failed(kl_matmul(session.context(), &x, &w, &y, &options, nullptr));
+    });
+  }
   SECTION("through pinned buffers") {
     const HostQuantized q(describe_quantized(large.tensor(), {}));
     fail_each_driver_call([&] { dequantize_on_host(session_within("").context(), q.view(), KL_F32); });

@@ -1,0 +1,87 @@
+// A product that quantizes x first, a batch of tokens at a time.
+#include "core/api/arguments.hpp"
+#include "core/api/matmul/product.hpp"
+#include "core/base/tensors.hpp"
+#include "core/formats/format.hpp"
+
+namespace kernlet {
+namespace {
+
+constexpr int64_t kMostCodeBytes = 62'000'000;
+
+// The codes of some tokens, without memory.
+kl_quantized describe_codes(const Product& product, int64_t tokens) {
+  auto q = sized<kl_quantized>();
+  q.format = product.x_format;
+  q.block_size = product.w.block_size;
+  q.view = product.x.view;
+  q.view.shape[0] = tokens;
+  return lay_out_quantized("x", q);
+}
+
+int64_t aligned(uint64_t bytes) { return round_up(static_cast<int64_t>(bytes), kAlignment); }
+
+}  // namespace
+
+void quantize_and_multiply(Call& call, const Product& product) {
+  const int64_t tokens = product.tokens();
+  const int64_t columns = product.x.view.shape[1];
+  if (tokens == 0 || columns == 0 || product.y.shape[1] == 0) {
+    multiply(call, product);
+    return;
+  }
+  const int64_t words = product.options.outlier_threshold > 0 ? divide_up<int64_t>(columns, kRunLength) : 0;
+  const auto bytes_for = [&](int64_t count) {
+    const kl_quantized codes = describe_codes(product, count);
+    return aligned(4 * words) + aligned(codes.parts[KL_PART_SCALES].bytes) + aligned(codes.parts[KL_PART_CODES].bytes);
+  };
+  // The plugin copies rows that are not aligned, and that takes as much again.
+  const int64_t room = kMostCodeBytes / (columns % 16 == 0 ? 1 : 4);
+  const int64_t most = std::max<int64_t>(
+      room / static_cast<int64_t>(columns + describe_codes(product, 1).parts[KL_PART_SCALES].bytes), 1);
+  const Axis batch = product.has_experts() ? Axis{tokens, tokens} : Axis{divide_up(tokens, divide_up(tokens, most))};
+  const Call::Temporary temporary =
+      call.temporary(batch, [&](const Piece& piece) { return bytes_for(piece[0].length()); });
+  call.expect_work(tokens * (words > 0 ? 2 : 1) * (1 + product.y.shape[1]));
+
+  const kl_tensor outliers = words > 0 ? temporary.vector(0, KL_U32, words) : kl_tensor{};
+  const void* options = words > 0 ? &product.options : nullptr;
+  const auto input_of = [](const Product& part, const Piece& piece) {
+    return Operand("x", Access::kRead, slice(part.x, piece[0]).view);
+  };
+  if (words > 0) {
+    call.zero(outliers);
+    call.run({.operation = "find_outliers",
+              .axes = {Axis{tokens}, Axis{}},
+              .operands =
+                  [&](const Piece& piece) {
+                    return Operands{input_of(product, piece), {"the outliers", Access::kUpdate, outliers}};
+                  },
+              .options = options});
+  }
+  for (int64_t first = 0; first < tokens; first += temporary.length) {
+    Product part = product.of_tokens({first, std::min(first + temporary.length, tokens)});
+    Product quantized = part;
+    kl_quantized& codes = quantized.x = describe_codes(product, part.tokens());
+    codes.view.device = temporary.bytes.device;
+    codes.view.device_id = temporary.bytes.device_id;
+    codes.parts[KL_PART_SCALES].data = advance(temporary.bytes.data, aligned(4 * words));
+    codes.parts[KL_PART_CODES].data =
+        advance(codes.parts[KL_PART_SCALES].data, aligned(codes.parts[KL_PART_SCALES].bytes));
+    const auto operands = [&](const Piece& piece) {
+      return Operands{input_of(part, piece),
+                      {"the codes of x", Access::kWrite, slice(codes, piece[0])},
+                      {"the outliers", Access::kRead, outliers}};
+    };
+    call.run({.operation = "quantize_inputs",
+              .axes = {Axis{part.tokens()}, Axis{}},
+              .operands = operands,
+              .origin = first,
+              .options = options});
+    multiply(call, quantized);
+    part.bias = {};
+    if (words > 0) multiply(call, part, outliers);
+  }
+}
+
+}  // namespace kernlet

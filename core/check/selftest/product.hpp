@@ -1,0 +1,69 @@
+// One product, with random operands and its result in float64.
+#pragma once
+
+#include <optional>
+
+#include "core/check/selftest/suite.hpp"
+
+namespace kernlet::check {
+
+struct ProductCase {
+  int64_t tokens = 0;
+  int64_t rows = 0;        // The outputs of a token.
+  int64_t columns = 0;     // The terms of each.
+  Encoding encoding = {};  // The format may also be "dense".
+  int32_t dtype = KL_F16;
+  Place place = {};
+  int64_t gap = 0;           // Between the rows of x, of y and of dense weights.
+  int32_t output_dtype = 0;  // 0: that of x. It is also the bias's type, and only these cases have one.
+  int32_t weight_dtype = 0;  // Of dense weights. 0: that of x.
+  float input_size = 1;
+  uint32_t flags = 0;
+  std::vector<int64_t> counts = {};  // With experts. They add up to `tokens`.
+  std::optional<Encoding> x_encoding = {};
+  bool x_is_stored = false;  // In that encoding, and not quantized by the call.
+  float threshold = 0;
+
+  [[nodiscard]] std::string text() const;
+};
+
+class PlacedProduct {
+ public:
+  PlacedProduct(Suite& suite, const Session& session, const ProductCase& given);
+
+  // The kernels that are named after its operands.
+  [[nodiscard]] std::vector<std::string> kernels() const;
+  // Gives the operands new values, in the same places.
+  void set_inputs(uint64_t seed);
+  void set_counts(const std::vector<int64_t>& counts) const;
+  // Poisons y, or gives it the values to add to.
+  void reset_output() const;
+  kl_status queue(const kl_call& call) const;
+  [[nodiscard]] HostArray output() const { return y_.read(); }
+  void expect_right(const HostArray& y) const;
+
+ private:
+  void expect_product_of(const HostArray& inputs);
+
+  Suite& suite_;
+  const Session& session_;
+  ProductCase case_;
+  HostArray weights_;  // Decoded, as [experts * rows, columns].
+  HostArray biases_;
+  HostArray before_;
+  GuardedArray x_;
+  GuardedArray y_;
+  GuardedArray bias_;
+  GuardedArray counts_;
+  std::optional<GuardedArray> dense_;
+  std::optional<GuardedQuantized> quantized_;
+  std::optional<GuardedQuantized> codes_;
+  kl_quantized w_;
+  kl_matmul_options options_;
+  ExactProduct exact_;
+};
+
+// Checks it on the backend's own choice of kernel, and on every other that takes it.
+void run_product_case(Suite& suite, const Session& session, const ProductCase& each);
+
+}  // namespace kernlet::check

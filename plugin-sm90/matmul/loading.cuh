@@ -1,0 +1,144 @@
+// The work of the tiled matmul's last four warps, which fill the rings. The first brings x, and weights that need no
+// decoding. The others bring the weights that do, or the scales of 8-bit operands.
+#pragma once
+
+#include "plugin-sm90/matmul/schedule.cuh"
+#include "plugin-sm90/ptx/tma.cuh"
+#include "plugins/kernels/matmul/decoders/slab.cuh"
+
+namespace kernlet::kernels::matmul_tiles {
+
+constexpr int kHelpingWarps = 3;
+
+// Calls `fill` for each stage of the turns' rings once it is free, with the tile, the turn, the stage and its first
+// box.
+template <Tile kTile, int kStages, int kBoxesInStep, int kStageBoxes, class Barriers, class Fill>
+__device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&rings)[kTile.depth], const Fill& fill) {
+  Cursor<kStages> at;
+  const Steps steps(a);
+#pragma unroll 1
+  for (u32 unit = ptx::cluster_index(); unit < a.units; unit += a.clusters) {
+    const BlockPart tile = tile_of<kTile>(a, unit);
+#pragma unroll 1
+    for (int step = steps.first; step < steps.end; step += kTile.depth) {
+#pragma unroll 1
+      for (int box = step * kBoxesInStep; box < (step + 1) * kBoxesInStep; box += kStageBoxes, at.advance()) {
+#pragma unroll 1
+        for (int turn = 0; turn < kTile.depth && step + turn < steps.end; ++turn) {
+          at.wait_until_empty(rings[turn]);
+          fill(tile, turn, at.stage, box + turn * kBoxesInStep);
+        }
+      }
+    }
+  }
+}
+
+// By one thread.
+template <class W, class X, Tile kTile>
+__device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X, kTile>& shared) {
+  using Operands = OperandKinds<W, X>;
+  constexpr int kBoxes = boxes_in_stage(kTile);
+  const int share = static_cast<int>(ptx::rank_in_cluster()) * (kTile.tokens / 2);
+  const auto fill = [&](const BlockPart& tile, int turn, int stage, int box) {
+    auto& rows = shared.rings.stages[turn][stage].rows;
+    u64& filled = shared.small.inputs[turn].filled[stage];
+    const int token = static_cast<int>(tile.first_token);
+    [[maybe_unused]] const int row = static_cast<int>(tile.first_row);
+    const int column = box * Operands::kColumnsInBox;
+    ptx::arrive_expecting(filled, a.stage_bytes);
+    if constexpr (kIsSame<W, Transposed>) {
+#pragma unroll
+      for (int own = 0; own < kTile.rows; own += kGroupRows)
+        ptx::load_box(rows[kTile.tokens + own], a.w, {tile.expert, column, row + own}, filled);
+    } else if constexpr (!Operands::kDecodes) {
+      ptx::load_box(rows[kTile.tokens], a.w, {tile.expert, row, column}, filled);
+    }
+    if (uses_wgmma(kTile) && a.shares_x) {
+      ptx::load_box_for_both(rows[share], a.x, {0, token + share, column}, filled);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i)
+      ptx::load_box(rows[i * kTile.tokens], a.x, {0, token, column + i * kBoxColumns}, filled);
+  };
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStages, Operands::kDecodes ? kStepBoxes : 1, kBoxes>(
+      a, shared.small.inputs, fill);
+}
+
+// By one thread. The map counts words of four bytes, and a box starts at a multiple of 16 bytes.
+template <class W, class X, Tile kTile>
+__device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesShared<W, X, kTile>& shared) {
+  using Layout = DecoderLayout<W>;
+  int stages_begun = 0;
+  const auto fill = [&](const BlockPart& tile, int turn, int stage, int step) {
+    // The engine works in order, and the first boxes of x should not wait behind a whole ring of weights.
+    if (stages_begun++ == kTile.depth) ptx::wait_for_phase(shared.small.weights[0].filled[0], 0);
+    u64& filled = shared.small.weights[turn].filled[stage];
+    ptx::arrive_expecting(filled, kTile.rows * Layout::kMappedPitch);
+    ptx::load_box(shared.rings.stored[turn][stage], a.w,
+                  {tile.expert, static_cast<int>(tile.first_row), step * Layout::kStepBytes / 16 * 4}, filled);
+  };
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.weights, fill);
+}
+
+// By the helping warps, for rows that the copy engine cannot address.
+template <class Arch, class W, class X, Tile kTile>
+__device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, X, kTile>& shared, int helper) {
+  const auto fill = [&](const BlockPart& tile, int turn, int stage, int step) {
+#pragma unroll 1
+    for (int row = helper * kSlabRows; row < kTile.rows; row += kHelpingWarps * kSlabRows) {
+      typename Slab<Arch, W>::Held unused;
+      Slab<Arch, W>(a.product, tile.first_weight_row(a.product) + row, tile.rows - row)
+          .fetch(shared.rings.stored[turn][stage][row / kSlabRows], step, unused);
+    }
+    ptx::arrive_after_copies(shared.small.weights[turn].filled[stage]);
+  };
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.weights, fill);
+}
+
+// By the helping warps. A stage gets the scale of each token and row if they change from box to box, or if it is the
+// last.
+template <class Arch, Tile kTile, class Shared>
+__device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, int helper) {
+  const MatmulArguments& product = a.product;
+  const auto fill = [&](const BlockPart& tile, int /*turn*/, int stage, int box) {
+    const auto copy = [&](const ScaleGrid& grid, i64 first, int count, int at, int most) {
+#pragma unroll 1
+      for (int i = helper * kWarpSize + ptx::lane_index(); i < most; i += kHelpingWarps * kWarpSize)
+        ptx::copy_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[stage]) + at + i,
+                          grid.at(static_cast<u32>(first) + i, box), i < count);
+    };
+    u64& filled = shared.small.inputs[0].filled[stage];
+    if (product.scale_per_box || box + 1 == Steps(a).end) {
+      copy(product.x_scales, tile.first_token, tile.tokens, 0, kTile.tokens);
+      copy(product.w_scales, tile.first_weight_row(product), tile.rows, kTile.tokens, kTile.rows);
+      ptx::arrive_after_copies(filled);
+    } else if (ptx::lane_index() == 0) {
+      ptx::arrive(filled);
+    }
+  };
+  for_each_stage<kTile, Shared::kStages, 1, 1>(a, shared.small.inputs, fill);
+}
+
+template <class Arch, class W, class X, Tile kTile>
+__device__ __forceinline__ void load(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
+  if (warp == 0) {
+    ptx::wait_for_previous_kernel<Arch>();
+    if (ptx::lane_index() == 0) load_boxes(a, shared);
+    return;
+  }
+  if constexpr (OperandKinds<W, X>::kScaled) {
+    ptx::wait_for_previous_kernel<Arch>();
+    copy_scales<Arch, kTile>(a, shared, warp - 1);
+  } else if constexpr (OperandKinds<W, X>::kDecodes) {
+    if (DecoderLayout<W>::kAligned || a.maps_w) {
+      if (warp == 1 && ptx::lane_index() == 0) load_mapped_weights(a, shared);
+      return;
+    }
+    copy_weights<Arch>(a, shared, warp - 1);
+  }
+  ptx::commit_copies<Arch>();
+  ptx::wait_for_copies<Arch, 0>();
+}
+
+}  // namespace kernlet::kernels::matmul_tiles

@@ -1,0 +1,277 @@
+// The main loops of the tiled matmul: what a warp does to add up one tile. Each has
+//   start(tile)     begins to load what the rings do not bring
+//   multiply(sums)  adds the warp's steps of that tile to the sums
+//
+// A stage is released only when what was read from it has been used: an arrival may overtake a load.
+#pragma once
+
+#include "plugin-sm90/matmul/schedule.cuh"
+#include "plugin-sm90/ptx/wgmma.cuh"
+#include "plugins/kernels/matmul/decoders/decoders.cuh"
+
+namespace kernlet::kernels::matmul_tiles {
+
+constexpr int kProductsInBox = kBoxBytes / 32;
+
+template <class W, class X, Tile kTile>
+class ProductBase {
+ public:
+  using Shared = TilesShared<W, X, kTile>;
+  using Sums = float[kTile.tokens / 2];
+
+  __device__ __forceinline__ ProductBase(const Arguments& a, Shared& shared, int warp)
+      : a_(a.product),
+        shared_(shared),
+        turn_(warp * kSlabRows / kTile.rows),
+        row_(warp * kSlabRows % kTile.rows),
+        steps_(a),
+        first_stage_(ptx::describe_rows(shared.rings.stages[turn_])),
+        releases_(ptx::lane_index() < (a.shares_x ? 2 : 1)),
+        emptied_(ptx::address_in_block(shared.small.inputs[turn_].emptied,
+                                       a.shares_x ? ptx::lane_index() % 2 : ptx::rank_in_cluster())) {}
+
+  __device__ __forceinline__ void start(const BlockPart& /*tile*/) {}
+
+ protected:
+  [[nodiscard]] __device__ __forceinline__ const u8* rows(int first) const {
+    return shared_.rings.stages[turn_][at_.stage].rows[first];
+  }
+  [[nodiscard]] __device__ __forceinline__ u64 describe(int row) const {
+    return ptx::advanced(first_stage_, at_.stage * sizeof(typename Shared::Stage) + row * kBoxBytes);
+  }
+  __device__ __forceinline__ void wait_until_filled() const { at_.wait_until_filled(shared_.small.inputs[turn_]); }
+
+  // To each block that loads into the stage.
+  __device__ __forceinline__ void release(int stage) const {
+    if (releases_) ptx::arrive_in_block(emptied_ + stage * sizeof(u64));
+  }
+
+  // Queues the products of this stage's weights with the tokens from `token` on.
+  template <class Sum, int kCount>
+  __device__ __forceinline__ void multiply_stage(Sum (&sums)[kCount], int token, bool adds) const {
+    const u64 w = describe(kTile.tokens + row_ / kGroupRows * kGroupRows);
+    const u64 x = describe(token);
+    constexpr int kWeightsApart = kIsSame<W, Transposed> ? 16 * kBoxBytes : 32;
+    ptx::hold(sums);
+    ptx::begin_products();
+#pragma unroll
+    for (int i = 0; i < kProductsInBox; ++i)
+      ptx::wgmma<W, X>(sums, ptx::advanced(w, kWeightsApart * i), ptx::advanced(x, 32 * i), adds || i > 0);
+    ptx::commit_products();
+  }
+
+  // Each stage's products run while the next is waited for. `at_end` may still read the last stage.
+  template <class Sum, int kCount, class AtEnd>
+  __device__ __forceinline__ void multiply_stages(Sum (&sums)[kCount], const AtEnd& at_end) {
+    if (steps_.first >= steps_.end) return;
+    int previous = 0;
+#pragma unroll 1
+    for (int step = steps_.first;; at_.advance()) {
+      wait_until_filled();
+      multiply_stage(sums, 0, true);
+      ptx::wait_for_products<1>(sums);
+      if (step > steps_.first) release(previous);
+      previous = at_.stage;
+      if (++step == steps_.end) break;
+    }
+    ptx::wait_for_products<0>(sums);
+    at_end();
+    release(previous);
+    at_.advance();
+  }
+
+  const MatmulArguments& a_;
+  Shared& shared_;
+  int turn_;
+  int row_;  // The warp's first, in the tile.
+  Steps steps_;
+  u64 first_stage_;
+  bool releases_;
+  u32 emptied_;
+  Cursor<Shared::kStages> at_;
+};
+
+// Weights of x's type.
+template <class Arch, class W, class X, Tile kTile>
+class Product : public ProductBase<W, X, kTile> {
+  using Base = ProductBase<W, X, kTile>;
+
+ public:
+  using Base::Base;
+  __device__ __forceinline__ void multiply(typename Base::Sums& sums) {
+    this->multiply_stages(sums, [] {});
+  }
+};
+
+// Two 8-bit operands. The tensor cores add FP8 products with few bits, so those sums move on after every box.
+template <class Arch, class W, class X, Tile kTile>
+  requires OperandKinds<W, X>::kScaled
+class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
+  using Base = ProductBase<W, X, kTile>;
+  static constexpr int kPartTokens = lesser(kTile.tokens, 128);
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void multiply(typename Base::Sums& sums) {
+    if constexpr (kIsSame<W, RowInt8>) {
+      u32 integers[kTile.tokens / 2];
+      ptx::clear(integers);
+      this->multiply_stages(integers, [&] {
+        for_each_scale<kTile.tokens>(0, [&](int i, float scale) { sums[i] = widen(integers[i]) * scale; });
+      });
+    } else if constexpr (kIsSame<W, LongInt8>) {
+      multiply_by_boxes<u32>(sums);
+    } else {
+      multiply_by_boxes<float>(sums);
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ float widen(u32 sum) { return static_cast<float>(static_cast<int>(sum)); }
+  static __device__ __forceinline__ float widen(float sum) { return sum; }
+
+  template <class Sum>
+  __device__ __forceinline__ void multiply_by_boxes(typename Base::Sums& sums) {
+    Sum part[kPartTokens / 2];
+    ptx::clear(part);
+#pragma unroll 1
+    for (int step = this->steps_.first; step < this->steps_.end; ++step, this->at_.advance()) {
+      const bool is_last = step + 1 == this->steps_.end;
+      const bool reads_scales = is_last || this->a_.scale_per_box;
+      this->wait_until_filled();
+#pragma unroll
+      for (int token = 0; token < kTile.tokens; token += kPartTokens) {
+        this->multiply_stage(part, token, false);
+        ptx::wait_for_products<0>(part);
+        if (token + kPartTokens == kTile.tokens && !reads_scales) this->release(this->at_.stage);
+        const auto add_scaled = [&](int i, float scale) { sums[token / 2 + i] += widen(part[i]) * scale; };
+        if (this->a_.slab_has_one_scale) {
+          for_each_scale<kPartTokens, 0>(token, add_scaled);
+        } else if (this->a_.scale_per_box) {
+          for_each_scale<kPartTokens>(token, add_scaled);
+        } else {
+#pragma unroll
+          for (int i = 0; i < kPartTokens / 2; ++i) sums[token / 2 + i] += widen(part[i]);
+        }
+      }
+      if (!reads_scales) continue;
+      if (!this->a_.scale_per_box) for_each_scale<kTile.tokens>(0, [&](int i, float scale) { sums[i] *= scale; });
+      this->release(this->at_.stage);
+    }
+  }
+
+  // Visits the lane's sums for kTokens tokens, with the scale of each in this stage.
+  template <int kTokens, int kLowerRow = 8, class Visitor>
+  __device__ __forceinline__ void for_each_scale(int token, const Visitor& visit) const {
+    const float* scales = this->shared_.small.scales[this->at_.stage];
+    const float* rows = scales + kTile.tokens + this->row_ + ptx::lane_index() / 4;
+    const float of_row[2] = {rows[0] * this->a_.scale_factor, rows[kLowerRow] * this->a_.scale_factor};
+    const auto* tokens = reinterpret_cast<const float2*>(scales + token) + ptx::lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; i += 4) {
+      const float2 of_token = tokens[i];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) visit(i + j, (j % 2 == 0 ? of_token.x : of_token.y) * of_row[j / 2]);
+    }
+    __syncwarp();
+  }
+};
+
+// Each warp decodes its own slab. With wgmma it decodes one box while the tensor cores multiply the one before.
+template <class Arch, class W, class X, Tile kTile>
+  requires OperandKinds<W, X>::kDecodes
+class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
+  using Base = ProductBase<W, X, kTile>;
+  using Layout = DecoderLayout<W>;
+
+ public:
+  __device__ __forceinline__ Product(const Arguments& a, typename Base::Shared& shared, int warp)
+      : Base(a, shared, warp),
+        decoder_(a.product, shared.small.tables, shared.small.decoded[warp]),
+        own_rows_(a.product, 0, 1),
+        pitch_(Layout::kAligned || a.maps_w ? Layout::kMappedPitch : Layout::kPitch) {}
+
+  __device__ __forceinline__ void start(const BlockPart& tile) {
+    const i64 first_row = tile.first_weight_row(this->a_) + this->row_;
+    own_rows_ = {this->a_, first_row, tile.rows - this->row_};
+    offset_ = static_cast<u32>(reinterpret_cast<u64>(this->a_.w.parts[kCodes]) + first_row * this->a_.w_pitch);
+    decoder_.fetch_scales(own_rows_, this->steps_.first + this->turn_);
+  }
+
+  __device__ __forceinline__ void multiply(typename Base::Sums& sums) {
+    const int first = this->steps_.first + this->turn_;
+    if (first >= this->steps_.end) return;
+    auto& barriers = this->shared_.small.weights[this->turn_];
+    int used = 0;  // The stage of weights of the step before.
+    const auto release_both = [&] {
+      __syncwarp();
+      if (ptx::lane_index() == 0) ptx::arrive(barriers.emptied[used]);
+      if (!uses_wgmma(kTile)) this->release(previous_);
+    };
+    ptx::hold(sums);
+#pragma unroll 1
+    for (int step = first; step < this->steps_.end; step += kTile.depth, weights_at_.advance()) {
+      if (step > first) release_both();
+      used = weights_at_.stage;
+      const StoredStep<W> stored{this->shared_.rings.stored[this->turn_][used][0].bytes + this->row_ * pitch_, pitch_,
+                                 offset_ + step * Layout::kStepBytes, static_cast<u32>(this->a_.w_pitch)};
+      weights_at_.wait_until_filled(barriers);
+      decoder_.prepare(stored, step);
+      decoder_.fetch_scales(own_rows_, step + kTile.depth);
+      if constexpr (uses_wgmma(kTile)) {
+        multiply_by_warpgroup(stored, sums, step > first);
+      } else {
+        multiply_by_warp(stored, sums);
+      }
+    }
+    if constexpr (uses_wgmma(kTile)) {
+      ptx::wait_for_products<0>(sums);
+      this->release(previous_);
+      release_both();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void multiply_by_warpgroup(const StoredStep<W>& stored, typename Base::Sums& sums,
+                                                        bool has_previous) {
+#pragma unroll
+    for (int box = 0; box < kStepBoxes; ++box) {
+      BoxPairs weights;
+      decoder_.decode(stored, box, weights);
+      const u64 x = this->describe(0);
+      this->wait_until_filled();
+      ptx::hold(weights.of);
+      ptx::begin_products();
+#pragma unroll
+      for (int i = 0; i < kProductsInBox; ++i) ptx::wgmma<X>(sums, weights.fragment(i), ptx::advanced(x, 32 * i), true);
+      ptx::commit_products();
+      ptx::wait_for_products<1>(sums);
+      if (box > 0 || has_previous) this->release(previous_);
+      previous_ = this->at_.stage;
+      this->at_.advance(box == kStepBoxes - 1 || Base::Shared::kStages % kStepBoxes != 0);
+    }
+  }
+
+  __device__ __forceinline__ void multiply_by_warp(const StoredStep<W>& stored, typename Base::Sums& sums) {
+    const auto* x = reinterpret_cast<const SwizzledBox<kTile.tokens, kBoxBytes>*>(this->rows(0));
+    this->wait_until_filled();
+#pragma unroll
+    for (int box = 0; box < kStepBoxes; ++box) {
+      BoxPairs weights;
+      decoder_.decode(stored, box, weights);
+      multiply_by_mma<Arch, X>(weights, x[box], sums);
+    }
+    previous_ = this->at_.stage;
+    this->at_.advance();
+  }
+
+  Decoder<Arch, W, X> decoder_;
+  OwnRows own_rows_;
+  u32 pitch_;
+  u32 offset_ = 0;
+  int previous_ = 0;  // The stage of x that the products before have read.
+  Cursor<Base::Shared::kStoredStages> weights_at_;
+};
+
+}  // namespace kernlet::kernels::matmul_tiles

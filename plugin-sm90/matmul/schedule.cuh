@@ -1,0 +1,60 @@
+// Which tiles and which part of K a block of the tiled matmul takes, and its place in a ring of stages.
+#pragma once
+
+#include "plugin-sm90/ptx/barrier.cuh"
+#include "plugins/kernels/matmul/tiles_layout.hpp"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels::matmul_tiles {
+
+using Arguments = TilesArguments;
+
+// Its `rows` are all that are left of the matrix: they may be more than the tile has, or none.
+template <Tile kTile>
+__device__ __forceinline__ BlockPart tile_of(const Arguments& a, u32 unit) {
+  u32 token_tile = 0;
+  u32 row_tile = unit;
+  if (a.token_tiles > 1) {
+    const u32 band = unit / a.band_units;
+    const u32 inside = unit - band * a.band_units;
+    const u32 width = lesser(a.band_tiles, a.token_tiles - band * a.band_tiles);
+    row_tile = inside / width;
+    token_tile = band * a.band_tiles + inside - row_tile * width;
+  }
+  const int row = static_cast<int>(a.shares_x ? 2 * row_tile + ptx::rank_in_cluster() : row_tile) * kTile.rows;
+  return {a.product, token_tile, kTile.tokens, row, static_cast<int>(a.product.rows) - row};
+}
+
+// The block's steps along K. Its groups of warps take them in turns.
+struct Steps {
+  int first;
+  int end;
+
+  __device__ __forceinline__ explicit Steps(const Arguments& a)
+      : first(a.shares_x ? 0 : static_cast<int>(ptx::rank_in_cluster()) * a.steps_per_split),
+        end(min(first + a.steps_per_split, a.steps)) {}
+};
+
+// A place in a ring.
+template <int kStages>
+struct Cursor {
+  int stage = 0;
+  u32 parity = 0;
+
+  template <class Barriers>
+  __device__ __forceinline__ void wait_until_empty(Barriers& ring) const {
+    ptx::wait_for_phase(ring.emptied[stage], parity ^ 1);
+  }
+  template <class Barriers>
+  __device__ __forceinline__ void wait_until_filled(Barriers& ring) const {
+    ptx::wait_for_phase(ring.filled[stage], parity);
+  }
+
+  __device__ __forceinline__ void advance(bool may_wrap = true) {
+    if (++stage < kStages || !may_wrap) return;
+    stage = 0;
+    parity ^= 1;
+  }
+};
+
+}  // namespace kernlet::kernels::matmul_tiles

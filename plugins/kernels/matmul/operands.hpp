@@ -1,0 +1,49 @@
+// The three kinds of product that the tiled kernels take, told by the words for their weights and their input.
+#pragma once
+
+#include "plugins/kernels/matmul/decoders/layout.hpp"
+
+namespace kernlet::kernels {
+
+// Stands for int8 weights whose rows are so long that a sum of 32 bits could overflow.
+struct LongInt8 {
+  static constexpr int kId = RowInt8::kId;
+};
+constexpr i64 kMostInt32Columns = (i64{1} << 17) - 1;
+
+// Row by row, in swizzled pieces of 16 bytes. With rows of 128 bytes, that is how Hopper's copy engine leaves them.
+template <int kRows, int kRowBytes>
+struct alignas(128) SwizzledBox {
+  static constexpr int kPieces = kRowBytes / 16;
+  u8 pieces[kRows * kPieces][16];
+
+  // A piece moves within its row, so that eight rows of one piece fall in different banks.
+  static KL_PORTABLE constexpr int place_of(int row, int piece) {
+    return row * kPieces + (piece ^ (kPieces >= 8 ? row % 8 : row * kPieces / 8 % kPieces));
+  }
+};
+
+struct NothingToDecode {
+  struct alignas(128) Stage {};
+  struct Decoded {};
+  struct Tables {};
+};
+
+template <class W, bool kDecodes>
+struct LayoutFor {
+  using Type = NothingToDecode;
+};
+template <class W>
+struct LayoutFor<W, true> {
+  using Type = DecoderLayout<W>;
+};
+
+template <class W, class X>
+struct OperandKinds {
+  static constexpr bool kScaled = !kIsOneOf<X, F16, Bf16>;  // Both are 8-bit codes, and the sums are scaled.
+  static constexpr bool kDecodes = !kScaled && !kIsOneOf<W, Dense, Transposed>;
+  static constexpr int kColumnsInBox = kBoxBytes / (kScaled ? 1 : 2);
+  using Layout = typename LayoutFor<W, kDecodes>::Type;
+};
+
+}  // namespace kernlet::kernels

@@ -1,0 +1,39 @@
+"""Times kernlet's products beside its peers' in one process, checking every result. See docs/performance.md."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+import report
+
+
+def measure_cells(arguments):
+    import measure
+    import torch
+    from binding import Library
+
+    torch.cuda.set_stream(torch.cuda.Stream())
+    library = Library(arguments.library)
+    wanted = re.compile(arguments.only).search
+    dtypes = [getattr(torch, name) for name in arguments.dtypes]
+    with torch.no_grad(), arguments.results.open("x") as results:
+        for cell in measure.sweep(library, wanted) if arguments.cliffs else measure.table(library, dtypes, wanted):
+            print(json.dumps(cell), file=results, flush=True)
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("results", type=Path, help="a JSON line for each cell; measured unless it exists")
+parser.add_argument("--library", default=Path(__file__).parents[3] / "build/release/lib/libkernlet.so")
+parser.add_argument("--only", default="", help="a pattern for the contestants' names")
+parser.add_argument("--dtypes", nargs="+", choices=("bfloat16", "float16"), default=("bfloat16", "float16"))
+parser.add_argument("--cliffs", action="store_true", help="sweep our kernels over real models' sizes instead")
+parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+arguments = parser.parse_args()
+
+if not arguments.results.exists():
+    measure_cells(arguments)
+cells = [json.loads(line) for line in arguments.results.read_text().splitlines()]
+(report.print_cliffs if arguments.cliffs else report.print_table)(cells)
+if arguments.chart:
+    report.draw_chart(cells, arguments.chart)

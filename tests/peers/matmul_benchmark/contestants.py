@@ -1,0 +1,140 @@
+"""Ours and the peers, behind one interface. Each is made from a matrix of dense weights."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from binding import WEIGHTS_READY, MatmulOptions, Stored
+from cublas_lt import Int8Product
+from timing import copies_of
+from weights import encode
+
+GROUP = 128
+OUTLIER_THRESHOLD = 6.0
+
+
+@dataclass
+class Contestant:
+    layers: list
+    decoded: torch.Tensor
+    # Given x, the values that it really multiplies, and by mode a function from a layer to y.
+    prepare: Callable
+    capturable: bool = True
+    allowed_error: float = 6e-3
+
+
+def alone(multiply):
+    return lambda x: (x, {"alone": lambda layer: multiply(x, layer)})
+
+
+def ours(library, weights, name, stored_input=False, outliers=False, **choices):
+    stored = encode(library, weights, name, **choices)
+    options = (
+        MatmulOptions(x_format=stored.description.format, outlier_threshold=OUTLIER_THRESHOLD) if outliers else None
+    )
+
+    def prepare(x):
+        y = x.new_full((len(x), len(weights)), torch.nan)
+        given = library.quantize(x, name, block_size=choices.get("block_size", 0)) if stored_input else x
+
+        def multiply(flags):
+            return lambda layer: library.matmul(given, layer, y, options, flags=flags) or y
+
+        return library.dequantize(given) if stored_input else x, {
+            "chained": multiply(WEIGHTS_READY),
+            "alone": multiply(0),
+        }
+
+    allowed = 2e-2 if outliers else 1e-3 if weights.dtype == torch.float16 else 6e-3
+    return Contestant(
+        copies_of(stored, stored.nbytes, Stored.clone), library.dequantize(stored), prepare, True, allowed
+    )
+
+
+def cublas(weights):
+    return Contestant(copies_of(weights, weights.nbytes, torch.clone), weights, alone(lambda x, layer: x @ layer.T))
+
+
+def narrowed(values, dtype, largest):
+    scale = values.abs().max().float() / largest
+    codes = values / scale
+    return (codes if dtype.is_floating_point else codes.round()).clamp(-largest, largest).to(dtype), scale
+
+
+def cublas_lt_fp8(weights):
+    codes, scale = narrowed(weights, torch.float8_e4m3fn, 448)
+
+    def prepare(x):
+        inputs, input_scale = narrowed(x, torch.float8_e4m3fn, 448)
+        multiply = lambda layer: torch._scaled_mm(inputs, layer.T, input_scale, scale, out_dtype=x.dtype)  # noqa: E731
+        return inputs.float() * input_scale, {"alone": multiply}
+
+    return Contestant(copies_of(codes, codes.nbytes, torch.clone), codes.float() * scale, prepare)
+
+
+def cublas_lt_int8(weights):
+    """Its output is unscaled int32."""
+    codes, _ = narrowed(weights, torch.int8, 127)
+
+    def prepare(x):
+        inputs, _ = narrowed(x, torch.int8, 127)
+        return inputs, {"alone": Int8Product(inputs, codes)}
+
+    return Contestant(copies_of(codes, codes.nbytes, torch.clone), codes, prepare)
+
+
+def torch_int4(weights):
+    groups = weights.float().view(len(weights), -1, GROUP)
+    scales = (groups.abs().amax(2) / 7.5).to(weights.dtype)
+    codes = (groups / scales[..., None]).round().clamp(-8, 7)
+    nibbles = (codes + 8).to(torch.uint8).view(weights.shape)
+    packed = torch._convert_weight_to_int4pack(nibbles[:, ::2] << 4 | nibbles[:, 1::2], 8)
+    layer = (packed, torch.stack([scales.T, torch.zeros_like(scales.T)], 2).contiguous())
+    layers = copies_of(layer, sum(part.nbytes for part in layer), copy.deepcopy)
+    multiply = alone(lambda x, layer: torch._weight_int4pack_mm(x, layer[0], GROUP, layer[1]))
+    return Contestant(layers, (codes * scales[..., None]).view(weights.shape), multiply)
+
+
+def humming_int4(weights):
+    from humming.layer import HummingLayer
+
+    def make_layer(_=None):
+        layer = HummingLayer(*weights.shape, {"dtype": "uint4", "group_size": GROUP}, torch_dtype=weights.dtype).cuda()
+        layer.load_from_unquantized(weights)
+        layer.transform()
+        return layer
+
+    # Its own rounding of the weights is not at hand, so the check allows for 4 bits.
+    layers = copies_of(make_layer(), weights.numel() * 33 // 64, make_layer)
+    return Contestant(layers, weights, alone(lambda x, layer: layer(x)), allowed_error=0.15)
+
+
+def bitsandbytes_nf4(weights):
+    import bitsandbytes as bnb
+
+    layer = bnb.functional.quantize_4bit(weights, quant_type="nf4")
+    layers = copies_of(
+        layer,
+        layer[0].nbytes + layer[1].absmax.nbytes,
+        lambda _: bnb.functional.quantize_4bit(weights, quant_type="nf4"),
+    )
+    multiply = alone(lambda x, layer: bnb.matmul_4bit(x, layer[0].t(), layer[1]))
+    return Contestant(layers, bnb.functional.dequantize_4bit(*layer), multiply)
+
+
+def bitsandbytes_int8(weights):
+    """It waits for the host, so it cannot be captured."""
+    import bitsandbytes as bnb
+
+    def make_state(_=None):
+        state = bnb.MatmulLtState()
+        state.has_fp16_weights = state.is_training = False
+        state.threshold = OUTLIER_THRESHOLD
+        state.CB, state.SCB, _ = bnb.functional.int8_vectorwise_quant(weights.half())
+        return state
+
+    first = make_state()
+    multiply = alone(lambda x, state: bnb.matmul(x, state.CB, state=state))
+    decoded = first.CB * first.SCB[:, None] / 127
+    return Contestant(copies_of(first, first.CB.nbytes, make_state), decoded, multiply, False, 2e-2)

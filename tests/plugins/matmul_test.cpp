@@ -1,0 +1,200 @@
+// How the real plugins choose and launch matmul kernels, on the fake driver. No kernel runs here.
+#include "core/check/encodings.hpp"
+#include "core/check/session.hpp"
+#include "tests/fake_driver/fake.hpp"
+#include "tests/support/support.hpp"
+
+namespace kernlet::test {
+namespace {
+
+using check::Session;
+
+Session session_on(int gpu) {
+  return Session(create_context({.device = formatted("cuda:{}", gpu), .plugin_path = KERNLET_PLUGIN_FOLDER}));
+}
+
+struct Request {
+  Shape mnk;
+  int32_t dtype = KL_BF16;
+  Encoding encoding = {};
+  uint32_t flags = 0;
+  int32_t x_format = 0;
+  uint32_t call_flags = 0;
+  std::string kernel = {};
+};
+
+// Its operands, with no memory.
+struct Described {
+  Described(const Session& session, const Request& request) {
+    const auto on_device = [&](const Shape& shape) { return session.on_device(host_tensor(nullptr, request.dtype, shape), nullptr); };
+    const Shape& mnk = request.mnk;
+    x = on_device({mnk[0], mnk[2]});
+    y = on_device({mnk[0], mnk[1]});
+    w.view = (request.flags & KL_MATMUL_TRANSPOSE) != 0 ? on_device({mnk[2], mnk[1]}) : on_device({mnk[1], mnk[2]});
+    if (request.encoding.format != "dense") w = describe_quantized(w.view, request.encoding);
+    options.flags = request.flags;
+    options.x_format = request.x_format;
+  }
+
+  [[nodiscard]] uint64_t scratch(const Session& session) const {
+    uint64_t bytes = 0;
+    throw_if_failed(kl_matmul_scratch(session.context(), &x, &w, &y, &options, &bytes));
+    return bytes;
+  }
+
+  kl_tensor x{};
+  kl_tensor y{};
+  kl_quantized w = sized<kl_quantized>();
+  kl_matmul_options options = sized<kl_matmul_options>();
+};
+
+std::vector<fake::Launch> launches_of(const Session& session, const Request& request) {
+  Described product(session, request);
+  std::vector<check::DeviceMemory> memory;
+  const auto take = [&](uint64_t bytes) { return memory.emplace_back(allocate(session, static_cast<int64_t>(bytes))).get(); };
+  for (kl_tensor* each : {&product.x, &product.y}) each->data = take(4 * element_count(*each));
+  if (product.w.format == KL_FORMAT_DENSE) product.w.view.data = take(4 * element_count(product.w.view));
+  for (kl_buffer& part : product.w.parts) part.data = part.bytes > 0 ? take(part.bytes) : nullptr;
+  const kl_call call = session.call(request.kernel, request.call_flags);
+  fake::set({});
+  throw_if_failed(kl_matmul(session.context(), &product.x, &product.w, &product.y, &product.options, &call));
+  return fake::observe().launches;
+}
+
+fake::Launch launch_of(const Session& session, const Request& request) {
+  const auto launches = launches_of(session, request);
+  REQUIRE(launches.size() == 1);
+  return launches[0];
+}
+
+// A product that a kernel takes, by the words in its name.
+Request request_for(const std::string& kernel) {
+  Request request{.mnk = {20, 512, 512}, .call_flags = KL_CALL_WEIGHTS_READY, .kernel = kernel};
+  const auto is_named = [&](const std::string& words) { return kernel.find("_" + words + "_") != std::string::npos; };
+  for (const int32_t dtype : {KL_F32, KL_F16, KL_BF16}) {
+    if (is_named(dtype_name(dtype))) request.dtype = dtype;
+  }
+  if (is_named("transposed")) request.flags = KL_MATMUL_TRANSPOSE;
+  for (const check::FormatInfo& format : check::every_format()) {
+    if (is_named(format.name + "_" + dtype_name(request.dtype))) request.encoding.format = format.name;
+    for (const char* input : {"int8", "fp8_e4m3", "fp8_e5m2"}) {
+      if (!is_named(format.name + "_" + input) || is_named("grouped")) continue;
+      request.encoding.format = format.name;
+      request.x_format = describe_quantized(host_tensor(nullptr, KL_F32, {1}), {input}).format;
+    }
+  }
+  if (is_named("long")) {
+    request.encoding.format = "int8";
+    request.x_format = KL_FORMAT_INT8;
+  }
+  return request;
+}
+
+}  // namespace
+
+TEST_CASE("every listed kernel launches within its GPU's limits, with all the GPUs in one process") {
+  const int64_t objects = fake::observe().live_objects;
+  const char* plugins[] = {"sm75", "sm80", "sm80", "sm89", "sm90", "sm90"};
+  std::vector<Session> sessions;
+  for (int gpu = 0; gpu < 6; ++gpu) {
+    const Session& session = sessions.emplace_back(session_on(gpu));
+    CHECK(session.description()["backend"] == plugins[gpu]);
+    CHECK(outcome(kl_context_warm(session.context())) == "ok");
+    for (const std::string& kernel : session.kernels("matmul")) {
+      INFO(kernel);
+      const fake::Launch launch = launches_of(session, request_for(kernel)).back();
+      CHECK((launch.kernel == kernel && launch.device == gpu));
+    }
+  }
+  sessions.clear();
+  CHECK(fake::observe().live_objects == objects);
+  CHECK(fake::observe().highest_symbol_version == 12000);
+}
+
+TEST_CASE("sm80 takes a smaller tile on a GPU with less shared memory") {
+  const Request request{{16, 28672, 1024}};
+  CHECK(launch_of(session_on(fake::kA100), request).shared_bytes > 99 * 1024);
+  const fake::Launch smaller = launch_of(session_on(fake::kA10), request);
+  CHECK_THAT(smaller.kernel, has("few_rows"));
+  CHECK(smaller.shared_bytes <= 99 * 1024);
+}
+
+TEST_CASE("a call's first launch is dependent only on the caller's promise, and only if the kernel waits") {
+  const Session hopper = session_on(fake::kH100);
+  for (const char* format : {"nf4", "q4_0", "dense"}) {
+    Request request{.mnk = {1, 64, 64}, .encoding = {format}};
+    CHECK_FALSE(launch_of(hopper, request).dependent);
+    request.call_flags = KL_CALL_WEIGHTS_READY;
+    CHECK(launch_of(hopper, request).dependent);
+    CHECK_FALSE(launch_of(session_on(fake::kA100), request).dependent);
+    request.dtype = KL_F32;
+    CHECK_FALSE(launches_of(hopper, request).front().dependent);
+  }
+}
+
+TEST_CASE("NF4 with few tokens takes whole waves") {
+  const Session hopper = session_on(fake::kH100);
+  CHECK_THAT(launch_of(hopper, {{1, 1536, 576}, KL_F16}).kernel, has("by64_f16_m8"));
+  CHECK_THAT(launch_of(hopper, {{9, 64, 7392}}).kernel, has("by32_bf16_m16"));
+  CHECK(launch_of(hopper, {{1, 4096, 64}}).blocks == 132);
+  CHECK(launch_of(hopper, {{1, 28672, 64}}).blocks == 264);
+  const Session turing = session_on(fake::kT4);
+  CHECK_THAT(launch_of(turing, {{1, 64, 64}, KL_F16}).kernel, has("few_rows"));
+  CHECK_THAT(launch_of(turing, {{1, 64, 64}}).kernel, has("general"));
+}
+
+TEST_CASE("every format is fused for few tokens") {
+  for (const int gpu : {fake::kT4, fake::kA10, fake::kH100}) {
+    const Session session = session_on(gpu);
+    for (const check::FormatInfo& format : check::every_format()) {
+      INFO(format.name);
+      CHECK(Described(session, {{4, 4096, 4096}, KL_F16, {format.name}}).scratch(session) == 0);
+    }
+  }
+}
+
+TEST_CASE("Hopper splits a long K, keeps its blocks for many tiles, and copies what it cannot address") {
+  const Session hopper = session_on(fake::kH100);
+  CHECK(launch_of(hopper, {.mnk = {64, 128, 16384}, .encoding = {"dense"}}).blocks > 2);
+  const fake::Launch tiled = launch_of(hopper, {.mnk = {4096, 4096, 1024}, .encoding = {"int4_grouped"}});
+  CHECK((tiled.kernel == "matmul_tiles_int4_grouped_bf16_m256_n128" && tiled.blocks == 132));
+  const auto odd = launches_of(hopper, {.mnk = {5, 64, 65}, .encoding = {"dense"}});
+  REQUIRE(odd.size() == 3);
+  CHECK((odd[0].kernel.starts_with("align_rows") && odd[1].kernel == odd[0].kernel));
+  CHECK_THAT(launches_of(hopper, {.mnk = {1, 4096, 4096}, .encoding = {.format = "int4_grouped", .reordered = true}})[0].kernel,
+             has("reorder_inputs"));
+}
+
+TEST_CASE("the scratch is at most 64 MB") {
+  for (const int gpu : {fake::kT4, fake::kH100}) {
+    const Session session = session_on(gpu);
+    for (const Shape& mnk : {Shape{1, 128256, 8192}, Shape{4096, 28672, 8192}, Shape{70000, 4096, 14336}, Shape{9000, 20000, 50257}}) {
+      const Request requests[] = {
+          {mnk, KL_F16, {"map8"}},
+          {mnk, KL_F32, {"int4_grouped"}},
+          {mnk, KL_F16, {"dense"}},
+          {mnk, KL_F16, {"nf4"}, KL_MATMUL_TRANSPOSE},
+          {mnk, KL_F16, {.format = "int4_grouped", .reordered = true}},
+          {mnk, KL_BF16, {"int8"}, 0, KL_FORMAT_INT8},
+      };
+      for (const Request& request : requests) {
+        INFO(request.encoding.text() << " at " << shape_text(mnk));
+        CHECK(Described(session, request).scratch(session) <= 64'000'000);
+      }
+    }
+  }
+}
+
+TEST_CASE("of a product's pointers, only an input's alignment changes its scratch") {
+  const Session session = session_on(fake::kH100);
+  alignas(16) uint16_t values[2] = {};
+  for (const int64_t tokens : {1, 200}) {
+    Described product(session, {{tokens, 9000, 4096}, KL_F16, {"q4_0"}});
+    product.y.data = product.w.parts[KL_PART_CODES].data = &values[1];
+    CHECK(product.scratch(session) == 0);
+    product.x.data = &values[1];
+    CHECK(product.scratch(session) >= 2 * 4096 * static_cast<uint64_t>(tokens));
+  }
+}
+
+}  // namespace kernlet::test
