@@ -16,14 +16,18 @@
 
 // clang-format off
 struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 
 template <class T> __device__ T min(T, T);
 template <class T> __device__ T max(T, T);
 template <class T> __device__ T __ldg(const T*);
+template <class T> __device__ T __ldcg(const T*);
 template <class T> __device__ T __shfl_sync(unsigned, T, int);
 template <class T> __device__ T __shfl_xor_sync(unsigned, T, int);
+template <class T> __device__ T __shfl_up_sync(unsigned, T, int);
+template <class T> __device__ T atomicOr(T*, T);
 template <class T> __device__ T atomicAdd(T*, T);
 template <class T> __device__ T atomicExch(T*, T);
 template <class T> __device__ T atomicMax(T*, T);
@@ -35,6 +39,10 @@ __device__ float fabsf(float);
 __host__ __device__ float __fdiv_rn(float, float);
 __device__ unsigned __ballot_sync(unsigned, bool);
 __device__ void __syncwarp();
+__device__ int __syncthreads_or(int);
+__device__ int __popc(unsigned);
+__device__ unsigned __umulhi(unsigned, unsigned);
+__device__ unsigned __funnelshift_r(unsigned, unsigned, unsigned);
 __device__ int __ffs(unsigned);
 __device__ unsigned __dp4a(unsigned, unsigned, unsigned);
 __device__ unsigned long __cvta_generic_to_shared(const void*);

@@ -100,22 +100,42 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, 
 // last.
 template <class Arch, Tile kTile, class Shared>
 __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, int helper) {
+  constexpr int kThreads = kHelpingWarps * kWarpSize;
+  constexpr int kScales = kTile.tokens + kTile.rows;
+  constexpr int kEach = divide_up(kScales, kThreads);
   const MatmulArguments& product = a.product;
-  const auto fill = [&](const BlockPart& tile, int /*turn*/, int stage, int box) {
-    const auto copy = [&](const ScaleGrid& grid, i64 first, int count, int at, int most) {
-#pragma unroll 1
-      for (int i = helper * kWarpSize + ptx::lane_index(); i < most; i += kHelpingWarps * kWarpSize)
-        ptx::copy_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[stage]) + at + i,
-                          grid.at(static_cast<u32>(first) + i, box), i < count);
+  const int thread = helper * kWarpSize + ptx::lane_index();
+  const Steps steps(a);
+  const float* rows[kEach] = {};  // They take divisions, so they are kept for a tile.
+  const auto find_rows = [&](const BlockPart& tile) {
+    // Outside the matrices, any scale will do.
+    const auto find = [](const ScaleGrid& grid, i64 first, int index, int count) {
+      return index < count ? grid.of_row(static_cast<u32>(first) + index) : grid.values;
     };
-    u64& filled = shared.small.inputs[0].filled[stage];
-    if (product.scale_per_box || box + 1 == Steps(a).end) {
-      copy(product.x_scales, tile.first_token, tile.tokens, 0, kTile.tokens);
-      copy(product.w_scales, tile.first_weight_row(product), tile.rows, kTile.tokens, kTile.rows);
-      ptx::arrive_after_copies(filled);
-    } else if (ptx::lane_index() == 0) {
-      ptx::arrive(filled);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int at = i * kThreads + thread;
+      rows[i] = at < kTile.tokens
+                    ? find(product.x_scales, tile.first_token, at, tile.tokens)
+                    : find(product.w_scales, tile.first_weight_row(product), at - kTile.tokens, tile.rows);
     }
+  };
+  const auto fill = [&](const BlockPart& tile, int /*turn*/, int stage, int box) {
+    if (box == steps.first) find_rows(tile);
+    u64& filled = shared.small.inputs[0].filled[stage];
+    if (!product.scale_per_box && box + 1 < steps.end) {
+      if (ptx::lane_index() == 0) ptx::arrive(filled);
+      return;
+    }
+    const u32 columns[2] = {product.x_scales.column_of(box), product.w_scales.column_of(box)};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int at = i * kThreads + thread;
+      if (at >= kScales) break;
+      ptx::copy_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[stage]) + at,
+                        rows[i] + (at < kTile.tokens ? columns[0] : columns[1]), true);
+    }
+    ptx::arrive_after_copies(filled);
   };
   for_each_stage<kTile, Shared::kStages, 1, 1>(a, shared.small.inputs, fill);
 }

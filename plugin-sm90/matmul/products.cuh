@@ -26,9 +26,11 @@ class ProductBase {
         row_(warp * kSlabRows % kTile.rows),
         steps_(a),
         first_stage_(ptx::describe_rows(shared.rings.stages[turn_])),
-        releases_(ptx::lane_index() < (a.shares_x ? 2 : 1)),
+        releases_(ptx::lane_index() < (a.shares_x ? 2 : 1) ? 1 : 0),
         emptied_(ptx::address_in_block(shared.small.inputs[turn_].emptied,
-                                       a.shares_x ? ptx::lane_index() % 2 : ptx::rank_in_cluster())) {}
+                                       a.shares_x ? ptx::lane_index() % 2 : ptx::rank_in_cluster())) {
+    ptx::pin(releases_);
+  }
 
   __device__ __forceinline__ void start(const BlockPart& /*tile*/) {}
 
@@ -37,13 +39,13 @@ class ProductBase {
     return shared_.rings.stages[turn_][at_.stage].rows[first];
   }
   [[nodiscard]] __device__ __forceinline__ u64 describe(int row) const {
-    return ptx::advanced(first_stage_, at_.stage * sizeof(typename Shared::Stage) + row * kBoxBytes);
+    return ptx::advanced(first_stage_, at_.stage * int{sizeof(typename Shared::Stage) / 16} + row * (kBoxBytes / 16));
   }
   __device__ __forceinline__ void wait_until_filled() const { at_.wait_until_filled(shared_.small.inputs[turn_]); }
 
   // To each block that loads into the stage.
   __device__ __forceinline__ void release(int stage) const {
-    if (releases_) ptx::arrive_in_block(emptied_ + stage * sizeof(u64));
+    if (releases_ != 0) ptx::arrive_in_block(emptied_ + stage * sizeof(u64));
   }
 
   // Queues the products of this stage's weights with the tokens from `token` on.
@@ -51,12 +53,12 @@ class ProductBase {
   __device__ __forceinline__ void multiply_stage(Sum (&sums)[kCount], int token, bool adds) const {
     const u64 w = describe(kTile.tokens + row_ / kGroupRows * kGroupRows);
     const u64 x = describe(token);
-    constexpr int kWeightsApart = kIsSame<W, Transposed> ? 16 * kBoxBytes : 32;
+    constexpr int kWeightsApart = kIsSame<W, Transposed> ? kBoxBytes : 2;
     ptx::hold(sums);
     ptx::begin_products();
 #pragma unroll
     for (int i = 0; i < kProductsInBox; ++i)
-      ptx::wgmma<W, X>(sums, ptx::advanced(w, kWeightsApart * i), ptx::advanced(x, 32 * i), adds || i > 0);
+      ptx::wgmma<W, X>(sums, ptx::advanced(w, kWeightsApart * i), ptx::advanced(x, 2 * i), adds || i > 0);
     ptx::commit_products();
   }
 
@@ -86,7 +88,7 @@ class ProductBase {
   int row_;  // The warp's first, in the tile.
   Steps steps_;
   u64 first_stage_;
-  bool releases_;
+  u32 releases_;
   u32 emptied_;
   Cursor<Shared::kStages> at_;
 };
@@ -244,7 +246,7 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
       ptx::hold(weights.of);
       ptx::begin_products();
 #pragma unroll
-      for (int i = 0; i < kProductsInBox; ++i) ptx::wgmma<X>(sums, weights.fragment(i), ptx::advanced(x, 32 * i), true);
+      for (int i = 0; i < kProductsInBox; ++i) ptx::wgmma<X>(sums, weights.fragment(i), ptx::advanced(x, 2 * i), true);
       ptx::commit_products();
       ptx::wait_for_products<1>(sums);
       if (box > 0 || has_previous) this->release(previous_);

@@ -13,9 +13,9 @@ __device__ __forceinline__ u64 describe_rows(const void* first) {
   return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | (shared_address(first) & 0x3FFFF) / 16;
 }
 
-// The same, `bytes` further on. Only the low word changes.
-__device__ __forceinline__ u64 advanced(u64 description, u32 bytes) {
-  return (description & ~u64{~0U}) | (static_cast<u32>(description) + bytes / 16);
+// The same, `pieces` of 16 bytes further on. Only the low word changes.
+__device__ __forceinline__ u64 advanced(u64 description, u32 pieces) {
+  return (description & ~u64{~0U}) | (static_cast<u32>(description) + pieces);
 }
 
 // Before the first product, and after the threads have touched its registers.

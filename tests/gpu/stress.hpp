@@ -1,4 +1,4 @@
-// Trials on a real GPU that are too long, too large or too destructive for selftest. Each throws if it fails.
+// Trials on a real GPU that do not belong in selftest. Each throws if it fails.
 #pragma once
 
 #include <cstdio>
@@ -20,6 +20,9 @@ void limit_trial(int64_t gigabytes);
 
 // Swaps between the usual plugin and `other` while eight threads call.
 void swap_trial(const std::string& other);
+
+// Each matmul kernel on one long product, and a few on others: little enough for a race checker.
+void kernels_trial();
 
 // Makes a kernel fault, and expects the GPU to be reported as lost and the CPU to work.
 void fault_trial();

@@ -1,4 +1,6 @@
 // How the real plugins choose and launch matmul kernels, on the fake driver. No kernel runs here.
+#include <nlohmann/json.hpp>
+
 #include "core/check/encodings.hpp"
 #include "core/check/session.hpp"
 #include "tests/fake_driver/fake.hpp"
@@ -26,7 +28,9 @@ struct Request {
 // Its operands, with no memory.
 struct Described {
   Described(const Session& session, const Request& request) {
-    const auto on_device = [&](const Shape& shape) { return session.on_device(host_tensor(nullptr, request.dtype, shape), nullptr); };
+    const auto on_device = [&](const Shape& shape) {
+      return session.on_device(host_tensor(nullptr, request.dtype, shape), nullptr);
+    };
     const Shape& mnk = request.mnk;
     x = on_device({mnk[0], mnk[2]});
     y = on_device({mnk[0], mnk[1]});
@@ -51,7 +55,9 @@ struct Described {
 std::vector<fake::Launch> launches_of(const Session& session, const Request& request) {
   Described product(session, request);
   std::vector<check::DeviceMemory> memory;
-  const auto take = [&](uint64_t bytes) { return memory.emplace_back(allocate(session, static_cast<int64_t>(bytes))).get(); };
+  const auto take = [&](uint64_t bytes) {
+    return memory.emplace_back(allocate(session, static_cast<int64_t>(bytes))).get();
+  };
   for (kl_tensor* each : {&product.x, &product.y}) each->data = take(4 * element_count(*each));
   if (product.w.format == KL_FORMAT_DENSE) product.w.view.data = take(4 * element_count(product.w.view));
   for (kl_buffer& part : product.w.parts) part.data = part.bytes > 0 ? take(part.bytes) : nullptr;
@@ -161,14 +167,16 @@ TEST_CASE("Hopper splits a long K, keeps its blocks for many tiles, and copies w
   const auto odd = launches_of(hopper, {.mnk = {5, 64, 65}, .encoding = {"dense"}});
   REQUIRE(odd.size() == 3);
   CHECK((odd[0].kernel.starts_with("align_rows") && odd[1].kernel == odd[0].kernel));
-  CHECK_THAT(launches_of(hopper, {.mnk = {1, 4096, 4096}, .encoding = {.format = "int4_grouped", .reordered = true}})[0].kernel,
+  CHECK_THAT(launches_of(hopper, {.mnk = {1, 4096, 4096}, .encoding = {.format = "int4_grouped", .reordered = true}})[0]
+                 .kernel,
              has("reorder_inputs"));
 }
 
 TEST_CASE("the scratch is at most 64 MB") {
   for (const int gpu : {fake::kT4, fake::kH100}) {
     const Session session = session_on(gpu);
-    for (const Shape& mnk : {Shape{1, 128256, 8192}, Shape{4096, 28672, 8192}, Shape{70000, 4096, 14336}, Shape{9000, 20000, 50257}}) {
+    for (const Shape& mnk :
+         {Shape{1, 128256, 8192}, Shape{4096, 28672, 8192}, Shape{70000, 4096, 14336}, Shape{9000, 20000, 50257}}) {
       const Request requests[] = {
           {mnk, KL_F16, {"map8"}},
           {mnk, KL_F32, {"int4_grouped"}},

@@ -15,7 +15,7 @@ void map_operands(const Backend& backend, const Row& row, const Problem& problem
   const MatmulArguments& part = a.product;
   const i64 size = problem.value_bytes();
   const int tokens = a.shares_x ? row.tile.tokens : static_cast<int>(std::min<i64>(row.tile.tokens, part.tokens));
-  const bool decodes = row.weights == Takes::kStored && !problem.is_scaled();
+  const bool decodes = problem.is_decoded_by(row);
   a.maps_w = has_aligned_rows(part.w.parts[kCodes], part.w_pitch);
   a.stage_bytes = (tokens * kernels::boxes_in_stage(row.tile) + (decodes ? 0 : row.tile.rows)) * kernels::kBoxBytes;
   a.x = backend.map_matrices({part.x, size, 1, part.tokens, part.columns, part.x_stride * size},
@@ -39,7 +39,7 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Probl
   constexpr i64 kBandTokens = 4096;
   const Row& row = *backend.rows()[kernel];
   const Cut cut = best_cut(row, problem, part.tokens, part.rows, part.experts);
-  const bool decodes = row.weights == Takes::kStored && !problem.is_scaled();
+  const bool decodes = problem.is_decoded_by(row);
   const u32 cluster = cut.shares_x ? 2 : cut.splits;
   const i64 token_tiles = problem.token_tiles(part.tokens, row.tile.tokens);
   const auto row_tiles = divide_up<i64>(part.rows, i64{row.tile.rows} * (cut.shares_x ? 2 : 1));

@@ -139,7 +139,8 @@ void add_outliers(Backend& backend, const Job& job, uint32_t kernel) {
   a.product.accumulates = true;
   a.product.tile_list = list_tiles(backend, job, problem, row.tile.tokens);
   const Grid grid = share_out(row, problem, a.product);
-  backend.launch(kernel, grid.token_blocks * grid.row_blocks, &a, job.call().stream);
+  backend.launch(kernel, grid.token_blocks * grid.row_blocks, &a, job.call().stream,
+                 {.overlaps = !problem.has_experts()});
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ struct Problem {
   [[nodiscard]] bool has_experts() const { return counts.dtype != 0; }
   // Both operands are 8-bit codes.
   [[nodiscard]] bool is_scaled() const { return !is_float_dtype(x_type); }
+  [[nodiscard]] bool is_decoded_by(const Row& row) const { return row.weights == Takes::kStored && !is_scaled(); }
   [[nodiscard]] i64 value_bytes() const { return is_scaled() ? 1 : bytes_of(x_type); }
   // With experts, the most that the counts could give.
   [[nodiscard]] i64 token_tiles(i64 tokens, int tile_tokens) const;

@@ -35,7 +35,7 @@ bool is_suitable(const Row& row, const Problem& problem) {
 
 bool needs_panels(const Row& row, const Problem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
-  if (row.weights == Takes::kStored && !problem.is_scaled()) return false;
+  if (problem.is_decoded_by(row)) return false;
   if (row.weights != Takes::kStored && a.w.format != kDenseFormat) return true;
   return row.kind != Kind::kPlain && !is_engine_ready(a.w.parts[kCodes], a.w_pitch);
 }

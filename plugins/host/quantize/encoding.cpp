@@ -23,10 +23,11 @@ uint32_t choose_only(const Backend& backend, const Job& job) {
 
 // Launches at least one block, and enough for `items`, of which a thread takes one in each of its stages.
 template <class Arguments>
-void launch(Backend& backend, const Job& job, uint32_t kernel, i64 items, const Arguments& arguments) {
+void launch(Backend& backend, const Job& job, uint32_t kernel, i64 items, const Arguments& arguments,
+            const Launch& how = {}) {
   const kernels::Tile& tile = backend.rows()[kernel]->tile;
   const i64 blocks = std::max<i64>(1, divide_up(items, i64{tile.threads()} * tile.stages));
-  backend.launch(kernel, blocks, &arguments, job.call().stream);
+  backend.launch(kernel, blocks, &arguments, job.call().stream, how);
 }
 
 kernels::QuantizeArguments input_of(const Job& job) {
@@ -40,7 +41,8 @@ kernels::QuantizeArguments input_of(const Job& job) {
   return a;
 }
 
-void launch_teams(Backend& backend, const Job& job, uint32_t kernel, kernels::QuantizeArguments a) {
+void launch_teams(Backend& backend, const Job& job, uint32_t kernel, kernels::QuantizeArguments a,
+                  const Launch& how = {}) {
   if (a.q.one_scale) {  // The scale is known, so each run may stand for a block.
     a.q.block_columns = kRunLength;
     a.q.blocks_per_row = divide_up(a.q.columns, a.q.block_columns);
@@ -53,7 +55,7 @@ void launch_teams(Backend& backend, const Job& job, uint32_t kernel, kernels::Qu
   a.block_runs = static_cast<int>(block_runs);
   const auto team = std::min<u64>(std::bit_ceil<u64>(a.block_runs), backend.rows()[kernel]->tile.threads());
   a.team_shift = std::countr_zero(team);
-  launch(backend, job, kernel, a.blocks << a.team_shift, a);
+  launch(backend, job, kernel, a.blocks << a.team_shift, a, how);
 }
 
 void quantize(Backend& backend, const Job& job, uint32_t kernel) {
@@ -70,7 +72,7 @@ void quantize_inputs(Backend& backend, const Job& job, uint32_t kernel) {
   a.q = weights_of(job.quantized(1));
   a.outliers = static_cast<u32*>(job.tensor(2).data);
   a.origin *= a.q.columns;
-  launch_teams(backend, job, kernel, a);
+  launch_teams(backend, job, kernel, a, {.overlaps = a.outliers != nullptr && a.q.format == RowInt8::kId});
 }
 
 void find_outliers(Backend& backend, const Job& job, uint32_t kernel) {
@@ -79,7 +81,7 @@ void find_outliers(Backend& backend, const Job& job, uint32_t kernel) {
   a.q.columns = job.tensor(0).shape[1];
   a.outliers = static_cast<u32*>(job.tensor(1).data);
   a.row_runs = static_cast<int>(job.tensor(1).shape[0]);
-  launch(backend, job, kernel, round_up<i64>(a.q.rows, backend.rows()[kernel]->tile.stages) * a.row_runs, a);
+  launch(backend, job, kernel, a.q.rows * a.row_runs, a);
 }
 
 void reduce(Backend& backend, const Job& job, uint32_t kernel) {

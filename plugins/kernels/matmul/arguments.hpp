@@ -31,11 +31,12 @@ struct ScaleGrid {
   u32 block_boxes;
   u32 per_row;
 
-  [[nodiscard]] KL_PORTABLE const float* at(u32 row, u32 box) const {
+  [[nodiscard]] KL_PORTABLE const float* of_row(u32 row) const {
     row += first_row;
-    return values + u64{block_rows == 1 ? row : row / block_rows} * per_row +
-           (block_boxes == 1 ? box : box / block_boxes);
+    return values + u64{block_rows == 1 ? row : row / block_rows} * per_row;
   }
+  [[nodiscard]] KL_PORTABLE u32 column_of(u32 box) const { return block_boxes == 1 ? box : box / block_boxes; }
+  [[nodiscard]] KL_PORTABLE const float* at(u32 row, u32 box) const { return of_row(row) + column_of(box); }
 };
 
 // y[tokens, rows] = x[tokens, columns] times w[rows, columns] transposed.

@@ -10,8 +10,6 @@
 //   read(stage, row, column)    after this lane's copies have landed: moves the slab to registers
 //   fragment(slab, chunk, half) the mma operand for columns 32 * chunk + 8 * (lane % 4) + 4 * half and the next three
 //   scale(slab, span)           what the sums over kSpan columns are multiplied by, in f32, for the lane's two rows
-// A step of 256 columns is one block of Q4_K, whose scales are packed in a header: its stage is the 144 stored bytes
-// of each row, `read` unpacks the header, and `fragment` applies scale and minimum together, leaving `scale` at 1.
 #pragma once
 
 #include "plugins/kernels/matmul/nibble_decoder.cuh"

@@ -3,34 +3,35 @@
 
 #include "core/formats/row_int8.hpp"
 #include "plugins/kernels/matmul/output.cuh"
+#include "plugins/kernels/ptx/memory.cuh"
 #include "plugins/kernels/quantize/input.cuh"
 
 namespace kernlet::kernels {
 
-// A thread looks at one run of a few tokens.
+// A thread looks at one run of one token.
 namespace find_outliers {
 
 using Arguments = QuantizeArguments;
 
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
+  ptx::wait_for_previous_kernel<Arch>();
   const i64 item = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
-  const i64 group = item / a.row_runs;
-  const i64 run = item - group * a.row_runs;
-  const int length = static_cast<int>(lesser<i64>(a.q.columns - run * kRunLength, kRunLength));
-  u32 found = 0;
-#pragma unroll 1
-  for (i64 row = group * kTile.stages; row < lesser((group + 1) * kTile.stages, a.q.rows); ++row) {
-    RunValues values;
-    load_values(a.x, a.x_dtype, row * a.x_stride + run * kRunLength, length, values);
-    found |= InputInt8::outliers_in(values, a.threshold);
-  }
-  if (found != 0) atomicOr(a.outliers + run, found);
+  const i64 row = item / a.row_runs;
+  const i64 run = item - row * a.row_runs;
+  if (row >= a.q.rows) return;
+  RunValues values;
+  load_values(a.x, a.x_dtype, row * a.x_stride + run * kRunLength,
+              static_cast<int>(lesser<i64>(a.q.columns - run * kRunLength, kRunLength)), values);
+  // Most tokens have theirs in the same few columns, and atomics on one word take turns.
+  const u32 found = InputInt8::outliers_in(values, a.threshold);
+  if (found != 0 && (found & ~__ldcg(a.outliers + run)) != 0) atomicOr(a.outliers + run, found);
 }
 
 }  // namespace find_outliers
 
-// Adds the product of those columns to y, on the ordinary cores. A thread takes four rows of a few tokens.
+// Adds the product of those columns to y, on the ordinary cores. A thread takes four rows, and the warps take the
+// tokens in turns. It follows the product of the other columns, which writes only y, and waits for it only to add.
 namespace add_outliers {
 
 using Arguments = OutlierArguments;
@@ -40,7 +41,7 @@ constexpr int kColumnsAtOnce = 8;
 template <Tile kTile>
 struct Shared {
   u16 columns[kTile.threads() * kRunLength];  // Counted from the first that the block has a word of.
-  alignas(16) float x[kColumnsAtOnce][kTile.tokens + 4];
+  alignas(16) float x[kColumnsAtOnce][kTile.warps][kTile.tokens / kTile.warps];
   alignas(16) float w[kColumnsAtOnce][kTile.rows + 4];
 };
 
@@ -54,7 +55,8 @@ __device__ __forceinline__ void gather(const Arguments& given, const BlockPart& 
   for (int first = 0; first < kTile.tokens; first += kAtOnce) {
     const int token = first + threadIdx.x / kColumnsAtOnce;
     const i64 index = (part.first_token + token) * a.x_stride + column;
-    shared.x[own][token] = exists && token < part.tokens ? load_float(a.x, given.x_dtype, index) : 0.0F;
+    shared.x[own][token % kTile.warps][token / kTile.warps] =
+        exists && token < part.tokens ? load_float(a.x, given.x_dtype, index) : 0.0F;
   }
 #pragma unroll
   for (int first = 0; first < kTile.rows; first += kAtOnce) {
@@ -66,14 +68,14 @@ __device__ __forceinline__ void gather(const Arguments& given, const BlockPart& 
 
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& given) {
-  constexpr int kFours = kTile.rows / 4;
-  constexpr int kTokens = kTile.tokens * kFours / kTile.threads();
+  static_assert(kTile.rows == 4 * kWarpSize, "a warp covers the tile's rows");
+  constexpr int kTokens = kTile.tokens / kTile.warps;
   __shared__ Shared<kTile> shared;
   const MatmulArguments& a = given.product;
   const BlockPart part = BlockPart::of_block(a, blockIdx.x, kTile.tokens);
   if (part.tokens == 0) return;
-  const int row = threadIdx.x % kFours * 4;
-  const int token = threadIdx.x / kFours * kTokens;
+  const int row = ptx::lane_index() * 4;
+  const int warp = ptx::warp_index();
 
   float4 sums[kTokens] = {};
   bool has_outliers = false;
@@ -96,15 +98,17 @@ __device__ __forceinline__ void run(const Arguments& given) {
         const float4 w = *reinterpret_cast<const float4*>(&shared.w[column][row]);
 #pragma unroll
         for (int i = 0; i < kTokens; ++i) {
-          const float x = shared.x[column][token + i];
+          const float x = shared.x[column][warp][i];
           sums[i] = sums[i] + float4{x * w.x, x * w.y, x * w.z, x * w.w};
         }
       }
     }
   }
+  ptx::wait_for_previous_kernel<Arch>();
 #pragma unroll
   for (int i = 0; i < kTokens; ++i) {
-    if (has_outliers && token + i < part.tokens) finish_four<Arch>(a, part, token + i, row, sums[i]);
+    const int token = i * kTile.warps + warp;
+    if (has_outliers && token < part.tokens) finish_four<Arch>(a, part, token, row, sums[i]);
   }
 }
 

@@ -2,6 +2,7 @@
 // block has more runs than that, the team reads the rest a second time, from the cache.
 #pragma once
 
+#include "plugins/kernels/ptx/memory.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
 #include "plugins/kernels/quantize/coders.cuh"
 #include "plugins/kernels/quantize/input.cuh"
@@ -80,6 +81,7 @@ template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr bool kMayBeLarge = Format::kRules.blocks == Blocks::kRuns || Format::kRules.default_block == kWhole;
   static_assert(kTile.threads() * kRunLength >= kLargestFlatBlock, "the other formats' blocks must fit a team");
+  if constexpr (kSkipsOutliers<Format>) ptx::wait_for_previous_kernel<Arch>();
   const int team = 1 << a.team_shift;
   const int member = threadIdx.x & (team - 1);
   const i64 block = (static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x) >> a.team_shift;

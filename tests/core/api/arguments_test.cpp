@@ -84,7 +84,8 @@ TEST_CASE("a bad argument is named, and nothing is written") {
       {[](Product& p) { p.options.bias = p.dense.tensor(); }, "options.bias has shape [5, 64]; expected [5]"},
       {[](Product& p) { p.options.bias.data = p.x.data; }, "options.bias.dtype is 0x0"},
       {[](Product& p) { p.options.flags = 4; }, "options.flags holds 0x4"},
-      {[](Product& p) { p.options.flags = KL_MATMUL_TRANSPOSE; }, "expected [..., 5], since w has shape [5, 64] and is transposed"},
+      {[](Product& p) { p.options.flags = KL_MATMUL_TRANSPOSE; },
+       "expected [..., 5], since w has shape [5, 64] and is transposed"},
       {[](Product& p) { p.w.format = KL_FORMAT_DENSE; }, "w has flags or parts"},
       {[](Product& p) { p.use_dense().data = nullptr; }, "w has a NULL pointer"},
       {[](Product& p) { p.use_dense().dtype = KL_I8; }, "w.view.dtype is i8"},
@@ -99,9 +100,21 @@ TEST_CASE("a bad argument is named, and nothing is written") {
       {[](Product& p) { p.use_experts() = {}; }, "expected a matrix [N, K], or options.expert_rows"},
       {[](Product& p) { p.use_experts().dtype = KL_F32; }, "options.expert_rows.dtype is f32"},
       {[](Product& p) { p.use_experts().shape[0] = 2; }, "options.expert_rows has shape [2]; expected [1]"},
-      {[](Product& p) { p.use_experts(); p.w.view = p.dense.tensor(); }, "expected [E, N, K]"},
-      {[](Product& p) { p.use_experts(); p.options.bias = host_tensor(p.x.data, KL_F32, {5}); }, "expected [1, 5]"},
-      {[](Product& p) { p.use_experts(); p.count = 5; }, "bad data: kl_matmul: the experts' counts of rows"},
+      {[](Product& p) {
+         p.use_experts();
+         p.w.view = p.dense.tensor();
+       },
+       "expected [E, N, K]"},
+      {[](Product& p) {
+         p.use_experts();
+         p.options.bias = host_tensor(p.x.data, KL_F32, {5});
+       },
+       "expected [1, 5]"},
+      {[](Product& p) {
+         p.use_experts();
+         p.count = 5;
+       },
+       "bad data: kl_matmul: the experts' counts of rows"},
       {[](Product& p) { p.call.flags = 4; }, "call.flags holds 0x4"},
       {[](Product& p) { p.call.kernel = "quantize_reference"; }, "call.kernel is \"quantize_reference\""},
       {[](Product& p) { p.call.scratch = {p.y.data, 8}; }, "call.scratch is written, and overlaps y"},

@@ -52,7 +52,8 @@ TEST_CASE("each driver call of each operation may fail") {
     outliers.outlier_threshold = 6;
     fail_each_driver_call([&] {
       const Session session = session_within("100k");
-      for (const auto& options : {outliers, transposed}) throw_if_failed(kl_matmul(session.context(), &x, &w, &y, &options, nullptr));
+      for (const auto& options : {outliers, transposed})
+        throw_if_failed(kl_matmul(session.context(), &x, &w, &y, &options, nullptr));
     });
   }
   SECTION("through pinned buffers") {

@@ -20,9 +20,16 @@ class SeparateScales : public DecoderBase<Format> {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       if (run == 1 && !this->a_.scale_per_run) break;
-      const u32 own_run = min(2 * (step * kStepBoxes + this->own_box()) + run, last_run);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) fetched_[run][half] = load(rows.first[half], own_run);
+      const u32 own_run = min(static_cast<u32>(2 * (step * kStepBoxes + this->own_box()) + run), last_run);
+      u32 along = kIsOneOf<Format, Mxfp4, Table4, Map8> ? own_run : __umulhi(2 * own_run, this->a_.group_multiplier);
+      ptx::pin(along);
+      auto& [upper, lower] = fetched_[run];
+      load(rows.first[0] + along, upper);
+      load(rows.first[1] + along, lower);
+      if (kIsGrouped && (this->a_.w.has(kZeroPoints) || this->a_.w.scale_dtype == F32::kDtype)) {
+        load_rest_of_group(rows.first[0] + along, upper);
+        load_rest_of_group(rows.first[1] + along, lower);
+      }
     }
   }
 
@@ -44,31 +51,38 @@ class SeparateScales : public DecoderBase<Format> {
  private:
   static constexpr bool kIsGrouped = kIsOneOf<Format, Grouped<4>, Grouped<8>>;
 
-  // As they are stored, so that nothing waits for the loads.
+  // As they are stored, so that nothing waits for the loads. Each load has its own field: two that might write one
+  // register would wait for each other.
   struct Fetched {
-    u32 scale;
-    u32 other = 0;
-    u32 low_half = 0;  // Of a group's scale in f32. Two loads that might write one register would wait for each other.
+    u32 scale = 0;                              // Of a group, its upper 16 bits.
+    u32 low_half = 0;                           // Or the code of a nested scale.
+    u32 other = 1U << (Format::kCodeBits - 1);  // A group's zero, or the scale of a nested scale.
   };
 
-  [[nodiscard]] __device__ __forceinline__ Fetched load(u32 first, u32 run) const {
+  __device__ __forceinline__ void load(u32 index, Fetched& fetched) const {
     const Weights& w = this->a_.w;
-    const auto float_at = [&](Part role, u32 index) { return ptx::load_early(w.part<u32>(role) + index); };
-    if constexpr (kIsSame<Format, Mxfp4>) {
-      return {ptx::load_early(w.part<u8>(kScales) + (first + run)), 0};
-    } else if constexpr (kIsOneOf<Format, Table4, Map8>) {
-      const u32 block = (first + run) >> (w.block_shift - 5);
-      if (!kIsSame<Format, Table4> || !w.has(kNested)) return {float_at(kScales, block), 0};
-      return {ptx::load_early(w.part<u8>(kScales) + block), float_at(kScaleScales, block >> nested::kGroupShift)};
-    } else if constexpr (const u32 index = first + __umulhi(2 * run, this->a_.group_multiplier); kIsGrouped) {
-      const bool is_wide = w.scale_dtype == F32::kDtype;
-      const u16* scale = w.part<u16>(kScales) + (is_wide ? 2 * index + 1 : index);
-      return {ptx::load_early(scale),
-              w.has(kZeroPoints) ? ptx::load_early(w.part<u8>(kZeros) + index) : u32{Format::kMiddle},
-              is_wide ? ptx::load_early(scale - 1) : 0};
+    if constexpr (kIsOneOf<Format, Table4, Map8>) index >>= w.block_shift - 5;
+    if constexpr (kIsGrouped) {
+      fetched.scale = ptx::load_early(upper_half_of(index));
+    } else if constexpr (kIsSame<Format, Mxfp4>) {
+      fetched.scale = ptx::load_early(w.part<u8>(kScales) + index);
+    } else if (kIsSame<Format, Table4> && w.has(kNested)) {
+      fetched.low_half = ptx::load_early(w.part<u8>(kScales) + index);
+      fetched.other = ptx::load_early(w.part<u32>(kScaleScales) + (index >> nested::kGroupShift));
     } else {
-      return {float_at(kScales, index), 0};
+      fetched.scale = ptx::load_early(w.part<u32>(kScales) + index);
     }
+  }
+
+  __device__ __forceinline__ void load_rest_of_group(u32 index, Fetched& fetched) const {
+    const Weights& w = this->a_.w;
+    if (w.has(kZeroPoints)) fetched.other = ptx::load_early(w.part<u8>(kZeros) + index);
+    if (w.scale_dtype == F32::kDtype) fetched.low_half = ptx::load_early(upper_half_of(index) - 1);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ const u16* upper_half_of(u32 index) const {
+    const u32 bytes = this->a_.w.scale_dtype == F32::kDtype ? 4 : 2;
+    return reinterpret_cast<const u16*>(this->a_.w.template part<u8>(kScales) + (bytes - 2) + u64{index} * bytes);
   }
 
   [[nodiscard]] __device__ __forceinline__ Scale scale_of(const Fetched& fetched) const {
@@ -83,7 +97,8 @@ class SeparateScales : public DecoderBase<Format> {
       return {float_from_bits(fetched.scale) * (1 / RowInt8::kLargestCode), 0};
     } else {
       if (!kIsSame<Format, Table4> || !w.has(kNested)) return {float_from_bits(fetched.scale), 0};
-      return {nested::decode(this->tables_.levels[fetched.scale], float_from_bits(fetched.other), nested_offset_), 0};
+      return {nested::decode(this->tables_.levels[fetched.low_half], float_from_bits(fetched.other), nested_offset_),
+              0};
     }
   }
 

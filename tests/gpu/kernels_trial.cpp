@@ -1,0 +1,78 @@
+#include "core/check/selftest/product.hpp"
+#include "tests/gpu/stress.hpp"
+
+namespace kernlet::check {
+namespace {
+
+// Long enough that every ring of stages wraps, even where K is split.
+void add_deep_cases(std::vector<ProductCase>& cases, int32_t dtype) {
+  const ProductCase deep{.tokens = 3, .rows = 19, .columns = 12288, .dtype = dtype, .place = {.exact = true}};
+  const auto add = [&](const Encoding& encoding) -> ProductCase& {
+    cases.push_back(deep);
+    cases.back().encoding = encoding;
+    return cases.back();
+  };
+  add({"dense"});
+  add({"dense"}).flags = KL_MATMUL_TRANSPOSE;
+  if (dtype == KL_F32) {
+    add({"nf4"});
+    return;
+  }
+  for (const FormatInfo& format : every_format()) add({format.name});
+  if (dtype == KL_F16) return;
+  add({"int8"}).x_encoding = Encoding{"int8"};
+  for (const char* x_format : {"fp8_e4m3", "fp8_e5m2"}) {
+    for (const char* w_format : {"fp8_e4m3", "fp8_e5m2"}) {
+      ProductCase& each = add({w_format, 128});
+      each.x_encoding = Encoding{x_format, 128};
+      each.x_is_stored = true;
+    }
+  }
+}
+
+// The paths that those miss: several tiles for a block, rows that are not aligned, and the kernels that prepare.
+std::vector<ProductCase> other_cases() {
+  return {
+      {.tokens = 512, .rows = 256, .columns = 128, .encoding = {"dense"}},
+      {.tokens = 260, .rows = 136, .columns = 256, .encoding = {"q4_0"}},
+      {.tokens = 3, .rows = 19, .columns = 12320, .encoding = {"q4_0"}, .dtype = KL_BF16},
+      {.tokens = 3, .rows = 19, .columns = 128, .encoding = {.format = "int8_grouped", .reordered = true}},
+      {.tokens = 20, .rows = 19, .columns = 70, .encoding = {"dense"}, .counts = {3, 0, 17}},
+      {.tokens = 20, .rows = 131, .columns = 333, .encoding = {"int8"}, .x_encoding = Encoding{"int8"}, .threshold = 4},
+  };
+}
+
+// Skips the kernels in `done`, and adds those that take the case.
+void run_case(Suite& suite, const Session& session, const ProductCase& each, std::set<std::string>& done) {
+  const PlacedProduct product(suite, session, each);
+  for (const std::string& kernel : product.kernels()) {
+    if (done.contains(kernel)) continue;
+    product.reset_output();
+    const kl_status status = product.queue(session.call(kernel));
+    if (status == KL_UNSUPPORTED) continue;
+    throw_if_failed(status);
+    product.expect_right(product.output());
+    done.insert(kernel);
+  }
+  say("{}", each.text());
+}
+
+}  // namespace
+
+void kernels_trial() {
+  Suite suite;
+  const Session session(create_context({.device = "cuda", .multiprocessors = 1}));
+  for (const ProductCase& each : other_cases()) {
+    std::set<std::string> own;
+    run_case(suite, session, each, own);
+  }
+  std::vector<ProductCase> cases;
+  for (const int32_t dtype : {KL_F32, KL_BF16, KL_F16}) add_deep_cases(cases, dtype);
+  std::set<std::string> done;
+  for (const ProductCase& each : cases) run_case(suite, session, each, done);
+  const std::vector<std::string> kernels = session.kernels("matmul");
+  for (const std::string& kernel : kernels) expect(done.contains(kernel), "no case ran {}", kernel);
+  say("All {} matmul kernels are right.", kernels.size());
+}
+
+}  // namespace kernlet::check
