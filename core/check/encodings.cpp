@@ -96,6 +96,8 @@ std::vector<Encoding> awkward_encodings() {
                    {
                        {.format = "fp4", .block_size = 4096},
                        {.format = "map8", .block_size = 32},
+                       {.format = "int4_grouped", .block_size = 32},
+                       {.format = "int8_grouped", .block_size = 96},
                        {.format = "int4_grouped", .block_size = 96, .zero_points = true, .scale_dtype = KL_BF16},
                        {.format = "int8_grouped", .block_size = kWhole, .zero_points = true, .scale_dtype = KL_F32},
                        {.format = "fp8_e4m3", .block_size = 128},

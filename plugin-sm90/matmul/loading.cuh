@@ -38,14 +38,14 @@ template <class W, class X, Tile kTile>
 __device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X, kTile>& shared) {
   using Operands = OperandKinds<W, X>;
   constexpr int kBoxes = boxes_in_stage(kTile);
-  const int share = static_cast<int>(ptx::rank_in_cluster()) * (kTile.tokens / 2);
   const auto fill = [&](const BlockPart& tile, int turn, int stage, int box) {
     auto& rows = shared.rings.stages[turn][stage].rows;
     u64& filled = shared.small.inputs[turn].filled[stage];
     const int token = static_cast<int>(tile.first_token);
     [[maybe_unused]] const int row = static_cast<int>(tile.first_row);
     const int column = box * Operands::kColumnsInBox;
-    ptx::arrive_expecting(filled, a.stage_bytes);
+    const int map = tile.tokens < kTile.tokens ? 1 : 0;
+    ptx::arrive_expecting(filled, a.stage_bytes[map]);
     if constexpr (kIsSame<W, Transposed>) {
 #pragma unroll
       for (int own = 0; own < kTile.rows; own += kGroupRows)
@@ -54,12 +54,13 @@ __device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X,
       ptx::load_box(rows[kTile.tokens], a.w, {tile.expert, row, column}, filled);
     }
     if (uses_wgmma(kTile) && a.shares_x) {
-      ptx::load_box_for_both(rows[share], a.x, {0, token + share, column}, filled);
+      const int share = static_cast<int>(ptx::rank_in_cluster()) * a.box_tokens[map];
+      ptx::load_box_for_both(rows[share], a.x[map], {0, token + share, column}, filled);
       return;
     }
 #pragma unroll
     for (int i = 0; i < kBoxes; ++i)
-      ptx::load_box(rows[i * kTile.tokens], a.x, {0, token, column + i * kBoxColumns}, filled);
+      ptx::load_box(rows[i * kTile.tokens], a.x[map], {0, token, column + i * kBoxColumns}, filled);
   };
   for_each_stage<kTile, TilesShared<W, X, kTile>::kStages, Operands::kDecodes ? kStepBoxes : 1, kBoxes>(
       a, shared.small.inputs, fill);
@@ -72,13 +73,13 @@ __device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesSha
   int stages_begun = 0;
   const auto fill = [&](const BlockPart& tile, int turn, int stage, int step) {
     // The engine works in order, and the first boxes of x should not wait behind a whole ring of weights.
-    if (stages_begun++ == kTile.depth) ptx::wait_for_phase(shared.small.weights[0].filled[0], 0);
-    u64& filled = shared.small.weights[turn].filled[stage];
+    if (stages_begun++ == kTile.depth) ptx::wait_for_phase(shared.small.helped[0].filled[0], 0);
+    u64& filled = shared.small.helped[turn].filled[stage];
     ptx::arrive_expecting(filled, kTile.rows * Layout::kMappedPitch);
     ptx::load_box(shared.rings.stored[turn][stage], a.w,
                   {tile.expert, static_cast<int>(tile.first_row), step * Layout::kStepBytes / 16 * 4}, filled);
   };
-  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.weights, fill);
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.helped, fill);
 }
 
 // By the helping warps, for rows that the copy engine cannot address.
@@ -91,13 +92,12 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, 
       Slab<Arch, W>(a.product, tile.first_weight_row(a.product) + row, tile.rows - row)
           .fetch(shared.rings.stored[turn][stage][row / kSlabRows], step, unused);
     }
-    ptx::arrive_after_copies(shared.small.weights[turn].filled[stage]);
+    ptx::arrive_after_copies(shared.small.helped[turn].filled[stage]);
   };
-  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.weights, fill);
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.helped, fill);
 }
 
-// By the helping warps. A stage gets the scale of each token and row if they change from box to box, or if it is the
-// last.
+// By the helping warps. A stage holds the scale of each token and row, for one box or else for the whole tile.
 template <class Arch, Tile kTile, class Shared>
 __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, int helper) {
   constexpr int kThreads = kHelpingWarps * kWarpSize;
@@ -106,38 +106,38 @@ __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, 
   const MatmulArguments& product = a.product;
   const int thread = helper * kWarpSize + ptx::lane_index();
   const Steps steps(a);
-  const float* rows[kEach] = {};  // They take divisions, so they are kept for a tile.
-  const auto find_rows = [&](const BlockPart& tile) {
+  const int end = product.scale_per_box ? steps.end : min(steps.first + 1, steps.end);
+  auto& ring = shared.small.helped[0];
+  Cursor<Shared::kStages> at;
+#pragma unroll 1
+  for (u32 unit = ptx::cluster_index(); unit < a.units; unit += a.clusters) {
+    const BlockPart tile = tile_of<kTile>(a, unit);
     // Outside the matrices, any scale will do.
     const auto find = [](const ScaleGrid& grid, i64 first, int index, int count) {
       return index < count ? grid.of_row(static_cast<u32>(first) + index) : grid.values;
     };
+    const float* rows[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int at = i * kThreads + thread;
-      rows[i] = at < kTile.tokens
-                    ? find(product.x_scales, tile.first_token, at, tile.tokens)
-                    : find(product.w_scales, tile.first_weight_row(product), at - kTile.tokens, tile.rows);
+      const int own = i * kThreads + thread;
+      rows[i] = own < kTile.tokens
+                    ? find(product.x_scales, tile.first_token, own, tile.tokens)
+                    : find(product.w_scales, tile.first_weight_row(product), own - kTile.tokens, tile.rows);
     }
-  };
-  const auto fill = [&](const BlockPart& tile, int /*turn*/, int stage, int box) {
-    if (box == steps.first) find_rows(tile);
-    u64& filled = shared.small.inputs[0].filled[stage];
-    if (!product.scale_per_box && box + 1 < steps.end) {
-      if (ptx::lane_index() == 0) ptx::arrive(filled);
-      return;
-    }
-    const u32 columns[2] = {product.x_scales.column_of(box), product.w_scales.column_of(box)};
+#pragma unroll 1
+    for (int box = steps.first; box < end; ++box, at.advance()) {
+      const u32 columns[2] = {product.x_scales.column_of(box), product.w_scales.column_of(box)};
+      at.wait_until_empty(ring);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int at = i * kThreads + thread;
-      if (at >= kScales) break;
-      ptx::copy_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[stage]) + at,
-                        rows[i] + (at < kTile.tokens ? columns[0] : columns[1]), true);
+      for (int i = 0; i < kEach; ++i) {
+        const int own = i * kThreads + thread;
+        if (own >= kScales) break;
+        ptx::copy_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[at.stage]) + own,
+                          rows[i] + (own < kTile.tokens ? columns[0] : columns[1]), true);
+      }
+      ptx::arrive_after_copies(ring.filled[at.stage]);
     }
-    ptx::arrive_after_copies(filled);
-  };
-  for_each_stage<kTile, Shared::kStages, 1, 1>(a, shared.small.inputs, fill);
+  }
 }
 
 template <class Arch, class W, class X, Tile kTile>
@@ -151,7 +151,7 @@ __device__ __forceinline__ void load(const Arguments& a, TilesShared<W, X, kTile
     ptx::wait_for_previous_kernel<Arch>();
     copy_scales<Arch, kTile>(a, shared, warp - 1);
   } else if constexpr (OperandKinds<W, X>::kDecodes) {
-    if (DecoderLayout<W>::kAligned || a.maps_w) {
+    if (!helpers_copy<W, X>(a)) {
       if (warp == 1 && ptx::lane_index() == 0) load_mapped_weights(a, shared);
       return;
     }

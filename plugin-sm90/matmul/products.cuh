@@ -62,9 +62,9 @@ class ProductBase {
     ptx::commit_products();
   }
 
-  // Each stage's products run while the next is waited for. `at_end` may still read the last stage.
-  template <class Sum, int kCount, class AtEnd>
-  __device__ __forceinline__ void multiply_stages(Sum (&sums)[kCount], const AtEnd& at_end) {
+  // Each stage's products run while the next is waited for.
+  template <class Sum, int kCount>
+  __device__ __forceinline__ void multiply_stages(Sum (&sums)[kCount]) {
     if (steps_.first >= steps_.end) return;
     int previous = 0;
 #pragma unroll 1
@@ -77,7 +77,6 @@ class ProductBase {
       if (++step == steps_.end) break;
     }
     ptx::wait_for_products<0>(sums);
-    at_end();
     release(previous);
     at_.advance();
   }
@@ -100,9 +99,7 @@ class Product : public ProductBase<W, X, kTile> {
 
  public:
   using Base::Base;
-  __device__ __forceinline__ void multiply(typename Base::Sums& sums) {
-    this->multiply_stages(sums, [] {});
-  }
+  __device__ __forceinline__ void multiply(typename Base::Sums& sums) { this->multiply_stages(sums); }
 };
 
 // Two 8-bit operands. The tensor cores add FP8 products with few bits, so those sums move on after every box.
@@ -116,12 +113,14 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   using Base::Base;
 
   __device__ __forceinline__ void multiply(typename Base::Sums& sums) {
+    if (this->steps_.first >= this->steps_.end) return;
     if constexpr (kIsSame<W, RowInt8>) {
       u32 integers[kTile.tokens / 2];
       ptx::clear(integers);
-      this->multiply_stages(integers, [&] {
-        for_each_scale<kTile.tokens>(0, [&](int i, float scale) { sums[i] = widen(integers[i]) * scale; });
-      });
+      this->multiply_stages(integers);
+      wait_for_scales();
+      for_each_scale<kTile.tokens>(0, [&](int i, float scale) { sums[i] = widen(integers[i]) * scale; });
+      release_scales();
     } else if constexpr (kIsSame<W, LongInt8>) {
       multiply_by_boxes<u32>(sums);
     } else {
@@ -139,14 +138,13 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
     ptx::clear(part);
 #pragma unroll 1
     for (int step = this->steps_.first; step < this->steps_.end; ++step, this->at_.advance()) {
-      const bool is_last = step + 1 == this->steps_.end;
-      const bool reads_scales = is_last || this->a_.scale_per_box;
       this->wait_until_filled();
 #pragma unroll
       for (int token = 0; token < kTile.tokens; token += kPartTokens) {
         this->multiply_stage(part, token, false);
+        if (token == 0 && this->a_.scale_per_box) wait_for_scales();
         ptx::wait_for_products<0>(part);
-        if (token + kPartTokens == kTile.tokens && !reads_scales) this->release(this->at_.stage);
+        if (token + kPartTokens == kTile.tokens) this->release(this->at_.stage);
         const auto add_scaled = [&](int i, float scale) { sums[token / 2 + i] += widen(part[i]) * scale; };
         if (this->a_.slab_has_one_scale) {
           for_each_scale<kPartTokens, 0>(token, add_scaled);
@@ -157,16 +155,26 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
           for (int i = 0; i < kPartTokens / 2; ++i) sums[token / 2 + i] += widen(part[i]);
         }
       }
-      if (!reads_scales) continue;
-      if (!this->a_.scale_per_box) for_each_scale<kTile.tokens>(0, [&](int i, float scale) { sums[i] *= scale; });
-      this->release(this->at_.stage);
+      if (this->a_.scale_per_box) release_scales();
     }
+    if (this->a_.scale_per_box) return;
+    wait_for_scales();
+    for_each_scale<kTile.tokens>(0, [&](int i, float scale) { sums[i] *= scale; });
+    release_scales();
+  }
+
+  __device__ __forceinline__ void wait_for_scales() const {
+    scales_at_.wait_until_filled(this->shared_.small.helped[0]);
+  }
+  __device__ __forceinline__ void release_scales() {
+    ptx::arrive(this->shared_.small.helped[0].emptied[scales_at_.stage]);
+    scales_at_.advance();
   }
 
   // Visits the lane's sums for kTokens tokens, with the scale of each in this stage.
   template <int kTokens, int kLowerRow = 8, class Visitor>
   __device__ __forceinline__ void for_each_scale(int token, const Visitor& visit) const {
-    const float* scales = this->shared_.small.scales[this->at_.stage];
+    const float* scales = this->shared_.small.scales[scales_at_.stage];
     const float* rows = scales + kTile.tokens + this->row_ + ptx::lane_index() / 4;
     const float of_row[2] = {rows[0] * this->a_.scale_factor, rows[kLowerRow] * this->a_.scale_factor};
     const auto* tokens = reinterpret_cast<const float2*>(scales + token) + ptx::lane_index() % 4;
@@ -176,8 +184,9 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
 #pragma unroll
       for (int j = 0; j < 4; ++j) visit(i + j, (j % 2 == 0 ? of_token.x : of_token.y) * of_row[j / 2]);
     }
-    __syncwarp();
   }
+
+  Cursor<Base::Shared::kStages> scales_at_;
 };
 
 // Each warp decodes its own slab. With wgmma it decodes one box while the tensor cores multiply the one before.
@@ -192,7 +201,8 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
       : Base(a, shared, warp),
         decoder_(a.product, shared.small.tables, shared.small.decoded[warp]),
         own_rows_(a.product, 0, 1),
-        pitch_(Layout::kAligned || a.maps_w ? Layout::kMappedPitch : Layout::kPitch) {}
+        pitch_(helpers_copy<W, X>(a) ? Layout::kPitch : Layout::kMappedPitch),
+        releases_weights_(ptx::lane_index() == 0 || helpers_copy<W, X>(a)) {}
 
   __device__ __forceinline__ void start(const BlockPart& tile) {
     const i64 first_row = tile.first_weight_row(this->a_) + this->row_;
@@ -204,11 +214,11 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   __device__ __forceinline__ void multiply(typename Base::Sums& sums) {
     const int first = this->steps_.first + this->turn_;
     if (first >= this->steps_.end) return;
-    auto& barriers = this->shared_.small.weights[this->turn_];
+    auto& barriers = this->shared_.small.helped[this->turn_];
     int used = 0;  // The stage of weights of the step before.
     const auto release_both = [&] {
       __syncwarp();
-      if (ptx::lane_index() == 0) ptx::arrive(barriers.emptied[used]);
+      if (releases_weights_) ptx::arrive(barriers.emptied[used]);
       if (!uses_wgmma(kTile)) this->release(previous_);
     };
     ptx::hold(sums);
@@ -271,6 +281,7 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   Decoder<Arch, W, X> decoder_;
   OwnRows own_rows_;
   u32 pitch_;
+  bool releases_weights_;
   u32 offset_ = 0;
   int previous_ = 0;  // The stage of x that the products before have read.
   Cursor<Base::Shared::kStoredStages> weights_at_;

@@ -35,6 +35,15 @@ struct Steps {
         end(min(first + a.steps_per_split, a.steps)) {}
 };
 
+// Whether the helping warps copy for themselves, without the engine. Every lane that reads their stages then releases
+// them, since the race checker does not accept one lane's arrival for its warp.
+template <class W, class X>
+__device__ __forceinline__ bool helpers_copy(const Arguments& a) {
+  using Operands = OperandKinds<W, X>;
+  if constexpr (Operands::kDecodes) return !Operands::Layout::kAligned && !a.maps_w;
+  return Operands::kScaled;
+}
+
 // A place in a ring.
 template <int kStages>
 struct Cursor {

@@ -75,12 +75,14 @@ __device__ __forceinline__ void run(const Arguments& a) {
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
   constexpr u32 kUsers = kTile.rows / kSlabRows;
-  if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_map(a.x);
+  if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_map(a.x[a.product.tokens < kTile.tokens ? 1 : 0]);
   if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.maps_w) ptx::prefetch_map(a.w);
-  init_rings(shared.small.inputs, threadIdx.x, Shared::Operands::kScaled ? 1 + kHelpingWarps : 1,
-             kUsers * (a.shares_x ? 2 : 1));
-  if (Shared::Operands::kDecodes)
-    init_rings(shared.small.weights, threadIdx.x - 2 * kWarpSize, a.maps_w ? 1 : kHelpingWarps, kUsers);
+  init_rings(shared.small.inputs, threadIdx.x, 1, kUsers * (a.shares_x ? 2 : 1));
+  if constexpr (Shared::Operands::kDecodes || Shared::Operands::kScaled) {
+    const bool copies = helpers_copy<W, X>(a);
+    init_rings(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kHelpingWarps : 1,
+               kUsers * (copies ? kWarpSize : 1));
+  }
   __syncthreads();
   if (a.shares_x) ptx::meet_cluster();
   if (!a.product.weights_ready) ptx::wait_for_previous_kernel<Arch>();

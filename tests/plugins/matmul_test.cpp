@@ -117,12 +117,11 @@ TEST_CASE("every listed kernel launches within its GPU's limits, with all the GP
   CHECK(fake::observe().highest_symbol_version == 12000);
 }
 
-TEST_CASE("sm80 takes a smaller tile on a GPU with less shared memory") {
-  const Request request{{16, 28672, 1024}};
+TEST_CASE("sm80 offers its tallest tiles only on a GPU with the shared memory for them") {
+  const Request request{.mnk = {16, 28672, 1024}, .kernel = "matmul_few_rows_table4_by64_bf16_m16_n112_w8"};
   CHECK(launch_of(session_on(fake::kA100), request).shared_bytes > 99 * 1024);
-  const fake::Launch smaller = launch_of(session_on(fake::kA10), request);
-  CHECK_THAT(smaller.kernel, has("few_rows"));
-  CHECK(smaller.shared_bytes <= 99 * 1024);
+  CHECK_THROWS(launches_of(session_on(fake::kA10), request));
+  CHECK_THAT(launch_of(session_on(fake::kA10), {request.mnk}).kernel, has("few_rows"));
 }
 
 TEST_CASE("a call's first launch is dependent only on the caller's promise, and only if the kernel waits") {
@@ -141,9 +140,10 @@ TEST_CASE("a call's first launch is dependent only on the caller's promise, and 
 TEST_CASE("NF4 with few tokens takes whole waves") {
   const Session hopper = session_on(fake::kH100);
   CHECK_THAT(launch_of(hopper, {{1, 1536, 576}, KL_F16}).kernel, has("by64_f16_m8"));
-  CHECK_THAT(launch_of(hopper, {{9, 64, 7392}}).kernel, has("by32_bf16_m16"));
-  CHECK(launch_of(hopper, {{1, 4096, 64}}).blocks == 132);
-  CHECK(launch_of(hopper, {{1, 28672, 64}}).blocks == 264);
+  CHECK_THAT(launch_of(hopper, {{9, 11008, 7392}}).kernel, has("by32_bf16_m16"));
+  CHECK(launch_of(hopper, {{1, 4096, 4096}}).blocks == 132);
+  CHECK(launch_of(hopper, {{1, 28672, 8192}}).blocks == 264);
+  CHECK_THAT(launch_of(hopper, {{16, 576, 128256}}).kernel, has("matmul_tiles"));  // Which can split K.
   const Session turing = session_on(fake::kT4);
   CHECK_THAT(launch_of(turing, {{1, 64, 64}, KL_F16}).kernel, has("few_rows"));
   CHECK_THAT(launch_of(turing, {{1, 64, 64}}).kernel, has("general"));
@@ -157,6 +157,14 @@ TEST_CASE("every format is fused for few tokens") {
       CHECK(Described(session, {{4, 4096, 4096}, KL_F16, {format.name}}).scratch(session) == 0);
     }
   }
+}
+
+TEST_CASE("FP8 by FP8 leaves wgmma only for an output in f32") {
+  const Session hopper = session_on(fake::kH100);
+  Request request{.mnk = {16, 4096, 4096}, .encoding = {"fp8_e4m3"}, .x_format = KL_FORMAT_FP8_E4M3};
+  CHECK_THAT(launches_of(hopper, request).back().kernel, has("matmul_tiles"));
+  request.dtype = KL_F32;
+  CHECK_THAT(launches_of(hopper, request).back().kernel, has("matmul_warp_tiles"));
 }
 
 TEST_CASE("Hopper splits a long K, keeps its blocks for many tiles, and copies what it cannot address") {

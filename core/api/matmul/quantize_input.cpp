@@ -35,8 +35,9 @@ void quantize_and_multiply(Call& call, const Product& product) {
     const kl_quantized codes = describe_codes(product, count);
     return aligned(4 * words) + aligned(codes.parts[KL_PART_SCALES].bytes) + aligned(codes.parts[KL_PART_CODES].bytes);
   };
-  // The plugin copies rows that are not aligned, and that takes as much again.
-  const int64_t room = kMostCodeBytes / (columns % 16 == 0 ? 1 : 4);
+  // A plugin copies operands whose rows are not aligned, in the other three quarters.
+  const bool has_aligned_rows = (reinterpret_cast<uintptr_t>(product.w.parts[KL_PART_CODES].data) | columns) % 16 == 0;
+  const int64_t room = kMostCodeBytes / (has_aligned_rows ? 1 : 4);
   const int64_t most = std::max<int64_t>(
       room / static_cast<int64_t>(columns + describe_codes(product, 1).parts[KL_PART_SCALES].bytes), 1);
   const Axis batch = product.has_experts() ? Axis{tokens, tokens} : Axis{divide_up(tokens, divide_up(tokens, most))};

@@ -41,7 +41,7 @@ HostArray as_multiplied(const HostArray& stored, const ProductCase& each) {
   return weights;
 }
 
-// What x stands for once it is int8, by the rule in docs/api.md.
+// What x stands for once it is int8, by the rule in docs/matmul.md.
 HostArray through_int8(const HostArray& x, float threshold) {
   const int64_t columns = x.shape[1];
   const auto is_outlier = [&](int64_t i) { return threshold > 0 && std::abs(x.at(i)) >= threshold; };

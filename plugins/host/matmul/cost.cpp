@@ -3,88 +3,112 @@
 #include "plugins/host/matmul/cost.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 
 namespace kernlet::plugin {
 namespace {
 
-constexpr double kMemoryBytesPerCycle = 15;  // For each multiprocessor.
-constexpr double kCacheBytesPerCycle = 60;
-constexpr double kCyclesToLaunch = 2000;
-constexpr double kCyclesToStartBlock = 3500;
-constexpr double kShareOfStartShown = 0.57;  // Where two blocks fit a multiprocessor.
-constexpr double kCyclesToMeet = 1200;
-constexpr double kCyclesToMeetMore = 600;
-constexpr double kOutputsPerCycle = 4.9;
-constexpr double kMappedOutputsPerCycle = 5.7;
-constexpr double kCyclesPerToken = 1.3;  // For 64 rows of a box.
-constexpr double kCyclesPerTokenOnMma = 0.84;
-constexpr double kCyclesPerBox = 8;
-constexpr double kWarpsLostToWaiting = 4.8;
-constexpr double kShareOfProductsShown = 0.56;
-constexpr double kShareOfLoadingShown = 0.44;
-constexpr double kShareOfStreamingShown = 0.36;
+// For each multiprocessor.
+constexpr double kMemoryBytesPerCycle = 16.3;
+constexpr double kCacheBytesPerCycle = 60;  // If all draw at once.
+constexpr double kMostBytesPerCycle = 77;
+
+// Of things that run side by side: a little more than the longest, and more so the closer the others come.
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
+
+i64 resident_blocks(const Row& row) { return row.shared_bytes <= 113 * 1024 ? row.tile.resident : 1; }
 
 // For 64 rows of a box.
 double decoding_cycles(int format) {
   switch (format) {
-    case Grouped<4>::kId: return 84;
-    case gguf::Q40::kId:
-    case gguf::Q4K::kId: return 94;
+    case Grouped<4>::kId:
     case Nf4::kId:
     case Fp4::kId:
-    case Mxfp4::kId: return 102;
+    case Mxfp4::kId: return 108;
+    case gguf::Q40::kId:
+    case gguf::Q4K::kId: return 113;
     case gguf::Q80::kId:
-    case gguf::Q6K::kId: return 121;
+    case gguf::Q6K::kId: return 145;
     case RowInt8::kId:
     case Grouped<8>::kId:
     case Fp8E4m3::kId:
-    case Fp8E5m2::kId: return 138;
-    default: return 295;
+    case Fp8E5m2::kId: return 160;
+    default: return 320;
   }
 }
 
-// Of two things that run side by side, the shorter still shows in part.
-double overlapped(double a, double b, double share) { return std::max(a, b) + share * std::min(a, b); }
+double few_rows_cycles(const Row& row, const Problem& problem, i64 tokens, i64 rows) {
+  constexpr double kCyclesToLaunch = 490;
+  constexpr double kCyclesToStartBlock = 1010;
+  constexpr double kCyclesPerTurn = 940;
+  constexpr double kCyclesPerSlab = 24;  // For a box, and one more for each token.
+  const kernels::Tile& tile = row.tile;
+  const Grid grid = grid_of(row, problem, tokens, rows);
+  const i64 blocks_each = divide_up(grid.token_blocks * grid.row_blocks, problem.multiprocessors);
+  const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(row)));
+  const auto slabs = static_cast<double>(divide_up<i64>(divide_up(rows, grid.row_blocks), kernels::kSlabRows));
+  const auto own_tokens = static_cast<double>(std::min<i64>(tokens, tile.tokens));
+  const i64 turn_columns = i64{tile.columns} * tile.warps;
+  const double boxes = static_cast<double>(blocks_each * turn_columns) / kernels::kBoxColumns;
+  const double turn = waves * kCyclesPerTurn + boxes * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
+  const double streaming = static_cast<double>(rows * problem.whole.w_pitch) /
+                           (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
+  const double looping = static_cast<double>(divide_up(problem.whole.columns, turn_columns)) * turn;
+  const bool scales_too_often = row.span < kernels::kBoxColumns && !problem.whole.scale_per_run;
+  return (scales_too_often ? 2 : 1) *
+         (kCyclesToLaunch + overlapped({looping, streaming}) + waves * (kCyclesToStartBlock + own_tokens * tile.rows));
+}
 
-// A cluster's blocks must be near each other, which leaves some multiprocessors without one.
+// A cluster's blocks must be near each other, which leaves some multiprocessors without one. How many differs from
+// card to card, and these are the lowest seen.
 struct Split {
   u32 blocks;
   int usable_percent;
 };
 constexpr Split kSplits[] = {{1, 100}, {2, 100}, {3, 89}, {4, 85}, {6, 78}, {8, 79}};
 
-// One launch, and what it takes of each tile.
+// One launch of a tiled kernel, and what it takes of each tile.
 class Estimate {
  public:
   Estimate(const Row& row, const Problem& problem, i64 tokens, i64 rows, int experts)
       : tile_(row.tile),
         multiprocessors_(problem.multiprocessors),
-        resident_(row.shared_bytes <= 113 * 1024 ? tile_.resident : 1),
-        maps_y_(can_map_y(row, problem, rows)) {
+        resident_(resident_blocks(row)),
+        maps_y_(can_map_y(row, problem, rows) && 4 * tokens > tile_.tokens) {
     const kernels::MatmulArguments& a = problem.whole;
     const bool decodes = problem.is_decoded_by(row);
-    step_boxes_ = decodes ? kernels::kStepBoxes : 1;
-    steps_ = divide_up<i64>(a.columns * problem.value_bytes(), step_boxes_ * kernels::kBoxBytes);
+    const int step_boxes = decodes ? kernels::kStepBoxes : 1;
+    steps_ = divide_up<i64>(a.columns * problem.value_bytes(), i64{step_boxes} * kernels::kBoxBytes);
+    has_table_ = decodes && (a.w.format == Nf4::kId || a.w.format == Fp4::kId || a.w.format == Mxfp4::kId);
 
     // Some experts have more than their share of the tokens.
     const i64 busy = std::min<i64>(a.experts, tokens);
     const i64 own_tokens = divide_up(tokens, busy) + (busy > 1 ? tokens / busy / 2 : 0);
     const i64 served = divide_up<i64>(busy * experts, a.experts);
     tiles_ = divide_up<i64>(own_tokens, tile_.tokens) * served * divide_up<i64>(rows, tile_.rows);
+    const auto tile_tokens = static_cast<double>(std::min<i64>(own_tokens, tile_.tokens));
+    outputs_ = tile_tokens * tile_.rows;
 
     const double groups = tile_.rows / double{kernels::kGroupRows};
     const bool is_wgmma = row.kind == Kind::kTiles && kernels::uses_wgmma(tile_);
-    products_ = groups * tile_.tokens * (is_wgmma || row.kind != Kind::kTiles ? kCyclesPerToken : kCyclesPerTokenOnMma);
-    decoding_ = decodes ? groups * decoding_cycles(a.w.format) : 0;
-    const double row_bytes =
-        decodes ? static_cast<double>(a.w_pitch * kernels::kBoxColumns) / static_cast<double>(a.columns)
-                : kernels::kBoxBytes;
-    const auto tile_tokens = static_cast<double>(std::min<i64>(own_tokens, tile_.tokens));
-    loading_ = kCyclesPerBox + (tile_.rows * row_bytes + tile_tokens * kernels::kBoxBytes) / kCacheBytesPerCycle;
-    outputs_ = tile_tokens * tile_.rows;
-    streaming_ = static_cast<double>(steps_ * step_boxes_ * rows * served) * row_bytes /
-                 (kMemoryBytesPerCycle * static_cast<double>(multiprocessors_));
+    const double decoding = decodes ? step_boxes * decoding_cycles(a.w.format) : 0;
+    products_ = step_boxes * groups * tile_.tokens * kCyclesPerToken;
+    issuing_ = groups * decoding + products_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
+    waiting_ = decoding * kWaitingPerDecoding;
+
+    const double boxes = static_cast<double>(a.columns * problem.value_bytes()) / kernels::kBoxBytes;
+    const double row_bytes = decodes ? static_cast<double>(a.w_pitch) / boxes : kernels::kBoxBytes;
+    const double w_bytes = tile_.rows * row_bytes;
+    const double x_bytes = tile_tokens * kernels::kBoxBytes;
+    const double w_factor = decodes && a.w_pitch % 16 != 0 ? kUnalignedFactor : 1;
+    loading_ = step_boxes * (kCyclesPerBox + (w_factor * w_bytes + x_bytes) / kMostBytesPerCycle);
+    streaming_ = boxes / static_cast<double>(multiprocessors_) *
+                 overlapped({static_cast<double>(rows * served) * row_bytes / kMemoryBytesPerCycle,
+                             static_cast<double>(tiles_) * (w_bytes + x_bytes) / kCacheBytesPerCycle});
   }
 
   [[nodiscard]] i64 tiles() const { return tiles_; }
@@ -95,34 +119,47 @@ class Estimate {
   [[nodiscard]] double cycles(const Split& split) const {
     const i64 usable = std::max<i64>(multiprocessors_ * split.usable_percent / 100, split.blocks);
     const i64 waves = divide_up(tiles_, usable * resident_ / split.blocks);
-    const i64 blocks_each = std::max(divide_up(tiles_ * split.blocks, usable), waves);
-    const auto warps =
-        static_cast<double>(tile_.rows * tile_.depth * std::min(blocks_each, resident_)) / kernels::kSlabRows;
-    const double work = overlapped(products_, decoding_ * (1 + kWarpsLostToWaiting / warps), kShareOfProductsShown);
-    const i64 boxes = round_up<i64>(divide_up<i64>(steps_, split.blocks), tile_.depth) * step_boxes_;
-    const double looping = static_cast<double>(blocks_each * boxes) * overlapped(work, loading_, kShareOfLoadingShown);
-    return kCyclesToLaunch + overlapped(looping, streaming_, kShareOfStreamingShown) +
-           static_cast<double>(waves) * ends(split);
+    const i64 own_steps = divide_up<i64>(steps_, split.blocks);
+    const auto steps = static_cast<double>(std::max(divide_up(tiles_ * split.blocks, usable), waves) * own_steps);
+    const auto rounds = static_cast<double>(waves * divide_up<i64>(own_steps, tile_.depth));
+    return overlapped({steps * products_, steps * issuing_ + rounds * waiting_, steps * loading_, streaming_}) +
+           ends(split, static_cast<double>(waves));
   }
 
  private:
-  [[nodiscard]] double ends(const Split& split) const {
-    if (maps_y_ && split.blocks == 1) return outputs_ / kMappedOutputsPerCycle;
-    return kCyclesToStartBlock * (resident_ > 1 ? kShareOfStartShown : 1) + outputs_ / kOutputsPerCycle +
-           (split.blocks > 1 ? kCyclesToMeet : 0) + (split.blocks > 2 ? kCyclesToMeetMore : 0);
+  static constexpr double kCyclesPerToken = 1.72;  // For 64 rows of a box.
+  static constexpr double kShareOfWgmmaInIssuing = 0.664;
+  static constexpr double kWaitingPerDecoding = 1.195;
+  static constexpr double kCyclesPerBox = 12;
+  static constexpr double kUnalignedFactor = 4.4;
+  static constexpr double kCyclesToStartBlock = 5040;
+  static constexpr double kCyclesToFillTable = 470;
+  static constexpr double kShareOfStartShown = 0.756;  // Where two blocks fit a multiprocessor.
+  static constexpr double kCyclesToMeet = 970;
+  static constexpr double kCyclesToMeetEach = 371;
+  static constexpr double kOutputsPerCycle = 3.34;
+  static constexpr double kCyclesToStartMapped = 2590;
+  static constexpr double kMappedOutputsPerCycle = 13;
+
+  [[nodiscard]] double ends(const Split& split, double waves) const {
+    if (maps_y_ && split.blocks == 1) return kCyclesToStartMapped + waves * outputs_ / kMappedOutputsPerCycle;
+    const double start = kCyclesToStartBlock + (has_table_ ? kCyclesToFillTable : 0);
+    return waves * (start * (resident_ > 1 ? kShareOfStartShown : 1) + outputs_ / kOutputsPerCycle +
+                    (split.blocks > 1 ? kCyclesToMeet + split.blocks * kCyclesToMeetEach : 0));
   }
 
   const kernels::Tile& tile_;
   i64 multiprocessors_;
   i64 resident_;
-  bool maps_y_;
-  i64 step_boxes_;
+  bool maps_y_;  // Which saves nothing if most of the tile is empty.
+  bool has_table_;
   i64 steps_;
   i64 tiles_;
-  double products_;  // These three are for a box.
-  double decoding_;
-  double loading_;
   double outputs_;
+  double products_;  // These four are for a step.
+  double issuing_;
+  double waiting_;
+  double loading_;
   double streaming_;
 };
 
@@ -137,16 +174,18 @@ bool can_map_y(const Row& row, const Problem& problem, i64 rows) {
 }
 
 double copying_cycles(const Problem& problem, i64 values) {
-  const double bytes = 1.3 * static_cast<double>(values * problem.value_bytes());
-  return kCyclesToLaunch + bytes / (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
+  constexpr double kCyclesForAnotherKernel = 7000;
+  const auto bytes = static_cast<double>(2 * values * problem.value_bytes());
+  return kCyclesForAnotherKernel + bytes / (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
 }
 
 Cut best_cut(const Row& row, const Problem& problem, i64 tokens, i64 rows, int experts) {
+  constexpr double kFactorWithoutEngine = 1.5;
+  if (row.kind == Kind::kPlain) return {};
+  if (row.kind == Kind::kFewRows) return {few_rows_cycles(row, problem, tokens, rows)};
   const Estimate estimate(row, problem, tokens, rows, experts);
   Cut best{estimate.cycles(kSplits[0])};
-  if (row.kind != Kind::kTiles) return best;
-  if (const char* forced = std::getenv("KL_CUT"); forced != nullptr && forced[0] != 0)
-    return {0, u32(forced[0] - '0'), forced[1] == 's'};  // TUNING
+  if (row.kind == Kind::kWarpTiles) return {kFactorWithoutEngine * best.cycles};
   for (const Split& split : std::span(kSplits).subspan(1)) {
     if (!estimate.is_worth_trying(split)) break;
     if (const double cycles = estimate.cycles(split); cycles < best.cycles) best = {cycles, split.blocks};

@@ -14,12 +14,18 @@ bool writes_fours(const MatmulArguments& a) { return is_aligned(a.y, 4 * bytes_o
 void map_operands(const Backend& backend, const Row& row, const Problem& problem, kernels::TilesArguments& a) {
   const MatmulArguments& part = a.product;
   const i64 size = problem.value_bytes();
-  const int tokens = a.shares_x ? row.tile.tokens : static_cast<int>(std::min<i64>(row.tile.tokens, part.tokens));
   const bool decodes = problem.is_decoded_by(row);
+  const auto map_x = [&](int which, i64 tokens) {
+    const int own = static_cast<int>(a.shares_x ? round_up<i64>(divide_up<i64>(tokens, 2), 8) : tokens);
+    const int rows = own * (a.shares_x ? 2 : kernels::boxes_in_stage(row.tile)) + (decodes ? 0 : row.tile.rows);
+    a.x[which] = backend.map_matrices({part.x, size, 1, part.tokens, part.columns, part.x_stride * size}, own);
+    a.box_tokens[which] = own;
+    a.stage_bytes[which] = rows * kernels::kBoxBytes;
+  };
+  const i64 longest = std::min<i64>(row.tile.tokens, part.tokens);
+  if (longest == row.tile.tokens) map_x(0, longest);
+  if (const i64 rest = problem.has_experts() ? longest : part.tokens % row.tile.tokens; rest > 0) map_x(1, rest);
   a.maps_w = has_aligned_rows(part.w.parts[kCodes], part.w_pitch);
-  a.stage_bytes = (tokens * kernels::boxes_in_stage(row.tile) + (decodes ? 0 : row.tile.rows)) * kernels::kBoxBytes;
-  a.x = backend.map_matrices({part.x, size, 1, part.tokens, part.columns, part.x_stride * size},
-                             tokens / (a.shares_x ? 2 : 1));
   if (row.weights == Takes::kTransposed) {
     a.w = backend.map_matrices({part.w.parts[kCodes], size, part.experts, part.columns, part.rows, part.w_pitch},
                                kernels::kBoxColumns);
@@ -72,14 +78,11 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Probl
 }  // namespace
 
 Grid share_out(const Row& row, const Problem& problem, MatmulArguments& part) {
-  Grid grid{problem.token_tiles(part.tokens, row.tile.tokens), divide_up<i64>(part.rows, row.tile.rows)};
+  const Grid grid = grid_of(row, problem, part.tokens, part.rows);
   part.writes_fours = writes_fours(part);
   part.token_blocks = static_cast<u32>(grid.token_blocks);
   part.block_rows = row.tile.rows;
   if (row.kind != Kind::kFewRows) return grid;
-  // Whole waves of blocks, so that every multiprocessor streams the same number of rows.
-  const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
-  grid.row_blocks = std::min(filled, divide_up<i64>(part.rows, kernels::kSlabRows));
   part.block_rows = static_cast<u32>(part.rows / grid.row_blocks);
   part.taller_blocks = static_cast<u32>(part.rows % grid.row_blocks);
   return grid;

@@ -5,11 +5,6 @@
 
 namespace kernlet::plugin {
 
-struct Grid {
-  i64 token_blocks;
-  i64 row_blocks;
-};
-
 // For the kernels whose blocks each take one part of the product. Sets the arguments that say which.
 Grid share_out(const Row& row, const Problem& problem, kernels::MatmulArguments& part);
 

@@ -1,6 +1,6 @@
 // The matmul operation: chooses a kernel, and brings it the operands by its route.
 #include <algorithm>
-#include <tuple>
+#include <utility>
 
 #include "plugins/host/matmul/launch.hpp"
 #include "plugins/host/matmul/route.hpp"
@@ -11,19 +11,14 @@ namespace {
 
 using kernels::MatmulArguments;
 
-// A class of kernel, and then a measure within it.
-using Rank = std::tuple<int, double, i64, int>;
+// A class of kernel, and then its estimate. The ordinary cores come last.
+using Rank = std::pair<int, double>;
 
 std::optional<Rank> rank_of(const Row& row, const Problem& problem) {
   const std::optional<Route> route = Route::of(row, problem);
   if (!route) return std::nullopt;
-  if (row.kind == Kind::kPlain) return Rank{route->has_panels ? 4 : 3, 0, 0, 0};
-  if (row.kind != Kind::kFewRows) return Rank{1, route->cycles, 0, 0};
-  // The longest span, the narrowest tile, the fewest waves, and the shortest tile for those.
-  MatmulArguments part = problem.whole;
-  const Grid grid = share_out(row, problem, part);
-  return Rank{grid.token_blocks == 1 ? 0 : 2, row.tile.tokens - 100 * row.span,
-              divide_up(grid.token_blocks * grid.row_blocks, problem.multiprocessors), row.tile.rows};
+  if (row.kind == Kind::kPlain) return Rank{route->has_panels ? 2 : 1, 0};
+  return Rank{0, route->cycles};
 }
 
 uint32_t choose(const Backend& backend, const Job& job) {

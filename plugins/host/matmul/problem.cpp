@@ -95,6 +95,14 @@ i64 Problem::token_tiles(i64 tokens, int tile_tokens) const {
   return busy + (tokens - busy) / tile_tokens;
 }
 
+Grid grid_of(const Row& row, const Problem& problem, i64 tokens, i64 rows) {
+  const Grid grid{problem.token_tiles(tokens, row.tile.tokens), divide_up<i64>(rows, row.tile.rows)};
+  if (row.kind != Kind::kFewRows) return grid;
+  // Whole waves of blocks, so that every multiprocessor streams the same number of rows.
+  const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
+  return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kSlabRows))};
+}
+
 i64 list_bytes(const Problem& problem, int tile_tokens) {
   if (!problem.has_experts()) return 0;
   return round_up<i64>(

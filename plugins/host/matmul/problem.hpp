@@ -23,6 +23,13 @@ struct Problem {
   i64 multiprocessors;
 };
 
+// The blocks of a kernel that has no clusters.
+struct Grid {
+  i64 token_blocks;
+  i64 row_blocks;
+};
+Grid grid_of(const Row& row, const Problem& problem, i64 tokens, i64 rows);
+
 // Tensor cores are fed in pieces of 16 bytes.
 inline bool has_aligned_rows(const void* data, i64 pitch) { return is_aligned(data, 16) && pitch % 16 == 0; }
 

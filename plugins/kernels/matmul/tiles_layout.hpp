@@ -16,7 +16,8 @@ struct alignas(64) TensorMap {
 
 // A cluster takes a unit: one tile, whose K its blocks split, or two neighbouring tiles that share their tokens.
 struct TilesArguments {
-  TensorMap x;
+  // For full tiles of tokens, and for the others. The engine is slow to make up rows that lie outside a matrix.
+  TensorMap x[2];
   TensorMap w;
   TensorMap y;
   MatmulArguments product;
@@ -27,8 +28,9 @@ struct TilesArguments {
   u32 clusters;  // Fewer than the units only if y is mapped.
   u32 splits;
 
-  u32 stage_bytes;  // A box of x leaves out the tokens that no tile has.
-  int steps;        // Along K: of a decoder, or else boxes.
+  u32 stage_bytes[2];  // With each map of x.
+  int box_tokens[2];
+  int steps;  // Along K: of a decoder, or else boxes.
   int steps_per_split;
   bool shares_x;
   bool maps_w;  // The copy engine reads the weights. It always does unless they are decoded.
@@ -63,7 +65,8 @@ struct TilesShared {
   struct Small {
     alignas(16) float scales[Operands::kScaled ? kTile.stages : 1][Operands::kScaled ? kTile.tokens + kTile.rows : 4];
     RingBarriers<kTile.stages> inputs[kTile.depth];
-    RingBarriers<kTile.slabs> weights[kTile.depth];
+    // Of what the helping warps bring: stored weights, or scales.
+    RingBarriers<Operands::kScaled ? kTile.stages : kTile.slabs> helped[kTile.depth];
     typename Layout::Tables tables;
     typename Layout::Decoded decoded[kWarps];
   };

@@ -13,6 +13,8 @@ class SeparateScales : public DecoderBase<Format> {
                                             typename DecoderLayout<Format>::Decoded& decoded)
       : DecoderBase<Format>(a, tables, decoded) {
     if (kIsSame<Format, Table4> && a.w.has(kNested)) nested_offset_ = __ldg(a.w.part<float>(kScaleOffset));
+    // nvcc 13.0 applies members' own initializers only to the first row of a nested array.
+    for (auto& [upper, lower] : fetched_) upper.other = lower.other = 1U << (Format::kCodeBits - 1);
   }
 
   __device__ __forceinline__ void fetch_scales(const OwnRows& rows, int step) {
@@ -54,9 +56,9 @@ class SeparateScales : public DecoderBase<Format> {
   // As they are stored, so that nothing waits for the loads. Each load has its own field: two that might write one
   // register would wait for each other.
   struct Fetched {
-    u32 scale = 0;                              // Of a group, its upper 16 bits.
-    u32 low_half = 0;                           // Or the code of a nested scale.
-    u32 other = 1U << (Format::kCodeBits - 1);  // A group's zero, or the scale of a nested scale.
+    u32 scale;     // Of a group, its upper 16 bits.
+    u32 low_half;  // Or the code of a nested scale.
+    u32 other;     // A group's zero, or the scale of a nested scale.
   };
 
   __device__ __forceinline__ void load(u32 index, Fetched& fetched) const {
