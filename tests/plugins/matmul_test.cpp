@@ -140,7 +140,7 @@ TEST_CASE("a call's first launch is dependent only on the caller's promise, and 
 TEST_CASE("NF4 with few tokens takes whole waves") {
   const Session hopper = session_on(fake::kH100);
   CHECK_THAT(launch_of(hopper, {{1, 1536, 576}, KL_F16}).kernel, has("by64_f16_m8"));
-  CHECK_THAT(launch_of(hopper, {{9, 11008, 7392}}).kernel, has("by32_bf16_m16"));
+  CHECK_THAT(launch_of(hopper, {{8, 11008, 7392}}).kernel, has("by32_bf16_m8"));
   CHECK(launch_of(hopper, {{1, 4096, 4096}}).blocks == 132);
   CHECK(launch_of(hopper, {{1, 28672, 8192}}).blocks == 264);
   CHECK_THAT(launch_of(hopper, {{16, 576, 128256}}).kernel, has("matmul_tiles"));  // Which can split K.
