@@ -2,7 +2,6 @@
 #pragma once
 
 #include "plugins/kernels/ptx/memory.cuh"
-#include "plugins/kernels/ptx/warp.cuh"
 
 namespace kernlet::ptx {
 
@@ -25,11 +24,10 @@ __device__ __forceinline__ void arrive(u64& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
-// By a whole warp: it arrives once, and the phase does not end before its copies so far have landed.
+// The phase then does not end before this thread's copies so far have landed.
 __device__ __forceinline__ void arrive_after_copies(u64& barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
-  __syncwarp();
-  if (lane_index() == 0) arrive(barrier);
+  arrive(barrier);
 }
 
 // The same place in the cluster's block of this rank.

@@ -95,7 +95,7 @@ void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, voi
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
-  if (how.cluster > 1 || (row.kind == Kind::kTiles && getenv("KL_ALWAYS"))) {  // TUNING
+  if (how.cluster > 1) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[count++].value.clusterDim = {how.cluster, 1, 1};
   }

@@ -1,3 +1,5 @@
+#include <regex>
+
 #include "core/check/selftest/product.hpp"
 #include "tests/gpu/stress.hpp"
 
@@ -43,10 +45,11 @@ std::vector<ProductCase> other_cases() {
 }
 
 // Skips the kernels in `done`, and adds those that take the case.
-void run_case(Suite& suite, const Session& session, const ProductCase& each, std::set<std::string>& done) {
+void run_case(Suite& suite, const Session& session, const ProductCase& each, const std::regex& wanted,
+              std::set<std::string>& done) {
   const PlacedProduct product(suite, session, each);
   for (const std::string& kernel : product.kernels()) {
-    if (done.contains(kernel)) continue;
+    if (done.contains(kernel) || !std::regex_search(kernel, wanted)) continue;
     product.reset_output();
     const kl_status status = product.queue(session.call(kernel));
     if (status == KL_UNSUPPORTED) continue;
@@ -59,18 +62,21 @@ void run_case(Suite& suite, const Session& session, const ProductCase& each, std
 
 }  // namespace
 
-void kernels_trial() {
+void kernels_trial(const std::string& pattern) {
+  const std::regex wanted(pattern);
   Suite suite;
   const Session session(create_context({.device = "cuda", .multiprocessors = 1}));
   for (const ProductCase& each : other_cases()) {
     std::set<std::string> own;
-    run_case(suite, session, each, own);
+    run_case(suite, session, each, wanted, own);
   }
   std::vector<ProductCase> cases;
   for (const int32_t dtype : {KL_F32, KL_BF16, KL_F16}) add_deep_cases(cases, dtype);
   std::set<std::string> done;
-  for (const ProductCase& each : cases) run_case(suite, session, each, done);
-  const std::vector<std::string> kernels = session.kernels("matmul");
+  for (const ProductCase& each : cases) run_case(suite, session, each, wanted, done);
+  std::vector<std::string> kernels = session.kernels("matmul");
+  std::erase_if(kernels, [&](const std::string& kernel) { return !std::regex_search(kernel, wanted); });
+  expect(!kernels.empty(), "no matmul kernel matches {}", pattern);
   for (const std::string& kernel : kernels) expect(done.contains(kernel), "no case ran {}", kernel);
   say("All {} matmul kernels are right.", kernels.size());
 }

@@ -8,12 +8,12 @@ int main(int argc, char** argv) try {
     limit_trial(std::stoi(words[1]));
   } else if (words.size() == 2 && words[0] == "swap") {
     swap_trial(words[1]);
-  } else if (words.size() == 1 && words[0] == "kernels") {
-    kernels_trial();
+  } else if ((words.size() == 1 || words.size() == 2) && words[0] == "kernels") {
+    kernels_trial(words.size() == 2 ? words[1] : "");
   } else if (words.size() == 1 && words[0] == "fault") {
     fault_trial();
   } else {
-    std::fputs("usage: kernlet_stress (limit GIGABYTES | swap PLUGIN | kernels | fault)\n", stderr);
+    std::fputs("usage: kernlet_stress (limit GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n", stderr);
     return 2;
   }
   return 0;

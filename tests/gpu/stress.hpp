@@ -21,8 +21,8 @@ void limit_trial(int64_t gigabytes);
 // Swaps between the usual plugin and `other` while eight threads call.
 void swap_trial(const std::string& other);
 
-// Each matmul kernel on one long product, and a few on others: little enough for a race checker.
-void kernels_trial();
+// Each matching matmul kernel on one long product, and a few on others: little enough for a race checker.
+void kernels_trial(const std::string& pattern);
 
 // Makes a kernel fault, and expects the GPU to be reported as lost and the CPU to work.
 void fault_trial();

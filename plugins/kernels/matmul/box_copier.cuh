@@ -27,15 +27,21 @@ class BoxCopier {
 
   __device__ __forceinline__ void start(Box& box, int first_row, int first_byte, Held& held) const {
     const int length = min(max(bytes_ - first_byte, 0), 16);
+    const int short_row = length % 16 != 0 ? rows_ - 1 : -1;  // The allocation may end inside its piece.
     for_each_round([&](int round, int place) {
       const int own = first_row + round * kRowsAtOnce;
       const u8* from = from_ + own * pitch_ + first_byte;
       if constexpr (Arch::kAsyncCopy) {
-        ptx::copy_up_to_16(box.pieces[place], from, own < rows_ ? length : 0);
+        if (own != short_row) ptx::copy_up_to_16(box.pieces[place], from, own < rows_ ? length : 0);
       } else {
         held.pieces[round] = ptx::load_up_to_16(from, own < rows_ ? length : 0);
       }
     });
+    const int down = short_row - first_row;
+    if (Arch::kAsyncCopy && down >= 0 && down % kRowsAtOnce == 0 && row() + down < kRows) {
+      ptx::copy_last_bytes(box.pieces[Box::place_of(row() + down, piece())], from_ + short_row * pitch_ + first_byte,
+                           length);
+    }
   }
 
   __device__ __forceinline__ void land(Box& box, const Held& held) const {

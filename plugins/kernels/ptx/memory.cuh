@@ -73,13 +73,20 @@ __device__ __forceinline__ void copy_16(uint4* to, const void* from, bool valid)
   }
 }
 
-// The same, but only the first `bytes` of them, from 0 to 16. The others become zeros.
+// The same, but only the first `bytes` of them, from 0 to 16. The others become zeros. Unless it is 0, all 16 must lie
+// in the allocation.
 __device__ __forceinline__ void copy_up_to_16(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
                : "memory");
 }
 
-// The same for 4 bytes.
+// The same, slowly and at once, where they may not.
+__device__ __forceinline__ void copy_last_bytes(void* to, const u8* from, int bytes) {
+#pragma unroll 1
+  for (int i = 0; i < 16; ++i) static_cast<u8*>(to)[i] = i < bytes ? from[i] : 0;
+}
+
+// As copy_16, for 4 bytes.
 template <class Arch>
 __device__ __forceinline__ void copy_4(u32* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {

@@ -51,6 +51,10 @@ class Slab {
     offset_ = Layout::kAligned ? 0 : static_cast<u32>(reinterpret_cast<u64>(first) % 16);
     base_ = first - offset_;
     end_ = rows > 0 ? offset_ + lesser(rows, kSlabRows) * pitch_ : 0;
+    if constexpr (!Layout::kAligned) {  // Only the matrix's last piece need be a short one.
+      const i64 left = offset_ + (a.w.rows - first_row) * a.w_pitch;
+      end_ = static_cast<u32>(lesser<i64>(round_up(end_, 16U), greater<i64>(left, 0)));
+    }
     ptx::pin(base_);
   }
 
@@ -67,7 +71,11 @@ class Slab {
           held.pieces[index] = ptx::load_or_zero(base_ + at, inside);
         }
       } else if constexpr (const int bytes = min(max(static_cast<int>(end_ - at), 0), 16); Arch::kAsyncCopy) {
-        ptx::copy_up_to_16(to, base_ + at, bytes);
+        if (bytes % 16 == 0) {
+          ptx::copy_16<Arch>(to, base_ + at, bytes != 0);
+        } else {
+          ptx::copy_last_bytes(to, base_ + at, bytes);
+        }
       } else {
         held.pieces[index] = ptx::load_up_to_16(base_ + at, bytes);
       }
