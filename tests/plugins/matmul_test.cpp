@@ -209,7 +209,7 @@ TEST_CASE("of a product's pointers, only an input's alignment changes its scratc
     product.y.data = product.w.parts[KL_PART_CODES].data = &values[1];
     CHECK(product.scratch(session) == 0);
     product.x.data = &values[1];
-    CHECK(product.scratch(session) >= 2 * 4096 * static_cast<uint64_t>(tokens));
+    CHECK(product.scratch(session) >= static_cast<uint64_t>(tokens) * 4096 * 2);
   }
 }
 

@@ -93,8 +93,10 @@ void long_rows_case(Suite& suite, const Session& session) {
     const kl_call call = session.call(kernel);
     throw_if_failed(kl_matmul_quantized(session.context(), codes.view(), codes.view(), y.tensor(), nullptr, &call));
     const HostArray result = y.read();
-    for (int i = 0; i < 4; ++i)
-      expect(std::abs(result.at(i) / (i % 3 == 0 ? kColumns : -kColumns) - 1) < 1e-5, "y[{}] is {}", i, result.at(i));
+    for (int i = 0; i < 4; ++i) {
+      const auto wanted = static_cast<float>(i % 3 == 0 ? kColumns : -kColumns);
+      expect(std::abs(result.at(i) / wanted - 1) < 1e-5, "y[{}] is {}", i, result.at(i));
+    }
   });
 }
 

@@ -30,11 +30,13 @@ struct WarpSlabsShared {
   // What fits the 99 KiB of most Ampere and Ada cards.
   static constexpr int kStages = lesser<int>(kTile.stages, (99 * 1024 - 128 - sizeof(Stored)) / sizeof(Inputs));
 
+  struct Rings {
+    Inputs inputs[kStages];
+    Stored stored;
+  };
+
   union {
-    struct {
-      Inputs inputs[kStages];
-      Stored stored;
-    } rings;
+    Rings rings;
     float sums[kTile.depth][kTile.tokens][kTile.rows + 4];
   };
 };
