@@ -23,9 +23,9 @@ class PanelKernel {
         const int length = static_cast<int>(std::min<int64_t>(width, op.columns - column));
         const int padded = round_up(length, V::kLanes);
         fill(op, {panel, width}, row, rows, column, length);
-        for (int r = 0; r < height; ++r)
+        for (int64_t r = 0; r < height; ++r)
           std::fill(panel + r * width + (r < rows ? length : 0), panel + r * width + padded, 0.0F);
-        for (int r = 0; r < rows; r += kRowsAtOnce)
+        for (int64_t r = 0; r < rows; r += kRowsAtOnce)
           multiply_batch({panel + r * width, width}, batch, column, padded, sums[r / kRowsAtOnce]);
       }
       for (int token = 0; token < batch.count; ++token) {
