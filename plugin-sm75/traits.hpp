@@ -5,6 +5,8 @@ namespace kernlet::recipe {
 
 struct Arch {
   static constexpr bool kAsyncCopy = false;
+  static constexpr bool kBulkCopy = false;
+  static constexpr bool kWarpReduce = false;
   static constexpr bool kBf16 = false;
   static constexpr bool kFp8 = false;
   static constexpr bool kFp8Mma = false;

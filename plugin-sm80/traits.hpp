@@ -5,6 +5,8 @@ namespace kernlet::recipe {
 
 struct Arch {
   static constexpr bool kAsyncCopy = true;
+  static constexpr bool kBulkCopy = false;
+  static constexpr bool kWarpReduce = true;
   static constexpr bool kBf16 = true;
   static constexpr bool kFp8 = false;
   static constexpr bool kFp8Mma = false;

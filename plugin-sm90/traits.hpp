@@ -10,6 +10,8 @@ namespace kernlet::recipe {
 
 struct Arch {
   static constexpr bool kAsyncCopy = true;
+  static constexpr bool kBulkCopy = true;
+  static constexpr bool kWarpReduce = true;
   static constexpr bool kBf16 = true;
   static constexpr bool kFp8 = true;
   static constexpr bool kFp8Mma = false;  // Only its wgmma takes FP8.

@@ -42,6 +42,24 @@ struct CodecRates {
 int64_t codec_bytes(int32_t dtype, const Shape& shape);
 CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape, const Encoding& encoding);
 
+struct CompressorProblem {
+  HostArray period;  // Repeated to fill the array.
+  int64_t bytes = 0;
+  std::optional<double> fill = {};
+};
+
+// In bytes of the array a second.
+struct CompressorRates {
+  double compress = 0;
+  double compress_with_range = 0;  // The call must find the range first.
+  double decompress = 0;
+  double ratio = 0;
+};
+
+// The bound is 1e-3 of the range. The operands take a little over twice the array's bytes. Small ones are rotated, as
+// far as there is room.
+CompressorRates bench_compressor(const Session& session, const CompressorProblem& problem);
+
 // The device's ceiling: bytes read and written a second by a plain copy.
 double bench_copy(const Session& session);
 

@@ -12,7 +12,7 @@ namespace kernlet::check {
 struct SelftestResult {
   int64_t passed = 0;
   std::vector<std::string> failures;
-  std::vector<std::string> kernels;  // Those that ran, which is all of them unless `failures` says otherwise.
+  std::vector<std::string> kernels;  // Those that ran, which with no family is all, or `failures` says so.
 };
 
 enum class Scope : uint8_t {
@@ -21,8 +21,9 @@ enum class Scope : uint8_t {
   kLarge  // Adds tensors of more than 2^31 values, which need 6 GB on the device.
 };
 
-// Some passes make contexts that differ from `choice` in their memory limit or multiprocessors.
-SelftestResult run_selftest(const ContextChoice& choice, Scope scope);
+// Some passes make contexts that differ from `choice` in their memory limit or multiprocessors. `family` is
+// "quantize", "matmul" or "compress", or empty for all.
+SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::string_view family = "");
 
 // The shortest proof that a backend works: one small product from host memory. Throws if it fails or is wrong.
 void run_one_product(kl_context* context);

@@ -3,13 +3,42 @@
 #include <nlohmann/json.hpp>
 
 #include "core/check/encodings.hpp"
+#include "core/check/fields.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
+#include "core/files/array_source.hpp"
 
 namespace kernlet::cli {
 namespace {
 
 std::string shape_name(const Shape& shape) { return formatted("{}x{}", shape[0], shape[1]); }
+
+using Fields = std::vector<std::pair<std::string, HostArray>>;
+
+HostArray read_field(const std::string& path) {
+  const auto* named = std::ranges::find_if(check::kCompressibleTypes,
+                                           [&](int32_t dtype) { return path.ends_with("." + dtype_name(dtype)); });
+  files::ArraySource source(path, named != std::end(check::kCompressibleTypes) ? *named : 0, {}, INT64_MAX);
+  source.allow_restart("a benchmark");
+  HostArray values(source.dtype(), {element_count(source.shape().value_or(Shape{0}))});
+  if (source.read(values.bytes).empty()) files::refuse_path(path, "it holds no values");
+  return values;
+}
+
+Fields fields_of(const Options& options) {
+  constexpr int64_t kPeriod = 1'000'003;
+  Fields fields;
+  for (const std::string& path : options.fields)
+    fields.emplace_back(path.substr(path.rfind('/') + 1), read_field(path));
+  if (!fields.empty()) return fields;
+  check::Random random(1);
+  for (const int32_t dtype : check::kCompressibleTypes) {
+    if (options.dtype != 0 && options.dtype != dtype) continue;
+    fields.emplace_back("smooth", check::smooth_field(random, dtype, kPeriod));
+    fields.emplace_back("activations", check::activations(random, dtype, kPeriod));
+  }
+  return fields;
+}
 
 class Report {
  public:
@@ -108,6 +137,31 @@ class Report {
     print(formatted("From and to {}; GB/s counts bytes read plus written", dtype_name(dtype_)), table);
   }
 
+  void add_compress() {
+    const std::vector<int64_t> usual = session_.is_gpu() ? std::vector<int64_t>{2048, 64} : std::vector<int64_t>{64};
+    Table table = {{"field", "type", "MiB", "ratio", "compress GB/s", "finding the range", "decompress GB/s"}};
+    for (const auto& [name, period] : fields_of(options_)) {
+      for (const int64_t megabytes : options_.sizes.empty() ? usual : options_.sizes) {
+        if (megabytes << 20 > check::bench_room(session_) / 3) {
+          note(formatted("Left out {} MiB of {} to compress, which does not fit the memory.", megabytes, name));
+          continue;
+        }
+        const check::CompressorRates rates =
+            check::bench_compressor(session_, {period, megabytes << 20, options_.fill});
+        json_["compress"].push_back({{"field", name},
+                                     {"dtype", dtype_name(period.dtype)},
+                                     {"bytes", megabytes << 20},
+                                     {"ratio", rates.ratio},
+                                     {"compress_gb_per_s", rates.compress * 1e-9},
+                                     {"with_range_gb_per_s", rates.compress_with_range * 1e-9},
+                                     {"decompress_gb_per_s", rates.decompress * 1e-9}});
+        table.push_back({name, dtype_name(period.dtype), std::to_string(megabytes), formatted("{:.2f}", rates.ratio),
+                         rate_text(rates.compress), rate_text(rates.compress_with_range), rate_text(rates.decompress)});
+      }
+    }
+    print("Compression within 1e-3 of the range; GB/s counts the array", table);
+  }
+
   void add_host() {
     constexpr int64_t kBytes = int64_t{2} << 30;
     if (!session_.is_gpu()) {
@@ -173,6 +227,7 @@ int bench(const Options& options) {
   const auto wanted = [&](const char* family) { return options.family.empty() || options.family == family; };
   if (wanted("matmul")) report.add_matmul();
   if (wanted("quantize")) report.add_quantize();
+  if (wanted("compress")) report.add_compress();
   if (wanted("host")) report.add_host();
   report.finish();
   return 0;

@@ -24,6 +24,14 @@ struct Options {
   std::vector<std::string> include;
   std::vector<std::string> exclude;
 
+  std::optional<Shape> shape;
+  std::optional<double> bound;
+  uint32_t bound_flags = 0;
+  std::optional<double> fill;
+  std::optional<std::pair<int64_t, std::optional<int64_t>>> range;  // With no stop, to the end.
+  bool npy = false;
+  std::string mode;
+
   bool check = false;
   std::vector<std::string> gpus;
   std::string driver;
@@ -34,6 +42,8 @@ struct Options {
   std::vector<Shape> shapes;
   std::vector<int64_t> tokens;
   bool every_kernel = false;
+  std::vector<std::string> fields;
+  std::vector<int64_t> sizes;
 };
 
 // kl_describe_coverage.
@@ -47,5 +57,7 @@ int inspect(const Options& options);
 int quantize(const Options& options);
 int dequantize(const Options& options);
 int matmul(const Options& options);
+int compress(const Options& options);
+int decompress(const Options& options);
 
 }  // namespace kernlet::cli

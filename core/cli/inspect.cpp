@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/cli/conversion.hpp"
-#include "core/cli/output.hpp"
+#include "core/cli/streams.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -49,6 +49,7 @@ std::string shortened(const std::string& text) {
 }  // namespace
 
 int inspect(const Options& options) {
+  if (inspect_stream(options)) return 0;
   const files::Checkpoint checkpoint = open_checkpoint(options.input);
   Json list = Json::array();
   Table table = {{"tensor", "shape", "type", "size", ""}};

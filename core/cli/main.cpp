@@ -7,6 +7,7 @@
 #include "core/check/encodings.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
+#include "core/cli/values.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -26,30 +27,6 @@ CLI::Validator accepted_by(const Check& check) {
             }
           },
           ""};
-}
-
-Shape parse_shape(const std::string& text) {
-  Shape shape;
-  for (const std::string& extent : split(text, 'x')) shape.push_back(parse_number<int32_t>(extent).value_or(0));
-  if (shape.size() != 2 || shape[0] <= 0 || shape[1] <= 0) {
-    throw CLI::ValidationError("--shape", formatted("\"{}\" is not NxK, such as 4096x14336", text));
-  }
-  return shape;
-}
-
-void parse_block(const std::string& text, Encoding& encoding) {
-  if (text == "row" || text == "tensor") {
-    encoding.block_size = KL_BLOCK_WHOLE;
-    encoding.block_rows = text == "tensor" ? KL_BLOCK_WHOLE : 0;
-    return;
-  }
-  const size_t cross = text.find('x');
-  const bool has_rows = cross != std::string::npos;
-  encoding.block_rows = has_rows ? parse_number<int32_t>(text.substr(0, cross)).value_or(0) : 0;
-  encoding.block_size = parse_number<int32_t>(has_rows ? text.substr(cross + 1) : text).value_or(0);
-  if (encoding.block_size <= 0 || (has_rows && encoding.block_rows <= 0)) {
-    throw CLI::ValidationError("--block-size", formatted("\"{}\" is not a count, row, tensor, or ROWSxCOLUMNS", text));
-  }
 }
 
 void check_encoding(const Encoding& encoding) {
@@ -72,12 +49,14 @@ class Parser {
     add("demo", "Run every family once on built-in data", demo);
     add_selftest();
     add_bench();
-    add("inspect", "List the tensors of a file or a model's folder", inspect)
+    add("inspect", "Describe a file, a model's folder or a compressed stream", inspect)
         .add_option("FILE", options_.input)
         ->required();
     add_quantize();
     add_dequantize();
     add_matmul();
+    add_compress();
+    add_decompress();
   }
 
   int run(int argc, char** argv) {
@@ -110,11 +89,24 @@ class Parser {
     return sub;
   }
 
-  void add_dtype(CLI::App& sub, const std::string& meaning) {
-    static const std::map<std::string, int32_t> kTypes = {{"f32", KL_F32}, {"f16", KL_F16}, {"bf16", KL_BF16}};
-    sub.add_option_function<std::string>(
-           "--dtype", [this](const std::string& name) { options_.dtype = kTypes.at(name); }, meaning)
-        ->check(CLI::IsMember(kTypes));
+  // An option whose text `parse` turns into `value`, or refuses as wrong usage.
+  template <class Value, class Parse>
+  static CLI::Option* add_parsed(CLI::App& sub, const char* name, Value& value, const Parse& parse,
+                                 const std::string& meaning) {
+    return sub
+        .add_option_function<std::string>(
+            name, [&value, parse](const std::string& text) { value = parse(text); }, meaning)
+        ->check(accepted_by(parse));
+  }
+
+  CLI::Option* add_dtype(CLI::App& sub, const std::string& meaning,
+                         const std::vector<int32_t>& dtypes = {KL_F32, KL_F16, KL_BF16}) {
+    std::map<std::string, int32_t> named;
+    for (const int32_t dtype : dtypes) named[dtype_name(dtype)] = dtype;
+    return sub
+        .add_option_function<std::string>(
+            "--dtype", [this, named](const std::string& name) { options_.dtype = named.at(name); }, meaning)
+        ->check(CLI::IsMember(named));
   }
 
   void add_force(CLI::App& sub) { sub.add_flag("--force", options_.force, "Replace the output if it exists"); }
@@ -131,6 +123,10 @@ class Parser {
     sub.add_option_function<std::string>(
            "--block-size", [&encoding](const std::string& text) { parse_block(text, encoding); },
            "Values that share a scale: a count, row, or for FP8 also tensor or ROWSxCOLUMNS")
+        ->check(accepted_by([](const std::string& text) {
+          Encoding unused;
+          parse_block(text, unused);
+        }))
         ->needs(format);
     sub.add_flag("--nested", encoding.nested, "nf4, fp4: quantize the scales too (double quantization)")->needs(format);
     sub.add_flag("--zero-points", encoding.zero_points, "Grouped formats: give each group a zero of its own")
@@ -156,6 +152,8 @@ class Parser {
 
   void add_selftest() {
     CLI::App& sub = add("selftest", "Check this machine's backend against the reference", selftest);
+    sub.add_option("FAMILY", options_.family, "By default, all")
+        ->check(CLI::IsMember({"matmul", "quantize", "compress"}));
     sub.add_flag("--quick", options_.quick, "Run every kernel on the small cases only, for a race checker");
     sub.add_flag("--large", options_.large, "Add tensors of over 2^31 values (needs 6 GB on the device)")
         ->excludes("--quick");
@@ -163,13 +161,15 @@ class Parser {
 
   void add_bench() {
     CLI::App& sub = add("bench", "Measure speed beside the device's ceiling", bench);
-    sub.add_option("FAMILY", options_.family, "By default, all")->check(CLI::IsMember({"matmul", "quantize", "host"}));
+    sub.add_option("FAMILY", options_.family, "By default, all")
+        ->check(CLI::IsMember({"matmul", "quantize", "compress", "host"}));
     sub.add_option_function<std::vector<std::string>>(
            "--shape",
            [this](const std::vector<std::string>& texts) {
-             std::ranges::transform(texts, std::back_inserter(options_.shapes), parse_shape);
+             std::ranges::transform(texts, std::back_inserter(options_.shapes), parse_matrix_shape);
            },
            "Weights, as NxK; several with commas")
+        ->check(accepted_by(parse_matrix_shape))
         ->delimiter(',')
         ->allow_extra_args(false);
     sub.add_option("--tokens", options_.tokens, "Rows of input, M (default 1,16)")
@@ -179,6 +179,15 @@ class Parser {
     add_dtype(sub, "The dense type (default bf16)");
     add_encoding(sub, false);
     sub.add_flag("--every-kernel", options_.every_kernel, "Also time each matmul kernel that takes the shape");
+    sub.add_option("--field", options_.fields,
+                   "To compress: an npy file, or a raw one whose name ends in its type, as in .f32")
+        ->allow_extra_args(false);
+    sub.add_option("--megabytes", options_.sizes,
+                   "To compress: the MiB that each field is repeated to; several with commas")
+        ->delimiter(',')
+        ->allow_extra_args(false)
+        ->check(CLI::Range(1, 1 << 20));
+    add_fill(sub);
   }
 
   void add_quantize() {
@@ -215,7 +224,49 @@ class Parser {
     add_force(sub);
   }
 
-  CLI::App app_{"Quantization and quantized matrix products, on the CPU or a GPU.", "kernlet"};
+  void add_fill(CLI::App& sub) {
+    add_parsed(sub, "--fill", options_.fill, parse_real, "The value that marks missing data, which is kept exactly");
+  }
+
+  void add_compress() {
+    CLI::App& sub = add("compress", "Compress an array within a bound on its error", compress);
+    sub.add_option("IN", options_.input, "An npy or raw file, or - for standard input")->required();
+    sub.add_option("OUT", options_.output, "The stream to write, or - for standard output")->required();
+    CLI::App& bounds = *sub.add_option_group("Bound")->require_option(1);
+    add_parsed(bounds, "--abs", options_.bound, parse_bound, "The largest error; 0 is lossless");
+    add_parsed(bounds, "--rel", options_.bound, parse_bound, "The same, as a share of the range")
+        ->each([this](const std::string&) { options_.bound_flags = KL_COMPRESS_OF_RANGE; });
+    add_parsed(bounds, "--rms", options_.bound, parse_bound, "The same, as a share of the root mean square")
+        ->each([this](const std::string&) { options_.bound_flags = KL_COMPRESS_OF_RMS; });
+    add_fill(sub);
+    add_dtype(sub, "The type of a raw input", {KL_F32, KL_F64, KL_F16, KL_BF16});
+    add_parsed(sub, "--shape", options_.shape, parse_shape, "Its shape, such as 41x128x128 (default: one axis)");
+    add_force(sub);
+  }
+
+  void add_decompress() {
+    CLI::App& sub = add("decompress", "Decode a compressed stream", decompress);
+    sub.add_option("IN", options_.input, "The stream, or - for standard input")->required();
+    sub.add_option("OUT", options_.output, "What to write: npy if it ends so, or else raw; - for standard output")
+        ->required();
+    add_parsed(sub, "--range", options_.range, parse_range,
+               "Only the values START:STOP, counted from 0 in row-major order");
+    sub.add_flag("--npy", options_.npy, "Write npy, whatever OUT is called");
+    CLI::Option* from = sub.add_option("--from", "Read another program's stream, which needs the next four options")
+                            ->check(CLI::IsMember({"cuszp"}));
+    for (CLI::Option* fact :
+         {sub.add_option("--mode", options_.mode, "cuSZp's mode")->check(CLI::IsMember({"fixed", "plain", "outlier"})),
+          add_dtype(sub, "The type that it compressed", {KL_F32, KL_F64}),
+          add_parsed(sub, "--shape", options_.shape, parse_shape, "The number of values, or their shape"),
+          add_parsed(sub, "--abs", options_.bound, parse_bound, "The absolute bound that it used")}) {
+      fact->needs(from);
+      from->needs(fact);
+    }
+    add_force(sub);
+  }
+
+  CLI::App app_{"Quantization, quantized matrix products and error-bounded compression, on the CPU or a GPU.",
+                "kernlet"};
   Options options_;
   Command command_ = nullptr;
 };

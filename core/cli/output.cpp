@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <cstdio>
 #include <nlohmann/json.hpp>
 
 #include "core/base/format.hpp"
@@ -12,9 +11,11 @@ namespace kernlet::cli {
 
 void tell(std::string_view message) { std::fputs(formatted("kernlet: {}\n", printable(message)).c_str(), stderr); }
 
-void print_line(std::string_view line) { std::puts(printable(line).c_str()); }
+void print_line(std::string_view line, std::FILE* to) { std::fputs((printable(line) + '\n').c_str(), to); }
 
-void print_json(const Json& result) { std::puts(result.dump(2, ' ', true, Json::error_handler_t::replace).c_str()); }
+void print_json(const Json& result, std::FILE* to) {
+  std::fputs((result.dump(2, ' ', true, Json::error_handler_t::replace) + '\n').c_str(), to);
+}
 
 void print_table(const Table& table) {
   std::vector<size_t> widths(table.front().size());
@@ -54,7 +55,7 @@ ProgressBar::~ProgressBar() {
 
 void ProgressBar::advance(uint64_t amount) {
   constexpr size_t kWidth = 40;
-  done_ += amount;
+  done_ = std::min(done_ + amount, total_);
   if (!shown_) return;
   const std::string bar(kWidth * done_ / total_, '#');
   std::fputs(formatted("\r[{:{}}] {}%", bar, kWidth, 100 * done_ / total_).c_str(), stderr);

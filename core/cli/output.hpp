@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdio>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -12,8 +13,8 @@ namespace kernlet::cli {
 using Json = nlohmann::ordered_json;
 
 void tell(std::string_view message);
-void print_line(std::string_view line = "");
-void print_json(const Json& result);
+void print_line(std::string_view line = "", std::FILE* to = stdout);
+void print_json(const Json& result, std::FILE* to = stdout);
 
 // Columns as wide as their widest cell. The first row is the heading.
 using Table = std::vector<std::vector<std::string>>;

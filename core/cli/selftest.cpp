@@ -14,7 +14,7 @@ int selftest(const Options& options) {
   if (options.quick) scope = check::Scope::kQuick;
   ContextChoice choice = options.context;
   choice.device = context["device"];
-  const check::SelftestResult result = check::run_selftest(choice, scope);
+  const check::SelftestResult result = check::run_selftest(choice, scope, options.family);
   if (options.json) {
     print_json({{"device", context["device"]},
                 {"backend", context["backend"]},

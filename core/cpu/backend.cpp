@@ -1,5 +1,9 @@
 #include "core/cpu/backend.hpp"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <mutex>
 #include <string_view>
@@ -32,13 +36,22 @@ constexpr Kernel kKernels[] = {
     {"add_outliers", "add_outliers_reference", InstructionSet::kScalar, add_outliers_reference},
     {"matmul", "matmul_reference", InstructionSet::kScalar, matmul_reference},
     {"matmul", "matmul_scalar", InstructionSet::kScalar, matmul_scalar, matmul_panels_scratch},
+    {"summarize", "summarize_reference", InstructionSet::kScalar, summarize_reference},
+    {"find_bound", "find_bound_reference", InstructionSet::kScalar, find_bound_reference},
+    {"compress", "compress_reference", InstructionSet::kScalar, compress_reference, compress_scratch},
+    {"finish_stream", "finish_stream_reference", InstructionSet::kScalar, finish_stream_reference},
+    {"decompress", "decompress_reference", InstructionSet::kScalar, decompress_reference},
 #if defined(__x86_64__)
     {"matmul", "matmul_avx2", InstructionSet::kAvx2, matmul_avx2, matmul_panels_scratch},
+    {"summarize", "summarize_avx2", InstructionSet::kAvx2, summarize_avx2},
+    {"compress", "compress_avx2", InstructionSet::kAvx2, compress_avx2, compress_scratch},
+    {"decompress", "decompress_avx2", InstructionSet::kAvx2, decompress_avx2},
 #endif
 };
-constexpr const char* kOperationNames[] = {"quantize",        "set_table",   "find_largest", "sum_scales",
-                                           "nest_scales",     "dequantize",  "matmul",       "find_outliers",
-                                           "quantize_inputs", "add_outliers"};
+constexpr const char* kOperationNames[] = {"quantize",        "set_table",     "find_largest", "sum_scales",
+                                           "nest_scales",     "dequantize",    "matmul",       "find_outliers",
+                                           "quantize_inputs", "add_outliers",  "summarize",    "find_bound",
+                                           "compress",        "finish_stream", "decompress"};
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
 
@@ -93,7 +106,18 @@ constexpr kl_plugin kTable = {
 
 InstructionSet best_instruction_set() {
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return InstructionSet::kAvx2;
+  // Not every compiler's built-in knows the last two. A virtual machine may hide any of them.
+  const auto has_ecx_bit = [](unsigned leaf, unsigned bit) {
+    unsigned eax = 0;
+    unsigned ebx = 0;
+    unsigned ecx = 0;
+    unsigned edx = 0;
+    return __get_cpuid(leaf, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit) != 0;
+  };
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi") &&
+      __builtin_cpu_supports("bmi2") && has_ecx_bit(1, bit_F16C) && has_ecx_bit(0x80000001, bit_LZCNT)) {
+    return InstructionSet::kAvx2;
+  }
 #endif
   return InstructionSet::kScalar;
 }

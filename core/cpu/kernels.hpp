@@ -19,6 +19,10 @@ struct Job {
     return job.options != nullptr ? *static_cast<const kl_product_options*>(job.options) : kl_product_options{};
   }
 
+  [[nodiscard]] const kl_stream_options& stream_options() const {
+    return *static_cast<const kl_stream_options*>(job.options);
+  }
+
   // Keeps the fault with the lowest index, whichever thread comes first.
   void report(int32_t cause, int64_t index) const;
 };
@@ -34,10 +38,19 @@ void matmul_reference(const Job& job);
 void find_outliers_reference(const Job& job);
 void quantize_inputs_reference(const Job& job);
 void add_outliers_reference(const Job& job);
+void find_bound_reference(const Job& job);
+void finish_stream_reference(const Job& job);
 
 // One body, on each vector layer.
 uint64_t matmul_panels_scratch(const Job& job);
 void matmul_scalar(const Job& job);
 void matmul_avx2(const Job& job);
+uint64_t compress_scratch(const Job& job);
+void summarize_reference(const Job& job);
+void summarize_avx2(const Job& job);
+void compress_reference(const Job& job);
+void compress_avx2(const Job& job);
+void decompress_reference(const Job& job);
+void decompress_avx2(const Job& job);
 
 }  // namespace kernlet::cpu

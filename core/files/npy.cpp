@@ -10,7 +10,7 @@ namespace kernlet::files {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr size_t kLargestHeader = 65536;
+constexpr size_t kLargestHeader = kLargestNpyHeader - kMagic.size() - 6;
 constexpr size_t kMostAxes = 64;
 
 // The header is a Python literal that differs from JSON only in its quotes, tuples, capitals and trailing commas.
@@ -44,42 +44,12 @@ std::string type_described_by(const std::string& description) {
   return type_bits(type) != 0 ? type : "";
 }
 
-// To row-major order and little-endian bytes.
-Bytes reorder(const StoredTensor& stored, bool fortran, bool big_endian) {
-  const size_t size = type_bits(stored.type) / 8;
-  Bytes result(stored.bytes.size());
-  for (size_t from = 0; from < result.size() / size; ++from) {
-    size_t to = from;
-    if (fortran) {  // The first axis varies fastest.
-      to = 0;
-      size_t rest = from;
-      for (const int64_t extent : stored.shape) {
-        to = to * extent + rest % extent;
-        rest /= extent;
-      }
-    }
-    for (size_t byte = 0; byte < size; ++byte) {
-      result[to * size + byte] = stored.bytes[from * size + (big_endian ? size - 1 - byte : byte)];
-    }
-  }
-  return result;
-}
-
 class NpyWriter final : public TensorWriter {
  public:
-  NpyWriter(OutputFile& file, const PlannedTensor& tensor) : TensorWriter(file) {
-    if (tensor.type != "F32" && tensor.type != "F16") fail(KL_INVALID, "npy has no type {}", lower_case(tensor.type));
-    const int size = type_bits(tensor.type) / 8;
-    std::string extents;
-    for (const int64_t extent : tensor.shape) extents += formatted("{}, ", extent);
-    std::string text = formatted("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", size, extents);
-    constexpr size_t kPrefix = kMagic.size() + 4;
-    text.resize(round_up<size_t>(kPrefix + text.size() + 1, 64) - kPrefix - 1, ' ');
-    text += '\n';
-    header_ = std::string(kMagic) + '\1' + '\0' + static_cast<char>(text.size() & 0xFF) +
-              static_cast<char>(text.size() >> 8) + text;
+  NpyWriter(OutputFile& file, const PlannedTensor& tensor)
+      : TensorWriter(file), header_(npy_header(tensor.type, tensor.shape)) {
     data_start = std::ssize(header_);
-    place(tensor.name, element_count(tensor.shape) * size);
+    place(tensor.name, element_count(tensor.shape) * (type_bits(tensor.type) / 8));
   }
 
  private:
@@ -92,7 +62,27 @@ class NpyWriter final : public TensorWriter {
 
 bool is_npy(const MappedFile& file) { return file.text().starts_with(kMagic); }
 
-TensorFile read_npy(const MappedFile& file) {
+Bytes NpyHeader::reordered(std::span<const std::byte> data) const {
+  const size_t size = type_bits(type) / 8;
+  Bytes result(data.size());
+  for (size_t from = 0; from < result.size() / size; ++from) {
+    size_t to = from;
+    if (is_fortran) {  // The first axis varies fastest.
+      to = 0;
+      size_t rest = from;
+      for (const int64_t extent : shape) {
+        to = to * extent + rest % extent;
+        rest /= extent;
+      }
+    }
+    for (size_t byte = 0; byte < size; ++byte) {
+      result[to * size + byte] = data[from * size + (is_big_endian ? size - 1 - byte : byte)];
+    }
+  }
+  return result;
+}
+
+NpyHeader read_npy_header(const MappedFile& file) {
   std::string_view rest = file.text().substr(kMagic.size());
   const auto take = [&](size_t bytes) {
     if (bytes > rest.size()) file.refuse("it is cut short inside its header");
@@ -117,22 +107,40 @@ TensorFile read_npy(const MappedFile& file) {
     file.refuse("its elements ({}) are not plain numbers", description.empty() ? "records" : description);
   }
   if (shape->size() > kMostAxes) file.refuse("it has {} axes, and NumPy allows {}", shape->size(), kMostAxes);
-  const auto bytes = checked_size(*shape, type_bits(type) / 8);
-  if (!bytes) file.refuse("its shape {} is too large", shape_text(*shape));
-  if (*bytes != std::ssize(rest)) {
+  if (!checked_size(*shape, type_bits(type) / 8)) file.refuse("its shape {} is too large", shape_text(*shape));
+  return {type, *shape, order->get<bool>(), description[0] == '>', std::ssize(file.text()) - std::ssize(rest)};
+}
+
+TensorFile read_npy(const MappedFile& file) {
+  const NpyHeader header = read_npy_header(file);
+  StoredTensor stored{header.type, header.shape, file.bytes().subspan(header.bytes), file};
+  const int64_t bytes = element_count(header.shape) * (type_bits(header.type) / 8);
+  if (bytes != std::ssize(stored.bytes)) {
     file.refuse("{}: {} of shape {} takes {} bytes, and it has {}",
-                *bytes > std::ssize(rest) ? "it is cut short" : "it has more than one array's data", type,
-                shape_text(*shape), *bytes, rest.size());
+                bytes > std::ssize(stored.bytes) ? "it is cut short" : "it has more than one array's data", header.type,
+                shape_text(header.shape), bytes, stored.bytes.size());
   }
 
   TensorFile result{file.path(), "npy", {file}};
-  StoredTensor stored{type, *shape, file.bytes().last(rest.size()), file};
-  if (order->get<bool>() || description[0] == '>') {
-    result.converted = std::make_shared<Bytes>(reorder(stored, order->get<bool>(), description[0] == '>'));
+  if (header.needs_reordering()) {
+    result.converted = std::make_shared<Bytes>(header.reordered(stored.bytes));
     stored.bytes = *result.converted;
   }
   result.add(kNpyTensorName, stored);
   return result;
+}
+
+std::string npy_header(const std::string& type, const Shape& shape) {
+  if (type != "F32" && type != "F64" && type != "F16") fail(KL_INVALID, "npy has no type {}", lower_case(type));
+  std::string extents;
+  for (const int64_t extent : shape) extents += formatted("{}, ", extent);
+  std::string text =
+      formatted("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", type_bits(type) / 8, extents);
+  constexpr size_t kPrefix = kMagic.size() + 4;
+  text.resize(round_up<size_t>(kPrefix + text.size() + 1, 64) - kPrefix - 1, ' ');
+  text += '\n';
+  return std::string(kMagic) + '\1' + '\0' + static_cast<char>(text.size() & 0xFF) +
+         static_cast<char>(text.size() >> 8) + text;
 }
 
 std::unique_ptr<TensorWriter> npy_writer(OutputFile& file, const PlannedTensor& tensor) {

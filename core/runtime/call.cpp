@@ -145,7 +145,10 @@ void Call::run(const Step& step) {
 void Call::run_in_place(const Step& step, const Operands& whole) {
   Axes largest = step.axes;
   if (blocks() && settings_.progress != nullptr) {
-    const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress,
+    // An operand that no cut makes smaller must not lead to the finest.
+    const Piece finest = {Range{0, std::min(step.axes[0].step, step.axes[0].length)},
+                          Range{0, std::min(step.axes[1].step, step.axes[1].length)}};
+    const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress + bytes_in(step.operands(finest)),
                                            [&](const Piece& each) { return bytes_in(step.operands(each)); });
     for (size_t axis = 0; axis < largest.size(); ++axis) largest[axis].length = piece[axis].length();
   }
@@ -191,6 +194,7 @@ void Call::run_staged(const Step& step) {
           [&](const Piece& piece, const Operands& operands) {
             auto* report = stages_report ? static_cast<kl_report*>(operands.back().value.view.data) : report_;
             run_piece(step, piece, without_report(operands), scratch, report);
+            if (step.collect) step.collect(operands);
           },
           [&](const Piece& piece) { report_progress(piece); });
 }

@@ -129,6 +129,15 @@ void throw_if_reported(const kl_report& report) {
     case KL_CAUSE_BAD_COUNTS:
       fail(status, "the experts' counts of rows, as far as entry {}, are negative or do not add up to the rows of x",
            at);
+    case KL_CAUSE_NO_ROOM:
+      fail(status, "a compressed stream does not fit its buffer; it needs {} bytes", report.position);
+    case KL_CAUSE_NOT_A_STREAM: fail(status, "the input for element {} is not a compressed stream", at);
+    case KL_CAUSE_CUT: fail(status, "the compressed stream for element {} is cut short", at);
+    case KL_CAUSE_DAMAGED: fail(status, "the compressed stream is damaged where it holds element {}", at);
+    case KL_CAUSE_TOO_NEW:
+      fail(status, "the compressed stream for element {} is of a later version; install a newer kernlet", at);
+    case KL_CAUSE_OTHER_ARRAY:
+      fail(status, "the compressed stream for element {} has another type or length than its output", at);
     default: fail(status, "a kernel found a fault of kind {} at element {}", report.cause, at);
   }
 }

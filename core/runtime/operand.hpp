@@ -10,7 +10,12 @@
 
 namespace kernlet {
 
-enum class Access : uint8_t { kRead, kWrite, kUpdate };
+enum class Access : uint8_t {
+  kRead,
+  kWrite,
+  kUpdate,
+  kCollect  // In a staged call, room on the device that only the step's `collect` reads. It has no host memory.
+};
 
 struct Operand {
   // A dense tensor has rank 1, or rank 2 with its strides set and packed rows. Type 0 marks it as absent.
@@ -29,7 +34,8 @@ struct Operand {
 
   const char* name;
   Access access;
-  kl_quantized value;  // A kl_tensor is its view, with format 0 and size 0.
+  kl_quantized value;      // A kl_tensor is its view, with format 0 and size 0.
+  int64_t most_bytes = 0;  // Of a dense operand in the pieces of this size, if the first's may not be the largest.
 };
 
 Region region_of(const kl_tensor& tensor);

@@ -1,5 +1,7 @@
 #include "core/runtime/placement.hpp"
 
+#include <algorithm>
+
 #include "core/base/error.hpp"
 
 namespace kernlet {
@@ -38,6 +40,23 @@ void check_place(const Buffer& buffer, Device& device, void* stream) {
   }
 }
 
+// A call may have thousands of arrays, so only those whose extents meet are compared.
+void refuse_overlaps(std::vector<Buffer>& buffers) {
+  const auto start = [](const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.region.data); };
+  std::ranges::sort(buffers, {}, start);
+  for (auto low = buffers.begin(); low != buffers.end(); ++low) {
+    for (auto high = low + 1; high != buffers.end() && start(*high) < start(*low) + low->region.extent(); ++high) {
+      const auto [earlier, later] =
+          std::minmax(*low, *high, [](const Buffer& a, const Buffer& b) { return a.operand < b.operand; });
+      const bool is_later_written = later.operand->access != Access::kRead;
+      if ((is_later_written || earlier.operand->access != Access::kRead) && overlap(low->region, high->region)) {
+        fail(KL_INVALID, "{} is written, and overlaps {}", (is_later_written ? later : earlier).name(),
+             (is_later_written ? earlier : later).name());
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void check_devices(const Operands& operands, const Device& device) {
@@ -62,16 +81,10 @@ void check_memory(const Operands& operands, Device& device, void* stream) {
       const Buffer buffer{&operand, index, operand.buffer(index)};
       if (buffer.region.bytes() == 0) continue;
       check_place(buffer, device, stream);
-      for (const Buffer& other : buffers) {
-        const bool written = operand.access != Access::kRead;
-        if ((written || other.operand->access != Access::kRead) && overlap(buffer.region, other.region)) {
-          fail(KL_INVALID, "{} is written, and overlaps {}", (written ? buffer : other).name(),
-               (written ? other : buffer).name());
-        }
-      }
       buffers.push_back(buffer);
     }
   }
+  refuse_overlaps(buffers);
 }
 
 }  // namespace kernlet

@@ -22,8 +22,9 @@ StagingLayout::StagingLayout(const Step& step, const Piece& first, const Device&
     for (int index = 0; index < at_first[i].buffer_count(); ++index) {
       const Region region = at_first[i].buffer(index);
       if (region.bytes() == 0) continue;
-      const int64_t size = round_up(region.bytes(), kAlignment);
-      slots.push_back({i, index, bytes, region == at_last[i].buffer(index) ? 0 : size});
+      const int64_t size = round_up(std::max(region.bytes(), at_first[i].most_bytes), kAlignment);
+      const bool has_one_place = at_first[i].access == Access::kCollect || region == at_last[i].buffer(index);
+      slots.push_back({i, index, bytes, has_one_place ? 0 : size});
       bytes += size + slots.back().second_place;
     }
   }
@@ -98,14 +99,16 @@ void Staging::run(const Step& step, const Piece& first, void* memory, const Run&
       const Region host = operand.buffer(layout.slots[i].buffer);
       if (host == occupants[i].host) continue;
       occupants[i] = {host, !occupants[i].in_second_place};
-      if (operand.access != Access::kWrite) lane_->up.upload(host, place(i), up_stream_);
+      if (operand.access == Access::kRead || operand.access == Access::kUpdate)
+        lane_->up.upload(host, place(i), up_stream_);
     }
     hand_over(up_stream_, stream_);
     run(piece, layout.on_device(operands, device_, place));
     hand_over(stream_, down_stream_);
     for (size_t i = 0; i < occupants.size(); ++i) {
       const bool complete = layout.slots[i].second_place != 0 || piece == last;
-      if (complete && operands[layout.slots[i].operand].access != Access::kRead) {
+      const Access access = operands[layout.slots[i].operand].access;
+      if (complete && (access == Access::kWrite || access == Access::kUpdate)) {
         lane_->down.download(place(i), occupants[i].host, down_stream_);
       }
     }

@@ -9,8 +9,9 @@
 namespace kernlet::plugin {
 namespace {
 
-constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable, &kFindLargest,  &kSumScales,      &kNestScales,
-                                            &kDequantize, &kMatmul,   &kFindOutliers, &kQuantizeInputs, &kAddOutliers};
+constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,  &kFindLargest,  &kSumScales,      &kNestScales,
+                                            &kDequantize, &kMatmul,    &kFindOutliers, &kQuantizeInputs, &kAddOutliers,
+                                            &kSummarize,  &kFindBound, &kCompress,     &kFinishStream,   &kDecompress};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -107,8 +108,14 @@ constexpr kl_plugin kTable = {
 Job::Job(const kl_job& job, const Operation& operation) : job_(job) {
   if (job.operand_count != operation.operand_count) throw Failure{KL_UNSUPPORTED, kNewerCore};
   if (job.options == nullptr) return;
-  if (!operation.takes_options) throw Failure{KL_UNSUPPORTED, kNewerCore};
-  options_ = known_part_of<kl_product_options>(job.options, KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE);
+  switch (operation.options) {
+    case Options::kNone: throw Failure{KL_UNSUPPORTED, kNewerCore};
+    case Options::kOfProduct:
+      options_ = known_part_of<kl_product_options>(job.options, KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE);
+      break;
+    case Options::kOfStream:
+      known_part_of<kl_stream_options>(job.options, KL_STREAM_OF_RMS | KL_STREAM_OWN_CHUNKS | KL_STREAM_RANGE);
+  }
 }
 
 const kl_quantized& Job::quantized(int index) const {

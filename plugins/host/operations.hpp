@@ -20,6 +20,9 @@ class Job {
   }
   [[nodiscard]] const kl_quantized& quantized(int index) const;
   [[nodiscard]] const kl_product_options& options() const { return options_; }
+  [[nodiscard]] const kl_stream_options& stream_options() const {
+    return *static_cast<const kl_stream_options*>(job_.options);
+  }
   [[nodiscard]] const kl_call& call() const { return *job_.call; }
   [[nodiscard]] int64_t origin() const { return job_.origin; }
   [[nodiscard]] int64_t second_origin() const { return job_.second_origin; }
@@ -31,13 +34,15 @@ class Job {
   kl_product_options options_{};
 };
 
+enum class Options : u8 { kNone, kOfProduct, kOfStream };
+
 struct Operation {
   const char* name;
   uint32_t operand_count;
   uint32_t (*choose)(const Backend& backend, const Job& job);
   void (*run)(Backend& backend, const Job& job, uint32_t kernel);
   uint64_t (*scratch)(const Backend& backend, const Job& job, uint32_t kernel) = nullptr;
-  bool takes_options = false;
+  Options options = Options::kNone;
 };
 
 extern const Operation kQuantize;
@@ -50,6 +55,11 @@ extern const Operation kMatmul;
 extern const Operation kFindOutliers;
 extern const Operation kQuantizeInputs;
 extern const Operation kAddOutliers;
+extern const Operation kSummarize;
+extern const Operation kFindBound;
+extern const Operation kCompress;
+extern const Operation kFinishStream;
+extern const Operation kDecompress;
 
 struct Wanted {
   std::string_view operation;

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "plugins/kernels/compress/arguments.hpp"
 #include "plugins/kernels/matmul/tiles_layout.hpp"
 #include "plugins/kernels/matmul/warp_tiles_layout.hpp"
 #include "plugins/kernels/quantize/arguments.hpp"
@@ -25,6 +26,8 @@ enum class Kind : u8 {
   kListTiles,
   kAlignRows,
   kReorderInputs,
+  kStartChunks,
+  kOpenStream,
 };
 
 // The weights of a matmul kernel: its formats as they are stored, or plain values in one orientation or either.
@@ -102,6 +105,13 @@ KL_PLAIN_ROW(add_outliers, "add_outliers", Kind::kPlain, 0)
 KL_PLAIN_ROW(list_tiles, "prepare_matmul", Kind::kListTiles, 0)
 KL_PLAIN_ROW(align_rows, "prepare_matmul", Kind::kAlignRows, 0)
 KL_PLAIN_ROW(reorder_inputs, "prepare_matmul", Kind::kReorderInputs, kernels::kMostReorderedBytes)
+KL_PLAIN_ROW(summarize, "summarize", Kind::kPlain, 0)
+KL_PLAIN_ROW(find_bound, "find_bound", Kind::kPlain, 0)
+KL_PLAIN_ROW(start_chunks, "prepare_compress", Kind::kStartChunks, 0)
+KL_PLAIN_ROW(compress, "compress", Kind::kPlain, (kTile.warps * kernels::kTileBufferBytes<T, kTile>))
+KL_PLAIN_ROW(finish_stream, "finish_stream", Kind::kPlain, 0)
+KL_PLAIN_ROW(open_stream, "prepare_decompress", Kind::kOpenStream, 0)
+KL_PLAIN_ROW(decompress, "decompress", Kind::kPlain, (kTile.warps * kernels::TileLayout<T>::kRowsBytes))
 #undef KL_PLAIN_ROW
 
 template <class W, class X, kernels::Tile kTile>

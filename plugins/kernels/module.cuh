@@ -5,6 +5,9 @@
 //   #include "plugin-smXX/recipe.def"
 #pragma once
 
+#include "plugins/kernels/compress/compress.cuh"
+#include "plugins/kernels/compress/decompress.cuh"
+#include "plugins/kernels/compress/summarize.cuh"
 #include "plugins/kernels/matmul/few_rows.cuh"
 #include "plugins/kernels/matmul/general.cuh"
 #include "plugins/kernels/matmul/outliers.cuh"

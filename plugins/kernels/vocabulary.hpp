@@ -1,6 +1,7 @@
 // The words that every recipe may use for a row's decoder, type and tile. A kernel is named after its row's words.
 #pragma once
 
+#include "core/formats/compressed/arithmetic.hpp"
 #include "core/formats/formats.hpp"
 #include "plugins/kernels/matmul/few_rows_layout.hpp"
 #include "plugins/kernels/matmul/tiles_layout.hpp"
@@ -9,6 +10,7 @@
 namespace kernlet::recipe {
 
 using f32 = F32;
+using f64 = F64;
 using f16 = F16;
 using bf16 = Bf16;
 
@@ -57,6 +59,12 @@ constexpr Tile w32{.warps = 32};
 constexpr Tile runs8{.stages = 8};
 constexpr Tile m64_n128_r4{.tokens = 64, .rows = 128, .resident = 4};
 constexpr Tile m8_n32{.tokens = 8, .rows = 32, .resident = 2};
+
+// For the compressor.
+constexpr Tile w4{.warps = 4};
+constexpr Tile w4_r4{.warps = 4, .resident = 4};
+constexpr Tile w8_r2{.warps = 8, .resident = 2};
+constexpr Tile w8_s0{.warps = 8, .stages = 0};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
 constexpr Tile m8_n32_w16{.tokens = 8, .rows = 32, .columns = 256, .warps = 16, .stages = 2};

@@ -6,6 +6,8 @@ int main(int argc, char** argv) try {
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() == 2 && words[0] == "limit" && kernlet::parse_number<uint8_t>(words[1]) > 0) {
     limit_trial(std::stoi(words[1]));
+  } else if (words.size() == 2 && words[0] == "stream" && kernlet::parse_number<uint8_t>(words[1]) > 0) {
+    stream_trial(std::stoi(words[1]));
   } else if (words.size() == 2 && words[0] == "swap") {
     swap_trial(words[1]);
   } else if ((words.size() == 1 || words.size() == 2) && words[0] == "kernels") {
@@ -13,7 +15,8 @@ int main(int argc, char** argv) try {
   } else if (words.size() == 1 && words[0] == "fault") {
     fault_trial();
   } else {
-    std::fputs("usage: kernlet_stress (limit GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n", stderr);
+    std::fputs("usage: kernlet_stress (limit GIGABYTES | stream GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n",
+               stderr);
     return 2;
   }
   return 0;

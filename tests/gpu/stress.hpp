@@ -18,6 +18,10 @@ void say(fmt::format_string<const Args&...> pattern, const Args&... arguments) {
 // Host data through every operation: under a limit of 256 MiB, and then with all but 300 MB of the card taken.
 void limit_trial(int64_t gigabytes);
 
+// Compresses host data under a limit of 256 MiB, on the CPU if there is no GPU. From 9 GiB on there are more than 2^32
+// values, and the stream has more than 4 GiB.
+void stream_trial(int64_t gigabytes);
+
 // Swaps between the usual plugin and `other` while eight threads call.
 void swap_trial(const std::string& other);
 

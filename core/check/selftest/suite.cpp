@@ -25,11 +25,11 @@ void Suite::run_on_each(const std::vector<std::string>& kernels, const std::stri
   }
 }
 
-SelftestResult Suite::finish(const std::vector<std::string>& kernels) {
+SelftestResult Suite::finish(const std::vector<std::string>& kernels, bool needs_all) {
   for (const std::string& kernel : kernels) {
     if (kernels_run_.contains(kernel)) {
       result_.kernels.push_back(kernel);
-    } else {
+    } else if (needs_all) {
       result_.failures.push_back(formatted("no case ran {}", kernel));
     }
   }
@@ -52,8 +52,9 @@ std::vector<std::string> kernels_for(const Session& session, const Encoding& enc
   return kernels;
 }
 
-SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
+SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::string_view family) {
   Suite suite;
+  const auto covers = [&](std::string_view name) { return family.empty() || family == name; };
   const auto session_with = [&](uint32_t multiprocessors, const std::string& memory_limit) {
     ContextChoice changed = choice;
     changed.multiprocessors = multiprocessors;
@@ -63,34 +64,45 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope) {
   // A new operation's cases belong here, so that every pass covers them.
   const auto every_operation = [&](const Session& session, const Pass& pass) {
     suite.begin(pass);
-    quantize_cases(suite, session);
-    fault_cases(suite, session);
-    gather_cases(suite, session);
-    matmul_cases(suite, session);
-    eight_bit_cases(suite, session);
-    expert_cases(suite, session);
+    if (covers("quantize")) {
+      quantize_cases(suite, session);
+      fault_cases(suite, session);
+      gather_cases(suite, session);
+    }
+    if (covers("matmul")) {
+      matmul_cases(suite, session);
+      eight_bit_cases(suite, session);
+      expert_cases(suite, session);
+    }
+    if (covers("compress")) {
+      // A chunk of f64 alone has 64 KiB.
+      const std::optional roomier = pass.all_on_host ? std::optional(session_with(0, "512KiB")) : std::nullopt;
+      compress_cases(suite, roomier ? *roomier : session);
+      damage_cases(suite, roomier ? *roomier : session);
+    }
     suite.begin({});
   };
 
   const bool quick = scope == Scope::kQuick;
   const Session session = session_with(quick ? 1 : 0, choice.memory_limit);
-  // Those that prepare a product cannot be asked for. Cases with experts, unaligned rows and a column order run them.
+  // Those that prepare another cannot be asked for. For products, experts, unaligned rows and a column order run them.
   std::vector<std::string> kernels = session.kernels("");
-  for (const std::string& helper : session.kernels("prepare_matmul")) std::erase(kernels, helper);
+  for (const char* operation : {"prepare_matmul", "prepare_compress", "prepare_decompress"}) {
+    for (const std::string& helper : session.kernels(operation)) std::erase(kernels, helper);
+  }
   every_operation(session, {.small_only = quick});
-  if (quick) return suite.finish(kernels);
-  call_cases(suite, session);
-  every_operation(session_with(0, "256KiB"),
-                  {.label = ", from the host under a limit of 256 KiB", .all_on_host = true});
-  limit_cases(suite, choice);
+  if (quick) return suite.finish(kernels, family.empty());
+  if (covers("matmul")) call_cases(suite, session);
+  every_operation(session_with(0, "256KiB"), {.label = ", from the host under a small limit", .all_on_host = true});
+  if (covers("matmul")) limit_cases(suite, choice);
   if (session.is_gpu()) {
     for (const uint32_t count : {1, 40}) {
       every_operation(session_with(count, choice.memory_limit),
                       {.label = formatted(", as if on {} multiprocessors", count)});
     }
   }
-  if (scope == Scope::kLarge) large_cases(suite, session);
-  return suite.finish(kernels);
+  if (scope == Scope::kLarge && covers("matmul")) large_cases(suite, session);
+  return suite.finish(kernels, family.empty());
 }
 
 void run_one_product(kl_context* context) {

@@ -35,8 +35,8 @@ class Suite {
   void run_on_each(const std::vector<std::string>& kernels, const std::string& name,
                    const std::function<void(const std::string& kernel)>& body);
 
-  // Fails each of the kernels that no case has run.
-  SelftestResult finish(const std::vector<std::string>& kernels);
+  // If `needs_all`, it fails each of the kernels that no case has run.
+  SelftestResult finish(const std::vector<std::string>& kernels, bool needs_all);
 
   [[nodiscard]] kl_context* reference() const { return reference_.get(); }
 
@@ -61,6 +61,8 @@ void gather_cases(Suite& suite, const Session& session);
 void matmul_cases(Suite& suite, const Session& session);
 void eight_bit_cases(Suite& suite, const Session& session);
 void expert_cases(Suite& suite, const Session& session);
+void compress_cases(Suite& suite, const Session& session);
+void damage_cases(Suite& suite, const Session& session);
 void call_cases(Suite& suite, const Session& session);
 void limit_cases(Suite& suite, const ContextChoice& choice);
 void large_cases(Suite& suite, const Session& session);

@@ -1,4 +1,4 @@
-// The vector layer on AVX2 with FMA. scalar.hpp describes the members.
+// The vector layer on AVX2, with the extensions that came with it. scalar.hpp describes the members.
 //
 // Only the code between the two macros is compiled for AVX2. A flag for the whole file would also cover the inline
 // functions that it shares with others, and the linker might keep those copies for every processor.
@@ -11,10 +11,11 @@
 #include "core/formats/format.hpp"
 
 #if defined(__clang__)
-#define KL_BEGIN_AVX2 _Pragma("clang attribute push(__attribute__((target(\"avx2,fma\"))), apply_to = function)")
+#define KL_BEGIN_AVX2 \
+  _Pragma("clang attribute push(__attribute__((target(\"avx2,fma,f16c,bmi,bmi2,lzcnt\"))), apply_to = function)")
 #define KL_END_AVX2 _Pragma("clang attribute pop")
 #else
-#define KL_BEGIN_AVX2 _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,fma\")")
+#define KL_BEGIN_AVX2 _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,fma,f16c,bmi,bmi2,lzcnt\")")
 #define KL_END_AVX2 _Pragma("GCC pop_options")
 #endif
 
@@ -52,6 +53,42 @@ struct Avx2Vectors {
     // A permute reads an index's low three bits, and the blend its fourth, moved to the sign.
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, indices), _mm256_permutevar8x32_ps(table.high, indices),
                             _mm256_castsi256_ps(_mm256_slli_epi32(indices, 28)));
+  }
+
+  static u32 width_bits(const u32* integers) {
+    const __m256i eight = load_words(integers);
+    const u64 pair = any_of_four(_mm256_xor_si256(eight, _mm256_add_epi32(eight, eight)));
+    return static_cast<u32>(pair | pair >> 32);
+  }
+
+  static u64 width_bits(const u64* integers) {
+    const __m256i low = load_words(integers);
+    const __m256i high = load_words(integers + 4);
+    return any_of_four(_mm256_or_si256(_mm256_xor_si256(low, _mm256_add_epi64(low, low)),
+                                       _mm256_xor_si256(high, _mm256_add_epi64(high, high))));
+  }
+
+  static void widen(const F16* from, int count, float* to) {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes)
+      store(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
+    for (; i < count; ++i) to[i] = from[i].widen();
+  }
+
+  static void narrow(const float* from, int count, F16* to) {
+    int i = 0;
+    for (; i + kLanes <= count; i += kLanes) {
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), _mm256_cvtps_ph(load(from + i), _MM_FROUND_TO_NEAREST_INT));
+    }
+    for (; i < count; ++i) to[i] = F16::from(from[i]);
+  }
+
+ private:
+  static __m256i load_words(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+  static u64 any_of_four(__m256i four) {
+    const __m128i two = _mm_or_si128(_mm256_castsi256_si128(four), _mm256_extracti128_si256(four, 1));
+    return _mm_cvtsi128_si64(_mm_or_si128(two, _mm_unpackhi_epi64(two, two)));
   }
 };
 

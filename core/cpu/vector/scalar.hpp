@@ -47,6 +47,22 @@ struct ScalarVectors {
     }
     return result;
   }
+
+  // The OR of n ^ n << 1 over kLanes integers n.
+  template <class Integer>
+  static Integer width_bits(const Integer* integers) {
+    Integer bits = 0;
+    for (int i = 0; i < kLanes; ++i) bits |= integers[i] ^ integers[i] << 1;
+    return bits;
+  }
+
+  static void widen(const F16* from, int count, float* to) {
+    for (int i = 0; i < count; ++i) to[i] = from[i].widen();
+  }
+
+  static void narrow(const float* from, int count, F16* to) {
+    for (int i = 0; i < count; ++i) to[i] = F16::from(from[i]);
+  }
 };
 
 }  // namespace kernlet::cpu

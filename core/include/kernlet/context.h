@@ -62,7 +62,14 @@ enum {
   KL_CAUSE_BAD_TABLE = 3,  /* An entry of the table to quantize with is out of order, or outside -1 to 1. */
   KL_CAUSE_BAD_INDEX = 4,  /* An index to gather is out of range. */
   KL_CAUSE_BAD_ORDER = 5,  /* An entry of a column order is out of range. */
-  KL_CAUSE_BAD_COUNTS = 6 /* An expert's count of rows is negative or too large, or (at the last) they do not add up. */
+  KL_CAUSE_BAD_COUNTS = 6, /* An expert's count of rows is negative or too large, or (at the last) the sum is wrong. */
+  KL_CAUSE_NO_ROOM = 7,    /* A compressed stream does not fit. The position is the bytes that it needs. */
+  /* For these, the index is in the stream's array, plus the lengths of the call's earlier outputs. */
+  KL_CAUSE_NOT_A_STREAM = 8,
+  KL_CAUSE_CUT = 9,
+  KL_CAUSE_DAMAGED = 10,
+  KL_CAUSE_TOO_NEW = 11,    /* A later release wrote it. */
+  KL_CAUSE_OTHER_ARRAY = 12 /* It is sound, but has another type or length than the output, or lacks the range. */
 };
 
 /* Receives faults in data. The caller zeroes it; the library only sets it. This struct never grows. */

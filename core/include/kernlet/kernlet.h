@@ -9,6 +9,7 @@
 #ifndef KERNLET_KERNLET_H
 #define KERNLET_KERNLET_H
 
+#include <kernlet/compress.h>
 #include <kernlet/context.h>
 #include <kernlet/matmul.h>
 #include <kernlet/memory.h>

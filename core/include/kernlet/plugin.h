@@ -61,6 +61,21 @@ typedef struct kl_product_options {
   float outlier_threshold;
 } kl_product_options;
 
+enum {
+  KL_STREAM_OF_RMS = 1,     /* "summarize" adds the squares too, and "find_bound" takes the RMS for the range. */
+  KL_STREAM_OWN_CHUNKS = 2, /* For "compress": the operand is for this piece's chunks, and not for all the stream's. */
+  KL_STREAM_RANGE = 4       /* For "decompress": the stream may hold more values than `view`. */
+};
+
+/* The options of the compressor's operations, which always have them. */
+typedef struct kl_stream_options {
+  uint32_t size;
+  uint32_t flags; /* KL_STREAM_ values. */
+  double bound;
+  double fill;    /* NaN for none. */
+  kl_tensor view; /* The caller's whole array, without its data. */
+} kl_stream_options;
+
 typedef struct kl_plan {
   uint32_t size;
   uint32_t kernel; /* The index that `describe_kernel` takes. */

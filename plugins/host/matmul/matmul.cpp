@@ -140,7 +140,7 @@ void add_outliers(Backend& backend, const Job& job, uint32_t kernel) {
 
 }  // namespace
 
-const Operation kMatmul = {"matmul", 5, choose, run, scratch, true};
+const Operation kMatmul = {"matmul", 5, choose, run, scratch, Options::kOfProduct};
 const Operation kAddOutliers = {"add_outliers", 6, choose_for_outliers, add_outliers, scratch_for_outliers};
 
 }  // namespace kernlet::plugin

@@ -103,8 +103,9 @@ void launch_on_scales(Backend& backend, const Job& job, uint32_t kernel) {
 
 const Operation kQuantize = {"quantize", 4, choose_only<&kQuantize, 0, 1>, quantize};
 const Operation kQuantizeInputs = {"quantize_inputs", 3,       choose_only<&kQuantizeInputs, 0, 1>,
-                                   quantize_inputs,   nullptr, true};
-const Operation kFindOutliers = {"find_outliers", 2, choose_only<&kFindOutliers, 0>, find_outliers, nullptr, true};
+                                   quantize_inputs,   nullptr, Options::kOfProduct};
+const Operation kFindOutliers = {"find_outliers", 2,       choose_only<&kFindOutliers, 0>,
+                                 find_outliers,   nullptr, Options::kOfProduct};
 const Operation kSetTable = {"set_table", 2, choose_only<&kSetTable, 1>, reduce};
 const Operation kFindLargest = {"find_largest", 2, choose_only<&kFindLargest, 0>, reduce};
 const Operation kSumScales = {"sum_scales", 2, choose_only<&kSumScales, 0>, launch_on_scales<false>};

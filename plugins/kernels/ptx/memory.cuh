@@ -9,6 +9,11 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ __forceinline__ uint4* dynamic_shared() {
+  extern __shared__ uint4 shared_vectors[];
+  return shared_vectors;
+}
+
 // Hides how a value was computed, so that it stays in a register instead of being computed again in a loop.
 __device__ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)); }
 template <class T>
@@ -107,6 +112,17 @@ __device__ __forceinline__ void commit_copies() {
 template <class Arch, int kPending>
 __device__ __forceinline__ void wait_for_copies() {
   if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Asks the L2 cache for the whole vectors among these bytes, if there are any and one instruction can.
+template <class Arch>
+__device__ __forceinline__ void prefetch(const u8* from, i64 bytes) {
+  if constexpr (Arch::kBulkCopy) {
+    const int skipped = static_cast<int>(-reinterpret_cast<u64>(from) % 16);
+    if (bytes - skipped < 16) return;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + skipped),
+                 "r"(static_cast<u32>(bytes - skipped) & ~15U));
+  }
 }
 
 // In a dependent launch, waits for the stream's earlier work and its writes. Then lets the next kernel start, so that

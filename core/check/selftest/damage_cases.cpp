@@ -1,0 +1,124 @@
+// Streams that are cut, altered, forged or of a later version. Each is refused for its cause, within its operands.
+#include "core/base/stream_layout.hpp"
+#include "core/check/fields.hpp"
+#include "core/check/selftest/suite.hpp"
+
+namespace kernlet::check {
+namespace {
+
+struct Outcome {
+  std::string failure;  // Empty if there is none.
+  Bytes values;
+};
+
+Outcome decode(const Session& session, Place place, std::span<const std::byte> stream, int32_t dtype, int64_t count,
+               std::optional<int64_t> start = {}) {
+  place.exact = true;
+  const GuardedBytes packed(session, place, std::ssize(stream), 4);
+  packed.write(stream);
+  const GuardedArray y(session, {.on_host = place.on_host}, dtype, {count});
+  const kl_call call = session.call();
+  kl_status status = decompress_into(session.context(), packed.locate(byte_tensor(stream)), *y.tensor(), start, &call);
+  if (status == KL_OK) status = kl_synchronize(session.context(), call.stream);
+  if (status != KL_OK && status != KL_BAD_DATA && status != KL_UNSUPPORTED && status != KL_INVALID)
+    throw_if_failed(status);
+  Outcome outcome{status == KL_OK ? "" : kl_last_error(), {}};
+  outcome.values = y.read().bytes;
+  return outcome;
+}
+
+class Trial {
+ public:
+  Trial(Suite& suite, const Session& session, int32_t dtype)
+      : suite_(suite),
+        session_(session),
+        random_(dtype),
+        values_(mixed_field(random_, dtype, 2 * compressed::kChunkLength + 1500)),
+        stream_(compress_on_host(suite.reference(), values_.tensor(), compress_options(0.01))) {}
+
+  void named_causes() const {
+    for (const size_t length : {size_t{0}, size_t{3}, size_t{52}, size_t{60}, stream_.size() - 1}) {
+      expect_refused(std::span(stream_).first(length), "cut short");
+    }
+    expect_refused(flipped(0), "not a");
+    expect_refused(flipped(8 * offsetof(compressed::Header, version) + 1), "later version");
+    expect_refused(flipped(8 * offsetof(compressed::Header, step) + 5), "damaged");
+    expect_refused(flipped(8 * stream_.size() - 40), "damaged where it holds element 16384");
+    const int32_t other_type = values_.dtype == KL_F32 ? KL_F16 : KL_F32;
+    for (const Outcome& outcome : {decode(session_, place(), stream_, other_type, values_.count()),
+                                   decode(session_, place(), stream_, values_.dtype, values_.count() - 1),
+                                   decode(session_, place(), stream_, values_.dtype, 0),
+                                   decode(session_, place(), stream_, values_.dtype, 2, values_.count() - 1)}) {
+      expect(!outcome.failure.empty(), "an output of another type or length is accepted");
+    }
+    // A range needs only its own chunks.
+    const Outcome early = decode(session_, place(), flipped(8 * stream_.size() - 40), values_.dtype, 100, 8150);
+    expect(early.failure.empty(), "a range before the damage fails: {}", early.failure);
+  }
+
+  void flipped_bits(int rounds) {
+    for (int round = 0; round < rounds; ++round) {
+      const int64_t bit = random_.below(8 * (round % 2 == 0 ? 120 : std::ssize(stream_)));
+      expect(!whole(flipped(bit)).failure.empty(), "a change of bit {} goes unnoticed", bit);
+    }
+  }
+
+  // With right checksums, the backend must agree with the reference on which are malformed.
+  void forgeries(int rounds) {
+    const Session reference(cpu_context());
+    const int64_t chunks_start = compressed::read_at<compressed::Header>(stream_, 0).chunks_start();
+    for (int round = 0; round < rounds; ++round) {
+      // Most of a stream's structure is in the first bytes of a chunk and of its bodies.
+      int64_t start = chunks_start;
+      const auto head = compressed::read_at<compressed::ChunkHead>(stream_, start);
+      for (int64_t tile = random_.below(compressed::kChunkTiles + 1); tile >= 0; --tile) {
+        start += tile == 0 ? 0 : tile == 1 ? int64_t{sizeof(head)} : 4 * (head.descriptors[tile - 2] & int64_t{0xFFF});
+      }
+      const int64_t bit = 8 * start + random_.below(160);
+      Bytes forged = flipped(bit);
+      reseal(forged);
+      const Outcome got = whole(forged);
+      const Outcome wanted = decode(reference, {}, forged, values_.dtype, values_.count());
+      expect(got.failure.empty() == wanted.failure.empty(), "with bit {} forged the outcome is \"{}\"; expected \"{}\"",
+             bit, got.failure, wanted.failure);
+    }
+  }
+
+ private:
+  [[nodiscard]] Place place() const { return suite_.place({}); }
+  [[nodiscard]] Outcome whole(std::span<const std::byte> stream) const {
+    return decode(session_, place(), stream, values_.dtype, values_.count());
+  }
+
+  [[nodiscard]] Bytes flipped(size_t bit) const {
+    Bytes changed = stream_;
+    changed[bit / 8] ^= std::byte{1} << bit % 8;
+    return changed;
+  }
+
+  void expect_refused(std::span<const std::byte> stream, std::string_view cause) const {
+    const std::string failure = whole(stream).failure;
+    expect(failure.find(cause) != std::string::npos, "the message is \"{}\"; expected \"{}\"", failure, cause);
+  }
+
+  Suite& suite_;
+  const Session& session_;
+  Random random_;
+  HostArray values_;
+  Bytes stream_;
+};
+
+}  // namespace
+
+void damage_cases(Suite& suite, const Session& session) {
+  const int rounds = suite.pass().small_only ? 10 : 60;
+  for (const int32_t dtype : kCompressibleTypes) {
+    Trial trial(suite, session, dtype);
+    const std::string streams = formatted("streams of {} ", dtype_name(dtype));
+    suite.run(streams + "that are refused by name", [&] { trial.named_causes(); });
+    suite.run(streams + "with a flipped bit", [&] { trial.flipped_bits(rounds); });
+    suite.run(streams + "that are forged", [&] { trial.forgeries(rounds); });
+  }
+}
+
+}  // namespace kernlet::check

@@ -1,0 +1,59 @@
+#include "core/cli/streams.hpp"
+
+#include <sys/stat.h>
+
+#include <nlohmann/json.hpp>
+
+namespace kernlet::cli {
+
+void print_result(const Options& options, const Json& result, const std::string& text) {
+  std::FILE* const to = files::Sink::is_standard_output(options.output) ? stderr : stdout;
+  if (options.json) {
+    print_json(result, to);
+  } else {
+    for (const std::string& line : split(text, '\n')) print_line(line, to);
+  }
+}
+
+std::string rate_text(int64_t bytes, double seconds) {
+  return formatted("{:.2f} GB/s", seconds > 0 ? static_cast<double>(bytes) / seconds * 1e-9 : 0);
+}
+
+Json rate_json(int64_t bytes, double seconds) {
+  return seconds > 0 ? Json(static_cast<double>(bytes) / seconds * 1e-9) : Json();
+}
+
+bool inspect_stream(const Options& options) {
+  // Nothing but a stream can be read from a pipe. One with a name may have no writer, so it is not opened.
+  struct stat status = {};
+  const bool is_piped = options.input == "-" || options.input.starts_with("/dev/fd/") || options.input == "/dev/stdin";
+  if (!is_piped && (stat(options.input.c_str(), &status) != 0 || !S_ISREG(status.st_mode))) return false;
+  files::Source source(options.input);
+  if (options.input != "-" && !files::is_compressed(source)) return false;
+  files::SlabReader reader(source);
+  reader.read(0, 0, kSlabLength, {});
+
+  const kl_compressed_info& info = reader.info();
+  const int64_t decoded_bytes = element_count(info.view) * element_bytes(info.view.dtype);
+  const double ratio = static_cast<double>(decoded_bytes) / static_cast<double>(info.stream_bytes);
+  const bool has_fill = (info.flags & KL_COMPRESS_FILL) != 0;
+  print_result(options,
+               {{"path", options.input},
+                {"kind", "compressed"},
+                {"bytes", info.stream_bytes},
+                {"version", info.version},
+                {"dtype", dtype_name(info.view.dtype)},
+                {"shape", extents_of(info.view)},
+                {"decoded_bytes", decoded_bytes},
+                {"ratio", ratio},
+                {"bound", info.bound},
+                {"fill", has_fill ? Json(info.fill) : Json()}},
+               formatted("{}: a compressed stream of version {}, {}\n{} {}, {} decoded, ratio {:.2f}\n{}{}",
+                         printable(source.name()), info.version, size_text(info.stream_bytes),
+                         dtype_name(info.view.dtype), shape_text(shape_of(info.view)), size_text(decoded_bytes), ratio,
+                         info.bound == 0 ? "lossless" : formatted("error at most {}", info.bound),
+                         has_fill ? formatted(", fill value {}", info.fill) : ""));
+  return true;
+}
+
+}  // namespace kernlet::cli

@@ -1,0 +1,61 @@
+// Shares a stream's chunks out among threads. Each instruction set supplies the work on one chunk.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "core/cpu/kernels.hpp"
+#include "core/formats/compressed/quantizer.hpp"
+#include "core/formats/compressed/summary.hpp"
+#include "core/formats/compressed/tile.hpp"
+
+namespace kernlet::cpu {
+
+// A stream on the host may start at any byte.
+template <class T>
+T load(const u8* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(value));
+  return value;
+}
+
+template <class T>
+void store(u8* to, T value) {
+  std::memcpy(to, &value, sizeof(value));
+}
+
+// At most a chunk of them, none or more.
+struct ChunkValues {
+  u8* data;
+  int count;
+  int dtype;
+
+  [[nodiscard]] ChunkValues tile(int index) const {
+    const int first = std::min(index * compressed::kTileLength, count);
+    return {data + int64_t{first} * bytes_of_dtype(dtype), std::min(count - first, compressed::kTileLength), dtype};
+  }
+  [[nodiscard]] int raw_bytes() const { return static_cast<int>(compressed::raw_body_bytes(count, dtype)); }
+};
+
+struct ErrorBound {
+  double bound;
+  double fill;
+};
+
+// An encoder may write this far past the largest chunk.
+constexpr int64_t kChunkOverrun = 64;
+
+struct ChunkCodec {
+  void (*summarize)(const ChunkValues& values, double fill, bool with_squares, compressed::Summary& summary);
+  // Gives its size.
+  int (*encode)(const ChunkValues& values, const ErrorBound& bound, int64_t number, u8* chunk);
+  // False if it is damaged.
+  bool (*decode)(const u8* chunk, int bytes, double step, int64_t number, const ChunkValues& values);
+};
+
+void summarize_by_chunks(const Job& job, const ChunkCodec& codec);
+void compress_by_chunks(const Job& job, const ChunkCodec& codec);
+void decompress_by_chunks(const Job& job, const ChunkCodec& codec);
+
+}  // namespace kernlet::cpu

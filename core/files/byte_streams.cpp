@@ -1,0 +1,148 @@
+#include "core/files/byte_streams.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+namespace kernlet::files {
+namespace {
+
+constexpr int64_t kBlockBytes = 1 << 20;
+
+void write_all(const std::string& name, const Descriptor& file, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(file.number(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) refuse_output(name, errno);
+    bytes = bytes.subspan(std::max<ssize_t>(written, 0));
+  }
+}
+
+size_t read_all(const std::string& name, const Descriptor& file, std::span<std::byte> to) {
+  size_t filled = 0;
+  while (filled < to.size()) {
+    const ssize_t got = read(file.number(), to.data() + filled, to.size() - filled);
+    if (got == 0) break;
+    if (got < 0 && errno != EINTR) refuse_path(name, "cannot read it: {}", system_message(errno));
+    filled += std::max<ssize_t>(got, 0);
+  }
+  return filled;
+}
+
+}  // namespace
+
+Source::Source(const std::string& path)
+    : name_(path == "-" ? "standard input" : path),
+      file_(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+  struct stat status = {};
+  if (!file_.is_open() || fstat(file_.number(), &status) != 0) refuse("cannot open it: {}", system_message(errno));
+  if (S_ISDIR(status.st_mode)) refuse("it is a folder; name a file");
+  if (isatty(file_.number()) != 0) refuse("it is a terminal; name a file, or pipe the data in");
+  if (S_ISREG(status.st_mode)) unread_ = std::max<int64_t>(status.st_size - lseek(file_.number(), 0, SEEK_CUR), 0);
+}
+
+std::optional<int64_t> Source::remaining() const {
+  return unread_ ? std::optional(*unread_ + std::ssize(peeked_)) : std::nullopt;
+}
+
+size_t Source::read_from_file(std::span<std::byte> to) {
+  const size_t got = read_all(name_, file_, to);
+  if (unread_) *unread_ -= static_cast<int64_t>(got);
+  return got;
+}
+
+void Source::seek(int64_t distance) {
+  if (!unread_ || lseek(file_.number(), distance, SEEK_CUR) < 0) refuse("cannot move about in it");
+  *unread_ -= distance;
+}
+
+std::span<const std::byte> Source::peek(size_t count) {
+  if (const size_t held = peeked_.size(); held < count) {
+    peeked_.resize(count);
+    peeked_.resize(held + read_from_file(std::span(peeked_).subspan(held)));
+  }
+  return std::span(peeked_).first(std::min(count, peeked_.size()));
+}
+
+size_t Source::read(std::span<std::byte> to) {
+  const auto held = std::min(std::ssize(to), std::ssize(peeked_));
+  std::copy_n(peeked_.begin(), held, to.begin());
+  peeked_.erase(peeked_.begin(), peeked_.begin() + held);
+  return held + read_from_file(to.subspan(held));
+}
+
+int64_t Source::skip(int64_t count) {
+  if (const auto left = remaining()) {
+    count = std::min(count, *left);
+    rewind(-count);
+    return count;
+  }
+  Bytes block(std::min(count, kBlockBytes));
+  int64_t skipped = 0;
+  while (const size_t got = read(std::span(block).first(std::min(count - skipped, kBlockBytes))))
+    skipped += static_cast<int64_t>(got);
+  return skipped;
+}
+
+Bytes Source::read_up_to(int64_t count) {
+  Bytes bytes;
+  bytes.reserve(std::clamp<int64_t>(remaining().value_or(0), 0, count));
+  for (size_t got = 1; got > 0 && std::ssize(bytes) < count;) {
+    const size_t held = bytes.size();
+    bytes.resize(std::min(count, std::ssize(bytes) + kBlockBytes));
+    got = read(std::span(bytes).subspan(held));
+    bytes.resize(held + got);
+  }
+  return bytes;
+}
+
+void Source::rewind(int64_t count) {
+  seek(-count - std::ssize(peeked_));
+  peeked_.clear();
+}
+
+bool Sink::is_standard_output(const std::string& path) {
+  return path == "-" || path == "/dev/stdout" || path == "/dev/fd/1" || path == "/proc/self/fd/1";
+}
+
+Sink::Sink(const std::string& path, bool replace) : name_(is_standard_output(path) ? "standard output" : path) {
+  struct stat status = {};
+  if (is_standard_output(path)) {
+    pipe_ = Descriptor(dup(STDOUT_FILENO));
+  } else if (stat(path.c_str(), &status) == 0 && (S_ISFIFO(status.st_mode) || S_ISCHR(status.st_mode))) {
+    pipe_ = Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NOCTTY));
+  } else {
+    file_.emplace(path, replace);
+    return;
+  }
+  if (!pipe_.is_open()) refuse_output(name_, errno);
+  if (isatty(pipe_.number()) != 0) fail(KL_INVALID, "{}: it is a terminal; name a file, or redirect it", name_);
+}
+
+void Sink::append(std::span<const std::byte> bytes) {
+  if (file_) {
+    file_->write(written_, bytes);
+  } else {
+    write_all(name_, pipe_, bytes);
+  }
+  written_ += bytes.size();
+}
+
+void Sink::commit() {
+  if (file_) file_->commit();
+}
+
+Spool::Spool(const std::string& folder) : name_("a temporary file in " + folder) {
+  std::string path = folder + "/.kernlet-XXXXXX";
+  file_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
+  if (!file_.is_open()) refuse_output(name_, errno);
+  unlink(path.c_str());
+}
+
+void Spool::append(std::span<const std::byte> bytes) { write_all(name_, file_, bytes); }
+
+void Spool::empty_into(Sink& sink) {
+  if (lseek(file_.number(), 0, SEEK_SET) != 0) refuse_output(name_, errno);
+  Bytes block(kBlockBytes);
+  while (const size_t got = read_all(name_, file_, block)) sink.append(std::span(block).first(got));
+}
+
+}  // namespace kernlet::files

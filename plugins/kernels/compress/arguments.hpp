@@ -1,0 +1,120 @@
+// What the host passes to the compressor's kernels, and the memory that they share.
+#pragma once
+
+#include "core/formats/compressed/quantizer.hpp"
+#include "core/formats/compressed/summary.hpp"
+#include "core/formats/compressed/tile.hpp"
+#include "plugins/kernels/tile.hpp"
+
+namespace kernlet::kernels {
+
+static_assert(compressed::kTileLanes == kWarpSize, "a warp takes a tile");
+
+template <class T>
+struct Element {
+  using Real = float;
+  using Bits = u16;
+};
+template <>
+struct Element<F32> {
+  using Real = float;
+  using Bits = u32;
+};
+template <>
+struct Element<F64> {
+  using Real = double;
+  using Bits = u64;
+};
+
+// A warp's shared memory holds its tile as a row for each lane, and at another time the tile's body. The rows are
+// padded, so that the lanes' 16-byte accesses meet no bank twice.
+template <class T>
+struct TileLayout {
+  static constexpr int kRowVectors = compressed::kLaneLength * sizeof(T) / 16;
+  static constexpr int kPitch = kRowVectors + 1;
+  static constexpr int kRowsBytes = 16 * kPitch * kWarpSize;
+  static constexpr int kBodyBytes =
+      round_up(compressed::most_packed_bytes(compressed::kTileLength * sizeof(T)), 16) + 16;
+};
+
+// With a `stages` of 0 the encoder has no room for rows, and reads its values where they are.
+template <class T, Tile kTile>
+constexpr int kTileBufferBytes = kTile.stages > 0 ? TileLayout<T>::kRowsBytes : TileLayout<T>::kBodyBytes;
+
+struct SummaryArguments {
+  const void* x;
+  compressed::Summary* summary;
+  double* bound;  // For find_bound.
+  i64 count;
+  double fill;
+  double share;
+  bool of_rms;
+};
+
+// The encoder's scratch. A word for each chunk follows it, which starts as 0.
+struct EncoderState {
+  u64 next_chunk;
+  u64 earlier_bytes;  // Of the chunks of earlier pieces.
+  compressed::Quantizer<float> narrow;
+  compressed::Quantizer<double> wide;
+};
+
+struct CompressArguments {
+  const void* x;
+  const double* found_bound;  // Null if `bound` holds it.
+  u64* chunk_bytes;
+  u32* index;  // Null if it has no room. Like the header, it is aligned only to 4 bytes.
+  u8* chunks;
+  EncoderState* state;
+  i64 count;
+  i64 first_chunk;
+  i64 room;
+  i64 prefetched_bytes;  // How far ahead of its own a block asks the L2 cache for values.
+  double bound;
+  double fill;
+  int dtype;
+  bool has_own_chunks;
+};
+
+struct FinishArguments {
+  compressed::Header header;
+  const double* found_bound;
+  const u64* chunk_bytes;
+  u32* stored_header;  // Null if it has no room.
+  i64* size;
+  Report* report;
+  u64 capacity;
+  double bound;
+  double fill;
+};
+
+// The decoder's scratch: what the header says, once it has been checked.
+struct alignas(16) OpenedStream {
+  const u32* index;  // As if it began with the first chunk's entry. Null if the stream is refused.
+  const u8* chunks;  // Likewise.
+  u64 first_byte;    // Those of the chunks that are present.
+  u64 end_byte;
+  u64 all_bytes;
+  i64 count;
+  double step;
+};
+
+struct DecompressArguments {
+  const u8* packed;
+  const u32* index;  // If these two are null, they follow the header.
+  const u8* chunks;
+  void* y;
+  OpenedStream* opened;
+  Report* report;
+  i64 packed_bytes;
+  i64 chunk_bytes;
+  u64 capacity;
+  i64 first;
+  i64 count;
+  i64 whole;  // The count that the stream must have, or -1.
+  i64 earlier_values;
+  u32 prefetched_chunks;
+  int dtype;
+};
+
+}  // namespace kernlet::kernels
