@@ -30,6 +30,7 @@ OTHERS = (
     "mxfp4_gguf",
 )
 OUTLIER_COLUMNS = 8
+LONG_CALL = 512  # Tokens.
 
 SWEPT_LENGTHS = (576, 1536, 7392, 10944, 11008, 128256)
 SWEPT_TOKENS = (1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512)
@@ -62,13 +63,13 @@ def entries(library, dtype):
     yield "humming int4", make.humming_int4, TOKENS
 
 
-def time_cell(name, contestant, x, modes=("chained", "alone"), samples=11):
+def time_cell(name, contestant, x, modes, samples=11):
     """Every contestant makes the same number of calls after the same rest, since the clock falls as the card warms."""
     seen, functions = contestant.prepare(x)
     exact = exact_product(seen, contestant.decoded)
     count = max(2 * ROTATED_BYTES // contestant.decoded.numel(), 4)
-    count = count if len(x) > 512 else max(len(contestant.layers), 24)
-    rest = 0.1 if len(x) > 512 else 0.02 if len(x) * contestant.decoded.numel() > 3e9 else 0.002
+    count = count if len(x) > LONG_CALL else max(len(contestant.layers), 24)
+    rest = 0.1 if len(x) > LONG_CALL else 0.02 if len(x) * contestant.decoded.numel() > 3e9 else 0.002
     times = {}
     for mode in functions.keys() & modes:
         times[mode] = microseconds(functions[mode], contestant.layers, count, samples, rest, contestant.capturable)
@@ -96,7 +97,9 @@ def table(library, dtypes, wanted):
                 if "LLM.int8" in name:
                     x.clamp_(-5, 5)[:, :: columns // OUTLIER_COLUMNS] = 8
                 cell = {"name": name, "dtype": str(dtype).removeprefix("torch."), "n": rows, "k": columns, "m": tokens}
-                yield cell | time_cell(name, contestant, x)
+                # Long calls gain nothing by overlapping, so only int4 is timed both ways there.
+                modes = ("chained", "alone") if tokens <= LONG_CALL or name == "int4_grouped" else ("alone",)
+                yield cell | time_cell(name, contestant, x, modes)
 
 
 def sweep(library, wanted):

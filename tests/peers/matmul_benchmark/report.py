@@ -40,10 +40,12 @@ def print_table(cells):
 
     ratios = defaultdict(list)
     for (dtype, n, k, name), row in rows.items():
+        if not any("chained" in cell for cell in row.values()):
+            continue
         for rivals in {RIVALS.get(name, ("cuBLAS",)), ("cuBLAS",)}:
             for m, cell in row.items():
                 theirs = [rows.get((dtype, n, k, rival), {}).get(m) for rival in rivals]
-                if "chained" in cell and any(theirs):
+                if any(theirs):
                     ratios[name, " or ".join(rivals), m].append(
                         min(each["alone"] for each in theirs if each) / cell["alone"]
                     )
