@@ -5,7 +5,7 @@ file(STRINGS core/include/kernlet/status.h version_lines REGEX "^#define KL_VERS
 string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
 list(JOIN version . version)
 project(kernlet VERSION ${version} LANGUAGES C CXX
-        DESCRIPTION "Quantization and quantized matrix products, on the CPU or through one small GPU plugin")
+        DESCRIPTION "Quantization, quantized matrix products and error-bounded compression, on the CPU or through one small GPU plugin")
 
 set(KERNLET_PLUGINS auto CACHE STRING "Plugins to build, such as sm80;sm90. auto: all if nvcc is found. Empty: none")
 option(KERNLET_TWINS "Also build the older plugins for sm_90, to test them on an H100" OFF)

@@ -26,8 +26,13 @@ kernlet_add_sources(kernlet_objects ../loader cpu runtime api)
 target_link_libraries(kernlet_objects PUBLIC kernlet_base ${CMAKE_DL_LIBS})
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
 set_source_files_properties(${cpu_kernels} PROPERTIES COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
+if(KERNLET_FUZZ)
+  file(GLOB stream_readers api/compress/*.cpp cpu/compress/*.cpp)
+  set_property(SOURCE ${stream_readers} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+endif()
 # The build for ASan is not optimized, since most code takes longer to compile than to run. These would crawl.
-set_source_files_properties(check/compare.cpp check/selftest/guarded.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O2>)
+set_source_files_properties(check/compare.cpp check/distortion.cpp check/fields.cpp check/selftest/guarded.cpp
+                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O2>)
 
 add_library(kernlet SHARED)
 target_link_libraries(kernlet PRIVATE kernlet_objects)

@@ -2,7 +2,7 @@
 
 #include "core/check/bench/timer.hpp"
 #include "core/check/compare.hpp"
-#include "core/check/random.hpp"
+#include "core/check/fields.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 
@@ -12,6 +12,7 @@ int demo(const Options& options) {
   constexpr int64_t kRows = 2048;
   constexpr int64_t kColumns = 4096;
   constexpr int64_t kTokens = 4;
+  constexpr int64_t kFieldLength = 1 << 20;
   const check::Session session(create_context(options.context));
   const kl_call call = session.call();
   check::Random random(1);
@@ -41,6 +42,20 @@ int demo(const Options& options) {
   const double weight_error = check::relative_error(restored.tensor(), weights.tensor());
   check::expect(weight_error < 0.1, "the decoded weights are {} from the original", weight_error);
 
+  const HostArray field = check::smooth_field(random, KL_F32, kFieldLength);
+  const check::DeviceArray values(session, field);
+  const check::DeviceArray packed(session, KL_U8, {worst_size(field.tensor())});
+  const check::DeviceArray size(session, KL_I64, {1});
+  const kl_compress_options bound = compress_options(1e-3, KL_COMPRESS_OF_RANGE);
+  const double compress_us = microseconds(
+      [&] { return kl_compress(session.context(), 1, &values.tensor, &packed.tensor, &size.tensor, &bound, &call); });
+  const double decompress_us =
+      microseconds([&] { return decompress_into(session.context(), packed.tensor, values.tensor, {}, &call); });
+  const kl_compressed_info stream = describe_compressed(packed.download(session, 0, packed.tensor.shape[0]).bytes);
+  check::Distortion distortion(stream);
+  distortion.add(field.bytes, values.download(session, 0, kFieldLength).bytes);
+  const double ratio = static_cast<double>(field.bytes.size()) / static_cast<double>(stream.stream_bytes);
+
   const Json context = session.description();
   if (options.json) {
     print_json({{"device", context["device"]},
@@ -48,17 +63,26 @@ int demo(const Options& options) {
                 {"quantize",
                  {{"us", quantize_us}, {"bytes_before", weights.bytes.size()}, {"bytes_after", stored_bytes(q.view)}}},
                 {"dequantize", {{"us", dequantize_us}, {"error", weight_error}}},
-                {"matmul", {{"us", matmul_us}, {"error", exact.relative_error(product)}}}});
+                {"matmul", {{"us", matmul_us}, {"error", exact.relative_error(product)}}},
+                {"compress", {{"us", compress_us}, {"ratio", ratio}, {"bound", stream.bound}}},
+                {"decompress", {{"us", decompress_us}, {"error", distortion.largest_error()}}}});
     return 0;
   }
-  print_line(formatted("A {}x{} layer of random f16 weights, on {}:", kRows, kColumns, device_text(context)));
-  print_table({{"step", "time", "result"},
-               {"quantize to NF4", formatted("{:.0f} us", quantize_us),
-                formatted("{} became {}", size_text(weights.bytes.size()), size_text(stored_bytes(q.view)))},
-               {"dequantize", formatted("{:.0f} us", dequantize_us),
-                formatted("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
-               {formatted("matmul, {} tokens", kTokens), formatted("{:.0f} us", matmul_us),
-                formatted("{:.1e} from float64 on the decoded weights", exact.relative_error(product))}});
+  print_line(formatted("A {}x{} layer of random f16 weights and a smooth f32 field, on {}:", kRows, kColumns,
+                       device_text(context)));
+  print_table(
+      {{"step", "time", "result"},
+       {"quantize to NF4", formatted("{:.0f} us", quantize_us),
+        formatted("{} became {}", size_text(weights.bytes.size()), size_text(stored_bytes(q.view)))},
+       {"dequantize", formatted("{:.0f} us", dequantize_us),
+        formatted("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
+       {formatted("matmul, {} tokens", kTokens), formatted("{:.0f} us", matmul_us),
+        formatted("{:.1e} from float64 on the decoded weights", exact.relative_error(product))},
+       {"compress", formatted("{:.0f} us", compress_us),
+        formatted("{} became {}, within 1e-3 of the range", size_text(field.bytes.size()),
+                  size_text(stream.stream_bytes))},
+       {"decompress", formatted("{:.0f} us", decompress_us),
+        formatted("the largest error is {:.2e}, and the bound {:.2e}", distortion.largest_error(), stream.bound)}});
   return 0;
 }
 

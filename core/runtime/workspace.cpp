@@ -35,8 +35,10 @@ Workspace::Room Workspace::fit(const Axes& axes, const Cost& cost, Use use) {
 
   const int64_t available = static_cast<int64_t>(settings_.scratch.bytes) - scratch_used_;
   if (measuring_ || wanted <= available) return in_scratch(whole, wanted, use);
+  // A temporary that must be cut leaves half of the room to the steps that use it.
+  const int64_t shares = use == Use::kTemporary ? 2 : 1;
   if ((settings_.flags & KL_CALL_NO_ALLOCATION) != 0) {
-    const Piece first = choose_first_piece(axes, available, cost);
+    const Piece first = choose_first_piece(axes, available / shares, cost);
     const int64_t bytes = cost(first);
     if (bytes > 0 && bytes > available) {
       fail(KL_NO_MEMORY, "call.scratch has {} bytes and KL_CALL_NO_ALLOCATION is set; {} bytes would do",
@@ -44,7 +46,9 @@ Workspace::Room Workspace::fit(const Axes& axes, const Cost& cost, Use use) {
     }
     return in_scratch(first, bytes, use);
   }
-  Room room = in_pool(axes, cost, std::min(wanted, kMostScratch));
+  int64_t budget = std::min(wanted, kMostScratch);
+  if (const int64_t most = shares > 1 ? pool_.room_for(budget) : budget; most < budget) budget = most / shares;
+  Room room = in_pool(axes, cost, budget);
   if (use == Use::kTemporary && room.lease) leased_bytes_ += room.lease->bytes;
   return room;
 }

@@ -155,19 +155,24 @@ TEST_CASE("an input that is already quantized must suit the weights") {
 }
 
 TEST_CASE("quantizing x in batches gives the same bits, with the outliers of all the tokens") {
-  Product whole;
-  whole.use_8_bits({"int8"}).outlier_threshold = 2.5F;
-  REQUIRE(whole.run() == "ok");
-  Product cut;
-  cut.use_8_bits({"int8"}).outlier_threshold = 2.5F;
-  Bytes scratch(1400);
-  cut.call.flags = KL_CALL_NO_ALLOCATION;
-  cut.call.scratch = {scratch.data(), scratch.size()};
-  uint64_t uncut = 0;
-  REQUIRE(outcome(kl_matmul_scratch(cut.context.get(), &cut.x, &cut.w, &cut.y, &cut.options, &uncut)) == "ok");
-  REQUIRE(uncut > scratch.size());
-  REQUIRE(cut.run() == "ok");
-  CHECK(cut.output.bytes == whole.output.bytes);
+  Product p;
+  p.input = check::Random(1).normals(KL_F32, {60, 64});
+  p.output = HostArray(KL_F32, {60, 5});
+  p.x = p.input.tensor();
+  p.y = p.output.tensor();
+  p.use_8_bits({"int8"}).outlier_threshold = 3;
+  REQUIRE(p.run() == "ok");
+  const Bytes whole = p.output.bytes;
+  p.call.flags = KL_CALL_NO_ALLOCATION;
+  // None of these holds all the codes, so each must be shared between a batch of them and the product.
+  Bytes scratch(p.input.count());
+  for (size_t bytes = 1300; bytes < scratch.size(); bytes += 100) {
+    INFO(bytes);
+    std::ranges::fill(p.output.bytes, std::byte{0});
+    p.call.scratch = {scratch.data(), bytes};
+    REQUIRE(p.run() == "ok");
+    CHECK(p.output.bytes == whole);
+  }
 }
 
 TEST_CASE("null arguments are named") {

@@ -157,8 +157,11 @@ TEST_CASE_METHOD(Workspace, "names from a file reach the terminal as plain text"
 }
 
 TEST_CASE_METHOD(Workspace, "demo and bench report checked results") {
-  CHECK(succeed("demo")["matmul"]["error"] < 1e-3);
-  const auto bench = succeed("bench --shape 40x64 --tokens 1,3 --dtype f16 --every-kernel");
+  const auto demo = succeed("demo");
+  CHECK(demo["matmul"]["error"] < 1e-3);
+  CHECK(demo["compress"]["ratio"] > 5);
+  const auto bench = succeed("bench --shape 40x64 --tokens 1,3 --dtype f16 --every-kernel --megabytes 1");
+  CHECK(bench["compress"].size() == 2);
   CHECK(bench["matmul"].size() >= 6);
   CHECK(bench["quantize"].size() == 28);
   for (const auto& row : bench["matmul"]) CHECK(row["error"] < 1e-3);

@@ -1,3 +1,4 @@
+#include "core/base/compression.hpp"
 #include "core/check/session.hpp"
 #include "tests/support/failures.hpp"
 
@@ -54,6 +55,15 @@ TEST_CASE("each driver call of each operation may fail") {
       const Session session = session_within("100k");
       for (const auto& options : {outliers, transposed})
         throw_if_failed(kl_matmul(session.context(), &x, &w, &y, &options, nullptr));
+    });
+  }
+  SECTION("compressing, in pieces") {
+    const kl_tensor x = host_tensor(values.bytes.data(), KL_F16, {30000});
+    const Bytes stream = compress_on_host(cpu_context().get(), x, compress_options(0));
+    fail_each_driver_call([&] {
+      const Session session = session_within("100k");
+      compress_on_host(session.context(), x, compress_options(0.1, KL_COMPRESS_OF_RANGE));
+      decompress_on_host(session.context(), stream);
     });
   }
   SECTION("through pinned buffers") {

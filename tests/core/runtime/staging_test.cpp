@@ -1,6 +1,7 @@
 // The runtime's cuts, checked by running the pieces on the CPU backend.
 #include <map>
 
+#include "core/check/fields.hpp"
 #include "core/runtime/context.hpp"
 #include "core/runtime/host_device.hpp"
 #include "tests/support/support.hpp"
@@ -128,6 +129,30 @@ TEST_CASE("large pieces give the same bytes through pinned buffers, and without 
     CHECK((dequantize_on_host(small.get(), encoded.view(), KL_F32).bytes == decoded.bytes));
     CHECK((strided_product(small.get()) == wanted));
     CHECK((memory_of(small.get()).pinned > 0) == pins);
+  }
+}
+
+TEST_CASE("a stream is the same however it is cut, and only its own bytes cross the link") {
+  const ContextHandle cpu = cpu_context();
+  check::Random random(4);
+  for (const int32_t dtype : check::kCompressibleTypes) {
+    const HostArray values = check::mixed_field(random, dtype, 300001);
+    const kl_compress_options options = compress_options(0.1);
+    const Bytes wanted = compress_on_host(cpu.get(), values.tensor(), options);
+    const HostArray decoded = decompress_on_host(cpu.get(), wanted);
+    const ContextHandle small = small_context(500000);
+    const auto once = std::ssize(values.bytes) + std::ssize(wanted);
+    SmallDevice::copied_bytes = 0;
+    CHECK((compress_on_host(small.get(), values.tensor(), options) == wanted));
+    CHECK((decompress_on_host(small.get(), wanted).bytes == decoded.bytes));
+    CHECK(SmallDevice::copied_bytes <= 2 * once + once / 100);
+
+    const HostArray part(dtype, {200000});
+    REQUIRE(decompress_into(small.get(), byte_tensor(wanted), part.tensor(), 12345) == KL_OK);
+    CHECK(std::equal(part.bytes.begin(), part.bytes.end(), decoded.bytes.begin() + 12345 * element_bytes(dtype)));
+    const kl_compress_options relative = compress_options(1e-3, KL_COMPRESS_OF_RMS);
+    CHECK((compress_on_host(small.get(), part.tensor(), relative) ==
+           compress_on_host(cpu.get(), part.tensor(), relative)));
   }
 }
 
