@@ -12,22 +12,17 @@ struct BitPacking {
   static constexpr int kWidestHalved = 16;
 
   static void pack(const Integer* values, int width, u8* to) {
-    const auto stored = [&, offset = compressed::residual_offset<Integer>(width)](int i) -> u64 {
-      return values[i] + offset;
-    };
+    const auto offset = compressed::residual_offset<Integer>(width);
     if (width <= kWidestHalved) {
-      const auto half = [&](int i) {
-        return (stored(i) | stored(i + 1) << width) | (stored(i + 2) | stored(i + 3) << width) << 2 * width;
-      };
-      const u64 low = half(0);
+      const auto [low, high] = Vectors::merge_fours(values, offset, width);
       const int whole_bytes = width / 2;
       store<u64>(to, low);
-      store<u64>(to + whole_bytes, low >> 4 * whole_bytes >> 4 * whole_bytes | half(4) << 4 * (width % 2));
+      store<u64>(to + whole_bytes, low >> 4 * whole_bytes >> 4 * whole_bytes | high << 4 * (width % 2));
       return;
     }
     u64 pending = 0;
     for (int i = 0, held = 0; i < kGroup; ++i) {
-      const u64 value = stored(i);
+      const u64 value = static_cast<Integer>(values[i] + offset);
       pending |= value << held;
       store<u64>(to, pending);
       const bool is_full = held + width >= 64;

@@ -31,14 +31,14 @@ class TileResiduals {
   [[nodiscard]] int bytes() const { return bytes_; }
 
   // `sign` is the sign bit if the integers are bit patterns, and otherwise 0.
-  void predict(Integer sign) {
+  void predict(const ChunkValues& tile, Integer sign) {
     narrow_integers(sign);
     history_[kHistory - 2] = history_[kHistory - 1] = integers()[0];
     choose_order();
     if (order_ == 0) find_residuals<0>();
     if (order_ == 1) find_residuals<1>();
     if (order_ == 2) find_residuals<2>();
-    find_widths();
+    find_widths(tile);
   }
 
   // It may write past its end.
@@ -124,8 +124,12 @@ class TileResiduals {
     for (int i = 0; i < kLength; ++i) residuals_[i] = residual<kOrder>(&history_[kHistory + i]);
   }
 
-  void find_widths() {
+  void find_widths(const ChunkValues& tile) {
+    const int64_t bytes_per_group = int64_t{kGroup} * bytes_of_dtype(tile.dtype);
+    const u8* const next_tile = tile.data + bytes_per_group * compressed::kTileGroups;
     for (int group = 0; group < compressed::kTileGroups; ++group) {
+      // Spread over this loop, the next tile's bytes arrive while there is other work.
+      __builtin_prefetch(next_tile + group * bytes_per_group);
       widths_[group] = width_of(residuals_ + int64_t{group} * kGroup);
     }
     u8 widest = 0;
@@ -210,7 +214,7 @@ class TileEncoder {
     if (exception_count_ == kLength) return false;
     kind_ = compressed::TileKind::kSteps;
     if (exception_count_ > 0) set_exceptions_aside(is_exception);
-    stepped_.predict(0);
+    stepped_.predict(tile_, 0);
     return true;
   }
 
@@ -273,7 +277,7 @@ class TileEncoder {
       std::memcpy(integers, tile_.data, tile_.count * sizeof(Integer));
     }
     std::fill(integers + tile_.count, integers + kLength, stored_bits(kLength));
-    exact_.predict(Integer{1} << (8 * size - 1));
+    exact_.predict(tile_, Integer{1} << (8 * size - 1));
   }
 
   compressed::Quantizer<Real> quantizer_;

@@ -6,6 +6,7 @@
 
 #include <immintrin.h>
 
+#include <array>
 #include <cstring>
 
 #include "core/formats/format.hpp"
@@ -68,6 +69,16 @@ struct Avx2Vectors {
                                        _mm256_xor_si256(high, _mm256_add_epi64(high, high))));
   }
 
+  static std::array<u64, 2> merge_fours(const u32* integers, u32 offset, int width) {
+    return merge_eight(load_words(integers), offset, width);
+  }
+
+  static std::array<u64, 2> merge_fours(const u64* integers, u64 offset, int width) {
+    const __m256 lows = _mm256_shuffle_ps(_mm256_castsi256_ps(load_words(integers)),
+                                          _mm256_castsi256_ps(load_words(integers + 4)), 0x88);
+    return merge_eight(_mm256_permute4x64_epi64(_mm256_castps_si256(lows), 0xD8), static_cast<u32>(offset), width);
+  }
+
   static void widen(const F16* from, int count, float* to) {
     int i = 0;
     for (; i + kLanes <= count; i += kLanes)
@@ -85,6 +96,16 @@ struct Avx2Vectors {
 
  private:
   static __m256i load_words(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+  static std::array<u64, 2> merge_eight(__m256i eight, u32 offset, int width) {
+    eight = _mm256_add_epi32(eight, _mm256_set1_epi32(static_cast<int>(offset)));
+    eight = _mm256_sllv_epi32(eight, _mm256_set1_epi64x(i64{width} << 32));
+    const __m256i pairs = _mm256_or_si256(eight, _mm256_srli_epi64(eight, 32));
+    const __m128i four =
+        _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(pairs, _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0)));
+    const auto merged = [&](u64 two) { return static_cast<u32>(two) | two >> 32 << 2 * width; };
+    return {merged(_mm_cvtsi128_si64(four)), merged(_mm_extract_epi64(four, 1))};
+  }
 
   static u64 any_of_four(__m256i four) {
     const __m128i two = _mm_or_si128(_mm256_castsi256_si128(four), _mm256_extracti128_si256(four, 1));

@@ -56,6 +56,15 @@ struct ScalarVectors {
     return bits;
   }
 
+  // Adds `offset` to kLanes integers, which then have at most `width` bits, at most 16. Gives the first four and the
+  // last four side by side, the first lowest.
+  template <class Integer>
+  static std::array<u64, 2> merge_fours(const Integer* integers, Integer offset, int width) {
+    std::array<u64, 2> merged{};
+    for (int i = 0; i < kLanes; ++i) merged[i / 4] |= u64{static_cast<Integer>(integers[i] + offset)} << i % 4 * width;
+    return merged;
+  }
+
   static void widen(const F16* from, int count, float* to) {
     for (int i = 0; i < count; ++i) to[i] = from[i].widen();
   }
