@@ -36,13 +36,7 @@ struct BitPacking {
   static void unpack(const u8* from, int width, Integer* values) {
     const auto offset = compressed::residual_offset<Integer>(width);
     if (width <= kWidestHalved) {
-      const u64 mask = (u64{1} << width) - 1;
-      u64 low = load<u64>(from);
-      u64 high = load<u64>(from + width / 2) >> 4 * (width % 2);
-      for (int i = 0; i < kGroup / 2; ++i, low >>= width, high >>= width) {
-        values[i] = (low & mask) - offset;
-        values[i + kGroup / 2] = (high & mask) - offset;
-      }
+      Vectors::split_fours(load<u64>(from), load<u64>(from + width / 2) >> 4 * (width % 2), offset, width, values);
       return;
     }
     const u64 mask = ~u64{0} >> (64 - width);

@@ -73,7 +73,7 @@ class TileDecoder {
       std::fill_n(integers_, kLength, anchor);
     } else {
       unpack_lanes(codes + groups / 2, lanes, widths);
-      undo_prediction(order, anchor);
+      for (int left = order; left > 0; --left) Vectors::add_up(integers_, kLength, left == 1 ? anchor : 0);
     }
     return true;
   }
@@ -87,15 +87,6 @@ class TileDecoder {
       for (int first = 0; first < kLaneLength; first += compressed::kGroupLength, from += *widths++) {
         BitPacking<Vectors, Integer>::unpack(from, *widths, lane + first);
       }
-    }
-  }
-
-  void undo_prediction(int order, Integer value) {
-    if (order == 1) {
-      for (Integer& integer : integers_) integer = value += integer;
-    } else if (order == 2) {
-      Integer slope = 0;
-      for (Integer& integer : integers_) integer = value += slope += integer;
     }
   }
 

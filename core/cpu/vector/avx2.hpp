@@ -79,6 +79,33 @@ struct Avx2Vectors {
     return merge_eight(_mm256_permute4x64_epi64(_mm256_castps_si256(lows), 0xD8), static_cast<u32>(offset), width);
   }
 
+  static void split_fours(u64 low, u64 high, u32 offset, int width, u32* integers) {
+    store_words(integers, split_eight(low, high, offset, width));
+  }
+
+  static void split_fours(u64 low, u64 high, u64 offset, int width, u64* integers) {
+    const __m256i eight = split_eight(low, high, static_cast<u32>(offset), width);
+    store_words(integers, _mm256_cvtepi32_epi64(_mm256_castsi256_si128(eight)));
+    store_words(integers + 4, _mm256_cvtepi32_epi64(_mm256_extracti128_si256(eight, 1)));
+  }
+
+  static void add_up(u32* integers, int count, u32 sum) {
+    __m256i before = _mm256_set1_epi32(static_cast<int>(sum));
+    for (int i = 0; i < count; i += kLanes) {
+      __m256i sums = load_words(integers + i);
+      sums = _mm256_add_epi32(sums, _mm256_slli_epi64(sums, 32));
+      sums = _mm256_add_epi32(sums, _mm256_slli_si256(_mm256_shuffle_epi32(sums, 0x55), 8));
+      const __m256i of_halves = _mm256_shuffle_epi32(sums, 0xFF);
+      sums = _mm256_add_epi32(sums, _mm256_permute2x128_si256(of_halves, of_halves, 0x08));
+      store_words(integers + i, _mm256_add_epi32(sums, before));
+      before = _mm256_add_epi32(before, _mm256_permutevar8x32_epi32(sums, _mm256_set1_epi32(7)));
+    }
+  }
+
+  static void add_up(u64* integers, int count, u64 sum) {
+    for (int i = 0; i < count; ++i) integers[i] = sum += integers[i];
+  }
+
   static void widen(const F16* from, int count, float* to) {
     int i = 0;
     for (; i + kLanes <= count; i += kLanes)
@@ -96,6 +123,18 @@ struct Avx2Vectors {
 
  private:
   static __m256i load_words(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+  static void store_words(void* to, __m256i words) { _mm256_storeu_si256(static_cast<__m256i*>(to), words); }
+
+  static __m256i split_eight(u64 low, u64 high, u32 offset, int width) {
+    const __m256i fours = _mm256_permute4x64_epi64(
+        _mm256_castsi128_si256(_mm_set_epi64x(static_cast<i64>(high), static_cast<i64>(low))), 0x50);
+    const __m256i shifts = _mm256_set1_epi32(width);
+    const __m256i pairs = _mm256_srlv_epi64(fours, _mm256_mul_epu32(shifts, _mm256_setr_epi64x(0, 2, 0, 2)));
+    const __m256i eight = _mm256_srlv_epi32(_mm256_shuffle_epi32(pairs, 0xA0), _mm256_slli_epi64(shifts, 32));
+    return _mm256_sub_epi32(_mm256_and_si256(eight, _mm256_set1_epi32((1 << width) - 1)),
+                            _mm256_set1_epi32(static_cast<int>(offset)));
+  }
 
   static std::array<u64, 2> merge_eight(__m256i eight, u32 offset, int width) {
     eight = _mm256_add_epi32(eight, _mm256_set1_epi32(static_cast<int>(offset)));

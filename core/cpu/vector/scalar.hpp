@@ -65,6 +65,19 @@ struct ScalarVectors {
     return merged;
   }
 
+  // The reverse. Bits above the fours are ignored.
+  template <class Integer>
+  static void split_fours(u64 low, u64 high, Integer offset, int width, Integer* integers) {
+    for (int i = 0; i < kLanes; ++i)
+      integers[i] = ((i < 4 ? low : high) >> i % 4 * width & ((1U << width) - 1)) - offset;
+  }
+
+  // Each becomes `sum` plus itself and all before it. `count` is a multiple of kLanes.
+  template <class Integer>
+  static void add_up(Integer* integers, int count, Integer sum) {
+    for (int i = 0; i < count; ++i) integers[i] = sum += integers[i];
+  }
+
   static void widen(const F16* from, int count, float* to) {
     for (int i = 0; i < count; ++i) to[i] = from[i].widen();
   }

@@ -90,7 +90,7 @@ def draw_chart(cells, path):
         panel.set(
             title=f"N={shape[1]}, K={shape[2]}",
             xlabel="M",
-            ylim=(0, 3.6),
+            ylim=(0, 4),
             xticks=range(len(base)),
             xticklabels=list(base),
         )
