@@ -41,8 +41,9 @@ KL_API kl_status kl_compress(kl_context* context, int64_t count, const kl_tensor
 KL_API kl_status kl_compress_scratch(kl_context* context, int64_t count, const kl_tensor* x, const kl_tensor* packed,
                                      const kl_tensor* sizes, const kl_compress_options* options, uint64_t* bytes);
 
-/* Adds x to `summary`, so that several arrays, or the parts of one, can share a relative bound. The summary is
- * KL_SUMMARY_LENGTH values of KL_U64, which start as zeros. Their meaning may change between releases. */
+/* Adds x to `summary`, so that several arrays, or the parts of one, can share a relative bound. Pass the flags and the
+ * fill value that you will compress with. The summary is KL_SUMMARY_LENGTH values of KL_U64, which start as zeros.
+ * Their meaning may change between releases. */
 KL_API kl_status kl_summarize(kl_context* context, const kl_tensor* x, const kl_tensor* summary,
                               const kl_compress_options* options, const kl_call* call);
 
