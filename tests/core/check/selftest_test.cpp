@@ -3,11 +3,18 @@
 #include "tests/support/support.hpp"
 
 namespace kernlet::test {
+namespace {
 
-TEST_CASE("the CPU passes the conformance suite") {
-  const check::SelftestResult result = check::run_selftest({.device = "cpu"}, check::Scope::kUsual);
+void check_family(const char* family) {
+  const check::SelftestResult result = check::run_selftest({.device = "cpu"}, check::Scope::kUsual, family);
   CHECK(result.failures == std::vector<std::string>{});
   CHECK(result.passed > 1000);
 }
+
+}  // namespace
+
+TEST_CASE("the CPU passes the conformance suite for matmul") { check_family("matmul"); }
+TEST_CASE("the CPU passes the conformance suite for quantize") { check_family("quantize"); }
+TEST_CASE("the CPU passes the conformance suite for compress") { check_family("compress"); }
 
 }  // namespace kernlet::test
