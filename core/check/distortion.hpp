@@ -18,6 +18,7 @@ class Distortion {
   // The next values. Throws if one is off by more than the bound, exactly, or is missing data and has changed at all.
   void add(std::span<const std::byte> original, std::span<const std::byte> decoded);
 
+  [[nodiscard]] double bound() const { return bound_; }
   [[nodiscard]] double largest_error() const { return largest_error_; }
   // In decibels, with the range as the peak. Nothing unless there is both an error and a range.
   [[nodiscard]] std::optional<double> psnr() const;

@@ -46,7 +46,6 @@ int compress(const Options& options) {
   kl_compress_options request = compress_options(options.bound.value_or(0), options.bound_flags, options.fill);
   const HostArray summary(KL_U64, {KL_SUMMARY_LENGTH});
   check::Distortion distortion({});
-  double bound = 0;
   double seconds = 0;
   int64_t bytes = 0;
   {
@@ -67,11 +66,9 @@ int compress(const Options& options) {
       seconds += check::host_seconds([&] { slab = compress_into(context.get(), x, request, room); });
       x.data = decoded.data();
       throw_if_failed(decompress_into(context.get(), byte_tensor(slab), x));
-      const kl_compressed_info info = describe_compressed(slab);
-      if (bytes == 0) distortion = check::Distortion(info);
+      if (bytes == 0) distortion = check::Distortion(describe_compressed(slab));
       distortion.add(original, std::span(decoded).first(original.size()));
       writer.append(slab);
-      bound = info.bound;
       bytes += std::ssize(original);
       progress.advance(x.shape[0]);
     });
@@ -81,6 +78,7 @@ int compress(const Options& options) {
   const Json description = Json::parse(describe(context.get(), "context"));
   const Shape shape = source.shape().value_or(Shape{bytes / size});
   const double ratio = static_cast<double>(bytes) / static_cast<double>(stream_bytes);
+  const double bound = distortion.bound();
   const double largest_error = distortion.largest_error();
   const std::optional<double> psnr = distortion.psnr();
   print_result(options,

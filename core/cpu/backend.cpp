@@ -133,8 +133,8 @@ void Job::report(int32_t cause, int64_t index) const {
 }
 
 Config configure(const Settings& settings) {
-  return {settings.threads != 0 ? settings.threads : usable_cores(),
-          std::min(settings.highest_instruction_set, best_instruction_set())};
+  static const InstructionSet best = best_instruction_set();  // In a virtual machine each question traps.
+  return {settings.threads != 0 ? settings.threads : usable_cores(), std::min(settings.highest_instruction_set, best)};
 }
 
 const kl_plugin& backend_table() { return kTable; }

@@ -1,23 +1,21 @@
 #include "core/files/array_source.hpp"
 
+#include "core/base/stream_layout.hpp"
 #include "core/files/npy.hpp"
 
 namespace kernlet::files {
 
 ArraySource::ArraySource(const std::string& path, int32_t dtype, const std::optional<Shape>& shape, int64_t most_held)
     : source_(path), dtype_(dtype), shape_(shape), most_held_(most_held) {
-  const auto as_file = [&](size_t bytes) {
-    const std::span start = source_.peek(bytes);
-    return MappedFile(source_.name(), {reinterpret_cast<const char*>(start.data()), start.size()});
-  };
+  const std::span first_bytes = source_.peek(kLargestNpyHeader);
+  const MappedFile start(source_.name(), {reinterpret_cast<const char*>(first_bytes.data()), first_bytes.size()});
   std::optional<NpyHeader> npy;
-  if (is_npy(as_file(kLargestNpyHeader))) {
-    npy = read_npy_header(as_file(kLargestNpyHeader));
+  if (is_npy(start)) {
+    npy = read_npy_header(start);
     dtype_ = dtype_of(npy->type);
     shape_ = npy->shape;
     source_.skip(npy->bytes);
-    if (!is_float_dtype(dtype_) && dtype_ != KL_F64)
-      source_.refuse("it holds {}; expected f32, f64 or f16", lower_case(npy->type));
+    if (!is_compressible(dtype_)) source_.refuse("it holds {}; expected f32, f64 or f16", lower_case(npy->type));
     if (shape_->size() > KL_MAX_RANK)
       source_.refuse("it has {} axes; expected at most {}", shape_->size(), +KL_MAX_RANK);
     if ((dtype != 0 && dtype != dtype_) || (shape && shape != shape_)) {
@@ -82,7 +80,7 @@ void ArraySource::allow_restart(std::string_view reason) {
 }
 
 void ArraySource::restart() {
-  if (!held_) source_.rewind(position_);
+  if (!held_) source_.seek(-position_);
   position_ = 0;
 }
 

@@ -50,6 +50,8 @@ size_t Source::read_from_file(std::span<std::byte> to) {
 }
 
 void Source::seek(int64_t distance) {
+  distance -= std::ssize(peeked_);
+  peeked_.clear();
   if (!unread_ || lseek(file_.number(), distance, SEEK_CUR) < 0) refuse("cannot move about in it");
   *unread_ -= distance;
 }
@@ -72,7 +74,7 @@ size_t Source::read(std::span<std::byte> to) {
 int64_t Source::skip(int64_t count) {
   if (const auto left = remaining()) {
     count = std::min(count, *left);
-    rewind(-count);
+    seek(count);
     return count;
   }
   Bytes block(std::min(count, kBlockBytes));
@@ -92,11 +94,6 @@ Bytes Source::read_up_to(int64_t count) {
     bytes.resize(held + got);
   }
   return bytes;
-}
-
-void Source::rewind(int64_t count) {
-  seek(-count - std::ssize(peeked_));
-  peeked_.clear();
 }
 
 bool Sink::is_standard_output(const std::string& path) {

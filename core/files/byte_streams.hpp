@@ -24,8 +24,8 @@ class Source {
   // Its memory grows as the bytes arrive, so a false count allocates nothing.
   Bytes read_up_to(int64_t count);
 
-  // For a file only: goes back over bytes that were read.
-  void rewind(int64_t count);
+  // For a file only: moves on, or back if `distance` is negative.
+  void seek(int64_t distance);
 
   template <class... Args>
   [[noreturn]] void refuse(fmt::format_string<const Args&...> pattern, const Args&... arguments) const {
@@ -34,7 +34,6 @@ class Source {
 
  private:
   size_t read_from_file(std::span<std::byte> to);
-  void seek(int64_t distance);
 
   std::string name_;
   Descriptor file_;

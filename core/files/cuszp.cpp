@@ -50,10 +50,8 @@ void decode_block(const Control& control, const std::byte* body, const CuszpStre
                     : "");
 }
 
-}  // namespace
-
-void read_cuszp(Source& source, const CuszpStream& stream,
-                const std::function<void(std::span<const std::byte>)>& visit) {
+template <class Real>
+void read_as(Source& source, const CuszpStream& stream, const std::function<void(std::span<const std::byte>)>& visit) {
   const int64_t blocks = divide_up(stream.count, kBlockLength);
   const Bytes controls = source.read_up_to(round_up(blocks, kControlMultiple));
   if (std::ssize(controls) < round_up(blocks, kControlMultiple)) refuse_length(source, stream, "it is cut short");
@@ -68,32 +66,33 @@ void read_cuszp(Source& source, const CuszpStream& stream,
       refuse_length(source, stream, formatted("its byte {} is impossible", block));
     }
   }
-  if (const auto left = source.remaining(); left && *left != bytes_of(0, blocks)) {
-    refuse_length(source, stream, *left < bytes_of(0, blocks) ? "it is cut short" : "it is too long");
+  if (const auto left = source.remaining()) {
+    const int64_t wanted = bytes_of(0, blocks);
+    if (*left != wanted) refuse_length(source, stream, *left < wanted ? "it is cut short" : "it is too long");
   }
 
-  std::vector<float> narrow(kControlMultiple * kBlockLength);
-  std::vector<double> wide(narrow.size());
+  std::vector<Real> values(kControlMultiple * kBlockLength);
   for (int64_t first = 0; first < blocks; first += kControlMultiple) {
     const int64_t end = std::min(first + kControlMultiple, blocks);
-    const Bytes bodies = source.read_up_to(bytes_of(first, end));
-    if (std::ssize(bodies) < bytes_of(first, end)) refuse_length(source, stream, "it is cut short");
-    const auto decode = [&](auto& values) {
-      const std::byte* body = bodies.data();
-      for (int64_t block = first; block < end; ++block) {
-        const Control control(controls[block], stream.mode);
-        decode_block(control, body, stream, &values[(block - first) * kBlockLength]);
-        body += control.body_bytes();
-      }
-      visit(std::as_bytes(std::span(values).first(std::min(end * kBlockLength, stream.count) - first * kBlockLength)));
-    };
-    if (stream.dtype == KL_F64) {
-      decode(wide);
-    } else {
-      decode(narrow);
+    const int64_t wanted = bytes_of(first, end);
+    const Bytes bodies = source.read_up_to(wanted);
+    if (std::ssize(bodies) < wanted) refuse_length(source, stream, "it is cut short");
+    const std::byte* body = bodies.data();
+    for (int64_t block = first; block < end; ++block) {
+      const Control control(controls[block], stream.mode);
+      decode_block(control, body, stream, &values[(block - first) * kBlockLength]);
+      body += control.body_bytes();
     }
+    visit(std::as_bytes(std::span(values).first(std::min(end * kBlockLength, stream.count) - first * kBlockLength)));
   }
   if (!source.peek(1).empty()) refuse_length(source, stream, "it is too long");
+}
+
+}  // namespace
+
+void read_cuszp(Source& source, const CuszpStream& stream,
+                const std::function<void(std::span<const std::byte>)>& visit) {
+  (stream.dtype == KL_F64 ? read_as<double> : read_as<float>)(source, stream, visit);
 }
 
 }  // namespace kernlet::files

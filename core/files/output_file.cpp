@@ -21,9 +21,12 @@ bool exists(const std::string& path) {
 
 }  // namespace
 
+std::string folder_of(const std::string& path) {
+  return path.find('/') == std::string::npos ? "./" : path.substr(0, path.rfind('/') + 1);
+}
+
 std::string temporary_beside(const std::string& path) {
-  const std::string folder = path.find('/') == std::string::npos ? "./" : path.substr(0, path.rfind('/') + 1);
-  return formatted("{}.kernlet-{:08x}.partial", folder, std::random_device()());
+  return formatted("{}.kernlet-{:08x}.partial", folder_of(path), std::random_device()());
 }
 
 void refuse_output(const std::string& path, int error) {
@@ -44,9 +47,8 @@ OutputFile::OutputFile(const Unplaced& place) : path_(place.path) { open_beside_
 
 void OutputFile::open_beside_path() {
   temporary_path_ = temporary_beside(path_);
-  const std::string folder = temporary_path_.substr(0, temporary_path_.rfind('/') + 1);
   if (access("/proc/self/fd", X_OK) == 0) {
-    file_ = Descriptor(open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kMode));
+    file_ = Descriptor(open(folder_of(path_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kMode));
   }
   if (!file_.is_open()) {
     file_ = Descriptor(open(temporary_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kMode));

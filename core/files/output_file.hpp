@@ -10,7 +10,9 @@
 
 namespace kernlet::files {
 
-// A new hidden name in the folder that holds `path`.
+// The folder that holds `path`, ending in a slash.
+std::string folder_of(const std::string& path);
+// A new hidden name in that folder.
 std::string temporary_beside(const std::string& path);
 [[noreturn]] void refuse_output(const std::string& path, int error);
 

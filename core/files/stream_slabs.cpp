@@ -1,6 +1,6 @@
 #include "core/files/stream_slabs.hpp"
 
-#include <cstdlib>
+#include "core/base/settings.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -8,9 +8,9 @@ namespace {
 using namespace compressed;
 
 std::string spool_folder(const std::string& path, bool is_file) {
-  if (is_file) return path.find('/') == std::string::npos ? "." : path.substr(0, path.rfind('/') + 1);
-  const char* chosen = std::getenv("TMPDIR");
-  return chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
+  if (is_file) return folder_of(path);
+  const std::string chosen = environment("TMPDIR");
+  return chosen.empty() ? "/tmp" : chosen;
 }
 
 kl_compressed_info describe_source(Source& source) {

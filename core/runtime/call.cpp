@@ -146,10 +146,8 @@ void Call::run_in_place(const Step& step, const Operands& whole) {
   Axes largest = step.axes;
   if (blocks() && settings_.progress != nullptr) {
     // An operand that no cut makes smaller must not lead to the finest.
-    const Piece finest = {Range{0, std::min(step.axes[0].step, step.axes[0].length)},
-                          Range{0, std::min(step.axes[1].step, step.axes[1].length)}};
-    const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress + bytes_in(step.operands(finest)),
-                                           [&](const Piece& each) { return bytes_in(step.operands(each)); });
+    const auto cost = [&](const Piece& each) { return bytes_in(step.operands(each)); };
+    const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress + cost(finest_piece(step.axes)), cost);
     for (size_t axis = 0; axis < largest.size(); ++axis) largest[axis].length = piece[axis].length();
   }
   // Most calls are one piece, and take their operands only once.

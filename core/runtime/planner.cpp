@@ -22,7 +22,7 @@ std::vector<int64_t> lengths_for(const Axis& axis) {
 Piece choose_first_piece(const Axes& axes, int64_t budget, const Cost& cost) {
   const std::vector<int64_t> outer_lengths = lengths_for(axes[0]);
   const std::vector<int64_t> inner_lengths = lengths_for(axes[1]);
-  Piece best = {Range{0, outer_lengths.back()}, Range{0, inner_lengths.back()}};
+  Piece best = finest_piece(axes);
   std::pair<int64_t, int64_t> best_rank{INT64_MAX, INT64_MAX};  // Pieces, then bytes.
   for (const int64_t outer : outer_lengths) {
     for (const int64_t inner : inner_lengths) {
@@ -38,8 +38,8 @@ Piece choose_first_piece(const Axes& axes, int64_t budget, const Cost& cost) {
   return best;
 }
 
-bool is_finest(const Axes& axes, const Piece& first) {
-  return first[0].end <= axes[0].step && first[1].end <= axes[1].step;
+Piece finest_piece(const Axes& axes) {
+  return {Range{0, std::min(axes[0].step, axes[0].length)}, Range{0, std::min(axes[1].step, axes[1].length)}};
 }
 
 Piece last_piece(const Axes& axes, const Piece& first) {

@@ -38,7 +38,7 @@ inline Piece whole_of(const Axes& axes) { return {Range{0, axes[0].length}, Rang
 // The first piece of the cut with the fewest pieces that cost at most `budget`, or of the finest if there is none.
 Piece choose_first_piece(const Axes& axes, int64_t budget, const Cost& cost);
 
-bool is_finest(const Axes& axes, const Piece& first);
+Piece finest_piece(const Axes& axes);
 Piece last_piece(const Axes& axes, const Piece& first);
 
 // Visits the pieces of that cut, with the second axis varying fastest.

@@ -36,9 +36,9 @@ Workspace::Room Workspace::fit(const Axes& axes, const Cost& cost, Use use) {
   const int64_t available = static_cast<int64_t>(settings_.scratch.bytes) - scratch_used_;
   if (measuring_ || wanted <= available) return in_scratch(whole, wanted, use);
   // A temporary that must be cut leaves half of the room to the steps that use it.
-  const int64_t shares = use == Use::kTemporary ? 2 : 1;
+  const bool is_temporary = use == Use::kTemporary;
   if ((settings_.flags & KL_CALL_NO_ALLOCATION) != 0) {
-    const Piece first = choose_first_piece(axes, available / shares, cost);
+    const Piece first = choose_first_piece(axes, is_temporary ? available / 2 : available, cost);
     const int64_t bytes = cost(first);
     if (bytes > 0 && bytes > available) {
       fail(KL_NO_MEMORY, "call.scratch has {} bytes and KL_CALL_NO_ALLOCATION is set; {} bytes would do",
@@ -47,9 +47,11 @@ Workspace::Room Workspace::fit(const Axes& axes, const Cost& cost, Use use) {
     return in_scratch(first, bytes, use);
   }
   int64_t budget = std::min(wanted, kMostScratch);
-  if (const int64_t most = shares > 1 ? pool_.room_for(budget) : budget; most < budget) budget = most / shares;
+  if (is_temporary) {
+    if (const int64_t most = pool_.room_for(budget); most < budget) budget = most / 2;
+  }
   Room room = in_pool(axes, cost, budget);
-  if (use == Use::kTemporary && room.lease) leased_bytes_ += room.lease->bytes;
+  if (is_temporary && room.lease) leased_bytes_ += room.lease->bytes;
   return room;
 }
 
@@ -72,7 +74,7 @@ Workspace::Room Workspace::in_pool(const Axes& axes, const Cost& cost, int64_t b
     Room room{choose_first_piece(axes, budget, cost)};
     const int64_t bytes = cost(room.first);
     if (bytes == 0) return room;
-    const bool finest = is_finest(axes, room.first);
+    const bool finest = room.first == finest_piece(axes);
     if (pool_.limit() && pool_.room_for(bytes) < bytes) refuse_limit(bytes);
     try {
       using Wait = MemoryPool::Wait;
