@@ -108,7 +108,7 @@ KL_PLAIN_ROW(reorder_inputs, "prepare_matmul", Kind::kReorderInputs, kernels::kM
 KL_PLAIN_ROW(summarize, "summarize", Kind::kPlain, 0)
 KL_PLAIN_ROW(find_bound, "find_bound", Kind::kPlain, 0)
 KL_PLAIN_ROW(start_chunks, "prepare_compress", Kind::kStartChunks, 0)
-KL_PLAIN_ROW(compress, "compress", Kind::kPlain, (kTile.warps * kernels::kTileBufferBytes<T, kTile>))
+KL_PLAIN_ROW(compress, "compress", Kind::kPlain, (kernels::kBatchBufferBytes<T, kTile>))
 KL_PLAIN_ROW(finish_stream, "finish_stream", Kind::kPlain, 0)
 KL_PLAIN_ROW(open_stream, "prepare_decompress", Kind::kOpenStream, 0)
 KL_PLAIN_ROW(decompress, "decompress", Kind::kPlain, (kTile.warps * kernels::TileLayout<T>::kRowsBytes))

@@ -64,6 +64,7 @@ constexpr Tile m8_n32{.tokens = 8, .rows = 32, .resident = 2};
 constexpr Tile w4{.warps = 4};
 constexpr Tile w4_r4{.warps = 4, .resident = 4};
 constexpr Tile w8_r2{.warps = 8, .resident = 2};
+constexpr Tile w8_d2{.warps = 8, .resident = 4, .depth = 2};
 constexpr Tile w8_s0{.warps = 8, .stages = 0};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.

@@ -67,7 +67,8 @@ void compress(Backend& backend, const Job& job, uint32_t kernel) {
   const i64 chunks = chunk_count(a.count);
   backend.launch(start, divide_up<i64>(chunks, backend.rows()[start]->tile.threads()), &a, job.call().stream,
                  kOverlapping);
-  backend.launch(kernel, chunks, &a, job.call().stream, kOverlapping);
+  backend.launch(kernel, divide_up<i64>(chunks, backend.rows()[kernel]->tile.depth), &a, job.call().stream,
+                 kOverlapping);
 }
 
 void finish_stream(Backend& backend, const Job& job, uint32_t kernel) {

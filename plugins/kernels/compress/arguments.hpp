@@ -40,6 +40,8 @@ struct TileLayout {
 // With a `stages` of 0 the encoder has no room for rows, and reads its values where they are.
 template <class T, Tile kTile>
 constexpr int kTileBufferBytes = kTile.stages > 0 ? TileLayout<T>::kRowsBytes : TileLayout<T>::kBodyBytes;
+template <class T, Tile kTile>
+constexpr int kBatchBufferBytes = kTile.depth * kTile.warps * kTileBufferBytes<T, kTile>;
 
 struct SummaryArguments {
   const void* x;
@@ -51,9 +53,9 @@ struct SummaryArguments {
   bool of_rms;
 };
 
-// The encoder's scratch. A word for each chunk follows it, which starts as 0.
+// The encoder's scratch. A word for each batch of chunks follows it, which starts as 0.
 struct EncoderState {
-  u64 next_chunk;
+  u64 next_batch;
   u64 earlier_bytes;  // Of the chunks of earlier pieces.
   compressed::Quantizer<float> narrow;
   compressed::Quantizer<double> wide;

@@ -76,7 +76,7 @@ class TileInput {
   __device__ __forceinline__ TileInput(const Bits* values, int count, uint4* rows)
       : values_(values), count_(count), rows_(rows) {}
 
-  __device__ __forceinline__ void fill_rows() const {
+  __device__ __forceinline__ void start_rows() const {
     if constexpr (kHasRows) {
       if (count_ == compressed::kTileLength && is_vector_aligned(values_)) {
 #pragma unroll
@@ -85,16 +85,20 @@ class TileInput {
           ptx::copy_16<Arch>(rows_ + vector + vector / Layout::kRowVectors,
                              reinterpret_cast<const uint4*>(values_) + vector, true);
         }
-        ptx::commit_copies<Arch>();
-        ptx::wait_for_copies<Arch, 0>();
       } else {
 #pragma unroll 8
         for (int index = ptx::lane_index(); index < compressed::kTileLength; index += kWarpSize) {
           element_in_rows<Bits>(rows_, Layout::kPitch, index) = in_global_memory(index);
         }
       }
-      __syncwarp();
     }
+  }
+
+  // Of every tile that the warp has started.
+  static __device__ __forceinline__ void wait_for_rows() {
+    ptx::commit_copies<Arch>();
+    ptx::wait_for_copies<Arch, 0>();
+    __syncwarp();
   }
 
   // Calls `visit(i, bits)` for the lane's values in order.
