@@ -9,6 +9,7 @@
 namespace kernlet::kernels::matmul_tiles {
 
 constexpr int kHelpingWarps = 3;
+constexpr int kHelpingThreads = kHelpingWarps * kWarpSize;
 
 // Calls `fill` for each stage of the turns' rings once it is free, with the tile, the turn, the stage and its first
 // box.
@@ -82,15 +83,40 @@ __device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesSha
   for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.helped, fill);
 }
 
-// By the helping warps, for rows that the copy engine cannot address.
+// By the helping warps, for rows that the copy engine cannot address. Rows that are a period apart start at the same
+// place in a piece of 16 bytes, and a thread copies the same piece of each. Nothing past the matrix is copied.
 template <class Arch, class W, class X, Tile kTile>
-__device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, X, kTile>& shared, int helper) {
+__device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, X, kTile>& shared, int thread) {
+  using Layout = DecoderLayout<W>;
+  constexpr int kPeriod = W::kBlockBytes % 2 == 0 ? 8 : 16;
+  constexpr int kPiecesApart = kPeriod * Layout::kPitch / 16;
+  constexpr int kCopies = kTile.rows / kPeriod;
+  const u8* const codes = a.product.w.part<u8>(kCodes);
+  const auto pitch = static_cast<u32>(a.product.w_pitch);
+  const u8* const end = codes + a.product.w.rows * a.product.w_pitch;
   const auto fill = [&](const BlockPart& tile, int turn, int stage, int step) {
+    const u8* first = codes + tile.first_weight_row(a.product) * pitch + step * Layout::kStepBytes;
 #pragma unroll 1
-    for (int row = helper * kSlabRows; row < kTile.rows; row += kHelpingWarps * kSlabRows) {
-      typename Slab<Arch, W>::Held unused;
-      Slab<Arch, W>(a.product, tile.first_weight_row(a.product) + row, tile.rows - row)
-          .fetch(shared.rings.stored[turn][stage][row / kSlabRows], step, unused);
+    for (u32 place = thread; place < kPeriod * Layout::kPieces; place += kHelpingThreads) {
+      const u32 row = place / Layout::kPieces;
+      const u32 piece = place % Layout::kPieces;
+      const u8* from = first + (row * pitch + piece * 16);
+      from -= reinterpret_cast<u64>(from) % 16;
+      auto* to = reinterpret_cast<uint4*>(shared.rings.stored[turn][stage][0].bytes + row * Layout::kPitch) + piece;
+      const u32 apart = kPeriod * pitch;
+      if (end - from >= (kTile.rows - kPeriod) * pitch + 16) {
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i, from += apart) ptx::copy_16<Arch>(to + i * kPiecesApart, from, true);
+        continue;
+      }
+      const int left = static_cast<int>(end - from);
+      const int whole = left < 16 ? 0 : static_cast<int>(static_cast<u32>(left - 16) / apart) + 1;
+#pragma unroll
+      for (int i = 0; i < kCopies; ++i) {
+        if (i < whole) ptx::copy_16<Arch>(to + i * kPiecesApart, from + i * apart, true);
+      }
+      if (const int rest = left - whole * static_cast<int>(apart); rest > 0)
+        ptx::copy_last_bytes(to + whole * kPiecesApart, from + whole * apart, rest);
     }
     ptx::arrive_after_copies(shared.small.helped[turn].filled[stage]);
   };
@@ -99,12 +125,10 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, 
 
 // By the helping warps. A stage holds the scale of each token and row, for one box or else for the whole tile.
 template <class Arch, Tile kTile, class Shared>
-__device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, int helper) {
-  constexpr int kThreads = kHelpingWarps * kWarpSize;
+__device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, int thread) {
   constexpr int kScales = kTile.tokens + kTile.rows;
-  constexpr int kEach = divide_up(kScales, kThreads);
+  constexpr int kEach = divide_up(kScales, kHelpingThreads);
   const MatmulArguments& product = a.product;
-  const int thread = helper * kWarpSize + ptx::lane_index();
   const Steps steps(a);
   const int end = product.scale_per_box ? steps.end : min(steps.first + 1, steps.end);
   auto& ring = shared.small.helped[0];
@@ -119,7 +143,7 @@ __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, 
     const float* rows[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      const int own = i * kThreads + thread;
+      const int own = i * kHelpingThreads + thread;
       rows[i] = own < kTile.tokens
                     ? find(product.x_scales, tile.first_token, own, tile.tokens)
                     : find(product.w_scales, tile.first_weight_row(product), own - kTile.tokens, tile.rows);
@@ -130,7 +154,7 @@ __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, 
       at.wait_until_empty(ring);
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        const int own = i * kThreads + thread;
+        const int own = i * kHelpingThreads + thread;
         if (own >= kScales) break;
         ptx::copy_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[at.stage]) + own,
                           rows[i] + (own < kTile.tokens ? columns[0] : columns[1]), true);
@@ -147,15 +171,16 @@ __device__ __forceinline__ void load(const Arguments& a, TilesShared<W, X, kTile
     if (ptx::lane_index() == 0) load_boxes(a, shared);
     return;
   }
+  [[maybe_unused]] const int thread = (warp - 1) * kWarpSize + ptx::lane_index();
   if constexpr (OperandKinds<W, X>::kScaled) {
     ptx::wait_for_previous_kernel<Arch>();
-    copy_scales<Arch, kTile>(a, shared, warp - 1);
+    copy_scales<Arch, kTile>(a, shared, thread);
   } else if constexpr (OperandKinds<W, X>::kDecodes) {
     if (!helpers_copy<W, X>(a)) {
       if (warp == 1 && ptx::lane_index() == 0) load_mapped_weights(a, shared);
       return;
     }
-    copy_weights<Arch>(a, shared, warp - 1);
+    if constexpr (!DecoderLayout<W>::kAligned) copy_weights<Arch>(a, shared, thread);
   }
   ptx::commit_copies<Arch>();
   ptx::wait_for_copies<Arch, 0>();

@@ -104,8 +104,11 @@ class Estimate {
     const double row_bytes = decodes ? static_cast<double>(a.w_pitch) / boxes : kernels::kBoxBytes;
     const double w_bytes = tile_.rows * row_bytes;
     const double x_bytes = tile_tokens * kernels::kBoxBytes;
-    const double w_factor = decodes && a.w_pitch % 16 != 0 ? kUnalignedFactor : 1;
+    const bool helpers_copy = decodes && a.w_pitch % 16 != 0;
+    const double w_factor = helpers_copy ? kUnalignedFactor : 1;
+    if (helpers_copy) issuing_ += step_boxes * w_bytes / kCopiedBytesPerIssue;
     loading_ = step_boxes * (kCyclesPerBox + (w_factor * w_bytes + x_bytes) / kMostBytesPerCycle);
+    if (is_wgmma && !decodes) loading_ = std::max(loading_, kLeastCyclesPerStage);
     streaming_ = boxes / static_cast<double>(multiprocessors_) *
                  overlapped({static_cast<double>(rows * served) * row_bytes / kMemoryBytesPerCycle,
                              static_cast<double>(tiles_) * (w_bytes + x_bytes) / kCacheBytesPerCycle});
@@ -131,7 +134,9 @@ class Estimate {
   static constexpr double kShareOfWgmmaInIssuing = 0.664;
   static constexpr double kWaitingPerDecoding = 1.195;
   static constexpr double kCyclesPerBox = 12;
-  static constexpr double kUnalignedFactor = 4.4;
+  static constexpr double kLeastCyclesPerStage = 190;
+  static constexpr double kUnalignedFactor = 2.5;
+  static constexpr double kCopiedBytesPerIssue = 100;
   static constexpr double kCyclesToStartBlock = 5040;
   static constexpr double kCyclesToFillTable = 470;
   static constexpr double kShareOfStartShown = 0.756;  // Where two blocks fit a multiprocessor.

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import time
 from functools import partial
 
 import contestants as make
@@ -34,7 +35,7 @@ LONG_CALL = 512  # Tokens.
 
 SWEPT_LENGTHS = (576, 1536, 7392, 10944, 11008, 128256)
 SWEPT_TOKENS = (1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512)
-SWEPT_FORMATS = ("int4_grouped", "nf4", "q4_0", "q4_k", "q8_0", "q5_0", "dense")
+SWEPT_FORMATS = ("int4_grouped", "nf4", "q4_0", "q4_k", "q6_k", "q8_0", "q5_0", "dense")
 
 
 def entries(library, dtype):
@@ -81,6 +82,12 @@ def time_cell(name, contestant, x, modes, samples=11):
     return times | {"error": error}
 
 
+def rest_after_long_calls():
+    """The clock takes this long to rise again."""
+    torch.cuda.synchronize()
+    time.sleep(0.1)
+
+
 def table(library, dtypes, wanted):
     for dtype, (rows, columns) in itertools.product(dtypes, SHAPES):
         weights = normal(rows, columns, dtype)
@@ -92,6 +99,7 @@ def table(library, dtypes, wanted):
             except ImportError as missing:
                 print(f"Left out {name}: {missing}", file=sys.stderr)
                 continue
+            rest_after_long_calls()
             for tokens in counts:
                 x = normal(tokens, columns, dtype, 1.0)
                 if "LLM.int8" in name:

@@ -5,7 +5,7 @@
 //   fill_tables(w, tables, threads)  once, by the block's first `threads` threads
 //   fetch_scales(slab, step)         starts to load the scales that are stored apart from the codes
 //   prepare(stored, step)            works out that step's scales. Past the end of a row they are finite.
-//   decode(stored, box, pairs)       gives the weights
+//   decode(stored, box, pairs)       gives the weights, for each box of the step in order
 #pragma once
 
 #include "plugins/kernels/matmul/decoders/slab.cuh"

@@ -115,19 +115,19 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
     publish(groups);
   }
 
-  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) const {
+  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) {
+    if (box % 2 == 0) read_codes(stored, box / 2);
     const auto groups = scales_of<BoxScales<u32, 4>>(box);
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
       const u32 scales = groups.of[group];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u8* block = stored.own_row(half);
-        const u32 low = own_word(block + box / 2 * 64 + group * 16) >> (box % 2 * 4);
-        const u32 high = own_word(block + 128 + box / 2 * 32 + group % 2 * 16);
+        const u32 high = highs_[half][group % 2];
         const int from_bit = box % 2 * 4 + group / 2 * 2;
         const u32 moved = __funnelshift_r(high, high, from_bit - 4);
-        const u32 codes = ptx::merge_bits(low, 15 * kEachByte, moved & (48 * kEachByte));
+        const u32 codes =
+            ptx::merge_bits(lows_[half][group] >> (box % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
           const u32 integers = ptx::add<T>(__byte_perm(codes, ptx::kBase<T>, 0x5250 + p * 0x0101),
@@ -137,6 +137,22 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
       }
     }
   }
+
+ private:
+  // Two boxes share their bytes, which are read once: wgmma leaves little of the shared memory's speed.
+  __device__ __forceinline__ void read_codes(const Stored& stored, int side) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u8* block = stored.own_row(half);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) lows_[half][i] = own_word(block + side * 64 + i * 16);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) highs_[half][i] = own_word(block + 128 + side * 32 + i * 16);
+    }
+  }
+
+  u32 lows_[2][4];
+  u32 highs_[2][2];
 };
 
 // Any other type: each lane decodes a run with the format's own code, and the warp rearranges them in shared memory.
