@@ -24,6 +24,9 @@ target_link_libraries(kernlet_base PUBLIC Threads::Threads)
 add_library(kernlet_objects OBJECT)
 kernlet_add_sources(kernlet_objects ../loader cpu runtime api)
 target_link_libraries(kernlet_objects PUBLIC kernlet_base ${CMAKE_DL_LIBS})
+# The core has a limit on its size, and these spend their time in the driver or in the kernels.
+file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp runtime/*.cpp base/*.cpp)
+set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
 set_source_files_properties(${cpu_kernels} PROPERTIES COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
 if(KERNLET_FUZZ)
@@ -31,7 +34,7 @@ if(KERNLET_FUZZ)
   set_property(SOURCE ${stream_readers} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 endif()
 # The build for ASan is not optimized, since most code takes longer to compile than to run. These would crawl.
-set_source_files_properties(check/compare.cpp check/distortion.cpp check/fields.cpp check/selftest/guarded.cpp
+set_source_files_properties(check/compare.cpp check/distortion.cpp check/fields.cpp check/sparse_data.cpp check/selftest/guarded.cpp
                             PROPERTIES COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O2>)
 
 add_library(kernlet SHARED)

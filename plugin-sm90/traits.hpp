@@ -4,6 +4,7 @@
 // The kernels that only this chip has.
 #ifdef __CUDACC__
 #include "plugin-sm90/matmul/tiles.cuh"
+#include "plugin-sm90/sparse/tiles.cuh"
 #endif
 
 namespace kernlet::recipe {

@@ -69,7 +69,7 @@ foreach(file IN LISTS test_files)
   if(file MATCHES "^plugins/" AND plugin_count LESS 4)
     kernlet_skipped_test(${name} "it needs all four plugins")
   elseif(tag STREQUAL selftest_test)  # Under a sanitizer it is the longest, so its parts run side by side.
-    foreach(family matmul quantize compress)
+    foreach(family matmul quantize compress sparse)
       kernlet_test(${name}/${family} kernlet_tests "the CPU passes the conformance suite for ${family}")
     endforeach()
   else()

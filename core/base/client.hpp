@@ -71,7 +71,7 @@ struct HostArray {
   Bytes bytes;
 
   HostArray(int32_t dtype, Shape extents)
-      : dtype(dtype), shape(std::move(extents)), bytes(element_count(shape) * element_bytes(dtype)) {}
+      : dtype(dtype), shape(std::move(extents)), bytes(packed_bytes(dtype, shape)) {}
 
   [[nodiscard]] int64_t count() const { return element_count(shape); }
   [[nodiscard]] kl_tensor tensor() const { return host_tensor(bytes.data(), dtype, shape); }

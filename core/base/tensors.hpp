@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/base/format.hpp"
-#include "core/formats/floats.hpp"
+#include "core/formats/sparse/elements.hpp"
 
 namespace kernlet {
 
@@ -48,6 +48,12 @@ inline int64_t element_count(std::span<const int64_t> shape) {
 inline int64_t element_count(const kl_tensor& tensor) { return element_count(shape_of(tensor)); }
 
 constexpr int64_t element_bytes(int32_t dtype) { return ((dtype >> 8) & 0xFF) / 8; }
+
+// The bytes of a packed tensor, which may have 4-bit elements.
+inline int64_t packed_bytes(int32_t dtype, std::span<const int64_t> shape) {
+  if (shape.empty()) return sparse::bytes_for(dtype, 1);
+  return element_count(shape.first(shape.size() - 1)) * sparse::bytes_for(dtype, shape.back());
+}
 
 inline std::string dtype_name(int32_t dtype) {
   switch (dtype) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/check/session.hpp"
+#include "core/check/sparse_data.hpp"
 
 namespace kernlet::check {
 
@@ -59,6 +60,23 @@ struct CompressorRates {
 // The bound is 1e-3 of the range. The operands take a little over twice the array's bytes. Small ones are rotated, as
 // far as there is room.
 CompressorRates bench_compressor(const Session& session, const CompressorProblem& problem);
+
+struct SparseProblem {
+  bool is_sampled = false;  // SDDMM.
+  int32_t a_dtype = KL_I8;
+  int32_t b_dtype = KL_I8;
+  int64_t length = 0;
+  bool every_kernel = false;
+};
+
+struct SparseTiming {
+  std::string kernel;
+  bool is_chosen;  // By the backend itself.
+  double seconds;
+};
+
+// With random values, and warm caches. Empty if the operands do not fit.
+std::vector<SparseTiming> bench_sparse(const Session& session, const Entries& entries, const SparseProblem& problem);
 
 // The device's ceiling: bytes read and written a second by a plain copy.
 double bench_copy(const Session& session);

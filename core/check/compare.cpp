@@ -64,6 +64,10 @@ double relative_error(const kl_tensor& got, const kl_tensor& wanted) {
       [&](int64_t i) { return load_float(wanted.data, wanted.dtype, i); });
 }
 
+double relative_error(const std::vector<double>& got, const std::vector<double>& wanted) {
+  return frobenius_error(std::ssize(got), [&](int64_t i) { return got[i]; }, [&](int64_t i) { return wanted[i]; });
+}
+
 ExactProduct::ExactProduct(const HostArray& x, const HostArray& weights, const HostArray* bias)
     : input_dtype_(x.dtype), rows_(weights.shape[0]) {
   append(x, weights, bias);

@@ -17,6 +17,7 @@ void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted);
 
 // |got - wanted| / |wanted|, in the Frobenius norm.
 double relative_error(const kl_tensor& got, const kl_tensor& wanted);
+double relative_error(const std::vector<double>& got, const std::vector<double>& wanted);
 
 // x times the decoded weights transposed, plus the bias, in float64.
 class ExactProduct {

@@ -52,12 +52,13 @@ DeviceMemory allocate(const Session& session, int64_t bytes) {
 }
 
 DeviceArray::DeviceArray(const Session& session, int32_t dtype, const Shape& shape)
-    : memory(allocate(session, element_count(shape) * element_bytes(dtype))),
+    : memory(allocate(session, packed_bytes(dtype, shape))),
       tensor(session.on_device(host_tensor(nullptr, dtype, shape), memory.get())) {}
 
 DeviceArray::DeviceArray(const Session& session, const HostArray& values)
     : DeviceArray(session, values.dtype, values.shape) {
-  session.copy(values.tensor(), tensor);
+  const kl_tensor bytes = host_tensor(values.bytes.data(), KL_U8, {std::ssize(values.bytes)});
+  session.copy(bytes, session.on_device(bytes, tensor.data));
 }
 
 void DeviceArray::fill(const Session& session, const HostArray& values) const {

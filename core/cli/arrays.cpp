@@ -13,7 +13,9 @@ HostArray converted(const kl_tensor& tensor, int32_t dtype) {
 
 std::optional<int64_t> first_not_finite(const kl_tensor& tensor) {
   for (int64_t i = 0, count = element_count(tensor); i < count; ++i) {
-    if (!is_finite(load_float(tensor.data, tensor.dtype, i))) return i;
+    if (!std::isfinite(tensor.dtype == KL_F64 ? static_cast<const double*>(tensor.data)[i]
+                                              : load_float(tensor.data, tensor.dtype, i)))
+      return i;
   }
   return std::nullopt;
 }

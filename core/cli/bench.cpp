@@ -4,7 +4,7 @@
 
 #include "core/check/encodings.hpp"
 #include "core/check/fields.hpp"
-#include "core/cli/commands.hpp"
+#include "core/cli/bench_sparse.hpp"
 #include "core/cli/output.hpp"
 #include "core/files/array_source.hpp"
 
@@ -56,7 +56,7 @@ class Report {
              {"notes", Json::array()},
              {"copy_gb_per_s", copy_rate_ * 1e-9},
              {"first_result_ms", first_result_ ? Json(*first_result_ * 1e3) : Json()}};
-    if (options.json) return;
+    if (options.json || options.csv) return;
     print_line(formatted("On {}, where a copy moves {:.0f} GB/s, read plus written.", device_text(context),
                          copy_rate_ * 1e-9));
     if (first_result_) {
@@ -162,6 +162,18 @@ class Report {
     print("Compression within 1e-3 of the range; GB/s counts the array", table);
   }
 
+  // False if a file could not be read.
+  bool add_sparse() {
+    const SparseSweep sweep = sweep_sparse(session_, options_, json_["sparse"] = Json::array());
+    for (const std::string& text : sweep.notes) note(text);
+    if (options_.csv) {
+      print_csv(sweep.table);
+    } else {
+      print("Sparse products with warm caches; TOP/s counts the entries", sweep.table);
+    }
+    return sweep.read_all;
+  }
+
   void add_host() {
     constexpr int64_t kBytes = int64_t{2} << 30;
     if (!session_.is_gpu()) {
@@ -193,7 +205,7 @@ class Report {
     if (options_.json) {
       print_json(json_);
     } else {
-      for (const Json& text : json_["notes"]) print_line(text.get<std::string>());
+      for (const Json& text : json_["notes"]) print_line(text.get<std::string>(), options_.csv ? stderr : stdout);
     }
   }
 
@@ -228,9 +240,10 @@ int bench(const Options& options) {
   if (wanted("matmul")) report.add_matmul();
   if (wanted("quantize")) report.add_quantize();
   if (wanted("compress")) report.add_compress();
+  const bool read_all = !wanted("sparse") || report.add_sparse();
   if (wanted("host")) report.add_host();
   report.finish();
-  return 0;
+  return read_all ? 0 : 1;
 }
 
 }  // namespace kernlet::cli

@@ -8,6 +8,17 @@
 
 namespace kernlet::cli {
 
+// Of a sparse product's operands: a floating-point type, or else the bits of two integers.
+struct SparseTypes {
+  int32_t float_dtype = 0;
+  int32_t sparse_bits = 0;
+  int32_t dense_bits = 0;
+
+  [[nodiscard]] int32_t dtype_for(int32_t bits) const {
+    return float_dtype != 0 ? float_dtype : bits > 8 ? KL_I16 : bits > 4 ? KL_I8 : KL_I4;
+  }
+};
+
 // Everything that the command line can say. Each subcommand reads its own part.
 struct Options {
   ContextChoice context;
@@ -44,6 +55,12 @@ struct Options {
   bool every_kernel = false;
   std::vector<std::string> fields;
   std::vector<int64_t> sizes;
+
+  std::vector<SparseTypes> sparse_types;
+  std::vector<int32_t> vector_lengths;
+  std::vector<int64_t> lengths;
+  std::vector<double> sparsities;
+  bool csv = false;
 };
 
 // kl_describe_coverage.
@@ -57,6 +74,7 @@ int inspect(const Options& options);
 int quantize(const Options& options);
 int dequantize(const Options& options);
 int matmul(const Options& options);
+int spmm(const Options& options);
 int compress(const Options& options);
 int decompress(const Options& options);
 

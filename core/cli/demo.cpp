@@ -1,5 +1,7 @@
+#include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "core/check/bench.hpp"
 #include "core/check/bench/timer.hpp"
 #include "core/check/compare.hpp"
 #include "core/check/fields.hpp"
@@ -12,6 +14,7 @@ int demo(const Options& options) {
   constexpr int64_t kRows = 2048;
   constexpr int64_t kColumns = 4096;
   constexpr int64_t kTokens = 4;
+  constexpr int64_t kSparseColumns = 64;
   constexpr int64_t kFieldLength = 1 << 20;
   const check::Session session(create_context(options.context));
   const kl_call call = session.call();
@@ -56,6 +59,10 @@ int demo(const Options& options) {
   distortion.add(field.bytes, values.download(session, 0, kFieldLength).bytes);
   const double ratio = static_cast<double>(field.bytes.size()) / static_cast<double>(stream.stream_bytes);
 
+  const check::Entries entries = check::random_entries(random, kRows, kColumns, 8, [](int64_t) { return 0.05; });
+  const std::vector<check::SparseTiming> sparse = check::bench_sparse(session, entries, {.length = kSparseColumns});
+  const double spmm_us = sparse.empty() ? NAN : 1e6 * sparse[0].seconds;
+
   const Json context = session.description();
   if (options.json) {
     print_json({{"device", context["device"]},
@@ -64,6 +71,7 @@ int demo(const Options& options) {
                  {{"us", quantize_us}, {"bytes_before", weights.bytes.size()}, {"bytes_after", stored_bytes(q.view)}}},
                 {"dequantize", {{"us", dequantize_us}, {"error", weight_error}}},
                 {"matmul", {{"us", matmul_us}, {"error", exact.relative_error(product)}}},
+                {"spmm", {{"us", spmm_us}}},
                 {"compress", {{"us", compress_us}, {"ratio", ratio}, {"bound", stream.bound}}},
                 {"decompress", {{"us", decompress_us}, {"error", distortion.largest_error()}}}});
     return 0;
@@ -78,6 +86,8 @@ int demo(const Options& options) {
         formatted("{:.1f}% from the original, which is NF4's own error", 100 * weight_error)},
        {formatted("matmul, {} tokens", kTokens), formatted("{:.0f} us", matmul_us),
         formatted("{:.1e} from float64 on the decoded weights", exact.relative_error(product))},
+       {formatted("spmm, {} columns", kSparseColumns), sparse.empty() ? "" : formatted("{:.0f} us", spmm_us),
+        sparse.empty() ? "it does not fit the memory" : "exact, for int8 of that shape with 5% of its vectors left"},
        {"compress", formatted("{:.0f} us", compress_us),
         formatted("{} became {}, within 1e-3 of the range", size_text(field.bytes.size()),
                   size_text(stream.stream_bytes))},

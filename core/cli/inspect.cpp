@@ -2,6 +2,7 @@
 
 #include "core/cli/conversion.hpp"
 #include "core/cli/streams.hpp"
+#include "core/files/sparse_file.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -46,10 +47,43 @@ std::string shortened(const std::string& text) {
   return end == text.size() ? text : text.substr(0, end) + "...";
 }
 
+void inspect_sparse(const Options& options, const files::SparseFile& matrix) {
+  int64_t empty_rows = matrix.rows;
+  int64_t longest = 0;
+  for (int64_t i = 0, length = 0; i < std::ssize(matrix.cells); ++i) {
+    length = i > 0 && matrix.cells[i - 1].row == matrix.cells[i].row ? length + 1 : 1;
+    empty_rows -= length == 1 ? 1 : 0;
+    longest = std::max(longest, length);
+  }
+  const double sparsity = 1 - static_cast<double>(matrix.cells.size()) /
+                                  static_cast<double>(std::max<int64_t>(matrix.rows * matrix.columns, 1));
+  print_result(options,
+               {{"path", options.input},
+                {"kind", matrix.kind},
+                {"bytes", matrix.bytes},
+                {"shape", {matrix.rows, matrix.columns}},
+                {"field", matrix.field},
+                {"symmetry", matrix.symmetry},
+                {"stored_entries", matrix.stored_entries},
+                {"entries", matrix.cells.size()},
+                {"sparsity", sparsity},
+                {"empty_rows", empty_rows},
+                {"longest_row", longest}},
+               formatted("{}: {}, {}, {} and {}\n{} x {} with {} entries ({} stored), sparsity {:.4f}\nempty rows: {}; "
+                         "the longest row has {} entries",
+                         printable(options.input), matrix.kind, size_text(matrix.bytes), matrix.field, matrix.symmetry,
+                         matrix.rows, matrix.columns, matrix.cells.size(), matrix.stored_entries, sparsity, empty_rows,
+                         longest));
+}
+
 }  // namespace
 
 int inspect(const Options& options) {
   if (inspect_stream(options)) return 0;
+  if (const std::optional matrix = files::read_if_sparse(options.input)) {
+    inspect_sparse(options, *matrix);
+    return 0;
+  }
   const files::Checkpoint checkpoint = open_checkpoint(options.input);
   Json list = Json::array();
   Table table = {{"tensor", "shape", "type", "size", ""}};

@@ -49,12 +49,13 @@ class Parser {
     add("demo", "Run every family once on built-in data", demo);
     add_selftest();
     add_bench();
-    add("inspect", "Describe a file, a model's folder or a compressed stream", inspect)
+    add("inspect", "Describe a file, a model's folder, a sparse matrix or a compressed stream", inspect)
         .add_option("FILE", options_.input)
         ->required();
     add_quantize();
     add_dequantize();
     add_matmul();
+    add_spmm();
     add_compress();
     add_decompress();
   }
@@ -97,6 +98,27 @@ class Parser {
         .add_option_function<std::string>(
             name, [&value, parse](const std::string& text) { value = parse(text); }, meaning)
         ->check(accepted_by(parse));
+  }
+
+  template <class Value>
+  static CLI::Option* add_list(CLI::App& sub, const char* name, std::vector<Value>& values,
+                               const std::string& meaning) {
+    return with_commas(sub.add_option(name, values, meaning));
+  }
+
+  template <class Value, class Parse>
+  static void add_parsed_list(CLI::App& sub, const char* name, std::vector<Value>& values, const Parse& parse,
+                              const std::string& meaning) {
+    const auto parse_all = [&values, parse](const std::vector<std::string>& texts) {
+      std::ranges::transform(texts, std::back_inserter(values), parse);
+    };
+    with_commas(sub.add_option_function<std::vector<std::string>>(name, parse_all, meaning))->check(accepted_by(parse));
+  }
+
+  static CLI::Option* with_commas(CLI::Option* option) {
+    return option->description(option->get_description() + "; several with commas")
+        ->delimiter(',')
+        ->allow_extra_args(false);
   }
 
   CLI::Option* add_dtype(CLI::App& sub, const std::string& meaning,
@@ -153,7 +175,7 @@ class Parser {
   void add_selftest() {
     CLI::App& sub = add("selftest", "Check this machine's backend against the reference", selftest);
     sub.add_option("FAMILY", options_.family, "By default, all")
-        ->check(CLI::IsMember({"matmul", "quantize", "compress"}));
+        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse"}));
     sub.add_flag("--quick", options_.quick, "Run every kernel on the small cases only, for a race checker");
     sub.add_flag("--large", options_.large, "Add tensors of over 2^31 values (needs 6 GB on the device)")
         ->excludes("--quick");
@@ -162,32 +184,36 @@ class Parser {
   void add_bench() {
     CLI::App& sub = add("bench", "Measure speed beside the device's ceiling", bench);
     sub.add_option("FAMILY", options_.family, "By default, all")
-        ->check(CLI::IsMember({"matmul", "quantize", "compress", "host"}));
-    sub.add_option_function<std::vector<std::string>>(
-           "--shape",
-           [this](const std::vector<std::string>& texts) {
-             std::ranges::transform(texts, std::back_inserter(options_.shapes), parse_matrix_shape);
-           },
-           "Weights, as NxK; several with commas")
-        ->check(accepted_by(parse_matrix_shape))
-        ->delimiter(',')
-        ->allow_extra_args(false);
-    sub.add_option("--tokens", options_.tokens, "Rows of input, M (default 1,16)")
-        ->delimiter(',')
-        ->allow_extra_args(false)
-        ->check(CLI::Range(1, 1 << 20));
+        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse", "host"}));
+    sub.add_option("MATRICES", options_.input,
+                   "For sparse: an mtx or smtx file, or a folder of them (default: random patterns)");
+    add_parsed_list(sub, "--shape", options_.shapes, parse_matrix_shape, "Weights, as NxK");
+    add_list(sub, "--tokens", options_.tokens, "Rows of input, M (default 1,16)")->check(CLI::Range(1, 1 << 20));
     add_dtype(sub, "The dense type (default bf16)");
     add_encoding(sub, false);
-    sub.add_flag("--every-kernel", options_.every_kernel, "Also time each matmul kernel that takes the shape");
+    sub.add_flag("--every-kernel", options_.every_kernel, "Also time each kernel that takes a product");
     sub.add_option("--field", options_.fields,
                    "To compress: an npy file, or a raw one whose name ends in its type, as in .f32")
         ->allow_extra_args(false);
-    sub.add_option("--megabytes", options_.sizes,
-                   "To compress: the MiB that each field is repeated to; several with commas")
-        ->delimiter(',')
-        ->allow_extra_args(false)
+    add_list(sub, "--megabytes", options_.sizes, "To compress: the MiB that each field is repeated to")
         ->check(CLI::Range(1, 1 << 20));
     add_fill(sub);
+    add_list(sub, "--vector-length", options_.vector_lengths,
+             "For sparse: V, which each entry is widened to (default 8)")
+        ->check(CLI::IsMember({1, 2, 4, 8}));
+    add_parsed_list(sub, "--bits", options_.sparse_types, parse_sparse_types,
+                    "For sparse: such as 8 (the default), 16x8 or f16");
+    add_list(sub, "--columns", options_.lengths, "For sparse: N of SpMM and K of SDDMM (default 512)")
+        ->check(CLI::Range(1, 1 << 24));
+    add_list(sub, "--sparsity", options_.sparsities, "For sparse: of the random patterns (default 0.7,0.9,0.98)")
+        ->check(CLI::Range(0.0, 1.0))
+        ->excludes("MATRICES");
+    sub.add_flag("--csv", options_.csv, "For sparse: print CSV")->excludes("--json");
+    sub.parse_complete_callback([this] {
+      check_encoding(options_.encoding);
+      if ((options_.csv || !options_.input.empty()) && options_.family != "sparse")
+        throw CLI::ValidationError("MATRICES and --csv need the family sparse");
+    });
   }
 
   void add_quantize() {
@@ -221,6 +247,24 @@ class Parser {
     sub.add_option("--output", options_.output, "The npy file to write [..., N]")->required();
     sub.add_option("--bias", options_.bias, "Add this tensor of WEIGHTS");
     add_dtype(sub, "Round the input to this type first");
+    add_force(sub);
+  }
+
+  void add_spmm() {
+    CLI::App& sub = add("spmm", "Multiply a sparse matrix by an input", spmm);
+    sub.add_option("MATRIX", options_.weights, "A Matrix Market or smtx file [M, K]")->required();
+    sub.add_option("--input", options_.input, "An npy file [K], or [..., K, N]")->required();
+    sub.add_option("--output", options_.output, "The npy file to write [M], or [..., M, N]")->required();
+    add_dtype(sub, "Round the input to this type first", {KL_F64, KL_F32, KL_F16, KL_BF16});
+    add_parsed(
+        sub, "--bits", options_.sparse_types, [](const std::string& text) { return std::vector{parse_bits(text)}; },
+        "Quantize both to integers: such as 8, or 16x8 for the matrix and the input")
+        ->excludes("--dtype");
+    sub.add_option("--vector-length", options_.vector_lengths,
+                   "Store vectors of so many rows, filled with zeros (default 1)")
+        ->expected(1)
+        ->allow_extra_args(false)
+        ->check(CLI::IsMember({1, 2, 4, 8}));
     add_force(sub);
   }
 
@@ -265,7 +309,7 @@ class Parser {
     add_force(sub);
   }
 
-  CLI::App app_{"Quantization, quantized matrix products and error-bounded compression, on the CPU or a GPU.",
+  CLI::App app_{"Quantization, quantized and sparse products and error-bounded compression, on the CPU or a GPU.",
                 "kernlet"};
   Options options_;
   Command command_ = nullptr;

@@ -1,19 +1,16 @@
 #include <cstring>
-#include <nlohmann/json.hpp>
 
 #include "core/cli/arrays.hpp"
 #include "core/cli/conversion.hpp"
 #include "core/cli/output.hpp"
+#include "core/cli/products.hpp"
 #include "core/files/npy.hpp"
 
 namespace kernlet::cli {
 namespace {
 
 HostArray read_input(const Options& options, const files::Entry& weights) {
-  const files::TensorFile file = files::read_tensor_file(files::MappedFile(options.input));
-  if (file.tensors.size() != 1) {
-    file.refuse("it has {} tensors; expected one, as an npy file has", file.tensors.size());
-  }
+  const files::TensorFile file = read_one_tensor(options.input);
   const auto& [name, stored] = *file.tensors.begin();
   if (stored.shape.empty() || stored.shape.size() > KL_MAX_RANK || stored.shape.back() != weights.shape[1]) {
     file.refuse("it has shape {}; expected [..., {}], since \"{}\" has shape {}", shape_text(stored.shape),
@@ -78,17 +75,7 @@ int matmul(const Options& options) {
     tell(formatted("warning: the product holds NaN or infinity, since an operand does or a value is too large for {}",
                    dtype_name(input.dtype)));
   }
-  const Json description = Json::parse(describe(context.get(), "context"));
-  if (options.json) {
-    print_json({{"output", options.output},
-                {"shape", shape},
-                {"dtype", dtype_name(product.dtype)},
-                {"device", description["device"]},
-                {"backend", description["backend"]}});
-  } else {
-    print_line(formatted("Wrote {}: {} {}, computed on {}.", options.output, dtype_name(product.dtype),
-                         shape_text(shape), device_text(description)));
-  }
+  print_product(options, context.get(), product);
   return 0;
 }
 

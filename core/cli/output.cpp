@@ -29,6 +29,18 @@ void print_table(const Table& table) {
   }
 }
 
+void print_csv(const Table& table) {
+  for (std::vector<std::string> row : table) {
+    for (std::string& cell : row) {
+      if (cell.find_first_of(",\"") == std::string::npos) continue;
+      std::string quoted;
+      for (const char each : cell) quoted.append(each == '"' ? 2 : 1, each);
+      cell = formatted("\"{}\"", quoted);
+    }
+    print_line(join(row, ","));
+  }
+}
+
 std::string size_text(uint64_t bytes) {
   if (bytes < 1000) return formatted("{} B", bytes);
   double size = static_cast<double>(bytes) / 1000;

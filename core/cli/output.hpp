@@ -19,6 +19,7 @@ void print_json(const Json& result, std::FILE* to = stdout);
 // Columns as wide as their widest cell. The first row is the heading.
 using Table = std::vector<std::vector<std::string>>;
 void print_table(const Table& table);
+void print_csv(const Table& table);
 
 // Such as "18.9 MB".
 std::string size_text(uint64_t bytes);

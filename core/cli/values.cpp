@@ -59,4 +59,20 @@ std::pair<int64_t, std::optional<int64_t>> parse_range(const std::string& text) 
   return {start, stop_text.empty() ? std::nullopt : std::optional(stop)};
 }
 
+SparseTypes parse_bits(const std::string& text) {
+  const size_t cross = text.find('x');
+  const int32_t sparse = parse_number<int32_t>(text.substr(0, cross)).value_or(0);
+  const int32_t dense = cross == std::string::npos ? sparse : parse_number<int32_t>(text.substr(cross + 1)).value_or(0);
+  if (std::min(sparse, dense) < 2 || std::max(sparse, dense) > 16)
+    fail(KL_INVALID, "it is \"{}\"; expected 2 to 16 bits, for both operands or as in 16x8", printable(text));
+  return {0, sparse, dense};
+}
+
+SparseTypes parse_sparse_types(const std::string& text) {
+  for (const int32_t dtype : {KL_F16, KL_BF16, KL_F32, KL_F64}) {
+    if (text == dtype_name(dtype)) return {dtype};
+  }
+  return parse_bits(text);
+}
+
 }  // namespace kernlet::cli

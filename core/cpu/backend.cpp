@@ -41,6 +41,9 @@ constexpr Kernel kKernels[] = {
     {"compress", "compress_reference", InstructionSet::kScalar, compress_reference, compress_scratch},
     {"finish_stream", "finish_stream_reference", InstructionSet::kScalar, finish_stream_reference},
     {"decompress", "decompress_reference", InstructionSet::kScalar, decompress_reference},
+    {"spmm", "spmm_reference", InstructionSet::kScalar, spmm_reference},
+    {"sddmm", "sddmm_reference", InstructionSet::kScalar, sddmm_reference},
+    {"sparse_softmax", "sparse_softmax_reference", InstructionSet::kScalar, sparse_softmax_reference},
 #if defined(__x86_64__)
     {"matmul", "matmul_avx2", InstructionSet::kAvx2, matmul_avx2, matmul_panels_scratch},
     {"summarize", "summarize_avx2", InstructionSet::kAvx2, summarize_avx2},
@@ -48,10 +51,10 @@ constexpr Kernel kKernels[] = {
     {"decompress", "decompress_avx2", InstructionSet::kAvx2, decompress_avx2},
 #endif
 };
-constexpr const char* kOperationNames[] = {"quantize",        "set_table",     "find_largest", "sum_scales",
-                                           "nest_scales",     "dequantize",    "matmul",       "find_outliers",
-                                           "quantize_inputs", "add_outliers",  "summarize",    "find_bound",
-                                           "compress",        "finish_stream", "decompress"};
+constexpr const char* kOperationNames[] = {
+    "quantize", "set_table",     "find_largest",    "sum_scales",   "nest_scales", "dequantize",
+    "matmul",   "find_outliers", "quantize_inputs", "add_outliers", "summarize",   "find_bound",
+    "compress", "finish_stream", "decompress",      "spmm",         "sddmm",       "sparse_softmax"};
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
 

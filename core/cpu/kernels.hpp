@@ -23,6 +23,10 @@ struct Job {
     return *static_cast<const kl_stream_options*>(job.options);
   }
 
+  [[nodiscard]] const kl_sparse_piece& sparse_piece() const {
+    return *static_cast<const kl_sparse_piece*>(job.options);
+  }
+
   // Keeps the fault with the lowest index, whichever thread comes first.
   void report(int32_t cause, int64_t index) const;
 };
@@ -40,6 +44,9 @@ void quantize_inputs_reference(const Job& job);
 void add_outliers_reference(const Job& job);
 void find_bound_reference(const Job& job);
 void finish_stream_reference(const Job& job);
+void spmm_reference(const Job& job);
+void sddmm_reference(const Job& job);
+void sparse_softmax_reference(const Job& job);
 
 // One body, on each vector layer.
 uint64_t matmul_panels_scratch(const Job& job);

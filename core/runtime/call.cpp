@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/base/error.hpp"
+#include "core/base/log.hpp"
 #include "core/base/tensors.hpp"
 #include "core/runtime/host_device.hpp"
 #include "core/runtime/placement.hpp"
@@ -44,7 +45,7 @@ struct Call::Job {
     job = {.size = sizeof(kl_job),
            .operand_count = static_cast<uint32_t>(pointers.size()),
            .operands = pointers.data(),
-           .options = step.options,
+           .options = step.options_of ? step.options_of(piece) : step.options,
            .call = &call,
            .origin = step.origin + piece[0].begin,
            .second_origin = step.second_origin + piece[1].begin,
@@ -215,6 +216,7 @@ void Call::run_piece(const Step& step, const Piece& piece, const Operands& opera
   if (job.plan.scratch_bytes > scratch.bytes) {
     fail(KL_INTERNAL, "the {} backend wants more scratch for one piece than for another of its shape", backend_.name());
   }
+  if (job.plan.kernel < backend_.kernels().size()) log(KL_LOG_TRACE, backend_.kernels()[job.plan.kernel].name);
   job.call.scratch = scratch;
   job.call.report = report;
   backend_.run(step.operation, job.job, job.plan);

@@ -124,7 +124,7 @@ void throw_if_reported(const kl_report& report) {
     case KL_CAUSE_TOO_LARGE:
       fail(status, "element {} of the tensor to quantize is too large for the format's scale", at);
     case KL_CAUSE_BAD_TABLE: fail(status, "entry {} of the table is below the one before, or outside -1 to 1", at);
-    case KL_CAUSE_BAD_INDEX: fail(status, "element {} of the indices to gather is out of range", at);
+    case KL_CAUSE_BAD_INDEX: fail(status, "element {} of the indices is out of range", at);
     case KL_CAUSE_BAD_ORDER: fail(status, "entry {} of the column order is out of range", at);
     case KL_CAUSE_BAD_COUNTS:
       fail(status, "the experts' counts of rows, as far as entry {}, are negative or do not add up to the rows of x",
@@ -138,6 +138,9 @@ void throw_if_reported(const kl_report& report) {
       fail(status, "the compressed stream for element {} is of a later version; install a newer kernlet", at);
     case KL_CAUSE_OTHER_ARRAY:
       fail(status, "the compressed stream for element {} has another type or length than its output", at);
+    case KL_CAUSE_BAD_OFFSETS:
+      fail(status, "the offsets must rise from 0 to the number of entries, and element {} does not", at);
+    case KL_CAUSE_OVERFLOW: fail(status, "element {} of the product does not fit i32; ask for i64", at);
     default: fail(status, "a kernel found a fault of kind {} at element {}", report.cause, at);
   }
 }

@@ -148,6 +148,7 @@ class CudaDevice final : public Device {
   void drain_event(void* event) noexcept override { wait_.attempt(event); }
 
   void copy(const Region& from, const Region& to, void* stream) override {
+    if (from.bytes() == 0) return;
     if (from.is_packed() && to.is_packed()) {
       copy_(to.data, from.data, from.bytes(), stream);
     } else if (from.pitch <= kLargestPitch && to.pitch <= kLargestPitch) {

@@ -29,6 +29,8 @@ struct Step {
   int64_t second_origin = 0;
   int64_t second_length = 0;  // Of the caller's second axis, if the backend must know it.
   const void* options = nullptr;
+  // In place of those, if each piece has its own. They need last only until it is called again.
+  std::function<const void*(const Piece&)> options_of = {};
   // In a staged call it runs when a piece has been queued, with the operands as they are on the device.
   std::function<void(const Operands&)> collect = {};
 };

@@ -8,6 +8,7 @@ namespace kernlet {
 
 bool needs_staging(const Operand& operand, const Device& device) {
   if (operand.value.view.device == device.type()) return false;
+  if (operand.most_bytes > 0) return true;
   for (int index = 0; index < operand.buffer_count(); ++index) {
     if (operand.buffer(index).bytes() > 0) return true;
   }
@@ -21,8 +22,8 @@ StagingLayout::StagingLayout(const Step& step, const Piece& first, const Device&
     if (!needs_staging(at_first[i], device)) continue;
     for (int index = 0; index < at_first[i].buffer_count(); ++index) {
       const Region region = at_first[i].buffer(index);
-      if (region.bytes() == 0) continue;
       const int64_t size = round_up(std::max(region.bytes(), at_first[i].most_bytes), kAlignment);
+      if (size == 0) continue;
       const bool has_one_place = at_first[i].access == Access::kCollect || region == at_last[i].buffer(index);
       slots.push_back({i, index, bytes, has_one_place ? 0 : size});
       bytes += size + slots.back().second_place;

@@ -1,7 +1,7 @@
-// Which tiles and which part of K a block of the tiled matmul takes, and its place in a ring of stages.
+// Which tiles and which part of K a block of the tiled matmul takes.
 #pragma once
 
-#include "plugin-sm90/ptx/barrier.cuh"
+#include "plugin-sm90/ring.cuh"
 #include "plugins/kernels/matmul/tiles_layout.hpp"
 #include "plugins/kernels/ptx/warp.cuh"
 
@@ -43,27 +43,5 @@ __device__ __forceinline__ bool helpers_copy(const Arguments& a) {
   if constexpr (Operands::kDecodes) return !Operands::Layout::kAligned && !a.maps_w;
   return Operands::kScaled;
 }
-
-// A place in a ring.
-template <int kStages>
-struct Cursor {
-  int stage = 0;
-  u32 parity = 0;
-
-  template <class Barriers>
-  __device__ __forceinline__ void wait_until_empty(Barriers& ring) const {
-    ptx::wait_for_phase(ring.emptied[stage], parity ^ 1);
-  }
-  template <class Barriers>
-  __device__ __forceinline__ void wait_until_filled(Barriers& ring) const {
-    ptx::wait_for_phase(ring.filled[stage], parity);
-  }
-
-  __device__ __forceinline__ void advance(bool may_wrap = true) {
-    if (++stage < kStages || !may_wrap) return;
-    stage = 0;
-    parity ^= 1;
-  }
-};
 
 }  // namespace kernlet::kernels::matmul_tiles

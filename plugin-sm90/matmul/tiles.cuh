@@ -12,15 +12,6 @@
 
 namespace kernlet::kernels::matmul_tiles {
 
-// A thread for each stage.
-template <int kTurns, int kStages>
-__device__ __forceinline__ void init_rings(RingBarriers<kStages> (&rings)[kTurns], u32 thread, u32 fillers, u32 users) {
-  if (thread >= kTurns * kStages) return;
-  ptx::init_barrier(rings[thread / kStages].filled[thread % kStages], fillers);
-  ptx::init_barrier(rings[thread / kStages].emptied[thread % kStages], users);
-  ptx::publish_barriers();
-}
-
 template <class Arch, class W, class X, Tile kTile>
 __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
   using Shared = TilesShared<W, X, kTile>;

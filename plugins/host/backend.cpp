@@ -113,7 +113,7 @@ void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, voi
   check(launch_(&config, load(kernel), parameters, nullptr), "launching", row.name);
 }
 
-kernels::TensorMap Backend::map_matrices(const Matrices& matrices, int box_rows, int box_bytes) const {
+kernels::TensorMap Backend::map_matrices(const Matrices& matrices, int box_rows, int box_bytes, bool swizzles) const {
   const auto wide = [](i64 value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t extents[] = {wide(matrices.columns), wide(matrices.rows), wide(matrices.count)};
   const cuuint64_t pitches[] = {wide(matrices.pitch), wide(matrices.pitch * (matrices.count > 1 ? matrices.rows : 1))};
@@ -122,7 +122,9 @@ kernels::TensorMap Backend::map_matrices(const Matrices& matrices, int box_rows,
   const cuuint32_t steps[] = {1, 1, 1};
   const CUtensorMapDataType types[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                        CU_TENSOR_MAP_DATA_TYPE_UINT32};
-  const auto swizzle = box_bytes == kernels::kBoxBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const auto swizzle = !swizzles                         ? CU_TENSOR_MAP_SWIZZLE_NONE
+                       : box_bytes == kernels::kBoxBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                         : CU_TENSOR_MAP_SWIZZLE_64B;
   CUtensorMap map{};
   check(encode_map_(&map, types[matrices.value_bytes / 2], 3, const_cast<void*>(matrices.data), extents, pitches, box,
                     steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

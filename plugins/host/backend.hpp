@@ -52,9 +52,9 @@ class Backend {
 
   void launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, const Launch& how = {});
 
-  // For Hopper's copy engine, which is to move them in boxes. It swizzles those whose rows have 128 bytes.
+  // For Hopper's copy engine, which is to move them in boxes. It can swizzle those whose rows have 64 or 128 bytes.
   [[nodiscard]] kernels::TensorMap map_matrices(const Matrices& matrices, int box_rows,
-                                                int box_bytes = kernels::kBoxBytes) const;
+                                                int box_bytes = kernels::kBoxBytes, bool swizzles = true) const;
   static constexpr i64 kLargestMapPitch = (i64{1} << 40) - 16;
 
  private:

@@ -11,7 +11,8 @@ namespace {
 
 constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,  &kFindLargest,  &kSumScales,      &kNestScales,
                                             &kDequantize, &kMatmul,    &kFindOutliers, &kQuantizeInputs, &kAddOutliers,
-                                            &kSummarize,  &kFindBound, &kCompress,     &kFinishStream,   &kDecompress};
+                                            &kSummarize,  &kFindBound, &kCompress,     &kFinishStream,   &kDecompress,
+                                            &kSpmm,       &kSddmm,     &kSparseSoftmax};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -115,6 +116,11 @@ Job::Job(const kl_job& job, const Operation& operation) : job_(job) {
       break;
     case Options::kOfStream:
       known_part_of<kl_stream_options>(job.options, KL_STREAM_OF_RMS | KL_STREAM_OWN_CHUNKS | KL_STREAM_RANGE);
+      break;
+    case Options::kOfSparsePiece:
+      if (known_part_of<kl_sparse_piece>(job.options, KL_PIECE_4_BY_COLUMNS | KL_PIECE_6_BY_COLUMNS).layout >
+          KL_SPARSE_2_OF_4)
+        throw Failure{KL_UNSUPPORTED, kNewerCore};
   }
 }
 

@@ -23,6 +23,9 @@ class Job {
   [[nodiscard]] const kl_stream_options& stream_options() const {
     return *static_cast<const kl_stream_options*>(job_.options);
   }
+  [[nodiscard]] const kl_sparse_piece& sparse_piece() const {
+    return *static_cast<const kl_sparse_piece*>(job_.options);
+  }
   [[nodiscard]] const kl_call& call() const { return *job_.call; }
   [[nodiscard]] int64_t origin() const { return job_.origin; }
   [[nodiscard]] int64_t second_origin() const { return job_.second_origin; }
@@ -34,7 +37,7 @@ class Job {
   kl_product_options options_{};
 };
 
-enum class Options : u8 { kNone, kOfProduct, kOfStream };
+enum class Options : u8 { kNone, kOfProduct, kOfStream, kOfSparsePiece };
 
 struct Operation {
   const char* name;
@@ -60,11 +63,14 @@ extern const Operation kFindBound;
 extern const Operation kCompress;
 extern const Operation kFinishStream;
 extern const Operation kDecompress;
+extern const Operation kSpmm;
+extern const Operation kSddmm;
+extern const Operation kSparseSoftmax;
 
 struct Wanted {
   std::string_view operation;
-  int format;  // 0: any.
-  int dtype;
+  int format;          // 0: any.
+  int dtype;           // The same.
   const char* forced;  // A kernel's name, or null.
 };
 
@@ -76,7 +82,7 @@ uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost&
   uint32_t best = 0;
   for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
     const Row& row = *backend.rows()[kernel];
-    if (row.dtype != 0 ? row.dtype != wanted.dtype : !is_float_dtype(wanted.dtype)) continue;
+    if (wanted.dtype != 0 && (row.dtype != 0 ? row.dtype != wanted.dtype : !is_float_dtype(wanted.dtype))) continue;
     if (wanted.format != 0 && (static_cast<u32>(wanted.format) >= 64 || (row.formats >> wanted.format & 1) == 0))
       continue;
     if (row.operation != wanted.operation || (forced != nullptr && std::strcmp(row.name, forced) != 0)) continue;

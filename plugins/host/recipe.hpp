@@ -10,6 +10,7 @@
 #include "plugins/kernels/matmul/tiles_layout.hpp"
 #include "plugins/kernels/matmul/warp_tiles_layout.hpp"
 #include "plugins/kernels/quantize/arguments.hpp"
+#include "plugins/kernels/sparse/layout.hpp"
 #include "plugins/kernels/vocabulary.hpp"
 
 namespace kernlet::plugin {
@@ -28,10 +29,14 @@ enum class Kind : u8 {
   kReorderInputs,
   kStartChunks,
   kOpenStream,
+  kGather,
+  kArrangeLines,
+  kExpandBands,
+  kSamplePanel,
 };
 
 // The weights of a matmul kernel: its formats as they are stored, or plain values in one orientation or either.
-enum class Takes : u8 { kStored, kPlain, kTransposed, kEither };
+enum class Takes : u8 { kStored, kPlain, kTransposed, kEither, kTwoOfFour };
 
 struct Row {
   const char* name = nullptr;
@@ -48,6 +53,7 @@ struct Row {
   i64 most_columns = INT32_MAX;
   int span = 0;
   int mapped_pitch = 0;  // Of a step of weights to decode, in shared memory.
+  int sparse_dtype = 0;  // For SpMM that gathers.
 };
 
 struct Image {
@@ -112,7 +118,34 @@ KL_PLAIN_ROW(compress, "compress", Kind::kPlain, (kernels::kBatchBufferBytes<T, 
 KL_PLAIN_ROW(finish_stream, "finish_stream", Kind::kPlain, 0)
 KL_PLAIN_ROW(open_stream, "prepare_decompress", Kind::kOpenStream, 0)
 KL_PLAIN_ROW(decompress, "decompress", Kind::kPlain, (kTile.warps * kernels::TileLayout<T>::kRowsBytes))
+KL_PLAIN_ROW(spmm_general, "spmm", Kind::kPlain, 0)
+KL_PLAIN_ROW(sddmm_general, "sddmm", Kind::kPlain, 0)
+KL_PLAIN_ROW(sddmm_vectors, "sddmm", Kind::kGather, 0)
+KL_PLAIN_ROW(sparse_softmax, "sparse_softmax", Kind::kPlain, 0)
+KL_PLAIN_ROW(arrange_lines, "prepare_sparse", Kind::kArrangeLines, 0)
+KL_PLAIN_ROW(expand_bands, "prepare_sparse", Kind::kExpandBands, 0)
+KL_PLAIN_ROW(sample_panel, "prepare_sparse", Kind::kSamplePanel, 0)
 #undef KL_PLAIN_ROW
+
+template <class A, class B, kernels::Tile kTile>
+constexpr Row spmm_vectors(const char* name, const char* module) {
+  Row row{name, module,    "spmm", Kind::kGather,
+          0,    B::kDtype, kTile,  kTile.warps * sizeof(kernels::SlabShared<A, B, kTile>)};
+  row.sparse_dtype = A::kDtype;
+  return row;
+}
+
+#define KL_PANEL_ROW(kernel, operation, kind, Shared)                                                         \
+  template <class A, class B, kernels::Tile kTile>                                                            \
+  constexpr Row kernel(const char* name, const char* module) {                                                \
+    const Takes takes = std::is_same_v<A, kernels::TwoOfFour> ? Takes::kTwoOfFour : Takes::kPlain;            \
+    return {name, module, operation, kind, 0, B::kDtype, kTile, sizeof(kernels::Shared<A, B, kTile>), takes}; \
+  }
+KL_PANEL_ROW(spmm_tiles, "spmm", Kind::kTiles, PanelShared)
+KL_PANEL_ROW(sddmm_tiles, "sddmm", Kind::kTiles, PanelShared)
+KL_PANEL_ROW(spmm_warp_tiles, "spmm", Kind::kWarpTiles, WarpPanelShared)
+KL_PANEL_ROW(sddmm_warp_tiles, "sddmm", Kind::kWarpTiles, WarpPanelShared)
+#undef KL_PANEL_ROW
 
 template <class W, class X, kernels::Tile kTile>
 constexpr Row matmul_general(const char* name, const char* module) {

@@ -23,6 +23,11 @@
 #include "plugins/kernels/quantize/quantize_blocks.cuh"
 #include "plugins/kernels/quantize/set_table.cuh"
 #include "plugins/kernels/quantize/sum_scales.cuh"
+#include "plugins/kernels/sparse/prepare.cuh"
+#include "plugins/kernels/sparse/sddmm_vectors.cuh"
+#include "plugins/kernels/sparse/softmax.cuh"
+#include "plugins/kernels/sparse/spmm_vectors.cuh"
+#include "plugins/kernels/sparse/warp_tiles.cuh"
 #include "plugins/kernels/vocabulary.hpp"
 
 #define KL_DEFINE_KERNEL(kernel, decoder, type, tile)                                                               \

@@ -5,6 +5,7 @@
 #include "core/formats/formats.hpp"
 #include "plugins/kernels/matmul/few_rows_layout.hpp"
 #include "plugins/kernels/matmul/tiles_layout.hpp"
+#include "plugins/kernels/sparse/arguments.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming)
 namespace kernlet::recipe {
@@ -51,6 +52,12 @@ using dense = kernels::Dense;
 using transposed = kernels::Transposed;
 using long_int8 = kernels::LongInt8;
 using input_int8 = InputInt8;
+// For the sparse kernels. Integers have either sign.
+using i4 = kernels::Integers<4>;
+using i8 = kernels::Integers<8>;
+using i16 = kernels::Integers<16>;
+using expanded = kernels::Expanded;
+using two_of_four = kernels::TwoOfFour;
 
 using kernels::Tile;
 constexpr Tile w8{.warps = 8, .resident = 4};
@@ -133,6 +140,39 @@ constexpr Tile m64_n128{.tokens = 64, .rows = 128, .warps = 12, .stages = 8};
 constexpr Tile m64_n64{.tokens = 64, .rows = 64, .warps = 8, .stages = 12};
 constexpr Tile m16_n128{.tokens = 16, .rows = 128, .warps = 12, .stages = 11};
 constexpr Tile m16_n64{.tokens = 16, .rows = 64, .warps = 8, .stages = 20};
+
+// For spmm_vectors, by the bytes of a slab. The last two fit 64 KiB.
+constexpr Tile b128_w8_s2{.columns = 128, .stages = 2, .resident = 2};
+constexpr Tile b64_w8_s2{.columns = 64, .stages = 2, .resident = 2};
+constexpr Tile b128_w4_s1{.columns = 128, .warps = 4, .resident = 3};
+constexpr Tile b64_w4_s1{.columns = 64, .warps = 4, .resident = 3};
+
+// For sddmm_vectors, by the entries that a warp takes at once, and for sparse_softmax.
+constexpr Tile e32_s1{.rows = 32, .resident = 3};
+constexpr Tile e32_s2{.rows = 32, .stages = 2, .resident = 2};
+constexpr Tile w4_s4{.warps = 4, .stages = 4, .resident = 4};
+
+// For spmm_warp_tiles.
+constexpr Tile m128_n128_s3_r1{.tokens = 128, .rows = 128, .stages = 3};
+constexpr Tile m128_n128_s2_r1{.tokens = 128, .rows = 128, .stages = 2};
+constexpr Tile m32_n64_s8{.tokens = 32, .rows = 64, .warps = 4, .stages = 8};
+
+// For spmm_tiles.
+constexpr Tile m16_n64_s24{.tokens = 16, .rows = 64, .stages = 24};
+constexpr Tile m64_n128_s6{.tokens = 64, .rows = 128, .warps = 12, .stages = 6};
+
+// TRIAL
+constexpr Tile m192_n256{.tokens = 192, .rows = 256, .warps = 12, .stages = 4};
+constexpr Tile m128_n256_s6{.tokens = 128, .rows = 256, .warps = 12, .stages = 5};
+constexpr Tile b128_w8_s4{.columns = 128, .stages = 4};
+constexpr Tile b128_w16_s2{.columns = 128, .warps = 16, .stages = 2};
+constexpr Tile b128_w16_s1{.columns = 128, .warps = 16, .stages = 1};
+constexpr Tile b64_w16_s2{.columns = 64, .warps = 16, .stages = 2};
+constexpr Tile b64_w16_s4{.columns = 64, .warps = 16, .stages = 4};
+constexpr Tile e32_s4{.rows = 32, .stages = 4, .resident = 2};
+constexpr Tile e16_s4{.rows = 16, .stages = 4, .resident = 3};
+constexpr Tile e16_s8{.rows = 16, .stages = 8, .resident = 2};
+constexpr Tile e16_w32{.rows = 16, .warps = 32, .stages = 2};
 
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

@@ -80,6 +80,10 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::strin
       compress_cases(suite, roomier ? *roomier : session);
       damage_cases(suite, roomier ? *roomier : session);
     }
+    if (covers("sparse")) {
+      sparse_product_cases(suite, session);
+      sparse_attention_cases(suite, session);
+    }
     suite.begin({});
   };
 
@@ -87,7 +91,7 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::strin
   const Session session = session_with(quick ? 1 : 0, choice.memory_limit);
   // Those that prepare another cannot be asked for. For products, experts, unaligned rows and a column order run them.
   std::vector<std::string> kernels = session.kernels("");
-  for (const char* operation : {"prepare_matmul", "prepare_compress", "prepare_decompress"}) {
+  for (const char* operation : {"prepare_matmul", "prepare_compress", "prepare_decompress", "prepare_sparse"}) {
     for (const std::string& helper : session.kernels(operation)) std::erase(kernels, helper);
   }
   every_operation(session, {.small_only = quick});

@@ -7,20 +7,33 @@
 #include "core/base/c_interface.hpp"
 #include "core/base/json.hpp"
 #include "core/files/checkpoint.hpp"
+#include "core/files/sparse_file.hpp"
 
 using namespace kernlet;
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 struct kl_file {
-  explicit kl_file(const char* path) : checkpoint(path) {
+  explicit kl_file(const char* path)
+      : sparse(files::read_if_sparse(path)),
+        checkpoint(sparse ? files::Checkpoint({path, sparse->kind, {}}, {}) : files::Checkpoint(path)) {
     for (const auto& [name, entry] : checkpoint.entries) listed.emplace_back(&entry, checkpoint.type_name(entry));
+    if (sparse)
+      listed.emplace_back(&(sparse_entry = {files::kNpyTensorName, {sparse->rows, sparse->columns}, {}}), "f64");
   }
 
+  [[nodiscard]] uint32_t flags_of(const files::Entry& entry) const {
+    return sparse ? KL_FILE_SPARSE : entry.is_quantized() ? KL_FILE_QUANTIZED : 0;
+  }
+
+  // The file is a sparse matrix, and then the checkpoint is empty.
+  const std::optional<files::SparseFile> sparse;
+  files::Entry sparse_entry;
   const files::Checkpoint checkpoint;
   std::vector<std::pair<const files::Entry*, std::string>> listed;  // With its type.
   std::mutex mutex;
   std::map<std::string, files::PlainTensor> plain;
   std::map<std::string, files::LoadedQuantized> quantized;
+  std::optional<HostSparse> csr;
 };
 
 namespace {
@@ -40,16 +53,20 @@ void give_struct(const char* name, T* target, T value) {
 // A name that is missing, or of the other kind, is the caller's fault and not the file's.
 const files::Entry& entry_named(const kl_file& file, const char* name) {
   const auto found = file.checkpoint.entries.find(&required("name", name));
+  if (file.sparse && name == file.sparse_entry.name) return file.sparse_entry;
   if (found == file.checkpoint.entries.end())
     fail(KL_INVALID, "{}: it has no tensor \"{}\"", file.checkpoint.file.path, name);
   return found->second;
 }
 
-const files::Entry& entry_named(const kl_file& file, const char* name, bool quantized) {
+const files::Entry& entry_named(const kl_file& file, const char* name, uint32_t flags) {
   const files::Entry& entry = entry_named(file, name);
-  if (entry.is_quantized() != quantized) {
+  if (file.flags_of(entry) != flags) {
     fail(KL_INVALID, "{}: tensor \"{}\" is {}; {} gives it", file.checkpoint.file.path, name,
-         file.checkpoint.type_name(entry), quantized ? "kl_file_tensor" : "kl_file_quantized");
+         file.sparse ? "sparse" : file.checkpoint.type_name(entry),
+         file.sparse            ? "kl_file_sparse"
+         : entry.is_quantized() ? "kl_file_quantized"
+                                : "kl_file_tensor");
   }
   return entry;
 }
@@ -79,14 +96,14 @@ kl_status kl_file_list(kl_file* file, uint64_t index, kl_file_entry* entry) {
     if (index >= count) fail(KL_INVALID, "index is {}, and the file has {} tensors", index, count);
     const auto& [own, type] = file->listed[index];
     give_struct("entry", entry,
-                {0, own->is_quantized() ? uint32_t{KL_FILE_QUANTIZED} : 0, own->name.c_str(), type.c_str(),
-                 own->shape.data(), std::ssize(own->shape), file->checkpoint.stored_bytes(*own)});
+                {0, file->flags_of(*own), own->name.c_str(), type.c_str(), own->shape.data(), std::ssize(own->shape),
+                 file->sparse ? file->sparse->bytes : file->checkpoint.stored_bytes(*own)});
   });
 }
 
 kl_status kl_file_tensor(kl_file* file, const char* name, kl_tensor* tensor) {
   return guarded(__func__, [&] {
-    const files::Entry& entry = entry_named(required("file", file), name, false);
+    const files::Entry& entry = entry_named(required("file", file), name, 0);
     const std::lock_guard lock(file->mutex);
     required("tensor", tensor) =
         file->plain.try_emplace(entry.name, entry.name, file->checkpoint.stored(entry)).first->second.view();
@@ -95,7 +112,7 @@ kl_status kl_file_tensor(kl_file* file, const char* name, kl_tensor* tensor) {
 
 kl_status kl_file_quantized(kl_file* file, const char* name, kl_quantized* q) {
   return guarded(__func__, [&] {
-    const files::Entry& entry = entry_named(required("file", file), name, true);
+    const files::Entry& entry = entry_named(required("file", file), name, KL_FILE_QUANTIZED);
     std::unique_lock lock(file->mutex);
     if (!file->quantized.contains(entry.name)) {
       lock.unlock();  // Threads convert their tensors side by side.
@@ -107,12 +124,22 @@ kl_status kl_file_quantized(kl_file* file, const char* name, kl_quantized* q) {
   });
 }
 
+kl_status kl_file_sparse(kl_file* file, const char* name, kl_sparse* a) {
+  return guarded(__func__, [&] {
+    entry_named(required("file", file), name, KL_FILE_SPARSE);
+    const std::lock_guard lock(file->mutex);
+    if (file->sparse && !file->csr) file->csr = file->sparse->csr();
+    if (file->csr) give_struct("a", a, file->csr->view());
+  });
+}
+
 kl_status kl_file_release(kl_file* file, const char* name) {
   return guarded(__func__, [&] {
     const files::Entry& entry = entry_named(required("file", file), name);
     const std::lock_guard lock(file->mutex);
     file->plain.erase(entry.name);
     file->quantized.erase(entry.name);
+    file->csr.reset();
   });
 }
 

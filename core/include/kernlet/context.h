@@ -60,7 +60,7 @@ enum {
   KL_CAUSE_NOT_FINITE = 1, /* A value to quantize is NaN or infinite. */
   KL_CAUSE_TOO_LARGE = 2,  /* It is too large for the format's scales. */
   KL_CAUSE_BAD_TABLE = 3,  /* An entry of the table to quantize with is out of order, or outside -1 to 1. */
-  KL_CAUSE_BAD_INDEX = 4,  /* An index to gather is out of range. */
+  KL_CAUSE_BAD_INDEX = 4,  /* An index to gather, or of a sparse matrix, is out of range. */
   KL_CAUSE_BAD_ORDER = 5,  /* An entry of a column order is out of range. */
   KL_CAUSE_BAD_COUNTS = 6, /* An expert's count of rows is negative or too large, or (at the last) the sum is wrong. */
   KL_CAUSE_NO_ROOM = 7,    /* A compressed stream does not fit. The position is the bytes that it needs. */
@@ -68,8 +68,11 @@ enum {
   KL_CAUSE_NOT_A_STREAM = 8,
   KL_CAUSE_CUT = 9,
   KL_CAUSE_DAMAGED = 10,
-  KL_CAUSE_TOO_NEW = 11,    /* A later release wrote it. */
-  KL_CAUSE_OTHER_ARRAY = 12 /* It is sound, but has another type or length than the output, or lacks the range. */
+  KL_CAUSE_TOO_NEW = 11,     /* A later release wrote it. */
+  KL_CAUSE_OTHER_ARRAY = 12, /* It is sound, but has another type or length than the output, or lacks the range. */
+  /* Of the sparse calls. */
+  KL_CAUSE_BAD_OFFSETS = 13, /* They fall, or do not run from 0 to the number of entries. */
+  KL_CAUSE_OVERFLOW = 14     /* An exact sum does not fit its i32. */
 };
 
 /* Receives faults in data. The caller zeroes it; the library only sets it. This struct never grows. */

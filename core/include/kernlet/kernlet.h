@@ -14,6 +14,7 @@
 #include <kernlet/matmul.h>
 #include <kernlet/memory.h>
 #include <kernlet/quantize.h>
+#include <kernlet/sparse.h>
 #include <kernlet/status.h>
 #include <kernlet/tensor.h>
 

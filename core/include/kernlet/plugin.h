@@ -76,6 +76,30 @@ typedef struct kl_stream_options {
   kl_tensor view; /* The caller's whole array, without its data. */
 } kl_stream_options;
 
+/* The part of an axis that a piece holds. This struct never grows. */
+typedef struct kl_extent {
+  int64_t first;
+  int64_t count;
+  int64_t whole;
+} kl_extent;
+
+enum { KL_PIECE_4_BY_COLUMNS = 1, KL_PIECE_6_BY_COLUMNS = 2 }; /* How the dense operand of that number is stored. */
+
+/* The options of the sparse operations, which always have them. Each piece has its own. */
+typedef struct kl_sparse_piece {
+  uint32_t size;
+  uint32_t flags; /* KL_PIECE_ values. */
+  double scale;
+  kl_extent batches;
+  kl_extent rows; /* These three are the sparse matrix's. */
+  kl_extent columns;
+  kl_extent entries;
+  kl_extent length; /* N of "spmm", or K of "sddmm". */
+  int32_t layout;
+  int32_t vector_length;
+  int32_t dtypes[4]; /* Of operands 2, 4 and 6, which are given as bytes. The last is 0. */
+} kl_sparse_piece;
+
 typedef struct kl_plan {
   uint32_t size;
   uint32_t kernel; /* The index that `describe_kernel` takes. */

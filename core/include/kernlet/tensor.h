@@ -21,7 +21,10 @@ enum {
   KL_F32 = 0x12002,
   KL_F64 = 0x14002,
   KL_BF16 = 0x11004,
-  KL_BOOL = 0x10806
+  KL_BOOL = 0x10806,
+  /* For the sparse calls alone. Of two in a byte the first is in the low half, and each row starts on a byte. */
+  KL_I4 = 0x10400,
+  KL_U4 = 0x10401
 };
 
 enum { KL_MAX_RANK = 8 };

@@ -34,7 +34,7 @@ void map_operands(const Backend& backend, const Row& row, const Problem& problem
                                row.tile.rows);
   } else if (a.maps_w) {
     a.w = backend.map_matrices({part.w.parts[kCodes], 4, part.experts, part.rows, part.w_pitch / 4, part.w_pitch},
-                               row.tile.rows, row.mapped_pitch);
+                               row.tile.rows, row.mapped_pitch, row.mapped_pitch == kernels::kBoxBytes);
   }
   if (a.maps_y)
     a.y = backend.map_matrices({part.y, 2, 1, part.tokens, part.rows, 2 * part.y_stride}, kernels::kOutputTokens);

@@ -38,6 +38,22 @@ __device__ __forceinline__ uint4 load_or_zero(const void* from, bool valid) {
   return value;
 }
 
+// The same, for a word or a byte.
+__device__ __forceinline__ u32 load_if(const u32* from, bool valid) {
+  u32 value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(from), "r"(static_cast<u32>(valid)));
+  return value;
+}
+__device__ __forceinline__ u32 load_if(const u8* from, bool valid) {
+  u32 value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u8 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(from), "r"(static_cast<u32>(valid)));
+  return value;
+}
+
 // For constants that are wanted much later. A plain load would be moved down to its use.
 __device__ __forceinline__ u32 load_early(const u32* from) {
   u32 value;
@@ -89,6 +105,18 @@ __device__ __forceinline__ void copy_up_to_16(void* to, const void* from, int by
 __device__ __forceinline__ void copy_last_bytes(void* to, const u8* from, int bytes) {
 #pragma unroll 1
   for (int i = 0; i < 16; ++i) static_cast<u8*>(to)[i] = i < bytes ? from[i] : 0;
+}
+
+// As copy_16, for data that the block's other warps may want too.
+template <class Arch>
+__device__ __forceinline__ void copy_16_through_l1(void* to, const void* from, bool valid) {
+  if constexpr (Arch::kAsyncCopy) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    *static_cast<uint4*>(to) = load_or_zero(from, valid);
+  }
 }
 
 // As copy_16, for 4 bytes.

@@ -56,26 +56,50 @@ __device__ __forceinline__ void mma(float4& c, const uint4& a, u32 b0, u32 b1) {
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                                                  \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
 
-// The same with four signed bytes for each pair. `c` holds the bits of integers.
-template <class Arch>
-__device__ __forceinline__ void mma_int8(float4& c, const uint4& a, u32 b0, u32 b1) {
-  u32 sums[] = {bits_of(c.x), bits_of(c.y), bits_of(c.z), bits_of(c.w)};
-  if constexpr (Arch::kMmaDepth == 16) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
-        "%3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-  } else {
-    const u32 quarters[] = {a.x, a.y, a.z, a.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-          : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
-          : "r"(quarters[i]), "r"(i < 2 ? b0 : b1));
-    }
-  }
-  c = {float_from_bits(sums[0]), float_from_bits(sums[1]), float_from_bits(sums[2]), float_from_bits(sums[3])};
+// Integer sums are kept as the bits of floats, so that one array serves every type.
+template <class Update>
+__device__ __forceinline__ void with_integer_sums(float4& c, const Update& update) {
+  uint4 sums{bits_of(c.x), bits_of(c.y), bits_of(c.z), bits_of(c.w)};
+  update(sums);
+  c = {float_from_bits(sums.x), float_from_bits(sums.y), float_from_bits(sums.z), float_from_bits(sums.w)};
 }
+
+#define KL_MMA_QUARTER(types, first, second, of_a, of_b)                                   \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+      : "+r"(first), "+r"(second)                                                          \
+      : "r"(of_a), "r"(of_b))
+
+#define KL_MMA_BYTES(types)                                          \
+  if constexpr (Arch::kMmaDepth == 16) {                             \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types               \
+        ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+        "{%0, %1, %2, %3};"                                          \
+        : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)     \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1)); \
+  } else {                                                           \
+    KL_MMA_QUARTER(types, sums.x, sums.y, a.x, b0);                  \
+    KL_MMA_QUARTER(types, sums.z, sums.w, a.y, b0);                  \
+    KL_MMA_QUARTER(types, sums.x, sums.y, a.z, b1);                  \
+    KL_MMA_QUARTER(types, sums.z, sums.w, a.w, b1);                  \
+  }
+
+// As mma, with four bytes for each pair.
+template <class Arch, bool kASign = true, bool kBSign = true>
+__device__ __forceinline__ void mma_int8(float4& c, const uint4& a, u32 b0, u32 b1) {
+  with_integer_sums(c, [&](uint4& sums) {
+    if constexpr (kASign && kBSign) {
+      KL_MMA_BYTES("s8.s8")
+    } else if constexpr (kASign) {
+      KL_MMA_BYTES("s8.u8")
+    } else if constexpr (kBSign) {
+      KL_MMA_BYTES("u8.s8")
+    } else {
+      KL_MMA_BYTES("u8.u8")
+    }
+  });
+}
+#undef KL_MMA_BYTES
+#undef KL_MMA_QUARTER
 
 // With four FP8 numbers for each pair. Widened to f16 they are added exactly, which FP8 tensor cores do not do.
 template <class Arch, bool kWidens, bool kAIsE5m2, bool kBIsE5m2>

@@ -136,7 +136,7 @@ TEST_CASE("gather names a bad argument") {
     const kl_tensor y = output.tensor();
     return outcome(kl_gather(cpu.get(), &q, &indices, &y, nullptr, nullptr));
   };
-  CHECK_THAT(gather(KL_I32, {2, 1}), has("bad data: kl_gather: element 1 of the indices to gather is out of range"));
+  CHECK_THAT(gather(KL_I32, {2, 1}), has("bad data: kl_gather: element 1 of the indices is out of range"));
   CHECK_THAT(gather(KL_U8, {2, 1}), has("indices.dtype is u8; expected i32 or i64"));
   CHECK_THAT(gather(KL_I32, {2}), has("y has shape [2, 1, 32]; expected [2, 32]"));
   CHECK_THAT(gather(KL_I32, {2, 1}, 0), has("q has no rows"));

@@ -16,5 +16,6 @@ void check_family(const char* family) {
 TEST_CASE("the CPU passes the conformance suite for matmul") { check_family("matmul"); }
 TEST_CASE("the CPU passes the conformance suite for quantize") { check_family("quantize"); }
 TEST_CASE("the CPU passes the conformance suite for compress") { check_family("compress"); }
+TEST_CASE("the CPU passes the conformance suite for sparse") { check_family("sparse"); }
 
 }  // namespace kernlet::test

@@ -5,7 +5,7 @@ import sys
 import time
 from functools import partial
 
-import contestants as make
+import matmul_contestants as make
 import torch
 from binding import WHOLE
 from timing import ROTATED_BYTES, exact_product, microseconds, relative_error

@@ -5,11 +5,11 @@ import json
 import re
 from pathlib import Path
 
-import report
+import matmul_report as report
 
 
 def measure_cells(arguments):
-    import measure
+    import matmul_measure as measure
     import torch
     from binding import Library
 

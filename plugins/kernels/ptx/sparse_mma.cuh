@@ -1,0 +1,42 @@
+// The mma whose left operand is 2:4, from Ampere on.
+#pragma once
+
+#include "plugins/kernels/ptx/mma.cuh"
+
+namespace kernlet::ptx {
+
+// From CUDA 12.5 the instruction can be told that the places rise, which later GPUs need for their full speed.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205
+#define KL_SPARSE_MMA_NAME "mma.sp::ordered_metadata"
+#else
+#define KL_SPARSE_MMA_NAME "mma.sp"
+#endif
+
+#define KL_SPARSE_MMA(types, kind, selector)                                         \
+  asm(KL_SPARSE_MMA_NAME ".sync.aligned.m16n8" types                                 \
+                         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, " \
+                         "{%0, %1, %2, %3}, %12, %13;"                               \
+      : kind(sums.x), kind(sums.y), kind(sums.z), kind(sums.w)                       \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w), "r"(places), "n"(selector))
+
+// As mma and mma_int8, over twice as much of K. `a` holds the kept values. For floats, kPair says which two lanes of
+// each four give the places.
+template <class T, int kPair, bool kASign, bool kBSign>
+__device__ __forceinline__ void sparse_mma(float4& c, const uint4& a, const uint4& b, u32 places) {
+  if constexpr (float4& sums = c; T::kDtype == F16::kDtype) {
+    KL_SPARSE_MMA("k32.row.col.f32.f16.f16.f32", "+f", kPair);
+  } else if constexpr (T::kDtype == Bf16::kDtype) {
+    KL_SPARSE_MMA("k32.row.col.f32.bf16.bf16.f32", "+f", kPair);
+  } else {
+    with_integer_sums(c, [&](uint4& sums) {
+      if constexpr (kASign && kBSign) KL_SPARSE_MMA("k64.row.col.s32.s8.s8.s32", "+r", 0);
+      if constexpr (kASign && !kBSign) KL_SPARSE_MMA("k64.row.col.s32.s8.u8.s32", "+r", 0);
+      if constexpr (!kASign && kBSign) KL_SPARSE_MMA("k64.row.col.s32.u8.s8.s32", "+r", 0);
+      if constexpr (!kASign && !kBSign) KL_SPARSE_MMA("k64.row.col.s32.u8.u8.s32", "+r", 0);
+    });
+  }
+}
+#undef KL_SPARSE_MMA
+#undef KL_SPARSE_MMA_NAME
+
+}  // namespace kernlet::ptx

@@ -1,0 +1,50 @@
+// Which band a warp takes, and how it reads the band's indices ahead of their use.
+#pragma once
+
+#include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/sparse/output.cuh"
+
+namespace kernlet::kernels {
+
+// A block's warps take neighbouring bands and the same part of each, so that they find each other's rows of b in the L1
+// cache. The band may be past the last.
+struct WarpTask {
+  u32 batch;
+  u32 part;
+  i64 band;
+
+  __device__ __forceinline__ WarpTask(const sparse::Pattern& pattern, i64 parts, int warps) {
+    const auto groups = static_cast<u32>(divide_up<i64>(pattern.bands(), warps));
+    const u32 pass = blockIdx.x / groups;
+    batch = pass / static_cast<u32>(parts);
+    part = pass - batch * static_cast<u32>(parts);
+    band = i64{blockIdx.x - pass * groups} * warps + ptx::warp_index();
+  }
+};
+
+// Nothing is computed from its halves until `column` is called, so the load does not hold the warp up.
+struct EarlyIndex {
+  u32 low;
+  u32 high;
+
+  static __device__ __forceinline__ EarlyIndex load(const sparse::Pattern& pattern, i64 entry, bool exists) {
+    const u32* words = static_cast<const u32*>(pattern.indices) + (pattern.wide_indices ? 2 * entry : entry);
+    return {ptx::load_if(words, exists), ptx::load_if(words + 1, exists && pattern.wide_indices)};
+  }
+
+  // Negative if there is none in this piece. The matrix has fewer than 2^31 columns.
+  __device__ __forceinline__ int column(const sparse::Pattern& pattern, i64 entry, bool exists,
+                                        sparse::Fault& fault) const {
+    if (!exists) return -1;
+    return static_cast<int>(pattern.checked_column(entry, static_cast<i64>(u64{high} << 32 | low), fault));
+  }
+};
+
+// A part's share of a band's entries, in multiples of `step`.
+__device__ __forceinline__ sparse::Span share_of(const sparse::Span& all, u32 part, i64 parts, int step) {
+  if (parts == 1) return all;
+  const i64 each = divide_up<i64>(divide_up<i64>(all.end - all.begin, step), parts) * step;
+  return {all.begin + part * each, lesser(all.begin + (part + 1) * each, all.end)};
+}
+
+}  // namespace kernlet::kernels

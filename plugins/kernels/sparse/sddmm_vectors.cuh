@@ -1,0 +1,192 @@
+// SDDMM that gathers the rows of b which a band's entries name.
+//
+// The entries are on the 16-row side of the mma, and the band's rows of a on the other. Both run along K in memory, so
+// lanes load their operands directly: a chunk each, which orders K in the same way on both sides.
+#pragma once
+
+#include "plugins/kernels/sparse/bands.cuh"
+#include "plugins/kernels/sparse/planes.cuh"
+
+namespace kernlet::kernels {
+
+// A warp's sums for the entries from `first` on. A lane has entry g of each eight, and rows 2t and 2t + 1 of its
+// vector.
+template <class Arch, class Sum, int kHalves>
+__device__ __forceinline__ void write_samples(const sparse::Product& p, const WarpTask& task, i64 first,
+                                              const int (&columns)[kHalves], const Run<Sum, 2> (&sums)[kHalves],
+                                              sparse::Fault& fault) {
+  const int inside = ptx::lane_index() % 4 * 2;
+  const i64 row = (task.band << p.pattern.vector_shift) + inside;
+  const auto entry_of = [&](int half) { return first + 8 * half + ptx::lane_index() / 4; };
+  if (inside + 2 <= p.pattern.rows_in(task.band)) {
+    with_output_type<Sum>(p.c.to.dtype, [&]<class T>(T) {
+      const float of_rows[] = {p.c.row_factor(task.batch, row), p.c.row_factor(task.batch, row + 1)};
+      float of_columns[kHalves];
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half)
+        of_columns[half] = columns[half] >= 0 ? p.c.column_scales.at(task.batch, columns[half]) : 0;
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        if (columns[half] < 0) continue;
+        const int unfit = store_run<Arch>(reinterpret_cast<T*>(p.c.to.line(task.batch, entry_of(half))) + inside,
+                                          sums[half], [&](int i) { return of_rows[i] * of_columns[half]; });
+        if (unfit >= 0) p.c.note_overflow(task.batch, {entry_of(half), inside + unfit}, fault);
+      }
+    });
+    return;
+  }
+#pragma unroll
+  for (int half = 0; half < kHalves; ++half) {
+#pragma unroll 1
+    for (int i = 0; columns[half] >= 0 && i < min(2, p.pattern.vector_length() - inside); ++i)
+      p.write_sampled(task.batch, row + i, columns[half], entry_of(half),
+                      i == 0 ? sums[half].values[0] : sums[half].values[1], fault);
+  }
+}
+
+namespace sddmm_vectors {
+
+using Arguments = SparseArguments;
+
+// The operands of one mma that a chunk gives, by planes. A chunk of 4-bit values serves four, and one of 16-bit
+// integers one.
+template <class T>
+constexpr int kTurns = sparse::bits_in(T::kDtype) == 4 ? 4 : 2 / kPlanes<T>;
+
+template <class T>
+__device__ __forceinline__ uint2 operand_of(const uint4& chunk, int turn, int plane) {
+  if constexpr (kPlanes<T> == 2) return {plane_of(chunk.x, chunk.y, plane), plane_of(chunk.z, chunk.w, plane)};
+  const uint2 words = turn % 2 == 0 ? uint2{chunk.x, chunk.y} : uint2{chunk.z, chunk.w};
+  if constexpr (kTurns<T> == 4) return {raised_nibbles(words.x, turn / 2), raised_nibbles(words.y, turn / 2)};
+  return words;
+}
+
+template <class Sums, class T, int kTiles>
+__device__ __forceinline__ void multiply_chunks(Sums& sums, const uint4 (&of_b)[2 * kTiles], const uint4& of_a) {
+#pragma unroll
+  for (int turn = 0; turn < kTurns<T>; ++turn) {
+    typename Sums::DenseTiles tiles;
+    typename Sums::VectorTile rows;
+#pragma unroll
+    for (int plane = 0; plane < kPlanes<T>; ++plane) {
+      rows[plane] = operand_of<T>(of_a, turn, plane);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const uint2 top = operand_of<T>(of_b[2 * tile], turn, plane);
+        const uint2 bottom = operand_of<T>(of_b[2 * tile + 1], turn, plane);
+        tiles[tile][plane] = {top.x, bottom.x, top.y, bottom.y};
+      }
+    }
+    sums.add(tiles, rows);
+  }
+}
+
+// The parts are shares of a band's entries. A warp takes the tile's `rows` of them at once, and keeps `stages` chunks
+// of each in flight.
+template <class Arch, class A, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  constexpr int kTiles = kTile.rows / 16;
+  constexpr int kHalves = 2 * kTiles;
+  constexpr int kStepBytes = 4 * kChunkBytes;
+  using Sums = PlaneSums<Arch, T, T, kTiles>;
+  const sparse::Product& p = a.product;
+  const WarpTask task(p.pattern, a.parts, kTile.warps);
+  const int lane = ptx::lane_index();
+  const int byte = lane % 4 * kChunkBytes;
+  const auto bytes = static_cast<int>(sparse::bytes_for(T::kDtype, p.length));
+  const bool has_row = lane / 4 < p.pattern.rows_in(task.band);
+  const u8* own_row = p.a.line(task.batch, (task.band << p.pattern.vector_shift) + lane / 4) + byte;
+  ptx::wait_for_previous_kernel<Arch>();
+  if (task.band >= p.pattern.bands()) return;
+
+  sparse::Fault fault;
+  const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kTile.rows);
+  const auto exists = [&](i64 first) { return lane < kTile.rows && first + lane < span.end; };
+  EarlyIndex index = EarlyIndex::load(p.pattern, span.begin + lane, exists(span.begin));
+#pragma unroll 1
+  for (i64 first = span.begin; first < span.end; first += kTile.rows) {
+    const int own_column = index.column(p.pattern, first + lane, exists(first), fault);
+    index = EarlyIndex::load(p.pattern, first + kTile.rows + lane, exists(first + kTile.rows));
+    if (__all_sync(ptx::kAllLanes, own_column < 0) != 0) continue;
+    int columns[kHalves];
+    const u8* rows[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      columns[half] = __shfl_sync(ptx::kAllLanes, own_column, 8 * half + lane / 4);
+      rows[half] = p.b.line(task.batch, columns[half]) + byte;
+    }
+
+    Sums sums(p.a.dtype, p.b.dtype);
+#pragma unroll 1
+    for (int start = 0; start < bytes; start += kTile.stages * kStepBytes) {
+      uint4 of_a[kTile.stages];
+      uint4 of_b[kTile.stages][kHalves];
+#pragma unroll
+      for (int step = 0; step < kTile.stages; ++step) {
+        const int at = start + step * kStepBytes;
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half)
+          of_b[step][half] = ptx::load_or_zero(rows[half] + at, columns[half] >= 0 && at + byte < bytes);
+        of_a[step] = ptx::load_or_zero(own_row + at, has_row && at + byte < bytes);
+      }
+#pragma unroll
+      for (int step = 0; step < kTile.stages; ++step) multiply_chunks<Sums, T, kTiles>(sums, of_b[step], of_a[step]);
+    }
+
+    Run<typename Sums::Sum, 2> pairs[kHalves];
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) pairs[i / 2].values[i % 2] = sums.at(i / 4, i % 4);
+    write_samples<Arch>(p, task, first, columns, pairs, fault);
+  }
+  report_if_any(a.report, fault);
+}
+
+}  // namespace sddmm_vectors
+
+// Takes SDDMM's values from a whole product. That is in place of b, and has a line of 32-bit sums for each column.
+namespace sample_panel {
+
+using Arguments = SparseArguments;
+
+template <class Arch, class Sum>
+__device__ __forceinline__ void sample(const sparse::Product& p, const WarpTask& task, const sparse::Span& span,
+                                       sparse::Fault& fault) {
+  constexpr int kHalves = kWarpSize / 8;
+  const int lane = ptx::lane_index();
+  const i64 row = (task.band << p.pattern.vector_shift) + lane % 4 * 2;
+  const int rows = p.pattern.rows_in(task.band) - lane % 4 * 2;
+  for (i64 first = span.begin; first < span.end; first += kWarpSize) {
+    const bool exists = first + lane < span.end;
+    const int own_column =
+        EarlyIndex::load(p.pattern, first + lane, exists).column(p.pattern, first + lane, exists, fault);
+    int columns[kHalves];
+    Run<Sum, 2> pairs[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      columns[half] = __shfl_sync(ptx::kAllLanes, own_column, 8 * half + lane / 4);
+      const Sum* sums = reinterpret_cast<const Sum*>(p.b.line(0, columns[half])) + row;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) pairs[half].values[i] = columns[half] >= 0 && i < rows ? sums[i] : 0;
+    }
+    write_samples<Arch>(p, task, first, columns, pairs, fault);
+  }
+}
+
+template <class Arch, class A, class B, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  const sparse::Product& p = a.product;
+  const WarpTask task(p.pattern, a.parts, kTile.warps);
+  ptx::wait_for_previous_kernel<Arch>();
+  if (task.band >= p.pattern.bands()) return;
+  sparse::Fault fault;
+  const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kWarpSize);
+  if (p.b.dtype == sparse::kI32) {
+    sample<Arch, int>(p, task, span, fault);
+  } else {
+    sample<Arch, float>(p, task, span, fault);
+  }
+  report_if_any(a.report, fault);
+}
+
+}  // namespace sample_panel
+}  // namespace kernlet::kernels
