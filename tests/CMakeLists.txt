@@ -114,6 +114,7 @@ kernlet_test(large_stream ${CMAKE_COMMAND} -E env KERNLET_DEVICE=cpu $<TARGET_FI
 set_tests_properties(selftest/cpu large_stream PROPERTIES RESOURCE_LOCK memory)
 kernlet_gpu_test(gpu/stream auto $<TARGET_FILE:kernlet_stress> stream 1)
 kernlet_gpu_test(gpu/limit auto $<TARGET_FILE:kernlet_stress> limit 1)
+kernlet_gpu_test(gpu/sparse auto $<TARGET_FILE:kernlet_stress> sparse 1)
 kernlet_gpu_test(gpu/kernels auto $<TARGET_FILE:kernlet_stress> kernels)
 kernlet_gpu_test(gpu/fault auto $<TARGET_FILE:kernlet_stress> fault)
 if(TARGET kernlet-sm80-twin AND TARGET kernlet-sm90)

@@ -20,6 +20,14 @@ struct HostSparse {
     }
   }
 
+  // A copy of one of kSparseTensors.
+  [[nodiscard]] HostArray part(size_t i) const {
+    const kl_tensor& tensor = description.*kSparseTensors[i];
+    HostArray array(tensor.dtype, extents_of(tensor));
+    array.bytes = parts[i];
+    return array;
+  }
+
   [[nodiscard]] kl_sparse view() const {
     kl_sparse a = description;
     for (size_t i = 0; i < parts.size(); ++i) (a.*kSparseTensors[i]).data = const_cast<std::byte*>(parts[i].data());

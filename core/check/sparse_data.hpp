@@ -28,6 +28,12 @@ struct Entries {
   [[nodiscard]] int64_t count() const { return std::ssize(indices); }
   [[nodiscard]] int64_t bands() const { return std::ssize(offsets) - 1; }
 
+  // In host memory.
+  [[nodiscard]] kl_sparse with(const kl_tensor& values) const {
+    return {sizeof(kl_sparse), 0, KL_SPARSE_VECTORS, vector_length, rows, columns, host_tensor(offsets.data(), KL_I64, {bands() + 1}),
+            host_tensor(indices.data(), KL_I64, {count()}), values, {}};
+  }
+
   // `visit` gets the place of each value in a matrix's values, its row and its column.
   template <class Visit>
   void for_each_value(const Visit& visit) const {

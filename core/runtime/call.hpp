@@ -45,6 +45,7 @@ class Call {
   [[nodiscard]] bool is_on_gpu() const { return device_.type() != KL_CPU; }
   // After `begin`. The host may then read the operands that are in its memory.
   [[nodiscard]] bool is_staged() const { return staged_; }
+  [[nodiscard]] std::string_view forced_operation() const { return forced_operation_; }
   [[nodiscard]] bool is_measuring() const { return mode_ == Mode::kMeasure; }
   [[nodiscard]] uint64_t measured_scratch() const { return workspace_.measured_bytes(); }
 

@@ -66,6 +66,7 @@ extern const Operation kDecompress;
 extern const Operation kSpmm;
 extern const Operation kSddmm;
 extern const Operation kSparseSoftmax;
+extern const Operation kSparseAttention;
 
 struct Wanted {
   std::string_view operation;

@@ -23,6 +23,7 @@
 #include "plugins/kernels/quantize/quantize_blocks.cuh"
 #include "plugins/kernels/quantize/set_table.cuh"
 #include "plugins/kernels/quantize/sum_scales.cuh"
+#include "plugins/kernels/sparse/attention.cuh"
 #include "plugins/kernels/sparse/prepare.cuh"
 #include "plugins/kernels/sparse/sddmm_vectors.cuh"
 #include "plugins/kernels/sparse/softmax.cuh"

@@ -152,6 +152,10 @@ constexpr Tile e32_s1{.rows = 32, .resident = 3};
 constexpr Tile e32_s2{.rows = 32, .stages = 2, .resident = 2};
 constexpr Tile w4_s4{.warps = 4, .stages = 4, .resident = 4};
 
+// For sparse_attention, also by the longest head.
+constexpr Tile e32_d64{.rows = 32, .columns = 64, .resident = 2};
+constexpr Tile e16_d128{.rows = 16, .columns = 128, .warps = 4, .resident = 3};
+
 // For spmm_warp_tiles.
 constexpr Tile m128_n128_s3_r1{.tokens = 128, .rows = 128, .stages = 3};
 constexpr Tile m128_n128_s2_r1{.tokens = 128, .rows = 128, .stages = 2};
@@ -162,6 +166,9 @@ constexpr Tile m16_n64_s24{.tokens = 16, .rows = 64, .stages = 24};
 constexpr Tile m64_n128_s6{.tokens = 64, .rows = 128, .warps = 12, .stages = 6};
 
 // TRIAL
+constexpr Tile e16_d64{.rows = 16, .columns = 64, .resident = 3};
+constexpr Tile e32_d64_w16{.rows = 32, .columns = 64, .warps = 16};
+constexpr Tile e16_d64_w24{.rows = 16, .columns = 64, .warps = 24};
 constexpr Tile m192_n256{.tokens = 192, .rows = 256, .warps = 12, .stages = 4};
 constexpr Tile m128_n256_s6{.tokens = 128, .rows = 256, .warps = 12, .stages = 5};
 constexpr Tile b128_w8_s4{.columns = 128, .stages = 4};

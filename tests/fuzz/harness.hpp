@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "core/files/checkpoint.hpp"
+#include "core/files/sparse_file.hpp"
 
 namespace kernlet::fuzz {
 
@@ -32,6 +33,16 @@ inline void use_every_tensor(const files::Checkpoint& checkpoint) {
     const std::span whole(bytes, element_count(tensor.view()) * element_bytes(tensor.view().dtype));
     if (!std::ranges::equal(whole, checkpoint.stored(entry).bytes)) std::abort();
   }
+}
+
+// The core must accept it, and find nothing left to sum.
+inline void use_matrix(const files::SparseFile& matrix) {
+  if (matrix.rows > 10'000) return;
+  const HostSparse csr = matrix.csr();
+  const kl_sparse a = csr.view();
+  const kl_sparse_source source = source_of(&a);
+  auto again = sized<kl_sparse>();
+  if (kl_sparse_init(&source, &again) != KL_OK || again.indices.shape[0] != std::ssize(matrix.cells)) std::abort();
 }
 
 }  // namespace kernlet::fuzz

@@ -8,6 +8,8 @@ int main(int argc, char** argv) try {
     limit_trial(std::stoi(words[1]));
   } else if (words.size() == 2 && words[0] == "stream" && kernlet::parse_number<uint8_t>(words[1]) > 0) {
     stream_trial(std::stoi(words[1]));
+  } else if (words.size() == 2 && words[0] == "sparse" && kernlet::parse_number<uint8_t>(words[1]) > 0) {
+    sparse_trial(std::stoi(words[1]));
   } else if (words.size() == 2 && words[0] == "swap") {
     swap_trial(words[1]);
   } else if ((words.size() == 1 || words.size() == 2) && words[0] == "kernels") {
@@ -15,7 +17,7 @@ int main(int argc, char** argv) try {
   } else if (words.size() == 1 && words[0] == "fault") {
     fault_trial();
   } else {
-    std::fputs("usage: kernlet_stress (limit GIGABYTES | stream GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n",
+    std::fputs("usage: kernlet_stress ((limit | stream | sparse) GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n",
                stderr);
     return 2;
   }

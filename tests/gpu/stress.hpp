@@ -22,6 +22,9 @@ void limit_trial(int64_t gigabytes);
 // values, and the stream has more than 4 GiB.
 void stream_trial(int64_t gigabytes);
 
+// SpMM from host memory under a limit of 256 MiB.
+void sparse_trial(int64_t gigabytes);
+
 // Swaps between the usual plugin and `other` while eight threads call.
 void swap_trial(const std::string& other);
 

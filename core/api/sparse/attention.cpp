@@ -1,4 +1,4 @@
-// Quantize, SDDMM, softmax and SpMM, on a few heads at a time.
+// One kernel where the backend has it, and otherwise quantize, SDDMM, softmax and SpMM, on a few heads at a time.
 #include <cmath>
 #include <utility>
 
@@ -133,6 +133,35 @@ std::array<SparseWork, 3> steps_for(const Attention& all, Range heads, const Int
       spmm_work(weights, input(2), heads_of(all.y, heads), {0, 0, 1 / code, {}})};
 }
 
+// False if the backend has no kernel for these operands, or no room for the k and v of a head.
+bool attend_in_one_pass(Call& call, const Attention& all) {
+  const bool is_forced = call.forced_operation() == "sparse_attention";
+  if (is_forced && all.quantizes) fail(KL_UNSUPPORTED, "call.kernel is one that does not quantize");
+  if (!is_forced && (!call.is_on_gpu() || all.quantizes || all.inputs[0].dtype == KL_F32 || !call.forced_operation().empty())) return false;
+  kl_sparse_piece options{};
+  options.scale = all.scale;
+  options.flags = all.y.by_columns ? +KL_PIECE_6_BY_COLUMNS : 0;
+  options.dtypes[1] = all.inputs[0].dtype;
+  options.dtypes[2] = all.y.dtype;
+  const auto operands = [&](const SparsePart& part) {
+    const auto& [q, k, v] = all.inputs;
+    Operands each = all.mask.part(Access::kRead, part);
+    each.insert(each.end(), {q.part(Access::kRead, part.batches, part.rows, part.length), k.part(Access::kRead, part.batches, part.columns, part.length),
+                             v.part(Access::kRead, part.batches, part.columns, {0, v.columns}),
+                             all.y.part(Access::kWrite, part.batches, part.rows, {0, v.columns})});
+    return each;
+  };
+  const SparseWork work{"sparse_attention", all.mask, element_count(all.y.batch), all.inputs[0].columns, SparseWork::Cut::kNothing, options, operands};
+  try {
+    call.expect_work(work_of(call, work));
+    run_steps(call, work);
+    return true;
+  } catch (const Error& error) {
+    if ((error.status() != KL_UNSUPPORTED && error.status() != KL_NO_MEMORY) || is_forced) throw;
+    return false;
+  }
+}
+
 void attend(Call& call, const Attention& all) {
   const int64_t heads = element_count(all.y.batch);
   if (!checked_size(std::array<int64_t, 3>{heads, all.mask.entries, all.mask.vector_length}, sizeof(float)))
@@ -140,8 +169,8 @@ void attend(Call& call, const Attention& all) {
   Operands operands = all.mask.part(Access::kRead, {{0, heads}, {0, all.mask.rows}, {}, {0, all.mask.entries}, {}});
   for (const DenseMatrices& input : all.inputs) operands.emplace_back(input.name, Access::kRead, input.lines);
   operands.emplace_back("y", Access::kWrite, all.y.lines);
-  call.begin(operands, {"quantize_inputs", "sddmm", "sparse_softmax", "spmm"});
-  if (element_count(all.y.lines) == 0) return;
+  call.begin(operands, {"quantize_inputs", "sddmm", "sparse_softmax", "spmm", "sparse_attention"});
+  if (element_count(all.y.lines) == 0 || attend_in_one_pass(call, all)) return;
 
   const auto bytes_for = [&](int64_t count) { return Intermediates(all, count, {}).bytes; };
   const int64_t most = std::max<int64_t>(kMostTemporary / bytes_for(1), 1);

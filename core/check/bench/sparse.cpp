@@ -18,19 +18,6 @@ kl_status multiply(kl_context* context, kl_sparse pattern, const std::array<kl_t
                     : kl_spmm(context, &pattern, &b, &c, nullptr, call);
 }
 
-kl_sparse pattern_of(const Entries& entries, const kl_tensor& offsets, const kl_tensor& indices) {
-  return {sizeof(kl_sparse),
-          0,
-          KL_SPARSE_VECTORS,
-          entries.vector_length,
-          entries.rows,
-          entries.columns,
-          offsets,
-          indices,
-          {},
-          {}};
-}
-
 Shape output_shape(const Entries& entries, const SparseProblem& problem) {
   return problem.is_sampled ? Shape{entries.count(), entries.vector_length} : Shape{entries.rows, problem.length};
 }
@@ -48,11 +35,9 @@ HostArray last_outputs(const Entries& all, const HostArray& a, const HostArray& 
     last.offsets.push_back(all.offsets[band] - all.offsets[first]);
   const Shape of_a = {problem.is_sampled ? last.rows : last.count(), a.shape[1]};
   const HostArray output(dtype, output_shape(last, problem));
-  const kl_sparse pattern = pattern_of(last, host_tensor(last.offsets.data(), KL_I64, {last.bands() + 1}),
-                                       host_tensor(last.indices.data(), KL_I64, {last.count()}));
   const kl_tensor end_of_a = host_tensor(std::span(a.bytes).last(packed_bytes(a.dtype, of_a)).data(), a.dtype, of_a);
   throw_if_failed(
-      multiply(cpu_context().get(), pattern, {end_of_a, b.tensor(), output.tensor()}, problem.is_sampled, nullptr));
+      multiply(cpu_context().get(), last.with({}), {end_of_a, b.tensor(), output.tensor()}, problem.is_sampled, nullptr));
   return output;
 }
 
@@ -107,6 +92,9 @@ std::vector<SparseTiming> bench_sparse(const Session& session, const Entries& en
   };
   const DeviceArray placed[] = {
       on_device(entries.offsets), on_device(entries.indices), {session, a}, {session, b}, {session, c_dtype, of_c}};
+  kl_sparse pattern = entries.with({});
+  pattern.offsets = placed[0].tensor;
+  pattern.indices = placed[1].tensor;
   const DeviceArray& c = placed[4];
   const int64_t scratch_bytes = session.is_gpu() ? std::min(room, kMostScratch) : 0;
   const DeviceMemory scratch = allocate(session, scratch_bytes);
@@ -119,7 +107,7 @@ std::vector<SparseTiming> bench_sparse(const Session& session, const Entries& en
     kl_call call = session.call(kernel);
     call.scratch = {scratch.get(), static_cast<uint64_t>(scratch_bytes)};
     const auto queue = [&] {
-      throw_if_failed(multiply(session.context(), pattern_of(entries, placed[0].tensor, placed[1].tensor),
+      throw_if_failed(multiply(session.context(), pattern,
                                {placed[2].tensor, placed[3].tensor, c.tensor}, problem.is_sampled, &call));
     };
     const int64_t first_checked = element_count(of_c) - wanted.count();

@@ -65,16 +65,10 @@ Numbers GuardedNumbers::take() const {
 GuardedEntries::GuardedEntries(const Session& session, Place place, const Entries& entries, int32_t index_dtype)
     : offsets_(session, place, index_array(index_dtype, entries.offsets)),
       indices_(session, place, index_array(index_dtype, entries.indices)),
-      pattern_{sizeof(kl_sparse),
-               0,
-               KL_SPARSE_VECTORS,
-               entries.vector_length,
-               entries.rows,
-               entries.columns,
-               *offsets_.tensor(),
-               *indices_.tensor(),
-               {},
-               {}} {}
+      pattern_(entries.with({})) {
+  pattern_.offsets = *offsets_.tensor();
+  pattern_.indices = *indices_.tensor();
+}
 
 kl_sparse GuardedEntries::with(const kl_tensor& values, const kl_tensor& scales) const {
   kl_sparse a = pattern_;

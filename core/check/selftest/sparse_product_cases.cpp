@@ -188,15 +188,10 @@ class PlacedSparseProduct {
     const HostSparse pruned = convert_on_host(source_of(dense.tensor(), KL_CONVERT_PRUNE), {KL_SPARSE_2_OF_4});
     const kl_sparse packed = pruned.view();
     const HostSparse csr = convert_on_host(source_of(&packed), {.dtype = KL_F64});
-    const auto copy_of = [](const kl_tensor& tensor, const Bytes& bytes) {
-      HostArray array(tensor.dtype, extents_of(tensor));
-      array.bytes = bytes;
-      return array;
-    };
     entries_ = entries_of(csr.view());
-    numbers_.a = numbers_of(copy_of(csr.description.values, csr.parts[2]));
-    a_ = keep(aligned(place), dtype, extents_of(packed.values), numbers_of(copy_of(packed.values, pruned.parts[2])));
-    places_.emplace(session_, aligned(place), copy_of(packed.indices, pruned.parts[1]));
+    numbers_.a = numbers_of(csr.part(2));
+    a_ = keep(aligned(place), dtype, extents_of(packed.values), numbers_of(pruned.part(2)));
+    places_.emplace(session_, aligned(place), pruned.part(1));
   }
 
   const Session& session_;

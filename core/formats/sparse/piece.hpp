@@ -89,6 +89,18 @@ struct Softmax {
   static KL_PORTABLE bool accepts_factor(float factor) { return bits_of(factor + 0.0F) < kInfinityBits; }
 };
 
+struct Attention {
+  Pattern pattern;
+  Matrices mask;
+  Matrices q;
+  Matrices k;
+  Matrices v;
+  Matrices y;
+  float scale;
+  int depth;
+  int value_depth;
+};
+
 // A thin reader of a kl_job, which this folder cannot name.
 template <class Job>
 class Unpacker {
@@ -124,6 +136,16 @@ class Unpacker {
     return {pattern(),          values(2, 0), values(4, 1), values(6, 2),
             scales(3),          scales(5),    scales(7),    static_cast<float>(piece.scale),
             piece.batches.count};
+  }
+
+  [[nodiscard]] Attention attention() const {
+    const auto& piece = job_.sparse_piece();
+    const i64 depth = piece.length.count;
+    const i64 value_depth = job_.tensor(5).shape[1] * 8 / bits_in(piece.dtypes[1]);
+    const auto capped = [](i64 length) { return static_cast<int>(lesser<i64>(length, 1 << 30)); };
+    return {pattern(), values(2, 0), dense(3, 1, piece.rows.count, depth), dense(4, 1, piece.columns.count, depth),
+            dense(5, 1, piece.columns.count, value_depth), dense(6, 2, piece.rows.count, value_depth),
+            static_cast<float>(piece.scale), capped(depth), capped(value_depth)};
   }
 
  private:

@@ -123,4 +123,11 @@ __device__ __forceinline__ void mma_fp8(float4& c, const uint4& a, u32 b0, u32 b
 }
 #undef KL_MMA_8_BITS
 
+// Of an 8 x 8 matrix of 16-bit values, of which lane 4g + t has row g and columns 2t and 2t + 1.
+__device__ __forceinline__ u32 transposed(u32 pair) {
+  u32 result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
 }  // namespace kernlet::ptx

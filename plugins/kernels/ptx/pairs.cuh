@@ -98,4 +98,11 @@ __device__ __forceinline__ u32 widen_fp8(u32 bytes) {
   }
 }
 
+// Within two units in the last place. Subnormal results become 0.
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));
+  return result;
+}
+
 }  // namespace kernlet::ptx

@@ -37,6 +37,11 @@ struct SoftmaxArguments {
   Report* report;
 };
 
+struct AttentionArguments {
+  sparse::Attention attention;
+  Report* report;
+};
+
 // Copies matrices so that their lines are whole, aligned chunks that end in zeros. 4-bit values become bytes.
 struct ArrangeArguments {
   static constexpr int kSide = 128;  // A block makes so many bytes of each of its lines.

@@ -40,6 +40,20 @@ struct EarlyIndex {
   }
 };
 
+// Goes over kCount entries at a time. `visit` gets the first, and in lane i the column of the i-th, or -1.
+template <int kCount, class Visit>
+__device__ __forceinline__ void for_each_group(const sparse::Pattern& pattern, const sparse::Span& span, sparse::Fault& fault, const Visit& visit) {
+  const int lane = ptx::lane_index();
+  const auto exists = [&](i64 first) { return lane < kCount && first + lane < span.end; };
+  EarlyIndex index = EarlyIndex::load(pattern, span.begin + lane, exists(span.begin));
+#pragma unroll 1
+  for (i64 first = span.begin; first < span.end; first += kCount) {
+    const int column = index.column(pattern, first + lane, exists(first), fault);
+    index = EarlyIndex::load(pattern, first + kCount + lane, exists(first + kCount));
+    if (__any_sync(ptx::kAllLanes, column >= 0) != 0) visit(first, column);
+  }
+}
+
 // A part's share of a band's entries, in multiples of `step`.
 __device__ __forceinline__ sparse::Span share_of(const sparse::Span& all, u32 part, i64 parts, int step) {
   if (parts == 1) return all;

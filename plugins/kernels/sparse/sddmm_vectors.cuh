@@ -101,13 +101,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
   sparse::Fault fault;
   const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kTile.rows);
-  const auto exists = [&](i64 first) { return lane < kTile.rows && first + lane < span.end; };
-  EarlyIndex index = EarlyIndex::load(p.pattern, span.begin + lane, exists(span.begin));
-#pragma unroll 1
-  for (i64 first = span.begin; first < span.end; first += kTile.rows) {
-    const int own_column = index.column(p.pattern, first + lane, exists(first), fault);
-    index = EarlyIndex::load(p.pattern, first + kTile.rows + lane, exists(first + kTile.rows));
-    if (__all_sync(ptx::kAllLanes, own_column < 0) != 0) continue;
+  for_each_group<kTile.rows>(p.pattern, span, fault, [&](i64 first, int own_column) {
     int columns[kHalves];
     const u8* rows[kHalves];
 #pragma unroll
@@ -137,7 +131,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll
     for (int i = 0; i < 2 * kHalves; ++i) pairs[i / 2].values[i % 2] = sums.at(i / 4, i % 4);
     write_samples<Arch>(p, task, first, columns, pairs, fault);
-  }
+  });
   report_if_any(a.report, fault);
 }
 
@@ -155,10 +149,7 @@ __device__ __forceinline__ void sample(const sparse::Product& p, const WarpTask&
   const int lane = ptx::lane_index();
   const i64 row = (task.band << p.pattern.vector_shift) + lane % 4 * 2;
   const int rows = p.pattern.rows_in(task.band) - lane % 4 * 2;
-  for (i64 first = span.begin; first < span.end; first += kWarpSize) {
-    const bool exists = first + lane < span.end;
-    const int own_column =
-        EarlyIndex::load(p.pattern, first + lane, exists).column(p.pattern, first + lane, exists, fault);
+  for_each_group<kWarpSize>(p.pattern, span, fault, [&](i64 first, int own_column) {
     int columns[kHalves];
     Run<Sum, 2> pairs[kHalves];
 #pragma unroll
@@ -169,7 +160,7 @@ __device__ __forceinline__ void sample(const sparse::Product& p, const WarpTask&
       for (int i = 0; i < 2; ++i) pairs[half].values[i] = columns[half] >= 0 && i < rows ? sums[i] : 0;
     }
     write_samples<Arch>(p, task, first, columns, pairs, fault);
-  }
+  });
 }
 
 template <class Arch, class A, class B, Tile kTile>

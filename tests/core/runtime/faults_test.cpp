@@ -1,5 +1,6 @@
 #include "core/base/compression.hpp"
 #include "core/check/session.hpp"
+#include "core/check/sparse_data.hpp"
 #include "tests/support/failures.hpp"
 
 namespace kernlet::test {
@@ -64,6 +65,24 @@ TEST_CASE("each driver call of each operation may fail") {
       const Session session = session_within("100k");
       compress_on_host(session.context(), x, compress_options(0.1, KL_COMPRESS_OF_RANGE));
       decompress_on_host(session.context(), stream);
+    });
+  }
+  SECTION("sparse products and attention, in pieces") {
+    const HostSparse ones = convert_on_host(source_of(check::array_of(KL_F16, {32, 256}, check::Numbers(8192, 1)).tensor()), {.vector_length = 8});
+    const HostArray output(KL_F16, {32, 256});
+    const kl_sparse a = ones.view();
+    kl_sparse mask = a;
+    mask.values = {};
+    const kl_tensor b = values.tensor();
+    const kl_tensor c = output.tensor();
+    const kl_tensor q = host_tensor(b.data, KL_F16, {32, 8});
+    const kl_tensor k = host_tensor(b.data, KL_F16, {256, 8});
+    const kl_tensor y = host_tensor(c.data, KL_F16, {32, 8});
+    const kl_sparse_attention_options quantized{sizeof(quantized), 0, 0, 8, 0};
+    fail_each_driver_call([&] {
+      const Session session = session_within("100k");
+      throw_if_failed(kl_spmm(session.context(), &a, &b, &c, nullptr, nullptr));
+      throw_if_failed(kl_sparse_attention(session.context(), &q, &k, &k, &mask, &y, &quantized, nullptr));
     });
   }
   SECTION("through pinned buffers") {

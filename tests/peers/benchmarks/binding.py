@@ -1,6 +1,7 @@
-"""As much of the C API as the benchmark needs, on PyTorch's tensors."""
+"""As much of the C API as the benchmarks need, on PyTorch's tensors."""
 
 import ctypes as c
+import json
 
 import torch
 
@@ -9,7 +10,15 @@ TRANSPOSE = 1
 ZERO_POINTS = 2
 NESTED = 1
 WHOLE = -1
-DTYPES = {torch.float16: 0x11002, torch.bfloat16: 0x11004, torch.float32: 0x12002, torch.int32: 0x12000}
+TWO_OF_FOUR = 1
+DTYPES = {
+    torch.float16: 0x11002,
+    torch.bfloat16: 0x11004,
+    torch.float32: 0x12002,
+    torch.int8: 0x10800,
+    torch.int32: 0x12000,
+    torch.uint32: 0x12001,
+}
 
 
 class Tensor(c.Structure):
@@ -44,6 +53,18 @@ class MatmulOptions(Sized):
     _fields_ = (("bias", Tensor), ("expert_rows", Tensor), ("x_format", c.c_int32), ("outlier_threshold", c.c_float))
 
 
+class Sparse(Sized):
+    _fields_ = (
+        *((name, c.c_int32) for name in ("layout", "vector_length")),
+        *((name, c.c_int64) for name in ("rows", "columns")),
+        *((name, Tensor) for name in ("offsets", "indices", "values", "scales")),
+    )
+
+
+class AttentionOptions(Sized):
+    _fields_ = (("scale", c.c_double), ("bits", c.c_int32), ("probability_bits", c.c_int32))
+
+
 class ContextOptions(Sized):
     _fields_ = (("device", c.c_char_p),)
 
@@ -53,8 +74,9 @@ class Call(Sized):
 
 
 def describe(tensor):
-    shape = (c.c_int64 * 8)(*tensor.shape)
-    return Tensor(tensor.data_ptr(), 2, tensor.device.index, DTYPES[tensor.dtype], tensor.dim(), 0, shape)
+    shape, strides = ((c.c_int64 * 8)(*each) for each in (tensor.shape, tensor.stride()))
+    place = (tensor.data_ptr(), 2, tensor.device.index)
+    return Tensor(*place, DTYPES[tensor.dtype], tensor.dim(), not tensor.is_contiguous(), shape, strides)
 
 
 class Stored:
@@ -94,6 +116,11 @@ class Library:
         call = Call(flags=flags, stream=torch.cuda.current_stream().cuda_stream, scratch=scratch, kernel=kernel)
         pointers = (None if each is None else c.byref(each) for each in (*arguments, call))
         self.check(getattr(self.core, name)(self.context, *pointers))
+
+    def kernels(self, operation):
+        text, needed = c.create_string_buffer(1 << 20), c.c_uint64()
+        self.check(self.core.kl_describe(self.context, b"context", text, c.c_uint64(len(text)), c.byref(needed)))
+        return [each["name"] for each in json.loads(text.value)["kernels"] if each["operation"] == operation]
 
     def allocate(self, like, name, **choices):
         description = Quantized(view=describe(like), **choices)
