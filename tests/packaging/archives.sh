@@ -33,6 +33,10 @@ cc -std=c99 "$source/docs/examples/embedding.c" -o embedding \
   $(PKG_CONFIG_PATH="$work/moved/lib/pkgconfig" pkg-config --cflags --libs kernlet-files)
 ./embedding "$model" Q8_0.encoded 32 2>&1 | grep -F "out of range"
 
+# shellcheck disable=SC2046
+cc -std=c99 "$source/docs/examples/pruned.c" $(PKG_CONFIG_PATH="$work/moved/lib/pkgconfig" pkg-config --cflags --libs kernlet) -o pruned
+test "$(./pruned)" = "128 vectors, and c[0][3] = 96"
+
 # The fake driver runs no kernel, so with it only the choice of device is checked.
 export LD_LIBRARY_PATH="$fake_driver"
 for plugin in 75:7.5 80:8.0 89:8.9 90:9.0; do

@@ -110,15 +110,17 @@ void not_finite_case(const Session& session, Place place, int32_t y_dtype) {
   ExactSums{wanted, wanted}.expect_close(got, KL_F32, KL_F32);
 }
 
-void faulty_entries_case(const Session& session, Place place) {
+void faulty_entries_case(const Session& session, Place place, bool attends) {
   Random random(1);
   const Entries sound = uneven_entries(random, 22, 60, 4, 0.3);
   const GuardedNumbers x(session, place, KL_F32, {sound.count(), 4}, Numbers(4 * sound.count()));
-  const GuardedNumbers y(session, place, KL_F32, {sound.count(), 4});
+  const GuardedNumbers q(session, place, KL_F16, {22, 16}, Numbers(22 * 16));
+  const GuardedNumbers k(session, place, KL_F16, {60, 16}, Numbers(60 * 16));
+  const GuardedNumbers y(session, place, KL_F32, attends ? Shape{22, 16} : Shape{sound.count(), 4});
   expect_faults_reported(session, sound, KL_I32, [&](const Entries& faulty, const kl_call& call) {
     const GuardedEntries pattern(session, place, faulty);
-    const kl_sparse input = pattern.with(x.tensor());
-    const kl_status status = kl_sparse_softmax(session.context(), &input, &y.tensor(), nullptr, nullptr, &call);
+    const kl_sparse input = pattern.with(attends ? kl_tensor{} : x.tensor());
+    const kl_status status = attends ? kl_sparse_attention(session.context(), &q.tensor(), &k.tensor(), &k.tensor(), &input, &y.tensor(), nullptr, &call) : kl_sparse_softmax(session.context(), &input, &y.tensor(), nullptr, nullptr, &call);
     session.synchronize();
     return status;
   });
@@ -206,13 +208,15 @@ void sparse_attention_cases(Suite& suite, const Session& session) {
   for (const int32_t y_dtype : {KL_F32, KL_U8})
     suite.run("softmax of values that are not finite, to " + dtype_name(y_dtype),
               [&] { not_finite_case(session, place, y_dtype); });
-  suite.run("softmax with faulty entries", [&] { faulty_entries_case(session, place); });
+  suite.run("softmax with faulty entries", [&] { faulty_entries_case(session, place, false); });
+  suite.run("attention with faulty entries", [&] { faulty_entries_case(session, place, true); });
 
   const AttentionCase attentions[] = {
       {64, 300, 64, 64, 8, KL_F16, 1e-3, {2, 3}},
       {45, 200, 128, 128, 8, KL_BF16, 6e-3, {2}, true},
       {30, 200, 32, 64, 4, KL_F16, 1e-3, {}, true},
       {30, 90, 80, 40, 2, KL_BF16, 6e-3, {3}},
+      {19, 90, 48, 8, 1, KL_BF16, 6e-3},
       {13, 70, 21, 9, 1, KL_F16, 1e-3, {2}, true, 0, 0, {.misaligned = true, .exact = true}},
       {21, 70, 24, 17, 2, KL_F32, 1e-5, {2}, true},
       {64, 200, 64, 64, 8, KL_F16, 0.02, {3}, true, 8},

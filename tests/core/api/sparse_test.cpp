@@ -80,7 +80,7 @@ TEST_CASE("2:4 keeps the two largest of each four, in the documented layout") {
   }
   CHECK(by_layout == pruned);
   CHECK(dense_of(packed) == pruned);
-  CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {KL_SPARSE_2_OF_4}), has("KL_CONVERT_PRUNE"));
+  CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {KL_SPARSE_2_OF_4}), has("prune it to make it 2:4"));
 }
 
 TEST_CASE("quantized rows are within half a step, at every width and vector length") {
@@ -103,7 +103,7 @@ TEST_CASE("a conversion refuses what it cannot store") {
   CHECK_THROWS_WITH(convert_on_host(source_of(nan.tensor()), {.bits = 8}), has("cannot be quantized"));
   CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {.vector_length = 3}), has("expected 1, 2, 4 or 8"));
   CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor(), KL_CONVERT_PRUNE, 1.5), {}), has("sparsity"));
-  for (const auto& [entries, cause] : {std::pair{Entries{1, 4, 1, {0, 1}, {4}}, "index"}, std::pair{Entries{2, 4, 1, {0, 2, 1}, {0}}, "offset"}}) {
+  for (const auto& [entries, cause] : {std::pair{Entries{1, 4, 1, {0, 1}, {4}}, "element 0 of the indices is out of range"}, std::pair{Entries{2, 4, 1, {0, 2, 1}, {0}}, "offset"}}) {
     const kl_sparse faulty = entries.with({});
     CHECK_THROWS_WITH(convert_on_host(source_of(&faulty), {}), has(cause));
   }
@@ -131,7 +131,7 @@ TEST_CASE("the sparse calls name the argument that is wrong") {
   CHECK_THAT(spmm(entries.with({}), b, c), has("a.values.dtype is 0"));
   CHECK_THAT(spmm(entries.with(tensor(0, KL_I8, {3, 2})), b, c), has("a.values has shape [3, 2]"));
   CHECK_THAT(spmm(Entries{3, 4, 2, {0, 2}, {0, 3}}.with(a.values), b, c), has("a.offsets has shape [2]; expected [3]"));
-  CHECK_THAT(spmm(Entries{3, 4, 2, {0, 1, 2}, {0, 4}}.with(a.values), b, c), has("bad_data"));
+  CHECK_THAT(spmm(Entries{3, 4, 2, {0, 1, 2}, {0, 4}}.with(a.values), b, c), has("element 1 of the indices is out of range"));
 
   const kl_sparse scores = entries.with(tensor(0, KL_F32, {2, 2}));
   const kl_tensor codes = tensor(1, KL_U8, {2, 2});
