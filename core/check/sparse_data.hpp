@@ -30,8 +30,16 @@ struct Entries {
 
   // In host memory.
   [[nodiscard]] kl_sparse with(const kl_tensor& values) const {
-    return {sizeof(kl_sparse), 0, KL_SPARSE_VECTORS, vector_length, rows, columns, host_tensor(offsets.data(), KL_I64, {bands() + 1}),
-            host_tensor(indices.data(), KL_I64, {count()}), values, {}};
+    return {sizeof(kl_sparse),
+            0,
+            KL_SPARSE_VECTORS,
+            vector_length,
+            rows,
+            columns,
+            host_tensor(offsets.data(), KL_I64, {bands() + 1}),
+            host_tensor(indices.data(), KL_I64, {count()}),
+            values,
+            {}};
   }
 
   // `visit` gets the place of each value in a matrix's values, its row and its column.

@@ -132,6 +132,16 @@ void Call::zero(const kl_tensor& temporary) {
       .zero(temporary.data, temporary.shape[0] * element_bytes(temporary.dtype), settings_.stream);
 }
 
+bool Call::can_run(const Step& step) const {
+  try {
+    const Job planned(*this, step, whole_of(step.axes), step.operands(whole_of(step.axes)));
+    return true;
+  } catch (const Error& error) {
+    if (error.status() != KL_UNSUPPORTED) throw;
+    return false;
+  }
+}
+
 void Call::run(const Step& step) {
   const Piece whole = whole_of(step.axes);
   if (size_of(whole) == 0) return;

@@ -34,6 +34,8 @@ class Call {
   // For progress, an operation of several steps gives the sum of their sizes.
   void expect_work(int64_t total) { total_work_ = total; }
 
+  // Whether the backend has a kernel for the whole step.
+  [[nodiscard]] bool can_run(const Step& step) const;
   void run(const Step& step);
   void copy(const Region& from, const Region& to);
   // A fault in data that the host has found, in a staged call.

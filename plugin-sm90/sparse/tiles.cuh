@@ -32,7 +32,7 @@ __device__ __forceinline__ void load(const Arguments& a, PanelShared<A, B, kTile
   Cursor<kTile.stages> cursor;
   for_each_tile<kTile>(a, [&](int row, int column) {
 #pragma unroll 1
-    for (int step = 0; step < a.steps; ++step, cursor.advance()) {
+    for (int step = 0; step < round_up(a.steps, kTile.depth); ++step, cursor.advance()) {
       cursor.wait_until_empty(shared.barriers[0]);
       Stage& stage = shared.ring[cursor.stage];
       u64& filled = shared.barriers[0].filled[cursor.stage];
@@ -64,13 +64,15 @@ class Multiplier {
       Sums sums;
 #pragma unroll
       for (auto& slab : sums) ptx::clear(slab);
-      with_signs<B>(a_.a.is_signed, a_.b.is_signed,
-                    [&]<bool kASign, bool kBSign> { multiply<kASign, kBSign>(sums, row); });
+      with_signs<B>(a_.a.is_signed, a_.b.is_signed, [&]<bool kASign, bool kBSign> { multiply<kASign, kBSign>(sums); });
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        write_fragments<Arch, kTile.tokens>(
+        write_fragments<Arch, B, kTile.tokens, kTile.slabs>(
             a_, shared_.patches[warp_], row + own_row(slab), column, [&](int i) { return sums[slab][i]; }, fault_);
       }
+      if (__all_sync(ptx::kAllLanes, are_sound_ ? 1 : 0) != 0) return;
+      for (int slab = 0; slab < kSlabs; ++slab) find_faulty_places(a_, row + own_row(slab), fault_);
+      are_sound_ = true;
     });
     report_if_any(a_.report, fault_);
   }
@@ -80,6 +82,7 @@ class Multiplier {
   using Sum = SumOf<B, B>;
   static constexpr int kSlabs = kTile.rows / kSlabRows / (kTile.warps - 4);
   using Sums = Sum[kSlabs][kTile.tokens / 2];
+  using Places = u32[kSlabs][2];
 
   [[nodiscard]] __device__ __forceinline__ int group_row(int slab) const {
     return (warp_ / 4 * kSlabs + slab) * kGroupRows;
@@ -97,49 +100,77 @@ class Multiplier {
     }
   }
 
-  // The places are in registers, which must not change while a product reads them. So only dense steps overlap.
   template <bool kASign, bool kBSign>
-  __device__ __forceinline__ void multiply(Sums& sums, int row) {
+  __device__ __forceinline__ void start_products(Sums& sums, Stage& stage, const Places& places) const {
     constexpr int kTurns = Stage::kRowBytes / 32;
+#pragma unroll
+    for (int i = 0; i < kTurns * kSlabs; ++i) {
+      const int slab = i % kSlabs;
+      const int turn = i / kSlabs;
+      const u8* rows = stage.a(group_row(slab));
+      const u64 left =
+          ptx::advanced(Stage::kIsSparse ? ptx::describe_short_rows(rows) : ptx::describe_rows(rows), 2 * turn);
+      const u64 right = ptx::advanced(ptx::describe_rows(stage.b), 8 / kTurns * turn);
+      if (turn == 0) {
+        ptx::panel_wgmma<B, Stage::kIsSparse, 0, kASign, kBSign>(sums[slab], left, right, places[slab][0]);
+      } else {
+        ptx::panel_wgmma<B, Stage::kIsSparse, 1, kASign, kBSign>(sums[slab], left, right, places[slab][1]);
+      }
+    }
+  }
+
+  // Each step starts before the last has ended.
+  template <bool kASign, bool kBSign>
+  __device__ __forceinline__ void multiply(Sums& sums)
+    requires(!Stage::kIsSparse)
+  {
     int last = 0;
 #pragma unroll 1
     for (int step = 0; step < a_.steps; ++step, cursor_.advance()) {
       cursor_.wait_until_filled(shared_.barriers[0]);
-      Stage& stage = shared_.ring[cursor_.stage];
-      uint2 places[kSlabs];
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        places[slab] = Stage::kIsSparse
-                           ? load_places<B>(a_, stage.places(own_row(slab)), row + own_row(slab), step, fault_)
-                           : uint2{};
-        if constexpr (Stage::kIsSparse) {
-          ptx::hold(places[slab].x);
-          ptx::hold(places[slab].y);
-        }
-      }
       ptx::begin_products();
-#pragma unroll
-      for (int i = 0; i < kTurns * kSlabs; ++i) {
-        const int slab = i % kSlabs;
-        const int turn = i / kSlabs;
-        const u8* rows = stage.a(group_row(slab));
-        const u64 left =
-            ptx::advanced(Stage::kIsSparse ? ptx::describe_short_rows(rows) : ptx::describe_rows(rows), 2 * turn);
-        const u64 right = ptx::advanced(ptx::describe_rows(stage.b), 8 / kTurns * turn);
-        if (turn == 0) {
-          ptx::panel_wgmma<B, Stage::kIsSparse, 0, kASign, kBSign>(sums[slab], left, right, places[slab].x);
-        } else {
-          ptx::panel_wgmma<B, Stage::kIsSparse, 1, kASign, kBSign>(sums[slab], left, right, places[slab].y);
-        }
-      }
+      start_products<kASign, kBSign>(sums, shared_.ring[cursor_.stage], {});
       ptx::commit_products();
-      ptx::wait_for_products<Stage::kIsSparse ? 0 : 1>(sums);
-      if (Stage::kIsSparse || step > 0) release(Stage::kIsSparse ? cursor_.stage : last);
+      ptx::wait_for_products<1>(sums);
+      if (step > 0) release(last);
       last = cursor_.stage;
     }
-    if constexpr (!Stage::kIsSparse) {
+    ptx::wait_for_products<0>(sums);
+    release(last);
+  }
+
+  // The places are in registers, which must not change while a product runs. So a small tile starts `depth` steps at
+  // once. Those past the end have zeros.
+  template <bool kASign, bool kBSign>
+  __device__ __forceinline__ void multiply(Sums& sums)
+    requires Stage::kIsSparse
+  {
+    static_assert(kTile.stages % kTile.depth == 0, "those steps do not wrap around the ring");
+#pragma unroll 1
+    for (int step = 0; step < a_.steps; step += kTile.depth) {
+      const int first = cursor_.stage;
+      Places places[kTile.depth];
+#pragma unroll
+      for (int i = 0; i < kTile.depth; ++i) {
+        cursor_.wait_until_filled(shared_.barriers[0]);
+        cursor_.advance(i + 1 == kTile.depth);
+        bool are_sound = true;
+#pragma unroll
+        for (int slab = 0; slab < kSlabs; ++slab) {
+          const uint2 own = load_places<B>(shared_.ring[first + i].places(own_row(slab)), are_sound);
+          places[i][slab][0] = own.x;
+          places[i][slab][1] = own.y;
+        }
+        are_sound_ &= are_sound || (i > 0 && step + i >= a_.steps);
+      }
+      ptx::hold(places);
+      ptx::begin_products();
+#pragma unroll
+      for (int i = 0; i < kTile.depth; ++i) start_products<kASign, kBSign>(sums, shared_.ring[first + i], places[i]);
+      ptx::commit_products();
       ptx::wait_for_products<0>(sums);
-      release(last);
+#pragma unroll
+      for (int i = 0; i < kTile.depth; ++i) release(first + i);
     }
   }
 
@@ -148,6 +179,7 @@ class Multiplier {
   int warp_;
   Cursor<kTile.stages> cursor_;
   sparse::Fault fault_;
+  bool are_sound_ = true;  // The places of this tile.
 };
 
 template <class Arch, class A, class B, Tile kTile>

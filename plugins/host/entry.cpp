@@ -9,9 +9,9 @@
 namespace kernlet::plugin {
 namespace {
 
-constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,  &kFindLargest,  &kSumScales,      &kNestScales,
-                                            &kDequantize, &kMatmul,    &kFindOutliers, &kQuantizeInputs, &kAddOutliers,
-                                            &kSummarize,  &kFindBound, &kCompress,     &kFinishStream,   &kDecompress,
+constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,  &kFindLargest,   &kSumScales,      &kNestScales,
+                                            &kDequantize, &kMatmul,    &kFindOutliers,  &kQuantizeInputs, &kAddOutliers,
+                                            &kSummarize,  &kFindBound, &kCompress,      &kFinishStream,   &kDecompress,
                                             &kSpmm,       &kSddmm,     &kSparseSoftmax, &kSparseAttention};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";

@@ -17,8 +17,9 @@ int main(int argc, char** argv) try {
   } else if (words.size() == 1 && words[0] == "fault") {
     fault_trial();
   } else {
-    std::fputs("usage: kernlet_stress ((limit | stream | sparse) GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n",
-               stderr);
+    std::fputs(
+        "usage: kernlet_stress ((limit | stream | sparse) GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n",
+        stderr);
     return 2;
   }
   return 0;

@@ -16,7 +16,8 @@ void sparse_trial(int64_t gigabytes) {
   const Entries entries = random_entries(random, kRows, kDepth, 8, [](int64_t) { return 0.05; });
   const HostArray values = random_array(random, KL_I8, {entries.count(), 8});
   const HostArray period = random_array(random, KL_I8, {kDepth, kPeriod});
-  const HostArray wanted = array_of(KL_I32, {kRows, kPeriod}, exact_spmm(entries, {1, kPeriod, numbers_of(values), numbers_of(period)}).values);
+  const HostArray wanted = array_of(KL_I32, {kRows, kPeriod},
+                                    exact_spmm(entries, {1, kPeriod, numbers_of(values), numbers_of(period)}).values);
   const auto row_of = [](auto& array, int64_t row) {
     const int64_t bytes = array.shape[1] * element_bytes(array.dtype);
     return std::span(array.bytes).subspan(row * bytes, bytes);
@@ -30,7 +31,8 @@ void sparse_trial(int64_t gigabytes) {
   const kl_tensor b = dense.tensor();
   const kl_tensor c = product.tensor();
   const double seconds = host_seconds([&] { throw_if_failed(kl_spmm(context.get(), &a, &b, &c, nullptr, nullptr)); });
-  say("SpMM of {} GiB under a limit of 256 MiB: {:.2f} s, with a peak of {} bytes", gigabytes, seconds, memory_of(context.get()).peak);
+  say("SpMM of {} GiB under a limit of 256 MiB: {:.2f} s, with a peak of {} bytes", gigabytes, seconds,
+      memory_of(context.get()).peak);
   expect(memory_of(context.get()).peak <= kLimit, "the peak is over the limit");
   Bytes repeated(row_of(product, 0).size());
   for (int64_t row = 0; row < kRows; ++row) {

@@ -17,11 +17,16 @@ struct Planned {
 // A square int8 product, with vectors of 8.
 Planned spmm_of(const check::Session& session, int64_t side, double density) {
   const auto entries = static_cast<int64_t>(density * static_cast<double>(side * side) / 8);
-  const check::DeviceArray arrays[] = {{session, KL_I32, {side / 8 + 1}}, {session, KL_I32, {entries}}, {session, KL_I8, {entries, 8}},
-                                       {session, KL_I8, {side, side}},    {session, KL_I32, {side, side}}};
-  const kl_sparse a{sizeof(a), 0, KL_SPARSE_VECTORS, 8, side, side, arrays[0].tensor, arrays[1].tensor, arrays[2].tensor, {}};
+  const check::DeviceArray arrays[] = {{session, KL_I32, {side / 8 + 1}},
+                                       {session, KL_I32, {entries}},
+                                       {session, KL_I8, {entries, 8}},
+                                       {session, KL_I8, {side, side}},
+                                       {session, KL_I32, {side, side}}};
+  const kl_sparse a{sizeof(a),        0, KL_SPARSE_VECTORS, 8, side, side, arrays[0].tensor, arrays[1].tensor,
+                    arrays[2].tensor, {}};
   Planned planned{};
-  throw_if_failed(kl_spmm_scratch(session.context(), &a, &arrays[3].tensor, &arrays[4].tensor, nullptr, &planned.scratch));
+  throw_if_failed(
+      kl_spmm_scratch(session.context(), &a, &arrays[3].tensor, &arrays[4].tensor, nullptr, &planned.scratch));
   fake::set({});
   throw_if_failed(kl_spmm(session.context(), &a, &arrays[3].tensor, &arrays[4].tensor, nullptr, nullptr));
   for (const fake::Launch& launch : fake::observe().launches) planned.kernels += launch.kernel + " ";
@@ -34,14 +39,16 @@ TEST_CASE("the conformance cases launch every sparse kernel within its GPU's lim
   for (const int gpu : {fake::kT4, fake::kA10, fake::kH100}) {
     fake::set({});
     const check::SelftestResult result = check::run_selftest(choice_of(gpu), check::Scope::kQuick, "sparse");
-    for (const std::string& failure : result.failures) CHECK_THAT(failure, has("; expected") || has("where nothing takes part"));
+    for (const std::string& failure : result.failures)
+      CHECK_THAT(failure, has("; expected") || has("where nothing takes part"));
     const std::vector<fake::Launch> launches = fake::observe().launches;
     const check::Session session(create_context(choice_of(gpu)));
     for (const char* operation : {"spmm", "sddmm", "sparse_softmax", "sparse_attention", "prepare_sparse"}) {
       for (const std::string& kernel : session.kernels(operation)) {
         INFO(kernel);
         // Turing has no tiles for SDDMM.
-        CHECK((std::ranges::count(launches, kernel, &fake::Launch::kernel) > 0) != (gpu == fake::kT4 && kernel.starts_with("sample_panel")));
+        CHECK((std::ranges::count(launches, kernel, &fake::Launch::kernel) > 0) !=
+              (gpu == fake::kT4 && kernel.starts_with("sample_panel")));
       }
     }
   }

@@ -1,4 +1,5 @@
-// One kernel where the backend has it, and otherwise quantize, SDDMM, softmax and SpMM, on a few heads at a time.
+// One kernel where the backend has it, and otherwise SDDMM, softmax and SpMM. What needs memory in between, as
+// quantizing does too, takes a few heads at a time.
 #include <cmath>
 #include <utility>
 
@@ -61,7 +62,7 @@ Attention read_attention(const std::array<const kl_tensor*, 3>& inputs, const kl
 
 // What passes between the steps, for some heads.
 struct Intermediates {
-  Intermediates(const Attention& all, int64_t heads, const kl_tensor& room) {
+  Intermediates(const Attention& all, int64_t heads, bool keeps_scores, const kl_tensor& room) {
     const auto take = [&](int32_t dtype, const Shape& shape) {
       kl_tensor tensor = host_tensor(advance(room.data, bytes), dtype, shape);
       tensor.device = room.device;
@@ -69,9 +70,11 @@ struct Intermediates {
       bytes += round_up(packed_bytes(dtype, shape), kAlignment);
       return tensor;
     };
-    scores = take(KL_F32, {heads, all.mask.entries, all.mask.vector_length});
-    probabilities = take(all.probability_type, extents_of(scores));
-    row_scales = take(KL_F32, {heads, all.mask.rows});
+    if (keeps_scores) {
+      scores = take(KL_F32, {heads, all.mask.entries, all.mask.vector_length});
+      probabilities = take(all.probability_type, extents_of(scores));
+      row_scales = take(KL_F32, {heads, all.mask.rows});
+    }
     for (size_t i = 0; all.quantizes && i < codes.size(); ++i) {
       codes[i] = take(KL_I8, {heads, all.inputs[i].rows, all.inputs[i].columns});
       scales[i] = take(KL_F32, {heads, all.inputs[i].rows});
@@ -112,53 +115,94 @@ void quantize_rows(Call& call, const DenseMatrices& input, const kl_tensor& code
   call.run({.operation = "quantize_inputs", .axes = {Axis{values.shape[0]}, Axis{}}, .operands = operands});
 }
 
-std::array<SparseWork, 3> steps_for(const Attention& all, Range heads, const Intermediates& between) {
-  const auto input = [&](size_t i) {
-    return all.quantizes ? read_matrices(all.inputs[i].name, &between.codes[i]) : heads_of(all.inputs[i], heads);
-  };
-  const double code = all.quantizes ? RowInt8::kLargestCode : 1;
-  SparseMatrix scores = all.mask;
-  scores.values = read_values("the scores", between.scores, scores);
-  SparseMatrix weights = all.mask;
-  weights.values = read_values("the probabilities", between.probabilities, weights);
-  weights.scales = read_scales("their scales", between.row_scales, weights.rows);
-  Runs mask = all.mask.values;
-  if (!mask.batch.empty()) {
+// The problem of some heads, once they are quantized. Its scale then also undoes that of the codes of q and k.
+Attention heads_of(Attention all, Range heads, const Intermediates& between) {
+  for (size_t i = 0; i < all.inputs.size(); ++i)
+    all.inputs[i] =
+        all.quantizes ? read_matrices(all.inputs[i].name, &between.codes[i]) : heads_of(all.inputs[i], heads);
+  all.y = heads_of(all.y, heads);
+  if (Runs& mask = all.mask.values; !mask.batch.empty()) {
     mask.matrix = mask.part(Access::kRead, heads, {0, all.mask.entries}).value.view;
     mask.batch = {heads.length()};
   }
-  return {
-      sddmm_work(input(0), input(1), scores, {0, 0, all.scale / (code * code), between.scales[0], between.scales[1]}),
-      softmax_work(scores, mask, between.scales[2], between.probabilities, between.row_scales, 1),
-      spmm_work(weights, input(2), heads_of(all.y, heads), {0, 0, 1 / code, {}})};
+  if (all.quantizes) all.scale /= RowInt8::kLargestCode * RowInt8::kLargestCode;
+  return all;
 }
 
-// False if the backend has no kernel for these operands, or no room for the k and v of a head.
-bool attend_in_one_pass(Call& call, const Attention& all) {
-  const bool is_forced = call.forced_operation() == "sparse_attention";
-  if (is_forced && all.quantizes) fail(KL_UNSUPPORTED, "call.kernel is one that does not quantize");
-  if (!is_forced && (!call.is_on_gpu() || all.quantizes || all.inputs[0].dtype == KL_F32 || !call.forced_operation().empty())) return false;
+std::vector<SparseWork> three_steps(const Attention& some, const Intermediates& between) {
+  const auto& [q, k, v] = some.inputs;
+  SparseMatrix scores = some.mask;
+  scores.values = read_values("the scores", between.scores, scores);
+  SparseMatrix weights = some.mask;
+  weights.values = read_values("the probabilities", between.probabilities, weights);
+  weights.scales = read_scales("their scales", between.row_scales, weights.rows);
+  return {sddmm_work(q, k, scores, {0, 0, some.scale, between.scales[0], between.scales[1]}),
+          softmax_work(scores, some.mask.values, between.scales[2], between.probabilities, between.row_scales, 1),
+          spmm_work(weights, v, some.y, {0, 0, some.quantizes ? 1.0 / RowInt8::kLargestCode : 1, {}})};
+}
+
+SparseWork one_step(const Attention& some, const Intermediates& between) {
   kl_sparse_piece options{};
-  options.scale = all.scale;
-  options.flags = all.y.by_columns ? +KL_PIECE_6_BY_COLUMNS : 0;
-  options.dtypes[1] = all.inputs[0].dtype;
-  options.dtypes[2] = all.y.dtype;
-  const auto operands = [&](const SparsePart& part) {
-    const auto& [q, k, v] = all.inputs;
-    Operands each = all.mask.part(Access::kRead, part);
-    each.insert(each.end(), {q.part(Access::kRead, part.batches, part.rows, part.length), k.part(Access::kRead, part.batches, part.columns, part.length),
+  options.scale = some.scale;
+  options.flags = some.y.by_columns ? +KL_PIECE_6_BY_COLUMNS : 0;
+  options.dtypes[1] = some.inputs[0].dtype;
+  options.dtypes[2] = some.y.dtype;
+  std::array<Runs, 3> scales;
+  for (size_t i = 0; i < scales.size(); ++i)
+    scales[i] = read_scales("the scales", between.scales[i], some.inputs[i].rows);
+  const auto operands = [=](const SparsePart& part) {
+    const auto& [q, k, v] = some.inputs;
+    Operands each = some.mask.part(Access::kRead, part);
+    each.insert(each.end(), {q.part(Access::kRead, part.batches, part.rows, part.length),
+                             k.part(Access::kRead, part.batches, part.columns, part.length),
                              v.part(Access::kRead, part.batches, part.columns, {0, v.columns}),
-                             all.y.part(Access::kWrite, part.batches, part.rows, {0, v.columns})});
+                             some.y.part(Access::kWrite, part.batches, part.rows, {0, v.columns})});
+    for (size_t i = 0; i < scales.size(); ++i)
+      each.push_back(scales[i].part(Access::kRead, part.batches, i == 0 ? part.rows : part.columns));
     return each;
   };
-  const SparseWork work{"sparse_attention", all.mask, element_count(all.y.batch), all.inputs[0].columns, SparseWork::Cut::kNothing, options, operands};
+  return {"sparse_attention",
+          some.mask,
+          element_count(some.y.batch),
+          some.inputs[0].columns,
+          SparseWork::Cut::kNothing,
+          options,
+          operands};
+}
+
+// False if there is no room for the k and v of a head, and the caller has not asked for this kernel.
+bool run_if_it_fits(Call& call, const SparseWork& work) {
   try {
-    call.expect_work(work_of(call, work));
     run_steps(call, work);
     return true;
   } catch (const Error& error) {
-    if ((error.status() != KL_UNSUPPORTED && error.status() != KL_NO_MEMORY) || is_forced) throw;
+    if (error.status() != KL_NO_MEMORY || call.forced_operation() == work.operation) throw;
     return false;
+  }
+}
+
+void attend_by_heads(Call& call, const Attention& all, bool has_one_step) {
+  const int64_t heads = element_count(all.y.batch);
+  const bool keeps_scores = !has_one_step || call.is_staged();
+  const auto bytes_for = [&](int64_t count) { return Intermediates(all, count, keeps_scores, {}).bytes; };
+  const int64_t most = std::max<int64_t>(kMostTemporary / bytes_for(1), 1);
+  const Call::Temporary temporary = call.temporary({divide_up(heads, divide_up(heads, most))},
+                                                   [&](const Piece& piece) { return bytes_for(piece[0].length()); });
+  for (int64_t first = 0; first < heads; first += temporary.length) {
+    const Range own{first, std::min(first + temporary.length, heads)};
+    const Intermediates between(all, own.length(), keeps_scores, temporary.bytes);
+    const Attention some = heads_of(all, own, between);
+    std::vector<SparseWork> steps = has_one_step ? std::vector{one_step(some, between)} : three_steps(some, between);
+    int64_t work = all.quantizes ? all.mask.rows + 2 * all.mask.columns : 0;
+    for (const SparseWork& step : steps) work += work_of(call, step) / own.length();
+    call.expect_work(heads * work);
+    for (size_t i = 0; all.quantizes && i < all.inputs.size(); ++i)
+      quantize_rows(call, heads_of(all.inputs[i], own), between.codes[i], between.scales[i]);
+    if (has_one_step && keeps_scores) {
+      if (run_if_it_fits(call, steps[0])) continue;
+      steps = three_steps(some, between);
+    }
+    for (const SparseWork& step : steps) run_steps(call, step);
   }
 }
 
@@ -170,23 +214,17 @@ void attend(Call& call, const Attention& all) {
   for (const DenseMatrices& input : all.inputs) operands.emplace_back(input.name, Access::kRead, input.lines);
   operands.emplace_back("y", Access::kWrite, all.y.lines);
   call.begin(operands, {"quantize_inputs", "sddmm", "sparse_softmax", "spmm", "sparse_attention"});
-  if (element_count(all.y.lines) == 0 || attend_in_one_pass(call, all)) return;
+  if (element_count(all.y.lines) == 0) return;
 
-  const auto bytes_for = [&](int64_t count) { return Intermediates(all, count, {}).bytes; };
-  const int64_t most = std::max<int64_t>(kMostTemporary / bytes_for(1), 1);
-  const Call::Temporary temporary = call.temporary({divide_up(heads, divide_up(heads, most))},
-                                                   [&](const Piece& piece) { return bytes_for(piece[0].length()); });
-  for (int64_t first = 0; first < heads; first += temporary.length) {
-    const Range own{first, std::min(first + temporary.length, heads)};
-    const Intermediates between(all, own.length(), temporary.bytes);
-    const auto steps = steps_for(all, own, between);
-    int64_t work = all.quantizes ? all.mask.rows + 2 * all.mask.columns : 0;
-    for (const SparseWork& step : steps) work += work_of(call, step) / own.length();
-    call.expect_work(heads * work);
-    for (size_t i = 0; all.quantizes && i < all.inputs.size(); ++i)
-      quantize_rows(call, heads_of(all.inputs[i], own), between.codes[i], between.scales[i]);
-    for (const SparseWork& step : steps) run_steps(call, step);
+  const Intermediates unplaced(all, heads, false, {});
+  const SparseWork whole = one_step(heads_of(all, {0, heads}, unplaced), unplaced);
+  const bool has_one_step =
+      call.forced_operation().empty() ? has_kernel(call, whole) : call.forced_operation() == whole.operation;
+  if (has_one_step && !all.quantizes) {
+    call.expect_work(work_of(call, whole));
+    if (run_if_it_fits(call, whole)) return;
   }
+  attend_by_heads(call, all, has_one_step && all.quantizes);
 }
 
 }  // namespace

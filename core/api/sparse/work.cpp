@@ -54,9 +54,26 @@ Axis second_axis(const Call& call, const SparseWork& work) {
   return {};
 }
 
+kl_sparse_piece options_for(const SparseWork& work, const SparsePart& part) {
+  const SparsePart whole = work.whole();
+  const auto extent = [&](Range SparsePart::* axis) {
+    return kl_extent{(part.*axis).begin, (part.*axis).length(), (whole.*axis).end};
+  };
+  kl_sparse_piece options = work.options;
+  options.size = sizeof(options);
+  options.layout = work.matrix.layout;
+  options.vector_length = work.matrix.vector_length;
+  options.dtypes[0] = work.matrix.values.dtype;
+  options.batches = extent(&SparsePart::batches);
+  options.rows = extent(&SparsePart::rows);
+  options.columns = extent(&SparsePart::columns);
+  options.entries = extent(&SparsePart::entries);
+  options.length = extent(&SparsePart::length);
+  return options;
+}
+
 void run_step(Call& call, const SparseWork& work, const Axes& axes,
               const std::function<SparsePart(const Piece&)>& part_of, HostOffsets* offsets) {
-  const SparsePart whole = work.whole();
   const auto operands = [&](const Piece& piece) {
     const SparsePart part = part_of(piece);
     Operands all = work.operands(part);
@@ -68,23 +85,8 @@ void run_step(Call& call, const SparseWork& work, const Axes& axes,
     for (size_t i = 0; i < all.size(); ++i) all[i].most_bytes = largest[i].buffer(0).bytes();
     return all;
   };
-  kl_sparse_piece options = work.options;
-  options.size = sizeof(options);
-  options.layout = work.matrix.layout;
-  options.vector_length = work.matrix.vector_length;
-  options.dtypes[0] = work.matrix.values.dtype;
-  const auto options_of = [&](const Piece& piece) {
-    const SparsePart part = part_of(piece);
-    const auto extent = [&](Range SparsePart::* axis) {
-      return kl_extent{(part.*axis).begin, (part.*axis).length(), (whole.*axis).end};
-    };
-    options.batches = extent(&SparsePart::batches);
-    options.rows = extent(&SparsePart::rows);
-    options.columns = extent(&SparsePart::columns);
-    options.entries = extent(&SparsePart::entries);
-    options.length = extent(&SparsePart::length);
-    return &options;
-  };
+  kl_sparse_piece options{};
+  const auto options_of = [&](const Piece& piece) { return &(options = options_for(work, part_of(piece))); };
   call.run({.operation = work.operation, .axes = axes, .operands = operands, .options_of = options_of});
 }
 
@@ -115,6 +117,14 @@ int64_t work_of(const Call& call, const SparseWork& work) {
   const auto size = checked_size(std::array{work.batches, work.matrix.rows, second_axis(call, work).length});
   if (!size) fail(KL_UNSUPPORTED, "{} is too large for this batch", work.matrix.names.whole);
   return *size;
+}
+
+bool has_kernel(const Call& call, const SparseWork& work) {
+  const kl_sparse_piece options = options_for(work, work.whole());
+  return call.can_run({.operation = work.operation,
+                       .axes = {Axis{}, Axis{}},
+                       .operands = [&](const Piece&) { return work.operands(work.whole()); },
+                       .options = &options});
 }
 
 void run_steps(Call& call, const SparseWork& work) {

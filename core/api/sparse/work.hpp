@@ -32,6 +32,7 @@ SparseWork softmax_work(const SparseMatrix& x, const Runs& mask, const kl_tensor
 int64_t work_of(const Call& call, const SparseWork& work);
 
 // In a call that has begun.
+bool has_kernel(const Call& call, const SparseWork& work);
 void run_steps(Call& call, const SparseWork& work);
 
 // As the whole of a call.

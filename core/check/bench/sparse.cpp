@@ -36,8 +36,8 @@ HostArray last_outputs(const Entries& all, const HostArray& a, const HostArray& 
   const Shape of_a = {problem.is_sampled ? last.rows : last.count(), a.shape[1]};
   const HostArray output(dtype, output_shape(last, problem));
   const kl_tensor end_of_a = host_tensor(std::span(a.bytes).last(packed_bytes(a.dtype, of_a)).data(), a.dtype, of_a);
-  throw_if_failed(
-      multiply(cpu_context().get(), last.with({}), {end_of_a, b.tensor(), output.tensor()}, problem.is_sampled, nullptr));
+  throw_if_failed(multiply(cpu_context().get(), last.with({}), {end_of_a, b.tensor(), output.tensor()},
+                           problem.is_sampled, nullptr));
   return output;
 }
 
@@ -107,8 +107,8 @@ std::vector<SparseTiming> bench_sparse(const Session& session, const Entries& en
     kl_call call = session.call(kernel);
     call.scratch = {scratch.get(), static_cast<uint64_t>(scratch_bytes)};
     const auto queue = [&] {
-      throw_if_failed(multiply(session.context(), pattern,
-                               {placed[2].tensor, placed[3].tensor, c.tensor}, problem.is_sampled, &call));
+      throw_if_failed(multiply(session.context(), pattern, {placed[2].tensor, placed[3].tensor, c.tensor},
+                               problem.is_sampled, &call));
     };
     const int64_t first_checked = element_count(of_c) - wanted.count();
     session.copy(HostArray(c_dtype, {wanted.count()}).tensor(), c.part(first_checked, wanted.count()));

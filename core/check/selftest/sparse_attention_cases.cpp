@@ -120,7 +120,10 @@ void faulty_entries_case(const Session& session, Place place, bool attends) {
   expect_faults_reported(session, sound, KL_I32, [&](const Entries& faulty, const kl_call& call) {
     const GuardedEntries pattern(session, place, faulty);
     const kl_sparse input = pattern.with(attends ? kl_tensor{} : x.tensor());
-    const kl_status status = attends ? kl_sparse_attention(session.context(), &q.tensor(), &k.tensor(), &k.tensor(), &input, &y.tensor(), nullptr, &call) : kl_sparse_softmax(session.context(), &input, &y.tensor(), nullptr, nullptr, &call);
+    const kl_status status = attends
+                                 ? kl_sparse_attention(session.context(), &q.tensor(), &k.tensor(), &k.tensor(), &input,
+                                                       &y.tensor(), nullptr, &call)
+                                 : kl_sparse_softmax(session.context(), &input, &y.tensor(), nullptr, nullptr, &call);
     session.synchronize();
     return status;
   });
@@ -220,6 +223,7 @@ void sparse_attention_cases(Suite& suite, const Session& session) {
       {13, 70, 21, 9, 1, KL_F16, 1e-3, {2}, true, 0, 0, {.misaligned = true, .exact = true}},
       {21, 70, 24, 17, 2, KL_F32, 1e-5, {2}, true},
       {64, 200, 64, 64, 8, KL_F16, 0.02, {3}, true, 8},
+      {37, 150, 112, 80, 4, KL_BF16, 0.02, {2}, false, 8},
       {29, 120, 40, 24, 4, KL_F32, 0.025, {2}, false, 8, 8},
       {16, 0, 32, 32, 8, KL_F16, 0, {2}},
       {16, 40, 0, 32, 8, KL_F16, 1e-3, {2}}};

@@ -20,6 +20,11 @@ struct Output {
     return row_scales.values != nullptr || column_scales.values != nullptr || scale != 1;
   }
 
+  // Each then starts at a multiple of 16 bytes.
+  [[nodiscard]] KL_PORTABLE bool has_aligned_rows() const {
+    return !to.by_columns && (reinterpret_cast<u64>(to.data) | to.pitch) % 16 == 0;
+  }
+
   // Every backend rounds these in this order.
   [[nodiscard]] KL_PORTABLE float row_factor(i64 batch, i64 row) const {
     return static_cast<float>(scale) * row_scales.at(batch, row);
@@ -96,6 +101,10 @@ struct Attention {
   Matrices k;
   Matrices v;
   Matrices y;
+  // For the rows of int8. Those of v are for its largest code.
+  Scales q_scales;
+  Scales k_scales;
+  Scales v_scales;
   float scale;
   int depth;
   int value_depth;
@@ -143,9 +152,18 @@ class Unpacker {
     const i64 depth = piece.length.count;
     const i64 value_depth = job_.tensor(5).shape[1] * 8 / bits_in(piece.dtypes[1]);
     const auto capped = [](i64 length) { return static_cast<int>(lesser<i64>(length, 1 << 30)); };
-    return {pattern(), values(2, 0), dense(3, 1, piece.rows.count, depth), dense(4, 1, piece.columns.count, depth),
-            dense(5, 1, piece.columns.count, value_depth), dense(6, 2, piece.rows.count, value_depth),
-            static_cast<float>(piece.scale), capped(depth), capped(value_depth)};
+    return {pattern(),
+            values(2, 0),
+            dense(3, 1, piece.rows.count, depth),
+            dense(4, 1, piece.columns.count, depth),
+            dense(5, 1, piece.columns.count, value_depth),
+            dense(6, 2, piece.rows.count, value_depth),
+            scales(7),
+            scales(8),
+            scales(9),
+            static_cast<float>(piece.scale),
+            capped(depth),
+            capped(value_depth)};
   }
 
  private:

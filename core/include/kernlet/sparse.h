@@ -122,7 +122,7 @@ typedef struct kl_sparse_attention_options {
   uint32_t flags;           /* None yet. */
   double scale;             /* Of the scores. 0 means 1 / sqrt(D). */
   int32_t bits;             /* 8 quantizes each row of q, k and v. 0: they are used as they are. */
-  int32_t probability_bits; /* With `bits`: 8, or 16 (the default). */
+  int32_t probability_bits; /* With `bits`, if the steps run apart: 8, or 16 (the default). */
 } kl_sparse_attention_options;
 
 /* y[..., M, E] = softmax(scale times q[..., M, D] times k[..., N, D] transposed) times v[..., N, E], over the entries

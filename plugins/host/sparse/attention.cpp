@@ -5,8 +5,10 @@ namespace kernlet::plugin {
 namespace {
 
 template <class Arguments>
-void launch_by_bands(Backend& backend, const Job& job, uint32_t kernel, const Arguments& a, const sparse::Pattern& pattern) {
-  const i64 blocks = job.sparse_piece().batches.count * divide_up<i64>(pattern.bands(), backend.rows()[kernel]->tile.warps);
+void launch_by_bands(Backend& backend, const Job& job, uint32_t kernel, const Arguments& a,
+                     const sparse::Pattern& pattern) {
+  const i64 blocks =
+      job.sparse_piece().batches.count * divide_up<i64>(pattern.bands(), backend.rows()[kernel]->tile.warps);
   backend.launch(kernel, blocks, &a, job.call().stream, {.overlaps = true});
 }
 
@@ -23,10 +25,12 @@ void run_softmax(Backend& backend, const Job& job, uint32_t kernel) {
 
 uint32_t choose_attention(const Backend& backend, const Job& job) {
   const sparse::Attention a = sparse::Unpacker(job).attention();
-  const bool fits = is_arranged(a.q, false, a.depth) && is_arranged(a.k, false, a.depth) && is_arranged(a.v, false, a.value_depth) &&
+  const bool fits = is_arranged(a.q, false, a.depth) && is_arranged(a.k, false, a.depth) &&
+                    is_arranged(a.v, false, a.value_depth) &&
                     std::max(a.pattern.rows.whole, a.pattern.columns.whole) <= INT32_MAX;
   return choose_kernel(backend, {"sparse_attention", 0, a.q.dtype, job.call().kernel}, [&](const Row& row) {
-    return fits && std::max(a.depth, a.value_depth) <= row.tile.columns ? std::optional(row.tile.columns) : std::nullopt;
+    return fits && std::max(a.depth, a.value_depth) <= row.tile.columns ? std::optional(row.tile.columns)
+                                                                        : std::nullopt;
   });
 }
 
@@ -38,6 +42,7 @@ void run_attention(Backend& backend, const Job& job, uint32_t kernel) {
 }  // namespace
 
 const Operation kSparseSoftmax{"sparse_softmax", 8, choose_softmax, run_softmax, nullptr, Options::kOfSparsePiece};
-const Operation kSparseAttention{"sparse_attention", 7, choose_attention, run_attention, nullptr, Options::kOfSparsePiece};
+const Operation kSparseAttention{"sparse_attention", 10,      choose_attention,
+                                 run_attention,      nullptr, Options::kOfSparsePiece};
 
 }  // namespace kernlet::plugin

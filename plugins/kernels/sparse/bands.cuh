@@ -14,11 +14,20 @@ struct WarpTask {
   i64 band;
 
   __device__ __forceinline__ WarpTask(const sparse::Pattern& pattern, i64 parts, int warps) {
+    __builtin_assume(threadIdx.x < 1024);  // So that places of lanes are known not to be negative.
     const auto groups = static_cast<u32>(divide_up<i64>(pattern.bands(), warps));
     const u32 pass = blockIdx.x / groups;
     batch = pass / static_cast<u32>(parts);
     part = pass - batch * static_cast<u32>(parts);
     band = i64{blockIdx.x - pass * groups} * warps + ptx::warp_index();
+  }
+
+  // False if there is no such band. The branch keeps the divisions before the wait, where they cost no time.
+  template <class Arch>
+  [[nodiscard]] __device__ __forceinline__ bool begin(const sparse::Pattern& pattern) const {
+    if (band >= pattern.bands()) return false;
+    ptx::wait_for_previous_kernel<Arch>();
+    return true;
   }
 };
 
@@ -27,8 +36,10 @@ struct EarlyIndex {
   u32 low;
   u32 high;
 
-  static __device__ __forceinline__ EarlyIndex load(const sparse::Pattern& pattern, i64 entry, bool exists) {
-    const u32* words = static_cast<const u32*>(pattern.indices) + (pattern.wide_indices ? 2 * entry : entry);
+  static __device__ __forceinline__ const u32* words_of(const sparse::Pattern& pattern, i64 entry) {
+    return static_cast<const u32*>(pattern.indices) + (pattern.wide_indices ? 2 * entry : entry);
+  }
+  static __device__ __forceinline__ EarlyIndex load(const sparse::Pattern& pattern, const u32* words, bool exists) {
     return {ptx::load_if(words, exists), ptx::load_if(words + 1, exists && pattern.wide_indices)};
   }
 
@@ -42,14 +53,18 @@ struct EarlyIndex {
 
 // Goes over kCount entries at a time. `visit` gets the first, and in lane i the column of the i-th, or -1.
 template <int kCount, class Visit>
-__device__ __forceinline__ void for_each_group(const sparse::Pattern& pattern, const sparse::Span& span, sparse::Fault& fault, const Visit& visit) {
+__device__ __forceinline__ void for_each_group(const sparse::Pattern& pattern, const sparse::Span& span,
+                                               sparse::Fault& fault, const Visit& visit) {
   const int lane = ptx::lane_index();
   const auto exists = [&](i64 first) { return lane < kCount && first + lane < span.end; };
-  EarlyIndex index = EarlyIndex::load(pattern, span.begin + lane, exists(span.begin));
+  const auto load = [&](i64 first) {
+    return EarlyIndex::load(pattern, EarlyIndex::words_of(pattern, first + lane), exists(first));
+  };
+  EarlyIndex index = load(span.begin);
 #pragma unroll 1
   for (i64 first = span.begin; first < span.end; first += kCount) {
     const int column = index.column(pattern, first + lane, exists(first), fault);
-    index = EarlyIndex::load(pattern, first + kCount + lane, exists(first + kCount));
+    index = load(first + kCount);
     if (__any_sync(ptx::kAllLanes, column >= 0) != 0) visit(first, column);
   }
 }

@@ -8,11 +8,7 @@ namespace kernlet::kernels {
 
 // Integers of any width, floats of up to 32 bits, or f64.
 template <class T>
-struct GeneralSum : SumChoice<sparse::is_integer(T::kDtype), true> {};
-template <>
-struct GeneralSum<F64> {
-  using Type = double;
-};
+using GeneralSum = Choice<sparse::is_integer(T::kDtype), i64, Choice<kIsSame<T, F64>, double, float>>;
 
 // One column of a band's outputs.
 template <class Sum>
@@ -58,7 +54,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (batch >= p.batches || (a.marked != nullptr && a.marked[band] == 0)) return;
   sparse::Fault fault;
   for (i64 column = thread % a.parts; column < p.length; column += a.parts)
-    multiply_column<typename GeneralSum<B>::Type>(p, batch, band, column, fault);
+    multiply_column<GeneralSum<B>>(p, batch, band, column, fault);
   report_if_any(a.report, fault);
 }
 
@@ -71,11 +67,10 @@ using Arguments = SparseArguments;
 // The parts are warps, whose lanes stride over K.
 template <class Arch, class A, class B, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  using Sum = typename GeneralSum<B>::Type;
+  using Sum = GeneralSum<B>;
   const sparse::Product& p = a.product;
   const WarpTask task(p.pattern, a.parts, kTile.warps);
-  ptx::wait_for_previous_kernel<Arch>();
-  if (task.band >= p.pattern.bands()) return;
+  if (!task.begin<Arch>(p.pattern)) return;
   sparse::Fault fault;
   const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, 1);
   for (i64 entry = span.begin; entry < span.end; ++entry) {

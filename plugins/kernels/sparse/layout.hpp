@@ -9,20 +9,19 @@ namespace kernlet::kernels {
 template <class T>
 constexpr int kPlanes = T::kDtype == Integers<16>::kDtype ? 2 : 1;
 
-template <bool kIsInteger, bool kIsWide>
-struct SumChoice {
-  using Type = float;
+template <bool kIsFirst, class First, class Second>
+struct Chooser {
+  using Type = First;
 };
-template <>
-struct SumChoice<true, false> {
-  using Type = int;
+template <class First, class Second>
+struct Chooser<false, First, Second> {
+  using Type = Second;
 };
-template <>
-struct SumChoice<true, true> {
-  using Type = i64;
-};
+template <bool kIsFirst, class First, class Second>
+using Choice = typename Chooser<kIsFirst, First, Second>::Type;
+
 template <class A, class B>
-using SumOf = typename SumChoice<sparse::is_integer(B::kDtype), (kPlanes<A> * kPlanes<B> > 1)>::Type;
+using SumOf = Choice<sparse::is_integer(B::kDtype), Choice<kPlanes<A> * kPlanes<B> == 1, int, i64>, float>;
 
 // A warp's sums on their way out, in lines as the output has them. The padding spreads a fragment over the banks.
 template <class Sum, int kRows, int kColumns>

@@ -18,6 +18,15 @@ struct alignas(lesser<int>(sizeof(T) * kCount, kChunkBytes)) Run {
   T values[kCount];
 };
 
+// Of two lanes so far apart, the lower gets both firsts and the higher both seconds.
+template <class T>
+__device__ __forceinline__ void trade(T& first, T& second, int distance) {
+  const bool is_higher = (ptx::lane_index() & distance) != 0;
+  const T other = __shfl_xor_sync(ptx::kAllLanes, is_higher ? first : second, distance);
+  first = is_higher ? other : first;
+  second = is_higher ? second : other;
+}
+
 // Calls `visit` with a value of the output's element type.
 template <class Sum, class Visit>
 __device__ __forceinline__ void with_output_type(int dtype, const Visit& visit) {
@@ -76,7 +85,7 @@ __device__ __forceinline__ void write_runs(Patch<Sum, kRows, kColumns>& patch, c
   const int place = ptx::lane_index() % lanes_along * 4;
   if (place >= (turned ? w.rows : w.columns)) return;
   const bool is_scaled = c.is_scaled();
-#pragma unroll 4
+#pragma unroll 2
   for (int pass = 0; pass < kRows * kColumns / 4 / kWarpSize; ++pass) {
     const int line = (pass * kWarpSize + ptx::lane_index()) / lanes_along;
     if (line >= (turned ? w.columns : w.rows)) continue;

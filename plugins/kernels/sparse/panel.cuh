@@ -21,31 +21,66 @@ struct TileIndex {
   }
 };
 
-// A lane's places for the two sparse products of a step, for 16 rows from `row` on. Floats use the same word for both,
-// taken from different lanes. For bytes a lane needs 32 columns of one row, which are the halves of two words.
+// A lane's places for the two sparse products of a step. Floats use the same word for both, taken from different lanes.
+// For bytes a lane needs 32 columns of one row, which are the halves of two words. Faulty places are replaced.
 template <class B>
-__device__ __forceinline__ uint2 load_places(const PanelArguments& a, const u32* words, int row, int step,
-                                             sparse::Fault& fault) {
-  constexpr int kCount = sparse::is_integer(B::kDtype) ? 2 : 1;
+__device__ __forceinline__ uint2 load_places(const u32* words, bool& are_sound) {
   const int lane = ptx::lane_index();
-  u32 own[2];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    own[i] = words[i * kWarpSize + lane];
-    if (!sparse::two_of_four::is_rising(own[i])) {
-      if (row + lane / 4 < a.a.count)
-        fault.note(sparse::kBadIndex,
-                   a.first_word + row / kSlabRows * a.slots + (i64{step} * kCount + i) * kWarpSize + lane);
-      own[i] = sparse::two_of_four::kFirstTwo;
-    }
-    if constexpr (kCount == 2)
-      own[i] = __byte_perm(own[i], __shfl_xor_sync(ptx::kAllLanes, own[i], 1), lane % 2 == 0 ? 0x5410 : 0x3276);
+  const auto checked = [&](u32 word) {
+    const bool is_rising = sparse::two_of_four::is_rising(word);
+    are_sound &= is_rising;
+    return is_rising ? word : sparse::two_of_four::kFirstTwo;
+  };
+  if constexpr (!sparse::is_integer(B::kDtype)) {
+    const u32 both = checked(words[lane]);
+    return {both, both};
   }
-  return {own[0], own[kCount - 1]};
+  const auto halves = [&](int turn) {
+    const uint2 pair = reinterpret_cast<const uint2*>(words + turn * kWarpSize)[lane / 2];
+    return checked(__byte_perm(pair.x, pair.y, lane % 2 == 0 ? 0x5410 : 0x7632));
+  };
+  return {halves(0), halves(1)};
+}
+
+// Once a warp has met faulty places, it looks for the first among those of the 16 rows from `row` on.
+__device__ __forceinline__ void find_faulty_places(const PanelArguments& a, int row, sparse::Fault& fault) {
+  const bool has_row = row + ptx::lane_index() / 4 < a.a.count;
+#pragma unroll 1
+  for (int first = 0; first < a.slots && row < a.a.count; first += kWarpSize) {
+    const i64 word = row / kSlabRows * a.slots + first + ptx::lane_index();
+    if (has_row && !sparse::two_of_four::is_rising(a.places[word])) fault.note(sparse::kBadIndex, a.first_word + word);
+  }
+}
+
+// Where there is no edge and no scale, sums go straight from the fragments.
+template <class Arch, class T, int kColumns, int kMode, class SumAt>
+__device__ __forceinline__ void write_unscaled(const sparse::Matrices& c, int row, int column, const SumAt& sum_of) {
+  const int t = ptx::lane_index() % 4;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    T* line = reinterpret_cast<T*>(c.line(0, row + ptx::lane_index() / 4 + 8 * half)) + column;
+    if constexpr (kMode == 1) {
+#pragma unroll
+      for (int first = 0; first < kColumns; first += 8) {
+        const int i = first / 2 + 2 * half;
+        store_run<Arch>(line + first + 2 * t, Run<decltype(sum_of(0)), 2>{{sum_of(i), sum_of(i + 1)}},
+                        [](int) { return 1.0F; });
+      }
+    } else {
+#pragma unroll
+      for (int first = 0; first < kColumns; first += 16) {
+        const int i = first / 2 + 2 * half;
+        Run<decltype(sum_of(0)), 4> run{{sum_of(i), sum_of(i + 1), sum_of(i + 4), sum_of(i + 5)}};
+        trade(run.values[0], run.values[2], 1);
+        trade(run.values[1], run.values[3], 1);
+        store_run<Arch>(line + first + t / 2 * 4 + t % 2 * 8, run, [](int) { return 1.0F; });
+      }
+    }
+  }
 }
 
 // Writes 16 rows by kColumns. `sum_of` gives the fragments' elements: four for each eight columns.
-template <class Arch, int kColumns, class Sum, int kWidth, class SumAt>
+template <class Arch, class B, int kColumns, int kMode = 2, class Sum, int kWidth, class SumAt>
 __device__ __forceinline__ void write_fragments(const PanelArguments& a, Patch<Sum, kSlabRows, kWidth>& patch, int row,
                                                 int column, const SumAt& sum_of, sparse::Fault& fault) {
   const int g = ptx::lane_index() / 4;
@@ -60,6 +95,14 @@ __device__ __forceinline__ void write_fragments(const PanelArguments& a, Patch<S
         if (!is_finite(zeros[half]) && row + g + 8 * half < a.a.count)
           a.marks[(row + g + 8 * half) >> a.vector_shift] = 1;
       }
+    }
+  }
+  if (a.c.has_aligned_rows() && !a.c.is_scaled() && row + kSlabRows <= a.a.count && column + kColumns <= a.b.count) {
+    if constexpr (sparse::kIsExact<Sum>) {
+      if (a.c.to.dtype == sparse::kI32) return write_unscaled<Arch, int, kColumns, kMode>(a.c.to, row, column, sum_of);
+    } else {
+      if (a.c.to.dtype == F32::kDtype) return write_unscaled<Arch, F32, kColumns, kMode>(a.c.to, row, column, sum_of);
+      if (a.c.to.dtype == B::kDtype) return write_unscaled<Arch, B, kColumns, kMode>(a.c.to, row, column, sum_of);
     }
   }
 #pragma unroll 1

@@ -107,47 +107,73 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
 }  // namespace arrange_lines
 
-// A block takes a band: it zeroes the rows, and then puts the entries in.
+// A block takes a band, and builds a stretch of its rows at a time in shared memory. That needs rising columns.
 namespace expand_bands {
 
 using Arguments = ExpandArguments;
 
+constexpr int kStretchBytes = 4096;
+using Stretch = u8[sparse::kLongestVector][kStretchBytes];
+
+// By the whole block, with an entry for each thread from `next` on. Gives how many of them are before the stretch's
+// end. Nothing is placed once the band is disordered, since two threads might then have the same column.
+template <int kBits>
+__device__ __forceinline__ int place_entries(const Arguments& a, Stretch& stretch, i64 first_column,
+                                             const sparse::Span& span, i64 next, bool& is_disordered,
+                                             sparse::Fault& fault) {
+  using Value = Choice<kBits == 16, u16, u8>;
+  const sparse::Pattern& pattern = a.pattern;
+  const i64 entry = next + threadIdx.x;
+  const int rows = entry < span.end ? pattern.rows_in(blockIdx.x) : 0;
+  const int dtype = sparse::integer_type(kBits, sparse::is_signed(a.values.dtype));
+  const u8* line = a.values.line(0, pattern.value_line(blockIdx.x, entry));
+  const i64 top = pattern.value_place(entry, 0);
+  int values[sparse::kLongestVector];
+#pragma unroll
+  for (int row = 0; row < sparse::kLongestVector; ++row)
+    values[row] = row < rows ? sparse::load_integer(line, dtype, top + row) : 0;
+  const i64 before = rows > 0 && entry > span.begin && !pattern.is_two_of_four ? pattern.index_of(entry - 1) : -1;
+  const i64 column = rows > 0 ? pattern.column_of(blockIdx.x, entry, fault) : sparse::Pattern::kElsewhere;
+  const bool exists = column != sparse::Pattern::kElsewhere;
+  is_disordered |= __syncthreads_or(exists && (column < 0 || column <= before) ? 1 : 0) != 0;
+  const bool is_taken = exists && column - first_column < kStretchBytes / int{sizeof(Value)};
+#pragma unroll
+  for (int row = 0; row < sparse::kLongestVector; ++row) {
+    if (row < rows && is_taken && !is_disordered)
+      reinterpret_cast<Value*>(stretch[row])[column - first_column] = static_cast<Value>(values[row]);
+  }
+  return __syncthreads_count(is_taken ? 1 : 0);
+}
+
+template <int kBits, Tile kTile>
+__device__ __forceinline__ void expand(const Arguments& a, Stretch& stretch, sparse::Fault& fault) {
+  static_assert(kTile.threads() * kChunkBytes == kStretchBytes, "a thread has a chunk of each row");
+  const int rows = a.pattern.rows_in(blockIdx.x);
+  u8* to = a.to + (i64{blockIdx.x} << a.pattern.vector_shift) * a.pitch;
+  const auto chunk_of = [&](u8* row) -> uint4& { return reinterpret_cast<uint4*>(row)[threadIdx.x]; };
+  const sparse::Span span = a.pattern.entries_of(blockIdx.x, fault);
+  i64 next = span.begin;
+  bool is_disordered = false;
+  for (i64 byte = 0; byte < a.pitch; byte += kStretchBytes) {
+    for (int row = 0; row < rows; ++row) chunk_of(stretch[row]) = {};
+    for (int taken = kTile.threads(); taken == kTile.threads(); next += taken)
+      taken = place_entries<kBits>(a, stretch, kBits == 16 ? byte / 2 : byte, span, next, is_disordered, fault);
+    for (int row = 0; row < rows && byte + threadIdx.x * kChunkBytes < a.pitch; ++row)
+      chunk_of(to + row * a.pitch + byte) = chunk_of(stretch[row]);
+  }
+  if (threadIdx.x == 0) a.marks[blockIdx.x] = is_disordered ? 1 : 0;
+}
+
 template <class Arch, class A, class B, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  const sparse::Pattern& pattern = a.pattern;
-  const i64 band = blockIdx.x;
-  const int rows = pattern.rows_in(band);
-  u8* to = a.to + (band << pattern.vector_shift) * a.pitch;
+  __shared__ __align__(kChunkBytes) Stretch stretch;
   ptx::wait_for_previous_kernel<Arch>();
   sparse::Fault fault;
-  const sparse::Span span = pattern.entries_of(band, fault);
-  for (i64 chunk = threadIdx.x; chunk < rows * a.pitch / kChunkBytes; chunk += kTile.threads())
-    reinterpret_cast<uint4*>(to)[chunk] = {};
-  __syncthreads();
-
-  bool is_disordered = false;
-  for (i64 entry = span.begin + threadIdx.x; entry < span.end; entry += kTile.threads()) {
-    const u8* line = a.values.line(0, pattern.value_line(band, entry));
-    int values[sparse::kLongestVector];
-#pragma unroll
-    for (int row = 0; row < sparse::kLongestVector; ++row)
-      values[row] = row < rows ? sparse::load_integer(line, a.values.dtype, pattern.value_place(entry, row)) : 0;
-    const i64 before = entry > span.begin && !pattern.is_two_of_four ? pattern.index_of(entry - 1) : -1;
-    const i64 column = pattern.column_of(band, entry, fault);
-    if (column < 0) continue;
-    is_disordered |= column <= before;
-#pragma unroll
-    for (int row = 0; row < sparse::kLongestVector; ++row) {
-      if (row >= rows) break;
-      if (sparse::bits_in(a.values.dtype) == 16) {
-        reinterpret_cast<u16*>(to + row * a.pitch)[column] = static_cast<u16>(values[row]);
-      } else {
-        to[row * a.pitch + column] = static_cast<u8>(values[row]);
-      }
-    }
+  switch (sparse::bits_in(a.values.dtype)) {
+    case 4: expand<4, kTile>(a, stretch, fault); break;
+    case 8: expand<8, kTile>(a, stretch, fault); break;
+    default: expand<16, kTile>(a, stretch, fault);
   }
-  is_disordered = __syncthreads_or(is_disordered ? 1 : 0) != 0;
-  if (threadIdx.x == 0) a.marks[band] = is_disordered ? 1 : 0;
   report_if_any(a.report, fault);
 }
 

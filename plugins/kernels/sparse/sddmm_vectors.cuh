@@ -96,8 +96,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const auto bytes = static_cast<int>(sparse::bytes_for(T::kDtype, p.length));
   const bool has_row = lane / 4 < p.pattern.rows_in(task.band);
   const u8* own_row = p.a.line(task.batch, (task.band << p.pattern.vector_shift) + lane / 4) + byte;
-  ptx::wait_for_previous_kernel<Arch>();
-  if (task.band >= p.pattern.bands()) return;
+  if (!task.begin<Arch>(p.pattern)) return;
 
   sparse::Fault fault;
   const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kTile.rows);
@@ -107,9 +106,46 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       columns[half] = __shfl_sync(ptx::kAllLanes, own_column, 8 * half + lane / 4);
-      rows[half] = p.b.line(task.batch, columns[half]) + byte;
+      rows[half] = p.b.line(task.batch, 0) + byte + u64{static_cast<u32>(p.b.pitch)} * static_cast<u32>(columns[half]);
     }
 
+    if constexpr (kTile.depth == 2) {
+      // Two quads share an entry, so that they load a whole line.
+      using Wide = PlaneSums<Arch, T, T, 2 * kTiles>;
+      const u8* lines[2 * kHalves];
+      bool exists[2 * kHalves];
+      const int own_byte = lane % 8 * kChunkBytes;
+#pragma unroll
+      for (int i = 0; i < 2 * kHalves; ++i) {
+        const int column = __shfl_sync(ptx::kAllLanes, own_column, i / 2 * 8 + lane / 8 * 2 + i % 2);
+        exists[i] = column >= 0;
+        lines[i] = p.b.line(task.batch, 0) + own_byte + u64{static_cast<u32>(p.b.pitch)} * static_cast<u32>(column);
+      }
+      Wide early(p.a.dtype, p.b.dtype);
+      Wide late(p.a.dtype, p.b.dtype);
+#pragma unroll 1
+      for (int start = 0; start < bytes; start += 128) {
+        uint4 of_b[2 * kHalves];
+#pragma unroll
+        for (int i = 0; i < 2 * kHalves; ++i)
+          of_b[i] = ptx::load_or_zero(lines[i] + start, exists[i] && start + own_byte < bytes);
+        const uint4 a0 = ptx::load_or_zero(own_row + start, has_row && start + byte < bytes);
+        const uint4 a1 = ptx::load_or_zero(own_row + start + 64, has_row && start + 64 + byte < bytes);
+        multiply_chunks<Wide, T, 2 * kTiles>(early, of_b, a0);
+        multiply_chunks<Wide, T, 2 * kTiles>(late, of_b, a1);
+      }
+      Run<typename Sums::Sum, 2> pairs[kHalves];
+      const bool is_late = (lane & 4) != 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kHalves; ++i) {
+        auto top = is_late ? late.at(i / 2, i % 2) : early.at(i / 2, i % 2);
+        auto bottom = is_late ? late.at(i / 2, 2 + i % 2) : early.at(i / 2, 2 + i % 2);
+        trade(top, bottom, 4);
+        pairs[i / 2].values[i % 2] = top + bottom;
+      }
+      write_samples<Arch>(p, task, first, columns, pairs, fault);
+      return;
+    }
     Sums sums(p.a.dtype, p.b.dtype);
 #pragma unroll 1
     for (int start = 0; start < bytes; start += kTile.stages * kStepBytes) {
@@ -167,8 +203,7 @@ template <class Arch, class A, class B, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Product& p = a.product;
   const WarpTask task(p.pattern, a.parts, kTile.warps);
-  ptx::wait_for_previous_kernel<Arch>();
-  if (task.band >= p.pattern.bands()) return;
+  if (!task.begin<Arch>(p.pattern)) return;
   sparse::Fault fault;
   const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kWarpSize);
   if (p.b.dtype == sparse::kI32) {

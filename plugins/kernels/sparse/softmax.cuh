@@ -155,8 +155,7 @@ template <class Arch, class A, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Softmax& s = a.softmax;
   const WarpTask task(s.pattern, 1, kTile.warps);
-  ptx::wait_for_previous_kernel<Arch>();
-  if (task.band >= s.pattern.bands()) return;
+  if (!task.begin<Arch>(s.pattern)) return;
   sparse::Fault fault;
   if (s.pattern.vector_length() >= 4) {
     Band<Arch, T, 4, kTile.stages>(s, task, fault).normalize();

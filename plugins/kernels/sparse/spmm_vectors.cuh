@@ -21,10 +21,10 @@ struct Entry {
   u32 words[kWords];
   u32 bytes[2];
 
-  __device__ __forceinline__ void load(const sparse::Product& p, u32 batch, i64 entry, bool exists) {
-    index = EarlyIndex::load(p.pattern, entry, exists);
-    const u8* vector = p.a.line(batch, entry);
-    const int size = exists ? static_cast<int>(p.a.pitch) : 0;
+  // `size` is that of the vector, or 0 if there is no such entry.
+  __device__ __forceinline__ void load(const sparse::Pattern& pattern, const u32* index_words, const u8* vector,
+                                       int size) {
+    index = EarlyIndex::load(pattern, index_words, size > 0);
 #pragma unroll
     for (int i = 0; i < kWords; ++i)
       words[i] = ptx::load_if(reinterpret_cast<const u32*>(vector) + i, size >= 4 * (i + 1));
@@ -58,26 +58,45 @@ struct Slab {
   static constexpr int kTiles = Shared::kColumns / 16;
   using Sums = PlaneSums<Arch, A, B, kTiles>;
 
-  // Eight neighbouring rows have the same chunk in different banks.
-  static __device__ __forceinline__ u8* chunk_of(Stage& stage, int row, int chunk) {
-    return stage.rows[row][chunk ^ (row * kChunks / 8 % kChunks)];
+  // Where the lane copies its chunk of a group's first row to, and where it reads its own row's first chunk. From the
+  // start of the shared memory, in the first stage.
+  struct Places {
+    u32 to_fill;
+    u32 to_read;
+
+    __device__ __forceinline__ explicit Places(int warp) {
+      const auto place = [&](u32 row, u32 chunk) {
+        return warp * u32{sizeof(Shared)} + (row * kChunks + (chunk ^ turn_of(row))) * kChunkBytes;
+      };
+      const u32 lane = ptx::lane_index();
+      ptx::pin(to_fill = place(lane / kChunks * kChunks, lane % kChunks));
+      ptx::pin(to_read = place(lane, 0));
+    }
+  };
+
+  // So that eight neighbouring rows have the same chunk in different banks.
+  static __device__ __forceinline__ constexpr u32 turn_of(u32 row) { return row * kChunks / 8 % kChunks; }
+
+  static __device__ __forceinline__ u8* chunk_at(int slot, u32 place, int rows_on, u32 turn) {
+    return reinterpret_cast<u8*>(ptx::dynamic_shared()) + (place ^ turn * kChunkBytes) + slot * sizeof(Stage) +
+           rows_on * kTile.columns;
   }
 
-  // `from` is the lane's chunk of b's first row, or null if b is narrower.
-  static __device__ __forceinline__ void gather(Stage& stage, const u8* from, u32 pitch, int own_column) {
-    const int lane = ptx::lane_index();
+  // Each kChunks lanes copy the rows of their own entries. `from` is the lane's chunk of b's first row, or null if b is
+  // narrower.
+  static __device__ __forceinline__ void gather(int slot, const Places& places, const u8* from, u32 pitch,
+                                                int own_column) {
 #pragma unroll
-    for (int pass = 0; pass < kChunks; ++pass) {
-      const int row = pass * (kWarpSize / kChunks) + lane / kChunks;
-      const int column = __shfl_sync(ptx::kAllLanes, own_column, row);
-      ptx::copy_16_through_l1<Arch>(chunk_of(stage, row, lane % kChunks), from + u64{pitch} * static_cast<u32>(column),
-                                    column >= 0 && from != nullptr);
+    for (int row = 0; row < kChunks; ++row) {
+      const int column = __shfl_sync(ptx::kAllLanes, own_column, row, kChunks);
+      ptx::copy_16_through_l1<Arch>(chunk_at(slot, places.to_fill, row, turn_of(row)),
+                                    from + u64{pitch} * static_cast<u32>(column), column >= 0 && from != nullptr);
     }
   }
 
-  static __device__ __forceinline__ void multiply(Stage& stage, Sums& sums) {
+  static __device__ __forceinline__ void multiply(int slot, const Places& places, Stage& stage, Sums& sums) {
     const auto load = [&](int chunk) {
-      return ptx::load_matrices_transposed(chunk_of(stage, ptx::lane_index(), chunk));
+      return ptx::load_matrices_transposed(chunk_at(slot, places.to_read, 0, chunk));
     };
     const auto plane = [](const uint4& units, int which) {
       return uint2{plane_of(units.x, units.y, which), plane_of(units.z, units.w, which)};
@@ -126,6 +145,42 @@ struct Slab {
     if constexpr (kBits == 4) return tile / 2 * 32 + 4 * g + tile % 2 * 2 + half;
     return 16 * tile + (kBits == 8 ? 2 * g + half : g + 8 * half);
   }
+
+  // A lane's neighbouring sums in row 2t + i. With 16 bits it has to trade for them.
+  static constexpr int kRun = kBits == 4 ? 4 : 2;
+  static __device__ __forceinline__ Run<typename Sums::Sum, kRun> run_of(const Sums& sums, int run, int i) {
+    Run<typename Sums::Sum, kRun> own;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) own.values[j] = sums.at(run * kRun / 2 + j / 2, j % 2 * 2 + i);
+    if constexpr (kBits == 16) trade(own.values[0], own.values[1], 4);
+    return own;
+  }
+
+  // A whole slab of aligned rows goes straight from the fragments, in whole sectors.
+  template <class T>
+  static __device__ __forceinline__ void write_rows(const Sums& sums, const sparse::Output& c, const Window& w,
+                                                    sparse::Fault& fault) {
+    const int g = ptx::lane_index() / 4;
+    const i64 first = w.column + (kBits == 16 ? g / 2 * 2 + g % 2 * 8 : kRun * g);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int inside = ptx::lane_index() % 4 * 2 + i;
+      const i64 row = w.row + inside;
+      T* to = reinterpret_cast<T*>(c.to.line(w.batch, row)) + first;
+      const float of_row = inside < w.rows ? c.row_factor(w.batch, row) : 0;
+      int unfit = -1;
+#pragma unroll
+      for (int run = 2 * kTiles / kRun - 1; run >= 0; --run) {
+        const auto values = run_of(sums, run, i);
+        const int place = 8 * kRun * run;
+        if (inside >= w.rows) continue;
+        const int own = store_run<Arch>(to + place, values,
+                                        [&](int j) { return of_row * c.column_scales.at(w.batch, first + place + j); });
+        unfit = own >= 0 ? place + own : unfit;
+      }
+      if (unfit >= 0) c.note_overflow(w.batch, {row, first + unfit}, fault);
+    }
+  }
 };
 
 template <class Arch, class A, class B, Tile kTile>
@@ -133,18 +188,27 @@ __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Wi
                                               sparse::Fault& fault) {
   using Own = Slab<Arch, A, B, kTile>;
   constexpr int kRingEntries = kTile.stages * kWarpSize;
-  auto& shared = reinterpret_cast<typename Own::Shared*>(ptx::dynamic_shared())[ptx::warp_index()];
+  const int warp = ptx::warp_index();
+  auto& shared = reinterpret_cast<typename Own::Shared*>(ptx::dynamic_shared())[warp];
+  const typename Own::Places places(warp);
   const int lane = ptx::lane_index();
   const auto batch = static_cast<u32>(window.batch);
   const auto count = static_cast<int>(span.end - span.begin);
   const int byte = lane % Own::kChunks * kChunkBytes;
   const u8* from =
       byte * 8 < window.columns * Own::kBits ? p.b.line(batch, 0) + window.column * Own::kBits / 8 + byte : nullptr;
+  auto pitch = static_cast<u32>(p.b.pitch);
+  const u32* index_words = EarlyIndex::words_of(p.pattern, span.begin + lane);
+  const u8* vector = p.a.line(batch, span.begin + lane);
+  ptx::pin(pitch);
 
   // While a stage is multiplied, the next ones are gathered, and the entries for the ring's next round are loaded.
   Entry<A> ahead[kTile.stages];
   const auto load_entry = [&](int slot, int first) {
-    ahead[slot].load(p, batch, span.begin + first + lane, first + lane < count);
+    const auto size = static_cast<int>(p.a.pitch);
+    ahead[slot].load(p.pattern, index_words, vector, first + lane < count ? size : 0);
+    ptx::pin(index_words += p.pattern.wide_indices ? 2 * kWarpSize : kWarpSize);
+    ptx::pin(vector += size * kWarpSize);
   };
 #pragma unroll
   for (int slot = 0; slot < kTile.stages; ++slot) load_entry(slot, slot * kWarpSize);
@@ -158,11 +222,11 @@ __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Wi
       if (round >= 0 && next - kRingEntries < count) {
         ptx::wait_for_copies<Arch, kTile.stages - 1>();
         __syncwarp();
-        Own::multiply(stage, sums);
+        Own::multiply(slot, places, stage, sums);
         __syncwarp();
       }
       if (next < count) {
-        Own::gather(stage, from, static_cast<u32>(p.b.pitch),
+        Own::gather(slot, places, from, pitch,
                     ahead[slot].index.column(p.pattern, span.begin + next + lane, next + lane < count, fault));
         *reinterpret_cast<uint4*>(stage.vectors[lane]) = ahead[slot].widened(p.a.dtype);
         load_entry(slot, next + kRingEntries);
@@ -171,6 +235,11 @@ __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Wi
     }
   }
 
+  if (p.c.has_aligned_rows() && window.columns == Own::Shared::kColumns) {
+    with_output_type<typename Own::Sums::Sum>(
+        p.c.to.dtype, [&]<class T>(T) { Own::template write_rows<T>(sums, p.c, window, fault); });
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < 4 * Own::kTiles; ++i)
     shared.patch.at(p.c.to.by_columns, lane % 4 * 2 + i % 2, Own::column_of(i / 4, lane / 4, i / 2 % 2)) =
@@ -199,13 +268,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const i64 column = i64{task.part} * kColumns;
   const Window window{task.batch, task.band << p.pattern.vector_shift, column, p.pattern.rows_in(task.band),
                       static_cast<int>(lesser<i64>(kColumns, p.length - column))};
-  ptx::wait_for_previous_kernel<Arch>();
-  if (task.band >= p.pattern.bands()) return;
+  if (!task.begin<Arch>(p.pattern)) return;
   sparse::Fault fault;
   if (const sparse::Span span = p.pattern.vectors_of(task.band, fault); span.end - span.begin <= kMostEntries) {
     multiply_slab<Arch, A, B, kTile>(p, window, span, fault);
   } else {
-    multiply_plainly<typename GeneralSum<B>::Type>(a, Window(window));
+    multiply_plainly<GeneralSum<B>>(a, Window(window));
   }
   report_if_any(a.report, fault);
 }

@@ -100,6 +100,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   ptx::wait_for_previous_kernel<Arch>();
 
   sparse::Fault fault;
+  bool are_sound = true;
   float4 sums[kSlabs][4];
 #pragma unroll
   for (int i = 0; i < 4 * kSlabs; ++i) sums[i / 4][i % 4] = {0, 0, 0, 0};
@@ -115,8 +116,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     uint2 places[kSlabs];
 #pragma unroll
     for (int slab = 0; slab < kSlabs && kIsSame<A, TwoOfFour>; ++slab)
-      places[slab] =
-          load_places<B>(a, stage.places(row + slab * kSlabRows), first_row + row + slab * kSlabRows, step, fault);
+      places[slab] = load_places<B>(stage.places(row + slab * kSlabRows), are_sound);
     with_signs<B>(a.a.is_signed, a.b.is_signed, [&]<bool kASign, bool kBSign> {
       multiply_half<Arch, 0, kASign, kBSign>(stage, row, column, places, sums);
       multiply_half<Arch, 1, kASign, kBSign>(stage, row, column, places, sums);
@@ -132,8 +132,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
       const float sum = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
       return sparse::kIsExact<Sum> ? static_cast<Sum>(static_cast<int>(bits_of(sum))) : static_cast<Sum>(sum);
     };
-    write_fragments<Arch, kWarpColumns>(a, shared.patches[warp], first_row + row + slab * kSlabRows,
-                                        first_column + column, sum_of, fault);
+    if (__all_sync(ptx::kAllLanes, are_sound ? 1 : 0) == 0)
+      find_faulty_places(a, first_row + row + slab * kSlabRows, fault);
+    write_fragments<Arch, B, kWarpColumns>(a, shared.patches[warp], first_row + row + slab * kSlabRows,
+                                           first_column + column, sum_of, fault);
 #pragma unroll
     for (int i = 4; i < 4 * kSlabs; ++i) sums[i / 4 - 1][i % 4] = sums[i / 4][i % 4];
   }

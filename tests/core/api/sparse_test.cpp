@@ -15,7 +15,8 @@ using check::numbers_of;
 // Of the offsets, indices, values and scales.
 std::vector<Numbers> parts_of(const HostSparse& matrix) {
   std::vector<Numbers> parts;
-  for (size_t i = 0; i < kSparseTensors.size(); ++i) parts.push_back(matrix.parts[i].empty() ? Numbers{} : numbers_of(matrix.part(i)));
+  for (size_t i = 0; i < kSparseTensors.size(); ++i)
+    parts.push_back(matrix.parts[i].empty() ? Numbers{} : numbers_of(matrix.part(i)));
   return parts;
 }
 
@@ -41,7 +42,8 @@ TEST_CASE("a mask or pruning chooses the entries") {
   const HostArray mask = array_of(KL_U8, {3, 4}, {0, 1, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0});
   kl_sparse_source masked = source_of(dense.tensor());
   masked.mask = mask.tensor();
-  CHECK(parts_of(convert_on_host(masked, {.vector_length = 2})) == std::vector<Numbers>{{0, 2, 2}, {1, 3}, {0, 0, 0, 4}, {}});
+  CHECK(parts_of(convert_on_host(masked, {.vector_length = 2})) ==
+        std::vector<Numbers>{{0, 2, 2}, {1, 3}, {0, 0, 0, 4}, {}});
   CHECK(dense_of(convert_on_host(source_of(dense.tensor(), KL_CONVERT_PRUNE, 0.75), {.vector_length = 2})) ==
         Numbers{0, 0, 0, -2, 0, 0, 0, 4, 0, 5, 0, 0});
   const HostArray ties = array_of(KL_F16, {10, 10}, Numbers(100, 1));
@@ -54,7 +56,8 @@ TEST_CASE("unsorted columns are sorted, duplicates are summed, and a pattern has
   const HostArray values = array_of(KL_I16, {4}, {1, 2, 30, 4});
   const kl_sparse csr = entries.with(values.tensor());
   const kl_sparse pattern = entries.with({});
-  CHECK(parts_of(convert_on_host(source_of(&csr), {})) == std::vector<Numbers>{{0, 3, 3}, {0, 2, 69999}, {4, 2, 31}, {}});
+  CHECK(parts_of(convert_on_host(source_of(&csr), {})) ==
+        std::vector<Numbers>{{0, 3, 3}, {0, 2, 69999}, {4, 2, 31}, {}});
   CHECK(parts_of(convert_on_host(source_of(&pattern), {}))[2] == Numbers{1, 1, 2});
 }
 
@@ -69,7 +72,8 @@ TEST_CASE("2:4 keeps the two largest of each four, in the documented layout") {
   for (int row = 0; row < 27; ++row) {
     for (int slot = 0; slot < 100; ++slot) {
       const auto word = static_cast<uint32_t>(parts[1][row / 16 * 128 + slot / 32 * 32 + row % 8 * 4 + slot / 8 % 4]);
-      by_layout[row * 200 + slot / 2 * 4 + (word >> (row / 8 % 2 * 16 + slot % 8 * 2) & 3)] = parts[2][row * 128 + slot];
+      by_layout[row * 200 + slot / 2 * 4 + (word >> (row / 8 % 2 * 16 + slot % 8 * 2) & 3)] =
+          parts[2][row * 128 + slot];
     }
   }
   Numbers pruned = numbers_of(dense);
@@ -87,7 +91,8 @@ TEST_CASE("quantized rows are within half a step, at every width and vector leng
   check::Random random(2);
   const HostArray dense = random.normals(KL_F32, {13, 40});
   for (const int32_t bits : {2, 4, 8, 12, 16}) {
-    const HostSparse matrix = convert_on_host(source_of(dense.tensor()), {.vector_length = 1 << bits % 7 % 4, .bits = bits});
+    const HostSparse matrix =
+        convert_on_host(source_of(dense.tensor()), {.vector_length = 1 << bits % 7 % 4, .bits = bits});
     const std::vector<Numbers> parts = parts_of(matrix);
     CHECK(std::ranges::max(parts[2]) == (1 << (bits - 1)) - 1);
     const Numbers back = dense_of(matrix);
@@ -98,12 +103,16 @@ TEST_CASE("quantized rows are within half a step, at every width and vector leng
 TEST_CASE("a conversion refuses what it cannot store") {
   const HostArray dense = array_of(KL_F32, {1, 2}, {1.5, 1e6});
   const HostArray nan = array_of(KL_F32, {1, 2}, {1, NAN});
-  CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {.dtype = KL_I8}), has("row 0 and column 0 is 1.5, which i8 cannot hold"));
-  CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {.dtype = KL_F16}), has("column 1 is 1000000, which f16 cannot hold"));
+  CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {.dtype = KL_I8}),
+                    has("row 0 and column 0 is 1.5, which i8 cannot hold"));
+  CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {.dtype = KL_F16}),
+                    has("column 1 is 1000000, which f16 cannot hold"));
   CHECK_THROWS_WITH(convert_on_host(source_of(nan.tensor()), {.bits = 8}), has("cannot be quantized"));
   CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor()), {.vector_length = 3}), has("expected 1, 2, 4 or 8"));
   CHECK_THROWS_WITH(convert_on_host(source_of(dense.tensor(), KL_CONVERT_PRUNE, 1.5), {}), has("sparsity"));
-  for (const auto& [entries, cause] : {std::pair{Entries{1, 4, 1, {0, 1}, {4}}, "element 0 of the indices is out of range"}, std::pair{Entries{2, 4, 1, {0, 2, 1}, {0}}, "offset"}}) {
+  for (const auto& [entries, cause] :
+       {std::pair{Entries{1, 4, 1, {0, 1}, {4}}, "element 0 of the indices is out of range"},
+        std::pair{Entries{2, 4, 1, {0, 2, 1}, {0}}, "offset"}}) {
     const kl_sparse faulty = entries.with({});
     CHECK_THROWS_WITH(convert_on_host(source_of(&faulty), {}), has(cause));
   }
@@ -113,7 +122,9 @@ TEST_CASE("the sparse calls name the argument that is wrong") {
   const ContextHandle context = cpu_context();
   const Entries entries{3, 4, 2, {0, 1, 2}, {0, 3}};
   const HostArray memory(KL_F64, {4, 64});
-  const auto tensor = [&](int slot, int32_t dtype, const Shape& shape) { return host_tensor(&memory.bytes[slot * 512], dtype, shape); };
+  const auto tensor = [&](int slot, int32_t dtype, const Shape& shape) {
+    return host_tensor(&memory.bytes[slot * 512], dtype, shape);
+  };
   const kl_sparse a = entries.with(tensor(0, KL_I8, {2, 2}));
   const auto spmm = [&](const kl_sparse& left, const kl_tensor& b, const kl_tensor& c, double scale = 0) {
     const kl_spmm_options options{sizeof(options), 0, scale, {}};
@@ -131,20 +142,25 @@ TEST_CASE("the sparse calls name the argument that is wrong") {
   CHECK_THAT(spmm(entries.with({}), b, c), has("a.values.dtype is 0"));
   CHECK_THAT(spmm(entries.with(tensor(0, KL_I8, {3, 2})), b, c), has("a.values has shape [3, 2]"));
   CHECK_THAT(spmm(Entries{3, 4, 2, {0, 2}, {0, 3}}.with(a.values), b, c), has("a.offsets has shape [2]; expected [3]"));
-  CHECK_THAT(spmm(Entries{3, 4, 2, {0, 1, 2}, {0, 4}}.with(a.values), b, c), has("element 1 of the indices is out of range"));
+  CHECK_THAT(spmm(Entries{3, 4, 2, {0, 1, 2}, {0, 4}}.with(a.values), b, c),
+             has("element 1 of the indices is out of range"));
 
   const kl_sparse scores = entries.with(tensor(0, KL_F32, {2, 2}));
   const kl_tensor codes = tensor(1, KL_U8, {2, 2});
-  CHECK_THAT(outcome(kl_sparse_softmax(context.get(), &scores, &codes, nullptr, nullptr, nullptr)), has("needs y_scales"));
-  CHECK_THAT(outcome(kl_sddmm(context.get(), &b, &b, &scores, nullptr, nullptr)), has("a has matrices of 4 x 5; expected 3 x 5"));
+  CHECK_THAT(outcome(kl_sparse_softmax(context.get(), &scores, &codes, nullptr, nullptr, nullptr)),
+             has("needs y_scales"));
+  CHECK_THAT(outcome(kl_sddmm(context.get(), &b, &b, &scores, nullptr, nullptr)),
+             has("a has matrices of 4 x 5; expected 3 x 5"));
   const kl_sparse mask = entries.with({});
   const kl_tensor q = tensor(0, KL_F16, {3, 8});
   const kl_tensor k = tensor(1, KL_F16, {4, 8});
   const kl_tensor y = tensor(2, KL_F16, {3, 8});
   const kl_sparse_attention_options four_bits{sizeof(four_bits), 0, 0, 4, 0};
   CHECK(outcome(kl_sparse_attention(context.get(), &q, &k, &k, &mask, &y, nullptr, nullptr)) == "ok");
-  CHECK_THAT(outcome(kl_sparse_attention(context.get(), &q, &k, &q, &mask, &y, nullptr, nullptr)), has("v has matrices of 3 x 8"));
-  CHECK_THAT(outcome(kl_sparse_attention(context.get(), &q, &k, &k, &mask, &y, &four_bits, nullptr)), has("options.bits is 4"));
+  CHECK_THAT(outcome(kl_sparse_attention(context.get(), &q, &k, &q, &mask, &y, nullptr, nullptr)),
+             has("v has matrices of 3 x 8"));
+  CHECK_THAT(outcome(kl_sparse_attention(context.get(), &q, &k, &k, &mask, &y, &four_bits, nullptr)),
+             has("options.bits is 4"));
 }
 
 }  // namespace kernlet::test

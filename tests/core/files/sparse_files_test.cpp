@@ -13,7 +13,8 @@ namespace {
 
 using check::Numbers;
 
-constexpr const char* kGeneral = "%%MatrixMarket matrix coordinate real general\n% A comment\n2 3 4\n2 3 -2.5\n1 2 1.0e+03\n2 1 4\n2 3 0.5\n";
+constexpr const char* kGeneral =
+    "%%MatrixMarket matrix coordinate real general\n% A comment\n2 3 4\n2 3 -2.5\n1 2 1.0e+03\n2 1 4\n2 3 0.5\n";
 constexpr const char* kSmtx = "3, 4, 4\n0 3 3 4 \n3 0 3 1 \n";
 
 Numbers read_dense(const std::string& text, const char* name = "matrix") {
@@ -44,9 +45,12 @@ TEST_CASE("an smtx file is a pattern, whose duplicates are summed") {
 }
 
 TEST_CASE("files as people save them read as clean ones do") {
-  const std::pair<const char*, const char*> changes[] = {{"\n", "\r\n"},   {"\n", "\r"},   {"^", "\xEF\xBB\xBF"}, {" ", "\t"},
-                                                         {"\n", " \n\n "}, {"\n$", ""},    {"^", "\n\n"},         {"MatrixMarket matrix", "matrixmarket MATRIX"},
-                                                         {"e\\+03", "D+03"}, {"\n2 1", "\n% Between\n2 1"}};
+  const std::pair<const char*, const char*> changes[] = {
+      {"\n", "\r\n"},        {"\n", "\r"},
+      {"^", "\xEF\xBB\xBF"}, {" ", "\t"},
+      {"\n", " \n\n "},      {"\n$", ""},
+      {"^", "\n\n"},         {"MatrixMarket matrix", "matrixmarket MATRIX"},
+      {"e\\+03", "D+03"},    {"\n2 1", "\n% Between\n2 1"}};
   for (const char* clean : {kGeneral, kSmtx}) {
     for (const auto& [from, to] : changes) {
       INFO(from);
@@ -74,11 +78,13 @@ TEST_CASE("a faulty matrix is refused with its line") {
       {mtx("array pattern general\n1 1\n"), "line 1: a pattern cannot be an array"},
       {mtx("coordinate integer general\n1 1 1\n1 1 9007199254740993\n"), "less than 2^53"},
       {mtx("coordinate real skew-symmetric\n2 2 1\n2 2 1\n"), "line 3: it is on the diagonal"},
-      {mtx("coordinate real symmetric\n2 2 2\n2 1 5\n1 2 5\n"), "line 4: it has row 1 and column 2, and another line has their mirror image"},
+      {mtx("coordinate real symmetric\n2 2 2\n2 1 5\n1 2 5\n"),
+       "line 4: it has row 1 and column 2, and another line has their mirror image"},
       {replaced(kSmtx, "3 0 3 1", "3 0 4 1"), "line 3: it has \"4\"; expected a column from 0 to 3"},
       {replaced(kSmtx, "0 3 3 4", "0 3 2 4"), "line 2: it has \"2\"; expected an offset from 3 to 4"},
       {replaced(kSmtx, "0 3 3 4", "0 3 3 3"), "line 2: it has \"3\"; expected an offset from 4 to 4"},
-      {replaced(kSmtx, "3, 4, 4", "3, 4, 4000000000000"), "line 3: it has 4 columns; expected the header's 4000000000000"},
+      {replaced(kSmtx, "3, 4, 4", "3, 4, 4000000000000"),
+       "line 3: it has 4 columns; expected the header's 4000000000000"},
       {replaced(kSmtx, "3, 4, 4", "2000000000, 4, 4"), "line 2: it has 4 offsets; expected 2000000001"},
       {std::string(kSmtx) + "1\n", "line 4: it follows the columns"},
       {"hello\n", "not a Matrix Market or smtx file"}};
@@ -111,7 +117,8 @@ TEST_CASE("the command inspects, multiplies and times a matrix") {
   write_file(space.folder / "a, b.mtx", kGeneral);
   const nlohmann::json facts = space.succeed("inspect 'a, b.mtx'");
   CHECK(facts["shape"] == Shape{2, 3});
-  CHECK((facts["stored_entries"] == 4 && facts["entries"] == 3 && facts["longest_row"] == 2 && facts["sparsity"] == 0.5));
+  CHECK(
+      (facts["stored_entries"] == 4 && facts["entries"] == 3 && facts["longest_row"] == 2 && facts["sparsity"] == 0.5));
 
   const auto product = [&](int32_t dtype, const Shape& shape, const Numbers& input, const std::string& more = "") {
     save_npy(space.folder / "b.npy", check::array_of(dtype, shape, input));
@@ -120,7 +127,8 @@ TEST_CASE("the command inspects, multiplies and times a matrix") {
     return std::tuple(c.dtype, c.shape, check::numbers_of(c));
   };
   CHECK(product(KL_F64, {3}, {1 + 0x1p-40, 2, 3}) == std::tuple(KL_F64, Shape{2}, Numbers{2000, -2 + 0x1p-38}));
-  CHECK(product(KL_F16, {2, 3, 1}, {1, 2, 3, 0, 0, 1}, "--vector-length 8") == std::tuple(KL_F16, Shape{2, 2, 1}, Numbers{2000, -2, 0, -2}));
+  CHECK(product(KL_F16, {2, 3, 1}, {1, 2, 3, 0, 0, 1}, "--vector-length 8") ==
+        std::tuple(KL_F16, Shape{2, 2, 1}, Numbers{2000, -2, 0, -2}));
   const Numbers quantized = std::get<Numbers>(product(KL_F32, {3, 2}, {7, 0, 1.4, -70, 3, 11}, "--bits 16x4"));
   CHECK(check::relative_error(quantized, {1000, -70000, 22, -20}) < 1e-7);
   save_npy(space.folder / "short.npy", HostArray(KL_F32, {2, 3}));
@@ -161,7 +169,8 @@ TEST_CASE("the public matrices have their stated sizes, and their products are e
     const kl_tensor b = input.tensor();
     const kl_tensor c = output.tensor();
     throw_if_failed(kl_spmm(cpu_context().get(), &a, &b, &c, nullptr, nullptr));
-    CHECK(check::numbers_of(output) == check::exact_spmm(entries, {1, 3, check::numbers_of(values), check::numbers_of(input)}).values);
+    CHECK(check::numbers_of(output) ==
+          check::exact_spmm(entries, {1, 3, check::numbers_of(values), check::numbers_of(input)}).values);
   }
 }
 

@@ -68,7 +68,8 @@ TEST_CASE("each driver call of each operation may fail") {
     });
   }
   SECTION("sparse products and attention, in pieces") {
-    const HostSparse ones = convert_on_host(source_of(check::array_of(KL_F16, {32, 256}, check::Numbers(8192, 1)).tensor()), {.vector_length = 8});
+    const HostSparse ones = convert_on_host(
+        source_of(check::array_of(KL_F16, {32, 256}, check::Numbers(8192, 1)).tensor()), {.vector_length = 8});
     const HostArray output(KL_F16, {32, 256});
     const kl_sparse a = ones.view();
     kl_sparse mask = a;
