@@ -67,12 +67,10 @@ __device__ __forceinline__ void take_registers() {
   KL_NAMES_32                                                                        \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define KL_NAMES_96                                                                  \
-  KL_NAMES_64                                                                        \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define KL_NAMES_128                                                                             \
-  KL_NAMES_96                                                                                    \
+  KL_NAMES_64                                                                                    \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define KL_SUMS_4(kind, i) kind(sums[(i)]), kind(sums[(i) + 1]), kind(sums[(i) + 2]), kind(sums[(i) + 3])
@@ -80,7 +78,6 @@ __device__ __forceinline__ void take_registers() {
 #define KL_SUMS_16(kind, i) KL_SUMS_8(kind, i), KL_SUMS_8(kind, (i) + 8)
 #define KL_SUMS_32(kind, i) KL_SUMS_16(kind, i), KL_SUMS_16(kind, (i) + 16)
 #define KL_SUMS_64(kind, i) KL_SUMS_32(kind, i), KL_SUMS_32(kind, (i) + 32)
-#define KL_SUMS_96(kind, i) KL_SUMS_64(kind, i), KL_SUMS_32(kind, (i) + 64)
 #define KL_SUMS_128(kind, i) KL_SUMS_64(kind, i), KL_SUMS_64(kind, (i) + 64)
 
 #define KL_WGMMA(n, count, kind, types, adds_name, operands, ...)                                              \

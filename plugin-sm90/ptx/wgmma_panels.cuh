@@ -48,8 +48,6 @@ __device__ __forceinline__ u64 describe_short_rows(const void* first) {
 
 KL_DEFINE_PANEL_WGMMA(16, 8, 8, 9, 10, 11)
 KL_DEFINE_PANEL_WGMMA(64, 32, 32, 33, 34, 35)
-KL_DEFINE_PANEL_WGMMA(128, 64, 64, 65, 66, 67)
-KL_DEFINE_PANEL_WGMMA(192, 96, 96, 97, 98, 99)
 KL_DEFINE_PANEL_WGMMA(256, 128, 128, 129, 130, 131)
 
 }  // namespace kernlet::ptx

@@ -67,7 +67,7 @@ class Multiplier {
       with_signs<B>(a_.a.is_signed, a_.b.is_signed, [&]<bool kASign, bool kBSign> { multiply<kASign, kBSign>(sums); });
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        write_fragments<Arch, B, kTile.tokens, kTile.slabs>(
+        write_fragments<Arch, B, kTile.tokens>(
             a_, shared_.patches[warp_], row + own_row(slab), column, [&](int i) { return sums[slab][i]; }, fault_);
       }
       if (__all_sync(ptx::kAllLanes, are_sound_ ? 1 : 0) != 0) return;

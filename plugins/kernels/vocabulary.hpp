@@ -150,6 +150,7 @@ constexpr Tile b64_w4_s1{.columns = 64, .warps = 4, .resident = 3};
 // For sddmm_vectors, by the entries that a warp takes at once, and for sparse_softmax.
 constexpr Tile e32_s1{.rows = 32, .resident = 3};
 constexpr Tile e32_s2{.rows = 32, .stages = 2, .resident = 2};
+constexpr Tile e32_b128{.rows = 32, .columns = 128, .resident = 2};
 constexpr Tile w4_s4{.warps = 4, .stages = 4, .resident = 4};
 
 // For sparse_attention, also by the longest head.
@@ -162,22 +163,8 @@ constexpr Tile m128_n128_s2_r1{.tokens = 128, .rows = 128, .stages = 2};
 constexpr Tile m32_n64_s8{.tokens = 32, .rows = 64, .warps = 4, .stages = 8};
 
 // For spmm_tiles.
-constexpr Tile m16_n64_s24{.tokens = 16, .rows = 64, .stages = 24};
-constexpr Tile m64_n128_s6{.tokens = 64, .rows = 128, .warps = 12, .stages = 6};
-
-// TRIAL
-constexpr Tile m192_n256{.tokens = 192, .rows = 256, .warps = 12, .stages = 4};
-constexpr Tile m192_n256_x1{.tokens = 192, .rows = 256, .warps = 12, .stages = 4, .slabs = 1};
 constexpr Tile m16_n64_s24_d4{.tokens = 16, .rows = 64, .stages = 24, .depth = 4};
-constexpr Tile m256_n128_x1{.tokens = 256, .rows = 128, .warps = 12, .stages = 4, .slabs = 1};
-constexpr Tile m16_n64_s24_d2{.tokens = 16, .rows = 64, .stages = 24, .depth = 2};
-constexpr Tile m16_n64_s12_d2{.tokens = 16, .rows = 64, .stages = 12, .depth = 2};
-constexpr Tile e32_x2{.rows = 32, .stages = 2, .resident = 2, .depth = 2};
-constexpr Tile e16_x2{.rows = 16, .stages = 2, .resident = 2, .depth = 2};
-constexpr Tile b128_w4_s2{.columns = 128, .warps = 4, .stages = 2, .resident = 5};
-constexpr Tile b128_w8_s1{.columns = 128, .stages = 1, .resident = 3};
-constexpr Tile b128_w8_s3{.columns = 128, .stages = 3, .resident = 2};
-constexpr Tile b64_w8_s2_r3{.columns = 64, .stages = 2, .resident = 3};
+constexpr Tile m64_n128_s6{.tokens = 64, .rows = 128, .warps = 12, .stages = 6};
 
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

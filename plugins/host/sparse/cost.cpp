@@ -10,12 +10,13 @@ namespace {
 constexpr double kMultiprocessors = 132;
 // In a microsecond, on the whole GPU.
 constexpr double kStreamedBytes = 2.6e6;
-constexpr double kGatheredBytes = 7e6;
+constexpr double kCachedBytes = 8.3e6;
 constexpr double kPlainProducts = 1e6;
-constexpr double kWgmmaBytePairs = 800e6;
+constexpr double kWgmmaBytePairs = 900e6;
 constexpr double kMmaBytePairs = 350e6;
 // Microseconds.
-constexpr double kLaunch = 2;
+constexpr double kLaunch = 1;
+constexpr double kPicosecond = 1e-6;
 constexpr double kLoadLatency = 0.45;
 
 double pieces(i64 length, i64 each) { return static_cast<double>(divide_up(length, each)); }
@@ -29,7 +30,8 @@ struct Work {
         depth(static_cast<double>(problem.depth())),
         length(static_cast<double>(problem.whole.length)),
         in_band(mean_entries(problem.whole.pattern)),
-        entries(in_band * static_cast<double>(problem.whole.pattern.bands()) * batches),
+        bands(static_cast<double>(problem.whole.pattern.bands()) * batches),
+        entries(in_band * bands),
         vector_length(problem.whole.pattern.vector_length()) {}
 
   double share;
@@ -39,24 +41,38 @@ struct Work {
   double depth;
   double length;
   double in_band;
+  double bands;
   double entries;
   double vector_length;
 };
 
 double on_ordinary_cores(const Work& work, bool is_sampled) {
   const double throughput = work.entries * work.vector_length * (work.length + 32) / (kPlainProducts * work.share);
-  return 2 * kLaunch +
+  return 4 * kLaunch +
          std::max(throughput, 2 * kLoadLatency * (is_sampled ? work.vector_length * work.length / 64 : work.in_band));
 }
 
-double gathering(const Row& row, const Work& work, bool is_sampled) {
-  const double step = is_sampled ? 64.0 * row.tile.stages : row.tile.columns;
-  const double steps = std::max(std::ceil(work.length * sparse::bits_in(row.dtype) / 8 / step), 1.0);
-  // Each step also costs something that does not shrink with it.
-  const double throughput = work.entries * steps * (step + 32) * 0.8 / (kGatheredBytes * work.share);
-  const double outputs = is_sampled ? work.entries * work.vector_length : work.batches * work.rows * work.columns;
-  const double chain = is_sampled ? steps : work.in_band / (kernels::kWarpSize * row.tile.stages);
-  return kLaunch + std::max(throughput + 2 * outputs / (kStreamedBytes * work.share), kLoadLatency * chain);
+// An entry costs for each slab something that does not shrink with it, and a band's start is worth some entries.
+double gathering_for_spmm(const Row& row, const Work& work) {
+  const double slab = row.tile.columns;
+  const double slabs = std::max(std::ceil(work.length * sparse::bits_in(row.dtype) / 8 / slab), 1.0);
+  const double each = kPicosecond * (row.sparse_dtype == KL_I16      ? 0.128 * (slab + 24)
+                                     : sparse::is_integer(row.dtype) ? 0.053 * (slab + 110)
+                                                                     : 0.061 * (slab + 110));
+  const double writing = 2 * work.batches * work.rows * work.columns / kStreamedBytes;
+  // One warp goes through a band, as fast as if it were one of so many.
+  constexpr double kBusyWarps = 1200;
+  return 3 * kLaunch + std::max((work.bands * (work.in_band + 55) * slabs * each + writing) / work.share,
+                                kBusyWarps * work.in_band * each);
+}
+
+double gathering_for_sddmm(const Row& row, const Work& work) {
+  const bool takes_lines = row.tile.columns > 1;
+  const double step = takes_lines ? row.tile.columns : 64.0 * row.tile.stages;
+  const double bytes = work.length * sparse::bits_in(row.dtype) / 8;
+  const double each = kPicosecond * (takes_lines ? 0.103 * (bytes + 260) : 0.108 * (bytes + 40 + 90 * row.tile.stages));
+  return 1.5 * kLaunch + kLoadLatency / 3 * std::ceil(bytes / step) +
+         work.bands * (work.in_band + 45) * each / work.share;
 }
 
 double one_tiled_panel(const Row& row, const Work& work, const PanelShape& panel) {
@@ -66,7 +82,7 @@ double one_tiled_panel(const Row& row, const Work& work, const PanelShape& panel
   const double rate = (row.kind == Kind::kTiles ? kWgmmaBytePairs : kMmaBytePairs) / kMultiprocessors;
   const double multiplying = saving * tile.rows * tile.tokens * bytes / rate;
   const double loading = (saving * tile.rows + tile.tokens * (kernels::shares_b(tile) ? 0.5 : 1)) * bytes /
-                         (kGatheredBytes / kMultiprocessors);
+                         (kCachedBytes / kMultiprocessors);
   const double writing = 2.0 * tile.rows * tile.tokens / (kStreamedBytes / kMultiprocessors);
   const double waves =
       std::ceil(pieces(panel.rows, tile.rows) * pieces(panel.columns, tile.tokens) / (kMultiprocessors * work.share));
@@ -97,11 +113,10 @@ double estimate(const Row& row, const SparseProblem& problem, const SparseRoute&
   };
   double time = (route.copies_a ? copying(panels, work.rows, route.panel.rows) : 0) +
                 (route.copies_b ? copying(stripes, work.columns, route.panel.columns) : 0);
-  if (!is_tiled(row)) return time + gathering(row, work, problem.is_sampled);
-  if (problem.is_sampled)
-    time += 2 * kLaunch * panels + 8 * work.entries * std::max(work.vector_length, 4.0) / (kStreamedBytes * work.share);
-  if (!problem.is_sampled && route.copies_a)
-    time += kLaunch * panels + work.entries * work.vector_length / (kStreamedBytes * work.share);
+  if (!is_tiled(row)) return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(row, work);
+  const double all_entries = kPicosecond * work.entries / work.share;
+  if (problem.is_sampled) time += 2 * kLaunch * panels + all_entries * (21 + 1.5 * work.vector_length);
+  if (!problem.is_sampled && route.copies_a) time += kLaunch * panels + all_entries * (10 + work.vector_length);
   return time + panels * one_tiled_panel(row, work, route.panel);
 }
 

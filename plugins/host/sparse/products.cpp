@@ -87,12 +87,13 @@ class Launcher {
 
   // Enough warps to fill the GPU several times, but none with less than `least` entries of an average band.
   [[nodiscard]] i64 shares_for(const Product& p, int least) const {
-    const i64 kWarpsWanted = getenv("KL_W") ? atoi(getenv("KL_W")) : 128;  // TRIAL
+    // Short rows leave a warp too little work to pay for its start.
+    const i64 warps_wanted = is_tiled(row_) || sparse::bytes_for(p.b.dtype, p.length) > 512 ? 128 : 32;
     // A piece of the columns has its entries side by side, so more parts find them no sooner.
     const double entries = mean_entries(p.pattern) * static_cast<double>(p.pattern.columns.whole) /
                            static_cast<double>(std::max<i64>(p.pattern.columns.count, 1));
     const auto most = static_cast<i64>(std::ceil(std::min(1.25 * entries / least, 1e6)));
-    return std::clamp<i64>(kWarpsWanted * backend_.host().multiprocessors / (p.batches * p.pattern.bands()), 1,
+    return std::clamp<i64>(warps_wanted * backend_.host().multiprocessors / (p.batches * p.pattern.bands()), 1,
                            std::max<i64>(most, 1));
   }
 

@@ -153,7 +153,7 @@ class Band {
       uint4 chunks[kHalves];
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) chunks[half] = k[half][step];
-      sddmm_vectors::multiply_chunks<decltype(sums), T, kHalves / 2>(sums, chunks, q_[step]);
+      sddmm_vectors::multiply_chunks(sums, chunks, q_[step]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kHalves; ++i)

@@ -14,7 +14,8 @@ struct WarpTask {
   i64 band;
 
   __device__ __forceinline__ WarpTask(const sparse::Pattern& pattern, i64 parts, int warps) {
-    __builtin_assume(threadIdx.x < 1024);  // So that places of lanes are known not to be negative.
+    const u32 thread = threadIdx.x;
+    __builtin_assume(thread < 1024);  // So that places of lanes are known not to be negative.
     const auto groups = static_cast<u32>(divide_up<i64>(pattern.bands(), warps));
     const u32 pass = blockIdx.x / groups;
     batch = pass / static_cast<u32>(parts);

@@ -52,57 +52,53 @@ __device__ __forceinline__ void find_faulty_places(const PanelArguments& a, int 
   }
 }
 
-// Where there is no edge and no scale, sums go straight from the fragments.
-template <class Arch, class T, int kColumns, int kMode, class SumAt>
+// Where there is no edge and no scale, sums go straight from the fragments. Neighbours trade to hold four in a row.
+template <class Arch, class T, int kColumns, class SumAt>
 __device__ __forceinline__ void write_unscaled(const sparse::Matrices& c, int row, int column, const SumAt& sum_of) {
   const int t = ptx::lane_index() % 4;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     T* line = reinterpret_cast<T*>(c.line(0, row + ptx::lane_index() / 4 + 8 * half)) + column;
-    if constexpr (kMode == 1) {
 #pragma unroll
-      for (int first = 0; first < kColumns; first += 8) {
-        const int i = first / 2 + 2 * half;
-        store_run<Arch>(line + first + 2 * t, Run<decltype(sum_of(0)), 2>{{sum_of(i), sum_of(i + 1)}},
-                        [](int) { return 1.0F; });
-      }
-    } else {
-#pragma unroll
-      for (int first = 0; first < kColumns; first += 16) {
-        const int i = first / 2 + 2 * half;
-        Run<decltype(sum_of(0)), 4> run{{sum_of(i), sum_of(i + 1), sum_of(i + 4), sum_of(i + 5)}};
-        trade(run.values[0], run.values[2], 1);
-        trade(run.values[1], run.values[3], 1);
-        store_run<Arch>(line + first + t / 2 * 4 + t % 2 * 8, run, [](int) { return 1.0F; });
-      }
+    for (int first = 0; first < kColumns; first += 16) {
+      const int i = first / 2 + 2 * half;
+      Run<decltype(sum_of(0)), 4> run{{sum_of(i), sum_of(i + 1), sum_of(i + 4), sum_of(i + 5)}};
+      trade(run.values[0], run.values[2], 1);
+      trade(run.values[1], run.values[3], 1);
+      store_run<Arch>(line + first + t / 2 * 4 + t % 2 * 8, run, [](int) { return 1.0F; });
     }
   }
 }
 
+// An expanded panel's zeros spread a NaN or an infinity of b to rows that store nothing for it. Their bands are done
+// again.
+template <int kColumns, class SumAt>
+__device__ __forceinline__ void mark_unless_finite(const PanelArguments& a, int own_row, const SumAt& sum_of) {
+  float zeros[] = {0, 0};
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) zeros[i / 2 % 2] = fmaf(sum_of(i), 0, zeros[i / 2 % 2]);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = own_row + 8 * half;
+    if (!is_finite(zeros[half]) && row < a.a.count) a.marks[row >> a.vector_shift] = 1;
+  }
+}
+
 // Writes 16 rows by kColumns. `sum_of` gives the fragments' elements: four for each eight columns.
-template <class Arch, class B, int kColumns, int kMode = 2, class Sum, int kWidth, class SumAt>
+template <class Arch, class B, int kColumns, class Sum, int kWidth, class SumAt>
 __device__ __forceinline__ void write_fragments(const PanelArguments& a, Patch<Sum, kSlabRows, kWidth>& patch, int row,
                                                 int column, const SumAt& sum_of, sparse::Fault& fault) {
   const int g = ptx::lane_index() / 4;
   const int pair = ptx::lane_index() % 4 * 2;
   if constexpr (!sparse::kIsExact<Sum>) {
-    if (a.marks != nullptr) {
-      float zeros[] = {0, 0};
-#pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) zeros[i / 2 % 2] = fmaf(sum_of(i), 0, zeros[i / 2 % 2]);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (!is_finite(zeros[half]) && row + g + 8 * half < a.a.count)
-          a.marks[(row + g + 8 * half) >> a.vector_shift] = 1;
-      }
-    }
+    if (a.marks != nullptr) mark_unless_finite<kColumns>(a, row + g, sum_of);
   }
   if (a.c.has_aligned_rows() && !a.c.is_scaled() && row + kSlabRows <= a.a.count && column + kColumns <= a.b.count) {
     if constexpr (sparse::kIsExact<Sum>) {
-      if (a.c.to.dtype == sparse::kI32) return write_unscaled<Arch, int, kColumns, kMode>(a.c.to, row, column, sum_of);
+      if (a.c.to.dtype == sparse::kI32) return write_unscaled<Arch, int, kColumns>(a.c.to, row, column, sum_of);
     } else {
-      if (a.c.to.dtype == F32::kDtype) return write_unscaled<Arch, F32, kColumns, kMode>(a.c.to, row, column, sum_of);
-      if (a.c.to.dtype == B::kDtype) return write_unscaled<Arch, B, kColumns, kMode>(a.c.to, row, column, sum_of);
+      if (a.c.to.dtype == F32::kDtype) return write_unscaled<Arch, F32, kColumns>(a.c.to, row, column, sum_of);
+      if (a.c.to.dtype == B::kDtype) return write_unscaled<Arch, B, kColumns>(a.c.to, row, column, sum_of);
     }
   }
 #pragma unroll 1

@@ -61,8 +61,10 @@ __device__ __forceinline__ uint2 operand_of(const uint4& chunk, int turn, int pl
   return words;
 }
 
-template <class Sums, class T, int kTiles>
-__device__ __forceinline__ void multiply_chunks(Sums& sums, const uint4 (&of_b)[2 * kTiles], const uint4& of_a) {
+template <class Arch, class T, int kTiles>
+__device__ __forceinline__ void multiply_chunks(PlaneSums<Arch, T, T, kTiles>& sums, const uint4 (&of_b)[2 * kTiles],
+                                                const uint4& of_a) {
+  using Sums = PlaneSums<Arch, T, T, kTiles>;
 #pragma unroll
   for (int turn = 0; turn < kTurns<T>; ++turn) {
     typename Sums::DenseTiles tiles;
@@ -81,91 +83,121 @@ __device__ __forceinline__ void multiply_chunks(Sums& sums, const uint4 (&of_b)[
   }
 }
 
-// The parts are shares of a band's entries. A warp takes the tile's `rows` of them at once, and keeps `stages` chunks
-// of each in flight.
+constexpr int kQuadBytes = 4 * kChunkBytes;
+
+// The products of a band's rows with the rows of b that a group of entries names. Lane i has the column of entry i.
+template <class Arch, class T, Tile kTile>
+class Sampler {
+ public:
+  static constexpr int kHalves = kTile.rows / 8;
+  using Pairs = Run<SumOf<T, T>, 2>[kHalves];
+
+  __device__ __forceinline__ Sampler(const sparse::Product& p, const WarpTask& task)
+      : p_(p),
+        batch_(task.batch),
+        bytes_(static_cast<int>(sparse::bytes_for(T::kDtype, p.length))),
+        has_row_(ptx::lane_index() / 4 < p.pattern.rows_in(task.band)),
+        own_row_(p.a.line(task.batch, (task.band << p.pattern.vector_shift) + ptx::lane_index() / 4) + in_quad()) {}
+
+  // A quad takes an entry, and keeps `stages` chunks of it in flight.
+  __device__ __forceinline__ void by_quads(const int (&columns)[kHalves], Pairs& pairs) const {
+    const u8* rows[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) rows[half] = row_of_b(columns[half], in_quad());
+    PlaneSums<Arch, T, T, kHalves / 2> sums(p_.a.dtype, p_.b.dtype);
+#pragma unroll 1
+    for (int start = 0; start < bytes_; start += kTile.stages * kQuadBytes) {
+      uint4 of_a[kTile.stages];
+      uint4 of_b[kTile.stages][kHalves];
+#pragma unroll
+      for (int step = 0; step < kTile.stages; ++step) {
+        const int at = start + step * kQuadBytes;
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half)
+          of_b[step][half] = ptx::load_or_zero(rows[half] + at, columns[half] >= 0 && at + in_quad() < bytes_);
+        of_a[step] = chunk_of_a(at);
+      }
+#pragma unroll
+      for (int step = 0; step < kTile.stages; ++step) multiply_chunks(sums, of_b[step], of_a[step]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) pairs[i / 2].values[i % 2] = sums.at(i / 4, i % 4);
+  }
+
+  // Two quads share an entry, so that they load a whole cache line. Each half of it meets both halves of a's line, and
+  // a quad keeps the sums of the half that matches its own.
+  __device__ __forceinline__ void by_lines(int own_column, Pairs& pairs) const {
+    const int lane = ptx::lane_index();
+    const int in_line = lane % 8 * kChunkBytes;
+    const u8* rows[2 * kHalves];
+    bool exists[2 * kHalves];
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      const int column = __shfl_sync(ptx::kAllLanes, own_column, i / 2 * 8 + lane / 8 * 2 + i % 2);
+      exists[i] = column >= 0;
+      rows[i] = row_of_b(column, in_line);
+    }
+    PlaneSums<Arch, T, T, kHalves> early(p_.a.dtype, p_.b.dtype);
+    PlaneSums<Arch, T, T, kHalves> late(p_.a.dtype, p_.b.dtype);
+#pragma unroll 1
+    for (int start = 0; start < bytes_; start += 2 * kQuadBytes) {
+      uint4 of_b[2 * kHalves];
+#pragma unroll
+      for (int i = 0; i < 2 * kHalves; ++i)
+        of_b[i] = ptx::load_or_zero(rows[i] + start, exists[i] && start + in_line < bytes_);
+      const uint4 of_a[] = {chunk_of_a(start), chunk_of_a(start + kQuadBytes)};
+      multiply_chunks(early, of_b, of_a[0]);
+      multiply_chunks(late, of_b, of_a[1]);
+    }
+    const bool is_late = in_line >= kQuadBytes;
+#pragma unroll
+    for (int i = 0; i < 2 * kHalves; ++i) {
+      auto top = is_late ? late.at(i / 2, i % 2) : early.at(i / 2, i % 2);
+      auto bottom = is_late ? late.at(i / 2, 2 + i % 2) : early.at(i / 2, 2 + i % 2);
+      trade(top, bottom, 4);
+      pairs[i / 2].values[i % 2] = top + bottom;
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ int in_quad() { return ptx::lane_index() % 4 * kChunkBytes; }
+
+  [[nodiscard]] __device__ __forceinline__ const u8* row_of_b(int column, int byte) const {
+    return p_.b.line(batch_, 0) + byte + u64{static_cast<u32>(p_.b.pitch)} * static_cast<u32>(column);
+  }
+  [[nodiscard]] __device__ __forceinline__ uint4 chunk_of_a(int at) const {
+    return ptx::load_or_zero(own_row_ + at, has_row_ && at + in_quad() < bytes_);
+  }
+
+  const sparse::Product& p_;
+  decltype(WarpTask::batch) batch_;
+  int bytes_;
+  bool has_row_;
+  const u8* own_row_;
+};
+
+// The parts are shares of a band's entries. A warp takes the tile's `rows` of them at once.
 template <class Arch, class A, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  constexpr int kTiles = kTile.rows / 16;
-  constexpr int kHalves = 2 * kTiles;
-  constexpr int kStepBytes = 4 * kChunkBytes;
-  using Sums = PlaneSums<Arch, T, T, kTiles>;
+  using Own = Sampler<Arch, T, kTile>;
   const sparse::Product& p = a.product;
   const WarpTask task(p.pattern, a.parts, kTile.warps);
-  const int lane = ptx::lane_index();
-  const int byte = lane % 4 * kChunkBytes;
-  const auto bytes = static_cast<int>(sparse::bytes_for(T::kDtype, p.length));
-  const bool has_row = lane / 4 < p.pattern.rows_in(task.band);
-  const u8* own_row = p.a.line(task.batch, (task.band << p.pattern.vector_shift) + lane / 4) + byte;
+  const Own sampler(p, task);
   if (!task.begin<Arch>(p.pattern)) return;
 
   sparse::Fault fault;
   const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kTile.rows);
   for_each_group<kTile.rows>(p.pattern, span, fault, [&](i64 first, int own_column) {
-    int columns[kHalves];
-    const u8* rows[kHalves];
+    int columns[Own::kHalves];
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      columns[half] = __shfl_sync(ptx::kAllLanes, own_column, 8 * half + lane / 4);
-      rows[half] = p.b.line(task.batch, 0) + byte + u64{static_cast<u32>(p.b.pitch)} * static_cast<u32>(columns[half]);
+    for (int half = 0; half < Own::kHalves; ++half)
+      columns[half] = __shfl_sync(ptx::kAllLanes, own_column, 8 * half + ptx::lane_index() / 4);
+    typename Own::Pairs pairs;
+    if constexpr (kTile.columns == 2 * kQuadBytes) {
+      sampler.by_lines(own_column, pairs);
+    } else {
+      sampler.by_quads(columns, pairs);
     }
-
-    if constexpr (kTile.depth == 2) {
-      // Two quads share an entry, so that they load a whole line.
-      using Wide = PlaneSums<Arch, T, T, 2 * kTiles>;
-      const u8* lines[2 * kHalves];
-      bool exists[2 * kHalves];
-      const int own_byte = lane % 8 * kChunkBytes;
-#pragma unroll
-      for (int i = 0; i < 2 * kHalves; ++i) {
-        const int column = __shfl_sync(ptx::kAllLanes, own_column, i / 2 * 8 + lane / 8 * 2 + i % 2);
-        exists[i] = column >= 0;
-        lines[i] = p.b.line(task.batch, 0) + own_byte + u64{static_cast<u32>(p.b.pitch)} * static_cast<u32>(column);
-      }
-      Wide early(p.a.dtype, p.b.dtype);
-      Wide late(p.a.dtype, p.b.dtype);
-#pragma unroll 1
-      for (int start = 0; start < bytes; start += 128) {
-        uint4 of_b[2 * kHalves];
-#pragma unroll
-        for (int i = 0; i < 2 * kHalves; ++i)
-          of_b[i] = ptx::load_or_zero(lines[i] + start, exists[i] && start + own_byte < bytes);
-        const uint4 a0 = ptx::load_or_zero(own_row + start, has_row && start + byte < bytes);
-        const uint4 a1 = ptx::load_or_zero(own_row + start + 64, has_row && start + 64 + byte < bytes);
-        multiply_chunks<Wide, T, 2 * kTiles>(early, of_b, a0);
-        multiply_chunks<Wide, T, 2 * kTiles>(late, of_b, a1);
-      }
-      Run<typename Sums::Sum, 2> pairs[kHalves];
-      const bool is_late = (lane & 4) != 0;
-#pragma unroll
-      for (int i = 0; i < 2 * kHalves; ++i) {
-        auto top = is_late ? late.at(i / 2, i % 2) : early.at(i / 2, i % 2);
-        auto bottom = is_late ? late.at(i / 2, 2 + i % 2) : early.at(i / 2, 2 + i % 2);
-        trade(top, bottom, 4);
-        pairs[i / 2].values[i % 2] = top + bottom;
-      }
-      write_samples<Arch>(p, task, first, columns, pairs, fault);
-      return;
-    }
-    Sums sums(p.a.dtype, p.b.dtype);
-#pragma unroll 1
-    for (int start = 0; start < bytes; start += kTile.stages * kStepBytes) {
-      uint4 of_a[kTile.stages];
-      uint4 of_b[kTile.stages][kHalves];
-#pragma unroll
-      for (int step = 0; step < kTile.stages; ++step) {
-        const int at = start + step * kStepBytes;
-#pragma unroll
-        for (int half = 0; half < kHalves; ++half)
-          of_b[step][half] = ptx::load_or_zero(rows[half] + at, columns[half] >= 0 && at + byte < bytes);
-        of_a[step] = ptx::load_or_zero(own_row + at, has_row && at + byte < bytes);
-      }
-#pragma unroll
-      for (int step = 0; step < kTile.stages; ++step) multiply_chunks<Sums, T, kTiles>(sums, of_b[step], of_a[step]);
-    }
-
-    Run<typename Sums::Sum, 2> pairs[kHalves];
-#pragma unroll
-    for (int i = 0; i < 2 * kHalves; ++i) pairs[i / 2].values[i % 2] = sums.at(i / 4, i % 4);
     write_samples<Arch>(p, task, first, columns, pairs, fault);
   });
   report_if_any(a.report, fault);

@@ -42,7 +42,9 @@ def draw_chart(cells, path):
     figure, panel = plt.subplots(figsize=(8, 3.6), layout="constrained")
     for name, (label, colour, style) in CHARTED.items():
         marker = "" if style == "--" else "."
-        panel.plot([1 - each for each in times[name]], times[name].values(), style, c=colour, label=label, marker=marker)
+        panel.plot(
+            [1 - each for each in times[name]], times[name].values(), style, c=colour, label=label, marker=marker
+        )
     panel.set(xscale="log", yscale="log", xlabel="Sparsity", ylabel="Microseconds", title="SpMM, M = K = N = 4096")
     panel.set_xticks([1 - each for each in times["int8"]], [f"{each:.0%}" for each in times["int8"]])
     panel.set_xticks([], minor=True)
