@@ -13,6 +13,7 @@ option(KERNLET_COMPRESS "Compress device code for size, which needs driver 550" 
 option(KERNLET_TESTS "Build the tests" OFF)
 option(KERNLET_FUZZ "With the tests, build the libFuzzer targets, which needs Clang" OFF)
 option(KERNLET_WERROR "Treat warnings as errors" OFF)
+option(KERNLET_UNIFIED "Compile the sources of a folder as one file, which shortens a full build" ON)
 set(KERNLET_IMAGES_FROM "" CACHE PATH "Take the device images from this finished build, and do not run nvcc")
 set(KERNLET_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
@@ -64,6 +65,7 @@ function(kernlet_finish_library target)
   set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${exports})
 endfunction()
 
+include(packaging/Unify.cmake)
 add_subdirectory(core)
 add_subdirectory(plugins)
 add_subdirectory(packaging)

@@ -17,7 +17,7 @@ kernlet_add_sources(kernlet_base base)
 get_target_property(fmt_headers fmt::fmt-header-only INTERFACE_INCLUDE_DIRECTORIES)
 get_target_property(spdlog_headers spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)
 target_include_directories(kernlet_base SYSTEM PUBLIC ${fmt_headers} PRIVATE ${spdlog_headers})
-set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_DEFINITIONS "FMT_HEADER_ONLY;SPDLOG_FMT_EXTERNAL")
+set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_OPTIONS "-DFMT_HEADER_ONLY;-DSPDLOG_FMT_EXTERNAL")
 target_link_libraries(kernlet_base PUBLIC Threads::Threads)
 
 # Objects, so that the tests can reach inside.
@@ -29,6 +29,8 @@ file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp runtime/*.cpp base/*.cpp)
 set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
 set_source_files_properties(${cpu_kernels} PROPERTIES COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
+# What the compiler inlines in a kernel must not depend on its neighbours.
+set_source_files_properties(${cpu_kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(KERNLET_FUZZ)
   file(GLOB stream_readers api/compress/*.cpp cpu/compress/*.cpp)
   set_property(SOURCE ${stream_readers} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
@@ -49,6 +51,7 @@ kernlet_finish_library(kernlet)
 # the static library, which also has the writers.
 add_library(kernlet_files_static STATIC)
 kernlet_add_sources(kernlet_files_static files)
+set_source_files_properties(files/stream_slabs.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # It opens a namespace.
 target_link_libraries(kernlet_files_static PUBLIC kernlet_base nlohmann_json::nlohmann_json)
 target_compile_options(kernlet_files_static PRIVATE $<$<BOOL:${KERNLET_FUZZ}>:-fsanitize=fuzzer-no-link>)
 
@@ -67,3 +70,7 @@ target_link_libraries(kernlet_cli PRIVATE kernlet_files_static kernlet_check ker
 target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s>)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(kernlet_cli PROPERTIES OUTPUT_NAME kernlet INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
+
+foreach(target kernlet_base kernlet_objects kernlet_files_static kernlet_check kernlet_cli)
+  kernlet_unify(${target})
+endforeach()

@@ -53,6 +53,7 @@ endif()
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS host/*.cpp)
 add_library(kernlet_plugin_host OBJECT ${host_sources})
+kernlet_unify(kernlet_plugin_host)
 target_include_directories(kernlet_plugin_host SYSTEM PUBLIC ${KERNLET_CUDA_INCLUDE})
 # Otherwise two plugins in one process would share the statics of inline functions.
 target_compile_options(kernlet_plugin_host PUBLIC $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)

@@ -53,6 +53,7 @@ if(NOT KERNLET_SANITIZE)
   list(FILTER test_files EXCLUDE REGEX /selftest_test)  # The command runs it instead, with the large cases.
 endif()
 target_sources(kernlet_tests PRIVATE ${test_files})
+kernlet_unify(kernlet_tests)
 
 function(kernlet_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
@@ -108,6 +109,7 @@ endforeach()
 
 file(GLOB stress_sources CONFIGURE_DEPENDS gpu/*.cpp)
 add_executable(kernlet_stress ${stress_sources})
+kernlet_unify(kernlet_stress)
 target_compile_options(kernlet_stress PRIVATE -O2)
 target_link_libraries(kernlet_stress PRIVATE kernlet_check kernlet)
 kernlet_test(large_stream ${CMAKE_COMMAND} -E env KERNLET_DEVICE=cpu $<TARGET_FILE:kernlet_stress> stream 9)

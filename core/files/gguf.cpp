@@ -10,8 +10,8 @@
 namespace kernlet::files {
 namespace {
 
-constexpr std::string_view kMagic = "GGUF";
-constexpr uint32_t kMostAxes = 4;
+constexpr std::string_view kGgufMagic = "GGUF";
+constexpr uint32_t kMostGgufAxes = 4;
 constexpr uint32_t kDefaultAlignment = 32;
 constexpr uint32_t kLargestAlignment = 1 << 20;
 constexpr std::string_view kFileTypeKey = "general.file_type";
@@ -35,45 +35,45 @@ enum ValueType : uint8_t {
 };
 constexpr int kValueBytes[kValueTypes] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-constexpr GgufType kTypes[] = {{0, "F32", 1, 4, nullptr, 0},
-                               {1, "F16", 1, 2, nullptr, 1},
-                               {30, "BF16", 1, 2, nullptr, 32},
-                               {28, "F64", 1, 8},
-                               {24, "I8", 1, 1},
-                               {25, "I16", 1, 2},
-                               {26, "I32", 1, 4},
-                               {27, "I64", 1, 8},
-                               {2, "Q4_0", 32, 18, "q4_0", 2},
-                               {3, "Q4_1", 32, 20, "q4_1", 3},
-                               {6, "Q5_0", 32, 22, "q5_0", 8},
-                               {7, "Q5_1", 32, 24, "q5_1", 9},
-                               {8, "Q8_0", 32, 34, "q8_0", 7},
-                               {10, "Q2_K", 256, 84, "q2_k"},
-                               {11, "Q3_K", 256, 110, "q3_k"},
-                               {12, "Q4_K", 256, 144, "q4_k", 14},
-                               {13, "Q5_K", 256, 176, "q5_k", 16},
-                               {14, "Q6_K", 256, 210, "q6_k", 18},
-                               {20, "IQ4_NL", 32, 18, "iq4_nl"},
-                               {23, "IQ4_XS", 256, 136, "iq4_xs"},
-                               {39, "MXFP4", 32, 17, "mxfp4_gguf"},
-                               // These can be listed and copied.
-                               {15, "Q8_K", 256, 292},
-                               {16, "IQ2_XXS", 256, 66},
-                               {17, "IQ2_XS", 256, 74},
-                               {18, "IQ3_XXS", 256, 98},
-                               {19, "IQ1_S", 256, 50},
-                               {21, "IQ3_S", 256, 110},
-                               {22, "IQ2_S", 256, 82},
-                               {29, "IQ1_M", 256, 56},
-                               {34, "TQ1_0", 256, 54},
-                               {35, "TQ2_0", 256, 66},
-                               {40, "NVFP4", 64, 36},
-                               {41, "Q1_0", 128, 18}};
+constexpr GgufType kGgufTypes[] = {{0, "F32", 1, 4, nullptr, 0},
+                                   {1, "F16", 1, 2, nullptr, 1},
+                                   {30, "BF16", 1, 2, nullptr, 32},
+                                   {28, "F64", 1, 8},
+                                   {24, "I8", 1, 1},
+                                   {25, "I16", 1, 2},
+                                   {26, "I32", 1, 4},
+                                   {27, "I64", 1, 8},
+                                   {2, "Q4_0", 32, 18, "q4_0", 2},
+                                   {3, "Q4_1", 32, 20, "q4_1", 3},
+                                   {6, "Q5_0", 32, 22, "q5_0", 8},
+                                   {7, "Q5_1", 32, 24, "q5_1", 9},
+                                   {8, "Q8_0", 32, 34, "q8_0", 7},
+                                   {10, "Q2_K", 256, 84, "q2_k"},
+                                   {11, "Q3_K", 256, 110, "q3_k"},
+                                   {12, "Q4_K", 256, 144, "q4_k", 14},
+                                   {13, "Q5_K", 256, 176, "q5_k", 16},
+                                   {14, "Q6_K", 256, 210, "q6_k", 18},
+                                   {20, "IQ4_NL", 32, 18, "iq4_nl"},
+                                   {23, "IQ4_XS", 256, 136, "iq4_xs"},
+                                   {39, "MXFP4", 32, 17, "mxfp4_gguf"},
+                                   // These can be listed and copied.
+                                   {15, "Q8_K", 256, 292},
+                                   {16, "IQ2_XXS", 256, 66},
+                                   {17, "IQ2_XS", 256, 74},
+                                   {18, "IQ3_XXS", 256, 98},
+                                   {19, "IQ1_S", 256, 50},
+                                   {21, "IQ3_S", 256, 110},
+                                   {22, "IQ2_S", 256, 82},
+                                   {29, "IQ1_M", 256, 56},
+                                   {34, "TQ1_0", 256, 54},
+                                   {35, "TQ2_0", 256, 66},
+                                   {40, "NVFP4", 64, 36},
+                                   {41, "Q1_0", 128, 18}};
 
 template <class Matches>
 const GgufType* find_type(const Matches& matches) {
-  const auto* found = std::ranges::find_if(kTypes, matches);
-  return found != std::end(kTypes) ? found : nullptr;
+  const auto* found = std::ranges::find_if(kGgufTypes, matches);
+  return found != std::end(kGgufTypes) ? found : nullptr;
 }
 
 template <class T>
@@ -156,7 +156,8 @@ struct Record {
 Record read_record(const MappedFile& file, HeaderReader& header) {
   Record record{header.name(), {}, nullptr, 0};
   const auto rank = header.number<uint32_t>();
-  if (rank > kMostAxes) file.refuse("tensor \"{}\" has {} axes, and GGUF allows {}", record.name, rank, kMostAxes);
+  if (rank > kMostGgufAxes)
+    file.refuse("tensor \"{}\" has {} axes, and GGUF allows {}", record.name, rank, kMostGgufAxes);
   for (uint32_t axis = 0; axis < rank; ++axis) record.shape.insert(record.shape.begin(), header.number<int64_t>());
   const auto id = header.number<uint32_t>();
   record.type = find_type([&](const GgufType& type) { return type.id == id; });
@@ -215,7 +216,7 @@ class GgufWriter final : public TensorWriter {
  public:
   GgufWriter(OutputFile& file, const std::vector<PlannedTensor>& tensors, const TensorFile& source,
              const GgufType& main_type)
-      : TensorWriter(file), header_(kMagic) {
+      : TensorWriter(file), header_(kGgufMagic) {
     constexpr uint32_t kVersion = 3;
     constexpr uint32_t kQuantizationVersion = 2;
     std::vector<GgufValue> kept = source.gguf_metadata;
@@ -278,11 +279,11 @@ const GgufType* gguf_type_of_format(std::string_view format) {
   return find_type([&](const GgufType& type) { return type.format != nullptr && type.format == format; });
 }
 
-bool is_gguf(const MappedFile& file) { return file.text().starts_with(kMagic); }
+bool is_gguf(const MappedFile& file) { return file.text().starts_with(kGgufMagic); }
 
 TensorFile read_gguf(const MappedFile& file) {
   HeaderReader header(file);
-  header.take(kMagic.size());
+  header.take(kGgufMagic.size());
   const auto version = header.number<uint32_t>();
   if (version != 0 && (version & 0xFFFF) == 0) file.refuse("it is a big-endian GGUF file; convert it to little-endian");
   if (version != 2 && version != 3) file.refuse("it has GGUF version {}; expected 2 or 3", version);

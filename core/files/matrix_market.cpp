@@ -7,9 +7,9 @@
 namespace kernlet::files {
 namespace {
 
-class Reader {
+class MarketReader {
  public:
-  explicit Reader(const MappedFile& file) : lines_(file, " \t"), matrix_{"mtx", file.text().size()} {}
+  explicit MarketReader(const MappedFile& file) : lines_(file, " \t"), matrix_{"mtx", file.text().size()} {}
 
   SparseFile read() && {
     read_banner();
@@ -154,6 +154,6 @@ class Reader {
 
 }  // namespace
 
-SparseFile read_matrix_market(const MappedFile& file) { return Reader(file).read(); }
+SparseFile read_matrix_market(const MappedFile& file) { return MarketReader(file).read(); }
 
 }  // namespace kernlet::files

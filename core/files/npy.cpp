@@ -9,9 +9,9 @@
 namespace kernlet::files {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr size_t kLargestHeader = kLargestNpyHeader - kMagic.size() - 6;
-constexpr size_t kMostAxes = 64;
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
+constexpr size_t kLongestDictionary = kLargestNpyHeader - kNpyMagic.size() - 6;
+constexpr size_t kMostNpyAxes = 64;
 
 // The header is a Python literal that differs from JSON only in its quotes, tuples, capitals and trailing commas.
 // Python 2 also put an L after numbers.
@@ -60,7 +60,7 @@ class NpyWriter final : public TensorWriter {
 
 }  // namespace
 
-bool is_npy(const MappedFile& file) { return file.text().starts_with(kMagic); }
+bool is_npy(const MappedFile& file) { return file.text().starts_with(kNpyMagic); }
 
 Bytes NpyHeader::reordered(std::span<const std::byte> data) const {
   const size_t size = type_bits(type) / 8;
@@ -83,7 +83,7 @@ Bytes NpyHeader::reordered(std::span<const std::byte> data) const {
 }
 
 NpyHeader read_npy_header(const MappedFile& file) {
-  std::string_view rest = file.text().substr(kMagic.size());
+  std::string_view rest = file.text().substr(kNpyMagic.size());
   const auto take = [&](size_t bytes) {
     if (bytes > rest.size()) file.refuse("it is cut short inside its header");
     return std::exchange(rest, rest.substr(bytes)).substr(0, bytes);
@@ -93,7 +93,8 @@ NpyHeader read_npy_header(const MappedFile& file) {
   const std::string_view length_field = take(version == 1 ? 2 : 4);
   uint32_t length = 0;
   std::memcpy(&length, length_field.data(), length_field.size());
-  if (length > kLargestHeader) file.refuse("its header claims {} bytes, and the limit is {}", length, kLargestHeader);
+  if (length > kLongestDictionary)
+    file.refuse("its header claims {} bytes, and the limit is {}", length, kLongestDictionary);
 
   const nlohmann::json header = parse_object(file, "its header", header_as_json(take(length)));
   const std::string description = string_in(header, "descr");
@@ -106,7 +107,7 @@ NpyHeader read_npy_header(const MappedFile& file) {
   if (type.empty()) {
     file.refuse("its elements ({}) are not plain numbers", description.empty() ? "records" : description);
   }
-  if (shape->size() > kMostAxes) file.refuse("it has {} axes, and NumPy allows {}", shape->size(), kMostAxes);
+  if (shape->size() > kMostNpyAxes) file.refuse("it has {} axes, and NumPy allows {}", shape->size(), kMostNpyAxes);
   if (!checked_size(*shape, type_bits(type) / 8)) file.refuse("its shape {} is too large", shape_text(*shape));
   return {type, *shape, order->get<bool>(), description[0] == '>', std::ssize(file.text()) - std::ssize(rest)};
 }
@@ -136,10 +137,10 @@ std::string npy_header(const std::string& type, const Shape& shape) {
   for (const int64_t extent : shape) extents += formatted("{}, ", extent);
   std::string text =
       formatted("{{'descr': '<f{}', 'fortran_order': False, 'shape': ({}), }}", type_bits(type) / 8, extents);
-  constexpr size_t kPrefix = kMagic.size() + 4;
+  constexpr size_t kPrefix = kNpyMagic.size() + 4;
   text.resize(round_up<size_t>(kPrefix + text.size() + 1, 64) - kPrefix - 1, ' ');
   text += '\n';
-  return std::string(kMagic) + '\1' + '\0' + static_cast<char>(text.size() & 0xFF) +
+  return std::string(kNpyMagic) + '\1' + '\0' + static_cast<char>(text.size() & 0xFF) +
          static_cast<char>(text.size() >> 8) + text;
 }
 

@@ -9,7 +9,6 @@ namespace {
 constexpr int64_t kColumns = 8192;
 constexpr int64_t kOutputs = 64;
 constexpr int64_t kTokens = 4;
-constexpr int64_t kLimit = int64_t{256} << 20;
 constexpr int64_t kLeftFree = 300'000'000;
 
 // The jobs, with what each gives when all its operands are on the device.

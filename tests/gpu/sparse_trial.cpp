@@ -10,7 +10,6 @@ void sparse_trial(int64_t gigabytes) {
   constexpr int64_t kRows = 1024;
   constexpr int64_t kDepth = 4096;
   constexpr int64_t kPeriod = 1009;
-  constexpr int64_t kLimit = int64_t{256} << 20;
   const int64_t columns = (gigabytes << 29) / kDepth;
   Random random(1);
   const Entries entries = random_entries(random, kRows, kDepth, 8, [](int64_t) { return 0.05; });

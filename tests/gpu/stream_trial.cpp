@@ -8,8 +8,7 @@
 namespace kernlet::check {
 namespace {
 
-constexpr int64_t kPeriod = int64_t{1025} * 8192;  // Whole pages, and no divisor of 2^32.
-constexpr int64_t kLimit = int64_t{256} << 20;
+constexpr int64_t kPagedPeriod = int64_t{1025} * 8192;  // Whole pages, and no divisor of 2^32.
 constexpr int64_t kWindow = 100001;
 
 // The same bytes mapped again and again, so that a huge array takes no memory.
@@ -63,10 +62,10 @@ void compare_on_device(const HostArray& period, const kl_tensor& x, const kl_com
 
 void stream_trial(int64_t gigabytes) {
   Random random(1);
-  const HostArray period = activations(random, KL_BF16, kPeriod);
+  const HostArray period = activations(random, KL_BF16, kPagedPeriod);
   const int64_t repeats = divide_up(gigabytes << 30, std::ssize(period.bytes));
   const std::shared_ptr<void> memory = repeated(period.bytes, repeats);
-  const kl_tensor x = host_tensor(memory.get(), period.dtype, {repeats * kPeriod - 5});
+  const kl_tensor x = host_tensor(memory.get(), period.dtype, {repeats * kPagedPeriod - 5});
   const kl_compress_options options = compress_options(0.01, KL_COMPRESS_OF_RMS);
 
   const Session limited(create_context({.memory_limit = std::to_string(kLimit)}));

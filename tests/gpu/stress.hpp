@@ -9,6 +9,8 @@
 
 namespace kernlet::check {
 
+constexpr int64_t kLimit = int64_t{256} << 20;
+
 template <class... Args>
 void say(fmt::format_string<const Args&...> pattern, const Args&... arguments) {
   std::puts(format_arguments(pattern, fmt::make_format_args(arguments...)).c_str());

@@ -13,22 +13,22 @@ namespace {
 
 constexpr int kThreads = 8;
 constexpr int kSwaps = 1000;
-constexpr int64_t kRows = 64;
-constexpr int64_t kColumns = 512;
-constexpr int64_t kTokens = 2;
+constexpr int64_t kSwapRows = 64;
+constexpr int64_t kSwapColumns = 512;
+constexpr int64_t kSwapTokens = 2;
 
 // One thread's work: quantize a layer, multiply by it, and check the product.
 class Caller {
  public:
   Caller(const Session& session, uint64_t seed)
       : session_(session),
-        weights_(Random(seed).normals(KL_F16, {kRows, kColumns})),
-        input_(Random(~seed).normals(KL_F16, {kTokens, kColumns})),
+        weights_(Random(seed).normals(KL_F16, {kSwapRows, kSwapColumns})),
+        input_(Random(~seed).normals(KL_F16, {kSwapTokens, kSwapColumns})),
         exact_(input_, decoded(weights_), nullptr),
         dense_(session, weights_),
         q_(session, dense_.tensor, {.nested = true}),
         x_(session, input_),
-        y_(session, KL_F32, {kTokens, kRows}),
+        y_(session, KL_F32, {kSwapTokens, kSwapRows}),
         call_(session.call()) {
     throw_if_failed(kl_stream_create(session.context(), &call_.stream));
   }
@@ -42,7 +42,7 @@ class Caller {
 
   // Clears y, runs `work`, and checks y.
   void check(const std::function<void()>& work) const {
-    const HostArray result(KL_F32, {kTokens, kRows});
+    const HostArray result(KL_F32, {kSwapTokens, kSwapRows});
     const kl_tensor on_host = result.tensor();
     throw_if_failed(kl_copy(session_.context(), &on_host, &y_.tensor, &call_));
     work();

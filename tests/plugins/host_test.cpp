@@ -1,6 +1,6 @@
 // The real plugins' host code, on the fake driver. No kernel runs here.
-#include "core/check/session.hpp"
 #include "tests/fake_driver/fake.hpp"
+#include "tests/plugins/sessions.hpp"
 #include "tests/support/failures.hpp"
 #include "tests/support/machine.hpp"
 
@@ -10,10 +10,6 @@ namespace {
 using check::DeviceArray;
 using check::DeviceQuantized;
 using check::Session;
-
-Session session_on(int gpu) {
-  return Session(create_context({.device = formatted("cuda:{}", gpu), .plugin_path = KERNLET_PLUGIN_FOLDER}));
-}
 
 }  // namespace
 

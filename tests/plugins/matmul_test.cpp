@@ -2,18 +2,14 @@
 #include <nlohmann/json.hpp>
 
 #include "core/check/encodings.hpp"
-#include "core/check/session.hpp"
 #include "tests/fake_driver/fake.hpp"
+#include "tests/plugins/sessions.hpp"
 #include "tests/support/support.hpp"
 
 namespace kernlet::test {
 namespace {
 
 using check::Session;
-
-Session session_on(int gpu) {
-  return Session(create_context({.device = formatted("cuda:{}", gpu), .plugin_path = KERNLET_PLUGIN_FOLDER}));
-}
 
 struct Request {
   Shape mnk;

@@ -1,13 +1,11 @@
 // How the real plugins choose and launch sparse kernels, on the fake driver. No kernel runs here.
 #include "core/check/selftest.hpp"
-#include "core/check/session.hpp"
 #include "tests/fake_driver/fake.hpp"
+#include "tests/plugins/sessions.hpp"
 #include "tests/support/support.hpp"
 
 namespace kernlet::test {
 namespace {
-
-ContextChoice choice_of(int gpu) { return {.device = formatted("cuda:{}", gpu), .plugin_path = KERNLET_PLUGIN_FOLDER}; }
 
 struct Planned {
   std::string kernels;
@@ -42,7 +40,7 @@ TEST_CASE("the conformance cases launch every sparse kernel within its GPU's lim
     for (const std::string& failure : result.failures)
       CHECK_THAT(failure, has("; expected") || has("where nothing takes part"));
     const std::vector<fake::Launch> launches = fake::observe().launches;
-    const check::Session session(create_context(choice_of(gpu)));
+    const check::Session session = session_on(gpu);
     for (const char* operation : {"spmm", "sddmm", "sparse_softmax", "sparse_attention", "prepare_sparse"}) {
       for (const std::string& kernel : session.kernels(operation)) {
         INFO(kernel);
@@ -55,7 +53,7 @@ TEST_CASE("the conformance cases launch every sparse kernel within its GPU's lim
 }
 
 TEST_CASE("a dense enough matrix is expanded in bounded scratch, and a sparse one takes none") {
-  const check::Session session(create_context(choice_of(fake::kH100)));
+  const check::Session session = session_on(fake::kH100);
   const Planned sparse = spmm_of(session, 4096, 0.01);
   CHECK_THAT(sparse.kernels, has("spmm_vectors"));
   CHECK(sparse.scratch == 0);

@@ -5,7 +5,6 @@
 namespace kernlet::check {
 namespace {
 
-constexpr int64_t kRotatedBytes = 400'000'000;
 constexpr int64_t kCheckedValues = 1 << 18;
 
 // One copy of the array, with its stream.

@@ -6,13 +6,10 @@
 namespace kernlet::check {
 namespace {
 
-constexpr int64_t kRotatedBytes = 400'000'000;  // Far more than any cache, so that weights come from memory.
 constexpr int64_t kMostCopies = 512;
 constexpr int64_t kRoundingBytes = 4 << 20;  // What the driver may add to a layer's allocations.
-constexpr int64_t kMostScratch = 64'000'000;
 constexpr int64_t kCallsInGraph = 100;
 constexpr int64_t kCheckedRows = 64;
-constexpr int64_t kPeriod = 4'000'037;  // Of the random weights. It is prime, so no two rows are alike.
 
 // Copies of one layer at different addresses. The dense weights stay on the host, so that a small card has room.
 std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulProblem& problem, int64_t copies,

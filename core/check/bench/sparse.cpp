@@ -5,9 +5,8 @@
 namespace kernlet::check {
 namespace {
 
-constexpr int kCallsInGraph = 10;
+constexpr int kSparseCallsInGraph = 10;
 constexpr double kLongCall = 2e-3;  // It is timed once.
-constexpr int64_t kMostScratch = 64'000'000;
 
 // Of a pattern and three arrays: the sparse values or SDDMM's a, b, and the output.
 kl_status multiply(kl_context* context, kl_sparse pattern, const std::array<kl_tensor, 3>& arrays, bool is_sampled,
@@ -64,9 +63,9 @@ double seconds_of(const Session& session, const std::function<void()>& queue) {
   });
   if (!session.is_gpu() || once > kLongCall) return once;
   const double all = median_seconds(session, Replay::kGraph, [&] {
-    for (int i = 0; i < kCallsInGraph; ++i) queue();
+    for (int i = 0; i < kSparseCallsInGraph; ++i) queue();
   });
-  return all / kCallsInGraph;
+  return all / kSparseCallsInGraph;
 }
 
 }  // namespace

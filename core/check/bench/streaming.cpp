@@ -7,7 +7,6 @@
 namespace kernlet::check {
 namespace {
 
-constexpr int64_t kPeriod = 4'000'037;
 constexpr int64_t kSampleRows = 128;
 constexpr int64_t kCopyBytes = int64_t{512} << 20;
 

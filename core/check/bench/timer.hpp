@@ -7,6 +7,10 @@
 
 namespace kernlet::check {
 
+constexpr int64_t kRotatedBytes = 400'000'000;  // Far more than any cache, so that inputs come from memory.
+constexpr int64_t kMostScratch = 64'000'000;
+constexpr int64_t kPeriod = 4'000'037;  // Of random inputs. It is prime, so no two rows are alike.
+
 enum class Replay : uint8_t { kGraph, kEager };
 
 double median_of(int samples, const std::function<double()>& measure);

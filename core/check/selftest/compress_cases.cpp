@@ -6,7 +6,7 @@
 namespace kernlet::check {
 namespace {
 
-struct Case {
+struct CompressCase {
   std::string name;
   HostArray values;
   kl_compress_options options;
@@ -38,7 +38,7 @@ Bytes reference_stream(Suite& suite, const HostArray& values, const kl_compress_
   return compress_on_host(suite.reference(), values.tensor(), options, &call);
 }
 
-void run_case(Suite& suite, const Session& session, const Case& each) {
+void run_case(Suite& suite, const Session& session, const CompressCase& each) {
   const Place place = suite.place(each.place);
   const std::string name =
       formatted("{} of {}, {} values", each.name, dtype_name(each.values.dtype), each.values.count());
@@ -82,11 +82,11 @@ void run_case(Suite& suite, const Session& session, const Case& each) {
   });
 }
 
-std::vector<Case> cases_of(int32_t dtype, bool small_only) {
+std::vector<CompressCase> cases_of(int32_t dtype, bool small_only) {
   Random random(dtype);
   const auto mixed = [&](int64_t count) { return mixed_field(random, dtype, count); };
   const int64_t usual = small_only ? 20001 : 70001;
-  std::vector<Case> cases = {
+  std::vector<CompressCase> cases = {
       {"mixed runs", mixed(usual), compress_options(0.01)},
       {"mixed runs with a fill value", mixed(usual), compress_options(0.3, 0, kMixedFill), {.exact = true}},
       {"mixed runs with a tiny bound",
@@ -205,7 +205,7 @@ void long_case(Suite& suite, const Session& session) {
 
 void compress_cases(Suite& suite, const Session& session) {
   for (const int32_t dtype : kCompressibleTypes) {
-    for (const Case& each : cases_of(dtype, suite.pass().small_only)) run_case(suite, session, each);
+    for (const CompressCase& each : cases_of(dtype, suite.pass().small_only)) run_case(suite, session, each);
   }
   suite.run("streams that do not fit", [&] { no_room_case(suite, session); });
   suite.run("many arrays in one call", [&] { many_arrays_case(suite, session, false); });

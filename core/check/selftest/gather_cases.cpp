@@ -7,7 +7,7 @@
 namespace kernlet::check {
 namespace {
 
-struct Case {
+struct GatherCase {
   int64_t rows;
   int64_t columns;  // Rounded up to what the format needs.
   int64_t count;
@@ -17,14 +17,14 @@ struct Case {
 };
 
 // Under a small limit, the last is cut between indices and between rows.
-constexpr Case kCases[] = {
+constexpr GatherCase kGatherCases[] = {
     {5, 64, 0, KL_I32, false},
     {1, 1, 3, KL_I64, false, {.exact = true}},
     {131, 67, 40, KL_I32, true, {.misaligned = true, .exact = true}},
     {1500, 256, 300, KL_I64, true},
 };
 
-void run_case(Suite& suite, const Session& session, const Case& each, const Encoding& encoding, int32_t dtype) {
+void run_case(Suite& suite, const Session& session, const GatherCase& each, const Encoding& encoding, int32_t dtype) {
   constexpr int64_t kFirstFault = 17;
   const int64_t columns = round_up(each.columns, format_named(encoding.format).column_multiple);
   Random random(each.rows);
@@ -83,7 +83,7 @@ void few_rows_case(Suite& suite, const Session& session, const Encoding& encodin
 void gather_cases(Suite& suite, const Session& session) {
   size_t turn = 0;
   for (const Encoding& encoding : awkward_encodings()) {
-    for (const Case& each : kCases) {
+    for (const GatherCase& each : kGatherCases) {
       const int32_t dtype = kFloatTypes[turn++ % 3];
       if (suite.pass().small_only && each.rows > 1000) continue;
       suite.run(

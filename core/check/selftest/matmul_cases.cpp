@@ -6,7 +6,7 @@
 namespace kernlet::check {
 namespace {
 
-struct Case {
+struct MatmulCase {
   int64_t tokens;
   int64_t rows;
   int64_t columns;
@@ -18,7 +18,7 @@ struct Case {
   float input_size = 1;
 };
 
-constexpr Case kCases[] = {
+constexpr MatmulCase kMatmulCases[] = {
     {0, 5, 64},
     {3, 0, 64},
     {3, 5, 0, 64, false, {}, 0, KL_F32},
@@ -48,7 +48,7 @@ constexpr Case kCases[] = {
 };
 
 void nf4_cases(Suite& suite, const Session& session, int32_t dtype) {
-  for (const Case& each : kCases) {
+  for (const MatmulCase& each : kMatmulCases) {
     run_product_case(suite, session,
                      {.tokens = each.tokens,
                       .rows = each.rows,

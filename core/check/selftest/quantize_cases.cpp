@@ -111,9 +111,10 @@ void expect_within_a_step(const HostArray& original, const HostArray& decoded, i
   }
 }
 
-class Case {
+class QuantizeCase {
  public:
-  Case(Suite& suite, const Session& session, const Encoding& encoding, int32_t dtype, const Shape& shape, Place place)
+  QuantizeCase(Suite& suite, const Session& session, const Encoding& encoding, int32_t dtype, const Shape& shape,
+               Place place)
       : suite_(suite),
         session_(session),
         encoding_(encoding),
@@ -188,7 +189,7 @@ void quantize_cases(Suite& suite, const Session& session) {
   for (const int32_t dtype : kFloatTypes) {
     for (const Nf4Case& each : kNf4Cases) {
       const Encoding encoding{"nf4", each.block_size, each.nested};
-      Case(suite, session, encoding, dtype, {each.count}, each.place)
+      QuantizeCase(suite, session, encoding, dtype, {each.count}, each.place)
           .run(dtype != KL_F16 && each.count > 100000 ? 122 : kEveryFormatTakes);
     }
   }
@@ -196,11 +197,12 @@ void quantize_cases(Suite& suite, const Session& session) {
   for (const Encoding& encoding : awkward_encodings()) {
     for (const auto& [rows, columns, place] : kCasesForEveryFormat) {
       const Shape shape = {rows, round_up(columns, format_named(encoding.format).column_multiple)};
-      Case(suite, session, encoding, kFloatTypes[turn++ % 3], shape, place).run(kEveryFormatTakes);
+      QuantizeCase(suite, session, encoding, kFloatTypes[turn++ % 3], shape, place).run(kEveryFormatTakes);
     }
     // Each type has its own kernel for these.
     for (const int32_t dtype : kFloatTypes) {
-      if (encoding.reordered) Case(suite, session, encoding, dtype, {67, 1056}, {.exact = true}).run(kEveryFormatTakes);
+      if (encoding.reordered)
+        QuantizeCase(suite, session, encoding, dtype, {67, 1056}, {.exact = true}).run(kEveryFormatTakes);
     }
   }
 }

@@ -32,7 +32,7 @@ enum Trait : uint16_t {
   kWideSums = 512
 };
 
-struct Case {
+struct SparseCase {
   int64_t rows;
   int64_t columns;
   int64_t length;
@@ -47,8 +47,8 @@ struct Case {
   [[nodiscard]] bool has(Trait trait) const { return (traits & trait) != 0; }
 };
 
-const std::vector<Case>& cases_for_all_types() {
-  static const std::vector<Case> cases = {
+const std::vector<SparseCase>& cases_for_all_types() {
+  static const std::vector<SparseCase> cases = {
       {72, 200, 192, 8, 0.3, 0, {.exact = true}},
       {37, 131, 67, 4, 0.3, kScaled | kWideIndices, {.misaligned = true, .exact = true}},
       {21, 50, 256, 4, 0.3, kScaled, {.exact = true}},
@@ -72,8 +72,8 @@ const std::vector<Case>& cases_for_all_types() {
   return cases;
 }
 
-const std::vector<Case>& cases_of_size() {
-  static const std::vector<Case> cases = {
+const std::vector<SparseCase>& cases_of_size() {
+  static const std::vector<SparseCase> cases = {
       {0, 32, 16, 8, 0.5},
       {16, 0, 64, 8, 0.5},
       {16, 32, 0, 4, 0.5},
@@ -93,7 +93,7 @@ const std::vector<Case>& cases_of_size() {
   return cases;
 }
 
-int32_t output_type(const Case& each, const Types& types, size_t turn) {
+int32_t output_type(const SparseCase& each, const Types& types, size_t turn) {
   if (types.a == KL_F64) return KL_F64;
   if (each.has(kScaled) || !sparse::is_integer(types.a)) return kFloatTypes[turn % 3];
   return each.has(kWideSums) || sparse::bits_in(types.a) + sparse::bits_in(types.b) > 20 ? KL_I64 : KL_I32;
@@ -104,12 +104,12 @@ double largest_magnitude(int32_t dtype) {
                                   : std::ldexp(1, sparse::bits_in(dtype)) - 1;
 }
 
-Numbers random_operand(Random& random, const Case& each, int32_t dtype, const Shape& shape) {
+Numbers random_operand(Random& random, const SparseCase& each, int32_t dtype, const Shape& shape) {
   if (each.has(kExtreme) && sparse::is_integer(dtype)) return Numbers(element_count(shape), largest_magnitude(dtype));
   return numbers_of(random_array(random, dtype, shape));
 }
 
-Entries entries_for(Random& random, const Case& each) {
+Entries entries_for(Random& random, const SparseCase& each) {
   Entries entries = uneven_entries(random, each.rows, each.columns, std::max(each.vector_length, 1), each.density);
   for (int64_t entry = 0; each.has(kDisordered) && entry < entries.count() / 2; entry += 3)
     entries.indices[entry] = random.below(each.columns);
@@ -118,7 +118,7 @@ Entries entries_for(Random& random, const Case& each) {
 
 class PlacedSparseProduct {
  public:
-  PlacedSparseProduct(const Session& session, Place place, const Case& each, Types types, int32_t output_dtype,
+  PlacedSparseProduct(const Session& session, Place place, const SparseCase& each, Types types, int32_t output_dtype,
                       bool is_sampled)
       : session_(session),
         random_(each.rows + each.length),
@@ -187,7 +187,7 @@ class PlacedSparseProduct {
         ->tensor();
   }
 
-  void place_two_of_four(Place place, const Case& each, int32_t dtype) {
+  void place_two_of_four(Place place, const SparseCase& each, int32_t dtype) {
     const Shape shape = {each.rows, each.columns};
     const HostArray dense = array_of(dtype, shape, random_operand(random_, each, dtype, shape));
     const HostSparse pruned = convert_on_host(source_of(dense.tensor(), KL_CONVERT_PRUNE), {KL_SPARSE_2_OF_4});
@@ -215,14 +215,14 @@ class PlacedSparseProduct {
 
 const char* operation_of(bool is_sampled) { return is_sampled ? "sddmm" : "spmm"; }
 
-std::string name_of(const Case& each, const Types& types, int32_t output_dtype, bool is_sampled) {
+std::string name_of(const SparseCase& each, const Types& types, int32_t output_dtype, bool is_sampled) {
   return formatted("{} of {} by {} to {}, {}x{} in {} with a length of {}", operation_of(is_sampled),
                    dtype_name(types.a), dtype_name(types.b), dtype_name(output_dtype), each.rows, each.columns,
                    each.vector_length == kTwoOfFour ? "2:4" : formatted("vectors of {}", each.vector_length),
                    each.length);
 }
 
-void run_case(Suite& suite, const Session& session, const Case& each, const Types& types, int32_t output_dtype,
+void run_case(Suite& suite, const Session& session, const SparseCase& each, const Types& types, int32_t output_dtype,
               bool is_sampled) {
   const bool packs = sparse::bits_in(types.a) == 8 || types.a == KL_F16 || types.a == KL_BF16;
   if (each.vector_length == kTwoOfFour && (is_sampled || !packs)) return;
@@ -246,8 +246,9 @@ kl_call forcing(kl_call call, const std::string& kernel) {
 
 // `check` gets a function that queues the product on one kernel.
 using Queue = std::function<kl_status(const GuardedEntries&, const kl_call&)>;
-void run_faulty_case(Suite& suite, const Session& session, const char* fault, const Case& each, const Types& types,
-                     bool is_sampled, const std::function<void(const PlacedSparseProduct&, const Queue&)>& check) {
+void run_faulty_case(Suite& suite, const Session& session, const char* fault, const SparseCase& each,
+                     const Types& types, bool is_sampled,
+                     const std::function<void(const PlacedSparseProduct&, const Queue&)>& check) {
   const int32_t output_dtype = sparse::is_integer(types.a) ? KL_I32 : KL_F32;
   const PlacedSparseProduct product(session, suite.place(each.place), each, types, output_dtype, is_sampled);
   suite.run_on_each(session.kernels(operation_of(is_sampled)),
@@ -297,12 +298,12 @@ void sparse_product_cases(Suite& suite, const Session& session) {
   size_t turn = 0;
   for (const bool is_sampled : {false, true}) {
     for (const Types& types : kTypes) {
-      for (const Case& each : cases_for_all_types())
+      for (const SparseCase& each : cases_for_all_types())
         run_case(suite, session, each, types, output_type(each, types, turn++), is_sampled);
       ++turn;
     }
     for (const Types types : {Types{KL_U8, KL_U8}, Types{KL_F16, KL_F16}}) {
-      for (const Case& each : cases_of_size())
+      for (const SparseCase& each : cases_of_size())
         run_case(suite, session, each, types, output_type(each, types, 0), is_sampled);
     }
     faulty_cases(suite, session, is_sampled);

@@ -11,10 +11,10 @@ constexpr const char* kConvention = "bitsandbytes";
 constexpr std::string_view kStateInfix = ".quant_state.bitsandbytes__";
 constexpr const char* kLevelsSuffix = ".quant_map";
 constexpr int kNestedBlock = 256;
-constexpr std::pair<int, const char*> kPartSuffixes[] = {{KL_PART_CODES, ""},
-                                                         {KL_PART_SCALES, ".absmax"},
-                                                         {KL_PART_SCALE_SCALES, ".nested_absmax"},
-                                                         {KL_PART_SCALE_TABLE, ".nested_quant_map"}};
+constexpr std::pair<int, const char*> kBitsandbytesSuffixes[] = {{KL_PART_CODES, ""},
+                                                                 {KL_PART_SCALES, ".absmax"},
+                                                                 {KL_PART_SCALE_SCALES, ".nested_absmax"},
+                                                                 {KL_PART_SCALE_TABLE, ".nested_quant_map"}};
 
 // The keys of an int8 layer are its prefix and these.
 constexpr std::string_view kWeight = "weight";
@@ -72,7 +72,7 @@ Entry read_4bit(const Search& search, const std::string& key, const StoredTensor
                       std::abs(state["nested_offset"].get<double>()) <= std::numeric_limits<float>::max(),
                   "nested_offset");
   }
-  for (const auto& [role, suffix] : kPartSuffixes) {
+  for (const auto& [role, suffix] : kBitsandbytesSuffixes) {
     if (has_part(nested, role)) search.claim_part(entry, role, entry.name + suffix);
   }
   search.claim(entry, key);
@@ -136,7 +136,7 @@ std::vector<StoredForm> bitsandbytes_form(const std::string& name, const kl_quan
   }
   if (!is_4bit(format)) return {};
   std::vector<StoredForm> form;
-  for (const auto& [role, suffix] : kPartSuffixes) {
+  for (const auto& [role, suffix] : kBitsandbytesSuffixes) {
     if (has_part((layout.flags & KL_QUANTIZED_NESTED) != 0, role))
       form.push_back(part_form(name + suffix, layout, role));
   }
