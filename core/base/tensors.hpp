@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/base/format.hpp"
+#include "core/formats/selection.hpp"
 #include "core/formats/sparse/elements.hpp"
 
 namespace kernlet {

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "core/check/compare.hpp"
-#include "core/formats/selection.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -159,16 +158,16 @@ ExactSums exact_sddmm(const Entries& entries, const ProductNumbers& operands) {
 }
 
 Numbers exact_softmax(const Entries& entries, std::span<const double> scores) {
-  Numbers largest(entries.rows, -INFINITY);
+  Numbers largest(entries.rows, -HUGE_VAL);
   Numbers sums(entries.rows);
   Numbers weights(scores.size());
   entries.for_each_value(
       [&](int64_t place, int64_t row, int64_t) { largest[row] = std::max(largest[row], scores[place]); });
   entries.for_each_value([&](int64_t place, int64_t row, int64_t) {
-    if (scores[place] != -INFINITY) sums[row] += weights[place] = std::exp(scores[place] - largest[row]);
+    if (scores[place] != -HUGE_VAL) sums[row] += weights[place] = std::exp(scores[place] - largest[row]);
   });
   entries.for_each_value([&](int64_t place, int64_t row, int64_t) {
-    if (scores[place] != -INFINITY) weights[place] /= sums[row];
+    if (scores[place] != -HUGE_VAL) weights[place] /= sums[row];
   });
   return weights;
 }

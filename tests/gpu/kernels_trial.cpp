@@ -60,12 +60,27 @@ void run_case(Suite& suite, const Session& session, const ProductCase& each, con
   say("{}", each.text());
 }
 
+void try_sparse_kernels(const Session& session) {
+  Suite suite;
+  suite.begin({.small_only = true, .runs_of_each_kernel = 2});
+  sparse_product_cases(suite, session);
+  sparse_attention_cases(suite, session);
+  std::vector<std::string> kernels;
+  for (const char* operation : {"spmm", "sddmm", "sparse_softmax", "sparse_attention"})
+    std::ranges::copy(session.kernels(operation), std::back_inserter(kernels));
+  const SelftestResult result = suite.finish(kernels, true);
+  expect(result.failures.empty(), "{}", join(result.failures, "\n"));
+  say("All {} sparse kernels are right.", kernels.size());
+}
+
 }  // namespace
 
 void kernels_trial(const std::string& pattern) {
+  const Session session(create_context({.device = "cuda", .multiprocessors = 1}));
+  if (pattern.empty() || pattern == "sparse") try_sparse_kernels(session);
+  if (pattern == "sparse") return;
   const std::regex wanted(pattern);
   Suite suite;
-  const Session session(create_context({.device = "cuda", .multiprocessors = 1}));
   for (const ProductCase& each : other_cases()) {
     std::set<std::string> own;
     run_case(suite, session, each, wanted, own);

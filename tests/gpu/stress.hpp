@@ -30,7 +30,7 @@ void sparse_trial(int64_t gigabytes);
 // Swaps between the usual plugin and `other` while eight threads call.
 void swap_trial(const std::string& other);
 
-// Each matching matmul kernel on one long product, and a few on others: little enough for a race checker.
+// Each matching matmul kernel on one long product, and each sparse one on two: little enough for a race checker.
 void kernels_trial(const std::string& pattern);
 
 // Makes a kernel fault, and expects the GPU to be reported as lost and the CPU to work.

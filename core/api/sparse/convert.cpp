@@ -35,7 +35,9 @@ void store_or_fail(u8* line, int32_t dtype, int64_t index, int64_t row, const Ce
 void store_index(const kl_tensor& indices, const char* name, int64_t at, int64_t index) {
   if (indices.dtype == KL_I64) {
     static_cast<int64_t*>(indices.data)[at] = index;
-  } else if ((static_cast<int32_t*>(indices.data)[at] = static_cast<int32_t>(index)) != index) {
+  } else if (index <= INT32_MAX) {
+    static_cast<int32_t*>(indices.data)[at] = static_cast<int32_t>(index);
+  } else {
     fail(KL_INVALID, "{}.dtype is i32, which cannot hold {}", name, index);
   }
 }

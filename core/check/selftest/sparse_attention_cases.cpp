@@ -34,7 +34,7 @@ Numbers random_scores(Random& random, const Entries& entries, int32_t dtype, con
   Numbers scores = numbers_of(random.normals(dtype == KL_I32 ? KL_F32 : dtype, shape, 40));
   if (dtype == KL_I32) return numbers_of(array_of(dtype, shape, scores));
   entries.for_each_value([&](int64_t place, int64_t row, int64_t column) {
-    if (row == entries.rows - 1 && column % 2 == 0) scores[place] = -INFINITY;
+    if (row == entries.rows - 1 && column % 2 == 0) scores[place] = -HUGE_VAL;
   });
   return scores;
 }
@@ -73,7 +73,7 @@ void softmax_case(const Session& session, Place place, const SoftmaxCase& each, 
   for (int64_t batch = 0; batch < kBatches; ++batch) {
     Numbers scores(count);
     entries.for_each_value([&](int64_t at, int64_t row, int64_t) {
-      scores[at] = mask[batch * count + at] != 0 ? kScale * x_scales[row] * x[batch * count + at] : -INFINITY;
+      scores[at] = mask[batch * count + at] != 0 ? kScale * x_scales[row] * x[batch * count + at] : -HUGE_VAL;
     });
     Numbers wanted = exact_softmax(entries, scores);
     Numbers peaks(kRows);
@@ -94,7 +94,7 @@ void not_finite_case(const Session& session, Place place, int32_t y_dtype) {
   const Entries entries{4, 2, 4, {0, 2}, {0, 1}};
   const GuardedEntries pattern(session, place, entries);
   const GuardedNumbers x(session, aligned(place), KL_F32, {2, 4},
-                         Numbers{NAN, 1, 7, -INFINITY, 1, INFINITY, 7, -INFINITY});
+                         Numbers{NAN, 1, 7, -HUGE_VAL, 1, INFINITY, 7, -HUGE_VAL});
   const GuardedNumbers y(session, aligned(place), y_dtype, {2, 4});
   const GuardedNumbers y_scales(session, place, KL_F32, {4});
   const bool has_scales = sparse::is_integer(y_dtype);
@@ -114,8 +114,8 @@ void faulty_entries_case(const Session& session, Place place, bool attends) {
   Random random(1);
   const Entries sound = uneven_entries(random, 22, 60, 4, 0.3);
   const GuardedNumbers x(session, place, KL_F32, {sound.count(), 4}, Numbers(4 * sound.count()));
-  const GuardedNumbers q(session, place, KL_F16, {22, 16}, Numbers(22 * 16));
-  const GuardedNumbers k(session, place, KL_F16, {60, 16}, Numbers(60 * 16));
+  const GuardedNumbers q(session, place, KL_F16, {22, 16}, Numbers(size_t{22} * 16));
+  const GuardedNumbers k(session, place, KL_F16, {60, 16}, Numbers(size_t{60} * 16));
   const GuardedNumbers y(session, place, KL_F32, attends ? Shape{22, 16} : Shape{sound.count(), 4});
   expect_faults_reported(session, sound, KL_I32, [&](const Entries& faulty, const kl_call& call) {
     const GuardedEntries pattern(session, place, faulty);
@@ -150,7 +150,7 @@ Numbers exact_attention(const Entries& entries, const AttentionCase& each, const
   const int64_t heads = element_count(each.batch);
   const double scale = 1 / std::sqrt(static_cast<double>(std::max<int64_t>(each.depth, 1)));
   Numbers scores = exact_sddmm(entries, {heads, each.depth, inputs[0], inputs[1], {}, {}, scale}).values;
-  for (size_t i = 0; i < scores.size(); ++i) scores[i] = mask[i] != 0 ? scores[i] : -INFINITY;
+  for (size_t i = 0; i < scores.size(); ++i) scores[i] = mask[i] != 0 ? scores[i] : -HUGE_VAL;
   const int64_t count = entries.count() * entries.vector_length;
   for (int64_t head = 0; head < heads; ++head)
     std::ranges::copy(exact_softmax(entries, std::span(scores).subspan(head * count, count)),

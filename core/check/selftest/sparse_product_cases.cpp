@@ -151,9 +151,10 @@ class PlacedSparseProduct {
       row_scales_ = keep(place, KL_F32, {each.rows}, numbers_.row_scales);
       column_scales_ = keep(place, KL_F32, of_columns, numbers_.column_scales);
     }
-    output_.emplace(session, is_sampled ? aligned(place) : place, output_dtype,
-                    batched(each.batch, is_sampled ? each_values : Shape{each.rows, each.length}),
-                    is_sampled ? Storage{} : each.other);
+    output_ =
+        std::make_unique<GuardedNumbers>(session, is_sampled ? aligned(place) : place, output_dtype,
+                                         batched(each.batch, is_sampled ? each_values : Shape{each.rows, each.length}),
+                                         is_sampled ? Storage{} : each.other);
   }
 
   [[nodiscard]] const Entries& entries() const { return entries_; }
@@ -196,7 +197,7 @@ class PlacedSparseProduct {
     entries_ = entries_of(csr.view());
     numbers_.a = numbers_of(csr.part(2));
     a_ = keep(aligned(place), dtype, extents_of(packed.values), numbers_of(pruned.part(2)));
-    places_.emplace(session_, aligned(place), pruned.part(1));
+    places_ = std::make_unique<GuardedArray>(session_, aligned(place), pruned.part(1));
   }
 
   const Session& session_;
@@ -205,8 +206,8 @@ class PlacedSparseProduct {
   bool is_sampled_;
   ProductNumbers numbers_;
   std::vector<std::unique_ptr<GuardedNumbers>> inputs_;
-  std::optional<GuardedArray> places_;
-  std::optional<GuardedNumbers> output_;
+  std::unique_ptr<GuardedArray> places_;
+  std::unique_ptr<GuardedNumbers> output_;
   kl_tensor a_{};
   kl_tensor b_{};
   kl_tensor row_scales_{};

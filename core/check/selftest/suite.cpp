@@ -11,6 +11,9 @@ void Suite::run_on_each(const std::vector<std::string>& kernels, const std::stri
   std::vector<std::string> choices = {""};
   choices.insert(choices.end(), kernels.begin(), kernels.end());
   for (const std::string& kernel : choices) {
+    const auto earlier = kernels_run_.find(kernel);
+    const bool has_had_enough = earlier != kernels_run_.end() && earlier->second >= pass_.runs_of_each_kernel;
+    if (pass_.runs_of_each_kernel > 0 && (kernel.empty() || has_had_enough)) continue;
     try {
       body(kernel);
       ++result_.passed;
@@ -21,7 +24,7 @@ void Suite::run_on_each(const std::vector<std::string>& kernels, const std::stri
       result_.failures.push_back(
           formatted("{}{}{}: {}", name, pass_.label, kernel.empty() ? "" : " on " + kernel, error.what()));
     }
-    kernels_run_.insert(kernel);
+    ++kernels_run_[kernel];
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 
 #include "core/check/compare.hpp"
@@ -18,6 +19,7 @@ struct Pass {
   std::string label = {};
   bool small_only = false;
   bool all_on_host = false;
+  int runs_of_each_kernel = 0;  // If set, only forced kernels run, each on the first cases that it takes.
 };
 
 class Suite {
@@ -44,7 +46,7 @@ class Suite {
   ContextHandle reference_ = cpu_context();
   Pass pass_;
   SelftestResult result_;
-  std::set<std::string> kernels_run_;
+  std::map<std::string, int> kernels_run_;
 };
 
 // The kernels of these operations, less those that are named after another format.

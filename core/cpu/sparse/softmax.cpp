@@ -32,10 +32,10 @@ void normalize_row(const Softmax& s, i64 batch, i64 band, int inside, sparse::Fa
       const float x = s.x.dtype == KL_I32 ? static_cast<float>(reinterpret_cast<const int32_t*>(line)[inside])
                                           : load_float(line, s.x.dtype, inside);
       const float score = s.scale * s.x_scales.at(batch, row) * x;
-      if (x != -INFINITY && score != -INFINITY) visit(entry, score, s.factors.at(batch, column));
+      if (x != -HUGE_VAL && score != -HUGE_VAL) visit(entry, score, s.factors.at(batch, column));
     }
   };
-  double largest = -INFINITY;
+  double largest = -HUGE_VAL;
   for_each_score([&](i64, double score, double) { largest = std::max(largest, score); });
   double sum = 0;
   double peak = 0;

@@ -58,7 +58,7 @@ i64 arranged_pitch(int dtype, i64 length) {
 }
 
 bool is_arranged(const sparse::Matrices& matrices, bool by_columns, i64 length) {
-  constexpr int kChunk = kernels::kChunkBytes;
+  constexpr i64 kChunk = kernels::kChunkBytes;
   return matrices.by_columns == by_columns && is_aligned(matrices.data, kChunk) && matrices.pitch % kChunk == 0 &&
          matrices.pitch <= INT32_MAX && length * sparse::bits_in(matrices.dtype) % (8 * kChunk) == 0;
 }

@@ -26,13 +26,18 @@ uint32_t choose_for(const Backend& backend, const SparseProblem& problem, const 
       });
 }
 
+SparseRoute planned_route(const Row& row, const SparseProblem& problem) {
+  if (const std::optional route = route_for(row, problem)) return *route;
+  throw Failure{KL_INTERNAL, "the planned kernel does not take the product"};
+}
+
 class Launcher {
  public:
   Launcher(Backend& backend, const Job& job, uint32_t kernel)
       : backend_(backend), job_(job), kernel_(kernel), row_(*backend.rows()[kernel]) {}
 
   void run(const SparseProblem& problem) {
-    const SparseRoute route = *route_for(row_, problem);
+    const SparseRoute route = planned_route(row_, problem);
     const PanelShape whole = problem.shape();
     const auto from = [](i64 first, i64 count, i64 end) { return Span{first, std::min(first + count, end)}; };
     for (i64 batch = 0; batch < whole.batches; batch += route.panel.batches) {
@@ -81,7 +86,7 @@ class Launcher {
     } else {
       multiply_tiles(p, rest);
       if (route.copies_a)
-        launch_by_bands(choose_for(backend_, part, nullptr, true), part.whole, 4 * kernels::kWarpSize, true, rest);
+        launch_by_bands(choose_for(backend_, part, nullptr, true), part.whole, i64{4} * kernels::kWarpSize, true, rest);
     }
   }
 
@@ -182,14 +187,14 @@ constexpr Operation product_named(const char* name) {
             Launcher(backend, job, kernel).run(problem_of<kIsSampled>(job));
           },
           [](const Backend& backend, const Job& job, uint32_t kernel) -> uint64_t {
-            return route_for(*backend.rows()[kernel], problem_of<kIsSampled>(job))->scratch_bytes;
+            return planned_route(*backend.rows()[kernel], problem_of<kIsSampled>(job)).scratch_bytes;
           },
           Options::kOfSparsePiece};
 }
 
 }  // namespace
 
-const Operation kSpmm = product_named<false>("spmm");
-const Operation kSddmm = product_named<true>("sddmm");
+constexpr Operation kSpmm = product_named<false>("spmm");
+constexpr Operation kSddmm = product_named<true>("sddmm");
 
 }  // namespace kernlet::plugin

@@ -63,7 +63,8 @@ struct alignas(1024) PanelStage {
 
   [[nodiscard]] KL_PORTABLE u8* a(int row) { return a_and_places + row * kRowBytes; }
   [[nodiscard]] KL_PORTABLE u32* places(int row) {
-    return reinterpret_cast<u32*>(a(kTile.rows)) + row / kSlabRows * kWords;
+    const int word = row / kSlabRows * kWords;
+    return reinterpret_cast<u32*>(a(kTile.rows)) + word;
   }
 };
 

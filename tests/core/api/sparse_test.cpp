@@ -14,9 +14,8 @@ using check::numbers_of;
 
 // Of the offsets, indices, values and scales.
 std::vector<Numbers> parts_of(const HostSparse& matrix) {
-  std::vector<Numbers> parts;
-  for (size_t i = 0; i < kSparseTensors.size(); ++i)
-    parts.push_back(matrix.parts[i].empty() ? Numbers{} : numbers_of(matrix.part(i)));
+  std::vector<Numbers> parts(kSparseTensors.size());
+  for (size_t i = 0; i < parts.size(); ++i) parts[i] = matrix.parts[i].empty() ? Numbers{} : numbers_of(matrix.part(i));
   return parts;
 }
 
@@ -123,7 +122,7 @@ TEST_CASE("the sparse calls name the argument that is wrong") {
   const Entries entries{3, 4, 2, {0, 1, 2}, {0, 3}};
   const HostArray memory(KL_F64, {4, 64});
   const auto tensor = [&](int slot, int32_t dtype, const Shape& shape) {
-    return host_tensor(&memory.bytes[slot * 512], dtype, shape);
+    return host_tensor(&memory.bytes[slot * size_t{512}], dtype, shape);
   };
   const kl_sparse a = entries.with(tensor(0, KL_I8, {2, 2}));
   const auto spmm = [&](const kl_sparse& left, const kl_tensor& b, const kl_tensor& c, double scale = 0) {
