@@ -31,11 +31,18 @@
 #include "plugins/kernels/sparse/warp_tiles.cuh"
 #include "plugins/kernels/vocabulary.hpp"
 
-#define KL_DEFINE_KERNEL(kernel, decoder, type, tile)                                                               \
-  extern "C" __global__ void __launch_bounds__(kernlet::recipe::tile.threads(), kernlet::recipe::tile.resident)     \
-      kernel##_##decoder##_##type##_##tile(const __grid_constant__ kernlet::kernels::kernel::Arguments arguments) { \
-    using namespace kernlet::recipe;                                                                                \
-    kernlet::kernels::kernel::run<Arch, decoder, type, tile>(arguments);                                            \
+// Before Volta, a thread copies the arguments if their address is taken.
+#if __CUDA_ARCH__ >= 700
+#define KL_IN_PLACE __grid_constant__
+#else
+#define KL_IN_PLACE
+#endif
+
+#define KL_DEFINE_KERNEL(kernel, decoder, type, tile)                                                           \
+  extern "C" __global__ void __launch_bounds__(kernlet::recipe::tile.threads(), kernlet::recipe::tile.resident) \
+      kernel##_##decoder##_##type##_##tile(const KL_IN_PLACE kernlet::kernels::kernel::Arguments arguments) {   \
+    using namespace kernlet::recipe;                                                                            \
+    kernlet::kernels::kernel::run<Arch, decoder, type, tile>(arguments);                                        \
   }
 #define KL_SKIP_KERNEL(kernel, decoder, type, tile)
 

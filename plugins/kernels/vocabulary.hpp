@@ -96,6 +96,7 @@ constexpr Tile m64_n64_s4{.tokens = 64, .rows = 64, .columns = 64, .warps = 4, .
 constexpr Tile m16_n64_s8{.tokens = 16, .rows = 64, .columns = 64, .warps = 2, .stages = 8};
 constexpr Tile m128_n128_s2{.tokens = 128, .rows = 128, .columns = 32, .warps = 8, .stages = 2, .resident = 2};
 constexpr Tile m64_n128_s2{.tokens = 64, .rows = 128, .columns = 64, .warps = 8, .stages = 2};
+constexpr Tile m128_n128_s2_k32{.tokens = 128, .rows = 128, .columns = 32, .stages = 2};
 constexpr Tile m32_n64_s2{.tokens = 32, .rows = 64, .columns = 64, .warps = 4, .stages = 2};
 
 // For matmul_warp_slabs. The first three fit 99 KiB, and the others 64.

@@ -43,6 +43,8 @@ constexpr int kTileBufferBytes = kTile.stages > 0 ? TileLayout<T>::kRowsBytes : 
 template <class T, Tile kTile>
 constexpr int kBatchBufferBytes = kTile.depth * kTile.warps * kTileBufferBytes<T, kTile>;
 
+constexpr int kBufferTurns = 2;  // The warps that share a buffer in compress_in_turns.
+
 struct SummaryArguments {
   const void* x;
   compressed::Summary* summary;

@@ -63,8 +63,8 @@ struct Exchange {
   Head heads[kChunks];
 };
 
-// A warp's part in its block's batch.
-template <class Arch, class T, Tile kTile>
+// A warp's part in its block's batch. kTurns warps share a buffer.
+template <class Arch, class T, Tile kTile, int kTurns = 1>
 class BatchEncoder {
  public:
   __device__ __forceinline__ BatchEncoder(const Arguments& a, Exchange<kTile.depth>& shared)
@@ -135,6 +135,8 @@ class BatchEncoder {
     }
   }
 
+  // The heads need every warp's checksum.
+  template <bool kBodies = true, bool kHeads = true>
   __device__ __forceinline__ void store() const {
     const int lane = ptx::lane_index();
     u64 end = shared_.start;
@@ -143,12 +145,35 @@ class BatchEncoder {
       u32* const to = reinterpret_cast<u32*>(a_.chunks + end);
       end += bytes_of(chunk);
       if (end > static_cast<u64>(a_.room)) return;
-      for_each_word(chunk, [&](int position, u32 word) { to[position] = word; });
-      if (warp_ != chunk) continue;
+      if constexpr (kBodies) for_each_word(chunk, [&](int position, u32 word) { to[position] = word; });
+      if (!kHeads || warp_ != chunk) continue;
       const Head& head = shared_.heads[chunk];
       const u32 checksum = ptx::warp_total<Arch>(lane < kTile.warps ? head.checksums[lane] : 0);
       if (lane < kHeadWords) to[lane] = lane == 0 ? checksum : head.word(lane);
     }
+  }
+
+  // All of the above for one chunk, which is placed before its bodies are packed.
+  template <class Quantizer>
+  __device__ __forceinline__ void encode_in_turns(const Quantizer& quantizer) const {
+    static_assert(kTile.depth == 1 && kTile.stages == 0, "a buffer holds one body, and no rows");
+    Encoder encoder;
+    const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), quantizer) : Descriptor{};
+    if (ptx::lane_index() == 0) shared_.heads[0].descriptors[warp_] = descriptor.bits();
+    __syncthreads();
+    if (warp_ == 0) place(publish_size());
+    __syncthreads();
+#pragma unroll 1
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (warp_ % kTurns == turn) {
+        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0)
+          encoder.write(input_of(0), reinterpret_cast<u32*>(buffer_of(0)));
+        add_checksums();
+        store<true, false>();
+      }
+      __syncthreads();
+    }
+    store<false, true>();
   }
 
  private:
@@ -163,7 +188,7 @@ class BatchEncoder {
     return static_cast<int>(lesser<i64>(a_.count - first_of(chunk), compressed::kTileLength));
   }
   [[nodiscard]] __device__ __forceinline__ uint4* buffer_of(int chunk) const {
-    return ptx::dynamic_shared() + (chunk * kTile.warps + warp_) * (kTileBufferBytes<T, kTile> / 16);
+    return ptx::dynamic_shared() + (chunk * kTile.warps + warp_) / kTurns * (kTileBufferBytes<T, kTile> / 16);
   }
   [[nodiscard]] __device__ __forceinline__ Input input_of(int chunk) const {
     return {static_cast<const typename Input::Bits*>(a_.x) + first_of(chunk), count_of(chunk), buffer_of(chunk)};
@@ -239,4 +264,19 @@ __device__ __forceinline__ void run(const Arguments& a) {
 }
 
 }  // namespace compress
+
+// For f64 in 48 KiB, which holds the bodies of only half a chunk.
+namespace compress_in_turns {
+
+using Arguments = CompressArguments;
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  __shared__ compress::Exchange<1> shared;
+  if (threadIdx.x == 0) shared.batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
+  __syncthreads();
+  compress::BatchEncoder<Arch, T, kTile, kBufferTurns>(a, shared).encode_in_turns(a.state->wide);
+}
+
+}  // namespace compress_in_turns
 }  // namespace kernlet::kernels

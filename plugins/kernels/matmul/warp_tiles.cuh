@@ -1,8 +1,9 @@
-// Matmul by plain weights, or of two 8-bit operands, on the mma of Turing, Ampere and Ada. A block takes one tile, and
-// each of its warps 32 rows of weights by up to 64 tokens. All threads fill a ring of stages.
+// Matmul by plain weights, or of two 8-bit operands, on mma or the ordinary cores. A block takes one tile, and each of
+// its warps 32 rows of weights by up to 64 tokens. All threads fill a ring of stages.
 #pragma once
 
 #include "plugins/kernels/matmul/box_copier.cuh"
+#include "plugins/kernels/matmul/lane_products.cuh"
 #include "plugins/kernels/matmul/output.cuh"
 #include "plugins/kernels/ptx/mma.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
@@ -71,7 +72,16 @@ class WarpProduct {
   }
 
   template <bool kWidens>
-  __device__ __forceinline__ void multiply(const Stage& stage, Sums& sums) const {
+  __device__ __forceinline__ void multiply(const Stage& stage, Sums& sums) const
+    requires(Arch::kMmaDepth == 0)
+  {
+    multiply_by_lanes<Arch, W, X, kTile.columns / 8>(stage, row_, token_, sums);
+  }
+
+  template <bool kWidens>
+  __device__ __forceinline__ void multiply(const Stage& stage, Sums& sums) const
+    requires(Arch::kMmaDepth > 0)
+  {
     const int lane = ptx::lane_index();
     const auto piece_of = [](const auto& box, int row, int piece) { return box.pieces[box.place_of(row, piece)]; };
 #pragma unroll

@@ -54,20 +54,26 @@ __device__ __forceinline__ u32 load_if(const u8* from, bool valid) {
   return value;
 }
 
+#if __CUDA_ARCH__ >= 750
+#define KL_LOAD_LINE "ld.global.L2::128B"
+#else
+#define KL_LOAD_LINE "ld.global"
+#endif
+
 // For constants that are wanted much later. A plain load would be moved down to its use.
 __device__ __forceinline__ u32 load_early(const u32* from) {
   u32 value;
-  asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  asm volatile(KL_LOAD_LINE ".u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 __device__ __forceinline__ u32 load_early(const u16* from) {
   u32 value;
-  asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  asm volatile(KL_LOAD_LINE ".u16 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 __device__ __forceinline__ u32 load_early(const u8* from) {
   u32 value;
-  asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  asm volatile(KL_LOAD_LINE ".u8 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 
