@@ -1,8 +1,4 @@
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(spdlog REQUIRED)
-find_package(nlohmann_json 3.9 REQUIRED)
-find_package(CLI11 2 REQUIRED)
 
 # A target whose sources are every .cpp file under the folders.
 function(kernlet_add_sources target)
@@ -14,16 +10,13 @@ endfunction()
 # fmt and spdlog are compiled in from their headers, by the two files that wrap them. The rest see only declarations.
 add_library(kernlet_base STATIC)
 kernlet_add_sources(kernlet_base base)
-get_target_property(fmt_headers fmt::fmt-header-only INTERFACE_INCLUDE_DIRECTORIES)
-get_target_property(spdlog_headers spdlog::spdlog_header_only INTERFACE_INCLUDE_DIRECTORIES)
-target_include_directories(kernlet_base SYSTEM PUBLIC ${fmt_headers} PRIVATE ${spdlog_headers})
 set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_OPTIONS "-DFMT_HEADER_ONLY;-DSPDLOG_FMT_EXTERNAL")
-target_link_libraries(kernlet_base PUBLIC Threads::Threads)
+target_link_libraries(kernlet_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Objects, so that the tests can reach inside.
 add_library(kernlet_objects OBJECT)
 kernlet_add_sources(kernlet_objects ../loader cpu runtime api)
-target_link_libraries(kernlet_objects PUBLIC kernlet_base ${CMAKE_DL_LIBS})
+target_link_libraries(kernlet_objects PUBLIC kernlet_base)
 # The core has a limit on its size, and these spend their time in the driver or in the kernels.
 file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp runtime/*.cpp base/*.cpp)
 set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
@@ -42,9 +35,9 @@ set_source_files_properties(check/compare.cpp check/distortion.cpp check/fields.
 add_library(kernlet SHARED)
 target_link_libraries(kernlet PRIVATE kernlet_objects)
 target_include_directories(kernlet INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-set_target_properties(kernlet PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(kernlet PROPERTIES SOVERSION 0)
 # dlclose must not unmap the code that the pool's threads sleep in.
-target_link_options(kernlet PRIVATE LINKER:-z,nodelete)
+target_link_options(kernlet PRIVATE $<$<BOOL:${UNIX}>:LINKER:-z,nodelete>)
 kernlet_finish_library(kernlet)
 
 # These use the core only through its C API, and leave it to their user to link it. The command takes the readers from
@@ -52,24 +45,24 @@ kernlet_finish_library(kernlet)
 add_library(kernlet_files_static STATIC)
 kernlet_add_sources(kernlet_files_static files)
 set_source_files_properties(files/stream_slabs.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # It opens a namespace.
-target_link_libraries(kernlet_files_static PUBLIC kernlet_base nlohmann_json::nlohmann_json)
+target_link_libraries(kernlet_files_static PUBLIC kernlet_base)
 target_compile_options(kernlet_files_static PRIVATE $<$<BOOL:${KERNLET_FUZZ}>:-fsanitize=fuzzer-no-link>)
 
 add_library(kernlet_files SHARED $<TARGET_OBJECTS:kernlet_files_static>)
 target_link_libraries(kernlet_files PRIVATE kernlet_base PUBLIC kernlet)
-set_target_properties(kernlet_files PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0 EXPORT_NAME files INSTALL_RPATH $ORIGIN)
+set_target_properties(kernlet_files PROPERTIES SOVERSION 0 EXPORT_NAME files INSTALL_RPATH $ORIGIN)
 kernlet_finish_library(kernlet_files)
 
 add_library(kernlet_check STATIC)
 kernlet_add_sources(kernlet_check check)
-target_link_libraries(kernlet_check PUBLIC kernlet_base nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+target_link_libraries(kernlet_check PUBLIC kernlet_base)
 
 add_executable(kernlet_cli)
 kernlet_add_sources(kernlet_cli cli)
-target_link_libraries(kernlet_cli PRIVATE kernlet_files_static kernlet_check kernlet CLI11::CLI11)
-target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s>)
+target_link_libraries(kernlet_cli PRIVATE kernlet_files_static kernlet_check kernlet)
+target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s> $<$<BOOL:${WIN32}>:-municode>)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(kernlet_cli PROPERTIES OUTPUT_NAME kernlet INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
+set_target_properties(kernlet_cli PROPERTIES OUTPUT_NAME kernlet ARCHIVE_OUTPUT_NAME kernlet_cli INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
 
 foreach(target kernlet_base kernlet_objects kernlet_files_static kernlet_check kernlet_cli)
   kernlet_unify(${target})

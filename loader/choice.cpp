@@ -3,30 +3,39 @@
 #include <algorithm>
 
 #include "core/base/format.hpp"
+#include "core/base/system.hpp"
 #include "core/base/text.hpp"
 #include "loader/machine.hpp"
 
 namespace kernlet {
 namespace {
 
-enum class Fit : uint8_t { kExact, kCompatible, kNone };
+enum class Fit : uint8_t { kExact, kCompatible, kCompiled, kNone };
 
 struct Package {
   const char* name;
   GpuTarget target;
 };
 
-// The plugins of this release, newest GPU first, to say what to install.
-constexpr Package kPackages[] = {{"kernlet-sm90", {9, 0, false}},
-                                 {"kernlet-sm89", {8, 9, false}},
-                                 {"kernlet-sm80", {8, 0, true}},
-                                 {"kernlet-sm75", {7, 5, false}}};
+// The plugins of this release, best first, to say what to install.
+constexpr Package kPackages[] = {{"kernlet-sm120", {12, 0, Reach::kLaterMinors}},
+                                 {"kernlet-sm100", {10, 0, Reach::kLaterMinors}},
+                                 {"kernlet-sm90", {9, 0}},
+                                 {"kernlet-sm89", {8, 9}},
+                                 {"kernlet-sm87", {8, 7}},
+                                 {"kernlet-sm80", {8, 0, Reach::kLaterMinors}},
+                                 {"kernlet-sm75", {7, 5}},
+                                 {"kernlet-sm70", {7, 0}},
+                                 {"kernlet-sm61", {6, 1}},
+                                 {"kernlet-jit", {6, 1, Reach::kEveryLater}}};
 
 Fit fit_of(const GpuTarget& target, const Gpu& gpu) {
+  if (std::pair(gpu.major, gpu.minor) < std::pair(target.major, target.minor)) return Fit::kNone;
+  if (target.reach == Reach::kEveryLater) return Fit::kCompiled;
   if (target.major != gpu.major) return Fit::kNone;
   if (target.minor == gpu.minor) return Fit::kExact;
   // CUDA's promise that a cubin runs on later minor versions leaves out the integrated Tegra GPUs.
-  return target.takes_later_minors && target.minor < gpu.minor && !gpu.integrated ? Fit::kCompatible : Fit::kNone;
+  return target.reach == Reach::kLaterMinors && !gpu.integrated ? Fit::kCompatible : Fit::kNone;
 }
 
 Fit fit_of(const Record& record, const Gpu& gpu) {
@@ -42,12 +51,13 @@ std::string driver_needed(int needed, int present) {
       cuda_version_text(needed), driver_release(needed), cuda_version_text(present));
 }
 
-std::string file_name(const PluginFile& file) { return file.path.substr(file.path.rfind('/') + 1); }
+std::string file_name(const PluginFile& file) { return file.path.substr(system::folder_length(file.path)); }
 
 // Whether the settings ask for this file. Its own name counts, since a damaged file has no record.
 bool is_asked_for(const PluginFile& file, const std::string& wanted) {
+  const std::string with_suffix = wanted + std::string(system::kLibrarySuffix);
   return wanted == file.path || wanted == file.record.name || wanted == file_name(file) ||
-         wanted + ".so" == file_name(file) || "kernlet-" + wanted + ".so" == file_name(file);
+         with_suffix == file_name(file) || "kernlet-" + with_suffix == file_name(file);
 }
 
 std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, const std::string& wanted) {
@@ -57,9 +67,11 @@ std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, 
     std::vector<std::string> targets;
     targets.reserve(file.record.gpus.size());
     for (const GpuTarget& target : file.record.gpus) {
-      targets.push_back(
-          formatted("{}.{}{}", target.major, target.minor,
-                    target.takes_later_minors ? formatted(" and later discrete {}.x", target.major) : ""));
+      const std::string others = target.reach == Reach::kLaterMinors
+                                     ? formatted(" and later discrete {}.x", target.major)
+                                 : target.reach == Reach::kEveryLater ? " and later"
+                                                                      : "";
+      targets.push_back(formatted("{}.{}{}", target.major, target.minor, others));
     }
     return formatted("it is built for compute capability {}, and the GPU is {}{}.{}", join(targets, ", "),
                      gpu.integrated ? "an integrated " : "", gpu.major, gpu.minor);
@@ -84,11 +96,8 @@ std::string what_to_install(const Gpu& gpu, int driver_version) {
                      old ? ", which needs " + driver_needed(cuda::kSymbolVersion, driver_version) : "");
   }
   const GpuTarget& oldest = std::end(kPackages)[-1].target;
-  if (std::pair(gpu.major, gpu.minor) < std::pair(oldest.major, oldest.minor)) {
-    return formatted("this GPU is too old: kernlet needs compute capability {}.{} or later, so use the CPU",
-                     oldest.major, oldest.minor);
-  }
-  return "this release of kernlet has no plugin for this GPU, so use the CPU";
+  return formatted("this GPU is too old: kernlet needs compute capability {}.{} or later, so use the CPU", oldest.major,
+                   oldest.minor);
 }
 
 std::string advise(const std::vector<PluginFile>& files, const Choice& choice, const Gpu& gpu, int driver_version,
@@ -121,12 +130,13 @@ Choice choose_plugin(const std::vector<PluginFile>& files, const Gpu& gpu, int d
                      const Settings& settings) {
   Choice choice;
   for (const PluginFile& file : files) choice.refusals.push_back(refusal(file, gpu, driver_version, settings.plugin));
-  for (const Fit fit : {Fit::kExact, Fit::kCompatible}) {
+  for (const Fit fit : {Fit::kExact, Fit::kCompatible, Fit::kCompiled}) {
     for (size_t i = 0; i < files.size(); ++i) {
       if (choice.refusals[i].empty() && fit_of(files[i].record, gpu) == fit) choice.ranking.push_back(i);
     }
   }
   if (choice.ranking.empty()) choice.advice = advise(files, choice, gpu, driver_version, settings);
+  if (const Package* package = package_for(gpu)) choice.package = package->name;
   return choice;
 }
 

@@ -10,6 +10,7 @@ struct Choice {
   std::vector<size_t> ranking;        // The files that fit, best first.
   std::vector<std::string> refusals;  // One for each file; empty where it fits.
   std::string advice;                 // If none fits: the cause and the remedy.
+  std::string package;                // The one that is meant for the GPU, if there is one.
 };
 
 Choice choose_plugin(const std::vector<PluginFile>& files, const Gpu& gpu, int driver_version,

@@ -23,6 +23,7 @@ std::string describe_gpu(const Gpu& gpu, const Choice& choice, const std::vector
                       {"plugin", json_string_or_null(winner != nullptr ? winner->record.name : "")},
                       {"plugin_path", json_string_or_null(winner != nullptr ? winner->path : "")},
                       {"advice", json_string_or_null(choice.advice)},
+                      {"package", json_string_or_null(choice.package)},
                       {"not_chosen", json_array(passed_over)}});
 }
 
@@ -64,6 +65,7 @@ std::string describe_machine(const Machine& machine, const Settings& settings) {
                                {"version", version_or_null(machine.driver_version)},
                                {"error", json_string_or_null(machine.driver_problem)}})},
        {"devices", json_array(devices)},
+       {"core_folder", json_string_or_null(core_folder())},
        {"plugin_folders", json_array(folders)},
        {"plugins", json_array(plugins)}});
 }

@@ -1,18 +1,19 @@
 #include "loader/driver.hpp"
 
-#include <dlfcn.h>
-#include <link.h>
 #include <unistd.h>
 
 #include "core/base/error.hpp"
+#include "core/base/system.hpp"
 
 namespace kernlet {
 namespace {
 
-// Never the bare libcuda.so: WSL's linker cache lacks it, and elsewhere it may be the toolkit's stub.
-constexpr const char* kLibrary = "libcuda.so.1";
+#ifdef _WIN32
+constexpr const char* kFolders[] = {""};
+#else
 constexpr const char* kFolders[] = {"", "/usr/lib/wsl/lib/", "/usr/lib/aarch64-linux-gnu/nvidia/",
                                     "/usr/local/nvidia/lib64/"};
+#endif
 
 constexpr const char* kForked =
     "CUDA was started before this process was forked, and a forked child cannot use it; start the child with exec "
@@ -67,7 +68,7 @@ Driver::Driver() {
 // The probe calls plain exports, which even drivers too old for any plugin have.
 template <class... Args>
 cuda::Result Driver::call_export(const char* name, Args... arguments) const {
-  void* function = dlsym(library_, name);
+  void* function = system::symbol_in(library_, name);
   if (function == nullptr) {
     fail(KL_NO_BACKEND, "{} lacks {}, so it is not a usable NVIDIA driver; reinstall the driver", path_, name);
   }
@@ -77,13 +78,12 @@ cuda::Result Driver::call_export(const char* name, Args... arguments) const {
 void Driver::open_library() {
   std::string first_error;
   for (const char* folder : kFolders) {
-    library_ = dlopen((std::string(folder) + kLibrary).c_str(), RTLD_NOW | RTLD_LOCAL);
+    library_ = system::open_library(std::string(folder) + system::kDriverLibrary);
     if (library_ != nullptr) {
-      link_map* loaded = nullptr;
-      path_ = dlinfo(library_, RTLD_DI_LINKMAP, static_cast<void*>(&loaded)) == 0 ? loaded->l_name : kLibrary;
+      path_ = system::file_of(library_);
       return;
     }
-    if (first_error.empty()) first_error = dlerror();
+    if (first_error.empty()) first_error = system::library_error();
   }
   has_no_gpu_ = true;
   fail(KL_NO_BACKEND, "no NVIDIA driver was found ({}); to use a GPU, install the NVIDIA driver", first_error);
@@ -127,7 +127,8 @@ void Driver::list_gpus() {
     gpu.integrated = attribute(cuda::device_attribute::kIntegrated) != 0;
     if (version_ >= cuda::kSymbolVersion) {  // Older drivers may not know these, and no plugin runs on them.
       gpu.multiprocessors = attribute(cuda::device_attribute::kMultiprocessors);
-      gpu.shared_bytes = attribute(cuda::device_attribute::kSharedBytesOptIn);
+      // Before Volta there is nothing to opt in to.
+      gpu.shared_bytes = std::max(attribute(cuda::device_attribute::kSharedBytesOptIn), 48 * 1024);
       gpu.has_pools = attribute(cuda::device_attribute::kHasPools) != 0;
     }
     gpus_.push_back(gpu);
@@ -156,7 +157,7 @@ void Driver::throw_if_lost(const Gpu& gpu) const {
 
 void* Driver::symbol(const char* name, int cuda_version) const {
   using Lookup = cuda::Result (*)(const char*, void**, int, uint64_t, int*);
-  const auto lookup = reinterpret_cast<Lookup>(dlsym(library_, "cuGetProcAddress_v2"));
+  const auto lookup = reinterpret_cast<Lookup>(system::symbol_in(library_, "cuGetProcAddress_v2"));
   void* function = nullptr;  // A missing symbol is success with a null pointer.
   int found = 0;
   return lookup != nullptr && lookup(name, &function, cuda_version, 0, &found) == cuda::kSuccess ? function : nullptr;
@@ -164,7 +165,7 @@ void* Driver::symbol(const char* name, int cuda_version) const {
 
 std::string Driver::describe(cuda::Result result) const {
   const auto get_name =
-      reinterpret_cast<cuda::Result (*)(cuda::Result, const char**)>(dlsym(library_, "cuGetErrorName"));
+      reinterpret_cast<cuda::Result (*)(cuda::Result, const char**)>(system::symbol_in(library_, "cuGetErrorName"));
   const char* name = nullptr;
   if (get_name == nullptr || get_name(result, &name) != cuda::kSuccess || name == nullptr) name = "an error";
   return formatted("{} ({})", name, result);

@@ -50,7 +50,7 @@ Gpu parse_gpu(std::string_view text, int id) {
   gpu.name = formatted("sm_{}", number);
   gpu.major = number / 10;
   gpu.minor = number % 10;
-  gpu.integrated = number == 72 || number == 87 || number == 110;  // Only Jetsons have these.
+  gpu.integrated = number == 62 || number == 72 || number == 87 || number == 110 || number == 121;
   return gpu;
 }
 

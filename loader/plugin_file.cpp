@@ -1,13 +1,6 @@
 #include "loader/plugin_file.hpp"
 
-#include <dirent.h>
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/sendfile.h>
-
 #include <algorithm>
-#include <climits>
 #include <cstddef>
 #include <cstring>
 #include <map>
@@ -15,38 +8,31 @@
 #include <mutex>
 
 #include "core/base/error.hpp"
+#include "core/base/system.hpp"
 #include "core/base/text.hpp"
-#include "loader/elf_section.hpp"
+#include "loader/library_section.hpp"
+#include "loader/plugin_library.hpp"
 
 namespace kernlet {
 namespace {
 
 constexpr size_t kRequiredTableSize = offsetof(kl_plugin, describe_kernel);
 
-std::string absolute_path(const char* path) {
-  char resolved[PATH_MAX];
-  return realpath(path, resolved) != nullptr ? resolved : path;
-}
-
 // Resolved as the library loads: the linker may have found it by a relative path, and the program may change folder.
-std::string find_default_folder() noexcept {
-  Dl_info library = {};
-  if (dladdr(reinterpret_cast<void*>(&find_default_folder), &library) == 0) return "";
-  const std::string path = absolute_path(library.dli_fname);
-  return path.starts_with('/') ? path.substr(0, path.rfind('/')) + "/kernlet" : "";
-}
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
-const std::string& default_folder = *new std::string(find_default_folder());
+const std::string& own_file = *new std::string(system::file_holding(reinterpret_cast<void*>(&core_folder)));
 
 std::vector<GpuTarget> parse_gpus(const std::string& text) {
   std::vector<GpuTarget> targets;
   for (const std::string& entry : split(text, ',')) {
-    const bool later = entry.ends_with('+');
-    const auto numbers = split(entry.substr(0, entry.size() - (later ? 1 : 0)), '.');
+    const Reach reach = entry.ends_with("...") ? Reach::kEveryLater
+                        : entry.ends_with('+') ? Reach::kLaterMinors
+                                               : Reach::kItself;
+    const auto numbers = split(entry.substr(0, entry.size() - (reach == Reach::kLaterMinors ? 1 : 0)), '.');
     if (numbers.size() != 2) continue;
     const auto major = parse_number<int>(numbers[0]);
     const auto minor = parse_number<int>(numbers[1]);
-    if (major && minor) targets.push_back({*major, *minor, later});
+    if (major && minor) targets.push_back({*major, *minor, reach});
   }
   return targets;
 }
@@ -78,14 +64,13 @@ std::string parse_record(const std::string& text, Record& record) {
 PluginFile read_plugin(const std::string& path) {
   PluginFile file;
   file.path = path;
-  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-  file.descriptor = Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  file.descriptor = system::open_file(path, system::Access::kReadAtOnce);
   if (!file.descriptor.is_open()) {
     file.problem = formatted("it cannot be opened: {}; check the path and its permissions", system_message(errno));
     return file;
   }
   try {
-    file.problem = parse_record(read_elf_section(file.descriptor.number(), KL_PLUGIN_RECORD_SECTION), file.record);
+    file.problem = parse_record(read_library_section(file.descriptor, KL_PLUGIN_RECORD_SECTION), file.record);
   } catch (const Error& error) {
     file.problem = formatted("{}; reinstall the plugin", error.what());
   }
@@ -94,56 +79,32 @@ PluginFile read_plugin(const std::string& path) {
 
 std::vector<std::string> libraries_in(const std::string& folder) {
   std::vector<std::string> paths;
-  const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder.c_str()), closedir);
-  if (!listing) return paths;
-  while (const dirent* entry = readdir(listing.get())) {
-    if (std::string_view(entry->d_name).ends_with(".so")) paths.push_back(folder + "/" + entry->d_name);
+  for (const std::string& name : system::names_in(folder)) {
+    if (name.ends_with(system::kLibrarySuffix))
+      paths.push_back(formatted("{}{}{}", folder, system::kSlashes.back(), name));
   }
   std::ranges::sort(paths);
   return paths;
 }
 
-// A copy in memory, so that overwriting the file cannot change code that is running. Closed if the system allows none.
-Descriptor private_copy(const PluginFile& file) {
-  Descriptor copy(memfd_create(("kernlet-" + file.record.name).c_str(), MFD_CLOEXEC));
-  off_t offset = 0;
-  for (ssize_t sent = 1; sent != 0;) {
-    sent = sendfile(copy.number(), file.descriptor.number(), &offset, 1 << 30);
-    if (sent < 0) return Descriptor();
-  }
-  Record record;
-  parse_record(read_elf_section(copy.number(), KL_PLUGIN_RECORD_SECTION), record);
-  if (record.build != file.record.build) fail(KL_NO_BACKEND, "it changed while it was being loaded; try again");
-  return copy;
-}
-
-// dlopen knows libraries by path, so it would answer a replaced path with the old one. A descriptor that stays open
-// gives each build a path of its own.
-void* open_library(PluginFile& file, Descriptor& kept) {
-  // By number, since a debugger opens the same path, and would take "self" to mean its own descriptors.
-  const std::string descriptors = absolute_path("/proc/self/fd");
-  if (access(descriptors.c_str(), X_OK) != 0) return dlopen(file.path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  Descriptor copy = private_copy(file);
-  for (Descriptor* source : {&copy, &file.descriptor}) {
-    if (!source->is_open()) continue;
-    if (void* library = dlopen(formatted("{}/{}", descriptors, source->number()).c_str(), RTLD_NOW | RTLD_LOCAL)) {
-      kept = std::move(*source);
-      return library;
-    }
-  }
-  return nullptr;
-}
-
 }  // namespace
+
+std::string build_of(const Descriptor& plugin) {
+  Record record;
+  parse_record(read_library_section(plugin, KL_PLUGIN_RECORD_SECTION), record);
+  return record.build;
+}
+
+std::string core_folder() { return own_file.substr(0, system::folder_length(own_file)); }
 
 std::vector<std::string> plugin_folders(const Settings& settings) {
   if (!settings.plugin_folders.empty()) return settings.plugin_folders;
-  return default_folder.empty() ? std::vector<std::string>{} : std::vector{default_folder};
+  return own_file.empty() ? std::vector<std::string>{} : std::vector{core_folder() + "kernlet"};
 }
 
 std::vector<PluginFile> find_plugins(const Settings& settings) {
   std::vector<PluginFile> files;
-  if (settings.plugin.find('/') != std::string::npos) {
+  if (system::folder_length(settings.plugin) > 0) {
     files.push_back(read_plugin(settings.plugin));
     return files;
   }
@@ -163,9 +124,10 @@ kl_plugin load_plugin(PluginFile& file) {
   const std::lock_guard lock(mutex);
 
   Loaded& loaded = loaded_builds[file.record.name + ' ' + file.record.build];
-  if (loaded.library == nullptr) loaded.library = open_library(file, loaded.descriptor);
-  if (loaded.library == nullptr) fail(KL_NO_BACKEND, "it does not load ({}); reinstall the plugin", dlerror());
-  const auto entry = reinterpret_cast<decltype(&kl_plugin_entry)>(dlsym(loaded.library, "kl_plugin_entry"));
+  if (loaded.library == nullptr) loaded.library = open_plugin_library(file, loaded.descriptor);
+  if (loaded.library == nullptr)
+    fail(KL_NO_BACKEND, "it does not load ({}); reinstall the plugin", system::library_error());
+  const auto entry = reinterpret_cast<decltype(&kl_plugin_entry)>(system::symbol_in(loaded.library, "kl_plugin_entry"));
   if (entry == nullptr) fail(KL_NO_BACKEND, "it does not export kl_plugin_entry; reinstall the plugin");
   const kl_plugin* table = entry(KL_PLUGIN_ABI);
   if (table == nullptr || table->size < kRequiredTableSize || table->abi != KL_PLUGIN_ABI) {

@@ -11,10 +11,12 @@
 
 namespace kernlet {
 
+enum class Reach : uint8_t { kItself, kLaterMinors, kEveryLater };
+
 struct GpuTarget {
   int major = 0;
   int minor = 0;
-  bool takes_later_minors = false;
+  Reach reach = Reach::kItself;
 };
 
 // See KL_PLUGIN_RECORD_SECTION.
@@ -32,6 +34,12 @@ struct PluginFile {
   Record record;
   std::string problem;  // Why it is of no use on any GPU, with the remedy. Empty if it is sound.
 };
+
+// As its record has it. Throws if the file is not a whole library.
+std::string build_of(const Descriptor& plugin);
+
+// The one that holds the core library, ending in a slash. Empty if that is not known.
+std::string core_folder();
 
 // The folders that the settings name, or else kernlet/ beside the core library.
 std::vector<std::string> plugin_folders(const Settings& settings);

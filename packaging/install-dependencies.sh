@@ -1,13 +1,17 @@
 #!/bin/sh
-# Installs the Debian or Ubuntu packages that are missing for: build, test or lint. Each includes the one before.
+# Installs the Debian or Ubuntu packages that are missing for a job.
 set -eu
 
 wanted="g++ cmake ninja-build libfmt-dev libspdlog-dev libcli11-dev nlohmann-json3-dev"
+for_tests="catch2 pkg-config python3-venv"
 case "${1:-}" in
   build) ;;
-  test) wanted="$wanted catch2 pkg-config" ;;
-  lint) wanted="$wanted catch2 pkg-config ccache clang-format-19 clang-tidy-22 clang-22 libclang-rt-22-dev python3-venv" ;;
-  *) echo "usage: $0 build|test|lint" >&2; exit 2 ;;
+  dist) wanted="$wanted python3" ;;
+  windows) wanted="$wanted python3 g++-mingw-w64-x86-64-posix llvm-19" ;;
+  test) wanted="$wanted $for_tests" ;;
+  lint) wanted="$wanted $for_tests ccache clang-format-19 clang-tidy-22 clang-22 libclang-rt-22-dev abigail-tools mono-mcs" ;;
+  emulators) wanted="$wanted $for_tests qemu-user wine wine64 clang-22 lld-22" ;;
+  *) echo "usage: $0 build|dist|windows|test|lint|emulators" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then

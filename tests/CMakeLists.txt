@@ -1,24 +1,31 @@
+set(fake_driver_folder ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
+file(GLOB fake_driver_sources CONFIGURE_DEPENDS fake_driver/*.cpp)
+add_library(fake_driver SHARED ${fake_driver_sources})
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME $<IF:$<BOOL:${WIN32}>,nvcuda,cuda> SOVERSION 1 NO_SONAME OFF
+                      CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${fake_driver_folder}
+                      RUNTIME_OUTPUT_DIRECTORY ${fake_driver_folder})
+target_compile_options(fake_driver PRIVATE -O0)
+target_link_libraries(fake_driver PRIVATE kernlet_base)
+target_link_options(fake_driver PRIVATE LINKER:--exclude-libs,ALL)
+if(KERNLET_PORTABLE)
+  return()  # .ci/check-release tests its packages.
+endif()
+
 find_package(Catch2 2.13 QUIET)
 if(NOT Catch2_FOUND)
   find_package(Catch2 3 REQUIRED)
 endif()
-find_package(nlohmann_json REQUIRED)
 
 add_compile_options(-O0)  # Tests take far longer to compile than to run.
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
   add_compile_options(-Wno-c2y-extensions)  # Catch2's macros use __COUNTER__.
 endif()
 
-set(fake_driver_folder ${CMAKE_CURRENT_BINARY_DIR}/fake_driver)
-file(GLOB fake_driver_sources CONFIGURE_DEPENDS fake_driver/*.cpp)
-add_library(fake_driver SHARED ${fake_driver_sources})
-set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1 NO_SONAME OFF CXX_VISIBILITY_PRESET default
-                      LIBRARY_OUTPUT_DIRECTORY ${fake_driver_folder})
-target_link_libraries(fake_driver PRIVATE kernlet_base)
-target_link_options(fake_driver PRIVATE LINKER:--exclude-libs,ALL)
-
 add_library(stub_plugin MODULE loader/stub_plugin.cpp)
 set_target_properties(stub_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_library(stub_nvrtc MODULE plugins/stub_nvrtc.cpp)
+set_target_properties(stub_nvrtc PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} CXX_VISIBILITY_PRESET default)
 
 add_executable(abrupt_program core/runtime/abrupt_program.cpp)
 target_link_libraries(abrupt_program PRIVATE ${CMAKE_DL_LIBS})
@@ -34,6 +41,7 @@ target_compile_definitions(test_support PUBLIC
   KERNLET_FAKE_DRIVER="$<TARGET_SONAME_FILE:fake_driver>"
   KERNLET_ABRUPT_PROGRAM="$<TARGET_FILE:abrupt_program>"
   KERNLET_STUB_PLUGIN="$<TARGET_FILE:stub_plugin>"
+  KERNLET_STUB_NVRTC="$<TARGET_FILE:stub_nvrtc>"
   KERNLET_PLUGIN_FOLDER="${PROJECT_BINARY_DIR}/lib/kernlet"
   KERNLET_TEST_FILES="${CMAKE_CURRENT_SOURCE_DIR}/data")
 
@@ -41,7 +49,7 @@ target_compile_definitions(test_support PUBLIC
 file(GLOB_RECURSE test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 add_executable(kernlet_tests)
 target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)
-add_dependencies(kernlet_tests stub_plugin)
+add_dependencies(kernlet_tests stub_plugin stub_nvrtc)
 if(KERNLET_SANITIZE STREQUAL thread)
   list(FILTER test_files INCLUDE REGEX "/(swap|memory_pool|thread_pool|cuda_device|selftest)_test")
 else()
@@ -63,12 +71,13 @@ function(kernlet_skipped_test name reason)
   kernlet_test(${name} sh -c "echo '${reason}' && exit 77")
 endfunction()
 
-list(LENGTH KERNLET_BUILT_PLUGINS plugin_count)
+set(missing_plugins sm75 sm80 sm89 sm90 jit)
+list(REMOVE_ITEM missing_plugins none ${KERNLET_BUILT_PLUGINS})
 foreach(file IN LISTS test_files)
   cmake_path(GET file STEM tag)
   string(REPLACE _test.cpp "" name ${file})
-  if(file MATCHES "^plugins/" AND plugin_count LESS 4)
-    kernlet_skipped_test(${name} "it needs all four plugins")
+  if(file MATCHES "^plugins/" AND missing_plugins)
+    kernlet_skipped_test(${name} "it needs the usual plugins")
   elseif(tag STREQUAL selftest_test)  # Under a sanitizer it is the longest, so its parts run side by side.
     foreach(family matmul quantize compress sparse)
       kernlet_test(${name}/${family} kernlet_tests "the CPU passes the conformance suite for ${family}")
@@ -123,29 +132,32 @@ if(TARGET kernlet-sm80-twin AND TARGET kernlet-sm90)
   kernlet_gpu_test(gpu/swap sm90 $<TARGET_FILE:kernlet_stress> swap $<TARGET_FILE:kernlet-sm80-twin>)
 endif()
 
-kernlet_test(packaging/archives sh ${CMAKE_CURRENT_SOURCE_DIR}/packaging/archives.sh ${PROJECT_SOURCE_DIR}
-             ${PROJECT_BINARY_DIR} ${fake_driver_folder})
+set(dist ${CMAKE_CURRENT_BINARY_DIR}/dist)
+kernlet_test(packaging/pack sh -c "rm -rf '${dist}' && python3 -B '${PROJECT_SOURCE_DIR}/packaging/release' '${dist}' '${PROJECT_BINARY_DIR}'")
+set_tests_properties(packaging/pack PROPERTIES FIXTURES_SETUP dist)
+find_program(KERNLET_DPKG dpkg)
+foreach(kind archives debs wheels examples)
+  if(kind STREQUAL debs AND NOT KERNLET_DPKG)
+    kernlet_skipped_test(packaging/${kind} "it needs dpkg")
+  else()
+    kernlet_test(packaging/${kind} sh ${CMAKE_CURRENT_SOURCE_DIR}/packaging/${kind}.sh ${dist} ${fake_driver_folder})
+    set_tests_properties(packaging/${kind} PROPERTIES FIXTURES_REQUIRED dist)
+  endif()
+endforeach()
+
+# Every module includes every kernel's source. .ci/check-release compiles all of each recipe.
+if(TARGET kernlet-jit)
+  set(with_jit sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/compile_with_jit.sh ${command} ${fake_driver_folder})
+  kernlet_test(nvrtc/7.5 ${with_jit} 7.5 doctor --warm)
+  foreach(gpu 6.1 8.0 8.9 9.0 13.0)
+    kernlet_test(nvrtc/${gpu} ${with_jit} ${gpu} dequantize ${CMAKE_CURRENT_SOURCE_DIR}/data/gguf/cases.gguf
+                 ${CMAKE_CURRENT_BINARY_DIR}/nvrtc-${gpu}.npy --tensor Q8_0.encoded --force)
+  endforeach()
+  kernlet_gpu_test(selftest/jit jit ${command} selftest --device cuda)
+endif()
+
 # So that the compiler's warnings and the linter see them.
-file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/examples/*.c)
+file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/examples/*.c ${PROJECT_SOURCE_DIR}/docs/examples/*.cpp)
 add_library(built_elsewhere OBJECT ${examples} ${fuzzers} core/check/selftest_test.cpp)
 target_link_libraries(built_elsewhere PRIVATE kernlet_files_static test_support)
 
-if(KERNLET_BUILT_PLUGINS)
-  find_library(KERNLET_NVRTC nvrtc HINTS ${KERNLET_CUDA_INCLUDE}/../lib64 ${KERNLET_CUDA_INCLUDE}/../lib)
-endif()
-if(KERNLET_NVRTC AND EXISTS ${KERNLET_CUDA_INCLUDE}/nvrtc.h)
-  add_executable(compile_with_nvrtc plugins/compile_with_nvrtc.cpp)
-  target_include_directories(compile_with_nvrtc SYSTEM PRIVATE ${KERNLET_CUDA_INCLUDE})
-  target_link_libraries(compile_with_nvrtc PRIVATE ${KERNLET_NVRTC})
-  cmake_path(GET KERNLET_NVRTC PARENT_PATH nvrtc_folder)
-  foreach(plugin IN LISTS KERNLET_BUILT_PLUGINS)
-    get_target_property(sources kernlet-${plugin} KERNLET_MODULE_SOURCES)
-    list(FILTER sources EXCLUDE REGEX "/[^/]*(q[0-9]_.|gguf|bytes|fused)_f16.cu$")  # The same text serves bf16.
-    get_target_property(arch kernlet-${plugin} KERNLET_PTX)
-    kernlet_test(nvrtc/${plugin} compile_with_nvrtc ${PROJECT_SOURCE_DIR} ${arch} ${sources})
-    # NVRTC opens its built-ins by name.
-    set_tests_properties(nvrtc/${plugin} PROPERTIES ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${nvrtc_folder})
-  endforeach()
-else()
-  kernlet_skipped_test(nvrtc "it needs a plugin and NVRTC")
-endif()

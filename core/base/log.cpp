@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "core/base/error.hpp"
-#include "core/base/settings.hpp"
+#include "core/base/system.hpp"
 #include "core/base/text.hpp"
 
 namespace kernlet {
@@ -56,7 +56,7 @@ struct Log {
   Log() { take_level_from_environment(); }
 
   void take_level_from_environment() {
-    const std::string name = environment("KERNLET_LOG");
+    const std::string name = system::environment("KERNLET_LOG");
     const auto level = parse_level(name);
     logger.set_level(level.value_or(spdlog::level::warn));
     if (!level && !name.empty()) logger.warn(formatted("KERNLET_LOG is \"{}\"; expected {}", name, kLevelNames));

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "core/base/error.hpp"
+#include "core/base/system.hpp"
 #include "core/base/text.hpp"
 
 namespace kernlet {
@@ -20,7 +21,7 @@ struct Setting {
 
 Setting choose(const char* option_name, const char* option, const char* variable) {
   if (option != nullptr && *option != '\0') return {option_name, option};
-  return {variable, environment(variable)};
+  return {variable, system::environment(variable)};
 }
 
 void resolve_device(const char* option, Settings& settings) {
@@ -49,11 +50,6 @@ uint32_t resolve_threads(uint32_t option) {
 }
 
 }  // namespace
-
-std::string environment(const char* name) {
-  const char* value = secure_getenv(name);
-  return value != nullptr ? value : "";
-}
 
 std::pair<DeviceChoice, int> parse_device(const char* source, const std::string& text) {
   if (text.empty() || text == "auto") return {DeviceChoice::kAuto, 0};
@@ -85,7 +81,10 @@ MemoryLimit parse_memory_limit(const char* source, const std::string& text) {
 Settings resolve_plugin_settings(const kl_context_options& options) {
   Settings settings;
   settings.plugin = choose("options.plugin", options.plugin, "KERNLET_PLUGIN").text;
-  settings.plugin_folders = split(choose("options.plugin_path", options.plugin_path, "KERNLET_PLUGIN_PATH").text, ':');
+  settings.plugin_folders =
+      split(choose("options.plugin_path", options.plugin_path, "KERNLET_PLUGIN_PATH").text, system::kListSeparator);
+  settings.cache_path = choose("options.cache_path", options.cache_path, "KERNLET_CACHE_PATH").text;
+  settings.nvrtc = choose("options.nvrtc", options.nvrtc, "KERNLET_NVRTC").text;
   return settings;
 }
 

@@ -24,6 +24,8 @@ struct Settings {
   MemoryLimit memory_limit;
   std::string plugin;
   std::vector<std::string> plugin_folders;  // Empty: the folder beside the core.
+  std::string cache_path;
+  std::string nvrtc;
   InstructionSet highest_instruction_set = InstructionSet::kAvx512;
   uint32_t threads = 0;          // 0: one for each usable core.
   uint32_t multiprocessors = 0;  // 0: the device's own count.
@@ -38,8 +40,5 @@ Settings resolve_settings(const kl_context_options& options);
 
 // Only those that say where to find plugins. It cannot fail, so a diagnosis can always be made.
 Settings resolve_plugin_settings(const kl_context_options& options);
-
-// Empty if the variable is unset, or if the process runs with raised privileges.
-std::string environment(const char* name);
 
 }  // namespace kernlet

@@ -1,15 +1,14 @@
 #include "core/check/cuda_client.hpp"
 
-#include <dlfcn.h>
-
 #include "core/base/error.hpp"
+#include "core/base/system.hpp"
 
 namespace kernlet::check {
 
 template <class... Args>
 int CudaClient::attempt(const char* name, Args... arguments) const noexcept {
   constexpr int kNotFound = 500;
-  void* function = driver_ != nullptr ? dlsym(driver_, name) : nullptr;
+  void* function = driver_ != nullptr ? system::symbol_in(driver_, name) : nullptr;
   return function != nullptr ? reinterpret_cast<int (*)(Args...)>(function)(arguments...) : kNotFound;
 }
 
@@ -25,7 +24,7 @@ CudaClient::Owned CudaClient::own(void* handle, const char* destroy) const {
 }
 
 // The core has found and loaded the driver by now, so its name is enough.
-CudaClient::CudaClient(int device_id) : driver_(dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL)) {
+CudaClient::CudaClient(int device_id) : driver_(system::open_library(system::kDriverLibrary)) {
   void* context = nullptr;
   call("cuInit", 0U);
   call("cuDeviceGet", &device_, device_id);

@@ -1,4 +1,5 @@
 #include "core/check/bench.hpp"
+#include "core/base/system.hpp"
 
 #include <nlohmann/json.hpp>
 
@@ -29,7 +30,7 @@ Fields fields_of(const Options& options) {
   constexpr int64_t kPeriod = 1'000'003;
   Fields fields;
   for (const std::string& path : options.fields)
-    fields.emplace_back(path.substr(path.rfind('/') + 1), read_field(path));
+    fields.emplace_back(path.substr(system::folder_length(path)), read_field(path));
   if (!fields.empty()) return fields;
   check::Random random(1);
   for (const int32_t dtype : check::kCompressibleTypes) {

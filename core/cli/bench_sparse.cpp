@@ -19,7 +19,7 @@ std::vector<std::string> matrices_in(const std::string& path) {
   std::vector<std::string> found;
   for (const auto& entry : std::filesystem::recursive_directory_iterator(path)) {
     const std::string extension = lower_case(entry.path().extension().string());
-    if (!entry.is_directory() && (extension == ".mtx" || extension == ".smtx")) found.push_back(entry.path());
+    if (!entry.is_directory() && (extension == ".mtx" || extension == ".smtx")) found.push_back(entry.path().string());
   }
   if (found.empty()) files::refuse_path(path, "it holds no mtx or smtx files");
   std::ranges::sort(found);

@@ -44,6 +44,7 @@ struct Options {
   std::string mode;
 
   bool check = false;
+  bool warm = false;
   std::vector<std::string> gpus;
   std::string driver;
 
@@ -65,6 +66,9 @@ struct Options {
 
 // kl_describe_coverage.
 std::string coverage_of(const std::string& gpus, const std::string& driver);
+
+// The arguments are UTF-8. Gives the exit code.
+int run_command(int argc, char** argv);
 
 int doctor(const Options& options);
 int demo(const Options& options);

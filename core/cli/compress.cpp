@@ -1,7 +1,6 @@
-#include <unistd.h>
-
 #include <nlohmann/json.hpp>
 
+#include "core/base/system.hpp"
 #include "core/check/bench/timer.hpp"
 #include "core/check/distortion.hpp"
 #include "core/cli/streams.hpp"
@@ -12,7 +11,7 @@ namespace {
 
 // A quarter of the host's memory, since a buffer that grows needs twice its size, and no more than the memory limit.
 int64_t most_to_hold(kl_context* context) {
-  const int64_t quarter = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 4;
+  const int64_t quarter = system::physical_memory() / 4;
   const auto limit = static_cast<int64_t>(memory_of(context).limit);
   return limit != 0 ? std::min(limit, quarter) : quarter;
 }

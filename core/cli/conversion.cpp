@@ -153,7 +153,7 @@ class Converter {
 
   void copy_other_files(files::OutputFolder& output) {
     for (const std::string& name : files::names_in(input_.file.path)) {
-      const std::string path = fs::path(input_.file.path) / name;
+      const std::string path = (fs::path(input_.file.path) / name).string();
       const bool is_rewritten = name == "config.json" || name.ends_with(files::kIndexSuffix) ||
                                 std::ranges::count(input_.file.shards, path, &files::MappedFile::path) > 0;
       if (name.starts_with('.') || is_rewritten) continue;

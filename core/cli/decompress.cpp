@@ -24,7 +24,7 @@ class Output {
       const int64_t count = std::exchange(end_, options.range->second.value_or(end_));
       if (first_ > end_ || end_ > count)
         source.refuse("it holds {} values, so --range must lie within 0:{}", count, count);
-      shape_ = {end_ - first_};
+      shape_ = Shape{end_ - first_};
     }
     if (!options.npy && !options.output.ends_with(".npy")) return;
     if (dtype == KL_BF16) {

@@ -3,6 +3,7 @@
 #include "core/base/text.hpp"
 #include "core/check/selftest.hpp"
 #include "core/cli/commands.hpp"
+#include "core/cli/installation.hpp"
 #include "core/cli/output.hpp"
 
 namespace kernlet::cli {
@@ -26,9 +27,12 @@ void print_gpu(const Json& gpu) {
                        text_of(gpu["compute_capability"])));
   if (gpu["plugin"].is_null()) {
     print_line(formatted("  no plugin: {}", text_of(gpu["advice"])));
+    if (gpu["install"].is_string()) print_line(formatted("  to install it: {}", text_of(gpu["install"])));
   } else {
     print_line(formatted("  uses {} ({})", text_of(gpu["plugin"]), text_of(gpu["plugin_path"])));
   }
+  if (gpu.contains("warm"))
+    print_line(formatted("  warm: {}", text_of(gpu["warm"]["error"], "every kernel is loaded")));
   if (gpu.contains("check")) {
     print_line(formatted("  check: {}", text_of(gpu["check"]["error"], "a kernel ran and gave the right answer")));
   }
@@ -66,15 +70,22 @@ void print_system(const Json& system) {
 }
 
 // Adds the outcome to the GPU's entry.
-bool check_gpu(ContextChoice choice, Json& gpu) {
+bool try_gpu(ContextChoice choice, Json& gpu, const char* trial, void (*run)(kl_context*)) {
   choice.device = formatted("cuda:{}", gpu["id"].get<int>());
   try {
-    check::run_one_product(create_context(choice).get());
-    gpu["check"] = {{"passed", true}, {"error", nullptr}};
+    run(create_context(choice).get());
+    gpu[trial] = {{"passed", true}, {"error", nullptr}};
   } catch (const Error& error) {
-    gpu["check"] = {{"passed", false}, {"error", error.what()}};
+    gpu[trial] = {{"passed", false}, {"error", error.what()}};
   }
-  return gpu["check"]["passed"];
+  return gpu[trial]["passed"];
+}
+
+void warm(kl_context* context) { throw_if_failed(kl_context_warm(context)); }
+
+// Installing is no remedy where the package is there, and only the driver is too old for it.
+bool lacks_package(const Json& gpu) {
+  return !has_plugin(gpu) && gpu["package"].is_string() && text_of(gpu["advice"]).find("package") != std::string::npos;
 }
 
 }  // namespace
@@ -91,17 +102,24 @@ int doctor(const Options& options) {
       Json::parse(imagined ? coverage_of(join(options.gpus, ","), options.driver) : describe(nullptr, "system"));
   size_t failed = 0;
   for (Json& gpu : system["devices"]) {
-    if (options.check ? !check_gpu(options.context, gpu) : imagined && !has_plugin(gpu)) ++failed;
+    gpu["install"] =
+        lacks_package(gpu) ? Json(install_command(text_of(system["core_folder"]), gpu["package"])) : Json();
+    const bool is_warm = !options.warm || try_gpu(options.context, gpu, "warm", warm);
+    const bool is_right = !options.check || try_gpu(options.context, gpu, "check", check::run_one_product);
+    if (!is_warm || !is_right || (imagined && !has_plugin(gpu))) ++failed;
   }
   if (options.json) {
     print_json(system);
   } else {
     print_system(system);
   }
-  if (options.check && system["devices"].empty()) fail(KL_NO_BACKEND, "there is no GPU to check");
+  if ((options.check || options.warm) && system["devices"].empty())
+    fail(KL_NO_BACKEND, "there is no GPU to {}", options.check ? "check" : "warm");
   if (failed > 0) {
     fail(KL_NO_BACKEND, "{} of {} GPUs {}", failed, system["devices"].size(),
-         imagined ? "would have no plugin" : "failed the check");
+         imagined        ? "would have no plugin"
+         : options.check ? "failed the check"
+                         : "could not be warmed");
   }
   return 0;
 }

@@ -1,7 +1,5 @@
 #include "core/cli/layers.hpp"
 
-#include <fnmatch.h>
-
 #include <set>
 
 namespace kernlet::cli {
@@ -84,10 +82,6 @@ std::string reason_in_folder(const files::Checkpoint& input, const files::Entry&
 }
 
 }  // namespace
-
-bool matches(const std::string& pattern, const std::string& name) {
-  return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-}
 
 std::string reason_not_a_layer(const files::Checkpoint& input, const files::Entry& entry, Container container) {
   const bool is_gguf = input.file.kind == "gguf";

@@ -1,6 +1,5 @@
 // The kernlet command: its arguments and exit codes.
 #include <CLI/CLI.hpp>
-#include <csignal>
 
 #include "core/base/settings.hpp"
 #include "core/base/text.hpp"
@@ -160,10 +159,13 @@ class Parser {
   void add_doctor() {
     CLI::App& sub = add("doctor", "Show the driver, the GPUs, the plugins and what to install", doctor);
     CLI::Option* check = sub.add_flag("--check", options_.check, "Run a kernel on each GPU, and fail if one cannot");
+    CLI::Option* warm =
+        sub.add_flag("--warm", options_.warm, "Load every kernel on each GPU, which fills the jit plugin's cache");
     CLI::Option* gpus =
         sub.add_option("--gpus", options_.gpus, "Ask whether this install covers these GPUs, such as 7.5,8.6")
             ->delimiter(',')
             ->excludes(check)
+            ->excludes(warm)
             ->check(accepted_by([](const std::string& gpu) { coverage_of(gpu, "13.0"); }));
     CLI::Option* driver = sub.add_option("--driver", options_.driver,
                                          "Their driver: a CUDA version such as 12.4, or a release such as 550")
@@ -316,11 +318,8 @@ class Parser {
 };
 
 }  // namespace
-}  // namespace kernlet::cli
 
-int main(int argc, char** argv) {
-  using namespace kernlet::cli;
-  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit is then an error like a full disk.
+int run_command(int argc, char** argv) {
   try {
     const int code = Parser().run(argc, argv);
     if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return code;
@@ -332,3 +331,5 @@ int main(int argc, char** argv) {
   }
   return kFailure;
 }
+
+}  // namespace kernlet::cli

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/base/format.hpp"
+#include "core/base/system.hpp"
 #include "core/base/text.hpp"
 
 namespace kernlet::cli {
@@ -57,7 +58,7 @@ std::string device_text(const Json& context) {
   return formatted("{} (plugin {})", context["name"].get<std::string>(), context["backend"].get<std::string>());
 }
 
-ProgressBar::ProgressBar(uint64_t total) : shown_(isatty(STDERR_FILENO) != 0 && total > 0), total_(total) {
+ProgressBar::ProgressBar(uint64_t total) : shown_(system::is_terminal(STDERR_FILENO) && total > 0), total_(total) {
   advance(0);
 }
 

@@ -1,8 +1,7 @@
 #include "core/cli/streams.hpp"
 
-#include <sys/stat.h>
-
 #include <nlohmann/json.hpp>
+#include "core/base/system.hpp"
 
 namespace kernlet::cli {
 
@@ -25,9 +24,8 @@ Json rate_json(int64_t bytes, double seconds) {
 
 bool inspect_stream(const Options& options) {
   // Nothing but a stream can be read from a pipe. One with a name may have no writer, so it is not opened.
-  struct stat status = {};
   const bool is_piped = options.input == "-" || options.input.starts_with("/dev/fd/") || options.input == "/dev/stdin";
-  if (!is_piped && (stat(options.input.c_str(), &status) != 0 || !S_ISREG(status.st_mode))) return false;
+  if (!is_piped && system::status_of(options.input).kind != system::FileKind::kRegular) return false;
   files::Source source(options.input);
   if (options.input != "-" && !files::is_compressed(source)) return false;
   files::SlabReader reader(source);

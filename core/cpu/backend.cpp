@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string_view>
 
+#include "core/base/system.hpp"
 #include "core/base/tensors.hpp"
 #include "core/cpu/kernels.hpp"
 #include "core/cpu/thread_pool.hpp"
@@ -137,7 +138,8 @@ void Job::report(int32_t cause, int64_t index) const {
 
 Config configure(const Settings& settings) {
   static const InstructionSet best = best_instruction_set();  // In a virtual machine each question traps.
-  return {settings.threads != 0 ? settings.threads : usable_cores(), std::min(settings.highest_instruction_set, best)};
+  return {settings.threads != 0 ? settings.threads : system::usable_cores(),
+          std::min(settings.highest_instruction_set, best)};
 }
 
 const kl_plugin& backend_table() { return kTable; }

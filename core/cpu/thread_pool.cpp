@@ -1,7 +1,6 @@
 #include "core/cpu/thread_pool.hpp"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -85,19 +84,15 @@ class Pool {
 // of them, and perhaps a locked mutex, so it gets a new pool in the same place.
 Pool& process_pool() {
   static Pool* const pool = [] {
+#ifndef _WIN32
     pthread_atfork(nullptr, nullptr, [] { new (&process_pool()) Pool; });
+#endif
     return new Pool;
   }();
   return *pool;
 }
 
 }  // namespace
-
-uint32_t usable_cores() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return static_cast<uint32_t>(CPU_COUNT(&allowed));
-  return std::max(1U, std::thread::hardware_concurrency());
-}
 
 void parallel_for(uint32_t threads, int64_t count, int64_t grain, const RangeTask& task) {
   Loop loop{.task = task, .count = count, .grain = grain};

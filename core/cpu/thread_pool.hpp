@@ -6,9 +6,6 @@
 
 namespace kernlet::cpu {
 
-// The cores that this process may run on.
-uint32_t usable_cores();
-
 using RangeTask = std::function<void(int64_t begin, int64_t end)>;
 
 // Runs `task` over [0, count) in ranges of `grain`, on up to `threads` threads, the caller's included. The ranges do

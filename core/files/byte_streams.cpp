@@ -1,7 +1,6 @@
 #include "core/files/byte_streams.hpp"
 
-#include <fcntl.h>
-#include <sys/stat.h>
+#include "core/base/system.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -10,19 +9,19 @@ constexpr int64_t kBlockBytes = 1 << 20;
 
 void write_all(const std::string& name, const Descriptor& file, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = write(file.number(), bytes.data(), bytes.size());
+    const int64_t written = system::write_some(file, bytes.data(), bytes.size());
     if (written < 0 && errno != EINTR) refuse_output(name, errno);
-    bytes = bytes.subspan(std::max<ssize_t>(written, 0));
+    bytes = bytes.subspan(std::max<int64_t>(written, 0));
   }
 }
 
 size_t read_all(const std::string& name, const Descriptor& file, std::span<std::byte> to) {
   size_t filled = 0;
   while (filled < to.size()) {
-    const ssize_t got = read(file.number(), to.data() + filled, to.size() - filled);
+    const int64_t got = system::read_some(file, to.data() + filled, to.size() - filled);
     if (got == 0) break;
     if (got < 0 && errno != EINTR) refuse_path(name, "cannot read it: {}", system_message(errno));
-    filled += std::max<ssize_t>(got, 0);
+    filled += std::max<int64_t>(got, 0);
   }
   return filled;
 }
@@ -31,12 +30,13 @@ size_t read_all(const std::string& name, const Descriptor& file, std::span<std::
 
 Source::Source(const std::string& path)
     : name_(path == "-" ? "standard input" : path),
-      file_(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-  struct stat status = {};
-  if (!file_.is_open() || fstat(file_.number(), &status) != 0) refuse("cannot open it: {}", system_message(errno));
-  if (S_ISDIR(status.st_mode)) refuse("it is a folder; name a file");
-  if (isatty(file_.number()) != 0) refuse("it is a terminal; name a file, or pipe the data in");
-  if (S_ISREG(status.st_mode)) unread_ = std::max<int64_t>(status.st_size - lseek(file_.number(), 0, SEEK_CUR), 0);
+      file_(path == "-" ? system::standard_stream(STDIN_FILENO) : system::open_file(path, system::Access::kRead)) {
+  const system::FileStatus status = system::status_of(file_);
+  if (status.kind == system::FileKind::kUnknown) refuse("cannot open it: {}", system_message(errno));
+  if (status.kind == system::FileKind::kFolder) refuse("it is a folder; name a file");
+  if (system::is_terminal(file_.number())) refuse("it is a terminal; name a file, or pipe the data in");
+  if (status.kind == system::FileKind::kRegular)
+    unread_ = std::max<int64_t>(status.size - lseek(file_.number(), 0, SEEK_CUR), 0);
 }
 
 std::optional<int64_t> Source::remaining() const {
@@ -101,17 +101,16 @@ bool Sink::is_standard_output(const std::string& path) {
 }
 
 Sink::Sink(const std::string& path, bool replace) : name_(is_standard_output(path) ? "standard output" : path) {
-  struct stat status = {};
   if (is_standard_output(path)) {
-    pipe_ = Descriptor(dup(STDOUT_FILENO));
-  } else if (stat(path.c_str(), &status) == 0 && (S_ISFIFO(status.st_mode) || S_ISCHR(status.st_mode))) {
-    pipe_ = Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC | O_NOCTTY));
+    pipe_ = system::standard_stream(STDOUT_FILENO);
+  } else if (system::status_of(path).kind == system::FileKind::kStream) {
+    pipe_ = system::open_file(path, system::Access::kWrite);
   } else {
     file_.emplace(path, replace);
     return;
   }
   if (!pipe_.is_open()) refuse_output(name_, errno);
-  if (isatty(pipe_.number()) != 0) fail(KL_INVALID, "{}: it is a terminal; name a file, or redirect it", name_);
+  if (system::is_terminal(pipe_.number())) fail(KL_INVALID, "{}: it is a terminal; name a file, or redirect it", name_);
 }
 
 void Sink::append(std::span<const std::byte> bytes) {
@@ -128,10 +127,8 @@ void Sink::commit() {
 }
 
 Spool::Spool(const std::string& folder) : name_("a temporary file in " + folder) {
-  std::string path = folder + "/.kernlet-XXXXXX";
-  file_ = Descriptor(mkostemp(path.data(), O_CLOEXEC));
+  file_ = system::open_file(temporary_beside(folder + "/"), system::Access::kScratch);
   if (!file_.is_open()) refuse_output(name_, errno);
-  unlink(path.c_str());
 }
 
 void Spool::append(std::span<const std::byte> bytes) { write_all(name_, file_, bytes); }

@@ -19,11 +19,11 @@ bool needs_config(const std::pair<const std::string, StoredTensor>& named) {
 
 Checkpoint::Checkpoint(const std::string& path) {
   const std::filesystem::path given(path);
-  const std::string parent = given.has_parent_path() ? given.parent_path() : ".";
+  const std::string parent = given.has_parent_path() ? given.parent_path().string() : ".";
   if (std::error_code ignored; is_directory(given, ignored)) {
     file = read_folder(path);
   } else if (path.ends_with(kIndexSuffix)) {
-    file = read_folder(parent, given.filename());
+    file = read_folder(parent, given.filename().string());
   } else {
     file = read_tensor_file(MappedFile(path));
   }

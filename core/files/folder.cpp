@@ -49,7 +49,7 @@ std::string find_weights(const std::string& folder) {
 bool stays_inside(const std::string& shard) {
   const fs::path path(shard);
   return !shard.empty() && shard.find_first_of(std::string_view("\0\\", 2)) == std::string::npos &&
-         path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end();
+         !path.has_root_path() && std::find(path.begin(), path.end(), "..") == path.end();
 }
 
 void add_shard(TensorFile& model, const std::string& path) {
@@ -66,7 +66,7 @@ std::vector<std::string> names_in(const std::string& folder) {
   std::vector<std::string> names;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    names.push_back(entry->path().filename());
+    names.push_back(entry->path().filename().string());
   }
   if (error) refuse_path(folder, "cannot list it: {}", error.message());
   std::ranges::sort(names);
@@ -82,7 +82,7 @@ std::map<std::string, std::string> read_index(const MappedFile& index) {
     if (!shard.is_string()) index.refuse("the shard of tensor \"{}\" is not a file's name", name);
     const auto path = shard.get<std::string>();
     if (!stays_inside(path)) index.refuse("it puts tensor \"{}\" in \"{}\", which is outside its folder", name, path);
-    shard_of[name] = fs::path(path).lexically_normal();
+    shard_of[name] = fs::path(path).lexically_normal().string();
   }
   return shard_of;
 }

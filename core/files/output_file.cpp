@@ -1,28 +1,17 @@
 #include "core/files/output_file.hpp"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
 #include <cstdio>
 #include <random>
 
 #include "core/base/error.hpp"
+#include "core/base/system.hpp"
 #include "core/base/text.hpp"
+#include "core/files/placing.hpp"
 
 namespace kernlet::files {
-namespace {
-
-constexpr mode_t kMode = 0666;  // Less the umask.
-
-bool exists(const std::string& path) {
-  struct stat status = {};
-  return lstat(path.c_str(), &status) == 0;
-}
-
-}  // namespace
 
 std::string folder_of(const std::string& path) {
-  return path.find('/') == std::string::npos ? "./" : path.substr(0, path.rfind('/') + 1);
+  return system::folder_length(path) == 0 ? "./" : path.substr(0, system::folder_length(path));
 }
 
 std::string temporary_beside(const std::string& path) {
@@ -35,35 +24,34 @@ void refuse_output(const std::string& path, int error) {
 }
 
 OutputFile::OutputFile(const std::string& path, bool replace) : path_(path), replace_(replace) {
-  struct stat old = {};
-  const bool replaces = stat(path_.c_str(), &old) == 0;
-  if (replaces && !S_ISREG(old.st_mode)) fail(KL_INVALID, "{}: it is not a regular file; name a file to write", path_);
-  if (!replace && exists(path_)) refuse(EEXIST);
+  const system::FileStatus old = system::status_of(path_);
+  const bool replaces = old.kind != system::FileKind::kUnknown;
+  if (replaces && old.kind != system::FileKind::kRegular)
+    fail(KL_INVALID, "{}: it is not a regular file; name a file to write", path_);
+  if (!replace && is_taken(path_)) refuse(EEXIST);
   open_beside_path();
-  if (replaces) fchmod(file_.number(), old.st_mode & 0777);
+  if (replaces) set_permissions(file_, old.permissions);
 }
 
 OutputFile::OutputFile(const Unplaced& place) : path_(place.path) { open_beside_path(); }
 
 void OutputFile::open_beside_path() {
   temporary_path_ = temporary_beside(path_);
-  if (access("/proc/self/fd", X_OK) == 0) {
-    file_ = Descriptor(open(folder_of(path_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kMode));
-  }
+  file_ = open_nameless(folder_of(path_));
   if (!file_.is_open()) {
-    file_ = Descriptor(open(temporary_path_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kMode));
+    file_ = system::open_file(temporary_path_, system::Access::kCreate);
     if (!file_.is_open()) refuse(errno);
     has_name_ = true;
   }
 }
 
 OutputFile::~OutputFile() {
-  if (has_name_) unlink(temporary_path_.c_str());
+  if (has_name_) remove_file(temporary_path_);
 }
 
 void OutputFile::write(uint64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = pwrite(file_.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    const int64_t written = system::write_some(file_, bytes.data(), bytes.size(), static_cast<int64_t>(offset));
     if (written < 0 && errno == EINTR) continue;
     if (written < 0) refuse(errno);
     offset += written;
@@ -76,20 +64,17 @@ void OutputFile::resize(uint64_t bytes) {
 }
 
 void OutputFile::flush() {
-  if (fsync(file_.number()) != 0) refuse(errno);
+  if (!flush_file(file_)) refuse(errno);
 }
 
 void OutputFile::commit_as(const std::string& path) {
   flush();
   if (!has_name_) {
-    const std::string own_path = formatted("/proc/self/fd/{}", file_.number());
-    if (linkat(AT_FDCWD, own_path.c_str(), AT_FDCWD, temporary_path_.c_str(), AT_SYMLINK_FOLLOW) != 0) refuse(errno);
+    if (!give_name(file_, temporary_path_)) refuse(errno);
     has_name_ = true;
   }
-  // A link fails if the path has appeared meanwhile. Not every file system has links.
-  if (!replace_ && link(temporary_path_.c_str(), path.c_str()) == 0) return;
-  if (!replace_ && exists(path)) refuse(EEXIST);
-  if (std::rename(temporary_path_.c_str(), path.c_str()) != 0) refuse(errno);
+  file_ = Descriptor();  // Windows moves no folder that holds an open file.
+  if (!move_file(temporary_path_, path, replace_)) refuse(errno);
   has_name_ = false;
 }
 

@@ -1,12 +1,10 @@
 #include "core/files/output_folder.hpp"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
-#include <cstdio>
 #include <filesystem>
 
+#include "core/base/system.hpp"
 #include "core/files/folder.hpp"
+#include "core/files/placing.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -17,7 +15,7 @@ namespace fs = std::filesystem;
 class Scaffold {
  public:
   explicit Scaffold(const std::string& output) : path_(temporary_beside(output)) {
-    if (mkdir(path_.c_str(), 0777) != 0) refuse_output(output, errno);
+    if (!make_folder(path_)) refuse_output(output, errno);
   }
   Scaffold(const Scaffold&) = delete;
   Scaffold& operator=(const Scaffold&) = delete;
@@ -35,8 +33,8 @@ class Scaffold {
 }  // namespace
 
 OutputFolder::OutputFolder(const std::string& path, bool replace) : path_(path), replace_(replace) {
-  while (path_.size() > 1 && path_.ends_with('/')) path_.pop_back();
-  if (std::error_code error; fs::is_directory(path_, error)) path_ = fs::canonical(path_);
+  while (path_.size() > 1 && system::folder_length(path_) == path_.size()) path_.pop_back();
+  if (std::error_code error; fs::is_directory(path_, error)) path_ = fs::canonical(path_).string();
   check_place();
   const Scaffold trial(path_);  // So that a place that cannot be written is found before the work is done.
 }
@@ -67,16 +65,16 @@ void OutputFolder::commit() {
   const Scaffold made(path_);
   for (const auto& [name, file] : files_) file->commit_as(made.path() + "/" + name);
   check_place();
-  if (std::rename(made.path().c_str(), path_.c_str()) == 0) return;
-  if (!replace_ || (errno != ENOTEMPTY && errno != EEXIST)) refuse_output(path_, errno == ENOTEMPTY ? EEXIST : errno);
-  if (renameat2(AT_FDCWD, made.path().c_str(), AT_FDCWD, path_.c_str(), RENAME_EXCHANGE) == 0) return;
+  if (move_folder(made.path(), path_)) return;
+  if (!replace_ || errno != EEXIST) refuse_output(path_, errno);
+  if (exchange_folders(made.path(), path_)) return;
 
   // Not every file system can exchange.
   const std::string old = temporary_beside(path_);
-  if (std::rename(path_.c_str(), old.c_str()) != 0) refuse_output(path_, errno);
-  if (std::rename(made.path().c_str(), path_.c_str()) != 0) {
+  if (!move_folder(path_, old)) refuse_output(path_, errno);
+  if (!move_folder(made.path(), path_)) {
     const int error = errno;
-    std::rename(old.c_str(), path_.c_str());
+    move_folder(old, path_);
     refuse_output(path_, error);
   }
   std::error_code ignored;

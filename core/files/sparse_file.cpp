@@ -1,9 +1,8 @@
 #include "core/files/sparse_file.hpp"
 
-#include <sys/stat.h>
-
 #include <numeric>
 
+#include "core/base/system.hpp"
 #include "core/files/text_lines.hpp"
 
 namespace kernlet::files {
@@ -102,8 +101,7 @@ SparseFile read_smtx(const MappedFile& file) {
 }
 
 std::optional<SparseFile> read_if_sparse(const std::string& path) {
-  struct stat status = {};
-  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return {};
+  if (system::status_of(path).kind != system::FileKind::kRegular) return {};
   const MappedFile file(path);
   const Reader read = reader_for(file);
   return read != nullptr ? std::optional(read(file)) : std::nullopt;

@@ -1,6 +1,6 @@
 #include "core/files/stream_slabs.hpp"
 
-#include "core/base/settings.hpp"
+#include "core/base/system.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -9,8 +9,10 @@ using namespace compressed;
 
 std::string spool_folder(const std::string& path, bool is_file) {
   if (is_file) return folder_of(path);
-  const std::string chosen = environment("TMPDIR");
-  return chosen.empty() ? "/tmp" : chosen;
+  for (const char* variable : {"TMPDIR", "TEMP"}) {
+    if (std::string chosen = system::environment(variable); !chosen.empty()) return chosen;
+  }
+  return "/tmp";
 }
 
 kl_compressed_info describe_source(Source& source) {

@@ -11,7 +11,7 @@
 namespace kernlet {
 namespace {
 
-thread_local char backend_error[512];
+thread_local char backend_error[2048];
 
 kl_host host_services() {
   auto host = sized<kl_host>();
@@ -29,19 +29,25 @@ Backend::Backend(const cpu::Config& config)
   open();
 }
 
-Backend::Backend(PluginFile& file, const Gpu& gpu, uint32_t multiprocessors)
+Backend::Backend(PluginFile& file, const Gpu& gpu, const Settings& settings)
     : table_(load_plugin(file)),
       name_(file.record.name),
       build_(file.record.build),
       path_(file.path),
+      cache_path_(settings.cache_path),
+      nvrtc_(settings.nvrtc),
       host_(host_services()) {
   host_.self = const_cast<Gpu*>(&gpu);
   host_.driver_status = [](void* self, int32_t result) {
     return Driver::get().status_of(*static_cast<Gpu*>(self), result);
   };
   host_.device_id = gpu.id;
-  host_.multiprocessors = multiprocessors != 0 ? multiprocessors : gpu.multiprocessors;
+  host_.multiprocessors = settings.multiprocessors != 0 ? settings.multiprocessors : gpu.multiprocessors;
   host_.shared_bytes = gpu.shared_bytes;
+  host_.compute_capability = 10 * gpu.major + gpu.minor;
+  host_.driver_version = Driver::get().version();
+  host_.cache_path = cache_path_.c_str();
+  host_.nvrtc = nvrtc_.c_str();
   open();
 }
 

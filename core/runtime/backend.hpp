@@ -22,7 +22,7 @@ class Backend {
   };
 
   explicit Backend(const cpu::Config& config);
-  Backend(PluginFile& file, const Gpu& gpu, uint32_t multiprocessors);
+  Backend(PluginFile& file, const Gpu& gpu, const Settings& settings);
   Backend(const Backend&) = delete;
   Backend& operator=(const Backend&) = delete;
   ~Backend() { table_.close(state_); }
@@ -45,6 +45,8 @@ class Backend {
   std::string name_;
   std::string build_;
   std::string path_;
+  std::string cache_path_;
+  std::string nvrtc_;
   cpu::Config cpu_config_;
   kl_host host_;
   void* state_ = nullptr;

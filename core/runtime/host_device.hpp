@@ -1,12 +1,10 @@
 // The CPU as a device: work is done when its call returns, so there are no streams.
 #pragma once
 
-#include <unistd.h>
-
-#include <cstdlib>
 #include <cstring>
 
 #include "core/base/error.hpp"
+#include "core/base/system.hpp"
 #include "core/base/tensors.hpp"
 #include "core/runtime/device.hpp"
 
@@ -22,16 +20,16 @@ class HostDevice : public Device {
 
   // The kernel gives up its caches on demand, so all of it counts as free.
   MemoryInfo memory_info() override {
-    const int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    const int64_t total = system::physical_memory();
     return {total, total};
   }
 
   void* allocate(Memory /*kind*/, int64_t bytes, void* /*stream*/) override {
-    void* data = std::aligned_alloc(kAlignment, round_up(bytes, kAlignment));
+    void* data = system::allocate_aligned(kAlignment, round_up(bytes, kAlignment));
     if (data == nullptr) fail(KL_NO_MEMORY, "the host has no room for {} more bytes", bytes);
     return data;
   }
-  void release(Memory /*kind*/, void* data, void* /*stream*/) noexcept override { std::free(data); }
+  void release(Memory /*kind*/, void* data, void* /*stream*/) noexcept override { system::free_aligned(data); }
   Placement locate(const void* /*data*/) override { return {.kind = Placement::Kind::kHost}; }
 
   void* create_stream() override { return nullptr; }

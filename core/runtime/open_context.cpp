@@ -26,7 +26,7 @@ class Candidates {
  public:
   Candidates(const Gpu& gpu, const Settings& settings)
       : gpu_(gpu),
-        multiprocessors_(settings.multiprocessors),
+        settings_(settings),
         files_(find_plugins(settings)),
         choice_(choose_plugin(files_, gpu, Driver::get().version(), settings)) {
     if (choice_.ranking.empty()) throw Error(KL_NO_BACKEND, choice_.advice);
@@ -54,7 +54,7 @@ class Candidates {
     const auto known = std::ranges::find_if(backends, [&](const auto& each) {
       return each->name() == file.record.name && each->build() == file.record.build;
     });
-    auto fresh = known == backends.end() ? std::make_unique<Backend>(file, gpu_, multiprocessors_) : nullptr;
+    auto fresh = known == backends.end() ? std::make_unique<Backend>(file, gpu_, settings_) : nullptr;
     const Backend& backend = fresh ? *fresh : **known;
     if (warm == Warm::kNow) backend.warm();
     if (fresh) backends.push_back(std::move(fresh));
@@ -62,7 +62,7 @@ class Candidates {
   }
 
   const Gpu& gpu_;
-  uint32_t multiprocessors_;
+  const Settings& settings_;
   std::vector<PluginFile> files_;
   Choice choice_;
 };

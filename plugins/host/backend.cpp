@@ -28,17 +28,15 @@ Backend::Backend(const kl_host& host)
       set_attribute_(find<decltype(cuFuncSetAttribute)>("cuFuncSetAttribute")),
       launch_(find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx")),
       encode_map_(find<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled")),
-      functions_(this_recipe().rows.size()),
-      libraries_(this_recipe().images.size()) {
-  for (const Row& row : this_recipe().rows) {
-    if (row.shared_bytes <= host.shared_bytes) rows_.push_back(&row);
+      code_(code_for(host)),
+      functions_(code_->recipe().rows.size()) {
+  for (const Row& row : code_->recipe().rows) {
+    if (row.shared_bytes <= std::min(host.shared_bytes, code_->recipe().shared_bytes)) rows_.push_back(&row);
   }
 }
 
 Backend::~Backend() {
-  for (CUlibrary library : libraries_) {
-    if (library != nullptr) unload_library_(library);
-  }
+  for (const auto& [image, library] : libraries_) unload_library_(library);
 }
 
 void Backend::check(CUresult result, const char* action, const char* subject) const {
@@ -53,16 +51,22 @@ void Backend::check(CUresult result, const char* action, const char* subject) co
   throw Failure{host_.driver_status(host_.self, result), message};
 }
 
-CUlibrary Backend::load_module(const char* module) {
-  const auto images = this_recipe().images;
-  const auto image = std::ranges::find(images, std::string_view(module), &Image::module);
-  CUlibrary& library = libraries_[image - images.begin()];
-  if (library == nullptr) {
-    CUlibrary loaded = nullptr;
-    check(load_library_(&loaded, image->fatbin, nullptr, nullptr, 0, nullptr, nullptr, 0), "loading module", module);
-    library = loaded;
+CUlibrary Backend::load_module(const Row& row) {
+  const void* image = code_->image_for(row);
+  if (const auto known = libraries_.find(image); known != libraries_.end()) return known->second;
+  CUlibrary loaded = nullptr;
+  check(load_library_(&loaded, image, nullptr, nullptr, 0, nullptr, nullptr, 0), "loading module", row.module);
+  return libraries_[image] = loaded;
+}
+
+void Backend::warm(const char* operation) {
+  const auto is_wanted = [&](const Row* row) { return operation == nullptr || row->operation == operation; };
+  std::vector<const Row*> wanted;
+  std::ranges::copy_if(rows_, std::back_inserter(wanted), is_wanted);
+  code_->prepare(wanted);
+  for (uint32_t kernel = 0; kernel < rows_.size(); ++kernel) {
+    if (is_wanted(rows_[kernel])) load(kernel);
   }
-  return library;
 }
 
 CUfunction Backend::load(uint32_t kernel) {
@@ -72,7 +76,7 @@ CUfunction Backend::load(uint32_t kernel) {
   const std::lock_guard lock(loading_);
   const Row& row = *rows_[kernel];
   CUkernel handle = nullptr;
-  check(get_kernel_(&handle, load_module(row.module), row.name), "finding", row.name);
+  check(get_kernel_(&handle, load_module(row), row.name), "finding", row.name);
   check(get_function_(&function, handle), "loading", row.name);
   if (row.shared_bytes > 0) {  // A function belongs to one device, and so does this setting.
     check(set_attribute_(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, static_cast<int>(row.shared_bytes)),
@@ -91,7 +95,7 @@ void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, voi
   if (blocks > INT32_MAX) throw Failure{KL_UNSUPPORTED, std::string("the operands are too large for ") + row.name};
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (how.overlaps && this_recipe().dependent_launch) {
+  if (how.overlaps && code_->recipe().dependent_launch) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -5,19 +5,14 @@
 #include <kernlet/plugin.h>
 
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <string>
 #include <vector>
 
-#include "plugins/host/recipe.hpp"
+#include "plugins/host/code.hpp"
 
 namespace kernlet::plugin {
-
-// Caught at the plugin's boundary.
-struct Failure {
-  kl_status status;
-  std::string message;
-};
 
 struct Launch {
   bool overlaps = false;  // It may start before the previous kernel ends, if the recipe can.
@@ -46,6 +41,8 @@ class Backend {
   [[nodiscard]] const std::vector<const Row*>& rows() const { return rows_; }
 
   CUfunction load(uint32_t kernel);
+  // The kernels of one operation, or of all if it is null.
+  void warm(const char* operation);
 
   // The kernel of this kind, which serves no operation alone.
   [[nodiscard]] uint32_t helper(Kind kind) const;
@@ -61,7 +58,7 @@ class Backend {
   template <class Function>
   Function* find(const char* name) const;
   void check(CUresult result, const char* action, const char* subject) const;
-  CUlibrary load_module(const char* module);
+  CUlibrary load_module(const Row& row);
 
   const kl_host& host_;
   decltype(cuGetErrorName)* error_name_;
@@ -73,10 +70,11 @@ class Backend {
   decltype(cuLaunchKernelEx)* launch_;
   decltype(cuTensorMapEncodeTiled)* encode_map_;
 
+  std::unique_ptr<Code> code_;
   std::vector<const Row*> rows_;
   std::vector<std::atomic<CUfunction>> functions_;
   std::mutex loading_;
-  std::vector<CUlibrary> libraries_;  // One for each image; null until needed.
+  std::map<const void*, CUlibrary> libraries_;  // By their images.
 };
 
 }  // namespace kernlet::plugin

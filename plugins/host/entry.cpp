@@ -85,12 +85,7 @@ const char* describe_kernel(void* state, uint32_t index, const char** operation)
 }
 
 kl_status warm(void* state, const char* operation) {
-  Backend& backend = backend_of(state);
-  return guarded(backend.host(), [&] {
-    for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
-      if (operation == nullptr || backend.rows()[kernel]->operation == operation) backend.load(kernel);
-    }
-  });
+  return guarded(backend_of(state).host(), [&] { backend_of(state).warm(operation); });
 }
 
 constexpr kl_plugin kTable = {

@@ -56,19 +56,12 @@ struct Row {
   int sparse_dtype = 0;  // For SpMM that gathers.
 };
 
-struct Image {
-  std::string_view module;
-  const void* fatbin;
-};
-
 struct Recipe {
+  std::string_view folder;
   std::span<const Row> rows;
-  std::span<const Image> images;
+  u32 shared_bytes;
   bool dependent_launch;  // From the recipe, never from the device: only then do the kernels wait for each other.
 };
-
-// Each plugin's generated source defines it.
-const Recipe& this_recipe();
 
 // What each kernel word of a recipe means to the host.
 namespace rows {
@@ -115,6 +108,8 @@ KL_PLAIN_ROW(summarize, "summarize", Kind::kPlain, 0)
 KL_PLAIN_ROW(find_bound, "find_bound", Kind::kPlain, 0)
 KL_PLAIN_ROW(start_chunks, "prepare_compress", Kind::kStartChunks, 0)
 KL_PLAIN_ROW(compress, "compress", Kind::kPlain, (kernels::kBatchBufferBytes<T, kTile>))
+KL_PLAIN_ROW(compress_in_turns, "compress", Kind::kPlain,
+             (kernels::kBatchBufferBytes<T, kTile> / kernels::kBufferTurns))
 KL_PLAIN_ROW(finish_stream, "finish_stream", Kind::kPlain, 0)
 KL_PLAIN_ROW(open_stream, "prepare_decompress", Kind::kOpenStream, 0)
 KL_PLAIN_ROW(decompress, "decompress", Kind::kPlain, (kTile.warps * kernels::TileLayout<T>::kRowsBytes))

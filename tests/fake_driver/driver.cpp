@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "core/base/settings.hpp"
+#include "core/base/system.hpp"
 #include "core/base/text.hpp"
 #include "tests/fake_driver/state.hpp"
 
@@ -93,14 +93,14 @@ Symbols context_symbols() {
 }  // namespace
 
 int Gpu::shared_bytes() const {
-  if (major < 8) return 64 * 1024;
-  if (major == 9) return 227 * 1024;
+  if (major < 8) return (major < 7 ? 48 : minor < 5 ? 96 : 64) * 1024;
+  if (major > 8) return (major < 12 ? 227 : 99) * 1024;
   return (minor == 0 || minor == 7 ? 163 : 99) * 1024;
 }
 
 State::State() : settings{{"driver", 13000}, {"init", 0}, {"load", 0}, {"watch", 0}} {
   std::string list = kDefaultGpus;
-  for (const std::string& field : kernlet::split(kernlet::environment("FAKE_CUDA"), ';')) {
+  for (const std::string& field : kernlet::split(kernlet::system::environment("FAKE_CUDA"), ';')) {
     const std::string key = field.substr(0, field.find('='));
     const std::string value = field.substr(key.size() + 1);
     if (key == "gpus") {

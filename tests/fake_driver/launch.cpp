@@ -47,14 +47,23 @@ uint32_t word_at(const void* image, size_t offset) {
   return word;
 }
 
-// A fatbin has a 16-byte header, and then each image's, with the architecture 28 bytes in.
+// 0 if it is no image. A fatbin has a 16-byte header, and then each image's. A cubin has it in its ELF flags, in a byte
+// that moved with version 8 of its ABI. PTX suits every GPU from its target on, and gives the negative.
+int architecture_of(const void* image) {
+  const auto* bytes = static_cast<const unsigned char*>(image);
+  if (word_at(image, 0) == 0xBA55ED50) return static_cast<int>(word_at(image, 16 + 28));
+  if (std::memcmp(image, "\177ELF", 4) == 0) return bytes[bytes[8] >= 8 ? 49 : 48];
+  const char* target = bytes[0] == '/' ? std::strstr(static_cast<const char*>(image), "\n.target sm_") : nullptr;
+  return target != nullptr ? -std::stoi(std::strchr(target, '_') + 1) : 0;
+}
+
 Result load_library(Handle* library, const void* image, void* /*options*/, void* /*values*/, unsigned /*count*/,
                     void* /*library_options*/, void* /*library_values*/, unsigned /*library_count*/) {
   return started([&] {
     if (state().settings["load"] != 0) return state().settings["load"];
-    if (word_at(image, 0) != 0xBA55ED50) return kInvalidImage;
+    if (architecture_of(image) == 0) return kInvalidImage;
     *library = create_object(Object::Kind::kLibrary, 0);
-    libraries()[*library].architecture = static_cast<int>(word_at(image, 16 + 28));
+    libraries()[*library].architecture = architecture_of(image);
     return kSuccess;
   });
 }
@@ -62,9 +71,10 @@ Result load_library(Handle* library, const void* image, void* /*options*/, void*
 Result get_function(Function** function, Kernel* kernel) {
   return in_context([&](Gpu& gpu) {
     const int minor = kernel->architecture % 10;
-    if (kernel->architecture / 10 != gpu.major || minor > gpu.minor || (gpu.integrated && minor != gpu.minor)) {
-      return kNoBinary;
-    }
+    const bool fits = kernel->architecture < 0 ? -kernel->architecture <= 10 * gpu.major + gpu.minor
+                                               : kernel->architecture / 10 == gpu.major &&
+                                                     (gpu.integrated ? minor == gpu.minor : minor <= gpu.minor);
+    if (!fits) return kNoBinary;
     *function = &kernel->functions.try_emplace(gpu.id, Function{kernel->name, gpu.id}).first->second;
     return kSuccess;
   });

@@ -1,5 +1,9 @@
 // Device addresses cannot be read by the host, as on a real GPU. Their bytes are kept in a second mapping.
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sys/mman.h>
+#endif
 
 #include <cstring>
 
@@ -21,9 +25,18 @@ std::map<char*, Block>& blocks() {
   return all;
 }
 
-char* map(size_t bytes, int protection) {
+#ifdef _WIN32
+char* map(size_t bytes, bool is_usable) {
+  return static_cast<char*>(VirtualAlloc(nullptr, bytes, MEM_RESERVE | (is_usable ? MEM_COMMIT : 0), PAGE_READWRITE));
+}
+void unmap(void* data, size_t /*bytes*/) { VirtualFree(data, 0, MEM_RELEASE); }
+#else
+char* map(size_t bytes, bool is_usable) {
+  const int protection = is_usable ? PROT_READ | PROT_WRITE : PROT_NONE;
   return static_cast<char*>(mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 }
+void unmap(void* data, size_t bytes) { munmap(data, bytes); }
+#endif
 
 Result allocate(void** address, size_t bytes, int device) {
   if (bytes == 0) return kInvalidValue;
@@ -33,8 +46,8 @@ Result allocate(void** address, size_t bytes, int device) {
     observed.memory_bytes += static_cast<int64_t>(bytes);
     observed.peak_memory_bytes = std::max(observed.peak_memory_bytes, observed.memory_bytes);
   }
-  char* storage = map(bytes, PROT_READ | PROT_WRITE);
-  *address = device == kPinned ? storage : map(bytes, PROT_NONE);
+  char* storage = map(bytes, true);
+  *address = device == kPinned ? storage : map(bytes, false);
   blocks()[static_cast<char*>(*address)] = {device, bytes, storage};
   ++observed.live_objects;
   return kSuccess;
@@ -44,9 +57,9 @@ Result release(void* address, bool pinned) {
   const auto found = blocks().find(static_cast<char*>(address));
   if (found == blocks().end() || (found->second.device == kPinned) != pinned) return kInvalidValue;
   const Block& block = found->second;
-  munmap(block.storage, block.bytes);
+  unmap(block.storage, block.bytes);
   if (!pinned) {
-    munmap(address, block.bytes);
+    unmap(address, block.bytes);
     state().observed.memory_bytes -= static_cast<int64_t>(block.bytes);
   }
   blocks().erase(found);

@@ -34,13 +34,16 @@ TEST_CASE("each GPU gets its own plugin, an exact one before a compatible one") 
 }
 
 TEST_CASE("GPUs that no plugin serves are told why") {
-  const Machine machine("gpus=6.1,8.7i,12.0,8.9");
+  const Machine machine("gpus=6.0,8.7i,12.1i,8.9");
   install_all(machine);
   const auto doctor = machine.doctor();
   CHECK_THAT(advice_for(doctor, 0), has("too old"));
-  CHECK_THAT(advice_for(doctor, 1), has("no plugin for this GPU"));
+  CHECK_THAT(advice_for(doctor, 1), has("install the package kernlet-sm87"));
   CHECK_THAT(doctor["devices"][1]["not_chosen"][1]["reason"].get<std::string>(), has("an integrated 8.7"));
-  CHECK_THAT(advice_for(doctor, 2), has("no plugin for this GPU"));
+  CHECK_THAT(advice_for(doctor, 2), has("install the package kernlet-jit"));
+  CHECK(doctor["devices"][0]["install"].is_null());
+  CHECK(doctor["devices"][1]["install"] == "make build CMAKE_FLAGS=-DKERNLET_PLUGINS=sm87");
+  CHECK(doctor["devices"][3]["install"].is_null());
   CHECK_THAT(machine.multiply("auto").out, has(R"("device": "cuda:3")"));
 }
 
@@ -111,6 +114,7 @@ TEST_CASE("doctor says whether an install covers GPUs that are not at hand") {
   const Finished old = machine.run("doctor --gpus 8.6 --driver 535.183.01");
   CHECK(old.code == 1);
   CHECK_THAT(old.out, has("release 550") && has("this one is for CUDA 12.2"));
+  CHECK_THAT(old.out, !has("to install it"));
   const Finished mixed = machine.run("doctor --gpus 7.5,8.6,8.7 --driver 580 --json");
   const auto doctor = nlohmann::json::parse(mixed.out);
   CHECK(mixed.code == 1);

@@ -92,6 +92,8 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::strin
 
   const bool quick = scope == Scope::kQuick;
   const Session session = session_with(quick ? 1 : 0, choice.memory_limit);
+  if (family.empty())
+    throw_if_failed(kl_context_warm(session.context()));  // The jit plugin then compiles on every core.
   // Those that prepare another cannot be asked for. For products, experts, unaligned rows and a column order run them.
   std::vector<std::string> kernels = session.kernels("");
   for (const char* operation : {"prepare_matmul", "prepare_compress", "prepare_decompress", "prepare_sparse"}) {

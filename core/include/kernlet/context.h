@@ -18,12 +18,14 @@ typedef struct kl_context_options {
   uint32_t flags;           /* None yet. */
   const char* device;       /* "auto", "cpu", "cuda" or "cuda:N". KERNLET_DEVICE says what "auto" means. */
   const char* plugin;       /* Use this plugin, by name or path, or fail. KERNLET_PLUGIN. */
-  const char* plugin_path;  /* Folders to search for plugins, separated by ':'. KERNLET_PLUGIN_PATH. */
+  const char* plugin_path;  /* Folders to search for plugins, separated as in PATH. KERNLET_PLUGIN_PATH. */
   const char* cpu;          /* The highest instruction set: "scalar", "avx2" or "avx512". KERNLET_CPU. */
   uint32_t threads;         /* CPU threads. KERNLET_THREADS; by default one for each usable core. */
   uint32_t multiprocessors; /* Size GPU launches as if the device had this many; by default its own count. */
   const char* memory_limit; /* The most device memory to hold for scratch and staging: "2GiB", "512 MB", "1.5g", "50%".
                                KERNLET_MEMORY_LIMIT; by default it follows what is free. */
+  const char* cache_path;   /* The jit plugin's folder. KERNLET_CACHE_PATH; by default kernlet in the user's cache. */
+  const char* nvrtc;        /* The NVRTC library for it, or its folder. KERNLET_NVRTC; by default it is looked for. */
 } kl_context_options;
 
 /* "auto" takes the first GPU that has a plugin, or else the CPU. "cuda" never falls back. */

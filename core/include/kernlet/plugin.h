@@ -20,7 +20,8 @@ extern "C" {
  *   abi                    KL_PLUGIN_ABI
  *   provides               "base"; other values are kept for add-ons, which the loader skips
  *   gpus                   compute capabilities, separated by commas: "9.0" is that one alone, and "8.0+" also
- *                          takes later minor versions on discrete GPUs
+ *                          takes later minor versions on discrete GPUs. "6.1..." takes that one and every later
+ *                          GPU, and ranks last
  *   min_driver             the oldest CUDA version of the driver, as cuDriverGetVersion gives it
  * Unknown keys and unknown entries of `gpus` are skipped. */
 #define KL_PLUGIN_RECORD_SECTION ".kernlet"
@@ -39,6 +40,10 @@ typedef struct kl_host {
   void (*set_error)(void* self, const char* text);
   /* The status to return for a driver function's error. The core remembers one that the GPU cannot recover from. */
   kl_status (*driver_status)(void* self, int32_t result);
+  int32_t compute_capability; /* Such as 86. */
+  int32_t driver_version;     /* As cuDriverGetVersion gives it. */
+  const char* cache_path;     /* The context's settings of these names, or empty. */
+  const char* nvrtc;
 } kl_host;
 
 /* One piece of work. The core has checked it, it is not empty, and its operands are on the device.

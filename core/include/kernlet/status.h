@@ -8,7 +8,7 @@
 #define KL_VERSION_MINOR 1
 #define KL_VERSION_PATCH 0
 
-#if defined(__GNUC__)
+#if defined(__GNUC__) && !defined(_WIN32)
 #define KL_API __attribute__((visibility("default")))
 #else
 #define KL_API

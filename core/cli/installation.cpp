@@ -1,0 +1,46 @@
+#include "core/cli/installation.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+namespace kernlet::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Each kind of package brings its own line. The words in braces are filled in.
+constexpr const char* kCommandFile = "kernlet-install.txt";
+constexpr const char* kInBuildTree = "make build CMAKE_FLAGS=-DKERNLET_PLUGINS={plugin}";
+
+std::string shell_word(const std::string& text) {
+#ifdef _WIN32
+  return text.find_first_of(" &()^;,") == std::string::npos ? text : '"' + text + '"';
+#else
+  const auto is_plain = [](unsigned char each) {
+    return std::isalnum(each) != 0 || std::strchr("/._+-", each) != nullptr;
+  };
+  if (std::ranges::all_of(text, is_plain)) return text;
+  std::string quoted = "'";
+  for (const char each : text) quoted += each == '\'' ? "'\\''" : std::string(1, each);
+  return quoted + "'";
+#endif
+}
+
+}  // namespace
+
+std::string install_command(const std::string& core_folder, const std::string& package) {
+  const fs::path folder = fs::path(core_folder).parent_path();
+  std::string command;
+  if (!std::getline(std::ifstream(folder / kCommandFile), command)) command = kInBuildTree;
+  const std::pair<std::string_view, std::string> words[] = {{"{plugin}", package.substr(package.find('-') + 1)},
+                                                            {"{prefix}", shell_word(folder.parent_path().string())}};
+  for (const auto& [word, meaning] : words) {
+    for (size_t at = command.find(word); at != std::string::npos; at = command.find(word, at + meaning.size()))
+      command.replace(at, word.size(), meaning);
+  }
+  return command;
+}
+
+}  // namespace kernlet::cli

@@ -1,0 +1,20 @@
+"""Starts the kernlet command."""
+
+import os
+import signal
+import subprocess
+import sys
+
+from kernlet import install_prefix
+
+
+def main() -> None:
+    program = os.path.join(install_prefix(), "bin", "kernlet")
+    if sys.platform == "win32":
+        sys.exit(subprocess.call([program + ".exe", *sys.argv[1:]]))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
+    os.execv(program, [program, *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+// Where a plugin's device code comes from: images that were built with it, or a compiler.
+#pragma once
+
+#include <kernlet/plugin.h>
+
+#include <algorithm>
+#include <memory>
+#include <string>
+
+#include "plugins/host/recipe.hpp"
+
+namespace kernlet::plugin {
+
+// Caught at the plugin's boundary.
+struct Failure {
+  kl_status status;
+  std::string message;
+};
+
+// A module's fatbin, or a source's text by its path. A zero follows each.
+struct EmbeddedFile {
+  const char* name;
+  const char* bytes;
+};
+
+// What the build put into a plugin.
+struct Contents {
+  const char* record;
+  std::span<const Recipe* const> recipes;
+  std::span<const EmbeddedFile> files;
+};
+
+// Its functions are thread-safe.
+class Code {
+ public:
+  virtual ~Code() = default;
+
+  [[nodiscard]] virtual const Recipe& recipe() const = 0;
+  // One that holds the row's kernel, and lasts as long as the process.
+  virtual const void* image_for(const Row& row) = 0;
+  // Says that all of these will be asked for.
+  virtual void prepare(std::span<const Row* const> /*rows*/) {}
+};
+
+class BuiltCode final : public Code {
+ public:
+  BuiltCode(const Contents& contents, const kl_host& /*host*/) : contents_(contents) {}
+
+  [[nodiscard]] const Recipe& recipe() const override { return *contents_.recipes.front(); }
+  const void* image_for(const Row& row) override {
+    return std::ranges::find(contents_.files, std::string_view(row.module), &EmbeddedFile::name)->bytes;
+  }
+
+ private:
+  const Contents& contents_;
+};
+
+// Each plugin's generated source defines it.
+std::unique_ptr<Code> code_for(const kl_host& host);
+
+}  // namespace kernlet::plugin

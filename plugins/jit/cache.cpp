@@ -1,0 +1,70 @@
+#include "plugins/jit/cache.hpp"
+
+#include <cerrno>
+#include <fstream>
+#include <random>
+
+namespace kernlet::plugin::jit {
+namespace {
+
+constexpr uintmax_t kLargestEntry = uintmax_t{1} << 28;
+constexpr size_t kChecksumBytes = 8;
+
+// FNV-1a. It covers the entry's place, so that one which was moved does not pass.
+std::string checksum_of(const fs::path& entry, std::string_view bytes) {
+  const std::string place = entry.parent_path().filename().string() + entry.filename().string();
+  uint64_t sum = 0xCBF29CE484222325;
+  for (const std::string_view part : {std::string_view(place), bytes}) {
+    for (const char byte : part) sum = (sum ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
+  }
+  return {reinterpret_cast<const char*>(&sum), kChecksumBytes};
+}
+
+}  // namespace
+
+Cache::Cache(const fs::path& setting, const std::string& key) {
+  const fs::path usual = user_cache_folder();
+  std::error_code ignored;
+  if (!setting.empty() || !usual.empty())
+    folder_ = (setting.empty() ? usual / "kernlet" : fs::absolute(setting, ignored)) / key;
+}
+
+std::string Cache::problem() const {
+  if (folder_.empty()) return "the user has no folder for caches";
+  for (const fs::path& folder : {folder_.parent_path(), folder_}) {
+    if (is_writable_by_others(folder)) return "other users can write to " + folder.string();
+  }
+  return "";
+}
+
+std::optional<std::string> Cache::read(const std::string& name) const {
+  if (!problem().empty()) return {};
+  const fs::path entry = folder_ / name;
+  std::error_code error;
+  const uintmax_t size = fs::file_size(entry, error);
+  if (error || size <= kChecksumBytes || size > kLargestEntry) return {};
+  std::string bytes(size, '\0');
+  std::ifstream(entry, std::ios::binary).read(bytes.data(), std::ssize(bytes));
+  const std::string stored = bytes.substr(size - kChecksumBytes);
+  bytes.resize(size - kChecksumBytes);
+  return stored == checksum_of(entry, bytes) ? std::optional(std::move(bytes)) : std::nullopt;
+}
+
+std::string Cache::write(const std::string& name, const std::string& bytes) const {
+  if (problem().empty()) make_private_folders(folder_);
+  if (std::string refusal = problem(); !refusal.empty()) return refusal;
+  const fs::path entry = folder_ / name;
+  const fs::path temporary = folder_ / ("." + std::to_string(std::random_device()()) + ".partial");
+  std::ofstream file(temporary, std::ios::binary);
+  file << bytes << checksum_of(entry, bytes);
+  file.close();
+  std::error_code error(file.fail() ? (errno != 0 ? errno : EIO) : 0, std::generic_category());
+  std::error_code ignored;
+  fs::permissions(temporary, fs::perms::group_write | fs::perms::others_write, fs::perm_options::remove, ignored);
+  if (!error) fs::rename(temporary, entry, error);
+  if (!error) return "";
+  fs::remove(temporary, ignored);
+  return "cannot write to " + folder_.string() + ": " + error.message();
+}
+
+}  // namespace kernlet::plugin::jit

@@ -1,0 +1,99 @@
+#include "plugins/jit/compiler.hpp"
+
+#include <vector>
+
+#include "plugins/jit/search.hpp"
+
+namespace kernlet::plugin::jit {
+namespace {
+
+constexpr int kNoSuchFunction = -1;
+constexpr int kHopper = 90;
+
+}  // namespace
+
+template <class... Args>
+int Compiler::call(const char* name, Args... arguments) const {
+  void* function = symbol_in(library_, name);
+  return function != nullptr ? reinterpret_cast<int (*)(Args...)>(function)(arguments...) : kNoSuchFunction;
+}
+
+Compiler::Compiler(const kl_host& host) {
+  const std::string setting = host.nvrtc;
+  std::string refusals;
+  const auto takes = [&](const fs::path& path) {
+    const std::string refusal = open(path, host);
+    std::error_code ignored;
+    const fs::path file = library_ != nullptr && !file_.empty() ? fs::canonical(file_, ignored) : path;
+    const std::string sentence = "; " + file.string() + " " + refusal;
+    if (file.is_absolute() && refusals.find(sentence) == std::string::npos) refusals += sentence;
+    return refusal.empty();
+  };
+  if (search_for_nvrtc(setting, file_holding(reinterpret_cast<void*>(host.log)), takes)) return;
+  throw Failure{KL_NO_BACKEND, "it needs NVRTC, and found none that serves " +
+                                   (setting.empty() ? "in a CUDA toolkit or a Python package" : "at " + setting) +
+                                   refusals + "; run pip install nvidia-cuda-nvrtc-cu12, or name one in KERNLET_NVRTC"};
+}
+
+std::string Compiler::open(const fs::path& path, const kl_host& host) {
+  library_ = open_library(path);
+  if (library_ == nullptr) return "does not load";
+  file_ = file_holding(symbol_in(library_, "nvrtcVersion"));
+  int major = 0;
+  int minor = 0;
+  int count = 0;
+  if (call("nvrtcVersion", &major, &minor) != 0 || call("nvrtcGetNumSupportedArchs", &count) != 0)
+    return "is not NVRTC";
+  const std::string version = std::to_string(major) + "." + std::to_string(minor);
+  if (major < 12) return "is version " + version + ", and 12 or later is needed";
+  if (major > host.driver_version / 1000) return "is version " + version + ", which is too new for the driver";
+
+  std::vector<int> known(count);
+  call("nvrtcGetSupportedArchs", known.data());
+  std::erase_if(known, [&](int gpu) { return gpu > host.compute_capability; });
+  if (known.empty()) return "is version " + version + ", which is too new for the GPU";
+  const int nearest = std::ranges::max(known);
+  target_ = (nearest == host.compute_capability ? "sm_" : "compute_") + std::to_string(nearest) +
+            (host.compute_capability == kHopper ? "a" : "");
+
+  has_own_cache_ = std::pair(major, minor) >= std::pair(12, 9);
+
+  // The size tells the updates of one version apart.
+  std::error_code ignored;
+  identity_ = target_ + "-nvrtc" + version + "-" + std::to_string(fs::file_size(file_, ignored));
+  return "";
+}
+
+std::string Compiler::compile(const std::string& source, std::span<const EmbeddedFile> headers) const {
+  for (const fs::path& builtins : builtins_beside(file_)) open_library(builtins);
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const EmbeddedFile& header : headers) {
+    names.push_back(header.name);
+    texts.push_back(header.bytes);
+  }
+  void* program = nullptr;
+  int result = call("nvrtcCreateProgram", &program, source.c_str(), "kernlet.cu", static_cast<int>(names.size()),
+                    texts.data(), names.data());
+  if (result != 0) throw Failure{KL_INTERNAL, file_.string() + " failed with error " + std::to_string(result)};
+  const auto destroy = [this](void* made) { call("nvrtcDestroyProgram", &made); };
+  const std::unique_ptr<void, decltype(destroy)> owner(program, destroy);
+
+  // The search for headers on the disk is off, so that the working folder cannot supply any.
+  const std::string target = "-arch=" + target_;
+  std::vector<const char*> options = {"-std=c++20", "-default-device", "-no-source-include", target.c_str()};
+  if (has_own_cache_) options.push_back("--no-cache");
+  result = call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
+
+  const std::string getter = result != 0                  ? "nvrtcGetProgramLog"
+                             : target_.starts_with("sm_") ? "nvrtcGetCUBIN"
+                                                          : "nvrtcGetPTX";
+  size_t size = 0;
+  call((getter + "Size").c_str(), program, &size);
+  std::string output(size, '\0');
+  if (size > 0 && call(getter.c_str(), program, output.data()) == 0 && result == 0) return output;
+  throw Failure{KL_INTERNAL, file_.string() + " failed to compile the kernels with error " + std::to_string(result) +
+                                 ": " + output.substr(0, output.find('\0'))};
+}
+
+}  // namespace kernlet::plugin::jit

@@ -1,0 +1,112 @@
+#include "plugins/jit/jit_code.hpp"
+
+#include <future>
+#include <map>
+#include <mutex>
+#include <set>
+#include <vector>
+
+namespace kernlet::plugin {
+namespace {
+
+constexpr unsigned kMostCompilers = 16;  // Each holds some hundreds of MB.
+
+const Recipe& recipe_for(const Contents& contents, const kl_host& host) {
+  if (host.size < offsetof(kl_host, nvrtc) + sizeof(host.nvrtc))
+    throw Failure{KL_NO_BACKEND, "the core is older than this plugin; install both from one release"};
+  const int gpu = host.compute_capability;
+  // Ampere's recipe has the larger tiles, and Ada's the mma for FP8.
+  const std::string_view folder = gpu < 75                  ? "plugins/ordinary"
+                                  : gpu == 75               ? "plugin-sm75"
+                                  : gpu == 90               ? "plugin-sm90"
+                                  : gpu == 89 || gpu >= 120 ? "plugin-sm89"
+                                                            : "plugin-sm80";
+  return **std::ranges::find(contents.recipes, folder, &Recipe::folder);
+}
+
+// It covers the sources and the compiler's options.
+std::string build_of(std::string_view record) {
+  constexpr std::string_view kKey = "\nbuild=";
+  record.remove_prefix(record.find(kKey) + kKey.size());
+  return std::string(record.substr(0, record.find('\n')));
+}
+
+// What this process has read or compiled, by its place in the cache. It is never destroyed, since the driver may hold
+// on to an image.
+class Images {
+ public:
+  static Images& get() {
+    static Images& images = *new Images;
+    return images;
+  }
+
+  const void* find(const jit::fs::path& place) {
+    const std::lock_guard lock(mutex_);
+    const auto found = images_.find(place);
+    return found != images_.end() ? found->second.data() : nullptr;
+  }
+  const void* keep(const jit::fs::path& place, std::string image) {
+    const std::lock_guard lock(mutex_);
+    return images_.try_emplace(place, std::move(image)).first->second.data();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<jit::fs::path, std::string> images_;
+};
+
+}  // namespace
+
+JitCode::JitCode(const Contents& contents, const kl_host& host)
+    : contents_(contents),
+      host_(host),
+      recipe_(recipe_for(contents, host)),
+      compiler_(host),
+      cache_(host.cache_path, build_of(contents.record) + "-" + compiler_.identity()) {}
+
+const void* JitCode::find(const std::string& unit) {
+  const jit::fs::path place = cache_.folder() / compiler_.identity() / unit;
+  if (const void* image = Images::get().find(place)) return image;
+  std::optional<std::string> stored = cache_.read(unit);
+  return stored ? Images::get().keep(place, std::move(*stored)) : nullptr;
+}
+
+const void* JitCode::compile(const std::string& unit, const char* choice) {
+  host_.log(host_.self, KL_LOG_INFO, ("compiling " + unit).c_str());
+  const std::string folder(recipe_.folder);
+  std::string image = compiler_.compile("#define KL_BUILD_" + unit + " ~, KL_DEFINE_KERNEL\n#include \"" + folder +
+                                            "/traits.hpp\"\n#include \"plugins/kernels/" + choice + "\"\n#include \"" +
+                                            folder + "/recipe.def\"\n",
+                                        contents_.files);
+  if (const std::string problem = cache_.write(unit, image); !problem.empty() && !has_warned_.exchange(true)) {
+    const std::string text = "compiled kernels are not kept: " + problem + "; name a folder in KERNLET_CACHE_PATH";
+    host_.log(host_.self, KL_LOG_WARN, text.c_str());
+  }
+  return Images::get().keep(cache_.folder() / compiler_.identity() / unit, std::move(image));
+}
+
+const void* JitCode::image_for(const Row& row) {
+  for (const char* unit : {row.module, row.name}) {
+    if (const void* image = find(unit)) return image;
+  }
+  return compile(row.name, "one_kernel.cuh");
+}
+
+void JitCode::prepare(std::span<const Row* const> rows) {
+  std::set<std::string> modules;
+  for (const Row* row : rows) modules.insert(row->module);
+  const std::vector<std::string> units(modules.begin(), modules.end());
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < units.size(); i = next++) {
+      if (find(units[i]) == nullptr) compile(units[i], "module.cuh");
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min(std::thread::hardware_concurrency(), kMostCompilers))
+    helpers.push_back(std::async(std::launch::async | std::launch::deferred, work));
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
+}  // namespace kernlet::plugin

@@ -1,0 +1,33 @@
+// What the jit plugin needs from the operating system.
+#pragma once
+
+#include <filesystem>
+
+namespace kernlet::plugin::jit {
+
+namespace fs = std::filesystem;
+
+#ifdef _WIN32
+constexpr char kListSeparator = ';';
+#else
+constexpr char kListSeparator = ':';
+#endif
+
+// Empty if it is unset, or if the process runs with raised privileges.
+fs::path variable(const char* name);
+
+// Null if it does not load. Libraries stay loaded.
+void* open_library(const fs::path& path);
+void* symbol_in(void* library, const char* name);
+// The library that holds the address, and the program.
+fs::path file_holding(const void* address);
+fs::path program_file();
+
+// Where programs keep this user's caches. Empty if there is no such place.
+fs::path user_cache_folder();
+// With those above it. Only this user may enter the new ones.
+void make_private_folders(const fs::path& folder);
+// Whether a user other than this one or the administrator could have put files there.
+bool is_writable_by_others(const fs::path& folder);
+
+}  // namespace kernlet::plugin::jit

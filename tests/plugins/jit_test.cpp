@@ -1,0 +1,134 @@
+// How the jit plugin finds its compiler and keeps its cache, with a stub for NVRTC. No kernel is compiled or run here.
+#include <filesystem>
+#include <future>
+
+#include "tests/support/machine.hpp"
+
+namespace kernlet::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+class JitMachine : public Machine {
+ public:
+  explicit JitMachine(const std::string& description = "gpus=9.0") : Machine(description) {
+    install("kernlet-jit.so", read_file(KERNLET_PLUGIN_FOLDER "/kernlet-jit.so"));
+  }
+
+  [[nodiscard]] std::string home() const { return home_.path(); }
+  [[nodiscard]] std::string cache() const { return home_ / ".cache/kernlet"; }
+  [[nodiscard]] std::string variables(const std::string& more = "") const {
+    return formatted("HOME='{}' XDG_CACHE_HOME= KERNLET_NVRTC='{}' KERNLET_LOG=info {}", home(), KERNLET_STUB_NVRTC,
+                     more);
+  }
+
+  // How many units a product compiles.
+  [[nodiscard]] int compilations(const std::string& more = "") const {
+    const Finished finished = multiply("cuda", variables(more));
+    INFO(finished.err);
+    REQUIRE_THAT(finished.out, has(R"("backend": "jit")"));
+    int count = 0;
+    for (const std::string& line : split(finished.err, '\n'))
+      count += line.starts_with("kernlet: info: compiling") ? 1 : 0;
+    return count;
+  }
+
+  [[nodiscard]] std::vector<fs::path> entries() const {
+    std::vector<fs::path> files;
+    for (const auto& entry : fs::recursive_directory_iterator(cache())) {
+      if (entry.is_regular_file()) files.push_back(entry.path());
+    }
+    return files;
+  }
+
+ private:
+  Folder home_;
+};
+
+}  // namespace
+
+TEST_CASE("jit serves every GPU from 6.1 on, after any plugin that was built for it") {
+  const JitMachine machine("gpus=6.0,6.1,8.6,12.1i,13.0");
+  machine.install("kernlet-sm80.so", stub_plugin("sm80", "8.0+"));
+  std::vector<nlohmann::json> chosen;
+  const nlohmann::json doctor = machine.doctor();
+  for (const auto& gpu : doctor["devices"]) chosen.push_back(gpu["plugin"]);
+  CHECK(nlohmann::json(chosen).dump() == R"([null,"jit","sm80","jit","jit"])");
+}
+
+TEST_CASE("jit compiles only what a call needs, once, into a private folder") {
+  const JitMachine machine;
+  CHECK(machine.compilations() == 2);  // The other is the kernel that proves the device.
+  CHECK(machine.compilations() == 0);
+  REQUIRE(machine.entries().size() == 2);
+  for (const fs::path& folder : {fs::path(machine.cache()), machine.entries()[0].parent_path()})
+    CHECK(fs::status(folder).permissions() == fs::perms::owner_all);
+
+  const std::string other = write_file(machine.home() + "/other.so", read_file(KERNLET_STUB_NVRTC) + "an update");
+  CHECK(machine.compilations("KERNLET_NVRTC=" + other) == 2);
+  CHECK(machine.compilations("FAKE_CUDA=gpus=8.0") == 2);
+  CHECK(machine.compilations("KERNLET_CACHE_PATH=" + machine.home() + "/new/place") == 2);
+  CHECK(machine.compilations("XDG_CACHE_HOME=" + machine.home() + "/.cache HOME=") == 0);
+}
+
+TEST_CASE("jit mends an entry that is empty, cut, altered or misplaced") {
+  const JitMachine machine;
+  REQUIRE(machine.compilations() == 2);
+  const std::vector<fs::path> entries = machine.entries();
+  const std::string whole = read_file(entries[0]);
+  for (const std::string& damaged : {std::string(), whole.substr(1), "#" + whole.substr(1), read_file(entries[1])}) {
+    write_file(entries[0], damaged);
+    CHECK(machine.compilations() == 1);
+    CHECK(read_file(entries[0]) == whole);
+  }
+}
+
+TEST_CASE("jit runs, with one warning, where its cache cannot be written or trusted") {
+  const JitMachine machine;
+  REQUIRE(machine.compilations() == 2);
+  fs::permissions(machine.cache(), fs::perms::all);
+  const std::pair<std::string, std::string> cases[] = {{"", "other users can write to"},
+                                                       {"KERNLET_CACHE_PATH=/dev/null/cache", "cannot write to"},
+                                                       {"HOME=", "no folder for caches"}};
+  for (const auto& [variables, cause] : cases) {
+    CHECK(machine.compilations(variables) == 2);
+    const std::string warnings = machine.multiply("cuda", machine.variables(variables + " KERNLET_LOG=warn")).err;
+    CHECK_THAT(warnings, has(cause));
+    CHECK(std::ranges::count(warnings, '\n') == 1);
+  }
+}
+
+TEST_CASE("processes that warm one cache at once leave it whole") {
+  const JitMachine machine;
+  const auto warm = [&] { return machine.run("doctor --warm", machine.variables()); };
+  std::future<Finished> runs[4];
+  for (auto& run : runs) run = std::async(std::launch::async, warm);
+  for (auto& run : runs) CHECK(run.get().code == 0);
+  CHECK_THAT(warm().err, !has("compiling"));
+  CHECK(machine.compilations() == 0);
+  for (const fs::path& entry : machine.entries()) CHECK(entry.extension() != ".partial");
+}
+
+TEST_CASE("jit says why it has no compiler") {
+  const JitMachine machine;
+  const std::pair<std::string, std::string> cases[] = {
+      {"KERNLET_NVRTC=" + machine.home(), "it needs NVRTC"},
+      {"KERNLET_NVRTC=/nowhere/libnvrtc.so", "/nowhere/libnvrtc.so does not load"},
+      {"KERNLET_NVRTC=" + machine.driver_path(), "is not NVRTC"},
+      {"STUB_NVRTC_FAILS=1", "the stub was told to fail"}};
+  for (const auto& [variables, cause] : cases) {
+    const Finished finished = machine.run("doctor --warm", machine.variables(variables));
+    CHECK(finished.code == 1);
+    CHECK_THAT(finished.out, has(cause));
+  }
+}
+
+TEST_CASE("jit finds NVRTC in a Python environment") {
+  const JitMachine machine("gpus=6.1;driver=12040");
+  const std::string folder = machine.home() + "/venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib";
+  fs::create_directories(folder);
+  write_file(folder + "/libnvrtc.so.12", read_file(KERNLET_STUB_NVRTC));
+  CHECK(machine.compilations(formatted("KERNLET_NVRTC= VIRTUAL_ENV={}/venv", machine.home())) > 0);
+}
+
+}  // namespace kernlet::test
