@@ -85,7 +85,8 @@ void warm(kl_context* context) { throw_if_failed(kl_context_warm(context)); }
 
 // Installing is no remedy where the package is there, and only the driver is too old for it.
 bool lacks_package(const Json& gpu) {
-  return !has_plugin(gpu) && gpu["package"].is_string() && text_of(gpu["advice"]).find("package") != std::string::npos;
+  return !has_plugin(gpu) && gpu["package"].is_string() &&
+         text_of(gpu["advice"]).find("the package ") != std::string::npos;
 }
 
 }  // namespace
