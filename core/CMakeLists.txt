@@ -11,6 +11,7 @@ endfunction()
 add_library(kernlet_base STATIC)
 kernlet_add_sources(kernlet_base base)
 set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_OPTIONS "-DFMT_HEADER_ONLY;-DSPDLOG_FMT_EXTERNAL")
+set_source_files_properties(base/c_interface.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # It alone needs the core.
 target_link_libraries(kernlet_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Objects, so that the tests can reach inside.

@@ -29,9 +29,9 @@ Backend::Backend(const kl_host& host)
       launch_(find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx")),
       encode_map_(find<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled")),
       code_(code_for(host)),
-      functions_(code_->recipe().rows.size()) {
-  for (const Row& row : code_->recipe().rows) {
-    if (row.shared_bytes <= std::min(host.shared_bytes, code_->recipe().shared_bytes)) rows_.push_back(&row);
+      functions_(recipe().rows.size()) {
+  for (const Row& row : recipe().rows) {
+    if (row.shared_bytes <= std::min(host.shared_bytes, recipe().shared_bytes)) rows_.push_back(&row);
   }
 }
 
@@ -95,7 +95,7 @@ void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, voi
   if (blocks > INT32_MAX) throw Failure{KL_UNSUPPORTED, std::string("the operands are too large for ") + row.name};
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (how.overlaps && code_->recipe().dependent_launch) {
+  if (how.overlaps && recipe().dependent_launch) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

@@ -37,6 +37,7 @@ class Backend {
   ~Backend();
 
   [[nodiscard]] const kl_host& host() const { return host_; }
+  [[nodiscard]] const Recipe& recipe() const { return code_->recipe(); }
   // The recipe's rows that fit this device. A kernel's index is its place here.
   [[nodiscard]] const std::vector<const Row*>& rows() const { return rows_; }
 

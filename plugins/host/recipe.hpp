@@ -60,6 +60,7 @@ struct Recipe {
   std::string_view folder;
   std::span<const Row> rows;
   u32 shared_bytes;
+  bool has_tensor_cores;
   bool dependent_launch;  // From the recipe, never from the device: only then do the kernels wait for each other.
 };
 

@@ -123,6 +123,15 @@ TEST_CASE("jit says why it has no compiler") {
   }
 }
 
+TEST_CASE("with no tensor cores, NF4 is decoded in panels only for many tokens") {
+  for (const int tokens : {1, 32, 33}) {
+    const JitMachine machine("gpus=6.1");
+    const std::string log = machine.multiply("cuda", machine.variables(), tokens).err;
+    CHECK_THAT(log, has(tokens <= 32 ? "compiling matmul_general_table4" : "compiling matmul_warp_tiles"));
+    CHECK((log.find("dequantize") != std::string::npos) == (tokens > 32));
+  }
+}
+
 TEST_CASE("jit finds NVRTC in a Python environment") {
   const JitMachine machine("gpus=6.1;driver=12040");
   const std::string folder = machine.home() + "/venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib";

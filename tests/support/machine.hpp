@@ -36,12 +36,13 @@ class Machine {
   }
 
   // Prints JSON with the backend that did the work.
-  [[nodiscard]] Finished multiply(const std::string& device, const std::string& variables = "") const {
+  [[nodiscard]] Finished multiply(const std::string& device, const std::string& variables = "",
+                                  int64_t tokens = 1) const {
     return run(
         formatted(
             "matmul '{}' --tensor zero_f16_nf4_b64_plain.weight --input '{}' --output '{}' --force --json --device {}",
-            golden("bitsandbytes/cases_4bit.safetensors"), save_npy(scratch_ / "x.npy", HostArray(KL_F16, {1, 128})),
-            scratch_ / "y.npy", device),
+            golden("bitsandbytes/cases_4bit.safetensors"),
+            save_npy(scratch_ / "x.npy", HostArray(KL_F16, {tokens, 128})), scratch_ / "y.npy", device),
         variables);
   }
 

@@ -1,4 +1,5 @@
 // The plain reference for the softmax of sparse rows. It works in double.
+#include <algorithm>
 #include <cmath>
 
 #include "core/cpu/sparse/bands.hpp"

@@ -11,20 +11,23 @@ namespace {
 
 using kernels::MatmulArguments;
 
-// A class of kernel, and then its estimate. The ordinary cores come last.
+// A class of kernel, and then its estimate. The general kernel comes last, except that with no tensor cores
+// a few tokens do not pay for decoding panels.
 using Rank = std::pair<int, double>;
+constexpr i64 kFewTokens = 32;
 
-std::optional<Rank> rank_of(const Row& row, const Problem& problem) {
+std::optional<Rank> rank_of(const Recipe& recipe, const Row& row, const Problem& problem) {
   const std::optional<Route> route = Route::of(row, problem);
   if (!route) return std::nullopt;
-  if (row.kind == Kind::kPlain) return Rank{route->has_panels ? 2 : 1, 0};
-  return Rank{0, route->cycles};
+  if (row.kind != Kind::kPlain) return Rank{0, route->cycles};
+  if (route->has_panels) return Rank{2, 0};
+  return Rank{!recipe.has_tensor_cores && problem.whole.tokens <= kFewTokens ? -1 : 1, 0};
 }
 
 uint32_t choose(const Backend& backend, const Job& job) {
   const Problem problem(backend, job);
   return choose_kernel(backend, {"matmul", 0, problem.x_type, job.call().kernel},
-                       [&](const Row& row) { return rank_of(row, problem); });
+                       [&](const Row& row) { return rank_of(backend.recipe(), row, problem); });
 }
 
 Route route_of(const Row& row, const Problem& problem) {
