@@ -32,7 +32,8 @@ Source::Source(const std::string& path)
     : name_(path == "-" ? "standard input" : path),
       file_(path == "-" ? system::standard_stream(STDIN_FILENO) : system::open_file(path, system::Access::kRead)) {
   const system::FileStatus status = system::status_of(file_);
-  if (status.kind == system::FileKind::kUnknown) refuse("cannot open it: {}", system_message(errno));
+  if (!file_.is_open() || status.kind == system::FileKind::kUnknown)
+    refuse("cannot open it: {}", system_message(errno));
   if (status.kind == system::FileKind::kFolder) refuse("it is a folder; name a file");
   if (system::is_terminal(file_.number())) refuse("it is a terminal; name a file, or pipe the data in");
   if (status.kind == system::FileKind::kRegular)

@@ -45,7 +45,7 @@ class Images {
     const auto found = images_.find(place);
     return found != images_.end() ? found->second.data() : nullptr;
   }
-  const void* keep(const jit::fs::path& place, std::string image) {
+  const void* keep(const jit::fs::path& place, std::string&& image) {
     const std::lock_guard lock(mutex_);
     return images_.try_emplace(place, std::move(image)).first->second.data();
   }
