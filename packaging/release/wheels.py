@@ -51,7 +51,10 @@ def metadata_of(build: Build, package: Package) -> Tree:
         "Wheel-Version: 1.0", "Generator: kernlet", "Root-Is-Purelib: false", f"Tag: {tag_of(build)}"
     )
     if package.component == "core":
-        files["entry_points.txt"] = lines("[console_scripts]", *(f"{k} = {v}" for k, v in project["scripts"].items()))
+        entries = []
+        for group, points in {"console_scripts": project["scripts"], **project["entry-points"]}.items():
+            entries += [f"[{group}]", *(f"{name} = {target}" for name, target in points.items())]
+        files["entry_points.txt"] = lines(*entries)
     return files
 
 

@@ -1,13 +1,47 @@
-"""Quantization, quantized and sparse matrix products, and error-bounded compression."""
+"""Quantization, quantized and sparse matrix products, and error-bounded compression. docs/python.md is the manual."""
 
-import os
+from importlib import import_module
+from typing import TYPE_CHECKING
 
+from kernlet._errors import (
+    BadDataError,
+    DeviceError,
+    InvalidArgumentError,
+    KernletError,
+    NoBackendError,
+    NoMemoryError,
+    UnsupportedError,
+)
+from kernlet._paths import install_prefix, library_path
 
-def install_prefix() -> str:
-    """The folder that holds bin, include and lib, as for CMAKE_PREFIX_PATH."""
-    return os.path.dirname(os.path.abspath(__file__))
+__all__ = [
+    "WHOLE", "BadDataError", "Checkpoint", "DeviceError", "Encoding", "Entry", "InvalidArgumentError", "KernletError",
+    "NoBackendError", "NoMemoryError", "Quantized", "Sparse", "StreamInfo", "UnsupportedError", "compress", "configure",
+    "decompress", "dequantize", "describe_system", "formats", "gather", "install_prefix", "library_path", "matmul",
+    "quantize", "sddmm", "sparse_attention", "sparse_softmax", "spmm", "stream_info", "synchronize", "to_dense",
+    "to_sparse", "worst_compressed_size",
+]  # fmt: skip
 
+if TYPE_CHECKING:
+    from kernlet._checkpoints import Checkpoint, Entry
+    from kernlet._compress import StreamInfo, compress, decompress, stream_info, worst_compressed_size
+    from kernlet._contexts import configure, describe_system, formats, synchronize
+    from kernlet._encodings import WHOLE, Encoding
+    from kernlet._matmul import matmul
+    from kernlet._quantized import Quantized, dequantize, gather, quantize
+    from kernlet._sparse import Sparse, to_dense, to_sparse
+    from kernlet._sparse_products import sddmm, sparse_attention, sparse_softmax, spmm
+else:
+    # These load on first use: the command starts through this module, and must not need NumPy.
+    _SOURCES = ("checkpoints", "compress", "contexts", "encodings", "matmul", "quantized", "sparse", "sparse_products")
 
-def library_path() -> str:
-    """The core's shared library."""
-    return os.path.join(install_prefix(), *(("bin", "kernlet.dll") if os.name == "nt" else ("lib", "libkernlet.so.0")))
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'kernlet' has no attribute {name!r}")
+        for source in _SOURCES:
+            found = vars(import_module(f"kernlet._{source}"))
+            globals().update({each: found[each] for each in __all__ if each in found})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

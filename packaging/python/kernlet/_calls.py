@@ -1,0 +1,135 @@
+"""One call of the core: its operands, which must be together, its stream and its scratch."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from ctypes import Structure, byref, c_uint64, c_void_p
+from typing import Any
+
+from kernlet import _c as c
+from kernlet._contexts import context_for, context_on
+from kernlet._errors import InvalidArgumentError
+from kernlet._places import HOST, Place, place_of
+from kernlet._views import NUMBERS, Array, View, dtype_name, host_buffer
+
+_waits = ContextVar("waits", default=True)
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """Calls on a GPU are only queued, and leave their faults for `synchronize`."""
+    token = _waits.set(False)
+    try:
+        yield
+    finally:
+        _waits.reset(token)
+
+
+def _by_reference(arguments: tuple[Any, ...]) -> list[Any]:
+    return [byref(each) if isinstance(each, Structure) else each for each in arguments]
+
+
+def scratch_of(function: str, context: c_void_p, *arguments: Any) -> int:
+    needed = c_uint64()
+    c.check(getattr(c.core(), f"{function}_scratch")(context, *_by_reference(arguments), byref(needed)))
+    return needed.value
+
+
+class Call:
+    """The first input gives the library and the device of the results.
+
+    It holds every operand until it is itself dropped. On a GPU that may be before the work is done, which is safe since
+    the work is on the stream that the library's allocator orders its memory by.
+    """
+
+    def __init__(self, *, is_differentiable: bool = False) -> None:
+        self.place: Place = HOST
+        self._first: str | None = None
+        self._held: list[View] = []
+        self._is_differentiable = is_differentiable
+
+    def view(self, name: str, array: Array, types: Collection[str] = NUMBERS, *, by_columns: bool = False) -> View:
+        """The array itself if it is packed (by rows, or if allowed by columns), and otherwise a copy."""
+        place = place_of(name, array)
+        self._join(name, place)
+        view = place.view(name, array)
+        dtype_name(f"{name}'s type", view.dtype, types)
+        if self._is_differentiable and place.needs_gradient(array):
+            raise InvalidArgumentError(
+                f"{name} requires a gradient, which would be lost; detach it, or use kernlet.torch"
+            )
+        if not (view.is_packed or (by_columns and view.is_packed_by_columns)):
+            view = place.view(name, place.packed_copy(view.array))
+        self._held.append(view)
+        return view
+
+    def _join(self, name: str, place: Place) -> None:
+        if self._first is None:
+            self._first, self.place = name, place
+        elif place.gpu != self.place.gpu:
+            raise InvalidArgumentError(f"{name} is on {place}, but {self._first} is on {self.place}")
+        elif place.gpu is not None and place.library != self.place.library:
+            raise InvalidArgumentError(
+                f"{name} is of {place.library}, but {self._first} is of {self.place.library}, with other streams"
+            )
+
+    def optional(self, name: str, array: Array | None, types: Collection[str] = NUMBERS) -> c.Tensor:
+        return c.Tensor() if array is None else self.view(name, array, types).tensor(name)
+
+    def run(self, function: str, *arguments: Any, can_fault: bool = True, on_the_cpu: bool = False) -> None:
+        """`arguments` are those between the context and the kl_call."""
+        context = context_on("cpu") if on_the_cpu else context_for(self.place.gpu)
+        settings = c.Call(stream=self.place.stream())
+        if self.place.gpu is not None and (needed := scratch_of(function, context, *arguments)):
+            self._held.append(self.place.empty((needed,), "uint8"))
+            settings.scratch = c.Buffer(self._held[-1].address, needed)
+        c.check(getattr(c.core(), function)(context, *_by_reference(arguments), byref(settings)))
+        _finish(self.place, can_fault)
+
+
+def _finish(place: Place, can_fault: bool) -> None:
+    if place.gpu is None:
+        return
+    if not place.shares_its_stream or (can_fault and _waits.get() and not place.is_capturing()):
+        c.check(c.core().kl_synchronize(context_for(place.gpu), c_void_p(place.stream())))
+
+
+def copy(source: View, target: View, place: Place) -> None:
+    """Copies the bytes of packed views. `place` is that of the one on a GPU, if any is."""
+    context = context_on("cpu") if place.gpu is None else context_for(place.gpu)
+    tensors = (byref(each.as_bytes().tensor()) for each in (source, target))
+    c.check(c.core().kl_copy(context, *tensors, byref(c.Call(stream=place.stream()))))
+    _finish(place, can_fault=False)
+
+
+def on_the_host(view: View, place: Place) -> View:
+    if place.gpu is None:
+        return view
+    target = host_buffer(view.shape, view.dtype)
+    copy(view, target, place)
+    return target
+
+
+def from_the_host(view: View, place: Place) -> Array:
+    """A copy, as an array of that place."""
+    target = place.empty(view.shape, view.dtype)
+    copy(view, target, place)
+    return target.array
+
+
+def moved(name: str, array: Array, place: Place) -> Array:
+    """The array itself if it is in that place, and otherwise a copy."""
+    call = Call()
+    view = call.view(name, array)
+    if (call.place.library, call.place.gpu) == (place.library, place.gpu):
+        return array
+    return from_the_host(on_the_host(view, call.place), place)
+
+
+def widened(view: View) -> Array:
+    """A host view of bfloat16, which NumPy lacks, as float32."""
+    bits = HOST.empty(view.shape, "uint16")
+    copy(view, bits, HOST)
+    wide = bits.array.astype("uint32")
+    wide <<= 16
+    return wide.view("float32")

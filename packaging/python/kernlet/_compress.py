@@ -1,0 +1,124 @@
+"""Error-bounded compression."""
+
+from collections.abc import Sequence
+from ctypes import byref, c_int64, c_uint64, c_void_p, pointer
+from math import prod
+from typing import NamedTuple
+
+from kernlet import _c as c
+from kernlet._calls import Call, copy, from_the_host, on_the_host, widened
+from kernlet._errors import InvalidArgumentError
+from kernlet._places import HOST, Like, place_like
+from kernlet._views import FLOATS, Array, DType, Shape, View, describe, dtype_name, host_buffer, shape_of
+
+TYPES = (*FLOATS, "float64")
+_ONE = c_int64(1)
+_DEVICE_ALIGNMENT = 4
+
+
+class StreamInfo(NamedTuple):
+    shape: Shape
+    dtype: str
+    bound: float  # Absolute, also if it was asked for as a share.
+    fill: float | None
+    nbytes: int  # Of the stream.
+
+
+def options_for(abs: float | None, rel: float | None, rms: float | None, fill: float | None) -> c.CompressOptions:
+    bounds = (("abs", abs, 0), ("rel", rel, c.COMPRESS_OF_RANGE), ("rms", rms, c.COMPRESS_OF_RMS))
+    given = [each for each in bounds if each[1] is not None]
+    if len(given) != 1:
+        raise TypeError("expected exactly one of abs, rel and rms")
+    name, bound, flags = given[0]
+    options = c.CompressOptions(flags=flags, bound=c.real(name, bound))
+    if not 0 <= options.bound < float("inf"):
+        raise InvalidArgumentError(f"{name} is {bound}; expected a finite number that is not negative")
+    if fill is not None:
+        options.flags |= c.COMPRESS_FILL
+        options.fill = c.real("fill", fill)
+    return options
+
+
+def worst_compressed_size(shape: Sequence[int], dtype: DType) -> int:
+    """The most bytes that the stream of such an array can take."""
+    size = c_uint64()
+    array = describe("shape", shape, dtype_name("dtype", dtype, TYPES))
+    c.check(c.core().kl_compress_worst_size(byref(array), None, byref(size)))
+    return size.value
+
+
+def compress_into(call: Call, values: View, packed: View, size: View, options: c.CompressOptions) -> None:
+    call.run("kl_compress", _ONE, values.tensor("a"), packed.tensor("out"), size.tensor(), options)
+
+
+def compress(
+    a: Array, *, abs: float | None = None, rel: float | None = None, rms: float | None = None, fill: float | None = None
+) -> Array:
+    """Gives the stream, as a vector of uint8.
+
+    Every finite value will come back within the bound: `abs`, or the share `rel` of the range, or the share `rms` of
+    the root mean square. NaN, infinities and the value `fill` come back bit for bit.
+    """
+    options = options_for(abs, rel, rms, fill)
+    call = Call()
+    values = call.view("a", a, TYPES)
+    room = call.place.empty((worst_compressed_size(values.shape, values.dtype),), "uint8")
+    size = HOST.empty((), "int64")
+    compress_into(call, values, room, size, options)
+    packed = call.place.empty((int(size.array),), "uint8")
+    copy(room._replace(shape=packed.shape), packed, call.place)
+    return packed.array
+
+
+def read_stream(call: Call, packed: Array) -> View:
+    view = call.view("packed", packed, ["uint8"])
+    if view.gpu is not None and view.address % _DEVICE_ALIGNMENT:
+        view = call.view("packed", call.place.packed_copy(view.array))
+    return view.as_bytes()
+
+
+def _info_of(call: Call, stream: View) -> StreamInfo:
+    header = on_the_host(stream._replace(shape=(min(stream.nbytes, c.LARGEST_STREAM_HEADER),)), call.place)
+    info = c.CompressedInfo()
+    c.check(c.core().kl_compressed_describe(c_void_p(header.address), c_uint64(stream.nbytes), byref(info)))
+    fill = info.fill if info.flags & c.COMPRESS_FILL else None
+    return StreamInfo(shape_of(info.view), c.DTYPE_NAMES[info.view.dtype], info.bound, fill, info.stream_bytes)
+
+
+def stream_info(packed: Array) -> StreamInfo:
+    """Checks and reads a stream's header."""
+    call = Call()
+    return _info_of(call, read_stream(call, packed))
+
+
+def decompress_into(call: Call, stream: View, y: View, start: int | None = None) -> None:
+    options = c.DecompressOptions(starts=None if start is None else pointer(c_int64(start)))
+    call.run("kl_decompress", _ONE, stream.tensor(), y.tensor(), options)
+
+
+def decompress(packed: Array, *, start: int | None = None, stop: int | None = None, like: Like | None = None) -> Array:
+    """Decodes a stream, in its own library and on its own device unless `like` names others. Bytes give NumPy.
+
+    With `start` or `stop` it decodes only those values, in row-major order, to a vector. NumPy gets bfloat16 as
+    float32.
+    """
+    call = Call()
+    stream = read_stream(call, packed)
+    shape, dtype, _, _, size = _info_of(call, stream)
+    if like is not None:
+        source, call = call.place, Call()
+        call.place = place_like(like)
+        if source.gpu is not None or call.place.gpu is not None:
+            stream = on_the_host(stream._replace(shape=(size,)), source)
+            stream = read_stream(call, from_the_host(stream, call.place))
+    if start is not None or stop is not None:
+        count = prod(shape)
+        start = 0 if start is None else c.integer("start", start, 64)
+        stop = count if stop is None else c.integer("stop", stop, 64)
+        if not 0 <= start <= stop <= count:
+            raise InvalidArgumentError(f"start is {start} and stop is {stop}; expected a range of the {count} values")
+        shape = (stop - start,)
+    widens = dtype == "bfloat16" and call.place is HOST
+    y = host_buffer(shape, dtype) if widens else call.place.empty(shape, dtype)
+    decompress_into(call, stream, y, start)
+    return widened(y) if widens else y.array

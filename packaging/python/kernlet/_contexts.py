@@ -1,0 +1,93 @@
+"""The process's contexts. Each is made on first use and never destroyed, since a captured graph may rely on it."""
+
+import os
+from collections.abc import Mapping
+from ctypes import byref, c_void_p
+from functools import cache
+from typing import Any
+
+from kernlet import _c as c
+from kernlet._errors import InvalidArgumentError
+from kernlet._places import Like, place_like
+
+_Options = tuple[tuple[str, bytes | int], ...]
+_Path = str | os.PathLike[str]
+
+
+class Settings:
+    """What `configure` was last given."""
+
+    host_device: str | None = None
+    options: _Options = ()
+
+
+_contexts: dict[tuple[str, _Options], c_void_p] = {}
+
+
+def context_on(device: str) -> c_void_p:
+    key = (device, Settings.options)
+    if key not in _contexts:
+        made = c_void_p()
+        options = c.ContextOptions(device=c.text("device", device), **dict(key[1]))
+        c.check(c.core().kl_context_create(byref(options), byref(made)))
+        if _contexts.setdefault(key, made) is not made:  # Another thread was first.
+            c.check(c.core().kl_context_destroy(made))
+    return _contexts[key]
+
+
+def context_for(gpu: int | None) -> c_void_p:
+    if gpu is not None:
+        return context_on(f"cuda:{gpu}")
+    return context_on(Settings.host_device or ("auto" if os.environ.get("KERNLET_DEVICE") else "cpu"))
+
+
+def configure(
+    *,
+    device: str | None = None,
+    memory_limit: str | int | None = None,
+    threads: int | None = None,
+    cpu: str | None = None,
+    plugin: _Path | None = None,
+    plugin_path: _Path | None = None,
+    cache_path: _Path | None = None,
+    nvrtc: _Path | None = None,
+) -> None:
+    """Sets the options of all later calls. One that is left out goes back to its variable or its default.
+
+    `device` says where arrays in host memory are computed: "cpu", "cuda", "cuda:N" or "auto". Arrays on a GPU are
+    always computed there. The others are those of kl_context_options.
+    """
+    paths = {"plugin": plugin, "plugin_path": plugin_path, "cache_path": cache_path, "nvrtc": nvrtc}
+    texts = {name: None if path is None else os.fspath(path) for name, path in paths.items()}
+    texts |= {"cpu": cpu, "memory_limit": None if memory_limit is None else str(memory_limit)}
+    options: dict[str, bytes | int] = {name: c.text(name, text) for name, text in texts.items() if text is not None}
+    if threads is not None:
+        if c.integer("threads", threads) < 1:
+            raise InvalidArgumentError(f"threads is {threads}; expected at least 1")
+        options["threads"] = threads
+    before = Settings.host_device, Settings.options
+    Settings.host_device, Settings.options = device, tuple(options.items())
+    try:
+        context_for(None)
+    except BaseException:
+        Settings.host_device, Settings.options = before
+        raise
+
+
+def synchronize(like: Like = "cuda") -> None:
+    """Waits for the current stream of that GPU, and raises any fault in data that queued calls have found there."""
+    place = place_like(like)
+    for (device, _), context in list(_contexts.items()):
+        if device == f"cuda:{place.gpu}":
+            c.check(c.core().kl_synchronize(context, c_void_p(place.stream())))
+
+
+def describe_system() -> dict[str, Any]:
+    """The driver, the GPUs and the plugins, as `kernlet doctor --json` gives them."""
+    return dict(c.read_json(c.core().kl_describe, context_on("cpu"), b"system"))
+
+
+@cache
+def formats() -> Mapping[str, Mapping[str, Any]]:
+    """Each quantized format by name, with its "column_multiple", and its "encoder": "everywhere", "cpu" or None."""
+    return {each["name"]: each for each in c.read_json(c.core().kl_describe, None, b"formats")["formats"]}

@@ -1,0 +1,90 @@
+"""Products with quantized or plain weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernlet import _c as c
+from kernlet._calls import Call
+from kernlet._contexts import formats
+from kernlet._errors import InvalidArgumentError
+from kernlet._quantized import Quantized, decoded_type, read_quantized
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, View, dtype_name, shape_of
+
+_X_FORMATS = ("int8", "fp8_e4m3", "fp8_e5m2")
+
+
+class Choices(NamedTuple):
+    transpose: bool = False
+    x_format: str | None = None
+    outlier_threshold: float = 0.0
+    dtype: DType | None = None
+
+
+class Product(NamedTuple):
+    call: Call
+    x: c.Tensor | c.Quantized
+    w: c.Quantized
+    y: View
+    options: c.MatmulOptions
+
+
+def product_shape(x: Sequence[int], w: Sequence[int], transpose: bool) -> Shape:
+    if len(w) < 2:
+        raise InvalidArgumentError(f"w has shape {tuple(w)}; expected a matrix, or one for each expert")
+    outputs, inputs = (w[-1], w[-2]) if transpose else (w[-2], w[-1])
+    if len(x) == 0 or x[-1] != inputs:
+        raise InvalidArgumentError(f"x has shape {tuple(x)}; w has {tuple(w)}, so expected it to end in {inputs}")
+    return (*x[:-1], outputs)
+
+
+def prepare(
+    x: Array | Quantized, w: Array | Quantized, bias: Array | None, expert_rows: Array | None, choices: Choices
+) -> Product:
+    call = Call(is_differentiable=True)
+    inputs: c.Tensor | c.Quantized
+    if isinstance(x, Quantized):
+        inputs = read_quantized(call, "x", x)
+        shape, dtype = x.shape, decoded_type(call, x, None)
+    else:
+        view = call.view("x", x, FLOATS)
+        inputs, shape, dtype = view.tensor("x"), view.shape, view.dtype
+    if isinstance(w, Quantized):
+        weights = read_quantized(call, "w", w)
+    else:
+        weights = c.Quantized(view=call.view("w", w, FLOATS).tensor("w"))
+    if choices.x_format is not None and choices.x_format not in _X_FORMATS:
+        raise InvalidArgumentError(f"x_format is {choices.x_format!r}; expected {', '.join(_X_FORMATS)}")
+    options = c.MatmulOptions(
+        flags=c.MATMUL_TRANSPOSE if choices.transpose else 0,
+        bias=call.optional("bias", bias, FLOATS),
+        expert_rows=call.optional("expert_rows", expert_rows, INDICES),
+        x_format=formats()[choices.x_format]["id"] if choices.x_format else 0,
+        outlier_threshold=c.real("outlier_threshold", choices.outlier_threshold),
+    )
+    if choices.dtype is not None:
+        dtype = dtype_name("dtype", choices.dtype, FLOATS)
+    y = call.place.empty(product_shape(shape, shape_of(weights.view), choices.transpose), dtype)
+    return Product(call, inputs, weights, y, options)
+
+
+def matmul(
+    x: Array | Quantized,
+    w: Array | Quantized,
+    bias: Array | None = None,
+    *,
+    transpose: bool = False,
+    expert_rows: Array | None = None,
+    x_format: str | None = None,
+    outlier_threshold: float = 0.0,
+    dtype: DType | None = None,
+) -> Array:
+    """x[..., K] times w[N, K] transposed, plus the bias, in x's type. With `transpose` it is x[..., N] times w.
+
+    docs/matmul.md describes the other options.
+    """
+    call, inputs, weights, y, options = prepare(
+        x, w, bias, expert_rows, Choices(transpose, x_format, outlier_threshold, dtype)
+    )
+    function = "kl_matmul_quantized" if isinstance(x, Quantized) else "kl_matmul"
+    call.run(function, inputs, weights, y.tensor(), options, can_fault=expert_rows is not None)
+    return y.array

@@ -1,0 +1,205 @@
+"""What differs between the libraries of arrays. None is imported here: whoever has its arrays has done that."""
+
+import sys
+from abc import ABC, abstractmethod
+from importlib import import_module
+from typing import Any
+
+import numpy
+
+from kernlet._views import Array, Shape, View, view_by_dlpack
+
+Like = Any  # An array whose library and device to take, or a device of PyTorch, as in "cuda:1".
+
+
+class Place(ABC):
+    """A library, and one of its devices."""
+
+    library: str
+    gpu: int | None = None
+    shares_its_stream = True  # Otherwise a call must finish before it returns.
+
+    def __str__(self) -> str:
+        return "the CPU" if self.gpu is None else f"GPU {self.gpu}"
+
+    @abstractmethod
+    def view(self, name: str, array: Array) -> View: ...
+
+    @abstractmethod
+    def packed_copy(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def allocate(self, shape: Shape, dtype: str) -> Array: ...
+
+    def empty(self, shape: Shape, dtype: str) -> View:
+        return self.view("the result", self.allocate(shape, dtype))
+
+    def stream(self) -> int:
+        return 0
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def needs_gradient(self, array: Array) -> bool:
+        return False
+
+
+class NumPyPlace(Place):
+    library = "NumPy"
+
+    def view(self, name: str, array: Array) -> View:
+        if not isinstance(array, numpy.ndarray):
+            array = self._wrap(name, array)
+        elif type(array).__name__ == "MaskedArray":
+            raise TypeError(f"{name} is a masked array, whose mask would be lost; pass its filled()")
+        size = array.itemsize or 1
+        if not array.dtype.isnative or array.ctypes.data % size or any(stride % size for stride in array.strides):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        strides = tuple(stride // size for stride in array.strides)
+        return View(array, array.ctypes.data, array.dtype.name, array.shape, strides)
+
+    @staticmethod
+    def _wrap(name: str, array: Array) -> Array:
+        if isinstance(array, numpy.generic):
+            return numpy.asarray(array)
+        try:
+            return numpy.from_dlpack(array) if hasattr(array, "__dlpack__") else numpy.asarray(memoryview(array))
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise TypeError(
+                f"{name} is of type {type(array).__name__}; expected an array of NumPy, PyTorch, CuPy or JAX, or host "
+                "memory with DLPack or the buffer protocol"
+            ) from error
+
+    def packed_copy(self, array: Array) -> Array:
+        return array.copy(order="C")
+
+    def allocate(self, shape: Shape, dtype: str) -> Array:
+        return numpy.empty(shape, _numpy_type(dtype))
+
+
+def _numpy_type(dtype: str) -> Any:
+    if dtype != "bfloat16":
+        return dtype
+    try:
+        return import_module("ml_dtypes").bfloat16
+    except ImportError:
+        raise TypeError("NumPy has no bfloat16; install ml_dtypes, or ask for float32") from None
+
+
+class TorchPlace(Place):
+    library = "PyTorch"
+
+    def __init__(self, name: str, device: Any) -> None:
+        self.torch = import_module("torch")
+        self.device = self.torch.device(device)
+        if self.device.type == "cuda":
+            self.gpu = self.torch.cuda.current_device() if self.device.index is None else self.device.index
+        elif self.device.type != "cpu":
+            raise TypeError(f"{name} is on the device {self.device}; expected the CPU or a CUDA GPU")
+
+    def view(self, name: str, array: Array) -> View:
+        if array.layout != self.torch.strided or array.is_nested:
+            raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
+        array = array.resolve_neg()
+        if array.numel() and not array.untyped_storage().data_ptr():
+            raise TypeError(f"{name} is a tensor with no memory of its own")
+        dtype = str(array.dtype).removeprefix("torch.")
+        return View(array, array.data_ptr(), dtype, tuple(array.shape), array.stride(), self.gpu)
+
+    def packed_copy(self, array: Array) -> Array:
+        return array.detach().clone(memory_format=self.torch.contiguous_format)
+
+    def allocate(self, shape: Shape, dtype: str) -> Array:
+        return self.torch.empty(shape, dtype=getattr(self.torch, dtype), device=self.device)
+
+    def stream(self) -> int:
+        return 0 if self.gpu is None else int(self.torch.cuda.current_stream(self.gpu).cuda_stream)
+
+    def is_capturing(self) -> bool:
+        with self.torch.cuda.device(self.gpu):
+            return bool(self.torch.cuda.is_current_stream_capturing())
+
+    def needs_gradient(self, array: Array) -> bool:
+        return bool(array.requires_grad and self.torch.is_grad_enabled())
+
+
+class CuPyPlace(Place):
+    library = "CuPy"
+
+    def __init__(self, device: Any) -> None:
+        self.cupy = import_module("cupy")
+        self.device = device
+        self.gpu = device.id
+
+    def view(self, name: str, array: Array) -> View:
+        with self.device:
+            return view_by_dlpack(name, array, stream=-1)  # No wait: the call follows on the same stream.
+
+    def packed_copy(self, array: Array) -> Array:
+        with self.device:
+            return array.copy(order="C")
+
+    def allocate(self, shape: Shape, dtype: str) -> Array:
+        with self.device:
+            return self.cupy.empty(shape, _numpy_type(dtype))
+
+    def stream(self) -> int:
+        with self.device:
+            return int(self.cupy.cuda.get_current_stream().ptr)
+
+    def is_capturing(self) -> bool:
+        with self.device:
+            return bool(self.cupy.cuda.get_current_stream().is_capturing())
+
+
+class JaxPlace(Place):
+    """A result is written into a new array before any other code has seen it."""
+
+    library = "JAX"
+    shares_its_stream = False
+
+    def __init__(self, name: str, array: Array) -> None:
+        self.jax = import_module("jax")
+        if isinstance(array, self.jax.core.Tracer) or len(array.devices()) != 1:
+            raise TypeError(f"{name} is traced or sharded; expected an array with its values on one device")
+        (self.device,) = array.devices()
+        if self.device.platform != "cpu":
+            self.gpu = self.device.local_hardware_id
+
+    def view(self, name: str, array: Array) -> View:
+        return view_by_dlpack(name, array.block_until_ready())
+
+    def packed_copy(self, array: Array) -> Array:
+        return array.ravel().reshape(array.shape)
+
+    def allocate(self, shape: Shape, dtype: str) -> Array:
+        if self.jax.dtypes.canonicalize_dtype(dtype).name != dtype:
+            raise TypeError(f"the result is {dtype}, which JAX would narrow; set its jax_enable_x64")
+        with self.jax.default_device(self.device):
+            return self.jax.device_put(self.jax.numpy.zeros(shape, dtype), self.device)
+
+
+HOST = NumPyPlace()
+
+
+def is_instance(value: object, module: str, kind: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def place_of(name: str, array: Array) -> Place:
+    if is_instance(array, "torch", "Tensor"):
+        return TorchPlace(name, array.device)
+    if is_instance(array, "cupy", "ndarray"):
+        return CuPyPlace(array.device)
+    if is_instance(array, "jax", "Array"):
+        return JaxPlace(name, array)
+    return HOST
+
+
+def place_like(like: Like) -> Place:
+    if isinstance(like, str) or is_instance(like, "torch", "device"):
+        return TorchPlace("like", like)
+    place = place_of("like", like)
+    if place is HOST:
+        HOST.view("like", like)
+    return place

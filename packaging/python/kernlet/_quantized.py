@@ -1,0 +1,114 @@
+"""Quantized tensors: making them, and decoding them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from kernlet import _c as c
+from kernlet._calls import Call, from_the_host, moved, on_the_host
+from kernlet._contexts import formats
+from kernlet._encodings import PARTS, Encoding, encoding_of, lay_out, part_sizes
+from kernlet._errors import InvalidArgumentError
+from kernlet._places import HOST, Like, place_like
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """Plain data. Each part is a vector of bytes, laid out as docs/formats.md says."""
+
+    encoding: Encoding
+    shape: Shape
+    dtype: str  # Of the original.
+    parts: Mapping[str, Array]
+
+    @property
+    def format(self) -> str:
+        return self.encoding.format
+
+    @property
+    def nbytes(self) -> int:
+        return sum(int(part.nbytes) for part in self.parts.values())
+
+    def to(self, like: Like) -> "Quantized":
+        """In the library and on the device of the array `like`, or in PyTorch on the device that it names."""
+        place = place_like(like)
+        return replace(self, parts={name: moved(name, part, place) for name, part in self.parts.items()})
+
+    def __repr__(self) -> str:
+        return f"Quantized({self.encoding.text()}, shape={self.shape}, dtype={self.dtype})"
+
+
+def read_quantized(call: Call, name: str, q: Quantized) -> c.Quantized:
+    if not isinstance(q, Quantized):
+        raise TypeError(f"{name} is of type {type(q).__name__}; expected Quantized")
+    layout = lay_out(name, q.encoding, q.shape, q.dtype)
+    sizes = part_sizes(layout)
+    if sizes.keys() != q.parts.keys():
+        raise InvalidArgumentError(f"{name} has the parts {', '.join(q.parts)}; expected {', '.join(sizes)}")
+    for part, size in sizes.items():
+        view = call.view(f"{name}.parts['{part}']", q.parts[part], ["uint8"])
+        if view.nbytes != size:
+            raise InvalidArgumentError(f"{name}.parts['{part}'] has {view.nbytes} bytes; expected {size}")
+        layout.parts[PARTS.index(part)].data = view.address
+    if call.place.gpu is not None:
+        layout.view.device, layout.view.device_id = c.CUDA, call.place.gpu
+    return layout
+
+
+def decoded_type(call: Call, q: Quantized, dtype: DType | None) -> str:
+    if dtype is not None:
+        return dtype_name("dtype", dtype, FLOATS)
+    return "float32" if q.dtype == "bfloat16" and call.place is HOST else q.dtype
+
+
+def encode(w: Array, encoding: Encoding, table: Array | None) -> Quantized:
+    call = Call()
+    values = call.view("w", w, FLOATS)
+    layout = lay_out("w", encoding, values.shape, values.dtype)
+    options = c.QuantizeOptions(table=call.optional("table", table, ["float32"]))
+    home = call.place
+    on_the_cpu = formats()[encoding.format]["encoder"] == "cpu"
+    if on_the_cpu and home.gpu is not None:
+        values, call.place = on_the_host(values, home), HOST
+
+    parts = {part: call.place.empty((size,), "uint8") for part, size in part_sizes(layout).items()}
+    for part, view in parts.items():
+        layout.parts[PARTS.index(part)].data = view.address
+    layout.view = values.tensor("w")
+    call.run("kl_quantize", layout.view, layout, options, on_the_cpu=on_the_cpu)
+    arrays = {part: view.array if call.place is home else from_the_host(view, home) for part, view in parts.items()}
+    return Quantized(encoding_of(layout), values.shape, values.dtype, arrays)
+
+
+def quantize(
+    w: Array,
+    format: str,
+    *,
+    block_size: int = 0,
+    block_rows: int = 0,
+    scale_dtype: DType | None = None,
+    nested: bool = False,
+    zero_points: bool = False,
+    table: Array | None = None,
+) -> Quantized:
+    """Encodes float32, float16 or bfloat16. The last axis is the columns. `table` is for map8."""
+    return encode(w, Encoding(format, block_size, block_rows, scale_dtype, nested, zero_points), table)
+
+
+def dequantize(q: Quantized, dtype: DType | None = None) -> Array:
+    """By default to the original's type, but in NumPy to float32 in place of bfloat16."""
+    call = Call()
+    layout = read_quantized(call, "q", q)
+    y = call.place.empty(tuple(q.shape), decoded_type(call, q, dtype))
+    call.run("kl_dequantize", layout, y.tensor(), None, can_fault=q.encoding.reordered)
+    return y.array
+
+
+def gather(q: Quantized, indices: Array, dtype: DType | None = None) -> Array:
+    """The decoded rows of the matrix q that `indices` names, as an embedding gives them."""
+    call = Call()
+    rows = call.view("indices", indices, INDICES)
+    layout = read_quantized(call, "q", q)
+    y = call.place.empty((*rows.shape, *q.shape[-1:]), decoded_type(call, q, dtype))
+    call.run("kl_gather", layout, rows.tensor("indices"), y.tensor(), None)
+    return y.array

@@ -1,0 +1,181 @@
+"""Sparse matrices: reading those of other libraries, converting and expanding."""
+
+from ctypes import byref, pointer
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+from kernlet import _c as c
+from kernlet._calls import Call, from_the_host, moved, on_the_host
+from kernlet._errors import InvalidArgumentError
+from kernlet._places import HOST, Like, Place, is_instance, place_like, place_of
+from kernlet._views import NUMBERS, Array, DType, Shape, dtype_name, host_buffer, shape_of
+
+Matrix = Any  # A Sparse, or a sparse matrix of SciPy or PyTorch.
+
+_TENSORS = ("offsets", "indices", "values", "scales")
+_NIBBLES = ("int4", "uint4")
+_DEVICE_ALIGNMENT = 16
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sparse:
+    """Plain data, laid out as docs/sparse.md says. With a `vector_length` of 1 it is CSR, and without offsets 2:4."""
+
+    shape: tuple[int, int]
+    offsets: Array | None
+    indices: Array
+    values: Array | None = None  # None in a pattern.
+    scales: Array | None = None
+    vector_length: int = 1
+    nibbles: str | None = None  # "int4" or "uint4": the values are uint8 [..., entries, ceil(V / 2)].
+
+    def to(self, like: Like) -> "Sparse":
+        """In the library and on the device of the array `like`, or in PyTorch on the device that it names."""
+        place = place_like(like)
+        present = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
+        return replace(self, **{name: moved(name, array, place) for name, array in present.items()})
+
+    def __repr__(self) -> str:
+        layout = "2:4" if self.offsets is None else f"vector_length={self.vector_length}, entries={len(self.indices)}"
+        return f"Sparse(shape={self.shape}, {layout})"
+
+
+def is_of_scipy(a: Matrix) -> bool:
+    return is_instance(a, "scipy.sparse", "sparray") or is_instance(a, "scipy.sparse", "spmatrix")
+
+
+def _is_of_torch(a: Matrix) -> bool:
+    return is_instance(a, "torch", "Tensor") and "sparse" in str(a.layout)
+
+
+def as_sparse(name: str, a: Matrix) -> Sparse:
+    """CSR is not copied."""
+    if isinstance(a, Sparse):
+        return a
+    if not is_of_scipy(a) and not _is_of_torch(a):
+        raise TypeError(
+            f"{name} is of type {type(a).__name__}; expected Sparse, or a sparse matrix of SciPy or PyTorch"
+        )
+    if a.ndim != 2 or (_is_of_torch(a) and a.dense_dim()):
+        raise InvalidArgumentError(f"{name} has shape {tuple(a.shape)}; expected a matrix with two sparse axes")
+    if is_of_scipy(a):
+        a = a.tocsr()
+        return Sparse(a.shape, a.indptr, a.indices[: a.nnz], a.data[: a.nnz])
+    a = a.to_sparse_csr()
+    return Sparse((a.shape[0], a.shape[1]), a.crow_indices(), a.col_indices(), a.values())
+
+
+def in_kind_of(original: Matrix, result: Sparse) -> Matrix:
+    """Quantized values stay a Sparse, since the others have no scales."""
+    if isinstance(original, Sparse) or result.scales is not None:
+        return result
+    if not is_of_scipy(original):
+        return import_module("torch").sparse_csr_tensor(
+            result.offsets, result.indices, result.values, result.shape, check_invariants=False
+        )
+    scipy = import_module("scipy.sparse")
+    kind = scipy.csr_matrix if isinstance(original, scipy.spmatrix) else scipy.csr_array
+    arrays = (moved("the result", each, HOST) for each in (result.values, result.indices, result.offsets))
+    return kind(tuple(arrays), shape=result.shape, copy=True)  # SciPy sorts indices in place.
+
+
+def batch_of(a: Sparse) -> Shape:
+    return () if a.values is None else tuple(a.values.shape[:-2])
+
+
+def read_sparse(call: Call, name: str, a: Sparse, keep: list[object] | None = None) -> c.Sparse:
+    """With `keep`, it is copied to the host if need be, and that list holds the copies."""
+    matrix = c.Sparse(
+        layout=c.SPARSE_2_OF_4 if a.offsets is None else 0,
+        vector_length=c.integer(f"{name}.vector_length", a.vector_length),
+    )
+    matrix.rows, matrix.columns = (c.integer(f"an extent of {name}", extent, 64) for extent in a.shape)
+    for field in _TENSORS:
+        if (array := getattr(a, field)) is None:
+            continue
+        label = f"{name}.{field}"
+        view = call.view(label, array)
+        if keep is not None:
+            keep.append(view := on_the_host(view, call.place))
+        elif view.gpu is not None and view.address % _DEVICE_ALIGNMENT:
+            view = call.view(label, call.place.packed_copy(view.array))
+        if field == "values" and a.nibbles is not None:
+            if view.dtype != "uint8" or view.shape[-1:] != ((a.vector_length + 1) // 2,):
+                raise InvalidArgumentError(f"{label} must be uint8 [..., entries, ceil(V / 2)] to hold {a.nibbles}")
+            dtype = dtype_name(f"{name}.nibbles", a.nibbles, _NIBBLES)
+            view = view._replace(dtype=dtype, shape=(*view.shape[:-1], a.vector_length), strides=None)
+        setattr(matrix, field, view.tensor(label))
+    return matrix
+
+
+def convert(source: c.SparseSource, matrix: c.Sparse, place: Place) -> Sparse:
+    c.check(c.core().kl_sparse_init(byref(source), byref(matrix)))
+    views = {}
+    for field in _TENSORS:
+        if (tensor := getattr(matrix, field)).dtype:
+            shape, dtype = shape_of(tensor), c.DTYPE_NAMES[tensor.dtype]
+            if dtype in _NIBBLES:
+                shape, dtype = (shape[0], (matrix.vector_length + 1) // 2), "uint8"
+            views[field] = host_buffer(shape, dtype)
+            tensor.data = views[field].address
+    c.check(c.core().kl_sparse_convert(byref(source), byref(matrix)))
+    offsets, indices, values, scales = (
+        from_the_host(views[each], place) if each in views else None for each in _TENSORS
+    )
+    nibbles = next((each for each in _NIBBLES if c.DTYPES[each] == matrix.values.dtype), None)
+    return Sparse((matrix.rows, matrix.columns), offsets, indices, values, scales, matrix.vector_length, nibbles)
+
+
+def to_sparse(
+    a: Array | Matrix,
+    *,
+    vector_length: int = 1,
+    two_of_four: bool = False,
+    mask: Array | None = None,
+    sparsity: float | None = None,
+    bits: int = 0,
+    dtype: DType | None = None,
+    like: Like | None = None,
+) -> Sparse:
+    """Converts a dense or a sparse matrix, on the host. The result is where `a` is, unless `like` names another place.
+
+    Zeros are left out, or with a `mask` the values where that is 0. `sparsity` prunes by magnitude until that share is
+    empty; for 2:4 it must be 0.5. `bits` quantizes each row to integers and a scale.
+    """
+    call = Call()
+    keep: list[object] = []
+    source = c.SparseSource(bits=c.integer("bits", bits))
+    dense = {"mask": mask} if mask is not None else {}
+    if isinstance(a, Sparse) or is_of_scipy(a) or _is_of_torch(a):
+        source.sparse = pointer(read_sparse(call, "a", as_sparse("a", a), keep))
+    else:
+        dense = {"dense": a, **dense}
+    for field, array in dense.items():
+        name = "a" if field == "dense" else field
+        keep.append(view := on_the_host(call.view(name, array), call.place))
+        setattr(source, field, view.tensor(name))
+    if sparsity is not None:
+        if two_of_four and sparsity != 0.5:
+            raise InvalidArgumentError(f"sparsity is {sparsity}; 2:4 has 0.5")
+        source.flags, source.sparsity = c.CONVERT_PRUNE, 0.0 if two_of_four else c.real("sparsity", sparsity)
+    matrix = c.Sparse(
+        layout=c.SPARSE_2_OF_4 * bool(two_of_four), vector_length=c.integer("vector_length", vector_length)
+    )
+    if dtype is not None:
+        matrix.values.dtype = c.DTYPES[dtype_name("dtype", dtype, c.DTYPES)]
+    return convert(source, matrix, call.place if like is None else place_like(like))
+
+
+def to_dense(a: Matrix, dtype: DType | None = None) -> Array:
+    """Expands on the host, with the scales applied. By default to the values' type, or float32 if there are scales."""
+    call = Call()
+    keep: list[object] = []
+    a = as_sparse("a", a)
+    matrix = read_sparse(call, "a", a, keep)
+    if dtype is None:
+        is_plain = a.values is not None and a.scales is None
+        dtype = c.DTYPE_NAMES[matrix.values.dtype].replace("int4", "int8") if is_plain else "float32"
+    dense = host_buffer((matrix.rows, matrix.columns), dtype_name("dtype", dtype, NUMBERS))
+    c.check(c.core().kl_sparse_expand(byref(matrix), byref(dense.tensor())))
+    return from_the_host(dense, place_of("a.indices", a.indices))

@@ -1,0 +1,182 @@
+"""SpMM, SDDMM, sparse softmax and sparse attention."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernlet import _c as c
+from kernlet._calls import Call
+from kernlet._errors import InvalidArgumentError
+from kernlet._sparse import Matrix, Sparse, as_sparse, batch_of, in_kind_of, is_of_scipy, read_sparse, to_sparse
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name
+
+_REALS = (*FLOATS, "float64")
+_OPERANDS = (*_REALS, "int8", "uint8", "int16", "uint16")
+_CODES = ("uint8", "uint16")
+_SCALES = ("float32",)
+
+
+def result_type(operand: str, scales: Sequence[object], dtype: DType | None) -> str:
+    if dtype is not None:
+        return dtype_name("dtype", dtype, _REALS + INDICES)
+    return operand if operand in _REALS else "int64" if all(each is None for each in scales) else "float32"
+
+
+def softmax_type(values: str, dtype: DType | None) -> str:
+    if dtype is not None:
+        return dtype_name("dtype", dtype, FLOATS + _CODES)
+    return values if values in FLOATS else "float32"
+
+
+def values_of(name: str, a: Sparse) -> Array:
+    if a.values is None:
+        raise InvalidArgumentError(f"{name} is a pattern; expected values")
+    return a.values
+
+
+def _require_matrices(name: str, shape: Sequence[int]) -> None:
+    if len(shape) < 2:
+        raise InvalidArgumentError(f"{name} has shape {tuple(shape)}; expected a matrix, or a batch of them")
+
+
+def spmm_shape(a: Sparse, b: Sequence[int]) -> Shape:
+    if len(b) == 1:
+        return (*batch_of(a), a.shape[0])
+    _require_matrices("b", b)
+    return (*(batch_of(a) or b[:-2]), a.shape[0], b[-1])
+
+
+def sddmm_shape(a: Sequence[int], b: Sequence[int], pattern: Sparse) -> Shape:
+    batch, entries = a[:-2] or b[:-2], pattern.indices.shape[0]
+    return (*batch, entries, pattern.vector_length) if batch or pattern.vector_length > 1 else (entries,)
+
+
+def attention_shape(q: Sequence[int], v: Sequence[int]) -> Shape:
+    _require_matrices("q", q)
+    _require_matrices("v", v)
+    return (*q[:-1], v[-1])
+
+
+def _scale(scale: float | None) -> float:
+    """The core reads 0 as its default."""
+    if scale == 0:
+        raise InvalidArgumentError("scale is 0; expected another number, or None")
+    return 0.0 if scale is None else c.real("scale", scale)
+
+
+def _without_duplicates(name: str, a: Matrix) -> Sparse:
+    """SciPy means their sum, which is not the same to a softmax."""
+    if is_of_scipy(a) and a.ndim == 2:
+        a = a.tocsr()
+        if not a.has_canonical_format:
+            a = a.copy()
+            a.sum_duplicates()
+    return as_sparse(name, a)
+
+
+def spmm(
+    a: Matrix, b: Array, *, scale: float | None = None, b_scales: Array | None = None, dtype: DType | None = None
+) -> Array:
+    """Sparse a[M, K] times b[..., K, N], or b[K].
+
+    The result has b's floating-point type. Integers give exact int64, or float32 if anything scales them. The values of
+    a SciPy matrix are rounded to b's floating-point type.
+    """
+    call = Call(is_differentiable=True)
+    dense = call.view("b", b, _OPERANDS, by_columns=True)
+    if is_of_scipy(a) and dense.dtype in _REALS and a.dtype.name != dense.dtype and dense.gpu is None:
+        a = to_sparse(a, dtype=dense.dtype, like=b)
+    a = as_sparse("a", a)
+    matrix = read_sparse(call, "a", a)
+    options = c.SpmmOptions(scale=_scale(scale), b_scales=call.optional("b_scales", b_scales, _SCALES))
+    dtype = result_type(dense.dtype, (scale, b_scales, a.scales), dtype)
+    y = call.place.empty(spmm_shape(a, dense.shape), dtype)
+    columns = [
+        each._replace(shape=(*each.shape, 1), strides=None) if len(dense.shape) == 1 else each for each in (dense, y)
+    ]
+    call.run("kl_spmm", matrix, columns[0].tensor("b"), columns[1].tensor(), options)
+    return y.array
+
+
+def sddmm(
+    a: Array,
+    b: Array,
+    pattern: Matrix,
+    *,
+    scale: float | None = None,
+    a_scales: Array | None = None,
+    b_scales: Array | None = None,
+    dtype: DType | None = None,
+) -> Matrix:
+    """a[..., M, K] times b[..., N, K] transposed, at the entries of `pattern`, whose values are not read.
+
+    The result is of the pattern's kind, but a batch, and 16-bit floats for SciPy, give a Sparse. The types are spmm's.
+    """
+    call = Call(is_differentiable=True)
+    left, right = (call.view(name, each, _OPERANDS, by_columns=True) for name, each in (("a", a), ("b", b)))
+    result = replace(_without_duplicates("pattern", pattern), values=None, scales=None, nibbles=None)
+    matrix = read_sparse(call, "pattern", result)
+    options = c.SddmmOptions(
+        scale=_scale(scale),
+        a_scales=call.optional("a_scales", a_scales, _SCALES),
+        b_scales=call.optional("b_scales", b_scales, _SCALES),
+    )
+    dtype = result_type(left.dtype, (scale, a_scales, b_scales), dtype)
+    y = call.place.empty(sddmm_shape(left.shape, right.shape, result), dtype)
+    matrix.values = y.tensor()
+    call.run("kl_sddmm", left.tensor("a"), right.tensor("b"), matrix, options)
+    result = replace(result, values=y.array)
+    fits = not batch_of(result) and not (is_of_scipy(pattern) and y.dtype.endswith("float16"))
+    return in_kind_of(pattern, result) if fits else result
+
+
+def sparse_softmax(
+    x: Matrix,
+    *,
+    scale: float | None = None,
+    mask: Array | None = None,
+    column_factors: Array | None = None,
+    dtype: DType | None = None,
+) -> Matrix:
+    """The softmax of each row over its entries, of x's kind. A `dtype` of uint8 or uint16 gives a Sparse with scales.
+
+    `mask` has the shape of the values. A SciPy matrix is taken as float32.
+    """
+    call = Call(is_differentiable=True)
+    sparse = _without_duplicates("x", x)
+    if is_of_scipy(x) and x.dtype.kind in "iuf":
+        sparse = replace(sparse, values=values_of("x", sparse).astype("float32", copy=False))
+    values = call.view("x.values", values_of("x", sparse), (*FLOATS, "int32"))
+    matrix = read_sparse(call, "x", sparse)
+    options = c.SparseSoftmaxOptions(
+        scale=_scale(scale),
+        mask=call.optional("mask", mask, ("bool", "uint8")),
+        column_factors=call.optional("column_factors", column_factors, _SCALES),
+    )
+    y = call.place.empty(values.shape, softmax_type(values.dtype, dtype))
+    scales = call.place.empty((*batch_of(sparse), sparse.shape[0]), "float32") if y.dtype in _CODES else None
+    call.run("kl_sparse_softmax", matrix, y.tensor(), None if scales is None else scales.tensor(), options)
+    result = replace(sparse, values=y.array, scales=None if scales is None else scales.array)
+    return result if is_of_scipy(x) and y.dtype.endswith("float16") else in_kind_of(x, result)
+
+
+def sparse_attention(
+    q: Array, k: Array, v: Array, mask: Matrix, *, scale: float | None = None, bits: int = 0, probability_bits: int = 0
+) -> Array:
+    """softmax(scale * q[..., M, D] times k[..., N, D] transposed) times v[..., N, E], where mask[M, N] is not zero.
+
+    `scale` is by default 1 / sqrt(D). `bits=8` quantizes q, k and v first.
+    """
+    call = Call(is_differentiable=True)
+    views = {name: call.view(name, each, FLOATS) for name, each in (("q", q), ("k", k), ("v", v))}
+    sparse = replace(_without_duplicates("mask", mask), scales=None)
+    if sparse.values is not None and not str(sparse.values.dtype).endswith(("bool", "uint8")):
+        sparse = replace(sparse, values=sparse.values != 0)
+    options = c.SparseAttentionOptions(
+        scale=_scale(scale),
+        bits=c.integer("bits", bits),
+        probability_bits=c.integer("probability_bits", probability_bits),
+    )
+    matrix = read_sparse(call, "mask", sparse)
+    y = call.place.empty(attention_shape(views["q"].shape, views["v"].shape), views["q"].dtype)
+    call.run("kl_sparse_attention", *(view.tensor(name) for name, view in views.items()), matrix, y.tensor(), options)
+    return y.array

@@ -1,0 +1,23 @@
+"""kernlet for PyTorch: operators that can be compiled and captured, and quantized modules. See docs/pytorch.md."""
+
+from kernlet.torch._bitsandbytes import (
+    Embedding4bit,
+    Embedding8bit,
+    EmbeddingFP4,
+    EmbeddingNF4,
+    Linear4bit,
+    Linear8bitLt,
+    LinearFP4,
+    LinearNF4,
+)
+from kernlet.torch._compress import compress, decompress
+from kernlet.torch._models import quantize_model
+from kernlet.torch._modules import Embedding, Linear
+from kernlet.torch._quantized import dequantize, gather, matmul, quantize
+from kernlet.torch._sparse import sddmm, sparse_attention, sparse_softmax, spmm
+
+__all__ = [
+    "Embedding", "Embedding4bit", "Embedding8bit", "EmbeddingFP4", "EmbeddingNF4", "Linear", "Linear4bit",
+    "Linear8bitLt", "LinearFP4", "LinearNF4", "compress", "decompress", "dequantize", "gather", "matmul", "quantize",
+    "quantize_model", "sddmm", "sparse_attention", "sparse_softmax", "spmm",
+]  # fmt: skip

@@ -1,0 +1,68 @@
+"""The compressor's operators. No size depends on the data, so the host never waits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernlet._calls import Call
+from kernlet._compress import TYPES, compress_into, decompress_into, options_for, read_stream
+from kernlet._errors import InvalidArgumentError
+from kernlet._views import dtype_name
+from kernlet.torch._operators import operator
+
+
+@operator("compress", "(Tensor a, Tensor(a!) out, float? abs, float? rel, float? rms, float? fill) -> Tensor", ("out",))
+def compress_op(
+    a: Tensor, out: Tensor, abs: float | None, rel: float | None, rms: float | None, fill: float | None
+) -> Any:
+    if out.dim() != 1 or not out.is_contiguous():
+        raise InvalidArgumentError("out is not a contiguous vector")
+    call = Call()
+    values, packed = call.view("a", a, TYPES), call.view("out", out, ["uint8"])
+    size = call.place.empty((), "int64")
+    compress_into(call, values, packed, size, options_for(abs, rel, rms, fill))
+    return size.array
+
+
+@compress_op.register_fake
+def _(a: Tensor, *_: Any) -> Tensor:
+    return a.new_empty((), dtype=torch.int64)
+
+
+@operator("decompress", "(Tensor packed, SymInt[] shape, ScalarType dtype) -> Tensor")
+def decompress_op(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    call = Call()
+    stream = read_stream(call, packed)
+    y = call.place.empty(tuple(shape), dtype_name("dtype", dtype, TYPES))
+    decompress_into(call, stream, y)
+    return y.array
+
+
+@decompress_op.register_fake
+def _(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return packed.new_empty(shape, dtype=dtype)
+
+
+def compress(
+    a: Tensor,
+    out: Tensor,
+    *,
+    abs: float | None = None,
+    rel: float | None = None,
+    rms: float | None = None,
+    fill: float | None = None,
+) -> Tensor:
+    """Writes the stream to the start of `out`, a vector of uint8, and gives its length as a tensor on that device.
+
+    A length above that of `out` means that it did not fit. `kernlet.worst_compressed_size` bytes are always enough.
+    """
+    size: Tensor = compress_op(a.detach(), out, abs, rel, rms, fill)
+    return size
+
+
+def decompress(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`packed` may be longer than its stream, which must have this type and as many values."""
+    values: Tensor = decompress_op(packed, shape, dtype)
+    return values

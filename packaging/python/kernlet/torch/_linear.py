@@ -1,0 +1,106 @@
+"""A layer's product, with little time on the host: the first call of each kind is checked, and later ones copy it."""
+
+from collections.abc import Sequence
+from ctypes import Array, Structure, addressof, c_uint64, c_void_p, sizeof
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernlet import _c as c
+from kernlet._calls import scratch_of
+from kernlet._contexts import Settings, context_for
+from kernlet._encodings import PARTS, lay_out, parse, part_sizes
+from kernlet._errors import InvalidArgumentError
+from kernlet._matmul import Choices, prepare
+from kernlet._quantized import Quantized
+
+
+class _Arguments(Structure):
+    _fields_ = (("x", c.Tensor), ("w", c.Quantized), ("y", c.Tensor), ("options", c.MatmulOptions), ("call", c.Call))
+
+
+_WORD = sizeof(c_uint64)
+_Words = c_uint64 * (sizeof(_Arguments) // _WORD)
+_X, _W, _Y, _OPTIONS, _CALL = (getattr(_Arguments, name).offset for name in ("x", "w", "y", "options", "call"))
+# Where the pointers are, in words. A tensor and a buffer each begin with theirs.
+_X_DATA, _Y_DATA = _X // _WORD, _Y // _WORD
+_BIAS_DATA = (_OPTIONS + c.MatmulOptions.bias.offset) // _WORD
+_STREAM = (_CALL + c.Call.stream.offset) // _WORD
+_SCRATCH_DATA = (_CALL + c.Call.scratch.offset) // _WORD
+_PART_DATA = {
+    part: (_W + c.Quantized.parts.offset + role * sizeof(c.Buffer)) // _WORD for role, part in enumerate(PARTS)
+}
+_MOST_PLANS = 4096
+
+
+class _Plan(NamedTuple):
+    arguments: bytes
+    part_words: list[int]
+    y_shape: tuple[int, ...]
+    y_dtype: torch.dtype
+    gpu: int | None
+    scratch: int
+    context: c_void_p
+
+
+_plans: dict[tuple[Any, ...], _Plan] = {}
+_matmul = c.core()["kl_matmul"]
+_matmul.argtypes = [c_void_p] * 6
+_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+
+
+def quantized_from(parts: Sequence[Tensor], encoding: str, shape: Sequence[int]) -> Quantized:
+    """`parts` are in the order of their roles, and may be of int8 as well as uint8."""
+    names = part_sizes(lay_out("w", parse(encoding), shape))
+    if len(parts) != len(names):
+        raise InvalidArgumentError(f"there are {len(parts)} parts; expected {', '.join(names)}")
+    unsigned = (part.view(torch.uint8) if part.dtype == torch.int8 else part for part in parts)
+    return Quantized(parse(encoding), tuple(shape), "float32", dict(zip(names, unsigned, strict=True)))
+
+
+def _plan(x: Tensor, w: Quantized, bias: Tensor | None, choices: Choices) -> _Plan:
+    with torch.no_grad():
+        call, inputs, weights, y, options = prepare(x, w, bias, None, choices)
+    arguments = _Arguments(inputs, weights, y.tensor(), options, c.Call())
+    context = context_for(call.place.gpu)
+    scratch = 0
+    if call.place.gpu is not None:
+        scratch = arguments.call.scratch.bytes = scratch_of("kl_matmul", context, inputs, weights, arguments.y, options)
+    words = [_PART_DATA[part] for part in w.parts]
+    return _Plan(bytes(arguments), words, y.shape, y.array.dtype, call.place.gpu, scratch, context)
+
+
+def linear(
+    x: Tensor, parts: Sequence[Tensor], encoding: str, shape: tuple[int, ...], bias: Tensor | None, choices: Choices
+) -> Tensor:
+    tensors = [x, *parts] if bias is None else [x, *parts, bias]
+    key: list[Any] = [encoding, shape, choices, len(parts), Settings.host_device, Settings.options]
+    for index, tensor in enumerate(tensors):
+        if not tensor.is_contiguous() or tensor.is_neg():
+            tensors[index] = tensor.resolve_neg().contiguous()
+        key += (tensor.shape, tensor.dtype, tensor.device)
+    plan = _plans.get(tuple(key))
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[tuple(key)] = _plan(x, quantized_from(parts, encoding, shape), bias, choices)
+
+    arguments, part_words, y_shape, y_dtype, gpu, scratch_bytes, context = plan
+    y = x.new_empty(y_shape, dtype=y_dtype)
+    words: Array[c_uint64] = _Words.from_buffer_copy(arguments)
+    words[_X_DATA] = tensors[0].data_ptr()
+    words[_Y_DATA] = y.data_ptr()
+    for index, word in enumerate(part_words, 1):
+        words[word] = tensors[index].data_ptr()
+    if bias is not None:
+        words[_BIAS_DATA] = tensors[-1].data_ptr()
+    if gpu is not None:
+        words[_STREAM] = _current_stream(gpu)
+    if scratch_bytes:
+        scratch = x.new_empty(scratch_bytes, dtype=torch.uint8)
+        words[_SCRATCH_DATA] = scratch.data_ptr()
+    start = addressof(words)
+    if status := _matmul(context, start + _X, start + _W, start + _Y, start + _OPTIONS, start + _CALL):
+        c.check(status)
+    return y

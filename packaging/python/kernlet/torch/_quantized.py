@@ -1,0 +1,163 @@
+"""The operators on quantized tensors. They take a tensor as its parts in the order of their roles, and its encoding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernlet import _matmul, _quantized
+from kernlet._encodings import PARTS, Encoding, lay_out, parse, part_sizes
+from kernlet._errors import UnsupportedError
+from kernlet._quantized import Quantized
+from kernlet.torch._linear import linear, quantized_from
+from kernlet.torch._operators import name_of, operator, type_named
+
+_WEIGHTS = "Tensor[] parts, str encoding, SymInt[] shape"
+_DENSE = "dense"  # The one part is then the weights themselves.
+
+
+@operator("quantize", "(Tensor w, str encoding, Tensor? table) -> Tensor[]")
+def quantize_op(w: Tensor, encoding: str, table: Tensor | None) -> list[Tensor]:
+    """A vector for every role. Those that the format lacks are empty."""
+    parts = _quantized.encode(w, parse(encoding), table).parts
+    return [parts[part] if part in parts else w.new_empty(0, dtype=torch.uint8) for part in PARTS]
+
+
+@quantize_op.register_fake
+def _(w: Tensor, encoding: str, table: Tensor | None) -> list[Tensor]:
+    sizes = part_sizes(lay_out("w", parse(encoding), [int(extent) for extent in w.shape]))
+    return [w.new_empty(sizes.get(part, 0), dtype=torch.uint8) for part in PARTS]
+
+
+@operator("dequantize", f"({_WEIGHTS}, ScalarType dtype) -> Tensor")
+def dequantize_op(parts: list[Tensor], encoding: str, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    return _quantized.dequantize(quantized_from(parts, encoding, shape), dtype)
+
+
+@dequantize_op.register_fake
+def _(parts: list[Tensor], encoding: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return parts[0].new_empty(shape, dtype=dtype)
+
+
+@operator("gather", f"({_WEIGHTS}, Tensor indices, ScalarType dtype) -> Tensor")
+def gather_op(parts: list[Tensor], encoding: str, shape: Sequence[int], indices: Tensor, dtype: torch.dtype) -> Any:
+    return _quantized.gather(quantized_from(parts, encoding, shape), indices, dtype)
+
+
+@gather_op.register_fake
+def _(parts: list[Tensor], encoding: str, shape: Sequence[int], indices: Tensor, dtype: torch.dtype) -> Tensor:
+    return indices.new_empty((*indices.shape, shape[-1]), dtype=dtype)
+
+
+@operator(
+    "matmul",
+    f"(Tensor x, {_WEIGHTS}, Tensor? bias, Tensor? expert_rows, bool transpose, str? x_format, "
+    "float outlier_threshold, ScalarType dtype) -> Tensor",
+)
+def matmul_op(
+    x: Tensor,
+    parts: list[Tensor],
+    encoding: str,
+    shape: Sequence[int],
+    bias: Tensor | None,
+    expert_rows: Tensor | None,
+    transpose: bool,
+    x_format: str | None,
+    outlier_threshold: float,
+    dtype: torch.dtype,
+) -> Any:
+    choices = _matmul.Choices(transpose, x_format, outlier_threshold, dtype)
+    if encoding != _DENSE and expert_rows is None:
+        return linear(x, parts, encoding, tuple(shape), bias, choices)
+    w = parts[0].reshape(shape) if encoding == _DENSE else quantized_from(parts, encoding, shape)
+    return _matmul.matmul(x, w, bias, expert_rows=expert_rows, **choices._asdict())
+
+
+@matmul_op.register_fake
+def _(
+    x: Tensor,
+    parts: list[Tensor],
+    encoding: str,
+    shape: Sequence[int],
+    bias: Tensor | None,
+    expert_rows: Tensor | None,
+    transpose: bool,
+    x_format: str | None,
+    outlier_threshold: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    return x.new_empty(_matmul.product_shape(x.shape, shape, transpose), dtype=dtype)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, parts, ctx.encoding, ctx.shape, bias, expert_rows, ctx.transpose, *_ = inputs
+    ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
+    ctx.save_for_backward(expert_rows, *parts)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    """An x that was quantized counts as if it had not been."""
+    expert_rows, *parts = ctx.saved_tensors
+    needs_x, needs_parts, _, _, needs_bias, *_ = ctx.needs_input_grad
+    if any(needs_parts) or (needs_bias and expert_rows is not None):
+        raise UnsupportedError("matmul has no gradient for its weights, nor for the bias of experts")
+    for_x = for_bias = None
+    if needs_x:
+        settings = (None, expert_rows, not ctx.transpose, None, 0.0, ctx.x_dtype)
+        for_x = matmul_op(gradient, parts, ctx.encoding, ctx.shape, *settings)
+    if needs_bias:
+        for_bias = gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    return for_x, [None] * len(parts), None, None, for_bias, None, None, None, None, None
+
+
+matmul_op.register_autograd(_backward, setup_context=_keep_for_backward)
+
+
+def _flattened(q: Quantized) -> tuple[list[Tensor], str, Sequence[int]]:
+    return [q.parts[part] for part in PARTS if part in q.parts], q.encoding.text(), q.shape
+
+
+def quantize(
+    w: Tensor,
+    format: str,
+    *,
+    block_size: int = 0,
+    block_rows: int = 0,
+    scale_dtype: torch.dtype | None = None,
+    nested: bool = False,
+    zero_points: bool = False,
+    table: Tensor | None = None,
+) -> Quantized:
+    scale_name = None if scale_dtype is None else name_of(scale_dtype)
+    encoding = Encoding(format, block_size, block_rows, scale_name, nested, zero_points)
+    vectors = zip(PARTS, quantize_op(w, encoding.text(), table), strict=True)
+    parts = {part: vector for part, vector in vectors if part == "codes" or vector.numel() > 0}
+    return Quantized(encoding, tuple(w.shape), name_of(w.dtype), parts)
+
+
+def dequantize(q: Quantized, dtype: torch.dtype | None = None) -> Tensor:
+    values: Tensor = dequantize_op(*_flattened(q), dtype or type_named(q.dtype))
+    return values
+
+
+def gather(q: Quantized, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    rows: Tensor = gather_op(*_flattened(q), indices, dtype or type_named(q.dtype))
+    return rows
+
+
+def matmul(
+    x: Tensor,
+    w: Tensor | Quantized,
+    bias: Tensor | None = None,
+    *,
+    transpose: bool = False,
+    expert_rows: Tensor | None = None,
+    x_format: str | None = None,
+    outlier_threshold: float = 0.0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """It has gradients for x and the bias."""
+    weights = _flattened(w) if isinstance(w, Quantized) else ([w], _DENSE, w.shape)
+    y: Tensor = matmul_op(x, *weights, bias, expert_rows, transpose, x_format, outlier_threshold, dtype or x.dtype)
+    return y

@@ -1,0 +1,145 @@
+"""The sparse operators. Each takes the fields of a Sparse, and then the arguments of its namesake in `kernlet`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernlet import _sparse_products as products
+from kernlet._sparse import Sparse, batch_of
+from kernlet.torch._operators import name_of, operator, type_named
+
+_MATRIX = (
+    "SymInt[] shape, Tensor? offsets, Tensor indices, Tensor? values, Tensor? scales, int vector_length, str? nibbles"
+)
+_FIELDS = 7
+
+
+def _flattened(a: Sparse) -> tuple[Any, ...]:
+    if not isinstance(a, Sparse):
+        raise TypeError(f"the sparse matrix is of type {type(a).__name__}; expected the Sparse of kernlet.to_sparse")
+    return a.shape, a.offsets, a.indices, a.values, a.scales, a.vector_length, a.nibbles
+
+
+def _split(arguments: Sequence[Any]) -> tuple[Sparse, Sequence[Any]]:
+    (rows, columns), *fields = arguments[:_FIELDS]
+    return Sparse((rows, columns), *fields), arguments[_FIELDS:]
+
+
+@operator("spmm", f"({_MATRIX}, Tensor b, float? scale, Tensor? b_scales, ScalarType? dtype) -> Tensor")
+def spmm_op(*arguments: Any) -> Any:
+    a, (b, scale, b_scales, dtype) = _split(arguments)
+    return products.spmm(a, b, scale=scale, b_scales=b_scales, dtype=dtype)
+
+
+@spmm_op.register_fake
+def _(*arguments: Any) -> Any:
+    a, (b, scale, b_scales, dtype) = _split(arguments)
+    result = products.result_type(name_of(b.dtype), (scale, b_scales, a.scales), dtype)
+    return b.new_empty(products.spmm_shape(a, b.shape), dtype=type_named(result))
+
+
+@operator(
+    "sddmm",
+    f"({_MATRIX}, Tensor a, Tensor b, float? scale, Tensor? a_scales, Tensor? b_scales, ScalarType? dtype) -> Tensor",
+)
+def sddmm_op(*arguments: Any) -> Any:
+    pattern, (a, b, scale, a_scales, b_scales, dtype) = _split(arguments)
+    return products.sddmm(a, b, pattern, scale=scale, a_scales=a_scales, b_scales=b_scales, dtype=dtype).values
+
+
+@sddmm_op.register_fake
+def _(*arguments: Any) -> Any:
+    pattern, (a, b, *scales, dtype) = _split(arguments)
+    result = products.result_type(name_of(a.dtype), scales, dtype)
+    return a.new_empty(products.sddmm_shape(a.shape, b.shape, pattern), dtype=type_named(result))
+
+
+@operator(
+    "sparse_softmax",
+    f"({_MATRIX}, float? scale, Tensor? mask, Tensor? column_factors, ScalarType? dtype) -> (Tensor, Tensor)",
+)
+def sparse_softmax_op(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The values, and the scales, which are empty unless the values are codes."""
+    x, (scale, mask, column_factors, dtype) = _split(arguments)
+    y = products.sparse_softmax(x, scale=scale, mask=mask, column_factors=column_factors, dtype=dtype)
+    return y.values, y.values.new_empty(0, dtype=torch.float32) if y.scales is None else y.scales
+
+
+@sparse_softmax_op.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    x, (*_, dtype) = _split(arguments)
+    values = products.values_of("x", x)
+    result = type_named(products.softmax_type(name_of(values.dtype), dtype))
+    scales = (0,) if result.is_floating_point else (*batch_of(x), x.shape[0])
+    return values.new_empty(values.shape, dtype=result), values.new_empty(scales, dtype=torch.float32)
+
+
+@operator(
+    "sparse_attention",
+    f"({_MATRIX}, Tensor q, Tensor k, Tensor v, float? scale, int bits, int probability_bits) -> Tensor",
+)
+def sparse_attention_op(*arguments: Any) -> Any:
+    mask, (q, k, v, scale, bits, probability_bits) = _split(arguments)
+    return products.sparse_attention(q, k, v, mask, scale=scale, bits=bits, probability_bits=probability_bits)
+
+
+@sparse_attention_op.register_fake
+def _(*arguments: Any) -> Any:
+    _, (q, _, v, *_) = _split(arguments)
+    return q.new_empty(products.attention_shape(q.shape, v.shape))
+
+
+def spmm(
+    a: Sparse,
+    b: Tensor,
+    *,
+    scale: float | None = None,
+    b_scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    y: Tensor = spmm_op(*_flattened(a), b, scale, b_scales, dtype)
+    return y
+
+
+def sddmm(
+    a: Tensor,
+    b: Tensor,
+    pattern: Sparse,
+    *,
+    scale: float | None = None,
+    a_scales: Tensor | None = None,
+    b_scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Sparse:
+    values = sddmm_op(*_flattened(pattern), a, b, scale, a_scales, b_scales, dtype)
+    return Sparse(pattern.shape, pattern.offsets, pattern.indices, values, None, pattern.vector_length)
+
+
+def sparse_softmax(
+    x: Sparse,
+    *,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    column_factors: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Sparse:
+    values, scales = sparse_softmax_op(*_flattened(x), scale, mask, column_factors, dtype)
+    return Sparse(
+        x.shape, x.offsets, x.indices, values, None if values.is_floating_point() else scales, x.vector_length
+    )
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Sparse,
+    *,
+    scale: float | None = None,
+    bits: int = 0,
+    probability_bits: int = 0,
+) -> Tensor:
+    y: Tensor = sparse_attention_op(*_flattened(mask), q, k, v, scale, bits, probability_bits)
+    return y

@@ -1,0 +1,9 @@
+#!/bin/sh
+# Makes build/python, with what the Python tests need.
+set -eu
+here=$(realpath "$(dirname "$0")")
+environment=$here/../../build/python
+cmp -s "$here/requirements.txt" "$environment/requirements.txt" && exit
+python3 -m venv "$environment"
+"$environment/bin/pip" install --quiet --disable-pip-version-check --no-compile --requirement "$here/requirements.txt"
+cp "$here/requirements.txt" "$environment"

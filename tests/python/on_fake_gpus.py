@@ -1,0 +1,66 @@
+"""The binding's path for device arrays, on the fake driver. That runs no kernel, so only copies have values."""
+
+import sys
+
+import fake_cupy
+import numpy as np
+import pytest
+from support import normal, same
+
+import kernlet
+from kernlet._c import core, read_json
+from kernlet._contexts import context_for
+
+sys.modules["cupy"] = fake_cupy
+HOST = np.empty(0)
+
+
+def on(gpu, shape=(1,), dtype="float16"):
+    with fake_cupy.Device(gpu):
+        return fake_cupy.empty(shape, dtype)
+
+
+def test_tensors_move_between_the_host_and_the_gpus():
+    q = kernlet.quantize(normal(8, 64), "nf4", nested=True)
+    there = q.to(on(0)).to(on(1))
+    assert there.parts["codes"].device.id == 1
+    same(kernlet.dequantize(there.to(HOST)), kernlet.dequantize(q))
+    same(kernlet.to_dense(kernlet.to_sparse(normal(4, 4), like=on(1)).to(HOST)), normal(4, 4))
+    stream = kernlet.Quantized(q.encoding, (), "float32", {"codes": kernlet.compress(normal(99), abs=0)})
+    same(kernlet.decompress(stream.to(on(0)).parts["codes"], like=HOST), normal(99))
+
+
+def test_a_format_that_only_the_cpu_encodes_comes_back_to_the_gpu():
+    values = kernlet.to_sparse(normal(1, 256)).to(on(1)).values
+    same(kernlet.quantize(values, "q4_k").to(HOST).parts["codes"], kernlet.quantize(normal(256), "q4_k").parts["codes"])
+
+
+def test_results_and_scratch_come_from_the_arrays_library():
+    x, q = on(1, (300, 512)), kernlet.quantize(on(1, (256, 512)), "int8")
+    fake_cupy.allocations.clear()
+    y = kernlet.matmul(x, q, x_format="int8")
+    assert (y.shape, y.dtype, y.device.id) == ((300, 256), np.float16, 1)
+    assert fake_cupy.allocations[1] >= 300 * 512
+    kernlet.synchronize(x)
+
+
+def test_operands_on_different_devices_are_named():
+    q = kernlet.quantize(normal(8, 64), "nf4")
+    with pytest.raises(ValueError, match=r"w.parts\['codes'\] is on the CPU, but x is on GPU 0"):
+        kernlet.matmul(on(0, (64,)), q)
+    with pytest.raises(ValueError, match="bias is on GPU 1, but x is on GPU 0"):
+        kernlet.matmul(on(0, (64,)), q.to(on(0)), on(1, (8,)))
+
+
+def test_a_gpu_without_a_plugin_names_the_package():
+    with pytest.raises(kernlet.NoBackendError, match="kernlet-sm61"):
+        kernlet.configure(device="cuda:2", plugin_path="/nowhere")
+
+
+def test_host_arrays_can_be_sent_through_a_gpu():
+    kernlet.configure(device="cuda:1", memory_limit="1MiB")
+    try:
+        assert read_json(core().kl_describe, context_for(None), b"context")["device"] == "cuda:1"
+        assert type(kernlet.matmul(normal(4, 64), normal(8, 64))) is np.ndarray
+    finally:
+        kernlet.configure()

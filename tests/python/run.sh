@@ -1,0 +1,15 @@
+#!/bin/sh
+# Usage: run.sh PACKAGES FAKE_DRIVER [PYTEST OPTIONS]. Tests the wheels in that folder, as pip installs them.
+set -eu
+here=$(realpath "$(dirname "$0")")
+tools=$here/../../build/python/bin
+packages=$1
+KERNLET_FAKE_DRIVER=$(realpath "$2")
+shift 2
+PYTHONPATH=$(mktemp -d)
+trap 'rm -rf "$PYTHONPATH"' EXIT
+export PYTHONPATH KERNLET_FAKE_DRIVER
+"$tools/pip" install --quiet --disable-pip-version-check --no-index --find-links "$packages" --prefix "$PYTHONPATH/prefix" kernlet
+mv "$PYTHONPATH"/prefix/lib*/python*/site-packages/* "$PYTHONPATH"
+cd "$here"
+"$tools/python" -m pytest -p no:cacheprovider "$@"

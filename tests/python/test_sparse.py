@@ -1,0 +1,109 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+import torch
+from support import distance, normal, same, wide
+
+import kernlet
+
+KEPT = (normal(24, 32, seed=9) > 0.5) | np.eye(24, 32, dtype=bool)
+A = normal(24, 32) * KEPT
+
+
+def softmax(scores):
+    return scipy.special.softmax(np.where(KEPT, scores, -np.inf), axis=-1)
+
+
+@pytest.mark.parametrize("kind", ["csr_array", "csc_matrix", "coo_array", "lil_matrix", "bsr_array"])
+@pytest.mark.parametrize("types", [("float64", "float64"), ("float64", "float32"), ("int64", "float16")])
+def test_spmm_takes_scipy(kind, types):
+    a = getattr(scipy.sparse, kind)((A * 10).astype(types[0]))
+    for b in (normal(32, 5, dtype=types[1]), normal(32, dtype=types[1])):
+        y = kernlet.spmm(a, b)
+        assert y.dtype == b.dtype
+        assert distance(y, a @ wide(b)) < 2 * np.finfo(b.dtype).eps
+
+
+def test_scipy_gets_its_own_kind_back():
+    a, b, pattern = normal(24, 8), normal(32, 8, seed=1), scipy.sparse.coo_matrix(A)
+    scores = kernlet.sddmm(a, b, pattern, scale=0.5)
+    assert type(scores) is scipy.sparse.csr_matrix
+    assert distance(scores.toarray(), 0.5 * a @ b.T * KEPT) < 1e-6
+    assert distance(kernlet.sparse_softmax(scores.astype("float64")).toarray(), softmax(0.5 * a @ b.T)) < 1e-6
+
+
+def test_duplicates_of_scipy_are_summed_and_left_as_they_are():
+    x = scipy.sparse.csr_array(([1.0, 2.0, 3.0], [1, 1, 0], [0, 3]), shape=(1, 2))
+    same(kernlet.sparse_softmax(x).toarray(), [[0.5, 0.5]])
+    assert x.nnz == 3
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors_of_pytorch(device):
+    a, b = torch.tensor(A, device=device), torch.randn(32, 8, device=device)
+    assert distance(kernlet.spmm(a.to_sparse(), b), a @ b) < 1e-5
+    assert distance(kernlet.sparse_softmax(a.to_sparse_csr()).to_dense(), softmax(A)) < 1e-5
+
+
+@pytest.mark.parametrize("vector_length", [1, 2, 8])
+def test_vectors(vector_length, own):
+    a, b = kernlet.to_sparse(own(A), vector_length=vector_length), normal(2, 32, 5)
+    assert type(a.values) is type(own(A))
+    same(kernlet.to_dense(a), A)
+    assert distance(kernlet.spmm(a, own(b)), A @ b) < 1e-5
+
+    q, k, v = normal(2, 24, 16), normal(2, 32, 16, seed=1), normal(2, 32, 8, seed=2)
+    wanted = softmax(q @ k.swapaxes(1, 2) / 4) @ v
+    assert distance(kernlet.sparse_attention(own(q), own(k), own(v), a), wanted) < 1e-5
+    scores = kernlet.sddmm(own(q), own(k), a)
+    taken = np.broadcast_to(wide(a.values).reshape(-1, vector_length) != 0, scores.values.shape)
+    for dtype, limit in (("float32", 1e-5), ("uint8", 1e-2)):
+        probabilities = kernlet.sparse_softmax(scores, scale=0.25, mask=own(taken), dtype=dtype)
+        if dtype == "uint8":
+            probabilities = dataclasses.replace(probabilities, values=own(wide(probabilities.values).astype("float32")))
+        assert distance(kernlet.spmm(probabilities, own(v)), wanted) < limit
+
+
+@pytest.mark.parametrize("bits", [4, 8, 16])
+@pytest.mark.parametrize("vector_length", [1, 4])
+def test_quantized_values(bits, vector_length, own):
+    a = kernlet.to_sparse(scipy.sparse.csr_array(A), vector_length=vector_length, bits=bits, like=own(A))
+    b = (normal(32, 5) * 30).astype("int8")
+    assert a.nibbles == ("int4" if bits == 4 else None)
+    assert 0 < distance(kernlet.to_dense(a), A) < 2.0 ** (1 - bits)
+    assert distance(kernlet.spmm(a, own(b)), wide(kernlet.to_dense(a)) @ b) < 1e-5
+
+
+def test_integers_are_exact():
+    a, b = kernlet.to_sparse(np.full((1, 8), 32767, "int16")), np.full((8, 1), 32767, "int16")
+    assert kernlet.spmm(a, b).tolist() == [[8 * 32767**2]]
+    with pytest.raises(kernlet.BadDataError, match="i32"):
+        kernlet.spmm(a, b, dtype="int32")
+
+
+def test_pruning_and_masks(own):
+    w = normal(16, 64, dtype="float16")
+    assert np.count_nonzero(wide(kernlet.to_dense(kernlet.to_sparse(own(w), sparsity=0.75)))) == 256
+    same(kernlet.to_dense(kernlet.to_sparse(own(w), mask=own(w > 0), vector_length=4)), w * (w > 0))
+    a = kernlet.to_sparse(own(w), two_of_four=True, sparsity=0.5)
+    dense = wide(kernlet.to_dense(a))
+    assert (np.count_nonzero(dense.reshape(-1, 4), axis=1) == 2).all()
+    assert distance(kernlet.spmm(a, own(w).T), dense @ wide(w).T) < 1e-3
+
+
+def test_bad_matrices(own):
+    a, b = kernlet.to_sparse(own(A)), own(normal(32, 5))
+    with pytest.raises(kernlet.BadDataError):
+        kernlet.spmm(dataclasses.replace(a, indices=a.indices + 30), b)
+    with pytest.raises(kernlet.BadDataError):
+        kernlet.spmm(dataclasses.replace(a, offsets=a.offsets * 2), b)
+    for change in ({"shape": (25, 32)}, {"values": a.values[:5]}, {"vector_length": 3}, {"nibbles": "int4"}):
+        with pytest.raises(ValueError, match=r"a\."):
+            kernlet.spmm(dataclasses.replace(a, **change), b)
+    with pytest.raises(TypeError, match="a is of type"):
+        kernlet.spmm(own(A), b)
+    with pytest.raises(ValueError, match="scale is 0"):
+        kernlet.spmm(a, b, scale=0)
