@@ -14,8 +14,9 @@ TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
 THEIRS = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
 
 
-def load(folder, config=None):
-    return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", quantization_config=config)
+def load(folder, config=None, dtype="auto"):
+    options = {"quantization_config": config} if config else {}  # None would clear the folder's own.
+    return AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", dtype=dtype, **options)
 
 
 @torch.no_grad()
@@ -38,12 +39,14 @@ def test_nf4_has_their_perplexity_and_generates(smollm):
 
 
 def test_saved_models_pass_both_ways(smollm, tmp_path):
-    theirs = load(smollm, THEIRS)
+    """In f32, where the rounding of sums cannot hide a wrong weight."""
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    theirs = load(smollm, config, torch.float32)
     theirs.save_pretrained(tmp_path / "theirs", max_shard_size="50MB")
     ours = from_pretrained(tmp_path / "theirs")
     wanted = perplexity(theirs, smollm, 64)
-    assert perplexity(ours, smollm, 64) == pytest.approx(wanted, rel=0.01)
-    ours.config.quantization_config = THEIRS
+    assert perplexity(ours, smollm, 64) == pytest.approx(wanted, rel=1e-4)
+    ours.config.quantization_config = config
     ours.save_pretrained(tmp_path / "ours")
     assert perplexity(load(tmp_path / "ours"), smollm, 64) == wanted
 
@@ -66,10 +69,9 @@ def test_a_4_bit_layers_state_passes_both_ways(format, nested):
 
 @torch.no_grad()
 def test_an_8_bit_layers_state_passes_both_ways():
-    x = torch.randn(5, 192).half()
-    for first, second in ((bnb.nn, kt), (kt, bnb.nn)):
-        source, target = (
-            each.Linear8bitLt(192, 40, False, has_fp16_weights=False).to("cpu") for each in (first, second)
-        )
-        target.load_state_dict(source.state_dict())
-        torch.testing.assert_close(target(x), source(x), atol=1e-2, rtol=0)
+    """On the CPU bitsandbytes' product differs from its GPU's, so the decoded weights are compared."""
+    for loads_theirs in (True, False):
+        theirs, ours = (each.Linear8bitLt(192, 40, False, has_fp16_weights=False).to("cpu") for each in (bnb.nn, kt))
+        (ours if loads_theirs else theirs).load_state_dict((theirs if loads_theirs else ours).state_dict())
+        wanted = bnb.functional.int8_vectorwise_dequant(theirs.weight.data, theirs.weight.SCB)
+        assert torch.equal(kt.dequantize(ours.quantized(), torch.float32), wanted)

@@ -65,7 +65,8 @@ def test_so_do_the_views_of_pytorch(call, device):
 def test_results_are_of_the_kind_and_on_the_device_of_the_input(call, own):
     given = own(normal(6, 64))
     result = CALLS[call](given)
-    assert (type(result), result.device, result.dtype) == (type(given), given.device, given.dtype)
+    assert (type(result), result.dtype) == (type(given), given.dtype)
+    assert getattr(result, "device", None) == getattr(given, "device", None)
     assert distance(result, CALLS[call](normal(6, 64))) < 1e-5
 
 

@@ -100,6 +100,7 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         self.transposed: set[str] = set()
         self.waiting: dict[str, Any] = {}  # By layer: its Quantized, or its name in the checkpoint.
         self._checkpoint: Checkpoint | None = None
+        self._model: Any = None
 
     def is_serializable(self) -> bool:
         return True
@@ -127,7 +128,7 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         if self.pre_quantized:
             if not checkpoint_files:
                 raise UnsupportedError("kernlet loads a quantized model from its files, and not from a state_dict")
-            first = checkpoint_files[0]
+            first, self._model = checkpoint_files[0], model
             self._checkpoint = Checkpoint(first if len(checkpoint_files) == 1 else os.path.dirname(first))
             return
         models.check_encoder(config.encoding())
@@ -138,10 +139,11 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
                 self.transposed.add(name)
             models.replace_module(model, name, config.layer_like(layer, config.encoding()))
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         """Here the model's own renaming of keys is known, so the checkpoint's weights can find their layers."""
         if self._checkpoint is None:
             return weight_conversions
+        model = self._model  # Not every release passes it.
         renamings, converters = (
             [each for each in weight_conversions if isinstance(each, kind)]
             for kind in (WeightRenaming, WeightConverter)
@@ -192,7 +194,7 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
                 layer._quantize_as(name)  # The checkpoint lacks it, and transformers has initialized it.
         if self._checkpoint is not None:
             model._weight_conversions = [each for each in model._weight_conversions if each is not self._packed_codes]
-            self._checkpoint = None
+            self._checkpoint = self._model = None
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
