@@ -29,9 +29,6 @@ if(KERNLET_FUZZ)
   file(GLOB stream_readers api/compress/*.cpp cpu/compress/*.cpp)
   set_property(SOURCE ${stream_readers} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 endif()
-# The build for ASan is not optimized, since most code takes longer to compile than to run. These would crawl.
-set_source_files_properties(check/compare.cpp check/distortion.cpp check/fields.cpp check/sparse_data.cpp check/selftest/guarded.cpp
-                            PROPERTIES COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O2>)
 
 add_library(kernlet SHARED)
 target_link_libraries(kernlet PRIVATE kernlet_objects)
@@ -57,6 +54,8 @@ kernlet_finish_library(kernlet_files)
 add_library(kernlet_check STATIC)
 kernlet_add_sources(kernlet_check check)
 target_link_libraries(kernlet_check PUBLIC kernlet_base)
+# The build for ASan is not optimized, since most code takes longer to compile than to run. This would crawl.
+target_compile_options(kernlet_check PRIVATE $<$<CONFIG:RelWithDebInfo>:-O1>)
 
 add_executable(kernlet_cli)
 kernlet_add_sources(kernlet_cli cli)

@@ -44,6 +44,17 @@ def test_results_and_scratch_come_from_the_arrays_library():
     kernlet.synchronize(x)
 
 
+def test_the_core_takes_every_familys_device_operands():
+    x = on(1, (16, 64))
+    mask = kernlet.to_sparse(np.tril(np.ones((16, 16), bool)), vector_length=8, like=x)
+    weights = kernlet.sparse_softmax(kernlet.sddmm(x, x, mask))
+    rows = kernlet.gather(kernlet.quantize(x, "nf4"), on(1, (16,), "int64"))
+    for y in (rows, kernlet.spmm(weights, x), kernlet.sparse_attention(x, x, x, mask)):
+        assert (y.shape, y.dtype, y.device.id) == (x.shape, x.dtype, 1)
+    assert kernlet.compress(x, rel=0.1).device.id == 1
+    assert kernlet.decompress(kernlet.compress(normal(99), abs=0), like=x).device.id == 1
+
+
 def test_operands_on_different_devices_are_named():
     q = kernlet.quantize(normal(8, 64), "nf4")
     with pytest.raises(ValueError, match=r"w.parts\['codes'\] is on the CPU, but x is on GPU 0"):

@@ -50,7 +50,9 @@ def test_a_module_computes_what_its_floats_did(make, device):
     with torch.enable_grad():
         same(module(x), y)
     plain.reset_parameters()
+    address = module.weight.data_ptr()
     module.load_state_dict(plain.state_dict())
+    assert module.weight.data_ptr() == address
     assert distance(module(x), plain(x)) < 0.15
 
 

@@ -142,6 +142,13 @@ def test_gptq_and_awq(method, device, tmp_path):
     assert not any("qweight" in name for name in kernlet.Checkpoint(tmp_path / "ours"))
 
 
+def test_a_layout_that_cannot_be_decoded_says_why(tmp_path):
+    write_grouped(tmp_path, "awq")
+    change_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4, "version": "gemv"})
+    with pytest.raises(kernlet.UnsupportedError, match="gemv"):
+        from_pretrained(tmp_path)
+
+
 def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="no quantization_config"):
         from_pretrained(PLAIN)

@@ -169,7 +169,7 @@ def read_json(function: Any, *arguments: Any) -> Any:
     return json.loads(buffer.value.decode(errors="replace"))
 
 
-# ctypes would cut these short without a word.
+# These check an argument, which ctypes would cut short or misread without a word.
 
 
 def integer(name: str, value: Any, bits: int = 32) -> int:
@@ -191,6 +191,17 @@ def text(name: str, value: Any) -> bytes:
 
 
 def real(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__"):
+    if not hasattr(value, "__float__") or getattr(value, "ndim", 0):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if getattr(value, "ndim", 0) or value not in (False, True):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return bool(value)
+
+
+def require(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is of type {type(value).__name__}; expected {kind.__name__}")

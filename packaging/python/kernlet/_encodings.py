@@ -57,9 +57,10 @@ def parse(text: str) -> Encoding:
 
 def lay_out(name: str, encoding: Encoding, shape: Sequence[int], dtype: str = "float32") -> c.Quantized:
     """With the defaults and the sizes of the parts filled in."""
+    c.require(f"{name}.encoding", encoding, Encoding)
     scale_dtype = encoding.scale_dtype
     layout = c.Quantized(
-        flags=sum(flag for field, flag in _FLAGS.items() if getattr(encoding, field)),
+        flags=sum(flag for field, flag in _FLAGS.items() if c.flag(field, getattr(encoding, field))),
         block_size=c.integer("block_size", encoding.block_size),
         block_rows=c.integer("block_rows", encoding.block_rows),
         scale_dtype=0 if scale_dtype is None else c.DTYPES[dtype_name("scale_dtype", scale_dtype, FLOATS)],

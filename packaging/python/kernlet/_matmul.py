@@ -52,10 +52,10 @@ def prepare(
         weights = read_quantized(call, "w", w)
     else:
         weights = c.Quantized(view=call.view("w", w, FLOATS).tensor("w"))
-    if choices.x_format is not None and choices.x_format not in _X_FORMATS:
+    if choices.x_format is not None and str(choices.x_format) not in _X_FORMATS:
         raise InvalidArgumentError(f"x_format is {choices.x_format!r}; expected {', '.join(_X_FORMATS)}")
     options = c.MatmulOptions(
-        flags=c.MATMUL_TRANSPOSE if choices.transpose else 0,
+        flags=c.MATMUL_TRANSPOSE if c.flag("transpose", choices.transpose) else 0,
         bias=call.optional("bias", bias, FLOATS),
         expert_rows=call.optional("expert_rows", expert_rows, INDICES),
         x_format=formats()[choices.x_format]["id"] if choices.x_format else 0,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy
 
+from kernlet._errors import InvalidArgumentError
 from kernlet._views import Array, Shape, View, view_by_dlpack
 
 Like = Any  # An array whose library and device to take, or a device of PyTorch, as in "cuda:1".
@@ -91,7 +92,10 @@ class TorchPlace(Place):
 
     def __init__(self, name: str, device: Any) -> None:
         self.torch = import_module("torch")
-        self.device = self.torch.device(device)
+        try:
+            self.device = self.torch.device(device)
+        except RuntimeError:
+            raise InvalidArgumentError(f"{name} is {device!r}; expected a device of PyTorch") from None
         if self.device.type == "cuda":
             self.gpu = self.torch.cuda.current_device() if self.device.index is None else self.device.index
         elif self.device.type != "cpu":

@@ -35,12 +35,13 @@ class Quantized:
         return replace(self, parts={name: moved(name, part, place) for name, part in self.parts.items()})
 
     def __repr__(self) -> str:
-        return f"Quantized({self.encoding.text()}, shape={self.shape}, dtype={self.dtype})"
+        return f"Quantized({self.encoding}, shape={self.shape}, dtype={self.dtype})"
 
 
 def read_quantized(call: Call, name: str, q: Quantized) -> c.Quantized:
-    if not isinstance(q, Quantized):
-        raise TypeError(f"{name} is of type {type(q).__name__}; expected Quantized")
+    c.require(name, q, Quantized)
+    c.require(f"{name}.shape", q.shape, tuple)
+    c.require(f"{name}.parts", q.parts, Mapping)
     layout = lay_out(name, q.encoding, q.shape, q.dtype)
     sizes = part_sizes(layout)
     if sizes.keys() != q.parts.keys():
@@ -58,7 +59,8 @@ def read_quantized(call: Call, name: str, q: Quantized) -> c.Quantized:
 def decoded_type(call: Call, q: Quantized, dtype: DType | None) -> str:
     if dtype is not None:
         return dtype_name("dtype", dtype, FLOATS)
-    return "float32" if q.dtype == "bfloat16" and call.place is HOST else q.dtype
+    original = dtype_name("q.dtype", q.dtype, FLOATS)
+    return "float32" if original == "bfloat16" and call.place is HOST else original
 
 
 def encode(w: Array, encoding: Encoding, table: Array | None) -> Quantized:

@@ -37,7 +37,7 @@ class Sparse:
         return replace(self, **{name: moved(name, array, place) for name, array in present.items()})
 
     def __repr__(self) -> str:
-        layout = "2:4" if self.offsets is None else f"vector_length={self.vector_length}, entries={len(self.indices)}"
+        layout = "2:4" if self.offsets is None else f"vector_length={self.vector_length}"
         return f"Sparse(shape={self.shape}, {layout})"
 
 
@@ -52,6 +52,11 @@ def _is_of_torch(a: Matrix) -> bool:
 def as_sparse(name: str, a: Matrix) -> Sparse:
     """CSR is not copied."""
     if isinstance(a, Sparse):
+        c.require(f"{name}.shape", a.shape, tuple)
+        for field in _TENSORS:
+            array = getattr(a, field)
+            if (array is not None or field == "indices") and not getattr(array, "ndim", 0):
+                raise TypeError(f"{name}.{field} is {array!r}; expected an array with at least one axis")
         return a
     if not is_of_scipy(a) and not _is_of_torch(a):
         raise TypeError(
@@ -145,6 +150,7 @@ def to_sparse(
     """
     call = Call()
     keep: list[object] = []
+    two_of_four = c.flag("two_of_four", two_of_four)
     source = c.SparseSource(bits=c.integer("bits", bits))
     dense = {"mask": mask} if mask is not None else {}
     if isinstance(a, Sparse) or is_of_scipy(a) or _is_of_torch(a):
@@ -156,12 +162,11 @@ def to_sparse(
         keep.append(view := on_the_host(call.view(name, array), call.place))
         setattr(source, field, view.tensor(name))
     if sparsity is not None:
+        sparsity = c.real("sparsity", sparsity)
         if two_of_four and sparsity != 0.5:
             raise InvalidArgumentError(f"sparsity is {sparsity}; 2:4 has 0.5")
-        source.flags, source.sparsity = c.CONVERT_PRUNE, 0.0 if two_of_four else c.real("sparsity", sparsity)
-    matrix = c.Sparse(
-        layout=c.SPARSE_2_OF_4 * bool(two_of_four), vector_length=c.integer("vector_length", vector_length)
-    )
+        source.flags, source.sparsity = c.CONVERT_PRUNE, 0.0 if two_of_four else sparsity
+    matrix = c.Sparse(layout=c.SPARSE_2_OF_4 * two_of_four, vector_length=c.integer("vector_length", vector_length))
     if dtype is not None:
         matrix.values.dtype = c.DTYPES[dtype_name("dtype", dtype, c.DTYPES)]
     return convert(source, matrix, call.place if like is None else place_like(like))

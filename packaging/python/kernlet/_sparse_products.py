@@ -58,9 +58,9 @@ def attention_shape(q: Sequence[int], v: Sequence[int]) -> Shape:
 
 def _scale(scale: float | None) -> float:
     """The core reads 0 as its default."""
-    if scale == 0:
+    if scale is not None and c.real("scale", scale) == 0:
         raise InvalidArgumentError("scale is 0; expected another number, or None")
-    return 0.0 if scale is None else c.real("scale", scale)
+    return float(scale or 0)
 
 
 def _without_duplicates(name: str, a: Matrix) -> Sparse:

@@ -24,7 +24,7 @@ def dtype_name(name: str, dtype: DType, allowed: Collection[str]) -> str:
     known = isinstance(dtype, str) or type(dtype).__module__ == "torch"
     try:
         found = str(dtype).removeprefix("torch.") if known else numpy.dtype(dtype).name
-    except TypeError:
+    except (TypeError, ValueError):
         found = repr(dtype)
     if found not in allowed:
         raise TypeError(f"{name} is {found}; expected {', '.join(allowed)}")

@@ -12,6 +12,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from kernlet._checkpoints import Checkpoint
+from kernlet._contexts import formats
 from kernlet._encodings import Encoding, lay_out, part_sizes
 from kernlet._errors import BadDataError, InvalidArgumentError, UnsupportedError
 from kernlet._views import FLOATS, dtype_name
@@ -167,8 +168,10 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         return [*weight_conversions, self._packed_codes]
 
     def _make_room(self, model: nn.Module, name: str, stored: str, checkpoint: Checkpoint) -> None:
-        layer: Any = dict(model.named_modules(remove_duplicate=False)).get(name)
+        layer: Any = model.get_submodule(name) if stored.endswith(".weight") else None
         entry = checkpoint.entries[stored]
+        if entry.type not in formats():
+            checkpoint[stored]  # It raises the reason why that cannot be decoded.
         new: QuantizedModule
         if type(layer) is nn.Embedding:
             rows, columns = layer.weight.shape

@@ -52,12 +52,12 @@ def seconds_of(call, repeats, rounds=5):
 def tokens_a_second(model, forward, batch):
     cache = StaticCache(config=model.config, max_cache_len=128 + 6 * options.steps)
     tokens = torch.ones(batch, 128, dtype=torch.int64, device=options.device)
-    model(tokens, past_key_values=cache)
+    model(tokens, cache=cache)
     token = tokens[:, :1].clone()
 
     def step():
         torch.compiler.cudagraph_mark_step_begin()
-        token.copy_(forward(token, past_key_values=cache).logits.argmax(-1))
+        token.copy_(forward(token, cache=cache).logits.argmax(-1))
 
     return batch / seconds_of(step, options.steps)
 

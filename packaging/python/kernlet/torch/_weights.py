@@ -1,6 +1,7 @@
 """The weight of a quantized module: when it is quantized, and how it is moved, saved and loaded."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -128,12 +129,19 @@ class QuantizedModule(nn.Module):
         self._check_fit(found)
         codes = found if isinstance(found, Tensor) else found.parts["codes"]
         device = codes.device if assigns or self.weight.is_meta else self.weight.device
-        if isinstance(found, Quantized):
-            parts = {part: each.to(device, copy=not assigns) for part, each in found.parts.items()}
-            self.set_quantized(Quantized(found.encoding, found.shape, found.dtype, parts))
-        elif self.is_quantized:
-            self._encode(found.to(device))
-        elif assigns or self.weight.is_meta:
-            self.weight = nn.Parameter(found.detach(), requires_grad=self.weight.requires_grad)
+        if isinstance(found, Tensor) and self.is_quantized:
+            found = encode(found.to(device), self.encoding._replace(reordered=False), None)
+        # In place where it can be, since a captured graph holds the addresses.
+        in_place = not assigns and not self.weight.is_meta
+        if isinstance(found, Tensor):
+            if in_place:
+                self.weight.detach().copy_(found)
+            else:
+                self.weight = nn.Parameter(found.detach(), requires_grad=self.weight.requires_grad)
+        elif in_place and self.is_quantized and found.encoding == self.encoding:
+            self._original_dtype = found.dtype
+            for part, own in self.quantized().parts.items():
+                own.copy_(found.parts[part])
         else:
-            self.weight.detach().copy_(found)
+            parts = {part: each.to(device, copy=not assigns) for part, each in found.parts.items()}
+            self.set_quantized(replace(found, parts=parts))
