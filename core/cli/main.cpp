@@ -40,6 +40,7 @@ void check_encoding(const Encoding& encoding) {
 class Parser {
  public:
   Parser() {
+    app_.allow_windows_style_options(false);  // A path may start with a slash there too.
     app_.require_subcommand(0, 1);
     app_.set_version_flag("--version",
                           formatted("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
