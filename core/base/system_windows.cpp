@@ -20,10 +20,9 @@ HANDLE handle_of(int number) { return reinterpret_cast<HANDLE>(_get_osfhandle(nu
 FileStatus status_of_handle(HANDLE file) {
   if (file == INVALID_HANDLE_VALUE) return {};
   if (GetFileType(file) != FILE_TYPE_DISK) return {.kind = FileKind::kStream};
-  BY_HANDLE_FILE_INFORMATION facts{};
-  if (!succeeded(GetFileInformationByHandle(file, &facts))) return {};
-  return {(facts.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) != 0 ? FileKind::kFolder : FileKind::kRegular,
-          int64_t{facts.nFileSizeHigh} << 32 | facts.nFileSizeLow};
+  FILE_STANDARD_INFO facts{};
+  if (!succeeded(GetFileInformationByHandleEx(file, FileStandardInfo, &facts, sizeof(facts)))) return {};
+  return {facts.Directory != FALSE ? FileKind::kFolder : FileKind::kRegular, facts.EndOfFile.QuadPart};
 }
 
 template <class Function, class Pointer>
