@@ -22,7 +22,7 @@ for command in linux/bin/kernlet "$kernlet"; do
   output="выход ${command%%[/ ]*}"
   $command quantize модель "$output" --format int8
   $command quantize модель "$output" --format nf4 2>&1 | grep -F "it exists already"
-  $command quantize модель "$output" --format nf4 --force --exclude '*.[!0-0].*_pro?.*'
+  $command quantize модель "$output" --format nf4 --force --exclude '*.[0-3].*.[!kov]_pro?.*'
 done
 diff -r выход*
 
