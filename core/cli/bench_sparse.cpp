@@ -1,8 +1,8 @@
 #include "core/cli/bench_sparse.hpp"
 
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "core/base/paths.hpp"
 #include "core/check/bench.hpp"
 #include "core/files/sparse_file.hpp"
 
@@ -15,11 +15,12 @@ std::vector<T> given_or(const std::vector<T>& given, const std::vector<T>& defau
 }
 
 std::vector<std::string> matrices_in(const std::string& path) {
-  if (std::error_code ignored; !std::filesystem::is_directory(path, ignored)) return {path};
+  if (std::error_code ignored; !fs::is_directory(path_from(path), ignored)) return {path};
   std::vector<std::string> found;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(path)) {
-    const std::string extension = lower_case(entry.path().extension().string());
-    if (!entry.is_directory() && (extension == ".mtx" || extension == ".smtx")) found.push_back(entry.path().string());
+  for (const auto& entry : fs::recursive_directory_iterator(path_from(path))) {
+    const std::string extension = lower_case(path_text(entry.path().extension()));
+    if (!entry.is_directory() && (extension == ".mtx" || extension == ".smtx"))
+      found.push_back(path_text(entry.path()));
   }
   if (found.empty()) files::refuse_path(path, "it holds no mtx or smtx files");
   std::ranges::sort(found);

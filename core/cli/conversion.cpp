@@ -1,8 +1,8 @@
 #include "core/cli/conversion.hpp"
 
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "core/base/paths.hpp"
 #include "core/cli/output.hpp"
 #include "core/files/folder.hpp"
 #include "core/files/npy.hpp"
@@ -11,8 +11,6 @@
 
 namespace kernlet::cli {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Other copies of the weights, and what describes them, would be wrong in the output.
 constexpr std::string_view kWeightSuffixes[] = {".safetensors", ".index.json", ".bin",    ".pt",      ".pth",
@@ -116,7 +114,7 @@ class Converter {
 
   // A shard for each of the input's.
   void write_folder(ProgressBar& progress) {
-    if (std::error_code ignored; fs::equivalent(input_.file.path, options_.output, ignored)) {
+    if (std::error_code ignored; fs::equivalent(path_from(input_.file.path), path_from(options_.output), ignored)) {
       fail(KL_INVALID, "{}: it is the input's own folder; name another", options_.output);
     }
     files::OutputFolder output(options_.output, options_.force);
@@ -153,12 +151,12 @@ class Converter {
 
   void copy_other_files(files::OutputFolder& output) {
     for (const std::string& name : files::names_in(input_.file.path)) {
-      const std::string path = (fs::path(input_.file.path) / name).string();
+      const std::string path = path_in(input_.file.path, name);
       const bool is_rewritten = name == "config.json" || name.ends_with(files::kIndexSuffix) ||
                                 std::ranges::count(input_.file.shards, path, &files::MappedFile::path) > 0;
       if (name.starts_with('.') || is_rewritten) continue;
       if (std::error_code ignored;
-          !fs::is_regular_file(path, ignored) || std::ranges::count(kQuantizationConfigs, name) > 0 ||
+          !fs::is_regular_file(path_from(path), ignored) || std::ranges::count(kQuantizationConfigs, name) > 0 ||
           std::ranges::any_of(kWeightSuffixes, [&](std::string_view suffix) { return name.ends_with(suffix); })) {
         not_copied_.push_back(name);
         continue;

@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
+
+#include "core/base/paths.hpp"
 
 namespace kernlet::cli {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Each kind of package brings its own line. The words in braces are filled in.
 constexpr const char* kCommandFile = "kernlet-install.txt";
@@ -31,11 +30,11 @@ std::string shell_word(const std::string& text) {
 }  // namespace
 
 std::string install_command(const std::string& core_folder, const std::string& package) {
-  const fs::path folder = fs::path(core_folder).parent_path();
+  const fs::path folder = path_from(core_folder).parent_path();
   std::string command;
   if (!std::getline(std::ifstream(folder / kCommandFile), command)) command = kInBuildTree;
   const std::pair<std::string_view, std::string> words[] = {{"{plugin}", package.substr(package.find('-') + 1)},
-                                                            {"{prefix}", shell_word(folder.parent_path().string())}};
+                                                            {"{prefix}", shell_word(path_text(folder.parent_path()))}};
   for (const auto& [word, meaning] : words) {
     for (size_t at = command.find(word); at != std::string::npos; at = command.find(word, at + meaning.size()))
       command.replace(at, word.size(), meaning);

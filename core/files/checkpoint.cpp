@@ -1,8 +1,8 @@
 #include "core/files/checkpoint.hpp"
 
-#include <filesystem>
 #include <set>
 
+#include "core/base/paths.hpp"
 #include "core/files/conventions/conventions.hpp"
 #include "core/files/folder.hpp"
 #include "core/files/gguf.hpp"
@@ -18,12 +18,12 @@ bool needs_config(const std::pair<const std::string, StoredTensor>& named) {
 }  // namespace
 
 Checkpoint::Checkpoint(const std::string& path) {
-  const std::filesystem::path given(path);
-  const std::string parent = given.has_parent_path() ? given.parent_path().string() : ".";
+  const fs::path given = path_from(path);
+  const std::string parent = given.has_parent_path() ? path_text(given.parent_path()) : ".";
   if (std::error_code ignored; is_directory(given, ignored)) {
     file = read_folder(path);
   } else if (path.ends_with(kIndexSuffix)) {
-    file = read_folder(parent, given.filename().string());
+    file = read_folder(parent, path_text(given.filename()));
   } else {
     file = read_tensor_file(MappedFile(path));
   }

@@ -1,14 +1,11 @@
 #include "core/files/folder.hpp"
 
-#include <filesystem>
-
+#include "core/base/paths.hpp"
 #include "core/files/json_input.hpp"
 #include "core/files/limits.hpp"
 
 namespace kernlet::files {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr std::string_view kSuffix = ".safetensors";
 
@@ -47,7 +44,7 @@ std::string find_weights(const std::string& folder) {
 
 // By its name alone: a download cache links each file to a place outside.
 bool stays_inside(const std::string& shard) {
-  const fs::path path(shard);
+  const fs::path path = path_from(shard);
   return !shard.empty() && shard.find_first_of(std::string_view("\0\\", 2)) == std::string::npos &&
          !path.has_root_path() && std::find(path.begin(), path.end(), "..") == path.end();
 }
@@ -65,8 +62,8 @@ void add_shard(TensorFile& model, const std::string& path) {
 std::vector<std::string> names_in(const std::string& folder) {
   std::vector<std::string> names;
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    names.push_back(entry->path().filename().string());
+  for (fs::directory_iterator entry(path_from(folder), error), end; !error && entry != end; entry.increment(error)) {
+    names.push_back(path_text(entry->path().filename()));
   }
   if (error) refuse_path(folder, "cannot list it: {}", error.message());
   std::ranges::sort(names);
@@ -82,7 +79,7 @@ std::map<std::string, std::string> read_index(const MappedFile& index) {
     if (!shard.is_string()) index.refuse("the shard of tensor \"{}\" is not a file's name", name);
     const auto path = shard.get<std::string>();
     if (!stays_inside(path)) index.refuse("it puts tensor \"{}\" in \"{}\", which is outside its folder", name, path);
-    shard_of[name] = fs::path(path).lexically_normal().string();
+    shard_of[name] = path_text(path_from(path).lexically_normal());
   }
   return shard_of;
 }
@@ -92,7 +89,7 @@ std::string index_text(const std::map<std::string, std::string>& shard_of, uint6
 }
 
 TensorFile read_folder(const std::string& folder, std::string index) {
-  const auto path_of = [&](const std::string& name) { return (fs::path(folder) / name).string(); };
+  const auto path_of = [&](const std::string& name) { return path_in(folder, name); };
   TensorFile model{folder, "folder", {}};
   if (index.empty()) index = find_weights(folder);
   if (!index.ends_with(kIndexSuffix)) {
@@ -107,7 +104,7 @@ TensorFile read_folder(const std::string& folder, std::string index) {
   if (a_tensor_in.size() > kMostShards)
     index_file.refuse("it names {} shards, and the limit is {}", a_tensor_in.size(), kMostShards);
   for (const auto& [shard, name] : a_tensor_in) {
-    if (std::error_code error; !fs::exists(path_of(shard), error) && !error) {
+    if (std::error_code error; !fs::exists(path_from(path_of(shard)), error) && !error) {
       index_file.refuse("the shard {}, which holds tensor \"{}\", is missing", shard, name);
     }
     add_shard(model, path_of(shard));

@@ -1,7 +1,6 @@
 #include "core/files/model_config.hpp"
 
-#include <filesystem>
-
+#include "core/base/paths.hpp"
 #include "core/files/json_input.hpp"
 
 namespace kernlet::files {
@@ -118,9 +117,9 @@ ModelConfig read_config(const MappedFile& file) {
 
 ModelConfig read_config_in(const std::string& folder) {
   const auto path_if_there = [&](const char* name) {
-    const std::filesystem::path path = std::filesystem::path(folder) / name;
+    const std::string path = path_in(folder, name);
     std::error_code ignored;
-    return exists(symlink_status(path, ignored)) ? path.string() : "";
+    return exists(symlink_status(path_from(path), ignored)) ? path : "";
   };
   const std::string path = path_if_there("config.json");
   ModelConfig config = path.empty() ? ModelConfig{} : read_config(MappedFile(path));

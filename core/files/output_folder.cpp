@@ -1,15 +1,12 @@
 #include "core/files/output_folder.hpp"
 
-#include <filesystem>
-
+#include "core/base/paths.hpp"
 #include "core/base/system.hpp"
 #include "core/files/folder.hpp"
 #include "core/files/placing.hpp"
 
 namespace kernlet::files {
 namespace {
-
-namespace fs = std::filesystem;
 
 // A folder beside the output, removed with whatever it holds at the end.
 class Scaffold {
@@ -21,7 +18,7 @@ class Scaffold {
   Scaffold& operator=(const Scaffold&) = delete;
   ~Scaffold() {
     std::error_code ignored;
-    fs::remove_all(path_, ignored);
+    fs::remove_all(path_from(path_), ignored);
   }
 
   [[nodiscard]] const std::string& path() const { return path_; }
@@ -34,20 +31,22 @@ class Scaffold {
 
 OutputFolder::OutputFolder(const std::string& path, bool replace) : path_(path), replace_(replace) {
   while (path_.size() > 1 && system::folder_length(path_) == path_.size()) path_.pop_back();
-  if (std::error_code error; fs::is_directory(path_, error)) path_ = fs::canonical(path_).string();
+  if (std::error_code error; fs::is_directory(path_from(path_), error))
+    path_ = path_text(fs::canonical(path_from(path_)));
   check_place();
   const Scaffold trial(path_);  // So that a place that cannot be written is found before the work is done.
 }
 
 void OutputFolder::check_place() const {
   std::error_code error;
-  if (!exists(fs::symlink_status(path_, error))) return;
-  if (!fs::is_directory(path_, error)) fail(KL_INVALID, "{}: it is not a folder; name a folder to write", path_);
+  if (!exists(fs::symlink_status(path_from(path_), error))) return;
+  if (!fs::is_directory(path_from(path_), error))
+    fail(KL_INVALID, "{}: it is not a folder; name a folder to write", path_);
   const std::vector<std::string> names = names_in(path_);
   if (names.empty()) return;
   if (!replace_) refuse_output(path_, EEXIST);
   const auto is_folder = [&](const std::string& name) {
-    return fs::is_directory(fs::symlink_status(fs::path(path_) / name, error));
+    return fs::is_directory(fs::symlink_status(path_from(path_in(path_, name)), error));
   };
   const auto is_weights = [](const std::string& name) { return name.ends_with(".safetensors"); };
   if (std::ranges::any_of(names, is_folder) || std::ranges::none_of(names, is_weights)) {
@@ -78,7 +77,7 @@ void OutputFolder::commit() {
     refuse_output(path_, error);
   }
   std::error_code ignored;
-  fs::remove_all(old, ignored);
+  fs::remove_all(path_from(old), ignored);
 }
 
 }  // namespace kernlet::files

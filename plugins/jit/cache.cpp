@@ -12,7 +12,7 @@ constexpr size_t kChecksumBytes = 8;
 
 // FNV-1a. It covers the entry's place, so that one which was moved does not pass.
 std::string checksum_of(const fs::path& entry, std::string_view bytes) {
-  const std::string place = entry.parent_path().filename().string() + entry.filename().string();
+  const std::string place = to_utf8(entry.parent_path().filename()) + to_utf8(entry.filename());
   uint64_t sum = 0xCBF29CE484222325;
   for (const std::string_view part : {std::string_view(place), bytes}) {
     for (const char byte : part) sum = (sum ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
@@ -32,7 +32,7 @@ Cache::Cache(const fs::path& setting, const std::string& key) {
 std::string Cache::problem() const {
   if (folder_.empty()) return "the user has no folder for caches";
   for (const fs::path& folder : {folder_.parent_path(), folder_}) {
-    if (is_writable_by_others(folder)) return "other users can write to " + folder.string();
+    if (is_writable_by_others(folder)) return "other users can write to " + to_utf8(folder);
   }
   return "";
 }
@@ -64,7 +64,7 @@ std::string Cache::write(const std::string& name, const std::string& bytes) cons
   if (!error) fs::rename(temporary, entry, error);
   if (!error) return "";
   fs::remove(temporary, ignored);
-  return "cannot write to " + folder_.string() + ": " + error.message();
+  return "cannot write to " + to_utf8(folder_) + ": " + error.message();
 }
 
 }  // namespace kernlet::plugin::jit

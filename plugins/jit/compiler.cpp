@@ -25,11 +25,11 @@ Compiler::Compiler(const kl_host& host) {
     const std::string refusal = open(path, host);
     std::error_code ignored;
     const fs::path file = library_ != nullptr && !file_.empty() ? fs::canonical(file_, ignored) : path;
-    const std::string sentence = "; " + file.string() + " " + refusal;
+    const std::string sentence = "; " + to_utf8(file) + " " + refusal;
     if (file.is_absolute() && refusals.find(sentence) == std::string::npos) refusals += sentence;
     return refusal.empty();
   };
-  if (search_for_nvrtc(setting, file_holding(reinterpret_cast<void*>(host.log)), takes)) return;
+  if (search_for_nvrtc(from_utf8(setting), file_holding(reinterpret_cast<void*>(host.log)), takes)) return;
   throw Failure{KL_NO_BACKEND, "it needs NVRTC, and found none that serves " +
                                    (setting.empty() ? "in a CUDA toolkit or a Python package" : "at " + setting) +
                                    refusals + "; run pip install nvidia-cuda-nvrtc-cu12, or name one in KERNLET_NVRTC"};
@@ -75,7 +75,7 @@ std::string Compiler::compile(const std::string& source, std::span<const Embedde
   void* program = nullptr;
   int result = call("nvrtcCreateProgram", &program, source.c_str(), "kernlet.cu", static_cast<int>(names.size()),
                     texts.data(), names.data());
-  if (result != 0) throw Failure{KL_INTERNAL, file_.string() + " failed with error " + std::to_string(result)};
+  if (result != 0) throw Failure{KL_INTERNAL, to_utf8(file_) + " failed with error " + std::to_string(result)};
   const auto destroy = [this](void* made) { call("nvrtcDestroyProgram", &made); };
   const std::unique_ptr<void, decltype(destroy)> owner(program, destroy);
 
@@ -92,7 +92,7 @@ std::string Compiler::compile(const std::string& source, std::span<const Embedde
   call((getter + "Size").c_str(), program, &size);
   std::string output(size, '\0');
   if (size > 0 && call(getter.c_str(), program, output.data()) == 0 && result == 0) return output;
-  throw Failure{KL_INTERNAL, file_.string() + " failed to compile the kernels with error " + std::to_string(result) +
+  throw Failure{KL_INTERNAL, to_utf8(file_) + " failed to compile the kernels with error " + std::to_string(result) +
                                  ": " + output.substr(0, output.find('\0'))};
 }
 

@@ -62,7 +62,7 @@ JitCode::JitCode(const Contents& contents, const kl_host& host)
       host_(host),
       recipe_(recipe_for(contents, host)),
       compiler_(host),
-      cache_(host.cache_path, build_of(contents.record) + "-" + compiler_.identity()) {}
+      cache_(jit::from_utf8(host.cache_path), build_of(contents.record) + "-" + compiler_.identity()) {}
 
 const void* JitCode::find(const std::string& unit) {
   const jit::fs::path place = cache_.folder() / compiler_.identity() / unit;

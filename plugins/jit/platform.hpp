@@ -13,6 +13,13 @@ constexpr char kListSeparator = ';';
 constexpr char kListSeparator = ':';
 #endif
 
+// The core's paths are UTF-8. On Windows std::filesystem would read a plain string in another encoding.
+inline fs::path from_utf8(std::string_view text) { return std::u8string(text.begin(), text.end()); }
+inline std::string to_utf8(const fs::path& path) {
+  const std::u8string text = path.u8string();
+  return {text.begin(), text.end()};
+}
+
 // Empty if it is unset, or if the process runs with raised privileges.
 fs::path variable(const char* name);
 

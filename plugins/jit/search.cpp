@@ -25,7 +25,7 @@ Paths starting_with(const fs::path& folder, std::string_view start) {
   Paths found;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    if (entry->path().filename().string().starts_with(start)) found.push_back(entry->path());
+    if (to_utf8(entry->path().filename()).starts_with(start)) found.push_back(entry->path());
   }
   std::ranges::sort(found, std::greater());
   return found;
@@ -35,8 +35,8 @@ Paths starting_with(const fs::path& folder, std::string_view start) {
 Paths prefixes() {
   Paths all = {variable("VIRTUAL_ENV"), variable("CONDA_PREFIX"), variable("CUDA_HOME"), variable("CUDA_PATH")};
   Paths programs = {program_file().parent_path()};
-  std::istringstream path(variable("PATH").string());
-  for (std::string folder; std::getline(path, folder, kListSeparator);) programs.emplace_back(folder);
+  std::istringstream path(to_utf8(variable("PATH")));
+  for (std::string folder; std::getline(path, folder, kListSeparator);) programs.push_back(from_utf8(folder));
   for (const fs::path& folder : programs) all.insert(all.end(), {folder.parent_path(), folder});
   all.push_back(variable("HOME") / ".local");
   std::ranges::copy(starting_with("/usr/local", "cuda"), std::back_inserter(all));
