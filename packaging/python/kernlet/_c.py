@@ -191,13 +191,13 @@ def text(name: str, value: Any) -> bytes:
 
 
 def real(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+    if not hasattr(value, "__float__") or getattr(value, "ndim", False):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
-    if getattr(value, "ndim", 0) or value not in (False, True):
+    if getattr(value, "ndim", False) or value not in (False, True):
         raise TypeError(f"{name} is {value!r}; expected True or False")
     return bool(value)
 

@@ -87,7 +87,7 @@ def linear(
         plan = _plans[tuple(key)] = _plan(x, quantized_from(parts, encoding, shape), bias, choices)
 
     arguments, part_words, y_shape, y_dtype, gpu, scratch_bytes, context = plan
-    y = x.new_empty(y_shape, dtype=y_dtype)
+    y = x.new_empty(*y_shape) if y_dtype is x.dtype else x.new_empty(y_shape, dtype=y_dtype)
     words: Array[c_uint64] = _Words.from_buffer_copy(arguments)
     words[_X_DATA] = tensors[0].data_ptr()
     words[_Y_DATA] = y.data_ptr()

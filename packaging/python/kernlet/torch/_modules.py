@@ -54,12 +54,12 @@ class Linear(QuantizedModule, nn.Linear):
         self._start(Encoding(format, **choices))
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight.is_floating_point():
+        if self._parameter("weight").is_floating_point():
             self.quantize()
         return self._multiply(input, self._parts())
 
     def _multiply(self, x: Tensor, parts: list[Tensor]) -> Tensor:
-        dtype, bias = x.dtype, self.bias
+        dtype, bias = x.dtype, self._parameter("bias")
         device = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(device) and x.is_floating_point():
             dtype = torch.get_autocast_dtype(device)
@@ -94,7 +94,7 @@ class Embedding(QuantizedModule, nn.Embedding):
         self._start(Encoding(format, **choices))
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight.is_floating_point():
+        if self._parameter("weight").is_floating_point():
             self.quantize()
         rows: Tensor = gather_op(self._parts(), self._encoding_text, self.weight_shape, input, self.dtype)
         return rows

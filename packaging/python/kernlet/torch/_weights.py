@@ -88,7 +88,14 @@ class QuantizedModule(nn.Module):
     def _parts(self) -> list[Tensor]:
         """The codes keep their stored shape, and for int8 their type."""
         buffers: dict[str, Any] = self._buffers
-        return [self.weight, *[buffers[part] for part in self._side_parts]]
+        parts = [self._parameter("weight")]
+        for part in self._side_parts:
+            parts.append(buffers[part])
+        return parts
+
+    def _parameter(self, name: str) -> Any:
+        """As an attribute it takes a microsecond longer to find. DataParallel's replicas have only that."""
+        return self._parameters[name] if name in self._parameters else getattr(self, name)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = torch.empty(0, dtype=self.dtype, device=self.weight.device)
