@@ -27,6 +27,7 @@ class Device:
 class ndarray:
     def __init__(self, shape, dtype):
         self.device, self.shape, self.dtype = entered[-1], shape, np.dtype(dtype)
+        self.ndim = len(shape)
         self.nbytes = int(np.prod(shape)) * self.dtype.itemsize
         allocations.append(self.nbytes)
         data, context = ctypes.c_void_p(), _contexts.context_for(self.device.id)
