@@ -56,6 +56,9 @@ kernlet_add_sources(kernlet_check check)
 target_link_libraries(kernlet_check PUBLIC kernlet_base)
 # The build for ASan is not optimized, since most code takes longer to compile than to run. This would crawl.
 target_compile_options(kernlet_check PRIVATE $<$<CONFIG:RelWithDebInfo>:-O1>)
+if(NOT KERNLET_SANITIZE_CHECKS)
+  target_compile_options(kernlet_check PRIVATE -fno-sanitize=all)
+endif()
 
 add_executable(kernlet_cli)
 kernlet_add_sources(kernlet_cli cli)
