@@ -153,8 +153,7 @@ set_tests_properties(python PROPERTIES FIXTURES_REQUIRED "dist;python" RESOURCE_
 # Every module includes every kernel's source. .ci/check-release compiles all of each recipe.
 if(TARGET kernlet-jit)
   set(with_jit sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/compile_with_jit.sh ${command} ${fake_driver_folder})
-  kernlet_test(nvrtc/7.5 ${with_jit} 7.5 doctor --warm)
-  foreach(gpu 6.1 8.0 8.9 9.0 13.0)
+  foreach(gpu 6.1 7.5 8.0 8.9 9.0 13.0)
     kernlet_test(nvrtc/${gpu} ${with_jit} ${gpu} dequantize ${CMAKE_CURRENT_SOURCE_DIR}/data/gguf/cases.gguf
                  ${CMAKE_CURRENT_BINARY_DIR}/nvrtc-${gpu}.npy --tensor Q8_0.encoded --force)
   endforeach()
