@@ -48,8 +48,10 @@ class Call:
         self._held: list[View] = []
         self._is_differentiable = is_differentiable
 
-    def view(self, name: str, array: Array, types: Collection[str] = NUMBERS, *, by_columns: bool = False) -> View:
-        """The array itself if it is packed (by rows, or if allowed by columns), and otherwise a copy."""
+    def view(
+        self, name: str, array: Array, types: Collection[str] = NUMBERS, *, by_columns: bool = False, alignment: int = 1
+    ) -> View:
+        """The array itself if it is packed (by rows, or if allowed by columns) and on a GPU aligned. Else a copy."""
         place = place_of(name, array)
         self._join(name, place)
         view = place.view(name, array)
@@ -58,8 +60,15 @@ class Call:
             raise InvalidArgumentError(
                 f"{name} requires a gradient, which would be lost; detach it, or use kernlet.torch"
             )
-        if not (view.is_packed or (by_columns and view.is_packed_by_columns)):
+        is_packed = view.is_packed or (by_columns and view.is_packed_by_columns)
+        if not is_packed or (view.gpu is not None and view.address % alignment):
             view = place.view(name, place.packed_copy(view.array))
+        self._held.append(view)
+        return view
+
+    def host_view(self, name: str, array: Array) -> View:
+        """For the functions that read only host memory."""
+        view = on_the_host(self.view(name, array), self.place)
         self._held.append(view)
         return view
 

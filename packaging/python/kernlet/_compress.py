@@ -71,10 +71,7 @@ def compress(
 
 
 def read_stream(call: Call, packed: Array) -> View:
-    view = call.view("packed", packed, ["uint8"])
-    if view.gpu is not None and view.address % _DEVICE_ALIGNMENT:
-        view = call.view("packed", call.place.packed_copy(view.array))
-    return view.as_bytes()
+    return call.view("packed", packed, ["uint8"], alignment=_DEVICE_ALIGNMENT).as_bytes()
 
 
 def _info_of(call: Call, stream: View) -> StreamInfo:

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from kernlet import _c as c
-from kernlet._calls import Call, from_the_host, moved, on_the_host
+from kernlet._calls import Call, from_the_host, moved
 from kernlet._errors import InvalidArgumentError
 from kernlet._places import HOST, Like, Place, is_instance, place_like, place_of
 from kernlet._views import NUMBERS, Array, DType, Shape, dtype_name, host_buffer, shape_of
@@ -89,8 +89,7 @@ def batch_of(a: Sparse) -> Shape:
     return () if a.values is None else tuple(a.values.shape[:-2])
 
 
-def read_sparse(call: Call, name: str, a: Sparse, keep: list[object] | None = None) -> c.Sparse:
-    """With `keep`, it is copied to the host if need be, and that list holds the copies."""
+def read_sparse(call: Call, name: str, a: Sparse, *, on_host: bool = False) -> c.Sparse:
     matrix = c.Sparse(
         layout=c.SPARSE_2_OF_4 if a.offsets is None else 0,
         vector_length=c.integer(f"{name}.vector_length", a.vector_length),
@@ -100,11 +99,7 @@ def read_sparse(call: Call, name: str, a: Sparse, keep: list[object] | None = No
         if (array := getattr(a, field)) is None:
             continue
         label = f"{name}.{field}"
-        view = call.view(label, array)
-        if keep is not None:
-            keep.append(view := on_the_host(view, call.place))
-        elif view.gpu is not None and view.address % _DEVICE_ALIGNMENT:
-            view = call.view(label, call.place.packed_copy(view.array))
+        view = call.host_view(label, array) if on_host else call.view(label, array, alignment=_DEVICE_ALIGNMENT)
         if field == "values" and a.nibbles is not None:
             if view.dtype != "uint8" or view.shape[-1:] != ((a.vector_length + 1) // 2,):
                 raise InvalidArgumentError(f"{label} must be uint8 [..., entries, ceil(V / 2)] to hold {a.nibbles}")
@@ -149,18 +144,14 @@ def to_sparse(
     empty; for 2:4 it must be 0.5. `bits` quantizes each row to integers and a scale.
     """
     call = Call()
-    keep: list[object] = []
     two_of_four = c.flag("two_of_four", two_of_four)
     source = c.SparseSource(bits=c.integer("bits", bits))
-    dense = {"mask": mask} if mask is not None else {}
     if isinstance(a, Sparse) or is_of_scipy(a) or _is_of_torch(a):
-        source.sparse = pointer(read_sparse(call, "a", as_sparse("a", a), keep))
+        source.sparse = pointer(read_sparse(call, "a", as_sparse("a", a), on_host=True))
     else:
-        dense = {"dense": a, **dense}
-    for field, array in dense.items():
-        name = "a" if field == "dense" else field
-        keep.append(view := on_the_host(call.view(name, array), call.place))
-        setattr(source, field, view.tensor(name))
+        source.dense = call.host_view("a", a).tensor("a")
+    if mask is not None:
+        source.mask = call.host_view("mask", mask).tensor("mask")
     if sparsity is not None:
         sparsity = c.real("sparsity", sparsity)
         if two_of_four and sparsity != 0.5:
@@ -175,9 +166,8 @@ def to_sparse(
 def to_dense(a: Matrix, dtype: DType | None = None) -> Array:
     """Expands on the host, with the scales applied. By default to the values' type, or float32 if there are scales."""
     call = Call()
-    keep: list[object] = []
     a = as_sparse("a", a)
-    matrix = read_sparse(call, "a", a, keep)
+    matrix = read_sparse(call, "a", a, on_host=True)
     if dtype is None:
         is_plain = a.values is not None and a.scales is None
         dtype = c.DTYPE_NAMES[matrix.values.dtype].replace("int4", "int8") if is_plain else "float32"

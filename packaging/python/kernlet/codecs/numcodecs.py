@@ -6,7 +6,8 @@ import numpy
 from numcodecs.abc import Codec
 from numcodecs.compat import ensure_contiguous_ndarray, ensure_ndarray, ndarray_copy
 
-from kernlet._compress import compress, decompress, options_for
+from kernlet._compress import compress, decompress
+from kernlet.codecs._settings import stored_settings
 
 
 class KernletCodec(Codec):  # type: ignore[misc]
@@ -15,9 +16,7 @@ class KernletCodec(Codec):  # type: ignore[misc]
     codec_id = "kernlet"
 
     def __init__(self, abs: float, fill: float | None = None) -> None:
-        options = options_for(abs, None, None, fill)
-        self.abs = options.bound
-        self.fill = options.fill if fill is not None and numpy.isfinite(fill) else None
+        self.abs, self.fill = stored_settings(abs, fill)
 
     def encode(self, buf: Any) -> bytes:
         values = ensure_ndarray(buf)

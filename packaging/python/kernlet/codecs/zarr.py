@@ -7,9 +7,10 @@ from typing import Any
 import numpy
 from zarr.abc.codec import ArrayBytesCodec
 
-from kernlet._compress import TYPES, compress, decompress, options_for, stream_info
+from kernlet._compress import TYPES, compress, decompress, stream_info
 from kernlet._errors import BadDataError
 from kernlet._views import dtype_name
+from kernlet.codecs._settings import stored_settings
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,9 @@ class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
     is_fixed_size = False
 
     def __post_init__(self) -> None:
-        options = options_for(self.abs, None, None, self.fill)
-        # JSON takes no number of NumPy, nor one that is not finite. Those come back exactly in any case.
-        object.__setattr__(self, "abs", options.bound)
-        object.__setattr__(self, "fill", options.fill if self.fill is not None and numpy.isfinite(self.fill) else None)
+        bound, fill = stored_settings(self.abs, self.fill)
+        object.__setattr__(self, "abs", bound)
+        object.__setattr__(self, "fill", fill)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "KernletCodec":
