@@ -21,6 +21,10 @@ target_link_libraries(kernlet_objects PUBLIC kernlet_base)
 # The core has a limit on its size, and these spend their time in the driver or in the kernels.
 file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp runtime/*.cpp base/*.cpp)
 set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+# But they copy many structs, which -Os does with instructions that are slow to start.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS -mstringop-strategy=libcall)
+endif()
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
 set_source_files_properties(${cpu_kernels} PROPERTIES COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
 # What the compiler inlines in a kernel must not depend on its neighbours.

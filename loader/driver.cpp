@@ -1,12 +1,16 @@
 #include "loader/driver.hpp"
 
-#include <unistd.h>
+#ifndef _WIN32
+#include <pthread.h>
+#endif
 
 #include "core/base/error.hpp"
 #include "core/base/system.hpp"
 
 namespace kernlet {
 namespace {
+
+bool was_forked = false;  // After the driver had started. Only a new child writes it, while it has one thread.
 
 #ifdef _WIN32
 constexpr const char* kFolders[] = {""};
@@ -96,7 +100,9 @@ void Driver::start() {
     has_no_gpu_ = result == cuda::kNoDevice;
     throw Error(KL_NO_BACKEND, explain_start_failure(result, path_, describe(result)));
   }
-  process_ = getpid();
+#ifndef _WIN32
+  pthread_atfork(nullptr, nullptr, [] { was_forked = true; });
+#endif
 }
 
 void Driver::list_gpus() {
@@ -135,7 +141,7 @@ void Driver::list_gpus() {
   }
 }
 
-bool Driver::is_forked_child() const { return process_ != 0 && process_ != getpid(); }
+bool Driver::is_forked_child() const { return was_forked; }
 
 std::string Driver::problem() const { return is_forked_child() ? kForked : problem_; }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <kernlet/status.h>
-#include <sys/types.h>
 
 #include <atomic>
 #include <cstdint>
@@ -57,7 +56,6 @@ class Driver {
   cuda::Result call_export(const char* name, Args... arguments) const;
 
   void* library_ = nullptr;
-  pid_t process_ = 0;  // The one that started the driver, or 0.
   std::string path_;
   int version_ = 0;
   std::vector<Gpu> gpus_;

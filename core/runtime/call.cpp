@@ -154,17 +154,25 @@ void Call::run(const Step& step) {
 }
 
 void Call::run_in_place(const Step& step, const Operands& whole) {
+  const Piece all = whole_of(step.axes);
   Axes largest = step.axes;
+  std::optional<int64_t> scratch_of_all;
   if (blocks() && settings_.progress != nullptr) {
     // An operand that no cut makes smaller must not lead to the finest.
     const auto cost = [&](const Piece& each) { return bytes_in(step.operands(each)); };
     const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress + cost(finest_piece(step.axes)), cost);
     for (size_t axis = 0; axis < largest.size(); ++axis) largest[axis].length = piece[axis].length();
+  } else if (Job job(*this, step, all, whole); job.plan.scratch_bytes > 0) {
+    scratch_of_all = job.plan.scratch_bytes;
+  } else {  // Most calls are such, and are planned only once.
+    if (mode_ == Mode::kRun) run_job(step, job, {}, report_);
+    return;
   }
-  // Most calls are one piece, and take their operands only once.
-  const auto operands = [&](const Piece& piece) { return piece == whole_of(step.axes) ? whole : step.operands(piece); };
-  const Workspace::Room room = workspace_.fit(
-      largest, [&](const Piece& first) { return scratch_of_cut(step, first, operands); }, Workspace::Use::kScratch);
+  const auto operands = [&](const Piece& piece) { return piece == all ? whole : step.operands(piece); };
+  const auto cost = [&](const Piece& first) {
+    return scratch_of_all && first == all ? *scratch_of_all : scratch_of_cut(step, first, operands);
+  };
+  const Workspace::Room room = workspace_.fit(largest, cost, Workspace::Use::kScratch);
   if (mode_ == Mode::kMeasure) return;
   for_each_piece(step.axes, room.first, [&](const Piece& piece) {
     run_piece(step, piece, operands(piece), room.memory, report_);
@@ -223,6 +231,10 @@ int64_t Call::scratch_of_cut(const Step& step, const Piece& first,
 void Call::run_piece(const Step& step, const Piece& piece, const Operands& operands, kl_buffer scratch,
                      kl_report* report) {
   Job job(*this, step, piece, operands);
+  run_job(step, job, scratch, report);
+}
+
+void Call::run_job(const Step& step, Job& job, kl_buffer scratch, kl_report* report) {
   if (job.plan.scratch_bytes > scratch.bytes) {
     fail(KL_INTERNAL, "the {} backend wants more scratch for one piece than for another of its shape", backend_.name());
   }

@@ -61,6 +61,7 @@ class Call {
   // The most scratch that any piece of the cut needs, with operands as `arrange` gives them.
   int64_t scratch_of_cut(const Step& step, const Piece& first, const std::function<Operands(const Piece&)>& arrange);
   void run_piece(const Step& step, const Piece& piece, const Operands& operands, kl_buffer scratch, kl_report* report);
+  void run_job(const Step& step, Job& job, kl_buffer scratch, kl_report* report);
   void report_progress(const Piece& piece);
 
   Context& context_;

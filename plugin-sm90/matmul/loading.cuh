@@ -52,7 +52,7 @@ __device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X,
       for (int own = 0; own < kTile.rows; own += kGroupRows)
         ptx::load_box(rows[kTile.tokens + own], a.w, {tile.expert, column, row + own}, filled);
     } else if constexpr (!Operands::kDecodes) {
-      ptx::load_box(rows[kTile.tokens], a.w, {tile.expert, row, column}, filled);
+      ptx::load_box(rows[kTile.tokens], a.w, {tile.expert, row, column}, filled, a.reads_w_once);
     }
     if (uses_wgmma(kTile) && a.shares_x) {
       const int share = static_cast<int>(ptx::rank_in_cluster()) * a.box_tokens[map];
@@ -78,7 +78,8 @@ __device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesSha
     u64& filled = shared.small.helped[turn].filled[stage];
     ptx::arrive_expecting(filled, kTile.rows * Layout::kMappedPitch);
     ptx::load_box(shared.rings.stored[turn][stage], a.w,
-                  {tile.expert, static_cast<int>(tile.first_row), step * Layout::kStepBytes / 16 * 4}, filled);
+                  {tile.expert, static_cast<int>(tile.first_row), step * Layout::kStepBytes / 16 * 4}, filled,
+                  a.reads_w_once);
   };
   for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.helped, fill);
 }
@@ -172,7 +173,7 @@ __device__ __forceinline__ void load(const Arguments& a, TilesShared<W, X, kTile
     return;
   }
   [[maybe_unused]] const int thread = (warp - 1) * kWarpSize + ptx::lane_index();
-  if constexpr (OperandKinds<W, X>::kScaled) {
+  if constexpr (OperandKinds<W, X>::kStagesScales) {
     ptx::wait_for_previous_kernel<Arch>();
     copy_scales<Arch, kTile>(a, shared, thread);
   } else if constexpr (OperandKinds<W, X>::kDecodes) {

@@ -104,7 +104,7 @@ class Product : public ProductBase<W, X, kTile> {
 
 // Two 8-bit operands. The tensor cores add FP8 products with few bits, so those sums move on after every box.
 template <class Arch, class W, class X, Tile kTile>
-  requires OperandKinds<W, X>::kScaled
+  requires OperandKinds<W, X>::kStagesScales
 class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   using Base = ProductBase<W, X, kTile>;
   static constexpr int kPartTokens = lesser(kTile.tokens, 128);

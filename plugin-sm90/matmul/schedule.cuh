@@ -41,7 +41,7 @@ template <class W, class X>
 __device__ __forceinline__ bool helpers_copy(const Arguments& a) {
   using Operands = OperandKinds<W, X>;
   if constexpr (Operands::kDecodes) return !Operands::Layout::kAligned && !a.maps_w;
-  return Operands::kScaled;
+  return Operands::kStagesScales;
 }
 
 }  // namespace kernlet::kernels::matmul_tiles

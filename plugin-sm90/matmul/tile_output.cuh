@@ -1,4 +1,4 @@
-// Writes the tiled matmul's sums. They are rows by tokens and y is tokens by rows, so they turn in shared memory.
+// Writes the tiled matmul's sums. Most are rows by tokens and y is tokens by rows, so they turn in shared memory.
 #pragma once
 
 #include "plugin-sm90/matmul/schedule.cuh"
@@ -7,26 +7,61 @@
 
 namespace kernlet::kernels::matmul_tiles {
 
-// Barrier 0 is the block's, and each warpgroup has one after this.
+// Barrier 0 is the block's, and each team that fills boxes has one after this.
 constexpr int kMultipliersBarrier = 1;
+constexpr int kPairThreads = 2 * kWarpSize;
+
+// Warp w's sums where tokens are on the 64-row side: those of tokens 16w to 16w + 15 in each 128.
+template <Tile kTile>
+struct SumsByToken {
+  float of[kTile.tokens / kTile.rows][kTile.rows / 2];
+};
+
+template <int kCount>
+__device__ __forceinline__ void clear_sums(float (&sums)[kCount]) {
+  ptx::clear(sums);
+}
+template <Tile kTile>
+__device__ __forceinline__ void clear_sums(SumsByToken<kTile>& sums) {
+#pragma unroll
+  for (int part = 0; part < kTile.tokens / kTile.rows; ++part) ptx::clear(sums.of[part]);
+}
+
+// The kCount boxes that a team of kThreads fills in turns.
+template <class Shared, int kThreads, int kCount>
+struct OutputBoxes {
+  static_assert(kCount >= 2, "one is filled while the engine reads another");
+  Shared& shared;
+  int team;
+  int& next;
+
+  [[nodiscard]] __device__ __forceinline__ typename Shared::OutputBox& box() const {
+    u8* first = shared.rings.stages_and_outputs + sizeof(shared.rings.stages);
+    return reinterpret_cast<typename Shared::OutputBox*>(first)[team * kCount + next];
+  }
+
+  __device__ __forceinline__ void send(const Arguments& a, i64 token, i64 row) const {
+    const bool stores = threadIdx.x % kThreads == 0;
+    ptx::release_to_engine();
+    if (stores) ptx::wait_for_stores<kCount - 2>();  // The next box is then free.
+    ptx::sync_threads<kThreads>(kMultipliersBarrier + 1 + team);
+    if (stores) ptx::store_box(a.y, static_cast<int>(token), static_cast<int>(row), box());
+    next = next + 1 == kCount ? 0 : next + 1;
+  }
+};
 
 // Through the copy engine, which reads a warpgroup's boxes while it goes on to the next tile.
 template <class Arch, class T, Tile kTile, class Shared>
 __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, const BlockPart& tile, int warp,
                                             const float (&sums)[kTile.tokens / 2], int& next_box) {
   const int lane = ptx::lane_index();
-  const int group = warp / 4;
-  const bool stores = threadIdx.x % kGroupThreads == 0;
+  const OutputBoxes<Shared, kGroupThreads, Shared::kOutputBoxes> boxes{shared, warp / 4, next_box};
   const auto bias_at = [&](int row) { return row < tile.rows ? a.product.bias_at(0, tile.first_row + row) : 0.0F; };
   const float biases[2] = {bias_at(warp * kSlabRows + lane / 4), bias_at(warp * kSlabRows + lane / 4 + 8)};
   const int piece = (warp % 4 * 2 + lane / 8 % 2) ^ (lane % 8);
-  auto* boxes =
-      reinterpret_cast<typename Shared::OutputBox*>(shared.rings.stages_and_outputs + sizeof(shared.rings.stages)) +
-      group * Shared::kOutputBoxes;
 #pragma unroll
   for (int first = 0; first < kTile.tokens; first += kOutputTokens) {
-    auto& box = boxes[next_box];
-    next_box = next_box + 1 == Shared::kOutputBoxes ? 0 : next_box + 1;
+    auto& box = boxes.box();
 #pragma unroll
     for (int at = 0; at < kOutputTokens; at += 16) {
       const auto pair = [&](int i) {
@@ -36,26 +71,73 @@ __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, 
       ptx::store_matrices_transposed(&box[at + lane / 16 * 8 + lane % 8][piece * 8],
                                      {pair(0), pair(1), pair(2), pair(3)});
     }
-    ptx::release_to_engine();
-    if (stores) ptx::wait_for_stores<Shared::kOutputBoxes - 2>();  // The next box is then free.
-    ptx::sync_threads<kGroupThreads>(kMultipliersBarrier + 1 + group);
-    if (stores) {
-      ptx::store_box(a.y, static_cast<int>(tile.first_token) + first,
-                     static_cast<int>(tile.first_row) + group * kGroupRows, box);
+    boxes.send(a, tile.first_token + first, tile.first_row + warp / 4 * kGroupRows);
+  }
+}
+
+// The same, where two warps have the tokens of a box.
+template <class Arch, class T, Tile kTile, class Shared>
+__device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, const BlockPart& tile, int warp,
+                                            SumsByToken<kTile>& sums, int& next_box) {
+  constexpr int kParts = kTile.tokens / kTile.rows;
+  const int lane = ptx::lane_index();
+  const OutputBoxes<Shared, kPairThreads, Shared::kOutputBoxes / 2> boxes{shared, warp / 2, next_box};
+  if (a.product.bias != nullptr) {
+#pragma unroll
+    for (int first = 0; first < kTile.rows; first += kWarpSize) {
+      const float own = first + lane < tile.rows ? a.product.bias_at(0, tile.first_row + first + lane) : 0.0F;
+#pragma unroll
+      for (int i = 0; i < kWarpSize / 2; ++i) {
+        const float bias = __shfl_sync(ptx::kAllLanes, own, i / 4 * 8 + lane % 4 * 2 + i % 2);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) sums.of[part][first / 2 + i] += bias;
+      }
+    }
+  }
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+#pragma unroll
+    for (int first = 0; first < kTile.rows; first += kGroupRows) {
+      auto& of_token = boxes.box()[warp % 2 * kSlabRows + lane % 16];
+#pragma unroll
+      for (int at = 0; at < kGroupRows; at += 16) {
+        const float* eight = &sums.of[part][(first + at) / 2];
+        const auto pair = [&](int i) { return ptx::pack_pair<Arch, T>(eight[2 * i], eight[2 * i + 1]); };
+        ptx::store_matrices(&of_token[((at / 8 + lane / 16) ^ (lane % 8)) * 8], {pair(0), pair(1), pair(2), pair(3)});
+      }
+      boxes.send(a, tile.first_token + part * kTile.rows + warp / 2 * kOutputTokens, tile.first_row + first);
+    }
+  }
+}
+
+template <Tile kTile, class Shared>
+__device__ __forceinline__ void leave_sums(Shared& shared, int warp, const float (&sums)[kTile.tokens / 2]) {
+  spread(shared.sums[warp * kSlabRows / kTile.rows], warp * kSlabRows % kTile.rows, sums);
+}
+
+template <Tile kTile, class Shared>
+__device__ __forceinline__ void leave_sums(Shared& shared, int warp, const SumsByToken<kTile>& sums) {
+  const int lane = ptx::lane_index();
+#pragma unroll
+  for (int part = 0; part < kTile.tokens / kTile.rows; ++part) {
+#pragma unroll
+    for (int i = 0; i < kTile.rows / 2; i += 2) {
+      float* of_token = shared.sums[0][part * kTile.rows + warp * kSlabRows + i / 2 % 2 * 8 + lane / 4];
+      *reinterpret_cast<float2*>(of_token + i / 4 * 8 + lane % 4 * 2) = {sums.of[part][i], sums.of[part][i + 1]};
     }
   }
 }
 
 // For a block's only tile. Every warp leaves its sums where the rings were. Then each block of a split adds up a share
 // of the outputs, always in the same order.
-template <class Arch, Tile kTile, class Shared>
+template <class Arch, Tile kTile, class Shared, class Sums>
 __device__ __forceinline__ void add_up_and_write(const Arguments& a, Shared& shared, const BlockPart& tile, int warp,
-                                                 const float (&sums)[kTile.tokens / 2]) {
+                                                 const Sums& sums) {
   constexpr int kThreads = Shared::kWarps * kWarpSize;
   constexpr int kFours = kTile.rows / 4;
   const int lane = ptx::lane_index();
   ptx::sync_threads<kThreads>(kMultipliersBarrier);
-  spread(shared.sums[warp * kSlabRows / kTile.rows], warp * kSlabRows % kTile.rows, sums);
+  leave_sums<kTile>(shared, warp, sums);
   if (a.splits > 1) {
     ptx::sync_cluster();
   } else {

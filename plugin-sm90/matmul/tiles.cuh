@@ -6,6 +6,7 @@
 // which take turns and have a ring each, and between the blocks of a cluster.
 #pragma once
 
+#include "plugin-sm90/matmul/fp8_blocks.cuh"
 #include "plugin-sm90/matmul/loading.cuh"
 #include "plugin-sm90/matmul/products.cuh"
 #include "plugin-sm90/matmul/tile_output.cuh"
@@ -29,8 +30,8 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W
   int next_box = 0;
 #pragma unroll 1
   for (; unit < a.units; unit += a.clusters) {
-    float sums[kTile.tokens / 2];
-    ptx::clear(sums);
+    typename Product<Arch, W, X, kTile>::Sums sums;
+    clear_sums(sums);
     product.multiply(sums);
     const BlockPart tile = tile_of<kTile>(a, unit);
     if (!can_map_y(kTile) || !a.maps_y) {
@@ -46,7 +47,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W
       }
     }
   }
-  if (can_map_y(kTile) && threadIdx.x % kGroupThreads == 0) ptx::wait_for_stores<0>();
+  if (can_map_y(kTile) && threadIdx.x % kPairThreads == 0) ptx::wait_for_stores<0>();
   // No block may end while another can still arrive at its barriers, or read its sums.
   if (a.shares_x || a.splits > 1) ptx::meet_cluster();
 }
@@ -69,7 +70,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_map(a.x[a.product.tokens < kTile.tokens ? 1 : 0]);
   if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.maps_w) ptx::prefetch_map(a.w);
   init_rings(shared.small.inputs, threadIdx.x, 1, kUsers * (a.shares_x ? 2 : 1));
-  if constexpr (Shared::Operands::kDecodes || Shared::Operands::kScaled) {
+  if constexpr (Shared::Operands::kDecodes || Shared::Operands::kStagesScales) {
     const bool copies = helpers_copy<W, X>(a);
     init_rings(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kHelpingThreads : 1,
                kUsers * (copies ? kWarpSize : 1));

@@ -25,6 +25,18 @@ __device__ __forceinline__ void load_box(void* to, const kernels::TensorMap& map
       : "memory");
 }
 
+// A box that is read only once is the first to leave the L2 cache. The others get no hint: the normal one is slower.
+__device__ __forceinline__ void load_box(void* to, const kernels::TensorMap& map, const Corner& at, u64& barrier,
+                                         bool is_read_once) {
+  if (!is_read_once) return load_box(to, map, at, barrier);
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(shared_address(&barrier))
+      : "memory");
+}
+
 // To the same place in both blocks of the cluster, counting its bytes on each one's barrier.
 __device__ __forceinline__ void load_box_for_both(void* to, const kernels::TensorMap& map, const Corner& at,
                                                   u64& barrier) {
@@ -52,7 +64,14 @@ __device__ __forceinline__ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Four matrices of 8 by 8 values, transposed. Lane l names where column l % 8 of matrix l / 8 goes.
+// Four matrices of 8 by 8 values. Lane l names where row l % 8 of matrix l / 8 goes.
+__device__ __forceinline__ void store_matrices(void* to, const uint4& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+// The same, transposed, so that it names a column.
 __device__ __forceinline__ void store_matrices_transposed(void* to, const uint4& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "plugins/host/choices.hpp"
 #include "plugins/host/code.hpp"
 
 namespace kernlet::plugin {
@@ -40,6 +41,8 @@ class Backend {
   [[nodiscard]] const Recipe& recipe() const { return code_->recipe(); }
   // The recipe's rows that fit this device. A kernel's index is its place here.
   [[nodiscard]] const std::vector<const Row*>& rows() const { return rows_; }
+
+  [[nodiscard]] Choices& matmul_choices() const { return matmul_choices_; }
 
   CUfunction load(uint32_t kernel);
   // The kernels of one operation, or of all if it is null.
@@ -73,6 +76,7 @@ class Backend {
 
   std::unique_ptr<Code> code_;
   std::vector<const Row*> rows_;
+  mutable Choices matmul_choices_;
   std::vector<std::atomic<CUfunction>> functions_;
   std::mutex loading_;
   std::map<const void*, CUlibrary> libraries_;  // By their images.

@@ -51,6 +51,7 @@ struct Row {
   Takes weights = Takes::kStored;
   bool (*accepts)(const kernels::MatmulArguments& a) = nullptr;
   i64 most_columns = INT32_MAX;
+  bool scales_by_token = false;  // A scale for each box then costs nothing.
   int span = 0;
   int mapped_pitch = 0;  // Of a step of weights to decode, in shared memory.
   int sparse_dtype = 0;  // For SpMM that gathers.
@@ -102,6 +103,7 @@ KL_PLAIN_ROW(dequantize_values, "dequantize", Kind::kReorderedValues, 0)
 KL_PLAIN_ROW(find_outliers, "find_outliers", Kind::kPlain, 0)
 KL_PLAIN_ROW(quantize_inputs, "quantize_inputs", Kind::kPlain, 0)
 KL_PLAIN_ROW(add_outliers, "add_outliers", Kind::kPlain, 0)
+KL_PLAIN_ROW(add_few_outliers, "add_outliers", Kind::kPlain, 0)
 KL_PLAIN_ROW(list_tiles, "prepare_matmul", Kind::kListTiles, 0)
 KL_PLAIN_ROW(align_rows, "prepare_matmul", Kind::kAlignRows, 0)
 KL_PLAIN_ROW(reorder_inputs, "prepare_matmul", Kind::kReorderInputs, kernels::kMostReorderedBytes)
@@ -180,6 +182,10 @@ template <class W, class X, kernels::Tile kTile>
 constexpr Row matmul_tiles(const char* name, const char* module) {
   Row row = on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kTiles,
                                   sizeof(kernels::TilesShared<W, X, kTile>));
+  if constexpr (std::is_same_v<W, kernels::Fp8Blocks>) {
+    row.accepts = W::template accepts<kTile>;
+    row.scales_by_token = true;
+  }
   if (std::is_same_v<W, RowInt8>) row.most_columns = kernels::kMostInt32Columns;
   return row;
 }

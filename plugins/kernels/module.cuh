@@ -8,6 +8,7 @@
 #include "plugins/kernels/compress/compress.cuh"
 #include "plugins/kernels/compress/decompress.cuh"
 #include "plugins/kernels/compress/summarize.cuh"
+#include "plugins/kernels/matmul/few_outliers.cuh"
 #include "plugins/kernels/matmul/few_rows.cuh"
 #include "plugins/kernels/matmul/general.cuh"
 #include "plugins/kernels/matmul/outliers.cuh"

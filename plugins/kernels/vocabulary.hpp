@@ -51,6 +51,7 @@ using table4_by64 = kernels::NibbleLayout<64>;
 using dense = kernels::Dense;
 using transposed = kernels::Transposed;
 using long_int8 = kernels::LongInt8;
+using fp8_e4m3_blocks = kernels::Fp8Blocks;
 using input_int8 = InputInt8;
 // For the sparse kernels. Integers have either sign.
 using i4 = kernels::Integers<4>;
@@ -65,6 +66,7 @@ constexpr Tile w16{.warps = 16, .resident = 2};
 constexpr Tile w32{.warps = 32};
 constexpr Tile runs8{.stages = 8};
 constexpr Tile m64_n128_r4{.tokens = 64, .rows = 128, .resident = 4};
+constexpr Tile m16_n128_k8{.tokens = 16, .rows = 128, .columns = 8, .warps = 4, .resident = 8};
 constexpr Tile m8_n32{.tokens = 8, .rows = 32, .resident = 2};
 
 // For the compressor.

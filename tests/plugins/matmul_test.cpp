@@ -89,6 +89,10 @@ Request request_for(const std::string& kernel) {
     request.encoding.format = "int8";
     request.x_format = KL_FORMAT_INT8;
   }
+  if (is_named("blocks")) {
+    request.encoding = {.format = "fp8_e4m3", .block_size = 128, .block_rows = 128};
+    request.x_format = KL_FORMAT_FP8_E4M3;
+  }
   return request;
 }
 
@@ -161,6 +165,30 @@ TEST_CASE("FP8 by FP8 leaves wgmma only for an output in f32") {
   CHECK_THAT(launches_of(hopper, request).back().kernel, has("matmul_tiles"));
   request.dtype = KL_F32;
   CHECK_THAT(launches_of(hopper, request).back().kernel, has("matmul_warp_tiles"));
+}
+
+TEST_CASE("FP8 blocks change the operands' sides only where a tile lies in one block") {
+  const Session hopper = session_on(fake::kH100);
+  const auto kernel_for = [&](int64_t columns, int32_t block_rows) {
+    const Request request{.mnk = {4096, 1024, columns},
+                          .encoding = {.format = "fp8_e4m3", .block_size = 128, .block_rows = block_rows},
+                          .x_format = KL_FORMAT_FP8_E4M3};
+    return launches_of(hopper, request).back().kernel;
+  };
+  CHECK_THAT(kernel_for(1024, 128), has("blocks"));
+  CHECK_THAT(kernel_for(1024, 64), !has("blocks"));
+  CHECK_THAT(kernel_for(1025, 128), !has("blocks"));
+}
+
+TEST_CASE("a remembered choice is the one that a new context makes") {
+  const Session old = session_on(fake::kH100);
+  for (const Shape& mnk : {Shape{1, 512, 512}, Shape{300, 512, 512}, Shape{1, 20000, 512}, Shape{1, 512, 20480}}) {
+    for (const Request& request :
+         {Request{mnk}, Request{mnk, KL_F16}, Request{mnk, KL_F16, {"nf4", 32}}, Request{mnk, KL_F16, {"q4_0"}},
+          Request{mnk, KL_F16, {"dense"}}, Request{.mnk = mnk, .dtype = KL_F16, .flags = KL_MATMUL_TRANSPOSE}}) {
+      CHECK(launches_of(old, request).back().kernel == launches_of(session_on(fake::kH100), request).back().kernel);
+    }
+  }
 }
 
 TEST_CASE("Hopper splits a long K, keeps its blocks for many tiles, and copies what it cannot address") {

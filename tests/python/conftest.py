@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("USE_HUB_KERNELS", "NO")  # On a GPU, transformers would download some.
 
 
 def _torch_on(device):

@@ -2,6 +2,7 @@ import copy
 import io
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -178,6 +179,70 @@ def test_repeated_calls_follow_their_operands(device):
     layer.scales = layer.scales[:4]
     with pytest.raises(ValueError, match="scales"):
         layer(x)
+
+
+def cast_the_bias_in_place(layer):
+    layer.bias.data = layer.bias.data.view(torch.float16)
+
+
+def swap_the_codes(layer):
+    layer.weight.data = layer.weight.flip(0)
+
+
+def swap_the_scales(layer):
+    layer._buffers["scales"] = (layer.scales.view(torch.float32) * 2).view(torch.uint8)
+
+
+def stride_the_bias(layer):
+    layer.bias.data = torch.randn_like(layer.bias.repeat(2))[::2]
+
+
+def drop_the_bias(layer):
+    layer._parameters["bias"] = None
+
+
+def compute_in_f16(layer):
+    layer.compute_dtype = torch.float16
+
+
+@pytest.mark.parametrize(
+    "change", [cast_the_bias_in_place, swap_the_codes, swap_the_scales, stride_the_bias, drop_the_bias, compute_in_f16]
+)
+@torch.no_grad()
+def test_a_repeated_call_sees_a_change_of_its_layer(change, device):
+    layer = kt.LinearNF4(256, 24, compress_statistics=False).bfloat16().to(device)
+    layer.bias.data *= 1e-6  # At this size, f16 loses bits.
+    x = input_for(layer, device, torch.bfloat16) * 1e-6
+    first = layer(x)
+    same(layer(x), first)
+    change(layer)
+    wanted = copy.deepcopy(layer)(x)
+    assert not torch.equal(wanted, first)
+    for _ in range(2):
+        same(layer(x), wanted)
+
+
+def test_a_repeated_call_sees_a_change_of_its_input(device):
+    layer = kt.LinearNF4(64, 8, bias=False).to(device)
+    x = torch.randn(64, 64, device=device)
+    for other in (x + 1, x.T, x.half(), torch._neg_view(x)):
+        layer(x)
+        same(layer(other), kernlet.matmul(other, layer.quantized()))
+    layer(x)
+    with torch.autocast(device, torch.bfloat16):
+        assert layer(x).dtype == torch.bfloat16
+    assert layer(x).dtype == torch.float32
+    assert layer(x.clone().requires_grad_()).requires_grad
+    with pytest.raises((ValueError, RuntimeError), match="meta"):
+        layer(x.to("meta")).cpu()
+
+
+@torch.no_grad()
+def test_threads_share_a_layer(device):
+    layer, inputs = kt.LinearNF4(256, 24).to(device), torch.randn(400, 3, 256, device=device)
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(torch.no_grad()(layer.forward), inputs))
+    same(torch.stack(outputs), torch.stack([kernlet.matmul(x, layer.quantized(), layer.bias) for x in inputs]))
 
 
 def test_types_of_computation(device):

@@ -51,7 +51,6 @@ void quantize_and_multiply(Call& call, const Product& product) {
     return Operand("x", Access::kRead, slice(part.x, piece[0]).view);
   };
   if (words > 0) {
-    call.zero(outliers);
     call.run({.operation = "find_outliers",
               .axes = {Axis{tokens}, Axis{}},
               .operands =

@@ -150,6 +150,7 @@ void find_outliers_reference(const Job& job) {
   const Input x(job, 0, matrix.shape[1]);
   auto* words = static_cast<u32*>(job.tensor(1).data);
   parallel_for(job.threads, job.tensor(1).shape[0], 16, [&](i64 begin, i64 end) {
+    if (job.job.origin == 0) std::fill(words + begin, words + end, 0);
     for (i64 row = 0; row < matrix.shape[0]; ++row) {
       for (i64 run = begin; run < end; ++run) {
         RunValues values;

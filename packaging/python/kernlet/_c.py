@@ -80,7 +80,7 @@ class ContextOptions(Sized):
 
 
 class Call(Sized):
-    _fields_ = (("stream", c_void_p), ("scratch", Buffer), *_fields(c_void_p, "report kernel progress user"))
+    _fields_ = (("stream", c_void_p), ("scratch", Buffer), ("report", c_void_p), ("kernel", c_char_p), *_fields(c_void_p, "progress user"),)
 
 
 class Quantized(Sized):

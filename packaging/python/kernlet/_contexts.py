@@ -19,6 +19,7 @@ class Settings:
 
     host_device: str | None = None
     options: _Options = ()
+    changes = 0
 
 
 _contexts: dict[tuple[str, _Options], c_void_p] = {}
@@ -72,6 +73,8 @@ def configure(
     except BaseException:
         Settings.host_device, Settings.options = before
         raise
+    finally:
+        Settings.changes += 1
 
 
 def synchronize(like: Like = "cuda") -> None:

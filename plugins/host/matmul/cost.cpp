@@ -42,7 +42,7 @@ double decoding_cycles(int format) {
 }
 
 double few_rows_cycles(const Row& row, const Problem& problem, i64 tokens, i64 rows) {
-  constexpr double kCyclesToLaunch = 490;
+  constexpr double kCyclesToLaunch = 540;
   constexpr double kCyclesToStartBlock = 1010;
   constexpr double kCyclesPerTurn = 940;
   constexpr double kCyclesPerSlab = 24;  // For a box, and one more for each token.
@@ -97,6 +97,8 @@ class Estimate {
     const bool is_wgmma = row.kind == Kind::kTiles && kernels::uses_wgmma(tile_);
     const double decoding = decodes ? step_boxes * decoding_cycles(a.w.format) : 0;
     products_ = step_boxes * groups * tile_.tokens * kCyclesPerToken;
+    if (is_wgmma && a.scale_per_box && !row.scales_by_token)
+      products_ = products_ * kFactorOfStagedScales + kCyclesToStageScales;
     issuing_ = groups * decoding + products_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
     waiting_ = decoding * kWaitingPerDecoding;
 
@@ -116,7 +118,10 @@ class Estimate {
 
   [[nodiscard]] i64 tiles() const { return tiles_; }
   [[nodiscard]] bool is_worth_trying(const Split& split) const {
-    return split.blocks <= steps_ && tiles_ * split.blocks <= 3 * multiprocessors_ * resident_;
+    // Blocks that share a multiprocessor leave no room for the next kernel's, which short ones do not make up for.
+    const bool is_crowded = tiles_ * split.blocks > multiprocessors_;
+    const i64 least_steps = is_crowded && resident_ > 1 ? 2 * tile_.depth : 1;
+    return split.blocks * least_steps <= steps_ && tiles_ * split.blocks <= 3 * multiprocessors_ * resident_;
   }
 
   [[nodiscard]] double cycles(const Split& split) const {
@@ -131,26 +136,30 @@ class Estimate {
 
  private:
   static constexpr double kCyclesPerToken = 1.72;  // For 64 rows of a box.
+  static constexpr double kFactorOfStagedScales = 1.8;
+  static constexpr double kCyclesToStageScales = 480;
   static constexpr double kShareOfWgmmaInIssuing = 0.664;
   static constexpr double kWaitingPerDecoding = 1.195;
   static constexpr double kCyclesPerBox = 12;
-  static constexpr double kLeastCyclesPerStage = 190;
-  static constexpr double kUnalignedFactor = 2.5;
-  static constexpr double kCopiedBytesPerIssue = 100;
+  static constexpr double kLeastCyclesPerStage = 200;
+  static constexpr double kUnalignedFactor = 2.75;
+  static constexpr double kCopiedBytesPerIssue = 90;
   static constexpr double kCyclesToStartBlock = 5040;
-  static constexpr double kCyclesToFillTable = 470;
+  static constexpr double kCyclesToFillTable = 423;
   static constexpr double kShareOfStartShown = 0.756;  // Where two blocks fit a multiprocessor.
   static constexpr double kCyclesToMeet = 970;
+  static constexpr double kCyclesToStartWarp = 25.6;
   static constexpr double kCyclesToMeetEach = 371;
   static constexpr double kOutputsPerCycle = 3.34;
-  static constexpr double kCyclesToStartMapped = 2590;
+  static constexpr double kCyclesToStartMapped = 1320;
   static constexpr double kMappedOutputsPerCycle = 13;
 
   [[nodiscard]] double ends(const Split& split, double waves) const {
     if (maps_y_ && split.blocks == 1) return kCyclesToStartMapped + waves * outputs_ / kMappedOutputsPerCycle;
-    const double start = kCyclesToStartBlock + (has_table_ ? kCyclesToFillTable : 0);
+    const double start = kCyclesToStartBlock + (has_table_ ? kCyclesToFillTable : 0) + tile_.warps * kCyclesToStartWarp;
+    const double meeting = kCyclesToMeet + split.blocks * kCyclesToMeetEach;
     return waves * (start * (resident_ > 1 ? kShareOfStartShown : 1) + outputs_ / kOutputsPerCycle +
-                    (split.blocks > 1 ? kCyclesToMeet + split.blocks * kCyclesToMeetEach : 0));
+                    (split.blocks > 1 ? meeting : 0));
   }
 
   const kernels::Tile& tile_;
@@ -179,7 +188,7 @@ bool can_map_y(const Row& row, const Problem& problem, i64 rows) {
 }
 
 double copying_cycles(const Problem& problem, i64 values) {
-  constexpr double kCyclesForAnotherKernel = 7000;
+  constexpr double kCyclesForAnotherKernel = 6790;
   const auto bytes = static_cast<double>(2 * values * problem.value_bytes());
   return kCyclesForAnotherKernel + bytes / (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
 }

@@ -68,6 +68,7 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Probl
   a.steps = static_cast<int>(
       divide_up<i64>(part.columns, decodes ? kernels::kStepColumns : kernels::kBoxBytes / problem.value_bytes()));
   a.steps_per_split = divide_up(a.steps, static_cast<int>(cut.splits));
+  a.reads_w_once = token_tiles == 1;
   map_operands(backend, row, problem, a);
   // Unless the weights are ready it waits before it reads anything, so it may always follow a kernel of ours closely.
   const bool overlaps = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0 || part.x != problem.whole.x ||

@@ -24,10 +24,30 @@ std::optional<Rank> rank_of(const Recipe& recipe, const Row& row, const Problem&
   return Rank{!recipe.has_tensor_cores && problem.whole.tokens <= kFewTokens ? -1 : 1, 0};
 }
 
+// The whole job but its bias, with no more of an address than its alignment.
+Choices::Key key_of(const Job& job) {
+  Choices::Key key{};
+  size_t length = 0;
+  const auto add = [&](auto... values) { ((key.at(length++) = values), ...); };
+  const auto offset_of = [](const void* data) { return static_cast<i64>(reinterpret_cast<uintptr_t>(data) % 16); };
+  for (const kl_tensor* each : {&job.quantized(0).view, &job.quantized(1).view, &job.tensor(2)})
+    add(each->shape[0], each->shape[1], each->strides[0], each->dtype, offset_of(each->data));
+  for (const kl_quantized* each : {&job.quantized(0), &job.quantized(1)}) {
+    i64 offsets = 0;
+    for (const kl_buffer& part : each->parts) offsets = offsets * 16 + offset_of(part.data);
+    add(each->format, each->flags, each->block_size, each->block_rows, each->scale_dtype, offsets);
+  }
+  add(job.tensor(4).dtype, job.tensor(4).shape[0], job.options().flags);
+  return key;
+}
+
 uint32_t choose(const Backend& backend, const Job& job) {
-  const Problem problem(backend, job);
-  return choose_kernel(backend, {"matmul", 0, problem.x_type, job.call().kernel},
-                       [&](const Row& row) { return rank_of(backend.recipe(), row, problem); });
+  const auto cheapest = [&] {
+    const Problem problem(backend, job);
+    return choose_kernel(backend, {"matmul", 0, problem.x_type, job.call().kernel},
+                         [&](const Row& row) { return rank_of(backend.recipe(), row, problem); });
+  };
+  return job.call().kernel != nullptr ? cheapest() : backend.matmul_choices().recall(key_of(job), cheapest);
 }
 
 Route route_of(const Row& row, const Problem& problem) {
@@ -121,9 +141,12 @@ void run(Backend& backend, const Job& job, uint32_t kernel) {
 
 // Its operands are those of a product that accumulates, and then the outliers.
 uint32_t choose_for_outliers(const Backend& backend, const Job& job) {
-  return choose_kernel(backend,
-                       {"add_outliers", job.quantized(1).format, Problem(backend, job).x_type, job.call().kernel},
-                       [](const Row&) { return std::optional(0); });
+  const Problem problem(backend, job);
+  return choose_kernel(backend, {"add_outliers", job.quantized(1).format, problem.x_type, job.call().kernel},
+                       [&](const Row& row) {
+                         const i64 tiles = problem.token_tiles(problem.whole.tokens, row.tile.tokens);
+                         return std::optional(std::pair(tiles, row.tile.tokens));
+                       });
 }
 
 uint64_t scratch_for_outliers(const Backend& backend, const Job& job, uint32_t kernel) {

@@ -26,13 +26,14 @@ bool is_suitable(const Row& row, const Problem& problem) {
     return !has_other_type && a.transposed == (row.weights == Takes::kTransposed);
   }
   if (!has_format(row, a.w.format) || a.transposed) return false;
+  if (row.accepts != nullptr && !row.accepts(a)) return false;
   if (problem.is_scaled()) {
     // The FP8 sums of Hopper's wgmma have too few bits for an output in f32.
     const bool is_too_coarse = row.kind == Kind::kTiles && a.w.format != RowInt8::kId && a.y_dtype == KL_F32;
     return a.columns <= row.most_columns && !is_too_coarse;
   }
   if (a.w.has(kReordered) && 2 * a.columns > kernels::kMostReorderedBytes) return false;
-  return (row.kind != Kind::kFewRows || !problem.has_experts()) && (row.accepts == nullptr || row.accepts(a));
+  return row.kind != Kind::kFewRows || !problem.has_experts();
 }
 
 bool needs_panels(const Row& row, const Problem& problem) {

@@ -77,11 +77,22 @@ void quantize_inputs(Backend& backend, const Job& job, uint32_t kernel) {
 
 void find_outliers(Backend& backend, const Job& job, uint32_t kernel) {
   kernels::QuantizeArguments a = input_of(job);
-  a.q.rows = job.tensor(0).shape[0];
+  const i64 tokens = job.tensor(0).shape[0];
   a.q.columns = job.tensor(0).shape[1];
   a.outliers = static_cast<u32*>(job.tensor(1).data);
   a.row_runs = static_cast<int>(job.tensor(1).shape[0]);
-  launch(backend, job, kernel, a.q.rows * a.row_runs, a);
+  const i64 first = job.origin() == 0 ? std::min<i64>(tokens, kernels::kStartingTokens) : 0;
+  if (first > 0) {
+    a.q.rows = first;
+    a.starts_outliers = true;
+    launch(backend, job, kernel, i64{kernels::kStartingTokens} * a.row_runs, a,
+           {.overlaps = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0});
+  }
+  if (first == tokens) return;
+  a.x = static_cast<const u8*>(a.x) + first * a.x_stride * bytes_of(a.x_dtype);
+  a.q.rows = tokens - first;
+  a.starts_outliers = false;
+  launch(backend, job, kernel, a.q.rows * a.row_runs, a, {.overlaps = first > 0});
 }
 
 void reduce(Backend& backend, const Job& job, uint32_t kernel) {

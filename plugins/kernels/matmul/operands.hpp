@@ -11,6 +11,18 @@ struct LongInt8 {
 };
 constexpr i64 kMostInt32Columns = (i64{1} << 17) - 1;
 
+// Stands for FP8 weights whose blocks are whole tiles tall, so that a tile has one scale for each box.
+struct Fp8Blocks {
+  static constexpr int kId = Fp8E4m3::kId;
+
+  // Unaligned rows are copied to panels, which may start inside a block.
+  template <Tile kTile>
+  static KL_PORTABLE bool accepts(const MatmulArguments& a) {
+    const bool is_aligned = (reinterpret_cast<u64>(a.w.parts[kCodes]) | a.w_pitch) % 16 == 0;
+    return is_aligned && a.w_scales.block_rows % kTile.rows == 0 && (a.experts == 1 || a.rows % kTile.rows == 0);
+  }
+};
+
 // Row by row, in swizzled pieces of 16 bytes. With rows of 128 bytes, that is how Hopper's copy engine leaves them.
 template <int kRows, int kRowBytes>
 struct alignas(128) SwizzledBox {
@@ -42,6 +54,7 @@ template <class W, class X>
 struct OperandKinds {
   static constexpr bool kScaled = !kIsOneOf<X, F16, Bf16>;  // Both are 8-bit codes, and the sums are scaled.
   static constexpr bool kDecodes = !kScaled && !kIsOneOf<W, Dense, Transposed>;
+  static constexpr bool kStagesScales = kScaled && !kIsSame<W, Fp8Blocks>;  // They pass through shared memory.
   static constexpr int kColumnsInBox = kBoxBytes / (kScaled ? 1 : 2);
   using Layout = typename LayoutFor<W, kDecodes>::Type;
 };

@@ -32,6 +32,7 @@ struct TilesArguments {
   int box_tokens[2];
   int steps;  // Along K: of a decoder, or else boxes.
   int steps_per_split;
+  bool reads_w_once;
   bool shares_x;
   bool maps_w;  // The copy engine reads the weights. It always does unless they are decoded.
   bool maps_y;
@@ -63,7 +64,8 @@ struct TilesShared {
   using OutputBox = u16[kOutputTokens][kGroupRows];
 
   struct Small {
-    alignas(16) float scales[Operands::kScaled ? kTile.stages : 1][Operands::kScaled ? kTile.tokens + kTile.rows : 4];
+    alignas(16) float scales[Operands::kStagesScales ? kTile.stages : 1]
+                            [Operands::kStagesScales ? kTile.tokens + kTile.rows : 4];
     RingBarriers<kTile.stages> inputs[kTile.depth];
     // Of what the helping warps bring: stored weights, or scales.
     RingBarriers<Operands::kScaled ? kTile.stages : kTile.slabs> helped[kTile.depth];

@@ -7,6 +7,8 @@
 
 namespace kernlet::kernels {
 
+constexpr int kStartingTokens = 16;  // The most that find_outliers takes when it starts the words.
+
 struct QuantizeArguments {
   const void* x;
   Weights q;  // With plain scales.
@@ -15,6 +17,7 @@ struct QuantizeArguments {
   i64 origin;
   i64 x_stride;
   u32* outliers;  // For matmul's input, or null.
+  bool starts_outliers;
   float threshold;
   int x_dtype;
   // A team of 2^team_shift threads takes a block of q: block_runs runs, of which row_runs lie in each row.

@@ -1,10 +1,11 @@
 """Times transformers' Llama, with random weights, in bf16, with bitsandbytes' NF4 and with kernlet's.
 
-The Python package must be installed. All three get the same cache and the same settings of the compiler.
+The Python package must be installed. All three get the same cache and the same settings of the compiler. They are all
+loaded and compiled first, and then take turns, so that a change in the machine's speed falls on each alike.
 """
 
 import argparse
-import gc
+import copy
 import statistics
 import tempfile
 import time
@@ -25,6 +26,9 @@ CONFIGS = {
     "bitsandbytes": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype="bfloat16"),
     "kernlet": KernletConfig("nf4"),
 }
+BATCHES = (1, 16)
+ROUNDS = 5
+CONTEXT = 128  # Tokens in the cache before the first step.
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--shape", choices=SHAPES, default="8b")
@@ -36,77 +40,88 @@ options = parser.parse_args()
 ON_GPU = options.device.startswith("cuda")
 
 
-def seconds_of(call, repeats, rounds=5):
-    """The median round's time for one call, after a round to warm up."""
-    times = []
-    for _ in range(rounds + 1):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        if ON_GPU:
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / repeats)
-    return statistics.median(times[1:])
+def seconds_of(call, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    if ON_GPU:
+        torch.cuda.synchronize()
+    return (time.perf_counter() - start) / repeats
 
 
-def tokens_a_second(model, forward, batch):
-    cache = StaticCache(config=model.config, max_cache_len=128 + 6 * options.steps)
-    tokens = torch.ones(batch, 128, dtype=torch.int64, device=options.device)
-    model(tokens, cache=cache)
+def decoding(model, forward, batch):
+    cache = StaticCache(config=model.config, max_cache_len=CONTEXT + (ROUNDS + 1) * options.steps)
+    tokens = torch.ones(batch, CONTEXT, dtype=torch.int64, device=options.device)
+    model(tokens, cache=cache, logits_to_keep=1)
     token = tokens[:, :1].clone()
 
     def step():
         torch.compiler.cudagraph_mark_step_begin()
         token.copy_(forward(token, cache=cache).logits.argmax(-1))
 
-    return batch / seconds_of(step, options.steps)
+    return lambda: batch / seconds_of(step, options.steps)
 
 
-def measure(model, prompt):
-    forwards = {"eager": model.forward}
-    if not options.no_compile:
-        forwards["graphs"] = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True, dynamic=False)
-    figures = {
-        f"tokens/s, {mode}, batch {batch}": tokens_a_second(model, forward, batch)
-        for mode, forward in forwards.items()
-        for batch in (1, 16)
-    }
-    figures["ms, prompt of 2048"] = 1e3 * seconds_of(lambda: model(prompt, logits_to_keep=1), 1)
-    if ON_GPU:
-        figures["peak MB"] = torch.cuda.max_memory_allocated() / 1e6
-    return figures
-
-
-def layer_microseconds(library):
+def one_layer(library):
     """The layer is so small that the host sets the pace."""
     layer = library.LinearNF4(64, 16, False, torch.bfloat16).to(options.device)
     x = torch.ones(1, 64, dtype=torch.bfloat16, device=options.device)
-    return 1e6 * seconds_of(lambda: layer(x), 2000)
+    return lambda: 1e6 * seconds_of(lambda: layer(x), 2000)
 
 
-with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+def trials_of(name, model, prompt):
+    """By figure, a function that measures one round. Each has had a round to warm up."""
+    forwards = {"eager": model.forward}
+    if not options.no_compile:
+        forwards["graphs"] = torch.compile(model.forward, mode="reduce-overhead", fullgraph=True, dynamic=False)
+    trials = {
+        f"tokens/s, {mode}, batch {batch}": decoding(model, forward, batch)
+        for mode, forward in forwards.items()
+        for batch in BATCHES
+    }
+    trials["ms, prompt of 2048"] = lambda: 1e3 * seconds_of(lambda: model(prompt, logits_to_keep=1), 1)
+    if name != "bf16":
+        trials["us, an eager layer"] = one_layer(kt if name == "kernlet" else bnb.nn)
+    for trial in trials.values():
+        trial()
+    return trials
+
+
+def prepare(folder):
+    """The trials, the logits of a short prompt and the peak of memory in MB, each by model."""
     torch.manual_seed(0)
     config = LlamaConfig(num_hidden_layers=options.layers, num_key_value_heads=8, **SHAPES[options.shape])
     with torch.device(options.device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
         prompt = torch.randint(config.vocab_size, (1, 2048))
-    columns, logits = {}, {}
+    trials, logits, peaks = {}, {}, {}
     for name, quantization in CONFIGS.items():
-        torch.compiler.reset()
-        gc.collect()
         if ON_GPU:
-            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+            held_by_others = torch.cuda.memory_allocated()
         model = AutoModelForCausalLM.from_pretrained(
-            folder, device_map=options.device, quantization_config=quantization
+            folder, device_map=options.device, quantization_config=quantization, use_kernels=False
         )
         logits[name] = model(prompt[:, :16]).logits.float().cpu()
-        columns[name] = measure(model, prompt)
-        del model
+        trials[name] = trials_of(name, model, prompt)
+        if ON_GPU:
+            peaks[name] = (torch.cuda.max_memory_allocated() - held_by_others) / 1e6
+    logits["NF4 in f32"] = copy.deepcopy(model).float()(prompt[:, :16]).logits.cpu()
+    return trials, logits, peaks
 
-    print(f"{'':28}", *(f"{name:>13}" for name in columns))
-    for figure in columns["kernlet"]:
-        print(f"{figure:28}", *(f"{column[figure]:13.1f}" for column in columns.values()))
-    print(f"{'us, an eager layer':42}", *(f"{layer_microseconds(each):13.1f}" for each in (bnb.nn, kt)))
-    for name in ("bitsandbytes", "bf16"):
-        print(f"logits from those of {name}: {(logits['kernlet'] - logits[name]).norm() / logits[name].norm():.2g}")
+
+def print_row(title, figures):
+    print(f"{title:28}", *(f"{figures[name]:13.1f}" if name in figures else f"{'':13}" for name in CONFIGS), flush=True)
+
+
+with torch.no_grad():
+    with tempfile.TemporaryDirectory() as folder:
+        trials, logits, peaks = prepare(folder)
+    print(f"{'':28}", *(f"{name:>13}" for name in CONFIGS), flush=True)
+    for figure in trials["kernlet"]:
+        rounds = [{name: own[figure]() for name, own in trials.items() if figure in own} for _ in range(ROUNDS)]
+        print_row(figure, {name: statistics.median(each[name] for each in rounds) for name in rounds[0]})
+    print_row("peak MB", peaks)
+    for other, theirs in logits.items():
+        distances = {name: 100 * float((logits[name] - theirs).norm() / theirs.norm()) for name in CONFIGS}
+        print_row(f"logits, % from {other}", distances)

@@ -14,20 +14,24 @@ def measure_cells(arguments):
     from binding import Library
 
     torch.cuda.set_stream(torch.cuda.Stream())
-    library = Library(arguments.library)
+    library = Library()
     wanted = re.compile(arguments.only).search
     dtypes = [getattr(torch, name) for name in arguments.dtypes]
     with torch.no_grad(), arguments.results.open("x") as results:
-        for cell in measure.sweep(library, wanted) if arguments.cliffs else measure.table(library, dtypes, wanted):
+        if arguments.cliffs:
+            cells = measure.sweep(library, wanted)
+        else:
+            cells = measure.turns(library, dtypes) if arguments.turns else measure.table(library, dtypes, wanted)
+        for cell in cells:
             print(json.dumps(cell), file=results, flush=True)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", type=Path, help="a JSON line for each cell; measured unless it exists")
-parser.add_argument("--library", default=Path(__file__).parents[3] / "build/release/lib/libkernlet.so")
 parser.add_argument("--only", default="", help="a pattern for the contestants' names")
 parser.add_argument("--dtypes", nargs="+", choices=("bfloat16", "float16"), default=("bfloat16", "float16"))
 parser.add_argument("--cliffs", action="store_true", help="sweep our kernels over real models' sizes instead")
+parser.add_argument("--turns", action="store_true", help="time only dense M = 4096, in turns with cuBLAS")
 parser.add_argument("--chart", type=Path, help="an SVG file to draw")
 arguments = parser.parse_args()
 

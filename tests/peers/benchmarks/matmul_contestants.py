@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from binding import WEIGHTS_READY, MatmulOptions, Stored
+from binding import WEIGHTS_READY, Stored
 from cublas_lt import Int8Product
 from timing import copies_of
 from weights import encode
+
+from kernlet._c import MatmulOptions
 
 GROUP = 128
 OUTLIER_THRESHOLD = 6.0
@@ -71,6 +73,25 @@ def cublas_lt_fp8(weights):
         return inputs.float() * input_scale, {"alone": multiply}
 
     return Contestant(copies_of(codes, codes.nbytes, torch.clone), codes.float() * scale, prepare)
+
+
+def cublas_lt_fp8_blocks(weights):
+    """Its scales lie along the tokens and the rows, where ours lie along K."""
+
+    def in_blocks(values, rows):
+        blocks = values.float().view(-1, rows, values.shape[1] // GROUP, GROUP)
+        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn)
+        return codes.view(values.shape), scales[:, 0, :, 0], (codes.float() * scales).view(values.shape)
+
+    codes, scales, decoded = in_blocks(weights, GROUP)
+
+    def prepare(x):
+        inputs, input_scales, seen = in_blocks(x, 1)
+        input_scales = input_scales.T.contiguous().T
+        return seen, {"alone": lambda layer: torch._scaled_mm(inputs, layer.T, input_scales, scales.T, out_dtype=x.dtype)}
+
+    return Contestant(copies_of(codes, codes.nbytes, torch.clone), decoded, prepare)
 
 
 def cublas_lt_int8(weights):

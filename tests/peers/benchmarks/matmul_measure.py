@@ -1,15 +1,17 @@
 """The cells of the table, and the sweep that looks for cliffs."""
 
 import itertools
+import statistics
 import sys
 import time
 from functools import partial
 
 import matmul_contestants as make
 import torch
-from binding import WHOLE
 from timing import ROTATED_BYTES, exact_product, microseconds, relative_error
 from weights import normal
+
+from kernlet._encodings import WHOLE
 
 SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192))
 TOKENS = (1, 4, 16, 32, 64, 256, 4096)
@@ -54,6 +56,7 @@ def entries(library, dtype):
     yield "int8 by int8", partial(ours, name="int8", stored_input=True), (16, 4096)
     yield "cuBLASLt FP8", make.cublas_lt_fp8, (16, 4096)
     yield "fp8_e4m3 by FP8", partial(ours, name="fp8_e4m3", stored_input=True, block_rows=WHOLE), (16, 4096)
+    yield "cuBLASLt FP8, blocks", make.cublas_lt_fp8_blocks, (16, 4096)
     yield (
         "fp8_e4m3 by FP8, blocks",
         partial(ours, name="fp8_e4m3", stored_input=True, block_size=128, block_rows=128),
@@ -108,6 +111,17 @@ def table(library, dtypes, wanted):
                 # Long calls gain nothing by overlapping, so only int4 is timed both ways there.
                 modes = ("chained", "alone") if tokens <= LONG_CALL or name == "int4_grouped" else ("alone",)
                 yield cell | time_cell(name, contestant, x, modes)
+
+
+def turns(library, dtypes):
+    """The longest dense products, with ours and cuBLAS taking turns, since the clock drifts by more than they differ."""
+    for dtype, (rows, columns) in itertools.product(dtypes, SHAPES):
+        weights, x = normal(rows, columns, dtype), normal(TOKENS[-1], columns, dtype, 1.0)
+        both = {"cuBLAS": make.cublas(weights), "dense": make.ours(library, weights, "dense")}
+        rounds = [{name: time_cell(name, each, x, ("alone",))["alone"] for name, each in both.items()} for _ in range(7)]
+        for name in both:
+            cell = {"name": name, "dtype": str(dtype).removeprefix("torch."), "n": rows, "k": columns, "m": len(x)}
+            yield cell | {"alone": statistics.median(each[name] for each in rounds)}
 
 
 def sweep(library, wanted):

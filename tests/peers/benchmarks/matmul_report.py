@@ -9,7 +9,7 @@ RIVALS = {
     "nf4": ("bitsandbytes NF4",),
     "int8 by int8": ("cuBLASLt int8",),
     "fp8_e4m3 by FP8": ("cuBLASLt FP8",),
-    "fp8_e4m3 by FP8, blocks": ("cuBLASLt FP8",),
+    "fp8_e4m3 by FP8, blocks": ("cuBLASLt FP8, blocks",),
     "int8 LLM.int8": ("bitsandbytes LLM.int8",),
 }
 CHARTED = {

@@ -24,7 +24,7 @@ def measure_cells(arguments):
     from binding import Library
 
     torch.cuda.set_stream(torch.cuda.Stream())
-    library = Library(arguments.library)
+    library = Library()
     with torch.no_grad(), arguments.results.open("x") as results:
         for part in (measure.vectors, measure.two_of_four, measure.attention):
             for cell in part(library, arguments.every_kernel) if re.search(arguments.only, part.__name__) else ():
@@ -56,7 +56,6 @@ def draw_chart(cells, path):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", type=Path, help="a JSON line for each cell; measured unless it exists")
-parser.add_argument("--library", default=Path(__file__).parents[3] / "build/release/lib/libkernlet.so")
 parser.add_argument("--only", default="", help="a pattern for the parts: vectors, two_of_four and attention")
 parser.add_argument("--every-kernel", action="store_true", help="also time each of ours that uses the tensor cores")
 parser.add_argument("--chart", type=Path, help="an SVG file to draw")

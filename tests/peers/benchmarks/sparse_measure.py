@@ -3,9 +3,11 @@
 import contextlib
 
 import torch
-from binding import TWO_OF_FOUR, AttentionOptions, Sparse, describe
+from binding import describe
 from cublas_lt import Int8Product
 from timing import checked_rows, microseconds, relative_error
+
+from kernlet._c import SPARSE_2_OF_4, Sparse, SparseAttentionOptions
 
 SPARSITIES = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
 SUMS = {torch.int8: torch.int32, torch.float16: torch.float16}
@@ -120,7 +122,7 @@ def two_of_four(library, every_kernel):
     kernels = [each for each in library.kernels("spmm") if every_kernel and "two_of_four" in each]
     for dtype in SUMS:
         values, words, dense = random_two_of_four(dtype, side)
-        a = Sparse(layout=TWO_OF_FOUR, rows=side, columns=side, indices=describe(words), values=describe(values))
+        a = Sparse(layout=SPARSE_2_OF_4, rows=side, columns=side, indices=describe(words), values=describe(values))
         for columns in (side, 16):
             b = random_values(dtype, columns, side).T
             c = b.new_empty(b.shape, dtype=SUMS[dtype])
@@ -141,9 +143,9 @@ def attention(library, every_kernel):
         inputs = (checked_rows(q[0, -1]).double(), k[0, -1].double(), v[0, -1].double())
         exact = attend(*inputs, checked_rows(mask.mask))
         for name, options, allowed in (
-            ("as they are", AttentionOptions(), ALLOWED[dtype]),
-            ("8 bits", AttentionOptions(bits=8), 0.02),
-            ("8 bits, probabilities too", AttentionOptions(bits=8, probability_bits=8), 0.04),
+            ("as they are", SparseAttentionOptions(), ALLOWED[dtype]),
+            ("8 bits", SparseAttentionOptions(bits=8), 0.02),
+            ("8 bits, probabilities too", SparseAttentionOptions(bits=8, probability_bits=8), 0.04),
         ):
             arguments = ("kl_sparse_attention", *map(describe, (q, k, v)), mask.description, describe(y), options)
             kernels = library.kernels("sparse_attention") + library.kernels("sparse_softmax") if every_kernel else ()

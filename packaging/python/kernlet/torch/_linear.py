@@ -1,7 +1,8 @@
 """A layer's product, with little time on the host: the first call of each kind is checked, and later ones copy it."""
 
-from collections.abc import Sequence
-from ctypes import Array, Structure, addressof, c_uint64, c_void_p, sizeof
+from collections.abc import Callable, Sequence
+from ctypes import Structure, addressof, c_uint64, c_void_p, sizeof
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -36,17 +37,35 @@ _MOST_PLANS = 4096
 
 class _Plan(NamedTuple):
     arguments: bytes
-    part_words: list[int]
+    weight_words: list[int]  # Of the parts and the bias.
     y_shape: tuple[int, ...]
+    y_strides: tuple[int, ...]
     y_dtype: torch.dtype
     gpu: int | None
     scratch: int
     context: c_void_p
 
 
+class Repetition(NamedTuple):
+    """A call with its weights filled in, for one thread at a time, and what it holds for. It keeps no tensor alive."""
+
+    multiply: Callable[[Tensor], Tensor]  # For a packed x of the same shape.
+    dtype: torch.dtype
+    device: torch.device
+    settings: int
+    addresses: list[int]  # Of the parts and the bias.
+    bias_dtype: torch.dtype | None
+
+
 _plans: dict[tuple[Any, ...], _Plan] = {}
 _matmul = c.core()["kl_matmul"]
-_matmul.argtypes = [c_void_p] * 6
+# What PyTorch's own compiled code calls, since the public ways take microseconds longer.
+_current_gpu = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+_empty_on_current_gpu = getattr(
+    torch._C._dynamo.guards,
+    "_empty_strided_cuda",
+    lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cuda"),
+)
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 
@@ -67,15 +86,16 @@ def _plan(x: Tensor, w: Quantized, bias: Tensor | None, choices: Choices) -> _Pl
     scratch = 0
     if call.place.gpu is not None:
         scratch = arguments.call.scratch.bytes = scratch_of("kl_matmul", context, inputs, weights, arguments.y, options)
-    words = [_PART_DATA[part] for part in w.parts]
-    return _Plan(bytes(arguments), words, y.shape, y.array.dtype, call.place.gpu, scratch, context)
+    words = [_PART_DATA[part] for part in w.parts] + ([] if bias is None else [_BIAS_DATA])
+    return _Plan(bytes(arguments), words, y.shape, y.array.stride(), y.array.dtype, call.place.gpu, scratch, context)
 
 
-def linear(
+def _planned(
     x: Tensor, parts: Sequence[Tensor], encoding: str, shape: tuple[int, ...], bias: Tensor | None, choices: Choices
-) -> Tensor:
+) -> tuple[_Plan, list[Tensor]]:
+    """With x, the parts and the bias, packed."""
     tensors = [x, *parts] if bias is None else [x, *parts, bias]
-    key: list[Any] = [encoding, shape, choices, len(parts), Settings.host_device, Settings.options]
+    key: list[Any] = [encoding, shape, choices, len(parts), Settings.changes]
     for index, tensor in enumerate(tensors):
         if not tensor.is_contiguous() or tensor.is_neg():
             tensors[index] = tensor.resolve_neg().contiguous()
@@ -85,22 +105,45 @@ def linear(
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         plan = _plans[tuple(key)] = _plan(x, quantized_from(parts, encoding, shape), bias, choices)
+    return plan, tensors
 
-    arguments, part_words, y_shape, y_dtype, gpu, scratch_bytes, context = plan
-    y = x.new_empty(*y_shape) if y_dtype is x.dtype else x.new_empty(y_shape, dtype=y_dtype)
-    words: Array[c_uint64] = _Words.from_buffer_copy(arguments)
-    words[_X_DATA] = tensors[0].data_ptr()
-    words[_Y_DATA] = y.data_ptr()
-    for index, word in enumerate(part_words, 1):
-        words[word] = tensors[index].data_ptr()
-    if bias is not None:
-        words[_BIAS_DATA] = tensors[-1].data_ptr()
-    if gpu is not None:
-        words[_STREAM] = _current_stream(gpu)
-    if scratch_bytes:
-        scratch = x.new_empty(scratch_bytes, dtype=torch.uint8)
-        words[_SCRATCH_DATA] = scratch.data_ptr()
+
+def linear(
+    x: Tensor,
+    parts: Sequence[Tensor],
+    encoding: str,
+    shape: tuple[int, ...],
+    bias: Tensor | None,
+    choices: Choices,
+    keep: Callable[[Repetition], None] | None = None,
+) -> Tensor:
+    """`keep` is given the call, if that can be repeated for another x."""
+    plan, tensors = _planned(x, parts, encoding, shape, bias, choices)
+    words = _Words.from_buffer_copy(plan.arguments)
+    for word, tensor in zip(plan.weight_words, tensors[1:], strict=True):
+        words[word] = tensor.data_ptr()
     start = addressof(words)
-    if status := _matmul(context, start + _X, start + _W, start + _Y, start + _OPTIONS, start + _CALL):
-        c.check(status)
+    arguments = (plan.context, *[c_void_p(start + offset) for offset in (_X, _W, _Y, _OPTIONS, _CALL)])
+    gpu, y_shape, y_strides, y_dtype, scratch_bytes = plan.gpu, plan.y_shape, plan.y_strides, plan.y_dtype, plan.scratch
+
+    def multiply(x: Tensor) -> Tensor:
+        if gpu is not None and _current_gpu() == gpu:
+            y: Tensor = _empty_on_current_gpu(y_shape, y_strides, y_dtype)
+        else:
+            y = x.new_empty(y_shape, dtype=y_dtype)
+        words[_X_DATA] = x.data_ptr()
+        words[_Y_DATA] = y.data_ptr()
+        if gpu is not None:
+            words[_STREAM] = _current_stream(gpu)
+        if scratch_bytes:
+            scratch = x.new_empty(scratch_bytes, dtype=torch.uint8)
+            words[_SCRATCH_DATA] = scratch.data_ptr()
+        if status := _matmul(*arguments):
+            c.check(status)
+        return y
+
+    y = multiply(tensors[0])
+    if keep is not None and all(map(is_, tensors[1:], (*parts, bias))):
+        addresses = [words[word] for word in plan.weight_words]
+        keep(Repetition(multiply, x.dtype, x.device, Settings.changes, addresses, None if bias is None else bias.dtype))
     return y

@@ -1,29 +1,30 @@
 """A linear layer and an embedding, in any format."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kernlet._contexts import Settings
 from kernlet._encodings import Encoding
 from kernlet._matmul import Choices
-from kernlet.torch._linear import linear
+from kernlet.torch._linear import Repetition, linear
 from kernlet.torch._quantized import gather_op, matmul_op
 from kernlet.torch._weights import QuantizedModule
 
 _PLAIN = (Tensor, nn.Parameter)
+_MOST_REPETITIONS = 8
+_is_compiling = torch.compiler.is_dynamo_compiling
+_has_autocast = torch._C._is_any_autocast_enabled
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
 
 
-def _is_observed(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether the compiler, a tracer or autograd must see the call as an operator. That costs time on the host."""
-    return (
-        torch.compiler.is_compiling()
-        or type(x) not in _PLAIN
-        or x.is_meta
-        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
+def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether a tracer or autograd must see the call as an operator. That costs time on the host."""
+    wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
+    return (wants_gradient and torch.is_grad_enabled()) or _count_dispatch_modes() > 0 or _is_tracing()
 
 
 class Linear(QuantizedModule, nn.Linear):
@@ -32,6 +33,8 @@ class Linear(QuantizedModule, nn.Linear):
     `choices` are the fields of Encoding. `x_format` and `outlier_threshold` are those of matmul. A `compute_dtype` of
     16 bits is the type that the input is cast to; the output has the input's own.
     """
+
+    _repetitions: dict[torch.Size, Repetition]  # By the shape of x. Setting any attribute forgets them.
 
     def __init__(
         self,
@@ -53,13 +56,53 @@ class Linear(QuantizedModule, nn.Linear):
         self.outlier_threshold = outlier_threshold
         self._start(Encoding(format, **choices))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.__dict__["_repetitions"] = {}
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._repetitions.clear()
+        super().__delattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_repetitions": {}}  # type: ignore[no-untyped-call]
+
     def forward(self, input: Tensor) -> Tensor:
+        if not _is_compiling() and type(input) is Tensor and (y := self._repeat(input)) is not None:
+            return y
         if self._parameter("weight").is_floating_point():
             self.quantize()
         return self._multiply(input, self._parts())
 
-    def _multiply(self, x: Tensor, parts: list[Tensor]) -> Tensor:
-        dtype, bias = x.dtype, self._parameter("bias")
+    def _repeat(self, x: Tensor) -> Tensor | None:
+        """When decoding, the host's time is all that counts. So a call like an earlier one is only compared with it."""
+        shape = x.shape
+        known = self._repetitions.pop(shape, None)  # No other thread finds it meanwhile.
+        if known is None:
+            return None
+        multiply, dtype, device, settings, addresses, bias_dtype = known
+        parameters: dict[str, Any] = self._parameters
+        buffers: dict[str, Any] = self._buffers
+        found = [parameters["weight"].data_ptr()]
+        for part in self._side_parts:
+            found.append(buffers[part].data_ptr())
+        if (bias := parameters["bias"]) is not None:
+            found.append(bias.dtype is bias_dtype and bias.data_ptr())
+        if found != addresses or x.dtype is not dtype or x.device != device or settings != Settings.changes:
+            return None
+        if not x.is_contiguous() or x.is_neg() or _has_autocast() or _is_watched(x, bias):
+            return None
+        y = multiply(x)
+        self._repetitions[shape] = known
+        return y
+
+    def _keep(self, shape: torch.Size, repetition: Repetition) -> None:
+        if len(self._repetitions) >= _MOST_REPETITIONS:
+            self._repetitions.clear()
+        self._repetitions[shape] = repetition
+
+    def _multiply(self, input: Tensor, parts: list[Tensor]) -> Tensor:
+        x, dtype, bias = input, input.dtype, self._parameter("bias")
         device = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(device) and x.is_floating_point():
             dtype = torch.get_autocast_dtype(device)
@@ -67,10 +110,12 @@ class Linear(QuantizedModule, nn.Linear):
         elif self.compute_dtype not in (None, dtype, torch.float32) and x.is_floating_point():
             x = x.to(self.compute_dtype)
         choices = Choices(False, self.x_format, self.outlier_threshold, dtype)
-        if _is_observed(x, bias):
+        if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta or _is_watched(x, bias):
             y: Tensor = matmul_op(x, parts, self._encoding_text, self.weight_shape, bias, None, *choices)
             return y
-        return linear(x, parts, self._encoding_text, self.weight_shape, bias, choices)
+        is_plain = parts[0] is self._parameters.get("weight") and "bias" in self._parameters and not _has_autocast()
+        keep = partial(self._keep, x.shape) if is_plain and x is input else None
+        return linear(x, parts, self._encoding_text, self.weight_shape, bias, choices, keep)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._encoding_text}"
