@@ -79,7 +79,7 @@ foreach(file IN LISTS test_files)
   if(file MATCHES "^plugins/" AND missing_plugins)
     kernlet_skipped_test(${name} "it needs the usual plugins")
   elseif(tag STREQUAL selftest_test)  # Under a sanitizer it is the longest, so its parts run side by side.
-    foreach(family matmul quantize compress sparse)
+    foreach(family matmul quantize compress sparse optimize)
       kernlet_test(${name}/${family} kernlet_tests "the CPU passes the conformance suite for ${family}")
     endforeach()
   else()

@@ -78,6 +78,9 @@ struct SparseTiming {
 // With random values, and warm caches. Empty if the operands do not fit.
 std::vector<SparseTiming> bench_sparse(const Session& session, const Entries& entries, const SparseProblem& problem);
 
+// The seconds of one step, with 8-bit moments, for that many tensors of that length.
+double bench_optimizer(const Session& session, int64_t rule, int32_t dtype, int64_t tensors, int64_t length);
+
 // The device's ceiling: bytes read and written a second by a plain copy.
 double bench_copy(const Session& session);
 

@@ -22,7 +22,7 @@ enum class Scope : uint8_t {
 };
 
 // Some passes make contexts that differ from `choice` in their memory limit or multiprocessors. `family` is
-// "quantize", "matmul", "compress" or "sparse", or empty for all.
+// "quantize", "matmul", "compress", "sparse" or "optimize", or empty for all.
 SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::string_view family = "");
 
 // The shortest proof that a backend works: one small product from host memory. Throws if it fails or is wrong.

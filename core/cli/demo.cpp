@@ -63,6 +63,8 @@ int demo(const Options& options) {
   const std::vector<check::SparseTiming> sparse = check::bench_sparse(session, entries, {.length = kSparseColumns});
   const double spmm_us = sparse.empty() ? NAN : 1e6 * sparse[0].seconds;
 
+  const double optimize_us = 1e6 * check::bench_optimizer(session, KL_RULE_ADAMW, KL_F16, 1, kFieldLength);
+
   const Json context = session.description();
   if (options.json) {
     print_json({{"device", context["device"]},
@@ -72,6 +74,7 @@ int demo(const Options& options) {
                 {"dequantize", {{"us", dequantize_us}, {"error", weight_error}}},
                 {"matmul", {{"us", matmul_us}, {"error", exact.relative_error(product)}}},
                 {"spmm", {{"us", spmm_us}}},
+                {"optimize", {{"us", optimize_us}}},
                 {"compress", {{"us", compress_us}, {"ratio", ratio}, {"bound", stream.bound}}},
                 {"decompress", {{"us", decompress_us}, {"error", distortion.largest_error()}}}});
     return 0;
@@ -88,6 +91,7 @@ int demo(const Options& options) {
         formatted("{:.1e} from float64 on the decoded weights", exact.relative_error(product))},
        {formatted("spmm, {} columns", kSparseColumns), sparse.empty() ? "" : formatted("{:.0f} us", spmm_us),
         sparse.empty() ? "it does not fit the memory" : "exact, for int8 of that shape with 5% of its vectors left"},
+       {"AdamW step", formatted("{:.0f} us", optimize_us), formatted("{} values, with 8-bit moments", kFieldLength)},
        {"compress", formatted("{:.0f} us", compress_us),
         formatted("{} became {}, within 1e-3 of the range", size_text(field.bytes.size()),
                   size_text(stream.stream_bytes))},

@@ -178,7 +178,7 @@ class Parser {
   void add_selftest() {
     CLI::App& sub = add("selftest", "Check this machine's backend against the reference", selftest);
     sub.add_option("FAMILY", options_.family, "By default, all")
-        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse"}));
+        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse", "optimize"}));
     sub.add_flag("--quick", options_.quick, "Run every kernel on the small cases only, for a race checker");
     sub.add_flag("--large", options_.large, "Add tensors of over 2^31 values (needs 6 GB on the device)")
         ->excludes("--quick");
@@ -187,7 +187,7 @@ class Parser {
   void add_bench() {
     CLI::App& sub = add("bench", "Measure speed beside the device's ceiling", bench);
     sub.add_option("FAMILY", options_.family, "By default, all")
-        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse", "host"}));
+        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse", "optimize", "host"}));
     sub.add_option("MATRICES", options_.input,
                    "For sparse: an mtx or smtx file, or a folder of them (default: random patterns)");
     add_parsed_list(sub, "--shape", options_.shapes, parse_matrix_shape, "Weights, as NxK");

@@ -45,6 +45,7 @@ constexpr Kernel kKernels[] = {
     {"spmm", "spmm_reference", InstructionSet::kScalar, spmm_reference},
     {"sddmm", "sddmm_reference", InstructionSet::kScalar, sddmm_reference},
     {"sparse_softmax", "sparse_softmax_reference", InstructionSet::kScalar, sparse_softmax_reference},
+    {"optimize", "optimize_reference", InstructionSet::kScalar, optimize_reference},
 #if defined(__x86_64__)
     {"matmul", "matmul_avx2", InstructionSet::kAvx2, matmul_avx2, matmul_panels_scratch},
     {"summarize", "summarize_avx2", InstructionSet::kAvx2, summarize_avx2},
@@ -55,7 +56,7 @@ constexpr Kernel kKernels[] = {
 constexpr const char* kOperationNames[] = {
     "quantize", "set_table",     "find_largest",    "sum_scales",   "nest_scales", "dequantize",
     "matmul",   "find_outliers", "quantize_inputs", "add_outliers", "summarize",   "find_bound",
-    "compress", "finish_stream", "decompress",      "spmm",         "sddmm",       "sparse_softmax"};
+    "compress", "finish_stream", "decompress",      "spmm",         "sddmm",       "sparse_softmax", "optimize"};
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
 

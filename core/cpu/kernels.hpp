@@ -47,6 +47,7 @@ void finish_stream_reference(const Job& job);
 void spmm_reference(const Job& job);
 void sddmm_reference(const Job& job);
 void sparse_softmax_reference(const Job& job);
+void optimize_reference(const Job& job);
 
 // One body, on each vector layer.
 uint64_t matmul_panels_scratch(const Job& job);

@@ -12,7 +12,7 @@ namespace {
 constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,  &kFindLargest,   &kSumScales,      &kNestScales,
                                             &kDequantize, &kMatmul,    &kFindOutliers,  &kQuantizeInputs, &kAddOutliers,
                                             &kSummarize,  &kFindBound, &kCompress,      &kFinishStream,   &kDecompress,
-                                            &kSpmm,       &kSddmm,     &kSparseSoftmax, &kSparseAttention};
+                                            &kSpmm,       &kSddmm,     &kSparseSoftmax, &kSparseAttention, &kOptimize};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -102,7 +102,7 @@ constexpr kl_plugin kTable = {
 }  // namespace
 
 Job::Job(const kl_job& job, const Operation& operation) : job_(job) {
-  if (job.operand_count != operation.operand_count) throw Failure{KL_UNSUPPORTED, kNewerCore};
+  if (operation.operand_count != kAnyOperands && job.operand_count != operation.operand_count) throw Failure{KL_UNSUPPORTED, kNewerCore};
   if (job.options == nullptr) return;
   switch (operation.options) {
     case Options::kNone: throw Failure{KL_UNSUPPORTED, kNewerCore};
@@ -111,6 +111,9 @@ Job::Job(const kl_job& job, const Operation& operation) : job_(job) {
       break;
     case Options::kOfStream:
       known_part_of<kl_stream_options>(job.options, KL_STREAM_OF_RMS | KL_STREAM_OWN_CHUNKS | KL_STREAM_RANGE);
+      break;
+    case Options::kOfOptimizer:
+      known_part_of<kl_optimize_options>(job.options, KL_OPTIMIZE_MAXIMIZE | KL_OPTIMIZE_NESTEROV);
       break;
     case Options::kOfSparsePiece:
       if (known_part_of<kl_sparse_piece>(job.options, KL_PIECE_4_BY_COLUMNS | KL_PIECE_6_BY_COLUMNS).layout >

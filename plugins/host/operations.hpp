@@ -26,6 +26,10 @@ class Job {
   [[nodiscard]] const kl_sparse_piece& sparse_piece() const {
     return *static_cast<const kl_sparse_piece*>(job_.options);
   }
+  [[nodiscard]] const kl_optimize_options& optimize_options() const {
+    return *static_cast<const kl_optimize_options*>(job_.options);
+  }
+  [[nodiscard]] int operand_count() const { return static_cast<int>(job_.operand_count); }
   [[nodiscard]] const kl_call& call() const { return *job_.call; }
   [[nodiscard]] int64_t origin() const { return job_.origin; }
   [[nodiscard]] int64_t second_origin() const { return job_.second_origin; }
@@ -37,7 +41,8 @@ class Job {
   kl_product_options options_{};
 };
 
-enum class Options : u8 { kNone, kOfProduct, kOfStream, kOfSparsePiece };
+enum class Options : u8 { kNone, kOfProduct, kOfStream, kOfSparsePiece, kOfOptimizer };
+constexpr uint32_t kAnyOperands = 0;  // The operation checks their number.
 
 struct Operation {
   const char* name;
@@ -67,6 +72,7 @@ extern const Operation kSpmm;
 extern const Operation kSddmm;
 extern const Operation kSparseSoftmax;
 extern const Operation kSparseAttention;
+extern const Operation kOptimize;
 
 struct Wanted {
   std::string_view operation;

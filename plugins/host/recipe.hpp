@@ -124,6 +124,7 @@ KL_PLAIN_ROW(sparse_attention, "sparse_attention", Kind::kPlain, 0)
 KL_PLAIN_ROW(arrange_lines, "prepare_sparse", Kind::kArrangeLines, 0)
 KL_PLAIN_ROW(expand_bands, "prepare_sparse", Kind::kExpandBands, 0)
 KL_PLAIN_ROW(sample_panel, "prepare_sparse", Kind::kSamplePanel, 0)
+KL_PLAIN_ROW(optimizer_step, "optimize", Kind::kPlain, 0)
 #undef KL_PLAIN_ROW
 
 template <class A, class B, kernels::Tile kTile>

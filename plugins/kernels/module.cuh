@@ -15,6 +15,7 @@
 #include "plugins/kernels/matmul/prepare.cuh"
 #include "plugins/kernels/matmul/warp_slabs.cuh"
 #include "plugins/kernels/matmul/warp_tiles.cuh"
+#include "plugins/kernels/optimize/step.cuh"
 #include "plugins/kernels/quantize/dequantize.cuh"
 #include "plugins/kernels/quantize/dequantize_reordered.cuh"
 #include "plugins/kernels/quantize/dequantize_values.cuh"

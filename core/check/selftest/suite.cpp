@@ -87,6 +87,7 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::strin
       sparse_product_cases(suite, session);
       sparse_attention_cases(suite, session);
     }
+    if (covers("optimize")) optimize_cases(suite, session);
     suite.begin({});
   };
 

@@ -67,6 +67,7 @@ void compress_cases(Suite& suite, const Session& session);
 void damage_cases(Suite& suite, const Session& session);
 void sparse_product_cases(Suite& suite, const Session& session);
 void sparse_attention_cases(Suite& suite, const Session& session);
+void optimize_cases(Suite& suite, const Session& session);
 void call_cases(Suite& suite, const Session& session);
 void limit_cases(Suite& suite, const ContextChoice& choice);
 void large_cases(Suite& suite, const Session& session);

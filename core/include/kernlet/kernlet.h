@@ -13,6 +13,7 @@
 #include <kernlet/context.h>
 #include <kernlet/matmul.h>
 #include <kernlet/memory.h>
+#include <kernlet/optimize.h>
 #include <kernlet/quantize.h>
 #include <kernlet/sparse.h>
 #include <kernlet/status.h>

@@ -5,10 +5,10 @@
 namespace kernlet::test {
 namespace {
 
-void check_family(const char* family) {
+void check_family(const char* family, int64_t least = 1000) {
   const check::SelftestResult result = check::run_selftest({.device = "cpu"}, check::Scope::kUsual, family);
   CHECK(result.failures == std::vector<std::string>{});
-  CHECK(result.passed > 1000);
+  CHECK(result.passed > least);
 }
 
 }  // namespace
@@ -17,5 +17,6 @@ TEST_CASE("the CPU passes the conformance suite for matmul") { check_family("mat
 TEST_CASE("the CPU passes the conformance suite for quantize") { check_family("quantize"); }
 TEST_CASE("the CPU passes the conformance suite for compress") { check_family("compress"); }
 TEST_CASE("the CPU passes the conformance suite for sparse") { check_family("sparse"); }
+TEST_CASE("the CPU passes the conformance suite for optimize") { check_family("optimize", 50); }
 
 }  // namespace kernlet::test

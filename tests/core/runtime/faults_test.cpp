@@ -1,4 +1,5 @@
 #include "core/base/compression.hpp"
+#include "core/check/optimizer_data.hpp"
 #include "core/check/session.hpp"
 #include "core/check/sparse_data.hpp"
 #include "tests/support/failures.hpp"
@@ -85,6 +86,14 @@ TEST_CASE("each driver call of each operation may fail") {
       throw_if_failed(kl_spmm(session.context(), &a, &b, &c, nullptr, nullptr));
       throw_if_failed(kl_sparse_attention(session.context(), &q, &k, &k, &mask, &y, &quantized, nullptr));
     });
+  }
+  SECTION("an optimizer's step, in pieces") {
+    check::Random random(1);
+    const check::HostParameter held(random, KL_F16, 20000, KL_RULE_ADAMW);
+    const kl_parameter parameter = held.view();
+    const kl_optimize_options options = check::usual_options(KL_RULE_ADAMW);
+    fail_each_driver_call(
+        [&] { throw_if_failed(kl_optimize(session_within("100k").context(), 1, &parameter, &options, nullptr)); });
   }
   SECTION("through pinned buffers") {
     const HostQuantized q(describe_quantized(large.tensor(), {}));

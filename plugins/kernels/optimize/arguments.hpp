@@ -1,0 +1,36 @@
+// What the host passes to the optimizers' kernel.
+#pragma once
+
+#include "core/formats/optimize/rules.hpp"
+#include "plugins/kernels/tile.hpp"
+
+namespace kernlet::kernels {
+
+struct ParameterTensors {
+  void* values;
+  const void* gradient;
+  void* moments[2];
+  float* scales[2];  // Null if the moments are f32.
+  const void* step;
+  i64 count;
+  u32 first_block;  // Of the grid.
+  int step_dtype;
+};
+
+// As many parameters as the 4 KiB of a launch's arguments hold.
+struct OptimizeArguments {
+  static constexpr int kMostParameters = 55;
+
+  optimize::Settings settings;
+  const void* rate;
+  u64* skipped;
+  int rate_dtype;
+  int count;
+  ParameterTensors parameters[kMostParameters];
+};
+static_assert(sizeof(OptimizeArguments) <= 4096);
+
+// A warp takes `stages` blocks of moments, one after another.
+KL_PORTABLE constexpr int values_in_block(const Tile& tile) { return tile.warps * tile.stages * optimize::kBlock; }
+
+}  // namespace kernlet::kernels

@@ -1,0 +1,182 @@
+// An optimizer's step for many parameters. A warp takes a block of moments, and a lane eight neighbouring values.
+#pragma once
+
+#include "plugins/kernels/optimize/arguments.hpp"
+#include "plugins/kernels/ptx/pairs.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels::optimizer_step {
+
+using Arguments = OptimizeArguments;
+using optimize::FirstMap;
+using optimize::Rule;
+using optimize::SecondMap;
+
+constexpr int kEach = optimize::kBlock / kWarpSize;
+
+template <class Map>
+__device__ const typename Map::Levels kLevels = Map::levels();
+
+// A lane's values, of which the first `length` exist. The others are zeros.
+template <class Word>
+struct alignas(lesser<int>(kEach * sizeof(Word), 16)) Eight {
+  u32 words[kEach * sizeof(Word) / 4];
+
+  static __device__ __forceinline__ Eight load(const void* data, i64 first, int length) {
+    const Word* from = static_cast<const Word*>(data) + first;
+    if (is_whole(from, length)) return *reinterpret_cast<const Eight*>(from);
+    Eight eight{};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (i < length) eight.put(i, from[i]);
+    }
+    return eight;
+  }
+
+  __device__ __forceinline__ void store(void* data, i64 first, int length) const {
+    Word* to = static_cast<Word*>(data) + first;
+    if (is_whole(to, length)) {
+      *reinterpret_cast<Eight*>(to) = *this;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (i < length) to[i] = at(i);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Word at(int i) const {
+    return static_cast<Word>(words[i * sizeof(Word) / 4] >> (i * sizeof(Word) % 4 * 8));
+  }
+  __device__ __forceinline__ void put(int i, u32 word) { words[i * sizeof(Word) / 4] += word << (i * sizeof(Word) % 4 * 8); }
+
+ private:
+  static __device__ __forceinline__ bool is_whole(const Word* data, int length) {
+    return length >= kEach && reinterpret_cast<u64>(data) % alignof(Eight) == 0;
+  }
+};
+
+template <class T>
+__device__ __forceinline__ void load_floats(const void* data, i64 first, int length, float (&values)[kEach]) {
+  if constexpr (sizeof(T) == 4) {
+    const auto eight = Eight<u32>::load(data, first, length);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[i] = float_from_bits(eight.at(i));
+  } else {
+    const auto eight = Eight<u16>::load(data, first, length);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[i] = T{eight.at(i)}.widen();
+  }
+}
+
+template <class Arch, class T>
+__device__ __forceinline__ void store_floats(void* data, i64 first, int length, const float (&values)[kEach]) {
+  if constexpr (sizeof(T) == 4) {
+    Eight<u32> eight;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) eight.words[i] = bits_of(values[i]);
+    eight.store(data, first, length);
+  } else {
+    Eight<u16> eight;
+#pragma unroll
+    for (int i = 0; i < kEach; i += 2) eight.words[i / 2] = ptx::pack_pair<Arch, T>(values[i], values[i + 1]);
+    eight.store(data, first, length);
+  }
+}
+
+// The first or the second, of one block. The whole warp must store it.
+template <class Arch, class Map>
+struct Moment {
+  void* data;
+  float* scales;
+  i64 first;
+  int length;
+
+  __device__ __forceinline__ void load(const float* levels, float (&values)[kEach]) const {
+    if (scales == nullptr) return load_floats<F32>(data, first, length, values);
+    const auto codes = Eight<u8>::load(data, first, length);
+    const float scale = scales[first / optimize::kBlock];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[i] = rounded_product(levels[codes.at(i)], scale);
+  }
+
+  __device__ __forceinline__ void store(const float (&values)[kEach]) const {
+    if (scales == nullptr) return store_floats<Arch, F32>(data, first, length, values);
+    u32 largest = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) largest = max(largest, i < length ? magnitude_bits(values[i]) : 0);
+    const optimize::MomentScale scale(ptx::warp_largest<Arch>(largest));
+    if (ptx::lane_index() == 0) scales[first / optimize::kBlock] = scale.scale;
+    Eight<u8> codes{};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) codes.put(i, Map::code_of(rounded_product(values[i], scale.factor)) & 255);
+    codes.store(data, first, length);
+  }
+};
+
+struct Shared {
+  float levels[2][optimize::kCodeCount];
+  optimize::Update update;
+};
+
+// Gives the lane's number of skipped values.
+template <class Arch, class T, Rule kRule>
+__device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Shared& shared, i64 first) {
+  const int length = static_cast<int>(lesser<i64>(p.count - first, kEach));
+  const Moment<Arch, FirstMap> first_moment{p.moments[0], p.scales[0], first, length};
+  const Moment<Arch, SecondMap> second_moment{p.moments[1], p.scales[1], first, length};
+  float values[kEach];
+  float gradients[kEach];
+  float firsts[kEach];
+  float seconds[kEach] = {};
+  load_floats<T>(p.values, first, length, values);
+  load_floats<T>(p.gradient, first, length, gradients);
+  first_moment.load(shared.levels[0], firsts);
+  if (kRule == Rule::kAdam) second_moment.load(shared.levels[1], seconds);
+
+  u32 skipped = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    optimize::State state{values[i], firsts[i], seconds[i]};
+    if (!shared.update.template apply<kRule>(gradients[i], state) && i < length) ++skipped;
+    values[i] = state.value;
+    firsts[i] = state.first;
+    seconds[i] = state.second;
+  }
+
+  store_floats<Arch, T>(p.values, first, length, values);
+  first_moment.store(firsts);
+  if (kRule == Rule::kAdam) second_moment.store(seconds);
+  return skipped;
+}
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  static_assert(kTile.threads() == optimize::kCodeCount, "a thread brings an entry of each table");
+  __shared__ Shared shared;
+  int index = 0;
+#pragma unroll
+  for (int distance = 32; distance > 0; distance /= 2) {
+    if (index + distance < a.count && a.parameters[index + distance].first_block <= blockIdx.x) index += distance;
+  }
+  const ParameterTensors p = a.parameters[index];
+  shared.levels[0][threadIdx.x] = kLevels<FirstMap>.of[threadIdx.x];
+  shared.levels[1][threadIdx.x] = kLevels<SecondMap>.of[threadIdx.x];
+  if (threadIdx.x == 0) {
+    shared.update = {a.settings, optimize::read_number(p.step, p.step_dtype, a.settings.step),
+                     optimize::read_number(a.rate, a.rate_dtype, a.settings.learning_rate)};
+  }
+  __syncthreads();
+
+  const i64 begin = i64{blockIdx.x - p.first_block} * values_in_block(kTile);
+  const i64 end = lesser(begin + values_in_block(kTile), p.count);
+  u32 skipped = 0;
+  optimize::with_rule(a.settings.rule, [&]<Rule kRule>() {
+#pragma unroll 1
+    for (i64 block = begin + ptx::warp_index() * optimize::kBlock; block < end; block += kTile.warps * optimize::kBlock)
+      skipped += step_block<Arch, T, kRule>(p, shared, block + ptx::lane_index() * kEach);
+  });
+  if (skipped != 0 && a.skipped != nullptr) atomicAdd(a.skipped, u64{skipped});
+}
+
+}  // namespace kernlet::kernels::optimizer_step
