@@ -182,13 +182,15 @@ class Report {
         std::min<int64_t>(session_.is_gpu() ? 1 << 22 : 1 << 16, check::bench_room(session_) / value_bytes / kTensors);
     if (length == 0) return note("Left out the optimizers, which do not fit the memory.");
     Table table = {{"rule", "values", "ms", "GB/s", "of copy"}};
-    for (const auto& [name, rule, moments] : {std::tuple("adamw", KL_RULE_ADAMW, 2), std::tuple("lion", KL_RULE_LION, 1),
-                                              std::tuple("sgd", KL_RULE_SGD, 1)}) {
+    for (const auto& [name, rule, moments] : {std::tuple("adamw", KL_RULE_ADAMW, 2),
+                                              std::tuple("lion", KL_RULE_LION, 1), std::tuple("sgd", KL_RULE_SGD, 1)}) {
       const double seconds = check::bench_optimizer(session_, rule, dtype_, kTensors, length);
       const int64_t count = kTensors * length;
       const double rate = static_cast<double>(count * (3 * element_bytes(dtype_) + int64_t{2} * moments)) / seconds;
-      json_["optimize"].push_back({{"rule", name}, {"values", count}, {"ms", seconds * 1e3}, {"gb_per_s", rate * 1e-9}});
-      table.push_back({name, std::to_string(count), formatted("{:.2f}", seconds * 1e3), rate_text(rate), share_text(rate)});
+      json_["optimize"].push_back(
+          {{"rule", name}, {"values", count}, {"ms", seconds * 1e3}, {"gb_per_s", rate * 1e-9}});
+      table.push_back(
+          {name, std::to_string(count), formatted("{:.2f}", seconds * 1e3), rate_text(rate), share_text(rate)});
     }
     print(formatted("A step for {} tensors of {} with 8-bit moments; GB/s counts bytes read plus written", kTensors,
                     dtype_name(dtype_)),

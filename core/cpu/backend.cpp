@@ -53,10 +53,11 @@ constexpr Kernel kKernels[] = {
     {"decompress", "decompress_avx2", InstructionSet::kAvx2, decompress_avx2},
 #endif
 };
-constexpr const char* kOperationNames[] = {
-    "quantize", "set_table",     "find_largest",    "sum_scales",   "nest_scales", "dequantize",
-    "matmul",   "find_outliers", "quantize_inputs", "add_outliers", "summarize",   "find_bound",
-    "compress", "finish_stream", "decompress",      "spmm",         "sddmm",       "sparse_softmax", "optimize"};
+constexpr const char* kOperationNames[] = {"quantize",        "set_table",      "find_largest", "sum_scales",
+                                           "nest_scales",     "dequantize",     "matmul",       "find_outliers",
+                                           "quantize_inputs", "add_outliers",   "summarize",    "find_bound",
+                                           "compress",        "finish_stream",  "decompress",   "spmm",
+                                           "sddmm",           "sparse_softmax", "optimize"};
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
 

@@ -9,10 +9,10 @@
 namespace kernlet::plugin {
 namespace {
 
-constexpr const Operation* kOperations[] = {&kQuantize,   &kSetTable,  &kFindLargest,   &kSumScales,      &kNestScales,
-                                            &kDequantize, &kMatmul,    &kFindOutliers,  &kQuantizeInputs, &kAddOutliers,
-                                            &kSummarize,  &kFindBound, &kCompress,      &kFinishStream,   &kDecompress,
-                                            &kSpmm,       &kSddmm,     &kSparseSoftmax, &kSparseAttention, &kOptimize};
+constexpr const Operation* kOperations[] = {
+    &kQuantize,     &kSetTable,       &kFindLargest, &kSumScales,     &kNestScales,      &kDequantize, &kMatmul,
+    &kFindOutliers, &kQuantizeInputs, &kAddOutliers, &kSummarize,     &kFindBound,       &kCompress,   &kFinishStream,
+    &kDecompress,   &kSpmm,           &kSddmm,       &kSparseSoftmax, &kSparseAttention, &kOptimize};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -102,7 +102,8 @@ constexpr kl_plugin kTable = {
 }  // namespace
 
 Job::Job(const kl_job& job, const Operation& operation) : job_(job) {
-  if (operation.operand_count != kAnyOperands && job.operand_count != operation.operand_count) throw Failure{KL_UNSUPPORTED, kNewerCore};
+  if (operation.operand_count != kAnyOperands && job.operand_count != operation.operand_count)
+    throw Failure{KL_UNSUPPORTED, kNewerCore};
   if (job.options == nullptr) return;
   switch (operation.options) {
     case Options::kNone: throw Failure{KL_UNSUPPORTED, kNewerCore};

@@ -65,7 +65,7 @@ constexpr Tile w8{.warps = 8, .resident = 4};
 constexpr Tile w16{.warps = 16, .resident = 2};
 constexpr Tile w32{.warps = 32};
 constexpr Tile runs8{.stages = 8};
-constexpr Tile w8_s8_r4{.warps = 8, .stages = 8, .resident = 4};
+constexpr Tile w8_s8_r3{.warps = 8, .stages = 8, .resident = 3};
 constexpr Tile m64_n128_r4{.tokens = 64, .rows = 128, .resident = 4};
 constexpr Tile m16_n128_k8{.tokens = 16, .rows = 128, .columns = 8, .warps = 4, .resident = 8};
 constexpr Tile m8_n32{.tokens = 8, .rows = 32, .resident = 2};

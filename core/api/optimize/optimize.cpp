@@ -1,4 +1,5 @@
 #include <cmath>
+#include <utility>
 
 #include "core/api/arguments.hpp"
 #include "core/api/boundary.hpp"
@@ -28,8 +29,8 @@ kl_tensor read_optional(const char* name, const kl_tensor& given, int64_t count,
   if (std::ranges::count(types, vector.dtype) == 0 || vector.shape[0] != count) {
     std::string expected;
     for (const int32_t type : types) expected += (expected.empty() ? "" : " or ") + dtype_name(type);
-    fail(KL_INVALID, "{} has {} values of {}; expected {} of {}", name, vector.shape[0], dtype_name(vector.dtype), count,
-         expected);
+    fail(KL_INVALID, "{} has {} values of {}; expected {} of {}", name, vector.shape[0], dtype_name(vector.dtype),
+         count, expected);
   }
   return vector;
 }
@@ -61,7 +62,8 @@ kl_optimize_options read_options(const kl_optimize_options* given) {
 }
 
 Parameter read_parameter(int64_t index, const kl_parameter* stored, const kl_optimize_options& options) {
-  constexpr const char* kNames[kRoles] = {"values", "gradient", "first", "first_scales", "second", "second_scales", "step"};
+  constexpr const char* kNames[kRoles] = {"values", "gradient",      "first", "first_scales",
+                                          "second", "second_scales", "step"};
   const std::string name = formatted("parameters[{}]", index);
   const kl_parameter given = read_struct(name.c_str(), stored);
   Parameter parameter;
@@ -95,7 +97,8 @@ void append(Operands& operands, const Parameter& parameter, Range values) {
   const Range blocks{values.begin / kBlock, divide_up<int64_t>(values.end, kBlock)};
   for (int role = 0; role < kRoles; ++role) {
     const Range own = role == kStep ? Range{0, 1} : (role == kFirstScales || role == kSecondScales ? blocks : values);
-    operands.emplace_back(parameter.names[role].c_str(), role == kGradient || role == kStep ? Access::kRead : Access::kUpdate,
+    operands.emplace_back(parameter.names[role].c_str(),
+                          role == kGradient || role == kStep ? Access::kRead : Access::kUpdate,
                           slice(parameter.tensors[role], own));
   }
 }
@@ -143,7 +146,10 @@ void step_all(Call& call, int64_t count, const kl_parameter* given, const kl_opt
       append(own, each, piece[0]);
       return own;
     };
-    call.run({.operation = "optimize", .axes = {Axis{each.count(), kBlock}, Axis{}}, .operands = operands, .options = &options});
+    call.run({.operation = "optimize",
+              .axes = {Axis{each.count(), kBlock}, Axis{}},
+              .operands = operands,
+              .options = &options});
   }
 }
 

@@ -13,11 +13,14 @@ double bench_optimizer(const Session& session, int64_t rule, int32_t dtype, int6
   std::vector<std::deque<DeviceArray>> arrays(tensors);
   std::vector<kl_parameter> parameters;
   for (std::deque<DeviceArray>& own : arrays) {
-    parameters.push_back(parameter_of(start, [&](size_t role) { return own.emplace_back(session, start.arrays[role]).tensor; }));
+    parameters.push_back(
+        parameter_of(start, [&](size_t role) { return own.emplace_back(session, start.arrays[role]).tensor; }));
   }
   const kl_optimize_options options = usual_options(rule);
   const kl_call call = session.call();
-  const auto step = [&] { throw_if_failed(kl_optimize(session.context(), tensors, parameters.data(), &options, &call)); };
+  const auto step = [&] {
+    throw_if_failed(kl_optimize(session.context(), tensors, parameters.data(), &options, &call));
+  };
 
   step();
   const kl_parameter reference = start.view();

@@ -34,7 +34,8 @@ ExactStep exact_step(const kl_optimize_options& o, const HostParameter& before, 
                  o.beta1 * first + (1 - o.beta1) * gradient, 0, 1e-3 * o.learning_rate};
   if (o.rule == KL_RULE_SGD) {
     next.first = o.step == 1 ? gradient : o.beta1 * first + (1 - o.dampening) * gradient;
-    next.value -= o.learning_rate * ((o.flags & KL_OPTIMIZE_NESTEROV) != 0 ? gradient + o.beta1 * next.first : next.first);
+    next.value -=
+        o.learning_rate * ((o.flags & KL_OPTIMIZE_NESTEROV) != 0 ? gradient + o.beta1 * next.first : next.first);
   } else if (o.rule == KL_RULE_LION) {
     next.value -= o.learning_rate * std::copysign(1, next.first);
     if (std::abs(next.first) < 1e-8) next.tolerance = 2.1 * o.learning_rate;
@@ -59,8 +60,10 @@ void expect_right_step(const kl_optimize_options& options, const HostParameter& 
     for (const auto& [role, wanted] : {std::pair(Role::kFirst, exact.first), std::pair(Role::kSecond, exact.second)}) {
       // Half of the widest cell.
       const HostArray& scales = after.arrays[role + 1];
-      const double allowed = scales.dtype == 0 ? 1e-7 : scales.at(i / KL_MOMENT_BLOCK) * (role == Role::kFirst ? 0.0071 : 0.0036);
-      expect(std::abs(after.moment(role, i) - wanted) <= allowed + 1e-7 * std::sqrt(exact.second) + (role == Role::kFirst ? 1e-8 : 0),
+      const double allowed =
+          scales.dtype == 0 ? 1e-7 : scales.at(i / KL_MOMENT_BLOCK) * (role == Role::kFirst ? 0.0071 : 0.0036);
+      expect(std::abs(after.moment(role, i) - wanted) <=
+                 allowed + 1e-7 * std::sqrt(exact.second) + (role == Role::kFirst ? 1e-8 : 0),
              "moment {} of value {} is {}; expected {}", role / 2, i, after.moment(role, i), wanted);
     }
   }
@@ -140,7 +143,8 @@ void optimize_cases(Suite& suite, const Session& session) {
   const Shape counts = {1, 17000, 777, 300, 0, 256, 8};
   for (const StepCase& each : cases) {
     for (const int32_t dtype : kFloatTypes) {
-      suite.run_on_each(session.kernels("optimize"), formatted("rule {} with flags {} on {}", each.rule, each.flags, dtype_name(dtype)),
+      suite.run_on_each(session.kernels("optimize"),
+                        formatted("rule {} with flags {} on {}", each.rule, each.flags, dtype_name(dtype)),
                         [&](const std::string& kernel) { run_steps(suite, session, each, {dtype}, counts, kernel); });
     }
   }

@@ -93,7 +93,8 @@ void optimize_reference(const Job& job) {
       const Update update(settings, read_number(step.data, step.dtype, settings.step),
                           read_number(rate.data, rate.dtype, settings.learning_rate));
       i64 own = 0;
-      for (i64 first = begin; first < end; first += kBlock) own += step_block(job, operand, settings.rule, update, first);
+      for (i64 first = begin; first < end; first += kBlock)
+        own += step_block(job, operand, settings.rule, update, first);
       skipped += own;
     });
   }

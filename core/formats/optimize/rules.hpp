@@ -37,8 +37,16 @@ struct Settings {
   // From a kl_optimize_options.
   template <class Options>
   static Settings of(const Options& o) {
-    return {static_cast<double>(o.step), o.learning_rate,  o.beta1,           o.beta2, o.epsilon, o.weight_decay,
-            o.dampening,                 static_cast<Rule>(o.rule), (o.flags & 1) != 0, (o.flags & 2) != 0};
+    return {static_cast<double>(o.step),
+            o.learning_rate,
+            o.beta1,
+            o.beta2,
+            o.epsilon,
+            o.weight_decay,
+            o.dampening,
+            static_cast<Rule>(o.rule),
+            (o.flags & 1) != 0,
+            (o.flags & 2) != 0};
   }
 
   [[nodiscard]] KL_PORTABLE bool has_second() const { return rule == Rule::kAdam || rule == Rule::kAdamW; }
@@ -93,9 +101,8 @@ class Update {
       move = rounded_quotient(next.first, rounded_sum(root_of(next.second), epsilon_));
     }
     next.value = rounded_sum(rounded_product(state.value, kept_), rounded_product(move, descent_));
-    const bool is_sound =
-        greater(magnitude_bits(next.first), magnitude_bits(next.second)) <= bits_of(kLargestMoment) &&
-        is_finite(next.value);
+    const bool is_sound = greater(magnitude_bits(next.first), magnitude_bits(next.second)) <= bits_of(kLargestMoment) &&
+                          is_finite(next.value);
     state = {is_sound ? next.value : state.value, is_sound ? next.first : state.first,
              is_sound ? next.second : state.second};
     return is_sound;

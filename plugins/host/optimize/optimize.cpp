@@ -25,14 +25,15 @@ void step_parameters(Backend& backend, const Job& job, uint32_t kernel) {
   for (int first = kSharedOperands; first < job.operand_count(); first += kRoles) {
     const auto data = [&](Role role) { return job.tensor(first + role).data; };
     const i64 count = job.tensor(first + kValues).shape[0];
-    a.parameters[a.count++] = {.values = data(kValues),
-                               .gradient = data(kGradient),
-                               .moments = {data(kFirst), data(kSecond)},
-                               .scales = {static_cast<float*>(data(kFirstScales)), static_cast<float*>(data(kSecondScales))},
-                               .step = data(kStep),
-                               .count = count,
-                               .first_block = static_cast<u32>(blocks),
-                               .step_dtype = job.tensor(first + kStep).dtype};
+    a.parameters[a.count++] = {
+        .values = data(kValues),
+        .gradient = data(kGradient),
+        .moments = {data(kFirst), data(kSecond)},
+        .scales = {static_cast<float*>(data(kFirstScales)), static_cast<float*>(data(kSecondScales))},
+        .step = data(kStep),
+        .count = count,
+        .first_block = static_cast<u32>(blocks),
+        .step_dtype = job.tensor(first + kStep).dtype};
     blocks += divide_up<i64>(count, kernels::values_in_block(backend.rows()[kernel]->tile));
     if (a.count < kernels::OptimizeArguments::kMostParameters && first + kRoles < job.operand_count()) continue;
     backend.launch(kernel, blocks, &a, job.call().stream);
@@ -42,6 +43,7 @@ void step_parameters(Backend& backend, const Job& job, uint32_t kernel) {
 
 }  // namespace
 
-const Operation kOptimize = {"optimize", kAnyOperands, choose_optimizer, step_parameters, nullptr, Options::kOfOptimizer};
+const Operation kOptimize = {"optimize",      kAnyOperands, choose_optimizer,
+                             step_parameters, nullptr,      Options::kOfOptimizer};
 
 }  // namespace kernlet::plugin

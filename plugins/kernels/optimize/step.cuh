@@ -17,100 +17,119 @@ constexpr int kEach = optimize::kBlock / kWarpSize;
 template <class Map>
 __device__ const typename Map::Levels kLevels = Map::levels();
 
-// A lane's values, of which the first `length` exist. The others are zeros.
+// A lane's share of a block. The usual one is whole, aligned and coded, so that no branch comes between its loads.
+struct UsualShare {
+  static constexpr bool kIsUsual = true;
+  i64 first;
+
+  [[nodiscard]] __device__ __forceinline__ int length() const { return kEach; }
+};
+
+struct AnyShare {
+  static constexpr bool kIsUsual = false;
+  i64 first;
+  i64 count;  // Of the parameter.
+
+  [[nodiscard]] __device__ __forceinline__ int length() const {
+    return static_cast<int>(lesser<i64>(count - first, kEach));
+  }
+};
+
+// A share's words. Those past its length are zeros.
 template <class Word>
 struct alignas(lesser<int>(kEach * sizeof(Word), 16)) Eight {
   u32 words[kEach * sizeof(Word) / 4];
 
-  static __device__ __forceinline__ Eight load(const void* data, i64 first, int length) {
-    const Word* from = static_cast<const Word*>(data) + first;
-    if (is_whole(from, length)) return *reinterpret_cast<const Eight*>(from);
+  template <class Share>
+  static __device__ __forceinline__ Eight load(const void* data, Share share) {
+    const Word* from = static_cast<const Word*>(data) + share.first;
     Eight eight{};
+    if constexpr (Share::kIsUsual) {
+      eight = *reinterpret_cast<const Eight*>(from);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (i < length) eight.put(i, from[i]);
+      for (int i = 0; i < kEach; ++i) {
+        if (i < share.length()) eight.put(i, from[i]);
+      }
     }
     return eight;
   }
 
-  __device__ __forceinline__ void store(void* data, i64 first, int length) const {
-    Word* to = static_cast<Word*>(data) + first;
-    if (is_whole(to, length)) {
+  template <class Share>
+  __device__ __forceinline__ void store(void* data, Share share) const {
+    Word* to = static_cast<Word*>(data) + share.first;
+    if constexpr (Share::kIsUsual) {
       *reinterpret_cast<Eight*>(to) = *this;
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      if (i < length) to[i] = at(i);
+      for (int i = 0; i < kEach; ++i) {
+        if (i < share.length()) to[i] = at(i);
+      }
     }
   }
 
   [[nodiscard]] __device__ __forceinline__ Word at(int i) const {
     return static_cast<Word>(words[i * sizeof(Word) / 4] >> (i * sizeof(Word) % 4 * 8));
   }
-  __device__ __forceinline__ void put(int i, u32 word) { words[i * sizeof(Word) / 4] += word << (i * sizeof(Word) % 4 * 8); }
-
- private:
-  static __device__ __forceinline__ bool is_whole(const Word* data, int length) {
-    return length >= kEach && reinterpret_cast<u64>(data) % alignof(Eight) == 0;
+  __device__ __forceinline__ void put(int i, u32 word) {
+    words[i * sizeof(Word) / 4] += word << (i * sizeof(Word) % 4 * 8);
   }
 };
 
-template <class T>
-__device__ __forceinline__ void load_floats(const void* data, i64 first, int length, float (&values)[kEach]) {
+template <class T, class Share>
+__device__ __forceinline__ void load_floats(const void* data, Share share, float (&values)[kEach]) {
   if constexpr (sizeof(T) == 4) {
-    const auto eight = Eight<u32>::load(data, first, length);
+    const auto eight = Eight<u32>::load(data, share);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) values[i] = float_from_bits(eight.at(i));
   } else {
-    const auto eight = Eight<u16>::load(data, first, length);
+    const auto eight = Eight<u16>::load(data, share);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) values[i] = T{eight.at(i)}.widen();
   }
 }
 
-template <class Arch, class T>
-__device__ __forceinline__ void store_floats(void* data, i64 first, int length, const float (&values)[kEach]) {
+template <class Arch, class T, class Share>
+__device__ __forceinline__ void store_floats(void* data, Share share, const float (&values)[kEach]) {
   if constexpr (sizeof(T) == 4) {
     Eight<u32> eight;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) eight.words[i] = bits_of(values[i]);
-    eight.store(data, first, length);
+    eight.store(data, share);
   } else {
     Eight<u16> eight;
 #pragma unroll
     for (int i = 0; i < kEach; i += 2) eight.words[i / 2] = ptx::pack_pair<Arch, T>(values[i], values[i + 1]);
-    eight.store(data, first, length);
+    eight.store(data, share);
   }
 }
 
 // The first or the second, of one block. The whole warp must store it.
-template <class Arch, class Map>
+template <class Arch, class Map, class Share>
 struct Moment {
   void* data;
   float* scales;
-  i64 first;
-  int length;
+  Share share;
 
   __device__ __forceinline__ void load(const float* levels, float (&values)[kEach]) const {
-    if (scales == nullptr) return load_floats<F32>(data, first, length, values);
-    const auto codes = Eight<u8>::load(data, first, length);
-    const float scale = scales[first / optimize::kBlock];
+    if (!Share::kIsUsual && scales == nullptr) return load_floats<F32>(data, share, values);
+    const auto codes = Eight<u8>::load(data, share);
+    const float scale = scales[share.first / optimize::kBlock];
 #pragma unroll
     for (int i = 0; i < kEach; ++i) values[i] = rounded_product(levels[codes.at(i)], scale);
   }
 
   __device__ __forceinline__ void store(const float (&values)[kEach]) const {
-    if (scales == nullptr) return store_floats<Arch, F32>(data, first, length, values);
+    if (!Share::kIsUsual && scales == nullptr) return store_floats<Arch, F32>(data, share, values);
     u32 largest = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) largest = max(largest, i < length ? magnitude_bits(values[i]) : 0);
+    for (int i = 0; i < kEach; ++i) largest = max(largest, i < share.length() ? magnitude_bits(values[i]) : 0);
     const optimize::MomentScale scale(ptx::warp_largest<Arch>(largest));
-    if (ptx::lane_index() == 0) scales[first / optimize::kBlock] = scale.scale;
+    if (ptx::lane_index() == 0) scales[share.first / optimize::kBlock] = scale.scale;
     Eight<u8> codes{};
 #pragma unroll
     for (int i = 0; i < kEach; ++i) codes.put(i, Map::code_of(rounded_product(values[i], scale.factor)) & 255);
-    codes.store(data, first, length);
+    codes.store(data, share);
   }
 };
 
@@ -120,17 +139,16 @@ struct Shared {
 };
 
 // Gives the lane's number of skipped values.
-template <class Arch, class T, Rule kRule>
-__device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Shared& shared, i64 first) {
-  const int length = static_cast<int>(lesser<i64>(p.count - first, kEach));
-  const Moment<Arch, FirstMap> first_moment{p.moments[0], p.scales[0], first, length};
-  const Moment<Arch, SecondMap> second_moment{p.moments[1], p.scales[1], first, length};
+template <class Arch, class T, Rule kRule, class Share>
+__device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Shared& shared, Share share) {
+  const Moment<Arch, FirstMap, Share> first_moment{p.moments[0], p.scales[0], share};
+  const Moment<Arch, SecondMap, Share> second_moment{p.moments[1], p.scales[1], share};
   float values[kEach];
   float gradients[kEach];
   float firsts[kEach];
   float seconds[kEach] = {};
-  load_floats<T>(p.values, first, length, values);
-  load_floats<T>(p.gradient, first, length, gradients);
+  load_floats<T>(p.values, share, values);
+  load_floats<T>(p.gradient, share, gradients);
   first_moment.load(shared.levels[0], firsts);
   if (kRule == Rule::kAdam) second_moment.load(shared.levels[1], seconds);
 
@@ -138,13 +156,13 @@ __device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Share
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
     optimize::State state{values[i], firsts[i], seconds[i]};
-    if (!shared.update.template apply<kRule>(gradients[i], state) && i < length) ++skipped;
+    if (!shared.update.template apply<kRule>(gradients[i], state) && i < share.length()) ++skipped;
     values[i] = state.value;
     firsts[i] = state.first;
     seconds[i] = state.second;
   }
 
-  store_floats<Arch, T>(p.values, first, length, values);
+  store_floats<Arch, T>(p.values, share, values);
   first_moment.store(firsts);
   if (kRule == Rule::kAdam) second_moment.store(seconds);
   return skipped;
@@ -159,7 +177,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   for (int distance = 32; distance > 0; distance /= 2) {
     if (index + distance < a.count && a.parameters[index + distance].first_block <= blockIdx.x) index += distance;
   }
-  const ParameterTensors p = a.parameters[index];
+  const ParameterTensors& p = a.parameters[index];
   shared.levels[0][threadIdx.x] = kLevels<FirstMap>.of[threadIdx.x];
   shared.levels[1][threadIdx.x] = kLevels<SecondMap>.of[threadIdx.x];
   if (threadIdx.x == 0) {
@@ -170,11 +188,20 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
   const i64 begin = i64{blockIdx.x - p.first_block} * values_in_block(kTile);
   const i64 end = lesser(begin + values_in_block(kTile), p.count);
+  const auto address = [](const void* data) { return reinterpret_cast<u64>(data); };
+  const u64 addresses = address(p.values) | address(p.gradient) | address(p.moments[0]) | address(p.moments[1]);
+  const i64 usual_end = p.scales[0] != nullptr && addresses % 16 == 0 ? end - end % optimize::kBlock : 0;
   u32 skipped = 0;
   optimize::with_rule(a.settings.rule, [&]<Rule kRule>() {
+    constexpr int kStride = kTile.warps * optimize::kBlock;
+    const int own = ptx::lane_index() * kEach;
+    i64 block = begin + ptx::warp_index() * optimize::kBlock;
 #pragma unroll 1
-    for (i64 block = begin + ptx::warp_index() * optimize::kBlock; block < end; block += kTile.warps * optimize::kBlock)
-      skipped += step_block<Arch, T, kRule>(p, shared, block + ptx::lane_index() * kEach);
+    for (; block < usual_end; block += kStride)
+      skipped += step_block<Arch, T, kRule>(p, shared, UsualShare{block + own});
+#pragma unroll 1
+    for (; block < end; block += kStride)
+      skipped += step_block<Arch, T, kRule>(p, shared, AnyShare{block + own, p.count});
   });
   if (skipped != 0 && a.skipped != nullptr) atomicAdd(a.skipped, u64{skipped});
 }

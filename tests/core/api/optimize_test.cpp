@@ -12,9 +12,12 @@ namespace {
 using check::HostParameter;
 
 struct Stepped {
-  explicit Stepped(int64_t rule = KL_RULE_ADAMW) : held(random, KL_F32, 300, rule), options(check::usual_options(rule)) {}
+  explicit Stepped(int64_t rule = KL_RULE_ADAMW)
+      : held(random, KL_F32, 300, rule), options(check::usual_options(rule)) {}
 
-  [[nodiscard]] std::string step() const { return outcome(kl_optimize(context.get(), 1, &parameter, &options, nullptr)); }
+  [[nodiscard]] std::string step() const {
+    return outcome(kl_optimize(context.get(), 1, &parameter, &options, nullptr));
+  }
 
   ContextHandle context = cpu_context();
   check::Random random{1};
@@ -69,7 +72,8 @@ TEST_CASE("a step that cannot be taken changes no value, and is counted") {
   CHECK(skipped == 300);
   CHECK(stepped.held.arrays[HostParameter::kValues].bytes == before.arrays[HostParameter::kValues].bytes);
   for (int i = 0; i < 300; ++i)
-    REQUIRE((stepped.held.moment(HostParameter::kFirst, i) == 0 && stepped.held.moment(HostParameter::kSecond, i) == 0));
+    REQUIRE(
+        (stepped.held.moment(HostParameter::kFirst, i) == 0 && stepped.held.moment(HostParameter::kSecond, i) == 0));
 }
 
 TEST_CASE("a bad optimizer call names its cause, and changes nothing") {
