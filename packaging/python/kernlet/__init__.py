@@ -18,9 +18,15 @@ __all__ = [
     "WHOLE", "BadDataError", "Checkpoint", "DeviceError", "Encoding", "Entry", "InvalidArgumentError", "KernletError",
     "NoBackendError", "NoMemoryError", "Quantized", "Sparse", "StreamInfo", "UnsupportedError", "compress", "configure",
     "decompress", "dequantize", "describe_system", "formats", "gather", "install_prefix", "library_path", "matmul",
-    "quantize", "sddmm", "sparse_attention", "sparse_softmax", "spmm", "stream_info", "synchronize", "to_dense",
-    "to_sparse", "worst_compressed_size",
+    "quantize", "replace_bitsandbytes", "sddmm", "sparse_attention", "sparse_softmax", "spmm", "stream_info",
+    "synchronize", "to_dense", "to_sparse", "worst_compressed_size",
 ]  # fmt: skip
+
+
+def replace_bitsandbytes() -> None:
+    """Has kernlet serve BitsAndBytesConfig, PEFT's LoRA and Trainer's optimizer names. See docs/training.md."""
+    import_module("kernlet._replacement").install()
+
 
 if TYPE_CHECKING:
     from kernlet._checkpoints import Checkpoint, Entry

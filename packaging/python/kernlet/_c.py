@@ -36,6 +36,9 @@ LARGEST_STREAM_HEADER = 112
 SPARSE_2_OF_4 = 1
 CONVERT_PRUNE = 1
 FILE_QUANTIZED, FILE_SPARSE = 1, 2
+RULE_ADAM, RULE_ADAMW, RULE_LION, RULE_SGD = 1, 2, 3, 4
+OPTIMIZE_MAXIMIZE, OPTIMIZE_NESTEROV = 1, 2
+MOMENT_BLOCK = 256
 
 DTYPES = {
     **{f"int{bits}": 0x10000 | bits << 8 for bits in (4, 8, 16, 32, 64)},
@@ -80,7 +83,13 @@ class ContextOptions(Sized):
 
 
 class Call(Sized):
-    _fields_ = (("stream", c_void_p), ("scratch", Buffer), ("report", c_void_p), ("kernel", c_char_p), *_fields(c_void_p, "progress user"),)
+    _fields_ = (
+        ("stream", c_void_p),
+        ("scratch", Buffer),
+        ("report", c_void_p),
+        ("kernel", c_char_p),
+        *_fields(c_void_p, "progress user"),
+    )
 
 
 class Quantized(Sized):
@@ -137,6 +146,18 @@ class SparseSoftmaxOptions(Sized):
 
 class SparseAttentionOptions(Sized):
     _fields_ = (("scale", c_double), *_fields(c_int32, "bits probability_bits"))
+
+
+class Parameter(Sized):
+    _fields_ = _fields(Tensor, "values gradient first first_scales second second_scales step")
+
+
+class OptimizeOptions(Sized):
+    _fields_ = (
+        *_fields(c_int64, "rule step"),
+        *_fields(c_double, "learning_rate beta1 beta2 epsilon weight_decay dampening"),
+        *_fields(Tensor, "rate skipped"),
+    )
 
 
 class FileEntry(Sized):

@@ -98,10 +98,14 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def __init__(self, quantization_config: KernletConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
+        self.settings = self._settings_in(quantization_config)
         self.transposed: set[str] = set()
         self.waiting: dict[str, Any] = {}  # By layer: its Quantized, or its name in the checkpoint.
         self._checkpoint: Checkpoint | None = None
         self._model: Any = None
+
+    def _settings_in(self, config: KernletConfig) -> KernletConfig:
+        return config
 
     def is_serializable(self) -> bool:
         return True
@@ -125,7 +129,7 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         return _Quantize(self)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
-        config = self.quantization_config
+        config = self.settings
         if self.pre_quantized:
             if not checkpoint_files:
                 raise UnsupportedError("kernlet loads a quantized model from its files, and not from a state_dict")
@@ -177,7 +181,7 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
             rows, columns = layer.weight.shape
             new = Embedding(rows, columns, layer.padding_idx, "meta", layer.weight.dtype, format=entry.type)
         elif layer is not None and models.is_linear(layer):
-            new = self.quantization_config.layer_like(layer, Encoding(entry.type))
+            new = self.settings.layer_like(layer, Encoding(entry.type))
             if layer.bias is None and stored.removesuffix("weight") + "bias" in checkpoint:
                 new.bias = nn.Parameter(layer.weight.new_empty(entry.shape[0]))
         else:
@@ -198,13 +202,14 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         if self._checkpoint is not None:
             model._weight_conversions = [each for each in model._weight_conversions if each is not self._packed_codes]
             self._checkpoint = self._model = None
+        models.register_with_peft()
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         raise UnsupportedError("save the model, and run `kernlet dequantize` on its folder")
 
 
-def _config_for(theirs: dict[str, Any]) -> KernletConfig:
+def config_for(theirs: dict[str, Any]) -> KernletConfig:
     method = str(theirs.get("quant_method", "")).lower()
     if theirs.get("load_in_4bit"):
         return KernletConfig(
@@ -235,5 +240,5 @@ def from_pretrained(name: str | os.PathLike[str], model_class: Any = AutoModelFo
         raise InvalidArgumentError(
             f"the config of {name} has no quantization_config; to quantize it, use KernletConfig"
         )
-    config.quantization_config = _config_for(dict(theirs)).to_dict()
+    config.quantization_config = config_for(dict(theirs)).to_dict()
     return model_class.from_pretrained(name, config=config, **options)

@@ -89,7 +89,9 @@ def cublas_lt_fp8_blocks(weights):
     def prepare(x):
         inputs, input_scales, seen = in_blocks(x, 1)
         input_scales = input_scales.T.contiguous().T
-        return seen, {"alone": lambda layer: torch._scaled_mm(inputs, layer.T, input_scales, scales.T, out_dtype=x.dtype)}
+        return seen, {
+            "alone": lambda layer: torch._scaled_mm(inputs, layer.T, input_scales, scales.T, out_dtype=x.dtype)
+        }
 
     return Contestant(copies_of(codes, codes.nbytes, torch.clone), decoded, prepare)
 

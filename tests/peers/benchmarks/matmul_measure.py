@@ -114,11 +114,13 @@ def table(library, dtypes, wanted):
 
 
 def turns(library, dtypes):
-    """The longest dense products, with ours and cuBLAS taking turns, since the clock drifts by more than they differ."""
+    """The longest dense products, ours and cuBLAS's in turns, since the clock drifts by more than they differ."""
     for dtype, (rows, columns) in itertools.product(dtypes, SHAPES):
         weights, x = normal(rows, columns, dtype), normal(TOKENS[-1], columns, dtype, 1.0)
         both = {"cuBLAS": make.cublas(weights), "dense": make.ours(library, weights, "dense")}
-        rounds = [{name: time_cell(name, each, x, ("alone",))["alone"] for name, each in both.items()} for _ in range(7)]
+        rounds = [
+            {name: time_cell(name, each, x, ("alone",))["alone"] for name, each in both.items()} for _ in range(7)
+        ]
         for name in both:
             cell = {"name": name, "dtype": str(dtype).removeprefix("torch."), "n": rows, "k": columns, "m": len(x)}
             yield cell | {"alone": statistics.median(each[name] for each in rounds)}

@@ -1,5 +1,7 @@
 """kernlet for PyTorch: operators that can be compiled and captured, and quantized modules. See docs/pytorch.md."""
 
+from kernlet.torch import optim
+from kernlet.torch._activations import compressed_activations
 from kernlet.torch._bitsandbytes import (
     Embedding4bit,
     Embedding8bit,
@@ -18,6 +20,7 @@ from kernlet.torch._sparse import sddmm, sparse_attention, sparse_softmax, spmm
 
 __all__ = [
     "Embedding", "Embedding4bit", "Embedding8bit", "EmbeddingFP4", "EmbeddingNF4", "Linear", "Linear4bit",
-    "Linear8bitLt", "LinearFP4", "LinearNF4", "compress", "decompress", "dequantize", "gather", "matmul", "quantize",
-    "quantize_model", "sddmm", "sparse_attention", "sparse_softmax", "spmm",
+    "Linear8bitLt", "LinearFP4", "LinearNF4", "compress", "compressed_activations", "decompress", "dequantize",
+    "gather", "matmul", "optim", "quantize", "quantize_model", "sddmm", "sparse_attention",
+    "sparse_softmax", "spmm",
 ]  # fmt: skip

@@ -1,9 +1,11 @@
 """Replacing the linear layers of a model."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -95,6 +97,12 @@ def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
     setattr(model.get_submodule(parent), child, new)
 
 
+def register_with_peft() -> None:
+    """PEFT takes seconds to import, so only if the program has done that."""
+    if sys.modules.get("peft") is not None:
+        import_module("kernlet.peft")
+
+
 def quantize_model(
     model: Model,
     format: str,
@@ -123,4 +131,5 @@ def quantize_model(
                 made[layer]._quantize_as(name)
     for name, layer in layers.items():
         replace_module(model, name, made[layer])
+    register_with_peft()
     return model

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from kernlet._contexts import Settings
 from kernlet._encodings import Encoding
 from kernlet._matmul import Choices
+from kernlet.torch._gradients import Weights, product
 from kernlet.torch._linear import Repetition, linear
 from kernlet.torch._quantized import gather_op, matmul_op
 from kernlet.torch._weights import QuantizedModule
@@ -21,10 +22,15 @@ _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 
 
-def _is_watched(x: Tensor, bias: Tensor | None) -> bool:
-    """Whether a tracer or autograd must see the call as an operator. That costs time on the host."""
-    wants_gradient = x.requires_grad or (bias is not None and bias.requires_grad)
-    return (wants_gradient and torch.is_grad_enabled()) or _count_dispatch_modes() > 0 or _is_tracing()
+def _wants_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    return (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether something must see the call as an operator. That costs time on the host."""
+    if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta:
+        return True
+    return _count_dispatch_modes() > 0 or _is_tracing()
 
 
 class Linear(QuantizedModule, nn.Linear):
@@ -90,7 +96,9 @@ class Linear(QuantizedModule, nn.Linear):
             found.append(bias.dtype is bias_dtype and bias.data_ptr())
         if found != addresses or x.dtype is not dtype or x.device != device or settings != Settings.changes:
             return None
-        if not x.is_contiguous() or x.is_neg() or _has_autocast() or _is_watched(x, bias):
+        if not x.is_contiguous() or x.is_neg() or _has_autocast() or _wants_gradient(x, bias):
+            return None
+        if _count_dispatch_modes() or _is_tracing():
             return None
         y = multiply(x)
         self._repetitions[shape] = known
@@ -101,8 +109,9 @@ class Linear(QuantizedModule, nn.Linear):
             self._repetitions.clear()
         self._repetitions[shape] = repetition
 
-    def _multiply(self, input: Tensor, parts: list[Tensor]) -> Tensor:
-        x, dtype, bias = input, input.dtype, self._parameter("bias")
+    def _operands(self, input: Tensor, parts: list[Tensor]) -> tuple[Tensor, Weights]:
+        """The input in the type that is multiplied."""
+        x, dtype = input, input.dtype
         device = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(device) and x.is_floating_point():
             dtype = torch.get_autocast_dtype(device)
@@ -110,9 +119,16 @@ class Linear(QuantizedModule, nn.Linear):
         elif self.compute_dtype not in (None, dtype, torch.float32) and x.is_floating_point():
             x = x.to(self.compute_dtype)
         choices = Choices(False, self.x_format, self.outlier_threshold, dtype)
-        if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta or _is_watched(x, bias):
+        return x, Weights(parts, self._encoding_text, self.weight_shape, choices)
+
+    def _multiply(self, input: Tensor, parts: list[Tensor]) -> Tensor:
+        x, weights = self._operands(input, parts)
+        bias, choices = self._parameter("bias"), weights.choices
+        if is_traced(x):
             y: Tensor = matmul_op(x, parts, self._encoding_text, self.weight_shape, bias, None, *choices)
             return y
+        if _wants_gradient(x, bias):
+            return product(x, bias, weights)
         is_plain = parts[0] is self._parameters.get("weight") and "bias" in self._parameters and not _has_autocast()
         keep = partial(self._keep, x.shape) if is_plain and x is input else None
         return linear(x, parts, self._encoding_text, self.weight_shape, bias, choices, keep)

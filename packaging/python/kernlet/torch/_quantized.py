@@ -10,6 +10,7 @@ from kernlet import _matmul, _quantized
 from kernlet._encodings import PARTS, Encoding, lay_out, parse, part_sizes
 from kernlet._errors import UnsupportedError
 from kernlet._quantized import Quantized
+from kernlet.torch._gradients import bias_gradient
 from kernlet.torch._linear import linear, quantized_from
 from kernlet.torch._operators import name_of, operator, type_named
 
@@ -105,9 +106,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     for_x = for_bias = None
     if needs_x:
         settings = (None, expert_rows, not ctx.transpose, None, 0.0, ctx.x_dtype)
-        for_x = matmul_op(gradient, parts, ctx.encoding, ctx.shape, *settings)
+        for_x = matmul_op(gradient.to(ctx.x_dtype), parts, ctx.encoding, ctx.shape, *settings)
     if needs_bias:
-        for_bias = gradient.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        for_bias = bias_gradient(gradient, ctx.bias_dtype)
     return for_x, [None] * len(parts), None, None, for_bias, None, None, None, None, None
 
 

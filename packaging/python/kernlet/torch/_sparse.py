@@ -1,19 +1,23 @@
 """The sparse operators. Each takes the fields of a Sparse, and then the arguments of its namesake in `kernlet`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernlet import _sparse_products as products
+from kernlet._errors import UnsupportedError
 from kernlet._sparse import Sparse, batch_of
 from kernlet.torch._operators import name_of, operator, type_named
+from kernlet.torch._sparse_gradients import as_vectors, scaled, transposed, without_padding
 
 _MATRIX = (
     "SymInt[] shape, Tensor? offsets, Tensor indices, Tensor? values, Tensor? scales, int vector_length, str? nibbles"
 )
 _FIELDS = 7
+_VALUES = 3
 
 
 def _flattened(a: Sparse) -> tuple[Any, ...]:
@@ -143,3 +147,52 @@ def sparse_attention(
 ) -> Tensor:
     y: Tensor = sparse_attention_op(*_flattened(mask), q, k, v, scale, bits, probability_bits)
     return y
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.settings = [None if isinstance(each, Tensor) else each for each in inputs]
+    ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in inputs))
+
+
+def _kept(ctx: Any, differentiable: tuple[int, ...]) -> tuple[Sparse, Sequence[Any], list[Tensor | None]]:
+    """The arguments, and a place for the gradient of each."""
+    if any(needs is True and index not in differentiable for index, needs in enumerate(ctx.needs_input_grad)):
+        raise UnsupportedError("the sparse products have no gradients for their scales")
+    pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
+    return *_split([setting if tensor is None else tensor for tensor, setting in pairs]), [None] * len(ctx.settings)
+
+
+def _transposed_product(a: Sparse, b: Tensor, scale: float | None) -> Tensor:
+    return spmm(transposed(a), b, scale=scale)[..., :-1, :]
+
+
+def _spmm_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    given, (given_b, scale, b_scales, _), gradients = _kept(ctx, (_VALUES, _FIELDS))
+    a, b = as_vectors(given), given_b
+    if b.dim() == 1:
+        b, gradient = b.unsqueeze(-1), gradient.unsqueeze(-1)
+    gradient = scaled(gradient, b.dtype, a.scales, b_scales)
+    if ctx.needs_input_grad[_VALUES]:
+        pattern = a if given.offsets is not None else replace(a, indices=a.indices.clamp(max=a.shape[1] - 1))
+        sampled = products.values_of("a", as_vectors(sddmm(gradient, b, pattern, scale=scale)))
+        summed = without_padding(a, sampled).sum_to_size(products.values_of("a", a).shape)
+        gradients[_VALUES] = summed.reshape(products.values_of("a", given).shape)
+    if ctx.needs_input_grad[_FIELDS]:
+        gradients[_FIELDS] = _transposed_product(a, gradient, scale).sum_to_size(b.shape).reshape(given_b.shape)
+    return tuple(gradients)
+
+
+def _sddmm_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    pattern, (a, b, scale, a_scales, b_scales, _), gradients = _kept(ctx, (_VALUES, _FIELDS, _FIELDS + 1))
+    c = as_vectors(replace(pattern, values=gradient.to(a.dtype), scales=None, nibbles=None))
+    if ctx.needs_input_grad[_FIELDS]:
+        for_a = spmm(c, scaled(b, b.dtype, b_scales), scale=scale)
+        gradients[_FIELDS] = scaled(for_a, a.dtype, a_scales).sum_to_size(a.shape)
+    if ctx.needs_input_grad[_FIELDS + 1]:
+        for_b = _transposed_product(c, scaled(a, a.dtype, a_scales), scale)
+        gradients[_FIELDS + 1] = scaled(for_b, b.dtype, b_scales).sum_to_size(b.shape)
+    return tuple(gradients)
+
+
+spmm_op.register_autograd(_spmm_backward, setup_context=_keep_for_backward)
+sddmm_op.register_autograd(_sddmm_backward, setup_context=_keep_for_backward)

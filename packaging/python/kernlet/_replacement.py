@@ -1,0 +1,93 @@
+"""Puts kernlet wherever transformers, PEFT and a script look for bitsandbytes. None of these places is a public API."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import modeling_utils, trainer_optimizer
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+from kernlet._errors import UnsupportedError
+from kernlet.torch import _bitsandbytes, optim
+from kernlet.torch._weights import QuantizedModule
+from kernlet.transformers import KernletConfig, KernletQuantizer, config_for
+
+
+class _Quantizer(KernletQuantizer):
+    """The model keeps its BitsAndBytesConfig, so bitsandbytes can load what it saves."""
+
+    def _settings_in(self, config: Any) -> KernletConfig:
+        if config.llm_int8_has_fp16_weight:
+            raise UnsupportedError("llm_int8_has_fp16_weight is set; kernlet cannot load a model that way")
+        settings = config_for(config.to_dict())
+        settings.skip = config.llm_int8_skip_modules
+        return settings
+
+    def update_device_map(self, device_map: Any) -> Any:
+        return device_map or {"": torch.cuda.current_device() if torch.cuda.is_available() else "cpu"}
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        setattr(model, "is_loaded_in_8bit" if self.quantization_config.load_in_8bit else "is_loaded_in_4bit", True)
+        return super()._process_model_after_weight_loading(model)
+
+
+def _count_parameters(model: nn.Module, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    counts: dict[Tensor, int] = {
+        each: each.numel() for each in model.parameters() if each.requires_grad or not only_trainable
+    }
+    for module in model.modules():
+        if isinstance(module, QuantizedModule) and module.weight in counts:
+            counts[module.weight] = prod(module.weight_shape)
+        if exclude_embeddings and isinstance(module, nn.Embedding):
+            counts.pop(module.weight, None)
+    return sum(counts.values())
+
+
+def _choose_optimizer(context: Any) -> tuple[type[optim.Optimizer], dict[str, Any]]:
+    """As with bitsandbytes, Trainer keeps the moments of embeddings in 32 bits."""
+    name = getattr(context.args.optim, "value", context.args.optim)
+    if "adamw" not in name and "lion" not in name:
+        raise UnsupportedError(f'optim is "{name}"; of bitsandbytes\' optimizers kernlet has AdamW and Lion')
+    modules = () if context.model is None else context.model.modules()
+    options = context.optimizer_kwargs | {
+        "optim_bits": 8 if "8bit" in name else 32,
+        "is_paged": "paged" in name,
+        "unquantized": [each.weight for each in modules if isinstance(each, nn.Embedding)],
+    }
+    if "lion" in name:
+        return optim.Lion, options | {"betas": context.adam_kwargs["betas"]}
+    return optim.AdamW, options | context.adam_kwargs
+
+
+def _add_module(name: str, contents: dict[str, Any]) -> Any:
+    def lacks(attribute: str) -> Any:
+        raise AttributeError(f"kernlet serves as {name}, and has no {attribute}; see its docs/from-bitsandbytes.md")
+
+    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+    vars(module).update(contents, __getattr__=lacks)
+    return module
+
+
+def _serve_imports() -> None:
+    layers = {name: each for name, each in vars(_bitsandbytes).items() if name.startswith(("Linear", "Embedding"))}
+    optimizers = {name: getattr(optim, name) for name in optim.__all__}
+    parts = {"nn": _add_module("bitsandbytes.nn", layers), "optim": _add_module("bitsandbytes.optim", optimizers)}
+    _add_module("bitsandbytes", parts | {"__version__": "0"})  # No library finds a release that it can use.
+
+
+def install() -> None:
+    AUTO_QUANTIZER_MAPPING["bitsandbytes_4bit"] = AUTO_QUANTIZER_MAPPING["bitsandbytes_8bit"] = _Quantizer
+    handlers = dict.fromkeys(trainer_optimizer._BITSANDBYTES_OPTIMIZERS, _choose_optimizer)
+    trainer_optimizer._OPTIMIZER_HANDLERS.update(handlers)
+    modeling_utils.ModuleUtilsMixin.num_parameters = _count_parameters
+    modeling_utils.is_bitsandbytes_available = lambda *_: True  # It asks only before it moves an 8-bit model.
+    if find_spec("peft") is not None:
+        import_module("kernlet.peft")
+        import_module("peft.import_utils").is_bnb_4bit_available()  # It keeps the answer.
+    if sys.modules.get("bitsandbytes") is None and find_spec("bitsandbytes") is None:
+        _serve_imports()

@@ -1,0 +1,167 @@
+"""LoRA on kernlet's layers. Importing this module registers it with PEFT. See docs/training.md."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from peft.tuners.lora import dora, variants
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from kernlet._errors import UnsupportedError
+from kernlet.torch._gradients import Weights, bias_gradient, kept_weights
+from kernlet.torch._modules import Linear, is_traced
+from kernlet.torch._quantized import dequantize
+from kernlet.torch._weights import QuantizedModule
+
+__all__ = ["LoraLinear"]
+
+_STARTS_THAT_LEAVE_THE_WEIGHT = (True, False, "gaussian", "eva", "orthogonal", "nora")
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """The layer's product and its adapter's, in half the launches and with no temporary of the output's size.
+
+    `dropped` is the adapter's input, unless that is x. Both are of the type that the adapter is multiplied in.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        dropped: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        weights: Weights,
+        scale: float,
+    ) -> Tensor:
+        y = weights.multiply(x, bias)
+        inputs = x if dropped is None else dropped
+        hidden = inputs.reshape(-1, x.shape[-1]).mm(down.to(x.dtype).T)
+        y.view(-1, y.shape[-1]).addmm_(hidden, up.to(x.dtype).T, alpha=scale)
+        if any(ctx.needs_input_grad):
+            weights.keep(ctx, x, bias)
+            ctx.scale = scale
+            ctx.save_for_backward(inputs, hidden, down, up)
+            ctx.drops = dropped is not None
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        needs_x, needs_bias, needs_dropped, needs_down, needs_up, *_ = ctx.needs_input_grad
+        inputs, hidden, down, up = ctx.saved_tensors
+        rows = gradient.reshape(-1, gradient.shape[-1])
+
+        def scaled_product(left: Tensor, right: Tensor) -> Tensor:
+            return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=ctx.scale)
+
+        for_hidden = scaled_product(rows, up.to(rows.dtype))
+        for_x = kept_weights(ctx).multiply(gradient) if needs_x else None
+        if for_x is not None and not ctx.drops:
+            for_x.view(-1, for_x.shape[-1]).addmm_(for_hidden, down.to(rows.dtype))
+        return (
+            for_x,
+            bias_gradient(gradient, ctx.bias_dtype) if needs_bias else None,
+            for_hidden.mm(down.to(rows.dtype)).view(inputs.shape) if needs_dropped else None,
+            for_hidden.T.mm(inputs.reshape(-1, inputs.shape[-1])) if needs_down else None,
+            scaled_product(rows.T, hidden) if needs_up else None,
+            None,
+            None,
+        )
+
+
+def _is_bare(module: nn.Module, forward: Callable[..., Tensor]) -> bool:
+    """Whether calling it does nothing but that function."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
+    return not hooks and getattr(module.forward, "__func__", None) is forward
+
+
+class LoraLinear(lora.Linear):  # type: ignore[misc]
+    """Merging decodes the weight, adds the adapter and quantizes the sum, so unmerging does not give back its bytes."""
+
+    def update_layer(self, *arguments: Any, config: Any, **named: Any) -> None:
+        if config.init_lora_weights not in _STARTS_THAT_LEAVE_THE_WEIGHT:
+            raise UnsupportedError(
+                f"init_lora_weights is {config.init_lora_weights!r}, which needs the weight in floating point; "
+                "initialize the adapter before quantizing"
+            )
+        super().update_layer(*arguments, config=config, **named)
+
+    def forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
+        y = None if arguments or named or is_traced(x) else self._fused(x)
+        return super().forward(x, *arguments, **named) if y is None else y
+
+    def _fused(self, input: Tensor) -> Any:
+        """None unless there is one plain adapter, and one type for its products and the layer's."""
+        names, modules = self.active_adapters, self._modules
+        if len(names) != 1 or self.disable_adapters or self.merged_adapters or names[0] in self.lora_variant:
+            return None
+        name, layer = names[0], modules["base_layer"]
+        if name not in modules["lora_A"] or not _is_bare(layer, Linear.forward) or not layer.is_quantized:
+            return None
+        down, up, dropout = modules["lora_A"][name], modules["lora_B"][name], modules["lora_dropout"][name]
+        if not (_is_bare(down, nn.Linear.forward) and _is_bare(up, nn.Linear.forward)) or up.bias is not None:
+            return None
+        is_autocast = torch.is_autocast_enabled(input.device.type)
+        if not is_autocast and {down.weight.dtype, layer.compute_dtype or input.dtype} != {input.dtype}:
+            return None
+        x, weights = layer._operands(input, layer._parts())
+        dropped = dropout(x)
+        extras = (None if dropped is x else dropped, down.weight, up.weight, weights, self.scaling[name])
+        return _AdaptedProduct.apply(x, layer._parameter("bias"), *extras)
+
+    @contextmanager
+    def _in_floats(self) -> Iterator[None]:
+        layer = self.get_base_layer()
+        codes, merged = layer.weight, list(self.merged_adapters)
+        layer.weight = nn.Parameter(dequantize(layer.quantized(), torch.float32), requires_grad=False)
+        try:
+            yield
+            if merged != self.merged_adapters:
+                original = layer._original_dtype
+                layer.quantize()
+                codes, layer._original_dtype = layer.weight, original
+        except BaseException:
+            self.merged_adapters[:] = merged
+            raise
+        finally:
+            layer.weight = codes
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        with self._in_floats():
+            super().merge(safe_merge, adapter_names)
+
+    def unmerge(self) -> None:
+        with self._in_floats():
+            super().unmerge()
+
+
+def _register() -> None:
+    """PEFT's own hook for other layers is in each LoraConfig, and an adapter that is loaded has lost it."""
+    create, decode = lora.LoraModel._create_new_module, dora.dequantize_module_weight
+
+    def create_module(lora_config: Any, adapter_name: str, target: Any, **named: Any) -> Any:
+        layer = target.get_base_layer() if hasattr(target, "get_base_layer") else target
+        if not isinstance(layer, QuantizedModule) or layer._keeps_floats:
+            return create(lora_config, adapter_name, target, **named)
+        if not isinstance(layer, Linear):
+            raise UnsupportedError("LoRA cannot adapt a quantized embedding; leave it unquantized")
+        if not layer.weight.is_meta:
+            layer.quantize()
+        lora_config.fan_in_fan_out = False
+        return LoraLinear(target, adapter_name, config=lora_config, **named)
+
+    def decode_weight(module: nn.Module) -> Any:
+        if isinstance(module, QuantizedModule) and module.is_quantized:
+            return dequantize(module.quantized(), module.dtype)
+        return decode(module)
+
+    lora.LoraModel._create_new_module = staticmethod(create_module)
+    dora.dequantize_module_weight = variants.dequantize_module_weight = decode_weight
+
+
+_register()

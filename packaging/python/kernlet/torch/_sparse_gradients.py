@@ -1,0 +1,55 @@
+"""What the sparse products' gradients need. No size depends on the data, so the host never waits."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kernlet._sparse import Sparse
+
+
+def as_vectors(a: Sparse) -> Sparse:
+    """Its values are [..., entries, V]. The slots of 2:4 become entries, even those past the last column."""
+    if a.offsets is not None:
+        return a if a.values is None or a.values.dim() > 1 else replace(a, values=a.values.unsqueeze(-1))
+    rows, slots = a.shape[0], a.indices.shape[-1]
+    row = torch.arange(rows, device=a.indices.device).unsqueeze(-1)
+    slot = torch.arange(slots, device=row.device)
+    words = a.indices.view(torch.int32)[row // 16, slot // 32 * 32 + row % 8 * 4 + slot // 8 % 4]
+    columns = slot // 2 * 4 + (words >> (row // 8 % 2 * 16 + slot % 8 * 2) & 3)
+    offsets = torch.arange(rows + 1, device=row.device) * slots
+    values = None if a.values is None else a.values.flatten(-2).unsqueeze(-1)
+    return Sparse(a.shape, offsets, columns.flatten(), values, a.scales)
+
+
+def rows_of(a: Sparse) -> Tensor:
+    """The row of each value, [entries, V]."""
+    assert a.offsets is not None
+    entries = torch.arange(a.indices.shape[0], device=a.indices.device, dtype=a.offsets.dtype)
+    bands = torch.searchsorted(a.offsets.contiguous(), entries, right=True) - 1
+    return bands.unsqueeze(-1) * a.vector_length + torch.arange(a.vector_length, device=bands.device)
+
+
+def without_padding(a: Sparse, values: Tensor) -> Tensor:
+    """With zeros for the places that lie outside the matrix."""
+    return values.masked_fill((rows_of(a) >= a.shape[0]) | (a.indices.unsqueeze(-1) >= a.shape[1]), 0)
+
+
+def transposed(a: Sparse) -> Sparse:
+    """As CSR, without scales. The padding goes to a last row of its own, which the caller drops from the product."""
+    rows, columns = a.shape
+    row = rows_of(a)
+    column = torch.where(row < rows, a.indices.unsqueeze(-1).clamp(max=columns), columns)
+    column, order = column.flatten().sort(stable=True)
+    offsets = torch.searchsorted(column, torch.arange(columns + 2, device=column.device, dtype=column.dtype))
+    assert a.values is not None
+    values = a.values.flatten(-2)[..., order].unsqueeze(-1)
+    return Sparse((columns + 1, rows), offsets, row.flatten()[order].clamp(max=rows - 1), values)
+
+
+def scaled(x: Tensor, dtype: torch.dtype, by_row: Tensor | None, by_column: Tensor | None = None) -> Tensor:
+    if by_row is not None:
+        x = x * by_row.unsqueeze(-1)
+    if by_column is not None:
+        x = x * by_column.unsqueeze(-2)
+    return x.to(dtype)

@@ -1,0 +1,172 @@
+"""Each operation exchanges the lengths of its streams, and then the streams. So the host waits for a GPU."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kernlet import _c as c
+from kernlet._compress import TYPES, options_for, stream_info
+from kernlet._contexts import synchronize
+from kernlet._errors import InvalidArgumentError, UnsupportedError
+from kernlet._views import dtype_name
+from kernlet.torch._compress import queue_compression, queue_decompression
+
+Group = Any  # A ProcessGroup, or None for the default one.
+_ALIGNMENT = 16  # Of a stream among others.
+
+
+class Transfer(NamedTuple):
+    bound: float  # Absolute: no finite value of the result is further from the exact one.
+    nbytes: int  # Of the streams that this rank sent.
+
+
+def _description(tensor: Tensor) -> list[int]:
+    c.require("tensor", tensor, Tensor)
+    return [tensor.numel(), c.DTYPES[dtype_name("tensor's type", tensor.dtype, TYPES)]]
+
+
+def _check_alike(tensor: Tensor, rank: int, theirs: Sequence[int]) -> None:
+    if list(theirs) != _description(tensor):
+        here, there = (f"{count} values of {c.DTYPE_NAMES[dtype]}" for count, dtype in (_description(tensor), theirs))
+        raise InvalidArgumentError(f"tensor has {here}, but that of rank {rank} has {there}")
+
+
+def _finish(tensor: Tensor) -> None:
+    """Raises the fault of a damaged stream."""
+    if tensor.is_cuda:
+        synchronize(tensor)
+
+
+def _padded(length: int) -> int:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT
+
+
+def _exchange(
+    whole: Tensor, outgoing: Sequence[tuple[Tensor, Tensor] | None], group: Group, note: float = 0.0
+) -> tuple[list[Tensor], list[float], int]:
+    """Sends each rank its room and length, if it has one. Gives each rank's stream and note, and the bytes sent.
+
+    Every rank raises the same error if their tensors `whole` are not alike.
+    """
+    none = whole.new_zeros((), dtype=torch.int64)
+    own = torch.stack([none if each is None else each[1] for each in outgoing]).double()
+    shared = torch.tensor([note, *_description(whole)], dtype=torch.float64, device=whole.device)
+    sent = torch.cat([own.unsqueeze(-1), shared.expand(len(outgoing), -1)], -1)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    ours, theirs = torch.stack([sent, received]).tolist()
+    for rank, (_, _, *description) in enumerate(theirs):
+        _check_alike(whole, rank, [int(each) for each in description])
+    sending, receiving = ([_padded(int(row[0])) for row in rows] for rows in (ours, theirs))
+    packed = whole.new_zeros(sum(sending), dtype=torch.uint8)
+    for place, each, row in zip(packed.split_with_sizes(sending), outgoing, ours, strict=True):
+        if each is not None:
+            place[: int(row[0])] = each[0][: int(row[0])]
+    streams = whole.new_empty(sum(receiving), dtype=torch.uint8)
+    dist.all_to_all_single(streams, packed, receiving, sending, group=group)
+    return (
+        list(streams.split_with_sizes(receiving)),
+        [row[1] for row in theirs],
+        sum(sending) - sending[dist.get_rank(group)],
+    )
+
+
+@torch.no_grad()
+def send(
+    tensor: Tensor,
+    dst: int,
+    group: Group = None,
+    tag: int = 0,
+    *,
+    abs: float | None = None,
+    rel: float | None = None,
+    rms: float | None = None,
+) -> Transfer:
+    description = _description(tensor)
+    room, length = queue_compression(tensor.reshape(-1), options_for(abs, rel, rms, None))
+    stream = room[: int(length)]
+    dist.send(torch.tensor([len(stream), *description], device=tensor.device), dst, group, tag)
+    dist.send(stream, dst, group, tag)
+    return Transfer(stream_info(stream).bound, len(stream))
+
+
+@torch.no_grad()
+def recv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0) -> int:
+    """Fills `tensor`, which has the sent one's type and number of values. Gives the sender's rank."""
+    _description(tensor)
+    header = tensor.new_empty(3, dtype=torch.int64)
+    sender: int = dist.recv(header, src, group, tag)
+    length, *description = header.tolist()
+    stream = tensor.new_empty(length, dtype=torch.uint8)
+    dist.recv(stream, sender, group, tag)
+    _check_alike(tensor, sender, description)
+    tensor.copy_(queue_decompression(stream, tensor.shape, tensor.dtype))
+    _finish(tensor)
+    return sender
+
+
+@torch.no_grad()
+def all_gather(
+    tensor_list: Sequence[Tensor],
+    tensor: Tensor,
+    group: Group = None,
+    *,
+    abs: float | None = None,
+    rel: float | None = None,
+    rms: float | None = None,
+) -> Transfer:
+    """Every rank gets the same values, so its own tensor's are decoded too."""
+    ranks = dist.get_world_size(group)
+    if len(tensor_list) != ranks or any(_description(each) != _description(tensor) for each in tensor_list):
+        raise InvalidArgumentError(f"tensor_list must have {ranks} tensors, with the type and the size of tensor")
+    own = queue_compression(tensor.reshape(-1), options_for(abs, rel, rms, None))
+    streams, _, nbytes = _exchange(tensor, [own] * ranks, group)
+    for target, stream in zip(tensor_list, streams, strict=True):
+        target.copy_(queue_decompression(stream, target.shape, target.dtype))
+    _finish(tensor)
+    return Transfer(max(stream_info(stream).bound for stream in streams), nbytes)
+
+
+@torch.no_grad()
+def all_reduce(
+    tensor: Tensor,
+    op: Any = None,
+    group: Group = None,
+    *,
+    abs: float | None = None,
+    rel: float | None = None,
+    rms: float | None = None,
+) -> Transfer:
+    """The sum, or with ReduceOp.AVG the mean, in place and the same on every rank. The bound is that of the result.
+
+    Each rank adds up one part of the tensor, and gives it to all. So a value is compressed twice for any number of
+    ranks, and the bound is shared between those errors. The rounding of the sum comes on top.
+    """
+    if op not in (None, dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        raise UnsupportedError(f"op is {op}; expected ReduceOp.SUM or ReduceOp.AVG")
+    _description(tensor)
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    averages = op is not None and op == dist.ReduceOp.AVG
+    options = options_for(abs, rel, rms, None)
+    options.bound /= 2 if averages else ranks
+    parts = tensor.reshape(-1).tensor_split(ranks)
+
+    outgoing = [None if other == rank else queue_compression(part, options) for other, part in enumerate(parts)]
+    streams, _, scattered = _exchange(tensor, outgoing, group)
+    del outgoing, streams[rank]
+    total = parts[rank].to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+    for stream in streams:
+        total += queue_decompression(stream, total.shape, tensor.dtype)
+    bound = sum(stream_info(stream).bound for stream in streams)
+    if averages:
+        total, bound = total.div_(ranks), bound / ranks
+
+    own = queue_compression(total.to(tensor.dtype), options)
+    streams, bounds, gathered = _exchange(tensor, [own] * ranks, group, bound + stream_info(own[0]).bound)
+    decoded = [queue_decompression(each, part.shape, part.dtype) for each, part in zip(streams, parts, strict=True)]
+    tensor.copy_(torch.cat(decoded).view(tensor.shape))
+    _finish(tensor)
+    return Transfer(max(bounds), scattered + gathered)

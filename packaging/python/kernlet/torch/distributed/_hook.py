@@ -1,0 +1,46 @@
+"""A communication hook for DistributedDataParallel."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+
+from kernlet._compress import options_for
+from kernlet.torch.distributed._collectives import Group, all_reduce
+
+
+@dataclass
+class HookState:
+    """Each averaged gradient is within `rms` times the largest RMS that it has on any rank."""
+
+    rms: float = 0.05
+    group: Group = None
+    original_bytes: int = field(default=0, init=False)  # What a ring all-reduce would have sent from this rank.
+    compressed_bytes: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        options_for(None, None, self.rms, None)
+
+
+def compression_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
+    """For `model.register_comm_hook(HookState(), compression_hook)`.
+
+    A bucket's gradients differ in size by orders of magnitude, so each is divided by its RMS for the exchange.
+    """
+    buffer, ranks = bucket.buffer(), dist.get_world_size(state.group)
+    wide = buffer.to(torch.promote_types(buffer.dtype, torch.float32))
+    gradients = wide.split_with_sizes([each.numel() for each in bucket.gradients()])
+    sizes = torch.stack([torch.linalg.vector_norm(each, dtype=torch.float64) / len(each) ** 0.5 for each in gradients])
+    sizes = sizes.nan_to_num(0, 0).to(wide.dtype)
+    dist.all_reduce(sizes, dist.ReduceOp.MAX, state.group)
+    factors = torch.where(sizes > 0, sizes, 1).unbind()
+    torch._foreach_div_(gradients, factors)
+    state.compressed_bytes += all_reduce(wide, dist.ReduceOp.AVG, state.group, abs=state.rms).nbytes
+    state.original_bytes += 2 * buffer.nbytes * (ranks - 1) // ranks
+    torch._foreach_mul_(gradients, factors)
+    done: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
+    done.set_result(buffer.copy_(wide))
+    return done

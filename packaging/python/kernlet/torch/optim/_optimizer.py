@@ -1,0 +1,197 @@
+"""What the optimizers share: their state, its saving and loading, and the step."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from kernlet import _c as c
+from kernlet._errors import InvalidArgumentError, UnsupportedError
+from kernlet._places import is_instance
+from kernlet._views import FLOATS, dtype_name
+from kernlet.torch.optim import _moments as moments
+from kernlet.torch.optim._step import Tensors, step_all, vector_of
+
+Group = dict[str, Any]
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_LEAST_PAGED = 100_000  # A smaller parameter's state is not worth a transfer.
+_OF_THIS_RUN = ("is_paged", "capturable")  # Loading leaves these as they are.
+
+
+class Optimizer(torch.optim.Optimizer):
+    """All but `unquantized` can also be set for a group of parameters.
+
+    optim_bits: of a moment, 8 or 32. A parameter with fewer than `min_8bit_size` values or in `unquantized` has 32.
+    is_paged: a GPU's large parameters have their state in pinned host memory, and a step waits for the GPU.
+    capturable: the step counts are on the device, so that a CUDA graph can replay a step.
+    """
+
+    _rule: ClassVar[int]
+    _default_bits: ClassVar[int] = 32
+    _pages: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        settings: Group,
+        *,
+        optim_bits: int | None = None,
+        min_8bit_size: int = 4096,
+        unquantized: Iterable[Tensor] = (),
+        is_paged: bool | None = None,
+        capturable: bool = False,
+        maximize: bool = False,
+    ) -> None:
+        self._unquantized = set(unquantized)
+        self._skipped: dict[torch.device, Tensor] = {}
+        common = {
+            "optim_bits": self._default_bits if optim_bits is None else optim_bits,
+            "min_8bit_size": min_8bit_size,
+            "is_paged": self._pages if is_paged is None else is_paged,
+            "capturable": capturable,
+            "maximize": maximize,
+        }
+        super().__init__(params, settings | common)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_unquantized": self._unquantized, "_skipped": self._skipped}
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check_settings(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def skipped_values(self) -> int:
+        """How many values the steps have left alone because their gradients were not finite. It waits for the GPU."""
+        return sum(int(each) for each in self._skipped.values())
+
+    @property
+    def _moment_count(self) -> int:
+        return 2 if self._rule in (c.RULE_ADAM, c.RULE_ADAMW) else 1
+
+    def _options(self, group: Group) -> c.OptimizeOptions:
+        if group.get("amsgrad"):
+            raise UnsupportedError("amsgrad is set; kernlet lacks it")
+        beta1, beta2 = group["betas"] if "momentum" not in group else (group["momentum"], 0)
+        numbers = {"beta1": beta1, "beta2": beta2, "weight_decay": group["weight_decay"]}
+        numbers |= {"epsilon": group.get("eps", 0), "dampening": group.get("dampening", 0)}
+        return c.OptimizeOptions(
+            flags=c.OPTIMIZE_MAXIMIZE * group["maximize"] | c.OPTIMIZE_NESTEROV * group.get("nesterov", False),
+            rule=self._rule,
+            **{name: c.real(name, value) for name, value in numbers.items()},
+        )
+
+    def _check_settings(self, group: Group) -> None:
+        if group["optim_bits"] not in (8, 32):
+            raise InvalidArgumentError(f"optim_bits is {group['optim_bits']}; expected 8 or 32")
+        if group["is_paged"] and group["capturable"]:
+            raise InvalidArgumentError("is_paged and capturable are both set; a graph cannot hold a paged step")
+        options = self._options(group)
+        options.learning_rate = float(group["lr"])
+        step_all(torch.device("cpu"), [], options)
+
+    def _new_state(self, group: Group, parameter: Tensor, is_coded: bool) -> dict[str, Any]:
+        is_paged = group["is_paged"] and parameter.is_cuda and parameter.numel() >= _LEAST_PAGED
+        step = torch.zeros((), dtype=torch.int64, device=parameter.device) if group["capturable"] else 0
+        return {"step": step, **moments.zeros(parameter, self._moment_count, is_coded, is_paged)}
+
+    def _parameters_to_step(self, group: Group) -> list[Tensor]:
+        """Checks them, and gives each its state."""
+        parameters = [each for each in group["params"] if each.grad is not None]
+        is_capturing = any(each.is_cuda for each in parameters) and torch.cuda.is_current_stream_capturing()
+        if is_capturing and not (group["capturable"] and all(self.state[each] for each in parameters)):
+            raise InvalidArgumentError("to capture a step, set capturable=True and take one step before")
+        for parameter in parameters:
+            if parameter.dtype not in _FLOATS or parameter.grad.dtype != parameter.dtype:
+                dtype_name("a parameter's type", parameter.dtype, FLOATS)
+                raise TypeError(f"a parameter of {parameter.dtype} has a gradient of {parameter.grad.dtype}")
+            if parameter.grad.layout != torch.strided:
+                raise UnsupportedError("a gradient is sparse; kernlet takes only dense ones")
+            if type(parameter) is not nn.Parameter and is_instance(parameter, "torch.distributed.tensor", "DTensor"):
+                raise UnsupportedError("a parameter is a DTensor, as FSDP makes them; kernlet cannot step those")
+            if not self.state[parameter]:
+                is_coded = group["optim_bits"] == 8 and parameter.numel() >= group["min_8bit_size"]
+                self.state[parameter] = self._new_state(
+                    group, parameter, is_coded and parameter not in self._unquantized
+                )
+        return parameters
+
+    @_disable_dynamo
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group, parameters in [(group, self._parameters_to_step(group)) for group in self.param_groups]:
+                calls = defaultdict(list)
+                for parameter in parameters:
+                    state = self.state[parameter]
+                    count = None if isinstance(state["step"], Tensor) else state["step"]
+                    # A call with any operand on the host takes its parameters one by one.
+                    calls[parameter.device, count, state["state1"].is_cuda].append(parameter)
+                for (device, count, _), together in calls.items():
+                    self._step_together(group, device, count, together)
+        return loss
+
+    def _step_together(self, group: Group, device: torch.device, count: int | None, parameters: list[Any]) -> None:
+        options, rate = self._options(group), group["lr"]
+        if isinstance(rate, Tensor) and rate.is_cuda and rate.device == device:
+            options.rate = vector_of("lr", rate)
+        else:
+            options.learning_rate = float(rate)
+        if device not in self._skipped:
+            self._skipped[device] = torch.zeros((), dtype=torch.int64, device=device)
+        options.skipped = vector_of("skipped", self._skipped[device])
+        states = [self.state[each] for each in parameters]
+        if count is None:
+            torch._foreach_add_([state["step"] for state in states], 1)
+        else:
+            options.step = count + 1
+        packed = [each.contiguous() for each in parameters]
+        tensors: list[Tensors] = [
+            (values, each.grad.contiguous(), *map(state.get, moments.KEYS), state["step"] if count is None else None)
+            for values, each, state in zip(packed, parameters, states, strict=True)
+        ]
+        step_all(device, tensors, options)
+        for values, parameter, state in zip(packed, parameters, states, strict=True):
+            if values is not parameter:
+                parameter.copy_(values)
+            if count is not None:
+                state["step"] = count + 1
+        torch.autograd.graph.increment_version(parameters)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        return saved | {"state": {index: moments.with_maps(state) for index, state in saved["state"].items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes bitsandbytes' too. Each moment keeps the bits that it was saved with. A failure changes nothing."""
+        theirs = state_dict["param_groups"]
+        sizes, own_sizes = ([len(group["params"]) for group in groups] for groups in (theirs, self.param_groups))
+        if sizes != own_sizes:
+            raise InvalidArgumentError(f"the state has groups of {sizes} parameters; expected {own_sizes}")
+        groups, found = [], []
+        for own, saved in zip(self.param_groups, theirs, strict=True):
+            groups.append(own | self._settings_in(saved) | {key: own[key] for key in _OF_THIS_RUN})
+            self._check_settings(groups[-1])
+            for parameter, index in zip(own["params"], saved["params"], strict=True):
+                if state := state_dict["state"].get(index):
+                    tensors = moments.checked(f"state {index}", state, parameter, self._moment_count)
+                    found.append((own, parameter, int(state["step"]), tensors))
+        # PyTorch would cast the codes to the parameters' type.
+        super().load_state_dict({"param_groups": groups, "state": {}})
+        for group, parameter, count, tensors in found:
+            state = self.state[parameter] = self._new_state(group, parameter, tensors["state1"].dtype == torch.uint8)
+            state["step"] += count
+            for key, tensor in tensors.items():
+                state[key].copy_(tensor)
+
+    def _settings_in(self, saved: Group) -> Group:
+        if self._rule != c.RULE_SGD or "betas" not in saved:
+            return saved
+        momentum, dampening = saved["betas"]  # As bitsandbytes holds them.
+        return {key: each for key, each in saved.items() if key != "betas"} | {
+            "momentum": momentum,
+            "dampening": dampening,
+        }

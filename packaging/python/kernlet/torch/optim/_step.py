@@ -1,0 +1,50 @@
+"""The call of kl_optimize. It is made for hundreds of tensors at each step, so their descriptions are kept."""
+
+from collections.abc import Sequence
+from ctypes import byref, c_int64, c_uint64, c_void_p, sizeof
+from functools import lru_cache
+
+import numpy
+import torch
+from torch import Tensor
+
+from kernlet import _c as c
+from kernlet._contexts import context_for
+from kernlet._places import TorchPlace
+from kernlet._views import View, dtype_name
+from kernlet.torch._operators import name_of
+
+Tensors = Sequence[Tensor | None]  # Packed, in the order of kl_parameter's fields.
+_Kind = tuple[torch.dtype, torch.device, int]
+
+_FIELDS = [name for name, _ in c.Parameter._fields_]
+_DATA_WORDS = [getattr(c.Parameter, name).offset // sizeof(c_uint64) for name in _FIELDS]
+_WORDS = sizeof(c.Parameter) // sizeof(c_uint64)
+
+
+def _vector(name: str, kind: _Kind) -> c.Tensor:
+    dtype, device, count = kind
+    gpu = TorchPlace(name, device).gpu
+    return View(None, 0, dtype_name(f"{name}'s type", name_of(dtype), c.DTYPES), (count,), None, gpu).tensor(name)
+
+
+def vector_of(name: str, tensor: Tensor) -> c.Tensor:
+    vector = _vector(name, (tensor.dtype, tensor.device, tensor.numel()))
+    vector.data = tensor.data_ptr()
+    return vector
+
+
+@lru_cache(4096)
+def _described(kinds: tuple[_Kind | None, ...]) -> bytes:
+    present = {name: _vector(name, kind) for name, kind in zip(_FIELDS, kinds, strict=True) if kind is not None}
+    return bytes(c.Parameter(**present))
+
+
+def step_all(device: torch.device, parameters: Sequence[Tensors], options: c.OptimizeOptions) -> None:
+    kinds = (tuple([None if t is None else (t.dtype, t.device, t.numel()) for t in each]) for each in parameters)
+    words = numpy.frombuffer(bytearray().join(map(_described, kinds)), numpy.uint64).reshape(-1, _WORDS)
+    addresses = [0 if t is None else t.data_ptr() for each in parameters for t in each]
+    words[:, _DATA_WORDS] = numpy.array(addresses, numpy.uint64).reshape(-1, len(_FIELDS))
+    place = TorchPlace("a parameter", device)
+    arguments = (c_int64(len(parameters)), c_void_p(words.ctypes.data), byref(options))
+    c.check(c.core().kl_optimize(context_for(place.gpu), *arguments, byref(c.Call(stream=place.stream()))))
