@@ -106,7 +106,7 @@ def prepare(folder):
         trials[name] = trials_of(name, model, prompt)
         if ON_GPU:
             peaks[name] = (torch.cuda.max_memory_allocated() - held_by_others) / 1e6
-    logits["NF4 in f32"] = copy.deepcopy(model).float()(prompt[:, :16]).logits.cpu()
+    logits["NF4 in f32"] = copy.deepcopy(model).to(torch.float32)(prompt[:, :16]).logits.cpu()
     return trials, logits, peaks
 
 
