@@ -25,12 +25,17 @@ set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS -mstringop-strategy=libcall)
 endif()
+# The variants hold the inner loops. Neither flag changes a result, and both let more of those become vector code.
+file(GLOB variants cpu/variants/*.cpp)
+set_source_files_properties(${variants} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
+                            "$<$<CONFIG:Release>:-O3>;$<$<CONFIG:RelWithDebInfo>:-O1>;-fno-math-errno;-fno-trapping-math")
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
-set_source_files_properties(${cpu_kernels} PROPERTIES COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
-# What the compiler inlines in a kernel must not depend on its neighbours.
-set_source_files_properties(${cpu_kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+list(REMOVE_ITEM cpu_kernels ${variants})
+set_property(SOURCE ${cpu_kernels} PROPERTY COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O1>)
+set_source_files_properties(cpu/quantize/k_search.cpp cpu/quantize/unpack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                            COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
 if(KERNLET_FUZZ)
-  file(GLOB stream_readers api/compress/*.cpp cpu/compress/*.cpp)
+  file(GLOB stream_readers api/compress/*.cpp cpu/compress/*.cpp cpu/variants/*.cpp)
   set_property(SOURCE ${stream_readers} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 endif()
 

@@ -33,9 +33,11 @@ void resolve_device(const char* option, Settings& settings) {
 InstructionSet resolve_instruction_set(const char* option) {
   const auto [source, text] = choose("options.cpu", option, "KERNLET_CPU");
   if (text == "scalar") return InstructionSet::kScalar;
+  if (text == "neon") return InstructionSet::kNeon;
+  if (text == "neon_dot") return InstructionSet::kNeonDot;
   if (text == "avx2") return InstructionSet::kAvx2;
   if (text.empty() || text == "avx512") return InstructionSet::kAvx512;
-  fail(KL_INVALID, "{} is \"{}\"; expected scalar, avx2 or avx512", source, text);
+  fail(KL_INVALID, "{} is \"{}\"; expected scalar, neon, neon_dot, avx2 or avx512", source, text);
 }
 
 uint32_t resolve_threads(uint32_t option) {

@@ -10,7 +10,7 @@
 namespace kernlet {
 
 enum class DeviceChoice : uint8_t { kAuto, kCpu, kCuda };
-enum class InstructionSet : uint8_t { kScalar, kAvx2, kAvx512 };
+enum class InstructionSet : uint8_t { kScalar, kNeon, kNeonDot, kAvx2, kAvx512 };
 
 // Both are 0 if there is none.
 struct MemoryLimit {

@@ -2,92 +2,128 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 #include <algorithm>
 #include <mutex>
 #include <string_view>
+#include <vector>
 
 #include "core/base/system.hpp"
 #include "core/base/tensors.hpp"
+#include "core/cpu/cgroup.hpp"
 #include "core/cpu/kernels.hpp"
-#include "core/cpu/thread_pool.hpp"
+#include "core/cpu/variants/variant.hpp"
 
 namespace kernlet::cpu {
 namespace {
 
-struct Kernel {
-  const char* operation;
+struct Operation {
   const char* name;
-  InstructionSet needs;
-  void (*run)(const Job&);
-  uint64_t (*scratch)(const Job&) = nullptr;
+  void (*reference)(const Job&);
+  void (*on_variant)(const Job&) = nullptr;
+  uint64_t (*scratch)(const Job&) = nullptr;  // On a variant.
+  bool has_scalar_variant = true;
 };
 
-// In rising order of instruction set. An operation takes the last of its kernels that the processor can run.
-constexpr Kernel kKernels[] = {
-    {"quantize", "quantize_reference", InstructionSet::kScalar, quantize_reference},
-    {"set_table", "set_table_reference", InstructionSet::kScalar, set_table_reference},
-    {"find_largest", "find_largest_reference", InstructionSet::kScalar, find_largest_reference},
-    {"sum_scales", "sum_scales_reference", InstructionSet::kScalar, sum_scales_reference},
-    {"nest_scales", "nest_scales_reference", InstructionSet::kScalar, nest_scales_reference},
-    {"dequantize", "dequantize_reference", InstructionSet::kScalar, dequantize_reference},
-    {"find_outliers", "find_outliers_reference", InstructionSet::kScalar, find_outliers_reference},
-    {"quantize_inputs", "quantize_inputs_reference", InstructionSet::kScalar, quantize_inputs_reference},
-    {"add_outliers", "add_outliers_reference", InstructionSet::kScalar, add_outliers_reference},
-    {"matmul", "matmul_reference", InstructionSet::kScalar, matmul_reference},
-    {"matmul", "matmul_scalar", InstructionSet::kScalar, matmul_scalar, matmul_panels_scratch},
-    {"summarize", "summarize_reference", InstructionSet::kScalar, summarize_reference},
-    {"find_bound", "find_bound_reference", InstructionSet::kScalar, find_bound_reference},
-    {"compress", "compress_reference", InstructionSet::kScalar, compress_reference, compress_scratch},
-    {"finish_stream", "finish_stream_reference", InstructionSet::kScalar, finish_stream_reference},
-    {"decompress", "decompress_reference", InstructionSet::kScalar, decompress_reference},
-    {"spmm", "spmm_reference", InstructionSet::kScalar, spmm_reference},
-    {"sddmm", "sddmm_reference", InstructionSet::kScalar, sddmm_reference},
-    {"sparse_softmax", "sparse_softmax_reference", InstructionSet::kScalar, sparse_softmax_reference},
-    {"optimize", "optimize_reference", InstructionSet::kScalar, optimize_reference},
+constexpr Operation kOperations[] = {
+    {"quantize", quantize_by_blocks, quantize_by_blocks, nullptr, false},
+    {"set_table", set_table_reference},
+    {"find_largest", find_largest_reference},
+    {"sum_scales", sum_scales_reference},
+    {"nest_scales", nest_scales_reference},
+    {"dequantize", dequantize_by_rows, dequantize_by_rows},
+    {"find_outliers", find_outliers_reference},
+    {"quantize_inputs", quantize_inputs_by_blocks, quantize_inputs_by_blocks, nullptr, false},
+    {"add_outliers", add_outliers_reference},
+    {"matmul", matmul_reference, matmul_by_tiles, matmul_scratch},
+    {"summarize", nullptr, summarize_by_chunks},
+    {"find_bound", find_bound_reference},
+    {"compress", nullptr, compress_by_chunks, compress_scratch},
+    {"finish_stream", finish_stream_reference},
+    {"decompress", nullptr, decompress_by_chunks},
+    {"spmm", spmm_reference, spmm_by_slabs, spmm_scratch},
+    {"sddmm", sddmm_reference, sddmm_by_groups},
+    {"sparse_softmax", sparse_softmax_reference},
+    {"optimize", nullptr, optimize_by_blocks},
+};
+
+// In rising order of instruction set.
+constexpr const Variant* kVariants[] = {
+    &kScalarVariant,
 #if defined(__x86_64__)
-    {"matmul", "matmul_avx2", InstructionSet::kAvx2, matmul_avx2, matmul_panels_scratch},
-    {"summarize", "summarize_avx2", InstructionSet::kAvx2, summarize_avx2},
-    {"compress", "compress_avx2", InstructionSet::kAvx2, compress_avx2, compress_scratch},
-    {"decompress", "decompress_avx2", InstructionSet::kAvx2, decompress_avx2},
+    &kAvx2Variant,
+    &kAvx512Variant,
+#elif defined(__aarch64__)
+    &kNeonVariant,
+    &kNeonDotVariant,
 #endif
 };
-constexpr const char* kOperationNames[] = {"quantize",        "set_table",      "find_largest", "sum_scales",
-                                           "nest_scales",     "dequantize",     "matmul",       "find_outliers",
-                                           "quantize_inputs", "add_outliers",   "summarize",    "find_bound",
-                                           "compress",        "finish_stream",  "decompress",   "spmm",
-                                           "sddmm",           "sparse_softmax", "optimize"};
+
+struct Kernel {
+  const Operation* operation;
+  const Variant* variant;
+  std::string name;
+};
+
+// In the same order. An operation takes the last of its kernels that the processor can run.
+const std::vector<Kernel>& kernels() {
+  static const auto* const all = [] {  // Never destroyed, since a thread may call while the process ends.
+    auto* found = new std::vector<Kernel>;
+    for (const Operation& each : kOperations) {
+      if (each.reference != nullptr) found->push_back({&each, nullptr, std::string(each.name) + "_reference"});
+    }
+    for (const Variant* variant : kVariants) {
+      for (const Operation& each : kOperations) {
+        if (each.on_variant == nullptr || (variant == &kScalarVariant && !each.has_scalar_variant)) continue;
+        const bool is_reference = variant == &kScalarVariant && each.reference == nullptr;
+        found->push_back({&each, variant, std::string(each.name) + '_' + (is_reference ? "reference" : variant->name)});
+      }
+    }
+    return found;
+  }();
+  return *all;
+}
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
 
 bool can_run(void* backend, uint32_t index) {
-  return index < std::size(kKernels) && kKernels[index].needs <= config_of(backend).instruction_set;
+  if (index >= kernels().size()) return false;
+  const Variant* variant = kernels()[index].variant;
+  return variant == nullptr || variant->needs <= config_of(backend).instruction_set;
 }
 
-template <size_t kOperation>
-kl_status plan(void* backend, const kl_job* job, kl_plan* plan) {
-  const char* forced = job->call->kernel;
+[[gnu::noinline]] kl_status plan_for(const Operation& operation, void* backend, const kl_job& job, kl_plan& plan) {
+  const char* forced = job.call->kernel;
   for (uint32_t index = 0; can_run(backend, index); ++index) {
-    const Kernel& kernel = kKernels[index];
-    if (std::string_view(kernel.operation) != kOperationNames[kOperation]) continue;
-    if (forced == nullptr || std::string_view(forced) == kernel.name) plan->kernel = index;
+    const Kernel& kernel = kernels()[index];
+    if (kernel.operation == &operation && (forced == nullptr || kernel.name == forced)) plan.kernel = index;
   }
-  const auto scratch = kKernels[plan->kernel].scratch;
-  plan->scratch_bytes = scratch != nullptr ? scratch({*job, config_of(backend).threads}) : 0;
+  const Variant* variant = kernels()[plan.kernel].variant;
+  const bool has_scratch = variant != nullptr && operation.scratch != nullptr;
+  plan.scratch_bytes = has_scratch ? operation.scratch({job, config_of(backend).threads, variant}) : 0;
   return KL_OK;
+}
+
+template <size_t kIndex>
+kl_status plan(void* backend, const kl_job* job, kl_plan* plan) {
+  return plan_for(kOperations[kIndex], backend, *job, *plan);
 }
 
 kl_status run(void* backend, const kl_job* job, const kl_plan* plan) {
-  kKernels[plan->kernel].run({*job, config_of(backend).threads});
+  const Kernel& kernel = kernels()[plan->kernel];
+  const auto body = kernel.variant != nullptr ? kernel.operation->on_variant : kernel.operation->reference;
+  body({*job, config_of(backend).threads, kernel.variant});
   return KL_OK;
 }
 
-template <size_t... kOperation>
-const kl_operation* find_among(std::string_view name, std::index_sequence<kOperation...> /*all*/) {
-  static constexpr kl_operation kOperations[] = {{sizeof(kl_operation), 0, plan<kOperation>, run}...};
-  const auto* found = std::ranges::find(kOperationNames, name);
-  return found != std::end(kOperationNames) ? &kOperations[found - kOperationNames] : nullptr;
+template <size_t... kIndex>
+const kl_operation* find_among(std::string_view name, std::index_sequence<kIndex...> /*all*/) {
+  static constexpr kl_operation kEntries[] = {{sizeof(kl_operation), 0, plan<kIndex>, run}...};
+  const auto* found = std::ranges::find(kOperations, name, &Operation::name);
+  return found != std::end(kOperations) ? &kEntries[found - kOperations] : nullptr;
 }
 
 constexpr kl_plugin kTable = {
@@ -100,12 +136,12 @@ constexpr kl_plugin kTable = {
     .close = [](void*) {},
     .find_operation =
         [](void*, const char* name) {
-          return find_among(name, std::make_index_sequence<std::size(kOperationNames)>());
+          return find_among(name, std::make_index_sequence<std::size(kOperations)>());
         },
     .describe_kernel = [](void* backend, uint32_t index, const char** operation) -> const char* {
       if (!can_run(backend, index)) return nullptr;
-      *operation = kKernels[index].operation;
-      return kKernels[index].name;
+      *operation = kernels()[index].operation->name;
+      return kernels()[index].name.c_str();
     },
     .warm = [](void*, const char*) -> kl_status { return KL_OK; },
 };
@@ -122,10 +158,17 @@ InstructionSet best_instruction_set() {
   };
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi") &&
       __builtin_cpu_supports("bmi2") && has_ecx_bit(1, bit_F16C) && has_ecx_bit(0x80000001, bit_LZCNT)) {
-    return InstructionSet::kAvx2;
+    const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                            __builtin_cpu_supports("avx512vnni");
+    return has_avx512 ? InstructionSet::kAvx512 : InstructionSet::kAvx2;
   }
-#endif
   return InstructionSet::kScalar;
+#elif defined(__aarch64__)
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 ? InstructionSet::kNeonDot : InstructionSet::kNeon;
+#else
+  return InstructionSet::kScalar;
+#endif
 }
 
 }  // namespace
@@ -140,7 +183,8 @@ void Job::report(int32_t cause, int64_t index) const {
 
 Config configure(const Settings& settings) {
   static const InstructionSet best = best_instruction_set();  // In a virtual machine each question traps.
-  return {settings.threads != 0 ? settings.threads : system::usable_cores(),
+  static const uint32_t quota = cores_in_quota("/");
+  return {settings.threads != 0 ? settings.threads : std::min(system::usable_cores(), quota),
           std::min(settings.highest_instruction_set, best)};
 }
 

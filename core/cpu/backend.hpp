@@ -7,6 +7,9 @@
 
 namespace kernlet::cpu {
 
+// Among the flags of kl_product_options: x is rounded to 8 bits. The core passes it to no plugin.
+constexpr uint32_t kRoundsInput = 1U << 31;
+
 // What the CPU backend takes kl_host::self to point to.
 struct Config {
   uint32_t threads = 1;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <system_error>
@@ -17,20 +18,32 @@
 namespace kernlet::cpu {
 namespace {
 
+// Waking a thread takes longer than many a product. So one looks for a moment before it sleeps, and gives way to
+// any other that is ready meanwhile.
+template <class Condition>
+bool holds_soon(const Condition& holds) {
+  const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > end) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
+
 struct Loop {
-  const RangeTask& task;
+  const WorkerTask& task;
   int64_t count;
   int64_t grain;
   std::atomic<int64_t> next = 0;
-  int64_t helpers_wanted = 0;  // This and `helpers_inside` are guarded by the pool's mutex.
-  int helpers_inside = 0;
+  int64_t helpers_wanted = 0;  // This and `helpers_inside` change under the pool's mutex.
+  std::atomic<int> helpers_inside = 0;
 
-  void work() {
+  void work(int worker) {
     std::fenv_t saved;
     std::fegetenv(&saved);
     std::fesetenv(FE_DFL_ENV);
     for (int64_t begin = next.fetch_add(grain); begin < count; begin = next.fetch_add(grain)) {
-      task(begin, std::min(begin + grain, count));
+      task(worker, begin, std::min(begin + grain, count));
     }
     std::fesetenv(&saved);
   }
@@ -43,14 +56,23 @@ class Pool {
     grow(loop.helpers_wanted);
     open_loops_.push_back(&loop);
     lock.unlock();
+    ++arrivals_;
     work_arrived_.notify_all();
-    loop.work();
-    lock.lock();
+    loop.work(0);
+    take(lock);
     std::erase(open_loops_, &loop);
-    helper_left_.wait(lock, [&] { return loop.helpers_inside == 0; });
+    lock.unlock();
+    const auto is_done = [&] { return loop.helpers_inside == 0; };
+    if (holds_soon(is_done)) return;
+    lock.lock();
+    helper_left_.wait(lock, is_done);
   }
 
  private:
+  static void take(std::unique_lock<std::mutex>& lock) {
+    if (!holds_soon([&] { return lock.try_lock(); })) lock.lock();
+  }
+
   void grow(int64_t wanted) {
     try {
       for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
@@ -62,13 +84,19 @@ class Pool {
   [[noreturn]] void serve() {
     std::unique_lock lock(mutex_);
     for (;;) {
+      for (bool is_busy = true; is_busy && open_loops_.empty(); take(lock)) {
+        const uint64_t seen = arrivals_;
+        lock.unlock();
+        is_busy = holds_soon([&] { return arrivals_ != seen; });
+      }
       work_arrived_.wait(lock, [&] { return !open_loops_.empty(); });
       Loop& loop = *open_loops_.front();
+      const auto worker = static_cast<int>(loop.helpers_wanted);
       if (--loop.helpers_wanted == 0) std::erase(open_loops_, &loop);
       ++loop.helpers_inside;
       lock.unlock();
-      loop.work();
-      lock.lock();
+      loop.work(worker);
+      take(lock);
       if (--loop.helpers_inside == 0) helper_left_.notify_all();
     }
   }
@@ -77,6 +105,7 @@ class Pool {
   std::condition_variable work_arrived_;
   std::condition_variable helper_left_;
   std::vector<Loop*> open_loops_;
+  std::atomic<uint64_t> arrivals_ = 0;
   int64_t workers_ = 0;
 };
 
@@ -95,12 +124,16 @@ Pool& process_pool() {
 }  // namespace
 
 void parallel_for(uint32_t threads, int64_t count, int64_t grain, const RangeTask& task) {
+  parallel_for_workers(threads, count, grain, [&](int /*worker*/, int64_t begin, int64_t end) { task(begin, end); });
+}
+
+void parallel_for_workers(uint32_t threads, int64_t count, int64_t grain, const WorkerTask& task) {
   Loop loop{.task = task, .count = count, .grain = grain};
   loop.helpers_wanted = std::min<int64_t>(threads, divide_up(count, grain)) - 1;
   if (loop.helpers_wanted > 0) {
     process_pool().run(loop);
   } else {
-    loop.work();
+    loop.work(0);
   }
 }
 

@@ -1,14 +1,23 @@
 #include "core/api/boundary.hpp"
 #include "core/api/matmul/product.hpp"
+#include "core/cpu/backend.hpp"
 
 namespace kernlet {
 namespace {
 
+// Elsewhere, rounding x would gain no time.
+Product with_rounding(const Call& call, Product product) {
+  const int32_t format = product.w.format;
+  const bool has_integer_kernel = format == KL_FORMAT_Q4_0 || format == KL_FORMAT_Q4_K || format == KL_FORMAT_Q8_0;
+  if (has_integer_kernel && !call.is_on_gpu() && !product.has(KL_MATMUL_TRANSPOSE)) product.options.flags |= cpu::kRoundsInput;
+  return product;
+}
+
 void matmul(Call& call, const Product& product) {
-  if (product.x_format == 0) {
+  if (product.x_format == 0 || product.x_format == KL_FORMAT_Q8_0) {
     call.begin(product.operands(), {"matmul"});
     call.expect_work(work_of(call, product));
-    multiply(call, product);
+    multiply(call, product.x_format == 0 ? product : with_rounding(call, product));
   } else {
     call.begin(product.operands(), {"matmul", "find_outliers", "quantize_inputs", "add_outliers"});
     quantize_and_multiply(call, product);

@@ -109,6 +109,29 @@ void format_cases(Suite& suite, const Session& session) {
   }
 }
 
+// Each of the CPU's layouts, with whole and ragged vectors, stretches, tiles and batches.
+void cpu_cases(Suite& suite, const Session& session) {
+  const ProductCase shapes[] = {
+      {.tokens = 1, .rows = 13, .columns = 8448, .place = {.exact = true}},
+      {.tokens = 3, .rows = 50, .columns = 96, .place = {.misaligned = true, .exact = true}, .output_dtype = KL_F32},
+      {.tokens = 4, .rows = 7, .columns = 2208, .place = {.exact = true}, .flags = KL_MATMUL_ACCUMULATE},
+      {.tokens = 290, .rows = 13, .columns = 32, .gap = 3, .input_size = 3000},
+      {.tokens = 12, .rows = 14, .columns = 160, .output_dtype = KL_F32, .counts = {2, 0, 10}},
+  };
+  size_t turn = 0;
+  for (const ProductCase& shape : shapes) {
+    for (const char* format : {"q4_0", "q4_k", "q8_0"}) {
+      ProductCase each = in_format(shape, {format}, kFloatTypes[turn++ % 3]);
+      each.x_encoding = Encoding{"q8_0"};
+      run_product_case(suite, session, each);
+    }
+    if (session.is_gpu()) return;  // It leaves x as it is.
+    for (const char* format : {"fp4", "int4_grouped", "mxfp4"})
+      run_product_case(suite, session, in_format(shape, {format, 32}, kFloatTypes[turn++ % 3]));
+    ++turn;
+  }
+}
+
 void dense_cases(Suite& suite, const Session& session, int32_t dtype) {
   const ProductCase cases[] = {
       {.tokens = 2, .rows = 3, .columns = 0, .output_dtype = KL_BF16},
@@ -174,6 +197,7 @@ void matmul_cases(Suite& suite, const Session& session) {
     nan_scale_case(suite, session, dtype);
   }
   format_cases(suite, session);
+  cpu_cases(suite, session);
 }
 
 }  // namespace kernlet::check

@@ -59,6 +59,18 @@ HostArray through_int8(const HostArray& x, float threshold) {
   return result;
 }
 
+// The same for q8_0, where each run has a scale of its own.
+HostArray through_runs(const HostArray& x) {
+  constexpr int64_t kRun = 32;
+  HostArray runs = x;
+  runs.shape = {x.count() / kRun, kRun};
+  HostArray rounded = through_int8(runs, 0);
+  rounded.shape = x.shape;
+  return rounded;
+}
+
+bool asks_for_runs(const ProductCase& each) { return each.x_encoding && each.x_encoding->format == "q8_0"; }
+
 }  // namespace
 
 std::string ProductCase::text() const {
@@ -126,14 +138,15 @@ PlacedProduct::PlacedProduct(Suite& suite, const Session& session, const Product
 
 std::vector<std::string> PlacedProduct::kernels() const {
   const std::string& format = case_.encoding.format;
-  const std::string type = case_.x_encoding ? case_.x_encoding->format : dtype_name(case_.dtype);
+  const bool has_codes = case_.x_encoding && !asks_for_runs(case_);
+  const std::string type = has_codes ? case_.x_encoding->format : dtype_name(case_.dtype);
   const std::string words[] = {format == "nf4" || format == "fp4" ? "table4" : format, "dense", "transposed"};
   std::vector<std::string> kernels = session_.kernels("matmul");
   std::erase_if(kernels, [&](const std::string& kernel) {
     const auto is_named = [&](const std::string& word) { return kernel.find("_" + word + "_") != std::string::npos; };
     return session_.is_gpu() && (!is_named(type) || std::ranges::none_of(words, is_named));
   });
-  if (case_.x_encoding && !case_.x_is_stored) {
+  if (has_codes && !case_.x_is_stored) {
     std::ranges::copy(kernels_for(session_, *case_.x_encoding, {"quantize_inputs"}), std::back_inserter(kernels));
     if (case_.threshold > 0)
       std::ranges::copy(kernels_for(session_, {"int8"}, {"find_outliers", "add_outliers"}),
@@ -157,6 +170,8 @@ void PlacedProduct::set_inputs(uint64_t seed) {
   }
   if (!case_.x_encoding) {
     expect_product_of(inputs);
+  } else if (asks_for_runs(case_)) {
+    expect_product_of(session_.is_gpu() ? inputs : through_runs(inputs));
   } else if (case_.x_encoding->format == "int8" && !case_.x_is_stored) {
     expect_product_of(through_int8(inputs, case_.threshold));
   } else {
@@ -170,7 +185,7 @@ void PlacedProduct::set_inputs(uint64_t seed) {
 void PlacedProduct::expect_product_of(const HostArray& inputs) {
   // 8-bit products are exact, but FP8 sums have few bits and the outliers are added to a rounded y.
   const bool is_exact = case_.x_encoding && case_.x_encoding->format == "int8" && case_.threshold == 0;
-  exact_ = ExactProduct(case_.x_encoding ? (is_exact ? KL_F32 : before_.dtype) : case_.dtype, case_.rows);
+  exact_ = ExactProduct(case_.x_encoding && !asks_for_runs(case_) ? (is_exact ? KL_F32 : before_.dtype) : case_.dtype, case_.rows);
   int64_t first = 0;
   for (int64_t expert = 0; expert < experts_of(case_); ++expert) {
     const int64_t tokens = case_.counts.empty() ? case_.tokens : case_.counts[expert];

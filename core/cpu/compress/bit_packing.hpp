@@ -14,7 +14,7 @@ struct BitPacking {
   static void pack(const Integer* values, int width, u8* to) {
     const auto offset = compressed::residual_offset<Integer>(width);
     if (width <= kWidestHalved) {
-      const auto [low, high] = Vectors::merge_fours(values, offset, width);
+      const auto [low, high] = Vectors::Groups::merge_fours(values, offset, width);
       const int whole_bytes = width / 2;
       store<u64>(to, low);
       store<u64>(to + whole_bytes, low >> 4 * whole_bytes >> 4 * whole_bytes | high << 4 * (width % 2));
@@ -36,7 +36,7 @@ struct BitPacking {
   static void unpack(const u8* from, int width, Integer* values) {
     const auto offset = compressed::residual_offset<Integer>(width);
     if (width <= kWidestHalved) {
-      Vectors::split_fours(load<u64>(from), load<u64>(from + width / 2) >> 4 * (width % 2), offset, width, values);
+      Vectors::Groups::split_fours(load<u64>(from), load<u64>(from + width / 2) >> 4 * (width % 2), offset, width, values);
       return;
     }
     const u64 mask = ~u64{0} >> (64 - width);

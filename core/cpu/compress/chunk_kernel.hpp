@@ -1,5 +1,4 @@
-// The work on one chunk. It is included inside an instruction set's region, so everything here and in the tile coders
-// must be a template over the vector layer, and chunks.hpp must have been included before.
+// The compressor's work on one chunk.
 #pragma once
 
 #include "core/cpu/compress/tile_decoder.hpp"
@@ -19,7 +18,7 @@ struct ChunkKernel {
   template <class Real>
   static void summarize_tile(const ChunkValues& tile, Real fill, bool with_squares, compressed::Summary& summary) {
     using Integer = typename Precision<Real>::Integer;
-    alignas(32) Real values[compressed::kTileLength];
+    alignas(64) Real values[compressed::kTileLength];
     widen_tile<Vectors>(tile, values);
     Integer highest = 0;
     Integer lowest = ~Integer{0};

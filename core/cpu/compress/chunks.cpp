@@ -4,6 +4,7 @@
 
 #include "core/base/tensors.hpp"
 #include "core/cpu/thread_pool.hpp"
+#include "core/cpu/variants/variant.hpp"
 
 namespace kernlet::cpu {
 namespace {
@@ -48,7 +49,8 @@ int64_t slot_count(const Job& job) {
 
 }  // namespace
 
-void summarize_by_chunks(const Job& job, const ChunkCodec& codec) {
+void summarize_by_chunks(const Job& job) {
+  const ChunkCodec& codec = job.variant->codec;
   const kl_tensor& x = job.tensor(0);
   auto& total = *static_cast<Summary*>(job.tensor(1).data);
   const kl_stream_options& options = job.stream_options();
@@ -78,7 +80,8 @@ void find_bound_reference(const Job& job) {
 
 uint64_t compress_scratch(const Job& job) { return slot_count(job) * slot_bytes(job.tensor(0)); }
 
-void compress_by_chunks(const Job& job, const ChunkCodec& codec) {
+void compress_by_chunks(const Job& job) {
+  const ChunkCodec& codec = job.variant->codec;
   const kl_tensor& x = job.tensor(0);
   const kl_tensor& index = job.tensor(3);
   const kl_tensor& chunks = job.tensor(4);
@@ -123,7 +126,8 @@ void finish_stream_reference(const Job& job) {
   if (bytes > job.job.second_length) job.report(kNoRoom, bytes - 1);
 }
 
-void decompress_by_chunks(const Job& job, const ChunkCodec& codec) {
+void decompress_by_chunks(const Job& job) {
+  const ChunkCodec& codec = job.variant->codec;
   const kl_tensor& packed = job.tensor(0);
   const kl_tensor& y = job.tensor(3);
   const kl_stream_options& options = job.stream_options();

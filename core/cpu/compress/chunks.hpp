@@ -54,8 +54,4 @@ struct ChunkCodec {
   bool (*decode)(const u8* chunk, int bytes, double step, int64_t number, const ChunkValues& values);
 };
 
-void summarize_by_chunks(const Job& job, const ChunkCodec& codec);
-void compress_by_chunks(const Job& job, const ChunkCodec& codec);
-void decompress_by_chunks(const Job& job, const ChunkCodec& codec);
-
 }  // namespace kernlet::cpu

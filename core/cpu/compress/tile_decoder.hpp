@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/cpu/compress/bit_packing.hpp"
+#include "core/cpu/vector/conversions.hpp"
 
 namespace kernlet::cpu {
 
@@ -73,7 +74,7 @@ class TileDecoder {
       std::fill_n(integers_, kLength, anchor);
     } else {
       unpack_lanes(codes + groups / 2, lanes, widths);
-      for (int left = order; left > 0; --left) Vectors::add_up(integers_, kLength, left == 1 ? anchor : 0);
+      for (int left = order; left > 0; --left) Vectors::Groups::add_up(integers_, kLength, left == 1 ? anchor : 0);
     }
     return true;
   }
@@ -110,11 +111,11 @@ class TileDecoder {
     const int count = tile.count;
     const int shift = packing_.shift;
     const Real step = step_;
-    alignas(32) Real wide[kLength];
+    alignas(64) Real wide[kLength];
     Real* const values = is_narrow ? wide : reinterpret_cast<Real*>(tile.data);
     for (int i = 0; i < count; ++i) values[i] = compressed::Quantizer<Real>::restore(integers_[i] << shift, step);
     if constexpr (sizeof(Real) == sizeof(float)) {
-      if (tile.dtype == F16::kDtype) Vectors::narrow(wide, count, reinterpret_cast<F16*>(tile.data));
+      if (tile.dtype == F16::kDtype) Conversions<Vectors>::narrow(wide, count, tile.data, tile.dtype);
       if (tile.dtype != Bf16::kDtype) return;
       u16* const halves = reinterpret_cast<u16*>(tile.data);
       for (int i = 0; i < count; ++i) halves[i] = bits_of(wide[i]) >> 16;  // The other bits are zeros.
@@ -141,7 +142,7 @@ class TileDecoder {
 
   Real step_;
   compressed::Packing packing_;
-  alignas(32) Integer integers_[kLength];
+  alignas(64) Integer integers_[kLength];
   u8 body_[sizeof(integers_) + kOverrun];
 };
 

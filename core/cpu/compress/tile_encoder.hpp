@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/cpu/compress/tile_residuals.hpp"
+#include "core/cpu/vector/conversions.hpp"
 
 namespace kernlet::cpu {
 
@@ -11,11 +12,7 @@ void widen_tile(const ChunkValues& tile, Real* to) {
   if (bytes_of_dtype(tile.dtype) == sizeof(Real)) {
     std::memcpy(to, tile.data, tile.count * sizeof(Real));
   } else if constexpr (sizeof(Real) == sizeof(float)) {
-    if (tile.dtype == F16::kDtype) {
-      Vectors::widen(reinterpret_cast<const F16*>(tile.data), tile.count, to);
-    } else {
-      for (int i = 0, count = tile.count; i < count; ++i) to[i] = reinterpret_cast<const Bf16*>(tile.data)[i].widen();
-    }
+    Conversions<Vectors>::widen(tile.data, tile.dtype, tile.count, to);
   }
   for (int i = tile.count; i < compressed::kTileLength; ++i) to[i] = to[tile.count - 1];
 }
@@ -75,7 +72,7 @@ class TileEncoder {
   // False if no value can be given in steps.
   bool plan_steps() {
     if (quantizer_.step == 0) return false;
-    alignas(32) Real values[kLength];
+    alignas(64) Real values[kLength];
     widen_tile<Vectors>(tile_, values);
     kind_ = compressed::TileKind::kSteps;
     exception_count_ = 0;
@@ -85,7 +82,7 @@ class TileEncoder {
   }
 
   bool take_any_steps(const Real* values) {
-    alignas(32) Integer is_exception[kLength];
+    alignas(64) Integer is_exception[kLength];
     const compressed::Quantizer<Real> quantizer = quantizer_;
     Integer* const integers = stepped_.integers();
     Integer exceptions = 0;

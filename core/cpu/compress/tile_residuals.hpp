@@ -54,7 +54,7 @@ class TileResiduals {
  private:
   static constexpr int kLength = compressed::kTileLength;
   static constexpr int kGroup = compressed::kGroupLength;
-  static constexpr int kHistory = 8;  // Two are used; the rest keep the integers aligned.
+  static constexpr int kHistory = 16;  // Two are used; the rest keep the integers aligned.
 
   void narrow_integers(Integer sign) {
     Integer* const values = integers();
@@ -84,7 +84,7 @@ class TileResiduals {
   }
 
   static int width_of(const Integer* residuals) {
-    return static_cast<int>(std::bit_width(Vectors::width_bits(residuals)));
+    return static_cast<int>(std::bit_width(Vectors::Groups::width_bits(residuals)));
   }
 
   template <int kOrder>
@@ -132,8 +132,8 @@ class TileResiduals {
     bytes_ = compressed::residual_bytes<Integer>(order_, std::popcount(lanes_), group_bytes);
   }
 
-  alignas(32) Integer history_[kHistory + kLength];
-  alignas(32) Integer residuals_[kLength];
+  alignas(64) Integer history_[kHistory + kLength];
+  alignas(64) Integer residuals_[kLength];
   u8 widths_[compressed::kTileGroups];
   compressed::Packing packing_;
   u32 lanes_ = 0;

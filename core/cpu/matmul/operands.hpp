@@ -6,6 +6,14 @@
 
 namespace kernlet::cpu {
 
+// A run of x in 8 bits, as docs/matmul.md defines it.
+struct RoundedRun {
+  signed char codes[kRunLength];
+  float scale;
+
+  static RoundedRun of(const float* values);
+};
+
 // The product of one expert, or the whole if there are none. Tokens and rows count from its first.
 struct MatmulOperands {
   explicit MatmulOperands(const Job& job)
@@ -15,6 +23,7 @@ struct MatmulOperands {
         bias(job.tensor(3)),
         transposed((job.options().flags & KL_MATMUL_TRANSPOSE) != 0),
         accumulates((job.options().flags & KL_MATMUL_ACCUMULATE) != 0),
+        rounds_input((job.options().flags & kRoundsInput) != 0),
         tokens(y.shape[0]),
         rows(y.shape[1]),
         columns(x.weights().columns) {}
@@ -41,6 +50,17 @@ struct MatmulOperands {
   // In `w`, as it is stored.
   [[nodiscard]] int64_t first_weight_row() const { return expert * (transposed ? columns : rows); }
 
+  void load_input(int64_t token, int64_t column, int64_t count, float* out) const {
+    x.decode(first_token + token, column, count, out);
+    for (float* run = out; rounds_input && run < out + count; run += kRunLength) {
+      const RoundedRun rounded = RoundedRun::of(run);
+      for (int i = 0; i < kRunLength; ++i) run[i] = rounded.scale * static_cast<float>(rounded.codes[i]);
+    }
+  }
+
+  // The same as `finish` for neighbouring rows, on a variant. It changes the sums.
+  void finish_all(const Variant& variant, int64_t token, int64_t row, float* sums, int count) const;
+
   void finish(int64_t token, int64_t row, float sum) const {
     const int64_t at = (first_token + token) * y.strides[0] + row;
     if (bias.dtype != 0) sum += load_float(bias.data, bias.dtype, expert * bias.strides[0] + row);
@@ -53,6 +73,7 @@ struct MatmulOperands {
   const kl_tensor& bias;
   bool transposed;
   bool accumulates;
+  bool rounds_input;  // The columns are then whole runs.
   int64_t expert = 0;
   int64_t first_token = 0;
   int64_t tokens;

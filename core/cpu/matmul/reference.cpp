@@ -18,7 +18,7 @@ void multiply_run(const MatmulOperands& op, int64_t token, int64_t row) {
     const int columns = run_length(column, op.columns);
     RunValues inputs;
     RunValues weights;
-    op.x.decode(op.first_token + token, column, columns, inputs);
+    op.load_input(token, column, columns, inputs);
     for (int stored = 0; stored < (op.transposed ? columns : rows); ++stored) {
       if (op.transposed) {
         op.w.decode(op.first_weight_row() + column + stored, row, rows, weights);

@@ -1,4 +1,4 @@
-// The plain reference for dequantizing, and for gathering rows.
+// Dequantizing, and gathering rows.
 #include <algorithm>
 
 #include "core/cpu/quantize/row_decoder.hpp"
@@ -13,7 +13,7 @@ constexpr i64 kStretchesPerTask = 64;
 
 }  // namespace
 
-void dequantize_reference(const Job& job) {
+void dequantize_by_rows(const Job& job) {
   const RowDecoder decoder(job, job.quantized(0));
   const Weights& w = decoder.weights();
   const kl_tensor& y = job.tensor(1);
@@ -23,7 +23,7 @@ void dequantize_reference(const Job& job) {
   const i64 stretches = divide_up(w.columns, kStretch);
 
   parallel_for(job.threads, rows.count * stretches, kStretchesPerTask, [&](i64 begin, i64 end) {
-    float values[kStretch];
+    alignas(64) float values[kStretch];
     for (i64 item = begin; item < end; ++item) {
       const i64 row = item / stretches;
       const i64 column = item % stretches * kStretch;
@@ -36,9 +36,12 @@ void dequantize_reference(const Job& job) {
       } else {
         decoder.decode(source, column, count, values);
       }
-      with_float_type(y.dtype, [&]<class T>(T) {
-        std::transform(values, values + count, static_cast<T*>(y.data) + w.index_of(row, column), T::from);
-      });
+      if (job.variant != nullptr) {
+        u8* to = static_cast<u8*>(y.data) + w.index_of(row, column) * bytes_of_dtype(y.dtype);
+        job.variant->narrow(values, count, to, y.dtype);
+      } else {
+        for (i64 i = 0; i < count; ++i) store_float(y.data, y.dtype, w.index_of(row, column + i), values[i]);
+      }
     }
   });
 }

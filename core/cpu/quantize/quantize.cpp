@@ -1,9 +1,10 @@
-// The plain reference for quantizing.
+// Quantizing: the plain reference, which also takes the blocks that a variant leaves.
 #include <algorithm>
 
 #include "core/cpu/kernels.hpp"
 #include "core/cpu/quantize/k_search.hpp"
 #include "core/cpu/thread_pool.hpp"
+#include "core/cpu/variants/variant.hpp"
 #include "core/formats/formats.hpp"
 
 namespace kernlet::cpu {
@@ -22,7 +23,9 @@ class Input {
         stride_(x_.rank == 2 ? x_.strides[0] : columns),
         origin_(job.job.origin * (x_.rank == 2 ? columns : 1)) {}
 
-  void load(i64 row, i64 column, int length, RunValues& values) const {
+  [[nodiscard]] EncoderInput with(const float* given) const { return {x_.data, x_.dtype, stride_, given}; }
+
+  [[gnu::noinline]] void load(i64 row, i64 column, int length, RunValues& values) const {
     with_float_type(x_.dtype, [&]<class T>(T) {
       for (int i = 0; i < length; ++i) values[i] = static_cast<const T*>(x_.data)[row * stride_ + column + i].widen();
     });
@@ -111,17 +114,31 @@ void encode_gguf_block(const Input& x, const Weights& w, const float* /*given*/,
 
 using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i64 block);
 
-void encode_blocks(const Job& job, const Weights& w, float limit, const float* given, EncodeBlock encode_block) {
+[[gnu::noinline]] void encode_blocks(const Job& job, const Weights& w, float limit, const float* given, bool is_input,
+                                     EncodeBlock reference) {
   const Input x(job, limit, w.columns);
+  const EncoderInput plain = x.with(given);
+  const bool is_plain = job.variant != nullptr && job.options().outlier_threshold == 0;
+  const BlockEncoder fast = is_plain ? job.variant->encoder_for(w.format, is_input) : nullptr;
+  const auto encode_range = [&](i64 begin, i64 end) {
+    EncodedBlock block{begin, begin / w.blocks_per_row * w.block_rows, begin % w.blocks_per_row * w.block_columns, 0, 0};
+    for (; block.index < end; ++block.index) {
+      block.rows = std::min(w.block_rows, w.rows - block.row);
+      block.columns = std::min(w.block_columns, w.columns - block.column);
+      if (fast == nullptr || block.columns % kRunLength != 0 || !fast(plain, w, block)) reference(x, w, given, block.index);
+      block.column += w.block_columns;
+      if (block.column < w.columns) continue;
+      block.column = 0;
+      block.row += w.block_rows;
+    }
+  };
   parallel_for(job.threads, divide_up(w.rows, w.block_rows) * w.blocks_per_row,
-               divide_up(divide_up(kValuesPerTask, w.block_rows), w.block_columns), [&](i64 begin, i64 end) {
-                 for (i64 block = begin; block < end; ++block) encode_block(x, w, given, block);
-               });
+               divide_up(divide_up(kValuesPerTask, w.block_rows), w.block_columns), encode_range);
 }
 
 }  // namespace
 
-void quantize_reference(const Job& job) {
+void quantize_by_blocks(const Job& job) {
   Weights w = weights_of(job.quantized(1));
   if (job.tensor(2).dtype != 0) w.parts[kScales] = job.tensor(2).data;
   if (w.one_scale) {  // The scale is known, so any stretch may stand for a block.
@@ -131,17 +148,17 @@ void quantize_reference(const Job& job) {
   const auto* given = static_cast<const float*>(job.tensor(3).data);
   with_format(w.format, [&]<class Format>(Format) {
     if constexpr (Format::kEncoder == Encoder::kScaled) {
-      encode_blocks(job, w, Format::limit(w), given, encode_scaled_block<Format>);
+      encode_blocks(job, w, Format::limit(w), given, false, encode_scaled_block<Format>);
     } else if constexpr (Format::kEncoder != Encoder::kNone) {
-      encode_blocks(job, w, Format::limit(w), given, encode_gguf_block<Format>);
+      encode_blocks(job, w, Format::limit(w), given, false, encode_gguf_block<Format>);
     }
   });
 }
 
-void quantize_inputs_reference(const Job& job) {
+void quantize_inputs_by_blocks(const Job& job) {
   const Weights w = weights_of(job.quantized(1));
   FormatList<InputInt8, Fp8E4m3, Fp8E5m2>::for_each([&]<class Format>(Format) {
-    if (Format::kId == w.format) encode_blocks(job, w, Format::limit(w), nullptr, encode_scaled_block<Format>);
+    if (Format::kId == w.format) encode_blocks(job, w, Format::limit(w), nullptr, true, encode_scaled_block<Format>);
   });
 }
 

@@ -1,8 +1,7 @@
 // Decodes stretches of a matrix's rows to f32, whatever its format.
 #pragma once
 
-#include "core/cpu/kernels.hpp"
-#include "core/formats/format.hpp"
+#include "core/cpu/variants/variant.hpp"
 
 namespace kernlet::cpu {
 
@@ -12,14 +11,18 @@ class RowDecoder {
   RowDecoder(const Job& job, const kl_quantized& q);
 
   [[nodiscard]] const Weights& weights() const { return w_; }
+  [[nodiscard]] const float* table() const { return table_; }
 
   // `column` is a multiple of kRunLength, and `out` has room for whole runs.
-  void decode(i64 row, i64 column, i64 count, float* out) const { decode_(w_, table_, row, column, count, out); }
+  void decode(i64 row, i64 column, i64 count, float* out) const;
 
  private:
   Weights w_;
+  const Variant* variant_;
+  int dense_dtype_ = 0;
+  UnpackRuns unpack_ = nullptr;
   float table_[256] = {};
-  void (*decode_)(const Weights& w, const float* table, i64 row, i64 column, i64 count, float* out) = nullptr;
+  void (*reference_)(const Weights& w, const float* table, i64 row, i64 column, i64 count, float* out) = nullptr;
 };
 
 }  // namespace kernlet::cpu

@@ -10,7 +10,7 @@
 namespace kernlet::cpu {
 namespace {
 
-constexpr int64_t kValuesPerTask = 65536;
+constexpr int64_t kValuesAtOnce = 65536;
 
 // Encodes one group of scales and gives the group's own scale.
 float nest_group(std::span<const float> scales, const float* table, float offset, u8* codes) {
@@ -38,7 +38,7 @@ void find_largest_reference(const Job& job) {
   const kl_tensor& x = job.tensor(0);
   u32& largest = *static_cast<u32*>(job.tensor(1).data);
   std::mutex mutex;
-  parallel_for(job.threads, x.shape[0], kValuesPerTask, [&](int64_t begin, int64_t end) {
+  parallel_for(job.threads, x.shape[0], kValuesAtOnce, [&](int64_t begin, int64_t end) {
     u32 own = 0;
     with_float_type(x.dtype, [&]<class T>(T) {
       for (int64_t i = begin; i < end; ++i)
@@ -68,7 +68,7 @@ void nest_scales_reference(const Job& job) {
     for (int code = 0; code < nested::kTableSize; ++code) table[code] = Map8::dynamic_level(code);
     offset = nested::mean(static_cast<const u64*>(job.tensor(1).data));
   });
-  parallel_for(job.threads, std::ssize(scales), kValuesPerTask, [&](int64_t begin, int64_t end) {
+  parallel_for(job.threads, std::ssize(scales), kValuesAtOnce, [&](int64_t begin, int64_t end) {
     for (int64_t start = begin; start < end; start += nested::kGroupSize) {
       const auto group = scales.subspan(start, std::min<int64_t>(nested::kGroupSize, end - start));
       w.part<float>(kScaleScales)[start >> nested::kGroupShift] =

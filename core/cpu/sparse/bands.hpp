@@ -10,10 +10,15 @@ namespace kernlet::cpu {
 // `visit` takes a pass, a band, and the fault to note in.
 template <class Visit>
 void for_each_band(const Job& job, const sparse::Pattern& pattern, i64 passes, const Visit& visit) {
-  constexpr int64_t kBandsInTask = 8;
-  parallel_for(job.threads, passes * pattern.bands(), kBandsInTask, [&](int64_t begin, int64_t end) {
+  constexpr i64 kEntriesInTask = 2048;
+  const i64 bands = pattern.bands();
+  const i64 entries = pattern.is_two_of_four ? kEntriesInTask : pattern.entries.count / greater<i64>(bands, 1);
+  parallel_for(job.threads, passes * bands, 1 + kEntriesInTask / (entries + 8), [&](int64_t begin, int64_t end) {
     sparse::Fault fault;
-    for (i64 item = begin; item < end; ++item) visit(item / pattern.bands(), item % pattern.bands(), fault);
+    for (i64 item = begin, pass = begin / bands; item < end; ++item) {
+      if (item == (pass + 1) * bands) ++pass;
+      visit(pass, item - pass * bands, fault);
+    }
     if (fault.exists()) job.report(fault.cause(), fault.index());
   });
 }

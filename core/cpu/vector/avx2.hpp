@@ -1,156 +1,87 @@
 // The vector layer on AVX2, with the extensions that came with it. scalar.hpp describes the members.
-//
-// Only the code between the two macros is compiled for AVX2. A flag for the whole file would also cover the inline
-// functions that it shares with others, and the linker might keep those copies for every processor.
 #pragma once
 
-#include <immintrin.h>
+#include "core/cpu/compress/groups_avx2.hpp"
+#include "core/cpu/vector/conversions.hpp"
 
-#include <array>
-#include <cstring>
-
-#include "core/formats/format.hpp"
-
-#if defined(__clang__)
-#define KL_BEGIN_AVX2 \
-  _Pragma("clang attribute push(__attribute__((target(\"avx2,fma,f16c,bmi,bmi2,lzcnt\"))), apply_to = function)")
-#define KL_END_AVX2 _Pragma("clang attribute pop")
-#else
-#define KL_BEGIN_AVX2 _Pragma("GCC push_options") _Pragma("GCC target(\"avx2,fma,f16c,bmi,bmi2,lzcnt\")")
-#define KL_END_AVX2 _Pragma("GCC pop_options")
-#endif
-
-KL_BEGIN_AVX2
 namespace kernlet::cpu {
 
 struct Avx2Vectors {
   static constexpr int kLanes = 8;
-  using Floats = __m256;
+  static constexpr int kRegisters = 16;
+  using Floats = float __attribute__((vector_size(32)));
+  using Doubles = double __attribute__((vector_size(32)));
+  using Ints = int __attribute__((vector_size(32)));
+  using Words = u32 __attribute__((vector_size(32)));
+  using Groups = Avx2Groups<Avx2Vectors>;
   struct Table {
-    __m256 low;
-    __m256 high;
+    Floats low;
+    Floats high;
   };
 
-  static Floats zero() { return _mm256_setzero_ps(); }
-  static Floats load(const float* from) { return _mm256_loadu_ps(from); }
-  static void store(float* to, Floats values) { _mm256_storeu_ps(to, values); }
   static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+  static Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
+  static float sum(Floats v) {
+    const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+    const __m128 two = four + _mm_movehl_ps(four, four);
+    return two[0] + two[1];
+  }
+  static double sum(Doubles v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
-  static float sum(Floats values) {
-    const __m128 four = _mm_add_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
-    const __m128 two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-    return _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)));
+  static Ints load_bytes(const u8* from) { return as<Ints>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<i64>(from)))); }
+  static Words load_shorts(const u16* from) { return as<Words>(_mm256_cvtepu16_epi32(piece(from))); }
+  static void store_shorts(u16* to, Words words) {
+    store_vector(to, _mm_packus_epi32(_mm256_castsi256_si128(raw(words)), _mm256_extracti128_si256(raw(words), 1)));
   }
 
-  static Table scaled_table(const Levels& levels, float scale) {
-    const __m256 factor = _mm256_set1_ps(scale);
-    return {_mm256_mul_ps(load(&levels.of[0]), factor), _mm256_mul_ps(load(&levels.of[8]), factor)};
+  static Floats load_halves(const u16* from) { return _mm256_cvtph_ps(piece(from)); }
+  static void store_halves(u16* to, Floats values) { store_vector(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+
+  static Words load_first_words(const void* from, int count) {
+    return as<Words>(_mm256_maskload_epi32(static_cast<const int*>(from), raw(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count)));
   }
 
-  static Floats look_up_nibbles(const Table& table, const u8* codes) {
-    int word = 0;
-    std::memcpy(&word, codes, sizeof(word));
-    const __m256i indices = _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(4, 0, 12, 8, 20, 16, 28, 24));
-    // A permute reads an index's low three bits, and the blend its fourth, moved to the sign.
-    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, indices), _mm256_permutevar8x32_ps(table.high, indices),
-                            _mm256_castsi256_ps(_mm256_slli_epi32(indices, 28)));
+  static Table table_of(const float* sixteen) { return {load_vector<Floats>(sixteen), load_vector<Floats>(sixteen + 8)}; }
+  // A permute reads an index's low three bits, and the blend its fourth, moved to the sign.
+  static Floats look_up(const Table& table, Ints codes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, raw(codes)),
+                            _mm256_permutevar8x32_ps(table.high, raw(codes)), as<Floats>(as<Words>(codes) << 28));
+  }
+  static Floats gather(const float* from, Ints at) { return _mm256_i32gather_ps(from, raw(at), sizeof(float)); }
+  static Floats spread(const float* from, int shift) {
+    return _mm256_permutevar8x32_ps(load_vector<Floats>(from), raw(Ints{0, 1, 2, 3, 4, 5, 6, 7} >> shift));
   }
 
-  static u32 width_bits(const u32* integers) {
-    const __m256i eight = load_words(integers);
-    const u64 pair = any_of_four(_mm256_xor_si256(eight, _mm256_add_epi32(eight, eight)));
-    return static_cast<u32>(pair | pair >> 32);
+  template <int kStride, int kRepeats = 1>
+  static Ints load_pieces(const u8* from) {
+    if (kRepeats == 2) return as<Ints>(_mm256_broadcastsi128_si256(piece(from)));
+    return as<Ints>(_mm256_set_m128i(piece(from + kStride), piece(from)));
+  }
+  template <int kStride, int kRepeats = 1>
+  static Floats spread_halves(const u8* from) {
+    const __m128i first = _mm_set1_epi16(load<short>(from));
+    return _mm256_cvtph_ps(kRepeats == 2 ? first : _mm_blend_epi32(first, _mm_set1_epi16(load<short>(from + kStride)), 0xC));
   }
 
-  static u64 width_bits(const u64* integers) {
-    const __m256i low = load_words(integers);
-    const __m256i high = load_words(integers + 4);
-    return any_of_four(_mm256_or_si256(_mm256_xor_si256(low, _mm256_add_epi64(low, low)),
-                                       _mm256_xor_si256(high, _mm256_add_epi64(high, high))));
-  }
-
-  static std::array<u64, 2> merge_fours(const u32* integers, u32 offset, int width) {
-    return merge_eight(load_words(integers), offset, width);
-  }
-
-  static std::array<u64, 2> merge_fours(const u64* integers, u64 offset, int width) {
-    const __m256 lows = _mm256_shuffle_ps(_mm256_castsi256_ps(load_words(integers)),
-                                          _mm256_castsi256_ps(load_words(integers + 4)), 0x88);
-    return merge_eight(_mm256_permute4x64_epi64(_mm256_castps_si256(lows), 0xD8), static_cast<u32>(offset), width);
-  }
-
-  static void split_fours(u64 low, u64 high, u32 offset, int width, u32* integers) {
-    store_words(integers, split_eight(low, high, offset, width));
-  }
-
-  static void split_fours(u64 low, u64 high, u64 offset, int width, u64* integers) {
-    const __m256i eight = split_eight(low, high, static_cast<u32>(offset), width);
-    store_words(integers, _mm256_cvtepi32_epi64(_mm256_castsi256_si128(eight)));
-    store_words(integers + 4, _mm256_cvtepi32_epi64(_mm256_extracti128_si256(eight, 1)));
-  }
-
-  static void add_up(u32* integers, int count, u32 sum) {
-    __m256i before = _mm256_set1_epi32(static_cast<int>(sum));
-    for (int i = 0; i < count; i += kLanes) {
-      __m256i sums = load_words(integers + i);
-      sums = _mm256_add_epi32(sums, _mm256_slli_epi64(sums, 32));
-      sums = _mm256_add_epi32(sums, _mm256_slli_si256(_mm256_shuffle_epi32(sums, 0x55), 8));
-      const __m256i of_halves = _mm256_shuffle_epi32(sums, 0xFF);
-      sums = _mm256_add_epi32(sums, _mm256_permute2x128_si256(of_halves, of_halves, 0x08));
-      store_words(integers + i, _mm256_add_epi32(sums, before));
-      before = _mm256_add_epi32(before, _mm256_permutevar8x32_epi32(sums, _mm256_set1_epi32(7)));
+  // The instruction adds two products of an unsigned and a signed byte in 16 bits. Eight such sums fit for nibbles.
+  static constexpr int kByteZero = 0;
+  template <int kBits>
+  struct Products {
+    static Ints start(Ints base) { return kBits == 4 ? Ints{} : base; }
+    static Ints add(Ints sums, Ints codes, Ints inputs) {
+      if (kBits == 4) return as<Ints>(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(codes), raw(inputs))));
+      return sums + pairs_added(_mm256_maddubs_epi16(_mm256_abs_epi8(raw(codes)), _mm256_sign_epi8(raw(inputs), raw(codes))));
     }
-  }
-
-  static void add_up(u64* integers, int count, u64 sum) {
-    for (int i = 0; i < count; ++i) integers[i] = sum += integers[i];
-  }
-
-  static void widen(const F16* from, int count, float* to) {
-    int i = 0;
-    for (; i + kLanes <= count; i += kLanes)
-      store(to + i, _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i))));
-    for (; i < count; ++i) to[i] = from[i].widen();
-  }
-
-  static void narrow(const float* from, int count, F16* to) {
-    int i = 0;
-    for (; i + kLanes <= count; i += kLanes) {
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), _mm256_cvtps_ph(load(from + i), _MM_FROUND_TO_NEAREST_INT));
-    }
-    for (; i < count; ++i) to[i] = F16::from(from[i]);
-  }
+    static Ints finish(Ints sums, Ints base) { return kBits == 4 ? base + pairs_added(raw(sums)) : sums; }
+  };
 
  private:
-  static __m256i load_words(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
-
-  static void store_words(void* to, __m256i words) { _mm256_storeu_si256(static_cast<__m256i*>(to), words); }
-
-  static __m256i split_eight(u64 low, u64 high, u32 offset, int width) {
-    const __m256i fours = _mm256_permute4x64_epi64(
-        _mm256_castsi128_si256(_mm_set_epi64x(static_cast<i64>(high), static_cast<i64>(low))), 0x50);
-    const __m256i shifts = _mm256_set1_epi32(width);
-    const __m256i pairs = _mm256_srlv_epi64(fours, _mm256_mul_epu32(shifts, _mm256_setr_epi64x(0, 2, 0, 2)));
-    const __m256i eight = _mm256_srlv_epi32(_mm256_shuffle_epi32(pairs, 0xA0), _mm256_slli_epi64(shifts, 32));
-    return _mm256_sub_epi32(_mm256_and_si256(eight, _mm256_set1_epi32((1 << width) - 1)),
-                            _mm256_set1_epi32(static_cast<int>(offset)));
+  template <class Vector>
+  static __m256i raw(Vector vector) {
+    return as<__m256i>(vector);
   }
-
-  static std::array<u64, 2> merge_eight(__m256i eight, u32 offset, int width) {
-    eight = _mm256_add_epi32(eight, _mm256_set1_epi32(static_cast<int>(offset)));
-    eight = _mm256_sllv_epi32(eight, _mm256_set1_epi64x(i64{width} << 32));
-    const __m256i pairs = _mm256_or_si256(eight, _mm256_srli_epi64(eight, 32));
-    const __m128i four =
-        _mm256_castsi256_si128(_mm256_permutevar8x32_epi32(pairs, _mm256_setr_epi32(0, 2, 4, 6, 0, 0, 0, 0)));
-    const auto merged = [&](u64 two) { return static_cast<u32>(two) | two >> 32 << 2 * width; };
-    return {merged(_mm_cvtsi128_si64(four)), merged(_mm_extract_epi64(four, 1))};
-  }
-
-  static u64 any_of_four(__m256i four) {
-    const __m128i two = _mm_or_si128(_mm256_castsi256_si128(four), _mm256_extracti128_si256(four, 1));
-    return _mm_cvtsi128_si64(_mm_or_si128(two, _mm_unpackhi_epi64(two, two)));
-  }
+  static __m128i piece(const void* from) { return load_vector<__m128i>(from); }
+  static Ints pairs_added(__m256i shorts) { return as<Ints>(_mm256_madd_epi16(shorts, _mm256_set1_epi16(1))); }
 };
 
 }  // namespace kernlet::cpu
-KL_END_AVX2

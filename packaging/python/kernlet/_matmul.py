@@ -10,7 +10,7 @@ from kernlet._errors import InvalidArgumentError
 from kernlet._quantized import Quantized, decoded_type, read_quantized
 from kernlet._views import FLOATS, INDICES, Array, DType, Shape, View, dtype_name, shape_of
 
-_X_FORMATS = ("int8", "fp8_e4m3", "fp8_e5m2")
+_X_FORMATS = ("int8", "fp8_e4m3", "fp8_e5m2", "q8_0")
 
 
 class Choices(NamedTuple):

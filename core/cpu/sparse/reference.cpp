@@ -8,20 +8,20 @@ namespace {
 
 using sparse::Product;
 
-constexpr int kSlabColumns = 256;
+constexpr int kReferenceColumns = 256;
 
 // `Value` holds an operand, and `Sum` a sum of their products.
 template <class Value, class Sum>
 void multiply_slab(const Product& p, i64 batch, i64 band, i64 first, sparse::Fault& fault) {
   const int rows = p.pattern.rows_in(band);
-  const int columns = static_cast<int>(lesser<i64>(kSlabColumns, p.length - first));
-  Sum sums[sparse::kLongestVector][kSlabColumns];
+  const int columns = static_cast<int>(lesser<i64>(kReferenceColumns, p.length - first));
+  Sum sums[sparse::kLongestVector][kReferenceColumns];
   for (int row = 0; row < rows; ++row) std::fill_n(sums[row], columns, 0);
   const sparse::Span span = p.pattern.entries_of(band, fault);
   for (i64 entry = span.begin; entry < span.end; ++entry) {
     const i64 source = p.pattern.column_of(band, entry, fault);
     if (source < 0) continue;
-    Sum inputs[kSlabColumns];
+    Sum inputs[kReferenceColumns];
     for (int i = 0; i < columns; ++i) inputs[i] = p.b.at<Value>(batch, source, first + i);
     for (int row = 0; row < rows; ++row) {
       const Sum weight = p.a.at<Value>(batch, p.pattern.value_line(band, entry), p.pattern.value_place(entry, row));
@@ -55,7 +55,7 @@ using Kernel = void(const Product&, i64, i64, i64, sparse::Fault&);
 void run(const Job& job, const Product& p, i64 slabs, Kernel* of_integers, Kernel* of_floats, Kernel* of_doubles) {
   Kernel* kernel = sparse::is_integer(p.b.dtype) ? of_integers : p.b.dtype == KL_F64 ? of_doubles : of_floats;
   for_each_band(job, p.pattern, p.batches * slabs, [&](i64 pass, i64 band, sparse::Fault& fault) {
-    kernel(p, pass / slabs, band, pass % slabs * kSlabColumns, fault);
+    kernel(p, pass / slabs, band, pass % slabs * kReferenceColumns, fault);
   });
 }
 
@@ -63,7 +63,7 @@ void run(const Job& job, const Product& p, i64 slabs, Kernel* of_integers, Kerne
 
 void spmm_reference(const Job& job) {
   const Product p = sparse::Unpacker(job).spmm();
-  run(job, p, divide_up<i64>(p.length, kSlabColumns), multiply_slab<i64, i64>, multiply_slab<float, double>,
+  run(job, p, divide_up<i64>(p.length, kReferenceColumns), multiply_slab<i64, i64>, multiply_slab<float, double>,
       multiply_slab<double, double>);
 }
 

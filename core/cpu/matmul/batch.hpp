@@ -1,0 +1,44 @@
+// A way to multiply a batch of tokens: how it lays them out in the scratch, and how it takes some rows of weights.
+#pragma once
+
+#include "core/cpu/matmul/operands.hpp"
+
+namespace kernlet::cpu {
+
+struct Batch {
+  const MatmulOperands& op;
+  const Variant& variant;
+  u8* memory;  // For the tokens.
+  i64 first;
+  int count;
+
+  // The columns, filled up to whole vectors of every layout.
+  [[nodiscard]] static i64 padded(i64 columns) { return round_up<i64>(columns, i64{kWidestVector} * kRunLength); }
+  [[nodiscard]] int tile_tokens() const { return 2 * variant.lanes; }
+};
+
+// What a thread works in.
+struct TileRoom {
+  alignas(64) float sums[kTaskRows * kSumsPitch];
+  union {
+    alignas(64) float panel[kSlabColumns * kTurnedPitch];
+    UnpackedRow rows[kTaskRows / 16];
+  };
+};
+
+struct Method {
+  bool is_by_tiles;
+  // Lays out one token, or by tiles those of one tile.
+  void (*lay_out)(const Batch& batch, int token);
+  // For at most kTaskRows. It adds to the room's sums, which by tiles are [row][kSumsPitch], and else [token][kTaskRows].
+  void (*multiply)(const Batch& batch, i64 first_row, int rows, TileRoom& room);
+};
+
+// More go by tiles.
+constexpr int kMostFewTokens = 8;
+constexpr int kMostFewRoundedTokens = 3;
+
+Method float_method(const Batch& batch);
+Method integer_method(const Batch& batch);
+
+}  // namespace kernlet::cpu

@@ -1,0 +1,18 @@
+// The inner loops of the sparse products, in f32 or f64.
+#pragma once
+
+#include "core/formats/numbers.hpp"
+
+namespace kernlet::cpu {
+
+// Sums of so many products are exact in f32 for integers of 8 bits, and in f64 for those of 16.
+constexpr int kExactTerms = 256;
+
+template <class Real>
+struct SparseLoops {
+  // Adds weights[i] * rows[i] for each i below `count` to `sums`, which has room for whole vectors.
+  void (*add_rows)(const Real* const* rows, const Real* weights, int count, int length, Real* sums);
+  Real (*dot)(const Real* a, const Real* b, int length);
+};
+
+}  // namespace kernlet::cpu

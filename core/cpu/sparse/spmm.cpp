@@ -1,0 +1,232 @@
+// SpMM, a slab of b's columns at a time. The scratch holds that slab, unless b serves as it is.
+#include <utility>
+
+#include "core/cpu/sparse/operands.hpp"
+
+namespace kernlet::cpu {
+namespace {
+
+constexpr i64 kWidestSlab = 256;
+constexpr i64 kLineBytes = 64;
+
+// How b is cut. A converted slab's rows start cache lines, and if they can be long enough it fits the L2 cache. That
+// is worth a copy even of a b that is ready, if each row is used often.
+template <class Real>
+struct SlabShape {
+  static constexpr i64 kLine = kLineBytes / sizeof(Real);
+
+  explicit SlabShape(const sparse::Product& p) {
+    constexpr i64 kCachedBytes = 1 << 20;
+    constexpr i64 kMostBytes = 64'000'000;
+    const i64 column = greater<i64>(p.pattern.columns.count, 1) * i64{sizeof(Real)};
+    const i64 cached = kCachedBytes / column / kLine * kLine;
+    const i64 most = greater<i64>(kMostBytes / column, 1);
+    width = lesser(lesser(p.length, kWidestSlab), lesser(greater(cached, 4 * kLine), most >= kLine ? most / kLine * kLine : most));
+    pitch = width > kLine / 2 && most >= kLine ? round_up(width, kLine) : width;
+    bytes = column * pitch;
+  }
+
+  i64 width;
+  i64 pitch;
+  i64 bytes;
+};
+
+// Under a memory limit, pieces of one shape must need the same scratch. So this does not ask for a piece's entries.
+template <class Real>
+bool is_copied(const sparse::Product& p) {
+  const bool is_reused = p.pattern.entries.whole >= 8 * p.pattern.columns.whole && p.length > 1;
+  return !is_ready<Real>(p.b) || is_reused;
+}
+
+template <class Real>
+i64 slab_bytes(const sparse::Product& p) {
+  return is_copied<Real>(p) ? SlabShape<Real>(p).bytes : 0;
+}
+
+template <class Real>
+class Slab {
+ public:
+  Slab(const Job& job, const sparse::Product& p, i64 batch, i64 first, int length)
+      : variant_(*job.variant), p_(p), batch_(batch), first_(first), length_(length) {
+    if (!is_copied<Real>(p)) {
+      rows_ = p.b.line(batch, 0) + first * sizeof(Real);
+      pitch_ = p.b.pitch;
+      return;
+    }
+    auto* room = static_cast<Real*>(job.job.call->scratch.data);
+    const i64 pitch = SlabShape<Real>(p).pitch;
+    rows_ = reinterpret_cast<const u8*>(room);
+    pitch_ = pitch * i64{sizeof(Real)};
+    if (batch > 0 && p.b.batch_pitch == 0 && length == p.length) return;  // The scratch still holds it.
+    parallel_for(job.threads, p.pattern.columns.count, 1 + kExactTerms * kWidestSlab / length, [&](i64 begin, i64 end) {
+      for (i64 row = begin; row < end; ++row) {
+        Real* own = room + row * pitch;
+        const Real* found = stretch_of(variant_, p.b, batch, row, first, length, own);
+        if (found != own) std::memcpy(own, found, length * sizeof(Real));
+      }
+    });
+  }
+
+  // For CSR by a vector, where the entries' addresses would take longer than their products. False if it is not done.
+  template <class Index>
+  bool multiply_vector(i64 band, sparse::Fault& fault) const {
+    const sparse::Span span = p_.pattern.vectors_of(band, fault);
+    const auto* indices = static_cast<const Index*>(p_.pattern.indices);
+    const auto* weights = reinterpret_cast<const Real*>(p_.a.line(batch_, 0));
+    const auto* inputs = reinterpret_cast<const Real*>(rows_);
+    const auto columns = static_cast<u64>(p_.pattern.columns.count);
+    const auto is_inside = [&](i64 entry) { return static_cast<u64>(indices[entry]) < columns; };
+    const auto term = [&](i64 entry) { return weights[entry] * inputs[indices[entry]]; };
+    double sum = 0;
+    i64 at = span.begin;
+    for (; at + 4 <= span.end && is_inside(at) && is_inside(at + 1) && is_inside(at + 2) && is_inside(at + 3); at += 4)
+      sum += (term(at) + term(at + 1)) + (term(at + 2) + term(at + 3));
+    for (; at < span.end && is_inside(at); ++at) sum += term(at);
+    if (at == span.end) p_.c.write(batch_, band, first_, {band, first_}, static_cast<Real>(sum), fault);
+    return at == span.end;
+  }
+
+  [[nodiscard]] bool is_vector() const {
+    const sparse::Pattern& pattern = p_.pattern;
+    const bool is_csr = !pattern.is_two_of_four && pattern.vector_shift == 0 && pattern.columns.first == 0;
+    return is_csr && length_ == 1 && pitch_ == sizeof(Real) && is_ready<Real>(p_.a);
+  }
+
+  void multiply(i64 band, sparse::Fault& fault) const {
+    const int rows = p_.pattern.rows_in(band);
+    const bool is_exact = sparse::is_integer(p_.b.dtype);
+    const int padded = round_up(length_, kWidestVector);
+    alignas(64) Real sums[sparse::kLongestVector][kWidestSlab];
+    i64 exact[sparse::kLongestVector][kWidestSlab];
+    for (int row = 0; row < rows; ++row) {
+      std::fill_n(sums[row], padded, Real{});
+      if (is_exact) std::fill_n(exact[row], length_, 0);
+    }
+    const sparse::Span span = p_.pattern.entries_of(band, fault);
+    for (i64 begin = span.begin; begin < span.end; begin += kExactTerms) {
+      Entries entries;
+      gather(band, begin, static_cast<int>(lesser<i64>(span.end - begin, kExactTerms)), entries, fault);
+      for (int row = 0; row < rows; ++row) {
+        sparse_loops<Real>(variant_).add_rows(entries.rows, weights_of(band, row, entries), entries.count, length_, sums[row]);
+        for (int i = 0; is_exact && i < length_; ++i) exact[row][i] += static_cast<i64>(std::exchange(sums[row][i], 0));
+      }
+    }
+    for (int inside = 0; inside < rows; ++inside) {
+      const i64 row = (band << p_.pattern.vector_shift) + inside;
+      if (is_exact) {
+        write_each(row, exact[inside], fault);
+      } else {
+        write(row, sums[inside], fault);
+      }
+    }
+  }
+
+ private:
+  // Those of a stretch whose columns are in this piece.
+  struct Entries {
+    int count;
+    i64 first;
+    bool are_all;  // Otherwise `places` says which.
+    const Real* rows[kExactTerms];
+    u8 places[kExactTerms];
+    Real weights[kExactTerms];
+  };
+
+  template <class Index>
+  bool gather_all(const Index* indices, int count, Entries& entries) const {
+    const auto first = static_cast<u64>(p_.pattern.columns.first);
+    const auto columns = static_cast<u64>(p_.pattern.columns.count);
+    const u8* const rows = rows_;
+    const i64 pitch = pitch_;
+#pragma GCC unroll 4
+    for (int i = 0; i < count; ++i) {
+      const u64 column = static_cast<u64>(indices[i]) - first;
+      if (column >= columns) return false;
+      entries.rows[i] = reinterpret_cast<const Real*>(rows + column * pitch);
+    }
+    return true;
+  }
+
+  void gather(i64 band, i64 first, int count, Entries& entries, sparse::Fault& fault) const {
+    const sparse::Pattern& pattern = p_.pattern;
+    entries.first = first;
+    entries.are_all = !pattern.is_two_of_four &&
+                      (pattern.wide_indices ? gather_all(static_cast<const i64*>(pattern.indices) + first, count, entries)
+                                            : gather_all(static_cast<const int*>(pattern.indices) + first, count, entries));
+    entries.count = entries.are_all ? count : 0;
+    for (int place = 0; !entries.are_all && place < count; ++place) {
+      const i64 column = pattern.column_of(band, first + place, fault);
+      if (column < 0) continue;
+      entries.places[entries.count] = static_cast<u8>(place);
+      entries.rows[entries.count++] = reinterpret_cast<const Real*>(rows_ + column * pitch_);
+    }
+  }
+
+  const Real* weights_of(i64 band, int row, Entries& entries) const {
+    const sparse::Pattern& pattern = p_.pattern;
+    if (entries.are_all && pattern.vector_shift == 0 && sparse::bits_in(p_.a.dtype) >= 8)
+      return stretch_of(variant_, p_.a, batch_, 0, entries.first, entries.count, entries.weights);
+    for (int i = 0; i < entries.count; ++i) {
+      const i64 entry = entries.first + (entries.are_all ? i : entries.places[i]);
+      entries.weights[i] = number_at<Real>(p_.a, batch_, pattern.value_line(band, entry), pattern.value_place(entry, row));
+    }
+    return entries.weights;
+  }
+
+  template <class Sum>
+  [[gnu::noinline]] void write_each(i64 row, const Sum* sums, sparse::Fault& fault) const {
+    for (int i = 0; i < length_; ++i) p_.c.write(batch_, row, first_ + i, {row, first_ + i}, sums[i], fault);
+  }
+
+  void write(i64 row, Real* sums, sparse::Fault& fault) const {
+    const sparse::Matrices& to = p_.c.to;
+    if (to.by_columns || (p_.c.is_scaled() && sizeof(Real) == sizeof(double))) return write_each(row, sums, fault);
+    u8* const line = to.line(batch_, row) + first_ * bytes_of_dtype(to.dtype);
+    if constexpr (sizeof(Real) == sizeof(double)) {
+      std::memcpy(line, sums, length_ * sizeof(Real));
+    } else {
+      if (p_.c.is_scaled()) {
+        for (int i = 0; i < length_; ++i) sums[i] *= p_.c.factor_at(batch_, row, first_ + i);
+      }
+      variant_.narrow(sums, length_, line, to.dtype);
+    }
+  }
+
+  const Variant& variant_;
+  const sparse::Product& p_;
+  i64 batch_;
+  i64 first_;
+  int length_;
+  const u8* rows_;
+  i64 pitch_;
+};
+
+template <class Real>
+void multiply_slabs(const Job& job, const sparse::Product& p) {
+  const i64 width = is_copied<Real>(p) ? SlabShape<Real>(p).width : kWidestSlab;
+  for (i64 batch = 0; batch < p.batches; ++batch) {
+    for (i64 first = 0; first < p.length; first += width) {
+      const Slab<Real> slab(job, p, batch, first, static_cast<int>(lesser(p.length - first, width)));
+      const bool is_vector = slab.is_vector();
+      for_each_band(job, p.pattern, 1, [&](i64 /*pass*/, i64 band, sparse::Fault& fault) {
+        const bool is_done = is_vector && (p.pattern.wide_indices ? slab.template multiply_vector<i64>(band, fault)
+                                                                  : slab.template multiply_vector<int>(band, fault));
+        if (!is_done) slab.multiply(band, fault);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+uint64_t spmm_scratch(const Job& job) {
+  const sparse::Product p = sparse::Unpacker(job).spmm();
+  return needs_doubles(p) ? slab_bytes<double>(p) : slab_bytes<float>(p);
+}
+
+void spmm_by_slabs(const Job& job) {
+  const sparse::Product p = sparse::Unpacker(job).spmm();
+  (needs_doubles(p) ? multiply_slabs<double> : multiply_slabs<float>)(job, p);
+}
+
+}  // namespace kernlet::cpu

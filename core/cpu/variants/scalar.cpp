@@ -1,0 +1,9 @@
+#include "core/cpu/vector/scalar.hpp"
+
+#include "core/cpu/variants/bodies.hpp"
+
+namespace kernlet::cpu {
+
+constinit const Variant kScalarVariant = variant_of<ScalarVectors, InstructionSet::kScalar>("scalar");
+
+}  // namespace kernlet::cpu

@@ -1,0 +1,35 @@
+// The inner loops of the CPU's kernels, as one instruction set runs them. Each family's header describes its own.
+#pragma once
+
+#include "core/cpu/compress/chunks.hpp"
+#include "core/cpu/matmul/loops.hpp"
+#include "core/cpu/optimize/loops.hpp"
+#include "core/cpu/quantize/loops.hpp"
+#include "core/cpu/sparse/loops.hpp"
+
+namespace kernlet::cpu {
+
+// The scalar one has no encoders and no integer loops.
+struct Variant {
+  const char* name;
+  InstructionSet needs;
+  int lanes;  // Of f32.
+  void (*widen)(const void* from, int dtype, i64 count, float* to);
+  void (*narrow)(const float* from, i64 count, void* to, int dtype);
+  ExpandRuns expand;
+  BlockEncoder (*encoder_for)(int format, bool is_input);
+  FloatLoops floats;
+  const IntegerLoops* (*integer_loops_for)(int format);
+  ChunkCodec codec;
+  SparseLoops<float> sparse_floats;
+  SparseLoops<double> sparse_doubles;
+  StepBlock step_block;
+};
+
+extern const Variant kScalarVariant;
+extern const Variant kAvx2Variant;
+extern const Variant kAvx512Variant;
+extern const Variant kNeonVariant;
+extern const Variant kNeonDotVariant;
+
+}  // namespace kernlet::cpu
