@@ -135,9 +135,7 @@ constexpr kl_plugin kTable = {
     },
     .close = [](void*) {},
     .find_operation =
-        [](void*, const char* name) {
-          return find_among(name, std::make_index_sequence<std::size(kOperations)>());
-        },
+        [](void*, const char* name) { return find_among(name, std::make_index_sequence<std::size(kOperations)>()); },
     .describe_kernel = [](void* backend, uint32_t index, const char** operation) -> const char* {
       if (!can_run(backend, index)) return nullptr;
       *operation = kernels()[index].operation->name;

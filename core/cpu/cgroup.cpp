@@ -27,7 +27,8 @@ uint32_t cores_of_group(const std::string& folder) {
   char* rest = nullptr;
   const i64 quota = std::strtoll(both.c_str(), &rest, 10);
   const i64 period = std::strtoll(rest, nullptr, 10);
-  return quota > 0 && period > 0 ? static_cast<uint32_t>(std::min<i64>(divide_up(quota, period), UINT32_MAX)) : UINT32_MAX;
+  return quota > 0 && period > 0 ? static_cast<uint32_t>(std::min<i64>(divide_up(quota, period), UINT32_MAX))
+                                 : UINT32_MAX;
 }
 
 }  // namespace

@@ -48,7 +48,8 @@ void spmm_reference(const Job& job);
 void sddmm_reference(const Job& job);
 void sparse_softmax_reference(const Job& job);
 
-// These share out the work, and leave its inner loops to the job's variant. Without one, the first three are references.
+// These share out the work, and leave its inner loops to the job's variant. Without one, the first three are
+// references.
 void quantize_by_blocks(const Job& job);
 void quantize_inputs_by_blocks(const Job& job);
 void dequantize_by_rows(const Job& job);

@@ -9,7 +9,8 @@ namespace {
 Product with_rounding(const Call& call, Product product) {
   const int32_t format = product.w.format;
   const bool has_integer_kernel = format == KL_FORMAT_Q4_0 || format == KL_FORMAT_Q4_K || format == KL_FORMAT_Q8_0;
-  if (has_integer_kernel && !call.is_on_gpu() && !product.has(KL_MATMUL_TRANSPOSE)) product.options.flags |= cpu::kRoundsInput;
+  if (has_integer_kernel && !call.is_on_gpu() && !product.has(KL_MATMUL_TRANSPOSE))
+    product.options.flags |= cpu::kRoundsInput;
   return product;
 }
 

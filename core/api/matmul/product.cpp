@@ -132,7 +132,8 @@ Product read_with_input(const kl_quantized& x, const kl_quantized* given_w, cons
 
 Product read_product(const kl_tensor* x, const kl_quantized* w, const kl_tensor* y, const kl_matmul_options* options) {
   const Product product = read_with_input(dense(read_float_tensor("x", x)), w, y, options);
-  if (product.x_format != 0 && product.x_format != KL_FORMAT_Q8_0) check_8_bits("options.x_format", product.x_format, product);
+  if (product.x_format != 0 && product.x_format != KL_FORMAT_Q8_0)
+    check_8_bits("options.x_format", product.x_format, product);
   return product;
 }
 

@@ -185,7 +185,8 @@ void PlacedProduct::set_inputs(uint64_t seed) {
 void PlacedProduct::expect_product_of(const HostArray& inputs) {
   // 8-bit products are exact, but FP8 sums have few bits and the outliers are added to a rounded y.
   const bool is_exact = case_.x_encoding && case_.x_encoding->format == "int8" && case_.threshold == 0;
-  exact_ = ExactProduct(case_.x_encoding && !asks_for_runs(case_) ? (is_exact ? KL_F32 : before_.dtype) : case_.dtype, case_.rows);
+  exact_ = ExactProduct(case_.x_encoding && !asks_for_runs(case_) ? (is_exact ? KL_F32 : before_.dtype) : case_.dtype,
+                        case_.rows);
   int64_t first = 0;
   for (int64_t expert = 0; expert < experts_of(case_); ++expert) {
     const int64_t tokens = case_.counts.empty() ? case_.tokens : case_.counts[expert];

@@ -36,7 +36,8 @@ struct BitPacking {
   static void unpack(const u8* from, int width, Integer* values) {
     const auto offset = compressed::residual_offset<Integer>(width);
     if (width <= kWidestHalved) {
-      Vectors::Groups::split_fours(load<u64>(from), load<u64>(from + width / 2) >> 4 * (width % 2), offset, width, values);
+      Vectors::Groups::split_fours(load<u64>(from), load<u64>(from + width / 2) >> 4 * (width % 2), offset, width,
+                                   values);
       return;
     }
     const u64 mask = ~u64{0} >> (64 - width);

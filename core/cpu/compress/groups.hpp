@@ -1,4 +1,5 @@
-// The steps on a group of 8 integers that compilers do not vectorize, in plain C++. groups_avx2.hpp has the same members.
+// The steps on a group of 8 integers that compilers do not vectorize, in plain C++. groups_avx2.hpp has the same
+// members.
 #pragma once
 
 #include <array>

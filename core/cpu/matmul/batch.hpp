@@ -30,7 +30,8 @@ struct Method {
   bool is_by_tiles;
   // Lays out one token, or by tiles those of one tile.
   void (*lay_out)(const Batch& batch, int token);
-  // For at most kTaskRows. It adds to the room's sums, which by tiles are [row][kSumsPitch], and else [token][kTaskRows].
+  // For at most kTaskRows. It adds to the room's sums, which by tiles are [row][kSumsPitch], and else
+  // [token][kTaskRows].
   void (*multiply)(const Batch& batch, i64 first_row, int rows, TileRoom& room);
 };
 

@@ -52,7 +52,8 @@ struct Q4KReader {
   [[gnu::always_inline]] static typename V::Floats read_factors(const u8* block, int first) {
     using Four = u32 __attribute__((vector_size(16)));
     const auto head = load_vector<Four>(block);
-    const Four low = __builtin_shufflevector(head, head, 1, 3, 2, 3) >> Four{0, 0, 0, 4} & Four{63, 15, 63, 15} * kEachByte;
+    const Four low =
+        __builtin_shufflevector(head, head, 1, 3, 2, 3) >> Four{0, 0, 0, 4} & Four{63, 15, 63, 15} * kEachByte;
     const Four high = __builtin_shufflevector(head, head, 1, 1, 2, 2) >> 2 & Four{0, 48, 0, 48} * kEachByte;
     alignas(16) u8 counts[sizeof(Four)];
     store_vector(counts, low | high);

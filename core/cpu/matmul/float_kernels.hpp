@@ -20,7 +20,8 @@ class FloatKernels {
       for (i64 r = 0; r < kLineRows; ++r) {
         const auto own = load_vector<Floats>(weights + r * kLineLength + k);
         KL_EACH
-        for (i64 t = 0; t < kTokens; ++t) partial[t][r] = V::multiply_add(load_vector<Floats>(x + t * x_pitch + k), own, partial[t][r]);
+        for (i64 t = 0; t < kTokens; ++t)
+          partial[t][r] = V::multiply_add(load_vector<Floats>(x + t * x_pitch + k), own, partial[t][r]);
       }
     }
     KL_EACH
@@ -29,13 +30,15 @@ class FloatKernels {
 
   static void multiply_lines(const float* weights, const float* x, i64 x_pitch, int tokens, int length, float* sums) {
     i64 t = 0;
-    for (; t + 2 <= tokens; t += 2) multiply_lines_by<2>(weights, x + t * x_pitch, x_pitch, length, sums + t * kLineRows);
+    for (; t + 2 <= tokens; t += 2)
+      multiply_lines_by<2>(weights, x + t * x_pitch, x_pitch, length, sums + t * kLineRows);
     if (t < tokens) multiply_lines_by<1>(weights, x + t * x_pitch, x_pitch, length, sums + t * kLineRows);
   }
 
   // A look-up takes a lane's lowest nibble. `words_from(byte)` has that byte of each word lowest.
   template <class WordsFrom>
-  [[gnu::always_inline]] static Floats nibble_products(const typename V::Table& levels, const WordsFrom& words_from, const float* x) {
+  [[gnu::always_inline]] static Floats nibble_products(const typename V::Table& levels, const WordsFrom& words_from,
+                                                       const float* x) {
     Floats sums{};
     KL_EACH
     for (int nibble = 0; nibble < 8; ++nibble) {
@@ -90,8 +93,10 @@ class FloatKernels {
     }
   }
 
-  static void multiply_tile(const float* weights, bool is_turned, const float* x, int columns, int tokens, float* sums) {
-    if (tokens > kLanes) return (is_turned ? multiply_tile_by<true, 2> : multiply_tile_by<false, 2>)(weights, x, columns, sums);
+  static void multiply_tile(const float* weights, bool is_turned, const float* x, int columns, int tokens,
+                            float* sums) {
+    if (tokens > kLanes)
+      return (is_turned ? multiply_tile_by<true, 2> : multiply_tile_by<false, 2>)(weights, x, columns, sums);
     (is_turned ? multiply_tile_by<true, 1> : multiply_tile_by<false, 1>)(weights, x, columns, sums);
   }
 

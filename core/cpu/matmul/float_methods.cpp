@@ -31,10 +31,11 @@ void multiply_lines(const Batch& batch, i64 first_row, int rows, TileRoom& room)
         if (row + r < rows) op.w.decode(op.first_weight_row() + first_row + row + r, column, length, line);
         std::fill(line + (row + r < rows ? length : 0), line + round_up(length, kRunLength), 0.0F);
       }
-      batch.variant.floats.multiply_lines(room.panel, floats_from(batch, 0) + column, Batch::padded(op.columns), batch.count,
-                                          round_up(length, kRunLength), sums[0]);
+      batch.variant.floats.multiply_lines(room.panel, floats_from(batch, 0) + column, Batch::padded(op.columns),
+                                          batch.count, round_up(length, kRunLength), sums[0]);
     }
-    for (i64 token = 0; token < batch.count; ++token) std::ranges::copy(sums[token], room.sums + token * kTaskRows + row);
+    for (i64 token = 0; token < batch.count; ++token)
+      std::ranges::copy(sums[token], room.sums + token * kTaskRows + row);
   }
 }
 
@@ -63,7 +64,8 @@ void lay_out_for_nibbles(const Batch& batch, int token) {
                         : format == Mxfp4::kId    ? kColumnsInSlots<Mxfp4>
                                                   : kColumnsInSlots<Table4>;
   const i64 lanes = batch.variant.lanes;
-  for (float* group = floats_from(batch, token); group < floats_from(batch, token) + batch.op.columns; group += 8 * lanes) {
+  for (float* group = floats_from(batch, token); group < floats_from(batch, token) + batch.op.columns;
+       group += 8 * lanes) {
     float plain[8 * kWidestVector];
     std::copy_n(group, 8 * lanes, plain);
     for (u64 word = 0; word < static_cast<u64>(lanes); ++word) {
@@ -103,7 +105,8 @@ void multiply_nibbles(const Batch& batch, i64 first_row, int rows, TileRoom& roo
       read_scales(batch, index >> w.block_shift, length >> w.block_shift, room.panel);
       const NibbleRow nibbles{w.part<u8>(kCodes) + index / 2, length / 8, room.panel, w.block_shift - 3, levels};
       for (i64 token = 0; token < batch.count; ++token)
-        room.sums[token * kTaskRows + row] += batch.variant.floats.multiply_nibbles(nibbles, floats_from(batch, token) + column);
+        room.sums[token * kTaskRows + row] +=
+            batch.variant.floats.multiply_nibbles(nibbles, floats_from(batch, token) + column);
     }
   }
 }
@@ -111,7 +114,8 @@ void multiply_nibbles(const Batch& batch, i64 first_row, int rows, TileRoom& roo
 // Few tokens by turned weights: each is a sum of the stored rows, as in SpMM.
 
 void decode_turned(const MatmulOperands& op, i64 column, int length, i64 first_row, int rows, TileRoom& room) {
-  for (i64 k = 0; k < length; ++k) op.w.decode(op.first_weight_row() + column + k, first_row, rows, room.panel + k * kTurnedPitch);
+  for (i64 k = 0; k < length; ++k)
+    op.w.decode(op.first_weight_row() + column + k, first_row, rows, room.panel + k * kTurnedPitch);
 }
 
 void multiply_turned_lines(const Batch& batch, i64 first_row, int rows, TileRoom& room) {
@@ -122,7 +126,8 @@ void multiply_turned_lines(const Batch& batch, i64 first_row, int rows, TileRoom
     const int length = length_from(column, batch.op.columns, kStoredRows);
     decode_turned(batch.op, column, length, first_row, rows, room);
     for (i64 token = 0; token < batch.count; ++token)
-      batch.variant.sparse_floats.add_rows(lines, floats_from(batch, token) + column, length, rows, room.sums + token * kTaskRows);
+      batch.variant.sparse_floats.add_rows(lines, floats_from(batch, token) + column, length, rows,
+                                           room.sums + token * kTaskRows);
   }
 }
 
@@ -164,9 +169,8 @@ void multiply_tiles(const Batch& batch, i64 first_row, int rows, TileRoom& room)
         op.w.decode(own, column, length, room.panel + r * kSlabPitch);
       }
       for (int token = 0; token < batch.count; token += batch.tile_tokens()) {
-        loops.multiply_tile(room.panel + (op.transposed ? row : 0), op.transposed,
-                            tile_from(batch, token, column), length, batch.count - token,
-                            room.sums + row * kSumsPitch + token);
+        loops.multiply_tile(room.panel + (op.transposed ? row : 0), op.transposed, tile_from(batch, token, column),
+                            length, batch.count - token, room.sums + row * kSumsPitch + token);
       }
     }
   }

@@ -75,7 +75,8 @@ class IntegerKernels {
       }
     });
     float of_minimums = 0;
-    for (int i = Reader::kBlockRuns; Reader::kHasMinimums && i < kBlockFactors; ++i) of_minimums += of_factors[i / kLanes][i % kLanes];
+    for (int i = Reader::kBlockRuns; Reader::kHasMinimums && i < kBlockFactors; ++i)
+      of_minimums += of_factors[i / kLanes][i % kLanes];
     return V::sum(sums) + of_minimums;
   }
 
@@ -83,7 +84,8 @@ class IntegerKernels {
     for_each_step(blocks, runs, [&](const u8* step, i64 first) {
       if constexpr (Reader::kHasMinimums) {
         KL_EACH
-        for (int i = 0; i < kBlockFactors; i += kLanes) store_vector(row.factors + 2 * first + i, Reader::read_factors(step, i));
+        for (int i = 0; i < kBlockFactors; i += kLanes)
+          store_vector(row.factors + 2 * first + i, Reader::read_factors(step, i));
       } else {
         store_vector(row.factors + 4 * first, Reader::read_scales(step));
       }
@@ -115,7 +117,8 @@ class IntegerKernels {
         for (int v = 0; v < kVectors; ++v) inputs[v] = load_vector<Ints>(line(step, v));
         KL_EACH
         for (i64 r = 0; r < kTileRows; ++r) {
-          const auto four = splat<Ints>(load<int>(codes + r * sizeof(UnpackedRow) + step / 4 * sizeof(Ints) + step % 4 * 4));
+          const auto four =
+              splat<Ints>(load<int>(codes + r * sizeof(UnpackedRow) + step / 4 * sizeof(Ints) + step % 4 * 4));
           KL_EACH
           for (int v = 0; v < kVectors; ++v) products[r][v] = Products::add(products[r][v], four, inputs[v]);
         }
@@ -126,9 +129,11 @@ class IntegerKernels {
         const int v = i % kVectors;
         const Floats whole = Conversions<V>::floats_of(Products::finish(products[r][v], base_of(line(kBaseLine, v))));
         Floats& total = totals[r][v];
-        total = V::multiply_add(whole * load_vector<Floats>(line(kScaleLine, v)), splat<Floats>(rows[r].factors[scale_at]), total);
+        total = V::multiply_add(whole * load_vector<Floats>(line(kScaleLine, v)),
+                                splat<Floats>(rows[r].factors[scale_at]), total);
         if constexpr (Reader::kHasMinimums)
-          total = V::multiply_add(load_vector<Floats>(line(kSumLine, v)), splat<Floats>(rows[r].factors[scale_at + Reader::kBlockRuns]), total);
+          total = V::multiply_add(load_vector<Floats>(line(kSumLine, v)),
+                                  splat<Floats>(rows[r].factors[scale_at + Reader::kBlockRuns]), total);
       }
     }
     KL_EACH
@@ -138,14 +143,17 @@ class IntegerKernels {
     }
   }
 
-  [[gnu::always_inline]] static Ints base_of(const void* line) { return Reader::kZero != 0 ? load_vector<Ints>(line) : Ints{}; }
+  [[gnu::always_inline]] static Ints base_of(const void* line) {
+    return Reader::kZero != 0 ? load_vector<Ints>(line) : Ints{};
+  }
 
   static void multiply_tile(const UnpackedRow* rows, const u32* x, int runs, int tokens, float* sums) {
     (tokens > kLanes ? multiply_tile_by<2> : multiply_tile_by<1>)(rows, x, runs, sums);
   }
 
  public:
-  static constexpr IntegerLoops kLoops = {Reader::kZero, Reader::kBlockRuns, Reader::kBlockBytes, kTileRows, multiply_row, unpack, multiply_tile};
+  static constexpr IntegerLoops kLoops = {
+      Reader::kZero, Reader::kBlockRuns, Reader::kBlockBytes, kTileRows, multiply_row, unpack, multiply_tile};
 };
 
 template <class V>

@@ -6,7 +6,9 @@
 namespace kernlet::cpu {
 namespace {
 
-const IntegerLoops& loops_of(const Batch& batch) { return *batch.variant.integer_loops_for(batch.op.w.weights().format); }
+const IntegerLoops& loops_of(const Batch& batch) {
+  return *batch.variant.integer_loops_for(batch.op.w.weights().format);
+}
 
 // Of the expert's rows, from the block that starts with this run.
 const u8* blocks_at(const Batch& batch, const IntegerLoops& loops, i64 row, i64 run) {
@@ -48,7 +50,8 @@ void lay_out_token(const Batch& batch, int token) {
     std::memcpy(first, rounded.codes, kHalf);
     std::memcpy(first + pieces * kHalf, rounded.codes + kHalf, kHalf);
     for (i64 lane = 0; zero != 0 && lane < 4; ++lane)
-      to.bases[4 * run + lane] = -zero * (sum_of(rounded.codes + 4 * lane, 4) + sum_of(rounded.codes + kHalf + 4 * lane, 4));
+      to.bases[4 * run + lane] =
+          -zero * (sum_of(rounded.codes + 4 * lane, 4) + sum_of(rounded.codes + kHalf + 4 * lane, 4));
     std::fill_n(to.scales + 4 * run, 4, rounded.scale);
     float* factor = to.factors + 2 * run - run % 8;
     factor[0] = rounded.scale;
@@ -61,7 +64,8 @@ void multiply_by_rows(const Batch& batch, i64 first_row, int rows, TileRoom& roo
   for (int row = 0; row < rows; ++row) {
     const u8* blocks = blocks_at(batch, loops, first_row + row, 0);
     for (i64 token = 0; token < batch.count; ++token)
-      room.sums[token * kTaskRows + row] = loops.multiply_row(blocks, batch.op.columns / kRunLength, token_at(batch, token));
+      room.sums[token * kTaskRows + row] =
+          loops.multiply_row(blocks, batch.op.columns / kRunLength, token_at(batch, token));
   }
 }
 
@@ -77,7 +81,8 @@ void lay_out_rounded_tile(const Batch& batch, int first) {
   for (int token = first; token < lesser<i64>(first + width, batch.count); ++token) {
     round_token(batch, token, [&](i64 run, const RoundedRun& rounded) {
       u32* to = tile_at(batch, first, run) + (token - first);
-      for (i64 line = 0; line < kBaseLine; ++line) std::memcpy(to + line * width, rounded.codes + 4 * line, sizeof(u32));
+      for (i64 line = 0; line < kBaseLine; ++line)
+        std::memcpy(to + line * width, rounded.codes + 4 * line, sizeof(u32));
       const int sum = sum_of(rounded.codes, kRunLength);
       to[kBaseLine * width] = -zero * sum;
       to[kScaleLine * width] = bits_of(rounded.scale);
@@ -95,7 +100,8 @@ void multiply_rounded_tiles(const Batch& batch, i64 first_row, int rows, TileRoo
       for (i64 r = 0; r < loops.tile_rows; ++r)
         loops.unpack(blocks_at(batch, loops, first_row + lesser<i64>(row + r, rows - 1), run), runs, room.rows[r]);
       for (int token = 0; token < batch.count; token += batch.tile_tokens())
-        loops.multiply_tile(room.rows, tile_at(batch, token, run), runs, batch.count - token, room.sums + row * kSumsPitch + token);
+        loops.multiply_tile(room.rows, tile_at(batch, token, run), runs, batch.count - token,
+                            room.sums + row * kSumsPitch + token);
     }
   }
 }

@@ -35,7 +35,8 @@ struct FloatLoops {
   // For each vector of words, x has eight vectors: those for nibble 0 of each word, then for nibble 1, and so on.
   float (*multiply_nibbles)(const NibbleRow& row, const float* x);
   int tile_rows;
-  // Adds to a tile's sums. x is [column][2 * lanes], and the weights [row][kSlabPitch] or turned [column][kTurnedPitch].
+  // Adds to a tile's sums. x is [column][2 * lanes], and the weights [row][kSlabPitch] or turned
+  // [column][kTurnedPitch].
   void (*multiply_tile)(const float* weights, bool is_turned, const float* x, int columns, int tokens, float* sums);
 };
 

@@ -46,10 +46,11 @@ void multiply_batch(const Job& job, const Batch& batch, TileRoom* rooms) {
   parallel_for(job.threads, batch.count, tokens_in_task, [&](i64 begin, i64 end) {
     for (i64 token = begin; token < end; token += step) method.lay_out(batch, static_cast<int>(token));
   });
-  parallel_for_workers(job.threads, batch.op.rows, task_rows(job, batch, method.is_by_tiles), [&](int worker, i64 begin, i64 end) {
-    for (i64 row = begin; row < end; row += kTaskRows)
-      multiply_rows(batch, method, row, static_cast<int>(lesser<i64>(end - row, kTaskRows)), rooms[worker]);
-  });
+  parallel_for_workers(
+      job.threads, batch.op.rows, task_rows(job, batch, method.is_by_tiles), [&](int worker, i64 begin, i64 end) {
+        for (i64 row = begin; row < end; row += kTaskRows)
+          multiply_rows(batch, method, row, static_cast<int>(lesser<i64>(end - row, kTaskRows)), rooms[worker]);
+      });
 }
 
 }  // namespace
@@ -66,10 +67,12 @@ void matmul_by_tiles(const Job& job) {
   MatmulOperands op(job);
   auto* memory = static_cast<u8*>(job.job.call->scratch.data);
   // Not in the scratch, whose size must not depend on the threads: under a memory limit it decides the cut.
-  const auto rooms = std::make_unique_for_overwrite<TileRoom[]>(lesser<i64>(job.threads, divide_up<i64>(op.rows, kLeastTaskRows)));
+  const auto rooms =
+      std::make_unique_for_overwrite<TileRoom[]>(lesser<i64>(job.threads, divide_up<i64>(op.rows, kLeastTaskRows)));
   op.for_each_expert(job, [&] {
     for (i64 first = 0; first < op.tokens; first += kBatchTokens) {
-      const Batch batch{op, *job.variant, memory, first, static_cast<int>(lesser<i64>(kBatchTokens, op.tokens - first))};
+      const Batch batch{op, *job.variant, memory, first,
+                        static_cast<int>(lesser<i64>(kBatchTokens, op.tokens - first))};
       multiply_batch(job, batch, rooms.get());
     }
   });

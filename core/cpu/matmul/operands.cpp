@@ -10,7 +10,8 @@ RoundedRun RoundedRun::of(const float* values) {
   const Scaling scaling = InputInt8::scaling_for({}, {largest, 0});
   RoundedRun run{{}, scaling.scale / InputInt8::kLargestCode};
   if (!(scaling.scale > 0)) return run;
-  for (int i = 0; i < kRunLength; ++i) run.codes[i] = static_cast<signed char>(nearest_integer(values[i] * scaling.factor));
+  for (int i = 0; i < kRunLength; ++i)
+    run.codes[i] = static_cast<signed char>(nearest_integer(values[i] * scaling.factor));
   return run;
 }
 

@@ -70,7 +70,8 @@ class BlockKernel {
   }
 
   template <class Map>
-  [[gnu::flatten]] static void store_moment(const kl_tensor& to, const kl_tensor& scales, Span span, const Block& block) {
+  [[gnu::flatten]] static void store_moment(const kl_tensor& to, const kl_tensor& scales, Span span,
+                                            const Block& block) {
     if (to.dtype == KL_F32) store_floats(to, span, block);
     if (to.dtype != KL_U8) return;
     u32 largest = 0;

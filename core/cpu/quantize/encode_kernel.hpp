@@ -89,7 +89,8 @@ class EncodeKernel {
 
   static void load_run(const EncoderInput& x, i64 first, RunValues& values) {
     KL_EACH
-    for (int i = 0; i < kRunLength; i += V::kLanes) store_vector(values + i, Conversions<V>::load(x.data, x.dtype, first + i));
+    for (int i = 0; i < kRunLength; i += V::kLanes)
+      store_vector(values + i, Conversions<V>::load(x.data, x.dtype, first + i));
   }
 
   [[gnu::noinline]] static Extremes extremes_of(const EncoderInput& x, i64 first, i64 count) {
@@ -183,7 +184,8 @@ BlockEncoder encoder_for(int format, bool is_input) {
   if (is_input && format == InputInt8::kId) return EncodeKernel<V>::template encode_scaled<InputInt8>;
   if (format == gguf::Q80::kId) return EncodeKernel<V>::encode_q8_0;
   const BlockEncoder scaled = encoder_among<V>(format, Scaled{});
-  return scaled != nullptr ? scaled : encoder_among<V>(format, FormatList<gguf::Q40, gguf::Q41, gguf::Q50, gguf::Q51>{});
+  return scaled != nullptr ? scaled
+                           : encoder_among<V>(format, FormatList<gguf::Q40, gguf::Q41, gguf::Q50, gguf::Q51>{});
 }
 
 }  // namespace kernlet::cpu

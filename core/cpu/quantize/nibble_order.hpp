@@ -45,7 +45,8 @@ class NibbleOrder {
   static constexpr int kColumnIn = column_in(kSlot);
 
   template <size_t... kByte>
-  [[gnu::always_inline]] static void interleave(Bytes low, Bytes high, Bytes (&halves)[2], std::index_sequence<kByte...> /*all*/) {
+  [[gnu::always_inline]] static void interleave(Bytes low, Bytes high, Bytes (&halves)[2],
+                                                std::index_sequence<kByte...> /*all*/) {
     halves[0] = __builtin_shufflevector(low, high, kSource<kByte>...);
     halves[1] = __builtin_shufflevector(low, high, kSource<kHalf + kByte>...);
   }

@@ -121,11 +121,13 @@ using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i
   const bool is_plain = job.variant != nullptr && job.options().outlier_threshold == 0;
   const BlockEncoder fast = is_plain ? job.variant->encoder_for(w.format, is_input) : nullptr;
   const auto encode_range = [&](i64 begin, i64 end) {
-    EncodedBlock block{begin, begin / w.blocks_per_row * w.block_rows, begin % w.blocks_per_row * w.block_columns, 0, 0};
+    EncodedBlock block{begin, begin / w.blocks_per_row * w.block_rows, begin % w.blocks_per_row * w.block_columns, 0,
+                       0};
     for (; block.index < end; ++block.index) {
       block.rows = std::min(w.block_rows, w.rows - block.row);
       block.columns = std::min(w.block_columns, w.columns - block.column);
-      if (fast == nullptr || block.columns % kRunLength != 0 || !fast(plain, w, block)) reference(x, w, given, block.index);
+      if (fast == nullptr || block.columns % kRunLength != 0 || !fast(plain, w, block))
+        reference(x, w, given, block.index);
       block.column += w.block_columns;
       if (block.column < w.columns) continue;
       block.column = 0;

@@ -16,7 +16,8 @@ struct Place {
   void set(Rule rule, const float (&scales)[2], const float (&offsets)[2] = {0, 0}) const {
     runs.rule = rule;
     std::memcpy(runs.scales + 2 * index, scales, sizeof(scales));
-    if (rule == Rule::kCentred || rule == Rule::kOffset) std::memcpy(runs.offsets + 2 * index, offsets, sizeof(offsets));
+    if (rule == Rule::kCentred || rule == Rule::kOffset)
+      std::memcpy(runs.offsets + 2 * index, offsets, sizeof(offsets));
   }
 };
 
@@ -90,12 +91,14 @@ void unpack_table4(const Weights& given, i64 row, i64 column, int count, Unpacke
 UnpackRuns unpacker_for(const Weights& w) {
   UnpackRuns found = nullptr;
   with_format(w.format, [&]<class Format>(Format) {
-    const bool has_split_runs = Format::kRules.blocks == Blocks::kPowerOfTwo && w.rows > 1 && w.columns % kRunLength != 0;
+    const bool has_split_runs =
+        Format::kRules.blocks == Blocks::kPowerOfTwo && w.rows > 1 && w.columns % kRunLength != 0;
     if (w.has(kReordered) || has_split_runs) return;
     if constexpr (std::is_base_of_v<Table4, Format>) {
       found = unpack_table4;
     } else {
-      found = unpack<std::conditional_t<std::is_same_v<Format, Fp8E5m2>, Fp8E4m3, Format>>;  // Only their tables differ.
+      found =
+          unpack<std::conditional_t<std::is_same_v<Format, Fp8E5m2>, Fp8E4m3, Format>>;  // Only their tables differ.
     }
   });
   return found;

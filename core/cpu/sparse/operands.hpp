@@ -7,7 +7,8 @@
 namespace kernlet::cpu {
 
 inline bool needs_doubles(const sparse::Product& p) {
-  const bool has_long_integers = sparse::is_integer(p.b.dtype) && greater(sparse::bits_in(p.a.dtype), sparse::bits_in(p.b.dtype)) > 8;
+  const bool has_long_integers =
+      sparse::is_integer(p.b.dtype) && greater(sparse::bits_in(p.a.dtype), sparse::bits_in(p.b.dtype)) > 8;
   return has_long_integers || p.b.dtype == KL_F64;
 }
 
@@ -36,8 +37,8 @@ bool is_ready(const sparse::Matrices& matrices) {
 
 // A stretch of a row: where it is if that is ready, and otherwise converted into `room`.
 template <class Real>
-[[gnu::noinline]] const Real* stretch_of(const Variant& variant, const sparse::Matrices& matrices, i64 batch, i64 row, i64 first, int count,
-                       Real* room) {
+[[gnu::noinline]] const Real* stretch_of(const Variant& variant, const sparse::Matrices& matrices, i64 batch, i64 row,
+                                         i64 first, int count, Real* room) {
   if (is_ready<Real>(matrices)) return reinterpret_cast<const Real*>(matrices.line(batch, row)) + first;
   if constexpr (sizeof(Real) == sizeof(float)) {
     if (!matrices.by_columns && is_float_dtype(matrices.dtype)) {

@@ -16,7 +16,8 @@ class RowKernels {
 
   // Each sum waits for the one before, so with few vectors several entries take turns.
   template <int kVectors, bool kIsShort = false>
-  [[gnu::noinline]] static void add_vectors(const Real* const* rows, const Real* weights, int count, i64 first, int length, Real* sums) {
+  [[gnu::noinline]] static void add_vectors(const Real* const* rows, const Real* weights, int count, i64 first,
+                                            int length, Real* sums) {
     constexpr int kTurns = kVectors >= 4 ? 1 : 4 / kVectors;
     Vector partial[kTurns][kVectors] = {};
     const auto add = [&](int entry, Vector(&own)[kVectors]) __attribute__((always_inline)) {
@@ -49,7 +50,8 @@ class RowKernels {
     for (; first + 8 * kLanes <= length; first += 8 * kLanes) add_vectors<8>(rows, weights, count, first, 0, sums);
     for (; first + 4 * kLanes <= length; first += 4 * kLanes) add_vectors<4>(rows, weights, count, first, 0, sums);
     for (; first + 2 * kLanes <= length; first += 2 * kLanes) add_vectors<2>(rows, weights, count, first, 0, sums);
-    for (; first < length; first += kLanes) add_vectors<1, true>(rows, weights, count, first, lesser(length - first, +kLanes), sums);
+    for (; first < length; first += kLanes)
+      add_vectors<1, true>(rows, weights, count, first, lesser(length - first, +kLanes), sums);
   }
 
   static Real dot(const Real* a, const Real* b, int length) {
@@ -59,7 +61,8 @@ class RowKernels {
     for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
       KL_EACH
       for (i64 v = 0; v < 2; ++v)
-        sums[v] = V::multiply_add(load_vector<Vector>(a + i + v * kLanes), load_vector<Vector>(b + i + v * kLanes), sums[v]);
+        sums[v] =
+            V::multiply_add(load_vector<Vector>(a + i + v * kLanes), load_vector<Vector>(b + i + v * kLanes), sums[v]);
     }
 #pragma GCC unroll 1
     for (; i < length; i += kLanes) {

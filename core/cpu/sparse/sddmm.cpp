@@ -8,7 +8,8 @@ constexpr int kGroupEntries = 64;
 
 // `Total` adds up the stretches' sums.
 template <class Real, class Total>
-void sample_group(const Variant& variant, const sparse::Product& p, i64 batch, i64 band, sparse::Span group, sparse::Fault& fault) {
+void sample_group(const Variant& variant, const sparse::Product& p, i64 batch, i64 band, sparse::Span group,
+                  sparse::Fault& fault) {
   const i64 first_row = band << p.pattern.vector_shift;
   const int rows = p.pattern.rows_in(band);
   const i64 count = group.end - group.begin;
@@ -20,12 +21,14 @@ void sample_group(const Variant& variant, const sparse::Product& p, i64 batch, i
     const auto length = static_cast<int>(lesser<i64>(p.length - first, kExactTerms));
     alignas(64) Real rooms[sparse::kLongestVector + 1][kExactTerms];
     const Real* left[sparse::kLongestVector];
-    for (int row = 0; row < rows; ++row) left[row] = stretch_of(variant, p.a, batch, first_row + row, first, length, rooms[row]);
+    for (int row = 0; row < rows; ++row)
+      left[row] = stretch_of(variant, p.a, batch, first_row + row, first, length, rooms[row]);
     for (i64 i = 0; i < count; ++i) {
       if (columns[i] < 0) continue;
       const Real* right = stretch_of(variant, p.b, batch, columns[i], first, length, rooms[rows]);
       for (int row = 0; row < rows; ++row)
-        totals[(i << p.pattern.vector_shift) + row] += static_cast<Total>(sparse_loops<Real>(variant).dot(left[row], right, length));
+        totals[(i << p.pattern.vector_shift) + row] +=
+            static_cast<Total>(sparse_loops<Real>(variant).dot(left[row], right, length));
     }
   }
   for (i64 at = 0; at < count << p.pattern.vector_shift; ++at) {

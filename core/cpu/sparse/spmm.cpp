@@ -21,7 +21,8 @@ struct SlabShape {
     const i64 column = greater<i64>(p.pattern.columns.count, 1) * i64{sizeof(Real)};
     const i64 cached = kCachedBytes / column / kLine * kLine;
     const i64 most = greater<i64>(kMostBytes / column, 1);
-    width = lesser(lesser(p.length, kWidestSlab), lesser(greater(cached, 4 * kLine), most >= kLine ? most / kLine * kLine : most));
+    width = lesser(lesser(p.length, kWidestSlab),
+                   lesser(greater(cached, 4 * kLine), most >= kLine ? most / kLine * kLine : most));
     pitch = width > kLine / 2 && most >= kLine ? round_up(width, kLine) : width;
     bytes = column * pitch;
   }
@@ -107,7 +108,8 @@ class Slab {
       Entries entries;
       gather(band, begin, static_cast<int>(lesser<i64>(span.end - begin, kExactTerms)), entries, fault);
       for (int row = 0; row < rows; ++row) {
-        sparse_loops<Real>(variant_).add_rows(entries.rows, weights_of(band, row, entries), entries.count, length_, sums[row]);
+        sparse_loops<Real>(variant_).add_rows(entries.rows, weights_of(band, row, entries), entries.count, length_,
+                                              sums[row]);
         for (int i = 0; is_exact && i < length_; ++i) exact[row][i] += static_cast<i64>(std::exchange(sums[row][i], 0));
       }
     }
@@ -150,9 +152,10 @@ class Slab {
   void gather(i64 band, i64 first, int count, Entries& entries, sparse::Fault& fault) const {
     const sparse::Pattern& pattern = p_.pattern;
     entries.first = first;
-    entries.are_all = !pattern.is_two_of_four &&
-                      (pattern.wide_indices ? gather_all(static_cast<const i64*>(pattern.indices) + first, count, entries)
-                                            : gather_all(static_cast<const int*>(pattern.indices) + first, count, entries));
+    entries.are_all =
+        !pattern.is_two_of_four &&
+        (pattern.wide_indices ? gather_all(static_cast<const i64*>(pattern.indices) + first, count, entries)
+                              : gather_all(static_cast<const int*>(pattern.indices) + first, count, entries));
     entries.count = entries.are_all ? count : 0;
     for (int place = 0; !entries.are_all && place < count; ++place) {
       const i64 column = pattern.column_of(band, first + place, fault);
@@ -168,7 +171,8 @@ class Slab {
       return stretch_of(variant_, p_.a, batch_, 0, entries.first, entries.count, entries.weights);
     for (int i = 0; i < entries.count; ++i) {
       const i64 entry = entries.first + (entries.are_all ? i : entries.places[i]);
-      entries.weights[i] = number_at<Real>(p_.a, batch_, pattern.value_line(band, entry), pattern.value_place(entry, row));
+      entries.weights[i] =
+          number_at<Real>(p_.a, batch_, pattern.value_line(band, entry), pattern.value_place(entry, row));
     }
     return entries.weights;
   }

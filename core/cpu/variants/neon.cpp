@@ -6,8 +6,7 @@
 namespace kernlet::cpu {
 
 constinit const Variant kNeonVariant = variant_of<NeonVectors, InstructionSet::kNeon>("neon");
-constinit const Variant kNeonDotVariant =
-    variant_of<NeonVectors, InstructionSet::kNeonDot, NeonDotVectors>("neon_dot");
+constinit const Variant kNeonDotVariant = variant_of<NeonVectors, InstructionSet::kNeonDot, NeonDotVectors>("neon_dot");
 
 }  // namespace kernlet::cpu
 #endif

@@ -35,13 +35,17 @@ struct Avx2Vectors {
   }
 
   static Floats load_halves(const u16* from) { return _mm256_cvtph_ps(piece(from)); }
-  static void store_halves(u16* to, Floats values) { store_vector(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+  static void store_halves(u16* to, Floats values) {
+    store_vector(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
 
   static Words load_first_words(const void* from, int count) {
     return as<Words>(_mm256_maskload_epi32(static_cast<const int*>(from), raw(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count)));
   }
 
-  static Table table_of(const float* sixteen) { return {load_vector<Floats>(sixteen), load_vector<Floats>(sixteen + 8)}; }
+  static Table table_of(const float* sixteen) {
+    return {load_vector<Floats>(sixteen), load_vector<Floats>(sixteen + 8)};
+  }
   // A permute reads an index's low three bits, and the blend its fourth, moved to the sign.
   static Floats look_up(const Table& table, Ints codes) {
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, raw(codes)),
@@ -60,7 +64,8 @@ struct Avx2Vectors {
   template <int kStride, int kRepeats = 1>
   static Floats spread_halves(const u8* from) {
     const __m128i first = _mm_set1_epi16(load<short>(from));
-    return _mm256_cvtph_ps(kRepeats == 2 ? first : _mm_blend_epi32(first, _mm_set1_epi16(load<short>(from + kStride)), 0xC));
+    return _mm256_cvtph_ps(kRepeats == 2 ? first
+                                         : _mm_blend_epi32(first, _mm_set1_epi16(load<short>(from + kStride)), 0xC));
   }
 
   // The instruction adds two products of an unsigned and a signed byte in 16 bits. Eight such sums fit for nibbles.
@@ -70,7 +75,8 @@ struct Avx2Vectors {
     static Ints start(Ints base) { return kBits == 4 ? Ints{} : base; }
     static Ints add(Ints sums, Ints codes, Ints inputs) {
       if (kBits == 4) return as<Ints>(_mm256_add_epi16(raw(sums), _mm256_maddubs_epi16(raw(codes), raw(inputs))));
-      return sums + pairs_added(_mm256_maddubs_epi16(_mm256_abs_epi8(raw(codes)), _mm256_sign_epi8(raw(inputs), raw(codes))));
+      return sums +
+             pairs_added(_mm256_maddubs_epi16(_mm256_abs_epi8(raw(codes)), _mm256_sign_epi8(raw(inputs), raw(codes))));
     }
     static Ints finish(Ints sums, Ints base) { return kBits == 4 ? base + pairs_added(raw(sums)) : sums; }
   };

@@ -26,7 +26,9 @@ struct Avx512Vectors {
   static void store_shorts(u16* to, Words words) { store_vector(to, _mm512_cvtepi32_epi16(raw(words))); }
 
   static Floats load_halves(const u16* from) { return _mm512_cvtph_ps(load_vector<__m256i>(from)); }
-  static void store_halves(u16* to, Floats values) { store_vector(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)); }
+  static void store_halves(u16* to, Floats values) {
+    store_vector(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
 
   static Words load_first_words(const void* from, int count) {
     return as<Words>(_mm512_maskz_loadu_epi32(static_cast<__mmask16>((1U << count) - 1), from));
@@ -42,10 +44,12 @@ struct Avx512Vectors {
 
   template <int kStride, int kRepeats = 1>
   static Ints load_pieces(const u8* from) {
-    if (kRepeats == 2) return as<Ints>(_mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(piece(from)), 0xFF00, piece(from + kStride)));
+    if (kRepeats == 2)
+      return as<Ints>(_mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(piece(from)), 0xFF00, piece(from + kStride)));
     if (kStride == 18) {  // The even pieces are whole lanes of one load, and the odd ones of another.
       const Ints lanes = {0, 1, 2, 3, 19, 20, 21, 22, 9, 10, 11, 12, 28, 29, 30, 31};
-      return as<Ints>(_mm512_permutex2var_epi32(load_vector<__m512i>(from), raw(lanes), load_vector<__m512i>(from + 6)));
+      return as<Ints>(
+          _mm512_permutex2var_epi32(load_vector<__m512i>(from), raw(lanes), load_vector<__m512i>(from + 6)));
     }
     __m512i pieces = _mm512_inserti32x4(_mm512_castsi128_si512(piece(from)), piece(from + kStride), 1);
     pieces = _mm512_inserti32x4(pieces, piece(from + i64{2} * kStride), 2);
@@ -56,8 +60,9 @@ struct Avx512Vectors {
     constexpr auto kPlace = [](i64 index) { return index / kRepeats * kStride / 2 * 0x0001000100010001; };
     const __m512i places = _mm512_setr_epi64(kPlace(0), kPlace(1), kPlace(2), kPlace(3), 0, 0, 0, 0);
     const __m512i first = kStride < 16 ? _mm512_castsi128_si512(piece(from)) : load_vector<__m512i>(from);
-    return _mm512_cvtph_ps(_mm512_castsi512_si256(3 * kStride < 64 ? _mm512_permutexvar_epi16(places, first)
-                                                                  : _mm512_permutex2var_epi16(first, places, load_vector<__m512i>(from + 64))));
+    return _mm512_cvtph_ps(_mm512_castsi512_si256(
+        3 * kStride < 64 ? _mm512_permutexvar_epi16(places, first)
+                         : _mm512_permutex2var_epi16(first, places, load_vector<__m512i>(from + 64))));
   }
 
   static constexpr int kByteZero = 128;  // The instruction takes one operand as unsigned.

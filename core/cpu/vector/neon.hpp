@@ -16,7 +16,9 @@ struct NeonVectors : ScalarVectors {
   static float sum(Floats v) { return vaddvq_f32(v); }
   static double sum(Doubles v) { return vaddvq_f64(v); }
 
-  static Ints load_bytes(const u8* from) { return as<Ints>(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<u32>(from)))))); }
+  static Ints load_bytes(const u8* from) {
+    return as<Ints>(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<u32>(from))))));
+  }
   static Words load_shorts(const u16* from) { return vmovl_u16(vld1_u16(from)); }
   static void store_shorts(u16* to, Words words) { vst1_u16(to, vmovn_u32(words)); }
 

@@ -48,7 +48,9 @@ struct ScalarVectors {
   static Table table_of(const float* sixteen) { return load_vector<Levels>(sixteen); }
   // By each lane's lowest four bits.
   static Floats look_up(const Table& table, Ints codes) { return gather(table.of, codes & 15); }
-  static Floats gather(const float* from, Ints at) { return Floats{from[at[0]], from[at[1]], from[at[2]], from[at[3]]}; }
+  static Floats gather(const float* from, Ints at) {
+    return Floats{from[at[0]], from[at[1]], from[at[2]], from[at[3]]};
+  }
 
   // Lane i gets from[i >> shift], for a shift of at least 2. A whole vector may be read.
   static Floats spread(const float* from, int /*shift*/) { return splat<Floats>(*from); }
@@ -65,8 +67,8 @@ struct ScalarVectors {
   }
 
   // The others also have Products<kBits>: sums of products of bytes, four to a lane. After `start(base)` and up to 8
-  // calls of `add(sums, codes, inputs)`, `finish(sums, base)` gives the base plus the products. The inputs are from -127
-  // to 127. The codes are of 4 bits, or of 8: a signed byte plus kByteZero.
+  // calls of `add(sums, codes, inputs)`, `finish(sums, base)` gives the base plus the products. The inputs are from
+  // -127 to 127. The codes are of 4 bits, or of 8: a signed byte plus kByteZero.
 };
 
 }  // namespace kernlet::cpu

@@ -101,8 +101,10 @@ class Update {
       move = rounded_quotient(next.first, rounded_sum(root_of(next.second), epsilon_));
     }
     next.value = rounded_sum(rounded_product(state.value, kept_), rounded_product(move, descent_));
-    const bool is_sound = greater(magnitude_bits(next.first), magnitude_bits(next.second)) <= bits_of(kLargestMoment) &&
-                          is_finite(next.value);
+    // One comparison, so that a loop over values has no branch and becomes vector code.
+    const u32 to_infinity = kInfinityBits - 1 - bits_of(kLargestMoment);
+    const u32 moments = greater(magnitude_bits(next.first), magnitude_bits(next.second)) + to_infinity;
+    const bool is_sound = greater(moments, magnitude_bits(next.value)) < kInfinityBits;
     state = {is_sound ? next.value : state.value, is_sound ? next.first : state.first,
              is_sound ? next.second : state.second};
     return is_sound;

@@ -19,7 +19,7 @@ typedef struct kl_context_options {
   const char* device;       /* "auto", "cpu", "cuda" or "cuda:N". KERNLET_DEVICE says what "auto" means. */
   const char* plugin;       /* Use this plugin, by name or path, or fail. KERNLET_PLUGIN. */
   const char* plugin_path;  /* Folders to search for plugins, separated as in PATH. KERNLET_PLUGIN_PATH. */
-  const char* cpu;          /* The highest instruction set: "scalar", "avx2" or "avx512". KERNLET_CPU. */
+  const char* cpu;          /* The highest instruction set: "scalar", "neon", "avx2" and so on. KERNLET_CPU. */
   uint32_t threads;         /* CPU threads. KERNLET_THREADS; by default one for each usable core. */
   uint32_t multiprocessors; /* Size GPU launches as if the device had this many; by default its own count. */
   const char* memory_limit; /* The most device memory to hold for scratch and staging: "2GiB", "512 MB", "1.5g", "50%".

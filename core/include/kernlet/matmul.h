@@ -21,7 +21,8 @@ typedef struct kl_matmul_options {
    * the next, and so on. Counts that do not add up to x's rows are reported as KL_BAD_DATA, and y is left as it was. */
   kl_tensor expert_rows;
   /* Quantizes x first, and multiplies 8 bits by 8: KL_FORMAT_INT8 for int8 weights, or an FP8 format for FP8 weights.
-   * Each row of x gets a scale, or each block of it if w has blocks. 0: x is used as it is. */
+   * Each row of x gets a scale, or each block of it if w has blocks. 0: x is used as it is.
+   * KL_FORMAT_Q8_0 goes with any w, and allows x to be rounded to 8 bits in blocks of 32 where that is faster. */
   int32_t x_format;
   /* LLM.int8, with KL_FORMAT_INT8: a column of x that holds a magnitude of at least this is not quantized. 0: none. */
   float outlier_threshold;

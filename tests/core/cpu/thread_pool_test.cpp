@@ -32,6 +32,20 @@ TEST_CASE("loops from several threads at once each cover their range") {
   CHECK(faults == 0);
 }
 
+TEST_CASE("tasks that run at once have different workers") {
+  constexpr int kThreads = 5;
+  for (int64_t count = 1; count < 200; ++count) {
+    std::array<std::atomic<int>, kThreads> inside{};
+    std::atomic<int> faults = 0;
+    cpu::parallel_for_workers(kThreads, count, 1, [&](int worker, int64_t, int64_t) {
+      faults += worker >= count || inside.at(worker)++ != 0 ? 1 : 0;
+      std::this_thread::yield();
+      --inside.at(worker);
+    });
+    CHECK(faults == 0);
+  }
+}
+
 TEST_CASE("a forked child gets a pool of its own") {
   REQUIRE(covers_once(4, 1000, 1));
   CHECK(holds_in_child([] {
