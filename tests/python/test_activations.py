@@ -32,15 +32,18 @@ def test_a_saved_tensor_comes_back_within_the_bound(view, dtype, offload, device
 
 
 def test_the_original_is_let_go_and_its_views_share_a_stream(device):
+    start = torch.randn(256, 256, device=device, requires_grad=True)
     with kt.compressed_activations() as report:
-        x = torch.randn(256, 256, device=device, requires_grad=True) * 1
+        x = start * 1
         y = x.sin().sum() + x.T.cos().sum() + x.view(-1).sin().sum()
     assert report.original_bytes == x.nbytes
     storage = StorageWeakRef(x.untyped_storage())
     del x
     gc.collect()
     assert storage.expired()
-    y.backward()
+    first, second = (torch.autograd.grad(y, start, retain_graph=True)[0] for _ in range(2))
+    same(first, second)
+    assert distance(first, 2 * start.cos() - start.sin()) < 0.05
 
 
 def test_a_tensor_that_changed_or_whose_memory_is_reused_is_compressed_again(device):

@@ -35,7 +35,9 @@ def test_results_do_not_depend_on_the_threads(cpu):
         same(got, wanted)
 
 
-@pytest.mark.parametrize("format", [name for name, each in kernlet.formats().items() if each["encoder"] == "everywhere"])
+@pytest.mark.parametrize(
+    "format", [name for name, each in kernlet.formats().items() if each["encoder"] == "everywhere"]
+)
 def test_every_instruction_set_writes_the_same_bytes(format):
     """Small integers tie, and the rows' sizes reach from the subnormal numbers up."""
     steps = np.random.default_rng(0).integers(-9, 10, (24, 256)).astype("float32")

@@ -37,9 +37,9 @@ def adapted(format, device, **options):
 @pytest.mark.parametrize("options", [{}, {"lora_dropout": 0.5}, {"use_dora": True}, {"lora_bias": True}])
 def test_an_adapter_learns_as_on_the_decoded_weight(options, autocast, device):
     x, found = torch.randn(5, 2, 128, device=device, requires_grad=True), []
-    if autocast and "lora_dropout" in options:
-        x = x.bfloat16()  # A GPU's random mask depends on the type.
     for model in adapted("nf4", device, **options):
+        if autocast and "lora_dropout" in options:  # A GPU's random mask depends on the type.
+            x, model = x.bfloat16(), model.bfloat16()
         torch.manual_seed(1)
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             y = model(x)

@@ -35,10 +35,46 @@ struct MomentMap {
 
   // `share` is from -1 to 1. The signed map lacks -1. The other gives 0 only for 0, since a step divides by it.
   static KL_PORTABLE u32 code_of(float share) {
+    return code_from(share, lowest_line<kDecades - 1>(float_from_bits(magnitude_bits(share))));
+  }
+
+  // In each decade the rank less a half is a line, less steep than the one below. So everywhere it is the lowest of
+  // them.
+  struct Line {
+    float slope;
+    float start;
+
+    [[nodiscard]] KL_PORTABLE float at(float magnitude) const {
+      return rounded_sum(rounded_product(magnitude, slope), start);
+    }
+  };
+
+  // Only two can be the lowest between one power of two and the next. The first entry also serves all smaller shares.
+  static constexpr int kBinades = 32;
+  struct alignas(16) TwoLines {
+    Line own;
+    Line next;
+  };
+  struct Binades {
+    TwoLines of[kBinades];
+  };
+
+  static KL_PORTABLE constexpr Binades binades() {
+    Binades binades{};
+    double bottom = 1;
+    for (int index = kBinades - 1, decade = kDecades - 1; index >= 0; --index, bottom /= 2) {
+      if (decade > 0 && bottom < top_of(decade - 1)) --decade;
+      binades.of[index] = {line_of(decade), line_of(lesser(decade + 1, kDecades - 1))};
+    }
+    return binades;
+  }
+
+  // The same code, for a processor that looks up faster than it compares.
+  static KL_PORTABLE u32 code_of(float share, const Binades& table) {
+    constexpr u32 kLeastExponent = 128 - kBinades;
+    const auto lines = table.of[greater(magnitude_bits(share) >> 23, kLeastExponent) - kLeastExponent];
     const float magnitude = float_from_bits(magnitude_bits(share));
-    const int rank = nearest_integer(rank_less_half<kDecades - 1>(magnitude));
-    if (kSigned) return share < 0 ? greater(kZero - rank, 0) : kZero + rank;
-    return share > 0 ? greater(rank, 1) : 0;
+    return code_from(share, lower(lines.own.at(magnitude), lines.next.at(magnitude)));
   }
 
  private:
@@ -49,23 +85,35 @@ struct MomentMap {
     return top;
   }
 
-  // In each decade the rank is a line, less steep than the one below. So everywhere it is the lowest of the lines.
-  template <int kDecade>
-  static KL_PORTABLE float rank_less_half(float magnitude) {
+  static KL_PORTABLE constexpr Line line_of(int decade) {
     constexpr double kNudge = 0x1p-10;  // A block's largest reaches the last code, however its share was rounded.
-    constexpr double kCells = cells_in(kDecade);
-    constexpr auto kSlope = static_cast<float>(kCells / 0.9 / top_of(kDecade));
-    constexpr auto kStart = static_cast<float>(kCells - cells_in(0) + 1 - kCells / 9 - 0.5 + kNudge);
-    const float own = rounded_sum(rounded_product(magnitude, kSlope), kStart);
-    if constexpr (kDecade == 0) {
-      return own;
-    } else {
+    const double cells = cells_in(decade);
+    return {static_cast<float>(cells / 0.9 / top_of(decade)),
+            static_cast<float>(cells - cells_in(0) + 1 - cells / 9 - 0.5 + kNudge)};
+  }
+
+  static KL_PORTABLE float lower(float a, float b) {
 #ifdef __CUDA_ARCH__
-      return fminf(own, rank_less_half<kDecade - 1>(magnitude));
+    return fminf(a, b);
 #else
-      return lesser(own, rank_less_half<kDecade - 1>(magnitude));
+    return lesser(a, b);
 #endif
+  }
+
+  template <int kDecade>
+  static KL_PORTABLE float lowest_line(float magnitude) {
+    constexpr Line kLine = line_of(kDecade);
+    if constexpr (kDecade == 0) {
+      return kLine.at(magnitude);
+    } else {
+      return lower(kLine.at(magnitude), lowest_line<kDecade - 1>(magnitude));
     }
+  }
+
+  static KL_PORTABLE u32 code_from(float share, float rank_less_half) {
+    const int rank = nearest_integer(rank_less_half);
+    if (kSigned) return share < 0 ? greater(kZero - rank, 0) : kZero + rank;
+    return share > 0 ? greater(rank, 1) : 0;
   }
 };
 

@@ -39,14 +39,14 @@ class _AdaptedProduct(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         y = weights.multiply(x, bias)
-        inputs = x if dropped is None else dropped
-        hidden = inputs.reshape(-1, x.shape[-1]).mm(down.to(x.dtype).T)
-        y.view(-1, y.shape[-1]).addmm_(hidden, up.to(x.dtype).T, alpha=scale)
+        inputs = (x if dropped is None else dropped).flatten(0, -2)
+        narrow_down, narrow_up = down.to(x.dtype), up.to(x.dtype)
+        hidden = nn.functional.linear(inputs, narrow_down)
+        y.flatten(0, -2).addmm_(hidden, narrow_up.T, alpha=scale)
         if any(ctx.needs_input_grad):
             weights.keep(ctx, x, bias)
-            ctx.scale = scale
-            ctx.save_for_backward(inputs, hidden, down, up)
-            ctx.drops = dropped is not None
+            ctx.scale, ctx.drops = scale, dropped is not None
+            ctx.save_for_backward(x if dropped is None else dropped, hidden, narrow_down, narrow_up)
         return y
 
     @staticmethod
@@ -54,21 +54,17 @@ class _AdaptedProduct(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         needs_x, needs_bias, needs_dropped, needs_down, needs_up, *_ = ctx.needs_input_grad
         inputs, hidden, down, up = ctx.saved_tensors
-        rows = gradient.reshape(-1, gradient.shape[-1])
-
-        def scaled_product(left: Tensor, right: Tensor) -> Tensor:
-            return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=ctx.scale)
-
-        for_hidden = scaled_product(rows, up.to(rows.dtype))
+        rows = gradient.flatten(0, -2)
+        for_hidden = hidden.addmm(rows, up, beta=0, alpha=ctx.scale)  # With beta 0 the first only gives the shape.
         for_x = kept_weights(ctx).multiply(gradient) if needs_x else None
         if for_x is not None and not ctx.drops:
-            for_x.view(-1, for_x.shape[-1]).addmm_(for_hidden, down.to(rows.dtype))
+            for_x.flatten(0, -2).addmm_(for_hidden, down)
         return (
             for_x,
             bias_gradient(gradient, ctx.bias_dtype) if needs_bias else None,
-            for_hidden.mm(down.to(rows.dtype)).view(inputs.shape) if needs_dropped else None,
-            for_hidden.T.mm(inputs.reshape(-1, inputs.shape[-1])) if needs_down else None,
-            scaled_product(rows.T, hidden) if needs_up else None,
+            for_hidden.mm(down).view(inputs.shape) if needs_dropped else None,
+            for_hidden.T.mm(inputs.flatten(0, -2)) if needs_down else None,
+            up.addmm(rows.T, hidden, beta=0, alpha=ctx.scale) if needs_up else None,
             None,
             None,
         )
@@ -92,7 +88,7 @@ class LoraLinear(lora.Linear):  # type: ignore[misc]
         super().update_layer(*arguments, config=config, **named)
 
     def forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
-        y = None if arguments or named or is_traced(x) else self._fused(x)
+        y = None if arguments or named or is_traced(x) or x.dim() < 2 else self._fused(x)
         return super().forward(x, *arguments, **named) if y is None else y
 
     def _fused(self, input: Tensor) -> Any:
@@ -110,7 +106,7 @@ class LoraLinear(lora.Linear):  # type: ignore[misc]
         if not is_autocast and {down.weight.dtype, layer.compute_dtype or input.dtype} != {input.dtype}:
             return None
         x, weights = layer._operands(input, layer._parts())
-        dropped = dropout(x)
+        dropped = x if type(dropout) is nn.Identity and _is_bare(dropout, nn.Identity.forward) else dropout(x)
         extras = (None if dropped is x else dropped, down.weight, up.weight, weights, self.scaling[name])
         return _AdaptedProduct.apply(x, layer._parameter("bias"), *extras)
 

@@ -15,7 +15,19 @@ using optimize::SecondMap;
 constexpr int kEach = optimize::kBlock / kWarpSize;
 
 template <class Map>
-__device__ const typename Map::Levels kLevels = Map::levels();
+struct Tables {
+  typename Map::Levels levels;
+  typename Map::Binades binades;
+
+  // The whole block of threads must call it.
+  __device__ __forceinline__ void copy(const Tables& from) {
+    levels.of[threadIdx.x] = from.levels.of[threadIdx.x];
+    if (threadIdx.x < Map::kBinades) binades.of[threadIdx.x] = from.binades.of[threadIdx.x];
+  }
+};
+
+template <class Map>
+__device__ const Tables<Map> kTables = {Map::levels(), Map::binades()};
 
 // A lane's share of a block. The usual one is whole, aligned and coded, so that no branch comes between its loads.
 struct UsualShare {
@@ -110,13 +122,14 @@ struct Moment {
   void* data;
   float* scales;
   Share share;
+  const Tables<Map>& tables;
 
-  __device__ __forceinline__ void load(const float* levels, float (&values)[kEach]) const {
+  __device__ __forceinline__ void load(float (&values)[kEach]) const {
     if (!Share::kIsUsual && scales == nullptr) return load_floats<F32>(data, share, values);
     const auto codes = Eight<u8>::load(data, share);
     const float scale = scales[share.first / optimize::kBlock];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = rounded_product(levels[codes.at(i)], scale);
+    for (int i = 0; i < kEach; ++i) values[i] = rounded_product(tables.levels.of[codes.at(i)], scale);
   }
 
   __device__ __forceinline__ void store(const float (&values)[kEach]) const {
@@ -128,29 +141,31 @@ struct Moment {
     if (ptx::lane_index() == 0) scales[share.first / optimize::kBlock] = scale.scale;
     Eight<u8> codes{};
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) codes.put(i, Map::code_of(rounded_product(values[i], scale.factor)) & 255);
+    for (int i = 0; i < kEach; ++i)
+      codes.put(i, Map::code_of(rounded_product(values[i], scale.factor), tables.binades) & 255);
     codes.store(data, share);
   }
 };
 
 struct Shared {
-  float levels[2][optimize::kCodeCount];
+  Tables<FirstMap> first;
+  Tables<SecondMap> second;
   optimize::Update update;
 };
 
 // Gives the lane's number of skipped values.
 template <class Arch, class T, Rule kRule, class Share>
 __device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Shared& shared, Share share) {
-  const Moment<Arch, FirstMap, Share> first_moment{p.moments[0], p.scales[0], share};
-  const Moment<Arch, SecondMap, Share> second_moment{p.moments[1], p.scales[1], share};
+  const Moment<Arch, FirstMap, Share> first_moment{p.moments[0], p.scales[0], share, shared.first};
+  const Moment<Arch, SecondMap, Share> second_moment{p.moments[1], p.scales[1], share, shared.second};
   float values[kEach];
   float gradients[kEach];
   float firsts[kEach];
   float seconds[kEach] = {};
   load_floats<T>(p.values, share, values);
   load_floats<T>(p.gradient, share, gradients);
-  first_moment.load(shared.levels[0], firsts);
-  if (kRule == Rule::kAdam) second_moment.load(shared.levels[1], seconds);
+  first_moment.load(firsts);
+  if (kRule == Rule::kAdam) second_moment.load(seconds);
 
   u32 skipped = 0;
 #pragma unroll
@@ -178,8 +193,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     if (index + distance < a.count && a.parameters[index + distance].first_block <= blockIdx.x) index += distance;
   }
   const ParameterTensors& p = a.parameters[index];
-  shared.levels[0][threadIdx.x] = kLevels<FirstMap>.of[threadIdx.x];
-  shared.levels[1][threadIdx.x] = kLevels<SecondMap>.of[threadIdx.x];
+  shared.first.copy(kTables<FirstMap>);
+  shared.second.copy(kTables<SecondMap>);
   if (threadIdx.x == 0) {
     shared.update = {a.settings, optimize::read_number(p.step, p.step_dtype, a.settings.step),
                      optimize::read_number(a.rate, a.rate_dtype, a.settings.learning_rate)};

@@ -29,6 +29,7 @@ struct Stepped {
 template <class Map>
 void check_map() {
   constexpr typename Map::Levels kLevels = Map::levels();
+  constexpr typename Map::Binades kBinades = Map::binades();
   for (u32 code = 0; code < optimize::kCodeCount; ++code) CHECK(Map::code_of(kLevels.of[code]) == code);
   CHECK(Map::code_of(0.9999999F) == 255);
   CHECK(Map::code_of(1.0000002F) == 255);
@@ -36,6 +37,7 @@ void check_map() {
   for (int step = 0; step < 20000; ++step) {
     const auto share = static_cast<float>(std::pow(0.999, step));
     const u32 code = Map::code_of(share);
+    REQUIRE(Map::code_of(share, kBinades) == code);
     REQUIRE((code == 255 || share < kLevels.of[code + 1]));
     REQUIRE(share > kLevels.of[code - 1]);
   }

@@ -107,7 +107,9 @@ def nf4():
         for _ in ours:
             layers.append(bnb.nn.LinearNF4(shape[1], shape[0], False, torch.bfloat16, False, device="meta").eval())
             parts = {key: each.clone() for key, each in state.as_dict(packed=True).items()}
-            layers[-1].weight = bnb.nn.Params4bit.from_prequantized(codes.clone(), parts, device="cpu", module=layers[-1])
+            layers[-1].weight = bnb.nn.Params4bit.from_prequantized(
+                codes.clone(), parts, device="cpu", module=layers[-1]
+            )
             check(layers[-1](x).float(), ours[0]().float(), 0.02)  # Its first call repacks the weight.
         say(f"NF4 {shape}, M = 1", {"kernlet": ours, "bitsandbytes": [partial(each, x) for each in layers]})
 
@@ -203,7 +205,11 @@ def scaling():
     current = []
     for title, own in calls.items():
         times = milliseconds({count: [partial(on_threads, count, call) for call in own] for count in counts})
-        print(f"{title}: {times[1]:.3g} ms;", *(f"{count}: {times[1] / times[count]:.2f}x" for count in counts[1:]), flush=True)
+        print(
+            f"{title}: {times[1]:.3g} ms;",
+            *(f"{count}: {times[1] / times[count]:.2f}x" for count in counts[1:]),
+            flush=True,
+        )
 
 
 PARTS = {each.__name__: each for each in (gguf, nf4, dense, compress, sparse, scaling)}

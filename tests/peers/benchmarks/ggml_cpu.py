@@ -19,8 +19,12 @@ class Ggml:
         self._buffers = []
         self.backend = self.call("backend_cpu_init")
         self.call("backend_cpu_set_n_threads", self.backend, c_int(threads))
-        finder = self.call("backend_reg_get_proc_address", self.call("backend_cpu_reg"), b"ggml_backend_dev_get_extra_bufts")
-        extras = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(finder.value)(self.call("backend_get_device", self.backend))
+        finder = self.call(
+            "backend_reg_get_proc_address", self.call("backend_cpu_reg"), b"ggml_backend_dev_get_extra_bufts"
+        )
+        extras = ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(finder.value)(
+            self.call("backend_get_device", self.backend)
+        )
         kinds = [self.call("backend_cpu_buffer_type")]
         while extras[len(kinds) - 1]:
             kinds.append(c_void_p(extras[len(kinds) - 1]))
@@ -50,7 +54,9 @@ class Ggml:
         y = np.empty((len(x), shape[0]), np.float32)
 
         def move(name, tensor, array):
-            self.call(f"backend_tensor_{name}", tensor, c_void_p(array.ctypes.data), c_size_t(0), c_size_t(array.nbytes))
+            self.call(
+                f"backend_tensor_{name}", tensor, c_void_p(array.ctypes.data), c_size_t(0), c_size_t(array.nbytes)
+            )
             return array
 
         move("set", weights, codes)

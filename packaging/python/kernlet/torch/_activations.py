@@ -14,11 +14,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from kernlet import _c as c
 from kernlet._compress import options_for
 from kernlet._errors import InvalidArgumentError, UnsupportedError
-from kernlet.torch._compress import queue_compression, queue_decompression
+from kernlet.torch._operators import current_stream
+from kernlet.torch._streams import queue_compression, queue_decompression
 
 _DEFAULT_RMS = 0.05
 _LOGARITHM_SHARE = 0.25  # Of the bound. A logarithm's absolute error is the relative error of its probability.
-_WAITING_ROOMS = 3  # Of the largest size so far. With fewer, the host waits so soon that the GPU runs dry.
+_WAITING_ROOMS = 4  # Of the largest size so far. With fewer, the host waits so soon that the GPU runs dry.
 _VIEWS_AND_CASTS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "Alias", "ToCopy")
 
 _Unpack = Callable[[], Tensor]
@@ -29,9 +30,14 @@ def _copying_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def _is_activation(tensor: Tensor) -> bool:
+@cache
+def _stream_of(device: torch.device, handle: int) -> Any:
+    """The current one, whose handle that is."""
+    return torch.cuda.current_stream(device)
+
+
+def _is_activation(node: Any) -> bool:
     """Not a constant, such as a mask or a frozen weight, and not a parameter or a view or a cast of one."""
-    node: Any = tensor.grad_fn
     while node is not None and node.name().startswith(_VIEWS_AND_CASTS):
         node = node.next_functions[0][0]
     return node is not None and not node.name().endswith("AccumulateGrad")
@@ -57,30 +63,40 @@ class _Stream:
         self.storage = StorageWeakRef(values.untyped_storage())  # type: ignore[no-untyped-call]
         self.count, self.dtype, self.device = values.numel(), values.dtype, values.device
         self.packed, size = queue_compression(values, options)
+        self.room_bytes = self.packed.numel()
         self.size = size.to("cpu", non_blocking=True)
-        self.queue = torch.cuda.current_stream(self.device) if values.is_cuda else None
+        self.queue = _stream_of(self.device, current_stream(self.device.index)) if values.is_cuda else None
         self.ready: Any = self.queue and self.queue.record_event()
+        self.readers = 0  # How often it is saved.
+        self._reads = 0
+        self._values: Tensor | None = None  # Between the first and the last of those reads.
 
     def trim(self, offloads: bool) -> int:
-        if self.queue is None:
-            self.packed = self.packed[: int(self.size)].clone()
-            return len(self.packed)
-        self.ready.synchronize()
-        used, copier = self.packed[: int(self.size)], _copying_stream(self.device) if offloads else self.queue
+        if self.queue is not None:
+            self.ready.synchronize()
+        length = int(self.size)
+        if self.queue is None or (not offloads and self.queue.cuda_stream == current_stream(self.device.index)):
+            self.packed = self.packed[:length].clone()
+            return length
+        used, copier = self.packed[:length], _copying_stream(self.device) if offloads else self.queue
         with torch.cuda.stream(copier):
             trimmed = used.to("cpu", non_blocking=True) if offloads else used.clone()
-        if offloads:
-            used.record_stream(copier)
-            self.ready = copier.record_event()
-        self.packed = trimmed
-        return len(trimmed)
+        used.record_stream(copier)
+        self.ready, self.packed = copier.record_event(), trimmed
+        return length
 
-    def decoded(self, shape: list[int], axes: list[int]) -> Tensor:
-        packed = self.packed
-        if packed.device != self.device:
-            torch.cuda.current_stream(self.device).wait_event(self.ready)
-            packed = packed.to(self.device, non_blocking=True)
-        return queue_decompression(packed, shape, self.dtype).permute(axes)
+    def decoded(self, shape: torch.Size, axes: list[int] | None) -> Tensor:
+        values = self._values
+        if values is None:
+            packed = self.packed
+            if packed.device != self.device:
+                torch.cuda.current_stream(self.device).wait_event(self.ready)
+                packed = packed.to(self.device, non_blocking=True)
+            values = queue_decompression(packed, shape, self.dtype)
+        self._reads += 1
+        self._values = values if self._reads % self.readers else None
+        shaped = values.view(shape)
+        return shaped if axes is None else shaped.permute(axes)
 
 
 class compressed_activations(saved_tensors_hooks):
@@ -108,7 +124,7 @@ class compressed_activations(saved_tensors_hooks):
         self._min_values = c.integer("min_values", min_values, 64)
         self._known: WeakValueDictionary[tuple[Any, ...], _Stream] = WeakValueDictionary()
         self._untrimmed: deque[_Stream] = deque()
-        self._largest_room = 0
+        self._untrimmed_bytes = self._largest_room = 0
         self.original_bytes = self.compressed_bytes = 0
 
     @property
@@ -131,25 +147,36 @@ class compressed_activations(saved_tensors_hooks):
     def _pack(self, tensor: Tensor) -> _Unpack:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
         is_real = is_plain and tensor.is_floating_point() and tensor.element_size() > 1 and not tensor.is_meta
-        if not is_real or tensor.numel() < self._min_values or 0 in tensor.stride() or not _is_activation(tensor):
+        if (
+            not is_real
+            or tensor.numel() < self._min_values
+            or 0 in tensor.stride()
+            or not _is_activation(tensor.grad_fn)
+        ):
             return _kept(tensor)
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             raise UnsupportedError("compressed activations have sizes that depend on the data, so no graph holds them")
         # In the order of memory, a tensor and its reshaped or transposed views share a stream.
-        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        values = tensor.detach().permute(order)
+        values, axes = tensor, None
+        if not tensor.is_contiguous():
+            order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+            values, axes = tensor.detach().permute(order), [order.index(axis) for axis in range(len(order))]
         span = values.numel() if values.is_contiguous() else (values.shape, values.stride())
-        key = (values.untyped_storage()._cdata, values.storage_offset(), span, values.dtype, tensor._version)
+        queue = tensor.is_cuda and current_stream(tensor.get_device())
+        key = (values.untyped_storage()._cdata, values.storage_offset(), span, values.dtype, tensor._version, queue)
         if (stream := self._known.get(key)) is None:
             is_logarithm = tensor.grad_fn is not None and tensor.grad_fn.name().startswith("LogSoftmax")
             stream = self._known[key] = _Stream(values, self._logarithm_options if is_logarithm else self._options)
             self._untrimmed.append(stream)
-            self._largest_room = max(self._largest_room, len(stream.packed))
+            self._untrimmed_bytes += stream.room_bytes
+            self._largest_room = max(self._largest_room, stream.room_bytes)
             self._trim_to(_WAITING_ROOMS * self._largest_room if tensor.is_cuda else 0)
-        return partial(stream.decoded, list(values.shape), [order.index(axis) for axis in range(len(order))])
+        stream.readers += 1
+        return partial(stream.decoded, values.shape, axes)
 
     def _trim_to(self, most_bytes: int) -> None:
-        while sum(len(each.packed) for each in self._untrimmed) > most_bytes:
+        while self._untrimmed_bytes > most_bytes:
             stream = self._untrimmed.popleft()
+            self._untrimmed_bytes -= stream.room_bytes
             self.original_bytes += stream.count * stream.dtype.itemsize
             self.compressed_bytes += stream.trim(self._offloads)

@@ -6,34 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernlet import _c as c
-from kernlet._calls import Call, without_waiting
-from kernlet._compress import TYPES, compress_into, decompress_into, options_for, read_stream, worst_compressed_size
+from kernlet._calls import Call
+from kernlet._compress import TYPES, compress_into, decompress_into, options_for, read_stream
 from kernlet._errors import InvalidArgumentError
 from kernlet._views import dtype_name
 from kernlet.torch._operators import operator
-
-
-def queue_compression(a: Tensor, options: c.CompressOptions, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Gives `out`, by default a new one of the worst size, and the stream's length."""
-    call = Call()
-    values = call.view("a", a, TYPES)
-    if out is None:
-        out = a.new_empty(worst_compressed_size(values.shape, values.dtype), dtype=torch.uint8)
-    size = call.place.empty((), "int64")
-    with without_waiting():
-        compress_into(call, values, call.view("out", out, ["uint8"]), size, options)
-    return out, size.array
-
-
-def queue_decompression(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    call = Call()
-    stream = read_stream(call, packed)
-    y = call.place.empty(tuple(shape), dtype_name("dtype", dtype, TYPES))
-    with without_waiting():
-        decompress_into(call, stream, y)
-    values: Tensor = y.array
-    return values
 
 
 @operator("compress", "(Tensor a, Tensor(a!) out, float? abs, float? rel, float? rms, float? fill) -> Tensor", ("out",))
@@ -42,7 +19,11 @@ def compress_op(
 ) -> Any:
     if out.dim() != 1 or not out.is_contiguous():
         raise InvalidArgumentError("out is not a contiguous vector")
-    return queue_compression(a, options_for(abs, rel, rms, fill), out)[1]
+    call = Call()
+    values, packed = call.view("a", a, TYPES), call.view("out", out, ["uint8"])
+    size = call.place.empty((), "int64")
+    compress_into(call, values, packed, size, options_for(abs, rel, rms, fill))
+    return size.array
 
 
 @compress_op.register_fake
@@ -52,7 +33,11 @@ def _(a: Tensor, *_: Any) -> Tensor:
 
 @operator("decompress", "(Tensor packed, SymInt[] shape, ScalarType dtype) -> Tensor")
 def decompress_op(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Any:
-    return queue_decompression(packed, shape, dtype)
+    call = Call()
+    stream = read_stream(call, packed)
+    y = call.place.empty(tuple(shape), dtype_name("dtype", dtype, TYPES))
+    decompress_into(call, stream, y)
+    return y.array
 
 
 @decompress_op.register_fake

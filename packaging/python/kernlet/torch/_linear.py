@@ -15,6 +15,7 @@ from kernlet._encodings import PARTS, lay_out, parse, part_sizes
 from kernlet._errors import InvalidArgumentError
 from kernlet._matmul import Choices, prepare
 from kernlet._quantized import Quantized
+from kernlet.torch._operators import current_stream
 
 
 class _Arguments(Structure):
@@ -66,7 +67,6 @@ _empty_on_current_gpu = getattr(
     "_empty_strided_cuda",
     lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cuda"),
 )
-_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 
 def quantized_from(parts: Sequence[Tensor], encoding: str, shape: Sequence[int]) -> Quantized:
@@ -134,7 +134,7 @@ def linear(
         words[_X_DATA] = x.data_ptr()
         words[_Y_DATA] = y.data_ptr()
         if gpu is not None:
-            words[_STREAM] = _current_stream(gpu)
+            words[_STREAM] = current_stream(gpu)
         if scratch_bytes:
             scratch = x.new_empty(scratch_bytes, dtype=torch.uint8)
             words[_SCRATCH_DATA] = scratch.data_ptr()

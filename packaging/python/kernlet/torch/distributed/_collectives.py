@@ -12,7 +12,7 @@ from kernlet._compress import TYPES, options_for, stream_info
 from kernlet._contexts import synchronize
 from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._views import dtype_name
-from kernlet.torch._compress import queue_compression, queue_decompression
+from kernlet.torch._streams import queue_compression, queue_decompression
 
 Group = Any  # A ProcessGroup, or None for the default one.
 _ALIGNMENT = 16  # Of a stream among others.
@@ -86,7 +86,7 @@ def send(
     rms: float | None = None,
 ) -> Transfer:
     description = _description(tensor)
-    room, length = queue_compression(tensor.reshape(-1), options_for(abs, rel, rms, None))
+    room, length = queue_compression(tensor, options_for(abs, rel, rms, None))
     stream = room[: int(length)]
     dist.send(torch.tensor([len(stream), *description], device=tensor.device), dst, group, tag)
     dist.send(stream, dst, group, tag)
@@ -122,7 +122,7 @@ def all_gather(
     ranks = dist.get_world_size(group)
     if len(tensor_list) != ranks or any(_description(each) != _description(tensor) for each in tensor_list):
         raise InvalidArgumentError(f"tensor_list must have {ranks} tensors, with the type and the size of tensor")
-    own = queue_compression(tensor.reshape(-1), options_for(abs, rel, rms, None))
+    own = queue_compression(tensor, options_for(abs, rel, rms, None))
     streams, _, nbytes = _exchange(tensor, [own] * ranks, group)
     for target, stream in zip(tensor_list, streams, strict=True):
         target.copy_(queue_decompression(stream, target.shape, target.dtype))

@@ -12,8 +12,9 @@ from kernlet import _c as c
 from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._places import is_instance
 from kernlet._views import FLOATS, dtype_name
+from kernlet.torch._operators import vector_of
 from kernlet.torch.optim import _moments as moments
-from kernlet.torch.optim._step import Tensors, step_all, vector_of
+from kernlet.torch.optim._step import Tensors, step_all
 
 Group = dict[str, Any]
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)

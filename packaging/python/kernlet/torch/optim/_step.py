@@ -11,8 +11,7 @@ from torch import Tensor
 from kernlet import _c as c
 from kernlet._contexts import context_for
 from kernlet._places import TorchPlace
-from kernlet._views import View, dtype_name
-from kernlet.torch._operators import name_of
+from kernlet.torch._operators import described_vector
 
 Tensors = Sequence[Tensor | None]  # Packed, in the order of kl_parameter's fields.
 _Kind = tuple[torch.dtype, torch.device, int]
@@ -22,21 +21,11 @@ _DATA_WORDS = [getattr(c.Parameter, name).offset // sizeof(c_uint64) for name in
 _WORDS = sizeof(c.Parameter) // sizeof(c_uint64)
 
 
-def _vector(name: str, kind: _Kind) -> c.Tensor:
-    dtype, device, count = kind
-    gpu = TorchPlace(name, device).gpu
-    return View(None, 0, dtype_name(f"{name}'s type", name_of(dtype), c.DTYPES), (count,), None, gpu).tensor(name)
-
-
-def vector_of(name: str, tensor: Tensor) -> c.Tensor:
-    vector = _vector(name, (tensor.dtype, tensor.device, tensor.numel()))
-    vector.data = tensor.data_ptr()
-    return vector
-
-
 @lru_cache(4096)
 def _described(kinds: tuple[_Kind | None, ...]) -> bytes:
-    present = {name: _vector(name, kind) for name, kind in zip(_FIELDS, kinds, strict=True) if kind is not None}
+    present = {
+        name: described_vector(name, *kind) for name, kind in zip(_FIELDS, kinds, strict=True) if kind is not None
+    }
     return bytes(c.Parameter(**present))
 
 
