@@ -157,6 +157,13 @@ if(TARGET kernlet-jit)
     kernlet_test(nvrtc/${gpu} ${with_jit} ${gpu} dequantize ${CMAKE_CURRENT_SOURCE_DIR}/data/gguf/cases.gguf
                  ${CMAKE_CURRENT_BINARY_DIR}/nvrtc-${gpu}.npy --tensor Q8_0.encoded --force)
   endforeach()
+  # NVRTC instantiates more than nvcc does, and so finds other faults in the matmul kernels' templates.
+  foreach(gpu 8.0 9.0)
+    kernlet_test(nvrtc/matmul-${gpu} ${with_jit} ${gpu} matmul ${CMAKE_CURRENT_SOURCE_DIR}/data/gguf/cases.gguf --tensor Q8_0.encoded
+                 --input ${CMAKE_CURRENT_BINARY_DIR}/nvrtc-${gpu}.npy --dtype f16 --output ${CMAKE_CURRENT_BINARY_DIR}/product-${gpu}.npy --force)
+    set_tests_properties(nvrtc/${gpu} PROPERTIES FIXTURES_SETUP decoded-${gpu})
+    set_tests_properties(nvrtc/matmul-${gpu} PROPERTIES FIXTURES_REQUIRED decoded-${gpu})
+  endforeach()
   kernlet_gpu_test(selftest/jit jit ${command} selftest --device cuda)
 endif()
 

@@ -14,7 +14,8 @@ constexpr int kPairThreads = 2 * kWarpSize;
 // Warp w's sums where tokens are on the 64-row side: those of tokens 16w to 16w + 15 in each 128.
 template <Tile kTile>
 struct SumsByToken {
-  float of[kTile.tokens / kTile.rows][kTile.rows / 2];
+  // Choosing among the overloads below instantiates this for any tile, and NVRTC refuses an empty array.
+  float of[greater(kTile.tokens / kTile.rows, 1)][kTile.rows / 2];
 };
 
 template <int kCount>

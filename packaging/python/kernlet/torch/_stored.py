@@ -1,0 +1,97 @@
+"""Holds compressed tensors in no more memory than their streams take, with few waits for a GPU."""
+
+from collections import deque
+from contextlib import nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from kernlet import _c as c
+from kernlet.torch._streams import queue_compression, queue_decompression
+
+_BATCH_ROOMS = 2  # Of the largest size so far.
+_WAITING_BATCHES = 2  # With fewer, the host waits so soon that the GPU runs dry.
+
+
+@cache
+def _copying_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+class Stored:
+    """A compressed tensor. Until the host has learnt its length, it stays in a room of the worst size."""
+
+    def __init__(self, values: Tensor, options: c.CompressOptions) -> None:
+        # No other storage gets its identity meanwhile.
+        self.storage = StorageWeakRef(values.untyped_storage())  # type: ignore[no-untyped-call]
+        self.original_bytes, self.dtype, self.device = values.nbytes, values.dtype, values.device
+        self.packed, self.length = queue_compression(values, options)
+        self.offloaded: Any = None  # The event after which the host has it.
+        self.readers = 0  # How often it is saved.
+        self._reads = 0
+        self._values: Tensor | None = None  # Between the first and the last of those reads.
+
+    def decoded(self, shape: torch.Size, axes: list[int] | None) -> Tensor:
+        values = self._values
+        if values is None:
+            packed = self.packed
+            if packed.device != self.device:
+                torch.cuda.current_stream(self.device).wait_event(self.offloaded)
+                packed = packed.to(self.device, non_blocking=True)
+            values = queue_decompression(packed, shape, self.dtype)
+        self._reads += 1
+        self._values = values if self._reads % self.readers else None
+        shaped = values.view(shape)
+        return shaped if axes is None else shaped.permute(axes)
+
+
+class _Batch(NamedTuple):
+    members: list[Stored]
+    lengths: Tensor  # On the host, after `ready`.
+    ready: Any
+
+
+class Trimmer:
+    """Moves the streams of one device and queue out of their rooms. Their lengths reach the host in batches."""
+
+    def __init__(self, device: torch.device, offloads: bool) -> None:
+        self.original_bytes = self.compressed_bytes = 0
+        self._queue: Any = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._copier = _copying_stream(device) if offloads and self._queue is not None else None
+        self._open: list[Stored] = []
+        self._open_bytes = self._largest_room = 0
+        self._waiting: deque[_Batch] = deque()
+
+    def add(self, stored: Stored) -> None:
+        self._open.append(stored)
+        self._open_bytes += stored.packed.numel()
+        self._largest_room = max(self._largest_room, stored.packed.numel())
+        if self._queue is None or self._open_bytes >= _BATCH_ROOMS * self._largest_room:
+            self.trim(0 if self._queue is None else _WAITING_BATCHES)
+
+    def trim(self, batches_left: int = 0) -> None:
+        with nullcontext() if self._queue is None else torch.cuda.stream(self._queue):
+            if self._open:
+                lengths = torch.stack([each.length for each in self._open]).to("cpu", non_blocking=True)
+                self._waiting.append(_Batch(self._open, lengths, self._queue and self._queue.record_event()))
+                self._open, self._open_bytes = [], 0
+            while len(self._waiting) > batches_left:
+                self._trim_batch(*self._waiting.popleft())
+
+    def _trim_batch(self, members: list[Stored], lengths: Tensor, ready: Any) -> None:
+        if ready is not None:
+            ready.synchronize()
+        for stored, length in zip(members, lengths.tolist(), strict=True):
+            used = stored.packed[:length]
+            if self._copier is None:
+                stored.packed = used.clone()
+            else:
+                used.record_stream(self._copier)
+                with torch.cuda.stream(self._copier):
+                    on_host = used.to("cpu", non_blocking=True)
+                stored.offloaded, stored.packed = self._copier.record_event(), on_host
+            self.original_bytes += stored.original_bytes
+            self.compressed_bytes += length
