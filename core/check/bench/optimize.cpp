@@ -12,6 +12,7 @@ double bench_optimizer(const Session& session, int64_t rule, int32_t dtype, int6
   const HostParameter start(random, dtype, length, rule);
   std::vector<std::deque<DeviceArray>> arrays(tensors);
   std::vector<kl_parameter> parameters;
+  parameters.reserve(tensors);
   for (std::deque<DeviceArray>& own : arrays) {
     parameters.push_back(
         parameter_of(start, [&](size_t role) { return own.emplace_back(session, start.arrays[role]).tensor; }));

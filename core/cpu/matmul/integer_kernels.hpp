@@ -102,9 +102,9 @@ class IntegerKernels {
   static void multiply_tile_by(const UnpackedRow* rows, const u32* x, int runs, float* sums) {
     Floats totals[kTileRows][kVectors] = {};
 #pragma GCC unroll 1
-    for (u32 run = 0; run < static_cast<u32>(runs); ++run, x += kRoundedLines * 2 * kLanes) {
+    for (u32 run = 0; run < static_cast<u32>(runs); ++run, x += 2 * kLanes * kRoundedLines) {
       const auto line = [&](i64 index, i64 v) { return x + (2 * index + v) * kLanes; };
-      const u8* codes = rows->codes + run / kPieces * 2 * sizeof(Ints) + run % kPieces * u64{kRunLength / 2};
+      const u8* codes = rows->codes + 2 * sizeof(Ints) * (run / kPieces) + run % kPieces * u64{kRunLength / 2};
       const u32 scale_at = Reader::kHasMinimums ? 2 * run - run % Reader::kBlockRuns : 4 * run;
       Ints products[kTileRows][kVectors];
       KL_EACH

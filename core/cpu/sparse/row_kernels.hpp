@@ -58,7 +58,7 @@ class RowKernels {
     Vector sums[2] = {};
     i64 i = 0;
 #pragma GCC unroll 1
-    for (; i + 2 * kLanes <= length; i += 2 * kLanes) {
+    for (; i + i64{2} * kLanes <= length; i += i64{2} * kLanes) {
       KL_EACH
       for (i64 v = 0; v < 2; ++v)
         sums[v] =

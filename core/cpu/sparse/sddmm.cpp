@@ -31,10 +31,10 @@ void sample_group(const Variant& variant, const sparse::Product& p, i64 batch, i
             static_cast<Total>(sparse_loops<Real>(variant).dot(left[row], right, length));
     }
   }
-  for (i64 at = 0; at < count << p.pattern.vector_shift; ++at) {
-    const i64 i = at >> p.pattern.vector_shift;
-    const i64 row = first_row + (at & (p.pattern.vector_length() - 1));
-    if (columns[i] >= 0) p.write_sampled(batch, row, columns[i], group.begin + i, totals[at], fault);
+  for (i64 i = 0; i < count; ++i) {
+    for (int row = 0; columns[i] >= 0 && row < p.pattern.vector_length(); ++row)
+      p.write_sampled(batch, first_row + row, columns[i], group.begin + i, totals[(i << p.pattern.vector_shift) + row],
+                      fault);
   }
 }
 

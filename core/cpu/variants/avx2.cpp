@@ -8,7 +8,7 @@ KL_END_TARGET
 
 namespace kernlet::cpu {
 
-constinit const Variant kAvx2Variant = variant_of<Avx2Vectors, InstructionSet::kAvx2>("avx2");
+constexpr Variant kAvx2Variant = variant_of<Avx2Vectors, InstructionSet::kAvx2>("avx2");
 
 }  // namespace kernlet::cpu
 #endif

@@ -8,7 +8,7 @@ KL_END_TARGET
 
 namespace kernlet::cpu {
 
-constinit const Variant kAvx512Variant = variant_of<Avx512Vectors, InstructionSet::kAvx512>("avx512");
+constexpr Variant kAvx512Variant = variant_of<Avx512Vectors, InstructionSet::kAvx512>("avx512");
 
 }  // namespace kernlet::cpu
 #endif

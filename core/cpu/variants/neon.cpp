@@ -5,8 +5,8 @@
 
 namespace kernlet::cpu {
 
-constinit const Variant kNeonVariant = variant_of<NeonVectors, InstructionSet::kNeon>("neon");
-constinit const Variant kNeonDotVariant = variant_of<NeonVectors, InstructionSet::kNeonDot, NeonDotVectors>("neon_dot");
+constexpr Variant kNeonVariant = variant_of<NeonVectors, InstructionSet::kNeon>("neon");
+constexpr Variant kNeonDotVariant = variant_of<NeonVectors, InstructionSet::kNeonDot, NeonDotVectors>("neon_dot");
 
 }  // namespace kernlet::cpu
 #endif

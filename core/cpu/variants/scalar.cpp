@@ -4,6 +4,6 @@
 
 namespace kernlet::cpu {
 
-constinit const Variant kScalarVariant = variant_of<ScalarVectors, InstructionSet::kScalar>("scalar");
+constexpr Variant kScalarVariant = variant_of<ScalarVectors, InstructionSet::kScalar>("scalar");
 
 }  // namespace kernlet::cpu

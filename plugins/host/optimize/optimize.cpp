@@ -16,11 +16,12 @@ uint32_t choose_optimizer(const Backend& backend, const Job& job) {
 }
 
 void step_parameters(Backend& backend, const Job& job, uint32_t kernel) {
-  kernels::OptimizeArguments a{};
-  a.settings = Settings::of(job.optimize_options());
-  a.rate = job.tensor(0).data;
-  a.rate_dtype = job.tensor(0).dtype;
-  a.skipped = static_cast<u64*>(job.tensor(1).data);
+  kernels::OptimizeArguments a{.settings = Settings::of(job.optimize_options()),
+                               .rate = job.tensor(0).data,
+                               .skipped = static_cast<u64*>(job.tensor(1).data),
+                               .rate_dtype = job.tensor(0).dtype,
+                               .count = 0,
+                               .parameters = {}};
   i64 blocks = 0;
   for (int first = kSharedOperands; first < job.operand_count(); first += kRoles) {
     const auto data = [&](Role role) { return job.tensor(first + role).data; };

@@ -27,7 +27,7 @@ struct Tables {
 };
 
 template <class Map>
-__device__ const Tables<Map> kTables = {Map::levels(), Map::binades()};
+__device__ constexpr Tables<Map> kTables = {Map::levels(), Map::binades()};
 
 // A lane's share of a block. The usual one is whole, aligned and coded, so that no branch comes between its loads.
 struct UsualShare {
