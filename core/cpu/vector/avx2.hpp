@@ -53,7 +53,7 @@ struct Avx2Vectors {
   }
   static Floats gather(const float* from, Ints at) { return _mm256_i32gather_ps(from, raw(at), sizeof(float)); }
   static Floats spread(const float* from, int shift) {
-    return _mm256_permutevar8x32_ps(load_vector<Floats>(from), raw(Ints{0, 1, 2, 3, 4, 5, 6, 7} >> shift));
+    return _mm256_blend_ps(_mm256_broadcast_ss(from), _mm256_broadcast_ss(from + (4 >> shift)), 0xF0);
   }
 
   template <int kStride, int kRepeats = 1>
