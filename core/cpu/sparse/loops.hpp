@@ -8,8 +8,18 @@ namespace kernlet::cpu {
 // Sums of so many products are exact in f32 for integers of 8 bits, and in f64 for those of 16.
 constexpr int kExactTerms = 256;
 
+// The rows of b that indices of 32 bits can name.
+struct NarrowRows {
+  const u8* data;
+  u32 pitch;
+  u32 first;
+  u32 count;  // first + count is at most 2^31, so a negative index is outside.
+};
+
 template <class Real>
 struct SparseLoops {
+  // Finds each index's row. False if any is outside.
+  bool (*locate_rows)(const NarrowRows& among, const int* indices, int count, const Real** rows);
   // Adds weights[i] * rows[i] for each i below `count` to `sums`, which has room for whole vectors.
   void (*add_rows)(const Real* const* rows, const Real* weights, int count, int length, Real* sums);
   Real (*dot)(const Real* a, const Real* b, int length);

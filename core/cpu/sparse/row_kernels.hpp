@@ -14,6 +14,17 @@ class RowKernels {
     return as<Vector>(V::load_first_words(from, count * int{sizeof(Real) / sizeof(u32)}));
   }
 
+  static bool locate_rows(const NarrowRows& given, const int* __restrict indices, int count, const Real** rows) {
+    const NarrowRows among = given;
+    u32 highest = 0;
+    for (int i = 0; i < count; ++i) {
+      const u32 row = static_cast<u32>(indices[i]) - among.first;
+      highest = greater(highest, row);
+      rows[i] = reinterpret_cast<const Real*>(among.data + u64{lesser(row, among.count)} * among.pitch);
+    }
+    return highest < among.count;
+  }
+
   // Each sum waits for the one before, so with few vectors several entries take turns.
   template <int kVectors, bool kIsShort = false>
   [[gnu::noinline]] static void add_vectors(const Real* const* rows, const Real* weights, int count, i64 first,
@@ -73,7 +84,7 @@ class RowKernels {
   }
 
  public:
-  static constexpr SparseLoops<Real> kLoops = {add_rows, dot};
+  static constexpr SparseLoops<Real> kLoops = {locate_rows, add_rows, dot};
 };
 
 }  // namespace kernlet::cpu

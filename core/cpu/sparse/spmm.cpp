@@ -8,6 +8,16 @@ namespace {
 
 constexpr i64 kWidestSlab = 256;
 constexpr i64 kLineBytes = 64;
+constexpr i64 kRowsAhead = 4;
+
+// A slab's stretches of b and c are too short for the processor to foresee them.
+[[gnu::always_inline]] inline void prefetch_stretch(const sparse::Matrices& matrices, i64 batch, i64 row, i64 first,
+                                                    int length) {
+  if (matrices.by_columns) return;
+  const i64 bits = sparse::bits_in(matrices.dtype);
+  const u8* line = matrices.line(batch, row);
+  for (i64 at = first * bits / 8; at < (first + length) * bits / 8; at += kLineBytes) __builtin_prefetch(line + at);
+}
 
 // How b is cut. A converted slab's rows start cache lines, and if they can be long enough it fits the L2 cache. That
 // is worth a copy even of a b that is ready, if each row is used often.
@@ -61,6 +71,7 @@ class Slab {
     if (batch > 0 && p.b.batch_pitch == 0 && length == p.length) return;  // The scratch still holds it.
     parallel_for(job.threads, p.pattern.columns.count, 1 + kExactTerms * kWidestSlab / length, [&](i64 begin, i64 end) {
       for (i64 row = begin; row < end; ++row) {
+        if (row + kRowsAhead < end) prefetch_stretch(p.b, batch, row + kRowsAhead, first, length);
         Real* own = room + row * pitch;
         const Real* found = stretch_of(variant_, p.b, batch, row, first, length, own);
         if (found != own) std::memcpy(own, found, length * sizeof(Real));
@@ -104,6 +115,8 @@ class Slab {
       if (is_exact) std::fill_n(exact[row], length_, 0);
     }
     const sparse::Span span = p_.pattern.entries_of(band, fault);
+    if (const i64 later = (band + kRowsAhead) << p_.pattern.vector_shift; later < p_.pattern.rows.count)
+      prefetch_stretch(p_.c.to, batch_, later, first_, length_);
     for (i64 begin = span.begin; begin < span.end; begin += kExactTerms) {
       Entries entries;
       gather(band, begin, static_cast<int>(lesser<i64>(span.end - begin, kExactTerms)), entries, fault);
@@ -134,8 +147,15 @@ class Slab {
     Real weights[kExactTerms];
   };
 
-  template <class Index>
-  bool gather_all(const Index* indices, int count, Entries& entries) const {
+  bool gather_all(const int* indices, int count, Entries& entries) const {
+    const sparse::Extent& columns = p_.pattern.columns;
+    if (pitch_ > UINT32_MAX || columns.whole > INT32_MAX) return false;
+    const NarrowRows among{rows_, static_cast<u32>(pitch_), static_cast<u32>(columns.first),
+                           static_cast<u32>(columns.count)};
+    return sparse_loops<Real>(variant_).locate_rows(among, indices, count, entries.rows);
+  }
+
+  bool gather_all(const i64* indices, int count, Entries& entries) const {
     const auto first = static_cast<u64>(p_.pattern.columns.first);
     const auto columns = static_cast<u64>(p_.pattern.columns.count);
     const u8* const rows = rows_;
