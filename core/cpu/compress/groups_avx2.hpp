@@ -54,7 +54,16 @@ struct Avx2Groups {
   }
 
   static void add_up(u64* integers, int count, u64 sum) {
-    for (int i = 0; i < count; ++i) integers[i] = sum += integers[i];
+    __m256i before = _mm256_set1_epi64x(static_cast<i64>(sum));
+    for (int i = 0; i < count; i += compressed::kGroupLength / 2) {
+      __m256i sums = load_words(integers + i);
+      sums = _mm256_add_epi64(sums, _mm256_slli_si256(sums, 8));
+      const __m256i of_halves = _mm256_unpackhi_epi64(sums, sums);
+      const __m256i crossed = _mm256_permute2x128_si256(of_halves, of_halves, 0x01);
+      sums = _mm256_add_epi64(sums, _mm256_blend_epi32(_mm256_setzero_si256(), crossed, 0xF0));
+      store_words(integers + i, _mm256_add_epi64(sums, before));
+      before = _mm256_add_epi64(before, _mm256_add_epi64(of_halves, crossed));
+    }
   }
 
  private:
