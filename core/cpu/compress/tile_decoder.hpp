@@ -23,7 +23,7 @@ class TileDecoder {
     std::memcpy(body_, body, bytes);
     std::memset(body_ + bytes, 0, kOverrun);
     const int skipped = descriptor.has_exceptions() ? measure_exceptions(descriptor.kind, tile.dtype) : 0;
-    if (skipped > bytes || !read_integers(body_ + skipped, bytes - skipped, descriptor.order)) return false;
+    if (skipped > bytes || !read_integers(body_ + skipped, bytes - skipped, descriptor.order, tile)) return false;
     if (descriptor.kind == compressed::TileKind::kExact) {
       write_exact(tile);
       return true;
@@ -49,7 +49,7 @@ class TileDecoder {
     return compressed::exception_bytes(lanes, kind == compressed::TileKind::kStepsAndExceptions ? count : 1, dtype);
   }
 
-  bool read_integers(const u8* from, int bytes, int order) {
+  bool read_integers(const u8* from, int bytes, int order, const ChunkValues& tile) {
     const int anchor_bytes = compressed::residual_bytes<Integer>(order, 0, 0);
     const Integer anchor = order != 0 ? load<Integer>(from) : 0;
     const bool is_constant = bytes == anchor_bytes;
@@ -73,14 +73,19 @@ class TileDecoder {
     if (is_constant) {
       std::fill_n(integers_, kLength, anchor);
     } else {
-      unpack_lanes(codes + groups / 2, lanes, widths);
+      unpack_lanes(codes + groups / 2, lanes, widths, tile);
       for (int left = order; left > 0; --left) Vectors::Groups::add_up(integers_, kLength, left == 1 ? anchor : 0);
     }
     return true;
   }
 
-  void unpack_lanes(const u8* from, u32 lanes, const u8* widths) {
+  // Meanwhile it fetches the lines that the tile will be written to.
+  void unpack_lanes(const u8* from, u32 lanes, const u8* widths, const ChunkValues& tile) {
+    constexpr int kLineBytes = 64;
+    const int lane_bytes = tile.count == kLength ? kLaneLength * bytes_of_dtype(tile.dtype) : 0;
+    const u8* target = tile.data;
     for (Integer* lane = integers_; lane < integers_ + kLength; lane += kLaneLength, lanes >>= 1) {
+      for (const u8* end = target + lane_bytes; target < end; target += kLineBytes) __builtin_prefetch(target);
       if ((lanes & 1) == 0) {
         std::fill_n(lane, kLaneLength, 0);
         continue;
