@@ -12,8 +12,13 @@ struct Batch {
   i64 first;
   int count;
 
-  // The columns, filled up to whole vectors of every layout.
-  [[nodiscard]] static i64 padded(i64 columns) { return round_up<i64>(columns, i64{kWidestVector} * kRunLength); }
+  // The columns of a token that is not in a tile, filled up to whole vectors of its layout. Only rows that fill a
+  // vector of words are multiplied as nibbles.
+  static constexpr i64 kWordColumns = i64{8} * kWidestVector;
+  [[nodiscard]] static i64 padded(i64 columns, bool is_rounded) {
+    if (is_rounded) return round_up<i64>(columns, i64{kWidestVector} * kRunLength);
+    return round_up<i64>(columns, columns < kWordColumns ? kRunLength : kWordColumns);
+  }
   [[nodiscard]] int tile_tokens() const { return 2 * variant.lanes; }
 };
 

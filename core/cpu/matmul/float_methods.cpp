@@ -7,7 +7,7 @@ namespace kernlet::cpu {
 namespace {
 
 float* floats_from(const Batch& batch, i64 token) {
-  return reinterpret_cast<float*>(batch.memory) + token * Batch::padded(batch.op.columns);
+  return reinterpret_cast<float*>(batch.memory) + token * Batch::padded(batch.op.columns, false);
 }
 
 int length_from(i64 first, i64 end, int most) { return static_cast<int>(lesser<i64>(end - first, most)); }
@@ -31,7 +31,7 @@ void multiply_lines(const Batch& batch, i64 first_row, int rows, TileRoom& room)
         if (row + r < rows) op.w.decode(op.first_weight_row() + first_row + row + r, column, length, line);
         std::fill(line + (row + r < rows ? length : 0), line + round_up(length, kRunLength), 0.0F);
       }
-      batch.variant.floats.multiply_lines(room.panel, floats_from(batch, 0) + column, Batch::padded(op.columns),
+      batch.variant.floats.multiply_lines(room.panel, floats_from(batch, 0) + column, Batch::padded(op.columns, false),
                                           batch.count, round_up(length, kRunLength), sums[0]);
     }
     for (i64 token = 0; token < batch.count; ++token)
@@ -47,7 +47,7 @@ bool has_plain_nibbles(const Weights& w) {
   const bool is_symmetric = w.format == Grouped<4>::kId && !w.has(kZeroPoints) && !w.has(kReordered);
   const bool has_levels = w.format == Nf4::kId || w.format == Fp4::kId || w.format == Mxfp4::kId;
   return (is_symmetric || has_levels) && w.block_columns >= kRunLength && kNibbleColumns % w.block_columns == 0 &&
-         w.columns % w.block_columns == 0;
+         w.columns % w.block_columns == 0 && w.columns >= Batch::kWordColumns;
 }
 
 template <class Format>

@@ -32,7 +32,7 @@ void round_token(const Batch& batch, int token, const Visitor& visit) {
 int sum_of(const signed char* codes, int count) { return std::accumulate(codes, codes + count, 0); }
 
 RoundedToken token_at(const Batch& batch, i64 token) {
-  const i64 columns = Batch::padded(batch.op.columns);
+  const i64 columns = Batch::padded(batch.op.columns, true);
   u8* codes = batch.memory + 3 * token * columns;
   auto* scales = reinterpret_cast<float*>(codes + columns + columns / 2);
   return {reinterpret_cast<signed char*>(codes), reinterpret_cast<int*>(codes + columns), scales, scales + columns / 8};

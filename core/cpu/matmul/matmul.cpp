@@ -58,9 +58,10 @@ void multiply_batch(const Job& job, const Batch& batch, TileRoom* rooms) {
 uint64_t matmul_scratch(const Job& job) {
   const i64 tokens = lesser<i64>(job.tensor(2).shape[0], kBatchTokens);
   const i64 columns = job.quantized(0).view.shape[1];
-  const bool has_tiles = tokens > ((job.options().flags & kRoundsInput) != 0 ? kMostFewRoundedTokens : kMostFewTokens);
+  const bool is_rounded = (job.options().flags & kRoundsInput) != 0;
+  const bool has_tiles = tokens > (is_rounded ? kMostFewRoundedTokens : kMostFewTokens);
   const i64 of_tiles = has_tiles ? round_up<i64>(tokens, i64{2} * job.variant->lanes) * columns : 0;
-  return greater(of_tiles, lesser<i64>(tokens, kMostFewTokens) * Batch::padded(columns)) * sizeof(float);
+  return greater(of_tiles, lesser<i64>(tokens, kMostFewTokens) * Batch::padded(columns, is_rounded)) * sizeof(float);
 }
 
 void matmul_by_tiles(const Job& job) {

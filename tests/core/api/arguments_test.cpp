@@ -156,12 +156,19 @@ TEST_CASE("an input that is already quantized must suit the weights") {
 
 TEST_CASE("quantizing x in batches gives the same bits, with the outliers of all the tokens") {
   Product p;
+  // Rows of integers up to 127 are their own codes, so the sums are exact in any order. Column 1 has halves, which
+  // only an outlier keeps, and only the last token makes it one.
   p.input = check::Random(1).normals(KL_F32, {60, 64});
+  for (HostArray* each : {&p.input, &p.dense}) {
+    for (int64_t i = 0; i < each->count(); ++i) each->set(i, i % 64 == 0 ? 127 : std::round(20 * each->at(i)));
+  }
+  for (int64_t token = 0; token < 60; ++token) p.input.set(64 * token + 1, token == 59 ? 256 : 0.5F);
   p.output = HostArray(KL_F32, {60, 5});
   p.x = p.input.tensor();
   p.y = p.output.tensor();
-  p.use_8_bits({"int8"}).outlier_threshold = 3;
+  p.use_8_bits({"int8"}).outlier_threshold = 200;
   REQUIRE(p.run() == "ok");
+  CHECK(check::ExactProduct(p.input, p.dense, nullptr).relative_error(p.output) == 0);
   const Bytes whole = p.output.bytes;
   p.call.flags = KL_CALL_NO_ALLOCATION;
   // None of these holds all the codes, so each must be shared between a batch of them and the product.
@@ -216,7 +223,12 @@ TEST_CASE("leading axes are tokens, and an axis of length one may have any strid
   every_third.x.shape[1] = every_third.y.shape[1] = 1;
   set_strides(every_third.x, {192, -7, 1});
   REQUIRE(every_third.run() == "ok");
-  CHECK(every_third.output.at(5) == p.output.at(15));
+  Product packed;
+  packed.x = host_tensor(packed.x.data, KL_F32, {2, 64});
+  packed.y = host_tensor(packed.y.data, KL_F32, {2, 5});
+  for (int64_t i = 0; i < 64; ++i) packed.input.set(64 + i, p.input.at(192 + i));
+  REQUIRE(packed.run() == "ok");
+  for (int64_t i = 0; i < 10; ++i) CHECK(every_third.output.at(i) == packed.output.at(i));
 }
 
 TEST_CASE("structs from older and newer programs are read") {

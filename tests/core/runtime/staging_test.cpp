@@ -48,14 +48,17 @@ ContextHandle small_context(int64_t capacity, bool pins = true) {
       reinterpret_cast<kl_context*>(new Context({}, std::make_unique<SmallDevice>(capacity, pins), backend)));
 }
 
-HostArray product(kl_context* context, const HostArray& input, const HostQuantized& weights, const HostArray& bias) {
+HostArray product(kl_context* context, const HostArray& input, const HostQuantized& weights, const HostArray& bias,
+                  const char* kernel = nullptr) {
   HostArray output(KL_F32, {input.shape[0], bias.shape[0]});
   const kl_tensor x = input.tensor();
   const kl_tensor y = output.tensor();
   const kl_quantized w = weights.view();
   auto options = sized<kl_matmul_options>();
   options.bias = bias.tensor();
-  throw_if_failed(kl_matmul(context, &x, &w, &y, &options, nullptr));
+  auto call = sized<kl_call>();
+  call.kernel = kernel;
+  throw_if_failed(kl_matmul(context, &x, &w, &y, &options, &call));
   return output;
 }
 
@@ -78,7 +81,11 @@ TEST_CASE("work that is cut into pieces gives the same bytes") {
            dequantize_on_host(cpu.get(), whole.view(), KL_F16).bytes));
     const HostArray input = random.normals(KL_F32, {1 + random.below(150), shape[1]});
     const HostArray bias = random.normals(KL_BF16, {shape[0]});
-    CHECK((product(small.get(), input, whole, bias).bytes == product(cpu.get(), input, whole, bias).bytes));
+    // The faster kernels sum in an order that depends on a piece's number of tokens.
+    CHECK((product(small.get(), input, whole, bias, "matmul_reference").bytes ==
+           product(cpu.get(), input, whole, bias, "matmul_reference").bytes));
+    const check::ExactProduct exact(input, dequantize_on_host(cpu.get(), whole.view(), KL_F32), &bias);
+    CHECK_NOTHROW(exact.expect_close(product(small.get(), input, whole, bias)));
   }
 }
 
