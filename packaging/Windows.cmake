@@ -2,6 +2,8 @@
 add_compile_definitions(_FILE_OFFSET_BITS=64 _WIN32_WINNT=0x0A00 NOMINMAX WIN32_LEAN_AND_MEAN)
 # GCC cannot align the stack for AVX there.
 add_compile_options(-Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
+# It warns of AVX-512 vectors as results of calls that it has inlined.
+add_compile_options(-Wno-psabi)
 set(CMAKE_SHARED_LIBRARY_PREFIX "")
 set(CMAKE_IMPORT_LIBRARY_PREFIX "")
 set(CMAKE_IMPORT_LIBRARY_SUFFIX .lib)
