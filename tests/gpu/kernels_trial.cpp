@@ -30,6 +30,9 @@ void add_deep_cases(std::vector<ProductCase>& cases, int32_t dtype) {
       each.x_is_stored = true;
     }
   }
+  ProductCase& in_blocks = add({.format = "fp8_e4m3", .block_size = 128, .block_rows = 128});
+  in_blocks.x_encoding = Encoding{"fp8_e4m3", 128};
+  in_blocks.x_is_stored = true;
 }
 
 // The paths that those miss: several tiles for a block, rows that are not aligned, and the kernels that prepare.
