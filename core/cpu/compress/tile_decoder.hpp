@@ -81,11 +81,11 @@ class TileDecoder {
 
   // Meanwhile it fetches the lines that the tile will be written to.
   void unpack_lanes(const u8* from, u32 lanes, const u8* widths, const ChunkValues& tile) {
-    constexpr int kLineBytes = 64;
     const int lane_bytes = tile.count == kLength ? kLaneLength * bytes_of_dtype(tile.dtype) : 0;
     const u8* target = tile.data;
     for (Integer* lane = integers_; lane < integers_ + kLength; lane += kLaneLength, lanes >>= 1) {
-      for (const u8* end = target + lane_bytes; target < end; target += kLineBytes) __builtin_prefetch(target);
+      prefetch_bytes(target, lane_bytes);
+      target += lane_bytes;
       if ((lanes & 1) == 0) {
         std::fill_n(lane, kLaneLength, 0);
         continue;

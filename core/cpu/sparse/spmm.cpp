@@ -1,13 +1,13 @@
 // SpMM, a slab of b's columns at a time. The scratch holds that slab, unless b serves as it is.
 #include <utility>
 
+#include "core/cpu/prefetch.hpp"
 #include "core/cpu/sparse/operands.hpp"
 
 namespace kernlet::cpu {
 namespace {
 
 constexpr i64 kWidestSlab = 256;
-constexpr i64 kLineBytes = 64;
 constexpr i64 kRowsAhead = 4;
 
 // A slab's stretches of b and c are too short for the processor to foresee them.
@@ -15,8 +15,7 @@ constexpr i64 kRowsAhead = 4;
                                                     int length) {
   if (matrices.by_columns) return;
   const i64 bits = sparse::bits_in(matrices.dtype);
-  const u8* line = matrices.line(batch, row);
-  for (i64 at = first * bits / 8; at < (first + length) * bits / 8; at += kLineBytes) __builtin_prefetch(line + at);
+  prefetch_bytes(matrices.line(batch, row) + first * bits / 8, length * bits / 8);
 }
 
 // How b is cut. A converted slab's rows start cache lines, and if they can be long enough it fits the L2 cache. That

@@ -8,7 +8,7 @@
 #include <array>
 #include <utility>
 
-#include "core/cpu/matmul/prefetch.hpp"
+#include "core/cpu/prefetch.hpp"
 #include "core/cpu/quantize/nibble_order.hpp"
 #include "core/cpu/variants/variant.hpp"
 #include "core/formats/formats.hpp"

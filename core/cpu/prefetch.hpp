@@ -1,0 +1,30 @@
+// Fetches memory before the kernels need it.
+#pragma once
+
+#include <cstdint>
+
+namespace kernlet::cpu {
+
+constexpr int64_t kLineBytes = 64;
+
+[[gnu::always_inline]] inline void prefetch_bytes(const uint8_t* from, int64_t count) {
+#pragma GCC unroll 1
+  for (int64_t at = 0; at < count; at += kLineBytes) __builtin_prefetch(from + at);
+}
+
+// For weights that are read once, in order. A core gets a third more from memory if it asks for several pages at once.
+// So while it reads four pages, it fetches the next four side by side. Call this at least once for every kPrefetchStep
+// bytes.
+constexpr int kPrefetchStep = 256;
+
+[[gnu::always_inline]] inline void prefetch_after(const void* reading) {
+  constexpr uintptr_t kPage = 4096;
+  constexpr uintptr_t kPages = kPrefetchStep / kLineBytes;
+  const auto at = reinterpret_cast<uintptr_t>(reading);
+  const uintptr_t inside = at % (kPages * kPage);
+  const uintptr_t line = at - inside + kPages * kPage + inside / kPages;
+  for (uintptr_t page = 0; page < kPages; ++page)
+    __builtin_prefetch(reinterpret_cast<const void*>(line + page * kPage), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+}  // namespace kernlet::cpu
