@@ -12,6 +12,12 @@ constexpr int64_t kLineBytes = 64;
   for (int64_t at = 0; at < count; at += kLineBytes) __builtin_prefetch(from + at);
 }
 
+// The line may lie past the array, so this forms no pointer into it.
+[[gnu::always_inline]] inline void prefetch_at(const void* from, uintptr_t bytes_on) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_on));
+}
+
 // For weights that are read once, in order. A core gets a third more from memory if it asks for several pages at once.
 // So while it reads four pages, it fetches the next four side by side. Call this at least once for every kPrefetchStep
 // bytes.

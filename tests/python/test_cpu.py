@@ -24,7 +24,8 @@ def test_results_do_not_depend_on_the_threads(cpu):
 
     def results(threads):
         kernlet.configure(threads=threads, cpu=cpu)
-        found = [kernlet.spmm(a, b), kernlet.sddmm(normal(700, 70), b, a).data, kernlet.compress(w, rms=0.01)]
+        found = [kernlet.spmm(a, b), kernlet.spmm(a, b[:, 0]), kernlet.sddmm(normal(700, 70), b, a).data]
+        found.append(kernlet.compress(w, rms=0.01))
         for q in weights:
             for tokens in (1, 5, 40):
                 found.append(kernlet.matmul(normal(tokens, 512), q, x_format="q8_0"))

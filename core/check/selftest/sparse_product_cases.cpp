@@ -93,6 +93,17 @@ const std::vector<SparseCase>& cases_of_size() {
   return cases;
 }
 
+// CSR by a vector, with rows of none to many entries.
+const std::vector<SparseCase>& cases_of_one_column() {
+  static const std::vector<SparseCase> cases = {
+      {300, 150, 1, 1, 0.15, kNotFinite | kDisordered, {.exact = true}},
+      {9, 1300, 1, 1, 0.5, kScaled | kWideIndices | kSharedB, {.misaligned = true, .exact = true}, {}, {}, {2}},
+      {40, 70, 1, 1, 0.5, 0, {}, {}, {.gap = 1}},
+      {19, 32, 1, 1, 0},
+  };
+  return cases;
+}
+
 int32_t output_type(const SparseCase& each, const Types& types, size_t turn) {
   if (types.a == KL_F64) return KL_F64;
   if (each.has(kScaled) || !sparse::is_integer(types.a)) return kFloatTypes[turn % 3];
@@ -263,9 +274,8 @@ void run_faulty_case(Suite& suite, const Session& session, const char* fault, co
 
 void faulty_cases(Suite& suite, const Session& session, bool is_sampled) {
   const Place place = suite.place({.exact = true});
-  for (const Types types : {Types{KL_I8, KL_I8}, Types{KL_F16, KL_F16}}) {
-    const int32_t index_dtype = types.a == KL_I8 ? KL_I32 : KL_I64;
-    run_faulty_case(suite, session, "faulty entries", {45, 100, 32, 8, 0.3, 0, place}, types, is_sampled,
+  const auto spoil_entries = [&](const SparseCase& each, const Types& types, int32_t index_dtype) {
+    run_faulty_case(suite, session, "faulty entries", each, types, is_sampled,
                     [&](const auto& product, const Queue& queue) {
                       expect_faults_reported(session, product.entries(), index_dtype,
                                              [&](const Entries& faulty, const kl_call& call) {
@@ -275,7 +285,12 @@ void faulty_cases(Suite& suite, const Session& session, bool is_sampled) {
                                                return status;
                                              });
                     });
+  };
+  for (const Types types : {Types{KL_I8, KL_I8}, Types{KL_F16, KL_F16}}) {
+    const int32_t index_dtype = types.a == KL_I8 ? KL_I32 : KL_I64;
+    spoil_entries({45, 100, 32, 8, 0.3, 0, place}, types, index_dtype);
     if (is_sampled) continue;
+    spoil_entries({45, 100, 1, 1, 0.3, 0, place}, {KL_F32, KL_F32}, index_dtype);
     run_faulty_case(suite, session, "a faulty place", {40, 256, 16, kTwoOfFour, 0.5, 0, place}, types, false,
                     [&](const auto& product, const Queue& queue) {
                       constexpr int64_t kWord = 229;
@@ -306,6 +321,9 @@ void sparse_product_cases(Suite& suite, const Session& session) {
     for (const Types types : {Types{KL_U8, KL_U8}, Types{KL_F16, KL_F16}}) {
       for (const SparseCase& each : cases_of_size())
         run_case(suite, session, each, types, output_type(each, types, 0), is_sampled);
+    }
+    for (const Types types : {Types{KL_F32, KL_F32}, Types{KL_F64, KL_F64}}) {
+      for (const SparseCase& each : cases_of_one_column()) run_case(suite, session, each, types, types.a, is_sampled);
     }
     faulty_cases(suite, session, is_sampled);
   }

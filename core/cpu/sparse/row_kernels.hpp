@@ -1,13 +1,13 @@
 // The sparse products' inner loops. loops.hpp describes them.
 #pragma once
 
-#include "core/cpu/vector/conversions.hpp"
+#include "core/cpu/sparse/vector_kernel.hpp"
 
 namespace kernlet::cpu {
 
 template <class V, class Real>
 class RowKernels {
-  using Vector = std::conditional_t<sizeof(Real) == sizeof(float), typename V::Floats, typename V::Doubles>;
+  using Vector = RealVector<V, Real>;
   static constexpr int kLanes = sizeof(Vector) / sizeof(Real);
 
   [[gnu::always_inline]] static Vector load_first(const Real* from, int count) {
@@ -84,7 +84,7 @@ class RowKernels {
   }
 
  public:
-  static constexpr SparseLoops<Real> kLoops = {locate_rows, add_rows, dot};
+  static constexpr SparseLoops<Real> kLoops = {locate_rows, add_rows, dot, VectorKernel<V, Real>::multiply};
 };
 
 }  // namespace kernlet::cpu

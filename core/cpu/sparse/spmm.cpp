@@ -25,13 +25,13 @@ struct SlabShape {
   static constexpr i64 kLine = kLineBytes / sizeof(Real);
 
   explicit SlabShape(const sparse::Product& p) {
-    constexpr i64 kCachedBytes = 1 << 20;
+    constexpr i64 kCachedBytes = 1 << 19;
     constexpr i64 kMostBytes = 64'000'000;
     const i64 column = greater<i64>(p.pattern.columns.count, 1) * i64{sizeof(Real)};
     const i64 cached = kCachedBytes / column / kLine * kLine;
     const i64 most = greater<i64>(kMostBytes / column, 1);
-    width = lesser(lesser(p.length, kWidestSlab),
-                   lesser(greater(cached, 4 * kLine), most >= kLine ? most / kLine * kLine : most));
+    const i64 wanted = cached >= 2 * kLine ? cached : 4 * kLine;
+    width = lesser(lesser(p.length, kWidestSlab), lesser(wanted, most >= kLine ? most / kLine * kLine : most));
     pitch = width > kLine / 2 && most >= kLine ? round_up(width, kLine) : width;
     bytes = column * pitch;
   }
@@ -78,32 +78,33 @@ class Slab {
     });
   }
 
-  // For CSR by a vector, where the entries' addresses would take longer than their products. False if it is not done.
-  template <class Index>
-  bool multiply_vector(i64 band, sparse::Fault& fault) const {
-    const sparse::Span span = p_.pattern.vectors_of(band, fault);
-    const auto* indices = static_cast<const Index*>(p_.pattern.indices);
-    const auto* weights = reinterpret_cast<const Real*>(p_.a.line(batch_, 0));
-    const auto* inputs = reinterpret_cast<const Real*>(rows_);
-    const auto columns = static_cast<u64>(p_.pattern.columns.count);
-    const auto is_inside = [&](i64 entry) { return static_cast<u64>(indices[entry]) < columns; };
-    const auto term = [&](i64 entry) { return weights[entry] * inputs[indices[entry]]; };
-    double sum = 0;
-    i64 at = span.begin;
-    for (; at + 4 <= span.end && is_inside(at) && is_inside(at + 1) && is_inside(at + 2) && is_inside(at + 3); at += 4)
-      sum += (term(at) + term(at + 1)) + (term(at + 2) + term(at + 3));
-    for (; at < span.end && is_inside(at); ++at) sum += term(at);
-    if (at == span.end) p_.c.write(batch_, band, first_, {band, first_}, static_cast<Real>(sum), fault);
-    return at == span.end;
-  }
-
+  // For CSR by a vector, the entries' addresses would take longer than their products.
   [[nodiscard]] bool is_vector() const {
     const sparse::Pattern& pattern = p_.pattern;
-    const bool is_csr = !pattern.is_two_of_four && pattern.vector_shift == 0 && pattern.columns.first == 0;
-    return is_csr && length_ == 1 && pitch_ == sizeof(Real) && is_ready<Real>(p_.a);
+    const bool is_csr = !pattern.is_two_of_four && pattern.vector_shift == 0;
+    const bool has_all_columns = pattern.columns.count == pattern.columns.whole && pattern.columns.whole <= INT32_MAX;
+    return is_csr && has_all_columns && length_ == 1 && pitch_ == sizeof(Real) && is_ready<Real>(p_.a);
   }
 
-  void multiply(i64 band, sparse::Fault& fault) const {
+  void multiply_vector(i64 first_row, i64 end_row, sparse::Fault& fault) const {
+    constexpr int kRows = 256;
+    const VectorProduct<Real> product{p_.pattern, reinterpret_cast<const Real*>(p_.a.line(batch_, 0)),
+                                      reinterpret_cast<const Real*>(rows_)};
+    const bool is_plain = is_ready<Real>(p_.c.to) && p_.c.to.pitch == sizeof(Real) && !p_.c.is_scaled();
+    for (i64 first = first_row; first < end_row; first += kRows) {
+      const auto rows = static_cast<int>(lesser<i64>(end_row - first, kRows));
+      Real sums[kRows];
+      if (!sparse_loops<Real>(variant_).multiply_vector(product, first, rows, sums)) {
+        for (int i = 0; i < rows; ++i) multiply(first + i, fault);  // This finds the fault.
+      } else if (is_plain) {
+        std::memcpy(p_.c.to.line(batch_, first), sums, rows * sizeof(Real));
+      } else {
+        for (int i = 0; i < rows; ++i) write_each(first + i, sums + i, fault);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void multiply(i64 band, sparse::Fault& fault) const {
     const int rows = p_.pattern.rows_in(band);
     const bool is_exact = sparse::is_integer(p_.b.dtype);
     const int padded = round_up(length_, kWidestVector);
@@ -230,12 +231,13 @@ void multiply_slabs(const Job& job, const sparse::Product& p) {
   for (i64 batch = 0; batch < p.batches; ++batch) {
     for (i64 first = 0; first < p.length; first += width) {
       const Slab<Real> slab(job, p, batch, first, static_cast<int>(lesser(p.length - first, width)));
+      constexpr i64 kVectorEntriesInTask = 1 << 15;
       const bool is_vector = slab.is_vector();
-      for_each_band(job, p.pattern, 1, [&](i64 /*pass*/, i64 band, sparse::Fault& fault) {
-        const bool is_done = is_vector && (p.pattern.wide_indices ? slab.template multiply_vector<i64>(band, fault)
-                                                                  : slab.template multiply_vector<int>(band, fault));
-        if (!is_done) slab.multiply(band, fault);
-      });
+      share_bands(job, p.pattern, 1, is_vector ? kVectorEntriesInTask : kEntriesInTask,
+                  [&](i64 begin, i64 end, sparse::Fault& fault) {
+                    if (is_vector) return slab.multiply_vector(begin, end, fault);
+                    for (i64 band = begin; band < end; ++band) slab.multiply(band, fault);
+                  });
     }
   }
 }

@@ -31,6 +31,9 @@ KL_VECTOR_HELPER Vector splat(Number number) {
   return number - Vector{};
 }
 
+template <class V, class Real>
+using RealVector = std::conditional_t<sizeof(Real) == sizeof(float), typename V::Floats, typename V::Doubles>;
+
 template <class V>
 struct Conversions {
   using Floats = typename V::Floats;

@@ -1,0 +1,93 @@
+// CSR by a vector. The entries' products are taken in long stretches that ignore the rows, and then each row's are
+// summed under a mask. So a short row has no branch that depends on its length.
+#pragma once
+
+#include "core/cpu/vector/conversions.hpp"
+
+namespace kernlet::cpu {
+
+template <class V, class Real>
+class VectorKernel {
+ public:
+  static bool multiply(const VectorProduct<Real>& p, i64 first_row, int rows, Real* sums) {
+    const sparse::Pattern pattern = p.pattern;
+    sparse::Fault fault;
+    sparse::Span span{0, pattern.vectors_of(first_row, fault).begin};
+    const i64 last = pattern.vectors_of(first_row + rows - 1, fault).end;
+    if (fault.exists()) return false;
+    alignas(64) Real products[kStretch + kSummed] = {};
+    sparse::Span held{0, -1};
+    for (int row = 0; row < rows; ++row) {
+      const i64 offset = load_index(pattern.offsets, pattern.wide_offsets, first_row + row + 1);
+      if (offset < pattern.entries.first + span.end || offset > pattern.entries.first + last) return false;
+      span = {span.end, offset - pattern.entries.first};
+      Vector sum{};
+      for (i64 at = span.begin;; at += kSummed) {
+        if (lesser(span.end, at + kSummed) > held.end) {
+          held = {at, lesser(last, at + kStretch)};
+          if (!(pattern.wide_indices ? multiply_entries<u64> : multiply_entries<u32>)(p, held, products)) return false;
+        }
+        const Real* own = products + (at - held.begin);
+        if (span.end - at <= kSummed) {
+          sum += sum_of<true>(own, static_cast<int>(span.end - at));
+          break;
+        }
+        sum += sum_of<false>(own, kSummed);
+      }
+      sums[row] = V::sum(sum);
+    }
+    return true;
+  }
+
+ private:
+  using Vector = RealVector<V, Real>;
+  using Ints = typename V::Ints;
+  static constexpr int kLanes = sizeof(Vector) / sizeof(Real);
+  static constexpr int kStretch = 512;
+  static constexpr int kSummed = lesser(32, 4 * kLanes);
+
+  // Loads by lane are faster than the gather instruction.
+  template <class Index>
+  [[gnu::noinline]] static bool multiply_entries(const VectorProduct<Real>& p, sparse::Span span, Real* products) {
+    constexpr int kInWord = sizeof(u64) / sizeof(Index);
+    const Index* indices = static_cast<const Index*>(p.pattern.indices) + span.begin;
+    const Real* weights = p.weights + span.begin;
+    const Real* inputs = p.inputs;
+    const i64 count = span.end - span.begin;
+    Index highest = 0;
+    for (i64 i = 0; i < count; ++i) highest = greater(highest, indices[i]);
+    if (count > 0 && highest >= static_cast<u64>(p.pattern.columns.count)) return false;
+    i64 i = 0;
+#pragma GCC unroll 1
+    for (; i + kLanes <= count; i += kLanes) {
+      prefetch_at(indices + i, kStretch * sizeof(Index));
+      prefetch_at(weights + i, kStretch * sizeof(Real));
+      Vector found{};
+      KL_EACH
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const auto word = load_vector<u64>(indices + i + lane / kInWord * kInWord);
+        found[lane] = inputs[static_cast<Index>(word >> lane % kInWord * 32)];
+      }
+      store_vector(products + i, found * load_vector<Vector>(weights + i));
+    }
+#pragma GCC unroll 1
+    for (; i < count; ++i) products[i] = inputs[indices[i]] * weights[i];
+    return true;
+  }
+
+  template <bool kIsShort>
+  [[gnu::always_inline]] static Vector sum_of(const Real* products, int count) {
+    static constexpr int kNumbers[kWidestVector] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Ints left = count - load_vector<Ints>(kNumbers) / (V::kLanes / kLanes);
+    Vector sum{};
+    KL_EACH
+    for (int first = 0; first < kSummed; first += kLanes) {
+      const auto bits = load_vector<Ints>(products + first);
+      const auto terms = as<Vector>(kIsShort ? bits & (left > first) : bits);
+      sum = first == 0 ? terms : sum + terms;
+    }
+    return sum;
+  }
+};
+
+}  // namespace kernlet::cpu
