@@ -61,8 +61,10 @@ class TileDecoder {
 
     u8 widths[compressed::kTileGroups];
     const int groups = std::popcount(lanes) * compressed::kLaneGroups;
-    for (int i = 0; i < groups; ++i) {
-      widths[i] = packing_.width_of(codes[i / 2] >> i % 2 * compressed::kWidthCodeBits & compressed::kLargestWidthCode);
+    const compressed::Packing own = packing_;
+    for (i64 pair = 0; pair < groups / 2; ++pair) {
+      widths[2 * pair] = own.width_of(codes[pair] & compressed::kLargestWidthCode);
+      widths[2 * pair + 1] = own.width_of(codes[pair] >> compressed::kWidthCodeBits);
     }
     int group_bytes = 0;
     for (int i = 0; i < groups; ++i) group_bytes += widths[i];
@@ -74,9 +76,20 @@ class TileDecoder {
       std::fill_n(integers_, kLength, anchor);
     } else {
       unpack_lanes(codes + groups / 2, lanes, widths, tile);
-      for (int left = order; left > 0; --left) Vectors::Groups::add_up(integers_, kLength, left == 1 ? anchor : 0);
+      add_up(order, anchor);
     }
     return true;
+  }
+
+  // A vector holds too few 64-bit integers to pay for two passes.
+  void add_up(int order, Integer anchor) {
+    if (sizeof(Integer) == sizeof(u64) && order == 2) {
+      Integer slope = 0;
+#pragma GCC unroll 8
+      for (Integer& integer : integers_) integer = anchor += slope += integer;
+      return;
+    }
+    for (int left = order; left > 0; --left) Vectors::Groups::add_up(integers_, kLength, left == 1 ? anchor : 0);
   }
 
   // Meanwhile it fetches the lines that the tile will be written to.
