@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from kernlet._errors import InvalidArgumentError
-from kernlet._views import Array, Shape, View, view_by_dlpack
+from kernlet._views import Array, Shape, View, numpy_name, view_by_dlpack
 
 Like = Any  # An array whose library and device to take, or a device of PyTorch, as in "cuda:1".
 
@@ -54,10 +54,12 @@ class NumPyPlace(Place):
         elif type(array).__name__ == "MaskedArray":
             raise TypeError(f"{name} is a masked array, whose mask would be lost; pass its filled()")
         size = array.itemsize or 1
-        if not array.dtype.isnative or array.ctypes.data % size or any(stride % size for stride in array.strides):
+        address, is_packed = array.ctypes.data, array.flags.c_contiguous
+        if not array.dtype.isnative or address % size or (not is_packed and any(each % size for each in array.strides)):
             array = array.astype(array.dtype.newbyteorder("="), order="C")
-        strides = tuple(stride // size for stride in array.strides)
-        return View(array, array.ctypes.data, array.dtype.name, array.shape, strides)
+            address, is_packed = array.ctypes.data, True
+        strides = None if is_packed else tuple(stride // size for stride in array.strides)
+        return View(array, address, numpy_name(array.dtype), array.shape, strides)
 
     @staticmethod
     def _wrap(name: str, array: Array) -> Array:
@@ -191,6 +193,8 @@ def is_instance(value: object, module: str, kind: str) -> bool:
 
 
 def place_of(name: str, array: Array) -> Place:
+    if isinstance(array, numpy.ndarray):
+        return HOST
     if is_instance(array, "torch", "Tensor"):
         return TorchPlace(name, array.device)
     if is_instance(array, "cupy", "ndarray"):

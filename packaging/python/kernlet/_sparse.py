@@ -66,7 +66,8 @@ def as_sparse(name: str, a: Matrix) -> Sparse:
         raise InvalidArgumentError(f"{name} has shape {tuple(a.shape)}; expected a matrix with two sparse axes")
     if is_of_scipy(a):
         a = a.tocsr()
-        return Sparse(a.shape, a.indptr, a.indices[: a.nnz], a.data[: a.nnz])
+        entries = a.nnz
+        return Sparse(a.shape, a.indptr, a.indices[:entries], a.data[:entries])
     a = a.to_sparse_csr()
     return Sparse((a.shape[0], a.shape[1]), a.crow_indices(), a.col_indices(), a.values())
 

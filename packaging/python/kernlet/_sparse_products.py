@@ -7,7 +7,7 @@ from kernlet import _c as c
 from kernlet._calls import Call
 from kernlet._errors import InvalidArgumentError
 from kernlet._sparse import Matrix, Sparse, as_sparse, batch_of, in_kind_of, is_of_scipy, read_sparse, to_sparse
-from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, numpy_name
 
 _REALS = (*FLOATS, "float64")
 _OPERANDS = (*_REALS, "int8", "uint8", "int16", "uint16")
@@ -83,7 +83,7 @@ def spmm(
     """
     call = Call(is_differentiable=True)
     dense = call.view("b", b, _OPERANDS, by_columns=True)
-    if is_of_scipy(a) and dense.dtype in _REALS and a.dtype.name != dense.dtype and dense.gpu is None:
+    if is_of_scipy(a) and dense.dtype in _REALS and numpy_name(a.dtype) != dense.dtype and dense.gpu is None:
         a = to_sparse(a, dtype=dense.dtype, like=b)
     a = as_sparse("a", a)
     matrix = read_sparse(call, "a", a)

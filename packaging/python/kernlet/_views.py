@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from ctypes import POINTER, PYFUNCTYPE, Structure, c_char_p, c_int32, c_int64, c_uint32, c_uint64, c_void_p, py_object
 from ctypes import pythonapi as python
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -18,6 +19,12 @@ Shape = tuple[int, ...]
 FLOATS = ("float32", "float16", "bfloat16")
 INDICES = ("int32", "int64")
 NUMBERS = tuple(name for name in c.DTYPES if not name.endswith("int4"))
+
+
+@lru_cache
+def numpy_name(dtype: DType) -> str:
+    """NumPy takes microseconds to spell it."""
+    return str(dtype.name)
 
 
 def dtype_name(name: str, dtype: DType, allowed: Collection[str]) -> str:
@@ -42,6 +49,12 @@ def describe(name: str, shape: Sequence[int], dtype: str) -> c.Tensor:
     tensor = c.Tensor(device=c.CPU, dtype=c.DTYPES[dtype], rank=len(shape))
     tensor.shape[: len(shape)] = [c.integer(f"an extent of {name}", extent, 64) for extent in shape]
     return tensor
+
+
+@lru_cache
+def _description_of(name: str, shape: Shape, dtype: str) -> bytes:
+    """For a view's shape, which is of plain integers."""
+    return bytes(describe(name, shape, dtype))
 
 
 def shape_of(tensor: c.Tensor) -> Shape:
@@ -84,7 +97,7 @@ class View(NamedTuple):
         return self._replace(dtype="uint8", shape=(self.nbytes,), strides=None)
 
     def tensor(self, name: str = "the result") -> c.Tensor:
-        tensor = describe(name, self.shape, self.dtype)
+        tensor = c.Tensor.from_buffer_copy(_description_of(name, self.shape, self.dtype))
         tensor.data = self.address
         if self.gpu is not None:
             tensor.device, tensor.device_id = c.CUDA, self.gpu
