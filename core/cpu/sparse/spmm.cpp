@@ -24,13 +24,14 @@ template <class Real>
 struct SlabShape {
   static constexpr i64 kLine = kLineBytes / sizeof(Real);
 
-  explicit SlabShape(const sparse::Product& p) {
-    constexpr i64 kCachedBytes = 1 << 19;
+  SlabShape(const Job& job, const sparse::Product& p) {
+    const bool has_small_cache = job.variant->needs == InstructionSet::kAvx2;  // As most such processors have.
+    const i64 cached_bytes = has_small_cache ? 1 << 19 : 1 << 20;
     constexpr i64 kMostBytes = 64'000'000;
     const i64 column = greater<i64>(p.pattern.columns.count, 1) * i64{sizeof(Real)};
-    const i64 cached = kCachedBytes / column / kLine * kLine;
+    const i64 cached = cached_bytes / column / kLine * kLine;
     const i64 most = greater<i64>(kMostBytes / column, 1);
-    const i64 wanted = cached >= 2 * kLine ? cached : 4 * kLine;
+    const i64 wanted = cached >= (has_small_cache ? 2 : 4) * kLine ? cached : 4 * kLine;
     width = lesser(lesser(p.length, kWidestSlab), lesser(wanted, most >= kLine ? most / kLine * kLine : most));
     pitch = width > kLine / 2 && most >= kLine ? round_up(width, kLine) : width;
     bytes = column * pitch;
@@ -49,8 +50,8 @@ bool is_copied(const sparse::Product& p) {
 }
 
 template <class Real>
-i64 slab_bytes(const sparse::Product& p) {
-  return is_copied<Real>(p) ? SlabShape<Real>(p).bytes : 0;
+i64 slab_bytes(const Job& job, const sparse::Product& p) {
+  return is_copied<Real>(p) ? SlabShape<Real>(job, p).bytes : 0;
 }
 
 template <class Real>
@@ -64,7 +65,7 @@ class Slab {
       return;
     }
     auto* room = static_cast<Real*>(job.job.call->scratch.data);
-    const i64 pitch = SlabShape<Real>(p).pitch;
+    const i64 pitch = SlabShape<Real>(job, p).pitch;
     rows_ = reinterpret_cast<const u8*>(room);
     pitch_ = pitch * i64{sizeof(Real)};
     if (batch > 0 && p.b.batch_pitch == 0 && length == p.length) return;  // The scratch still holds it.
@@ -227,7 +228,7 @@ class Slab {
 
 template <class Real>
 void multiply_slabs(const Job& job, const sparse::Product& p) {
-  const i64 width = is_copied<Real>(p) ? SlabShape<Real>(p).width : kWidestSlab;
+  const i64 width = is_copied<Real>(p) ? SlabShape<Real>(job, p).width : kWidestSlab;
   for (i64 batch = 0; batch < p.batches; ++batch) {
     for (i64 first = 0; first < p.length; first += width) {
       const Slab<Real> slab(job, p, batch, first, static_cast<int>(lesser(p.length - first, width)));
@@ -246,7 +247,7 @@ void multiply_slabs(const Job& job, const sparse::Product& p) {
 
 uint64_t spmm_scratch(const Job& job) {
   const sparse::Product p = sparse::Unpacker(job).spmm();
-  return needs_doubles(p) ? slab_bytes<double>(p) : slab_bytes<float>(p);
+  return needs_doubles(p) ? slab_bytes<double>(job, p) : slab_bytes<float>(job, p);
 }
 
 void spmm_by_slabs(const Job& job) {

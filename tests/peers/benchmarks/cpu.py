@@ -9,12 +9,14 @@ import itertools
 import os
 import statistics
 import time
+from ctypes import byref
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import kernlet
+from kernlet import _c, _contexts, _matmul
 
 ROTATED_BYTES = 600_000_000
 SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336))
@@ -70,6 +72,19 @@ def layers_of(copies, x, **settings):
     return [partial(layer, torch.as_tensor(x)) for layer in layers]
 
 
+def bare_product(q, x):
+    """A call of the C API with its arguments ready, as ggml's is, and its output."""
+    product = _matmul.prepare(x, q, None, None, _matmul.Choices(x_format="q8_0"))
+    arguments = [byref(each) for each in (product.x, product.w, product.y.tensor(), product.options)]
+    multiply = partial(_c.core().kl_matmul, _contexts.context_for(None), *arguments, None)
+
+    def call():
+        _c.check(multiply())
+        return product.y.array
+
+    return call
+
+
 def gguf():
     from ggml_cpu import Ggml
 
@@ -81,7 +96,9 @@ def gguf():
         for tokens in (1, 64):
             x, copies = normal(tokens, shape[1]), copies_of(q)[: None if tokens == 1 else 4]
             contestants = {"kernlet": layers_of(copies, x, x_format="q8_0"), "f32 input": layers_of(copies, x)}
-            check(contestants["kernlet"][0]().numpy()[:, -256:], x @ decoded.T, 0.01)
+            contestants["C API"] = [bare_product(each, x) for each in copies]
+            for name in ("kernlet", "C API"):
+                check(np.asarray(contestants[name][0]())[:, -256:], x @ decoded.T, 0.01)
             for layout in ggml.layouts:
                 if (first := ggml.product(layout, format, q.parts["codes"], shape, x)) is not None:
                     first[0]()
