@@ -72,9 +72,9 @@ endif()
 add_executable(kernlet_cli)
 kernlet_add_sources(kernlet_cli cli)
 target_link_libraries(kernlet_cli PRIVATE kernlet_files_static kernlet_check kernlet)
-if(WIN32)  # MinGW's runtime is larger, and the download has a limit. These leave most work to the libraries.
-  target_compile_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-Os>)
-  target_compile_options(kernlet_check PRIVATE $<$<CONFIG:Release>:-Os>)
+if(WIN32)  # MinGW's runtime is larger, and the download has a limit. These leave most work to the core.
+  set_property(TARGET kernlet_cli kernlet_check kernlet_files_static APPEND PROPERTY COMPILE_OPTIONS
+               $<$<CONFIG:Release>:-Os>)
 endif()
 target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s> $<$<BOOL:${WIN32}>:-municode>)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

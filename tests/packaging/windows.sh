@@ -5,6 +5,9 @@
 export WINEPREFIX="$work/wine" WINEDEBUG=-all LC_ALL=C.UTF-8
 trap 'wineserver --kill; rm -rf "$work"' EXIT
 unpack() { python3 -m zipfile --extract "$dist"/kernlet-"$1"-*-windows-x86_64.zip "ядро"; }
+for plugin in "$dist"/kernlet_sm*-win_amd64.whl; do  # Wheels are the larger download.
+  test "$(cat "$dist"/kernlet-*-win_amd64.whl "$dist"/kernlet_core-*-win_amd64.whl "$plugin" | wc -c)" -le 5000000
+done
 unpack core
 mkdir linux
 tar -xf "$dist"/kernlet-core-*-linux-x86_64.tar.gz -C linux
