@@ -220,6 +220,14 @@ TEST_CASE("the scratch is at most 64 MB") {
       for (const Request& request : requests) {
         INFO(request.encoding.text() << " at " << shape_text(mnk));
         CHECK(Described(session, request).scratch(session) <= 64'000'000);
+        Described experts(session, request);
+        kl_tensor view = experts.w.view;
+        std::ranges::copy(Shape{8, view.shape[0], view.shape[1]}, view.shape);
+        view.rank = 3;
+        experts.w.view = view;
+        if (request.encoding.format != "dense") experts.w = describe_quantized(view, request.encoding);
+        experts.options.expert_rows = session.on_device(host_tensor(nullptr, KL_I32, {8}), nullptr);
+        CHECK(experts.scratch(session) <= 64'000'000);
       }
     }
   }

@@ -36,9 +36,10 @@ void run_step(Call& call, const Product& product, const kl_tensor& outliers) {
   };
   const Flags flags(product);
   call.run({.operation = adds_outliers ? "add_outliers" : "matmul",
-            .axes = {Axis{rows, cuts_rows ? cut_step(product.w) : rows},
-                     Axis{product.tokens(), product.has_experts() ? product.tokens() : 1}},
+            .axes = {Axis{rows, cuts_rows ? cut_step(product.w) : rows}, Axis{product.tokens()}},
             .operands = operands,
+            .second_origin = product.first_token,
+            .second_length = product.has_experts() ? product.all_tokens : 0,
             .options = adds_outliers ? nullptr : flags.or_null()});
 }
 
@@ -104,7 +105,7 @@ void run_expert_by_expert(Call& call, const Product& product, const kl_tensor& o
   const kl_tensor counts{stored.data(), KL_CPU, 0, product.counts.dtype, 1, 0, {experts}, {}};
   call.copy(region_of(product.counts), region_of(counts));
   const ExpertCounts read{counts.data, counts.dtype == KL_I64, experts};
-  if (const i64 faulty = read.first_fault(product.tokens()); faulty >= 0) {
+  if (const i64 faulty = read.first_fault(product.all_tokens); faulty >= 0) {
     call.report(KL_CAUSE_BAD_COUNTS, faulty);
     return;
   }
@@ -112,12 +113,15 @@ void run_expert_by_expert(Call& call, const Product& product, const kl_tensor& o
   // Experts that share a block of scales travel together.
   const int64_t rows = product.w.view.shape[0] / experts;
   const int64_t together = cut_step(product.w) / std::gcd(cut_step(product.w), rows);
-  Range tokens;
+  const auto clipped = [&](int64_t token) { return std::clamp<int64_t>(token, 0, product.tokens()); };
+  Range tokens{0, -product.first_token};
   for (int64_t first = 0; first < experts; first += together) {
     const Range group{first, std::min(first + together, experts)};
     tokens.begin = tokens.end;
     for (int64_t expert = group.begin; expert < group.end; ++expert) tokens.end += read.of(expert);
-    Product part = product.of_tokens(tokens);
+    Product part = product.of_tokens({clipped(tokens.begin), clipped(tokens.end)});
+    part.first_token = clipped(tokens.begin) - tokens.begin;
+    part.all_tokens = tokens.length();
     part.w = slice(part.w, {group.begin * rows, group.end * rows});
     if (part.bias.dtype != 0) part.bias = slice(part.bias, group, {0, part.bias.shape[1]});
     part.counts = group.length() > 1 ? slice(counts, group) : kl_tensor{};

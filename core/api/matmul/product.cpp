@@ -159,6 +159,7 @@ Operands Product::operands() const {
 
 Product Product::of_tokens(Range range) const {
   Product part = *this;
+  part.first_token += range.begin;
   part.x = slice(x, range);
   part.y = slice(y, range, {0, y.shape[1]});
   return part;

@@ -14,6 +14,9 @@ struct Product {
   kl_tensor counts;
   kl_product_options options;
   int32_t x_format;  // To quantize x to, or 0.
+  // The counts are for `all_tokens`, of which x and y hold some from `first_token` on.
+  int64_t first_token = 0;
+  int64_t all_tokens = y.shape[0];
 
   [[nodiscard]] int64_t tokens() const { return y.shape[0]; }
   [[nodiscard]] bool has_experts() const { return counts.dtype != 0; }

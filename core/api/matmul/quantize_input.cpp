@@ -40,7 +40,7 @@ void quantize_and_multiply(Call& call, const Product& product) {
   const int64_t room = kMostCodeBytes / (has_aligned_rows ? 1 : 4);
   const int64_t most = std::max<int64_t>(
       room / static_cast<int64_t>(columns + describe_codes(product, 1).parts[KL_PART_SCALES].bytes), 1);
-  const Axis batch = product.has_experts() ? Axis{tokens, tokens} : Axis{divide_up(tokens, divide_up(tokens, most))};
+  const Axis batch{divide_up(tokens, divide_up(tokens, most))};
   const Call::Temporary temporary =
       call.temporary(batch, [&](const Piece& piece) { return bytes_for(piece[0].length()); });
   call.expect_work(tokens * (words > 0 ? 2 : 1) * (1 + product.y.shape[1]));

@@ -124,6 +124,7 @@ std::vector<ProductCase> products_in_parts() {
        .output_dtype = KL_F32,
        .counts = {1, 0, 2, 0, 1}},
       {.tokens = 8200, .rows = 3, .columns = 4097, .encoding = {"int4_grouped"}},
+      {.tokens = 8200, .rows = 3, .columns = 4097, .encoding = {"int4_grouped"}, .counts = {5, 0, 8000, 195}},
       {.tokens = 2, .rows = 15500, .columns = 4097, .encoding = {"int8"}, .x_encoding = Encoding{"int8"}},
       {.tokens = 4000,
        .rows = 2,
@@ -131,6 +132,13 @@ std::vector<ProductCase> products_in_parts() {
        .encoding = {"int8"},
        .x_encoding = Encoding{"int8"},
        .threshold = 6},
+      {.tokens = 4000,  // These experts travel in pairs, which share their scales.
+       .rows = 4,
+       .columns = 4104,
+       .encoding = {"fp8_e4m3", 128, false, 8},
+       .place = {.on_host = true},
+       .counts = {700, 0, 900, 1000, 1, 1399},
+       .x_encoding = Encoding{"fp8_e4m3", 128}},
   };
 }
 

@@ -2,7 +2,7 @@
 #include <future>
 
 #include "core/base/text.hpp"
-#include "core/check/selftest/suite.hpp"
+#include "core/check/selftest/product.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -105,6 +105,28 @@ void progress_case(const RoundTrip& trip, const Session& session) {
   trip.check(session, {.on_host = true}, session.call());
 }
 
+// x's copy or codes do not fit, so the cuts fall inside experts and between them.
+void cut_experts_cases(Suite& suite, const ContextChoice& choice) {
+  const ProductCase cases[] = {
+      {.columns = 333, .encoding = {"dense"}, .output_dtype = KL_F16},
+      {.columns = 512, .encoding = {.format = "int4_grouped", .reordered = true}, .flags = KL_MATMUL_ACCUMULATE},
+      {.columns = 512, .encoding = {"fp8_e4m3", 128}, .x_encoding = Encoding{"fp8_e4m3", 128}},
+      {.columns = 330, .encoding = {"int8"}, .output_dtype = KL_F32, .x_encoding = Encoding{"int8"}, .threshold = 5},
+  };
+  for (ProductCase each : cases) {
+    each.rows = 9;
+    each.counts = {0, 3, 700, 0, 130, 1, 166, 0};
+    each.tokens = 1000;
+    suite.run(each.text() + ", cut to a limit", [&] {
+      const Session session = session_within(choice, 1 << 18);
+      const PlacedProduct product(suite, session, each);
+      product.reset_output();
+      throw_if_failed(product.queue(session.call()));
+      product.expect_right(product.output());
+    });
+  }
+}
+
 }  // namespace
 
 void limit_cases(Suite& suite, const ContextChoice& choice) {
@@ -122,6 +144,7 @@ void limit_cases(Suite& suite, const ContextChoice& choice) {
     std::ignore = scratch.read();
     expect(memory_of(session.context()).peak == 0, "the library allocated");
   });
+  cut_experts_cases(suite, choice);
   suite.run("progress and cancelling", [&] { progress_case(small, session_within(choice, 1 << 19)); });
   suite.run("four threads within one limit", [&] {
     const Session session = session_within(choice, 1 << 17);

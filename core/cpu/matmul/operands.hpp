@@ -37,12 +37,13 @@ struct MatmulOperands {
       return;
     }
     const ExpertCounts counts{given.data, given.dtype == KL_I64, given.shape[0]};
-    if (const i64 faulty = counts.first_fault(tokens); faulty >= 0) {
+    if (const i64 faulty = counts.first_fault(job.job.second_length); faulty >= 0) {
       job.report(KL_CAUSE_BAD_COUNTS, faulty);
       return;
     }
-    for (; expert < counts.experts; ++expert, first_token += tokens) {
-      tokens = counts.of(expert);
+    for (i64 end = -job.job.second_origin; expert < counts.experts; ++expert, first_token += tokens) {
+      end += counts.of(expert);
+      tokens = lesser<i64>(greater<i64>(end, 0), y.shape[0]) - first_token;
       if (tokens > 0) visit();
     }
   }

@@ -85,8 +85,8 @@ class Estimate {
     steps_ = divide_up<i64>(a.columns * problem.value_bytes(), i64{step_boxes} * kernels::kBoxBytes);
     has_table_ = decodes && (a.w.format == Nf4::kId || a.w.format == Fp4::kId || a.w.format == Mxfp4::kId);
 
-    // Some experts have more than their share of the tokens.
-    const i64 busy = std::min<i64>(a.experts, tokens);
+    // A batch has its share of the experts, and some of those have more than their share of its tokens.
+    const i64 busy = divide_up(std::min<i64>(a.experts, problem.all_tokens) * tokens, problem.all_tokens);
     const i64 own_tokens = divide_up(tokens, busy) + (busy > 1 ? tokens / busy / 2 : 0);
     const i64 served = divide_up<i64>(busy * experts, a.experts);
     tiles_ = divide_up<i64>(own_tokens, tile_.tokens) * served * divide_up<i64>(rows, tile_.rows);

@@ -37,7 +37,7 @@ Choices::Key key_of(const Job& job) {
     for (const kl_buffer& part : each->parts) offsets = offsets * 16 + offset_of(part.data);
     add(each->format, each->flags, each->block_size, each->block_rows, each->scale_dtype, offsets);
   }
-  add(job.tensor(4).dtype, job.tensor(4).shape[0], job.options().flags);
+  add(job.tensor(4).dtype, job.tensor(4).shape[0], job.second_length(), job.options().flags);
   return key;
 }
 
@@ -70,8 +70,10 @@ const u8* advanced(const void* data, i64 bytes) {
 }
 
 MatmulArguments prepare_batch(Backend& backend, const Job& job, const Problem& problem, const Route& route,
-                              MatmulArguments a, i64 first) {
+                              int tile_tokens, i64 first) {
+  MatmulArguments a = problem.whole;
   a.tokens = std::min(route.batch_tokens, a.tokens - first);
+  a.tile_list = list_tiles(backend, job, problem, first, a.tokens, tile_tokens);
   a.y = static_cast<u8*>(a.y) + first * a.y_stride * bytes_of(a.y_dtype);
   a.x_scales.first_row = static_cast<u32>(first);
   if (route.input == Route::Input::kAsItIs) return a;
@@ -126,10 +128,9 @@ void run(Backend& backend, const Job& job, uint32_t kernel) {
   const Row& row = *backend.rows()[kernel];
   const Problem problem(backend, job);
   const Route route = route_of(row, problem);
-  MatmulArguments whole = problem.whole;
-  whole.tile_list = list_tiles(backend, job, problem, row.tile.tokens);
+  const MatmulArguments& whole = problem.whole;
   for (i64 token = 0; token < whole.tokens; token += route.batch_tokens) {
-    const MatmulArguments batch = prepare_batch(backend, job, problem, route, whole, token);
+    const MatmulArguments batch = prepare_batch(backend, job, problem, route, row.tile.tokens, token);
     for (int expert = 0; expert < whole.experts; expert += route.panel_experts) {
       for (i64 first = 0; first < whole.rows; first += route.panel_rows) {
         launch_product(backend, job, kernel, problem,
@@ -150,7 +151,8 @@ uint32_t choose_for_outliers(const Backend& backend, const Job& job) {
 }
 
 uint64_t scratch_for_outliers(const Backend& backend, const Job& job, uint32_t kernel) {
-  return list_bytes(Problem(backend, job), backend.rows()[kernel]->tile.tokens);
+  const Problem problem(backend, job);
+  return list_bytes(problem, problem.whole.tokens, backend.rows()[kernel]->tile.tokens);
 }
 
 void add_outliers(Backend& backend, const Job& job, uint32_t kernel) {
@@ -158,7 +160,7 @@ void add_outliers(Backend& backend, const Job& job, uint32_t kernel) {
   const Problem problem(backend, job);
   kernels::OutlierArguments a{problem.whole, static_cast<const u32*>(job.tensor(5).data), problem.x_type};
   a.product.accumulates = true;
-  a.product.tile_list = list_tiles(backend, job, problem, row.tile.tokens);
+  a.product.tile_list = list_tiles(backend, job, problem, 0, a.product.tokens, row.tile.tokens);
   const Grid grid = share_out(row, problem, a.product);
   backend.launch(kernel, grid.token_blocks * grid.row_blocks, &a, job.call().stream,
                  {.overlaps = !problem.has_experts()});

@@ -49,7 +49,10 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
 }  // namespace
 
 Problem::Problem(const Backend& backend, const Job& job)
-    : counts(job.tensor(4)), multiprocessors(backend.host().multiprocessors) {
+    : counts(job.tensor(4)),
+      first_token(job.second_origin()),
+      all_tokens(has_experts() ? job.second_length() : job.tensor(2).shape[0]),
+      multiprocessors(backend.host().multiprocessors) {
   const kl_quantized& x = job.quantized(0);
   const kl_tensor& y = job.tensor(2);
   const kl_tensor& bias = job.tensor(3);
@@ -103,19 +106,21 @@ Grid grid_of(const Row& row, const Problem& problem, i64 tokens, i64 rows) {
   return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kSlabRows))};
 }
 
-i64 list_bytes(const Problem& problem, int tile_tokens) {
+i64 list_bytes(const Problem& problem, i64 tokens, int tile_tokens) {
   if (!problem.has_experts()) return 0;
-  return round_up<i64>(
-      problem.token_tiles(problem.whole.tokens, tile_tokens) * static_cast<i64>(sizeof(kernels::TokenTile)), 256);
+  return round_up<i64>(problem.token_tiles(tokens, tile_tokens) * static_cast<i64>(sizeof(kernels::TokenTile)), 256);
 }
 
-const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Problem& problem, int tile_tokens) {
+const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Problem& problem, i64 first, i64 tokens,
+                                     int tile_tokens) {
   if (!problem.has_experts()) return nullptr;
   const kernels::ListArguments a{.counts = problem.counts.data,
                                  .list = static_cast<kernels::TokenTile*>(job.call().scratch.data),
                                  .report = job.report(),
-                                 .tokens = problem.whole.tokens,
-                                 .capacity = problem.token_tiles(problem.whole.tokens, tile_tokens),
+                                 .all_tokens = problem.all_tokens,
+                                 .first_token = problem.first_token + first,
+                                 .tokens = tokens,
+                                 .capacity = problem.token_tiles(tokens, tile_tokens),
                                  .experts = problem.whole.experts,
                                  .tile_tokens = tile_tokens,
                                  .wide_counts = problem.counts.dtype == KL_I64};

@@ -20,6 +20,8 @@ struct Problem {
   kernels::MatmulArguments whole{};
   int x_type = 0;  // Its dtype, or the format of its codes.
   const kl_tensor& counts;
+  i64 first_token;  // Among all that the counts are for.
+  i64 all_tokens;
   i64 multiprocessors;
 };
 
@@ -33,8 +35,9 @@ Grid grid_of(const Row& row, const Problem& problem, i64 tokens, i64 rows);
 // Tensor cores are fed in pieces of 16 bytes.
 inline bool has_aligned_rows(const void* data, i64 pitch) { return is_aligned(data, 16) && pitch % 16 == 0; }
 
-// Queues the kernel that writes the experts' tiles of tokens at the start of the scratch.
-const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Problem& problem, int tile_tokens);
-i64 list_bytes(const Problem& problem, int tile_tokens);
+// Queues the kernel that writes the experts' tiles for some of the job's tokens, at the start of the scratch.
+const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Problem& problem, i64 first, i64 tokens,
+                                     int tile_tokens);
+i64 list_bytes(const Problem& problem, i64 tokens, int tile_tokens);
 
 }  // namespace kernlet::plugin

@@ -8,7 +8,10 @@ namespace {
 constexpr i64 kScratchAlignment = 256;
 
 // Beside an 8-bit product's scratch, the core may hold the codes of x.
-i64 most_scratch(const Problem& problem) { return problem.is_scaled() ? 47'000'000 : 63'000'000; }
+i64 room_left(const Problem& problem, const Route& route) {
+  const i64 most = problem.is_scaled() ? 47'000'000 : 63'000'000;
+  return std::max(most - route.list_bytes - route.x_bytes, most / 4);
+}
 
 bool is_engine_ready(const void* data, i64 pitch) {
   return has_aligned_rows(data, pitch) && pitch <= Backend::kLargestMapPitch;
@@ -54,9 +57,8 @@ void plan_input(const Row& row, const Problem& problem, Route& route) {
     return;
   }
   route.x_pitch = round_up<i64>(a.columns * problem.value_bytes(), 16);
-  const i64 room = most_scratch(problem) / (route.has_panels ? 2 : 1);
-  if (!problem.has_experts())
-    route.batch_tokens = divide_up(a.tokens, divide_up(a.tokens, std::max<i64>(room / route.x_pitch, 1)));
+  const i64 room = room_left(problem, route) / (route.has_panels ? 2 : 1);
+  route.batch_tokens = divide_up(a.tokens, divide_up(a.tokens, std::max<i64>(room / route.x_pitch, 1)));
   route.x_bytes = round_up(route.batch_tokens * route.x_pitch, kScratchAlignment);
   route.cycles += copying_cycles(problem, a.tokens * a.columns);
 }
@@ -68,7 +70,7 @@ i64 panel_bytes(const Problem& problem, i64 rows) {
 // A panel's last wave of tiles may be nearly empty, so the tallest panel is not always the best.
 double plan_panels(const Row& row, const Problem& problem, Route& route) {
   const kernels::MatmulArguments& a = problem.whole;
-  const i64 room = std::max(most_scratch(problem) - route.list_bytes - route.x_bytes, most_scratch(problem) / 4);
+  const i64 room = room_left(problem, route);
   const auto cycles_of = [&](i64 rows, int experts) {
     if (rows == 0) return 0.0;
     return copying_cycles(problem, experts * rows * a.columns) +
@@ -108,7 +110,7 @@ std::optional<Route> Route::of(const Row& row, const Problem& problem) {
   route.has_panels = needs_panels(row, problem);
   route.panel_rows = a.rows;
   route.panel_experts = a.experts;
-  route.list_bytes = plugin::list_bytes(problem, row.tile.tokens);
+  route.list_bytes = plugin::list_bytes(problem, a.tokens, row.tile.tokens);
   plan_input(row, problem, route);
   const double batch = route.has_panels ? plan_panels(row, problem, route)
                                         : best_cut(row, problem, route.batch_tokens, a.rows, a.experts).cycles;

@@ -103,6 +103,8 @@ struct ListArguments {
   const void* counts;
   TokenTile* list;
   Report* report;
+  i64 all_tokens;
+  i64 first_token;  // Only these are listed, and numbered from 0.
   i64 tokens;
   i64 capacity;
   int experts;

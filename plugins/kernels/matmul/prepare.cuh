@@ -24,20 +24,20 @@ __device__ __forceinline__ void run(const Arguments& a) {
   for (int first = 0; first < a.experts; first += kTile.threads()) {
     const int expert = first + threadIdx.x;
     i64 count = expert < a.experts ? load_index(a.counts, a.wide_counts, expert) : 0;
-    if (count < 0 || count > a.tokens) {
+    if (count < 0 || count > a.all_tokens) {
       report_fault(a.report, Report::kBadCounts, expert);
       is_faulty = true;
       count = 0;
     }
-    const int tiles = divide_up(static_cast<int>(count), a.tile_tokens);
-    const u64 token = ptx::sum_before<kTile.warps, u64>(count, tokens_before);
+    const i64 token = static_cast<i64>(ptx::sum_before<kTile.warps, u64>(count, tokens_before)) - a.first_token;
+    const auto begin = static_cast<int>(lesser(greater<i64>(token, 0), a.tokens));
+    const auto end = static_cast<int>(lesser(greater<i64>(token + count, 0), a.tokens));
+    const int tiles = divide_up(end - begin, a.tile_tokens);
     const u64 tile = ptx::sum_before<kTile.warps, u64>(tiles, tiles_before);
-    for (int i = 0; i < tiles && token + count <= static_cast<u64>(a.tokens); ++i) {
-      const int done = i * a.tile_tokens;
-      a.list[tile + i] = {static_cast<int>(token) + done, min(static_cast<int>(count) - done, a.tile_tokens), expert};
-    }
+    for (int i = 0, own = begin; i < tiles; ++i, own += a.tile_tokens)
+      a.list[tile + i] = {own, min(end - own, a.tile_tokens), expert};
   }
-  if (tokens_before != static_cast<u64>(a.tokens)) {
+  if (tokens_before != static_cast<u64>(a.all_tokens)) {
     if (threadIdx.x == 0) report_fault(a.report, Report::kBadCounts, a.experts - 1);
     is_faulty = true;
   }
