@@ -11,10 +11,15 @@ namespace kernlet::kernels::matmul_tiles {
 constexpr int kHelpingWarps = 3;
 constexpr int kHelpingThreads = kHelpingWarps * kWarpSize;
 
+// A short tile's stage takes less time to copy than to wait for and hand over, so each helping warp has its own stages.
+template <class W, class X, Tile kTile>
+constexpr int kThreadsOfStage = OperandKinds<W, X>::kDecodes && kTile.rows <= 32 ? kWarpSize : kHelpingThreads;
+
 // Calls `fill` for each stage of the turns' rings once it is free, with the tile, the turn, the stage and its first
-// box.
-template <Tile kTile, int kStages, int kBoxesInStep, int kStageBoxes, class Barriers, class Fill>
-__device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&rings)[kTile.depth], const Fill& fill) {
+// box. With several crews, each stage always has the same one, which thus sees its every phase.
+template <Tile kTile, int kStages, int kBoxesInStep, int kStageBoxes, int kCrews = 1, class Barriers, class Fill>
+__device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&rings)[kTile.depth], const Fill& fill,
+                                               u32 crew = 0) {
   Cursor<kStages> at;
   const Steps steps(a);
 #pragma unroll 1
@@ -26,6 +31,7 @@ __device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&ri
       for (int box = step * kBoxesInStep; box < (step + 1) * kBoxesInStep; box += kStageBoxes, at.advance()) {
 #pragma unroll 1
         for (int turn = 0; turn < kTile.depth && step + turn < steps.end; ++turn) {
+          if (static_cast<u32>(at.stage * kTile.depth + turn) % kCrews != crew) continue;
           at.wait_until_empty(rings[turn]);
           fill(tile, turn, at.stage, box + turn * kBoxesInStep);
         }
@@ -87,28 +93,32 @@ __device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesSha
 // By the helping warps, for rows that the copy engine cannot address. Rows that are a period apart start at the same
 // place in a piece of 16 bytes, and a thread copies the same piece of each. Nothing past the matrix is copied.
 template <class Arch, class W, class X, Tile kTile>
-__device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, X, kTile>& shared, int thread) {
+__device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, X, kTile>& shared, u32 thread) {
   using Layout = DecoderLayout<W>;
   constexpr int kPeriod = W::kBlockBytes % 2 == 0 ? 8 : 16;
   constexpr int kPiecesApart = kPeriod * Layout::kPitch / 16;
   constexpr int kCopies = kTile.rows / kPeriod;
+  constexpr u32 kPlaces = kPeriod * Layout::kPieces;
+  constexpr u32 kThreads = kThreadsOfStage<W, X, kTile>;
+  constexpr int kCrews = kHelpingThreads / kThreads;
+  const u32 member = kCrews > 1 ? thread % kThreads : thread;
   const u8* const codes = a.product.w.part<u8>(kCodes);
   const auto pitch = static_cast<u32>(a.product.w_pitch);
+  const u32 apart = kPeriod * pitch;
   const u8* const end = codes + a.product.w.rows * a.product.w_pitch;
   const auto fill = [&](const BlockPart& tile, int turn, int stage, int step) {
     const u8* first = codes + tile.first_weight_row(a.product) * pitch + step * Layout::kStepBytes;
-#pragma unroll 1
-    for (u32 place = thread; place < kPeriod * Layout::kPieces; place += kHelpingThreads) {
+    const bool is_inside = end - first >= i64{kTile.rows - 1} * pitch + Layout::kPitch;
+    const auto copy_place = [&](u32 place, bool is_whole) {
       const u32 row = place / Layout::kPieces;
       const u32 piece = place % Layout::kPieces;
       const u8* from = first + (row * pitch + piece * 16);
       from -= reinterpret_cast<u64>(from) % 16;
       auto* to = reinterpret_cast<uint4*>(shared.rings.stored[turn][stage][0].bytes + row * Layout::kPitch) + piece;
-      const u32 apart = kPeriod * pitch;
-      if (end - from >= (kTile.rows - kPeriod) * pitch + 16) {
+      if (is_whole) {
 #pragma unroll
         for (int i = 0; i < kCopies; ++i, from += apart) ptx::copy_16<Arch>(to + i * kPiecesApart, from, true);
-        continue;
+        return;
       }
       const int left = static_cast<int>(end - from);
       const int whole = left < 16 ? 0 : static_cast<int>(static_cast<u32>(left - 16) / apart) + 1;
@@ -116,12 +126,22 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, 
       for (int i = 0; i < kCopies; ++i) {
         if (i < whole) ptx::copy_16<Arch>(to + i * kPiecesApart, from + i * apart, true);
       }
-      if (const int rest = left - whole * static_cast<int>(apart); rest > 0)
+      if (const int rest = left - whole * static_cast<int>(apart); rest > 0 && whole < kCopies)
         ptx::copy_last_bytes(to + whole * kPiecesApart, from + whole * apart, rest);
+    };
+    if (kCrews > 1 && is_inside) {  // Unrolled, the places' addresses are worked out once for all stages.
+#pragma unroll
+      for (u32 round = 0; round < kPlaces; round += kThreads) {
+        if (round + member < kPlaces) copy_place(round + member, true);
+      }
+    } else {
+#pragma unroll 1
+      for (u32 place = member; place < kPlaces; place += kThreads) copy_place(place, kCrews == 1 && is_inside);
     }
     ptx::arrive_after_copies(shared.small.helped[turn].filled[stage]);
   };
-  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1>(a, shared.small.helped, fill);
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1, kCrews>(a, shared.small.helped, fill,
+                                                                               kCrews > 1 ? thread / kThreads : 0);
 }
 
 // By the helping warps. A stage holds the scale of each token and row, for one box or else for the whole tile.

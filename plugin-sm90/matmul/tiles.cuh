@@ -72,7 +72,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   init_rings(shared.small.inputs, threadIdx.x, 1, kUsers * (a.shares_x ? 2 : 1));
   if constexpr (Shared::Operands::kDecodes || Shared::Operands::kStagesScales) {
     const bool copies = helpers_copy<W, X>(a);
-    init_rings(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kHelpingThreads : 1,
+    init_rings(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kThreadsOfStage<W, X, kTile> : 1,
                kUsers * (copies ? kWarpSize : 1));
   }
   __syncthreads();

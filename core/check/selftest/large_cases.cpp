@@ -132,8 +132,8 @@ std::vector<ProductCase> products_in_parts() {
        .encoding = {"int8"},
        .x_encoding = Encoding{"int8"},
        .threshold = 6},
-      {.tokens = 4000,  // These experts travel in pairs, which share their scales.
-       .rows = 4,
+      {.tokens = 4000,
+       .rows = 8,
        .columns = 4104,
        .encoding = {"fp8_e4m3", 128, false, 8},
        .place = {.on_host = true},
