@@ -60,7 +60,7 @@ class FloatKernels {
     };
     for (; word + kLanes < row.words; word += kLanes) {  // These loads save shifts, but read into the next word.
       const u8* codes = row.codes + word * sizeof(u32);
-      if (word * sizeof(u32) % kPrefetchStep == 0) prefetch_after(codes);
+      if (word * sizeof(u32) % kPrefetchStep == 0) prefetch_after<sizeof(Floats)>(codes);
       add([&](int byte) { return load_vector<Ints>(codes + byte); });
     }
     const auto last = as<Ints>(V::load_first_words(row.codes + word * sizeof(u32), static_cast<int>(row.words - word)));

@@ -25,7 +25,7 @@ class IntegerKernels {
     i64 run = 0;
 #pragma GCC unroll 1
     for (; run + kSteps * Reader::kStepRuns <= runs; run += kSteps * Reader::kStepRuns, blocks += kSteps * kStepBytes) {
-      prefetch_after(blocks);
+      prefetch_after<sizeof(Floats)>(blocks);
       KL_EACH
       for (i64 step = 0; step < kSteps; ++step) visit(blocks + step * kStepBytes, run + step * Reader::kStepRuns);
     }
