@@ -204,6 +204,17 @@ TEST_CASE("Hopper splits a long K, keeps its blocks for many tiles, and copies w
              has("reorder_inputs"));
 }
 
+TEST_CASE("NF4 whose blocks cross its rows takes the widest blocks only in one wave") {
+  const Session hopper = session_on(fake::kH100);
+  for (const int64_t tokens : {1, 8}) {
+    for (const int64_t rows : {576, 1536, 7392, 11008, 128256}) {
+      const std::string kernel = launch_of(hopper, {.mnk = {tokens, rows, 7392}}).kernel;
+      INFO(kernel << " for " << rows);
+      CHECK(kernel.ends_with("by32_bf16_m8_n32_w16") == (rows <= 1536));
+    }
+  }
+}
+
 TEST_CASE("the scratch is at most 64 MB") {
   for (const int gpu : {fake::kT4, fake::kH100}) {
     const Session session = session_on(gpu);

@@ -44,6 +44,7 @@ double decoding_cycles(int format) {
 double few_rows_cycles(const Row& row, const Problem& problem, i64 tokens, i64 rows) {
   constexpr double kCyclesToLaunch = 540;
   constexpr double kCyclesToStartBlock = 1010;
+  constexpr double kCyclesBetweenWaves = 5000;  // Of the widest blocks, with a scale for each run.
   constexpr double kCyclesPerTurn = 940;
   constexpr double kCyclesPerSlab = 24;  // For a box, and one more for each token.
   const kernels::Tile& tile = row.tile;
@@ -59,8 +60,9 @@ double few_rows_cycles(const Row& row, const Problem& problem, i64 tokens, i64 r
                            (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
   const double looping = static_cast<double>(divide_up(problem.whole.columns, turn_columns)) * turn;
   const bool scales_too_often = row.span < kernels::kBoxColumns && !problem.whole.scale_per_run;
-  return (scales_too_often ? 2 : 1) *
-         (kCyclesToLaunch + overlapped({looping, streaming}) + waves * (kCyclesToStartBlock + own_tokens * tile.rows));
+  const double between = row.span < kernels::kBoxColumns && tile.warps > 8 ? (waves - 1) * kCyclesBetweenWaves : 0;
+  const double starting = waves * (kCyclesToStartBlock + own_tokens * tile.rows) + between;
+  return (scales_too_often ? 2 : 1) * (kCyclesToLaunch + overlapped({looping, streaming}) + starting);
 }
 
 // A cluster's blocks must be near each other, which leaves some multiprocessors without one. How many differs from
