@@ -129,9 +129,7 @@ kernels::TensorMap Backend::map_matrices(const Matrices& matrices, int box_rows,
   const auto swizzle = !swizzles                         ? CU_TENSOR_MAP_SWIZZLE_NONE
                        : box_bytes == kernels::kBoxBytes ? CU_TENSOR_MAP_SWIZZLE_128B
                                                          : CU_TENSOR_MAP_SWIZZLE_64B;
-  // Weights that are decoded count in words. They stream faster with less read ahead.
-  const auto ahead =
-      matrices.value_bytes == 4 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  const auto ahead = matrices.are_packed ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   CUtensorMap map{};
   check(encode_map_(&map, types[matrices.value_bytes / 2], 3, const_cast<void*>(matrices.data), extents, pitches, box,
                     steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, ahead, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),

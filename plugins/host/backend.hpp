@@ -28,6 +28,7 @@ struct Matrices {
   i64 rows;
   i64 columns;
   i64 pitch;
+  bool are_packed = false;  // Quantized weights, which stream faster if the engine reads less ahead.
 };
 
 class Backend {

@@ -49,7 +49,7 @@ class VectorKernel {
   // Loads by lane are faster than the gather instruction.
   template <class Index>
   [[gnu::noinline]] static bool multiply_entries(const VectorProduct<Real>& p, sparse::Span span, Real* products) {
-    constexpr int kInWord = sizeof(u64) / sizeof(Index);
+    constexpr int kInWord = sizeof(Index) == sizeof(u32) ? 2 : 1;
     const Index* indices = static_cast<const Index*>(p.pattern.indices) + span.begin;
     const Real* weights = p.weights + span.begin;
     const Real* inputs = p.inputs;

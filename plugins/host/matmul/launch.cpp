@@ -33,7 +33,7 @@ void map_operands(const Backend& backend, const Row& row, const Problem& problem
     a.w = backend.map_matrices({part.w.parts[kCodes], size, part.experts, part.rows, part.columns, part.w_pitch},
                                row.tile.rows);
   } else if (a.maps_w) {
-    a.w = backend.map_matrices({part.w.parts[kCodes], 4, part.experts, part.rows, part.w_pitch / 4, part.w_pitch},
+    a.w = backend.map_matrices({part.w.parts[kCodes], 4, part.experts, part.rows, part.w_pitch / 4, part.w_pitch, true},
                                row.tile.rows, row.mapped_pitch, row.mapped_pitch == kernels::kBoxBytes);
   }
   if (a.maps_y)
