@@ -64,6 +64,8 @@ struct FileStatus {
   FileKind kind = FileKind::kUnknown;
   int64_t size = 0;
   unsigned permissions = 0;
+  std::pair<uint64_t, uint64_t> identity = {};  // The volume, and the file's number on it. Links share it.
+  int64_t modified = 0;                         // In nanoseconds since 1970.
 };
 FileStatus status_of(const std::string& path);
 FileStatus status_of(const Descriptor& file);

@@ -23,7 +23,8 @@ FileStatus status_from(int result, const struct stat& status) {
                         : S_ISDIR(status.st_mode)                             ? FileKind::kFolder
                         : S_ISFIFO(status.st_mode) || S_ISCHR(status.st_mode) ? FileKind::kStream
                                                                               : FileKind::kOther;
-  return {kind, status.st_size, status.st_mode & 0777};
+  const auto modified = static_cast<uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000 + status.st_mtim.tv_nsec;
+  return {kind, status.st_size, status.st_mode & 0777, {status.st_dev, status.st_ino}, static_cast<int64_t>(modified)};
 }
 
 }  // namespace

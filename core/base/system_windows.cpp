@@ -20,9 +20,15 @@ HANDLE handle_of(int number) { return reinterpret_cast<HANDLE>(_get_osfhandle(nu
 FileStatus status_of_handle(HANDLE file) {
   if (file == INVALID_HANDLE_VALUE) return {};
   if (GetFileType(file) != FILE_TYPE_DISK) return {.kind = FileKind::kStream};
-  FILE_STANDARD_INFO facts{};
-  if (!succeeded(GetFileInformationByHandleEx(file, FileStandardInfo, &facts, sizeof(facts)))) return {};
-  return {facts.Directory != FALSE ? FileKind::kFolder : FileKind::kRegular, facts.EndOfFile.QuadPart};
+  BY_HANDLE_FILE_INFORMATION facts{};
+  if (!succeeded(GetFileInformationByHandle(file, &facts))) return {};
+  const auto joined = [](DWORD high, DWORD low) { return uint64_t{high} << 32 | low; };
+  constexpr uint64_t kTicksTo1970 = 116'444'736'000'000'000;  // Of 100 ns, from 1601.
+  const uint64_t ticks = joined(facts.ftLastWriteTime.dwHighDateTime, facts.ftLastWriteTime.dwLowDateTime);
+  return {.kind = (facts.dwFileAttributes & FILE_ATTRIBUTE_DIRECTORY) != 0 ? FileKind::kFolder : FileKind::kRegular,
+          .size = static_cast<int64_t>(joined(facts.nFileSizeHigh, facts.nFileSizeLow)),
+          .identity = {facts.dwVolumeSerialNumber, joined(facts.nFileIndexHigh, facts.nFileIndexLow)},
+          .modified = static_cast<int64_t>((ticks - kTicksTo1970) * 100)};
 }
 
 template <class Function, class Pointer>

@@ -17,10 +17,12 @@ bool needs_config(const std::pair<const std::string, StoredTensor>& named) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::string& path) {
+Checkpoint::Checkpoint(const std::string& path, const OpenOptions& options) {
   const fs::path given = path_from(path);
   const std::string parent = given.has_parent_path() ? path_text(given.parent_path()) : ".";
-  if (std::error_code ignored; is_directory(given, ignored)) {
+  if (!options.shards.empty()) {
+    file = read_shards(path, options.shards);
+  } else if (std::error_code ignored; is_directory(given, ignored)) {
     file = read_folder(path);
   } else if (path.ends_with(kIndexSuffix)) {
     file = read_folder(parent, path_text(given.filename()));
@@ -28,9 +30,9 @@ Checkpoint::Checkpoint(const std::string& path) {
     file = read_tensor_file(MappedFile(path));
   }
   if (file.kind == "folder") {
-    config = read_config_in(file.path);
+    config = read_config_in(file.path, options.quantization_config);
   } else if (file.kind == "safetensors" && std::ranges::any_of(file.tensors, needs_config)) {
-    config = read_config_in(parent);
+    config = read_config_in(parent, options.quantization_config);
   }
   find_entries();
 }
@@ -136,10 +138,18 @@ LoadedQuantized Checkpoint::load(const Entry& entry) const {
     // GGUF's blocks hold f16 scales.
     const int64_t alignment = role != KL_PART_CODES ? type_bits(part_type(loaded.view, role)) / 8
                                                     : (gguf_type_of_format(entry.encoding.format) != nullptr ? 2 : 1);
-    const auto bytes = aligned(file.tensors.at(key).bytes, alignment, loaded.copies[role]);
+    const auto bytes = aligned(file.tensors.at(key), alignment, loaded.copies[role]);
     loaded.view.parts[role].data = const_cast<std::byte*>(bytes.data());
   }
-  if (entry.convert) entry.convert(file, loaded);
+  if (!entry.convert) return loaded;
+  TensorFile others{file.path, file.kind, {}};
+  std::vector<Bytes> held;
+  for (const std::string& key : entry.keys) {
+    if (std::ranges::any_of(entry.parts, [&](const auto& part) { return part.second == key; })) continue;
+    StoredTensor& tensor = others.tensors.emplace(key, file.tensors.at(key)).first->second;
+    tensor.bytes = held.emplace_back(tensor.read());
+  }
+  entry.convert(others, loaded);
   return loaded;
 }
 

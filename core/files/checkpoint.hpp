@@ -37,17 +37,24 @@ struct Entry {
   Encoding encoding = {};
   int32_t dtype = 0;         // That it decodes to by default.
   std::string problem = {};  // Why it cannot be decoded, though it can be listed.
-  // The key of each part that is stored as the core takes it. `convert` makes the others.
+  // The key of each part that is stored as the core takes it. `convert` makes the others, from copies of the
+  // other keys.
   std::map<int, std::string> parts = {};
   std::function<void(const TensorFile&, LoadedQuantized&)> convert = {};
 
   [[nodiscard]] bool is_quantized() const { return !convention.empty(); }
 };
 
+// As kl_file_options.
+struct OpenOptions {
+  std::vector<std::string> shards;
+  std::optional<MappedFile> quantization_config;
+};
+
 class Checkpoint {
  public:
   // A file, a model's folder, or the index in one.
-  explicit Checkpoint(const std::string& path);
+  explicit Checkpoint(const std::string& path, const OpenOptions& options = {});
   Checkpoint(TensorFile stored, ModelConfig model_config);
 
   // These refuse a name that is missing, or of the other kind. For the second, an empty name means the only one.

@@ -118,4 +118,10 @@ TensorFile read_folder(const std::string& folder, std::string index) {
   return model;
 }
 
+TensorFile read_shards(const std::string& folder, const std::vector<std::string>& paths) {
+  TensorFile model{folder, "folder", {}};
+  for (const std::string& path : paths) add_shard(model, path);
+  return model;
+}
+
 }  // namespace kernlet::files

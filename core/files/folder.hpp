@@ -17,4 +17,7 @@ std::string index_text(const std::map<std::string, std::string>& shard_of, uint6
 // `index` names the index to follow. If it is empty, the folder is searched for its weights.
 TensorFile read_folder(const std::string& folder, std::string index = "");
 
+// Exactly these files, whatever else the folder holds.
+TensorFile read_shards(const std::string& folder, const std::vector<std::string>& paths);
+
 }  // namespace kernlet::files

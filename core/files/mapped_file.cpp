@@ -1,9 +1,30 @@
 #include "core/files/mapped_file.hpp"
 
+#include <chrono>
+#include <thread>
+
 #include "core/base/system.hpp"
 #include "core/base/text.hpp"
 
 namespace kernlet::files {
+namespace {
+
+// A file's time advances in ticks of up to 10 ms. A write in the same tick as the last would not show.
+void wait_out_tick(int64_t modified) {
+  constexpr std::chrono::milliseconds kTick(10);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  const std::chrono::nanoseconds written(modified);
+  if (written > now - kTick && written <= now) std::this_thread::sleep_for(written + kTick - now);
+}
+
+}  // namespace
+
+// It keeps no descriptor, since a model may have more shards than a process has descriptors.
+struct MappedFile::Mapping {
+  std::shared_ptr<void> memory;
+  std::string absolute_path;
+  system::FileStatus status;
+};
 
 MappedFile::MappedFile(const std::string& path, std::string_view contents)
     : path_(std::make_shared<const std::string>(path)), text_(contents) {}
@@ -16,9 +37,44 @@ MappedFile::MappedFile(const std::string& path) : MappedFile(path, "") {
   if (status.kind != system::FileKind::kRegular) refuse("it is a pipe or a device; save it to a file first");
   const auto size = static_cast<size_t>(status.size);
   if (size == 0) return;
-  mapping_ = system::map_file(file, size);
-  if (!mapping_) refuse("cannot read it: {}", system_message(errno));
-  text_ = {static_cast<const char*>(mapping_.get()), size};
+  wait_out_tick(status.modified);
+  const std::shared_ptr<void> memory = system::map_file(file, size);
+  if (!memory) refuse("cannot read it: {}", system_message(errno));
+  text_ = {static_cast<const char*>(memory.get()), size};
+  mapping_ = std::make_shared<const Mapping>(Mapping{memory, system::absolute_path(path), status});
+}
+
+bool MappedFile::holds(std::span<const std::byte> part) const {
+  const uintptr_t offset = reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(text_.data());
+  return offset < text_.size() && part.size() <= text_.size() - offset;
+}
+
+void MappedFile::require_unchanged() const {
+  if (!mapping_) return;
+  const system::FileStatus& then = mapping_->status;
+  const system::FileStatus now = system::status_of(mapping_->absolute_path);
+  if (now.identity != then.identity) return;
+  if (now.size < then.size) refuse("it was cut short while it was open, from {} bytes to {}", then.size, now.size);
+  if (now.size != then.size || now.modified != then.modified) refuse("it was changed while it was open");
+}
+
+void MappedFile::read(std::span<const std::byte> part, std::byte* to) const {
+  const bool is_mapped = mapping_ && holds(part);
+  const Descriptor file =
+      is_mapped ? system::open_file(mapping_->absolute_path, system::Access::kReadAtOnce) : Descriptor();
+  if (is_mapped) require_unchanged();
+  // Once its path names another file, only the mapping still reaches this one.
+  if (!is_mapped || system::status_of(file).identity != mapping_->status.identity) {
+    std::copy(part.begin(), part.end(), to);
+    return;
+  }
+  for (size_t done = 0; done < part.size();) {
+    const int64_t got = system::read_some(file, to + done, part.size() - done, &part[done] - bytes().data());
+    if (got == 0) refuse("it was cut short while it was open");
+    if (got < 0 && errno != EINTR) refuse("cannot read it: {}", system_message(errno));
+    done += std::max<int64_t>(got, 0);
+  }
+  require_unchanged();
 }
 
 }  // namespace kernlet::files

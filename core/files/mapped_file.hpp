@@ -27,6 +27,13 @@ class MappedFile {
   [[nodiscard]] const std::string& path() const { return *path_; }
   [[nodiscard]] std::span<const std::byte> bytes() const { return std::as_bytes(std::span(text_)); }
   [[nodiscard]] std::string_view text() const { return text_; }
+  [[nodiscard]] bool holds(std::span<const std::byte> part) const;
+
+  // Refuses a file that has been written to since it was mapped. One that was replaced or removed is unchanged.
+  void require_unchanged() const;
+  // Copies `part`, which is of the mapping or of other memory. The mapping's bytes come from the file itself, so that
+  // a file that has changed is refused, where reading the mapping would give other values or SIGBUS.
+  void read(std::span<const std::byte> part, std::byte* to) const;
 
   template <class... Args>
   [[noreturn]] void refuse(fmt::format_string<const Args&...> pattern, const Args&... arguments) const {
@@ -34,8 +41,10 @@ class MappedFile {
   }
 
  private:
+  struct Mapping;
+
   std::shared_ptr<const std::string> path_;
-  std::shared_ptr<void> mapping_;
+  std::shared_ptr<const Mapping> mapping_;
   std::string_view text_;
 };
 

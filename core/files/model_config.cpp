@@ -115,7 +115,7 @@ ModelConfig read_config(const MappedFile& file) {
   return config;
 }
 
-ModelConfig read_config_in(const std::string& folder) {
+ModelConfig read_config_in(const std::string& folder, const std::optional<MappedFile>& quantization) {
   const auto path_if_there = [&](const char* name) {
     const std::string path = path_in(folder, name);
     std::error_code ignored;
@@ -123,6 +123,7 @@ ModelConfig read_config_in(const std::string& folder) {
   };
   const std::string path = path_if_there("config.json");
   ModelConfig config = path.empty() ? ModelConfig{} : read_config(MappedFile(path));
+  if (quantization) config.quantization = read_quantization(*quantization, parse_config(*quantization));
   for (const char* name : {"quantize_config.json", "quant_config.json"}) {
     if (path_if_there(name).empty() || (config.quantization.present && config.quantization.method != "gptq")) continue;
     const MappedFile file(path_if_there(name));
@@ -130,7 +131,7 @@ ModelConfig read_config_in(const std::string& folder) {
     QuantizationConfig& main = config.quantization;
     if (!main.present) main = own;
     if (main.layout.empty()) main.layout = own.layout;
-    if (!own.layout.empty() && own.layout != main.layout) {
+    if (!quantization && !own.layout.empty() && own.layout != main.layout) {
       file.refuse("it gives the format as \"{}\", and config.json as \"{}\"", own.layout, main.layout);
     }
   }

@@ -28,8 +28,8 @@ struct ModelConfig {
 
 ModelConfig read_config(const MappedFile& file);
 
-// The defaults if the folder has none.
-ModelConfig read_config_in(const std::string& folder);
+// The defaults if the folder has none. `quantization` is JSON that takes the place of its quantization_config.
+ModelConfig read_config_in(const std::string& folder, const std::optional<MappedFile>& quantization);
 
 // The text of the config, saying that the model is bitsandbytes', but for the modules to skip.
 std::string with_bitsandbytes(const MappedFile& config, const Encoding& encoding, int32_t dtype,

@@ -40,6 +40,12 @@ constexpr std::pair<std::string_view, const char*> kOtherKinds[] = {
 
 }  // namespace
 
+Bytes StoredTensor::read() const {
+  Bytes copy(bytes.size());
+  file.read(bytes, copy.data());
+  return copy;
+}
+
 const StoredTensor* TensorFile::find(const std::string& name) const {
   const auto found = tensors.find(name);
   return found != tensors.end() ? &found->second : nullptr;
@@ -90,10 +96,9 @@ int32_t dtype_of(std::string_view type) { return type_named(type).dtype; }
 int32_t float_dtype(std::string_view type) { return is_float_dtype(dtype_of(type)) ? dtype_of(type) : 0; }
 std::string type_of(int32_t dtype) { return std::string(std::ranges::find(kTypes, dtype, &Type::dtype)->name); }
 
-std::span<const std::byte> aligned(std::span<const std::byte> bytes, int64_t alignment, Bytes& spare) {
-  if (reinterpret_cast<uintptr_t>(bytes.data()) % alignment == 0) return bytes;
-  spare.assign(bytes.begin(), bytes.end());
-  return spare;
+std::span<const std::byte> aligned(const StoredTensor& stored, int64_t alignment, Bytes& spare) {
+  if (reinterpret_cast<uintptr_t>(stored.bytes.data()) % alignment == 0) return stored.bytes;
+  return spare = stored.read();
 }
 
 PlainTensor::PlainTensor(const std::string& name, const StoredTensor& stored) {
@@ -102,7 +107,7 @@ PlainTensor::PlainTensor(const std::string& name, const StoredTensor& stored) {
     fail(KL_UNSUPPORTED, "{}: tensor \"{}\" is {} with {} axes, which a kl_tensor cannot describe", stored.file.path(),
          name, stored.type, stored.shape.size());
   }
-  view_ = host_tensor(aligned(stored.bytes, element_bytes(dtype), spare_).data(), dtype, stored.shape);
+  view_ = host_tensor(aligned(stored, element_bytes(dtype), spare_).data(), dtype, stored.shape);
 }
 
 }  // namespace kernlet::files

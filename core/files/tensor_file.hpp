@@ -14,6 +14,9 @@ struct StoredTensor {
   Shape shape;
   std::span<const std::byte> bytes;
   MappedFile file;
+
+  // The bytes, by MappedFile::read.
+  [[nodiscard]] Bytes read() const;
 };
 
 // A typed value of a GGUF file, as it is stored.
@@ -61,7 +64,7 @@ int32_t float_dtype(std::string_view type);
 std::string type_of(int32_t dtype);
 
 // The bytes where they are, or a copy in `spare` if they are not aligned.
-std::span<const std::byte> aligned(std::span<const std::byte> bytes, int64_t alignment, Bytes& spare);
+std::span<const std::byte> aligned(const StoredTensor& stored, int64_t alignment, Bytes& spare);
 
 // A tensor as the C API takes it.
 class PlainTensor {

@@ -7,15 +7,17 @@
 #include "core/base/c_interface.hpp"
 #include "core/base/json.hpp"
 #include "core/files/checkpoint.hpp"
+#include "core/files/limits.hpp"
 #include "core/files/sparse_file.hpp"
 
 using namespace kernlet;
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 struct kl_file {
-  explicit kl_file(const char* path)
-      : sparse(files::read_if_sparse(path)),
-        checkpoint(sparse ? files::Checkpoint({path, sparse->kind, {}}, {}) : files::Checkpoint(path)) {
+  kl_file(const char* path, const files::OpenOptions& options)
+      : sparse(options.shards.empty() ? files::read_if_sparse(path) : std::nullopt),
+        checkpoint(sparse ? files::Checkpoint({path, sparse->kind, {}}, files::ModelConfig{})
+                          : files::Checkpoint(path, options)) {
     for (const auto& [name, entry] : checkpoint.entries) listed.emplace_back(&entry, checkpoint.type_name(entry));
     if (sparse)
       listed.emplace_back(&(sparse_entry = {files::kNpyTensorName, {sparse->rows, sparse->columns}, {}}), "f64");
@@ -71,13 +73,23 @@ const files::Entry& entry_named(const kl_file& file, const char* name, uint32_t 
   return entry;
 }
 
+files::OpenOptions options_from(const kl_file_options& given) {
+  if (given.shard_count > files::kMostShards)
+    fail(KL_INVALID, "options.shard_count is {}, and the limit is {}", given.shard_count, files::kMostShards);
+  files::OpenOptions options;
+  for (uint64_t i = 0; i < given.shard_count; ++i)
+    options.shards.emplace_back(&required("one of options.shards", (&required("options.shards", given.shards))[i]));
+  if (given.quantization_config != nullptr)
+    options.quantization_config.emplace("the given quantization_config", given.quantization_config);
+  return options;
+}
+
 }  // namespace
 
 kl_status kl_file_open(const char* path, const kl_file_options* options, kl_file** file) {
   return guarded(__func__, [&] {
     required("file", file) = nullptr;
-    read_struct("options", options);
-    *file = new kl_file(&required("path", path));
+    *file = new kl_file(&required("path", path), options_from(read_struct("options", options)));
   });
 }
 
@@ -130,6 +142,21 @@ kl_status kl_file_sparse(kl_file* file, const char* name, kl_sparse* a) {
     const std::lock_guard lock(file->mutex);
     if (file->sparse && !file->csr) file->csr = file->sparse->csr();
     if (file->csr) give_struct("a", a, file->csr->view());
+  });
+}
+
+kl_status kl_file_copy(kl_file* file, const void* from, uint64_t bytes, void* to) {
+  return guarded(__func__, [&] {
+    const std::vector<files::MappedFile>& shards = required("file", file).checkpoint.file.shards;
+    if (bytes == 0) return;
+    const std::span part(&required("from", static_cast<const std::byte*>(from)), bytes);
+    std::byte* const target = &required("to", static_cast<std::byte*>(to));
+    const auto home = std::ranges::find_if(shards, [&](const files::MappedFile& each) { return each.holds(part); });
+    if (home != shards.end()) {
+      home->read(part, target);
+    } else {
+      std::memcpy(target, from, bytes);
+    }
   });
 }
 

@@ -9,12 +9,18 @@
 extern "C" {
 #endif
 
-/* An open checkpoint. Threads may share it. Its files are mapped, and must not be changed while it is open. */
+/* An open checkpoint. Threads may share it. Its files are mapped, so the memory that it hands out changes with them,
+ * and reading that raises SIGBUS once a file is cut short. kl_file_copy is safe from both. */
 typedef struct kl_file kl_file;
 
 typedef struct kl_file_options {
   uint32_t size;
   uint32_t flags; /* None yet. */
+  /* Safetensors files to read as one checkpoint, and no others. `path` is then the folder that has their config. */
+  const char* const* shards;
+  uint64_t shard_count;
+  /* A JSON object that takes the place of the quantization_config in config.json. */
+  const char* quantization_config;
 } kl_file_options;
 
 /* `path` is a safetensors, GGUF, npy, Matrix Market or smtx file, or a model's folder. One that cannot be read is
@@ -48,6 +54,10 @@ KL_API kl_status kl_file_list(kl_file* file, uint64_t index, kl_file_entry* entr
 KL_API kl_status kl_file_tensor(kl_file* file, const char* name, kl_tensor* tensor);
 KL_API kl_status kl_file_quantized(kl_file* file, const char* name, kl_quantized* q);
 KL_API kl_status kl_file_sparse(kl_file* file, const char* name, kl_sparse* a);
+
+/* Copies bytes that the file has handed out to host memory. It reads the file and not the mapping, so it makes no page
+ * of the mapping resident, and a file that has been written to since it was opened is KL_BAD_DATA. */
+KL_API kl_status kl_file_copy(kl_file* file, const void* from, uint64_t bytes, void* to);
 
 /* Frees any copy made for this tensor, and ends the life of the pointers to its data. It may be asked for again. */
 KL_API kl_status kl_file_release(kl_file* file, const char* name);

@@ -160,6 +160,10 @@ class OptimizeOptions(Sized):
     )
 
 
+class FileOptions(Sized):
+    _fields_ = (("shards", POINTER(c_char_p)), ("shard_count", c_uint64), ("quantization_config", c_char_p))
+
+
 class FileEntry(Sized):
     _fields_ = (*_fields(c_char_p, "name type"), ("shape", POINTER(c_int64)), ("rank", c_int64), ("bytes", c_uint64))
 

@@ -1,24 +1,29 @@
 """Reading checkpoints and sparse matrices, through libkernlet_files."""
 
+import json
 import os
 import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from ctypes import byref, c_char, c_uint64, c_void_p
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from ctypes import byref, c_char, c_char_p, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy
 
 from kernlet import _c as c
-from kernlet._calls import from_the_host, widened
+from kernlet._calls import copy, widened
 from kernlet._encodings import PARTS, encoding_of, part_sizes
 from kernlet._errors import InvalidArgumentError
 from kernlet._places import HOST, Like, Place, place_like
 from kernlet._quantized import Quantized
 from kernlet._sparse import Sparse
-from kernlet._views import Array, Shape, View, shape_of
+from kernlet._views import Array, Shape, View, host_buffer, shape_of
+
+Path = str | bytes | os.PathLike[str]
+
+_STAGED_BYTES = 64 << 20  # What passes through the host at once, on its way to a GPU.
 
 
 class Entry(NamedTuple):
@@ -34,15 +39,35 @@ def _when_dropped(owner: object, release: Callable[[Any], object], argument: obj
     finalizer.atexit = False  # Arrays may still be read while the interpreter ends.
 
 
-class _File:
-    """Open for as long as a checkpoint or any array of it lives."""
+def _path_text(path: Path) -> bytes:
+    return c.text("path", os.fsdecode(path))
 
-    def __init__(self, path: bytes) -> None:
+
+class _File:
+    """Open for as long as a checkpoint or any mapped array of it lives."""
+
+    def __init__(self, path: Path | Sequence[Path], config: Mapping[str, Any] | None) -> None:
+        options = c.FileOptions()
+        if not isinstance(path, str | bytes) and isinstance(path, Sequence):
+            shards = [_path_text(each) for each in path]
+            if not shards:
+                raise InvalidArgumentError("path is an empty list; expected at least one shard")
+            options.shards, options.shard_count = (c_char_p * len(shards))(*shards), len(shards)
+            path = os.path.dirname(shards[0]) or "."
+        if config is not None:
+            c.require("config", config, Mapping)
+            options.quantization_config = json.dumps(dict(config), default=str).encode()
         self.handle = c_void_p()
-        c.check(c.files().kl_file_open(path, None, byref(self.handle)))
+        c.check(c.files().kl_file_open(_path_text(path), byref(options), byref(self.handle)))
         _when_dropped(self, c.files().kl_file_close, self.handle)
         self.leases: Counter[bytes] = Counter()
         self.lock = threading.RLock()  # The collector may end a lease on the thread that holds it.
+
+    def read(self, address: int, target: View) -> View:
+        c.check(
+            c.files().kl_file_copy(self.handle, c_void_p(address), c_uint64(target.nbytes), c_void_p(target.address))
+        )
+        return target
 
     def end_lease(self, name: bytes) -> None:
         with self.lock:
@@ -54,16 +79,27 @@ class _File:
 class _Lease:
     """Keeps one tensor's memory, which the file may have made by converting it."""
 
-    def __init__(self, file: _File, name: bytes) -> None:
+    def __init__(self, file: _File, name: bytes, place: Place, mapped: bool) -> None:
+        self._file, self._place, self._mapped = file, place, mapped
         with file.lock:
             file.leases[name] += 1
         _when_dropped(self, file.end_lease, name)
 
-    def array(self, view: View, place: Place) -> Array:
-        if place is HOST and view.dtype == "bfloat16":
-            return widened(view)
-        if place is not HOST or view.nbytes == 0:
-            return from_the_host(view, place)
+    def array(self, view: View) -> Array:
+        if self._place is HOST and view.dtype == "bfloat16":
+            return widened(view if self._mapped else self._file.read(view.address, host_buffer(view.shape, view.dtype)))
+        return self._viewed(view) if self._mapped and view.nbytes else self._copied(view)
+
+    def _copied(self, view: View) -> Array:
+        target = self._place.empty(view.shape, view.dtype)
+        if self._place.gpu is None:
+            return self._file.read(view.address, target).array
+        for at in range(0, view.nbytes, _STAGED_BYTES):
+            staged = self._file.read(view.address + at, host_buffer((min(_STAGED_BYTES, view.nbytes - at),), "uint8"))
+            copy(staged, target.as_bytes()._replace(address=target.address + at, shape=staged.shape), self._place)
+        return target.array
+
+    def _viewed(self, view: View) -> Array:
         memory: Any = (c_char * view.nbytes).from_address(view.address)
         memory.lease = self
         # The mapping cannot be written. Over a read-only buffer NumPy will not let the flag be set either.
@@ -77,13 +113,27 @@ def _view_of(tensor: c.Tensor) -> View:
 class Checkpoint(Mapping[str, Any]):
     """A safetensors, GGUF, npy, Matrix Market or smtx file, or a model's folder, as a mapping from names to tensors.
 
-    A tensor is an array, a Quantized or a Sparse. By default it is of NumPy, read-only and not copied, and bfloat16 is
-    widened to float32. With `like` it is a copy in that library and on that device. Tensors outlive the checkpoint.
+    `path` may also be a list of safetensors shards, whose config is beside the first. `config` takes the place of the
+    quantization_config in config.json.
+
+    A tensor is an array, a Quantized or a Sparse. It is read when it is asked for, and owns its values. It is of NumPy,
+    with bfloat16 widened to float32, or with `like` of that library and on that device. With `mapped` it is a read-only
+    view of the file, which must then not be written to while the view lives. Tensors outlive the checkpoint.
     """
 
-    def __init__(self, path: str | bytes | os.PathLike[str], like: Like | None = None) -> None:
+    def __init__(
+        self,
+        path: Path | Sequence[Path],
+        like: Like | None = None,
+        *,
+        mapped: bool = False,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
         self._place = HOST if like is None else place_like(like)
-        self._file: _File | None = _File(c.text("path", os.fsdecode(path)))
+        self._mapped = c.flag("mapped", mapped)
+        if self._mapped and self._place is not HOST:
+            raise InvalidArgumentError(f"mapped arrays are NumPy's, and like is of {self._place.library}")
+        self._file: _File | None = _File(path, config)
         handle = self._file.handle
         described = c.read_json(c.files().kl_file_describe, handle)
         self.kind: str = described["kind"]
@@ -104,25 +154,23 @@ class Checkpoint(Mapping[str, Any]):
         if file is None:
             raise InvalidArgumentError("the checkpoint is closed")
         key = c.text("name", name)
-        lease = _Lease(file, key)
+        lease = _Lease(file, key, self._place, self._mapped)
         if entry.is_quantized:
             q = c.Quantized()
             c.check(c.files().kl_file_quantized(file.handle, key, byref(q)))
             parts = {
-                part: lease.array(View(None, q.parts[PARTS.index(part)].data or 0, "uint8", (size,)), self._place)
+                part: lease.array(View(None, q.parts[PARTS.index(part)].data or 0, "uint8", (size,)))
                 for part, size in part_sizes(q).items()
             }
             return Quantized(encoding_of(q), shape_of(q.view), c.DTYPE_NAMES[q.view.dtype], parts)
         if entry.is_sparse:
             a = c.Sparse()
             c.check(c.files().kl_file_sparse(file.handle, key, byref(a)))
-            offsets, indices, values = (
-                lease.array(_view_of(each), self._place) for each in (a.offsets, a.indices, a.values)
-            )
+            offsets, indices, values = (lease.array(_view_of(each)) for each in (a.offsets, a.indices, a.values))
             return Sparse((a.rows, a.columns), offsets, indices, values)
         tensor = c.Tensor()
         c.check(c.files().kl_file_tensor(file.handle, key, byref(tensor)))
-        return lease.array(_view_of(tensor), self._place)
+        return lease.array(_view_of(tensor))
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
