@@ -42,7 +42,7 @@ def test_the_stored_configuration_and_the_fill_value(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("version", "dtype"), [(3, "int32"), (2, "int32"), (2, ">f4")])
+@pytest.mark.parametrize(("version", "dtype"), [(3, "int32"), (2, "int32"), (2, ">i4")])
 def test_other_types_are_refused(tmp_path, version, dtype):
     with pytest.raises(TypeError, match="type is"):
         create(tmp_path, version, dtype)[:] = FIELD.astype(dtype)

@@ -13,6 +13,20 @@ from kernlet._views import Array, Shape, View, numpy_name, view_by_dlpack
 Like = Any  # An array whose library and device to take, or a device of PyTorch, as in "cuda:1".
 
 
+def refuse_mask(name: str, array: Array) -> None:
+    """NumPy's masked arrays, Astropy's and most others have a `mask`. In pandas that is a method."""
+    if is_instance(array, "torch", "Tensor"):  # Pruning tools hang a `mask` on plain parameters.
+        is_masked = is_instance(array, "torch.masked", "MaskedTensor")
+    else:
+        mask = getattr(array, "mask", None)
+        is_masked = mask is not None and not callable(mask)
+    if is_masked:
+        raise TypeError(
+            f"{name} is a masked array ({type(array).__name__}), whose mask would be lost; fill its masked values, "
+            "as with filled(nan) or to_tensor(nan)"
+        )
+
+
 class Place(ABC):
     """A library, and one of its devices."""
 
@@ -49,10 +63,9 @@ class NumPyPlace(Place):
     library = "NumPy"
 
     def view(self, name: str, array: Array) -> View:
+        refuse_mask(name, array)
         if not isinstance(array, numpy.ndarray):
             array = self._wrap(name, array)
-        elif type(array).__name__ == "MaskedArray":
-            raise TypeError(f"{name} is a masked array, whose mask would be lost; pass its filled()")
         size = array.itemsize or 1
         address, is_packed = array.ctypes.data, array.flags.c_contiguous
         if not array.dtype.isnative or address % size or (not is_packed and any(each % size for each in array.strides)):
@@ -104,6 +117,7 @@ class TorchPlace(Place):
             raise TypeError(f"{name} is on the device {self.device}; expected the CPU or a CUDA GPU")
 
     def view(self, name: str, array: Array) -> View:
+        refuse_mask(name, array)
         if array.layout != self.torch.strided or array.is_nested:
             raise TypeError(f"{name} is a sparse or nested tensor; expected a dense one")
         array = array.resolve_neg()

@@ -6,12 +6,20 @@ import numpy
 from numcodecs.abc import Codec
 from numcodecs.compat import ensure_contiguous_ndarray, ensure_ndarray, ndarray_copy
 
-from kernlet._compress import compress, decompress
+from kernlet._places import refuse_mask
+from kernlet.codecs._chunks import decode_chunk, encode_chunk
 from kernlet.codecs._settings import stored_settings
+
+# Zarr takes the decoded bytes as they are, and does not tell the decoder their order. So the chunk does.
+_BIG_ENDIAN = b"\x89KLB"
 
 
 class KernletCodec(Codec):  # type: ignore[misc]
-    """An array's compressor. Each chunk is one stream, of its values in the order of their memory."""
+    """An array's compressor. A chunk's stream has its values in the order of their memory.
+
+    `abs` bounds the values that the codec is given, which are those after any filter or scale_factor. Missing values
+    stay missing; `fill` names a marker that could pass for data. See docs/python.md.
+    """
 
     codec_id = "kernlet"
 
@@ -19,10 +27,16 @@ class KernletCodec(Codec):  # type: ignore[misc]
         self.abs, self.fill = stored_settings(abs, fill)
 
     def encode(self, buf: Any) -> bytes:
+        refuse_mask("the chunk", buf)
         values = ensure_ndarray(buf)
-        if not values.dtype.isnative:
-            raise TypeError(f"the array's type is {values.dtype}; expected this machine's byte order")
-        return bytes(compress(values.T if numpy.isfortran(values) else values, abs=self.abs, fill=self.fill))
+        chunk = encode_chunk(values.T if numpy.isfortran(values) else values, self.abs, self.fill)
+        return chunk if values.dtype.isnative else _BIG_ENDIAN + chunk
 
     def decode(self, buf: Any, out: Any = None) -> Any:
-        return ndarray_copy(decompress(ensure_contiguous_ndarray(buf).view(numpy.uint8)).reshape(-1), out)
+        packed = ensure_contiguous_ndarray(buf).view(numpy.uint8)
+        if packed[: len(_BIG_ENDIAN)].tobytes() == _BIG_ENDIAN:
+            values = decode_chunk(packed[len(_BIG_ENDIAN) :])
+            values = values.astype(values.dtype.newbyteorder(">"))
+        else:
+            values = decode_chunk(packed)
+        return ndarray_copy(values.reshape(-1), out)

@@ -1,21 +1,35 @@
 """For Zarr's format 3."""
 
 import asyncio
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
-from zarr.abc.codec import ArrayBytesCodec
+import zarr
 
-from kernlet._compress import TYPES, compress, decompress, stream_info
+from kernlet._compress import stream_info
 from kernlet._errors import BadDataError
-from kernlet._views import dtype_name
+from kernlet._places import refuse_mask
+from kernlet.codecs._chunks import check_type, decode_chunk, encode_chunk
 from kernlet.codecs._settings import stored_settings
+
+if [int(each) for each in re.findall(r"\d+", zarr.__version__)] < [3, 1]:
+    raise ImportError(
+        f"kernlet's codec for format 3 needs Zarr 3.1 or later, and this is Zarr {zarr.__version__}; upgrade it, or "
+        "write format 2 with kernlet.codecs.numcodecs"
+    )
+
+from zarr.abc.codec import ArrayBytesCodec
 
 
 @dataclass(frozen=True)
 class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
-    """An array's serializer. Each chunk is one stream. `fill` is by default the array's fill value."""
+    """An array's serializer.
+
+    `abs` bounds the values that the codec is given, which are those after any filter or scale_factor. Missing values
+    stay missing; `fill` names a marker that could pass for data. See docs/python.md.
+    """
 
     abs: float
     fill: float | None = None
@@ -35,19 +49,19 @@ class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
         return {"name": "kernlet", "configuration": {"abs": self.abs, **fill}}
 
     def validate(self, *, dtype: Any, **_: Any) -> None:
-        dtype_name("the array's type", dtype.to_native_dtype(), TYPES)
+        check_type(dtype.to_native_dtype())
 
     def compute_encoded_size(self, *_: Any) -> int:
         raise NotImplementedError
 
     async def _encode_single(self, chunk: Any, spec: Any) -> Any:
-        fill = spec.fill_value if self.fill is None else self.fill
-        packed = await asyncio.to_thread(compress, chunk.as_numpy_array(), abs=self.abs, fill=fill)
-        return spec.prototype.buffer.from_bytes(packed.data)
+        refuse_mask("the chunk", chunk.as_ndarray_like())
+        packed = await asyncio.to_thread(encode_chunk, chunk.as_numpy_array(), self.abs, self.fill, [spec.fill_value])
+        return spec.prototype.buffer.from_bytes(packed)
 
     async def _decode_single(self, chunk: Any, spec: Any) -> Any:
         packed = chunk.as_numpy_array().view(numpy.uint8)
         found, expected = stream_info(packed)[:2], (tuple(spec.shape), spec.dtype.to_native_dtype().name)
         if found != expected:
             raise BadDataError(f"a chunk has the shape and type {found}; expected {expected}")
-        return spec.prototype.nd_buffer.from_numpy_array(await asyncio.to_thread(decompress, packed))
+        return spec.prototype.nd_buffer.from_numpy_array(await asyncio.to_thread(decode_chunk, packed))
