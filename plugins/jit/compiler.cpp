@@ -9,6 +9,12 @@ namespace {
 
 constexpr int kNoSuchFunction = -1;
 constexpr int kHopper = 90;
+constexpr int kOldestVersion = 12040;      // As oldest_nvcc in plugins/CMakeLists.txt.
+constexpr int kFirstWithOwnCache = 12090;  // That cache would keep a second copy of everything.
+
+std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
 
 }  // namespace
 
@@ -21,15 +27,21 @@ int Compiler::call(const char* name, Args... arguments) const {
 Compiler::Compiler(const kl_host& host) {
   const std::string setting = host.nvrtc;
   std::string refusals;
-  const auto takes = [&](const fs::path& path) {
-    const std::string refusal = open(path, host);
+  for (const fs::path& path : nvrtc_candidates(from_utf8(setting), file_holding(reinterpret_cast<void*>(host.log)))) {
+    Compiler other;
+    const std::string refusal = other.open(path, host);
     std::error_code ignored;
-    const fs::path file = library_ != nullptr && !file_.empty() ? fs::canonical(file_, ignored) : path;
+    const fs::path file = other.file_.empty() ? path : fs::canonical(other.file_, ignored);
     const std::string sentence = "; " + to_utf8(file) + " " + refusal;
-    if (file.is_absolute() && refusals.find(sentence) == std::string::npos) refusals += sentence;
-    return refusal.empty();
-  };
-  if (search_for_nvrtc(from_utf8(setting), file_holding(reinterpret_cast<void*>(host.log)), takes)) return;
+    if (refusal.empty()) {
+      if (other.version_ > version_) std::swap(*this, other);
+    } else if (file.is_absolute() && refusals.find(sentence) == std::string::npos) {
+      refusals += sentence;
+    }
+    // Only the chosen one stays loaded: another would be given to whoever asks for its name later, as PyTorch does.
+    if (other.library_ != nullptr) close_library(other.library_);
+  }
+  if (library_ != nullptr) return;
   throw Failure{KL_NO_BACKEND, "it needs NVRTC, and found none that serves " +
                                    (setting.empty() ? "in a CUDA toolkit or a Python package" : "at " + setting) +
                                    refusals + "; run pip install nvidia-cuda-nvrtc-cu12, or name one in KERNLET_NVRTC"};
@@ -44,8 +56,10 @@ std::string Compiler::open(const fs::path& path, const kl_host& host) {
   int count = 0;
   if (call("nvrtcVersion", &major, &minor) != 0 || call("nvrtcGetNumSupportedArchs", &count) != 0)
     return "is not NVRTC";
-  const std::string version = std::to_string(major) + "." + std::to_string(minor);
-  if (major < 12) return "is version " + version + ", and 12 or later is needed";
+  version_ = 1000 * major + 10 * minor;
+  const std::string version = version_text(version_);
+  if (version_ < kOldestVersion)
+    return "is version " + version + ", and " + version_text(kOldestVersion) + " or later is needed";
   if (major > host.driver_version / 1000) return "is version " + version + ", which is too new for the driver";
 
   std::vector<int> known(count);
@@ -53,10 +67,11 @@ std::string Compiler::open(const fs::path& path, const kl_host& host) {
   std::erase_if(known, [&](int gpu) { return gpu > host.compute_capability; });
   if (known.empty()) return "is version " + version + ", which is too new for the GPU";
   const int nearest = std::ranges::max(known);
+  // A driver loads the cubins of any later minor version, but not its PTX.
+  if (nearest != host.compute_capability && version_ > host.driver_version)
+    return "is version " + version + ", whose PTX is too new for the driver";
   target_ = (nearest == host.compute_capability ? "sm_" : "compute_") + std::to_string(nearest) +
             (host.compute_capability == kHopper ? "a" : "");
-
-  has_own_cache_ = std::pair(major, minor) >= std::pair(12, 9);
 
   // The size tells the updates of one version apart.
   std::error_code ignored;
@@ -82,7 +97,7 @@ std::string Compiler::compile(const std::string& source, std::span<const Embedde
   // The search for headers on the disk is off, so that the working folder cannot supply any.
   const std::string target = "-arch=" + target_;
   std::vector<const char*> options = {"-std=c++20", "-default-device", "-no-source-include", target.c_str()};
-  if (has_own_cache_) options.push_back("--no-cache");
+  if (version_ >= kFirstWithOwnCache) options.push_back("--no-cache");
   result = call("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
 
   const std::string getter = result != 0                  ? "nvrtcGetProgramLog"

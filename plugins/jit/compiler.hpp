@@ -8,7 +8,7 @@ namespace kernlet::plugin::jit {
 
 class Compiler {
  public:
-  // Throws, with what it tried, if there is none that serves the host's GPU and driver.
+  // Takes the newest that serves the host's GPU and driver. Throws, with what it tried, if there is none.
   explicit Compiler(const kl_host& host);
 
   // A file name that differs whenever the code for one source would.
@@ -18,7 +18,8 @@ class Compiler {
   [[nodiscard]] std::string compile(const std::string& source, std::span<const EmbeddedFile> headers) const;
 
  private:
-  // Why the library is of no use. Empty if it is.
+  Compiler() = default;
+  // Why the library is of no use. Empty if it serves.
   std::string open(const fs::path& path, const kl_host& host);
   template <class... Args>
   int call(const char* name, Args... arguments) const;
@@ -27,7 +28,7 @@ class Compiler {
   fs::path file_;
   std::string target_;
   std::string identity_;
-  bool has_own_cache_ = false;  // It would keep a second copy of everything.
+  int version_ = 0;  // As the driver's: 12040 is 12.4.
 };
 
 }  // namespace kernlet::plugin::jit

@@ -23,8 +23,9 @@ inline std::string to_utf8(const fs::path& path) {
 // Empty if it is unset, or if the process runs with raised privileges.
 fs::path variable(const char* name);
 
-// Null if it does not load. Libraries stay loaded.
+// Null if it does not load.
 void* open_library(const fs::path& path);
+void close_library(void* library);
 void* symbol_in(void* library, const char* name);
 // The library that holds the address, and the program.
 fs::path file_holding(const void* address);

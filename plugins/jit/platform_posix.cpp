@@ -15,6 +15,7 @@ fs::path variable(const char* name) {
 }
 
 void* open_library(const fs::path& path) { return dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL); }
+void close_library(void* library) { dlclose(library); }
 void* symbol_in(void* library, const char* name) { return dlsym(library, name); }
 
 fs::path file_holding(const void* address) {

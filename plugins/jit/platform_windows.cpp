@@ -26,6 +26,8 @@ void* open_library(const fs::path& path) {
                         LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | own_folder);
 }
 
+void close_library(void* library) { FreeLibrary(static_cast<HMODULE>(library)); }
+
 void* symbol_in(void* library, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }

@@ -64,18 +64,20 @@ Paths folders_to_search(const fs::path& core) {
 
 }  // namespace
 
-bool search_for_nvrtc(const fs::path& setting, const fs::path& core,
-                      const std::function<bool(const fs::path&)>& takes) {
+std::vector<fs::path> nvrtc_candidates(const fs::path& setting, const fs::path& core) {
   std::error_code ignored;
-  const auto takes_one_in = [&](const fs::path& folder) {
-    return std::ranges::any_of(
-        kNames, [&](const char* name) { return fs::exists(folder / name, ignored) && takes(folder / name); });
-  };
-  if (!setting.empty()) {
-    const fs::path place = fs::absolute(setting, ignored);
-    return fs::is_directory(place, ignored) ? takes_one_in(place) : takes(place);
+  const fs::path named = setting.empty() ? setting : fs::absolute(setting, ignored);
+  if (!named.empty() && !fs::is_directory(named, ignored)) return {named};
+
+  Paths found;
+  if (named.empty()) found.assign(std::begin(kNames), std::end(kNames));
+  for (const fs::path& folder : named.empty() ? folders_to_search(core) : Paths{named}) {
+    for (const char* name : kNames) {
+      const fs::path file = fs::canonical(folder / name, ignored);
+      if (!file.empty() && std::ranges::find(found, file) == found.end()) found.push_back(file);
+    }
   }
-  return std::ranges::any_of(kNames, takes) || std::ranges::any_of(folders_to_search(core), takes_one_in);
+  return found;
 }
 
 std::vector<fs::path> builtins_beside(const fs::path& nvrtc) { return starting_with(nvrtc.parent_path(), kBuiltins); }

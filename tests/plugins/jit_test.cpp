@@ -41,6 +41,14 @@ class JitMachine : public Machine {
     return files;
   }
 
+  // Puts a stub of a version such as "12.04" in that folder of the home, and gives its path.
+  std::string install_nvrtc(const std::string& folder, const std::string& version) const {
+    std::string stub = read_file(KERNLET_STUB_NVRTC);
+    stub.replace(stub.find("12.04 is the stub's version"), version.size(), version);
+    fs::create_directories(home_ / folder);
+    return write_file(home_ / (folder + "/libnvrtc.so." + version.substr(0, 2)), stub);
+  }
+
  private:
   Folder home_;
 };
@@ -115,6 +123,8 @@ TEST_CASE("jit says why it has no compiler") {
       {"KERNLET_NVRTC=" + machine.home(), "it needs NVRTC"},
       {"KERNLET_NVRTC=/nowhere/libnvrtc.so", "/nowhere/libnvrtc.so does not load"},
       {"KERNLET_NVRTC=" + machine.driver_path(), "is not NVRTC"},
+      {"KERNLET_NVRTC=" + machine.install_nvrtc("old", "12.03"), "is version 12.3, and 12.4 or later is needed"},
+      {"FAKE_CUDA='gpus=8.6;driver=12020'", "whose PTX is too new for the driver"},
       {"STUB_NVRTC_FAILS=1", "the stub was told to fail"}};
   for (const auto& [variables, cause] : cases) {
     const Finished finished = machine.run("doctor --warm", machine.variables(variables));
@@ -132,12 +142,20 @@ TEST_CASE("with no tensor cores, NF4 is decoded in panels only for many tokens")
   }
 }
 
-TEST_CASE("jit finds NVRTC in a Python environment") {
-  const JitMachine machine("gpus=6.1;driver=12040");
-  const std::string folder = machine.home() + "/venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib";
-  fs::create_directories(folder);
-  write_file(folder + "/libnvrtc.so.12", read_file(KERNLET_STUB_NVRTC));
-  CHECK(machine.compilations(formatted("KERNLET_NVRTC= VIRTUAL_ENV={}/venv", machine.home())) > 0);
+TEST_CASE("jit takes the newest NVRTC that serves, from toolkits and Python environments") {
+  // These minor versions are later than those of any real NVRTC on this machine.
+  const std::string places[] = {"system", "venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib", "toolkit/lib64"};
+  const std::string versions[] = {"12.00", "12.98", "12.97"};
+  for (size_t turn = 0; turn < std::size(places); ++turn) {
+    const JitMachine machine("gpus=6.1;driver=12040");
+    for (size_t i = 0; i < std::size(places); ++i) machine.install_nvrtc(places[i], versions[(i + turn) % 3]);
+    machine.install_nvrtc("toolkit/lib64", "13.00");  // It is too new for the driver.
+    const std::string variables =
+        formatted("KERNLET_NVRTC= LD_LIBRARY_PATH='{0}/system:{1}' VIRTUAL_ENV='{0}/venv' CUDA_HOME='{0}/toolkit'",
+                  machine.home(), fs::path(machine.driver_path()).parent_path().string());
+    REQUIRE(machine.compilations(variables) > 0);
+    CHECK_THAT(machine.entries()[0].string(), has("-nvrtc12.98-"));
+  }
 }
 
 }  // namespace kernlet::test

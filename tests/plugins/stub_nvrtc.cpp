@@ -1,12 +1,16 @@
-// Plays NVRTC 12.4 in an instant. Whatever the source, its code is a line of PTX. With STUB_NVRTC_FAILS it has none.
+// Plays NVRTC in an instant. Whatever the source, its code is a line of PTX. With STUB_NVRTC_FAILS it has none.
 #include <cstdlib>
 #include <cstring>
 
 namespace {
 
+// A test makes another version by changing these digits in a copy of the file.
+const volatile char kVersion[] = "12.04 is the stub's version";
 constexpr char kCode[] = "//\n.target sm_61\n";
 constexpr char kLog[] = "the stub was told to fail";
 constexpr int kArchitectures[] = {61, 75, 80, 90};
+
+int two_digits(int at) { return 10 * (kVersion[at] - '0') + (kVersion[at + 1] - '0'); }
 
 template <class T, size_t kCount>
 int give(const T (&values)[kCount], T* to) {
@@ -24,7 +28,7 @@ int give(T value, T* to) {
 
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
-int nvrtcVersion(int* major, int* minor) { return give(12, major) + give(4, minor); }
+int nvrtcVersion(int* major, int* minor) { return give(two_digits(0), major) + give(two_digits(3), minor); }
 int nvrtcGetNumSupportedArchs(int* count) { return give<int>(sizeof(kArchitectures) / sizeof(int), count); }
 int nvrtcGetSupportedArchs(int* all) { return give(kArchitectures, all); }
 int nvrtcCreateProgram(void** program) { return give<void*>(program, program); }
