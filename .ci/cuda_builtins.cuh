@@ -36,6 +36,8 @@ template <class T> __device__ T __reduce_max_sync(unsigned, T);
 template <class T> __device__ T __reduce_or_sync(unsigned, T);
 // clang-format on
 __device__ void __threadfence();
+__device__ void __threadfence_system();
+__device__ float __saturatef(float);
 __device__ void __stwb(uint4*, uint4);
 __device__ unsigned __byte_perm(unsigned, unsigned, unsigned);
 __host__ __device__ float fabsf(float);

@@ -1,16 +1,17 @@
 #include "loader/driver.hpp"
 
 #ifndef _WIN32
-#include <pthread.h>
 #endif
 
 #include "core/base/error.hpp"
+#include "core/base/fork.hpp"
 #include "core/base/system.hpp"
 
 namespace kernlet {
 namespace {
 
-bool was_forked = false;  // After the driver had started. Only a new child writes it, while it has one thread.
+constexpr uint32_t kNotStarted = UINT32_MAX;
+std::atomic<uint32_t> started_at = kNotStarted;  // The fork depth of the process that started the driver.
 
 #ifdef _WIN32
 constexpr const char* kFolders[] = {""};
@@ -52,13 +53,18 @@ std::string explain_start_failure(cuda::Result result, const std::string& path, 
 }  // namespace
 
 const Driver& Driver::get() {
-  // Never destroyed, so nothing calls the driver at exit.
-  static const Driver& driver = *new Driver;
-  return driver;
+  // Never destroyed, so nothing calls the driver at exit. It starts too slowly to hold off forks, as made_once would.
+  static constinit std::atomic<const Driver*> driver = nullptr;
+  if (driver.load(std::memory_order_acquire) == nullptr) {
+    const std::lock_guard lock(made_once([] { return new PerProcess<std::mutex>; }).get());
+    if (driver == nullptr) driver = new Driver;
+  }
+  return *driver.load(std::memory_order_acquire);
 }
 
 Driver::Driver() {
   try {
+    if (is_forked_child()) throw Error(KL_NO_BACKEND, kForked);  // Another thread was starting it at the fork.
     open_library();
     start();
     list_gpus();
@@ -95,14 +101,13 @@ void Driver::open_library() {
 
 void Driver::start() {
   if (call_export("cuDriverGetVersion", &version_) != cuda::kSuccess) version_ = 0;
+  started_at = fork_depth();
   const cuda::Result result = call_export("cuInit", 0U);
   if (result != cuda::kSuccess) {
+    started_at = kNotStarted;
     has_no_gpu_ = result == cuda::kNoDevice;
     throw Error(KL_NO_BACKEND, explain_start_failure(result, path_, describe(result)));
   }
-#ifndef _WIN32
-  pthread_atfork(nullptr, nullptr, [] { was_forked = true; });
-#endif
 }
 
 void Driver::list_gpus() {
@@ -141,7 +146,7 @@ void Driver::list_gpus() {
   }
 }
 
-bool Driver::is_forked_child() const { return was_forked; }
+bool Driver::is_forked_child() const { return started_at < fork_depth(); }
 
 std::string Driver::problem() const { return is_forked_child() ? kForked : problem_; }
 

@@ -31,6 +31,11 @@ kl_quantized lay_out_quantized(const char* name, kl_quantized q);
 // Also checks that the parts are large enough and aligned.
 kl_quantized read_quantized(const char* name, const kl_quantized* given);
 
+// Plain values, as KL_FORMAT_DENSE.
+kl_quantized as_weights(const kl_tensor& tensor);
+// Quantized, or plain floats.
+kl_quantized read_weights(const char* name, const char* view_name, const kl_quantized* given);
+
 // The same values as rank 1 if the format allows, and otherwise as rank 2.
 kl_quantized flattened(const kl_quantized& q);
 

@@ -124,6 +124,22 @@ kl_quantized read_quantized(const char* name, const kl_quantized* given) {
   return q;
 }
 
+kl_quantized as_weights(const kl_tensor& tensor) {
+  auto q = sized<kl_quantized>();
+  q.view = tensor;
+  return q;
+}
+
+kl_quantized read_weights(const char* name, const char* view_name, const kl_quantized* given) {
+  const kl_quantized w = read_struct(name, &required(name, given), kEveryFlag);
+  if (w.format != KL_FORMAT_DENSE) return read_quantized(name, given);
+  if (w.flags != 0 || std::ranges::any_of(w.parts, [](const kl_buffer& part) { return part.data != nullptr; })) {
+    fail(KL_INVALID, "{0}.format is KL_FORMAT_DENSE, but {0} has flags or parts; kl_quantized_init sets the format",
+         name);
+  }
+  return as_weights(read_float_tensor(view_name, &w.view));
+}
+
 kl_quantized flattened(const kl_quantized& q) {
   const Weights weights = weights_of(q);
   const bool is_flat = traits_of("q", q).is_flat(weights);

@@ -1,5 +1,6 @@
 #include "core/base/log.hpp"
 
+#include <spdlog/details/null_mutex.h>
 #include <spdlog/logger.h>
 #include <spdlog/sinks/base_sink.h>
 
@@ -8,6 +9,7 @@
 #include <optional>
 
 #include "core/base/error.hpp"
+#include "core/base/fork.hpp"
 #include "core/base/system.hpp"
 #include "core/base/text.hpp"
 
@@ -19,10 +21,10 @@ static_assert(KL_LOG_TRACE == SPDLOG_LEVEL_TRACE && KL_LOG_CRITICAL == SPDLOG_LE
 constexpr const char* kLevelNames = "trace, debug, info, warn, error, critical or off";
 
 // The caller's function, or else stderr.
-class Sink final : public spdlog::sinks::base_sink<std::mutex> {
+class Sink final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
   void redirect(kl_log_function function, void* user) {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(turn_.get());
     function_ = function;
     user_ = user;
   }
@@ -30,6 +32,7 @@ class Sink final : public spdlog::sinks::base_sink<std::mutex> {
  protected:
   void sink_it_(const spdlog::details::log_msg& message) override {
     const std::string text = printable({message.payload.data(), message.payload.size()});
+    const std::lock_guard lock(turn_.get());
     if (function_ != nullptr) {
       function_(user_, message.level, text.c_str());
     } else {
@@ -39,6 +42,7 @@ class Sink final : public spdlog::sinks::base_sink<std::mutex> {
   void flush_() override {}
 
  private:
+  PerProcess<std::mutex> turn_;
   kl_log_function function_ = nullptr;
   void* user_ = nullptr;
 };
@@ -63,10 +67,8 @@ struct Log {
   }
 };
 
-// Never destroyed: other libraries' destructors may call kernlet at exit.
 Log& process_log() {
-  static Log& instance = *new Log;
-  return instance;
+  return made_once([] { return new Log; });
 }
 
 }  // namespace

@@ -88,13 +88,15 @@ void ExactProduct::append(const HostArray& x, const HostArray& weights, const Ho
     for (int64_t row = 0; row < rows_; ++row) {
       double sum = bias != nullptr ? bias->at(row) : 0;
       double squares = sum * sum;
+      double magnitudes = std::abs(sum);
       for (int64_t k = 0; k < columns; ++k) {
         const double term = input[k] * weights.at(row * columns + k);
         sum += term;
         squares += term * term;
+        magnitudes += std::abs(term);
       }
       values_.push_back(sum);
-      term_norms_.push_back(std::sqrt(squares));
+      term_norms_.push_back(are_alike_ ? magnitudes : std::sqrt(squares));
     }
   }
 }

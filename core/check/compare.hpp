@@ -25,7 +25,9 @@ class ExactProduct {
   ExactProduct(const HostArray& x, const HostArray& weights, const HostArray* bias);
 
   // With no tokens yet. The terms may be rounded as `input_dtype` would round them.
-  explicit ExactProduct(int32_t input_dtype = KL_F32, int64_t rows = 0) : input_dtype_(input_dtype), rows_(rows) {}
+  // If `are_alike`, many terms of a sum share their rounding, so an element's errors may add up in full.
+  explicit ExactProduct(int32_t input_dtype = KL_F32, int64_t rows = 0, bool are_alike = false)
+      : input_dtype_(input_dtype), rows_(rows), are_alike_(are_alike) {}
 
   void append(const HostArray& x, const HostArray& weights, const HostArray* bias);
   // One more term for each output.
@@ -40,6 +42,7 @@ class ExactProduct {
  private:
   int32_t input_dtype_;
   int64_t rows_;
+  bool are_alike_ = false;
   std::vector<double> values_;
   std::vector<double> term_norms_;
 };

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/base/fork.hpp"
 #include "core/base/system.hpp"
 #include "core/base/tensors.hpp"
 #include "core/cpu/cgroup.hpp"
@@ -35,6 +36,7 @@ constexpr Operation kOperations[] = {
     {"sum_scales", sum_scales_reference},
     {"nest_scales", nest_scales_reference},
     {"dequantize", dequantize_by_rows, dequantize_by_rows},
+    {"gather_plain", dequantize_by_rows, dequantize_by_rows},
     {"find_outliers", find_outliers_reference},
     {"quantize_inputs", quantize_inputs_by_blocks, quantize_inputs_by_blocks, nullptr, false},
     {"add_outliers", add_outliers_reference},
@@ -70,7 +72,7 @@ struct Kernel {
 
 // In the same order. An operation takes the last of its kernels that the processor can run.
 const std::vector<Kernel>& kernels() {
-  static const auto* const all = [] {  // Never destroyed, since a thread may call while the process ends.
+  return made_once([] {
     auto* found = new std::vector<Kernel>;
     for (const Operation& each : kOperations) {
       if (each.reference != nullptr) found->push_back({&each, nullptr, std::string(each.name) + "_reference"});
@@ -83,8 +85,7 @@ const std::vector<Kernel>& kernels() {
       }
     }
     return found;
-  }();
-  return *all;
+  });
 }
 
 const Config& config_of(void* backend) { return *static_cast<const Config*>(backend); }
@@ -172,18 +173,17 @@ InstructionSet best_instruction_set() {
 }  // namespace
 
 void Job::report(int32_t cause, int64_t index) const {
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(made_once([] { return new PerProcess<std::mutex>; }).get());
   const auto position = static_cast<uint64_t>(index) + 1;
   kl_report& seen = *job.call->report;
   if (seen.position == 0 || position < seen.position) seen = {KL_BAD_DATA, cause, position};
 }
 
 Config configure(const Settings& settings) {
-  static const InstructionSet best = best_instruction_set();  // In a virtual machine each question traps.
-  static const uint32_t quota = cores_in_quota("/");
-  return {settings.threads != 0 ? settings.threads : std::min(system::usable_cores(), quota),
-          std::min(settings.highest_instruction_set, best)};
+  // In a virtual machine each question about the processor traps.
+  const Config& most = made_once([] { return new Config{cores_in_quota("/"), best_instruction_set()}; });
+  return {settings.threads != 0 ? settings.threads : std::min(system::usable_cores(), most.threads),
+          std::min(settings.highest_instruction_set, most.instruction_set)};
 }
 
 const kl_plugin& backend_table() { return kTable; }

@@ -1,7 +1,5 @@
 #include "core/cpu/thread_pool.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
@@ -12,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "core/base/fork.hpp"
 #include "core/base/log.hpp"
 #include "core/formats/numbers.hpp"
 
@@ -109,16 +108,9 @@ class Pool {
   int64_t workers_ = 0;
 };
 
-// Never destroyed, and the library is linked so that it is never unloaded under the workers. A forked child has none
-// of them, and perhaps a locked mutex, so it gets a new pool in the same place.
+// The library is linked so that it is never unloaded under the workers.
 Pool& process_pool() {
-  static Pool* const pool = [] {
-#ifndef _WIN32
-    pthread_atfork(nullptr, nullptr, [] { new (&process_pool()) Pool; });
-#endif
-    return new Pool;
-  }();
-  return *pool;
+  return made_once([] { return new PerProcess<Pool>; }).get();
 }
 
 }  // namespace

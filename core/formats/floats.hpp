@@ -5,6 +5,8 @@
 
 namespace kernlet {
 
+constexpr float kHalfOverflow = 65520;  // From here on, f16 rounds to infinity.
+
 // kDtype is the type's number in the C API.
 struct F32 {
   static constexpr int kDtype = 0x12002;
@@ -48,7 +50,7 @@ struct F16 {
     const u32 sign = (bits_of(value) >> 16) & 0x8000U;
     const u32 magnitude = magnitude_bits(value);
     if (magnitude > kInfinityBits) return {0x7FFF};
-    if (magnitude >= bits_of(65520.0F)) return {static_cast<u16>(sign | 0x7C00U)};
+    if (magnitude >= bits_of(kHalfOverflow)) return {static_cast<u16>(sign | 0x7C00U)};
     if (magnitude < bits_of(0x1p-14F)) {
       // Floats just above 0.5 are 2^-24 apart, as subnormal halves are, so this sum does the rounding.
       return {static_cast<u16>(sign | (bits_of(float_from_bits(magnitude) + 0.5F) - bits_of(0.5F)))};

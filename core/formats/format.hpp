@@ -70,10 +70,19 @@ struct Extremes {
   }
   [[nodiscard]] KL_PORTABLE u32 largest() const { return greater(above, below); }
   [[nodiscard]] KL_PORTABLE bool pass(float limit) const { return largest() > bits_of(limit); }
+  // NaN or infinity in a product's input is no fault. It reaches its token's outputs, as in any other product.
+  [[nodiscard]] KL_PORTABLE bool is_fault(float limit, bool is_input) const {
+    return pass(limit) && !(is_input && largest() >= kInfinityBits);
+  }
 };
 
 constexpr float kLargestFloat = 0x1.fffffep127F;
 constexpr float kLargestHalf = 65504;
+
+// Whether a block's values fit f16, but would not once they are decoded. Encoders see to it that they do.
+KL_PORTABLE bool outgrows_half(float largest, float largest_decoded) {
+  return largest <= kLargestHalf && largest_decoded >= kHalfOverflow;
+}
 
 struct Scaling {
   float scale;   // As it is stored.

@@ -1,4 +1,5 @@
-// GGUF's evenly spaced types of 32 values. Their encoders give the bytes of llama.cpp's reference.
+// GGUF's evenly spaced types of 32 values. Their encoders give the bytes of llama.cpp's reference, except for a block
+// of f16 values that it would decode to infinity.
 #pragma once
 
 #include "core/formats/gguf_blocks.hpp"
@@ -8,6 +9,14 @@ namespace kernlet::gguf {
 // 0 for a step that is zero, subnormal or NaN.
 KL_PORTABLE float inverse_of_step(float step) {
   return scale_of_block(magnitude_bits(step)) > 0 ? rounded_reciprocal(step) : 0.0F;
+}
+
+// The stored step of a block from `lowest` to `highest`. Rounding it up must not take the top code out of f16.
+KL_PORTABLE F16 stored_step(float step, float steps, float lowest, float highest) {
+  F16 stored = F16::from(step);
+  const float offset = F16::from(lowest).widen();
+  while (outgrows_half(highest, rounded_sum(rounded_product(stored.widen(), steps), offset))) --stored.bits;
+  return stored;
 }
 
 // Writes bytes two at a time, which is all the alignment that a block has.
@@ -77,7 +86,8 @@ struct Nibbles : BlockFormat<Nibbles<kBits, kHasOffset>, kRunLength, (kHasOffset
       }
     }
     auto* to = reinterpret_cast<u16*>(block);
-    *to++ = F16::from(faulty ? float_from_bits(kNanBits) : step).bits;
+    const F16 stored = kHasOffset && !faulty ? stored_step(step, kLargestCode, lowest, highest) : F16::from(step);
+    *to++ = (faulty ? F16::from(float_from_bits(kNanBits)) : stored).bits;
     if constexpr (kHasOffset) *to++ = F16::from(faulty ? 0.0F : lowest).bits;
     if constexpr (kBits == 5) to = append(to, fifths);
     append(to, nibbles);
@@ -106,7 +116,8 @@ struct Q80 : BlockFormat<Q80, kRunLength, 34> {
   static KL_PORTABLE float limit(const Weights& /*w*/) { return kLargestHalf * kLargestCode; }
 
   static KL_PORTABLE void encode_block(const RunValues& values, bool faulty, u8* block) {
-    const float step = rounded_quotient(float_from_bits(Extremes::of(values).largest()), kLargestCode);
+    const float largest = float_from_bits(Extremes::of(values).largest());
+    const float step = rounded_quotient(largest, kLargestCode);
     const float inverse = inverse_of_step(step);
     Bytes32 codes{};
     if (!faulty) {
@@ -119,7 +130,7 @@ struct Q80 : BlockFormat<Q80, kRunLength, 34> {
       }
     }
     auto* to = reinterpret_cast<u16*>(block);
-    *to = F16::from(faulty ? float_from_bits(kNanBits) : step).bits;
+    *to = (faulty ? F16::from(float_from_bits(kNanBits)) : stored_step(step, kLargestCode, 0, largest)).bits;
     append(to + 1, codes);
   }
 };

@@ -20,10 +20,14 @@ KL_PORTABLE float block_scale(const Weights& w, i64 block) {
                 w.part<float>(kScaleScales)[block >> kGroupShift], *w.part<float>(kScaleOffset));
 }
 
-// The code of `centred` (a scale less the offset) within its group.
-KL_PORTABLE u8 encode(const float* table, float centred, float group_scale) {
+// The code of a scale within its group. It is the nearest, unless that takes the scale past the largest number of f16
+// or bf16.
+KL_PORTABLE u8 encode(const float* table, float scale, float group_scale, float offset) {
   if (!(group_scale > 0)) return 0;
-  return static_cast<u8>(Map8::nearest(table, rounded_product(centred, rounded_reciprocal(group_scale))));
+  constexpr float kLargestBf16 = 0x1.fep127F;
+  const u32 code = Map8::nearest(table, rounded_product(rounded_sum(scale, -offset), rounded_reciprocal(group_scale)));
+  const float decoded = decode(table[code], group_scale, offset);
+  return static_cast<u8>(code > 0 && (outgrows_half(scale, decoded) || decoded > kLargestBf16) ? code - 1 : code);
 }
 
 // The offset is the mean of the scales. They are summed as integers, in bins of eight exponents, so the result does

@@ -8,11 +8,13 @@
 #define KL_PORTABLE inline
 #endif
 
-// Keeps the arrays that a loop indexes in a GPU's registers.
+// The first keeps the arrays that a loop indexes in a GPU's registers. The second keeps a rare loop small.
 #ifdef __CUDA_ARCH__
 #define KL_UNROLL _Pragma("unroll")
+#define KL_NO_UNROLL _Pragma("unroll 1")
 #else
 #define KL_UNROLL
+#define KL_NO_UNROLL
 #endif
 
 namespace kernlet {

@@ -11,6 +11,7 @@ enum Flag : u8 { kNested = 1, kZeroPoints = 2, kReordered = 4, kEveryFlag = 7 };
 constexpr int kWhole = -1;
 constexpr int kDenseFormat = 0;
 
+// Plain values are in the place of the codes, with their type in `scale_dtype` and their rows `blocks_per_row` apart.
 struct Weights {
   void* parts[kPartCount];
   i64 rows;
@@ -60,6 +61,11 @@ Weights weights_of(const Quantized& q) {
   w.format = q.format;
   w.scale_dtype = q.scale_dtype;
   w.flags = static_cast<u8>(q.flags);
+  if (w.format == kDenseFormat) {
+    w.parts[kCodes] = q.view.data;
+    w.scale_dtype = q.view.dtype;
+    w.blocks_per_row = q.view.strides[0];
+  }
   return w;
 }
 

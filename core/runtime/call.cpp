@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "core/base/error.hpp"
+#include "core/base/fork.hpp"
 #include "core/base/log.hpp"
 #include "core/base/tensors.hpp"
+#include "core/formats/poison.hpp"
 #include "core/runtime/host_device.hpp"
 #include "core/runtime/placement.hpp"
 #include "core/runtime/staging.hpp"
@@ -16,8 +18,7 @@ constexpr int64_t kMostHostTemporary = int64_t{1} << 30;
 constexpr int64_t kBytesBetweenProgress = 32 << 20;
 
 Device& host_device() {
-  static Device& device = *new HostDevice;
-  return device;
+  return made_once([] { return new HostDevice; });
 }
 
 kl_tensor bytes_on(const Device& device, void* data, int64_t count) {
@@ -93,7 +94,9 @@ void Call::begin(Operands operands, std::initializer_list<std::string_view> oper
     operands.emplace_back("call.scratch", Access::kWrite, bytes_on(device_, settings_.scratch.data, bytes));
   }
   if (settings_.report != nullptr) {
-    operands.emplace_back("call.report", Access::kUpdate, bytes_on(device_, settings_.report, sizeof(kl_report)));
+    const bool is_pinned = device_.locate(settings_.report).kind == Placement::Kind::kHost;
+    operands.emplace_back("call.report", Access::kUpdate,
+                          bytes_on(is_pinned ? host_device() : device_, settings_.report, sizeof(kl_report)));
   }
   check_memory(operands, device_, settings_.stream);
 
@@ -153,6 +156,20 @@ void Call::run(const Step& step) {
   }
 }
 
+// In place, shrinking comes before cutting, since every piece would fill the same scratch again.
+Workspace::Room Call::fit(const Step& step, const Axes& axes, const Cost& cost, Workspace::Use use) {
+  Axes uncut = axes;
+  for (Axis& axis : uncut) axis.step = axis.length;
+  for (bool can_shrink = static_cast<bool>(step.shrink); can_shrink; can_shrink = step.shrink()) {
+    try {
+      return workspace_.fit(staged_ ? axes : uncut, cost, use);
+    } catch (const Error& error) {
+      if (error.status() != KL_NO_MEMORY) throw;
+    }
+  }
+  return workspace_.fit(axes, cost, use);
+}
+
 void Call::run_in_place(const Step& step, const Operands& whole) {
   const Piece all = whole_of(step.axes);
   Axes largest = step.axes;
@@ -170,9 +187,10 @@ void Call::run_in_place(const Step& step, const Operands& whole) {
   }
   const auto operands = [&](const Piece& piece) { return piece == all ? whole : step.operands(piece); };
   const auto cost = [&](const Piece& first) {
-    return scratch_of_all && first == all ? *scratch_of_all : scratch_of_cut(step, first, operands);
+    // Shrinking changes the plan that has been made.
+    return scratch_of_all && first == all && !step.shrink ? *scratch_of_all : scratch_of_cut(step, first, operands);
   };
-  const Workspace::Room room = workspace_.fit(largest, cost, Workspace::Use::kScratch);
+  const Workspace::Room room = fit(step, largest, cost, Workspace::Use::kScratch);
   if (mode_ == Mode::kMeasure) return;
   for_each_piece(step.axes, room.first, [&](const Piece& piece) {
     run_piece(step, piece, operands(piece), room.memory, report_);
@@ -201,7 +219,7 @@ void Call::run_staged(const Step& step) {
                  layout.on_device(travelling.operands(piece), device_, [](size_t) { return nullptr; }));
            });
   };
-  const Workspace::Room room = workspace_.fit(step.axes, cost, Workspace::Use::kStaging);
+  const Workspace::Room room = fit(step, step.axes, cost, Workspace::Use::kStaging);
   const int64_t staged_bytes = StagingLayout(travelling, room.first, device_).bytes;
   const kl_buffer scratch{advance(room.memory.data, staged_bytes), room.memory.bytes - staged_bytes};
 
@@ -270,6 +288,18 @@ void Call::report(int32_t cause, int64_t index) {
     own_report_ = seen;
   } else {
     copy(on_host, on_device);
+  }
+}
+
+void Call::poison(const Region& output, int32_t dtype) {
+  std::vector<u64> words(divide_up<int64_t>(std::min<int64_t>(output.row_bytes, 1 << 20), sizeof(u64)));
+  const auto most = static_cast<int64_t>(words.size() * sizeof(u64));
+  for (int64_t i = 0; i < most / element_bytes(dtype); ++i) store_poison(words.data(), dtype, i);
+  for (int64_t row = 0; row < output.rows; ++row) {
+    for (int64_t done = 0; done < output.row_bytes; done += most) {
+      const int64_t bytes = std::min(most, output.row_bytes - done);
+      copy({words.data(), bytes}, {advance(output.data, row * output.pitch + done), bytes});
+    }
   }
 }
 

@@ -38,8 +38,9 @@ class Call {
   [[nodiscard]] bool can_run(const Step& step) const;
   void run(const Step& step);
   void copy(const Region& from, const Region& to);
-  // A fault in data that the host has found, in a staged call.
+  // These two are for a fault in data that the host has found, in a staged call.
   void report(int32_t cause, int64_t index);
+  void poison(const Region& output, int32_t dtype);
 
   // Comes last. A blocking call throws a fault here that it has no report for.
   void finish();
@@ -56,6 +57,7 @@ class Call {
 
   [[nodiscard]] bool blocks() const { return staged_ || device_.type() == KL_CPU; }
   void choose_kernel(std::initializer_list<std::string_view> operations);
+  Workspace::Room fit(const Step& step, const Axes& axes, const Cost& cost, Workspace::Use use);
   void run_in_place(const Step& step, const Operands& whole);
   void run_staged(const Step& step);
   // The most scratch that any piece of the cut needs, with operands as `arrange` gives them.

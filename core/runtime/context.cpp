@@ -16,8 +16,10 @@ std::optional<int64_t> limit_in_bytes(const MemoryLimit& limit, Device& device) 
 }  // namespace
 
 Context::Held::Held(Device& device, const Settings& settings)
-    : pool(device, limit_in_bytes(settings.memory_limit, device)),
-      lanes(device, cpu::configure(settings).threads),
+    : pool([&device, limit = limit_in_bytes(settings.memory_limit, device)] {
+        return std::make_unique<MemoryPool>(device, limit);
+      }),
+      lanes([&device, threads = cpu::configure(settings).threads] { return std::make_unique<Lanes>(device, threads); }),
       report(kernlet::allocate(device, Memory::kDevice, sizeof(kl_report))) {
   const Stream stream = make_stream(device);  // The default stream would wait for the program's own work.
   device.zero(report.get(), sizeof(kl_report), stream.get());
@@ -57,14 +59,14 @@ void* Context::allocate(Memory kind, int64_t bytes) {
   const DeviceScope scope(*device_);
   Allocation allocation = kernlet::allocate(*device_, kind, bytes);
   void* data = allocation.get();
-  const std::lock_guard lock(mutex_);
+  const auto lock = hold_off_forks();
   held_->allocations.emplace(data, std::move(allocation));
   return data;
 }
 
 void Context::release(void* data) {
   const DeviceScope scope(*device_);
-  std::unique_lock lock(mutex_);
+  auto lock = hold_off_forks();
   const auto entry = held_->allocations.extract(data);
   lock.unlock();  // Freeing may wait for the device.
   if (entry.empty()) fail(KL_INVALID, "data is {}, which this context did not allocate, or has freed already", data);
@@ -74,14 +76,14 @@ void* Context::create_stream() {
   const DeviceScope scope(*device_);
   Stream stream = make_stream(*device_);
   void* handle = stream.get();
-  const std::lock_guard lock(mutex_);
+  const auto lock = hold_off_forks();
   if (stream) held_->streams.emplace(handle, std::move(stream));
   return handle;
 }
 
 void Context::destroy_stream(void* stream) {
   const DeviceScope scope(*device_);
-  const std::lock_guard lock(mutex_);
+  const auto lock = hold_off_forks();
   if (held_->streams.erase(stream) == 0) {
     fail(KL_INVALID, "stream is {}, which this context did not create, or has destroyed already", stream);
   }
@@ -98,6 +100,21 @@ void Context::synchronize(void* stream) {
   if (seen.status == KL_OK) return;
   device_->zero(report(), sizeof(seen), stream);
   device_->synchronize(stream);
+  throw_if_reported(seen);
+}
+
+void Context::take_report(kl_report& report, void* stream) {
+  constexpr kl_status kTaken = -1;  // Kernels that are still running leave any status but 0 alone.
+  const DeviceScope scope(*device_);
+  if (device_->locate(&report).kind != Placement::Kind::kHost) {
+    fail(KL_INVALID, "report is not in pinned host memory, which kl_allocate gives for KL_CPU");
+  }
+  const std::atomic_ref status(report.status);
+  if (status.load(std::memory_order_acquire) <= KL_OK) return;
+  if (device_->is_capturing(stream)) return;  // The graph would clear it at every replay.
+  const kl_report seen = report;
+  status.store(kTaken);
+  device_->zero(&report, sizeof(report), stream);
   throw_if_reported(seen);
 }
 

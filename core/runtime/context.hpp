@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "core/base/fork.hpp"
 #include "core/runtime/backend.hpp"
 #include "core/runtime/memory_pool.hpp"
 #include "core/runtime/transfers.hpp"
@@ -27,8 +28,8 @@ class Context {
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] const Backend& backend() const { return *backend_.load(std::memory_order_acquire); }
-  [[nodiscard]] MemoryPool& pool() const { return held_->pool; }
-  [[nodiscard]] Lanes& lanes() const { return held_->lanes; }
+  [[nodiscard]] MemoryPool& pool() const { return held_->pool.get(); }
+  [[nodiscard]] Lanes& lanes() const { return held_->lanes.get(); }
   // On the device, for queued calls that bring none.
   [[nodiscard]] kl_report* report() const { return static_cast<kl_report*>(held_->report.get()); }
 
@@ -40,6 +41,8 @@ class Context {
   void* create_stream();
   void destroy_stream(void* stream);
   void synchronize(void* stream);
+  // See kl_report_take.
+  void take_report(kl_report& report, void* stream);
   [[nodiscard]] std::string describe() const;
 
  private:
@@ -48,9 +51,10 @@ class Context {
     Held(Device& device, const Settings& settings);
 
     Backends backends;
-    MemoryPool pool;
-    Lanes lanes;
+    PerProcess<MemoryPool> pool;
+    PerProcess<Lanes> lanes;
     Allocation report;
+    // A forked child keeps these two, so they change under hold_off_forks.
     std::map<void*, Allocation> allocations;
     std::map<void*, Stream> streams;
   };
@@ -60,7 +64,6 @@ class Context {
   std::unique_ptr<Held> held_;
   std::atomic<const Backend*> backend_;
   std::mutex switching_;
-  std::mutex mutex_;  // For the caller's allocations and streams.
 };
 
 // Chooses the device and the backend.

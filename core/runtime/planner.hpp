@@ -33,6 +33,8 @@ struct Step {
   std::function<const void*(const Piece&)> options_of = {};
   // In a staged call it runs when a piece has been queued, with the operands as they are on the device.
   std::function<void(const Operands&)> collect = {};
+  // For scratch that no cut makes smaller: changes the options so that the backend asks for less. False if it cannot.
+  std::function<bool()> shrink = {};
 };
 
 inline Piece whole_of(const Axes& axes) { return {Range{0, axes[0].length}, Range{0, axes[1].length}}; }

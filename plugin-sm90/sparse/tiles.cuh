@@ -71,7 +71,8 @@ class Multiplier {
             a_, shared_.patches[warp_], row + own_row(slab), column, [&](int i) { return sums[slab][i]; }, fault_);
       }
       if (__all_sync(ptx::kAllLanes, are_sound_ ? 1 : 0) != 0) return;
-      for (int slab = 0; slab < kSlabs; ++slab) find_faulty_places(a_, row + own_row(slab), fault_);
+      for (int slab = 0; slab < kSlabs; ++slab)
+        find_faulty_places(a_, row + own_row(slab), column, kTile.tokens, fault_);
       are_sound_ = true;
     });
     report_if_any(a_.report, fault_);

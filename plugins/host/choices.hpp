@@ -12,7 +12,7 @@ namespace kernlet::plugin {
 class Choices {
  public:
   // All that the choice depends on.
-  using Key = std::array<i64, 31>;
+  using Key = std::array<i64, 32>;
 
   template <class Choose>
   u32 recall(const Key& key, const Choose& choose) {

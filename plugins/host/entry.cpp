@@ -12,7 +12,7 @@ namespace {
 constexpr const Operation* kOperations[] = {
     &kQuantize,     &kSetTable,       &kFindLargest, &kSumScales,     &kNestScales,      &kDequantize, &kMatmul,
     &kFindOutliers, &kQuantizeInputs, &kAddOutliers, &kSummarize,     &kFindBound,       &kCompress,   &kFinishStream,
-    &kDecompress,   &kSpmm,           &kSddmm,       &kSparseSoftmax, &kSparseAttention, &kOptimize};
+    &kDecompress,   &kSpmm,           &kSddmm,       &kSparseSoftmax, &kSparseAttention, &kOptimize,   &kGatherPlain};
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -107,9 +107,11 @@ Job::Job(const kl_job& job, const Operation& operation) : job_(job) {
   if (job.options == nullptr) return;
   switch (operation.options) {
     case Options::kNone: throw Failure{KL_UNSUPPORTED, kNewerCore};
-    case Options::kOfProduct:
-      options_ = known_part_of<kl_product_options>(job.options, KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE);
+    case Options::kOfProduct: {
+      const auto& given = known_part_of<kl_product_options>(job.options, KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE);
+      std::memcpy(&options_, job.options, std::min<size_t>(given.size, sizeof(options_)));
       break;
+    }
     case Options::kOfStream:
       known_part_of<kl_stream_options>(job.options, KL_STREAM_OF_RMS | KL_STREAM_OWN_CHUNKS | KL_STREAM_RANGE);
       break;

@@ -59,6 +59,7 @@ extern const Operation kFindLargest;
 extern const Operation kSumScales;
 extern const Operation kNestScales;
 extern const Operation kDequantize;
+extern const Operation kGatherPlain;
 extern const Operation kMatmul;
 extern const Operation kFindOutliers;
 extern const Operation kQuantizeInputs;

@@ -5,10 +5,12 @@
 
 namespace kernlet::kernels {
 
-// Keeps the fault with the lowest index, whichever thread comes first. The status is a lock meanwhile, so that the
-// cause goes with the position.
+// The report may be in pinned host memory, where spinning on it would be slow. So the lock is the module's own.
+static __device__ int report_lock = 0;
+
+// Keeps the fault with the lowest index, whichever thread comes first. The status comes last, so a host that sees it
+// can read the rest. It is set only if it is clear, so a fault that kl_report_take has taken is not raised again.
 __device__ __noinline__ inline void keep_first_fault(Report* report, Report::Cause cause, i64 index) {
-  constexpr int kLocked = -1;
   volatile Report& shared = *report;
   const u64 position = index + 1;
   const auto is_first = [&] {
@@ -16,14 +18,16 @@ __device__ __noinline__ inline void keep_first_fault(Report* report, Report::Cau
     return seen == 0 || position < seen;
   };
   for (bool done = false; !done && is_first();) {
-    if (atomicExch(&report->status, kLocked) == kLocked) continue;
-    __threadfence();
+    if (atomicExch(&report_lock, 1) != 0) continue;
+    __threadfence_system();
     if (is_first()) {
       shared.cause = cause;
       shared.position = position;
+      __threadfence_system();
+      if (shared.status == 0) shared.status = Report::kBadData;
     }
-    __threadfence();
-    atomicExch(&report->status, Report::kBadData);
+    __threadfence_system();
+    atomicExch(&report_lock, 0);
     done = true;
   }
 }

@@ -30,6 +30,10 @@ kl_status kl_context_warm(kl_context* context) {
   });
 }
 
+kl_status kl_report_take(kl_context* context, kl_report* report, void* stream) {
+  return guarded(__func__, [&] { context_of(context).take_report(required("report", report), stream); });
+}
+
 kl_status kl_context_swap(kl_context* context, const char* plugin) {
   return guarded(__func__, [&] { swap_plugin(context_of(context), plugin); });
 }

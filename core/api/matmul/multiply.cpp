@@ -9,10 +9,22 @@
 namespace kernlet {
 namespace {
 
-// Sets only the flags, so that a plugin that knows no options can take a plain product.
+// Sets only what is needed, so that a plugin that knows no options can take a plain product.
 struct Flags {
-  explicit Flags(const Product& product) : options{sizeof(kl_product_options), product.options.flags, 0} {}
-  [[nodiscard]] const void* or_null() const { return options.flags != 0 ? &options : nullptr; }
+  explicit Flags(const Product& product) : options{sizeof(kl_product_options), product.options.flags, 0, 0} {}
+  [[nodiscard]] const void* or_null() const {
+    return options.flags != 0 || options.most_scratch != 0 ? &options : nullptr;
+  }
+
+  // Halves the scratch that the plugin may decode weights into. False once that is too small to matter.
+  bool shrink_scratch() {
+    constexpr uint32_t kFirst = 32 << 20;
+    constexpr uint32_t kLast = 32 << 10;
+    if (options.most_scratch == kLast) return false;
+    options.most_scratch = options.most_scratch == 0 ? kFirst : options.most_scratch / 2;
+    return true;
+  }
+
   kl_product_options options;
 };
 
@@ -34,13 +46,16 @@ void run_step(Call& call, const Product& product, const kl_tensor& outliers) {
     }
     return all;
   };
-  const Flags flags(product);
-  call.run({.operation = adds_outliers ? "add_outliers" : "matmul",
+  Flags flags(product);
+  Step step{.operation = adds_outliers ? "add_outliers" : "matmul",
             .axes = {Axis{rows, cuts_rows ? cut_step(product.w) : rows}, Axis{product.tokens()}},
             .operands = operands,
             .second_origin = product.first_token,
-            .second_length = product.has_experts() ? product.all_tokens : 0,
-            .options = adds_outliers ? nullptr : flags.or_null()});
+            .second_length = product.has_experts() ? product.all_tokens : 0};
+  if (!adds_outliers) step.options_of = [&](const Piece&) { return flags.or_null(); };
+  // These weights cannot be cut, so it is left to the plugin to take less of them at once.
+  if (!cuts_rows && !adds_outliers && call.is_on_gpu()) step.shrink = [&] { return flags.shrink_scratch(); };
+  call.run(step);
 }
 
 void convert(const kl_tensor& from, const kl_tensor& to) {
@@ -107,6 +122,7 @@ void run_expert_by_expert(Call& call, const Product& product, const kl_tensor& o
   const ExpertCounts read{counts.data, counts.dtype == KL_I64, experts};
   if (const i64 faulty = read.first_fault(product.all_tokens); faulty >= 0) {
     call.report(KL_CAUSE_BAD_COUNTS, faulty);
+    call.poison(region_of(product.y), product.y.dtype);
     return;
   }
 

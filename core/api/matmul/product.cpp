@@ -21,21 +21,6 @@ std::string format_name(int32_t id) {
   return name;
 }
 
-kl_quantized dense(const kl_tensor& tensor) {
-  auto q = sized<kl_quantized>();
-  q.view = tensor;
-  return q;
-}
-
-kl_quantized read_weights(const kl_quantized* given) {
-  const kl_quantized w = read_struct("w", &required("w", given), kEveryFlag);
-  if (w.format != KL_FORMAT_DENSE) return read_quantized("w", given);
-  if (w.flags != 0 || std::ranges::any_of(w.parts, [](const kl_buffer& part) { return part.data != nullptr; })) {
-    fail(KL_INVALID, "w.format is KL_FORMAT_DENSE, but w has flags or parts; kl_quantized_init sets the format");
-  }
-  return dense(read_float_tensor("w.view", &w.view));
-}
-
 // With its leading axes merged.
 kl_quantized as_rows(const char* name, kl_quantized q) {
   if (q.format != KL_FORMAT_DENSE) q.view.strided = 0;
@@ -109,7 +94,7 @@ void check_8_bits(const char* name, int32_t x_format, const Product& product) {
 
 Product read_with_input(const kl_quantized& x, const kl_quantized* given_w, const kl_tensor* given_y,
                         const kl_matmul_options* given) {
-  const kl_quantized w = read_weights(given_w);
+  const kl_quantized w = read_weights("w", "w.view", given_w);
   const kl_tensor y = read_float_tensor("y", given_y);
   const kl_matmul_options options = read_struct("options", given, KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE);
   const kl_tensor counts = read_counts(options.expert_rows, w.view);
@@ -124,14 +109,14 @@ Product read_with_input(const kl_quantized& x, const kl_quantized* given_w, cons
           .y = as_matrix("y", y),
           .bias = read_bias(options.bias, counts, length),
           .counts = counts,
-          .options = {sizeof(kl_product_options), options.flags, threshold},
+          .options = {sizeof(kl_product_options), options.flags, threshold, 0},
           .x_format = options.x_format};
 }
 
 }  // namespace
 
 Product read_product(const kl_tensor* x, const kl_quantized* w, const kl_tensor* y, const kl_matmul_options* options) {
-  const Product product = read_with_input(dense(read_float_tensor("x", x)), w, y, options);
+  const Product product = read_with_input(as_weights(read_float_tensor("x", x)), w, y, options);
   if (product.x_format != 0 && product.x_format != KL_FORMAT_Q8_0)
     check_8_bits("options.x_format", product.x_format, product);
   return product;

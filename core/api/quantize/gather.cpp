@@ -33,13 +33,16 @@ Range rows_named(const kl_tensor& indices, const kl_quantized& q) {
 void gather(Call& call, const kl_quantized* given_q, const kl_tensor* given_indices, const kl_tensor* given_y,
             const kl_gather_options* options) {
   read_struct("options", options);
-  const kl_quantized q = read_quantized("q", given_q);
+  kl_quantized q = read_weights("q", "q.view", given_q);
   const kl_tensor shaped_indices = read_tensor("indices", given_indices);
   const kl_tensor shaped_y = read_float_tensor("y", given_y);
   check_shapes(q.view, shaped_indices, shaped_y);
+  const bool is_plain = q.format == KL_FORMAT_DENSE;
+  if (is_plain) q.view = as_matrix("q", q.view);
+  const char* operation = is_plain ? "gather_plain" : "dequantize";
   const kl_tensor indices = as_vector("indices", shaped_indices);
   const kl_tensor y = as_vector("y", shaped_y);
-  call.begin({{"q", Access::kRead, q}, {"indices", Access::kRead, indices}, {"y", Access::kWrite, y}}, {"dequantize"});
+  call.begin({{"q", Access::kRead, q}, {"indices", Access::kRead, indices}, {"y", Access::kWrite, y}}, {operation});
   if (y.shape[0] == 0) return;
 
   const int64_t columns = q.view.shape[1];
@@ -53,7 +56,7 @@ void gather(Call& call, const kl_quantized* given_q, const kl_tensor* given_indi
   };
   // A table that is in place is never cut.
   const int64_t step = call.is_staged() && q.view.device == KL_CPU ? cut_step(q) : rows.length();
-  call.run({.operation = "dequantize",
+  call.run({.operation = operation,
             .axes = {Axis{indices.shape[0]}, Axis{rows.length(), step}},
             .operands = operands,
             .second_origin = rows.begin,

@@ -90,6 +90,15 @@ void run_step(Call& call, const SparseWork& work, const Axes& axes,
   call.run({.operation = work.operation, .axes = axes, .operands = operands, .options_of = options_of});
 }
 
+// Operands are bytes. The options give the types of 2 and 6, and any other output is scales.
+void poison_outputs(Call& call, const SparseWork& work) {
+  const Operands operands = work.operands(work.whole());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const int32_t dtype = i == 2 ? work.matrix.values.dtype : (i == 6 ? work.options.dtypes[2] : KL_F32);
+    if (operands[i].access == Access::kWrite) call.poison(operands[i].buffer(0), dtype);
+  }
+}
+
 // False if even one matrix needs more memory than there is.
 bool run_whole_matrices(Call& call, const SparseWork& work) {
   const int64_t each = work_of(call, work) / work.batches;
@@ -135,6 +144,7 @@ void run_steps(Call& call, const SparseWork& work) {
   if (call.is_staged() && !work.matrix.is_two_of_four()) {
     if (const sparse::Fault& fault = offsets.emplace(call, work.matrix).fault; fault.exists()) {
       call.report(fault.cause(), fault.index());
+      poison_outputs(call, work);
       return;
     }
   }

@@ -1,7 +1,10 @@
 // Streams that are cut, altered, forged or of a later version. Each is refused for its cause, within its operands.
+#include <cmath>
+
 #include "core/base/stream_layout.hpp"
 #include "core/check/fields.hpp"
 #include "core/check/selftest/suite.hpp"
+#include "core/check/sparse_data.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -16,7 +19,7 @@ Outcome decode(const Session& session, Place place, std::span<const std::byte> s
   place.exact = true;
   const GuardedBytes packed(session, place, std::ssize(stream), 4);
   packed.write(stream);
-  const GuardedArray y(session, {.on_host = place.on_host}, dtype, {count});
+  const GuardedArray y(session, {.on_host = place.on_host}, HostArray(dtype, {count}));
   const kl_call call = session.call();
   kl_status status = decompress_into(session.context(), packed.locate(byte_tensor(stream)), *y.tensor(), start, &call);
   if (status == KL_OK) status = kl_synchronize(session.context(), call.stream);
@@ -51,6 +54,9 @@ class Trial {
                                    decode(session_, place(), stream_, values_.dtype, 2, values_.count() - 1)}) {
       expect(!outcome.failure.empty(), "an output of another type or length is accepted");
     }
+    // Values that a fault has spoiled are NaN. A host refuses a bad header before it writes any.
+    expect_poisoned_from(whole(flipped(8 * stream_.size() - 40)), 2 * compressed::kChunkLength);
+    if (session_.is_gpu() && !place().on_host) expect_poisoned_from(whole(flipped(0)), 0);
     // A range needs only its own chunks.
     const Outcome early = decode(session_, place(), flipped(8 * stream_.size() - 40), values_.dtype, 100, 8150);
     expect(early.failure.empty(), "a range before the damage fails: {}", early.failure);
@@ -94,6 +100,15 @@ class Trial {
     Bytes changed = stream_;
     changed[bit / 8] ^= std::byte{1} << bit % 8;
     return changed;
+  }
+
+  void expect_poisoned_from(const Outcome& outcome, int64_t first) const {
+    HostArray got(values_.dtype, {values_.count()});
+    got.bytes = outcome.values;
+    const Numbers values = numbers_of(got);
+    const Numbers original = numbers_of(values_);
+    for (int64_t i = 0; i < got.count(); ++i)
+      expect(std::isnan(values[i]) == (i >= first || std::isnan(original[i])), "value {} is {}", i, values[i]);
   }
 
   void expect_refused(std::span<const std::byte> stream, std::string_view cause) const {

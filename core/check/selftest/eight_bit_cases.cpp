@@ -100,23 +100,39 @@ void long_rows_case(Suite& suite, const Session& session) {
   });
 }
 
-// It is reported, and spoils its own token alone.
-void nan_input_case(Suite& suite, const Session& session, const Encoding& encoding) {
+// A value that is not finite spoils its own token alone, and is no fault. A finite one that is too large is one.
+void bad_input_case(Suite& suite, const Session& session, const Encoding& encoding, float bad) {
+  constexpr int64_t kRows = 128;
+  constexpr int64_t kColumns = 272;
+  constexpr int64_t kBad = kColumns + 141;
   Random random(12);
-  HostArray inputs = random.normals(KL_BF16, {3, 70});
-  inputs.set(111, std::nanf(""));
+  HostArray inputs = random.normals(KL_BF16, {3, kColumns});
+  inputs.set(kBad, bad);
   const GuardedArray x(session, suite.place({}), inputs, 2);
-  const GuardedArray y(session, suite.place({}), KL_BF16, {3, 5});
-  const GuardedQuantized w(session, suite.place({}),
-                           quantize_on_host(suite.reference(), random.normals(KL_F32, {5, 70}).tensor(), encoding));
+  const GuardedQuantized w(
+      session, suite.place({}),
+      quantize_on_host(suite.reference(), random.normals(KL_F32, {kRows, kColumns}).tensor(), encoding));
   auto options = sized<kl_matmul_options>();
   options.x_format = w.view()->format;
-  expect_report(session, KL_CAUSE_NOT_FINITE, 111, [&](const kl_call& call) {
-    return kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call);
-  });
-  const HostArray result = y.read();
-  for (int64_t i = 0; i < result.count(); ++i)
-    expect(std::isnan(result.at(i)) == (i / 5 == 1), "y[{}] is {}", i, result.at(i));
+  const PlacedProduct alike(suite, session,
+                            {.tokens = 1, .rows = 1, .encoding = encoding, .x_encoding = Encoding{encoding.format}});
+  suite.run_on_each(alike.kernels(), formatted("{} in an x that is quantized for {}", bad, encoding.text()),
+                    [&](const std::string& kernel) {
+                      const GuardedArray y(session, suite.place({}), HostArray(KL_BF16, {3, kRows}));
+                      const auto multiply = [&](kl_call call) {
+                        call.kernel = session.call(kernel).kernel;
+                        return kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call);
+                      };
+                      if (std::isfinite(bad)) {
+                        expect_report(session, KL_CAUSE_TOO_LARGE, kBad, multiply);
+                      } else {
+                        throw_if_failed(multiply(session.call()));
+                      }
+                      session.synchronize();
+                      const HostArray result = y.read();
+                      for (int64_t i = 0; i < result.count(); ++i)
+                        expect(std::isnan(result.at(i)) == (i / kRows == 1), "y[{}] is {}", i, result.at(i));
+                    });
 }
 
 }  // namespace
@@ -125,9 +141,10 @@ void eight_bit_cases(Suite& suite, const Session& session) {
   pair_cases(suite, session);
   outlier_cases(suite, session);
   if (!suite.pass().all_on_host) long_rows_case(suite, session);
-  for (const char* format : {"int8", "fp8_e4m3"})
-    suite.run(formatted("a NaN in an x that is quantized to {}", format),
-              [&] { nan_input_case(suite, session, {format}); });
+  for (const Encoding& encoding : {Encoding{"int8"}, Encoding{"fp8_e4m3"}, Encoding{"fp8_e4m3", 128, false, 128},
+                                   Encoding{"fp8_e5m2", kWhole, false, kWhole}}) {
+    for (const float bad : {NAN, -INFINITY, 3e38F}) bad_input_case(suite, session, encoding, bad);
+  }
 }
 
 }  // namespace kernlet::check

@@ -1,4 +1,6 @@
 // Mixtures of experts.
+#include <cmath>
+
 #include "core/check/selftest/product.hpp"
 
 namespace kernlet::check {
@@ -13,10 +15,11 @@ ProductCase with_counts(ProductCase each, const std::vector<int64_t>& counts) {
 void bad_counts_case(Suite& suite, const Session& session, const std::vector<int64_t>& counts, int64_t faulty) {
   const PlacedProduct product(suite, session,
                               with_counts({.rows = 24, .columns = 64, .encoding = {"q4_0"}}, {3, 0, 4}));
-  const HostArray before = product.output();
+  product.zero_output();
   product.set_counts(counts);
   expect_report(session, KL_CAUSE_BAD_COUNTS, faulty, [&](const kl_call& call) { return product.queue(call); });
-  expect_same_bytes("y", product.output().bytes, before.bytes);
+  const HostArray y = product.output();
+  for (int64_t i = 0; i < y.count(); ++i) expect(std::isnan(y.at(i)), "y[{}] is {}; expected NaN", i, y.at(i));
 }
 
 }  // namespace

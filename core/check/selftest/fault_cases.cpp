@@ -104,6 +104,9 @@ void own_table_case(Suite& suite, const Session& session) {
   table.set(255, kNan);
   given.write(table);
   expect_report(session, KL_CAUSE_BAD_TABLE, 200, quantize);
+  const HostArray decoded = dequantize_on_host(suite.reference(), q.read().view(), KL_F32);
+  for (int64_t i = 0; i < decoded.count(); ++i)
+    expect(std::isnan(decoded.at(i)), "with a faulty table, value {} decodes to {}", i, decoded.at(i));
 }
 
 void bad_order_case(Suite& suite, const Session& session, int32_t dtype, const std::string& kernel) {

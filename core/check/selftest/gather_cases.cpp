@@ -24,13 +24,12 @@ constexpr GatherCase kGatherCases[] = {
     {1500, 256, 300, KL_I64, true},
 };
 
-void run_case(Suite& suite, const Session& session, const GatherCase& each, const Encoding& encoding, int32_t dtype) {
+void gather_and_compare(Suite& suite, const Session& session, const GatherCase& each, const kl_quantized& q,
+                        const HostArray& decoded, const std::string& kernel) {
   constexpr int64_t kFirstFault = 17;
-  const int64_t columns = round_up(each.columns, format_named(encoding.format).column_multiple);
-  Random random(each.rows);
-  const HostQuantized weights = random_bytes({each.rows, columns}, encoding, random);
-  const HostArray decoded = dequantize_on_host(suite.reference(), weights.view(), dtype);
-
+  const int32_t dtype = decoded.dtype;
+  const int64_t columns = decoded.shape[1];
+  Random random(each.count);
   HostArray rows(each.index_dtype, {each.count});
   HostArray wanted(dtype, {each.count, columns});
   const int64_t index_bytes = element_bytes(each.index_dtype);
@@ -46,11 +45,11 @@ void run_case(Suite& suite, const Session& session, const GatherCase& each, cons
   }
 
   const Place place = suite.place(each.place);
-  const GuardedQuantized q(session, place, weights);
   const GuardedArray indices(session, place, rows);
   const GuardedArray y(session, place, dtype, wanted.shape);
-  const auto gather = [&](const kl_call& call) {
-    return kl_gather(session.context(), q.view(), indices.tensor(), y.tensor(), nullptr, &call);
+  const auto gather = [&](kl_call call) {
+    call.kernel = session.call(kernel).kernel;
+    return kl_gather(session.context(), &q, indices.tensor(), y.tensor(), nullptr, &call);
   };
   if (each.has_faults) {
     expect_report(session, KL_CAUSE_BAD_INDEX, kFirstFault, gather);
@@ -59,6 +58,26 @@ void run_case(Suite& suite, const Session& session, const GatherCase& each, cons
   }
   session.synchronize();
   expect_same_values(y.read(), wanted);
+}
+
+void run_case(Suite& suite, const Session& session, const GatherCase& each, const Encoding& encoding, int32_t dtype) {
+  const int64_t columns = round_up(each.columns, format_named(encoding.format).column_multiple);
+  Random random(each.rows);
+  const HostQuantized weights = random_bytes({each.rows, columns}, encoding, random);
+  const GuardedQuantized q(session, suite.place(each.place), weights);
+  gather_and_compare(suite, session, each, *q.view(), dequantize_on_host(suite.reference(), weights.view(), dtype), "");
+}
+
+// Its rows have a gap between them.
+void plain_case(Suite& suite, const Session& session, const GatherCase& each, int32_t stored_dtype, int32_t dtype,
+                const std::string& kernel) {
+  const HostArray table = Random(each.rows).normals(stored_dtype, {each.rows, each.columns});
+  HostArray converted(dtype, table.shape);
+  for (int64_t i = 0; i < table.count(); ++i) converted.set(i, table.at(i));
+  const GuardedArray placed(session, suite.place(each.place), table, each.rows % 4);
+  auto q = sized<kl_quantized>();
+  q.view = *placed.tensor();
+  gather_and_compare(suite, session, each, q, converted, kernel);
 }
 
 // Only the rows between the indices travel from the host, and they do not start at the first.
@@ -91,6 +110,17 @@ void gather_cases(Suite& suite, const Session& session) {
           [&] { run_case(suite, session, each, encoding, dtype); });
     }
     suite.run("gather two rows of " + encoding.text(), [&] { few_rows_case(suite, session, encoding); });
+  }
+  for (const int32_t stored_dtype : kFloatTypes) {
+    for (const GatherCase& each : kGatherCases) {
+      const int32_t dtype = kFloatTypes[turn++ % 3];
+      if (suite.pass().small_only && each.rows > 1000) continue;
+      suite.run_on_each(
+          session.kernels("gather_plain"),
+          formatted("gather {} of {} plain rows of {} to {}", each.count, each.rows, dtype_name(stored_dtype),
+                    dtype_name(dtype)),
+          [&](const std::string& kernel) { plain_case(suite, session, each, stored_dtype, dtype, kernel); });
+    }
   }
 }
 

@@ -105,6 +105,16 @@ void progress_case(const RoundTrip& trip, const Session& session) {
   trip.check(session, {.on_host = true}, session.call());
 }
 
+void run_within_limit(Suite& suite, const ContextChoice& choice, const ProductCase& each) {
+  suite.run(each.text() + ", cut to a limit", [&] {
+    const Session session = session_within(choice, 1 << 18);
+    const PlacedProduct product(suite, session, each);
+    product.reset_output();
+    throw_if_failed(product.queue(session.call()));
+    product.expect_right(product.output());
+  });
+}
+
 // x's copy or codes do not fit, so the cuts fall inside experts and between them.
 void cut_experts_cases(Suite& suite, const ContextChoice& choice) {
   const ProductCase cases[] = {
@@ -117,14 +127,22 @@ void cut_experts_cases(Suite& suite, const ContextChoice& choice) {
     each.rows = 9;
     each.counts = {0, 3, 700, 0, 130, 1, 166, 0};
     each.tokens = 1000;
-    suite.run(each.text() + ", cut to a limit", [&] {
-      const Session session = session_within(choice, 1 << 18);
-      const PlacedProduct product(suite, session, each);
-      product.reset_output();
-      throw_if_failed(product.queue(session.call()));
-      product.expect_right(product.output());
-    });
+    run_within_limit(suite, choice, each);
   }
+}
+
+// Decoded whole, these weights would take 4 MB, and neither product can be cut between their rows.
+void small_panel_cases(Suite& suite, const ContextChoice& choice) {
+  const ProductCase cases[] = {
+      {.tokens = 3, .rows = 2048, .columns = 1024, .flags = KL_MATMUL_TRANSPOSE},
+      {.tokens = 3, .rows = 1024, .columns = 1000, .counts = {2, 1}},
+      {.tokens = 3,
+       .rows = 1024,
+       .columns = 1024,
+       .flags = KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE,
+       .counts = {1, 2}},
+  };
+  for (const ProductCase& each : cases) run_within_limit(suite, choice, each);
 }
 
 }  // namespace
@@ -145,6 +163,7 @@ void limit_cases(Suite& suite, const ContextChoice& choice) {
     expect(memory_of(session.context()).peak == 0, "the library allocated");
   });
   cut_experts_cases(suite, choice);
+  small_panel_cases(suite, choice);
   suite.run("progress and cancelling", [&] { progress_case(small, session_within(choice, 1 << 19)); });
   suite.run("four threads within one limit", [&] {
     const Session session = session_within(choice, 1 << 17);

@@ -132,6 +132,62 @@ void run_steps(Suite& suite, const Session& session, const StepCase& each, const
   expect_same_bytes("the count of skipped values", skipped.read().bytes, std::as_bytes(std::span(&spoiled, 1)));
 }
 
+// One gradient, and none after it, beside busy neighbours. In exact arithmetic the value comes to rest within 7 times
+// the rate. These steps also reach the dithered rounding, which the first few lack.
+void idle_value_case(Suite& suite, const Session& session, const std::string& kernel) {
+  constexpr int64_t kIdle = 16;
+  Random random(5);
+  HostParameter own(random, KL_F32, KL_MOMENT_BLOCK + 40, KL_RULE_ADAM, true);
+  const HostArray start = own.arrays[Role::kValues];
+  std::deque<GuardedArray> placed;
+  for (const HostArray& array : own.arrays) placed.emplace_back(session, suite.place({}), array);
+  const kl_parameter parameter = parameter_of(own, [&](size_t role) { return *placed[role].tensor(); });
+  kl_optimize_options options = usual_options(KL_RULE_ADAM);
+  options.weight_decay = 0;
+  HostArray& gradient = own.arrays[Role::kGradient];
+  HostArray at_rest = start;
+  for (const kl_call call = session.call(kernel); options.step <= 300; ++options.step) {
+    for (int64_t i = 0; i < gradient.count(); ++i)
+      gradient.set(i, i % kIdle != 1 ? random.normal() : (options.step == 1 ? 0.01F : 0));
+    placed[Role::kGradient].write(gradient);
+    const kl_parameter view = own.view();
+    throw_if_failed(kl_optimize(suite.reference(), 1, &view, &options, nullptr));
+    throw_if_failed(kl_optimize(session.context(), 1, &parameter, &options, &call));
+    if (options.step == 250) at_rest = own.arrays[Role::kValues];
+  }
+  for (size_t role = 0; role < HostParameter::kRoles; ++role)
+    expect_same_bytes(formatted("tensor {}", role), placed[role].read().bytes, own.arrays[role].bytes);
+  for (int64_t i = 1; i < start.count(); i += kIdle) {
+    const float value = own.arrays[Role::kValues].at(i);
+    expect(value == at_rest.at(i) && std::abs(value - start.at(i)) < 14 * options.learning_rate,
+           "value {} went from {} to {}, and then to {}", i, start.at(i), at_rest.at(i), value);
+  }
+}
+
+// The step is finite in f32, but not in the values' type.
+void overflow_case(Suite& suite, const Session& session, int32_t dtype, float top, const std::string& kernel) {
+  Random random(6);
+  HostParameter own(random, dtype, 2, KL_RULE_SGD, false);
+  own.arrays[Role::kValues].set(0, top);
+  own.arrays[Role::kValues].set(1, -top);
+  for (const int64_t i : {0, 1}) own.arrays[Role::kGradient].set(i, -top / 300);
+  std::deque<GuardedArray> placed;
+  for (const HostArray& array : own.arrays)
+    placed.emplace_back(session, suite.place({}), array.dtype != 0 ? array : HostArray(KL_U8, {0}));
+  const kl_parameter parameter = parameter_of(own, [&](size_t role) { return *placed[role].tensor(); });
+  const GuardedArray skipped(session, suite.place({}), HostArray(KL_I64, {1}));
+  kl_optimize_options options = usual_options(KL_RULE_SGD);
+  options.weight_decay = 0;
+  options.learning_rate = 1;
+  options.skipped = *skipped.tensor();
+  const kl_call call = session.call(kernel);
+  throw_if_failed(kl_optimize(session.context(), 1, &parameter, &options, &call));
+  const HostArray values = placed[Role::kValues].read();
+  expect(values.at(0) == top && values.at(1) > -top, "the values are {} and {}", values.at(0), values.at(1));
+  const int64_t one = 1;
+  expect_same_bytes("the count of skipped values", skipped.read().bytes, std::as_bytes(std::span(&one, 1)));
+}
+
 }  // namespace
 
 void optimize_cases(Suite& suite, const Session& session) {
@@ -147,6 +203,13 @@ void optimize_cases(Suite& suite, const Session& session) {
                         formatted("rule {} with flags {} on {}", each.rule, each.flags, dtype_name(dtype)),
                         [&](const std::string& kernel) { run_steps(suite, session, each, {dtype}, counts, kernel); });
     }
+  }
+  suite.run_on_each(session.kernels("optimize"), "a value whose gradient has stopped",
+                    [&](const std::string& kernel) { idle_value_case(suite, session, kernel); });
+  for (const auto& each : {std::pair{+KL_F16, 65504.0F}, std::pair{+KL_BF16, 0x1.fep127F}}) {
+    suite.run_on_each(
+        session.kernels("optimize"), formatted("a step that overflows {}", dtype_name(each.first)),
+        [&](const std::string& kernel) { overflow_case(suite, session, each.first, each.second, kernel); });
   }
   // More than a launch holds of each type, and one that a small limit cuts.
   Shape many(170, 40);

@@ -21,6 +21,27 @@ HostArray uneven(int32_t dtype, const Shape& shape, int64_t block, float size, R
   return values;
 }
 
+constexpr int64_t kOutlierStep = 128;
+
+HostArray weights_like_a_models(int32_t dtype, const Shape& shape, Values kind, Random& random) {
+  HostArray w = random.normals(dtype, shape, kind == Values::kOneSigned ? 3e-4F : 0.02F);
+  for (int64_t i = 0; i < w.count() && kind != Values::kOneSigned; ++i) {
+    if (i % shape[1] % kOutlierStep == 0) {
+      w.set(i, 40 * w.at(i));
+    } else if (kind == Values::kPruned) {
+      w.set(i, i / shape[1] % 4 == 0 || random.below(10) > 0 ? 0 : 10 * w.at(i));
+    }
+  }
+  return w;
+}
+
+HostArray with_one_sign(HostArray x, Values kind) {
+  const float at_outliers = kind == Values::kOutlierColumns ? 0.01F : (kind == Values::kPruned ? 0 : 1);
+  for (int64_t i = 0; i < x.count(); ++i)
+    x.set(i, std::abs(x.at(i)) * (i % x.shape[1] % kOutlierStep == 0 ? at_outliers : 1));
+  return x;
+}
+
 HostArray rows_of(const HostArray& matrix, int64_t first, int64_t count) {
   HostArray part(matrix.dtype, {count, matrix.shape[1]});
   std::ranges::copy(
@@ -80,6 +101,8 @@ std::string ProductCase::text() const {
   if ((flags & KL_MATMUL_TRANSPOSE) != 0) details.emplace_back("transposed");
   if ((flags & KL_MATMUL_ACCUMULATE) != 0) details.emplace_back("accumulated");
   if (!counts.empty()) details.push_back(formatted("{} experts", counts.size()));
+  constexpr const char* kValues[] = {"", "inputs of one sign", "outlier columns", "pruned weights"};
+  if (values != Values::kEven) details.emplace_back(kValues[static_cast<int>(values)]);
   return formatted("matmul of {} by {} with {}", dtype_name(dtype), encoding.text(), join(details, ", "));
 }
 
@@ -100,8 +123,11 @@ PlacedProduct::PlacedProduct(Suite& suite, const Session& session, const Product
   const Shape matrix = is_transposed(given) ? Shape{given.columns, given.rows} : Shape{given.rows, given.columns};
   const bool is_dense = given.encoding.format == "dense";
   const int32_t dense_dtype = given.weight_dtype != 0 ? given.weight_dtype : given.dtype;
-  const HostArray values = uneven(is_dense ? dense_dtype : KL_F32, {experts_of(given) * matrix[0], matrix[1]},
-                                  given.encoding.block_size, 0.01F, random);
+  const int32_t dtype = is_dense ? dense_dtype : KL_F32;
+  const Shape shape = {experts_of(given) * matrix[0], matrix[1]};
+  const HostArray values = given.values == Values::kEven
+                               ? uneven(dtype, shape, given.encoding.block_size, 0.01F, random)
+                               : weights_like_a_models(dtype, shape, given.values, random);
   if (is_dense) {
     w_.view = *dense_.emplace(session, suite.place(given.place), values, given.gap).tensor();
     weights_ = as_multiplied(values, given);
@@ -158,8 +184,9 @@ std::vector<std::string> PlacedProduct::kernels() const {
 void PlacedProduct::set_inputs(uint64_t seed) {
   Random random(seed + case_.tokens);
   const Shape shape = {case_.tokens, case_.columns};
-  const HostArray inputs = case_.x_encoding ? uneven(case_.dtype, shape, 96, case_.input_size / 2, random)
-                                            : random.normals(case_.dtype, shape, case_.input_size);
+  HostArray inputs = case_.x_encoding ? uneven(case_.dtype, shape, 96, case_.input_size / 2, random)
+                                      : random.normals(case_.dtype, shape, case_.input_size);
+  if (case_.values != Values::kEven) inputs = with_one_sign(inputs, case_.values);
   x_.write(inputs);
   if (seed % 2 == 1) std::ranges::reverse(case_.counts);
   set_counts(case_.counts);
@@ -186,7 +213,7 @@ void PlacedProduct::expect_product_of(const HostArray& inputs) {
   // 8-bit products are exact, but FP8 sums have few bits and the outliers are added to a rounded y.
   const bool is_exact = case_.x_encoding && case_.x_encoding->format == "int8" && case_.threshold == 0;
   exact_ = ExactProduct(case_.x_encoding && !asks_for_runs(case_) ? (is_exact ? KL_F32 : before_.dtype) : case_.dtype,
-                        case_.rows);
+                        case_.rows, case_.values != Values::kEven);
   int64_t first = 0;
   for (int64_t expert = 0; expert < experts_of(case_); ++expert) {
     const int64_t tokens = case_.counts.empty() ? case_.tokens : case_.counts[expert];

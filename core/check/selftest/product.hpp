@@ -7,6 +7,14 @@
 
 namespace kernlet::check {
 
+// All but the first have inputs of one sign, as after a ReLU, so that rounding errors of the weights do not cancel.
+enum class Values : uint8_t {
+  kEven,            // Normal, of either sign.
+  kOneSigned,       // The weights are normal, and small.
+  kOutlierColumns,  // Each 128th column of w is 40 times as large, and that of x is nearly 0.
+  kPruned           // Those columns of x are 0, and most other weights are too. In every fourth row, all are.
+};
+
 struct ProductCase {
   int64_t tokens = 0;
   int64_t rows = 0;        // The outputs of a token.
@@ -23,6 +31,7 @@ struct ProductCase {
   std::optional<Encoding> x_encoding = {};
   bool x_is_stored = false;  // In that encoding, and not quantized by the call.
   float threshold = 0;
+  Values values = Values::kEven;
 
   [[nodiscard]] std::string text() const;
 };
@@ -38,6 +47,7 @@ class PlacedProduct {
   void set_counts(const std::vector<int64_t>& counts) const;
   // Poisons y, or gives it the values to add to.
   void reset_output() const;
+  void zero_output() const { y_.write(HostArray(before_.dtype, before_.shape)); }
   kl_status queue(const kl_call& call) const;
   [[nodiscard]] HostArray output() const { return y_.read(); }
   void expect_right(const HostArray& y) const;

@@ -123,6 +123,31 @@ class QuantizeCase {
         place_(suite.place(place)),
         random_(element_count(shape) + dtype) {}
 
+  // Up to the largest number of the type, each block from a range of its own. All must decode to finite values.
+  void run_at_the_top(float top) {
+    HostArray values(dtype_, shape_);
+    const auto share = [&] { return static_cast<float>(random_.below(1001)) / 1000; };
+    float highest = 0;
+    float lowest = 0;
+    for (int64_t i = 0; i < values.count(); ++i) {
+      if (i % 256 == 0) {
+        highest = top * (random_.below(2) == 0 ? 1 : 1 - share() / 10) * (random_.below(2) == 0 ? 1.0F : -1.0F);
+        lowest = highest * (random_.below(4) == 0 ? -1 : 2 * share() - 1);
+      }
+      const float part = i % 32 < 2 ? static_cast<float>(i % 32) : share();
+      values.set(i, part * highest + (1 - part) * lowest);
+    }
+    const HostQuantized encoded = quantize_on_host(suite_.reference(), values.tensor(), encoding_);
+    if (can_encode(encoding_, session_.is_gpu())) quantize(values, encoded);
+    suite_.run(formatted("the largest values of {} in {}", dtype_name(dtype_), encoding_.text()), [&] {
+      const HostArray decoded = dequantize_on_host(suite_.reference(), encoded.view(), dtype_);
+      for (int64_t i = 0; i < values.count(); ++i) {
+        expect(std::abs(decoded.at(i) / top - values.at(i) / top) < 0.3, "value {} is {} and decodes to {}", i,
+               values.at(i), decoded.at(i));
+      }
+    });
+  }
+
   void run(int highest_exponent) {
     const HostArray values = awkward_values(dtype_, shape_, encoding_, highest_exponent, random_);
     const HostQuantized encoded = sample_weights(suite_.reference(), values, encoding_, random_);
@@ -199,6 +224,9 @@ void quantize_cases(Suite& suite, const Session& session) {
       const Shape shape = {rows, round_up(columns, format_named(encoding.format).column_multiple)};
       QuantizeCase(suite, session, encoding, kFloatTypes[turn++ % 3], shape, place).run(kEveryFormatTakes);
     }
+    if (can_encode(encoding, false))
+      QuantizeCase(suite, session, encoding, KL_F16, {96, 256}, {}).run_at_the_top(65504);
+    if (encoding.nested) QuantizeCase(suite, session, encoding, KL_BF16, {96, 256}, {}).run_at_the_top(0x1.fep127F);
     // Each type has its own kernel for these.
     for (const int32_t dtype : kFloatTypes) {
       if (encoding.reordered)

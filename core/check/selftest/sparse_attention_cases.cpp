@@ -117,7 +117,7 @@ void faulty_entries_case(const Session& session, Place place, bool attends) {
   const GuardedNumbers q(session, place, KL_F16, {22, 16}, Numbers(size_t{22} * 16));
   const GuardedNumbers k(session, place, KL_F16, {60, 16}, Numbers(size_t{60} * 16));
   const GuardedNumbers y(session, place, KL_F32, attends ? Shape{22, 16} : Shape{sound.count(), 4});
-  expect_faults_reported(session, sound, KL_I32, [&](const Entries& faulty, const kl_call& call) {
+  expect_faults_reported(session, sound, KL_I32, y, !attends, [&](const Entries& faulty, const kl_call& call) {
     const GuardedEntries pattern(session, place, faulty);
     const kl_sparse input = pattern.with(attends ? kl_tensor{} : x.tensor());
     const kl_status status = attends
@@ -127,7 +127,6 @@ void faulty_entries_case(const Session& session, Place place, bool attends) {
     session.synchronize();
     return status;
   });
-  std::ignore = y.take();
 }
 
 struct AttentionCase {

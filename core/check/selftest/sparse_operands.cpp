@@ -1,5 +1,7 @@
 #include "core/check/selftest/sparse_operands.hpp"
 
+#include <cmath>
+
 namespace kernlet::check {
 namespace {
 
@@ -89,12 +91,34 @@ Numbers random_scales(Random& random, int64_t count, double size) {
   return scales;
 }
 
+void expect_poisoned(const Numbers& values, int64_t first, int64_t end) {
+  for (int64_t i = first; i < end; ++i)
+    expect(std::isnan(values[i]) || values[i] == INT32_MIN, "output {} is {}, and not poisoned", i, values[i]);
+}
+
 void expect_faults_reported(const Session& session, const Entries& sound, int32_t index_dtype,
+                            const GuardedNumbers& output, bool has_entries,
                             const std::function<kl_status(const Entries&, const kl_call&)>& call) {
   const auto expect_with = [&](std::vector<int64_t> Entries::* array, int64_t at, int64_t value, int32_t cause) {
     Entries faulty = sound;
     (faulty.*array)[at] = value;
+    output.zero();
     expect_report(session, cause, at, [&](const kl_call& settings) { return call(faulty, settings); });
+
+    const Numbers values = output.take();
+    const int64_t length = sound.vector_length;
+    const bool is_index = cause == KL_CAUSE_BAD_INDEX;
+    const int64_t band = (is_index ? std::ranges::upper_bound(sound.offsets, at) - sound.offsets.begin() : at) - 1;
+    if (!has_entries) {
+      const int64_t row = std::max<int64_t>(band, 0) * length;
+      const int64_t columns = std::ssize(values) / sound.rows;
+      expect_poisoned(values, row * columns, std::min(row + length, sound.rows) * columns);
+    } else if (is_index) {
+      expect_poisoned(values, at * length, (at + 1) * length);
+    } else if (at == 0 || value > sound.offsets[at] || at == sound.bands()) {  // No sound band has these entries.
+      const int64_t own = std::max<int64_t>(band, 0);
+      expect_poisoned(values, sound.offsets[own] * length, sound.offsets[own + 1] * length);
+    }
   };
   const int64_t far = index_dtype == KL_I64 ? int64_t{1} << 32 : INT32_MAX;
   const int64_t last = sound.bands();

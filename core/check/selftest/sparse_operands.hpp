@@ -21,6 +21,7 @@ class GuardedNumbers {
   [[nodiscard]] const kl_tensor& tensor() const { return tensor_; }
   // It is NaN again afterwards, for the next kernel.
   [[nodiscard]] Numbers take() const;
+  void zero() const { lines_.write(HostArray(lines_.tensor()->dtype, extents_of(*lines_.tensor()))); }
 
  private:
   bool by_columns_;
@@ -56,8 +57,13 @@ Entries uneven_entries(Random& random, int64_t rows, int64_t columns, int32_t ve
 // Positive, of about `size`, and exact in f32.
 Numbers random_scales(Random& random, int64_t count, double size = 1);
 
-// `call` gets entries with one fault at a time, which it must report.
+// The values from `first` to `end` are NaN, or the lowest integer.
+void expect_poisoned(const Numbers& values, int64_t first, int64_t end);
+
+// `call` gets entries with one fault at a time. It must report that, and poison what it spoils of the output, which has
+// either a row for each of the pattern's or a vector for each entry.
 void expect_faults_reported(const Session& session, const Entries& sound, int32_t index_dtype,
+                            const GuardedNumbers& output, bool has_entries,
                             const std::function<kl_status(const Entries&, const kl_call&)>& call);
 
 }  // namespace kernlet::check

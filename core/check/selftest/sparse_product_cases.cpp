@@ -172,7 +172,7 @@ class PlacedSparseProduct {
   [[nodiscard]] ExactSums exact() const {
     return is_sampled_ ? exact_sddmm(entries_, numbers_) : exact_spmm(entries_, numbers_);
   }
-  [[nodiscard]] Numbers take_output() const { return output_->take(); }
+  [[nodiscard]] const GuardedNumbers& output() const { return *output_; }
 
   [[nodiscard]] kl_status queue(const GuardedEntries& entries, const kl_call& call) const {
     if (is_sampled_) {
@@ -247,7 +247,7 @@ void run_case(Suite& suite, const Session& session, const SparseCase& each, cons
                     [&](const std::string& kernel) {
                       throw_if_failed(product.queue(entries, session.call(kernel)));
                       session.synchronize();
-                      exact.expect_close(product.take_output(), types.a, output_dtype);
+                      exact.expect_close(product.output().take(), types.a, output_dtype);
                     });
 }
 
@@ -268,7 +268,6 @@ void run_faulty_case(Suite& suite, const Session& session, const char* fault, co
                       check(product, [&](const GuardedEntries& entries, const kl_call& call) {
                         return product.queue(entries, forcing(call, kernel));
                       });
-                      std::ignore = product.take_output();
                     });
 }
 
@@ -277,7 +276,7 @@ void faulty_cases(Suite& suite, const Session& session, bool is_sampled) {
   const auto spoil_entries = [&](const SparseCase& each, const Types& types, int32_t index_dtype) {
     run_faulty_case(suite, session, "faulty entries", each, types, is_sampled,
                     [&](const auto& product, const Queue& queue) {
-                      expect_faults_reported(session, product.entries(), index_dtype,
+                      expect_faults_reported(session, product.entries(), index_dtype, product.output(), is_sampled,
                                              [&](const Entries& faulty, const kl_call& call) {
                                                const GuardedEntries entries(session, place, faulty, index_dtype);
                                                const kl_status status = queue(entries, call);
@@ -296,8 +295,11 @@ void faulty_cases(Suite& suite, const Session& session, bool is_sampled) {
                       constexpr int64_t kWord = 229;
                       product.spoil_place(kWord);
                       const GuardedEntries unused(session, place, product.entries());
+                      product.output().zero();
                       expect_report(session, KL_CAUSE_BAD_INDEX, kWord,
                                     [&](const kl_call& call) { return queue(unused, call); });
+                      const Numbers values = product.output().take();
+                      for (const int64_t row : {17, 25}) expect_poisoned(values, row * 16, (row + 1) * 16);
                     });
   }
   run_faulty_case(suite, session, "sums too large", {8, 32, 32, 8, 1, kExtreme, place}, {KL_I16, KL_I16}, is_sampled,
@@ -305,6 +307,7 @@ void faulty_cases(Suite& suite, const Session& session, bool is_sampled) {
                     const GuardedEntries entries(session, place, product.entries());
                     expect_report(session, KL_CAUSE_OVERFLOW, 0,
                                   [&](const kl_call& call) { return queue(entries, call); });
+                    expect_poisoned(product.output().take(), 0, 1);
                   });
 }
 

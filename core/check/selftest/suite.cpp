@@ -101,6 +101,7 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::strin
     for (const std::string& helper : session.kernels(operation)) std::erase(kernels, helper);
   }
   every_operation(session, {.small_only = quick});
+  if (covers("matmul")) rounding_cases(suite, session);
   if (quick) return suite.finish(kernels, family.empty());
   if (covers("matmul")) call_cases(suite, session);
   every_operation(session_with(0, "256KiB"), {.label = ", from the host under a small limit", .all_on_host = true});

@@ -61,6 +61,7 @@ void quantize_cases(Suite& suite, const Session& session);
 void fault_cases(Suite& suite, const Session& session);
 void gather_cases(Suite& suite, const Session& session);
 void matmul_cases(Suite& suite, const Session& session);
+void rounding_cases(Suite& suite, const Session& session);
 void eight_bit_cases(Suite& suite, const Session& session);
 void expert_cases(Suite& suite, const Session& session);
 void compress_cases(Suite& suite, const Session& session);

@@ -5,6 +5,7 @@
 #include "core/base/tensors.hpp"
 #include "core/cpu/thread_pool.hpp"
 #include "core/cpu/variants/variant.hpp"
+#include "core/formats/poison.hpp"
 
 namespace kernlet::cpu {
 namespace {
@@ -140,7 +141,11 @@ void decompress_by_chunks(const Job& job) {
                                        (options.flags & KL_STREAM_RANGE) != 0 ? -1 : element_count(options.view))) {
     fault = kOtherArray;
   }
-  if (fault != kSound) job.report(fault, job.job.second_origin + first);
+  const auto spoil = [&](Fault cause, int64_t begin, int64_t stop) {
+    job.report(cause, job.job.second_origin + begin);
+    for (int64_t i = begin; i < stop; ++i) store_poison(y.data, y.dtype, i - first);
+  };
+  if (fault != kSound) spoil(fault, first, end);
   if (fault != kSound || first == end) return;
 
   const int64_t first_chunk = first / kChunkLength;
@@ -175,7 +180,9 @@ void decompress_by_chunks(const Job& job) {
   };
   parallel_for(job.threads, chunk_count(end) - first_chunk, kChunksInTask, [&](int64_t begin, int64_t stop) {
     for (int64_t chunk = first_chunk + begin; chunk < first_chunk + stop; ++chunk) {
-      if (!decode(chunk)) job.report(kDamaged, job.job.second_origin + std::max<int64_t>(first, chunk * kChunkLength));
+      if (decode(chunk)) continue;
+      spoil(kDamaged, std::max<int64_t>(first, chunk * kChunkLength),
+            std::min<int64_t>(end, (chunk + 1) * kChunkLength));
     }
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/cpu/quantize/row_decoder.hpp"
+#include "core/formats/poison.hpp"
 #include "core/formats/selection.hpp"
 
 namespace kernlet::cpu {
@@ -28,7 +29,7 @@ struct MatmulOperands {
         rows(y.shape[1]),
         columns(x.weights().columns) {}
 
-  // Visits the experts that have tokens, unless the counts are faulty.
+  // Visits the experts that have tokens, unless the counts are faulty. y is then NaN.
   template <class Visitor>
   void for_each_expert(const Job& job, const Visitor& visit) {
     const kl_tensor& given = job.tensor(4);
@@ -39,6 +40,9 @@ struct MatmulOperands {
     const ExpertCounts counts{given.data, given.dtype == KL_I64, given.shape[0]};
     if (const i64 faulty = counts.first_fault(job.job.second_length); faulty >= 0) {
       job.report(KL_CAUSE_BAD_COUNTS, faulty);
+      for (i64 token = 0; token < y.shape[0]; ++token) {
+        for (i64 row = 0; row < rows; ++row) store_poison(y.data, y.dtype, token * y.strides[0] + row);
+      }
       return;
     }
     for (i64 end = -job.job.second_origin; expert < counts.experts; ++expert, first_token += tokens) {

@@ -22,8 +22,8 @@ class BlockKernel {
                         : rule == Rule::kSgd ? apply<Rule::kSgd>(update, span.length, blocks)
                                              : apply<Rule::kAdam>(update, span.length, blocks);
     store_floats(tensor(kValues), span, blocks.values);
-    store_moment<FirstMap>(tensor(kFirst), tensor(kFirstScales), span, blocks.firsts);
-    store_moment<SecondMap>(tensor(kSecond), tensor(kSecondScales), span, blocks.seconds);
+    store_moment<FirstMap>(tensor(kFirst), tensor(kFirstScales), span, update.dither(), blocks.firsts);
+    store_moment<SecondMap>(tensor(kSecond), tensor(kSecondScales), span, update.dither(), blocks.seconds);
     return skipped;
   }
 
@@ -71,7 +71,7 @@ class BlockKernel {
 
   template <class Map>
   [[gnu::flatten]] static void store_moment(const kl_tensor& to, const kl_tensor& scales, Span span,
-                                            const Block& block) {
+                                            const optimize::Dither dither, const Block& block) {
     if (to.dtype == KL_F32) store_floats(to, span, block);
     if (to.dtype != KL_U8) return;
     u32 largest = 0;
@@ -81,7 +81,7 @@ class BlockKernel {
     static_cast<float*>(scales.data)[span.first / kLength] = scale.scale;
     alignas(64) u32 wide[kLength];
 #pragma GCC unroll 1
-    for (int i = 0; i < kLength; ++i) wide[i] = Map::code_of(block[i] * scale.factor);
+    for (int i = 0; i < kLength; ++i) wide[i] = Map::code_of(block[i] * scale.factor, dither.at(i));
     alignas(64) u8 codes[kLength];
 #pragma GCC unroll 1
     for (int i = 0; i < kLength; ++i) codes[i] = static_cast<u8>(wide[i]);

@@ -16,7 +16,7 @@ void optimize_by_blocks(const Job& job) {
     const kl_tensor& step = job.tensor(operand + kStep);
     parallel_for(job.threads, job.tensor(operand).shape[0], kBlocksInTask * kBlock, [&](i64 begin, i64 end) {
       const Update update(settings, read_number(step.data, step.dtype, settings.step),
-                          read_number(rate.data, rate.dtype, settings.learning_rate));
+                          read_number(rate.data, rate.dtype, settings.learning_rate), job.tensor(operand).dtype);
       i64 own = 0;
       for (i64 first = begin; first < end; first += kBlock)
         own += job.variant->step_block(job, operand, settings.rule, update, first);

@@ -37,7 +37,7 @@ class EncodeKernel {
 
   [[gnu::flatten]] static bool encode_q8_0(const EncoderInput& x, const Weights& w, const EncodedBlock& block) {
     const Extremes extremes = extremes_of(x, block.column, kRunLength);
-    if (extremes.pass(gguf::Q80::limit(w))) return false;
+    if (extremes.pass(kFarFromOverflow)) return false;
     const float step = float_from_bits(extremes.largest()) / gguf::Q80::kLargestCode;
     const float inverse = gguf::inverse_of_step(step);
     alignas(64) RunValues values;
@@ -57,7 +57,7 @@ class EncodeKernel {
     constexpr bool kHasOffset = Format::kZero == 0;
     const Extremes extremes = extremes_of(x, block.column, kRunLength);
     const bool is_plain = kHasOffset ? extremes.above != 0 && extremes.below != 0 : extremes.above != extremes.below;
-    if (!is_plain || extremes.pass(Format::limit(w))) return false;
+    if (!is_plain || extremes.pass(kFarFromOverflow)) return false;
     const float highest = float_from_bits(extremes.above);
     const float lowest = kHasOffset || extremes.below > extremes.above ? -float_from_bits(extremes.below) : highest;
     const float step = kHasOffset ? (highest - lowest) / Format::kLargestCode : lowest / -Format::kZero;
@@ -86,6 +86,9 @@ class EncodeKernel {
   using Floats = typename V::Floats;
   using Ints = typename V::Ints;
   using Words = typename V::Words;
+
+  // The reference takes GGUF's blocks of larger values, which may be faults or need a lower step.
+  static constexpr float kFarFromOverflow = kLargestHalf / 2;
 
   static void load_run(const EncoderInput& x, i64 first, RunValues& values) {
     KL_EACH

@@ -31,6 +31,15 @@ class Group {
 
   explicit Group(const float* values) : values_(values) {}
 
+  // The code to store. It gives up a step if a value of f16 would otherwise decode to infinity.
+  [[nodiscard]] int final_code(const Line& line, float inverse, int i) const {
+    const float nearest = code(line, inverse, i);
+    const float decoded = line.scale * nearest - line.minimum;
+    const int inwards = (decoded > 0) == (line.scale > 0) ? -1 : 1;
+    const int step = outgrows_half(std::abs(values_[i]), std::abs(decoded)) ? inwards : 0;
+    return std::clamp(static_cast<int>(nearest) + step, kLowest, kHighest);
+  }
+
   [[nodiscard]] float code(const Line& line, float inverse, int i) const {
     const float steps = (values_[i] + line.minimum) * inverse;
     return static_cast<float>(nearest_integer(std::min<float>(std::max<float>(steps, kLowest), kHighest)));
@@ -168,7 +177,7 @@ void search_with_minimums(const SuperBlock& values, bool faulty, u8* block) {
     const Line chosen = line(best);
     const float inverse = Run::inverse_of(chosen);
     for (int i = 0; i < kRunLength; ++i) {
-      const auto code = static_cast<int>(group.code(chosen, inverse, i));
+      const int code = group.final_code(chosen, inverse, i);
       block[Format::kNibblesAt + run / 2 * 32 + i] |= (code & 15) << (run % 2 * 4);
       if constexpr (kBits == 5) block[16 + i] |= code >> 4 << run;
     }
@@ -205,7 +214,7 @@ void search_block(gguf::Q6K /*format*/, const SuperBlock& values, bool faulty, u
     const Line chosen = line(best);
     const float inverse = Half::inverse_of(chosen);
     for (int i = 0; i < kLength; ++i) {
-      const int code = static_cast<int>(group.code(chosen, inverse, i)) + 32;
+      const int code = group.final_code(chosen, inverse, i) + 32;
       const int at = index * kLength + i;
       block[at / 128 * 64 + at % 64] |= (code & 15) << (at / 64 % 2 * 4);
       block[128 + at / 128 * 32 + at % 32] |= code >> 4 << (at / 32 % 4 * 2);

@@ -16,10 +16,11 @@ constexpr i64 kValuesPerTask = 65536;
 class Input {
  public:
   // `columns` are those of the quantized tensor. x is packed unless it is a matrix.
-  Input(const Job& job, float limit, i64 columns)
+  Input(const Job& job, float limit, i64 columns, bool is_of_product)
       : job_(job),
         x_(job.tensor(0)),
         limit_(limit),
+        is_of_product_(is_of_product),
         stride_(x_.rank == 2 ? x_.strides[0] : columns),
         origin_(job.job.origin * (x_.rank == 2 ? columns : 1)) {}
 
@@ -40,6 +41,8 @@ class Input {
     InputInt8::clear(values, whole_columns ? columns : InputInt8::outliers_in(values, threshold));
   }
 
+  [[nodiscard]] bool is_fault(const Extremes& block) const { return block.is_fault(limit_, is_of_product_); }
+
   // Reports the first of a run that the format cannot take. False if there is none.
   bool report_fault(i64 first, const RunValues& values) const {
     if (!Extremes::of(values).pass(limit_)) return false;
@@ -53,6 +56,7 @@ class Input {
   const Job& job_;
   const kl_tensor& x_;
   float limit_;
+  bool is_of_product_;
   i64 stride_;
   i64 origin_;
 };
@@ -88,7 +92,7 @@ void encode_scaled_block(const Input& x, const Weights& w, const float* given, i
   for_each_run(w, block, [&](i64 row, i64 column, int length) {
     x.load(row, column, length, values);
     x.clear_outliers(column, true, values);
-    if (!is_finite(scaling.scale)) x.report_fault(w.index_of(row, column), values);
+    if (x.is_fault(extremes)) x.report_fault(w.index_of(row, column), values);
     const auto encode = [&](float value) { return Format::encode(scaling, given, value); };
     Format::store_run(w, row, column, length, encode_run<Format>(scaling, values, encode));
   });
@@ -116,7 +120,7 @@ using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i
 
 [[gnu::noinline]] void encode_blocks(const Job& job, const Weights& w, float limit, const float* given, bool is_input,
                                      EncodeBlock reference) {
-  const Input x(job, limit, w.columns);
+  const Input x(job, limit, w.columns, is_input);
   const EncoderInput plain = x.with(given);
   const bool is_plain = job.variant != nullptr && job.options().outlier_threshold == 0;
   const BlockEncoder fast = is_plain ? job.variant->encoder_for(w.format, is_input) : nullptr;
@@ -166,7 +170,7 @@ void quantize_inputs_by_blocks(const Job& job) {
 
 void find_outliers_reference(const Job& job) {
   const kl_tensor& matrix = job.tensor(0);
-  const Input x(job, 0, matrix.shape[1]);
+  const Input x(job, 0, matrix.shape[1], true);
   auto* words = static_cast<u32*>(job.tensor(1).data);
   parallel_for(job.threads, job.tensor(1).shape[0], 16, [&](i64 begin, i64 end) {
     if (job.job.origin == 0) std::fill(words + begin, words + end, 0);

@@ -13,7 +13,6 @@ void decode_runs(const Weights& w, const float* table, i64 row, i64 column, i64 
   }
 }
 
-// Its rows are `blocks_per_row` values apart.
 template <class T>
 void widen_values(const Weights& w, const float* /*table*/, i64 row, i64 column, i64 count, float* out) {
   for (i64 i = 0; i < count; ++i) out[i] = w.part<T>(kCodes)[row * w.blocks_per_row + column + i].widen();
@@ -34,8 +33,6 @@ void decode_reordered(const Weights& w, const float* /*table*/, i64 row, i64 col
 RowDecoder::RowDecoder(const Job& job, const kl_quantized& q) : w_(weights_of(q)), variant_(job.variant) {
   if (variant_ != nullptr) unpack_ = unpacker_for(w_);
   if (w_.format == kDenseFormat) {
-    w_.parts[kCodes] = q.view.data;
-    w_.blocks_per_row = q.view.strides[0];
     dense_dtype_ = q.view.dtype;
     with_float_type(q.view.dtype, [&]<class T>(T) { reference_ = widen_values<T>; });
   }

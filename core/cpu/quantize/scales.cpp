@@ -17,7 +17,7 @@ float nest_group(std::span<const float> scales, const float* table, float offset
   u32 largest = 0;
   for (const float scale : scales) largest = std::max(largest, magnitude_bits(rounded_sum(scale, -offset)));
   const float group_scale = scale_of_block(largest);
-  for (const float scale : scales) *codes++ = nested::encode(table, rounded_sum(scale, -offset), group_scale);
+  for (const float scale : scales) *codes++ = nested::encode(table, scale, group_scale, offset);
   return group_scale;
 }
 
@@ -29,7 +29,10 @@ void set_table_reference(const Job& job) {
   parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // For its rounding mode.
     for (int code = 0; code < Map8::kTableSize; ++code) {
       table[code] = given.dtype != 0 ? static_cast<const float*>(given.data)[code] : Map8::dynamic_level(code);
-      if (!Map8::is_in_order(table, code)) job.report(KL_CAUSE_BAD_TABLE, code);
+      if (Map8::is_in_order(table, code)) continue;
+      job.report(KL_CAUSE_BAD_TABLE, code);
+      std::fill_n(table, Map8::kTableSize, float_from_bits(kNanBits));
+      return;
     }
   });
 }

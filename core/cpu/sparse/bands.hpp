@@ -3,7 +3,7 @@
 
 #include "core/cpu/kernels.hpp"
 #include "core/cpu/thread_pool.hpp"
-#include "core/formats/sparse/piece.hpp"
+#include "core/formats/sparse/poison.hpp"
 
 namespace kernlet::cpu {
 

@@ -33,6 +33,7 @@ void multiply_slab(const Product& p, i64 batch, i64 band, i64 first, sparse::Fau
     for (int i = 0; i < columns; ++i)
       p.c.write(batch, row, first + i, {row, first + i}, static_cast<Value>(sums[inside][i]), fault);
   }
+  if (fault.exists()) sparse::poison_rows(p.pattern, band, p.c.to, batch, {first, first + columns});
 }
 
 template <class Value, class Sum>
@@ -48,6 +49,7 @@ void sample_band(const Product& p, i64 batch, i64 band, i64 /*first*/, sparse::F
       p.write_sampled(batch, row, column, entry, static_cast<Value>(sum), fault);
     }
   }
+  if (fault.exists()) sparse::poison_entries(p.pattern, band, p.c.to, batch, false);
 }
 
 using Kernel = void(const Product&, i64, i64, i64, sparse::Fault&);

@@ -49,6 +49,7 @@ void sddmm_by_groups(const Job& job) {
     const sparse::Span span = p.pattern.vectors_of(band, fault);
     for (i64 begin = span.begin; begin < span.end; begin += kGroupEntries)
       sample(*job.variant, p, batch, band, {begin, lesser(begin + kGroupEntries, span.end)}, fault);
+    if (fault.exists()) sparse::poison_entries(p.pattern, band, p.c.to, batch, false);
   });
 }
 

@@ -65,6 +65,7 @@ void sparse_softmax_reference(const Job& job) {
   const Softmax s = sparse::Unpacker(job).softmax();
   for_each_band(job, s.pattern, s.batches, [&](i64 batch, i64 band, sparse::Fault& fault) {
     for (int inside = 0; inside < s.pattern.vector_length(); ++inside) normalize_row(s, batch, band, inside, fault);
+    if (fault.exists()) sparse::poison_softmax(s, band, batch);
   });
 }
 

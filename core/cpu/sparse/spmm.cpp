@@ -135,6 +135,7 @@ class Slab {
         write(row, sums[inside], fault);
       }
     }
+    if (fault.exists()) sparse::poison_rows(p_.pattern, band, p_.c.to, batch_, {first_, first_ + length_});
   }
 
  private:

@@ -34,8 +34,9 @@ struct MomentMap {
   }
 
   // `share` is from -1 to 1. The signed map lacks -1. The other gives 0 only for 0, since a step divides by it.
-  static KL_PORTABLE u32 code_of(float share) {
-    return code_from(share, lowest_line<kDecades - 1>(float_from_bits(magnitude_bits(share))));
+  // `dither` is added to the rank before it is rounded.
+  static KL_PORTABLE u32 code_of(float share, float dither) {
+    return code_from(share, dither, lowest_line<kDecades - 1>(float_from_bits(magnitude_bits(share))));
   }
 
   // In each decade the rank less a half is a line, less steep than the one below. So everywhere it is the lowest of
@@ -70,11 +71,11 @@ struct MomentMap {
   }
 
   // The same code, for a processor that looks up faster than it compares.
-  static KL_PORTABLE u32 code_of(float share, const Binades& table) {
+  static KL_PORTABLE u32 code_of(float share, float dither, const Binades& table) {
     constexpr u32 kLeastExponent = 128 - kBinades;
     const auto lines = table.of[greater(magnitude_bits(share) >> 23, kLeastExponent) - kLeastExponent];
     const float magnitude = float_from_bits(magnitude_bits(share));
-    return code_from(share, lower(lines.own.at(magnitude), lines.next.at(magnitude)));
+    return code_from(share, dither, lower(lines.own.at(magnitude), lines.next.at(magnitude)));
   }
 
  private:
@@ -110,8 +111,10 @@ struct MomentMap {
     }
   }
 
-  static KL_PORTABLE u32 code_from(float share, float rank_less_half) {
-    const int rank = nearest_integer(rank_less_half);
+  // The ends are not dithered: a block's largest keeps its value, and what is far below the first cell is not raised.
+  static KL_PORTABLE u32 code_from(float share, float dither, float rank_less_half) {
+    const bool is_inside = magnitude_bits(share) - bits_of(0x1p-22F) < bits_of(1 - 0x1p-20F) - bits_of(0x1p-22F);
+    const int rank = nearest_integer(rounded_sum(rank_less_half, is_inside ? dither : 0.0F));
     if (kSigned) return share < 0 ? greater(kZero - rank, 0) : kZero + rank;
     return share > 0 ? greater(rank, 1) : 0;
   }
@@ -119,6 +122,29 @@ struct MomentMap {
 
 using FirstMap = MomentMap<true>;
 using SecondMap = MomentMap<false>;
+
+// A step often changes a moment by less than half a cell. Rounded to nearest, it would stay in that cell for good: a
+// value would drift on after its gradient has stopped. So the rounding is dithered, by a sequence that spreads evenly
+// over the steps and over a block. The first steps round to nearest, which is closer until its bias has added up.
+class Dither {
+ public:
+  Dither() = default;
+  KL_PORTABLE explicit Dither(double step) : phase_(0), size_(0) {
+    if (!(step >= kFirstStep && step < 0x1p63)) return;
+    phase_ = static_cast<u32>(static_cast<u64>(step)) * 0x9E3779B9U;
+    size_ = 0x1p-32F;
+  }
+
+  // From -1/2 to 1/2, for a value's place in its block.
+  [[nodiscard]] KL_PORTABLE float at(int place) const {
+    return rounded_product(static_cast<float>(static_cast<int>(phase_ + place * 0xC13FA9A9U)), size_);
+  }
+
+ private:
+  static constexpr double kFirstStep = 8;
+  u32 phase_;
+  float size_;
+};
 
 // Beyond this a moment counts as not finite, so that the reciprocal of every scale is a normal number.
 constexpr float kLargestMoment = 0x1p125F;

@@ -65,7 +65,7 @@ class Update {
   Update() = default;
 
   // A step below 1 or a rate that is not finite makes every value not finite, and so skips it.
-  KL_PORTABLE Update(const Settings& s, double step, double rate) {
+  KL_PORTABLE Update(const Settings& s, double step, double rate, int dtype) {
     const bool decays_first = s.rule == Rule::kAdamW || s.rule == Rule::kLion;
     const bool starts_momentum = s.rule == Rule::kSgd && step < 2;
     const double first_keeps = s.rule == Rule::kLion ? s.beta2 : s.beta1;
@@ -83,7 +83,13 @@ class Update {
     }
     epsilon_ = static_cast<float>(s.epsilon * root);
     descent_ = is_step ? static_cast<float>(-rate) : float_from_bits(kNanBits);
+    dither_ = Dither(step);
+    constexpr u32 kBf16Overflow = 0x7F7F8000;
+    value_to_infinity_ =
+        dtype == F32::kDtype ? 0 : kInfinityBits - (dtype == F16::kDtype ? bits_of(kHalfOverflow) : kBf16Overflow);
   }
+
+  [[nodiscard]] KL_PORTABLE const Dither& dither() const { return dither_; }
 
   // False if the value is skipped. Adam and AdamW are told apart above.
   template <Rule kRule>
@@ -104,7 +110,7 @@ class Update {
     // One comparison, so that a loop over values has no branch and becomes vector code.
     const u32 to_infinity = kInfinityBits - 1 - bits_of(kLargestMoment);
     const u32 moments = greater(magnitude_bits(next.first), magnitude_bits(next.second)) + to_infinity;
-    const bool is_sound = greater(moments, magnitude_bits(next.value)) < kInfinityBits;
+    const bool is_sound = greater(moments, magnitude_bits(next.value) + value_to_infinity_) < kInfinityBits;
     state = {is_sound ? next.value : state.value, is_sound ? next.first : state.first,
              is_sound ? next.second : state.second};
     return is_sound;
@@ -146,6 +152,8 @@ class Update {
   Mix ahead_;  // Of the first moment and the gradient, for Lion and SGD to move along.
   float epsilon_;
   float descent_;
+  u32 value_to_infinity_;  // Lifts the bits of a magnitude that overflows the values' type to those of infinity.
+  Dither dither_;
 };
 
 // Calls `visit` with the rule as a template argument.

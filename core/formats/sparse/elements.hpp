@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/formats/floats.hpp"
+#include "core/formats/poison.hpp"
 
 namespace kernlet::sparse {
 
@@ -39,11 +40,15 @@ KL_PORTABLE Sum load_operand(const u8* line, int dtype, i64 index) {
   }
 }
 
-// False if an integer does not fit. Integer outputs take no factor.
+// False if an integer does not fit, and is poisoned. Integer outputs take no factor.
 template <class Sum>
 KL_PORTABLE bool store_sum(u8* line, int dtype, i64 index, Sum sum, double factor) {
   if constexpr (kIsExact<Sum>) {
-    if (dtype == kI32) return (reinterpret_cast<int*>(line)[index] = static_cast<int>(sum)) == sum;
+    if (dtype == kI32) {
+      const bool fits = static_cast<int>(sum) == sum;
+      reinterpret_cast<int*>(line)[index] = fits ? static_cast<int>(sum) : kPoisonedI32;
+      return fits;
+    }
     if (is_integer(dtype)) return (reinterpret_cast<i64*>(line)[index] = sum) == sum;
   }
   if constexpr (!kIsExact<Sum> && sizeof(Sum) == 8) {

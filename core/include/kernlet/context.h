@@ -79,7 +79,7 @@ enum {
 
 /* Receives faults in data. The caller zeroes it; the library only sets it. This struct never grows. */
 typedef struct kl_report {
-  kl_status status;  /* KL_OK or KL_BAD_DATA. */
+  kl_status status;  /* KL_OK or KL_BAD_DATA. It is negative from kl_report_take until the report is zeroed. */
   int32_t cause;     /* A KL_CAUSE_ value. */
   uint64_t position; /* 1 + the row-major index of the first faulty element. */
 } kl_report;
@@ -99,14 +99,18 @@ typedef struct kl_call {
   uint32_t flags;     /* KL_CALL_ values. */
   void* stream;       /* From kl_stream_create, or any CUstream or cudaStream_t. NULL is CUDA's default stream. */
   kl_buffer scratch;  /* On the context's device, with any contents. If it is short, the library allocates. */
-  kl_report* report;  /* On the context's device. If NULL, a blocking call returns a fault itself, and a queued call
-                         leaves it for kl_synchronize. */
+  kl_report* report;  /* On the context's device, or in pinned memory. If NULL, a blocking call returns a fault itself,
+                         and a queued call leaves it for kl_synchronize. */
   const char* kernel; /* For tests and tuning: run this kernel of kl_describe's list, or fail. */
   /* A blocking operation calls it on the caller's thread after each piece. It must not start an operation on this
    * context. Returning non-zero ends the call with KL_CANCELLED. */
   int32_t (*progress)(void* user, int64_t done, int64_t total);
   void* user;
 } kl_call;
+
+/* Returns the fault in a report that the host can read, with its message, or KL_OK. It does not wait, so a fault shows
+ * only once its kernel has run. A fault is returned once: the report is zeroed after the work now on `stream`. */
+KL_API kl_status kl_report_take(kl_context* context, kl_report* report, void* stream);
 
 #ifdef __cplusplus
 }

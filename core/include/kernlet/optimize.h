@@ -49,7 +49,8 @@ typedef struct kl_optimize_options {
 } kl_optimize_options;
 
 /* One step for each of the `count` parameters, in place. It needs no scratch. A value is skipped, and keeps its
- * moments, if its gradient or anything that follows from it is not finite. Every backend gives the same bits. */
+ * moments, if its gradient or anything that follows from it is not finite in its type. Every backend gives the same
+ * bits. */
 KL_API kl_status kl_optimize(kl_context* context, int64_t count, const kl_parameter* parameters,
                              const kl_optimize_options* options, const kl_call* call);
 

@@ -64,6 +64,7 @@ typedef struct kl_product_options {
   uint32_t size;
   uint32_t flags; /* KL_MATMUL_ values. */
   float outlier_threshold;
+  uint32_t most_scratch; /* For "matmul", if not 0: the bytes to stay within, as far as the backend can. */
 } kl_product_options;
 
 enum {

@@ -31,15 +31,18 @@ def replace_bitsandbytes() -> None:
 if TYPE_CHECKING:
     from kernlet._checkpoints import Checkpoint, Entry
     from kernlet._compress import StreamInfo, compress, decompress, stream_info, worst_compressed_size
-    from kernlet._contexts import configure, describe_system, formats, synchronize
+    from kernlet._contexts import configure, describe_system, formats
     from kernlet._encodings import WHOLE, Encoding
+    from kernlet._faults import synchronize
     from kernlet._matmul import matmul
     from kernlet._quantized import Quantized, dequantize, gather, quantize
     from kernlet._sparse import Sparse, to_dense, to_sparse
     from kernlet._sparse_products import sddmm, sparse_attention, sparse_softmax, spmm
 else:
     # These load on first use: the command starts through this module, and must not need NumPy.
-    _SOURCES = ("checkpoints", "compress", "contexts", "encodings", "matmul", "quantized", "sparse", "sparse_products")
+    _SOURCES = (
+        "checkpoints", "compress", "contexts", "encodings", "faults", "matmul", "quantized", "sparse", "sparse_products"
+    )  # fmt: skip
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

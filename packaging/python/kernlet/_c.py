@@ -67,6 +67,10 @@ class Buffer(Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_uint64))
 
 
+class Report(Structure):
+    _fields_ = (*_fields(c_int32, "status cause"), ("position", c_uint64))
+
+
 class Sized(Structure):
     _fields_: ClassVar[Sequence[Any]] = _fields(c_uint32, "size flags")
 

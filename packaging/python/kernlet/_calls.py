@@ -9,6 +9,7 @@ from typing import Any
 from kernlet import _c as c
 from kernlet._contexts import context_for, context_on
 from kernlet._errors import InvalidArgumentError
+from kernlet._faults import begin_call, wait
 from kernlet._places import HOST, Place, place_of
 from kernlet._views import NUMBERS, Array, View, dtype_name, host_buffer
 
@@ -17,7 +18,7 @@ _waits = ContextVar("waits", default=True)
 
 @contextmanager
 def without_waiting() -> Iterator[None]:
-    """Calls on a GPU are only queued, and leave their faults for `synchronize`."""
+    """Calls on a GPU are only queued, and leave their faults for a later call."""
     token = _waits.set(False)
     try:
         yield
@@ -88,7 +89,7 @@ class Call:
     def run(self, function: str, *arguments: Any, can_fault: bool = True, on_the_cpu: bool = False) -> None:
         """`arguments` are those between the context and the kl_call."""
         context = context_on("cpu") if on_the_cpu else context_for(self.place.gpu)
-        settings = c.Call(stream=self.place.stream())
+        settings = c.Call(stream=self.place.stream(), report=begin_call(self.place))
         if self.place.gpu is not None and (needed := scratch_of(function, context, *arguments)):
             self._held.append(self.place.empty((needed,), "uint8"))
             settings.scratch = c.Buffer(self._held[-1].address, needed)
@@ -100,7 +101,7 @@ def _finish(place: Place, can_fault: bool) -> None:
     if place.gpu is None:
         return
     if not place.shares_its_stream or (can_fault and _waits.get() and not place.is_capturing()):
-        c.check(c.core().kl_synchronize(context_for(place.gpu), c_void_p(place.stream())))
+        wait(place)
 
 
 def copy(source: View, target: View, place: Place) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from kernlet import _c as c
 from kernlet._errors import InvalidArgumentError
-from kernlet._places import Like, place_like
 
 _Options = tuple[tuple[str, bytes | int], ...]
 _Path = str | os.PathLike[str]
@@ -75,14 +74,6 @@ def configure(
         raise
     finally:
         Settings.changes += 1
-
-
-def synchronize(like: Like = "cuda") -> None:
-    """Waits for the current stream of that GPU, and raises any fault in data that queued calls have found there."""
-    place = place_like(like)
-    for (device, _), context in list(_contexts.items()):
-        if device == f"cuda:{place.gpu}":
-            c.check(c.core().kl_synchronize(context, c_void_p(place.stream())))
 
 
 def describe_system() -> dict[str, Any]:

@@ -9,7 +9,7 @@ from kernlet._contexts import formats
 from kernlet._encodings import PARTS, Encoding, encoding_of, lay_out, part_sizes
 from kernlet._errors import InvalidArgumentError
 from kernlet._places import HOST, Like, place_like
-from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, shape_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -106,11 +106,16 @@ def dequantize(q: Quantized, dtype: DType | None = None) -> Array:
     return y.array
 
 
-def gather(q: Quantized, indices: Array, dtype: DType | None = None) -> Array:
-    """The decoded rows of the matrix q that `indices` names, as an embedding gives them."""
-    call = Call()
+def gather(q: Quantized | Array, indices: Array, dtype: DType | None = None) -> Array:
+    """The rows of the matrix q, quantized or plain, that `indices` names, as an embedding gives them."""
+    call = Call(is_differentiable=True)
     rows = call.view("indices", indices, INDICES)
-    layout = read_quantized(call, "q", q)
-    y = call.place.empty((*rows.shape, *q.shape[-1:]), decoded_type(call, q, dtype))
+    if isinstance(q, Quantized):
+        layout, result_type = read_quantized(call, "q", q), decoded_type(call, q, dtype)
+    else:
+        plain = call.view("q", q, FLOATS)
+        layout = c.Quantized(view=plain.tensor("q"))
+        result_type = plain.dtype if dtype is None else dtype_name("dtype", dtype, FLOATS)
+    y = call.place.empty((*rows.shape, *shape_of(layout.view)[-1:]), result_type)
     call.run("kl_gather", layout, rows.tensor("indices"), y.tensor(), None)
     return y.array

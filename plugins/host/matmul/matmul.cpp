@@ -37,7 +37,8 @@ Choices::Key key_of(const Job& job) {
     for (const kl_buffer& part : each->parts) offsets = offsets * 16 + offset_of(part.data);
     add(each->format, each->flags, each->block_size, each->block_rows, each->scale_dtype, offsets);
   }
-  add(job.tensor(4).dtype, job.tensor(4).shape[0], job.second_length(), job.options().flags);
+  add(job.tensor(4).dtype, job.tensor(4).shape[0], job.second_length(), job.options().flags,
+      job.options().most_scratch);
   return key;
 }
 

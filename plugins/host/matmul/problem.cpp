@@ -29,7 +29,6 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
   a.w = weights_of(w);
   if (w.format == kDenseFormat) {
     if (!is_float_dtype(w.view.dtype)) refuse("weights of this type");
-    a.w.parts[kCodes] = w.view.data;
     a.w_dtype = w.view.dtype;
     a.w_pitch = w.view.strides[0] * bytes_of(a.w_dtype);
     return;
@@ -52,7 +51,8 @@ Problem::Problem(const Backend& backend, const Job& job)
     : counts(job.tensor(4)),
       first_token(job.second_origin()),
       all_tokens(has_experts() ? job.second_length() : job.tensor(2).shape[0]),
-      multiprocessors(backend.host().multiprocessors) {
+      multiprocessors(backend.host().multiprocessors),
+      most_scratch(job.options().most_scratch != 0 ? job.options().most_scratch : INT64_MAX) {
   const kl_quantized& x = job.quantized(0);
   const kl_tensor& y = job.tensor(2);
   const kl_tensor& bias = job.tensor(3);
@@ -114,6 +114,7 @@ i64 list_bytes(const Problem& problem, i64 tokens, int tile_tokens) {
 const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Problem& problem, i64 first, i64 tokens,
                                      int tile_tokens) {
   if (!problem.has_experts()) return nullptr;
+  const MatmulArguments& whole = problem.whole;
   const kernels::ListArguments a{.counts = problem.counts.data,
                                  .list = static_cast<kernels::TokenTile*>(job.call().scratch.data),
                                  .report = job.report(),
@@ -121,9 +122,13 @@ const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Pro
                                  .first_token = problem.first_token + first,
                                  .tokens = tokens,
                                  .capacity = problem.token_tiles(tokens, tile_tokens),
-                                 .experts = problem.whole.experts,
+                                 .experts = whole.experts,
                                  .tile_tokens = tile_tokens,
-                                 .wide_counts = problem.counts.dtype == KL_I64};
+                                 .wide_counts = problem.counts.dtype == KL_I64,
+                                 .y = static_cast<u8*>(whole.y) + first * whole.y_stride * bytes_of(whole.y_dtype),
+                                 .y_stride = whole.y_stride,
+                                 .rows = whole.rows,
+                                 .y_dtype = whole.y_dtype};
   backend.launch(backend.helper(Kind::kListTiles), 1, &a, job.call().stream, {.overlaps = true});
   return a.list;
 }

@@ -23,6 +23,7 @@ struct Problem {
   i64 first_token;  // Among all that the counts are for.
   i64 all_tokens;
   i64 multiprocessors;
+  i64 most_scratch;
 };
 
 // The blocks of a kernel that has no clusters.

@@ -9,7 +9,7 @@ constexpr i64 kScratchAlignment = 256;
 
 // Beside an 8-bit product's scratch, the core may hold the codes of x.
 i64 room_left(const Problem& problem, const Route& route) {
-  const i64 most = problem.is_scaled() ? 47'000'000 : 63'000'000;
+  const i64 most = std::min<i64>(problem.is_scaled() ? 47'000'000 : 63'000'000, problem.most_scratch);
   return std::max(most - route.list_bytes - route.x_bytes, most / 4);
 }
 

@@ -17,8 +17,9 @@ bool can_take(const Row& row, const DequantizeArguments& a) {
 }
 
 uint32_t choose_for(const Backend& backend, const DequantizeArguments& a, const char* forced) {
-  return choose_kernel(backend, {"dequantize", a.q.format, a.y_dtype, forced},
-                       [&](const Row& row) { return can_take(row, a) ? std::optional(row.kind) : std::nullopt; });
+  return choose_kernel(
+      backend, {a.q.format == kDenseFormat ? kGatherPlain.name : kDequantize.name, a.q.format, a.y_dtype, forced},
+      [&](const Row& row) { return can_take(row, a) ? std::optional(row.kind) : std::nullopt; });
 }
 
 void launch(Backend& backend, const Job& job, uint32_t kernel, DequantizeArguments a) {
@@ -42,7 +43,7 @@ DequantizeArguments arguments_of(const Job& job) {
   }
   const RowSelection rows{y.shape[0] / q.columns, job.second_origin(), indices.data, indices.dtype == KL_I64,
                           job.second_length()};
-  return {q, rows, y.data, job.report(), job.origin(), 0, q.columns, q.columns, y.dtype, 0};
+  return {q, rows, y.data, job.report(), job.origin(), 0, q.columns, q.columns, y.dtype, 0, false};
 }
 
 uint32_t choose(const Backend& backend, const Job& job) {
@@ -55,10 +56,12 @@ void run(Backend& backend, const Job& job, uint32_t kernel) { launch(backend, jo
 void decode_window(Backend& backend, const Job& job, const Weights& w, const Window& window, void* y, int dtype,
                    i64 y_stride) {
   const RowSelection rows{window.rows, window.first_row, nullptr, false, 0};
-  const DequantizeArguments a{w, rows, y, job.report(), 0, window.first_column, window.columns, y_stride, dtype, 0};
+  const DequantizeArguments a{w,        rows,  y, job.report(), 0, window.first_column, window.columns,
+                              y_stride, dtype, 0, true};
   launch(backend, job, choose_for(backend, a, nullptr), a);
 }
 
 const Operation kDequantize = {"dequantize", 3, choose, run};
+const Operation kGatherPlain = {"gather_plain", 3, choose, run};
 
 }  // namespace kernlet::plugin

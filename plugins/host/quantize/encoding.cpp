@@ -72,6 +72,7 @@ void quantize_inputs(Backend& backend, const Job& job, uint32_t kernel) {
   a.q = weights_of(job.quantized(1));
   a.outliers = static_cast<u32*>(job.tensor(2).data);
   a.origin *= a.q.columns;
+  a.is_input = true;
   launch_teams(backend, job, kernel, a, {.overlaps = a.outliers != nullptr && a.q.format == RowInt8::kId});
 }
 

@@ -1,7 +1,8 @@
 // A block takes a chunk, and its warps the tiles in turn. The checksum is added up on the way, so a damaged chunk's
-// values may have been written by the time that it is reported.
+// values are written before the damage is known, and then poisoned.
 #pragma once
 
+#include "core/formats/poison.hpp"
 #include "plugins/kernels/compress/stream_header.cuh"
 #include "plugins/kernels/compress/tile_decoder.cuh"
 
@@ -36,6 +37,14 @@ __device__ __forceinline__ u32 fetch_body(const u32* chunk, int first_word, int 
   return checksum;
 }
 
+// The outputs of the chunk that starts at value `first` of the stream, shared among `threads`.
+template <class T>
+__device__ __forceinline__ void poison_chunk(const Arguments& a, i64 first, int thread, int threads) {
+  const i64 end = lesser(first + compressed::kChunkLength - a.first, a.count);
+#pragma unroll 1
+  for (i64 i = greater<i64>(first - a.first, 0) + thread; i < end; i += threads) store_poison(a.y, T::kDtype, i);
+}
+
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using compressed::kTileLength;
@@ -48,9 +57,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
   ptx::wait_for_previous_kernel<Arch>();
   const OpenedStream stream = *a.opened;
-  if (stream.index == nullptr) return;
   const i64 chunk = a.first / compressed::kChunkLength + blockIdx.x;
   const i64 first = chunk * compressed::kChunkLength;
+  if (stream.index == nullptr) return poison_chunk<T>(a, first, static_cast<int>(threadIdx.x), kTile.threads());
   const int count = static_cast<int>(lesser<i64>(stream.count - first, compressed::kChunkLength));
   const u64 start = chunk_start(stream.index, chunk);
   const u64 end = chunk_start(stream.index, chunk + 1);
@@ -101,8 +110,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const bool is_malformed = __syncthreads_or(is_sound ? 0 : 1) != 0;
   if (warp != 0) return;
   checksum = ptx::warp_total<Arch>(lane < kTile.warps ? checksums[lane] : 0);
-  if (lane == 0 && (is_malformed || checksum != head))
-    report_fault(a.report, compressed::kDamaged, a.earlier_values + greater(first, a.first));
+  if (!__any_sync(ptx::kAllLanes, lane == 0 && (is_malformed || checksum != head))) return;
+  if (lane == 0) report_fault(a.report, compressed::kDamaged, a.earlier_values + greater(first, a.first));
+  poison_chunk<T>(a, first, lane, kWarpSize);
 }
 
 }  // namespace kernlet::kernels::decompress

@@ -110,6 +110,11 @@ struct ListArguments {
   int experts;
   int tile_tokens;
   bool wide_counts;
+  // These tokens' outputs, which faulty counts make NaN.
+  void* y;
+  i64 y_stride;
+  i64 rows;
+  int y_dtype;
 };
 
 struct CopyArguments {

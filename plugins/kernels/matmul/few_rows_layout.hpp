@@ -15,7 +15,7 @@ struct NibbleLayout {
   static constexpr int kSpan = kSpanColumns;
 
   struct Tables {
-    u32 pairs[256][kWarpSize];  // The two levels of each byte, once in every bank.
+    PairTable pairs;
     float scale_table[nested::kTableSize];
   };
 

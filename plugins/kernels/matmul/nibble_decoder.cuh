@@ -3,6 +3,7 @@
 #pragma once
 
 #include "plugins/kernels/matmul/arguments.hpp"
+#include "plugins/kernels/matmul/decoders/pair_table.cuh"
 #include "plugins/kernels/matmul/few_rows_layout.hpp"
 #include "plugins/kernels/ptx/mma.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
@@ -53,15 +54,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     const bool has_entry = w_.has(kNested) && threadIdx.x < nested::kTableSize;
     const float entry = has_entry ? __ldg(w_.part<float>(kScaleTable) + threadIdx.x) : 0.0F;  // Lands meanwhile.
     if (w_.has(kNested)) offset_ = __ldg(w_.part<float>(kScaleOffset));
-    const float level = Table4::level(w_, threadIdx.x % 16);
-    const float second = __shfl_sync(ptx::kAllLanes, level, threadIdx.x / 8 % 16);
-    static_assert(256 * 8 % kTile.threads() == 0, "whole rounds, in which a thread keeps one low nibble");
-#pragma unroll
-    for (int i = 0; i < 256 * 8; i += kTile.threads()) {
-      const int four = i + threadIdx.x;  // Four of an entry's 32 copies.
-      const u32 pair = ptx::pack_pair<Arch, T>(__shfl_sync(ptx::kAllLanes, level, four / 128), second);
-      reinterpret_cast<uint4*>(tables_.pairs)[four] = {pair, pair, pair, pair};
-    }
+    fill_pair_table<Arch, Table4, T>(w_, tables_.pairs, kTile.threads());
     if (has_entry) tables_.scale_table[threadIdx.x] = entry;
   }
 
@@ -153,10 +146,10 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     return (lane_scale_value_ + (first_row + i * kWarpSize / kSpans) * columns_ + first_column) >> w_.block_shift;
   }
 
-  // One dot product picks the byte, multiplies it by an entry's 128 bytes, and adds the lane's bank.
+  // The warps take turns along K, so a warp's number serves for its steps.
   __device__ __forceinline__ u32 look_up(u32 codes, int byte) const {
-    const u32 bank = ptx::shared_address(&tables_.pairs[0][ptx::lane_index()]);
-    return *static_cast<const u32*>(__cvta_shared_to_generic(__dp4a(codes, 128U << (8 * byte), bank)));
+    static_assert(kTile.warps % 8 == 0, "each copy of the table must get the same share of K");
+    return look_up_pair(own_copy(tables_.pairs, threadIdx.x / kWarpSize), codes, byte);
   }
 
   const Weights& w_;

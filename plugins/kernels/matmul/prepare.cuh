@@ -1,6 +1,7 @@
 // Small kernels that run before a product.
 #pragma once
 
+#include "core/formats/poison.hpp"
 #include "core/formats/selection.hpp"
 #include "plugins/kernels/matmul/arguments.hpp"
 #include "plugins/kernels/ptx/memory.cuh"
@@ -9,7 +10,8 @@
 
 namespace kernlet::kernels {
 
-// Turns the experts' counts into tiles of tokens, in one block. If the counts are faulty, every tile is empty.
+// Turns the experts' counts into tiles of tokens, in one block. If the counts are faulty, every tile is empty and y is
+// NaN.
 namespace list_tiles {
 
 using Arguments = ListArguments;
@@ -41,7 +43,15 @@ __device__ __forceinline__ void run(const Arguments& a) {
     if (threadIdx.x == 0) report_fault(a.report, Report::kBadCounts, a.experts - 1);
     is_faulty = true;
   }
-  if (__syncthreads_or(is_faulty) != 0) tiles_before = 0;
+  if (__syncthreads_or(is_faulty) != 0) {
+    tiles_before = 0;
+#pragma unroll 1
+    for (i64 token = ptx::warp_index(); token < a.tokens; token += kTile.warps) {
+#pragma unroll 1
+      for (i64 row = ptx::lane_index(); row < a.rows; row += kWarpSize)
+        store_poison(a.y, a.y_dtype, token * a.y_stride + row);
+    }
+  }
   for (i64 tile = tiles_before + threadIdx.x; tile < a.capacity; tile += kTile.threads()) a.list[tile] = {};
 }
 

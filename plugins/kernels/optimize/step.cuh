@@ -132,7 +132,7 @@ struct Moment {
     for (int i = 0; i < kEach; ++i) values[i] = rounded_product(tables.levels.of[codes.at(i)], scale);
   }
 
-  __device__ __forceinline__ void store(const float (&values)[kEach]) const {
+  __device__ __forceinline__ void store(const float (&values)[kEach], const float (&dithers)[kEach]) const {
     if (!Share::kIsUsual && scales == nullptr) return store_floats<Arch, F32>(data, share, values);
     u32 largest = 0;
 #pragma unroll
@@ -142,7 +142,7 @@ struct Moment {
     Eight<u8> codes{};
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
-      codes.put(i, Map::code_of(rounded_product(values[i], scale.factor), tables.binades) & 255);
+      codes.put(i, Map::code_of(rounded_product(values[i], scale.factor), dithers[i], tables.binades) & 255);
     codes.store(data, share);
   }
 };
@@ -151,6 +151,7 @@ struct Shared {
   Tables<FirstMap> first;
   Tables<SecondMap> second;
   optimize::Update update;
+  alignas(16) float dithers[optimize::kBlock];
 };
 
 // Gives the lane's number of skipped values.
@@ -178,8 +179,11 @@ __device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Share
   }
 
   store_floats<Arch, T>(p.values, share, values);
-  first_moment.store(firsts);
-  if (kRule == Rule::kAdam) second_moment.store(seconds);
+  float dithers[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) dithers[i] = shared.dithers[ptx::lane_index() * kEach + i];
+  first_moment.store(firsts, dithers);
+  if (kRule == Rule::kAdam) second_moment.store(seconds, dithers);
   return skipped;
 }
 
@@ -195,10 +199,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const ParameterTensors& p = a.parameters[index];
   shared.first.copy(kTables<FirstMap>);
   shared.second.copy(kTables<SecondMap>);
+  const double step = optimize::read_number(p.step, p.step_dtype, a.settings.step);
   if (threadIdx.x == 0) {
-    shared.update = {a.settings, optimize::read_number(p.step, p.step_dtype, a.settings.step),
-                     optimize::read_number(a.rate, a.rate_dtype, a.settings.learning_rate)};
+    shared.update = {a.settings, step, optimize::read_number(a.rate, a.rate_dtype, a.settings.learning_rate),
+                     T::kDtype};
   }
+  shared.dithers[threadIdx.x] = optimize::Dither(step).at(static_cast<int>(threadIdx.x));
   __syncthreads();
 
   const i64 begin = i64{blockIdx.x - p.first_block} * values_in_block(kTile);

@@ -15,6 +15,12 @@ constexpr bool kIsHalf = T::kDtype == F16::kDtype;
 template <class T>
 constexpr u32 kBase = (kIsHalf<T> ? 0x6400 : 0x4300) * kEachHalf;
 
+template <class T>
+constexpr float kBaseValue = kIsHalf<T> ? 1024 : 128;
+
+template <class T>
+constexpr u32 kOnes = (kIsHalf<T> ? 0x3C00 : 0x3F80) * kEachHalf;
+
 template <class Arch, class T>
 __device__ __forceinline__ u32 pack_pair(float first, float second) {
   if constexpr (!Arch::kBf16) {
@@ -25,6 +31,20 @@ __device__ __forceinline__ u32 pack_pair(float first, float second) {
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     return pair;
+  }
+}
+
+// Dithered rounding. Each magnitude gets its dither, in 2^-32 of T's last place, and is then truncated. Over evenly
+// spread dithers the errors cancel, and a value that T holds stays as it is. NaN needs a dither of 0.
+template <class Arch, class T>
+__device__ __forceinline__ u32 pack_dithered(float first, u32 first_dither, float second, u32 second_dither) {
+  constexpr int kDropped = kIsHalf<T> ? 13 : 16;
+  const u32 low = bits_of(first) + (first_dither >> (32 - kDropped));
+  const u32 high = bits_of(second) + (second_dither >> (32 - kDropped));
+  if constexpr (kIsHalf<T>) {
+    return pack_pair<Arch, T>(float_from_bits(low & ~0U << kDropped), float_from_bits(high & ~0U << kDropped));
+  } else {
+    return __byte_perm(low, high, 0x7632);
   }
 }
 
@@ -42,7 +62,7 @@ __device__ __forceinline__ u32 multiply_add(u32 a, u32 b, u32 c) {
 // Ampere has no other instruction for bf16.
 template <class T>
 __device__ __forceinline__ u32 add(u32 a, u32 b) {
-  return multiply_add<T>(a, (kIsHalf<T> ? 0x3C00 : 0x3F80) * kEachHalf, b);
+  return multiply_add<T>(a, kOnes<T>, b);
 }
 template <class T>
 __device__ __forceinline__ u32 multiply(u32 a, u32 b) {
@@ -67,6 +87,14 @@ __device__ __forceinline__ u32 merge_bits(u32 bits, u32 mask, u32 others) {
 template <class T>
 __device__ __forceinline__ u32 centred_nibbles(u32 bits) {
   return add<T>(merge_bits(bits, 15 * kEachHalf, kBase<T>), (kBase<T> | kSigns) + 8 * kEachHalf);
+}
+
+// The same, less a zero point. `tops` holds kBaseValue + 15 - zero, which unlike kBaseValue + zero is exact in bf16 for
+// any byte. The lop3 inverts the nibbles.
+template <class T>
+__device__ __forceinline__ u32 nibbles_less_zero(u32 bits, u32 tops) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xAE;" : "+r"(bits) : "r"(15 * kEachHalf), "r"(kBase<T>));
+  return multiply_add<T>(bits, kOnes<T> | kSigns, tops);
 }
 
 // The two signed bytes of a 16-bit word.
@@ -96,6 +124,12 @@ __device__ __forceinline__ u32 widen_fp8(u32 bytes) {
     const u32 nans = (magnitudes + 0x80 * kEachHalf) & (0x4000 * kEachHalf);
     return multiply<F16>((high & kSigns) | magnitudes | nans, 0x5C00 * kEachHalf);
   }
+}
+
+// Within one unit in the last place. A subnormal counts as 0.
+__device__ __forceinline__ float approximate_reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
 }
 
 // Within two units in the last place. Subnormal results become 0.

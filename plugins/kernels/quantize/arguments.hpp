@@ -18,6 +18,7 @@ struct QuantizeArguments {
   i64 x_stride;
   u32* outliers;  // For matmul's input, or null.
   bool starts_outliers;
+  bool is_input;  // Of a product.
   float threshold;
   int x_dtype;
   // A team of 2^team_shift threads takes a block of q: block_runs runs, of which row_runs lie in each row.
@@ -47,6 +48,7 @@ struct DequantizeArguments {
   i64 y_stride;
   int y_dtype;
   int rows_per_block;  // For dequantize_reordered.
+  bool is_panel;       // A product will sum these values, so their rounding errors had better cancel.
 };
 
 // The shared memory of dequantize_reordered: a run of 16-bit values for each thread.

@@ -2,9 +2,10 @@
 // neighbouring lanes write neighbouring bytes.
 #pragma once
 
+#include "plugins/kernels/matmul/decoders/layout.hpp"
 #include "plugins/kernels/ptx/mma.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
-#include "plugins/kernels/quantize/arguments.hpp"
+#include "plugins/kernels/quantize/input.cuh"
 #include "plugins/kernels/quantize/table.cuh"
 #include "plugins/kernels/report.cuh"
 
@@ -21,13 +22,25 @@ __device__ __forceinline__ int place_of(int thread, int piece) {
   return thread * kPieces + (piece ^ (thread / 2 % kPieces));
 }
 
-template <class Arch>
-__device__ __forceinline__ void narrow(const RunValues& values, int dtype, Words& words) {
-  const auto pack = [&]<class T>(T) {
-#pragma unroll
-    for (int i = 0; i < kRunLength / 2; ++i) words[i] = ptx::pack_pair<Arch, T>(values[2 * i], values[2 * i + 1]);
+// A block of NF4 repeats a few uneven levels many times, so rounding to nearest would bias a product's sums. Its panels
+// are dithered, by a sequence that spreads evenly along both rows and columns.
+template <class Arch, class Format>
+__device__ __forceinline__ void narrow(const Arguments& a, i64 row, i64 column, const RunValues& values, Words& words) {
+  const auto dither = [&](int i) {
+    const u32 place = static_cast<u32>(row) * 0x91E10DA5U + (static_cast<u32>(column) + i) * 0xC13FA9A9U;
+    return is_finite(values[i]) ? place : 0;
   };
-  if (dtype == F16::kDtype) {
+  const auto pack = [&]<class T>(T) {
+    if (kIsSame<Format, Table4> && a.is_panel) {
+#pragma unroll
+      for (int i = 0; i < kRunLength; i += 2)
+        words[i / 2] = ptx::pack_dithered<Arch, T>(values[i], dither(i), values[i + 1], dither(i + 1));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRunLength; i += 2) words[i / 2] = ptx::pack_pair<Arch, T>(values[i], values[i + 1]);
+    }
+  };
+  if (a.y_dtype == F16::kDtype) {
     pack(F16{});
   } else {
     pack(Bf16{});
@@ -73,11 +86,16 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const int length = static_cast<int>(lesser<i64>(a.columns - column, kRunLength));
 
   // A thread with nothing to decode takes row 0, and drops it.
-  const auto run = Format::fetch(a.q, greater<i64>(source, 0), a.first_column + column, length);
-  const float* table = share_table<Format>(a.q);
   RunValues values;
+  if constexpr (kIsSame<Format, Dense>) {
+    load_values(a.q.parts[kCodes], a.q.scale_dtype, greater<i64>(source, 0) * a.q.blocks_per_row + column, length,
+                values);
+  } else {
+    const auto run = Format::fetch(a.q, greater<i64>(source, 0), a.first_column + column, length);
+    const float* table = share_table<Format>(a.q);
 #pragma unroll
-  for (int i = 0; i < kRunLength; ++i) values[i] = run.at(table, i);
+    for (int i = 0; i < kRunLength; ++i) values[i] = run.at(table, i);
+  }
   if (source == RowSelection::kOutOfRange) {
     if (column == 0) report_fault(a.report, Report::kBadIndex, a.origin + row);
 #pragma unroll
@@ -90,7 +108,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   uint4* own = staged[ptx::warp_index()];
   Words words;
   if (size == 2) {
-    narrow<Arch>(values, a.y_dtype, words);
+    narrow<Arch, Format>(a, source, a.first_column + column, values, words);
   } else {
 #pragma unroll
     for (int i = 0; i < kRunLength / 2; ++i) words[i] = bits_of(values[kRunLength / 2 + i]);
@@ -102,3 +120,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
 }
 
 }  // namespace kernlet::kernels::dequantize
+
+namespace kernlet::kernels {
+namespace gather_plain = dequantize;  // The same kernel, for another operation.
+}

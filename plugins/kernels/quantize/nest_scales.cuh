@@ -34,14 +34,14 @@ __device__ __forceinline__ void run(const Arguments& a) {
   u32 largest = 0;
 #pragma unroll
   for (int round = 0; round < kTile.stages; ++round) {
-    scales[round] = rounded_sum(scales[round], -offset);
-    if (first + round * kWarpSize < a.count) largest = max(largest, magnitude_bits(scales[round]));
+    if (first + round * kWarpSize < a.count)
+      largest = max(largest, magnitude_bits(rounded_sum(scales[round], -offset)));
   }
   const float group_scale = scale_of_block(ptx::group_max(largest, kWarpSize));
   if (ptx::lane_index() == 0 && first < a.count) a.q.part<float>(kScaleScales)[group] = group_scale;
 #pragma unroll
   for (int round = 0; round < kTile.stages; ++round) {
-    const u8 code = nested::encode(table, scales[round], group_scale);
+    const u8 code = nested::encode(table, scales[round], group_scale, offset);
     if (first + round * kWarpSize < a.count) a.q.part<u8>(kScales)[first + round * kWarpSize] = code;
   }
 }

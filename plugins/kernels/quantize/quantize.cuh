@@ -66,7 +66,7 @@ __device__ __forceinline__ Extremes extremes_of(const Arguments& a, const RunPla
 
 template <class Format>
 __device__ __forceinline__ void encode(const Arguments& a, const Coder<Format>& coder, const Scaling& scaling,
-                                       const RunPlace& place, RunValues& values) {
+                                       bool is_faulty, const RunPlace& place, RunValues& values) {
   if (place.length == 0) return;
   if constexpr (kSkipsOutliers<Format>) {
     if (const u32 columns = a.outliers != nullptr ? a.outliers[place.column / kRunLength] : 0; columns != 0)
@@ -74,7 +74,7 @@ __device__ __forceinline__ void encode(const Arguments& a, const Coder<Format>& 
   }
   Format::store_run(a.q, place.row, place.column, place.length,
                     encode_run<Format>(scaling, values, [&](float value) { return coder(scaling, value); }));
-  if (!is_finite(scaling.scale)) report_value(a, place.row, place.column, place.length, Format::limit(a.q));
+  if (is_faulty) report_value(a, place.row, place.column, place.length, Format::limit(a.q));
 }
 
 template <class Arch, class Format, class T, Tile kTile>
@@ -109,8 +109,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (Format::kRules.has_block_rows && a.q.one_scale) extremes = {bits_of(*a.given), 0};
   const Scaling scaling = scaling_of_block<Format>(a.q, extremes);
   if (member == 0 && (!a.q.one_scale || block == 0)) Format::store_scaling(a.q, block, scaling);
-  encode(a, coder, scaling, own, values);
-  for_each_further_run([&](const RunPlace& place, RunValues& further) { encode(a, coder, scaling, place, further); });
+  const bool is_faulty = extremes.is_fault(Format::limit(a.q), a.is_input);
+  encode(a, coder, scaling, is_faulty, own, values);
+  for_each_further_run(
+      [&](const RunPlace& place, RunValues& further) { encode(a, coder, scaling, is_faulty, place, further); });
 }
 
 }  // namespace kernlet::kernels::quantize

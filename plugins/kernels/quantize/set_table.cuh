@@ -1,4 +1,5 @@
-// Writes map8's table: the one given, once checked, or else the dynamic map. It is one block.
+// Writes map8's table: the one given, once checked, or else the dynamic map. A faulty one becomes all NaN. It is
+// one block.
 #pragma once
 
 #include "core/formats/map8.hpp"
@@ -14,8 +15,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() == Map8::kTableSize, "a thread for each entry");
   const int code = threadIdx.x;
   const auto* given = static_cast<const float*>(a.x);
-  static_cast<float*>(a.result)[code] = given != nullptr ? given[code] : Map8::dynamic_level(code);
-  if (given != nullptr && !Map8::is_in_order(given, code)) report_fault(a.report, Report::kBadTable, code);
+  const float level = given != nullptr ? given[code] : Map8::dynamic_level(code);
+  const bool is_faulty = given != nullptr && !Map8::is_in_order(given, code);
+  if (is_faulty) report_fault(a.report, Report::kBadTable, code);
+  static_cast<float*>(a.result)[code] = __syncthreads_or(is_faulty) != 0 ? float_from_bits(kNanBits) : level;
 }
 
 }  // namespace kernlet::kernels::set_table

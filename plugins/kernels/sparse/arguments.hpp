@@ -58,7 +58,8 @@ struct ArrangeArguments {
   [[nodiscard]] KL_PORTABLE int block_lines() const { return from.by_columns ? kSide / value_bytes() : 32; }
 };
 
-// Writes a sparse matrix's rows in full, in the same way. A band whose columns do not rise is marked.
+// Writes a sparse matrix's rows in full, in the same way. A band that is faulty, or whose columns do not rise, is
+// marked.
 struct ExpandArguments {
   sparse::Pattern pattern;
   sparse::Matrices values;

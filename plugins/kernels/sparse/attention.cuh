@@ -204,7 +204,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
   Band<Arch, T, kTile> band(a.attention, task);
   for_each_group<kTile.rows>(pattern, span, fault, [&](i64 first, int own_column) { band.add(first, own_column); });
   band.write();
-  report_if_any(a.report, fault);
+  report_and_poison(a.report, fault, [&] {
+    sparse::poison_rows(pattern, task.band, a.attention.y, task.batch, {ptx::lane_index(), a.attention.value_depth},
+                        kWarpSize);
+  });
 }
 
 }  // namespace kernlet::kernels::sparse_attention

@@ -39,6 +39,15 @@ __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 ba
   }
 }
 
+// The end of every SDDMM kernel.
+__device__ __forceinline__ void finish_samples(const SparseArguments& a, const WarpTask& task,
+                                               const sparse::Fault& fault) {
+  report_and_poison(a.report, fault, [&] {
+    sparse::poison_entries(a.product.pattern, task.band, a.product.c.to, task.batch, false, ptx::lane_index(),
+                           kWarpSize);
+  });
+}
+
 namespace spmm_general {
 
 using Arguments = SparseArguments;
@@ -55,6 +64,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   sparse::Fault fault;
   for (i64 column = thread % a.parts; column < p.length; column += a.parts)
     multiply_column<GeneralSum<B>>(p, batch, band, column, fault);
+  if (fault.exists()) sparse::poison_rows(p.pattern, band, p.c.to, batch, {thread % a.parts, p.length}, a.parts);
   report_if_any(a.report, fault);
 }
 
@@ -85,7 +95,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
       if (ptx::lane_index() == 0) p.write_sampled(task.batch, row, column, entry, sum, fault);
     }
   }
-  report_if_any(a.report, fault);
+  finish_samples(a, task, fault);
 }
 
 }  // namespace sddmm_general

@@ -1,6 +1,7 @@
 // How the sparse kernels write their sums, and report their faults.
 #pragma once
 
+#include "core/formats/sparse/poison.hpp"
 #include "plugins/kernels/ptx/pairs.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
 #include "plugins/kernels/report.cuh"
@@ -10,6 +11,15 @@ namespace kernlet::kernels {
 
 __device__ __forceinline__ void report_if_any(Report* report, const sparse::Fault& fault) {
   if (fault.exists()) report_fault(report, static_cast<Report::Cause>(fault.cause()), fault.index());
+}
+
+// By the whole warp. If any lane has seen a fault, it reports that and has all of them poison, after their writes.
+template <class Poison>
+__device__ __forceinline__ void report_and_poison(Report* report, const sparse::Fault& fault, const Poison& poison) {
+  if (__any_sync(ptx::kAllLanes, fault.exists()) == 0) return;
+  __syncwarp();
+  poison();
+  report_if_any(report, fault);
 }
 
 // Values that one or two instructions move.
@@ -47,7 +57,9 @@ __device__ __forceinline__ int store_run(T* to, const Run<Sum, kCount>& sums, co
 #pragma unroll
     for (int i = kCount - 1; i >= 0; --i) {
       run.values[i] = static_cast<T>(sums.values[i]);
-      if (run.values[i] != sums.values[i]) unfit = i;
+      if (run.values[i] == sums.values[i]) continue;
+      run.values[i] = kPoisonedI32;
+      unfit = i;
     }
     *reinterpret_cast<Run<T, kCount>*>(to) = run;
   } else {

@@ -42,14 +42,23 @@ __device__ __forceinline__ uint2 load_places(const u32* words, bool& are_sound) 
   return {halves(0), halves(1)};
 }
 
-// Once a warp has met faulty places, it looks for the first among those of the 16 rows from `row` on.
-__device__ __forceinline__ void find_faulty_places(const PanelArguments& a, int row, sparse::Fault& fault) {
-  const bool has_row = row + ptx::lane_index() / 4 < a.a.count;
+// Once a warp has met faulty places, it looks for them among those of the 16 rows from `row` on, and poisons what it
+// has written of their rows.
+__device__ __forceinline__ void find_faulty_places(const PanelArguments& a, int row, int column, int columns,
+                                                   sparse::Fault& fault) {
+  const int own_row = row + ptx::lane_index() / 4;
+  bool is_spoiled = false;
 #pragma unroll 1
-  for (int first = 0; first < a.slots && row < a.a.count; first += kWarpSize) {
+  for (int first = 0; first < a.slots && own_row < a.a.count; first += kWarpSize) {
     const i64 word = row / kSlabRows * a.slots + first + ptx::lane_index();
-    if (has_row && !sparse::two_of_four::is_rising(a.places[word])) fault.note(sparse::kBadIndex, a.first_word + word);
+    if (sparse::two_of_four::is_rising(a.places[word])) continue;
+    fault.note(sparse::kBadIndex, a.first_word + word);
+    is_spoiled = true;
   }
+  __syncwarp();
+#pragma unroll 1
+  for (int spoiled = own_row; is_spoiled && spoiled < min(row + kSlabRows, a.a.count); spoiled += 8)
+    sparse::poison_row(a.c.to, 0, spoiled, {column, min(column + columns, a.b.count)});
 }
 
 // Where there is no edge and no scale, sums go straight from the fragments. Neighbours trade to hold four in a row.

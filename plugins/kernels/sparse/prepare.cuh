@@ -161,7 +161,7 @@ __device__ __forceinline__ void expand(const Arguments& a, Stretch& stretch, spa
     for (int row = 0; row < rows && byte + threadIdx.x * kChunkBytes < a.pitch; ++row)
       chunk_of(to + row * a.pitch + byte) = chunk_of(stretch[row]);
   }
-  if (threadIdx.x == 0) a.marks[blockIdx.x] = is_disordered ? 1 : 0;
+  if (threadIdx.x == 0) a.marks[blockIdx.x] = is_disordered || fault.exists() ? 1 : 0;
 }
 
 template <class Arch, class A, class B, Tile kTile>

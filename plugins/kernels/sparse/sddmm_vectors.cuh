@@ -4,7 +4,7 @@
 // lanes load their operands directly: a chunk each, which orders K in the same way on both sides.
 #pragma once
 
-#include "plugins/kernels/sparse/bands.cuh"
+#include "plugins/kernels/sparse/general.cuh"
 #include "plugins/kernels/sparse/planes.cuh"
 
 namespace kernlet::kernels {
@@ -200,7 +200,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
     write_samples<Arch>(p, task, first, columns, pairs, fault);
   });
-  report_if_any(a.report, fault);
+  finish_samples(a, task, fault);
 }
 
 }  // namespace sddmm_vectors
@@ -243,7 +243,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   } else {
     sample<Arch, float>(p, task, span, fault);
   }
-  report_if_any(a.report, fault);
+  finish_samples(a, task, fault);
 }
 
 }  // namespace sample_panel

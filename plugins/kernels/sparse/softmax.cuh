@@ -162,7 +162,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   } else {
     Band<Arch, T, 1, kTile.stages>(s, task, fault).normalize();
   }
-  report_if_any(a.report, fault);
+  report_and_poison(a.report, fault,
+                    [&] { sparse::poison_softmax(s, task.band, task.batch, ptx::lane_index(), kWarpSize); });
 }
 
 }  // namespace kernlet::kernels::sparse_softmax

@@ -248,12 +248,12 @@ __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Wi
 }
 
 template <class Sum>
-__device__ __noinline__ void multiply_plainly(const Arguments& a, const Window& window) {
+__device__ __noinline__ sparse::Fault multiply_plainly(const Arguments& a, const Window& window) {
   sparse::Fault fault;
   for (int column = ptx::lane_index(); column < window.columns; column += kWarpSize)
     multiply_column<Sum>(a.product, window.batch, window.row >> a.product.pattern.vector_shift, window.column + column,
                          fault);
-  report_if_any(a.report, fault);
+  return fault;
 }
 
 // The parts are slabs.
@@ -273,9 +273,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (const sparse::Span span = p.pattern.vectors_of(task.band, fault); span.end - span.begin <= kMostEntries) {
     multiply_slab<Arch, A, B, kTile>(p, window, span, fault);
   } else {
-    multiply_plainly<GeneralSum<B>>(a, Window(window));
+    fault = multiply_plainly<GeneralSum<B>>(a, Window(window));
   }
-  report_if_any(a.report, fault);
+  report_and_poison(a.report, fault, [&] {
+    sparse::poison_rows(p.pattern, task.band, p.c.to, task.batch, {column + ptx::lane_index(), column + window.columns},
+                        kWarpSize);
+  });
 }
 
 }  // namespace kernlet::kernels::spmm_vectors

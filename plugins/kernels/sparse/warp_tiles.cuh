@@ -132,10 +132,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
       const float sum = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
       return sparse::kIsExact<Sum> ? static_cast<Sum>(static_cast<int>(bits_of(sum))) : static_cast<Sum>(sum);
     };
-    if (__all_sync(ptx::kAllLanes, are_sound ? 1 : 0) == 0)
-      find_faulty_places(a, first_row + row + slab * kSlabRows, fault);
     write_fragments<Arch, B, kWarpColumns>(a, shared.patches[warp], first_row + row + slab * kSlabRows,
                                            first_column + column, sum_of, fault);
+    if (__all_sync(ptx::kAllLanes, are_sound ? 1 : 0) == 0)
+      find_faulty_places(a, first_row + row + slab * kSlabRows, first_column + column, kWarpColumns, fault);
 #pragma unroll
     for (int i = 4; i < 4 * kSlabs; ++i) sums[i / 4 - 1][i % 4] = sums[i / 4][i % 4];
   }

@@ -30,14 +30,14 @@ template <class Map>
 void check_map() {
   constexpr typename Map::Levels kLevels = Map::levels();
   constexpr typename Map::Binades kBinades = Map::binades();
-  for (u32 code = 0; code < optimize::kCodeCount; ++code) CHECK(Map::code_of(kLevels.of[code]) == code);
-  CHECK(Map::code_of(0.9999999F) == 255);
-  CHECK(Map::code_of(1.0000002F) == 255);
+  for (u32 code = 0; code < optimize::kCodeCount; ++code) CHECK(Map::code_of(kLevels.of[code], 0) == code);
+  CHECK(Map::code_of(0.9999999F, -0.5F) == 255);
+  CHECK(Map::code_of(1.0000002F, 0.5F) == 255);
   // A share lies between the neighbours of its code.
   for (int step = 0; step < 20000; ++step) {
     const auto share = static_cast<float>(std::pow(0.999, step));
-    const u32 code = Map::code_of(share);
-    REQUIRE(Map::code_of(share, kBinades) == code);
+    const u32 code = Map::code_of(share, 0);
+    REQUIRE(Map::code_of(share, 0, kBinades) == code);
     REQUIRE((code == 255 || share < kLevels.of[code + 1]));
     REQUIRE(share > kLevels.of[code - 1]);
   }
@@ -48,8 +48,9 @@ void check_map() {
 TEST_CASE("the moments' codes stand for their own levels") {
   check_map<optimize::FirstMap>();
   check_map<optimize::SecondMap>();
-  CHECK(optimize::FirstMap::code_of(-1) == 0);
-  CHECK(optimize::SecondMap::code_of(1e-30F) == 1);
+  CHECK(optimize::FirstMap::code_of(-1, 0) == 0);
+  CHECK(optimize::SecondMap::code_of(1e-30F, 0) == 1);
+  CHECK(optimize::FirstMap::code_of(0, 0.5F) == optimize::FirstMap::kZero);
   for (int code = 0; code < optimize::kCodeCount; ++code) {
     const float wanted = Map8::dynamic_level(code);
     CHECK(std::abs(optimize::FirstMap::levels().of[code] - wanted) <= 3e-7 * std::abs(wanted));

@@ -13,7 +13,9 @@ from kernlet._calls import scratch_of
 from kernlet._contexts import Settings, context_for
 from kernlet._encodings import PARTS, lay_out, parse, part_sizes
 from kernlet._errors import InvalidArgumentError
+from kernlet._faults import begin_call
 from kernlet._matmul import Choices, prepare
+from kernlet._places import Place
 from kernlet._quantized import Quantized
 from kernlet.torch._operators import current_stream
 
@@ -29,6 +31,7 @@ _X, _W, _Y, _OPTIONS, _CALL = (getattr(_Arguments, name).offset for name in ("x"
 _X_DATA, _Y_DATA = _X // _WORD, _Y // _WORD
 _BIAS_DATA = (_OPTIONS + c.MatmulOptions.bias.offset) // _WORD
 _STREAM = (_CALL + c.Call.stream.offset) // _WORD
+_REPORT = (_CALL + c.Call.report.offset) // _WORD
 _SCRATCH_DATA = (_CALL + c.Call.scratch.offset) // _WORD
 _PART_DATA = {
     part: (_W + c.Quantized.parts.offset + role * sizeof(c.Buffer)) // _WORD for role, part in enumerate(PARTS)
@@ -42,7 +45,7 @@ class _Plan(NamedTuple):
     y_shape: tuple[int, ...]
     y_strides: tuple[int, ...]
     y_dtype: torch.dtype
-    gpu: int | None
+    place: Place
     scratch: int
     context: c_void_p
 
@@ -87,7 +90,7 @@ def _plan(x: Tensor, w: Quantized, bias: Tensor | None, choices: Choices) -> _Pl
     if call.place.gpu is not None:
         scratch = arguments.call.scratch.bytes = scratch_of("kl_matmul", context, inputs, weights, arguments.y, options)
     words = [_PART_DATA[part] for part in w.parts] + ([] if bias is None else [_BIAS_DATA])
-    return _Plan(bytes(arguments), words, y.shape, y.array.stride(), y.array.dtype, call.place.gpu, scratch, context)
+    return _Plan(bytes(arguments), words, y.shape, y.array.stride(), y.array.dtype, call.place, scratch, context)
 
 
 def _planned(
@@ -124,9 +127,11 @@ def linear(
         words[word] = tensor.data_ptr()
     start = addressof(words)
     arguments = (plan.context, *[c_void_p(start + offset) for offset in (_X, _W, _Y, _OPTIONS, _CALL)])
-    gpu, y_shape, y_strides, y_dtype, scratch_bytes = plan.gpu, plan.y_shape, plan.y_strides, plan.y_dtype, plan.scratch
+    place, gpu, scratch_bytes = plan.place, plan.place.gpu, plan.scratch
+    y_shape, y_strides, y_dtype = plan.y_shape, plan.y_strides, plan.y_dtype
 
     def multiply(x: Tensor) -> Tensor:
+        words[_REPORT] = begin_call(place)
         if gpu is not None and _current_gpu() == gpu:
             y: Tensor = _empty_on_current_gpu(y_shape, y_strides, y_dtype)
         else:

@@ -18,6 +18,10 @@ _WEIGHTS = "Tensor[] parts, str encoding, SymInt[] shape"
 _DENSE = "dense"  # The one part is then the weights themselves.
 
 
+def _weights_from(parts: list[Tensor], encoding: str, shape: Sequence[int]) -> Tensor | Quantized:
+    return parts[0].reshape(shape) if encoding == _DENSE else quantized_from(parts, encoding, shape)
+
+
 @operator("quantize", "(Tensor w, str encoding, Tensor? table) -> Tensor[]")
 def quantize_op(w: Tensor, encoding: str, table: Tensor | None) -> list[Tensor]:
     """A vector for every role. Those that the format lacks are empty."""
@@ -43,7 +47,7 @@ def _(parts: list[Tensor], encoding: str, shape: Sequence[int], dtype: torch.dty
 
 @operator("gather", f"({_WEIGHTS}, Tensor indices, ScalarType dtype) -> Tensor")
 def gather_op(parts: list[Tensor], encoding: str, shape: Sequence[int], indices: Tensor, dtype: torch.dtype) -> Any:
-    return _quantized.gather(quantized_from(parts, encoding, shape), indices, dtype)
+    return _quantized.gather(_weights_from(parts, encoding, shape), indices, dtype)
 
 
 @gather_op.register_fake
@@ -71,8 +75,7 @@ def matmul_op(
     choices = _matmul.Choices(transpose, x_format, outlier_threshold, dtype)
     if encoding != _DENSE and expert_rows is None:
         return linear(x, parts, encoding, tuple(shape), bias, choices)
-    w = parts[0].reshape(shape) if encoding == _DENSE else quantized_from(parts, encoding, shape)
-    return _matmul.matmul(x, w, bias, expert_rows=expert_rows, **choices._asdict())
+    return _matmul.matmul(x, _weights_from(parts, encoding, shape), bias, expert_rows=expert_rows, **choices._asdict())
 
 
 @matmul_op.register_fake
@@ -115,7 +118,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 matmul_op.register_autograd(_backward, setup_context=_keep_for_backward)
 
 
-def _flattened(q: Quantized) -> tuple[list[Tensor], str, Sequence[int]]:
+def _flattened(q: Tensor | Quantized) -> tuple[list[Tensor], str, Sequence[int]]:
+    if not isinstance(q, Quantized):
+        return [q], _DENSE, q.shape
     return [q.parts[part] for part in PARTS if part in q.parts], q.encoding.text(), q.shape
 
 
@@ -142,8 +147,9 @@ def dequantize(q: Quantized, dtype: torch.dtype | None = None) -> Tensor:
     return values
 
 
-def gather(q: Quantized, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    rows: Tensor = gather_op(*_flattened(q), indices, dtype or type_named(q.dtype))
+def gather(q: Tensor | Quantized, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    own_type = type_named(q.dtype) if isinstance(q, Quantized) else q.dtype
+    rows: Tensor = gather_op(*_flattened(q), indices, dtype or own_type)
     return rows
 
 
@@ -159,6 +165,6 @@ def matmul(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """It has gradients for x and the bias."""
-    weights = _flattened(w) if isinstance(w, Quantized) else ([w], _DENSE, w.shape)
-    y: Tensor = matmul_op(x, *weights, bias, expert_rows, transpose, x_format, outlier_threshold, dtype or x.dtype)
+    choices = (transpose, x_format, outlier_threshold, dtype or x.dtype)
+    y: Tensor = matmul_op(x, *_flattened(w), bias, expert_rows, *choices)
     return y

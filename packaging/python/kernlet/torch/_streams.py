@@ -13,6 +13,8 @@ from kernlet import _c as c
 from kernlet._calls import scratch_of
 from kernlet._compress import TYPES, worst_compressed_size
 from kernlet._contexts import Settings, context_for
+from kernlet._faults import begin_call
+from kernlet._places import Place, TorchPlace
 from kernlet._views import dtype_name
 from kernlet.torch._operators import current_stream, vector_of
 
@@ -24,6 +26,7 @@ class _Plan(NamedTuple):
     tensors: list[bytes]
     scratch: int
     context: c_void_p
+    place: Place
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
@@ -40,13 +43,15 @@ def _queue(function: str, values: Tensor, tensors: Sequence[Tensor], options: An
             _worst_sizes.clear()
         described, context = [vector_of("tensor", each) for each in tensors], context_for(gpu)
         needed = 0 if gpu is None else scratch_of(function, context, _ONE, *described, options)
-        plan = _plans[key] = _Plan([bytes(each) for each in described], needed, context)
+        plan = _plans[key] = _Plan(
+            [bytes(each) for each in described], needed, context, TorchPlace("tensor", values.device)
+        )
     arguments = []
     for template, tensor in zip(plan.tensors, tensors, strict=True):
         vector = c.Tensor.from_buffer_copy(template)
         vector.data, vector.shape[0] = tensor.data_ptr(), tensor.numel()
         arguments.append(byref(vector))
-    call = c.Call(stream=0 if gpu is None else current_stream(gpu))
+    call = c.Call(stream=0 if gpu is None else current_stream(gpu), report=begin_call(plan.place))
     if plan.scratch:
         scratch = values.new_empty(plan.scratch, dtype=torch.uint8)
         call.scratch = c.Buffer(scratch.data_ptr(), plan.scratch)

@@ -6,6 +6,9 @@
 //   fetch_scales(slab, step)         starts to load the scales that are stored apart from the codes
 //   prepare(stored, step)            works out that step's scales. Past the end of a row they are finite.
 //   decode(stored, box, pairs)       gives the weights, for each box of the step in order
+//
+// Each rounding must be small beside the weight itself, and not only beside its block's largest. An error that a whole
+// block shares, as of a rounded offset, adds up when the inputs have one sign. So 0 decodes to 0.
 #pragma once
 
 #include "plugins/kernels/matmul/decoders/slab.cuh"
@@ -91,16 +94,20 @@ class DecoderBase {
 
   static __device__ __forceinline__ int place_of(int box) { return box * kScalesApart + ptx::lane_index() / 4; }
 
-  // The scales of the lane's box, for the other lanes of its rows.
-  template <class Scales>
+  // The scales of the lane's box, for the other lanes of its rows. A second array skips the first's bytes for a lane.
+  template <int kSkipped = 0, class Scales>
   __device__ __forceinline__ void publish(const Scales& scales) const {
-    static_assert(sizeof(Scales) * kStepBoxes * kScalesApart <= sizeof(decoded_.bytes), "each lane has its place");
-    reinterpret_cast<Scales*>(decoded_.bytes)[place_of(own_box())] = scales;
+    static_assert(kSkipped + sizeof(Scales) <= Layout::kScaleBytes, "each lane has its place");
+    array_after<Scales>(kSkipped)[place_of(own_box())] = scales;
     __syncwarp();
   }
-  template <class Scales>
+  template <class Scales, int kSkipped = 0>
   [[nodiscard]] __device__ __forceinline__ Scales scales_of(int box) const {
-    return reinterpret_cast<const Scales*>(decoded_.bytes)[place_of(box)];
+    return array_after<Scales>(kSkipped)[place_of(box)];
+  }
+  template <class Scales>
+  [[nodiscard]] __device__ __forceinline__ Scales* array_after(int skipped) const {
+    return reinterpret_cast<Scales*>(decoded_.bytes + skipped * kStepBoxes * kScalesApart);
   }
 
   // Two of the lane's bytes, from each 8 of a row.

@@ -48,7 +48,8 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
   }
 };
 
-// A block is a step. Codes are centred, which keeps the rounding of scale and offset small beside the weights.
+// A block is a step. scale * code - minimum is taken as scale * (code - zero) + offset, where `zero` is the code that
+// stands nearest to 0. The offset, which must be rounded, is then no larger than any weight of the run.
 template <class Arch, class T>
 class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
  public:
@@ -57,6 +58,7 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
   __device__ __forceinline__ void prepare(const Stored& stored, int /*step*/) {
     const int shift = own_box() % 2 * 16;
     BoxScales<u32, 4> scalings;  // Scale and offset, by run and half.
+    float tops[2][2];            // Each has nibbles_less_zero's operand in its low 16 bits.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint4 header = *reinterpret_cast<const uint4*>(stored.own_row(half));
@@ -70,14 +72,22 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
         const float scale = F16{static_cast<u16>(header.x)}.widen() * difference_of((scales >> (8 * run)) & 255, 0);
         const float minimum =
             F16{static_cast<u16>(header.x >> 16)}.widen() * difference_of((minimums >> (8 * run)) & 255, 0);
-        scalings.of[2 * run + half] = ptx::pack_pair<Arch, T>(scale, 8 * scale - minimum);
+        // From 2^23 on floats are integers, so the fma rounds the zero.
+        constexpr float kTopForNoZero = 0x1p23F + (ptx::kBase<T> & 0xFFFF) + 15;
+        const float share = __saturatef(minimum * ptx::approximate_reciprocal(15 * scale));
+        tops[run][half] = fmaf(share, -15, kTopForNoZero);
+        scalings.of[2 * run + half] =
+            ptx::pack_pair<Arch, T>(scale, fmaf(scale, kTopForNoZero - tops[run][half], -minimum));
       }
     }
+    const auto both_rows = [&](int run) { return __byte_perm(bits_of(tops[run][0]), bits_of(tops[run][1]), 0x5410); };
     publish(scalings);
+    publish<sizeof(scalings)>(BoxScales<u32, 2>{{both_rows(0), both_rows(1)}});
   }
 
   __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) const {
     const auto scalings = scales_of<BoxScales<u32, 4>>(box);
+    const auto tops = scales_of<BoxScales<u32, 2>, sizeof(scalings)>(box);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u8* codes = stored.own_row(half) + gguf::Q4K::kNibblesAt + 32 * box;
@@ -87,16 +97,17 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
         const u32 scaling = scalings.of[2 * run + half];
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
-          pairs.of[half][4 * run + p] =
-              ptx::multiply_add<T>(ptx::centred_nibbles<T>(words[p / 2] >> (p % 2 * 8 + run * 4)),
-                                   ptx::both(scaling, 0), ptx::both(scaling, 1));
+          const u32 integers =
+              ptx::nibbles_less_zero<T>(words[p / 2] >> (p % 2 * 8 + run * 4), ptx::both(tops.of[run], half));
+          pairs.of[half][4 * run + p] = ptx::multiply_add<T>(integers, ptx::both(scaling, 0), ptx::both(scaling, 1));
         }
       }
     }
   }
 };
 
-// A block is a step, with a scale for each 16 columns.
+// A block is a step, with a scale for each 16 columns. In f16 the codes are divided by 16 and the scales multiplied by
+// it, so that a scale is subnormal only where its weights are.
 template <class Arch, class T>
 class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
  public:
@@ -108,7 +119,8 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
     for (int group = 0; group < 4; ++group) {
       const auto scale = [&](int half) {
         const u8* block = stored.own_row(half);
-        return half_at(block + 208) * difference_of(block[192 + 4 * own_box() + group] ^ 128, 128);
+        return half_at(block + 208) * (ptx::kIsHalf<T> ? 16 : 1) *
+               difference_of(block[192 + 4 * own_box() + group] ^ 128, 128);
       };
       groups.of[group] = ptx::pack_pair<Arch, T>(scale(0), scale(1));
     }
@@ -130,8 +142,9 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
             ptx::merge_bits(lows_[half][group] >> (box % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
-          const u32 integers = ptx::add<T>(__byte_perm(codes, ptx::kBase<T>, 0x5250 + p * 0x0101),
-                                           (ptx::kBase<T> | ptx::kSigns) + 32 * ptx::kEachHalf);
+          constexpr u32 kBase = ptx::kIsHalf<T> ? 0x5400 * ptx::kEachHalf : ptx::kBase<T>;  // 64 counts in 16ths.
+          const u32 integers =
+              ptx::add<T>(__byte_perm(codes, kBase, 0x5250 + p * 0x0101), (kBase | ptx::kSigns) + 32 * ptx::kEachHalf);
           pairs.of[half][2 * group + p] = ptx::multiply<T>(integers, ptx::both(scales, half));
         }
       }

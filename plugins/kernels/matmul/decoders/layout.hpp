@@ -13,6 +13,12 @@ constexpr int kStepBoxes = kStepColumns / kBoxColumns;
 constexpr int kScalesApart =
     10;  // Places for the prepared scales of a box. Eight are used, and the gap spreads the banks.
 
+using PairTable = u32[256][kWarpSize];  // See pair_table.cuh.
+
+// A decoder rounds level times scale, the same way for a whole block. With NF4's uneven levels those errors do not
+// cancel, and in longer blocks they pass the limits of docs/matmul.md.
+constexpr int kLongestDecodedNf4Block = 128;
+
 template <class A, class B>
 constexpr bool kIsSame = false;
 template <class A>
@@ -53,14 +59,14 @@ struct DecoderLayout {
   };
 
   // A warp's own: each lane's prepared scales, or a decoded box with padded rows.
+  static constexpr int kScaleBytes = kIsSame<Format, Grouped<8>> ? 32 : (kIsSame<Format, gguf::Q4K> ? 24 : 16);
   struct alignas(16) Decoded {
-    u8 bytes[DecodedByRuns<Format> ? kSlabRows * (2 * kBoxColumns + 16)
-                                   : kStepBoxes * kScalesApart * (kIsSame<Format, Grouped<8>> ? 32 : 16)];
+    u8 bytes[DecodedByRuns<Format> ? kSlabRows * (2 * kBoxColumns + 16) : kStepBoxes * kScalesApart * kScaleBytes];
   };
 
   // The block's.
   struct alignas(16) Tables {
-    u32 pairs[DecodedByPairs<Format> ? 256 * kWarpSize : 4];  // The two levels of each byte, once in every bank.
+    u32 pairs[DecodedByPairs<Format> ? 256 : 1][DecodedByPairs<Format> ? kWarpSize : 4];  // A PairTable, or unused.
     float levels[kIsOneOf<Format, Table4, Map8> ? 256 : 16];  // For Table4, those of nested scales.
   };
 
@@ -68,6 +74,7 @@ struct DecoderLayout {
     const bool blocks_cross_runs = kIsOneOf<Format, Table4, Map8> && a.columns % kRunLength != 0;
     const bool is_aligned = a.w_pitch % 16 == 0 && reinterpret_cast<u64>(a.w.parts[kCodes]) % 16 == 0;
     const bool has_short_indices = a.w.rows * divide_up<i64>(a.columns, kRunLength) < i64{1} << 31;
+    if (a.w.format == Nf4::kId && a.w.block_columns > kLongestDecodedNf4Block) return false;
     return a.columns <= kMostFusedColumns && has_short_indices && !blocks_cross_runs && (is_aligned || !kAligned);
   }
 };

@@ -1,11 +1,13 @@
 // Decoders for grouped int4, NF4, FP4 and MXFP4.
 #pragma once
 
+#include "plugins/kernels/matmul/decoders/pair_table.cuh"
 #include "plugins/kernels/matmul/decoders/separate_scales.cuh"
 
 namespace kernlet::kernels {
 
-// A run is stored in the order of the operands, so word t is lane t's.
+// A run is stored in the order of the operands, so word t is lane t's. The zero point is subtracted exactly, before
+// the scale.
 template <class Arch, class T>
 class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
  public:
@@ -13,8 +15,9 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
 
   __device__ __forceinline__ void prepare(const Stored& /*stored*/, int /*step*/) {
     prepare_runs([](const Scale& upper, const Scale& lower) {
+      constexpr float kTop = ptx::kBaseValue<T> + Grouped<4>::kLargestCode - Grouped<4>::kMiddle;
       return Run{ptx::pack_pair<Arch, T>(upper.factor, lower.factor),
-                 ptx::pack_pair<Arch, T>(-upper.zero * upper.factor, -lower.zero * lower.factor)};
+                 ptx::pack_pair<Arch, T>(kTop - upper.zero, kTop - lower.zero)};
     });
   }
 
@@ -25,12 +28,12 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
     const auto runs = scales_of<BoxScales<Run, 2>>(box);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const auto [scales, offsets] = runs.of[run];
+      const auto [scales, tops] = runs.of[run];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2;
-        pairs.of[half][4 * run + i / 2] = ptx::multiply_add<T>(ptx::centred_nibbles<T>(words[run][half] >> (i / 2 * 4)),
-                                                               ptx::both(scales, half), ptx::both(offsets, half));
+        const u32 integers = ptx::nibbles_less_zero<T>(words[run][half] >> (i / 2 * 4), ptx::both(tops, half));
+        pairs.of[half][4 * run + i / 2] = ptx::multiply<T>(integers, ptx::both(scales, half));
       }
     }
   }
@@ -38,7 +41,7 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
  private:
   struct Run {
     u32 scales;  // Of both rows.
-    u32 offsets;
+    u32 tops;    // For nibbles_less_zero.
   };
 };
 
@@ -52,29 +55,19 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
 
   static __device__ __forceinline__ void fill_tables(const Weights& w, typename Base::Layout::Tables& tables,
                                                      int threads) {
-    const float level = Format::level(w, threadIdx.x % 16);
-#pragma unroll 4
-    for (int four = threadIdx.x; four < 256 * 8; four += threads) {  // Four of an entry's 32 copies.
-      const float low = __shfl_sync(ptx::kAllLanes, level, four / 8 % 16);
-      const float high = __shfl_sync(ptx::kAllLanes, level, four / 128);
-      const u32 pair =
-          Format::slot_of(0) == 0 ? ptx::pack_pair<Arch, T>(low, high) : ptx::pack_pair<Arch, T>(high, low);
-      reinterpret_cast<uint4*>(tables.pairs)[four] = {pair, pair, pair, pair};
-    }
+    fill_pair_table<Arch, Format, T>(w, tables.pairs, threads);
     for (int code = threadIdx.x; kIsSame<Format, Table4> && w.has(kNested) && code < nested::kTableSize;
          code += threads)
       tables.levels[code] = __ldg(w.part<float>(kScaleTable) + code);
   }
 
-  __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int /*step*/) {
+  __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
+    copy_ = own_copy(this->tables_.pairs, kIsSame<Format, Table4> ? step : 0);
     this->prepare_runs(
         [](const auto& upper, const auto& lower) { return ptx::pack_pair<Arch, T>(upper.factor, lower.factor); });
   }
 
   __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
-    // One dot product picks the lane's byte of a word, multiplies it by an entry's 128 bytes, and adds the lane's bank.
-    const u32 bank = ptx::shared_address(&this->tables_.pairs[ptx::lane_index()]);
-    const u32 own_byte = 128U << (ptx::lane_index() % 4 * 8);
     const auto scales = this->template scales_of<BoxScales<u32, 2>>(box);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
@@ -84,12 +77,15 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
         const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
-          const u32 levels = *static_cast<const u32*>(__cvta_shared_to_generic(__dp4a(words[p], own_byte, bank)));
+          const u32 levels = look_up_pair(copy_, words[p], ptx::lane_index() % 4);
           pairs.of[half][4 * run + p] = ptx::multiply<T>(levels, ptx::both(scales.of[run], half));
         }
       }
     }
   }
+
+ private:
+  u32 copy_;
 };
 
 }  // namespace kernlet::kernels

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kernlet import _c as c
 from kernlet._compress import TYPES, options_for, stream_info
-from kernlet._contexts import synchronize
 from kernlet._errors import InvalidArgumentError, UnsupportedError
+from kernlet._faults import synchronize
 from kernlet._views import dtype_name
 from kernlet.torch._streams import queue_compression, queue_decompression
 

@@ -14,6 +14,7 @@ from kernlet._places import is_instance
 from kernlet._views import FLOATS, dtype_name
 from kernlet.torch._operators import vector_of
 from kernlet.torch.optim import _moments as moments
+from kernlet.torch.optim._skips import SkipWatch
 from kernlet.torch.optim._step import Tensors, step_all
 
 Group = dict[str, Any]
@@ -48,6 +49,7 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         self._unquantized = set(unquantized)
         self._skipped: dict[torch.device, Tensor] = {}
+        self._skip_watch = SkipWatch()
         common = {
             "optim_bits": self._default_bits if optim_bits is None else optim_bits,
             "min_8bit_size": min_8bit_size,
@@ -60,12 +62,17 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_unquantized": self._unquantized, "_skipped": self._skipped}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_skipped" in state:  # load_state_dict comes here too, with less.
+            self._skip_watch = SkipWatch(self.skipped_values())
+
     def add_param_group(self, param_group: Group) -> None:
         self._check_settings(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def skipped_values(self) -> int:
-        """How many values the steps have left alone because their gradients were not finite. It waits for the GPU."""
+        """How many values the steps have left alone since they would not be finite. It waits for the GPU."""
         return sum(int(each) for each in self._skipped.values())
 
     @property
@@ -75,12 +82,20 @@ class Optimizer(torch.optim.Optimizer):
     def _options(self, group: Group) -> c.OptimizeOptions:
         if group.get("amsgrad"):
             raise UnsupportedError("amsgrad is set; kernlet lacks it")
-        beta1, beta2 = group["betas"] if "momentum" not in group else (group["momentum"], 0)
-        numbers = {"beta1": beta1, "beta2": beta2, "weight_decay": group["weight_decay"]}
-        numbers |= {"epsilon": group.get("eps", 0), "dampening": group.get("dampening", 0)}
+        # As in PyTorch, a key of another optimizer means nothing.
+        rule, flags = self._rule, c.OPTIMIZE_MAXIMIZE * bool(group["maximize"])
+        numbers = {"weight_decay": group["weight_decay"]}
+        if rule == c.RULE_SGD:
+            numbers |= {"beta1": group["momentum"], "dampening": group["dampening"]}
+            flags |= c.OPTIMIZE_NESTEROV * bool(group["nesterov"])
+        else:
+            numbers["beta1"], numbers["beta2"] = group["betas"]
+        if self._moment_count == 2:
+            numbers["epsilon"] = group["eps"]
+            rule = c.RULE_ADAMW if group.get("decoupled_weight_decay") else rule
         return c.OptimizeOptions(
-            flags=c.OPTIMIZE_MAXIMIZE * group["maximize"] | c.OPTIMIZE_NESTEROV * group.get("nesterov", False),
-            rule=self._rule,
+            flags=flags,
+            rule=rule,
             **{name: c.real(name, value) for name, value in numbers.items()},
         )
 
@@ -133,6 +148,8 @@ class Optimizer(torch.optim.Optimizer):
                     calls[parameter.device, count, state["state1"].is_cuda].append(parameter)
                 for (device, count, _), together in calls.items():
                     self._step_together(group, device, count, together)
+        self._skip_watch.follow(self._skipped)
+        self._skip_watch.look()
         return loss
 
     def _step_together(self, group: Group, device: torch.device, count: int | None, parameters: list[Any]) -> None:
@@ -163,6 +180,7 @@ class Optimizer(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(parameters)
 
     def state_dict(self) -> dict[str, Any]:
+        self._skip_watch.look()
         saved = super().state_dict()
         return saved | {"state": {index: moments.with_maps(state) for index, state in saved["state"].items()}}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernlet import _c as c
 from kernlet._contexts import context_for
+from kernlet._faults import begin_call
 from kernlet._places import TorchPlace
 from kernlet.torch._operators import described_vector
 
@@ -36,4 +37,5 @@ def step_all(device: torch.device, parameters: Sequence[Tensors], options: c.Opt
     words[:, _DATA_WORDS] = numpy.array(addresses, numpy.uint64).reshape(-1, len(_FIELDS))
     place = TorchPlace("a parameter", device)
     arguments = (c_int64(len(parameters)), c_void_p(words.ctypes.data), byref(options))
-    c.check(c.core().kl_optimize(context_for(place.gpu), *arguments, byref(c.Call(stream=place.stream()))))
+    call = c.Call(stream=place.stream(), report=begin_call(place))
+    c.check(c.core().kl_optimize(context_for(place.gpu), *arguments, byref(call)))
