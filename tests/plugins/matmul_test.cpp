@@ -256,4 +256,12 @@ TEST_CASE("of a product's pointers, only an input's alignment changes its scratc
   }
 }
 
+TEST_CASE("the panels of a transposed product shrink to the memory limit") {
+  for (const int gpu : {fake::kA100, fake::kH100}) {
+    const Session session(create_context({formatted("cuda:{}", gpu), "6MiB", "", KERNLET_PLUGIN_FOLDER}));
+    CHECK_FALSE(launches_of(session, {.mnk = {300, 4096, 4096}, .flags = KL_MATMUL_TRANSPOSE}).empty());
+    CHECK(memory_of(session.context()).peak <= 6 << 20);
+  }
+}
+
 }  // namespace kernlet::test

@@ -1,6 +1,7 @@
 """The binding's path for device arrays, on the fake driver. That runs no kernel, so only copies have values."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import fake_cupy
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 from support import normal, same
 
 import kernlet
-from kernlet._c import core, read_json
+from kernlet._c import Report, core, read_json
 from kernlet._contexts import context_for
+from kernlet._faults import begin_call
+from kernlet._places import place_like
 
 sys.modules["cupy"] = fake_cupy
 HOST = np.empty(0)
@@ -53,6 +56,26 @@ def test_the_core_takes_every_familys_device_operands():
         assert (y.shape, y.dtype, y.device.id) == (x.shape, x.dtype, 1)
     assert kernlet.compress(x, rel=0.1).device.id == 1
     assert kernlet.decompress(kernlet.compress(normal(99), abs=0), like=x).device.id == 1
+
+
+def leave_a_fault(gpu):
+    """As a kernel would, in this thread's report."""
+    report = Report.from_address(begin_call(place_like(on(gpu))))
+    report.cause, report.position, report.status = 4, 8, 5
+
+
+def test_a_fault_is_raised_once_and_to_its_own_thread():
+    x = on(1, (2, 64))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(leave_a_fault, 0).result()
+        kernlet.quantize(x, "nf4")
+        kernlet.synchronize(on(0))
+        with pytest.raises(kernlet.BadDataError, match="an earlier call on GPU 0 found a fault: element 7 of the"):
+            other.submit(kernlet.quantize, normal(64), "nf4").result()
+        other.submit(kernlet.synchronize, on(0)).result()
+        other.submit(leave_a_fault, 1).result()
+    with pytest.warns(RuntimeWarning, match="a thread that has ended left a fault on GPU 1"):
+        kernlet.synchronize(x)
 
 
 def test_operands_on_different_devices_are_named():

@@ -131,6 +131,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(key, value, message):
     same(train(optimizer, [1]), train(untouched, [1]))
 
 
+@pytest.mark.filterwarnings("ignore:the optimizer has skipped")
 def test_a_gradient_that_is_not_finite_spoils_nothing(device):
     (parameter,) = parameters_on(device, shapes=[5000])
     optimizer = optim.Adam8bit([parameter])
@@ -195,3 +196,63 @@ def test_a_graph_replays_steps_with_a_changing_rate():
         return flat(parameters)
 
     same(run(True), run(False))
+
+
+def moved_by(make, gradient_of, steps, device):
+    parameter = nn.Parameter(torch.zeros(4096, device=device))
+    optimizer, generator = make([parameter], lr=1e-3), torch.Generator().manual_seed(0)
+    for step in range(steps):
+        parameter.grad = gradient_of(step, torch.randn(4096, generator=generator) + 0.3).to(device)
+        optimizer.step()
+    return parameter[1::8]
+
+
+def stopping(step, gradient):
+    gradient[1::8] *= step == 0
+    return gradient
+
+
+def growing(step, gradient):
+    gradient[1::8] *= 0.03 if step < 200 else 0.12
+    return gradient
+
+
+@pytest.mark.parametrize(("gradient_of", "tolerance"), [(stopping, 0.25), (growing, 0.08)])
+def test_moments_follow_changes_that_are_smaller_than_a_cell(gradient_of, tolerance, device):
+    got, wanted = (moved_by(make, gradient_of, 700, device) for make in (optim.Adam8bit, torch.optim.Adam))
+    assert distance(got, wanted) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("make", "keys"),
+    [
+        (optim.AdamW, {"momentum": 0.9, "dampening": 0.5, "nesterov": True}),
+        (optim.Lion, {"momentum": 0.5, "eps": -1}),
+        (optim.SGD, {"betas": (0.5, 0.5), "decoupled_weight_decay": True}),
+    ],
+)
+def test_keys_of_other_optimizers_mean_nothing(make, keys):
+    groups = ({"params": parameters_on("cpu"), **each} for each in (keys, {}))
+    same(*(train(make([group], weight_decay=0.1), range(3)) for group in groups))
+
+
+def test_adam_decouples_the_decay_of_a_group_that_says_so():
+    group = {"params": parameters_on("cpu"), "decoupled_weight_decay": True}
+    wanted = train(optim.AdamW(parameters_on("cpu"), weight_decay=0.5), range(3))
+    same(train(optim.Adam([group], weight_decay=0.5), range(3)), wanted)
+
+
+@pytest.mark.parametrize(("start", "gradient"), [(1.0, torch.nan), (65504.0, -1.0)])
+def test_a_skipped_value_is_warned_of(start, gradient, device):
+    parameter = nn.Parameter(torch.full((3,), start, dtype=torch.float16, device=device))
+    parameter.grad = torch.tensor([0, gradient, 0], dtype=torch.float16, device=device)
+    optimizer = optim.SGD([parameter], lr=100.0)
+
+    def step_twice():
+        for _ in range(2):
+            optimizer.step()
+            assert parameter.tolist() == [start] * 3  # Reading it waits for the GPU.
+
+    with pytest.warns(RuntimeWarning, match="skipped . updates") as caught:
+        step_twice()
+    assert (len(caught), optimizer.skipped_values()) == (1, 2)

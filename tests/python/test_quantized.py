@@ -108,3 +108,10 @@ def test_a_tensor_that_does_not_match_its_parts_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             kernlet.dequantize(dataclasses.replace(q, **change))
+
+
+def test_plain_weights_are_gathered(own):
+    w, rows = normal(9, 40, dtype="float16"), np.array([[8, 0], [3, 3]], "int32")
+    same(kernlet.gather(own(w), own(rows)), w[rows])
+    with pytest.raises(kernlet.BadDataError, match="element 1 "):
+        kernlet.gather(own(w), own(np.array([0, 9], "int32")), "float32")

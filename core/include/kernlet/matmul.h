@@ -18,7 +18,7 @@ typedef struct kl_matmul_options {
   uint32_t flags; /* KL_MATMUL_ values. */
   kl_tensor bias; /* Optional: one value for each column of y. With experts, a row of those for each. */
   /* For a mixture of experts w[E, N, K]: E counts, i32 or i64. The first expert takes that many rows of x, the second
-   * the next, and so on. Counts that do not add up to x's rows are reported as KL_BAD_DATA, and y is left as it was. */
+   * the next, and so on. Counts that do not add up to x's rows are reported as KL_BAD_DATA, and y is NaN. */
   kl_tensor expert_rows;
   /* Quantizes x first, and multiplies 8 bits by 8: KL_FORMAT_INT8 for int8 weights, or an FP8 format for FP8 weights.
    * Each row of x gets a scale, or each block of it if w has blocks. 0: x is used as it is.

@@ -112,8 +112,9 @@ typedef struct kl_gather_options {
   uint32_t flags; /* None yet. */
 } kl_gather_options;
 
-/* y[..., K] = the decoded rows of q[N, K] that indices[...] names, as an embedding does. The indices are i32 or i64,
- * and they and y are packed. One outside 0 to N - 1 is reported as KL_BAD_DATA, and gives a row of NaN. */
+/* y[..., K] = the decoded rows of q[N, K] that indices[...] names, as an embedding does. q may be plain, as
+ * matmul's weights may. The indices are i32 or i64, and they and y are packed. One outside 0 to N - 1 is reported as
+ * KL_BAD_DATA, and gives a row of NaN. */
 KL_API kl_status kl_gather(kl_context* context, const kl_quantized* q, const kl_tensor* indices, const kl_tensor* y,
                            const kl_gather_options* options, const kl_call* call);
 

@@ -104,6 +104,33 @@ TEST_CASE("a call that would block is refused during capture") {
   fake::set({});
 }
 
+TEST_CASE("a report in pinned memory is taken once, and not during capture") {
+  const Session session(stub_context(fake::kH100));
+  const DeviceArray x(session, KL_F16, {64});
+  const DeviceQuantized q(session, x.tensor, {});
+  void* pinned = nullptr;
+  REQUIRE(kl_allocate(session.context(), KL_CPU, sizeof(kl_report), &pinned) == KL_OK);
+  kl_call call = session.call();
+  call.report = new (pinned) kl_report{};
+  const auto take = [&](kl_report* report) { return outcome(kl_report_take(session.context(), report, call.stream)); };
+  CHECK(outcome(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call)) == "ok");
+  CHECK(take(call.report) == "ok");
+
+  *call.report = {KL_BAD_DATA, KL_CAUSE_BAD_INDEX, 8};
+  fake::set({.capturing = call.stream});
+  CHECK(take(call.report) == "ok");
+  fake::set({});
+  CHECK_THAT(take(call.report), has("element 7 of the indices"));
+  CHECK(take(call.report) == "ok");
+  session.synchronize();
+  CHECK(call.report->position == 0);
+
+  kl_report ordinary{};
+  CHECK_THAT(take(&ordinary), has("not in pinned host memory"));
+  call.report = &ordinary;
+  CHECK_THAT(outcome(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call)), has("call.report must be"));
+}
+
 TEST_CASE("an operation that the plugin lacks is named") {
   const ContextHandle context = stub_context(fake::kH100, "test=no_matmul\n");
   const HostArray input(KL_F32, {1, 64});
