@@ -1,52 +1,25 @@
 """Compresses the tensors that autograd saves for the backward pass."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
-
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from kernlet import _c as c
 from kernlet._compress import options_for
-from kernlet._errors import InvalidArgumentError, UnsupportedError
-from kernlet.torch._operators import current_stream
-from kernlet.torch._stored import Stored, Trimmer
+from kernlet._errors import UnsupportedError
+from kernlet.torch._saved import Kept, Store
+from kernlet.torch._tolerance import Role, is_activation
+from kernlet.torch._watcher import Watcher
 
 _DEFAULT_RMS = 0.05
-_LOGARITHM_SHARE = 0.25  # Of the bound. A logarithm's absolute error is the relative error of its probability.
-_VIEWS_AND_CASTS = ("TBackward", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "Alias", "ToCopy")
-
-_Unpack = Callable[[], Tensor]
-
-
-def _is_activation(node: Any) -> bool:
-    """Not a constant, such as a mask or a frozen weight, and not a parameter or a view or a cast of one."""
-    while node is not None and node.name().startswith(_VIEWS_AND_CASTS):
-        node = node.next_functions[0][0]
-    return node is not None and not node.name().endswith("AccumulateGrad")
-
-
-def _kept(tensor: Tensor) -> _Unpack:
-    """With hooks in place, autograd leaves this check to them."""
-    tensor, version = tensor.detach(), tensor._version
-
-    def unpack() -> Tensor:
-        if tensor._version != version:
-            raise InvalidArgumentError(f"a saved tensor of shape {tuple(tensor.shape)} was modified in place")
-        return tensor
-
-    return unpack
 
 
 class compressed_activations(saved_tensors_hooks):
-    """Within it, the activations that autograd saves are compressed. The bounds are those of `kernlet.compress`.
+    """Within it, saved activations are compressed if their operation is known to tolerate it. The others stay exact.
 
-    By default the bound is 0.05 of each tensor's RMS. `offload` moves a GPU's streams to pinned host memory. Tensors of
-    fewer than `min_values` stay as they are. The counts of bytes are those of the compressed tensors, and are complete
-    once the block has ended.
+    The bounds are those of `kernlet.compress`, by default 0.05 of each tensor's RMS. `offload` moves a GPU's streams to
+    pinned host memory. Tensors of fewer than `min_values` stay as they are. The counts of bytes are those of the
+    compressed tensors, and are complete once the block has ended. docs/training.md lists the operations.
     """
 
     def __init__(
@@ -58,66 +31,61 @@ class compressed_activations(saved_tensors_hooks):
         offload: bool = False,
         min_values: int = 1 << 16,
     ) -> None:
-        super().__init__(self._pack, lambda unpack: unpack())
+        super().__init__(self._pack, lambda saved: saved.unpack())
         is_default = abs is None and rel is None and rms is None
         self._options = options_for(abs, rel, _DEFAULT_RMS if is_default else rms, None)
-        self._logarithm_options = options_for(self._options.bound * _LOGARITHM_SHARE, None, None, None)
         self._offloads = c.flag("offload", offload)
         self._min_values = c.integer("min_values", min_values, 64)
-        self._known: WeakValueDictionary[tuple[Any, ...], Stored] = WeakValueDictionary()
-        self._trimmers: dict[tuple[torch.device, int], Trimmer] = {}
+        self._store = Store(self._options, self._offloads)
 
     @property
     def original_bytes(self) -> int:
-        return sum(each.original_bytes for each in self._trimmers.values())
+        return sum(each.original_bytes for each in self._store.trimmers.values())
 
     @property
     def compressed_bytes(self) -> int:
-        return sum(each.compressed_bytes for each in self._trimmers.values())
+        return sum(each.compressed_bytes for each in self._store.trimmers.values())
 
     @property
     def saved_bytes(self) -> int:
         return self.original_bytes - self.compressed_bytes
 
     def __enter__(self) -> "compressed_activations":  # type: ignore[override]
-        self._trimmers = {}
+        self._store = Store(self._options, self._offloads)
+        self._watcher = Watcher(self._store)
         super().__enter__()
+        self._watcher.__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *arguments: object) -> None:
+        self._watcher.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         super().__exit__(*arguments)
-        for trimmer in self._trimmers.values():
-            trimmer.trim()
+        for saved in self._store.unsettled():
+            if saved.role is Role.PRODUCT:  # Nothing that needs it exactly has followed.
+                self._store.compress(saved)
+        self._store.finish()
 
     def paused(self) -> saved_tensors_hooks:
         """A block within which nothing is compressed."""
-        return saved_tensors_hooks(_kept, self.unpack_hook)
+        return saved_tensors_hooks(Kept, self.unpack_hook)
 
-    def _pack(self, tensor: Tensor) -> _Unpack:
+    def _pack(self, tensor: Tensor) -> Kept:
+        with torch._C.DisableTorchFunction():
+            if torch._C._current_graph_task_id() != -1:  # A backward pass saves it, for a second derivative.
+                self._watcher.forget_unclaimed()
+                return Kept(tensor)
+            if not self._could_compress(tensor):
+                return Kept(tensor)
+            if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise UnsupportedError(
+                    "compressed activations have sizes that depend on the data, so no graph holds them"
+                )
+            saved = self._store.save(tensor)
+        self._watcher.note(saved)
+        return saved
+
+    def _could_compress(self, tensor: Tensor) -> bool:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
         is_real = is_plain and tensor.is_floating_point() and tensor.element_size() > 1 and not tensor.is_meta
-        if (
-            not is_real
-            or tensor.numel() < self._min_values
-            or 0 in tensor.stride()
-            or not _is_activation(tensor.grad_fn)
-        ):
-            return _kept(tensor)
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise UnsupportedError("compressed activations have sizes that depend on the data, so no graph holds them")
-        # In the order of memory, a tensor and its reshaped or transposed views share a stream.
-        values, axes = tensor, None
-        if not tensor.is_contiguous():
-            order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-            values, axes = tensor.detach().permute(order), [order.index(axis) for axis in range(len(order))]
-        span = values.numel() if values.is_contiguous() else (values.shape, values.stride())
-        queue = (tensor.device, current_stream(tensor.get_device()) if tensor.is_cuda else 0)
-        key = (values.untyped_storage()._cdata, values.storage_offset(), span, values.dtype, tensor._version, queue)
-        if (stored := self._known.get(key)) is None:
-            is_logarithm = tensor.grad_fn is not None and tensor.grad_fn.name().startswith("LogSoftmax")
-            stored = self._known[key] = Stored(values, self._logarithm_options if is_logarithm else self._options)
-            if queue not in self._trimmers:
-                self._trimmers[queue] = Trimmer(tensor.device, self._offloads)
-            self._trimmers[queue].add(stored)
-        stored.readers += 1
-        return partial(stored.decoded, values.shape, axes)
+        is_large = is_real and tensor.numel() >= self._min_values and 0 not in tensor.stride()
+        return is_large and is_activation(tensor.grad_fn)

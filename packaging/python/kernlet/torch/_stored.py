@@ -1,13 +1,13 @@
 """Holds compressed tensors in no more memory than their streams take, with few waits for a GPU."""
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernlet import _c as c
 from kernlet.torch._streams import queue_compression, queue_decompression
@@ -22,15 +22,23 @@ def _copying_stream(device: torch.device) -> Any:
 
 
 class Stored:
-    """A compressed tensor. Until the host has learnt its length, it stays in a room of the worst size."""
+    """A compressed tensor. Until the host has learnt its length, it stays in a room of the worst size.
 
-    def __init__(self, values: Tensor, options: c.CompressOptions) -> None:
-        # No other storage gets its identity meanwhile.
-        self.storage = StorageWeakRef(values.untyped_storage())  # type: ignore[no-untyped-call]
-        self.original_bytes, self.dtype, self.device = values.nbytes, values.dtype, values.device
+    `restore` turns the decoded values into the tensor, which had `original_bytes`.
+    """
+
+    def __init__(
+        self,
+        values: Tensor,
+        options: c.CompressOptions,
+        original_bytes: int,
+        restore: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        self.original_bytes, self.compressed_bytes = original_bytes, 0
+        self.shape, self.dtype, self.device, self._restore = values.shape, values.dtype, values.device, restore
         self.packed, self.length = queue_compression(values, options)
         self.offloaded: Any = None  # The event after which the host has it.
-        self.readers = 0  # How often it is saved.
+        self.readers = 1  # How often it is saved.
         self._reads = 0
         self._values: Tensor | None = None  # Between the first and the last of those reads.
 
@@ -41,7 +49,10 @@ class Stored:
             if packed.device != self.device:
                 torch.cuda.current_stream(self.device).wait_event(self.offloaded)
                 packed = packed.to(self.device, non_blocking=True)
-            values = queue_decompression(packed, shape, self.dtype)
+            values = queue_decompression(packed, self.shape, self.dtype)
+            if self._restore is not None:
+                with torch.autocast(self.device.type, enabled=False):
+                    values = self._restore(values)
         self._reads += 1
         self._values = values if self._reads % self.readers else None
         shaped = values.view(shape)
@@ -72,6 +83,13 @@ class Trimmer:
         if self._queue is None or self._open_bytes >= _BATCH_ROOMS * self._largest_room:
             self.trim(0 if self._queue is None else _WAITING_BATCHES)
 
+    def remove(self, stored: Stored) -> None:
+        """Takes a stream that nobody will read out of the counts."""
+        if stored.compressed_bytes:
+            self.original_bytes -= stored.original_bytes
+            self.compressed_bytes -= stored.compressed_bytes
+        stored.readers = 0
+
     def trim(self, batches_left: int = 0) -> None:
         with nullcontext() if self._queue is None else torch.cuda.stream(self._queue):
             if self._open:
@@ -85,7 +103,9 @@ class Trimmer:
         if ready is not None:
             ready.synchronize()
         for stored, length in zip(members, lengths.tolist(), strict=True):
-            used = stored.packed[:length]
+            if stored.readers == 0:
+                continue
+            used, stored.compressed_bytes = stored.packed[:length], length
             if self._copier is None:
                 stored.packed = used.clone()
             else:

@@ -1,0 +1,175 @@
+"""A tensor that autograd saves. It is held as it is until its node is known to tolerate a stream in its place."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary, ref
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from kernlet import _c as c
+from kernlet._compress import options_for
+from kernlet._errors import InvalidArgumentError
+from kernlet.torch._operators import current_stream
+from kernlet.torch._stored import Stored, Trimmer
+from kernlet.torch._tolerance import Role
+
+_LOGARITHM_SHARE = 0.25  # Of the bound. A logarithm's absolute error is the relative error of its probability.
+_SMOOTH_SHARE = 0.5  # Of a relative bound.
+_LOSSLESS = options_for(0, None, None, None)
+
+# The streams that serve a role, by the role that made them.
+_SERVED_BY = {
+    Role.PRODUCT: (Role.PRODUCT, Role.FACTOR, Role.SOFTMAX, Role.ATTENTION),
+    Role.FACTOR: (Role.PRODUCT, Role.FACTOR, Role.SOFTMAX, Role.ATTENTION),
+    Role.LABELS: (Role.LOG_SOFTMAX,),
+}
+
+
+def _queue_of(tensor: Tensor) -> tuple[torch.device, int]:
+    return tensor.device, current_stream(tensor.get_device()) if tensor.is_cuda else 0
+
+
+class Kept:
+    """A saved tensor that stays as it is."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Any = tensor.detach()
+        self.version = tensor._version
+
+    def unpack(self) -> Tensor:
+        tensor: Tensor = self.tensor
+        if tensor._version != self.version:  # With hooks in place, autograd leaves this check to them.
+            raise InvalidArgumentError(f"a saved tensor of shape {tuple(tensor.shape)} was modified in place")
+        return tensor
+
+
+class _Memory:
+    """One version of a storage. Once a node needs any of it exactly, it stays allocated, and streams gain nothing."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # No other storage gets its identity meanwhile.
+        self.storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+        self.is_kept = False
+        self.members: WeakSet[Saved] = WeakSet()
+        self.streams: dict[tuple[Any, ...], tuple[Stored, Trimmer]] = {}
+
+
+class Saved(Kept):
+    """A saved activation. `tensor` is None while a stream stands for it."""
+
+    def __init__(self, tensor: Tensor, memory: _Memory) -> None:
+        super().__init__(tensor)
+        self.role = Role.EXACT
+        self.axis = 0  # Of a softmax.
+        self.memory, self.queue = memory, _queue_of(tensor)
+        self.decoded: Callable[[], Tensor] | None = None
+        self._original = ref(tensor)
+        self._geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        memory.members.add(self)
+
+    def unpack(self) -> Tensor:
+        return super().unpack() if self.decoded is None else self.decoded()
+
+    def exact_values(self) -> Tensor | None:
+        """After compression the original may still be alive, and unchanged."""
+        tensor = self._original() if self.tensor is None else self.tensor
+        return tensor if tensor is not None and tensor._version == self.version else None
+
+    def keep(self) -> None:
+        """Makes it exact if it still can, with all that share its memory."""
+        memory, tensor = self.memory, self.exact_values()
+        if memory.is_kept or tensor is None:
+            return
+        memory.is_kept = True
+        for member in memory.members:
+            if member.tensor is None:
+                member.tensor, member.decoded = tensor.detach().as_strided(*member._geometry), None
+        for stored, trimmer in memory.streams.values():
+            trimmer.remove(stored)
+        memory.streams.clear()
+
+
+def _probabilities(axis: int, dtype: torch.dtype, logarithms: Tensor) -> Tensor:
+    """They sum to 1 again, so that a probability near 1 keeps its distance from it. A masked row is all zeros."""
+    return logarithms.softmax(axis).nan_to_num_(0).to(dtype)
+
+
+def _can_have_its_own_stream(role: Role, tensor: Tensor) -> bool:
+    if role in (Role.SOFTMAX, Role.LOG_SOFTMAX):
+        return tensor.is_contiguous()  # Otherwise the stream has its axes in another order.
+    return role is not Role.LABELS
+
+
+class Store:
+    """The saved activations of one block."""
+
+    def __init__(self, options: c.CompressOptions, offloads: bool) -> None:
+        self.trimmers: dict[tuple[torch.device, int], Trimmer] = {}
+        self._options, self._offloads = options, offloads
+        smooth = options.bound * (_SMOOTH_SHARE if options.flags else 1)
+        self._smooth_options = options_for(smooth, None, None, None)
+        self._logarithm_options = options_for(options.bound * _LOGARITHM_SHARE, None, None, None)
+        self._memories: WeakValueDictionary[tuple[Any, ...], _Memory] = WeakValueDictionary()
+
+    def save(self, tensor: Tensor) -> Saved:
+        key = (tensor.untyped_storage()._cdata, tensor.dtype, tensor._version)
+        if (memory := self._memories.get(key)) is None:
+            memory = self._memories[key] = _Memory(tensor)
+        return Saved(tensor, memory)
+
+    def unsettled(self) -> list[Saved]:
+        memories = [each for each in self._memories.values() if not each.is_kept]
+        return [saved for memory in memories for saved in memory.members if saved.tensor is not None]
+
+    def compress(self, saved: Saved) -> None:
+        tensor, memory = saved.tensor, saved.memory
+        if tensor is None or memory.is_kept or tensor._version != saved.version:
+            return
+        # In the order of memory, a tensor and its reshaped or transposed views share a stream.
+        values, axes = tensor, None
+        if not tensor.is_contiguous():
+            order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+            values, axes = tensor.permute(order), [order.index(axis) for axis in range(len(order))]
+        span = values.numel() if values.is_contiguous() else (values.shape, values.stride())
+        queue = _queue_of(tensor)
+        place = (values.storage_offset(), span, queue)
+        roles = [role for role in _SERVED_BY.get(saved.role, (saved.role,)) if (place, role) in memory.streams]
+        if roles:
+            stored, _ = memory.streams[place, roles[0]]
+            stored.readers += 1
+        # On another queue the compressor could still be reading when the tensor's memory is reused.
+        elif queue == saved.queue and _can_have_its_own_stream(saved.role, tensor):
+            if queue not in self.trimmers:
+                self.trimmers[queue] = Trimmer(tensor.device, self._offloads)
+            stored = self._stored(values, saved)
+            memory.streams[place, saved.role] = stored, self.trimmers[queue]
+            self.trimmers[queue].add(stored)
+        else:
+            saved.keep()
+            return
+        saved.tensor, saved.decoded = None, partial(stored.decoded, values.shape, axes)
+
+    def _stored(self, values: Tensor, saved: Saved) -> Stored:
+        size, bound = values.nbytes, self._options.bound
+        if bound == 0 or saved.role in (Role.PRODUCT, Role.FACTOR):
+            return Stored(values, self._options, size)
+        if saved.role is Role.ATTENTION:
+            return Stored(values, _LOSSLESS, size)
+        if saved.role is Role.LOG_SOFTMAX:
+            return Stored(values, self._logarithm_options, size, partial(torch.log_softmax, dim=saved.axis))
+        if saved.role is Role.SOFTMAX:
+            logarithms = values.to(torch.promote_types(values.dtype, torch.float32)).log()
+            return Stored(logarithms, self._logarithm_options, size, partial(_probabilities, saved.axis, values.dtype))
+        if saved.role is Role.PERIODIC and self._options.flags:
+            rms = float(torch.linalg.vector_norm(values, dtype=torch.float64)) / values.numel() ** 0.5
+            return Stored(values, self._options if rms < _SMOOTH_SHARE else self._smooth_options, size)
+        return Stored(values, self._smooth_options, size)
+
+    def finish(self) -> None:
+        for saved in self.unsettled():
+            saved.keep()
+        for trimmer in self.trimmers.values():
+            trimmer.trim()

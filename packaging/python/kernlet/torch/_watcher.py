@@ -1,0 +1,111 @@
+"""Follows autograd's graph as the forward pass builds it, and settles each saved activation by its node's role.
+
+A hook for saved tensors is not told who saves. But that is the newest node, whose sequence number it can read. After
+each call of PyTorch the new nodes are reached from the results, and claim what was saved under their numbers.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch._C._autograd import _get_sequence_nr
+from torch.overrides import TorchFunctionMode
+
+from kernlet.torch._saved import Saved, Store
+from kernlet.torch._tolerance import Node, Role, axis_of, role_of
+
+_Waiting = frozenset["ref[Saved]"]  # The graph outlives what it has saved, so it must not hold that.
+_NONE: _Waiting = frozenset()
+
+
+def _alive(references: Iterable["ref[Saved]"]) -> list[Saved]:
+    return [saved for each in references if (saved := each()) is not None]
+
+
+class Watcher(TorchFunctionMode):
+    """Each node that it has seen has, in its metadata, the saved tensors that wait on its result."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store = store
+        self._key = object()
+        self._first = _get_sequence_nr()
+        self._unclaimed: dict[int, list[ref[Saved]]] = {}
+
+    def note(self, saved: Saved) -> None:
+        self._unclaimed.setdefault(_get_sequence_nr() - 1, []).append(ref(saved))
+
+    def forget_unclaimed(self) -> None:
+        """For a backward pass, whose threads number their nodes apart."""
+        self._unclaimed.clear()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and isinstance(result, Tensor | tuple | list) and torch.is_grad_enabled():
+            for each in (result,) if isinstance(result, Tensor) else result:
+                if type(each) is Tensor and each.grad_fn is not None:
+                    self._follow(each.grad_fn)
+        return result
+
+    def _is_new(self, node: Node) -> bool:
+        """A parameter's node has the highest number."""
+        return node is not None and self._first <= node._sequence_nr() < 1 << 63 and self._key not in node.metadata
+
+    def _follow(self, last: Node) -> None:
+        tolerated: list[Saved] = []
+        stack = [last]
+        while stack:
+            node = stack[-1]
+            if not self._is_new(node):
+                stack.pop()
+                continue
+            inputs = [each for each, _ in node.next_functions if each is not None]
+            if new := [each for each in inputs if self._is_new(each)]:
+                stack += new
+                continue
+            waiting = _NONE.union(*(each.metadata.get(self._key, _NONE) for each in inputs))
+            own = self._unclaimed.pop(node._sequence_nr(), ())
+            if own or waiting:
+                waiting = self._settle(node, _alive(own), _alive(waiting), tolerated)
+            node.metadata[self._key] = waiting
+        # Only here, since a later node of this call may need the same tensor exactly. A softmax goes first, because its
+        # stream serves the others too.
+        for saved in sorted(tolerated, key=lambda saved: saved.role not in (Role.SOFTMAX, Role.LOG_SOFTMAX)):
+            self._store.compress(saved)
+
+    @staticmethod
+    def _settle(node: Node, own: list[Saved], waiting: list[Saved], tolerated: list[Saved]) -> _Waiting:
+        """Keeps some tensors exact, adds some to `tolerated`, and gives those that wait on."""
+        role = role_of(node)
+        for saved in own:
+            saved.role = role
+            if role in (Role.SOFTMAX, Role.LOG_SOFTMAX):
+                saved.axis = axis_of(node._saved_dim)
+
+        exact: list[Saved] = []
+        if role is not Role.VIEW:
+            logarithms = [each for each in waiting if each.role is Role.LOG_SOFTMAX]
+            waiting = [each for each in waiting if each.role is not Role.LOG_SOFTMAX]
+            (tolerated if role is Role.LABELS else exact).extend(logarithms)
+        if role in (Role.PRODUCT, Role.ATTENTION):
+            tolerated += waiting
+            waiting = []
+        elif role in (Role.EXACT, Role.LOG_SOFTMAX):
+            exact += waiting
+            waiting = []
+
+        # A product of two activations may be a Gram matrix, whose inverse or whose distances magnify any error.
+        has_two_factors = role is Role.PRODUCT and len(own) == 2 and not hasattr(node, "_forward_cls")
+        if has_two_factors or role in (Role.FACTOR, Role.SOFTMAX, Role.LOG_SOFTMAX):
+            waiting += own
+        elif role in (Role.PRODUCT, Role.SMOOTH, Role.PERIODIC, Role.LABELS, Role.ATTENTION):
+            tolerated += own
+        else:
+            exact += own
+        for saved in exact:
+            saved.keep()
+        return frozenset(ref(each) for each in waiting if not each.memory.is_kept and each.exact_values() is not None)
