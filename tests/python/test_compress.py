@@ -22,6 +22,16 @@ def test_each_kind_of_bound_holds_and_is_used(bound, limit, own):
     assert kernlet.decompress(packed, start=FIELD.size).shape == (0,)
 
 
+@pytest.mark.parametrize("bound", [{"rel": 1e-3}, {"rms": 1e-3}])
+def test_a_fill_value_that_misses_the_marker_does_not_wipe_the_field(bound, own):
+    field = np.where(FIELD > 60, np.float32(9.96921e36), FIELD)
+    with pytest.raises(kernlet.InvalidArgumentError, match=r"no value of a is the fill value.*9\.9692"):
+        kernlet.compress(own(field), fill=9.97e36, **bound)
+    for values in (field, FIELD):  # A part of a field may have no missing value.
+        back = kernlet.decompress(kernlet.compress(own(values), fill=9.96921e36, **bound))
+        assert np.abs(wide(back) - values).max() < 0.5
+
+
 def test_streams_pass_to_and_from_the_command(tmp_path):
     np.save(tmp_path / "a.npy", FIELD)
     command("compress", tmp_path / "a.npy", tmp_path / "a.klz", "--abs", 0.01, "--fill", -999)

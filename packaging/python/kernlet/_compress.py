@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from ctypes import byref, c_int64, c_uint64, c_void_p, pointer
-from math import prod
+from math import isfinite, prod
 from typing import NamedTuple
+
+import numpy
 
 from kernlet import _c as c
 from kernlet._calls import Call, copy, from_the_host, on_the_host, widened
@@ -14,6 +16,8 @@ from kernlet._views import FLOATS, Array, DType, Shape, View, describe, dtype_na
 TYPES = (*FLOATS, "float64")
 _ONE = c_int64(1)
 _DEVICE_ALIGNMENT = 4
+_MOST_MARKERS = 4  # Of missing data, at each end of an array's range.
+_MOST_WIDENING = 10  # Of the range, by values that are not taken for such markers.
 
 
 class StreamInfo(NamedTuple):
@@ -51,13 +55,31 @@ def compress_into(call: Call, values: View, packed: View, size: View, options: c
     call.run("kl_compress", _ONE, values.tensor("a"), packed.tensor("out"), size.tensor(), options)
 
 
+def _refuse_a_missed_marker(call: Call, values: View, fill: float) -> None:
+    """If `fill` misses the value that marks missing data, that value sets a relative bound and wipes out the others."""
+    if (values.array == fill).any():
+        return
+    host = on_the_host(values, call.place)
+    numbers = widened(host) if host.dtype == "bfloat16" else from_the_host(host, HOST)
+    distinct = numpy.unique(numbers[numpy.isfinite(numbers)]).astype("float64")
+    if (outer := min(_MOST_MARKERS, (len(distinct) - 1) // 3)) <= 0:
+        return
+    low, inner_low, inner_high, high = distinct[[0, outer, -1 - outer, -1]].tolist()
+    if high - low > _MOST_WIDENING * (inner_high - inner_low):
+        raise InvalidArgumentError(
+            f"no value of a is the fill value {fill:.9g}, and its extremes would set the bound; if "
+            f"{max(low, high, key=abs)} marks missing data, pass it as fill, and if none is missing, leave fill out"
+        )
+
+
 def compress(
     a: Array, *, abs: float | None = None, rel: float | None = None, rms: float | None = None, fill: float | None = None
 ) -> Array:
     """Gives the stream, as a vector of uint8.
 
     Every finite value will come back within the bound: `abs`, or the share `rel` of the range, or the share `rms` of
-    the root mean square. NaN, infinities and the value `fill` come back bit for bit.
+    the root mean square. NaN, infinities and the value `fill` come back bit for bit. With a share, a `fill` that no
+    value equals is refused if a few values lie far from all others, since one of those was probably meant.
     """
     options = options_for(abs, rel, rms, fill)
     call = Call()
@@ -67,6 +89,8 @@ def compress(
     compress_into(call, values, room, size, options)
     packed = call.place.empty((int(size.array),), "uint8")
     copy(room._replace(shape=packed.shape), packed, call.place)
+    if abs is None and fill is not None and isfinite(options.fill):
+        _refuse_a_missed_marker(call, values, _info_of(call, packed).fill or 0.0)
     return packed.array
 
 
