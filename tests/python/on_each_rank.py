@@ -120,6 +120,15 @@ def check_the_hook(rank, ranks, device):
     same(model.module[0].weight, plain[0].weight)
 
 
+def check_the_hook_with_a_sparse_gradient(rank, ranks, device):
+    if dist.get_backend() != "gloo":  # NCCL takes no sparse tensors.
+        return
+    model = DistributedDataParallel(nn.Embedding(8, 4, sparse=True).to(device))
+    model.register_comm_hook(kd.HookState(), kd.compression_hook)
+    model(torch.tensor([rank], device=device)).sum().backward()
+    same(model.module.weight.grad.to_dense(), (torch.arange(8) < ranks)[:, None].expand(8, 4) / ranks)
+
+
 def check_parallel_layers(rank, ranks, device):
     up, down = kt.LinearNF4(320, 448).to(device), kt.Linear(448, 50, format="q8_0").to(device)
     x = torch.randn(2, 3, 320).to(device).requires_grad_()

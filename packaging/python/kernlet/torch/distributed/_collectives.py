@@ -11,6 +11,7 @@ from kernlet import _c as c
 from kernlet._compress import TYPES, options_for, stream_info
 from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._faults import synchronize
+from kernlet._places import refuse_mask
 from kernlet._views import dtype_name
 from kernlet.torch._streams import queue_compression, queue_decompression
 
@@ -25,6 +26,7 @@ class Transfer(NamedTuple):
 
 def _description(tensor: Tensor) -> list[int]:
     c.require("tensor", tensor, Tensor)
+    refuse_mask("tensor", tensor)
     return [tensor.numel(), c.DTYPES[dtype_name("tensor's type", tensor.dtype, TYPES)]]
 
 

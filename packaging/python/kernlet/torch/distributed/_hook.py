@@ -31,6 +31,11 @@ def compression_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
     A bucket's gradients differ in size by orders of magnitude, so each is divided by its RMS for the exchange.
     """
     buffer, ranks = bucket.buffer(), dist.get_world_size(state.group)
+    done: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
+    if buffer.is_sparse:  # The gradient of a sparse embedding, which has a bucket of its own.
+        dist.all_reduce(buffer.div_(ranks), group=state.group)
+        done.set_result(buffer)
+        return done
     wide = buffer.to(torch.promote_types(buffer.dtype, torch.float32))
     gradients = wide.split_with_sizes([each.numel() for each in bucket.gradients()])
     sizes = torch.stack([torch.linalg.vector_norm(each, dtype=torch.float64) / len(each) ** 0.5 for each in gradients])
@@ -41,6 +46,5 @@ def compression_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
     state.compressed_bytes += all_reduce(wide, dist.ReduceOp.AVG, state.group, abs=state.rms).nbytes
     state.original_bytes += 2 * buffer.nbytes * (ranks - 1) // ranks
     torch._foreach_mul_(gradients, factors)
-    done: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)
     done.set_result(buffer.copy_(wide))
     return done
