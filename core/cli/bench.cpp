@@ -17,8 +17,8 @@ std::string shape_name(const Shape& shape) { return formatted("{}x{}", shape[0],
 using Fields = std::vector<std::pair<std::string, HostArray>>;
 
 HostArray read_field(const std::string& path) {
-  const auto* named = std::ranges::find_if(check::kCompressibleTypes,
-                                           [&](int32_t dtype) { return path.ends_with("." + dtype_name(dtype)); });
+  const auto* named = std::ranges::find_if(
+      check::kCompressibleTypes, [&](int32_t dtype) { return files::has_suffix(path, "." + dtype_name(dtype)); });
   files::ArraySource source(path, named != std::end(check::kCompressibleTypes) ? *named : 0, {}, INT64_MAX);
   source.allow_restart("a benchmark");
   HostArray values(source.dtype(), {element_count(source.shape().value_or(Shape{0}))});

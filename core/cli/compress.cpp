@@ -3,8 +3,10 @@
 #include "core/base/system.hpp"
 #include "core/check/bench/timer.hpp"
 #include "core/check/distortion.hpp"
+#include "core/cli/fill_check.hpp"
 #include "core/cli/streams.hpp"
 #include "core/files/array_source.hpp"
+#include "core/files/inputs.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -34,6 +36,7 @@ int compress(const Options& options) {
   files::ArraySource source(options.input, options.dtype, options.shape, most_to_hold(context.get()));
   const bool is_relative = options.bound_flags != 0;
   if (is_relative) source.allow_restart("a relative bound on a pipe, unlike --abs,");
+  files::allow_in_place(options.input, options.output);
   files::SlabWriter writer(options.output, options.force, source.dtype(), source.shape());
 
   const int64_t size = element_bytes(source.dtype());
@@ -51,11 +54,15 @@ int compress(const Options& options) {
     ProgressBar progress(expected * (is_relative ? 2 : 1));
     if (is_relative) {
       const kl_tensor sums = summary.tensor();
-      for_each_slab(source, values, [&](const kl_tensor& x, std::span<const std::byte>) {
+      std::optional<FillCheck> fill;
+      if (options.fill) fill.emplace(*options.fill, source.dtype());
+      for_each_slab(source, values, [&](const kl_tensor& x, std::span<const std::byte> slab) {
+        if (fill) fill->add(slab);
         seconds +=
             check::host_seconds([&] { throw_if_failed(kl_summarize(context.get(), &x, &sums, &request, nullptr)); });
         progress.advance(x.shape[0]);
       });
+      if (fill) fill->finish(options.input);
       source.restart();
       request.summary = sums;
     }

@@ -1,12 +1,15 @@
 #include "core/cli/conversion.hpp"
 
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "core/base/paths.hpp"
 #include "core/cli/output.hpp"
 #include "core/files/folder.hpp"
+#include "core/files/inputs.hpp"
 #include "core/files/npy.hpp"
 #include "core/files/output_folder.hpp"
+#include "core/files/placing.hpp"
 #include "core/files/safetensors.hpp"
 
 namespace kernlet::cli {
@@ -16,8 +19,6 @@ namespace {
 constexpr std::string_view kWeightSuffixes[] = {".safetensors", ".index.json", ".bin",    ".pt",      ".pth",
                                                 ".ckpt",        ".gguf",       ".h5",     ".msgpack", ".onnx",
                                                 ".onnx_data",   ".ot",         ".tflite", ".npz"};
-constexpr std::string_view kQuantizationConfigs[] = {"quantize_config.json", "quant_config.json",
-                                                     "quantization_config.json"};
 
 struct Outcome {
   uint64_t bytes = 0;
@@ -44,6 +45,9 @@ class Converter {
       write_folder(progress);
       return;
     }
+    if (input_.file.kind != "folder" && options_.tensor.empty() &&
+        (conversion_.container != Container::kNpy || input_.entries.size() == 1))
+      files::allow_in_place(options_.input, options_.output);
     files::OutputFile output(options_.output, options_.force);
     write_file(output, conversion_.tasks, progress);
     output.commit();
@@ -100,12 +104,14 @@ class Converter {
       writer = files::npy_writer(output, plan.at(0));
     } else {
       std::map<std::string, std::string> metadata = input_.file.metadata;
+      metadata.erase("_quantization_metadata");  // ComfyUI's list of the layers that were quantized.
       if (conversion_.container == Container::kFolder) metadata.emplace("format", "pt");
       writer = files::safetensors_writer(output, plan, metadata);
     }
     for (const Task& task : tasks) {
       Outcome& outcome = outcomes_[task.entry->name];
       outcome.error = task.run(*writer);
+      input_.stored(*task.entry).file.require_unchanged();
       for (const files::PlannedTensor& tensor : task.outputs) outcome.bytes += writer->bytes_of(tensor.name);
       progress.advance(input_.stored_bytes(*task.entry));
     }
@@ -118,8 +124,9 @@ class Converter {
       fail(KL_INVALID, "{}: it is the input's own folder; name another", options_.output);
     }
     files::OutputFolder output(options_.output, options_.force);
+    const unsigned permissions = files::permissions_from_inputs();
     copy_other_files(output);
-    output.add("config.json").write(0, conversion_.config);
+    output.add(files::kConfigName, permissions).write(0, conversion_.config);
 
     std::vector<std::span<const Task>> shards;
     const auto shard_of = [&](const Task& task) -> const std::string& {
@@ -132,9 +139,8 @@ class Converter {
     }
     std::map<std::string, std::string> index;
     for (size_t i = 0; i < shards.size(); ++i) {
-      const std::string name = shards.size() == 1 ? "model.safetensors"
-                                                  : formatted("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
-      write_file(output.add(name), shards[i], progress);
+      const std::string name = files::shard_name(i, shards.size());
+      write_file(output.add(name, permissions), shards[i], progress);
       for (const Task& task : shards[i]) {
         for (const files::PlannedTensor& tensor : task.outputs) {
           if (!index.emplace(tensor.name, name).second)
@@ -145,26 +151,35 @@ class Converter {
     uint64_t total = 0;
     for (const auto& [name, outcome] : outcomes_) total += outcome.bytes;
     if (shards.size() > 1)
-      output.add(formatted("model{}", files::kIndexSuffix)).write(0, files::index_text(index, total));
+      output.add(formatted("model{}", files::kIndexSuffix), permissions).write(0, files::index_text(index, total));
     output.commit();
+    for (const std::string_view name : files::kQuantizationFiles) {
+      if (const std::string path = path_in(options_.output, name); files::is_taken(path))
+        tell(formatted("warning: {} describes the model that was replaced; remove it", path));
+    }
   }
 
   void copy_other_files(files::OutputFolder& output) {
+    std::set<std::string_view> shards;
+    for (const files::MappedFile& shard : input_.file.shards) shards.insert(shard.path());
     for (const std::string& name : files::names_in(input_.file.path)) {
       const std::string path = path_in(input_.file.path, name);
-      const bool is_rewritten = name == "config.json" || name.ends_with(files::kIndexSuffix) ||
-                                std::ranges::count(input_.file.shards, path, &files::MappedFile::path) > 0;
+      const bool is_rewritten =
+          name == files::kConfigName || files::has_suffix(name, files::kIndexSuffix) || shards.contains(path);
       if (name.starts_with('.') || is_rewritten) continue;
       if (std::error_code ignored;
-          !fs::is_regular_file(path_from(path), ignored) || std::ranges::count(kQuantizationConfigs, name) > 0 ||
-          std::ranges::any_of(kWeightSuffixes, [&](std::string_view suffix) { return name.ends_with(suffix); })) {
+          !fs::is_regular_file(path_from(path), ignored) || std::ranges::count(files::kQuantizationFiles, name) > 0 ||
+          std::ranges::any_of(kWeightSuffixes,
+                              [&](std::string_view suffix) { return files::has_suffix(name, suffix); })) {
         not_copied_.push_back(name);
         continue;
       }
       const files::MappedFile file(path);
       if (file.text().starts_with("version https://git-lfs"))
         tell(formatted("warning: {} is a Git LFS pointer; run git lfs pull", path));
-      output.add(name).write(0, file.bytes());
+      files::OutputFile& copy = output.add(name, files::kEveryPermission);
+      copy.limit_permissions(files::permissions_from(path));
+      copy.write(0, file.bytes());
       copied_.push_back(name);
     }
   }

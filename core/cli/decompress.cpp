@@ -4,6 +4,7 @@
 #include "core/cli/arrays.hpp"
 #include "core/cli/streams.hpp"
 #include "core/files/cuszp.hpp"
+#include "core/files/inputs.hpp"
 #include "core/files/npy.hpp"
 
 namespace kernlet::cli {
@@ -26,7 +27,7 @@ class Output {
         source.refuse("it holds {} values, so --range must lie within 0:{}", count, count);
       shape_ = Shape{end_ - first_};
     }
-    if (!options.npy && !options.output.ends_with(".npy")) return;
+    if (!options.npy && !files::has_suffix(options.output, ".npy")) return;
     if (dtype == KL_BF16) {
       written_dtype_ = KL_F32;
       tell("note: npy has no bf16, so the values are written as f32, which holds them exactly");
@@ -98,6 +99,11 @@ void from_cuszp(const Options& options, files::Source& source, const Shape& shap
 }  // namespace
 
 int decompress(const Options& options) {
+  for (const char* suffix : {".safetensors", ".gguf", ".npz"}) {
+    if (!options.npy && files::has_suffix(options.output, suffix))
+      fail(KL_INVALID, "{}: decompress writes npy or raw values, and no {} file", options.output, suffix);
+  }
+  if (!options.range) files::allow_in_place(options.input, options.output);
   files::Source source(options.input);
   if (options.shape && options.bound) {
     from_cuszp(options, source, *options.shape, *options.bound);

@@ -1,6 +1,7 @@
 #include "core/cli/arrays.hpp"
 #include "core/cli/layers.hpp"
 #include "core/cli/output.hpp"
+#include "core/files/conventions/conventions.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -14,11 +15,13 @@ class Dequantizer {
     Conversion conversion{container_};
     const bool has_none =
         std::ranges::none_of(input_.entries, [](const auto& named) { return named.second.is_quantized(); });
-    if (container_ == Container::kFolder) refuse_unknown_layers();
+    if (options_.tensor.empty()) refuse_unknown_layers();
     if (!options_.tensor.empty() || container_ == Container::kNpy || has_none) {
       conversion.tasks.push_back(task_for(input_.find_quantized(options_.tensor)));
     } else {
       for (const auto& [name, entry] : input_.entries) {
+        if (name.substr(name.rfind('.') + 1) == "scaled_fp8")
+          continue;  // It would have ComfyUI take the output for FP8.
         conversion.tasks.push_back(entry.is_quantized() ? task_for(entry) : keep(input_, entry, "not quantized"));
       }
     }
@@ -31,14 +34,23 @@ class Dequantizer {
   }
 
  private:
-  // The new config would call such a model plain.
+  // The output would pass for a plain model.
   void refuse_unknown_layers() const {
+    const std::string& method = input_.config.quantization.method;
+    const auto refuse = [&](const files::Entry& entry) {
+      input_.stored(entry).file.refuse("tensor \"{}\" is {}, in a layout that kernlet does not read{}", entry.name,
+                                       input_.type_name(entry),
+                                       method.empty() ? "" : formatted("; the config's method is \"{}\"", method));
+    };
+    if (const auto foreign = files::find_foreign(input_)) refuse(*foreign->codes);
     for (const auto& [name, entry] : input_.entries) {
+      if (entry.is_quantized()) continue;
       const files::StoredTensor& stored = input_.stored(entry);
+      if (method == "awq" && name.ends_with(".scales"))
+        stored.file.refuse("tensor \"{}\" scales an activation, which a plain model would not do", name);
       const bool is_plain = stored.type == "F64" || files::float_dtype(stored.type) != 0;
-      if (entry.is_quantized() || is_plain || entry.shape.size() < 2 || !matches("*weight*", name)) continue;
-      stored.file.refuse("tensor \"{}\" is {}, in a layout that kernlet does not read; the config's method is \"{}\"",
-                         name, input_.type_name(entry), input_.config.quantization.method);
+      if (container_ == Container::kFolder && !is_plain && entry.shape.size() >= 2 && matches("*weight*", name))
+        refuse(entry);
     }
   }
 

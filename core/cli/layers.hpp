@@ -1,6 +1,7 @@
 // What a model's tensors are for, as far as their names and shapes tell.
 #pragma once
 
+#include "core/cli/architecture.hpp"
 #include "core/cli/conversion.hpp"
 
 namespace kernlet::cli {
@@ -8,13 +9,31 @@ namespace kernlet::cli {
 // A shell pattern, against the whole name.
 bool matches(const std::string& pattern, const std::string& name);
 
-// Why the programs that load this container expect the tensor unquantized. Empty for a layer's weights.
-std::string reason_not_a_layer(const files::Checkpoint& input, const files::Entry& entry, Container container);
+// The name without its ".weight". Empty if it has none.
+std::string module_of(const std::string& name);
+
+class Layers {
+ public:
+  Layers(const files::Checkpoint& input, Container container);
+
+  // Why the programs that load this container expect the tensor unquantized. Empty for a layer's weights.
+  [[nodiscard]] std::string reason_not_a_layer(const files::Entry& entry) const;
+  [[nodiscard]] const Architecture& architecture() const { return architecture_; }
+
+ private:
+  [[nodiscard]] std::string reason_in_gguf(const files::Entry& entry) const;
+  [[nodiscard]] std::string reason_in_folder(const files::Entry& entry) const;
+
+  const files::Checkpoint& input_;
+  Container container_;
+  Architecture architecture_;
+  bool has_narrow_floats_;
+};
+
+// Whether that reason is an embedding's or the head's, which nobody expects to be quantized.
+bool is_usually_kept(const std::string& reason);
 
 // Whether transformers stores the last two axes the other way round when the tensor is not quantized.
 bool is_stored_transposed(const files::Checkpoint& input, const files::Entry& entry, Container container);
-
-// For llm_int8_skip_modules. transformers expects every other linear layer to be quantized.
-std::vector<std::string> modules_to_skip(const files::Checkpoint& input, const std::vector<Task>& tasks);
 
 }  // namespace kernlet::cli

@@ -7,6 +7,7 @@
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 #include "core/cli/values.hpp"
+#include "core/files/inputs.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -42,6 +43,9 @@ class Parser {
   Parser() {
     app_.allow_windows_style_options(false);  // A path may start with a slash there too.
     app_.require_subcommand(0, 1);
+    app_.failure_message([](const CLI::App*, const CLI::Error& error) {
+      return printable(error.what()) + "\nRun with --help for more information.\n";
+    });
     app_.set_version_flag("--version",
                           formatted("kernlet {}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH));
     add_common(app_);
@@ -66,13 +70,26 @@ class Parser {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kWrongUsage;
     }
-    if (command_ != nullptr) return command_(options_);
+    if (command_ != nullptr) return run_on_inputs();
     std::fputs(app_.help().c_str(), stderr);
     return kWrongUsage;
   }
 
  private:
   using Command = int (*)(const Options&);
+
+  // An input that changes under a command can fail it in any way, so that cause is named first.
+  int run_on_inputs() {
+    files::record_inputs();
+    try {
+      const int code = command_(options_);
+      if (options_.output.empty()) files::require_inputs_unchanged();  // An output's commit has checked.
+      return code;
+    } catch (const std::exception&) {
+      files::require_inputs_unchanged();
+      throw;
+    }
+  }
 
   void add_common(CLI::App& app) {
     app.add_option("--device", options_.context.device, "auto (the default), cpu, cuda or cuda:N")

@@ -19,9 +19,12 @@ void print_json(const Json& result, std::FILE* to) {
 }
 
 void print_table(const Table& table) {
+  constexpr size_t kWidestColumn = 100;
   std::vector<size_t> widths(table.front().size());
   for (const auto& row : table) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], printable(row[i]).size());
+    for (size_t i = 0; i < row.size(); ++i) {
+      if (const size_t width = printable(row[i]).size(); width <= kWidestColumn) widths[i] = std::max(widths[i], width);
+    }
   }
   for (const auto& row : table) {
     std::string line;
@@ -33,7 +36,9 @@ void print_table(const Table& table) {
 void print_csv(const Table& table) {
   for (std::vector<std::string> row : table) {
     for (std::string& cell : row) {
-      if (cell.find_first_of(",\"") == std::string::npos) continue;
+      // A spreadsheet would run such text as a formula.
+      if (trimmed(cell).find_first_of("=+-@") == 0 && cell != "-" && !parse_number<double>(cell)) cell.insert(0, "'");
+      if (cell.find_first_of(",;\"") == std::string::npos) continue;
       std::string quoted;
       for (const char each : cell) quoted.append(each == '"' ? 2 : 1, each);
       cell = formatted("\"{}\"", quoted);

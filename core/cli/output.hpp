@@ -16,7 +16,7 @@ void tell(std::string_view message);
 void print_line(std::string_view line = "", std::FILE* to = stdout);
 void print_json(const Json& result, std::FILE* to = stdout);
 
-// Columns as wide as their widest cell. The first row is the heading.
+// Columns as wide as their widest cell, but a very long one shifts only its own row. The first row is the heading.
 using Table = std::vector<std::vector<std::string>>;
 void print_table(const Table& table);
 void print_csv(const Table& table);

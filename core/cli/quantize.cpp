@@ -2,14 +2,22 @@
 #include "core/cli/arrays.hpp"
 #include "core/cli/layers.hpp"
 #include "core/cli/output.hpp"
+#include "core/cli/skip_list.hpp"
 #include "core/files/conventions/conventions.hpp"
 
 namespace kernlet::cli {
 namespace {
 
+constexpr const char* kExcluded = "excluded";
+
 // For rows that are not whole blocks of 256, as llama.cpp does.
 constexpr std::pair<std::string_view, const char*> kSubstitutes[] = {
     {"q4_k", "q5_0"}, {"q5_k", "q5_1"}, {"q6_k", "q8_0"}};
+
+bool is_unexpectedly_kept(const Task& task) {
+  return !task.kept_because.empty() && task.entry->shape.size() >= 2 && task.kept_because != kExcluded &&
+         !is_usually_kept(task.kept_because);
+}
 
 bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, name); });
@@ -18,7 +26,10 @@ bool matches_any(const std::vector<std::string>& patterns, const std::string& na
 class Quantizer {
  public:
   explicit Quantizer(const Options& options)
-      : options_(options), input_(open_checkpoint(options.input)), container_(container_for(options, input_)) {}
+      : options_(options),
+        input_(open_checkpoint(options.input)),
+        container_(container_for(options, input_)),
+        layers_(input_, container_) {}
 
   void run() {
     check_request();
@@ -30,10 +41,12 @@ class Quantizer {
     if (const auto& config = input_.config.file; config && container_ == Container::kFolder) {
       conversion.config =
           files::with_bitsandbytes(*config, options_.encoding, files::float_dtype(input_.stored(*first->entry).type),
-                                   modules_to_skip(input_, conversion.tasks));
+                                   modules_to_skip(input_, layers_.architecture(), conversion.tasks));
     }
     context_ = create_context(choice_of_context());
+    const std::vector<std::string> warnings = large_shares_kept(conversion.tasks);
     convert(options_, input_, std::move(conversion));
+    for (const std::string& warning : warnings) tell(warning);
   }
 
  private:
@@ -53,6 +66,10 @@ class Quantizer {
     for (const auto& [name, entry] : input_.entries) {
       if (entry.is_quantized())
         input_.file.refuse("it is quantized already: tensor \"{}\" is {}", name, entry.encoding.format);
+    }
+    if (const auto foreign = files::find_foreign(input_)) {
+      input_.file.refuse("it is quantized already: tensor \"{}\" is {}, with the scales \"{}\"", foreign->codes->name,
+                         input_.type_name(*foreign->codes), foreign->scales);
     }
     if (input_.file.kind == "folder" && input_.config.quantization.present) {
       input_.file.refuse("it is quantized already: its config says so, with the method \"{}\"",
@@ -78,21 +95,44 @@ class Quantizer {
   }
 
   [[noreturn]] void refuse_as_all_are_kept(const std::vector<Task>& tasks) const {
-    const Task& largest =
-        *std::ranges::max_element(tasks, {}, [&](const Task& task) { return input_.stored_bytes(*task.entry); });
-    const bool may_be_included = largest.kept_because == reason_not_a_layer(input_, *largest.entry, container_);
-    input_.file.refuse("it has nothing to quantize; its largest tensor, \"{}\", is kept ({}){}", largest.entry->name,
+    const Task& largest = *std::ranges::max_element(tasks, {}, [&](const Task& task) {
+      return std::pair(is_unexpectedly_kept(task), input_.stored_bytes(*task.entry));
+    });
+    const bool may_be_included = largest.kept_because == layers_.reason_not_a_layer(*largest.entry);
+    input_.file.refuse("it has nothing to quantize; its tensor \"{}\" is kept ({}){}", largest.entry->name,
                        largest.kept_because, may_be_included ? ". --include takes a tensor all the same" : "");
+  }
+
+  // A line for each reason, if such tensors together are over a tenth of the model.
+  [[nodiscard]] std::vector<std::string> large_shares_kept(const std::vector<Task>& tasks) const {
+    std::map<std::string, std::vector<const files::Entry*>> by_reason;
+    uint64_t total = 0;
+    uint64_t kept = 0;
+    for (const Task& task : tasks) {
+      total += input_.stored_bytes(*task.entry);
+      if (!is_unexpectedly_kept(task)) continue;
+      kept += input_.stored_bytes(*task.entry);
+      by_reason[task.kept_because].push_back(task.entry);
+    }
+    if (kept <= total / 10) return {};
+    std::vector<std::string> lines = {
+        formatted("warning: {}% of the model, {}, was left unquantized:", 100 * kept / total, size_text(kept))};
+    for (const auto& [reason, entries] : by_reason) {
+      lines.push_back(formatted("  \"{}\"{}: {}", entries[0]->name,
+                                entries.size() > 1 ? formatted(" and {} more", entries.size() - 1) : "", reason));
+    }
+    return lines;
   }
 
   // Empty if the tensor is to be quantized.
   [[nodiscard]] std::string reason_to_keep(const files::Entry& entry) const {
-    if (matches_any(options_.exclude, entry.name)) return "excluded";
+    if (matches_any(options_.exclude, entry.name)) return kExcluded;
     if (files::float_dtype(input_.stored(entry).type) == 0)
       return formatted("{} is not f32, f16 or bf16", input_.type_name(entry));
     if (entry.shape.size() > KL_MAX_RANK) return formatted("it has more than {} axes", +KL_MAX_RANK);
     if (element_count(entry.shape) == 0) return "empty";
-    std::string reason = reason_not_a_layer(input_, entry, container_);
+    if (files::is_named_as_scales(entry.name)) return "named as scales or zero points";
+    std::string reason = layers_.reason_not_a_layer(entry);
     if (reason.empty() || !matches_any(options_.include, entry.name)) return reason;
     if (container_ == Container::kFolder && reason != "the head") {
       tell(formatted("warning: transformers may not load \"{}\" quantized, since it is {}", entry.name, reason));
@@ -166,6 +206,7 @@ class Quantizer {
   const Options& options_;
   files::Checkpoint input_;
   Container container_;
+  Layers layers_;
   ContextHandle context_;
 };
 

@@ -1,9 +1,49 @@
 #include "core/files/array_source.hpp"
 
 #include "core/base/stream_layout.hpp"
+#include "core/files/limits.hpp"
 #include "core/files/npy.hpp"
+#include "core/files/safetensors.hpp"
+#include "core/files/stream_slabs.hpp"
 
 namespace kernlet::files {
+namespace {
+
+using namespace std::string_view_literals;
+
+// Files that hold arrays, but not as raw values.
+constexpr std::pair<std::string_view, const char*> kContainers[] = {
+    {"GGUF", "a GGUF file"},
+    {"PK\x03\x04", "a zip archive, such as a NumPy .npz or a PyTorch .pt"},
+    {"\x89HDF", "an HDF5 or NetCDF-4 file"},
+    {"CDF\x01", "a NetCDF file"},
+    {"CDF\x02", "a NetCDF file"},
+    {"CDF\x05", "a NetCDF file"},
+    {"GRIB", "a GRIB file"},
+    {"SIMPLE  =", "a FITS file"},
+    {"MATLAB ", "a MATLAB file"},
+    {"II*\0"sv, "a TIFF image"},
+    {"MM\0*"sv, "a TIFF image"},
+    {"%%MatrixMarket", "a Matrix Market file"},
+    {"\x1F\x8B\x08\0"sv, "compressed by gzip"},
+    {"\x1F\x8B\x08\x08", "compressed by gzip"},
+    {"\x28\xB5\x2F\xFD", "compressed by zstd"},
+    {"version https://git-lfs", "a Git LFS pointer"}};
+
+// Null if the bytes may be raw values.
+const char* container_of(Source& source, const MappedFile& start) {
+  for (const auto& [magic, kind] : kContainers) {
+    if (start.text().starts_with(magic)) return kind;
+  }
+  if (is_safetensors(start)) {  // One byte in 256 passes that, so the header's length and next byte must fit too.
+    const auto length = compressed::read_at<uint64_t>(start.bytes(), 0);
+    if (length >= 2 && length <= kLargestHeader && start.text().substr(9, 1).find_first_of("\"} \t\r\n") == 0)
+      return "a safetensors file";
+  }
+  return is_compressed(source) ? "a stream that kernlet has compressed" : nullptr;
+}
+
+}  // namespace
 
 ArraySource::ArraySource(const std::string& path, int32_t dtype, const std::optional<Shape>& shape, int64_t most_held)
     : source_(path), dtype_(dtype), shape_(shape), most_held_(most_held) {
@@ -22,7 +62,9 @@ ArraySource::ArraySource(const std::string& path, int32_t dtype, const std::opti
       source_.refuse("it is an npy file with {} of shape {}; leave out --dtype and --shape", dtype_name(dtype_),
                      shape_text(*shape_));
     }
-  } else if (dtype == 0 || path.ends_with(".npy")) {
+  } else if (const char* kind = container_of(source_, start)) {
+    source_.refuse("it is {}, and not raw values; save the array as npy", kind);
+  } else if (dtype == 0 || has_suffix(path, ".npy")) {
     source_.refuse("it is not an npy file; {}",
                    dtype == 0 ? "for raw values, give their type with --dtype" : "a raw file needs another ending");
   }

@@ -1,6 +1,6 @@
 #include "core/files/byte_streams.hpp"
 
-#include "core/base/system.hpp"
+#include "core/files/inputs.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -36,8 +36,9 @@ Source::Source(const std::string& path)
     refuse("cannot open it: {}", system_message(errno));
   if (status.kind == system::FileKind::kFolder) refuse("it is a folder; name a file");
   if (system::is_terminal(file_.number())) refuse("it is a terminal; name a file, or pipe the data in");
-  if (status.kind == system::FileKind::kRegular)
-    unread_ = std::max<int64_t>(status.size - lseek(file_.number(), 0, SEEK_CUR), 0);
+  if (status.kind != system::FileKind::kRegular) return;
+  unread_ = std::max<int64_t>(status.size - lseek(file_.number(), 0, SEEK_CUR), 0);
+  note_input({name_, path == "-" ? "" : system::absolute_path(path), status});
 }
 
 std::optional<int64_t> Source::remaining() const {
@@ -124,7 +125,11 @@ void Sink::append(std::span<const std::byte> bytes) {
 }
 
 void Sink::commit() {
-  if (file_) file_->commit();
+  if (file_) {
+    file_->commit();
+  } else {
+    require_inputs_unchanged();
+  }
 }
 
 Spool::Spool(const std::string& folder) : name_("a temporary file in " + folder) {

@@ -12,7 +12,7 @@ namespace kernlet::files {
 namespace {
 
 bool needs_config(const std::pair<const std::string, StoredTensor>& named) {
-  return named.first.ends_with("qweight") || named.second.type.starts_with("F8_");
+  return named.first.ends_with("qweight") || named.first.ends_with("_blocks") || named.second.type.starts_with("F8_");
 }
 
 }  // namespace
@@ -24,7 +24,7 @@ Checkpoint::Checkpoint(const std::string& path, const OpenOptions& options) {
     file = read_shards(path, options.shards);
   } else if (std::error_code ignored; is_directory(given, ignored)) {
     file = read_folder(path);
-  } else if (path.ends_with(kIndexSuffix)) {
+  } else if (has_suffix(path, kIndexSuffix)) {
     file = read_folder(parent, path_text(given.filename()));
   } else {
     file = read_tensor_file(MappedFile(path));
@@ -49,6 +49,8 @@ void Checkpoint::find_entries() {
         formatted("it is one of {} parts of a model; llama-gguf-split --merge joins them", gguf_json(value, 0)));
   }
   Search search{file, config, warnings};
+  search.has_group_index =
+      std::ranges::any_of(file.tensors, [](const auto& named) { return named.first.ends_with("g_idx"); });
   const auto finders = file.kind == "gguf"
                            ? std::vector{find_gguf}
                            : std::vector{find_native, find_bitsandbytes, find_gptq_or_awq, find_fp8, find_mxfp4};
@@ -62,7 +64,9 @@ void Checkpoint::find_entries() {
   };
   for (const auto& [key, tensor] : file.tensors) {
     for (const auto finder : finders) {
-      if (std::optional<Entry> entry = finder(search, key, tensor)) add(std::move(*entry));
+      std::optional<Entry> entry = finder(search, key, tensor);
+      if (entry && entry->problem.empty()) entry->problem = config.quantization.problem;
+      if (entry) add(std::move(*entry));
     }
   }
   for (const auto& [key, tensor] : file.tensors) {

@@ -15,7 +15,7 @@ std::string find_weights(const std::string& folder) {
   const auto ending_in = [&](std::string_view suffix) {
     std::vector<std::string> found;
     std::ranges::copy_if(names, std::back_inserter(found),
-                         [&](const std::string& name) { return name.ends_with(suffix) && !name.starts_with('.'); });
+                         [&](const std::string& name) { return has_suffix(name, suffix) && !name.starts_with('.'); });
     return found;
   };
   for (const std::string_view suffix : {kSuffix, kIndexSuffix}) {
@@ -92,7 +92,7 @@ TensorFile read_folder(const std::string& folder, std::string index) {
   const auto path_of = [&](const std::string& name) { return path_in(folder, name); };
   TensorFile model{folder, "folder", {}};
   if (index.empty()) index = find_weights(folder);
-  if (!index.ends_with(kIndexSuffix)) {
+  if (!has_suffix(index, kIndexSuffix)) {
     add_shard(model, path_of(index));
     return model;
   }

@@ -35,47 +35,6 @@ enum ValueType : uint8_t {
 };
 constexpr int kValueBytes[kValueTypes] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-constexpr GgufType kGgufTypes[] = {{0, "F32", 1, 4, nullptr, 0},
-                                   {1, "F16", 1, 2, nullptr, 1},
-                                   {30, "BF16", 1, 2, nullptr, 32},
-                                   {28, "F64", 1, 8},
-                                   {24, "I8", 1, 1},
-                                   {25, "I16", 1, 2},
-                                   {26, "I32", 1, 4},
-                                   {27, "I64", 1, 8},
-                                   {2, "Q4_0", 32, 18, "q4_0", 2},
-                                   {3, "Q4_1", 32, 20, "q4_1", 3},
-                                   {6, "Q5_0", 32, 22, "q5_0", 8},
-                                   {7, "Q5_1", 32, 24, "q5_1", 9},
-                                   {8, "Q8_0", 32, 34, "q8_0", 7},
-                                   {10, "Q2_K", 256, 84, "q2_k"},
-                                   {11, "Q3_K", 256, 110, "q3_k"},
-                                   {12, "Q4_K", 256, 144, "q4_k", 14},
-                                   {13, "Q5_K", 256, 176, "q5_k", 16},
-                                   {14, "Q6_K", 256, 210, "q6_k", 18},
-                                   {20, "IQ4_NL", 32, 18, "iq4_nl"},
-                                   {23, "IQ4_XS", 256, 136, "iq4_xs"},
-                                   {39, "MXFP4", 32, 17, "mxfp4_gguf"},
-                                   // These can be listed and copied.
-                                   {15, "Q8_K", 256, 292},
-                                   {16, "IQ2_XXS", 256, 66},
-                                   {17, "IQ2_XS", 256, 74},
-                                   {18, "IQ3_XXS", 256, 98},
-                                   {19, "IQ1_S", 256, 50},
-                                   {21, "IQ3_S", 256, 110},
-                                   {22, "IQ2_S", 256, 82},
-                                   {29, "IQ1_M", 256, 56},
-                                   {34, "TQ1_0", 256, 54},
-                                   {35, "TQ2_0", 256, 66},
-                                   {40, "NVFP4", 64, 36},
-                                   {41, "Q1_0", 128, 18}};
-
-template <class Matches>
-const GgufType* find_type(const Matches& matches) {
-  const auto* found = std::ranges::find_if(kGgufTypes, matches);
-  return found != std::end(kGgufTypes) ? found : nullptr;
-}
-
 template <class T>
 T take_number(std::string_view& bytes) {
   T value{};
@@ -149,26 +108,34 @@ uint32_t alignment_of(const TensorFile& file) {
 struct Record {
   std::string name;
   Shape shape;
-  const GgufType* type;
+  uint32_t type_id;
   uint64_t offset;
 };
 
 Record read_record(const MappedFile& file, HeaderReader& header) {
-  Record record{header.name(), {}, nullptr, 0};
+  Record record{header.name(), {}, 0, 0};
   const auto rank = header.number<uint32_t>();
   if (rank > kMostGgufAxes)
     file.refuse("tensor \"{}\" has {} axes, and GGUF allows {}", record.name, rank, kMostGgufAxes);
   for (uint32_t axis = 0; axis < rank; ++axis) record.shape.insert(record.shape.begin(), header.number<int64_t>());
-  const auto id = header.number<uint32_t>();
-  record.type = find_type([&](const GgufType& type) { return type.id == id; });
-  if (record.type == nullptr) file.refuse("tensor \"{}\" has the unsupported GGUF type {}", record.name, id);
+  record.type_id = header.number<uint32_t>();
   record.offset = header.number<uint64_t>();
   return record;
 }
 
-StoredTensor locate(const MappedFile& file, const Record& record, uint64_t data_start, uint32_t alignment) {
-  const auto& [name, shape, type, offset] = record;
-  const auto bytes = type->bytes_of(shape);
+// A tensor of an unknown type is taken to reach the next one. `offsets` has those of all, and the data's end.
+StoredTensor locate(const MappedFile& file, const Record& record, uint64_t data_start, uint32_t alignment,
+                    const std::set<uint64_t>& offsets) {
+  const auto& [name, shape, type_id, offset] = record;
+  const GgufType* type = gguf_type_numbered(type_id);
+  std::optional<int64_t> bytes;
+  if (type != nullptr) {
+    bytes = type->bytes_of(shape);
+  } else if (checked_size(shape, 8)) {
+    const auto next = offsets.upper_bound(offset);
+    const uint64_t room = next != offsets.end() ? std::min<uint64_t>(*next - offset, kLargestSize) : 1;
+    bytes = element_count(shape) == 0 ? 0 : room;
+  }
   if (!bytes) {
     file.refuse("tensor \"{}\" has shape {}, {}", name, shape_text(shape),
                 checked_size(shape, 8) ? formatted("whose rows are not whole blocks of {}", type->name)
@@ -181,7 +148,8 @@ StoredTensor locate(const MappedFile& file, const Record& record, uint64_t data_
   }
   if (offset % alignment != 0)
     file.refuse("tensor \"{}\" has offset {}, which is not aligned to {}", name, offset, alignment);
-  return {type->name, shape, file.bytes().subspan(std::min(data_start + offset, size), *bytes), file};
+  return {type != nullptr ? type->name : formatted("TYPE_{}", type_id), shape,
+          file.bytes().subspan(std::min(data_start + offset, size), *bytes), file};
 }
 
 template <class T>
@@ -266,19 +234,6 @@ class GgufWriter final : public TensorWriter {
 
 }  // namespace
 
-std::optional<int64_t> GgufType::bytes_of(const Shape& shape) const {
-  if (!checked_size(shape, 8) || (shape.empty() ? 1 : shape.back()) % block_values != 0) return std::nullopt;
-  return element_count(shape) / block_values * block_bytes;
-}
-
-const GgufType* gguf_type_named(std::string_view name) {
-  return find_type([&](const GgufType& type) { return type.name == name; });
-}
-
-const GgufType* gguf_type_of_format(std::string_view format) {
-  return find_type([&](const GgufType& type) { return type.format != nullptr && type.format == format; });
-}
-
 bool is_gguf(const MappedFile& file) { return file.text().starts_with(kGgufMagic); }
 
 TensorFile read_gguf(const MappedFile& file) {
@@ -300,7 +255,9 @@ TensorFile read_gguf(const MappedFile& file) {
   while (records.size() < tensor_count) records.push_back(read_record(file, header));
   const uint32_t alignment = alignment_of(result);
   const auto data_start = round_up<uint64_t>(header.position(), alignment);
-  for (const Record& record : records) result.add(record.name, locate(file, record, data_start, alignment));
+  std::set<uint64_t> offsets = {file.bytes().size() - std::min<uint64_t>(file.bytes().size(), data_start)};
+  for (const Record& record : records) offsets.insert(record.offset);
+  for (const Record& record : records) result.add(record.name, locate(file, record, data_start, alignment, offsets));
   result.refuse_overlaps();
   return result;
 }

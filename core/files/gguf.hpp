@@ -23,6 +23,7 @@ struct GgufType {
 // Each gives null if there is none.
 const GgufType* gguf_type_named(std::string_view name);
 const GgufType* gguf_type_of_format(std::string_view format);
+const GgufType* gguf_type_numbered(uint32_t id);
 
 bool is_gguf(const MappedFile& file);
 TensorFile read_gguf(const MappedFile& file);

@@ -3,8 +3,8 @@
 #include <chrono>
 #include <thread>
 
-#include "core/base/system.hpp"
 #include "core/base/text.hpp"
+#include "core/files/inputs.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -22,8 +22,7 @@ void wait_out_tick(int64_t modified) {
 // It keeps no descriptor, since a model may have more shards than a process has descriptors.
 struct MappedFile::Mapping {
   std::shared_ptr<void> memory;
-  std::string absolute_path;
-  system::FileStatus status;
+  Input input;
 };
 
 MappedFile::MappedFile(const std::string& path, std::string_view contents)
@@ -36,12 +35,14 @@ MappedFile::MappedFile(const std::string& path) : MappedFile(path, "") {
   if (status.kind == system::FileKind::kFolder) refuse("it is a folder; name a file");
   if (status.kind != system::FileKind::kRegular) refuse("it is a pipe or a device; save it to a file first");
   const auto size = static_cast<size_t>(status.size);
+  const Input input{path, system::absolute_path(path), status};
+  note_input(input);
   if (size == 0) return;
   wait_out_tick(status.modified);
   const std::shared_ptr<void> memory = system::map_file(file, size);
   if (!memory) refuse("cannot read it: {}", system_message(errno));
   text_ = {static_cast<const char*>(memory.get()), size};
-  mapping_ = std::make_shared<const Mapping>(Mapping{memory, system::absolute_path(path), status});
+  mapping_ = std::make_shared<const Mapping>(Mapping{memory, input});
 }
 
 bool MappedFile::holds(std::span<const std::byte> part) const {
@@ -50,21 +51,16 @@ bool MappedFile::holds(std::span<const std::byte> part) const {
 }
 
 void MappedFile::require_unchanged() const {
-  if (!mapping_) return;
-  const system::FileStatus& then = mapping_->status;
-  const system::FileStatus now = system::status_of(mapping_->absolute_path);
-  if (now.identity != then.identity) return;
-  if (now.size < then.size) refuse("it was cut short while it was open, from {} bytes to {}", then.size, now.size);
-  if (now.size != then.size || now.modified != then.modified) refuse("it was changed while it was open");
+  if (mapping_) mapping_->input.require_unchanged();
 }
 
 void MappedFile::read(std::span<const std::byte> part, std::byte* to) const {
   const bool is_mapped = mapping_ && holds(part);
   const Descriptor file =
-      is_mapped ? system::open_file(mapping_->absolute_path, system::Access::kReadAtOnce) : Descriptor();
+      is_mapped ? system::open_file(mapping_->input.absolute_path, system::Access::kReadAtOnce) : Descriptor();
   if (is_mapped) require_unchanged();
   // Once its path names another file, only the mapping still reaches this one.
-  if (!is_mapped || system::status_of(file).identity != mapping_->status.identity) {
+  if (!is_mapped || system::status_of(file).identity != mapping_->input.status.identity) {
     std::copy(part.begin(), part.end(), to);
     return;
   }
@@ -76,5 +72,7 @@ void MappedFile::read(std::span<const std::byte> part, std::byte* to) const {
   }
   require_unchanged();
 }
+
+bool has_suffix(std::string_view path, std::string_view suffix) { return lower_case(path).ends_with(suffix); }
 
 }  // namespace kernlet::files

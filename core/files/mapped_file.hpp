@@ -17,6 +17,9 @@ template <class... Args>
   fail(KL_BAD_DATA, "{}: {}", path, format_arguments(pattern, fmt::make_format_args(arguments...)));
 }
 
+// In any letter case. The suffix is in lower case.
+bool has_suffix(std::string_view path, std::string_view suffix);
+
 // Copies share the mapping.
 class MappedFile {
  public:
@@ -29,7 +32,7 @@ class MappedFile {
   [[nodiscard]] std::string_view text() const { return text_; }
   [[nodiscard]] bool holds(std::span<const std::byte> part) const;
 
-  // Refuses a file that has been written to since it was mapped. One that was replaced or removed is unchanged.
+  // Refuses a file that has been written to since it was mapped.
   void require_unchanged() const;
   // Copies `part`, which is of the mapping or of other memory. The mapping's bytes come from the file itself, so that
   // a file that has changed is refused, where reading the mapping would give other values or SIGBUS.

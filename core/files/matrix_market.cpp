@@ -41,13 +41,15 @@ class MarketReader {
     choice("the banner", {"%%matrixmarket", "%matrixmarket"});
     choice("an object", {"matrix"});
     is_array_ = choice("a format", {"coordinate", "array"}) == "array";
-    matrix_.field = choice("a field", {"real", "double", "integer", "pattern"});
+    matrix_.field = choice("a field", {"real", "double", "integer", "unsigned-integer", "pattern"});
     matrix_.symmetry = choice("a symmetry", {"general", "symmetric", "skew-symmetric"});
     lines_.require_end_of_line();
     if (matrix_.field == "double") matrix_.field = "real";
     mirror_ = matrix_.symmetry == "general" ? 0 : matrix_.symmetry == "symmetric" ? 1 : -1;
     if (matrix_.field == "pattern" && (is_array_ || mirror_ < 0))
       lines_.refuse("a pattern cannot be {}", is_array_ ? "an array" : "skew-symmetric");
+    // SciPy means the mirror image modulo the width of a type that the file does not name.
+    if (matrix_.field == "unsigned-integer" && mirror_ < 0) lines_.refuse("unsigned integers cannot be skew-symmetric");
   }
 
   bool next_data() {
@@ -83,8 +85,10 @@ class MarketReader {
         error == std::errc::result_out_of_range && text.find("e-") != std::string::npos && text.size() < 300;
     if (end != text.data() + text.size() || (error != std::errc{} && !underflows))
       lines_.refuse("it has \"{}\"; expected a number that f64 holds", TextLines::shown(word));
-    if (matrix_.field == "integer" && (value != std::trunc(value) || std::abs(value) >= kLargestExact))
+    if (matrix_.field.ends_with("integer") && (value != std::trunc(value) || std::abs(value) >= kLargestExact))
       lines_.refuse("it has \"{}\"; expected an integer of less than 2^53", TextLines::shown(word));
+    if (matrix_.field == "unsigned-integer" && value < 0)
+      lines_.refuse("it has \"{}\"; expected an unsigned integer", TextLines::shown(word));
     return value;
   }
 

@@ -9,6 +9,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr const char* kQuantizationKey = "quantization_config";
+constexpr const char* kOldCompressionKey = "compression_config";  // Early releases of compressed-tensors.
 constexpr const char* kDtypeKeys[] = {"torch_dtype", "dtype"};
 constexpr std::pair<int32_t, std::string_view> kTorchTypes[] = {
     {KL_F32, "float32"}, {KL_F16, "float16"}, {KL_BF16, "bfloat16"}};
@@ -51,48 +52,39 @@ std::string text_of(const Json& config) {
   return text;
 }
 
-// Nothing if it is absent or null. A setting of another type would be misread, so it is refused.
-template <class T>
-std::optional<T> setting(const MappedFile& file, const Json& object, const char* key) {
-  const auto found = object.find(key);
-  if (found == object.end() || found->is_null()) return std::nullopt;
-  constexpr bool kIsText = std::is_same_v<T, std::string>;
-  constexpr bool kIsFlag = std::is_same_v<T, bool>;
-  if (kIsText ? !found->is_string() : (kIsFlag ? !found->is_boolean() : !found->is_number_integer())) {
-    file.refuse("its \"{}\" is {}; expected {}", key, found->dump().substr(0, 40),
-                kIsText ? "a string" : (kIsFlag ? "true or false" : "a whole number"));
-  }
-  return found->get<T>();
-}
-
-QuantizationConfig read_quantization(const MappedFile& file, const Json& object) {
-  if (!object.is_object()) file.refuse("its \"{}\" is not a JSON object", kQuantizationKey);
-  QuantizationConfig config;
-  config.present = true;
-  config.method = lower_case(setting<std::string>(file, object, "quant_method").value_or(""));
-  if (config.method == "awq" || object.contains("w_bit")) {
-    config.method = "awq";
-    config.layout = lower_case(setting<std::string>(file, object, "version").value_or(""));
-  } else if (config.method == "gptq" || (config.method.empty() && object.contains("bits"))) {
-    config.method = "gptq";
-    for (const char* key : {"format", "checkpoint_format"}) {
-      config.layout = lower_case(setting<std::string>(file, object, key).value_or(config.layout));
-    }
-    if (setting<bool>(file, object, "is_marlin_format").value_or(false)) config.layout = "marlin";
-    config.symmetric = setting<bool>(file, object, "sym");
-  } else {
-    config.block = sizes_in(object, "weight_block_size").value_or(Shape{});
-    return config;
-  }
-  config.group_size = setting<int64_t>(file, object, object.contains("q_group_size") ? "q_group_size" : "group_size");
-  return config;
-}
-
 // A model of several parts keeps its language model's settings one level down.
 template <class JsonType, class Visitor>
 void for_each_level(JsonType& config, const Visitor& visit) {
   if (const auto inner = config.find("text_config"); inner != config.end() && inner->is_object()) visit(*inner);
   visit(config);
+}
+
+// Any part may have a quantization_config. The outermost comes first.
+template <class JsonType, class Visitor>
+void for_each_quantization(JsonType& config, const Visitor& visit) {
+  if (config.contains(kQuantizationKey)) visit(config, kQuantizationKey);
+  if (config.contains(kOldCompressionKey) && config[kOldCompressionKey].contains("quant_method"))
+    visit(config, kOldCompressionKey);
+  for (auto part = config.begin(); part != config.end(); ++part) {
+    if (part.key().ends_with("_config") && part->is_object()) for_each_quantization(*part, visit);
+  }
+}
+
+void collect_types(const Json& config, std::set<std::string>& types) {
+  if (const std::string type = string_in(config, "model_type"); !type.empty()) types.insert(type);
+  for (const Json& part : config) {
+    if (part.is_object()) collect_types(part, types);
+  }
+}
+
+// Another method's settings are those of a model that this one was made from.
+bool is_of_the_same_model(const QuantizationConfig& main, const QuantizationConfig& other) {
+  return !main.present || other.method.empty() || other.method == main.method;
+}
+
+void require_same_layout(const MappedFile& file, const QuantizationConfig& main, const QuantizationConfig& other) {
+  if (!other.layout.empty() && other.layout != main.layout)
+    file.refuse("it gives the format as \"{}\", and config.json as \"{}\"", other.layout, main.layout);
 }
 
 }  // namespace
@@ -102,21 +94,26 @@ ModelConfig read_config(const MappedFile& file) {
   ModelConfig config;
   config.file = file;
   config.model_type = setting<std::string>(file, json, "model_type").value_or("");
+  collect_types(json, config.types);
   for_each_level(json, [&](const Json& level) {
     if (const auto size = level.find("vocab_size"); size != level.end() && size->is_number_integer())
       config.vocabulary = *size;
     for (const char* key : kDtypeKeys) {
       if (const int32_t dtype = torch_dtype(string_in(level, key)); dtype != 0) config.dtype = dtype;
     }
-    if (const auto found = level.find(kQuantizationKey); found != level.end() && !found->is_null()) {
-      config.quantization = read_quantization(file, *found);
-    }
+  });
+  for_each_quantization(json, [&](const Json& level, const char* key) {
+    if (level[key].is_null()) return;
+    const QuantizationConfig own = read_quantization(file, level[key]);
+    if (!is_of_the_same_model(config.quantization, own)) return;
+    config.quantization.complete_from(own);
+    require_same_layout(file, config.quantization, own);
   });
   return config;
 }
 
 ModelConfig read_config_in(const std::string& folder, const std::optional<MappedFile>& quantization) {
-  const auto path_if_there = [&](const char* name) {
+  const auto path_if_there = [&](std::string_view name) {
     const std::string path = path_in(folder, name);
     std::error_code ignored;
     return exists(symlink_status(path_from(path), ignored)) ? path : "";
@@ -124,16 +121,13 @@ ModelConfig read_config_in(const std::string& folder, const std::optional<Mapped
   const std::string path = path_if_there("config.json");
   ModelConfig config = path.empty() ? ModelConfig{} : read_config(MappedFile(path));
   if (quantization) config.quantization = read_quantization(*quantization, parse_config(*quantization));
-  for (const char* name : {"quantize_config.json", "quant_config.json"}) {
-    if (path_if_there(name).empty() || (config.quantization.present && config.quantization.method != "gptq")) continue;
+  for (const std::string_view name : kQuantizationFiles) {
+    if (path_if_there(name).empty()) continue;
     const MappedFile file(path_if_there(name));
     const QuantizationConfig own = read_quantization(file, parse_config(file));
-    QuantizationConfig& main = config.quantization;
-    if (!main.present) main = own;
-    if (main.layout.empty()) main.layout = own.layout;
-    if (!quantization && !own.layout.empty() && own.layout != main.layout) {
-      file.refuse("it gives the format as \"{}\", and config.json as \"{}\"", own.layout, main.layout);
-    }
+    if (!is_of_the_same_model(config.quantization, own)) continue;
+    config.quantization.complete_from(own);
+    if (!quantization) require_same_layout(file, config.quantization, own);
   }
   return config;
 }
@@ -160,8 +154,8 @@ std::string with_bitsandbytes(const MappedFile& config, const Encoding& encoding
 
 std::string without_quantization(const MappedFile& config, int32_t dtype) {
   Json json = parse_config(config);
+  for_each_quantization(json, [](Json& level, const char* key) { level.erase(key); });
   for_each_level(json, [&](Json& level) {
-    level.erase(kQuantizationKey);
     for (const char* key : kDtypeKeys) {
       if (dtype != 0 && level.contains(key)) level[key] = torch_name(dtype);
     }

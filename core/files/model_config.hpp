@@ -1,26 +1,18 @@
 // A model's config.json: what it says about quantization, and the same file for a converted model.
 #pragma once
 
-#include <optional>
-
-#include "core/base/client.hpp"
-#include "core/files/mapped_file.hpp"
+#include "core/files/quantization_config.hpp"
 
 namespace kernlet::files {
 
-// quantization_config, or AutoGPTQ's and AutoAWQ's file of the same.
-struct QuantizationConfig {
-  bool present = false;
-  std::string method;  // In lower case, as are the next.
-  std::string layout;  // GPTQ's checkpoint_format, or AWQ's version.
-  std::optional<int64_t> group_size;
-  std::optional<bool> symmetric;
-  Shape block;  // FP8's weight_block_size.
-};
+// Where quantizers keep their settings, besides config.json.
+constexpr std::string_view kQuantizationFiles[] = {"quantize_config.json", "quant_config.json",
+                                                   "quantization_config.json", "hf_quant_config.json"};
 
 struct ModelConfig {
   std::optional<MappedFile> file;
   std::string model_type;
+  std::set<std::string> types;  // That, and those of the model's parts.
   int64_t vocabulary = 0;
   int32_t dtype = 0;
   QuantizationConfig quantization;

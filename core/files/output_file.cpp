@@ -6,6 +6,7 @@
 #include "core/base/error.hpp"
 #include "core/base/system.hpp"
 #include "core/base/text.hpp"
+#include "core/files/inputs.hpp"
 #include "core/files/placing.hpp"
 
 namespace kernlet::files {
@@ -24,24 +25,30 @@ void refuse_output(const std::string& path, int error) {
 }
 
 OutputFile::OutputFile(const std::string& path, bool replace) : path_(path), replace_(replace) {
-  const system::FileStatus old = system::status_of(path_);
-  const bool replaces = old.kind != system::FileKind::kUnknown;
-  if (replaces && old.kind != system::FileKind::kRegular)
+  const system::FileKind kind = system::status_of(path_).kind;
+  // The names of descriptors are links that belong to the system, even where they lead to a regular file.
+  const bool is_descriptor = path.starts_with("/dev/std") || path.starts_with("/dev/fd/");
+  if (is_descriptor || (kind != system::FileKind::kUnknown && kind != system::FileKind::kRegular))
     fail(KL_INVALID, "{}: it is not a regular file; name a file to write", path_);
+  require_no_input_at(path_);
   if (!replace && is_taken(path_)) refuse(EEXIST);
-  open_beside_path();
-  if (replaces) set_permissions(file_, old.permissions);
+  open_beside(path_, permissions_from_inputs());
 }
 
-OutputFile::OutputFile(const Unplaced& place) : path_(place.path) { open_beside_path(); }
+OutputFile::OutputFile(const Unplaced& place) : path_(place.path) { open_beside(place.neighbour, place.permissions); }
 
-void OutputFile::open_beside_path() {
-  temporary_path_ = temporary_beside(path_);
-  file_ = open_nameless(folder_of(path_));
+void OutputFile::open_beside(const std::string& neighbour, unsigned permissions) {
+  temporary_path_ = temporary_beside(neighbour);
+  file_ = open_nameless(folder_of(neighbour));
   if (!file_.is_open()) {
     file_ = system::open_file(temporary_path_, system::Access::kCreate);
     if (!file_.is_open()) refuse(errno);
     has_name_ = true;
+  }
+  if (const system::FileStatus old = system::status_of(path_); old.kind == system::FileKind::kRegular) {
+    set_permissions(file_, old.permissions);
+  } else {
+    limit_permissions(permissions);
   }
 }
 
@@ -67,7 +74,17 @@ void OutputFile::flush() {
   if (!flush_file(file_)) refuse(errno);
 }
 
-void OutputFile::commit_as(const std::string& path) {
+void OutputFile::limit_permissions(unsigned permissions) {
+  set_permissions(file_, system::status_of(file_).permissions & permissions);
+}
+
+void OutputFile::commit() {
+  require_inputs_unchanged();
+  require_no_input_at(path_);
+  move_to(path_);
+}
+
+void OutputFile::move_to(const std::string& path) {
   flush();
   if (!has_name_) {
     if (!give_name(file_, temporary_path_)) refuse(errno);

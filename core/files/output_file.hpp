@@ -16,13 +16,18 @@ std::string folder_of(const std::string& path);
 std::string temporary_beside(const std::string& path);
 [[noreturn]] void refuse_output(const std::string& path, int error);
 
+constexpr unsigned kEveryPermission = 0777;
+
+// It keeps the permissions of a file that it replaces. A new one is no more open than the inputs.
 class OutputFile {
  public:
   // Throws at once if the path exists and may not be replaced.
   OutputFile(const std::string& path, bool replace);
-  // For a file of the folder `path`, which is yet to be made.
+  // For a file of a folder that may be yet to be made. It waits beside `neighbour`.
   struct Unplaced {
     std::string path;
+    std::string neighbour;
+    unsigned permissions;  // The most that a new one has.
   };
   explicit OutputFile(const Unplaced& place);
   OutputFile(const OutputFile&) = delete;
@@ -33,11 +38,14 @@ class OutputFile {
   void write(uint64_t offset, std::string_view text) { write(offset, std::as_bytes(std::span(text))); }
   void resize(uint64_t bytes);
   void flush();
-  void commit() { commit_as(path_); }
-  void commit_as(const std::string& path);
+  // Takes away all permissions but these.
+  void limit_permissions(unsigned permissions);
+  // Refuses if an input has changed.
+  void commit();
+  void move_to(const std::string& path);
 
  private:
-  void open_beside_path();
+  void open_beside(const std::string& neighbour, unsigned permissions);
   [[noreturn]] void refuse(int error) const { refuse_output(path_, error); }
 
   std::string path_;

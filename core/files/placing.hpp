@@ -22,6 +22,8 @@ void remove_file(const std::string& path);
 bool make_folder(const std::string& path);
 // It replaces only an empty folder, and any other gives EEXIST.
 bool move_folder(const std::string& from, const std::string& to);
-bool exchange_folders(const std::string& first, const std::string& second);
+
+// How many descriptors the process may have.
+size_t most_open_files();
 
 }  // namespace kernlet::files

@@ -48,9 +48,7 @@ bool move_folder(const std::string& from, const std::string& to) {
   return false;
 }
 
-bool exchange_folders(const std::string& first, const std::string& second) {
-  return renameat2(AT_FDCWD, first.c_str(), AT_FDCWD, second.c_str(), RENAME_EXCHANGE) == 0;
-}
+size_t most_open_files() { return static_cast<size_t>(sysconf(_SC_OPEN_MAX)); }
 
 }  // namespace kernlet::files
 #endif

@@ -33,7 +33,7 @@ bool move_folder(const std::string& from, const std::string& to) {
   return move_file(from, to, false);
 }
 
-bool exchange_folders(const std::string& /*first*/, const std::string& /*second*/) { return false; }
+size_t most_open_files() { return 2048; }  // The C runtime's least.
 
 }  // namespace kernlet::files
 #endif

@@ -17,11 +17,12 @@ void Search::claim_part(Entry& entry, int role, const std::string& key) const {
 }
 
 std::optional<Entry> find_gguf(Search& search, const std::string& key, const StoredTensor& tensor) {
-  const GgufType& type = *gguf_type_named(tensor.type);
-  if (type.block_values == 1) return std::nullopt;
-  Entry entry{key, tensor.shape, {}, "gguf", {type.format != nullptr ? type.format : lower_case(type.name)}, KL_F32};
+  const GgufType* type = gguf_type_named(tensor.type);
+  if (type != nullptr && type->block_values == 1) return std::nullopt;
+  const bool has_format = type != nullptr && type->format != nullptr;
+  Entry entry{key, tensor.shape, {}, "gguf", {has_format ? type->format : lower_case(tensor.type)}, KL_F32};
   search.claim_part(entry, KL_PART_CODES, key);
-  if (type.format == nullptr) entry.problem = formatted("the GGUF type {} is unsupported", type.name);
+  if (!has_format) entry.problem = formatted("the GGUF type {} is unsupported", tensor.type);
   return entry;
 }
 

@@ -12,6 +12,7 @@ struct Search {
   const TensorFile& file;
   const ModelConfig& config;
   std::vector<std::string>& warnings;
+  bool has_group_index = false;  // Whether any layer has GPTQ's g_idx.
 
   // Adds a stored tensor to the entry's keys. Refuses if it is missing.
   const StoredTensor& claim(Entry& entry, const std::string& key) const;
@@ -28,6 +29,16 @@ std::optional<Entry> find_bitsandbytes(Search& search, const std::string& key, c
 std::optional<Entry> find_gptq_or_awq(Search& search, const std::string& key, const StoredTensor& tensor);
 std::optional<Entry> find_fp8(Search& search, const std::string& key, const StoredTensor& tensor);
 std::optional<Entry> find_mxfp4(Search& search, const std::string& key, const StoredTensor& tensor);
+
+// Whether the key's last component is a name that quantizers give to scales or zero points.
+bool is_named_as_scales(std::string_view key);
+
+// Codes that have scales beside them, in a layout that no finder reads. The checkpoint lists both as plain tensors.
+struct ForeignLayer {
+  const Entry* codes;
+  std::string scales;
+};
+std::optional<ForeignLayer> find_foreign(const Checkpoint& checkpoint);
 
 // The type of a part's elements, as safetensors names it.
 std::string part_type(const kl_quantized& q, int role);

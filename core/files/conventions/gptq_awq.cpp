@@ -33,11 +33,13 @@ struct Layer {
   [[nodiscard]] uint32_t mask() const { return (1U << bits) - 1; }
   [[nodiscard]] uint32_t middle() const { return 1U << (bits - 1); }
 
-  // Of a matrix that is packed along N.
-  [[nodiscard]] uint32_t field_at(const StoredTensor& tensor, int64_t line, int64_t row) const {
+  [[nodiscard]] uint32_t in_every_field(uint32_t value) const { return value * (~0U / mask()); }
+
+  // Of a matrix that is packed along N, after `addend` is added to the whole word.
+  [[nodiscard]] uint32_t field_at(const StoredTensor& tensor, int64_t line, int64_t row, uint32_t addend = 0) const {
     const int64_t word = bits == 4 ? row / 8 : row / 4;
     const int64_t place = is_awq ? row % 8 / 2 + row % 2 * 4 : row & (32 / bits - 1);
-    return (word_at(tensor, line * tensor.shape[1] + word) >> (place * bits)) & mask();
+    return ((word_at(tensor, line * tensor.shape[1] + word) + addend) >> (place * bits)) & mask();
   }
 
   [[nodiscard]] uint32_t code_at(const StoredTensor& codes, int64_t row, int64_t column) const {
@@ -117,13 +119,19 @@ std::vector<int32_t> sorted_places(const StoredTensor* index, const Layer& layer
 }
 
 std::string choose_groups(const Search& search, const StoredTensor* index, Layer& layer, Encoding& encoding) {
-  const int64_t stated = search.config.quantization.group_size.value_or(0);
+  const QuantizationConfig& config = search.config.quantization;
   const auto fits = [&](int64_t size) { return size > 0 && divide_up(layer.columns, size) == layer.groups; };
-  // Some layers of a model may have a size of their own.
-  layer.group_size = fits(stated) ? stated : layer.columns / layer.groups;
+  const auto stated = std::ranges::find_if(config.group_sizes, fits);
+  if (index == nullptr && layer.groups > 1) {
+    if (config.activation_order && !search.has_group_index)
+      return "the config says desc_act, but no layer has the g_idx that gives that order";
+    if (std::ranges::count_if(config.group_sizes, fits) > 1) return "more than one group_size of the config fits it";
+  }
+  const bool is_stated = stated != config.group_sizes.end();
+  layer.group_size = is_stated ? *stated : layer.columns / layer.groups;
   if (index != nullptr) layer.group_size = check_group_index(*index, layer);
   if (layer.groups == 1) layer.group_size = layer.columns;
-  const bool is_guessed = index == nullptr && layer.group_size != stated;
+  const bool is_guessed = index == nullptr && !is_stated;
   if (!fits(layer.group_size) || layer.columns > INT32_MAX || (is_guessed && layer.columns % layer.groups != 0)) {
     return formatted("its {} inputs do not make {} groups of one size", layer.columns, layer.groups);
   }
@@ -147,7 +155,7 @@ void warn_once(Search& search, const std::string& name, const std::string& text)
 bool has_zero_points(Search& search, const Entry& entry, const StoredTensor& zeros, const Layer& layer) {
   const auto all_are = [&](uint32_t stored) {
     for (int64_t i = 0; i < element_count(zeros.shape); ++i) {
-      if (word_at(zeros, i) != stored * (~0U / layer.mask())) return false;
+      if (word_at(zeros, i) != layer.in_every_field(stored)) return false;
     }
     return true;
   };
@@ -157,13 +165,23 @@ bool has_zero_points(Search& search, const Entry& entry, const StoredTensor& zer
               "it is symmetric, but its zeros are those of the other GPTQ version; they are read as the middle code");
     return false;
   }
-  bool wraps = false;
-  for (int64_t group = 0; layer.zero_bias != 0 && group < layer.groups; ++group) {
-    for (int64_t row = 0; row < layer.rows; ++row) wraps = wraps || layer.field_at(zeros, group, row) == layer.mask();
-  }
-  if (wraps)
-    warn_once(search, entry.name, "it stores a zero as all ones, on which GPTQ v1's readers disagree; it is read as 0");
   return true;
+}
+
+// GPTQ v1 has no room for a zero of 0. GPTQModel subtracts from the whole word, so that it borrows from the next field,
+// and adding to the word undoes that. AutoGPTQ sets all higher fields to ones, and others change only its own field.
+// They agree only in a word's last field. Empty if no other is all ones.
+std::string check_zeros(const StoredTensor& zeros, const Layer& layer) {
+  for (int64_t i = 0; i < element_count(zeros.shape); ++i) {
+    for (int field = 0; field + 1 < 32 / layer.bits; ++field) {
+      if ((word_at(zeros, i) >> (field * layer.bits) & layer.mask()) != layer.mask()) continue;
+      return formatted(
+          "word {} of its qzeros holds a zero point of 0, which GPTQ v1's writers store in different ways that "
+          "change its neighbours; only GPTQModel's is read, and the config's meta.quantizer does not name it",
+          i);
+    }
+  }
+  return "";
 }
 
 void convert(const Layer& layer, const TensorFile& file, LoadedQuantized& q) {
@@ -191,7 +209,8 @@ void convert(const Layer& layer, const TensorFile& file, LoadedQuantized& q) {
         const int64_t to = row * layer.groups + group;
         std::memcpy(own_scales + to * scale_bytes, &scales.bytes[(group * layer.rows + row) * scale_bytes],
                     scale_bytes);
-        if (own_zeros != nullptr) own_zeros[to] = (layer.field_at(zeros, group, row) + layer.zero_bias) & layer.mask();
+        if (own_zeros != nullptr)
+          own_zeros[to] = layer.field_at(zeros, group, row, layer.in_every_field(layer.zero_bias));
       }
     }
   }
@@ -218,6 +237,7 @@ std::optional<Entry> find_gptq_or_awq(Search& search, const std::string& key, co
   if (entry.problem.empty()) entry.problem = check_config(search.config.quantization, layer);
   if (!entry.problem.empty()) return entry;
   entry.encoding.zero_points = has_zero_points(search, entry, zeros, layer);
+  if (layer.zero_bias != 0 && !search.config.quantization.by_gptqmodel) entry.problem = check_zeros(zeros, layer);
   entry.convert = [layer](const TensorFile& file, LoadedQuantized& q) { convert(layer, file, q); };
   return entry;
 }

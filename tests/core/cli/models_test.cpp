@@ -121,6 +121,30 @@ TEST_CASE_METHOD(Models, "GPT-2's layers are transposed both ways, and experts a
   CHECK(by_name(succeed("quantize in out.safetensors --format int8")).at("h.0.experts.up_proj")["type"] == "int8");
 }
 
+TEST_CASE_METHOD(Models, "another format's scales are never quantized") {
+  const HostArray floats(KL_BF16, {64, 64});
+  for (const auto& [codes, scales] : {std::pair{"l.weight_packed", "l.weight_scale"},
+                                      {"l.weight", "l.scales"},
+                                      {"l.W_q", "l.zero"},
+                                      {"l.weight", "l.weight.absmax"}}) {
+    save_safetensors(model, {{codes, stored("U8", {64, 128}, floats.bytes)}, {scales, stored(floats)}});
+    check_failure("quantize model out --format nf4", formatted("quantized already: tensor \"{}\"", codes));
+    check_failure("dequantize model out", "in a layout that kernlet does not read");
+  }
+  save_safetensors(model, {{"l.weight", stored(floats)}, {"m.weight_scale", stored(floats)}});
+  CHECK(by_name(succeed("quantize model out --format nf4 --include '*'")).at("m.weight_scale")["type"] == "bf16");
+}
+
+TEST_CASE_METHOD(Models, "a large share that stays unquantized is named") {
+  CHECK(run("quantize in plain --format nf4 --exclude '*mlp*'").err.empty());
+  const HostArray layer(KL_BF16, {64, 64});
+  save_safetensors(in + "/model.safetensors", {{"h.0.o.weight", stored(layer)},
+                                               {"h.0.experts.0.up.weight", stored(layer)},
+                                               {"h.0.experts.1.up.weight", stored(layer)}});
+  CHECK_THAT(run("quantize in out --format nf4").err,
+             has("66% of the model") && has("\"h.0.experts.0.up.weight\" and 1 more: an expert"));
+}
+
 TEST_CASE_METHOD(Models, "config.json may have a BOM, CRLF and Python's numbers") {
   write_file(in + "/config.json",
              "\xEF\xBB\xBF{\r\n\"limit\": [0.0, Infinity, -Infinity],\r\n\"say\": \"\\\"NaN\"\r\n}\r\n");

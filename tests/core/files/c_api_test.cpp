@@ -130,6 +130,10 @@ TEST_CASE("the file API names a bad argument") {
              has("bad data: kl_file_open: /nowhere: cannot open it"));
   CHECK(other == nullptr);
   CHECK_THAT(outcome(kl_file_open(nullptr, nullptr, &other)), has("path is NULL"));
+  auto options = sized<kl_file_options>();
+  options.shard_count = 1;
+  CHECK_THAT(outcome(kl_file_open(".", &options, &other)), has("options.shards is NULL"));
+  CHECK_THAT(outcome(kl_file_copy(file.get(), &tensor, 1, nullptr)), has("to is NULL"));
   CHECK_THAT(outcome(kl_file_count(nullptr, &entry.bytes)), has("file is NULL"));
   CHECK_THAT(outcome(kl_file_list(file.get(), 99, &entry)), has("index is 99"));
   CHECK_THAT(outcome(kl_file_tensor(file.get(), "none", &tensor)), has("invalid") && has("no tensor \"none\""));

@@ -71,6 +71,16 @@ TEST_CASE("a part of a split model says so") {
   }
 }
 
+TEST_CASE("a GGUF tensor of an unknown type is listed, and the others are read") {
+  const std::string contents =
+      gguf(3, 0, record("a", {64, 2}, 99, 0) + record("b", {32}, 2, 64) + record("c", {7}, 4, 96));
+  const files::Checkpoint file(files::read_tensor_file({"a.gguf", contents}), {});
+  CHECK(decoded(file, "b").count() == 32);
+  CHECK((file.find("a").shape == Shape{2, 64} && file.stored_bytes(file.find("a")) == 64));
+  CHECK_THROWS_WITH(decoded(file, "a"), has("tensor \"a\"") && has("type TYPE_99 is unsupported"));
+  CHECK_THROWS_WITH(decoded(file, "c"), has("TYPE_4"));
+}
+
 TEST_CASE("a damaged GGUF file is refused with the cause") {
   const std::string fine = record("a", {32, 2}, 2, 0);
   const std::string alignment = "general.alignment";
@@ -88,7 +98,7 @@ TEST_CASE("a damaged GGUF file is refused with the cause") {
       {gguf(1, 0, record("a", {1LL << 32, 1LL << 32}, 0, 0)), "negative or too large"},
       {gguf(1, 0, record("a", {-32}, 0, 0)), "negative or too large"},
       {gguf(1, 0, record("a", {1, 1, 1, 1, 1}, 0, 0)), "has 5 axes"},
-      {gguf(1, 0, record("a", {32}, 4, 0)), "tensor \"a\" has the unsupported GGUF type 4"},
+      {gguf(1, 0, record("a", {32}, 99, 128)), "cut short, or damaged: tensor \"a\""},
       {gguf(1, 0, record("a\xff", {32}, 0, 0)), "is not UTF-8"},
       {gguf(2, 0, fine + record("b", {32}, 2, 32)), "\"a\" and \"b\" overlap"},
       {gguf(2, 0, fine + record("a", {32}, 2, 64)), "tensor \"a\" is in"},

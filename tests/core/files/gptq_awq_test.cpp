@@ -60,24 +60,28 @@ TEST_CASE_METHOD(Changed, "GPTQ v2 stores its zeros as they are") {
   }
 }
 
-TEST_CASE_METHOD(Changed, "doubtful GPTQ zeros are read by the rule, with a warning") {
-  SECTION("a symmetric file under the wrong version") {
-    config.quantization.symmetric = true;
-    std::ranges::fill(words("symmetric4.qzeros"), static_cast<int32_t>(0x88888888));
-    check_unchanged("symmetric4");
-    CHECK_THAT(open().warnings.at(0), has("symmetric4.weight") && has("the other GPTQ version"));
-  }
-  SECTION("a zero of 0 in v1") {
-    const auto zeros = [&] {
-      const files::Checkpoint checkpoint = open();
-      return checkpoint.load(checkpoint.find("rows4.weight")).copies[KL_PART_ZEROS];
-    };
-    Bytes wanted = zeros();
-    wanted[0] = std::byte{0};
-    words("rows4.qzeros")[0] |= 15;
-    CHECK((zeros() == wanted));
-    CHECK_THAT(open().warnings.at(0), has("it is read as 0"));
-  }
+TEST_CASE_METHOD(Changed, "a symmetric GPTQ file under the wrong version is read, with a warning") {
+  config.quantization.symmetric = true;
+  std::ranges::fill(words("symmetric4.qzeros"), static_cast<int32_t>(0x88888888));
+  check_unchanged("symmetric4");
+  CHECK_THAT(open().warnings.at(0), has("symmetric4.weight") && has("the other GPTQ version"));
+}
+
+TEST_CASE_METHOD(Changed, "a zero point of 0 in GPTQ v1 is read as its writer meant it, or refused") {
+  const auto first_zeros = [&] {
+    const files::Checkpoint checkpoint = open();
+    Bytes zeros = checkpoint.load(checkpoint.find("rows4.weight")).copies[KL_PART_ZEROS];
+    uint32_t word = 0;
+    for (int row = 0; row < 8; ++row) word |= static_cast<uint32_t>(zeros[row]) << (4 * row);
+    return word;
+  };
+  const auto store = [&](uint32_t zeros) { words("rows4.qzeros")[0] = static_cast<int32_t>(zeros - 0x11111111U); };
+  store(0x08798687);  // All writers agree on a word's last field.
+  CHECK(first_zeros() == 0x08798687);
+  store(0x88F10087);
+  CHECK_THROWS_WITH(first_zeros(), has("rows4.weight") && has("word 0 of its qzeros holds a zero point of 0"));
+  config.quantization.by_gptqmodel = true;
+  CHECK(first_zeros() == 0x88F10087);
 }
 
 TEST_CASE_METHOD(Changed, "a GPTQ layer that would be misread is refused") {
@@ -101,6 +105,10 @@ TEST_CASE_METHOD(Changed, "a GPTQ layer that would be misread is refused") {
     refusal("it has the shapes of gptq");
     config = {};
     refusal("put its config.json beside it");
+  }
+  SECTION("an order that is lost") {
+    std::erase_if(file.tensors, [](const auto& named) { return named.first.ends_with("g_idx"); });
+    refusal("the config says desc_act");
   }
   SECTION("the parts") {
     file.tensors.at("ordered4.scales").shape = {32, 3};

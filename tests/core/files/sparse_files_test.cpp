@@ -33,6 +33,7 @@ TEST_CASE("every kind of Matrix Market file gives its matrix") {
   CHECK(read_dense(mtx("coordinate pattern symmetric\n3 3 2\n1 2\n3 2")) == Numbers{0, 1, 0, 1, 0, 1, 0, 1, 0});
   CHECK(read_dense(mtx("coordinate real skew-symmetric\n2 2 1\n2 1 +.5\n")) == Numbers{0, -0.5, 0.5, 0});
   CHECK(read_dense(mtx("array real general\n2 3\n1\n2\n0\n4\n1e-999\n6.\n")) == Numbers{1, 0, 0, 2, 4, 6});
+  CHECK(read_dense(mtx("coordinate unsigned-integer general\n1 2 1\n1 2 4000000000\n")) == Numbers{0, 4e9});
   CHECK(read_dense(mtx("array integer symmetric\n2 2\n1 2 3\n")) == Numbers{1, 2, 2, 3});
   CHECK(read_dense(mtx("array double skew-symmetric\n3 3\n1\n2\n3\n")) == Numbers{0, -1, -2, 1, 0, -3, 2, 3, 0});
   CHECK(read_dense(mtx("coordinate real general\n1 2 0\n")) == Numbers{0, 0});
@@ -76,6 +77,7 @@ TEST_CASE("a faulty matrix is refused with its line") {
       {mtx("array real general\n2000000000 2000000000\n1\n"), "line 2: it claims"},
       {mtx("array real general\n1 1\n1 2\n"), "line 3: it follows the last"},
       {mtx("array pattern general\n1 1\n"), "line 1: a pattern cannot be an array"},
+      {mtx("coordinate unsigned-integer general\n1 1 1\n1 1 -2\n"), "expected an unsigned integer"},
       {mtx("coordinate integer general\n1 1 1\n1 1 9007199254740993\n"), "less than 2^53"},
       {mtx("coordinate real skew-symmetric\n2 2 1\n2 2 1\n"), "line 3: it is on the diagonal"},
       {mtx("coordinate real symmetric\n2 2 2\n2 1 5\n1 2 5\n"),
