@@ -176,6 +176,13 @@ def test_a_loss_outside_the_block(device):
     assert distance(torch.autograd.grad(square.sqrt().sum(), start)[0], start.sign()) < 1e-5
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_straight_after_a_quantized_layer(is_reentrant, device):
+    layer = kt.LinearNF4(SIZE, SIZE).to(device)
+    wanted, got, _ = gradients(lambda h: checkpoint(torch.abs, layer(h), use_reentrant=is_reentrant), 1, device)
+    same(got, wanted)
+
+
 def test_a_stream_that_gains_nothing_is_not_counted(device):
     assert gradients(then(linear, torch.abs), 1, device)[2].original_bytes == 0
 

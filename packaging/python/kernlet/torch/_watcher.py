@@ -32,10 +32,13 @@ class Watcher(TorchFunctionMode):
         self._store = store
         self._key = object()
         self._first = _get_sequence_nr()
+        self._unfinished = self._first  # The nodes with lower numbers have saved all that they will.
         self._unclaimed: dict[int, list[ref[Saved]]] = {}
 
     def note(self, saved: Saved) -> None:
-        self._unclaimed.setdefault(_get_sequence_nr() - 1, []).append(ref(saved))
+        """A checkpoint saves its inputs with no node of its own, and no earlier node may claim them."""
+        if (newest := _get_sequence_nr() - 1) >= self._unfinished:
+            self._unclaimed.setdefault(newest, []).append(ref(saved))
 
     def forget_unclaimed(self) -> None:
         """For a backward pass, whose threads number their nodes apart."""
@@ -44,11 +47,14 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # The forward pass of a Function runs without gradients, before its node saves anything.
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return func(*args, **(kwargs or {}))
+        self._unfinished = _get_sequence_nr()
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and isinstance(result, Tensor | tuple | list) and torch.is_grad_enabled():
-            for each in (result,) if isinstance(result, Tensor) else result:
-                if type(each) is Tensor and each.grad_fn is not None:
-                    self._follow(each.grad_fn)
+        for each in result if isinstance(result, tuple | list) else (result,):
+            if type(each) is Tensor and each.grad_fn is not None:
+                self._follow(each.grad_fn)
         return result
 
     def _is_new(self, node: Node) -> bool:
