@@ -96,6 +96,7 @@ struct Grouped : FormatDefaults {
     Scaling scaling = Scaling::by(rounded_scale(w, exact, true));
     const bool shifted = w.has(kZeroPoints) && scaling.factor > 0;
     scaling.zero = shifted ? nearest_integer(rounded_product(below, scaling.factor)) : kMiddle;
+    if (!extremes.pass(kLargestHalf / 2)) return scaling;
     const auto reach = static_cast<float>(greater(scaling.zero, kLargestCode - scaling.zero));
     if (!outgrows_half(greater(below, above), rounded_product(scaling.scale, reach))) return scaling;
     const float lower = rounded_scale(w, rounded_quotient(kLargestHalf, reach), false);

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/check/encodings.hpp"
+#include "plugins/kernels/matmul/decoders/layout.hpp"
 #include "tests/fake_driver/fake.hpp"
 #include "tests/plugins/sessions.hpp"
 #include "tests/support/support.hpp"
@@ -254,6 +255,25 @@ TEST_CASE("of a product's pointers, only an input's alignment changes its scratc
     product.x.data = &values[1];
     CHECK(product.scratch(session) >= static_cast<uint64_t>(tokens) * 4096 * 2);
   }
+}
+
+TEST_CASE("the decoder's factors cancel the rounding of NF4's levels") {
+  const auto largest_bias = [](auto type) {
+    double largest = 0;
+    for (const float level : Nf4::levels().of) {
+      double sum = 0;
+      for (int copy = 0; copy < kernels::kWarpSize && level != 0; ++copy) {
+        const float factor = kernels::factor_of_copy(copy);
+        CHECK(Bf16::from(factor).widen() == factor);
+        sum += decltype(type)::from(level / factor).widen() * factor / level - 1;
+      }
+      largest = std::max(largest, std::abs(sum) / kernels::kWarpSize);
+    }
+    return largest;
+  };
+  // A single rounding may be off by 3.9e-3, and by 4.9e-4.
+  CHECK(largest_bias(Bf16{}) < 1e-4);
+  CHECK(largest_bias(F16{}) < 2e-5);
 }
 
 TEST_CASE("the panels of a transposed product shrink to the memory limit") {

@@ -6,7 +6,7 @@ namespace kernlet::check {
 void rounding_cases(Suite& suite, const Session& session) {
   std::vector<Encoding> encodings = usual_encodings();
   encodings.insert(encodings.end(), {{"nf4", 32},
-                                     {"nf4", 128},
+                                     {"nf4", 512},
                                      {"nf4", 4096},
                                      {"fp4", 4096},
                                      {.format = "int4_grouped", .zero_points = true},
@@ -29,6 +29,14 @@ void rounding_cases(Suite& suite, const Session& session) {
       }
     }
   }
+  // Beside outliers, nesting gives a long row's other blocks only a few scales between them.
+  run_product_case(suite, session,
+                   {.tokens = 2,
+                    .rows = 64,
+                    .columns = 16384,
+                    .encoding = {.nested = true},
+                    .dtype = KL_BF16,
+                    .values = Values::kOutlierColumns});
   // A backward pass sums down the columns of w.
   for (const Encoding& encoding : {Encoding{"nf4"}, Encoding{"q4_k"}}) {
     run_product_case(suite, session,

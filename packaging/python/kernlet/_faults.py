@@ -11,7 +11,6 @@ import warnings
 import weakref
 from ctypes import addressof, byref, c_uint64, c_void_p, sizeof
 from itertools import count
-from typing import Any
 
 import numpy
 
@@ -55,8 +54,8 @@ class _Reports:
     def __init__(self, gpu: int) -> None:
         kind, data = c.Report * _REPORTS, c_void_p()
         c.check(c.core().kl_allocate(context_for(gpu), c.CPU, c_uint64(sizeof(kind)), byref(data)))
-        self._reports: Any = kind.from_address(data.value or 0)
-        words = numpy.frombuffer(self._reports, "int32").reshape(_REPORTS, -1)
+        self._reports = kind.from_address(data.value or 0)
+        words = numpy.frombuffer(memoryview(self._reports), "int32").reshape(_REPORTS, -1)
         words[:] = 0
         self._statuses = words[:, 0]
         self._claims: weakref.WeakValueDictionary[int, _Claim] = weakref.WeakValueDictionary()

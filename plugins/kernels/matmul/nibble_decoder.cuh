@@ -54,7 +54,13 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     const bool has_entry = w_.has(kNested) && threadIdx.x < nested::kTableSize;
     const float entry = has_entry ? __ldg(w_.part<float>(kScaleTable) + threadIdx.x) : 0.0F;  // Lands meanwhile.
     if (w_.has(kNested)) offset_ = __ldg(w_.part<float>(kScaleOffset));
-    fill_pair_table<Arch, Table4, T>(w_, tables_.pairs, kTile.threads());
+    // The 64 halves of an entry's copies are dithered. 27/64 is near the golden ratio, so any eight neighbours, and any
+    // eight that are eight apart, spread evenly.
+    fill_pair_table<Table4>(w_, tables_.pairs, kTile.threads(), [](int i, float first, float second) {
+      constexpr u32 kApart = 27U << 26;
+      const u32 dither = 2 * (first_filled_copy() + i) * kApart + (1U << 25);
+      return ptx::pack_dithered<Arch, T>(first, dither, second, dither + kApart);
+    });
     if (has_entry) tables_.scale_table[threadIdx.x] = entry;
   }
 
@@ -149,7 +155,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
   // The warps take turns along K, so a warp's number serves for its steps.
   __device__ __forceinline__ u32 look_up(u32 codes, int byte) const {
     static_assert(kTile.warps % 8 == 0, "each copy of the table must get the same share of K");
-    return look_up_pair(own_copy(tables_.pairs, threadIdx.x / kWarpSize), codes, byte);
+    return look_up_pair(ptx::shared_address(&tables_.pairs[0][copy_for(threadIdx.x / kWarpSize)]), codes, byte);
   }
 
   const Weights& w_;

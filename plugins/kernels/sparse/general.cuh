@@ -39,15 +39,6 @@ __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 ba
   }
 }
 
-// The end of every SDDMM kernel.
-__device__ __forceinline__ void finish_samples(const SparseArguments& a, const WarpTask& task,
-                                               const sparse::Fault& fault) {
-  report_and_poison(a.report, fault, [&] {
-    sparse::poison_entries(a.product.pattern, task.band, a.product.c.to, task.batch, false, ptx::lane_index(),
-                           kWarpSize);
-  });
-}
-
 namespace spmm_general {
 
 using Arguments = SparseArguments;
@@ -95,7 +86,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
       if (ptx::lane_index() == 0) p.write_sampled(task.batch, row, column, entry, sum, fault);
     }
   }
-  finish_samples(a, task, fault);
+  report_and_poison(a.report, fault, [&] {
+    sparse::poison_entries(p.pattern, task.band, p.c.to, task.batch, false, ptx::lane_index(), kWarpSize);
+  });
 }
 
 }  // namespace sddmm_general

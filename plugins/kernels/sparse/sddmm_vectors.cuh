@@ -4,7 +4,7 @@
 // lanes load their operands directly: a chunk each, which orders K in the same way on both sides.
 #pragma once
 
-#include "plugins/kernels/sparse/general.cuh"
+#include "plugins/kernels/sparse/bands.cuh"
 #include "plugins/kernels/sparse/planes.cuh"
 
 namespace kernlet::kernels {
@@ -42,6 +42,13 @@ __device__ __forceinline__ void write_samples(const sparse::Product& p, const Wa
       p.write_sampled(task.batch, row + i, columns[half], entry_of(half),
                       i == 0 ? sums[half].values[0] : sums[half].values[1], fault);
   }
+}
+
+// Out of line, and it finds its task again, so that it takes no registers from the main loop.
+__device__ __noinline__ inline void poison_samples(const SparseArguments& a) {
+  const sparse::Product& p = a.product;
+  const WarpTask task(p.pattern, a.parts, static_cast<int>(blockDim.x / kWarpSize));
+  sparse::poison_entries(p.pattern, task.band, p.c.to, task.batch, false, ptx::lane_index(), kWarpSize);
 }
 
 namespace sddmm_vectors {
@@ -200,7 +207,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
     write_samples<Arch>(p, task, first, columns, pairs, fault);
   });
-  finish_samples(a, task, fault);
+  report_and_poison(a.report, fault, [&] { poison_samples(a); });
 }
 
 }  // namespace sddmm_vectors
@@ -243,7 +250,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   } else {
     sample<Arch, float>(p, task, span, fault);
   }
-  finish_samples(a, task, fault);
+  report_and_poison(a.report, fault, [&] { poison_samples(a); });
 }
 
 }  // namespace sample_panel

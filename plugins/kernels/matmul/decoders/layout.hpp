@@ -15,9 +15,18 @@ constexpr int kScalesApart =
 
 using PairTable = u32[256][kWarpSize];  // See pair_table.cuh.
 
-// A decoder rounds level times scale, the same way for a whole block. With NF4's uneven levels those errors do not
-// cancel, and in longer blocks they pass the limits of docs/matmul.md.
-constexpr int kLongestDecodedNf4Block = 128;
+// A Table4 decoder divides each copy of its levels by a factor of its own, and multiplies the scale by that. Level
+// times scale is then rounded in 32 different ways, even where many blocks have the same scale, as nested ones do. The
+// factors are exact in bf16, and were found by a search for those whose errors in NF4's levels cancel, in f16 and in
+// bf16.
+KL_PORTABLE constexpr float factor_of_copy(int copy) {
+  const u64 eight = copy < 16 ? (copy < 8 ? 0xBCDAD5E8FAA3C08B : 0x96B9EAC2D8ABFBE3)
+                              : (copy < 24 ? 0xBDE9DC89E1C6F3A5 : 0xE5C3F4F7A7ECB1D9);
+  return static_cast<float>(static_cast<u32>(eight >> copy % 8 * 8) & 255) / 256;
+}
+
+// In a longer block too many weights share each of those roundings to stay within the limits of docs/matmul.md.
+constexpr int kLongestDecodedNf4Block = 512;
 
 template <class A, class B>
 constexpr bool kIsSame = false;
@@ -68,6 +77,7 @@ struct DecoderLayout {
   struct alignas(16) Tables {
     u32 pairs[DecodedByPairs<Format> ? 256 : 1][DecodedByPairs<Format> ? kWarpSize : 4];  // A PairTable, or unused.
     float levels[kIsOneOf<Format, Table4, Map8> ? 256 : 16];  // For Table4, those of nested scales.
+    u32 factors[kIsSame<Format, Table4> ? kWarpSize : 4];     // For Table4, each copy's, as a pair.
   };
 
   static bool accepts(const MatmulArguments& a) {

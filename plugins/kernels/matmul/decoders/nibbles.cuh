@@ -49,20 +49,33 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
 template <class Arch, DecodedByPairs Format, class T>
 class Decoder<Arch, Format, T> : public SeparateScales<Format> {
   using Base = SeparateScales<Format>;
+  static constexpr bool kHasFactors = kIsSame<Format, Table4>;  // MXFP4's levels and scales are exact.
 
  public:
   using Base::Base;
 
   static __device__ __forceinline__ void fill_tables(const Weights& w, typename Base::Layout::Tables& tables,
                                                      int threads) {
-    fill_pair_table<Arch, Format, T>(w, tables.pairs, threads);
+    float gains[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      gains[i] = kHasFactors ? ptx::approximate_reciprocal(factor_of_copy(first_filled_copy() + i)) : 1;
+    fill_pair_table<Format>(w, tables.pairs, threads, [&](int i, float first, float second) {
+      return ptx::pack_pair<Arch, T>(first * gains[i], second * gains[i]);
+    });
+    if (kHasFactors && threadIdx.x < kWarpSize) {
+      const float factor = factor_of_copy(threadIdx.x);
+      tables.factors[threadIdx.x] = ptx::pack_pair<Arch, T>(factor, factor);
+    }
     for (int code = threadIdx.x; kIsSame<Format, Table4> && w.has(kNested) && code < nested::kTableSize;
          code += threads)
       tables.levels[code] = __ldg(w.part<float>(kScaleTable) + code);
   }
 
   __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
-    copy_ = own_copy(this->tables_.pairs, kIsSame<Format, Table4> ? step : 0);
+    const u32 copy = copy_for(kHasFactors ? step : 0);
+    address_ = ptx::shared_address(&this->tables_.pairs[0][copy]);
+    if constexpr (kHasFactors) factor_ = this->tables_.factors[copy];
     this->prepare_runs(
         [](const auto& upper, const auto& lower) { return ptx::pack_pair<Arch, T>(upper.factor, lower.factor); });
   }
@@ -71,21 +84,23 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
     const auto scales = this->template scales_of<BoxScales<u32, 2>>(box);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
+      const u32 own_scales = kHasFactors ? ptx::multiply<T>(scales.of[run], factor_) : scales.of[run];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 codes = stored.piece(ptx::lane_index() / 4, 2 * box + run)[half * 8 * kBoxBytes / 16];
         const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
-          const u32 levels = look_up_pair(copy_, words[p], ptx::lane_index() % 4);
-          pairs.of[half][4 * run + p] = ptx::multiply<T>(levels, ptx::both(scales.of[run], half));
+          const u32 levels = look_up_pair(address_, words[p], ptx::lane_index() % 4);
+          pairs.of[half][4 * run + p] = ptx::multiply<T>(levels, ptx::both(own_scales, half));
         }
       }
     }
   }
 
  private:
-  u32 copy_;
+  u32 address_;
+  u32 factor_;
 };
 
 }  // namespace kernlet::kernels
