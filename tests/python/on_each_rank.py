@@ -129,6 +129,15 @@ def check_the_hook_with_a_sparse_gradient(rank, ranks, device):
     same(model.module.weight.grad.to_dense(), (torch.arange(8) < ranks)[:, None].expand(8, 4) / ranks)
 
 
+def check_that_a_quantized_layer_is_replicated(rank, ranks, device):
+    torch.manual_seed(rank)
+    model = DistributedDataParallel(kt.LinearNF4(64, 8).to(device))
+    model(torch.randn(3, 64, device=device)).square().sum().backward()
+    assert model.module.is_quantized
+    assert_same_everywhere(model.module.weight.float())
+    assert_same_everywhere(model.module.bias.grad)
+
+
 def check_parallel_layers(rank, ranks, device):
     up, down = kt.LinearNF4(320, 448).to(device), kt.Linear(448, 50, format="q8_0").to(device)
     x = torch.randn(2, 3, 320).to(device).requires_grad_()

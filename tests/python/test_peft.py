@@ -61,21 +61,25 @@ def test_hooks_are_called_and_adapters_can_be_switched_off():
     assert seen == [1]
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True}])
-@pytest.mark.parametrize("format", ["int8", "q8_0"])
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"lora_bias": True}])
+@pytest.mark.parametrize("format", ["nf4", "q8_0"])
 @torch.no_grad()
 def test_merging(format, options, device):
     (ours, plain), x = adapted(format, device, **options), torch.randn(3, 128, device=device)
+    layer = ours.base_model.model[0].base_layer
+    codes = layer.weight.clone()
     with plain.disable_adapter():
         bare = plain(x)
     assert distance(bare, plain(x)) > 0.1
     ours.merge_adapter(safe_merge=True)
-    assert distance(ours(x), plain(x)) < 0.02
+    assert distance(ours.cpu().to(device)(x), plain(x)) < 1e-5
     with ours.disable_adapter():
-        assert distance(ours(x), bare) < 0.02
-    (layer,) = ours.merge_and_unload()
+        assert distance(ours(x), bare) < 1e-5
     assert layer.is_quantized
-    assert distance(layer(x), plain(x)) < 0.02
+    assert torch.equal(layer.weight, codes)
+    (layer,) = ours.merge_and_unload()
+    assert type(layer) is nn.Linear
+    assert distance(layer(x), plain(x)) < 1e-5
 
 
 def test_a_failed_merge_keeps_the_weight_and_other_starts_are_refused():
@@ -110,6 +114,7 @@ def replaced(monkeypatch):
     for owner, name in (
         (modeling_utils.ModuleUtilsMixin, "num_parameters"),
         (modeling_utils, "is_bitsandbytes_available"),
+        (BitsAndBytesConfig, "from_dict"),
     ):
         monkeypatch.setattr(owner, name, getattr(owner, name))
     kernlet.replace_bitsandbytes()
@@ -133,6 +138,29 @@ def test_the_config_of_bitsandbytes_is_served(format, tmp_path):
     fresh.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"] == "bitsandbytes"
     same(AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")(TOKENS).logits, fresh(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"), [(r"model\.layers\.0\.mlp\..*", 4), (".*(q|v)_proj", 5), ("proj", 0), ("mlp", 7)]
+)
+@pytest.mark.usefixtures("replaced")
+def test_its_skip_list_is_matched_as_transformers_matches_it(pattern, count, tmp_path):
+    config = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=[pattern, "lm_head"])
+    AutoModelForCausalLM.from_pretrained(PLAIN, quantization_config=config).save_pretrained(tmp_path)
+    assert (
+        sum(isinstance(each, kt.Linear) for each in AutoModelForCausalLM.from_pretrained(tmp_path).modules()) == count
+    )
+
+
+@pytest.mark.usefixtures("replaced")
+def test_merged_layers_are_saved_in_its_skip_list(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(DATA / "bitsandbytes/tiny_llama_nf4", device_map="cpu")
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    model = model.merge_and_unload()
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert stored["llm_int8_skip_modules"] == ["model.layers.0.mlp.up_proj", "lm_head"]
+    same(AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")(TOKENS).logits, model(TOKENS).logits)
 
 
 @pytest.mark.usefixtures("replaced")

@@ -142,6 +142,16 @@ def test_gptq_and_awq(method, device, tmp_path):
     assert not any("qweight" in name for name in kernlet.Checkpoint(tmp_path / "ours"))
 
 
+def test_a_config_that_is_passed_says_what_the_tensors_mean(tmp_path):
+    decoded = write_grouped(tmp_path, "gptq")
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    given = copy.deepcopy(config.quantization_config)
+    change_config(tmp_path, quantization_config=given | {"checkpoint_format": "gptq_v2"})
+    assert distance(logits(from_pretrained(tmp_path)), logits(decoded)) > 0.05
+    assert distance(logits(from_pretrained(tmp_path, config=config)), logits(decoded)) < 5e-3
+    assert config.quantization_config == given
+
+
 def test_a_layout_that_cannot_be_decoded_says_why(tmp_path):
     write_grouped(tmp_path, "awq")
     change_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4, "version": "gemv"})

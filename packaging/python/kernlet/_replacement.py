@@ -1,21 +1,23 @@
 """Puts kernlet wherever transformers, PEFT and a script look for bitsandbytes. None of these places is a public API."""
 
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, module_from_spec
-from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import modeling_utils, trainer_optimizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.quantizers_utils import should_convert_module
+from transformers.utils.quantization_config import BitsAndBytesConfig, QuantizationConfigMixin
 
+from kernlet._config import STORED_CONFIG, KernletConfig, config_for
 from kernlet._errors import UnsupportedError
 from kernlet.torch import _bitsandbytes, optim
-from kernlet.torch._weights import QuantizedModule
-from kernlet.transformers import KernletConfig, KernletQuantizer, config_for
+from kernlet.transformers import KernletQuantizer
 
 
 class _Quantizer(KernletQuantizer):
@@ -24,9 +26,12 @@ class _Quantizer(KernletQuantizer):
     def _settings_in(self, config: Any) -> KernletConfig:
         if config.llm_int8_has_fp16_weight:
             raise UnsupportedError("llm_int8_has_fp16_weight is set; kernlet cannot load a model that way")
-        settings = config_for(config.to_dict())
-        settings.skip = config.llm_int8_skip_modules
-        return settings
+        return config_for(config.to_dict())
+
+    def _skipping(self, model: Any) -> Callable[[str], bool]:
+        skip = self.quantization_config.llm_int8_skip_modules
+        patterns = self.get_modules_to_not_convert(model, skip, model._keep_in_fp32_modules)
+        return lambda name: not should_convert_module(name, patterns)
 
     def update_device_map(self, device_map: Any) -> Any:
         return device_map or {"": torch.cuda.current_device() if torch.cuda.is_available() else "cpu"}
@@ -36,16 +41,19 @@ class _Quantizer(KernletQuantizer):
         return super()._process_model_after_weight_loading(model)
 
 
+def _config_from_dict(kind: Any, stored: dict[str, Any], *arguments: Any, **named: Any) -> Any:
+    """BitsAndBytesConfig drops the keys that it does not know, and the file reader must see them."""
+    config = QuantizationConfigMixin.from_dict.__func__(kind, stored, *arguments, **named)
+    if isinstance(config, kind) and stored.keys() - config.to_dict().keys():
+        setattr(config, STORED_CONFIG, dict(stored))
+    return config
+
+
 def _count_parameters(model: nn.Module, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-    counts: dict[Tensor, int] = {
-        each: each.numel() for each in model.parameters() if each.requires_grad or not only_trainable
-    }
-    for module in model.modules():
-        if isinstance(module, QuantizedModule) and module.weight in counts:
-            counts[module.weight] = prod(module.weight_shape)
-        if exclude_embeddings and isinstance(module, nn.Embedding):
-            counts.pop(module.weight, None)
-    return sum(counts.values())
+    """That of transformers imports bitsandbytes."""
+    embeddings = {id(each.weight) for each in model.modules() if exclude_embeddings and isinstance(each, nn.Embedding)}
+    counted = (each for each in model.parameters() if each.requires_grad or not only_trainable)
+    return sum(each.numel() for each in counted if id(each) not in embeddings)
 
 
 def _choose_optimizer(context: Any) -> tuple[type[optim.Optimizer], dict[str, Any]]:
@@ -82,6 +90,7 @@ def _serve_imports() -> None:
 
 def install() -> None:
     AUTO_QUANTIZER_MAPPING["bitsandbytes_4bit"] = AUTO_QUANTIZER_MAPPING["bitsandbytes_8bit"] = _Quantizer
+    BitsAndBytesConfig.from_dict = classmethod(_config_from_dict)
     handlers = dict.fromkeys(trainer_optimizer._BITSANDBYTES_OPTIMIZERS, _choose_optimizer)
     trainer_optimizer._OPTIMIZER_HANDLERS.update(handlers)
     modeling_utils.ModuleUtilsMixin.num_parameters = _count_parameters

@@ -1,19 +1,17 @@
 """LoRA on kernlet's layers. Importing this module registers it with PEFT. See docs/training.md."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft.tuners import lora
-from peft.tuners.lora import dora, variants
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from kernlet import _adapters
 from kernlet._errors import UnsupportedError
 from kernlet.torch._gradients import Weights, bias_gradient, kept_weights
 from kernlet.torch._modules import Linear, is_traced
-from kernlet.torch._quantized import dequantize
 from kernlet.torch._weights import QuantizedModule
 
 __all__ = ["LoraLinear"]
@@ -77,7 +75,7 @@ def _is_bare(module: nn.Module, forward: Callable[..., Tensor]) -> bool:
 
 
 class LoraLinear(lora.Linear):  # type: ignore[misc]
-    """Merging decodes the weight, adds the adapter and quantizes the sum, so unmerging does not give back its bytes."""
+    """Runs one plain adapter fused with its layer."""
 
     def update_layer(self, *arguments: Any, config: Any, **named: Any) -> None:
         if config.init_lora_weights not in _STARTS_THAT_LEAVE_THE_WEIGHT:
@@ -110,54 +108,24 @@ class LoraLinear(lora.Linear):  # type: ignore[misc]
         extras = (None if dropped is x else dropped, down.weight, up.weight, weights, self.scaling[name])
         return _AdaptedProduct.apply(x, layer._parameter("bias"), *extras)
 
-    @contextmanager
-    def _in_floats(self) -> Iterator[None]:
-        layer = self.get_base_layer()
-        codes, merged = layer.weight, list(self.merged_adapters)
-        layer.weight = nn.Parameter(dequantize(layer.quantized(), torch.float32), requires_grad=False)
-        try:
-            yield
-            if merged != self.merged_adapters:
-                original = layer._original_dtype
-                layer.quantize()
-                codes, layer._original_dtype = layer.weight, original
-        except BaseException:
-            self.merged_adapters[:] = merged
-            raise
-        finally:
-            layer.weight = codes
-
-    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        with self._in_floats():
-            super().merge(safe_merge, adapter_names)
-
-    def unmerge(self) -> None:
-        with self._in_floats():
-            super().unmerge()
-
 
 def _register() -> None:
     """PEFT's own hook for other layers is in each LoraConfig, and an adapter that is loaded has lost it."""
-    create, decode = lora.LoraModel._create_new_module, dora.dequantize_module_weight
+    create = lora.LoraModel._create_new_module
 
     def create_module(lora_config: Any, adapter_name: str, target: Any, **named: Any) -> Any:
         layer = target.get_base_layer() if hasattr(target, "get_base_layer") else target
-        if not isinstance(layer, QuantizedModule) or layer._keeps_floats:
+        if not isinstance(layer, QuantizedModule) or layer._keeps_floats or named.get("parameter_name"):
             return create(lora_config, adapter_name, target, **named)
         if not isinstance(layer, Linear):
             raise UnsupportedError("LoRA cannot adapt a quantized embedding; leave it unquantized")
-        if not layer.weight.is_meta:
+        if layer._waits and not layer.weight.is_meta:
             layer.quantize()
         lora_config.fan_in_fan_out = False
         return LoraLinear(target, adapter_name, config=lora_config, **named)
 
-    def decode_weight(module: nn.Module) -> Any:
-        if isinstance(module, QuantizedModule) and module.is_quantized:
-            return dequantize(module.quantized(), module.dtype)
-        return decode(module)
-
     lora.LoraModel._create_new_module = staticmethod(create_module)
-    dora.dequantize_module_weight = variants.dequantize_module_weight = decode_weight
+    _adapters.register()
 
 
 _register()

@@ -13,7 +13,7 @@ from kernlet.torch._bitsandbytes import (
     LinearNF4,
 )
 from kernlet.torch._compress import compress, decompress
-from kernlet.torch._models import quantize_model
+from kernlet.torch._models import dequantize_model, quantize_model
 from kernlet.torch._modules import Embedding, Linear
 from kernlet.torch._quantized import dequantize, gather, matmul, quantize
 from kernlet.torch._sparse import sddmm, sparse_attention, sparse_softmax, spmm
@@ -21,6 +21,6 @@ from kernlet.torch._sparse import sddmm, sparse_attention, sparse_softmax, spmm
 __all__ = [
     "Embedding", "Embedding4bit", "Embedding8bit", "EmbeddingFP4", "EmbeddingNF4", "Linear", "Linear4bit",
     "Linear8bitLt", "LinearFP4", "LinearNF4", "compress", "compressed_activations", "decompress", "dequantize",
-    "gather", "matmul", "optim", "quantize", "quantize_model", "sddmm", "sparse_attention",
+    "dequantize_model", "gather", "matmul", "optim", "quantize", "quantize_model", "sddmm", "sparse_attention",
     "sparse_softmax", "spmm",
 ]  # fmt: skip

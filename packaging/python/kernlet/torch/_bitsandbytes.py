@@ -53,7 +53,7 @@ class Linear4bit(Linear):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.is_quantized and self.quant_storage != torch.uint8:
-            destination[prefix + "weight"] = self.weight.view(-1).view(self.quant_storage).view(-1, 1)
+            destination[prefix + "weight"] = self._parts()[0].view(-1).view(self.quant_storage).view(-1, 1)
 
 
 class _Linear4bitOfOneType(Linear4bit):

@@ -1,44 +1,21 @@
-"""Replacing the linear layers of a model."""
+"""Quantizing the linear layers of a model, and making them plain again."""
 
-import sys
-import warnings
-from collections import Counter
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kernlet._contexts import formats
 from kernlet._encodings import Encoding, lay_out
 from kernlet._errors import UnsupportedError
-from kernlet._places import is_instance
-from kernlet.torch._bitsandbytes import Linear4bit, Linear8bitLt
-from kernlet.torch._modules import Linear
-from kernlet.torch._state import FOUR_BIT
+from kernlet.torch._conversion import is_linear, layer_like, plain_layer_like, replace_modules
+from kernlet.torch._selection import adapters_of, layers_to_quantize, named_by, warn_of_unquantized
+from kernlet.torch._weights import QuantizedModule
 
 Model = TypeVar("Model", bound=nn.Module)
 OUTLIER_THRESHOLD = 6.0
 _LONGEST_BLOCK = 256
-# These read their children's weights, and do not always call them.
-_CLOSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-
-
-def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's layers hold [inputs, outputs]."""
-    return is_instance(layer, "transformers.pytorch_utils", "Conv1D")
-
-
-def is_linear(layer: nn.Module) -> bool:
-    """A subclass is one only if it computes the same."""
-    return is_transposed(layer) or (isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward)
-
-
-def matrix_of(layer: Any) -> Tensor:
-    weight: Tensor = layer.weight
-    return weight.T if is_transposed(layer) else weight
 
 
 def check_encoder(encoding: Encoding) -> None:
@@ -47,60 +24,25 @@ def check_encoder(encoding: Encoding) -> None:
         raise UnsupportedError(f"kernlet reads {encoding.text()}, but cannot quantize to it")
 
 
-def layer_like(
-    layer: Any, encoding: Encoding, compute_dtype: torch.dtype | None, x_format: str | None, threshold: float
-) -> Linear:
-    """It shares the layer's bias, and its weight, which is not yet quantized."""
-    matrix = matrix_of(layer)
-    outputs, inputs = matrix.shape
-    new: Linear
-    if encoding.format in FOUR_BIT:
-        new = Linear4bit(inputs, outputs, False, quant_type=encoding.format, device="meta")
-    elif encoding.format == "int8":
-        new = Linear8bitLt(inputs, outputs, False, False, threshold, device="meta")
-    else:
-        new = Linear(inputs, outputs, False, "meta", format=encoding.format)
-    new.weight = nn.Parameter(matrix.detach())
-    new.bias, new.compute_dtype, new.x_format = layer.bias, compute_dtype, x_format or new.x_format
-    new._start(encoding)
-    return new.train(layer.training)
+def _is_loaded(module: nn.Module) -> bool:
+    """transformers marks the parameters that it took from a checkpoint."""
+    return any(getattr(each, "_is_hf_initialized", False) for each in module.parameters())
 
 
-def is_named(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern matches the module or one that holds it, from the start of any part of the name."""
-    return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+def _new_heads(model: nn.Module) -> set[str]:
+    """The modules of a model of transformers that its checkpoint lacked."""
+    base = getattr(model, "base_model", None)
+    if not isinstance(base, nn.Module) or not _is_loaded(base):
+        return set()
+    inner = set(base.modules())
+    return {name for name, each in model.named_modules() if each not in inner and not _is_loaded(each)}
 
 
-def layers_to_quantize(model: nn.Module, format: str, skip: Iterable[str]) -> list[str]:
-    skip = [skip] if isinstance(skip, str) else list(skip)
-    modules = dict(model.named_modules(remove_duplicate=False))
-    closed = tuple(f"{name}." if name else "" for name, module in modules.items() if isinstance(module, _CLOSED))
-    owners = Counter(id(each) for module in set(modules.values()) for each in module.parameters(recurse=False))
-    names = [
-        name
-        for name, layer in modules.items()
-        if name and is_linear(layer) and owners[id(layer.weight)] == 1
-        if not name.startswith(closed) and not is_named(name, skip)
-    ]
-    multiple = formats()[format]["column_multiple"]
-    if misfits := [name for name in names if matrix_of(modules[name]).shape[1] % multiple]:
-        warnings.warn(
-            f"{len(misfits)} layers, such as {misfits[0]}, stay unquantized: "
-            f"{format} needs a multiple of {multiple} inputs",
-            stacklevel=3,
-        )
-    return [name for name in names if name not in misfits]
-
-
-def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
-    parent, _, child = name.rpartition(".")
-    setattr(model.get_submodule(parent), child, new)
-
-
-def register_with_peft() -> None:
-    """PEFT takes seconds to import, so only if the program has done that."""
-    if sys.modules.get("peft") is not None:
-        import_module("kernlet.peft")
+def _refuse_offloaded(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        hook = vars(module).get("_hf_hook")
+        if any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook])):
+            raise UnsupportedError(f"accelerate has offloaded {name or 'the model'}; remove its hooks first")
 
 
 def quantize_model(
@@ -115,21 +57,77 @@ def quantize_model(
 ) -> Model:
     """Replaces the model's linear layers, in place and each on its own device. `choices` are the fields of Encoding.
 
-    It leaves those that `skip` names, with * for any text, and those whose weight another module shares. A failure
-    changes nothing.
+    It leaves those that `skip` names, with * for any text, and those whose weight another module shares. Hooks stay.
+    A failure changes nothing.
     """
     encoding = Encoding(format, **choices)
     check_encoder(encoding)
     if is_linear(model):
         raise UnsupportedError("model is itself a layer, which cannot be replaced in place; wrap it in nn.Sequential")
-    layers = {name: model.get_submodule(name) for name in layers_to_quantize(model, format, skip)}
-    made: dict[nn.Module, Linear] = {}
-    for name, layer in layers.items():
+    _refuse_offloaded(model)
+    skipped = named_by(model, skip) | _new_heads(model)
+    made: dict[nn.Module, nn.Module] = {}
+    for name, layer in layers_to_quantize(model, format, skipped.__contains__).items():
         if layer not in made:
-            made[layer] = layer_like(layer, encoding, compute_dtype, x_format, outlier_threshold)
-            if not made[layer].weight.is_meta:
-                made[layer]._quantize_as(name)
-    for name, layer in layers.items():
-        replace_module(model, name, made[layer])
-    register_with_peft()
+            new = made[layer] = layer_like(layer, encoding, compute_dtype, x_format, outlier_threshold)
+            if not new.weight.is_meta:
+                new._quantize_as(name)
+    replace_modules(model, made)
+    warn_of_unquantized(model, skipped)
+    return model
+
+
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedModule]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: each for name, each in modules if isinstance(each, QuantizedModule) and each.is_quantized}
+
+
+def follow_casts(model: nn.Module) -> None:
+    """A cast of each parameter, as in prepare_model_for_kbit_training, passes the quantized layers by."""
+    adapters = adapters_of(model)
+    own = (each for module in model.modules() if module not in adapters for each in module.parameters(recurse=False))
+    dtypes = [each.dtype for each in own if each.is_floating_point()]
+    for layer in quantized_layers(model).values():
+        if dtypes and layer.dtype not in dtypes:
+            layer.dtype = layer.weight.value_dtype = dtypes[0]
+
+
+def make_plain(model: nn.Module, layers: Iterable[QuantizedModule]) -> None:
+    """Gives layers that hold floats their plain class. Those under an adapter keep theirs, which it was made for."""
+    adapted = {each._modules.get("base_layer") for each in model.modules()}
+    made: dict[nn.Module, nn.Module] = {}
+    for layer in layers:
+        if layer not in adapted and layer not in made and "weight" in layer._parameters:
+            weight = layer.weight
+            if layer._is_transposed:
+                weight.data = weight.data.T.contiguous()
+            made[layer] = plain_layer_like(layer, weight)
+    replace_modules(model, made)
+    for module in model.modules():
+        quantizer: Any = vars(module).get("hf_quantizer")
+        if hasattr(quantizer, "leave") and not quantized_layers(module):
+            quantizer.leave(module)
+
+
+def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Replaces the quantized layers by plain ones with the same values, in place. `dtype` casts the whole model.
+
+    The new weights are trainable if all other parameters are.
+    """
+    if isinstance(model, QuantizedModule):
+        raise UnsupportedError("model is itself a layer, which cannot be replaced in place; call its dequantize()")
+    _refuse_offloaded(model)
+    follow_casts(model)
+    layers = [each for each in model.modules() if isinstance(each, QuantizedModule)]
+    own = {id(each.weight) for each in layers}
+    is_trainable = all(each.requires_grad for each in model.parameters() if id(each) not in own)
+    for layer in layers:
+        if layer.is_quantized:
+            layer.weight.data = layer.weight.dequantize(dtype)  # So that all that share the weight still do.
+        layer._waits, layer._unmerged = False, None
+        layer.weight.requires_grad_(is_trainable)
+    for parameter in model.parameters() if dtype is not None else ():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    make_plain(model, layers)
     return model

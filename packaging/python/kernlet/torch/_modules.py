@@ -11,6 +11,7 @@ from kernlet._encodings import Encoding
 from kernlet._matmul import Choices
 from kernlet.torch._gradients import Weights, product
 from kernlet.torch._linear import Repetition, linear
+from kernlet.torch._parameter import QuantizedWeight
 from kernlet.torch._quantized import gather_op, matmul_op
 from kernlet.torch._weights import QuantizedModule
 
@@ -76,8 +77,11 @@ class Linear(QuantizedModule, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not _is_compiling() and type(input) is Tensor and (y := self._repeat(input)) is not None:
             return y
-        if self._parameter("weight").is_floating_point():
-            self.quantize()
+        if not input.is_floating_point():
+            raise TypeError(f"the input is {input.dtype}; cast it to the layer's dtype, and not to its weight's")
+        if self._holds_floats():
+            bias = None if self.bias is None else self.bias.to(input.dtype)
+            return nn.functional.linear(input, self.weight.to(input.dtype), bias)
         return self._multiply(input, self._parts())
 
     def _repeat(self, x: Tensor) -> Tensor | None:
@@ -89,7 +93,9 @@ class Linear(QuantizedModule, nn.Linear):
         multiply, dtype, device, settings, addresses, bias_dtype = known
         parameters: dict[str, Any] = self._parameters
         buffers: dict[str, Any] = self._buffers
-        found = [parameters["weight"].data_ptr()]
+        if type(weight := parameters["weight"]) is not QuantizedWeight:
+            return None
+        found = [weight.codes.data_ptr()]
         for part in self._side_parts:
             found.append(buffers[part].data_ptr())
         if (bias := parameters["bias"]) is not None:
@@ -129,7 +135,7 @@ class Linear(QuantizedModule, nn.Linear):
             return y
         if _wants_gradient(x, bias):
             return product(x, bias, weights)
-        is_plain = parts[0] is self._parameters.get("weight") and "bias" in self._parameters and not _has_autocast()
+        is_plain = "weight" in self._parameters and "bias" in self._parameters and not _has_autocast()
         keep = partial(self._keep, x.shape) if is_plain and x is input else None
         return linear(x, parts, self._encoding_text, self.weight_shape, bias, choices, keep)
 
@@ -155,8 +161,8 @@ class Embedding(QuantizedModule, nn.Embedding):
         self._start(Encoding(format, **choices))
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._parameter("weight").is_floating_point():
-            self.quantize()
+        if self._holds_floats():
+            return super().forward(input)
         rows: Tensor = gather_op(self._parts(), self._encoding_text, self.weight_shape, input, self.dtype)
         return rows
 

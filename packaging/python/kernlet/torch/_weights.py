@@ -1,30 +1,46 @@
-"""The weight of a quantized module: when it is quantized, and how it is moved, saved and loaded."""
+"""The weight of a quantized module: when it is quantized, and how it is set and moved."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.compiler import is_dynamo_compiling
 
 from kernlet._encodings import PARTS, Encoding, encoding_of, lay_out, part_sizes
-from kernlet._errors import InvalidArgumentError, KernletError
+from kernlet._errors import InvalidArgumentError, KernletError, UnsupportedError
 from kernlet._quantized import Quantized, encode
+from kernlet.torch._decoded import Layout, decode
+from kernlet.torch._libraries import register_with_libraries
 from kernlet.torch._operators import name_of
-from kernlet.torch._state import Reader, bytes_in, side_tensors, stored_codes
+from kernlet.torch._parameter import QuantizedWeight
+from kernlet.torch._state import bytes_in, stored_codes
+from kernlet.torch._state_dicts import load_weight, save_weight
 
 _SIDE_PARTS = PARTS[1:]
 
 
-class QuantizedModule(nn.Module):
-    """`weight` holds floating-point values until the module is first moved or called, and from then on the codes.
+def pass_mark(old: Tensor | None, new: Tensor) -> None:
+    """transformers initializes every parameter that it has not marked as loaded."""
+    if getattr(old, "_is_hf_initialized", False):
+        vars(new)["_is_hf_initialized"] = True
 
-    The other parts are buffers of bytes, which no cast touches. They are saved under the keys of a checkpoint.
+
+class QuantizedModule(nn.Module):
+    """`weight` holds floats that wait until the module is first moved or called, and from then on a QuantizedWeight.
+
+    The other parts are buffers of bytes, which no cast touches. They are saved under the keys of a checkpoint. Floats
+    that come from the quantized weight, as by `dequantize` or a merge, do not wait: only `quantize` quantizes them.
     """
 
-    weight: Tensor
     encoding: Encoding
-    _keeps_floats = False
+    _keeps_floats = False  # Every call quantizes them anew.
+    _waits = False
+    _has_scales = False  # The encoding and the buffers are those of the codes, even of plain ones.
+    _replaces: type[nn.Module] | None = None  # The class that the model had in this place.
+    _is_transposed = False  # That class holds [inputs, outputs], and so do floats in a state_dict.
+    _unmerged: tuple[Tensor, int] | None = None  # The weight before, and how many layers are merged into it.
 
     def _start(self, encoding: Encoding) -> None:
         self.weight_shape = tuple(self.weight.shape)
@@ -34,6 +50,7 @@ class QuantizedModule(nn.Module):
         self._describe(encoding)
         for part in _SIDE_PARTS:
             self.register_buffer(part, None, persistent=False)
+        register_with_libraries()
 
     def _describe(self, encoding: Encoding) -> None:
         layout = lay_out("weight", encoding, self.weight_shape)
@@ -42,16 +59,100 @@ class QuantizedModule(nn.Module):
         self._side_parts = tuple(part_sizes(layout))[1:]
 
     @property
+    def weight(self) -> Any:
+        weight = self._parameters["weight"] if "weight" in self._parameters else self.__dict__.get("weight")
+        if weight is None:
+            raise AttributeError("weight")
+        if isinstance(weight, QuantizedWeight) or weight.is_floating_point():
+            return weight
+        if is_dynamo_compiling() or is_fake(weight):
+            return self._traced_values(weight)
+        if type(weight) is nn.Parameter and not weight.is_meta and self._has_scales:
+            weight = self._hold(self._parts())  # accelerate and functional_call put in plain codes.
+        return weight
+
+    @weight.setter
+    def weight(self, weight: Tensor) -> None:
+        self.__dict__["weight"] = weight  # Not a parameter, as in DataParallel's replicas.
+
+    def _traced_values(self, codes: Any) -> Tensor:
+        """torch.export stands plain codes in for the weight. The next call refuses a write into these values."""
+        values = decode(self._parts(), self._encoding_text, self.weight_shape, self.dtype)
+        if not is_dynamo_compiling():
+            vars(codes).setdefault("decoded", []).append(values)
+        return values
+
+    def _hold(self, parts: list[Tensor]) -> QuantizedWeight:
+        layout = Layout(self.encoding, self._encoding_text, self.weight_shape, self._side_parts, self._original_dtype)
+        with torch.inference_mode(False):
+            weight = QuantizedWeight.of(parts, layout, self.dtype)
+        if isinstance(old := self._parameters["weight"], QuantizedWeight):
+            old.release(self._buffers)
+        pass_mark(old, weight)
+        self._parameters["weight"] = weight
+        weight.attach(self._buffers)
+        return weight
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Setting `weight` comes here. A quantized one brings its format and its scales, and floats wait."""
+        old = self._parameters.get(name)
+        if name != "weight" or param is None or param is old or "_is_replica" in self.__dict__:
+            return super().register_parameter(name, param)
+        if isinstance(param, QuantizedWeight):
+            self._check_fit(param.quantized())
+        elif not param.is_floating_point() and self._has_scales:
+            raise UnsupportedError(f"the new weight is {param.dtype}, and codes need their scales; use set_quantized")
+        super().register_parameter(name, param)
+        for each in (old, param):  # A parametrization gives back the weight that it took.
+            if isinstance(each, QuantizedWeight):
+                each.release(self._buffers)
+        self._buffers.update({part: None for part in _SIDE_PARTS if part in self._buffers})
+        self._waits, self._unmerged = param.is_floating_point(), None
+        self._has_scales = isinstance(param, QuantizedWeight)
+        pass_mark(old, param)
+        if isinstance(param, QuantizedWeight):
+            self._describe(param.stored.encoding)
+            self._original_dtype = param.stored.original_dtype
+            param.attach(self._buffers)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_waits" not in state:  # Pickles of the first release hold plain codes.
+            self._has_scales = self.is_quantized
+            self._waits = self.weight.is_floating_point()
+
+    def named_modules(self, *arguments: Any, **named: Any) -> Any:
+        """PEFT and transformers walk a model before they change it, so it is never too late to tell them here."""
+        if not is_dynamo_compiling():
+            register_with_libraries()
+        return super().named_modules(*arguments, **named)
+
+    @property
     def is_quantized(self) -> bool:
-        return not self.weight.is_floating_point()
+        weight = self._parameter("weight")
+        return isinstance(weight, QuantizedWeight) or not weight.is_floating_point()
 
     def quantize(self) -> None:
         """Quantizes the weight now, unless that is done."""
         if not self.is_quantized and not self._keeps_floats:
             self._encode(self.weight)
 
+    def dequantize(self, dtype: torch.dtype | None = None) -> None:
+        """Makes the weight a parameter of floats, by default of the module's type, until `quantize` is called."""
+        if self.is_quantized:
+            with torch.inference_mode(False):
+                values = decode(self._parts(), self._encoding_text, self.weight_shape, dtype or self.dtype)
+                self.weight = nn.Parameter(values, requires_grad=False)
+        self._waits = False
+
+    def reset_parameters(self) -> None:
+        if "encoding" in self.__dict__ and self.is_quantized:
+            values = torch.empty(self.weight_shape, dtype=self.dtype, device=self.weight.device)
+            self.weight = nn.Parameter(values, requires_grad=False)
+        super().reset_parameters()  # type: ignore[misc]
+
     def _quantize_as(self, name: str) -> None:
-        """The same, with a failure naming the module."""
+        """As `quantize`, with a failure naming the module."""
         try:
             self.quantize()
         except KernletError as error:
@@ -63,10 +164,11 @@ class QuantizedModule(nn.Module):
             self.set_quantized(encode(values, self.encoding._replace(reordered=False), None))
 
     def quantized(self) -> Quantized:
-        """The weight, sharing this module's memory."""
-        self.quantize()
+        """The weight, sharing this module's memory. Floats that do not wait stay, and are encoded."""
+        if self._waits:
+            self.quantize()
         if not self.is_quantized:
-            return encode(self.weight, self.encoding, None)
+            return encode(self.weight.detach(), self.encoding._replace(reordered=False), None)
         parts = dict(zip(("codes", *self._side_parts), map(bytes_in, self._parts()), strict=True))
         return Quantized(self.encoding, self.weight_shape, self._original_dtype, parts)
 
@@ -75,41 +177,82 @@ class QuantizedModule(nn.Module):
         self._check_fit(q)
         if not isinstance(q.parts["codes"], Tensor):
             q = q.to("cpu" if self.weight.is_meta else self.weight.device)
-        self._describe(q.encoding)
-        self._original_dtype = q.dtype
-        self.weight = nn.Parameter(stored_codes(q.parts["codes"], self.encoding, q.shape), requires_grad=False)
-        for part in _SIDE_PARTS:
-            setattr(self, part, q.parts.get(part))
+        laid_out = lay_out("weight", q.encoding, q.shape)
+        encoding, names = encoding_of(laid_out), tuple(part_sizes(laid_out))[1:]
+        parts = [stored_codes(q.parts["codes"], encoding, q.shape), *(q.parts[part] for part in names)]
+        layout = Layout(encoding, encoding.text(), self.weight_shape, names, q.dtype)
+        self.weight = QuantizedWeight.of(parts, layout, self.dtype)
 
     def _check_fit(self, weight: Quantized | Tensor) -> None:
         if tuple(weight.shape) != self.weight_shape:
             raise InvalidArgumentError(f"the weight has shape {tuple(weight.shape)}; expected {self.weight_shape}")
 
     def _parts(self) -> list[Tensor]:
-        """The codes keep their stored shape, and for int8 their type."""
+        """Plain tensors. The codes keep their stored shape, and for int8 their type."""
         buffers: dict[str, Any] = self._buffers
-        parts = [self._parameter("weight")]
+        weight = self._parameter("weight")
+        parts = [weight.codes if isinstance(weight, QuantizedWeight) else weight]
         for part in self._side_parts:
             parts.append(buffers[part])
         return parts
 
     def _parameter(self, name: str) -> Any:
-        """As an attribute it takes a microsecond longer to find. DataParallel's replicas have only that."""
-        return self._parameters[name] if name in self._parameters else getattr(self, name)
+        """As an attribute it takes a microsecond longer to find. Replicas and parametrizations have only that."""
+        if name in self._parameters:
+            return self._parameters[name]
+        return self.__dict__[name] if name in self.__dict__ else getattr(self, name)
+
+    def _holds_floats(self) -> bool:
+        """What a call asks first, so floats that wait are quantized here."""
+        weight = self._parameter("weight")
+        if isinstance(weight, QuantizedWeight):
+            return False
+        if not weight.is_floating_point():
+            if not is_dynamo_compiling() and any(each._version for each in getattr(weight, "decoded", ())):
+                raise UnsupportedError("the traced code writes into a quantized weight; run it once before tracing")
+            return False
+        if not self._waits or "weight" not in self._parameters:  # A parametrization computes them anew in each call.
+            return True
+        self.quantize()
+        return False
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         before = torch.empty(0, dtype=self.dtype, device=self.weight.device)
         after = fn(before)
         is_cast = after.device == before.device and after.dtype != before.dtype
-        if not (self.is_quantized or self._keeps_floats or is_cast or before.is_meta or after.is_meta):
+        waits = self._waits and "weight" in self._parameters and not self._keeps_floats
+        if waits and not (is_cast or before.is_meta or after.is_meta):
             self._encode(self.weight.to(after.device))
-        self.dtype = after.dtype
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self.dtype = after.dtype if after.is_floating_point() else self.dtype
+        if self._unmerged is not None:
+            self._unmerged = self._unmerged[0].to(after.device), self._unmerged[1]
+        casts_bytes = any(fn(before.to(dtype)).dtype != dtype for dtype in (torch.uint8, torch.int8))  # As type() does.
+
+        def move(tensor: Tensor) -> Tensor:
+            is_bytes = tensor.dtype in (torch.uint8, torch.int8)
+            return tensor.to(after.device) if casts_bytes and is_bytes else fn(tensor)
+
+        if not isinstance(weight := self._parameters.get("weight"), QuantizedWeight):
+            return super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        with torch.no_grad():
+            parts = [move(part) for part in self._parts()]
+        if before.is_meta == after.is_meta:
+            weight.set_parts(parts)
+            weight.value_dtype = self.dtype
+        else:
+            self._hold(parts)
+        moved, side = self._parameters["weight"], dict(zip(self._side_parts, parts[1:], strict=True))
+        self._parameters["weight"] = None  # PyTorch passes by what is None.
+        self._buffers.update(dict.fromkeys(side))
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._parameters["weight"] = moved
+            self._buffers.update(side)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.is_quantized and not self.weight.is_meta:
-            destination.update({prefix + key: value for key, value in side_tensors(self.quantized()).items()})
+        save_weight(self, destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -121,34 +264,8 @@ class QuantizedModule(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        reader = Reader(state_dict, prefix)
-        if prefix + "weight" in state_dict:
-            try:
-                self._load_weight(reader.read(), assigns=local_metadata.get("assign_to_params_buffers", False))
-            except KernletError as error:
-                error_msgs.append(f"{prefix}weight: {error}")
-        rest = {key: value for key, value in state_dict.items() if key not in reader.used}
+        used = load_weight(self, state_dict, prefix, local_metadata.get("assign_to_params_buffers", False), error_msgs)
+        rest = {key: value for key, value in state_dict.items() if key not in used}
         missing: list[str] = []
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs)
-        missing_keys += [key for key in missing if key not in reader.used]
-
-    def _load_weight(self, found: Quantized | Tensor, assigns: bool) -> None:
-        self._check_fit(found)
-        codes = found if isinstance(found, Tensor) else found.parts["codes"]
-        device = codes.device if assigns or self.weight.is_meta else self.weight.device
-        if isinstance(found, Tensor) and self.is_quantized:
-            found = encode(found.to(device), self.encoding._replace(reordered=False), None)
-        # In place where it can be, since a captured graph holds the addresses.
-        in_place = not assigns and not self.weight.is_meta
-        if isinstance(found, Tensor):
-            if in_place:
-                self.weight.detach().copy_(found)
-            else:
-                self.weight = nn.Parameter(found.detach(), requires_grad=self.weight.requires_grad)
-        elif in_place and self.is_quantized and found.encoding == self.encoding:
-            self._original_dtype = found.dtype
-            for part, own in self.quantized().parts.items():
-                own.copy_(found.parts[part])
-        else:
-            parts = {part: each.to(device, copy=not assigns) for part, each in found.parts.items()}
-            self.set_quantized(replace(found, parts=parts))
+        missing_keys += [key for key in missing if key not in used]

@@ -46,6 +46,8 @@ class _Parallel(nn.Module):
         c.require("layer", layer, Linear)
         if layer._keeps_floats:
             raise UnsupportedError("the layer trains its floating-point weights, so it cannot be split")
+        if layer._holds_floats():
+            raise UnsupportedError("the layer holds floats, as after a merge; call its quantize() before it is split")
         whole = layer.quantized()
         self.group, self.rank = group, dist.get_rank(group)
         self.in_features, self.out_features = layer.in_features, layer.out_features

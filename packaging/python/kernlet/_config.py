@@ -1,0 +1,119 @@
+"""kernlet's quantization_config, and what those of others mean for its layers."""
+
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.quantizers.auto import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from kernlet._encodings import Encoding, lay_out
+from kernlet._errors import UnsupportedError
+from kernlet._views import FLOATS, dtype_name
+from kernlet.torch._conversion import layer_like
+from kernlet.torch._models import OUTLIER_THRESHOLD
+from kernlet.torch._modules import Linear
+from kernlet.torch._operators import name_of, type_named
+
+METHOD = "kernlet"
+# In a model's config: by a layer's name in the base model, how it multiplies, where the quantization_config differs.
+LAYER_SETTINGS = "kernlet_layers"
+# In a quantization_config on its way to the quantizer: the checkpoint's own, which says what its tensors mean.
+STORED_CONFIG = "_stored"
+
+
+@register_quantization_config(METHOD)
+class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """The arguments are those of `kernlet.torch.quantize_model`. `skip` is by default the model's head."""
+
+    def __init__(
+        self,
+        format: str = "nf4",
+        *,
+        block_size: int = 0,
+        block_rows: int = 0,
+        scale_dtype: torch.dtype | str | None = None,
+        nested: bool = False,
+        zero_points: bool = False,
+        skip: list[str] | None = None,
+        compute_dtype: torch.dtype | str | None = None,
+        x_format: str | None = None,
+        outlier_threshold: float = OUTLIER_THRESHOLD,
+        quant_method: str = METHOD,
+    ) -> None:
+        self.quant_method = quant_method
+        self.format = format
+        self.block_size = block_size
+        self.block_rows = block_rows
+        self.scale_dtype = None if scale_dtype is None else dtype_name("scale_dtype", scale_dtype, FLOATS)
+        self.nested = nested
+        self.zero_points = zero_points
+        self.skip = [skip] if isinstance(skip, str) else skip
+        self.compute_dtype = None if compute_dtype is None else dtype_name("compute_dtype", compute_dtype, FLOATS)
+        self.x_format = x_format
+        self.outlier_threshold = outlier_threshold
+        lay_out("weight", self.encoding(), (0, 0))
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *arguments: Any, **named: Any) -> Any:
+        known = {key: value for key, value in config_dict.items() if key != STORED_CONFIG}
+        if unknown := known.keys() - signature(cls).parameters.keys():
+            raise UnsupportedError(f'the quantization_config has the unknown key "{min(unknown)}"; update kernlet')
+        config = super().from_dict(known, *arguments, **named)
+        if STORED_CONFIG in config_dict:
+            setattr(config, STORED_CONFIG, config_dict[STORED_CONFIG])
+        return config
+
+    def encoding(self) -> Encoding:
+        return Encoding(self.format, self.block_size, self.block_rows, self.scale_dtype, self.nested, self.zero_points)
+
+    def layer_like(self, layer: nn.Module, encoding: Encoding) -> Linear:
+        compute_dtype = None if self.compute_dtype is None else type_named(self.compute_dtype)
+        return layer_like(layer, encoding, compute_dtype, self.x_format, self.outlier_threshold)
+
+    def settings_for(self, format: str) -> dict[str, Any]:
+        """Those of the layers that `layer_like` makes."""
+        is_int8 = format == "int8"
+        return {
+            "compute_dtype": self.compute_dtype,
+            "x_format": self.x_format or ("int8" if is_int8 else None),
+            "outlier_threshold": self.outlier_threshold if is_int8 else 0.0,
+        }
+
+
+def settings_of(layer: Linear) -> dict[str, Any]:
+    compute_dtype = None if layer.compute_dtype is None else name_of(layer.compute_dtype)
+    return {"compute_dtype": compute_dtype, "x_format": layer.x_format, "outlier_threshold": layer.outlier_threshold}
+
+
+def apply_settings(layer: Linear, settings: dict[str, Any]) -> None:
+    if settings.keys() != settings_of(layer).keys():
+        raise UnsupportedError(f"{LAYER_SETTINGS} in the config has the keys {sorted(settings)}; update kernlet")
+    dtype = settings["compute_dtype"]
+    layer.compute_dtype = None if dtype is None else type_named(dtype_name("compute_dtype", dtype, FLOATS))
+    layer.x_format, layer.outlier_threshold = settings["x_format"], settings["outlier_threshold"]
+
+
+def name_in_base_model(model: Any, name: str) -> str:
+    return name.removeprefix(f"{model.base_model_prefix}.")
+
+
+def config_for(theirs: dict[str, Any]) -> KernletConfig:
+    """How the layers multiply. What the tensors mean is for the file reader to say, which knows every key."""
+    method = theirs.get("quant_method", "")
+    method = str(getattr(method, "value", method)).lower()
+    if theirs.get("load_in_4bit"):
+        return KernletConfig(
+            theirs.get("bnb_4bit_quant_type", "fp4"),
+            nested=theirs.get("bnb_4bit_use_double_quant", False),
+            compute_dtype=theirs.get("bnb_4bit_compute_dtype"),
+        )
+    if theirs.get("load_in_8bit"):
+        return KernletConfig("int8", outlier_threshold=theirs.get("llm_int8_threshold", OUTLIER_THRESHOLD))
+    if method in ("gptq", "awq"):
+        return KernletConfig("int8_grouped" if theirs.get("bits") == 8 else "int4_grouped", zero_points=True)
+    if method == METHOD:
+        config: KernletConfig = KernletConfig.from_dict(theirs)
+        return config
+    raise UnsupportedError(f'the quant_method is "{method}"; expected bitsandbytes, gptq, awq or {METHOD}')

@@ -1,0 +1,198 @@
+"""Gives a model of transformers its quantized layers, from floats or from a quantized checkpoint.
+
+transformers decides each weight's device, and afterwards clears the buffers that a checkpoint does not name. So the
+layers get their whole weights at the end.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming, rename_source_key
+
+from kernlet._checkpoints import Checkpoint
+from kernlet._config import LAYER_SETTINGS, KernletConfig, apply_settings, name_in_base_model
+from kernlet._contexts import formats
+from kernlet._encodings import Encoding, lay_out, part_sizes
+from kernlet._errors import BadDataError, InvalidArgumentError, UnsupportedError
+from kernlet._quantized import Quantized
+from kernlet.torch._conversion import is_linear, is_replaceable, matrix_of, replace_modules
+from kernlet.torch._models import check_encoder
+from kernlet.torch._modules import Embedding, Linear
+from kernlet.torch._selection import layers_to_quantize, warn_of_unquantized
+from kernlet.torch._weights import QuantizedModule
+
+# What a quantized weight has in a checkpoint besides its codes. kernlet reads these itself.
+_SIDE_KEYS = r"\.(weight\..+|SCB|weight_format|qzeros|scales|g_idx|weight_scale|weight_scale_inv)$"
+
+
+def _codes_in(files: list[str]) -> list[str]:
+    """The weights that are stored as something else than floats of 16 bits or more."""
+    found = []
+    for path in (each for each in files if each.endswith(".safetensors")):
+        with safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if name.endswith((".weight", ".qweight"))]  # noqa: SIM118
+            found += [name for name in names if file.get_slice(name).get_dtype() not in ("F16", "BF16", "F32", "F64")]
+    return found
+
+
+class FromFloats(ConversionOps):  # type: ignore[misc]
+    """Quantizes each weight as it arrives, so that the model is never whole in floats, and a new head stays plain."""
+
+    def __init__(self, model: Any, files: list[str], config: KernletConfig, is_skipped: Callable[[str], bool]) -> None:
+        check_encoder(config.encoding())
+        if codes := _codes_in(files):
+            raise InvalidArgumentError(
+                f"{codes[0]} is already quantized; load the checkpoint with kernlet.transformers.from_pretrained"
+            )
+        self._config = config
+        self._layers = layers_to_quantize(model, config.format, is_skipped)
+        self._meant = {name for name, _ in model.named_modules(remove_duplicate=False) if is_skipped(name)}
+        self._weights: dict[QuantizedModule, Quantized] = {}
+
+    def bytes_of(self, key: str) -> int | None:
+        """None unless it is a weight that is quantized."""
+        name, _, field = key.rpartition(".")
+        if field != "weight" or name not in self._layers:
+            return None
+        return sum(part_sizes(lay_out(key, self._config.encoding(), matrix_of(self._layers[name]).shape)).values())
+
+    def convert(self, input_dict: dict[str, Any], model: nn.Module, **_: Any) -> dict[str, Any]:
+        converted = dict(input_dict)
+        for key, loaded in input_dict.items():
+            if self.bytes_of(key) is None:
+                continue
+            name, values = key.removesuffix(".weight"), loaded[0] if isinstance(loaded, list) else loaded
+            layer: Any = model.get_submodule(name)
+            if isinstance(layer, QuantizedModule):  # It has come under another of its names.
+                converted[key] = layer.weight
+            elif values.shape != layer.weight.shape:
+                del self._layers[name]  # transformers reports the mismatch, or makes a new head.
+                self._meant.add(name)
+            else:
+                converted[key] = self._quantize(model, name, layer, values.to(layer.weight.dtype)).weight
+        return converted
+
+    def _quantize(self, model: nn.Module, name: str, layer: nn.Module, values: Tensor) -> Linear:
+        new = self._config.layer_like(layer, self._config.encoding())
+        new.weight = nn.Parameter(values.T if new._is_transposed else values, requires_grad=False)
+        new._quantize_as(name)
+        self._weights[new] = new.quantized()
+        replace_modules(model, {layer: new}, [other for other, each in self._layers.items() if each is layer])
+        return new
+
+    def with_conversions(self, conversions: list[Any]) -> list[Any]:
+        return conversions
+
+    def finish(self, model: Any) -> None:
+        for layer, weight in self._weights.items():
+            layer.set_quantized(weight)
+        warn_of_unquantized(model, self._meant | self._layers.keys())
+
+
+class FromCheckpoint:
+    """transformers loads each weight's codes, which tells their device. The whole weight then replaces them."""
+
+    def __init__(self, model: Any, files: list[str], config: KernletConfig, stored_config: dict[str, Any]) -> None:
+        if not files:
+            raise UnsupportedError("kernlet loads a quantized model from its files, and not from a state_dict")
+        self._model, self._files, self._config = model, files, config
+        self._checkpoint = Checkpoint(files, "cpu", config=stored_config)
+        self._stored: dict[str, str] = {}  # By layer, its weight's name in the checkpoint.
+        self._packed_codes = WeightRenaming(".qweight$", ".weight")
+
+    def bytes_of(self, key: str) -> int | None:
+        name, _, field = key.rpartition(".")
+        return (
+            self._checkpoint.entries[self._stored[name]].nbytes if field == "weight" and name in self._stored else None
+        )
+
+    def with_conversions(self, conversions: list[Any]) -> list[Any]:
+        """Here the model's own renaming of keys is known, so the checkpoint's weights can find their layers."""
+        model, entries = self._model, self._checkpoint.entries
+        renamings, converters = (
+            [each for each in conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+        )
+        expected = model.state_dict()
+
+        def key_of(stored: str) -> tuple[str, Any]:
+            key, converter = rename_source_key(stored, renamings, converters, model.base_model_prefix, expected)
+            return (stored, None) if key not in expected and stored in expected else (key, converter)
+
+        made: dict[nn.Module, nn.Module] = {}
+        for stored, entry in entries.items():
+            if stored.endswith(".scales"):
+                raise UnsupportedError(f"{stored} scales an activation, which kernlet cannot load")
+            if entry.is_quantized:
+                key, converter = key_of(stored)
+                if converter is not None:
+                    raise UnsupportedError(
+                        f"{stored} is quantized, but transformers merges or splits it, as for experts"
+                    )
+                if key in expected:
+                    name = key.rpartition(".")[0]
+                    made[model.get_submodule(name)] = self._empty_layer(name, stored)
+                    self._stored[name] = stored
+        for stored in _codes_in(self._files):
+            key = key_of(stored)[0]
+            if key in expected and expected[key].is_floating_point() and self.bytes_of(key) is None:
+                raise BadDataError(f"{stored} holds codes, and the checkpoint lacks their scales")
+        if not made and any(each.is_quantized for each in entries.values()):
+            raise BadDataError("the checkpoint has no quantized weight of this model")
+        replace_modules(model, made)
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _SIDE_KEYS}
+        return [*conversions, self._packed_codes]
+
+    def _empty_layer(self, name: str, stored: str) -> QuantizedModule:
+        entry = self._checkpoint.entries[stored]
+        if entry.type not in formats():
+            self._checkpoint[stored]  # It raises the reason why that cannot be decoded.
+        new = self._layer_like(name, entry.type) if stored.endswith(".weight") else None
+        if new is None:
+            raise UnsupportedError(f"{stored} is quantized, but is not the weight of a linear layer or an embedding")
+        if entry.shape != new.weight_shape:
+            raise BadDataError(f"{stored} has shape {entry.shape}, and the model's config gives {new.weight_shape}")
+        if isinstance(new, Linear) and new.bias is None and stored.removesuffix("weight") + "bias" in self._checkpoint:
+            new.bias = nn.Parameter(new.weight.new_empty(entry.shape[0]))
+        new.weight = nn.Parameter(torch.empty(1, dtype=torch.uint8, device="meta"), requires_grad=False)
+        return new
+
+    def _layer_like(self, name: str, format: str) -> QuantizedModule | None:
+        layer: Any = self._model.get_submodule(name)
+        if type(layer) is nn.Embedding:
+            rows, columns = layer.num_embeddings, layer.embedding_dim
+            return Embedding(rows, columns, layer.padding_idx, "meta", layer.weight.dtype, format=format)
+        if not is_linear(layer) or not is_replaceable(layer):
+            return None
+        new = self._config.layer_like(layer, Encoding(format))
+        settings = getattr(self._model.config, LAYER_SETTINGS, {}).get(name_in_base_model(self._model, name))
+        if settings is not None:
+            apply_settings(new, settings)
+        return new
+
+    def finish(self, model: Any) -> None:
+        users: dict[int, list[str]] = {}  # Of each parameter that is a weight.
+        for name, module in model.named_modules():
+            users.setdefault(id(module._parameters.get("weight")), []).append(name)
+        layers = [(model.get_submodule(name), stored) for name, stored in self._stored.items()]
+        for layer, stored, names in [(*each, users[id(each[0]._parameter("weight"))]) for each in layers]:
+            layer.set_quantized(self._checkpoint[stored].to(layer._parameter("weight").device))
+            for name in names:
+                self._tie(name, layer)
+        model._weight_conversions = [each for each in model._weight_conversions if each is not self._packed_codes]
+        vars(model.config).pop(LAYER_SETTINGS, None)
+
+    def _tie(self, name: str, source: QuantizedModule) -> None:
+        """transformers has tied the module to the bare codes, and padded its bias to their length."""
+        layer = self._model.get_submodule(name)
+        if layer is source:
+            return
+        if getattr(layer, "bias", None) is not None:
+            layer.bias.data = layer.bias.data[: source.weight_shape[0]].clone()
+        if not isinstance(layer, QuantizedModule):
+            layer.weight = nn.Parameter(torch.empty(source.weight_shape, dtype=source.dtype, device="meta"))
+            if (new := self._layer_like(name, source.encoding.format)) is not None:
+                replace_modules(self._model, {layer: new})
+        self._model.get_submodule(name).weight = source.weight

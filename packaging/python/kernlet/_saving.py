@@ -1,0 +1,147 @@
+"""Saves a model of transformers with a config that describes the layers that it has at that time."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from transformers import BitsAndBytesConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from kernlet._config import LAYER_SETTINGS, name_in_base_model, settings_of
+from kernlet.torch._conversion import is_transposed
+from kernlet.torch._models import quantized_layers
+from kernlet.torch._modules import Linear
+from kernlet.torch._state import FOUR_BIT
+from kernlet.torch._weights import QuantizedModule
+from kernlet.transformers import KernletConfig
+
+Layers = dict[str, QuantizedModule]
+
+
+def save_with_description(
+    save: Callable[..., Any], model: Any, arguments: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
+    layers = quantized_layers(model)
+    if not _keeps_keys_together(model, layers):
+        named = named | {"save_original_format": False}
+    unsaved = {*(model._keys_to_ignore_on_save or ()), *_tied_keys(model, layers)}
+    # Other models may share the config, so it is changed only meanwhile.
+    with _meanwhile(model.config, _description(model, layers)), _meanwhile(model, {"_keys_to_ignore_on_save": unsaved}):
+        return save(model, *arguments, **named)
+
+
+@contextmanager
+def _meanwhile(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    """An attribute that is None is absent."""
+
+    def put(values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            vars(owner).pop(name, None)
+            if value is not None:
+                vars(owner)[name] = value
+
+    before = {name: vars(owner).get(name) for name in attributes}
+    put(attributes)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def _description(model: Any, layers: Layers) -> dict[str, Any]:
+    if not layers:
+        return {"quantization_config": None}
+    config = getattr(model.config, "quantization_config", None)
+    if isinstance(config, dict) and (config.get("load_in_4bit") or config.get("load_in_8bit")):
+        config = BitsAndBytesConfig.from_dict(config)
+    if isinstance(config, BitsAndBytesConfig) and _bitsandbytes_can_load(config, layers):
+        return {"quantization_config": _with_skip_list(config, model, layers)}
+    linears = {name: each for name, each in layers.items() if isinstance(each, Linear)}
+    if not isinstance(config, KernletConfig) or all(each.encoding.format != config.format for each in layers.values()):
+        config = _config_like(list((linears or layers).values()))
+    differing = {
+        name_in_base_model(model, name): settings_of(layer)
+        for name, layer in linears.items()
+        if settings_of(layer) != config.settings_for(layer.encoding.format)
+    }
+    return {"quantization_config": config, LAYER_SETTINGS: differing or None}
+
+
+def _config_like(layers: list[Any]) -> KernletConfig:
+    ((commonest, _),) = Counter(each.encoding for each in layers).most_common(1)
+    layer = next(each for each in layers if each.encoding == commonest)
+    choices = {name: value for name, value in commonest._asdict().items() if name != "reordered"}
+    settings = settings_of(layer) if isinstance(layer, Linear) else {}
+    if commonest.format == "int8":
+        settings.pop("x_format", None)
+    else:
+        settings.pop("outlier_threshold", None)
+    return KernletConfig(**choices, **settings)
+
+
+def _is_theirs(kind: type[nn.Module]) -> bool:
+    """Whether transformers makes a layer of bitsandbytes of it."""
+    return kind is nn.Linear or is_transposed(kind.__new__(kind))
+
+
+def _bitsandbytes_can_load(config: Any, layers: Layers) -> bool:
+    formats = FOUR_BIT if config.load_in_4bit else ("int8",)
+    return all(
+        isinstance(each, Linear) and each.encoding.format in formats and _is_theirs(each._replaces or nn.Linear)
+        for each in layers.values()
+    )
+
+
+def _with_skip_list(config: Any, model: Any, layers: Layers) -> Any:
+    """bitsandbytes expects codes in every linear layer that the list does not name, such as a merged one."""
+    kinds = {
+        name: (each._replaces or nn.Linear) if isinstance(each, Linear) else type(each)
+        for name, each in model.named_modules()
+    }
+    plain = [name for name, kind in kinds.items() if name not in layers and _is_theirs(kind)]
+    skip = HfQuantizer.get_modules_to_not_convert(model, config.llm_int8_skip_modules, model._keep_in_fp32_modules)
+    converts_plain = any(should_convert_module(name, skip) for name in plain)
+    if not converts_plain and all(should_convert_module(name, skip) for name in layers):
+        return config
+    config = copy.copy(config)
+    # A name also matches those that it starts or ends.
+    config.llm_int8_skip_modules = [
+        name if all(should_convert_module(each, [name]) for each in layers) else f"{re.escape(name)}$" for name in plain
+    ]
+    return config
+
+
+def _tied_keys(model: Any, layers: Layers) -> list[str]:
+    """transformers drops a tied weight's codes by itself, but knows nothing of its scales."""
+    keys = []
+    for target, source in getattr(model, "all_tied_weights_keys", {}).items():
+        name, origin = target.removesuffix(".weight"), layers.get(source.removesuffix(".weight"))
+        if origin is not None and model.get_parameter(target) is origin.weight:
+            own = model.get_submodule(name).state_dict()
+            keys += [f"{name}.{key}" for key in own if key.startswith(("weight", "SCB"))]
+    return keys
+
+
+def _keeps_keys_together(model: Any, layers: Layers) -> bool:
+    """Whether the checkpoint's first names leave each quantized weight whole, and beside its scales."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+    reverse = [each.reverse_transform() for each in reversed(conversions)]
+    renamings, converters = (
+        [each for each in reverse if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    for name in layers:
+        ends = ("weight", "weight.scales", "SCB")
+        renamed = [rename_source_key(f"{name}.{end}", renamings, converters, reverse=True) for end in ends]
+        stems = {key.removesuffix(end) for (key, _), end in zip(renamed, ends, strict=True)}
+        if len(stems) > 1 or renamed[0][1] is not None:
+            return False
+    return True
