@@ -138,8 +138,9 @@ StoredTensor locate(const MappedFile& file, const Record& record, uint64_t data_
   }
   if (!bytes) {
     file.refuse("tensor \"{}\" has shape {}, {}", name, shape_text(shape),
-                checked_size(shape, 8) ? formatted("whose rows are not whole blocks of {}", type->name)
-                                       : "which is negative or too large");
+                type != nullptr && checked_size(shape, 8)
+                    ? formatted("whose rows are not whole blocks of {}", type->name)
+                    : "which is negative or too large");
   }
   const uint64_t size = file.bytes().size();
   if (offset > kLargestSize || (*bytes > 0 && data_start + offset + *bytes > size)) {

@@ -9,46 +9,46 @@ namespace {
 
 // These take any value. They record how the codes were found, choose kernels, quantize only activations or the KV
 // cache, repeat what the tensors' types and shapes say, or are read by read_quantization.
-constexpr std::string_view kAnyValue[] = {
+constexpr std::string_view kAnyValue =
     // Most tools.
     "bits format version sym zero_point modules_to_not_convert modules_to_convert ignored_layers ignore exclude "
-    "exclude_modules producer provider transformers_version _name_or_path",
+    "exclude_modules producer provider transformers_version _name_or_path "
     // AutoGPTQ, Optimum and transformers' GPTQConfig.
     "checkpoint_format is_marlin_format desc_act static_groups damp_percent true_sequential model_name_or_path "
     "model_file_base_name dataset tokenizer model_seqlen batch_size pad_token_id block_name_to_quantize "
     "module_name_preceding_first_block modules_in_block_to_quantize cache_block_outputs max_input_length "
-    "use_cuda_fp16 use_exllama disable_exllama disable_exllamav2 exllama_config backend",
+    "use_cuda_fp16 use_exllama disable_exllama disable_exllamav2 exllama_config backend "
     // GPTQModel. It undoes its group-aware reordering before it packs.
     "meta lm_head pack_dtype pack_impl damp_auto_increment act_group_aware hyb_act mse gptaq foem v2 v2_alpha "
-    "v2_memory_device fallback failsafe hessian",
+    "v2_memory_device fallback failsafe hessian "
     // AutoAWQ and transformers' AwqConfig.
-    "w_bit wbits do_fuse fuse_max_seq_len modules_to_fuse",
+    "w_bit wbits do_fuse fuse_max_seq_len modules_to_fuse "
     // AutoRound, which also writes GPTQ, AWQ and FP8.
     "autoround_version packing_format data_type iters lr minmax_lr amp nsamples n_samples seqlen train_bs "
     "gradient_accumulate_steps enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input "
     "enable_alg_ext low_gpu_mem_usage quant_block_list to_quant_block_names supported_types super_bits "
     "super_group_size act_bits act_data_type act_group_size act_sym act_dynamic static_kv_dtype "
-    "static_kv_granularity static_attention_dtype static_attention_granularity",
+    "static_kv_granularity static_attention_dtype static_attention_granularity "
     // FP8 and MXFP4, as transformers, vLLM, FBGEMM, DeepSeek and Qwen describe them.
     "activation_scheme activation_scale_ub fmt dequantize expert_dtype store_dtype weight_per_tensor act_per_tensor "
-    "kv_cache_scheme kv_cache_method kv_cache_dtype packed_modules_mapping",
+    "kv_cache_scheme kv_cache_method kv_cache_dtype packed_modules_mapping "
     // compressed-tensors.
     "targets input_activations output_activations attention_input_activations quantization_status "
-    "global_compression_ratio num_bits type dynamic strategy actorder observer observer_kwargs scale_dtype zp_dtype",
+    "global_compression_ratio num_bits type dynamic strategy actorder observer observer_kwargs scale_dtype zp_dtype "
     // ModelOpt.
-    "quant_algo kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported",
+    "quant_algo kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version kv_cache_deployment_supported "
     // Quark.
     "input_tensors output_tensors target_device quant_mode softmax_quant_spec kv_cache_quant_config "
     "kv_cache_post_rope kv_cache_group min_kv_scale weight_merge_groups dtype is_dynamic qscheme observer_cls "
     "round_method scale_type scale_format scale_calculation_mode mx_element_dtype zero_point_type "
-    "enable_buffer_reuse max_input_numel",
+    "enable_buffer_reuse max_input_numel "
     // ComfyUI.
-    "full_precision_matrix_mult orig_dtype orig_shape",
+    "full_precision_matrix_mult orig_dtype orig_shape "
     // bitsandbytes and kernlet, whose tensors describe themselves.
     "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_quant_type bnb_4bit_use_double_quant "
     "bnb_4bit_compute_dtype bnb_4bit_quant_storage llm_int8_threshold llm_int8_skip_modules "
     "llm_int8_has_fp16_weight llm_int8_enable_fp32_cpu_offload block_size block_rows nested zero_points skip "
-    "compute_dtype x_format outlier_threshold"};
+    "compute_dtype x_format outlier_threshold";
 
 constexpr std::string_view kMethods =
     "gptq awq auto-round intel/auto-round bitsandbytes kernlet fp8 mxfp8 fbgemm_fp8 w4afp8 mxfp4 compressed-tensors "
@@ -115,7 +115,7 @@ class KeyReader {
       }
       return "";
     }
-    if (std::ranges::any_of(kAnyValue, [&](std::string_view words) { return is_among(words, key); })) return "";
+    if (is_among(kAnyValue, key)) return "";
     for (const auto& [name, choices] : kChoices) {
       if (key != name) continue;
       if (is_among(choices, lower_case(string_in(settings, key.c_str())))) return "";
@@ -130,7 +130,7 @@ class KeyReader {
     if (value.is_array()) return read_block(settings, key);  // AutoRound's FP8.
     if (!value.is_number_integer()) return "which is not a whole number";
     const auto size = value.get<int64_t>();
-    if (size <= 0) return "";  // A whole row.
+    if (size <= 0 || size > INT32_MAX) return "";  // A whole row.
     config_.group_sizes.insert(size);
     if (string_in(settings, "type") == "float") config_.blocks.insert({1, size});
     return "";

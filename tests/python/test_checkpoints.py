@@ -1,5 +1,7 @@
 import gc
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -85,6 +87,33 @@ def test_a_list_of_shards_is_one_checkpoint(tmp_path, device):
         kernlet.Checkpoint(shards, config={"quant_method": "awq", "version": "gemv"})["zeros4.weight"]
     with pytest.raises(ValueError, match="empty list"):
         kernlet.Checkpoint([])
+
+
+FORKING = """
+import os, signal, sys, threading, kernlet
+checkpoint = kernlet.Checkpoint(sys.argv[1])
+def read_all():
+    for name in checkpoint:
+        checkpoint[name]
+def keep_reading():
+    while True:
+        read_all()
+for _ in range(2):
+    threading.Thread(target=keep_reading, daemon=True).start()
+for _ in range(60):
+    if not os.fork():
+        signal.alarm(10)
+        read_all()
+        os._exit(0)
+    if os.wait()[1]:
+        os._exit(1)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_child_reads_while_other_threads_were_reading():
+    subprocess.run([sys.executable, "-c", FORKING, DATA / "bitsandbytes/tiny_llama_nf4"], check=True)
 
 
 def test_another_library_gets_copies(device):

@@ -2,9 +2,9 @@
 #include <kernlet/files.h>
 
 #include <cstring>
-#include <mutex>
 
 #include "core/base/c_interface.hpp"
+#include "core/base/fork.hpp"
 #include "core/base/json.hpp"
 #include "core/files/checkpoint.hpp"
 #include "core/files/limits.hpp"
@@ -32,10 +32,10 @@ struct kl_file {
   files::Entry sparse_entry;
   const files::Checkpoint checkpoint;
   std::vector<std::pair<const files::Entry*, std::string>> listed;  // With its type.
-  std::mutex mutex;
-  std::map<std::string, files::PlainTensor> plain;
-  std::map<std::string, files::LoadedQuantized> quantized;
-  std::optional<HostSparse> csr;
+  // What has been handed out, by name. These change only under hold_off_forks.
+  std::map<std::string, std::unique_ptr<files::PlainTensor>> plain;
+  std::map<std::string, std::unique_ptr<files::LoadedQuantized>> quantized;
+  std::map<std::string, std::unique_ptr<HostSparse>> csr;
 };
 
 namespace {
@@ -50,6 +50,17 @@ void give_struct(const char* name, T* target, T value) {
   std::memset(target, 0, size);
   value.size = size;
   *target = value;
+}
+
+// `make` runs without the lock, so threads convert their tensors side by side.
+template <class T, class Make>
+T& held_or_made(std::map<std::string, std::unique_ptr<T>>& held, const std::string& name, const Make& make) {
+  auto lock = hold_off_forks();
+  if (const auto found = held.find(name); found != held.end()) return *found->second;
+  lock.unlock();
+  std::unique_ptr<T> made(new T(make()));
+  lock.lock();
+  return *held.try_emplace(name, std::move(made)).first->second;
 }
 
 // A name that is missing, or of the other kind, is the caller's fault and not the file's.
@@ -116,32 +127,23 @@ kl_status kl_file_list(kl_file* file, uint64_t index, kl_file_entry* entry) {
 kl_status kl_file_tensor(kl_file* file, const char* name, kl_tensor* tensor) {
   return guarded(__func__, [&] {
     const files::Entry& entry = entry_named(required("file", file), name, 0);
-    const std::lock_guard lock(file->mutex);
-    required("tensor", tensor) =
-        file->plain.try_emplace(entry.name, entry.name, file->checkpoint.stored(entry)).first->second.view();
+    const auto make = [&] { return files::PlainTensor(entry.name, file->checkpoint.stored(entry)); };
+    required("tensor", tensor) = held_or_made(file->plain, entry.name, make).view();
   });
 }
 
 kl_status kl_file_quantized(kl_file* file, const char* name, kl_quantized* q) {
   return guarded(__func__, [&] {
     const files::Entry& entry = entry_named(required("file", file), name, KL_FILE_QUANTIZED);
-    std::unique_lock lock(file->mutex);
-    if (!file->quantized.contains(entry.name)) {
-      lock.unlock();  // Threads convert their tensors side by side.
-      files::LoadedQuantized loaded = file->checkpoint.load(entry);
-      lock.lock();
-      file->quantized.try_emplace(entry.name, std::move(loaded));
-    }
-    give_struct("q", q, file->quantized.at(entry.name).view);
+    give_struct("q", q, held_or_made(file->quantized, entry.name, [&] { return file->checkpoint.load(entry); }).view);
   });
 }
 
 kl_status kl_file_sparse(kl_file* file, const char* name, kl_sparse* a) {
   return guarded(__func__, [&] {
     entry_named(required("file", file), name, KL_FILE_SPARSE);
-    const std::lock_guard lock(file->mutex);
-    if (file->sparse && !file->csr) file->csr = file->sparse->csr();
-    if (file->csr) give_struct("a", a, file->csr->view());
+    if (const auto& matrix = file->sparse)
+      give_struct("a", a, held_or_made(file->csr, name, [&matrix = *matrix] { return matrix.csr(); }).view());
   });
 }
 
@@ -163,10 +165,10 @@ kl_status kl_file_copy(kl_file* file, const void* from, uint64_t bytes, void* to
 kl_status kl_file_release(kl_file* file, const char* name) {
   return guarded(__func__, [&] {
     const files::Entry& entry = entry_named(required("file", file), name);
-    const std::lock_guard lock(file->mutex);
+    const auto lock = hold_off_forks();
     file->plain.erase(entry.name);
     file->quantized.erase(entry.name);
-    file->csr.reset();
+    file->csr.erase(entry.name);
   });
 }
 

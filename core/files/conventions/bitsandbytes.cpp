@@ -1,6 +1,7 @@
 // bitsandbytes' keys for 4-bit and row-wise int8 tensors.
 #include <cmath>
 
+#include "core/base/fork.hpp"
 #include "core/files/conventions/conventions.hpp"
 #include "core/files/conventions/state.hpp"
 
@@ -37,9 +38,8 @@ const HostArray& stored_levels(const std::string& format) {
     for (int code = 0; code < levels.count(); ++code) levels.set(code, levels.at(code) + 0.0F);
     return levels;
   };
-  static const HostArray kNf4 = make("nf4");
-  static const HostArray kFp4 = make("fp4");
-  return format == "nf4" ? kNf4 : kFp4;
+  const auto& [nf4, fp4] = made_once([&] { return new std::pair(make("nf4"), make("fp4")); });
+  return format == "nf4" ? nf4 : fp4;
 }
 
 // In whichever floating-point type the table is stored.

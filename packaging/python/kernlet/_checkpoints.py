@@ -25,6 +25,11 @@ Path = str | bytes | os.PathLike[str]
 
 _STAGED_BYTES = 64 << 20  # What passes through the host at once, on its way to a GPU.
 
+# The collector may end a lease on the thread that holds this. A fork waits for it, so no child inherits it locked.
+_leasing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_leasing.acquire, after_in_parent=_leasing.release, after_in_child=_leasing.release)
+
 
 class Entry(NamedTuple):
     type: str  # Such as "bf16", or a format's name.
@@ -61,7 +66,6 @@ class _File:
         c.check(c.files().kl_file_open(_path_text(path), byref(options), byref(self.handle)))
         _when_dropped(self, c.files().kl_file_close, self.handle)
         self.leases: Counter[bytes] = Counter()
-        self.lock = threading.RLock()  # The collector may end a lease on the thread that holds it.
 
     def read(self, address: int, target: View) -> View:
         c.check(
@@ -70,7 +74,7 @@ class _File:
         return target
 
     def end_lease(self, name: bytes) -> None:
-        with self.lock:
+        with _leasing:
             self.leases[name] -= 1
             if not self.leases[name]:
                 c.check(c.files().kl_file_release(self.handle, name))
@@ -81,7 +85,7 @@ class _Lease:
 
     def __init__(self, file: _File, name: bytes, place: Place, mapped: bool) -> None:
         self._file, self._place, self._mapped = file, place, mapped
-        with file.lock:
+        with _leasing:
             file.leases[name] += 1
         _when_dropped(self, file.end_lease, name)
 
