@@ -53,7 +53,7 @@ class _File:
 
     def __init__(self, path: Path | Sequence[Path], config: Mapping[str, Any] | None) -> None:
         options = c.FileOptions()
-        if not isinstance(path, str | bytes) and isinstance(path, Sequence):
+        if not isinstance(path, str | bytes | os.PathLike):
             shards = [_path_text(each) for each in path]
             if not shards:
                 raise InvalidArgumentError("path is an empty list; expected at least one shard")
