@@ -26,6 +26,7 @@ def test_a_struct_has_the_fields_of_its_header(name):
     wanted = []
     for field in re.findall(rf"^struct {name} \d+ (.*)$", FACTS, re.MULTILINE):
         kind, label, count = re.match(r"(.*?) \(?\*?(\w+)(?:\[KL_(\w+)\])?(?:\).*)?$", field).groups()
+        kind = "int32_t" if kind == "kl_status" else kind
         item = ctypes.c_void_p if "*" in field else STRUCTS.get(kind) or getattr(ctypes, "c_" + kind.removesuffix("_t"))
         wanted.append((label, item * CONSTANTS[count] if count else item))
     fields = [field for base in reversed(STRUCTS[name].__mro__) for field in vars(base).get("_fields_", ())]

@@ -50,9 +50,9 @@ TEST_CASE("a nested scale takes the nearest code, and the even one on a tie") {
   for (int code = 0; code < 256; ++code) table[code] = Map8::dynamic_level(code);
   for (int code = 0; code < 255; ++code) {
     const float boundary = (table[code] + table[code + 1]) * 0.5F;
-    CHECK(nested::encode(table, boundary, 1) == code + code % 2);
-    CHECK(nested::encode(table, std::nextafter(boundary, -2.0F), 1) == code);
-    CHECK(nested::encode(table, std::nextafter(boundary, 2.0F), 1) == code + 1);
+    CHECK(nested::encode(table, boundary, 1, 0) == code + code % 2);
+    CHECK(nested::encode(table, std::nextafter(boundary, -2.0F), 1, 0) == code);
+    CHECK(nested::encode(table, std::nextafter(boundary, 2.0F), 1, 0) == code + 1);
   }
 }
 
