@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import bitsandbytes as bnb
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
@@ -49,6 +50,14 @@ def test_saved_models_pass_both_ways(smollm, tmp_path):
     ours.config.quantization_config = config
     ours.save_pretrained(tmp_path / "ours")
     assert perplexity(load(tmp_path / "ours"), smollm, 64) == wanted
+
+
+def test_they_load_a_model_with_merged_layers(smollm, tmp_path):
+    model = load(smollm, KernletConfig("nf4"), torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).merge_and_unload()
+    model.config.quantization_config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model.save_pretrained(tmp_path)
+    assert perplexity(load(tmp_path), smollm, 64) == pytest.approx(perplexity(model, smollm, 64), rel=1e-4)
 
 
 @pytest.mark.parametrize("nested", [False, True])

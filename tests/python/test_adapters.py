@@ -114,6 +114,12 @@ def test_preparing_for_training_turns_on_checkpointing_and_merges_in_f32(device)
     assert distance(logits(model.merge_and_unload()), wanted) < 1e-5
 
 
+def test_a_module_that_was_trained_in_floats_is_loaded(tmp_path):
+    model = tuned(quantized("cpu"), METHODS["modules_to_save"]())
+    model.save_pretrained(tmp_path)
+    same(logits(peft.PeftModel.from_pretrained(quantized("cpu"), tmp_path, low_cpu_mem_usage=True)), logits(model))
+
+
 def test_unloading_without_a_merge_keeps_the_codes():
     model = kt.quantize_model(nn.Sequential(nn.Linear(64, 8)), "nf4")
     (layer,) = tuned(model, peft.LoraConfig(target_modules=["0"])).unload()

@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from functools import partial
 
 import accelerate
 import pytest
@@ -212,6 +213,25 @@ def test_dequantize_gives_a_plain_model(dtype, device, tmp_path):
     assert distance(logits(model), wanted) < 0.02
     assert not hasattr(reloaded(model, tmp_path).config, "quantization_config")
     assert model.half().dtype == torch.float16
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8"])
+def test_a_model_that_accelerate_dispatches_as_it_is_loaded(format):
+    folder, two_places = DATA / f"bitsandbytes/tiny_llama_{format}", {"model": torch.device("cpu"), "lm_head": "cpu"}
+    for load in (
+        partial(from_pretrained, folder),
+        partial(AutoModelForCausalLM.from_pretrained, PLAIN, quantization_config=KernletConfig(format)),
+    ):
+        model = load(device_map=two_places)
+        assert hasattr(model.model.layers[0].mlp.up_proj, "_hf_hook")
+        same(logits(model), logits(load()))
+
+
+def test_a_quantized_head_can_be_resized():
+    model = AutoModelForCausalLM.from_pretrained(PLAIN, quantization_config=KernletConfig(skip=[]), dtype=torch.float32)
+    wanted = logits(model)
+    model.resize_token_embeddings(wanted.shape[-1] + 8)
+    assert distance(logits(model)[..., :-8], wanted) < 1e-5
 
 
 def test_floats_load_into_gpt2s_quantized_layers_the_right_way_round():

@@ -1,6 +1,7 @@
 import copy
 import json
 import runpy
+import shutil
 import sys
 
 import peft
@@ -150,6 +151,16 @@ def test_its_skip_list_is_matched_as_transformers_matches_it(pattern, count, tmp
     assert (
         sum(isinstance(each, kt.Linear) for each in AutoModelForCausalLM.from_pretrained(tmp_path).modules()) == count
     )
+
+
+@pytest.mark.usefixtures("replaced")
+def test_a_key_that_its_config_would_drop_is_refused(tmp_path):
+    shutil.copytree(DATA / "bitsandbytes/tiny_llama_nf4", tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["rotation"] = "hadamard"
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(kernlet.UnsupportedError, match="rotation"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 @pytest.mark.usefixtures("replaced")

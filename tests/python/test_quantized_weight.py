@@ -7,6 +7,7 @@ import pickle
 import accelerate
 import pytest
 import torch
+from safetensors.torch import load, save
 from support import DATA, distance, same
 from torch import nn
 from torch.nn.utils import parametrize, prune
@@ -53,6 +54,8 @@ def test_reading_gives_the_values(layer):
         lambda w: w[3, 8:].abs().max() + w.t()[0],
         lambda w: torch.empty_like(values).copy_(w),
         lambda w: x.type_as(w),
+        lambda w: kt.matmul(x, w),
+        lambda w: kt.dequantize(kt.quantize(w, "fp4")),
         lambda w: w.cpu().numpy(),
     ):
         same(read(layer.weight), read(values))
@@ -133,9 +136,23 @@ def test_casts_of_a_module_leave_its_weight(layer):
     same(layer(x), y)
     assert copy.deepcopy(layer).to("meta").weight.shape == (24, 64)
     for parameter in layer.parameters():
-        parameter.data = parameter.data.to(torch.float32)
-    same(layer.weight, before)
-    assert distance(layer(x), y) < 1e-6
+        parameter.data = parameter.data.to(torch.bfloat16)
+    assert (layer.is_quantized, layer.dtype) == (True, torch.bfloat16)
+    same(values_of(layer), before)
+    layer.weight.data = 2 * before
+    same(layer.weight, 2 * before)
+
+
+def test_a_moving_average_of_a_model_stays_quantized(layer):
+    average = torch.optim.swa_utils.AveragedModel(layer, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.5))
+    for _ in range(2):
+        average.update_parameters(layer)
+    assert average.module.is_quantized
+    assert torch.equal(average.module.weight, layer.weight)
+
+
+def test_safetensors_reads_no_more_than_the_codes(layer):
+    same(load(save(dict(layer.named_parameters())))["weight"], layer.state_dict()["weight"])
 
 
 @torch.no_grad()
@@ -151,6 +168,16 @@ def test_a_snapshot_brings_back_its_scales(layer):
         assert distance(layer(x), y) > 1
         restore()
         same(layer(x), y)
+
+
+@torch.no_grad()
+def test_a_functional_call_takes_the_scales_of_the_weight_that_it_is_given(layer):
+    x, other = input_for(layer), copy.deepcopy(layer)
+    other.load_state_dict({"weight": torch.randn(24, 64)}, strict=False)
+    y = layer(x)
+    for _ in range(2):
+        same(torch.func.functional_call(layer, dict(other.named_parameters()), x), other(x))
+    same(layer(x), y)
 
 
 def test_reset_parameters_starts_anew(layer):
@@ -193,7 +220,9 @@ def test_parametrizations_and_pruning_see_the_values(layer):
     parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
     same(layer(x), y)
     prune.random_unstructured(layer, "weight", 0.5)
-    assert distance(layer(x), x @ (values * layer.weight_mask).T + layer.bias) < 1e-6
+    pruned = values * layer.weight_mask
+    assert distance(layer(x), x @ pruned.T + layer.bias) < 1e-6
+    same(prune.remove(layer, "weight").weight, pruned)
 
 
 @torch.no_grad()

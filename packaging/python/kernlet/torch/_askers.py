@@ -9,16 +9,19 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-_TRACERS = (
+_READERS_OF_MEMORY = (
     "torch._dynamo", "torch._export", "torch._functorch", "torch._inductor", "torch._subclasses", "torch.export",
-    "torch.fx",
+    "torch.fx", "safetensors.",
 )  # fmt: skip
-_MODELS = ("transformers.models.", "transformers_modules.", "peft.tuners.", "torch.nn.utils.")
+_MODELS = (
+    "transformers.models.", "transformers.modeling_", "transformers.integrations.flash", "transformers_modules.",
+    "peft.tuners.", "torch.nn.utils.", "kernlet.torch._quantized",
+)  # fmt: skip
 
 
-def is_asked_by_a_tracer() -> bool:
-    """It describes the memory, and fails unless shape and strides agree. The program that it traces is not one."""
-    return not is_dynamo_compiling() and _asker().startswith(_TRACERS)
+def is_asked_of_the_memory() -> bool:
+    """Tracers pair the shape with the strides, and safetensors with the address. A traced program does neither."""
+    return not is_dynamo_compiling() and _asker().startswith(_READERS_OF_MEMORY)
 
 
 def is_asked_by_a_model() -> bool:

@@ -19,8 +19,8 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # What a quantized layer has and a plain one lacks.
 _OWN_ATTRIBUTES = {
     *PARTS[1:], "weight_shape", "dtype", "encoding", "compute_dtype", "x_format", "outlier_threshold", "quant_storage",
-    "index", "_original_dtype", "_encoding_text", "_side_parts", "_repetitions", "_keeps_floats", "_waits", "_replaces",
-    "_is_transposed", "_unmerged", "_has_scales",
+    "index", "_dtype", "_original_dtype", "_encoding_text", "_side_parts", "_repetitions", "_keeps_floats", "_waits",
+    "_has_scales", "_replaces", "_is_transposed", "_unmerged",
 }  # fmt: skip
 
 
@@ -82,7 +82,7 @@ def plain_layer_like(layer: QuantizedModule, weight: nn.Parameter) -> nn.Module:
     kind = layer._replaces or (nn.Embedding if isinstance(layer, Embedding) else nn.Linear)
     new = kind.__new__(kind)
     nn.Module.__init__(new)
-    new.weight = weight
+    new._parameters["weight"] = weight  # While PEFT loads an adapter, registering it would move it to meta.
     return new
 
 

@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernlet._errors import UnsupportedError
-from kernlet.torch._askers import is_asked_by_a_tracer
+from kernlet.torch._askers import is_asked_of_the_memory
 from kernlet.torch._decoded import HOW_TO_GET_FLOATS, call_and_watch
+from kernlet.torch._quantized import _DENSE
 
 # What a function of PyTorch is applied to, by its name. All others get the decoded values.
 _OF_THE_SHAPE = {"size", "dim", "ndimension", "numel", "nelement", "__len__"}
@@ -32,13 +33,12 @@ def apply(kind: Any, function: Any, arguments: tuple[Any, ...], named: dict[str,
     name = function.__name__
     is_method = len(arguments) > 0 and isinstance(arguments[0], kind)
     if is_method and name in _OF_THE_SHAPE:
-        return function(
-            arguments[0].codes if is_asked_by_a_tracer() else arguments[0].stored.outline(), *arguments[1:], **named
-        )
+        shaped = arguments[0].codes if is_asked_of_the_memory() else arguments[0].stored.outline()
+        return function(shaped, *arguments[1:], **named)
     if is_method and _is_of_the_codes(name, arguments[1:], named):
         with DisableTorchFunctionSubclass():
             return function(*arguments, **named)
-    if _takes_codes(function):
+    if _takes_codes(kind, function, arguments):
         arguments, named = tree_map_only(kind, lambda each: each.codes, (arguments, named))
         return function(*arguments, **named)
     if is_dynamo_compiling() and _only_reads(name, named):
@@ -47,9 +47,12 @@ def apply(kind: Any, function: Any, arguments: tuple[Any, ...], named: dict[str,
     return _call(kind, function, name, arguments, named)
 
 
-def _takes_codes(function: Any) -> bool:
-    """An exported program passes its parameters to kernlet's operators, and to the graphs nested in it."""
-    return getattr(function, "namespace", None) in ("kernlet", "higher_order")
+def _takes_codes(kind: Any, function: Any, arguments: tuple[Any, ...]) -> bool:
+    """An exported program passes its parameters to its nested graphs, and in lists of parts to kernlet's operators."""
+    namespace = getattr(function, "namespace", None)
+    if namespace != "kernlet":
+        return namespace == "higher_order"
+    return not any(isinstance(each, kind) or (isinstance(each, str) and each == _DENSE) for each in arguments)
 
 
 def _is_of_the_codes(name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:

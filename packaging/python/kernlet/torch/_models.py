@@ -89,7 +89,7 @@ def follow_casts(model: nn.Module) -> None:
     dtypes = [each.dtype for each in own if each.is_floating_point()]
     for layer in quantized_layers(model).values():
         if dtypes and layer.dtype not in dtypes:
-            layer.dtype = layer.weight.value_dtype = dtypes[0]
+            layer.dtype = dtypes[0]
 
 
 def make_plain(model: nn.Module, layers: Iterable[QuantizedModule]) -> None:
@@ -123,7 +123,7 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     is_trainable = all(each.requires_grad for each in model.parameters() if id(each) not in own)
     for layer in layers:
         if layer.is_quantized:
-            layer.weight.data = layer.weight.dequantize(dtype)  # So that all that share the weight still do.
+            layer.weight.become(layer.weight.dequantize(dtype))  # So all that share the weight still do.
         layer._waits, layer._unmerged = False, None
         layer.weight.requires_grad_(is_trainable)
     for parameter in model.parameters() if dtype is not None else ():

@@ -92,10 +92,9 @@ class Linear(QuantizedModule, nn.Linear):
             return None
         multiply, dtype, device, settings, addresses, bias_dtype = known
         parameters: dict[str, Any] = self._parameters
-        buffers: dict[str, Any] = self._buffers
         if type(weight := parameters["weight"]) is not QuantizedWeight:
             return None
-        found = [weight.codes.data_ptr()]
+        found, buffers = [weight.codes.data_ptr()], weight.holders[0]
         for part in self._side_parts:
             found.append(buffers[part].data_ptr())
         if (bias := parameters["bias"]) is not None:

@@ -13,7 +13,7 @@ from torch._C import DisableTorchFunctionSubclass
 
 from kernlet._errors import UnsupportedError
 from kernlet._quantized import Quantized
-from kernlet.torch._askers import is_asked_by_a_model, is_asked_by_a_tracer
+from kernlet.torch._askers import is_asked_by_a_model, is_asked_of_the_memory
 from kernlet.torch._decoded import HOW_TO_GET_FLOATS, Layout
 from kernlet.torch._dispatch import apply
 from kernlet.torch._state import bytes_in
@@ -83,11 +83,11 @@ class QuantizedWeight(nn.Parameter):
     def element_size(self) -> Any:
         """A fraction where values share a byte, so that with numel() it gives the size of the codes."""
         size, count = self.codes.nbytes, prod(self.stored.shape)
-        return 1 if size == count or is_asked_by_a_tracer() else size / count
+        return 1 if size == count or is_asked_of_the_memory() else size / count
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self.codes.shape if is_asked_by_a_tracer() else torch.Size(self.stored.shape)
+        return self.codes.shape if is_asked_of_the_memory() else torch.Size(self.stored.shape)
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -95,7 +95,7 @@ class QuantizedWeight(nn.Parameter):
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
-        return self.codes.ndim if is_asked_by_a_tracer() else len(self.stored.shape)
+        return self.codes.ndim if is_asked_of_the_memory() else len(self.stored.shape)
 
     @property
     def T(self) -> Tensor:  # type: ignore[override]
@@ -112,7 +112,10 @@ class QuantizedWeight(nn.Parameter):
         if isinstance(data, QuantizedWeight) and data.stored.matches(self.stored):
             self.set_parts(data.parts())
         elif data.is_floating_point() and data.shape == self.stored.shape:
-            self._become(data.detach().clone() if type(data) is not Tensor else data)
+            if self._has_values(data):  # A cast of each parameter comes here.
+                self.value_dtype = data.dtype
+            else:
+                self.become(data if type(data) is Tensor else data.detach().clone())
         else:
             raise UnsupportedError(
                 f"the data of a quantized weight ({self.stored.text}) can be set to floats of shape "
@@ -158,7 +161,10 @@ class QuantizedWeight(nn.Parameter):
         side = [part.to(codes.device, copy=True) for part in self.parts()[1:]]
         return QuantizedWeight.of([codes, *side], self.stored, self.value_dtype)
 
-    def _become(self, values: Tensor) -> None:
+    def _has_values(self, values: Tensor) -> bool:
+        return values.device == self.codes.device and torch.equal(values, self.dequantize(values.dtype))
+
+    def become(self, values: Tensor) -> None:
         """Quantizing them would lose some of the change, so from here on this is a plain parameter of floats."""
         for holder in self.holders:
             holder.update(dict.fromkeys(self.stored.side_parts))
@@ -169,6 +175,8 @@ class QuantizedWeight(nn.Parameter):
         self.__class__ = nn.Parameter  # type: ignore[assignment]
 
     def _write(self, name: str, values: Tensor) -> None:
+        if not values.requires_grad and self._has_values(values):  # As when a moving average takes in its equal.
+            return
         origin, data = self.origin, values.detach().clone() if values.requires_grad else values
         if origin is not None and (type(origin) is not QuantizedWeight or origin.data_ptr() != self.data_ptr()):
             raise UnsupportedError(f"{name} writes into the data of a quantized weight that has since been replaced")
@@ -176,8 +184,8 @@ class QuantizedWeight(nn.Parameter):
             message = f"{name} changed a quantized weight, which holds floats until its layer's quantize() is called"
             warnings.warn(message, stacklevel=1)
         if origin is not None:
-            origin._become(data)
-        self._become(data)
+            origin.become(data)
+        self.become(data)
         if values.requires_grad:
             self.copy_(values)  # So that autograd knows of the write.
 

@@ -21,7 +21,7 @@ def save_weight(module: "QuantizedModule", state: dict[str, Any], prefix: str, k
         return
     if isinstance(weight, QuantizedWeight) and not keep_vars:
         state[prefix + "weight"] = weight.codes.detach()
-    if not weight.is_floating_point() and not weight.is_meta:
+    if module._has_scales and not weight.is_floating_point() and not weight.is_meta:
         state.update({prefix + key: value for key, value in side_tensors(module.quantized()).items()})
     elif weight.is_floating_point() and module._is_transposed:
         state[prefix + "weight"] = weight.T.contiguous()
@@ -62,7 +62,7 @@ def _load(module: "QuantizedModule", found: Quantized | Tensor, assigns: bool) -
         else:
             module.weight = nn.Parameter(found.detach(), requires_grad=module.weight.requires_grad)
         module._waits, module._unmerged = waits, None
-    elif in_place and module.is_quantized and found.encoding == module.encoding:
+    elif in_place and module.is_quantized and module.weight.is_attached and found.encoding == module.encoding:
         module._original_dtype = found.dtype
         module.weight.stored = module.weight.stored._replace(original_dtype=found.dtype)
         for part, own in module.quantized().parts.items():

@@ -35,6 +35,7 @@ class QuantizedModule(nn.Module):
     """
 
     encoding: Encoding
+    _dtype: torch.dtype
     _keeps_floats = False  # Every call quantizes them anew.
     _waits = False
     _has_scales = False  # The encoding and the buffers are those of the codes, even of plain ones.
@@ -45,7 +46,7 @@ class QuantizedModule(nn.Module):
     def _start(self, encoding: Encoding) -> None:
         self.weight_shape = tuple(self.weight.shape)
         self.weight.requires_grad_(self._keeps_floats)
-        self.dtype = self.weight.dtype  # That of the values, which follows casts.
+        self.dtype = self.weight.dtype
         self._original_dtype = name_of(self.dtype)
         self._describe(encoding)
         for part in _SIDE_PARTS:
@@ -75,6 +76,22 @@ class QuantizedModule(nn.Module):
     def weight(self, weight: Tensor) -> None:
         self.__dict__["weight"] = weight  # Not a parameter, as in DataParallel's replicas.
 
+    @weight.deleter
+    def weight(self) -> None:
+        del self.__dict__["weight"]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the values, which follows casts of the module and of its weight."""
+        weight = self._parameters.get("weight")
+        return weight.value_dtype if isinstance(weight, QuantizedWeight) else self._dtype
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        if isinstance(weight := self._parameters.get("weight"), QuantizedWeight):
+            weight.value_dtype = dtype
+
     def _traced_values(self, codes: Any) -> Tensor:
         """torch.export stands plain codes in for the weight. The next call refuses a write into these values."""
         values = decode(self._parts(), self._encoding_text, self.weight_shape, self.dtype)
@@ -102,6 +119,8 @@ class QuantizedModule(nn.Module):
             self._check_fit(param.quantized())
         elif not param.is_floating_point() and self._has_scales:
             raise UnsupportedError(f"the new weight is {param.dtype}, and codes need their scales; use set_quantized")
+        if isinstance(old, QuantizedWeight):
+            self.dtype = old.value_dtype
         super().register_parameter(name, param)
         for each in (old, param):  # A parametrization gives back the weight that it took.
             if isinstance(each, QuantizedWeight):
@@ -118,7 +137,7 @@ class QuantizedModule(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_waits" not in state:  # Pickles of the first release hold plain codes.
-            self._has_scales = self.is_quantized
+            self._dtype, self._has_scales = self.__dict__.pop("dtype"), self.is_quantized
             self._waits = self.weight.is_floating_point()
 
     def named_modules(self, *arguments: Any, **named: Any) -> Any:
@@ -191,7 +210,11 @@ class QuantizedModule(nn.Module):
         """Plain tensors. The codes keep their stored shape, and for int8 their type."""
         buffers: dict[str, Any] = self._buffers
         weight = self._parameter("weight")
-        parts = [weight.codes if isinstance(weight, QuantizedWeight) else weight]
+        if isinstance(weight, QuantizedWeight):
+            # These are the module's buffers, unless functional_call or accelerate has put in another weight.
+            buffers = buffers if is_dynamo_compiling() else weight.holders[0]
+            weight = weight.codes
+        parts = [weight]
         for part in self._side_parts:
             parts.append(buffers[part])
         return parts
@@ -238,7 +261,6 @@ class QuantizedModule(nn.Module):
             parts = [move(part) for part in self._parts()]
         if before.is_meta == after.is_meta:
             weight.set_parts(parts)
-            weight.value_dtype = self.dtype
         else:
             self._hold(parts)
         moved, side = self._parameters["weight"], dict(zip(self._side_parts, parts[1:], strict=True))
