@@ -50,6 +50,10 @@ template <class Arch, DecodedByPairs Format, class T>
 class Decoder<Arch, Format, T> : public SeparateScales<Format> {
   using Base = SeparateScales<Format>;
   static constexpr bool kHasFactors = kIsSame<Format, Table4>;  // MXFP4's levels and scales are exact.
+  // The scales of both rows. With factors, what their rounding lost follows, so that scale times factor is in effect
+  // rounded only once. For so small a term the mean factor is close enough.
+  using Run = BoxScales<u32, kHasFactors ? 2 : 1>;
+  static constexpr float kMeanFactor = 0.8F;
 
  public:
   using Base::Base;
@@ -76,15 +80,24 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
     const u32 copy = copy_for(kHasFactors ? step : 0);
     address_ = ptx::shared_address(&this->tables_.pairs[0][copy]);
     if constexpr (kHasFactors) factor_ = this->tables_.factors[copy];
-    this->prepare_runs(
-        [](const auto& upper, const auto& lower) { return ptx::pack_pair<Arch, T>(upper.factor, lower.factor); });
+    this->prepare_runs([](const auto& upper, const auto& lower) {
+      Run run{{ptx::pack_pair<Arch, T>(upper.factor, lower.factor)}};
+      if constexpr (kHasFactors) {
+        const auto rest = [&](float scale, int half) {
+          return (scale - T{static_cast<u16>(run.of[0] >> 16 * half)}.widen()) * kMeanFactor;
+        };
+        run.of[1] = ptx::pack_pair<Arch, T>(rest(upper.factor, 0), rest(lower.factor, 1));
+      }
+      return run;
+    });
   }
 
   __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
-    const auto scales = this->template scales_of<BoxScales<u32, 2>>(box);
+    const auto runs = this->template scales_of<BoxScales<Run, 2>>(box);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const u32 own_scales = kHasFactors ? ptx::multiply<T>(scales.of[run], factor_) : scales.of[run];
+      u32 scales = runs.of[run].of[0];
+      if constexpr (kHasFactors) scales = ptx::multiply_add<T>(scales, factor_, runs.of[run].of[1]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 codes = stored.piece(ptx::lane_index() / 4, 2 * box + run)[half * 8 * kBoxBytes / 16];
@@ -92,7 +105,7 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const u32 levels = look_up_pair(address_, words[p], ptx::lane_index() % 4);
-          pairs.of[half][4 * run + p] = ptx::multiply<T>(levels, ptx::both(own_scales, half));
+          pairs.of[half][4 * run + p] = ptx::multiply<T>(levels, ptx::both(scales, half));
         }
       }
     }
