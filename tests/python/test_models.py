@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import shutil
 from functools import partial
 
@@ -9,7 +10,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support import DATA, distance, same
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -183,6 +184,17 @@ def test_a_model_that_was_quantized_in_place_is_saved_as_such(change, device, tm
     assert not hasattr(model.config, "quantization_config")  # Other models may share it.
 
 
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3", "int8_grouped"])
+def test_transformers_alone_cannot_take_saved_codes_for_weights(format, tmp_path):
+    model = kt.quantize_model(AutoModelForCausalLM.from_pretrained(PLAIN), format)
+    model.save_pretrained(tmp_path)
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"))  # As Trainer resumes.
+    same(logits(from_pretrained(tmp_path)), logits(model))
+    change_config(tmp_path, quantization_config={"quant_method": "one_that_is_not_imported"})
+    with pytest.raises(RuntimeError, match="mismatch"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
 def test_codes_are_not_taken_for_floats_when_the_config_does_not_name_them(tmp_path):
     model = kt.quantize_model(AutoModelForCausalLM.from_pretrained(PLAIN), "int8")
     model.save_pretrained(tmp_path)
@@ -239,6 +251,16 @@ def test_floats_load_into_gpt2s_quantized_layers_the_right_way_round():
     plain, model = (AutoModelForCausalLM.from_config(config) for _ in range(2))
     kt.quantize_model(model, "q8_0").load_state_dict(plain.state_dict())
     assert distance(logits(model), logits(plain)) < 0.01
+
+
+def test_a_gpt2_that_the_first_release_pickled_gets_its_transposed_layers_back(tmp_path):
+    config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    model = kt.quantize_model(AutoModelForCausalLM.from_config(config), "q8_0")
+    for layer in (each for each in model.modules() if isinstance(each, kt.Linear)):
+        for name in ("_replaces", "_is_transposed", "nf", "nx"):
+            del vars(layer)[name]
+    plain = pickle.loads(pickle.dumps(model)).dequantize()
+    assert distance(logits(reloaded(plain, tmp_path)), logits(model)) < 0.01
 
 
 def test_a_variant_loads_its_own_shards_and_outlives_them(tmp_path):

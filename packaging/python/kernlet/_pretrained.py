@@ -1,8 +1,11 @@
 """Has every model of transformers save and dequantize its quantized layers, however it came by them.
 
-Importing this module wraps those two methods of PreTrainedModel. A model with no such layers is passed through.
+Importing this module wraps those two methods of PreTrainedModel, and its unpickling. A model with no such layers is
+passed through.
 """
 
+import copy
+import sys
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
@@ -11,6 +14,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import PreTrainedModel
 
+from kernlet.torch._conversion import is_transposed
 from kernlet.torch._models import dequantize_model
 from kernlet.torch._weights import QuantizedModule
 
@@ -43,5 +47,25 @@ def _dequantizing(theirs: Callable[..., Any]) -> Callable[..., Any]:
     return dequantize
 
 
+def _unpickling(theirs: Callable[..., None]) -> Callable[..., None]:
+    """Pickles of the first release do not say which layers stand for GPT-2's transposed ones. A new model does."""
+
+    @wraps(theirs)
+    def restore(model: Any, state: dict[str, Any]) -> None:
+        theirs(model, state)
+        if not hasattr(sys.modules.get(type(model).__module__), "Conv1D"):
+            return
+        layers = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedModule)}
+        if unknown := {name: each for name, each in layers.items() if each._replaces is None}:
+            with torch.device("meta"):
+                plain = dict(type(model)(copy.deepcopy(model.config)).named_modules())
+            for name, layer in unknown.items():
+                if is_transposed(old := plain.get(name.removesuffix(".base_layer"), layer)):
+                    vars(layer).update(_replaces=type(old), _is_transposed=True, nf=old.nf, nx=old.nx)
+
+    return restore
+
+
+PreTrainedModel.__setstate__ = _unpickling(PreTrainedModel.__setstate__)
 PreTrainedModel.save_pretrained = _saving(PreTrainedModel.save_pretrained)
 PreTrainedModel.dequantize = _dequantizing(PreTrainedModel.dequantize)

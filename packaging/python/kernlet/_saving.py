@@ -4,7 +4,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -18,7 +18,7 @@ from kernlet._config import LAYER_SETTINGS, name_in_base_model, settings_of
 from kernlet.torch._conversion import is_transposed
 from kernlet.torch._models import quantized_layers
 from kernlet.torch._modules import Linear
-from kernlet.torch._state import FOUR_BIT
+from kernlet.torch._state import FOUR_BIT, own_side_tensors, side_tensors
 from kernlet.torch._weights import QuantizedModule
 from kernlet.transformers import KernletConfig
 
@@ -31,10 +31,24 @@ def save_with_description(
     layers = quantized_layers(model)
     if not _keeps_keys_together(model, layers):
         named = named | {"save_original_format": False}
-    unsaved = {*(model._keys_to_ignore_on_save or ()), *_tied_keys(model, layers)}
-    # Other models may share the config, so it is changed only meanwhile.
-    with _meanwhile(model.config, _description(model, layers)), _meanwhile(model, {"_keys_to_ignore_on_save": unsaved}):
+    description = _description(model, layers)
+    with ExitStack() as changes:
+        if isinstance(description["quantization_config"], KernletConfig):
+            for layer in (each for each in layers.values() if each.encoding.format == "int8"):
+                changes.enter_context(layer.register_state_dict_post_hook(_use_own_keys))
+        unsaved = {*(model._keys_to_ignore_on_save or ()), *_tied_keys(model, layers)}
+        changes.enter_context(_meanwhile(model, {"_keys_to_ignore_on_save": unsaved}))
+        changes.enter_context(_meanwhile(model.config, description))  # Other models may share the config.
         return save(model, *arguments, **named)
+
+
+def _use_own_keys(layer: QuantizedModule, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Under bitsandbytes' keys int8 codes have the weight's shape, so transformers alone would load them as values."""
+    weight = layer.quantized()
+    for key in side_tensors(weight):
+        del state[prefix + key]
+    own = {"weight": weight.parts["codes"], **own_side_tensors(weight)}
+    state.update({prefix + key: value for key, value in own.items()})
 
 
 @contextmanager

@@ -34,10 +34,6 @@ _KEYS = {
 }
 
 
-def _keys_of(encoding: Encoding) -> dict[str, str]:
-    return _KEYS["4-bit" if encoding.format in FOUR_BIT else "int8" if encoding.format == "int8" else "own"]
-
-
 def _type_of(part: str, encoding: Encoding) -> torch.dtype:
     if part == "scales" and encoding.scale_dtype is not None:
         return type_named(encoding.scale_dtype)
@@ -68,23 +64,30 @@ def _text_tensor(state: dict[str, Any]) -> Tensor:
     return torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8, device="cpu")
 
 
+def _typed_parts(q: Quantized, convention: str) -> dict[str, Tensor]:
+    keys = _KEYS[convention]
+    return {key: q.parts[part].view(_type_of(part, q.encoding)) for part, key in keys.items() if part in q.parts}
+
+
+def own_side_tensors(q: Quantized) -> dict[str, Tensor]:
+    choices = {field: getattr(q.encoding, field) for field in _OUR_CHOICES if getattr(q.encoding, field)}
+    state = {"version": _VERSION, "format": q.encoding.format, "dtype": q.dtype, "shape": q.shape, **choices}
+    return _typed_parts(q, "own") | {_OUR_STATE: _text_tensor(state)}
+
+
 def side_tensors(q: Quantized) -> dict[str, Tensor]:
     """All but the codes, which are "weight"."""
     encoding = q.encoding
-    keys = _keys_of(encoding)
-    stored = {key: q.parts[part].view(_type_of(part, encoding)) for part, key in keys.items() if part in q.parts}
     if encoding.format == "int8":
-        return stored | {"weight_format": torch.zeros((), dtype=torch.uint8, device="cpu")}
+        return _typed_parts(q, "int8") | {"weight_format": torch.zeros((), dtype=torch.uint8, device="cpu")}
     if encoding.format not in FOUR_BIT:
-        choices = {field: getattr(encoding, field) for field in _OUR_CHOICES if getattr(encoding, field)}
-        own = {"version": _VERSION, "format": encoding.format, "dtype": q.dtype, "shape": q.shape, **choices}
-        return stored | {_OUR_STATE: _text_tensor(own)}
+        return own_side_tensors(q)
     state = {"quant_type": encoding.format, "blocksize": encoding.block_size, "dtype": q.dtype, "shape": q.shape}
     if encoding.nested:
         offset = q.parts["scale_offset"].view(torch.float32).item()
         state |= {"nested_blocksize": _NESTED_BLOCK, "nested_dtype": "float32", "nested_offset": offset}
     levels = _levels(encoding.format).to(q.parts["codes"].device, copy=True)
-    return stored | {"weight.quant_map": levels, _THEIR_STATE + encoding.format: _text_tensor(state)}
+    return _typed_parts(q, "4-bit") | {"weight.quant_map": levels, _THEIR_STATE + encoding.format: _text_tensor(state)}
 
 
 class Reader:
@@ -108,7 +111,7 @@ class Reader:
         if weight.dtype == torch.int8:
             if self._has("weight_format") and self._take("weight_format").item() != 0:
                 raise UnsupportedError(f"{self._prefix}weight is in an old tiled layout")
-            return self._gather(Encoding("int8"), tuple(weight.shape), "float16", {})
+            return self._gather("int8", Encoding("int8"), tuple(weight.shape), "float16", {})
         if weight.element_size() == 1 or not weight.is_floating_point():
             raise BadDataError(f"{self._prefix}weight is {weight.dtype}, and has no quant_state")
         return weight
@@ -135,23 +138,25 @@ class Reader:
         offset = [state["nested_offset"]] if nested else []
         given = {"scale_offset": bytes_in(torch.tensor(offset, dtype=torch.float32, device="cpu"))} if nested else {}
         encoding = Encoding(format, state["blocksize"], nested=nested)
-        return self._gather(encoding, tuple(state["shape"]), state["dtype"], given)
+        return self._gather("4-bit", encoding, tuple(state["shape"]), state["dtype"], given)
 
     def _own(self) -> Quantized:
         state = self._json(_OUR_STATE)
         version, format, dtype, shape = (state.pop(field) for field in ("version", "format", "dtype", "shape"))
         if version != _VERSION or not state.keys() <= set(_OUR_CHOICES):
             raise UnsupportedError(f"{self._prefix}weight was written by a newer kernlet; update kernlet")
-        return self._gather(Encoding(format, **state), tuple(shape), dtype, {})
+        return self._gather("own", Encoding(format, **state), tuple(shape), dtype, {})
 
-    def _gather(self, encoding: Encoding, shape: Shape, dtype: str, given: dict[str, Tensor]) -> Quantized:
+    def _gather(
+        self, convention: str, encoding: Encoding, shape: Shape, dtype: str, given: dict[str, Tensor]
+    ) -> Quantized:
         layout = lay_out(f"{self._prefix}weight", encoding, shape, dtype)
         encoding, parts = encoding_of(layout), {}
         for part, size in part_sizes(layout).items():
             if part in given:
                 parts[part] = given[part]
                 continue
-            key = "weight" if part == "codes" else _keys_of(encoding)[part]
+            key = "weight" if part == "codes" else _KEYS[convention][part]
             stored = self._take(key)
             if part != "codes" and stored.dtype != _type_of(part, encoding):
                 raise BadDataError(f"{self._prefix}{key} is {stored.dtype}; expected {_type_of(part, encoding)}")

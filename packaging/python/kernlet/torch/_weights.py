@@ -139,6 +139,7 @@ class QuantizedModule(nn.Module):
         if "_waits" not in state:  # Pickles of the first release hold plain codes.
             self._dtype, self._has_scales = self.__dict__.pop("dtype"), self.is_quantized
             self._waits = self.weight.is_floating_point()
+            register_with_libraries()
 
     def named_modules(self, *arguments: Any, **named: Any) -> Any:
         """PEFT and transformers walk a model before they change it, so it is never too late to tell them here."""
