@@ -87,30 +87,25 @@ struct Grouped : FormatDefaults {
     return w.scale_dtype == F16::kDtype ? kLargestHalf * (kMiddle - 1) : 0x1p126F;
   }
 
-  // The scale is rounded up to its type, so that the codes still reach the extremes. They then reach past them, which
-  // near the top of f16 takes a lower scale.
+  // The scale is rounded up to its type, so that the codes still reach the extremes.
   static KL_PORTABLE Scaling scaling_for(const Weights& w, const Extremes& extremes) {
     const float below = float_from_bits(w.has(kZeroPoints) ? extremes.below : extremes.largest());
     const float above = float_from_bits(w.has(kZeroPoints) ? extremes.above : extremes.largest());
     const float exact = scale_of_block(magnitude_bits(rounded_quotient(rounded_sum(below, above), kLargestCode)));
-    Scaling scaling = Scaling::by(rounded_scale(w, exact, true));
+    Scaling scaling = Scaling::by(with_float_type(w.scale_dtype, [&]<class T>(T) {
+      T stored = T::from(exact);
+      if constexpr (sizeof(T) == 2) stored.bits += stored.widen() < exact ? 1 : 0;
+      return stored.widen();
+    }));
     const bool shifted = w.has(kZeroPoints) && scaling.factor > 0;
     scaling.zero = shifted ? nearest_integer(rounded_product(below, scaling.factor)) : kMiddle;
-    if (!extremes.pass(kLargestHalf / 2)) return scaling;
-    const auto reach = static_cast<float>(greater(scaling.zero, kLargestCode - scaling.zero));
-    if (!outgrows_half(greater(below, above), rounded_product(scaling.scale, reach))) return scaling;
-    const float lower = rounded_scale(w, rounded_quotient(kLargestHalf, reach), false);
-    return {lower, rounded_reciprocal(lower), scaling.zero};
-  }
-
-  static KL_PORTABLE float rounded_scale(const Weights& w, float exact, bool upwards) {
-    return with_float_type(w.scale_dtype, [&]<class T>(T) {
-      T stored = T::from(exact);
-      if constexpr (sizeof(T) == 2) {
-        if (upwards ? stored.widen() < exact : stored.widen() > exact) stored.bits += upwards ? 1 : -1;
-      }
-      return stored.widen();
-    });
+    if (!extremes.pass(kLargestHalf / 2) || extremes.pass(kLargestHalf)) return scaling;
+    // Where the nearest code lies past the top of f16, a lower factor leads to the one before it.
+    const float largest = greater(below, above);
+    const auto steps = static_cast<float>(nearest_integer(rounded_product(largest, scaling.factor)));
+    if (outgrows_half(largest, rounded_product(scaling.scale, steps)))
+      scaling.factor = rounded_quotient(steps - 0.5625F, largest);
+    return scaling;
   }
 
   static KL_PORTABLE void store_scaling(const Weights& w, i64 block, const Scaling& scaling) {

@@ -110,11 +110,6 @@ TEST_CASE("a bad argument is named, and nothing is written") {
          p.options.bias = host_tensor(p.x.data, KL_F32, {5});
        },
        "expected [1, 5]"},
-      {[](Product& p) {
-         p.use_experts();
-         p.count = 5;
-       },
-       "bad data: kl_matmul: the experts' counts of rows"},
       {[](Product& p) { p.call.flags = 4; }, "call.flags holds 0x4"},
       {[](Product& p) { p.call.kernel = "quantize_reference"; }, "call.kernel is \"quantize_reference\""},
       {[](Product& p) { p.call.scratch = {p.y.data, 8}; }, "call.scratch is written, and overlaps y"},
@@ -129,6 +124,15 @@ TEST_CASE("a bad argument is named, and nothing is written") {
     CHECK((product.output.bytes == untouched.output.bytes && product.input.bytes == untouched.input.bytes &&
            product.weights.parts == untouched.weights.parts));
   }
+}
+
+TEST_CASE("counts of rows that do not add up are a fault, and poison y") {
+  Product p;
+  p.use_experts();
+  p.count = 5;
+  CHECK_THAT(p.run(), has("bad data: kl_matmul: the experts' counts of rows"));
+  const std::span y(reinterpret_cast<const float*>(p.output.bytes.data()), p.output.bytes.size() / sizeof(float));
+  CHECK(std::ranges::all_of(y, [](float value) { return std::isnan(value); }));
 }
 
 TEST_CASE("an input that is already quantized must suit the weights") {
