@@ -35,7 +35,8 @@ def save_with_description(
     with ExitStack() as changes:
         if isinstance(description["quantization_config"], KernletConfig):
             for layer in (each for each in layers.values() if each.encoding.format == "int8"):
-                changes.enter_context(layer.register_state_dict_post_hook(_use_own_keys))
+                hook = layer.register_state_dict_post_hook(_use_own_keys)  # type: ignore[no-untyped-call]
+                changes.enter_context(hook)
         unsaved = {*(model._keys_to_ignore_on_save or ()), *_tied_keys(model, layers)}
         changes.enter_context(_meanwhile(model, {"_keys_to_ignore_on_save": unsaved}))
         changes.enter_context(_meanwhile(model.config, description))  # Other models may share the config.
