@@ -36,7 +36,7 @@ HostArray weights_like_a_models(int32_t dtype, const Shape& shape, Values kind, 
 }
 
 HostArray with_one_sign(HostArray x, Values kind) {
-  const float at_outliers = kind == Values::kOutlierColumns ? 0.01F : (kind == Values::kPruned ? 0 : 1);
+  const float at_outliers = kind == Values::kOutlierColumns ? 0.01F : (kind == Values::kPruned ? 0.0F : 1.0F);
   for (int64_t i = 0; i < x.count(); ++i)
     x.set(i, std::abs(x.at(i)) * (i % x.shape[1] % kOutlierStep == 0 ? at_outliers : 1));
   return x;
