@@ -19,9 +19,9 @@ HANDLE handle_of(int number) { return reinterpret_cast<HANDLE>(_get_osfhandle(nu
 
 FileStatus status_of_handle(HANDLE file) {
   if (file == INVALID_HANDLE_VALUE) return {};
-  if (GetFileType(file) != FILE_TYPE_DISK) return {.kind = FileKind::kStream};
-  BY_HANDLE_FILE_INFORMATION facts{};
-  if (!succeeded(GetFileInformationByHandle(file, &facts))) return {};
+  BY_HANDLE_FILE_INFORMATION facts{};  // Wine takes a pipe of Unix for a disk's file, but has none of these for it.
+  if (GetFileType(file) != FILE_TYPE_DISK || GetFileInformationByHandle(file, &facts) == FALSE)
+    return {.kind = FileKind::kStream};
   const auto joined = [](DWORD high, DWORD low) { return uint64_t{high} << 32 | low; };
   constexpr uint64_t kTicksTo1970 = 116'444'736'000'000'000;  // Of 100 ns, from 1601.
   const uint64_t ticks = joined(facts.ftLastWriteTime.dwHighDateTime, facts.ftLastWriteTime.dwLowDateTime);
