@@ -73,8 +73,10 @@ add_executable(kernlet_cli)
 kernlet_add_sources(kernlet_cli cli)
 target_link_libraries(kernlet_cli PRIVATE kernlet_files_static kernlet_check kernlet)
 if(WIN32)  # MinGW's runtime is larger, and the download has a limit. These leave most work to the core.
+  # GCC 12 crashes at link time on the constructors that -Os declones.
   set_property(TARGET kernlet_cli kernlet_check kernlet_files_static APPEND PROPERTY COMPILE_OPTIONS
-               $<$<CONFIG:Release>:-Os>)
+               $<$<CONFIG:Release>:-Os> -fno-declone-ctor-dtor)
+  set_property(TARGET kernlet_cli kernlet_check kernlet_files_static kernlet_files PROPERTY INTERPROCEDURAL_OPTIMIZATION ON)
 endif()
 target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s> $<$<BOOL:${WIN32}>:-municode>)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

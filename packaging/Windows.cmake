@@ -1,7 +1,9 @@
 # What MinGW needs.
 add_compile_definitions(_FILE_OFFSET_BITS=64 _WIN32_WINNT=0x0A00 NOMINMAX WIN32_LEAN_AND_MEAN)
 # GCC cannot align the stack for AVX there.
-add_compile_options(-Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
+add_compile_options(-Wa,-muse-unaligned-vector-move)
+# The linker's plugin cannot read big objects.
+add_compile_options($<$<NOT:$<BOOL:$<TARGET_PROPERTY:INTERPROCEDURAL_OPTIMIZATION>>>:-Wa,-mbig-obj>)
 # It warns of AVX-512 vectors as results of calls that it has inlined.
 add_compile_options(-Wno-psabi)
 set(CMAKE_SHARED_LIBRARY_PREFIX "")
