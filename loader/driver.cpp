@@ -1,8 +1,5 @@
 #include "loader/driver.hpp"
 
-#ifndef _WIN32
-#endif
-
 #include "core/base/error.hpp"
 #include "core/base/fork.hpp"
 #include "core/base/system.hpp"
