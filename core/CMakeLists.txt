@@ -7,6 +7,9 @@ function(kernlet_add_sources target)
   target_sources(${target} PRIVATE ${sources})
 endfunction()
 
+# Each family brings its entry points and its conformance cases.
+set(families ${PROJECT_SOURCE_DIR}/plugins/families/*)
+
 # fmt and spdlog are compiled in from their headers, by the two files that wrap them. The rest see only declarations.
 add_library(kernlet_base STATIC)
 kernlet_add_sources(kernlet_base base)
@@ -16,10 +19,10 @@ target_link_libraries(kernlet_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Objects, so that the tests can reach inside.
 add_library(kernlet_objects OBJECT)
-kernlet_add_sources(kernlet_objects ../loader cpu runtime api)
+kernlet_add_sources(kernlet_objects ../loader cpu runtime api ${families}/api)
 target_link_libraries(kernlet_objects PUBLIC kernlet_base)
 # The core has a limit on its size, and these spend their time in the driver or in the kernels.
-file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp runtime/*.cpp base/*.cpp)
+file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp ${families}/api/*.cpp runtime/*.cpp base/*.cpp)
 set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 # But they copy many structs, which -Os does with instructions that are slow to start.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -35,7 +38,7 @@ set_property(SOURCE ${cpu_kernels} PROPERTY COMPILE_OPTIONS $<$<CONFIG:RelWithDe
 set_source_files_properties(cpu/quantize/k_search.cpp cpu/quantize/unpack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
 if(KERNLET_FUZZ)
-  file(GLOB stream_readers api/compress/*.cpp cpu/compress/*.cpp cpu/variants/*.cpp)
+  file(GLOB stream_readers ../plugins/families/compress/api/*.cpp cpu/compress/*.cpp cpu/variants/*.cpp)
   set_property(SOURCE ${stream_readers} APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 endif()
 
@@ -61,7 +64,7 @@ set_target_properties(kernlet_files PROPERTIES SOVERSION 0 EXPORT_NAME files INS
 kernlet_finish_library(kernlet_files)
 
 add_library(kernlet_check STATIC)
-kernlet_add_sources(kernlet_check check)
+kernlet_add_sources(kernlet_check check ${families}/check)
 target_link_libraries(kernlet_check PUBLIC kernlet_base)
 # The build for ASan is not optimized, since most code takes longer to compile than to run. This would crawl.
 target_compile_options(kernlet_check PRIVATE $<$<CONFIG:RelWithDebInfo>:-O1>)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin-sm90/ptx/barrier.cuh"
-#include "plugins/kernels/matmul/tiles_layout.hpp"
+#include "plugins/families/matmul/kernels/tiles_layout.hpp"
 
 namespace kernlet::kernels {
 

@@ -89,7 +89,7 @@ function(kernlet_add_jit_plugin recipes)
   target_link_libraries(kernlet_jit_host PUBLIC kernlet_plugin_host Threads::Threads ${CMAKE_DL_LIBS})
   kernlet_unify(kernlet_jit_host)
 
-  set(patterns core/formats plugins/kernels ${recipes})
+  set(patterns core/formats plugins/kernels plugins/families/*/kernels ${recipes})
   list(TRANSFORM patterns REPLACE ".+" "${PROJECT_SOURCE_DIR}/\\0/*")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
   list(FILTER sources INCLUDE REGEX "\\.(cuh|hpp|def)$")

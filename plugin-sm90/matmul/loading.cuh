@@ -4,7 +4,7 @@
 
 #include "plugin-sm90/matmul/schedule.cuh"
 #include "plugin-sm90/ptx/tma.cuh"
-#include "plugins/kernels/matmul/decoders/slab.cuh"
+#include "plugins/families/matmul/kernels/decoders/slab.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
 
@@ -60,7 +60,7 @@ __device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X,
     } else if constexpr (!Operands::kDecodes) {
       ptx::load_box(rows[kTile.tokens], a.w, {tile.expert, row, column}, filled, a.reads_w_once);
     }
-    if (uses_wgmma(kTile) && a.shares_x) {
+    if (uses_wgmma(kTile) && a.multicast_x) {
       const int share = static_cast<int>(ptx::rank_in_cluster()) * a.box_tokens[map];
       ptx::load_box_for_both(rows[share], a.x[map], {0, token + share, column}, filled);
       return;

@@ -7,7 +7,7 @@
 
 #include "plugin-sm90/matmul/schedule.cuh"
 #include "plugin-sm90/ptx/wgmma.cuh"
-#include "plugins/kernels/matmul/decoders/decoders.cuh"
+#include "plugins/families/matmul/kernels/decoders/decoders.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
 
@@ -26,9 +26,9 @@ class ProductBase {
         row_(warp * kSlabRows % kTile.rows),
         steps_(a),
         first_stage_(ptx::describe_rows(shared.rings.stages[turn_])),
-        releases_(ptx::lane_index() < (a.shares_x ? 2 : 1) ? 1 : 0),
+        releases_(ptx::lane_index() < (a.multicast_x ? 2 : 1) ? 1 : 0),
         emptied_(ptx::address_in_block(shared.small.inputs[turn_].emptied,
-                                       a.shares_x ? ptx::lane_index() % 2 : ptx::rank_in_cluster())) {
+                                       a.multicast_x ? ptx::lane_index() % 2 : ptx::rank_in_cluster())) {
     ptx::pin(releases_);
   }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin-sm90/ring.cuh"
-#include "plugins/kernels/matmul/tiles_layout.hpp"
+#include "plugins/families/matmul/kernels/tiles_layout.hpp"
 #include "plugins/kernels/ptx/warp.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
@@ -21,7 +21,7 @@ __device__ __forceinline__ BlockPart tile_of(const Arguments& a, u32 unit) {
     row_tile = inside / width;
     token_tile = band * a.band_tiles + inside - row_tile * width;
   }
-  const int row = static_cast<int>(a.shares_x ? 2 * row_tile + ptx::rank_in_cluster() : row_tile) * kTile.rows;
+  const int row = static_cast<int>(a.multicast_x ? 2 * row_tile + ptx::rank_in_cluster() : row_tile) * kTile.rows;
   return {a.product, token_tile, kTile.tokens, row, static_cast<int>(a.product.rows) - row};
 }
 
@@ -31,7 +31,7 @@ struct Steps {
   int end;
 
   __device__ __forceinline__ explicit Steps(const Arguments& a)
-      : first(a.shares_x ? 0 : static_cast<int>(ptx::rank_in_cluster()) * a.steps_per_split),
+      : first(a.multicast_x ? 0 : static_cast<int>(ptx::rank_in_cluster()) * a.steps_per_split),
         end(min(first + a.steps_per_split, a.steps)) {}
 };
 
@@ -40,7 +40,7 @@ struct Steps {
 template <class W, class X>
 __device__ __forceinline__ bool helpers_copy(const Arguments& a) {
   using Operands = OperandKinds<W, X>;
-  if constexpr (Operands::kDecodes) return !Operands::Layout::kAligned && !a.maps_w;
+  if constexpr (Operands::kDecodes) return !Operands::Layout::kAligned && !a.tma_loads_w;
   return Operands::kStagesScales;
 }
 

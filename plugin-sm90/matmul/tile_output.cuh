@@ -3,7 +3,7 @@
 
 #include "plugin-sm90/matmul/schedule.cuh"
 #include "plugin-sm90/ptx/tma.cuh"
-#include "plugins/kernels/matmul/output.cuh"
+#include "plugins/families/matmul/kernels/output.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
 
@@ -139,19 +139,19 @@ __device__ __forceinline__ void add_up_and_write(const Arguments& a, Shared& sha
   const int lane = ptx::lane_index();
   ptx::sync_threads<kThreads>(kMultipliersBarrier);
   leave_sums<kTile>(shared, warp, sums);
-  if (a.splits > 1) {
+  if (a.split_k > 1) {
     ptx::sync_cluster();
   } else {
     ptx::sync_threads<kThreads>(kMultipliersBarrier);
   }
 
-  const u32 first_block = a.shares_x ? ptx::rank_in_cluster() : 0;
-  const int first = (threadIdx.x / kWarpSize * a.splits + ptx::rank_in_cluster() - first_block) * kWarpSize + lane;
+  const u32 first_block = a.multicast_x ? ptx::rank_in_cluster() : 0;
+  const int first = (threadIdx.x / kWarpSize * a.split_k + ptx::rank_in_cluster() - first_block) * kWarpSize + lane;
 #pragma unroll 1
-  for (int four = first; four < tile.tokens * kFours; four += kThreads * a.splits) {
+  for (int four = first; four < tile.tokens * kFours; four += kThreads * a.split_k) {
     float4 total = {};
 #pragma unroll 2
-    for (u32 block = first_block; block < first_block + a.splits; ++block) {
+    for (u32 block = first_block; block < first_block + a.split_k; ++block) {
       const u32 from = ptx::address_in_block(&shared.sums[0][four / kFours][four % kFours * 4], block);
 #pragma unroll
       for (int turn = 0; turn < kTile.depth; ++turn)

@@ -34,11 +34,11 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W
     clear_sums(sums);
     product.multiply(sums);
     const BlockPart tile = tile_of<kTile>(a, unit);
-    if (!can_map_y(kTile) || !a.maps_y) {
+    if (!can_tma_store(kTile) || !a.tma_store) {
       add_up_and_write<Arch, kTile>(a, shared, tile, warp, sums);
       break;
     }
-    if constexpr (can_map_y(kTile)) {
+    if constexpr (can_tma_store(kTile)) {
       if (unit + a.clusters < a.units) product.start(tile_of<kTile>(a, unit + a.clusters));
       if (Shared::Operands::kScaled ? a.product.y_dtype == F16::kDtype : kIsSame<X, F16>) {
         write_boxes<Arch, F16, kTile>(a, shared, tile, warp, sums, next_box);
@@ -47,9 +47,9 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W
       }
     }
   }
-  if (can_map_y(kTile) && threadIdx.x % kPairThreads == 0) ptx::wait_for_stores<0>();
+  if (can_tma_store(kTile) && threadIdx.x % kPairThreads == 0) ptx::wait_for_stores<0>();
   // No block may end while another can still arrive at its barriers, or read its sums.
-  if (a.shares_x || a.splits > 1) ptx::meet_cluster();
+  if (a.multicast_x || a.split_k > 1) ptx::meet_cluster();
 }
 
 template <class Arch, class W, class X, Tile kTile>
@@ -68,15 +68,15 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
   constexpr u32 kUsers = kTile.rows / kSlabRows;
   if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_map(a.x[a.product.tokens < kTile.tokens ? 1 : 0]);
-  if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.maps_w) ptx::prefetch_map(a.w);
-  init_rings(shared.small.inputs, threadIdx.x, 1, kUsers * (a.shares_x ? 2 : 1));
+  if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.tma_loads_w) ptx::prefetch_map(a.w);
+  init_rings(shared.small.inputs, threadIdx.x, 1, kUsers * (a.multicast_x ? 2 : 1));
   if constexpr (Shared::Operands::kDecodes || Shared::Operands::kStagesScales) {
     const bool copies = helpers_copy<W, X>(a);
     init_rings(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kThreadsOfStage<W, X, kTile> : 1,
                kUsers * (copies ? kWarpSize : 1));
   }
   __syncthreads();
-  if (a.shares_x) ptx::meet_cluster();
+  if (a.multicast_x) ptx::meet_cluster();
   if (!a.product.weights_ready) ptx::wait_for_previous_kernel<Arch>();
   if (a.product.tile_list != nullptr && tile_of<kTile>(a, ptx::cluster_index()).tokens == 0) return;
 

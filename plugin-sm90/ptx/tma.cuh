@@ -1,7 +1,7 @@
 // The copy engine, which moves boxes of a matrix. It reads zeros outside the matrix, and writes nothing there.
 #pragma once
 
-#include "plugins/kernels/matmul/tiles_layout.hpp"
+#include "plugins/families/matmul/kernels/tiles_layout.hpp"
 #include "plugins/kernels/ptx/memory.cuh"
 
 namespace kernlet::ptx {

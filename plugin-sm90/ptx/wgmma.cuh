@@ -1,7 +1,7 @@
 // The tensor-core instruction of a whole warpgroup. It runs while the threads go on.
 #pragma once
 
-#include "plugins/kernels/matmul/decoders/layout.hpp"
+#include "plugins/families/matmul/kernels/decoders/layout.hpp"
 #include "plugins/kernels/ptx/memory.cuh"
 
 namespace kernlet::ptx {

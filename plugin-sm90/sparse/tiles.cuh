@@ -8,7 +8,7 @@
 #include "plugin-sm90/ptx/tma.cuh"
 #include "plugin-sm90/ptx/wgmma_panels.cuh"
 #include "plugin-sm90/ring.cuh"
-#include "plugins/kernels/sparse/panel.cuh"
+#include "plugins/families/sparse/kernels/panel.cuh"
 
 namespace kernlet::kernels::spmm_tiles {
 
@@ -20,7 +20,7 @@ __device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& v
 #pragma unroll 1
   for (u32 unit = ptx::cluster_index(); unit < a.row_tiles * a.column_tiles; unit += a.clusters) {
     const TileIndex tile(a, unit);
-    visit(static_cast<int>(shares_b(kTile) ? 2 * tile.row + ptx::rank_in_cluster() : tile.row) * kTile.rows,
+    visit(static_cast<int>(multicasts_b(kTile) ? 2 * tile.row + ptx::rank_in_cluster() : tile.row) * kTile.rows,
           static_cast<int>(tile.column) * kTile.tokens);
   }
 }
@@ -43,7 +43,7 @@ __device__ __forceinline__ void load(const Arguments& a, PanelShared<A, B, kTile
         ptx::load_box(stage.a(0), a.maps[0], {0, row, step * Stage::kRowBytes}, filled);
       } else if (map == 2) {
         ptx::load_box(stage.places(0), a.maps[2], {0, row / kSlabRows, step * Stage::kWords}, filled);
-      } else if constexpr (shares_b(kTile)) {
+      } else if constexpr (multicasts_b(kTile)) {
         const int half = static_cast<int>(ptx::rank_in_cluster()) * kTile.tokens / 2;
         ptx::load_box_for_both(stage.b + half * kBoxBytes, a.maps[1], {0, column + half, step * kBoxBytes}, filled);
       } else {
@@ -94,7 +94,7 @@ class Multiplier {
 
   __device__ __forceinline__ void release(int stage) const {
     u64& emptied = shared_.barriers[0].emptied[stage];
-    if constexpr (shares_b(kTile)) {
+    if constexpr (multicasts_b(kTile)) {
       if (ptx::lane_index() < 2) ptx::arrive_in_block(ptx::address_in_block(&emptied, ptx::lane_index()));
     } else if (ptx::lane_index() == 0) {
       ptx::arrive(emptied);
@@ -194,18 +194,18 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const int warp = ptx::warp_index();
   const bool loads = warp >= kWarps && warp < kWarps + kMaps && ptx::lane_index() == 0;
   if (loads) ptx::prefetch_map(a.maps[warp - kWarps]);
-  init_rings(shared.barriers, threadIdx.x, kMaps, kWarps * (shares_b(kTile) ? 2 : 1));
+  init_rings(shared.barriers, threadIdx.x, kMaps, kWarps * (multicasts_b(kTile) ? 2 : 1));
   __syncthreads();
-  if constexpr (shares_b(kTile)) ptx::meet_cluster();
+  if constexpr (multicasts_b(kTile)) ptx::meet_cluster();
   ptx::wait_for_previous_kernel<Arch>();
 
   if (warp < kWarps) {
-    if constexpr (shares_b(kTile)) ptx::take_registers<232>();
+    if constexpr (multicasts_b(kTile)) ptx::take_registers<232>();
     Multiplier<Arch, A, B, kTile>(a, shared, warp).run();
     // No block may end while the other can still arrive at its barriers.
-    if constexpr (shares_b(kTile)) ptx::meet_cluster();
+    if constexpr (multicasts_b(kTile)) ptx::meet_cluster();
   } else {
-    if constexpr (shares_b(kTile)) ptx::give_up_registers<40>();
+    if constexpr (multicasts_b(kTile)) ptx::give_up_registers<40>();
     if (loads) load(a, shared, warp - kWarps);
   }
 }

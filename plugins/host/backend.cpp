@@ -30,7 +30,7 @@ Backend::Backend(const kl_host& host)
       encode_map_(find<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled")),
       code_(code_for(host)),
       functions_(recipe().rows.size()) {
-  for (const Row& row : recipe().rows) {
+  for (const KernelInfo& row : recipe().rows) {
     if (row.shared_bytes <= std::min(host.shared_bytes, recipe().shared_bytes)) rows_.push_back(&row);
   }
 }
@@ -51,7 +51,7 @@ void Backend::check(CUresult result, const char* action, const char* subject) co
   throw Failure{host_.driver_status(host_.self, result), message};
 }
 
-CUlibrary Backend::load_module(const Row& row) {
+CUlibrary Backend::load_module(const KernelInfo& row) {
   const void* image = code_->image_for(row);
   if (const auto known = libraries_.find(image); known != libraries_.end()) return known->second;
   CUlibrary loaded = nullptr;
@@ -60,8 +60,8 @@ CUlibrary Backend::load_module(const Row& row) {
 }
 
 void Backend::warm(const char* operation) {
-  const auto is_wanted = [&](const Row* row) { return operation == nullptr || row->operation == operation; };
-  std::vector<const Row*> wanted;
+  const auto is_wanted = [&](const KernelInfo* row) { return operation == nullptr || row->operation == operation; };
+  std::vector<const KernelInfo*> wanted;
   std::ranges::copy_if(rows_, std::back_inserter(wanted), is_wanted);
   code_->prepare(wanted);
   for (uint32_t kernel = 0; kernel < rows_.size(); ++kernel) {
@@ -74,7 +74,7 @@ CUfunction Backend::load(uint32_t kernel) {
   if (function != nullptr) return function;
 
   const std::lock_guard lock(loading_);
-  const Row& row = *rows_[kernel];
+  const KernelInfo& row = *rows_[kernel];
   CUkernel handle = nullptr;
   check(get_kernel_(&handle, load_module(row), row.name), "finding", row.name);
   check(get_function_(&function, handle), "loading", row.name);
@@ -87,15 +87,15 @@ CUfunction Backend::load(uint32_t kernel) {
 }
 
 uint32_t Backend::helper(Kind kind) const {
-  return static_cast<uint32_t>(std::ranges::find(rows_, kind, &Row::kind) - rows_.begin());
+  return static_cast<uint32_t>(std::ranges::find(rows_, kind, &KernelInfo::kind) - rows_.begin());
 }
 
 void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, const Launch& how) {
-  const Row& row = *rows_[kernel];
+  const KernelInfo& row = *rows_[kernel];
   if (blocks > INT32_MAX) throw Failure{KL_UNSUPPORTED, std::string("the operands are too large for ") + row.name};
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (how.overlaps && recipe().dependent_launch) {
+  if (how.use_pdl && recipe().dependent_launch) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }

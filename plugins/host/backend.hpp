@@ -16,7 +16,7 @@
 namespace kernlet::plugin {
 
 struct Launch {
-  bool overlaps = false;  // It may start before the previous kernel ends, if the recipe can.
+  bool use_pdl = false;  // It may start before the previous kernel ends, if the recipe can.
   u32 cluster = 1;
 };
 
@@ -41,7 +41,7 @@ class Backend {
   [[nodiscard]] const kl_host& host() const { return host_; }
   [[nodiscard]] const Recipe& recipe() const { return code_->recipe(); }
   // The recipe's rows that fit this device. A kernel's index is its place here.
-  [[nodiscard]] const std::vector<const Row*>& rows() const { return rows_; }
+  [[nodiscard]] const std::vector<const KernelInfo*>& rows() const { return rows_; }
 
   [[nodiscard]] Choices& matmul_choices() const { return matmul_choices_; }
 
@@ -63,7 +63,7 @@ class Backend {
   template <class Function>
   Function* find(const char* name) const;
   void check(CUresult result, const char* action, const char* subject) const;
-  CUlibrary load_module(const Row& row);
+  CUlibrary load_module(const KernelInfo& row);
 
   const kl_host& host_;
   decltype(cuGetErrorName)* error_name_;
@@ -76,7 +76,7 @@ class Backend {
   decltype(cuTensorMapEncodeTiled)* encode_map_;
 
   std::unique_ptr<Code> code_;
-  std::vector<const Row*> rows_;
+  std::vector<const KernelInfo*> rows_;
   mutable Choices matmul_choices_;
   std::vector<std::atomic<CUfunction>> functions_;
   std::mutex loading_;

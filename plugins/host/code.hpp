@@ -37,9 +37,9 @@ class Code {
 
   [[nodiscard]] virtual const Recipe& recipe() const = 0;
   // One that holds the row's kernel, and lasts as long as the process.
-  virtual const void* image_for(const Row& row) = 0;
+  virtual const void* image_for(const KernelInfo& row) = 0;
   // Says that all of these will be asked for.
-  virtual void prepare(std::span<const Row* const> /*rows*/) {}
+  virtual void prepare(std::span<const KernelInfo* const> /*rows*/) {}
 };
 
 class BuiltCode final : public Code {
@@ -47,7 +47,7 @@ class BuiltCode final : public Code {
   BuiltCode(const Contents& contents, const kl_host& /*host*/) : contents_(contents) {}
 
   [[nodiscard]] const Recipe& recipe() const override { return *contents_.recipes.front(); }
-  const void* image_for(const Row& row) override {
+  const void* image_for(const KernelInfo& row) override {
     return std::ranges::find(contents_.files, std::string_view(row.module), &EmbeddedFile::name)->bytes;
   }
 

@@ -86,10 +86,10 @@ struct Wanted {
 template <class Cost>
 uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost& cost) {
   const char* forced = wanted.forced;
-  decltype(cost(Row{})) least;
+  decltype(cost(KernelInfo{})) least;
   uint32_t best = 0;
   for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
-    const Row& row = *backend.rows()[kernel];
+    const KernelInfo& row = *backend.rows()[kernel];
     if (wanted.dtype != 0 && (row.dtype != 0 ? row.dtype != wanted.dtype : !is_float_dtype(wanted.dtype))) continue;
     if (wanted.format != 0 && (static_cast<u32>(wanted.format) >= 64 || (row.formats >> wanted.format & 1) == 0))
       continue;

@@ -6,11 +6,11 @@
 #include <string_view>
 #include <type_traits>
 
-#include "plugins/kernels/compress/arguments.hpp"
-#include "plugins/kernels/matmul/tiles_layout.hpp"
-#include "plugins/kernels/matmul/warp_tiles_layout.hpp"
-#include "plugins/kernels/quantize/arguments.hpp"
-#include "plugins/kernels/sparse/layout.hpp"
+#include "plugins/families/compress/kernels/arguments.hpp"
+#include "plugins/families/matmul/kernels/tiles_layout.hpp"
+#include "plugins/families/matmul/kernels/warp_tiles_layout.hpp"
+#include "plugins/families/quantize/kernels/arguments.hpp"
+#include "plugins/families/sparse/kernels/layout.hpp"
 #include "plugins/kernels/vocabulary.hpp"
 
 namespace kernlet::plugin {
@@ -38,7 +38,7 @@ enum class Kind : u8 {
 // The weights of a matmul kernel: its formats as they are stored, or plain values in one orientation or either.
 enum class Takes : u8 { kStored, kPlain, kTransposed, kEither, kTwoOfFour };
 
-struct Row {
+struct KernelInfo {
   const char* name = nullptr;
   const char* module = nullptr;
   std::string_view operation;  // A literal.
@@ -59,7 +59,7 @@ struct Row {
 
 struct Recipe {
   std::string_view folder;
-  std::span<const Row> rows;
+  std::span<const KernelInfo> rows;
   u32 shared_bytes;
   bool has_tensor_cores;
   bool dependent_launch;  // From the recipe, never from the device: only then do the kernels wait for each other.
@@ -88,7 +88,7 @@ constexpr int type_of() {
 
 #define KL_PLAIN_ROW(kernel, operation, kind, shared_bytes)                                          \
   template <class Format, class T, kernels::Tile kTile>                                              \
-  constexpr Row kernel(const char* name, const char* module) {                                       \
+  constexpr KernelInfo kernel(const char* name, const char* module) {                                \
     return {name, module, operation, kind, formats_of<Format>(), type_of<T>(), kTile, shared_bytes}; \
   }
 KL_PLAIN_ROW(quantize, "quantize", Kind::kPlain, 0)
@@ -129,16 +129,16 @@ KL_PLAIN_ROW(optimizer_step, "optimize", Kind::kPlain, 0)
 #undef KL_PLAIN_ROW
 
 template <class A, class B, kernels::Tile kTile>
-constexpr Row spmm_vectors(const char* name, const char* module) {
-  Row row{name, module,    "spmm", Kind::kGather,
-          0,    B::kDtype, kTile,  kTile.warps * sizeof(kernels::SlabShared<A, B, kTile>)};
+constexpr KernelInfo spmm_vectors(const char* name, const char* module) {
+  KernelInfo row{name, module,    "spmm", Kind::kGather,
+                 0,    B::kDtype, kTile,  kTile.warps * sizeof(kernels::SlabShared<A, B, kTile>)};
   row.sparse_dtype = A::kDtype;
   return row;
 }
 
 #define KL_PANEL_ROW(kernel, operation, kind, Shared)                                                         \
   template <class A, class B, kernels::Tile kTile>                                                            \
-  constexpr Row kernel(const char* name, const char* module) {                                                \
+  constexpr KernelInfo kernel(const char* name, const char* module) {                                         \
     const Takes takes = std::is_same_v<A, kernels::TwoOfFour> ? Takes::kTwoOfFour : Takes::kPlain;            \
     return {name, module, operation, kind, 0, B::kDtype, kTile, sizeof(kernels::Shared<A, B, kTile>), takes}; \
   }
@@ -149,14 +149,14 @@ KL_PANEL_ROW(sddmm_warp_tiles, "sddmm", Kind::kWarpTiles, WarpPanelShared)
 #undef KL_PANEL_ROW
 
 template <class W, class X, kernels::Tile kTile>
-constexpr Row matmul_general(const char* name, const char* module) {
-  Row row{name, module, "matmul", Kind::kPlain, formats_of<W>(), type_of<X>(), kTile};
+constexpr KernelInfo matmul_general(const char* name, const char* module) {
+  KernelInfo row{name, module, "matmul", Kind::kPlain, formats_of<W>(), type_of<X>(), kTile};
   if (std::is_same_v<W, kernels::Dense>) row.weights = Takes::kEither;
   return row;
 }
 
 template <class W, class X>
-constexpr Row on_tensor_cores(Row row, Kind kind, u32 shared_bytes) {
+constexpr KernelInfo on_tensor_cores(KernelInfo row, Kind kind, u32 shared_bytes) {
   row.kind = kind;
   row.shared_bytes = shared_bytes;
   if (std::is_same_v<W, kernels::Dense>) row.weights = Takes::kPlain;
@@ -169,21 +169,21 @@ constexpr Row on_tensor_cores(Row row, Kind kind, u32 shared_bytes) {
 }
 
 template <class W, class X, kernels::Tile kTile>
-constexpr Row matmul_warp_tiles(const char* name, const char* module) {
+constexpr KernelInfo matmul_warp_tiles(const char* name, const char* module) {
   return on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kWarpTiles,
                                sizeof(kernels::WarpTilesShared<W, kTile>));
 }
 
 template <class W, class X, kernels::Tile kTile>
-constexpr Row matmul_warp_slabs(const char* name, const char* module) {
+constexpr KernelInfo matmul_warp_slabs(const char* name, const char* module) {
   return on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kWarpTiles,
                                sizeof(kernels::WarpSlabsShared<W, kTile>));
 }
 
 template <class W, class X, kernels::Tile kTile>
-constexpr Row matmul_tiles(const char* name, const char* module) {
-  Row row = on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kTiles,
-                                  sizeof(kernels::TilesShared<W, X, kTile>));
+constexpr KernelInfo matmul_tiles(const char* name, const char* module) {
+  KernelInfo row = on_tensor_cores<W, X>(matmul_general<W, X, kTile>(name, module), Kind::kTiles,
+                                         sizeof(kernels::TilesShared<W, X, kTile>));
   if constexpr (std::is_same_v<W, kernels::Fp8Blocks>) {
     row.accepts = W::template accepts<kTile>;
     row.scales_by_token = true;
@@ -193,8 +193,8 @@ constexpr Row matmul_tiles(const char* name, const char* module) {
 }
 
 template <class Layout, class T, kernels::Tile kTile>
-constexpr Row matmul_few_rows(const char* name, const char* module) {
-  Row row = matmul_general<typename Layout::Format, T, kTile>(name, module);
+constexpr KernelInfo matmul_few_rows(const char* name, const char* module) {
+  KernelInfo row = matmul_general<typename Layout::Format, T, kTile>(name, module);
   row.kind = Kind::kFewRows;
   row.shared_bytes = sizeof(kernels::FewRowsShared<Layout, kTile>);
   row.accepts = Layout::accepts;

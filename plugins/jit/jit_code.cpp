@@ -16,7 +16,7 @@ const Recipe& recipe_for(const Contents& contents, const kl_host& host) {
     throw Failure{KL_NO_BACKEND, "the core is older than this plugin; install both from one release"};
   const int gpu = host.compute_capability;
   // Ampere's recipe has the larger tiles, and Ada's the mma for FP8.
-  const std::string_view folder = gpu < 75                  ? "plugins/ordinary"
+  const std::string_view folder = gpu < 75                  ? "plugins/cuda_cores"
                                   : gpu == 75               ? "plugin-sm75"
                                   : gpu == 90               ? "plugin-sm90"
                                   : gpu == 89 || gpu >= 120 ? "plugin-sm89"
@@ -85,16 +85,16 @@ const void* JitCode::compile(const std::string& unit, const char* choice) {
   return Images::get().keep(cache_.folder() / compiler_.identity() / unit, std::move(image));
 }
 
-const void* JitCode::image_for(const Row& row) {
+const void* JitCode::image_for(const KernelInfo& row) {
   for (const char* unit : {row.module, row.name}) {
     if (const void* image = find(unit)) return image;
   }
   return compile(row.name, "one_kernel.cuh");
 }
 
-void JitCode::prepare(std::span<const Row* const> rows) {
+void JitCode::prepare(std::span<const KernelInfo* const> rows) {
   std::set<std::string> modules;
-  for (const Row* row : rows) modules.insert(row->module);
+  for (const KernelInfo* row : rows) modules.insert(row->module);
   const std::vector<std::string> units(modules.begin(), modules.end());
   std::atomic<size_t> next = 0;
   const auto work = [&] {

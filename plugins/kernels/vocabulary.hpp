@@ -3,9 +3,9 @@
 
 #include "core/formats/compressed/arithmetic.hpp"
 #include "core/formats/formats.hpp"
-#include "plugins/kernels/matmul/few_rows_layout.hpp"
-#include "plugins/kernels/matmul/tiles_layout.hpp"
-#include "plugins/kernels/sparse/arguments.hpp"
+#include "plugins/families/matmul/kernels/few_rows_layout.hpp"
+#include "plugins/families/matmul/kernels/tiles_layout.hpp"
+#include "plugins/families/sparse/kernels/arguments.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming)
 namespace kernlet::recipe {

@@ -1,6 +1,6 @@
 #include <regex>
 
-#include "core/check/selftest/product.hpp"
+#include "plugins/families/matmul/check/product.hpp"
 #include "tests/gpu/stress.hpp"
 
 namespace kernlet::check {

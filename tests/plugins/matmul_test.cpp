@@ -2,7 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/check/encodings.hpp"
-#include "plugins/kernels/matmul/decoders/layout.hpp"
+#include "plugins/families/matmul/kernels/decoders/layout.hpp"
 #include "tests/fake_driver/fake.hpp"
 #include "tests/plugins/sessions.hpp"
 #include "tests/support/support.hpp"

@@ -1,0 +1,119 @@
+// Finds what a relative bound refers to, and then the bound. The atomics are on integers, so order does not matter.
+#pragma once
+
+#include "plugins/families/compress/kernels/tile_rows.cuh"
+
+namespace kernlet::kernels {
+namespace summarize {
+
+using Arguments = SummaryArguments;
+
+// A lane's 32 values of a tile, in any order. Those that a short tile lacks are NaN.
+template <class T>
+__device__ __forceinline__ void load_share(const typename Element<T>::Bits* tile, i64 count,
+                                           typename TileTypes<T>::Integer (&bits)[compressed::kLaneLength]) {
+  using Types = TileTypes<T>;
+  if (count >= compressed::kTileLength && is_vector_aligned(tile)) {
+#pragma unroll
+    for (int round = 0; round < TileLayout<T>::kRowVectors; ++round) {
+      Types::split(reinterpret_cast<const uint4*>(tile)[round * kWarpSize + ptx::lane_index()],
+                   bits + round * Types::kVectorLength);
+    }
+    return;
+  }
+#pragma unroll
+  for (int round = 0; round < compressed::kLaneLength; ++round) {
+    const int index = round * kWarpSize + ptx::lane_index();
+    bits[round] = index < count ? tile[index] : static_cast<typename Types::Bits>(~u64{0});
+  }
+}
+
+// Each warp takes tiles until none is left.
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  using Types = TileTypes<T>;
+  using Real = typename Types::Real;
+  using compressed::Summary;
+  static_assert(kTile.threads() >= Summary::kLimbs);
+  __shared__ Summary shared;
+  if (threadIdx.x < Summary::kLimbs) shared.squares[threadIdx.x] = 0;
+  if (threadIdx.x == 0) shared.largest_key = shared.complement_of_smallest_key = shared.count = 0;
+  __syncthreads();
+  ptx::wait_for_previous_kernel<Arch>();
+
+  const auto fill = static_cast<Real>(compressed::fill_of_type(T::kDtype, a.fill));
+  Real high = -Precision<Real>::kLargest;
+  Real low = Precision<Real>::kLargest;
+  u64 counted = 0;
+  // From the end, so that the L2 cache still holds the start when the encoder reads it.
+  const i64 last_tile = (a.count - 1) / compressed::kTileLength;
+  for (i64 tile = last_tile - i64{blockIdx.x} * kTile.warps - ptx::warp_index(); tile >= 0;
+       tile -= i64{gridDim.x} * kTile.warps) {
+    const i64 first = tile * compressed::kTileLength;
+    typename Types::Integer bits[compressed::kLaneLength];
+    load_share<T>(static_cast<const typename Types::Bits*>(a.x) + first, a.count - first, bits);
+    u32 own_count = 0;
+#pragma unroll
+    for (auto& each : bits) {
+      const Real value = Types::widen(each);
+      if (compressed::is_summarized(value, fill)) {
+        high = max(high, value);
+        low = min(low, value);
+        ++own_count;
+      } else {
+        each = 0;
+      }
+    }
+    counted += own_count;
+    if (!a.of_rms) continue;
+
+    Real largest = 0;
+#pragma unroll
+    for (const auto each : bits) largest = max(largest, magnitude_of(Types::widen(each)));
+    const int exponent = ptx::warp_largest<Arch>(compressed::exponent_of(largest));
+    u64 sum = 0;
+#pragma unroll
+    for (const auto each : bits) {
+      const u32 magnitude = compressed::aligned_magnitude(Types::widen(each), exponent);
+      sum += u64{magnitude} * magnitude;
+    }
+    sum = ptx::warp_sum(sum);
+    if (ptx::lane_index() == 0)
+      Summary::spread_squares<Real>(sum, exponent,
+                                    [&](int limb, u64 amount) { atomicAdd(&shared.squares[limb], amount); });
+  }
+
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    high = max(high, __shfl_xor_sync(ptx::kAllLanes, high, distance));
+    low = min(low, __shfl_xor_sync(ptx::kAllLanes, low, distance));
+  }
+  counted = ptx::warp_sum(counted);
+  if (ptx::lane_index() == 0 && counted != 0) {
+    atomicMax(&shared.largest_key, compressed::key_of<double>(high));
+    atomicMax(&shared.complement_of_smallest_key, ~compressed::key_of<double>(low));
+    atomicAdd(&shared.count, counted);
+  }
+  __syncthreads();
+  if (threadIdx.x < Summary::kLimbs && shared.squares[threadIdx.x] != 0)
+    atomicAdd(&a.summary->squares[threadIdx.x], shared.squares[threadIdx.x]);
+  if (threadIdx.x != 0) return;
+  atomicMax(&a.summary->largest_key, shared.largest_key);
+  atomicMax(&a.summary->complement_of_smallest_key, shared.complement_of_smallest_key);
+  atomicAdd(&a.summary->count, shared.count);
+}
+
+}  // namespace summarize
+
+namespace find_bound {
+
+using Arguments = SummaryArguments;
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  ptx::wait_for_previous_kernel<Arch>();
+  if (threadIdx.x == 0) *a.bound = a.of_rms ? a.summary->share_of_rms(a.share) : a.summary->share_of_range(a.share);
+}
+
+}  // namespace find_bound
+}  // namespace kernlet::kernels

@@ -1,0 +1,45 @@
+// A checked product, and the ways to run one.
+#pragma once
+
+#include "core/runtime/call.hpp"
+
+namespace kernlet {
+
+// Every operand is a matrix. The experts' weights follow each other in `w`, and each has a row of the bias.
+struct MatmulProblem {
+  kl_quantized x;
+  kl_quantized w;
+  kl_tensor y;
+  kl_tensor bias;
+  kl_tensor counts;
+  kl_product_options options;
+  int32_t x_format;  // To quantize x to, or 0.
+  // The counts are for `all_tokens`, of which x and y hold some from `first_token` on.
+  int64_t first_token = 0;
+  int64_t all_tokens = y.shape[0];
+
+  [[nodiscard]] int64_t tokens() const { return y.shape[0]; }
+  [[nodiscard]] bool has_experts() const { return counts.dtype != 0; }
+  [[nodiscard]] bool has(uint32_t flag) const { return (options.flags & flag) != 0; }
+  [[nodiscard]] Operands operands() const;
+
+  // The same product for fewer tokens.
+  [[nodiscard]] MatmulProblem of_tokens(Range range) const;
+};
+
+// x is dense, or 8-bit codes.
+MatmulProblem read_problem(const kl_tensor* x, const kl_quantized* w, const kl_tensor* y,
+                           const kl_matmul_options* options);
+MatmulProblem read_problem(const kl_quantized* x, const kl_quantized* w, const kl_tensor* y,
+                           const kl_matmul_options* options);
+
+// Runs "matmul", or with `outliers` "add_outliers".
+void multiply(Call& call, const MatmulProblem& problem, const kl_tensor& outliers = {});
+
+// The sum of its steps' sizes.
+int64_t work_of(const Call& call, const MatmulProblem& problem);
+
+// For a product with an x_format.
+void quantize_and_multiply(Call& call, const MatmulProblem& problem);
+
+}  // namespace kernlet

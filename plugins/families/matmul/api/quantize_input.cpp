@@ -1,0 +1,87 @@
+// A product that quantizes x first, a batch of tokens at a time.
+#include "core/api/arguments.hpp"
+#include "core/base/tensors.hpp"
+#include "core/formats/format.hpp"
+#include "plugins/families/matmul/api/problem.hpp"
+
+namespace kernlet {
+namespace {
+
+constexpr int64_t kMostCodeBytes = 62'000'000;
+
+// The codes of some tokens, without memory.
+kl_quantized describe_codes(const MatmulProblem& problem, int64_t tokens) {
+  auto q = sized<kl_quantized>();
+  q.format = problem.x_format;
+  q.block_size = problem.w.block_size;
+  q.view = problem.x.view;
+  q.view.shape[0] = tokens;
+  return lay_out_quantized("x", q);
+}
+
+int64_t aligned(uint64_t bytes) { return round_up(static_cast<int64_t>(bytes), kAlignment); }
+
+}  // namespace
+
+void quantize_and_multiply(Call& call, const MatmulProblem& problem) {
+  const int64_t tokens = problem.tokens();
+  const int64_t columns = problem.x.view.shape[1];
+  if (tokens == 0 || columns == 0 || problem.y.shape[1] == 0) {
+    multiply(call, problem);
+    return;
+  }
+  const int64_t words = problem.options.outlier_threshold > 0 ? divide_up<int64_t>(columns, kRunLength) : 0;
+  const auto bytes_for = [&](int64_t count) {
+    const kl_quantized codes = describe_codes(problem, count);
+    return aligned(4 * words) + aligned(codes.parts[KL_PART_SCALES].bytes) + aligned(codes.parts[KL_PART_CODES].bytes);
+  };
+  // A plugin copies operands whose rows are not aligned, in the other three quarters.
+  const bool has_aligned_rows = (reinterpret_cast<uintptr_t>(problem.w.parts[KL_PART_CODES].data) | columns) % 16 == 0;
+  const int64_t room = kMostCodeBytes / (has_aligned_rows ? 1 : 4);
+  const int64_t most = std::max<int64_t>(
+      room / static_cast<int64_t>(columns + describe_codes(problem, 1).parts[KL_PART_SCALES].bytes), 1);
+  const Axis batch{divide_up(tokens, divide_up(tokens, most))};
+  const Call::Temporary temporary =
+      call.temporary(batch, [&](const Piece& piece) { return bytes_for(piece[0].length()); });
+  call.expect_work(tokens * (words > 0 ? 2 : 1) * (1 + problem.y.shape[1]));
+
+  const kl_tensor outliers = words > 0 ? temporary.vector(0, KL_U32, words) : kl_tensor{};
+  const void* options = words > 0 ? &problem.options : nullptr;
+  const auto input_of = [](const MatmulProblem& part, const Piece& piece) {
+    return Operand("x", Access::kRead, slice(part.x, piece[0]).view);
+  };
+  if (words > 0) {
+    call.run({.operation = "find_outliers",
+              .axes = {Axis{tokens}, Axis{}},
+              .operands =
+                  [&](const Piece& piece) {
+                    return Operands{input_of(problem, piece), {"the outliers", Access::kUpdate, outliers}};
+                  },
+              .options = options});
+  }
+  for (int64_t first = 0; first < tokens; first += temporary.length) {
+    MatmulProblem part = problem.of_tokens({first, std::min(first + temporary.length, tokens)});
+    MatmulProblem quantized = part;
+    kl_quantized& codes = quantized.x = describe_codes(problem, part.tokens());
+    codes.view.device = temporary.bytes.device;
+    codes.view.device_id = temporary.bytes.device_id;
+    codes.parts[KL_PART_SCALES].data = advance(temporary.bytes.data, aligned(4 * words));
+    codes.parts[KL_PART_CODES].data =
+        advance(codes.parts[KL_PART_SCALES].data, aligned(codes.parts[KL_PART_SCALES].bytes));
+    const auto operands = [&](const Piece& piece) {
+      return Operands{input_of(part, piece),
+                      {"the codes of x", Access::kWrite, slice(codes, piece[0])},
+                      {"the outliers", Access::kRead, outliers}};
+    };
+    call.run({.operation = "quantize_inputs",
+              .axes = {Axis{part.tokens()}, Axis{}},
+              .operands = operands,
+              .origin = first,
+              .options = options});
+    multiply(call, quantized);
+    part.bias = {};
+    if (words > 0) multiply(call, part, outliers);
+  }
+}
+
+}  // namespace kernlet

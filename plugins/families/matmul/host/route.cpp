@@ -1,0 +1,124 @@
+#include "plugins/families/matmul/host/route.hpp"
+
+#include <algorithm>
+
+namespace kernlet::plugin {
+namespace {
+
+constexpr i64 kScratchAlignment = 256;
+
+// Beside an 8-bit product's scratch, the core may hold the codes of x.
+i64 room_left(const Problem& problem, const Route& route) {
+  const i64 most = std::min<i64>(problem.is_scaled() ? 47'000'000 : 63'000'000, problem.most_scratch);
+  return std::max(most - route.list_bytes - route.x_bytes, most / 4);
+}
+
+bool is_engine_ready(const void* data, i64 pitch) {
+  return has_aligned_rows(data, pitch) && pitch <= Backend::kLargestMapPitch;
+}
+
+bool has_format(const KernelInfo& row, int format) {
+  return format != kDenseFormat && (row.formats >> format & 1) != 0;
+}
+
+// Whether the kernel's arithmetic is right for the product, whatever the operands' layout.
+bool is_suitable(const KernelInfo& row, const Problem& problem) {
+  const kernels::MatmulArguments& a = problem.whole;
+  if (row.kind != Kind::kPlain && a.columns == 0) return false;
+  if (row.weights == Takes::kEither) return true;
+  if (row.weights != Takes::kStored) {
+    const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type;
+    return !has_other_type && a.transposed == (row.weights == Takes::kTransposed);
+  }
+  if (!has_format(row, a.w.format) || a.transposed) return false;
+  if (row.accepts != nullptr && !row.accepts(a)) return false;
+  if (problem.is_scaled()) {
+    // The FP8 sums of Hopper's wgmma have too few bits for an output in f32.
+    const bool is_too_coarse = row.kind == Kind::kTiles && a.w.format != RowInt8::kId && a.y_dtype == KL_F32;
+    return a.columns <= row.most_columns && !is_too_coarse;
+  }
+  if (a.w.has(kReordered) && 2 * a.columns > kernels::kMostReorderedBytes) return false;
+  return row.kind != Kind::kFewRows || !problem.has_experts();
+}
+
+bool needs_panels(const KernelInfo& row, const Problem& problem) {
+  const kernels::MatmulArguments& a = problem.whole;
+  if (problem.is_decoded_by(row)) return false;
+  if (row.weights != Takes::kStored && a.w.format != kDenseFormat) return true;
+  return row.kind != Kind::kPlain && !is_engine_ready(a.w.parts[kCodes], a.w_pitch);
+}
+
+void plan_input(const KernelInfo& row, const Problem& problem, Route& route) {
+  const kernels::MatmulArguments& a = problem.whole;
+  route.batch_tokens = a.tokens;
+  if (a.w.has(kReordered) && !route.has_panels) {
+    route.input = Route::Input::kReordered;
+  } else if (row.kind != Kind::kPlain && !is_engine_ready(a.x, a.x_stride * problem.value_bytes())) {
+    route.input = Route::Input::kAligned;
+  } else {
+    return;
+  }
+  route.x_pitch = round_up<i64>(a.columns * problem.value_bytes(), 16);
+  const i64 room = room_left(problem, route) / (route.has_panels ? 2 : 1);
+  route.batch_tokens = divide_up(a.tokens, divide_up(a.tokens, std::max<i64>(room / route.x_pitch, 1)));
+  route.x_bytes = round_up(route.batch_tokens * route.x_pitch, kScratchAlignment);
+  route.cycles += copying_cycles(problem, a.tokens * a.columns);
+}
+
+i64 panel_bytes(const Problem& problem, i64 rows) {
+  return panel_pitch(problem, rows) * (problem.whole.transposed ? problem.whole.columns : rows);
+}
+
+// A panel's last wave of tiles may be nearly empty, so the tallest panel is not always the best.
+double plan_panels(const KernelInfo& row, const Problem& problem, Route& route) {
+  const kernels::MatmulArguments& a = problem.whole;
+  const i64 room = room_left(problem, route);
+  const auto cycles_of = [&](i64 rows, int experts) {
+    if (rows == 0) return 0.0;
+    return copying_cycles(problem, experts * rows * a.columns) +
+           best_schedule(row, problem, route.batch_tokens, rows, experts).cycles;
+  };
+  if (const i64 each = panel_bytes(problem, a.rows); each <= room) {
+    route.panel_experts = static_cast<int>(std::min<i64>(a.experts, room / each));
+    return cycles_of(a.rows, route.panel_experts) * a.experts / route.panel_experts;
+  }
+
+  constexpr int kTrials = 12;
+  const i64 fitting = room / (a.columns * problem.value_bytes() + 16);
+  const i64 unit = fitting >= 256 ? 256 : (a.transposed || fitting >= kRunLength ? kRunLength : 1);
+  double least = 0;
+  route.panel_experts = 1;
+  i64 rows = std::max(fitting / unit * unit, unit);
+  for (int trial = 0; trial < kTrials && rows > 0; ++trial, rows -= unit) {
+    const i64 whole_panels = a.rows / rows;
+    const double cycles = static_cast<double>(whole_panels) * cycles_of(rows, 1) + cycles_of(a.rows % rows, 1);
+    if (trial > 0 && cycles >= least) continue;
+    route.panel_rows = std::min(rows, a.rows);
+    least = cycles;
+  }
+  return least * a.experts;
+}
+
+}  // namespace
+
+i64 panel_pitch(const Problem& problem, i64 rows) {
+  return round_up<i64>((problem.whole.transposed ? rows : problem.whole.columns) * problem.value_bytes(), 16);
+}
+
+std::optional<Route> Route::of(const KernelInfo& row, const Problem& problem) {
+  if (!is_suitable(row, problem)) return std::nullopt;
+  const kernels::MatmulArguments& a = problem.whole;
+  Route route;
+  route.has_panels = needs_panels(row, problem);
+  route.panel_rows = a.rows;
+  route.panel_experts = a.experts;
+  route.list_bytes = plugin::list_bytes(problem, a.tokens, row.tile.tokens);
+  plan_input(row, problem, route);
+  const double batch = route.has_panels ? plan_panels(row, problem, route)
+                                        : best_schedule(row, problem, route.batch_tokens, a.rows, a.experts).cycles;
+  route.cycles += batch * static_cast<double>(divide_up(a.tokens, route.batch_tokens));
+  if (route.has_panels) route.panel_bytes = route.panel_experts * plugin::panel_bytes(problem, route.panel_rows);
+  return route;
+}
+
+}  // namespace kernlet::plugin

@@ -1,0 +1,35 @@
+// How a kernel serves a product: on the operands as they are, or on copies in the scratch.
+//
+// The scratch holds the experts' tile list, then a batch of x, then a panel of the weights.
+#pragma once
+
+#include "plugins/families/matmul/host/cost.hpp"
+
+namespace kernlet::plugin {
+
+struct Route {
+  // Nothing if the kernel cannot serve it.
+  static std::optional<Route> of(const KernelInfo& row, const Problem& problem);
+
+  [[nodiscard]] i64 scratch_bytes() const { return list_bytes + x_bytes + panel_bytes; }
+
+  enum class Input : u8 { kAsItIs, kAligned, kReordered };
+  Input input = Input::kAsItIs;
+  i64 batch_tokens = 0;
+  i64 x_pitch = 0;
+
+  // A panel is weights of x's type with aligned rows: all of some experts, or some rows of the product for one.
+  bool has_panels = false;
+  i64 panel_rows = 0;
+  int panel_experts = 0;
+
+  i64 list_bytes = 0;
+  i64 x_bytes = 0;
+  i64 panel_bytes = 0;
+  double cycles = 0;
+};
+
+// Of a panel of this many rows of the product.
+i64 panel_pitch(const Problem& problem, i64 rows);
+
+}  // namespace kernlet::plugin

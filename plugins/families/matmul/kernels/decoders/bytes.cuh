@@ -1,0 +1,62 @@
+// The decoder for formats of one byte for each value. It scales in f32, since their scales may be far below f16's
+// range.
+#pragma once
+
+#include "plugins/families/matmul/kernels/decoders/separate_scales.cuh"
+
+namespace kernlet::kernels {
+
+template <class Arch, class Format, class T>
+  requires(Format::kCodeBits == 8)
+class Decoder<Arch, Format, T> : public SeparateScales<Format> {
+  using Base = SeparateScales<Format>;
+  static constexpr bool kHasZeros = kIsSame<Format, Grouped<8>>;
+  using Run = BoxScales<float, kHasZeros ? 4 : 2>;  // The factors of both rows, and then their zeros.
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int /*step*/) {
+    this->prepare_runs([](const auto& upper, const auto& lower) {
+      if constexpr (kHasZeros) {
+        return Run{{upper.factor, lower.factor, upper.zero, lower.zero}};
+      } else {
+        return Run{{upper.factor, lower.factor}};
+      }
+    });
+  }
+
+  __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
+    const auto runs = this->template scales_of<BoxScales<Run, 2>>(box);
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float factor = runs.of[run].of[half];
+        const float zero = kHasZeros ? runs.of[run].of[kHasZeros ? 2 + half : 0] : 0.0F;
+#pragma unroll
+        for (int p = 4 * run; p < 4 * run + 4; ++p) {
+          const float2 levels = levels_of(this->own_bytes(stored.own_row(half) + box * kBoxColumns + 8 * p), zero);
+          pairs.of[half][p] = ptx::pack_pair<Arch, T>(levels.x * factor, levels.y * factor);
+        }
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ float2 levels_of(u32 bytes, float zero) const {
+    if constexpr (kIsSame<Format, Map8>) {
+      return {this->tables_.levels[bytes & 255], this->tables_.levels[bytes >> 8]};
+    } else if constexpr (kIsOneOf<Format, Fp8E4m3, Fp8E5m2>) {
+      const u32 pair = ptx::widen_fp8<Arch, kIsSame<Format, Fp8E5m2>>(bytes);
+      return {F16{static_cast<u16>(pair)}.widen(), F16{static_cast<u16>(pair >> 16)}.widen()};
+    } else {
+      if (kIsSame<Format, RowInt8>) bytes ^= 0x8080;
+      const float base = 0x1p23F + 128 + zero;
+      return {float_from_bits(__byte_perm(bytes, bits_of(0x1p23F), 0x7440)) - base,
+              float_from_bits(__byte_perm(bytes, bits_of(0x1p23F), 0x7441)) - base};
+    }
+  }
+};
+
+}  // namespace kernlet::kernels

@@ -1,0 +1,6 @@
+// A decoder for every format.
+#pragma once
+
+#include "plugins/families/matmul/kernels/decoders/bytes.cuh"
+#include "plugins/families/matmul/kernels/decoders/gguf.cuh"
+#include "plugins/families/matmul/kernels/decoders/nibbles.cuh"

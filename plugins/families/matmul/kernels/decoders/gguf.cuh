@@ -1,0 +1,215 @@
+// Decoders for GGUF's types, whose layouts core/formats gives. The most used ones go straight to pairs.
+#pragma once
+
+#include "plugins/families/matmul/kernels/decoders/decoder.cuh"
+
+namespace kernlet::kernels {
+
+__device__ __forceinline__ float half_at(const u8* at) { return reinterpret_cast<const F16*>(at)->widen(); }
+
+// A block is a run, and starts with its scale.
+template <class Arch, class Format, class T>
+  requires kIsOneOf<Format, gguf::Q40, gguf::Q80>
+class Decoder<Arch, Format, T> : public DecoderBase<Format> {
+  using Base = DecoderBase<Format>;
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void prepare(const typename Base::Stored& stored, int step) {
+    BoxScales<u32, 2> runs;
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const int block = 2 * this->own_box() + run;
+      const auto scale = [&](int half) { return half_at(stored.own_row(half) + block * Format::kBlockBytes); };
+      const u32 scales = ptx::pack_pair<Arch, T>(scale(0), scale(1));
+      runs.of[run] = step * kStepColumns + block * kRunLength < static_cast<int>(this->a_.columns) ? scales : 0;
+    }
+    this->publish(runs);
+  }
+
+  __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
+    const auto runs = this->template scales_of<BoxScales<u32, 2>>(box);
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const u32 scales = runs.of[run];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u8* codes = stored.own_row(half) + (2 * box + run) * Format::kBlockBytes + 2;
+#pragma unroll
+        for (int p = 0; p < 4; ++p) {
+          const u32 integers = kIsSame<Format, gguf::Q40>
+                                   ? ptx::centred_nibbles<T>(this->own_word(codes) >> (p % 2 * 8 + p / 2 * 4))
+                                   : ptx::signed_bytes<T>(this->own_bytes(codes + 8 * p));
+          pairs.of[half][4 * run + p] = ptx::multiply<T>(integers, ptx::both(scales, half));
+        }
+      }
+    }
+  }
+};
+
+// A block is a step. scale * code - minimum is taken as scale * (code - zero) + offset, where `zero` is the code that
+// stands nearest to 0. The offset, which must be rounded, is then no larger than any weight of the run.
+template <class Arch, class T>
+class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
+ public:
+  using DecoderBase::DecoderBase;
+
+  __device__ __forceinline__ void prepare(const Stored& stored, int /*step*/) {
+    const int shift = own_box() % 2 * 16;
+    BoxScales<u32, 4> scalings;  // Scale and offset, by run and half.
+    float tops[2][2];            // Each has nibbles_less_zero's operand in its low 16 bits.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4 header = *reinterpret_cast<const uint4*>(stored.own_row(half));
+      const auto six_bits = [&](u32 word, u32 low_nibbles) {
+        return (own_box() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030)) >> shift;
+      };
+      const u32 scales = six_bits(header.y, header.w);
+      const u32 minimums = six_bits(header.z, header.w >> 4);
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const float scale = F16{static_cast<u16>(header.x)}.widen() * difference_of((scales >> (8 * run)) & 255, 0);
+        const float minimum =
+            F16{static_cast<u16>(header.x >> 16)}.widen() * difference_of((minimums >> (8 * run)) & 255, 0);
+        // From 2^23 on floats are integers, so the fma rounds the zero.
+        constexpr float kTopForNoZero = 0x1p23F + (ptx::kBase<T> & 0xFFFF) + 15;
+        const float share = __saturatef(minimum * ptx::approximate_reciprocal(15 * scale));
+        tops[run][half] = fmaf(share, -15, kTopForNoZero);
+        scalings.of[2 * run + half] =
+            ptx::pack_pair<Arch, T>(scale, fmaf(scale, kTopForNoZero - tops[run][half], -minimum));
+      }
+    }
+    const auto both_rows = [&](int run) { return __byte_perm(bits_of(tops[run][0]), bits_of(tops[run][1]), 0x5410); };
+    publish(scalings);
+    publish<sizeof(scalings)>(BoxScales<u32, 2>{{both_rows(0), both_rows(1)}});
+  }
+
+  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) const {
+    const auto scalings = scales_of<BoxScales<u32, 4>>(box);
+    const auto tops = scales_of<BoxScales<u32, 2>, sizeof(scalings)>(box);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u8* codes = stored.own_row(half) + gguf::Q4K::kNibblesAt + 32 * box;
+      const u32 words[] = {own_word(codes), own_word(codes + 16)};
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const u32 scaling = scalings.of[2 * run + half];
+#pragma unroll
+        for (int p = 0; p < 4; ++p) {
+          const u32 integers =
+              ptx::nibbles_less_zero<T>(words[p / 2] >> (p % 2 * 8 + run * 4), ptx::both(tops.of[run], half));
+          pairs.of[half][4 * run + p] = ptx::multiply_add<T>(integers, ptx::both(scaling, 0), ptx::both(scaling, 1));
+        }
+      }
+    }
+  }
+};
+
+// A block is a step, with a scale for each 16 columns. In f16 the codes are divided by 16 and the scales multiplied by
+// it, so that a scale is subnormal only where its weights are.
+template <class Arch, class T>
+class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
+ public:
+  using DecoderBase::DecoderBase;
+
+  __device__ __forceinline__ void prepare(const Stored& stored, int /*step*/) {
+    BoxScales<u32, 4> groups;
+#pragma unroll
+    for (int group = 0; group < 4; ++group) {
+      const auto scale = [&](int half) {
+        const u8* block = stored.own_row(half);
+        return half_at(block + 208) * (ptx::kIsHalf<T> ? 16 : 1) *
+               difference_of(block[192 + 4 * own_box() + group] ^ 128, 128);
+      };
+      groups.of[group] = ptx::pack_pair<Arch, T>(scale(0), scale(1));
+    }
+    publish(groups);
+  }
+
+  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) {
+    if (box % 2 == 0) read_codes(stored, box / 2);
+    const auto groups = scales_of<BoxScales<u32, 4>>(box);
+#pragma unroll
+    for (int group = 0; group < 4; ++group) {
+      const u32 scales = groups.of[group];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 high = highs_[half][group % 2];
+        const int from_bit = box % 2 * 4 + group / 2 * 2;
+        const u32 moved = __funnelshift_r(high, high, from_bit - 4);
+        const u32 codes =
+            ptx::merge_bits(lows_[half][group] >> (box % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
+#pragma unroll
+        for (int p = 0; p < 2; ++p) {
+          constexpr u32 kBase = ptx::kIsHalf<T> ? 0x5400 * ptx::kEachHalf : ptx::kBase<T>;  // 64 counts in 16ths.
+          const u32 integers =
+              ptx::add<T>(__byte_perm(codes, kBase, 0x5250 + p * 0x0101), (kBase | ptx::kSigns) + 32 * ptx::kEachHalf);
+          pairs.of[half][2 * group + p] = ptx::multiply<T>(integers, ptx::both(scales, half));
+        }
+      }
+    }
+  }
+
+ private:
+  // Two boxes share their bytes, which are read once: wgmma leaves little of the shared memory's speed.
+  __device__ __forceinline__ void read_codes(const Stored& stored, int side) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u8* block = stored.own_row(half);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) lows_[half][i] = own_word(block + side * 64 + i * 16);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) highs_[half][i] = own_word(block + 128 + side * 32 + i * 16);
+    }
+  }
+
+  u32 lows_[2][4];
+  u32 highs_[2][2];
+};
+
+// Any other type: each lane decodes a run with the format's own code, and the warp rearranges them in shared memory.
+template <class Arch, DecodedByRuns Format, class T>
+class Decoder<Arch, Format, T> : public DecoderBase<Format> {
+  using Base = DecoderBase<Format>;
+  static constexpr int kBlockRuns = Format::kRules.default_block / kRunLength;
+
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
+    runs_left_ = static_cast<int>(this->a_.columns) / kRunLength - step * 2 * kStepBoxes;
+  }
+
+  __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
+    const int row = ptx::lane_index() % kSlabRows;
+    const int side = ptx::lane_index() / kSlabRows;
+    // Past the end of the row it decodes the step's first run again.
+    const int index = 2 * box + side < runs_left_ ? 2 * box + side : 0;
+    const auto run = Format::unpack(stored.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns);
+    auto* pieces = reinterpret_cast<uint4*>(this->decoded_.bytes + row * (sizeof(this->decoded_.bytes) / kSlabRows));
+    __syncwarp();
+#pragma unroll
+    for (int piece = 0; piece < 4; ++piece) {
+      const auto pair = [&](int i) {
+        const float* levels = this->tables_.levels;
+        return ptx::pack_pair<Arch, T>(run.at(levels, 8 * piece + 2 * i), run.at(levels, 8 * piece + 2 * i + 1));
+      };
+      pieces[4 * side + piece] = {pair(0), pair(1), pair(2), pair(3)};
+    }
+    __syncwarp();
+#pragma unroll
+    for (int p = 0; p < 8; p += 2) {
+      const uint4 words = ptx::load_matrices(pieces + p + side);
+      pairs.of[0][p] = words.x;
+      pairs.of[1][p] = words.y;
+      pairs.of[0][p + 1] = words.z;
+      pairs.of[1][p + 1] = words.w;
+    }
+  }
+
+ private:
+  int runs_left_;
+};
+
+}  // namespace kernlet::kernels

@@ -1,0 +1,119 @@
+// Decoders for grouped int4, NF4, FP4 and MXFP4.
+#pragma once
+
+#include "plugins/families/matmul/kernels/decoders/pair_table.cuh"
+#include "plugins/families/matmul/kernels/decoders/separate_scales.cuh"
+
+namespace kernlet::kernels {
+
+// A run is stored in the order of the operands, so word t is lane t's. The zero point is subtracted exactly, before
+// the scale.
+template <class Arch, class T>
+class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
+ public:
+  using SeparateScales::SeparateScales;
+
+  __device__ __forceinline__ void prepare(const Stored& /*stored*/, int /*step*/) {
+    prepare_runs([](const Scale& upper, const Scale& lower) {
+      constexpr float kTop = ptx::kBaseValue<T> + Grouped<4>::kLargestCode - Grouped<4>::kMiddle;
+      return Run{ptx::pack_pair<Arch, T>(upper.factor, lower.factor),
+                 ptx::pack_pair<Arch, T>(kTop - upper.zero, kTop - lower.zero)};
+    });
+  }
+
+  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) const {
+    const int lane = ptx::lane_index();
+    const uint4 loaded = ptx::load_matrices(stored.piece(lane % kSlabRows, 2 * box + lane / kSlabRows));
+    const u32 words[2][2] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
+    const auto runs = scales_of<BoxScales<Run, 2>>(box);
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const auto [scales, tops] = runs.of[run];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int half = i % 2;
+        const u32 integers = ptx::nibbles_less_zero<T>(words[run][half] >> (i / 2 * 4), ptx::both(tops, half));
+        pairs.of[half][4 * run + i / 2] = ptx::multiply<T>(integers, ptx::both(scales, half));
+      }
+    }
+  }
+
+ private:
+  struct Run {
+    u32 scales;  // Of both rows.
+    u32 tops;    // For nibbles_less_zero.
+  };
+};
+
+// Each byte is one lookup, which gives the levels of two neighbours.
+template <class Arch, DecodedByPairs Format, class T>
+class Decoder<Arch, Format, T> : public SeparateScales<Format> {
+  using Base = SeparateScales<Format>;
+  static constexpr bool kHasFactors = kIsSame<Format, Table4>;  // MXFP4's levels and scales are exact.
+  // The scales of both rows. With factors, what their rounding lost follows, so that scale times factor is in effect
+  // rounded only once. For so small a term the mean factor is close enough.
+  using Run = BoxScales<u32, kHasFactors ? 2 : 1>;
+  static constexpr float kMeanFactor = 0.8F;
+
+ public:
+  using Base::Base;
+
+  static __device__ __forceinline__ void fill_tables(const Weights& w, typename Base::Layout::Tables& tables,
+                                                     int threads) {
+    float gains[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      gains[i] = kHasFactors ? ptx::approximate_reciprocal(factor_of_copy(first_filled_copy() + i)) : 1;
+    fill_pair_table<Format>(w, tables.pairs, threads, [&](int i, float first, float second) {
+      return ptx::pack_pair<Arch, T>(first * gains[i], second * gains[i]);
+    });
+    if (kHasFactors && threadIdx.x < kWarpSize) {
+      const float factor = factor_of_copy(threadIdx.x);
+      tables.factors[threadIdx.x] = ptx::pack_pair<Arch, T>(factor, factor);
+    }
+    for (int code = threadIdx.x; kIsSame<Format, Table4> && w.has(kNested) && code < nested::kTableSize;
+         code += threads)
+      tables.levels[code] = __ldg(w.part<float>(kScaleTable) + code);
+  }
+
+  __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
+    const u32 copy = copy_for(kHasFactors ? step : 0);
+    address_ = ptx::shared_address(&this->tables_.pairs[0][copy]);
+    if constexpr (kHasFactors) factor_ = this->tables_.factors[copy];
+    this->prepare_runs([](const auto& upper, const auto& lower) {
+      Run run{{ptx::pack_pair<Arch, T>(upper.factor, lower.factor)}};
+      if constexpr (kHasFactors) {
+        const auto rest = [&](float scale, int half) {
+          return (scale - T{static_cast<u16>(run.of[0] >> 16 * half)}.widen()) * kMeanFactor;
+        };
+        run.of[1] = ptx::pack_pair<Arch, T>(rest(upper.factor, 0), rest(lower.factor, 1));
+      }
+      return run;
+    });
+  }
+
+  __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
+    const auto runs = this->template scales_of<BoxScales<Run, 2>>(box);
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      u32 scales = runs.of[run].of[0];
+      if constexpr (kHasFactors) scales = ptx::multiply_add<T>(scales, factor_, runs.of[run].of[1]);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4 codes = stored.piece(ptx::lane_index() / 4, 2 * box + run)[half * 8 * kBoxBytes / 16];
+        const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+        for (int p = 0; p < 4; ++p) {
+          const u32 levels = look_up_pair(address_, words[p], ptx::lane_index() % 4);
+          pairs.of[half][4 * run + p] = ptx::multiply<T>(levels, ptx::both(scales, half));
+        }
+      }
+    }
+  }
+
+ private:
+  u32 address_;
+  u32 factor_;
+};
+
+}  // namespace kernlet::kernels

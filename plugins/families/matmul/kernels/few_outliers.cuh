@@ -1,0 +1,104 @@
+// Adds the product of LLM.int8's outlier columns to y, for few tokens. It has few registers and no shared memory, so
+// it runs beside the product of the other columns, and waits for that only to add.
+//
+// A thread takes a row. Each warp lists the columns for itself, one in each lane.
+#pragma once
+
+#include "core/formats/row_int8.hpp"
+#include "plugins/families/matmul/kernels/arguments.hpp"
+#include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels::add_few_outliers {
+
+using Arguments = OutlierArguments;
+
+// Walks the set bits, 32 words at a time.
+class ColumnList {
+ public:
+  __device__ __forceinline__ explicit ColumnList(const Arguments& a)
+      : words_(a.outliers), word_count_(static_cast<int>(divide_up<i64>(a.product.columns, kRunLength))) {}
+
+  // Gives the next columns to the first lanes, and returns how many. The other lanes get column 0.
+  __device__ __forceinline__ int take(int most, u32& column) {
+    column = 0;
+    int count = 0;
+    while (count < most) {
+      const u32 holders = __ballot_sync(ptx::kAllLanes, bits_ != 0);
+      if (holders == 0) {
+        if (first_word_ += kWarpSize; first_word_ >= word_count_) break;
+        const int own = first_word_ + ptx::lane_index();
+        bits_ = own < word_count_ ? words_[own] : 0;
+        continue;
+      }
+      const int holder = __ffs(holders) - 1;
+      const int bit = __shfl_sync(ptx::kAllLanes, __ffs(bits_) - 1, holder);
+      if (ptx::lane_index() == holder) bits_ &= bits_ - 1;
+      if (ptx::lane_index() == count++) column = (first_word_ + holder) * kRunLength + bit;
+    }
+    return count;
+  }
+
+ private:
+  const u32* words_;
+  int word_count_;
+  int first_word_ = -kWarpSize;
+  u32 bits_ = 0;
+};
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& given) {
+  static_assert(kTile.rows == kTile.threads() && kTile.tokens <= kWarpSize, "a lane holds a token's values");
+  const MatmulArguments& a = given.product;
+  const BlockPart part = BlockPart::of_block(a, blockIdx.x, kTile.tokens);
+  if (part.tokens == 0) return;
+  const int row = min(static_cast<int>(threadIdx.x), part.rows - 1);
+  const i64 weight_row = part.first_weight_row(a) + row;
+  const u8* const codes = a.w.part<u8>(kCodes) + a.w.index_of(weight_row, 0);
+  const float scale = a.w.part<float>(kScales)[weight_row];
+  const i64 own_token = (part.first_token + min(ptx::lane_index(), part.tokens - 1)) * a.x_stride;
+
+  float sums[kTile.tokens] = {};
+  bool has_outliers = false;
+  ColumnList list(given);
+  u32 listed = 0;
+  while (const int count = list.take(kTile.columns, listed)) {
+    has_outliers = true;
+    u32 columns[kTile.columns];
+    u32 w[kTile.columns];
+    float x[kTile.columns];
+#pragma unroll
+    for (int i = 0; i < kTile.columns; ++i) {
+      columns[i] = __shfl_sync(ptx::kAllLanes, listed, i);
+      w[i] = i < count ? codes[columns[i]] : 0;
+    }
+    with_float_type(given.x_dtype, [&]<class X>(X) {
+#pragma unroll
+      for (int i = 0; i < kTile.columns; ++i) x[i] = static_cast<const X*>(a.x)[own_token + columns[i]].widen();
+    });
+#pragma unroll
+    for (int i = 0; i < kTile.columns; ++i) {
+      if (i >= count) break;
+      const float weight = RowInt8::decode(w[i], scale);
+#pragma unroll
+      for (int token = 0; token < kTile.tokens; ++token)
+        sums[token] += __shfl_sync(ptx::kAllLanes, x[i], token) * weight;
+    }
+  }
+
+  ptx::wait_for_previous_kernel<Arch>();
+  if (!has_outliers || static_cast<int>(threadIdx.x) != row) return;
+  with_float_type(a.y_dtype, [&]<class Y>(Y) {
+    Y* const y = static_cast<Y*>(a.y) + part.first_token * a.y_stride + part.first_row + row;
+    // Every load comes before any store, so that they wait together.
+#pragma unroll
+    for (int token = 0; token < kTile.tokens; ++token)
+      sums[token] += y[min(token, part.tokens - 1) * a.y_stride].widen();
+#pragma unroll
+    for (int token = 0; token < kTile.tokens; ++token) {
+      if (token < part.tokens) y[token * a.y_stride] = Y::from(sums[token]);
+    }
+  });
+}
+
+}  // namespace kernlet::kernels::add_few_outliers

@@ -1,0 +1,126 @@
+// Decodes rows of any format, a run for each thread. A warp passes its runs through shared memory, so that
+// neighbouring lanes write neighbouring bytes.
+#pragma once
+
+#include "plugins/families/matmul/kernels/decoders/layout.hpp"
+#include "plugins/families/quantize/kernels/input.cuh"
+#include "plugins/families/quantize/kernels/table.cuh"
+#include "plugins/kernels/ptx/mma.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+#include "plugins/kernels/report.cuh"
+
+namespace kernlet::kernels::dequantize {
+
+using Arguments = DequantizeArguments;
+
+// A thread hands over 64 bytes at once, in pieces of 16.
+constexpr int kPieces = 4;
+using Words = u32[4 * kPieces];
+
+// Moves a thread's piece within its 64 bytes, so that eight threads' pieces of one number fall in different banks.
+__device__ __forceinline__ int place_of(int thread, int piece) {
+  return thread * kPieces + (piece ^ (thread / 2 % kPieces));
+}
+
+// A block of NF4 repeats a few uneven levels many times, so rounding to nearest would bias a product's sums. Its panels
+// are dithered, by a sequence that spreads evenly along both rows and columns.
+template <class Arch, class Format>
+__device__ __forceinline__ void narrow(const Arguments& a, i64 row, i64 column, const RunValues& values, Words& words) {
+  const auto dither = [&](int i) {
+    const u32 place = static_cast<u32>(row) * 0x91E10DA5U + (static_cast<u32>(column) + i) * 0xC13FA9A9U;
+    return is_finite(values[i]) ? place : 0;
+  };
+  const auto pack = [&]<class T>(T) {
+    if (kIsSame<Format, Table4> && a.is_panel) {
+#pragma unroll
+      for (int i = 0; i < kRunLength; i += 2)
+        words[i / 2] = ptx::pack_dithered<Arch, T>(values[i], dither(i), values[i + 1], dither(i + 1));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRunLength; i += 2) words[i / 2] = ptx::pack_pair<Arch, T>(values[i], values[i + 1]);
+    }
+  };
+  if (a.y_dtype == F16::kDtype) {
+    pack(F16{});
+  } else {
+    pack(Bf16{});
+  }
+}
+
+// Each lane's first `bytes` of its words go to its `to`.
+__device__ __forceinline__ void write_by_warp(uint4* shared, const Words& words, u8* to, int bytes) {
+  const int lane = ptx::lane_index();
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    shared[place_of(lane, i)] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+  }
+  __syncwarp();
+#pragma unroll
+  for (int round = 0; round < kPieces; ++round) {
+    const int owner = round * (kWarpSize / kPieces) + lane / kPieces;
+    const int offset = lane % kPieces * sizeof(uint4);
+    const uint4* from = shared + place_of(owner, lane % kPieces);
+    const u64 address = __shfl_sync(ptx::kAllLanes, reinterpret_cast<u64>(to), owner) + offset;
+    const int left = __shfl_sync(ptx::kAllLanes, bytes, owner) - offset;
+    // NOLINTBEGIN(performance-no-int-to-ptr)
+    if (left >= 16 && address % 16 == 0) {
+      __stwb(reinterpret_cast<uint4*>(address), *from);
+    } else {
+#pragma unroll 1
+      for (int i = 0; 2 * i < lesser(left, 16); ++i)
+        reinterpret_cast<u16*>(address)[i] = reinterpret_cast<const u16*>(from)[i];
+    }
+    // NOLINTEND(performance-no-int-to-ptr)
+  }
+  __syncwarp();
+}
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  __shared__ uint4 staged[kTile.warps][kWarpSize * kPieces];
+  const i64 item = static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x;
+  const i64 row_runs = (a.columns + kRunLength - 1) / kRunLength;
+  const i64 row = item < row_runs ? 0 : item / row_runs;
+  const i64 column = (item - row * row_runs) * kRunLength;
+  const i64 source = row < a.rows.count ? a.rows.source(row, a.q.rows) : RowSelection::kElsewhere;
+  const int length = static_cast<int>(lesser<i64>(a.columns - column, kRunLength));
+
+  // A thread with nothing to decode takes row 0, and drops it.
+  RunValues values;
+  if constexpr (kIsSame<Format, Dense>) {
+    load_values(a.q.parts[kCodes], a.q.scale_dtype, greater<i64>(source, 0) * a.q.blocks_per_row + column, length,
+                values);
+  } else {
+    const auto run = Format::fetch(a.q, greater<i64>(source, 0), a.first_column + column, length);
+    const float* table = share_table<Format>(a.q);
+#pragma unroll
+    for (int i = 0; i < kRunLength; ++i) values[i] = run.at(table, i);
+  }
+  if (source == RowSelection::kOutOfRange) {
+    if (column == 0) report_fault(a.report, Report::kBadIndex, a.origin + row);
+#pragma unroll
+    for (float& value : values) value = float_from_bits(kNanBits);
+  }
+
+  const int size = a.y_dtype == F32::kDtype ? 4 : 2;
+  u8* to = static_cast<u8*>(a.y) + (row * a.y_stride + column) * size;
+  const int bytes = source == RowSelection::kElsewhere ? 0 : length * size;
+  uint4* own = staged[ptx::warp_index()];
+  Words words;
+  if (size == 2) {
+    narrow<Arch, Format>(a, source, a.first_column + column, values, words);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kRunLength / 2; ++i) words[i] = bits_of(values[kRunLength / 2 + i]);
+    write_by_warp(own, words, to + sizeof(Words), bytes - static_cast<int>(sizeof(Words)));
+#pragma unroll
+    for (int i = 0; i < kRunLength / 2; ++i) words[i] = bits_of(values[i]);
+  }
+  write_by_warp(own, words, to, bytes);
+}
+
+}  // namespace kernlet::kernels::dequantize
+
+namespace kernlet::kernels {
+namespace gather_plain = dequantize;  // The same kernel, for another operation.
+}

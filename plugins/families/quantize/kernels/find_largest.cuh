@@ -1,0 +1,27 @@
+// Raises the result to the largest magnitude of x, as bits. The atomics are on integers, so order does not matter.
+#pragma once
+
+#include "plugins/families/quantize/kernels/input.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels::find_largest {
+
+using Arguments = ReduceArguments;
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  // From the end, so that the L2 cache still holds the start when the encoder reads it.
+  const i64 first = (static_cast<i64>(gridDim.x - 1 - blockIdx.x) * kTile.threads() + threadIdx.x) * kRunLength;
+  RunValues values;
+  load_values(a.x, a.x_dtype, first, static_cast<int>(greater<i64>(lesser<i64>(a.count - first, kRunLength), 0)),
+              values);
+  __shared__ u32 of_warp[kTile.warps];
+  const u32 own = ptx::group_max(Extremes::of(values).largest(), kWarpSize);
+  if (ptx::lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = own;
+  __syncthreads();
+  if (threadIdx.x >= kWarpSize) return;
+  const u32 largest = ptx::group_max(of_warp[threadIdx.x % kTile.warps], kTile.warps);
+  if (threadIdx.x == 0) atomicMax(static_cast<u32*>(a.result), largest);
+}
+
+}  // namespace kernlet::kernels::find_largest

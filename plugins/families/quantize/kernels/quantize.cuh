@@ -1,0 +1,122 @@
+// Quantizes to a format whose blocks have a scaling. A team of threads takes a block, a run for each thread. If the
+// block has more runs than that, the team reads the rest a second time, from the cache.
+#pragma once
+
+#include "plugins/families/quantize/kernels/coders.cuh"
+#include "plugins/families/quantize/kernels/input.cuh"
+#include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels::quantize {
+
+using Arguments = QuantizeArguments;
+
+// The whole thread block must call it. Unless the format has zero points, only the larger extreme is kept.
+template <class Format, Tile kTile>
+__device__ __forceinline__ Extremes merge_team(Extremes own, int team) {
+  const auto merge_lanes = [](const Extremes& each, int lanes) -> Extremes {
+    if constexpr ((Format::kRules.flags & kZeroPoints) == 0) {
+      return {ptx::group_max(each.largest(), lanes), 0};
+    } else {
+      return {ptx::group_max(each.above, lanes), ptx::group_max(each.below, lanes)};
+    }
+  };
+  own = merge_lanes(own, team);
+  if (team <= kWarpSize) return own;
+  __shared__ Extremes of_warp[kTile.warps];
+  const int warp = ptx::warp_index();
+  if (ptx::lane_index() == 0) of_warp[warp] = own;
+  __syncthreads();
+  const int warps = team / kWarpSize;
+  return merge_lanes(of_warp[(warp & -warps) + (ptx::lane_index() & (warps - 1))], warps);
+}
+
+// Where a run of a block lies.
+struct RunPlace {
+  i64 row;
+  i64 column;
+  int length;  // 0 outside the tensor.
+
+  __device__ __forceinline__ RunPlace(const Arguments& a, i64 block, int run) {
+    const i64 block_row = block < a.q.blocks_per_row ? 0 : block / a.q.blocks_per_row;
+    const int down = run < a.row_runs ? 0 : run / a.row_runs;
+    row = block_row * a.q.block_rows + down;
+    column = (block - block_row * a.q.blocks_per_row) * a.q.block_columns + i64{run - down * a.row_runs} * kRunLength;
+    const bool inside = run < a.block_runs && row < a.q.rows && column < a.q.columns;
+    length = inside ? static_cast<int>(lesser<i64>(a.q.columns - column, kRunLength)) : 0;
+  }
+
+  __device__ __forceinline__ void load(const Arguments& a, RunValues& values) const {
+    load_values(a.x, a.x_dtype, row * a.x_stride + column, length, values);
+  }
+};
+
+// Outliers do not count for the scale, and their columns are encoded as zeros.
+template <class Format>
+constexpr bool kSkipsOutliers = requires { &Format::outliers_in; };
+
+template <class Format>
+__device__ __forceinline__ Extremes extremes_of(const Arguments& a, const RunPlace& place, RunValues& values) {
+  if constexpr (kSkipsOutliers<Format>) {
+    if (a.outliers != nullptr && place.length > 0 && a.outliers[place.column / kRunLength] != 0)
+      Format::clear(values, Format::outliers_in(values, a.threshold));
+  }
+  return Extremes::of(values);
+}
+
+template <class Format>
+__device__ __forceinline__ void encode(const Arguments& a, const Coder<Format>& coder, const Scaling& scaling,
+                                       bool is_faulty, const RunPlace& place, RunValues& values) {
+  if (place.length == 0) return;
+  if constexpr (kSkipsOutliers<Format>) {
+    if (const u32 columns = a.outliers != nullptr ? a.outliers[place.column / kRunLength] : 0; columns != 0)
+      Format::clear(values, columns);
+  }
+  Format::store_run(a.q, place.row, place.column, place.length,
+                    encode_run<Format>(scaling, values, [&](float value) { return coder(scaling, value); }));
+  if (is_faulty) report_value(a, place.row, place.column, place.length, Format::limit(a.q));
+}
+
+template <class Arch, class Format, class T, Tile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  constexpr bool kMayBeLarge = Format::kRules.blocks == Blocks::kRuns || Format::kRules.default_block == kWhole;
+  static_assert(kTile.threads() * kRunLength >= kLargestFlatBlock, "the other formats' blocks must fit a team");
+  if constexpr (kSkipsOutliers<Format>) ptx::wait_for_previous_kernel<Arch>();
+  const int team = 1 << a.team_shift;
+  const int member = threadIdx.x & (team - 1);
+  const i64 block = (static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x) >> a.team_shift;
+  const auto for_each_further_run = [&](const auto& visit) {
+#pragma unroll 1
+    for (int run = member + team; kMayBeLarge && run < a.block_runs; run += team) {
+      const RunPlace place(a, block, run);
+      RunValues values;
+      place.load(a, values);
+      visit(place, values);
+    }
+  };
+
+  Extremes extremes{};
+  for_each_further_run(
+      [&](const RunPlace& place, RunValues& values) { extremes.merge(extremes_of<Format>(a, place, values)); });
+  const RunPlace own(a, block, member);
+  RunValues values;
+  own.load(a, values);
+  const Coder<Format> coder(a);
+  extremes.merge(extremes_of<Format>(a, own, values));
+  extremes = merge_team<Format, kTile>(extremes, team);
+  if (block >= a.blocks) return;
+
+  if (Format::kRules.has_block_rows && a.q.one_scale) extremes = {bits_of(*a.given), 0};
+  const Scaling scaling = scaling_of_block<Format>(a.q, extremes);
+  if (member == 0 && (!a.q.one_scale || block == 0)) Format::store_scaling(a.q, block, scaling);
+  const bool is_faulty = extremes.is_fault(Format::limit(a.q), a.is_input);
+  encode(a, coder, scaling, is_faulty, own, values);
+  for_each_further_run(
+      [&](const RunPlace& place, RunValues& further) { encode(a, coder, scaling, is_faulty, place, further); });
+}
+
+}  // namespace kernlet::kernels::quantize
+
+namespace kernlet::kernels {
+namespace quantize_inputs = quantize;  // The same kernel, for another operation.
+}

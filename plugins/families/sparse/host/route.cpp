@@ -1,0 +1,110 @@
+#include "plugins/families/sparse/host/route.hpp"
+
+namespace kernlet::plugin {
+namespace {
+
+constexpr i64 kMostScratch = 64'000'000;
+constexpr i64 kMostExtent = 1 << 30;  // Where kernels count in int.
+
+// As a row names it.
+int word_of(int dtype) {
+  return sparse::is_integer(dtype) ? sparse::integer_type(sparse::bits_in(dtype), true) : dtype;
+}
+
+i64 largest_magnitude(int dtype) {
+  return sparse::is_signed(dtype) ? 1 << (sparse::bits_in(dtype) - 1) : (1 << sparse::bits_in(dtype)) - 1;
+}
+
+bool takes_on_ordinary_cores(const KernelInfo& row, int dtype) {
+  return row.dtype == (sparse::is_integer(dtype) ? KL_I16 : dtype == KL_F64 ? KL_F64 : KL_F32);
+}
+
+std::optional<SparseRoute> gather_route(const KernelInfo& row, const SparseProblem& problem) {
+  const sparse::Product& p = problem.whole;
+  if (p.pattern.is_two_of_four || p.pattern.columns.whole > INT32_MAX) return {};
+  SparseRoute route{.copies_b = !is_arranged(p.b, false, p.length)};
+  if (problem.is_sampled) {
+    if (p.length > (sparse::is_integer(p.b.dtype) ? kernels::kMostPlaneTerms : kMostExtent / 2)) return {};
+    // A copy of 4-bit values has bytes, and then both need them.
+    route.copies_a = !is_arranged(p.a, false, p.length);
+    const bool widens = route.copies_a || route.copies_b || word_of(p.a.dtype) != word_of(p.b.dtype);
+    route.copies_a |= widens && sparse::bits_in(p.a.dtype) == 4;
+    route.copies_b |= widens && sparse::bits_in(p.b.dtype) == 4;
+    if (word_of(route.copies_a ? arranged_type(p.a.dtype) : p.a.dtype) != row.dtype) return {};
+  } else if (word_of(arranged_type(p.a.dtype)) != row.sparse_dtype) {
+    return {};
+  }
+  if (word_of(route.copies_b ? arranged_type(p.b.dtype) : p.b.dtype) != row.dtype) return {};
+  return route;
+}
+
+std::optional<SparseRoute> tiled_route(const KernelInfo& row, const SparseProblem& problem) {
+  const sparse::Product& p = problem.whole;
+  const i64 depth = problem.depth();
+  const bool is_sparse = row.weights == Takes::kTwoOfFour;
+  if (is_sparse && !p.pattern.is_two_of_four) return {};
+  if (word_of(arranged_type(p.a.dtype)) != row.dtype || word_of(arranged_type(p.b.dtype)) != row.dtype) return {};
+  if (depth == 0 || depth > kMostExtent / 2 || p.pattern.columns.whole > INT32_MAX || problem.shape().columns == 0)
+    return {};
+  if (sparse::is_integer(p.b.dtype)) {
+    const i64 terms = p.pattern.is_two_of_four ? depth / 2 + 1 : depth;
+    if (terms * largest_magnitude(p.a.dtype) * largest_magnitude(p.b.dtype) > INT32_MAX) return {};
+  }
+  const auto needs_copy = [&](const sparse::Matrices& dense, bool by_columns) {
+    return sparse::bits_in(dense.dtype) == 4 || !is_arranged(dense, by_columns, depth);
+  };
+  return SparseRoute{.copies_a = problem.is_sampled ? needs_copy(p.a, false) : !is_sparse,
+                     .copies_b = needs_copy(p.b, !problem.is_sampled),
+                     .b_by_columns = !problem.is_sampled};
+}
+
+SparseRoute with_panel(SparseRoute route, const KernelInfo& row, const SparseProblem& problem,
+                       const PanelShape& panel) {
+  const sparse::Product& p = problem.whole;
+  const auto aligned = [](i64 bytes) { return round_up<i64>(bytes, 256); };
+  const auto copy_bytes = [&](const sparse::Matrices& from, i64 lines, i64 length) {
+    return aligned((from.batch_pitch != 0 ? panel.batches : 1) * lines * arranged_pitch(from.dtype, length));
+  };
+  route.panel = panel;
+  route.b_offset = route.copies_a ? copy_bytes(p.a, panel.rows, problem.depth()) : 0;
+  route.rest_offset = route.b_offset;
+  if (route.copies_b) {
+    const bool lines_are_deep = problem.is_sampled || route.b_by_columns;
+    route.rest_offset += lines_are_deep ? copy_bytes(p.b, panel.columns, problem.depth())
+                                        : copy_bytes(p.b, problem.depth(), panel.columns);
+  }
+  route.scratch_bytes = route.rest_offset;
+  if (is_tiled(row) && problem.is_sampled) route.scratch_bytes += panel.columns * round_up<i64>(panel.rows, 8) * 4;
+  if (is_tiled(row) && !problem.is_sampled && route.copies_a) route.scratch_bytes += panel.rows;
+  return route;
+}
+
+i64 halved(i64 extent) {
+  return extent <= 32 ? extent : round_up<i64>(divide_up<i64>(extent, 2), extent > 512 ? 256 : 32);
+}
+
+}  // namespace
+
+std::optional<SparseRoute> route_for(const KernelInfo& row, const SparseProblem& problem) {
+  if (row.kind == Kind::kPlain) {
+    return takes_on_ordinary_cores(row, problem.whole.b.dtype) ? std::optional(SparseRoute{.panel = problem.shape()})
+                                                               : std::nullopt;
+  }
+  const std::optional<SparseRoute> copies = is_tiled(row) ? tiled_route(row, problem) : gather_route(row, problem);
+  if (!copies) return {};
+  const auto with = [&](const PanelShape& panel) { return with_panel(*copies, row, problem, panel); };
+  PanelShape panel = problem.shape();
+  if (is_tiled(row)) panel = {1, std::min(panel.rows, kMostExtent), std::min(panel.columns, kMostExtent)};
+  while (with(panel).scratch_bytes > kMostScratch) {
+    const PanelShape shorter{1, halved(panel.rows), panel.columns};
+    const PanelShape narrower{1, panel.rows, halved(panel.columns)};
+    const PanelShape smaller = panel.batches > 1 ? PanelShape{panel.batches / 2, panel.rows, panel.columns}
+                               : with(shorter).scratch_bytes <= with(narrower).scratch_bytes ? shorter
+                                                                                             : narrower;
+    if (panel.batches == 1 && with(smaller).scratch_bytes == with(panel).scratch_bytes) return {};
+    panel = smaller;
+  }
+  return with(panel);
+}
+
+}  // namespace kernlet::plugin
