@@ -8,26 +8,27 @@ namespace kernlet::kernels {
 
 // A thread for each stage.
 template <int kTurns, int kStages>
-__device__ __forceinline__ void init_rings(RingBarriers<kStages> (&rings)[kTurns], u32 thread, u32 fillers, u32 users) {
+__device__ __forceinline__ void init_pipelines(PipelineBarriers<kStages> (&rings)[kTurns], u32 thread, u32 fillers,
+                                               u32 users) {
   if (thread >= kTurns * kStages) return;
-  ptx::init_barrier(rings[thread / kStages].filled[thread % kStages], fillers);
-  ptx::init_barrier(rings[thread / kStages].emptied[thread % kStages], users);
-  ptx::publish_barriers();
+  ptx::mbarrier_init(rings[thread / kStages].full[thread % kStages], fillers);
+  ptx::mbarrier_init(rings[thread / kStages].empty[thread % kStages], users);
+  ptx::fence_mbarrier_init();
 }
 
 // A place in a ring.
 template <int kStages>
-struct Cursor {
+struct PipelineState {
   int stage = 0;
   u32 parity = 0;
 
   template <class Barriers>
-  __device__ __forceinline__ void wait_until_empty(Barriers& ring) const {
-    ptx::wait_for_phase(ring.emptied[stage], parity ^ 1);
+  __device__ __forceinline__ void producer_acquire(Barriers& ring) const {
+    ptx::mbarrier_try_wait(ring.empty[stage], parity ^ 1);
   }
   template <class Barriers>
-  __device__ __forceinline__ void wait_until_filled(Barriers& ring) const {
-    ptx::wait_for_phase(ring.filled[stage], parity);
+  __device__ __forceinline__ void consumer_wait(Barriers& ring) const {
+    ptx::mbarrier_try_wait(ring.full[stage], parity);
   }
 
   __device__ __forceinline__ void advance(bool may_wrap = true) {

@@ -15,7 +15,7 @@ class Product<Arch, Fp8Blocks, X, kTile> : public ProductBase<Fp8Blocks, X, kTil
   using Base = ProductBase<Fp8Blocks, X, kTile>;
   static constexpr int kParts = kTile.tokens / kTile.rows;
   static constexpr int kQuad = 4;  // Lanes with the same tokens. Each fetches their scales for another step.
-  static_assert(kTile.rows == 2 * kGroupRows, "two warpgroups share the tokens");
+  static_assert(kTile.rows == 2 * kWgmmaRows, "two warpgroups share the tokens");
 
  public:
   using Sums = SumsByToken<kTile>;
@@ -30,24 +30,24 @@ class Product<Arch, Fp8Blocks, X, kTile> : public ProductBase<Fp8Blocks, X, kTil
   __device__ __forceinline__ void multiply(Sums& sums) {
     if (this->steps_.first >= this->steps_.end) return;
     float part[kTile.rows / 2];
-    ptx::clear(part);
+    ptx::zero_accumulators(part);
     float scales[2 * kParts] = {};
     fetch_scales(this->steps_.first);
 #pragma unroll 1
     for (int step = this->steps_.first; step < this->steps_.end; ++step, this->at_.advance()) {
       const int holder = (step - this->steps_.first) % kQuad;
-      this->wait_until_filled();
+      this->consumer_wait();
 #pragma unroll
       for (int which = 0; which < kParts; ++which) {
-        multiply_part(part, which * kTile.rows + this->row_ / kGroupRows * kGroupRows);
+        multiply_part(part, which * kTile.rows + this->row_ / kWgmmaRows * kWgmmaRows);
         if (which == 0 && holder == 0) {
 #pragma unroll
           for (int i = 0; i < 2 * kParts; ++i) scales[i] = next_x_[i] * next_w_;
           fetch_scales(step + kQuad);
         }
-        const float of_token[2] = {__shfl_sync(ptx::kAllLanes, scales[2 * which], holder, kQuad),
-                                   __shfl_sync(ptx::kAllLanes, scales[2 * which + 1], holder, kQuad)};
-        ptx::wait_for_products<0>(part);
+        const float of_token[2] = {__shfl_sync(ptx::kFullMask, scales[2 * which], holder, kQuad),
+                                   __shfl_sync(ptx::kFullMask, scales[2 * which + 1], holder, kQuad)};
+        ptx::wgmma_wait_group<0>(part);
         if (which == kParts - 1) this->release(this->at_.stage);
 #pragma unroll
         for (int i = 0; i < kTile.rows / 2; ++i) sums.of[which][i] += part[i] * of_token[i / 2 % 2];
@@ -59,12 +59,12 @@ class Product<Arch, Fp8Blocks, X, kTile> : public ProductBase<Fp8Blocks, X, kTil
   __device__ __forceinline__ void multiply_part(float (&part)[kTile.rows / 2], int token) const {
     const u64 x = this->describe(token);
     const u64 w = this->describe(kTile.tokens);
-    ptx::hold(part);
-    ptx::begin_products();
+    ptx::fence_operand(part);
+    ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kProductsInBox; ++i)
-      ptx::wgmma<X, Fp8E4m3>(part, ptx::advanced(x, 2 * i), ptx::advanced(w, 2 * i), i > 0);
-    ptx::commit_products();
+      ptx::wgmma<X, Fp8E4m3>(part, ptx::advance_descriptor(x, 2 * i), ptx::advance_descriptor(w, 2 * i), i > 0);
+    ptx::wgmma_commit_group();
   }
 
   // Past the last step or token, any scale will do.

@@ -20,10 +20,10 @@ constexpr int kThreadsOfStage = OperandKinds<W, X>::kDecodes && kTile.rows <= 32
 template <Tile kTile, int kStages, int kBoxesInStep, int kStageBoxes, int kCrews = 1, class Barriers, class Fill>
 __device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&rings)[kTile.depth], const Fill& fill,
                                                u32 crew = 0) {
-  Cursor<kStages> at;
+  PipelineState<kStages> at;
   const Steps steps(a);
 #pragma unroll 1
-  for (u32 unit = ptx::cluster_index(); unit < a.units; unit += a.clusters) {
+  for (u32 unit = ptx::cluster_id(); unit < a.units; unit += a.clusters) {
     const BlockPart tile = tile_of<kTile>(a, unit);
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; step += kTile.depth) {
@@ -32,7 +32,7 @@ __device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&ri
 #pragma unroll 1
         for (int turn = 0; turn < kTile.depth && step + turn < steps.end; ++turn) {
           if (static_cast<u32>(at.stage * kTile.depth + turn) % kCrews != crew) continue;
-          at.wait_until_empty(rings[turn]);
+          at.producer_acquire(rings[turn]);
           fill(tile, turn, at.stage, box + turn * kBoxesInStep);
         }
       }
@@ -44,32 +44,32 @@ __device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&ri
 template <class W, class X, Tile kTile>
 __device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X, kTile>& shared) {
   using Operands = OperandKinds<W, X>;
-  constexpr int kBoxes = boxes_in_stage(kTile);
+  constexpr int kBoxes = k_tiles_per_stage(kTile);
   const auto fill = [&](const BlockPart& tile, int turn, int stage, int box) {
     auto& rows = shared.rings.stages[turn][stage].rows;
-    u64& filled = shared.small.inputs[turn].filled[stage];
+    u64& filled = shared.small.inputs[turn].full[stage];
     const int token = static_cast<int>(tile.first_token);
     [[maybe_unused]] const int row = static_cast<int>(tile.first_row);
     const int column = box * Operands::kColumnsInBox;
     const int map = tile.tokens < kTile.tokens ? 1 : 0;
-    ptx::arrive_expecting(filled, a.stage_bytes[map]);
+    ptx::mbarrier_arrive_expect_tx(filled, a.stage_bytes[map]);
     if constexpr (kIsSame<W, Transposed>) {
 #pragma unroll
-      for (int own = 0; own < kTile.rows; own += kGroupRows)
-        ptx::load_box(rows[kTile.tokens + own], a.w, {tile.expert, column, row + own}, filled);
+      for (int own = 0; own < kTile.rows; own += kWgmmaRows)
+        ptx::tma_load(rows[kTile.tokens + own], a.w, {tile.expert, column, row + own}, filled);
     } else if constexpr (!Operands::kDecodes) {
-      ptx::load_box(rows[kTile.tokens], a.w, {tile.expert, row, column}, filled, a.reads_w_once);
+      ptx::tma_load(rows[kTile.tokens], a.w, {tile.expert, row, column}, filled, a.reads_w_once);
     }
     if (uses_wgmma(kTile) && a.multicast_x) {
-      const int share = static_cast<int>(ptx::rank_in_cluster()) * a.box_tokens[map];
-      ptx::load_box_for_both(rows[share], a.x[map], {0, token + share, column}, filled);
+      const int share = static_cast<int>(ptx::cluster_ctarank()) * a.box_tokens[map];
+      ptx::tma_load_multicast(rows[share], a.x[map], {0, token + share, column}, filled);
       return;
     }
 #pragma unroll
     for (int i = 0; i < kBoxes; ++i)
-      ptx::load_box(rows[i * kTile.tokens], a.x[map], {0, token, column + i * kBoxColumns}, filled);
+      ptx::tma_load(rows[i * kTile.tokens], a.x[map], {0, token, column + i * kKTileColumns}, filled);
   };
-  for_each_stage<kTile, TilesShared<W, X, kTile>::kStages, Operands::kDecodes ? kStepBoxes : 1, kBoxes>(
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStages, Operands::kDecodes ? kKTilesPerStep : 1, kBoxes>(
       a, shared.small.inputs, fill);
 }
 
@@ -80,10 +80,10 @@ __device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesSha
   int stages_begun = 0;
   const auto fill = [&](const BlockPart& tile, int turn, int stage, int step) {
     // The engine works in order, and the first boxes of x should not wait behind a whole ring of weights.
-    if (stages_begun++ == kTile.depth) ptx::wait_for_phase(shared.small.helped[0].filled[0], 0);
-    u64& filled = shared.small.helped[turn].filled[stage];
-    ptx::arrive_expecting(filled, kTile.rows * Layout::kMappedPitch);
-    ptx::load_box(shared.rings.stored[turn][stage], a.w,
+    if (stages_begun++ == kTile.depth) ptx::mbarrier_try_wait(shared.small.helped[0].full[0], 0);
+    u64& filled = shared.small.helped[turn].full[stage];
+    ptx::mbarrier_arrive_expect_tx(filled, kTile.rows * Layout::kMappedPitch);
+    ptx::tma_load(shared.rings.stored[turn][stage], a.w,
                   {tile.expert, static_cast<int>(tile.first_row), step * Layout::kStepBytes / 16 * 4}, filled,
                   a.reads_w_once);
   };
@@ -117,17 +117,17 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, 
       auto* to = reinterpret_cast<uint4*>(shared.rings.stored[turn][stage][0].bytes + row * Layout::kPitch) + piece;
       if (is_whole) {
 #pragma unroll
-        for (int i = 0; i < kCopies; ++i, from += apart) ptx::copy_16<Arch>(to + i * kPiecesApart, from, true);
+        for (int i = 0; i < kCopies; ++i, from += apart) ptx::cp_async_cg_16<Arch>(to + i * kPiecesApart, from, true);
         return;
       }
       const int left = static_cast<int>(end - from);
       const int whole = left < 16 ? 0 : static_cast<int>(static_cast<u32>(left - 16) / apart) + 1;
 #pragma unroll
       for (int i = 0; i < kCopies; ++i) {
-        if (i < whole) ptx::copy_16<Arch>(to + i * kPiecesApart, from + i * apart, true);
+        if (i < whole) ptx::cp_async_cg_16<Arch>(to + i * kPiecesApart, from + i * apart, true);
       }
       if (const int rest = left - whole * static_cast<int>(apart); rest > 0 && whole < kCopies)
-        ptx::copy_last_bytes(to + whole * kPiecesApart, from + whole * apart, rest);
+        ptx::copy_tail_bytes(to + whole * kPiecesApart, from + whole * apart, rest);
     };
     if (kCrews > 1 && is_inside) {  // Unrolled, the places' addresses are worked out once for all stages.
 #pragma unroll
@@ -138,7 +138,7 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, 
 #pragma unroll 1
       for (u32 place = member; place < kPlaces; place += kThreads) copy_place(place, kCrews == 1 && is_inside);
     }
-    ptx::arrive_after_copies(shared.small.helped[turn].filled[stage]);
+    ptx::cp_async_mbarrier_arrive(shared.small.helped[turn].full[stage]);
   };
   for_each_stage<kTile, TilesShared<W, X, kTile>::kStoredStages, 1, 1, kCrews>(a, shared.small.helped, fill,
                                                                                kCrews > 1 ? thread / kThreads : 0);
@@ -153,9 +153,9 @@ __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, 
   const Steps steps(a);
   const int end = product.scale_per_box ? steps.end : min(steps.first + 1, steps.end);
   auto& ring = shared.small.helped[0];
-  Cursor<Shared::kStages> at;
+  PipelineState<Shared::kStages> at;
 #pragma unroll 1
-  for (u32 unit = ptx::cluster_index(); unit < a.units; unit += a.clusters) {
+  for (u32 unit = ptx::cluster_id(); unit < a.units; unit += a.clusters) {
     const BlockPart tile = tile_of<kTile>(a, unit);
     // Outside the matrices, any scale will do.
     const auto find = [](const ScaleGrid& grid, i64 first, int index, int count) {
@@ -172,15 +172,15 @@ __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, 
 #pragma unroll 1
     for (int box = steps.first; box < end; ++box, at.advance()) {
       const u32 columns[2] = {product.x_scales.column_of(box), product.w_scales.column_of(box)};
-      at.wait_until_empty(ring);
+      at.producer_acquire(ring);
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
         const int own = i * kHelpingThreads + thread;
         if (own >= kScales) break;
-        ptx::copy_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[at.stage]) + own,
-                          rows[i] + (own < kTile.tokens ? columns[0] : columns[1]), true);
+        ptx::cp_async_ca_4<Arch>(reinterpret_cast<u32*>(shared.small.scales[at.stage]) + own,
+                                 rows[i] + (own < kTile.tokens ? columns[0] : columns[1]), true);
       }
-      ptx::arrive_after_copies(ring.filled[at.stage]);
+      ptx::cp_async_mbarrier_arrive(ring.full[at.stage]);
     }
   }
 }
@@ -188,13 +188,13 @@ __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, 
 template <class Arch, class W, class X, Tile kTile>
 __device__ __forceinline__ void load(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
   if (warp == 0) {
-    ptx::wait_for_previous_kernel<Arch>();
+    ptx::griddep_wait<Arch>();
     if (ptx::lane_index() == 0) load_boxes(a, shared);
     return;
   }
   [[maybe_unused]] const int thread = (warp - 1) * kWarpSize + ptx::lane_index();
   if constexpr (OperandKinds<W, X>::kStagesScales) {
-    ptx::wait_for_previous_kernel<Arch>();
+    ptx::griddep_wait<Arch>();
     copy_scales<Arch, kTile>(a, shared, thread);
   } else if constexpr (OperandKinds<W, X>::kDecodes) {
     if (!helpers_copy<W, X>(a)) {
@@ -203,8 +203,8 @@ __device__ __forceinline__ void load(const Arguments& a, TilesShared<W, X, kTile
     }
     if constexpr (!DecoderLayout<W>::kAligned) copy_weights<Arch>(a, shared, thread);
   }
-  ptx::commit_copies<Arch>();
-  ptx::wait_for_copies<Arch, 0>();
+  ptx::cp_async_commit_group<Arch>();
+  ptx::cp_async_wait_group<Arch, 0>();
 }
 
 }  // namespace kernlet::kernels::matmul_tiles

@@ -11,7 +11,7 @@
 
 namespace kernlet::kernels::matmul_tiles {
 
-constexpr int kProductsInBox = kBoxBytes / 32;
+constexpr int kProductsInBox = kKTileBytes / 32;
 
 template <class W, class X, Tile kTile>
 class ProductBase {
@@ -22,14 +22,14 @@ class ProductBase {
   __device__ __forceinline__ ProductBase(const Arguments& a, Shared& shared, int warp)
       : a_(a.product),
         shared_(shared),
-        turn_(warp * kSlabRows / kTile.rows),
-        row_(warp * kSlabRows % kTile.rows),
+        turn_(warp * kMmaRows / kTile.rows),
+        row_(warp * kMmaRows % kTile.rows),
         steps_(a),
-        first_stage_(ptx::describe_rows(shared.rings.stages[turn_])),
+        first_stage_(ptx::wgmma_descriptor_128b(shared.rings.stages[turn_])),
         releases_(ptx::lane_index() < (a.multicast_x ? 2 : 1) ? 1 : 0),
-        emptied_(ptx::address_in_block(shared.small.inputs[turn_].emptied,
-                                       a.multicast_x ? ptx::lane_index() % 2 : ptx::rank_in_cluster())) {
-    ptx::pin(releases_);
+        emptied_(ptx::mapa(shared.small.inputs[turn_].empty,
+                           a.multicast_x ? ptx::lane_index() % 2 : ptx::cluster_ctarank())) {
+    ptx::keep_in_register(releases_);
   }
 
   __device__ __forceinline__ void start(const BlockPart& /*tile*/) {}
@@ -39,27 +39,29 @@ class ProductBase {
     return shared_.rings.stages[turn_][at_.stage].rows[first];
   }
   [[nodiscard]] __device__ __forceinline__ u64 describe(int row) const {
-    return ptx::advanced(first_stage_, at_.stage * int{sizeof(typename Shared::Stage) / 16} + row * (kBoxBytes / 16));
+    return ptx::advance_descriptor(first_stage_,
+                                   at_.stage * int{sizeof(typename Shared::Stage) / 16} + row * (kKTileBytes / 16));
   }
-  __device__ __forceinline__ void wait_until_filled() const { at_.wait_until_filled(shared_.small.inputs[turn_]); }
+  __device__ __forceinline__ void consumer_wait() const { at_.consumer_wait(shared_.small.inputs[turn_]); }
 
   // To each block that loads into the stage.
   __device__ __forceinline__ void release(int stage) const {
-    if (releases_ != 0) ptx::arrive_in_block(emptied_ + stage * sizeof(u64));
+    if (releases_ != 0) ptx::mbarrier_arrive_cluster(emptied_ + stage * sizeof(u64));
   }
 
   // Queues the products of this stage's weights with the tokens from `token` on.
   template <class Sum, int kCount>
   __device__ __forceinline__ void multiply_stage(Sum (&sums)[kCount], int token, bool adds) const {
-    const u64 w = describe(kTile.tokens + row_ / kGroupRows * kGroupRows);
+    const u64 w = describe(kTile.tokens + row_ / kWgmmaRows * kWgmmaRows);
     const u64 x = describe(token);
-    constexpr int kWeightsApart = kIsSame<W, Transposed> ? kBoxBytes : 2;
-    ptx::hold(sums);
-    ptx::begin_products();
+    constexpr int kWeightsApart = kIsSame<W, Transposed> ? kKTileBytes : 2;
+    ptx::fence_operand(sums);
+    ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kProductsInBox; ++i)
-      ptx::wgmma<W, X>(sums, ptx::advanced(w, kWeightsApart * i), ptx::advanced(x, 2 * i), adds || i > 0);
-    ptx::commit_products();
+      ptx::wgmma<W, X>(sums, ptx::advance_descriptor(w, kWeightsApart * i), ptx::advance_descriptor(x, 2 * i),
+                       adds || i > 0);
+    ptx::wgmma_commit_group();
   }
 
   // Each stage's products run while the next is waited for.
@@ -69,14 +71,14 @@ class ProductBase {
     int previous = 0;
 #pragma unroll 1
     for (int step = steps_.first;; at_.advance()) {
-      wait_until_filled();
+      consumer_wait();
       multiply_stage(sums, 0, true);
-      ptx::wait_for_products<1>(sums);
+      ptx::wgmma_wait_group<1>(sums);
       if (step > steps_.first) release(previous);
       previous = at_.stage;
       if (++step == steps_.end) break;
     }
-    ptx::wait_for_products<0>(sums);
+    ptx::wgmma_wait_group<0>(sums);
     release(previous);
     at_.advance();
   }
@@ -89,7 +91,7 @@ class ProductBase {
   u64 first_stage_;
   u32 releases_;
   u32 emptied_;
-  Cursor<Shared::kStages> at_;
+  PipelineState<Shared::kStages> at_;
 };
 
 // Weights of x's type.
@@ -116,7 +118,7 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
     if (this->steps_.first >= this->steps_.end) return;
     if constexpr (kIsSame<W, RowInt8>) {
       u32 integers[kTile.tokens / 2];
-      ptx::clear(integers);
+      ptx::zero_accumulators(integers);
       this->multiply_stages(integers);
       wait_for_scales();
       for_each_scale<kTile.tokens>(0, [&](int i, float scale) { sums[i] = widen(integers[i]) * scale; });
@@ -135,15 +137,15 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   template <class Sum>
   __device__ __forceinline__ void multiply_by_boxes(typename Base::Sums& sums) {
     Sum part[kPartTokens / 2];
-    ptx::clear(part);
+    ptx::zero_accumulators(part);
 #pragma unroll 1
     for (int step = this->steps_.first; step < this->steps_.end; ++step, this->at_.advance()) {
-      this->wait_until_filled();
+      this->consumer_wait();
 #pragma unroll
       for (int token = 0; token < kTile.tokens; token += kPartTokens) {
         this->multiply_stage(part, token, false);
         if (token == 0 && this->a_.scale_per_box) wait_for_scales();
-        ptx::wait_for_products<0>(part);
+        ptx::wgmma_wait_group<0>(part);
         if (token + kPartTokens == kTile.tokens) this->release(this->at_.stage);
         const auto add_scaled = [&](int i, float scale) { sums[token / 2 + i] += widen(part[i]) * scale; };
         if (this->a_.slab_has_one_scale) {
@@ -163,11 +165,9 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
     release_scales();
   }
 
-  __device__ __forceinline__ void wait_for_scales() const {
-    scales_at_.wait_until_filled(this->shared_.small.helped[0]);
-  }
+  __device__ __forceinline__ void wait_for_scales() const { scales_at_.consumer_wait(this->shared_.small.helped[0]); }
   __device__ __forceinline__ void release_scales() {
-    ptx::arrive(this->shared_.small.helped[0].emptied[scales_at_.stage]);
+    ptx::mbarrier_arrive(this->shared_.small.helped[0].empty[scales_at_.stage]);
     scales_at_.advance();
   }
 
@@ -186,7 +186,7 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
     }
   }
 
-  Cursor<Base::Shared::kStages> scales_at_;
+  PipelineState<Base::Shared::kStages> scales_at_;
 };
 
 // Each warp decodes its own slab. With wgmma it decodes one box while the tensor cores multiply the one before.
@@ -218,17 +218,17 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
     int used = 0;  // The stage of weights of the step before.
     const auto release_both = [&] {
       __syncwarp();
-      if (releases_weights_) ptx::arrive(barriers.emptied[used]);
+      if (releases_weights_) ptx::mbarrier_arrive(barriers.empty[used]);
       if (!uses_wgmma(kTile)) this->release(previous_);
     };
-    ptx::hold(sums);
+    ptx::fence_operand(sums);
 #pragma unroll 1
     for (int step = first; step < this->steps_.end; step += kTile.depth, weights_at_.advance()) {
       if (step > first) release_both();
       used = weights_at_.stage;
       const StoredStep<W> stored{this->shared_.rings.stored[this->turn_][used][0].bytes + this->row_ * pitch_, pitch_,
                                  offset_ + step * Layout::kStepBytes, static_cast<u32>(this->a_.w_pitch)};
-      weights_at_.wait_until_filled(barriers);
+      weights_at_.consumer_wait(barriers);
       decoder_.prepare(stored, step);
       decoder_.fetch_scales(own_rows_, step + kTile.depth);
       if constexpr (uses_wgmma(kTile)) {
@@ -238,7 +238,7 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
       }
     }
     if constexpr (uses_wgmma(kTile)) {
-      ptx::wait_for_products<0>(sums);
+      ptx::wgmma_wait_group<0>(sums);
       this->release(previous_);
       release_both();
     }
@@ -248,28 +248,29 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   __device__ __forceinline__ void multiply_by_warpgroup(const StoredStep<W>& stored, typename Base::Sums& sums,
                                                         bool has_previous) {
 #pragma unroll
-    for (int box = 0; box < kStepBoxes; ++box) {
+    for (int box = 0; box < kKTilesPerStep; ++box) {
       BoxPairs weights;
       decoder_.decode(stored, box, weights);
       const u64 x = this->describe(0);
-      this->wait_until_filled();
-      ptx::hold(weights.of);
-      ptx::begin_products();
+      this->consumer_wait();
+      ptx::fence_operand(weights.of);
+      ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kProductsInBox; ++i) ptx::wgmma<X>(sums, weights.fragment(i), ptx::advanced(x, 2 * i), true);
-      ptx::commit_products();
-      ptx::wait_for_products<1>(sums);
+      for (int i = 0; i < kProductsInBox; ++i)
+        ptx::wgmma<X>(sums, weights.fragment(i), ptx::advance_descriptor(x, 2 * i), true);
+      ptx::wgmma_commit_group();
+      ptx::wgmma_wait_group<1>(sums);
       if (box > 0 || has_previous) this->release(previous_);
       previous_ = this->at_.stage;
-      this->at_.advance(box == kStepBoxes - 1 || Base::Shared::kStages % kStepBoxes != 0);
+      this->at_.advance(box == kKTilesPerStep - 1 || Base::Shared::kStages % kKTilesPerStep != 0);
     }
   }
 
   __device__ __forceinline__ void multiply_by_warp(const StoredStep<W>& stored, typename Base::Sums& sums) {
-    const auto* x = reinterpret_cast<const SwizzledBox<kTile.tokens, kBoxBytes>*>(this->rows(0));
-    this->wait_until_filled();
+    const auto* x = reinterpret_cast<const SwizzledTile<kTile.tokens, kKTileBytes>*>(this->rows(0));
+    this->consumer_wait();
 #pragma unroll
-    for (int box = 0; box < kStepBoxes; ++box) {
+    for (int box = 0; box < kKTilesPerStep; ++box) {
       BoxPairs weights;
       decoder_.decode(stored, box, weights);
       multiply_by_mma<Arch, X>(weights, x[box], sums);
@@ -284,7 +285,7 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   bool releases_weights_;
   u32 offset_ = 0;
   int previous_ = 0;  // The stage of x that the products before have read.
-  Cursor<Base::Shared::kStoredStages> weights_at_;
+  PipelineState<Base::Shared::kStoredStages> weights_at_;
 };
 
 }  // namespace kernlet::kernels::matmul_tiles

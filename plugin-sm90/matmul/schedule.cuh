@@ -21,7 +21,7 @@ __device__ __forceinline__ BlockPart tile_of(const Arguments& a, u32 unit) {
     row_tile = inside / width;
     token_tile = band * a.band_tiles + inside - row_tile * width;
   }
-  const int row = static_cast<int>(a.multicast_x ? 2 * row_tile + ptx::rank_in_cluster() : row_tile) * kTile.rows;
+  const int row = static_cast<int>(a.multicast_x ? 2 * row_tile + ptx::cluster_ctarank() : row_tile) * kTile.rows;
   return {a.product, token_tile, kTile.tokens, row, static_cast<int>(a.product.rows) - row};
 }
 
@@ -31,7 +31,7 @@ struct Steps {
   int end;
 
   __device__ __forceinline__ explicit Steps(const Arguments& a)
-      : first(a.multicast_x ? 0 : static_cast<int>(ptx::rank_in_cluster()) * a.steps_per_split),
+      : first(a.multicast_x ? 0 : static_cast<int>(ptx::cluster_ctarank()) * a.steps_per_split),
         end(min(first + a.steps_per_split, a.steps)) {}
 };
 

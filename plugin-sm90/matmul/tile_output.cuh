@@ -20,12 +20,12 @@ struct SumsByToken {
 
 template <int kCount>
 __device__ __forceinline__ void clear_sums(float (&sums)[kCount]) {
-  ptx::clear(sums);
+  ptx::zero_accumulators(sums);
 }
 template <Tile kTile>
 __device__ __forceinline__ void clear_sums(SumsByToken<kTile>& sums) {
 #pragma unroll
-  for (int part = 0; part < kTile.tokens / kTile.rows; ++part) ptx::clear(sums.of[part]);
+  for (int part = 0; part < kTile.tokens / kTile.rows; ++part) ptx::zero_accumulators(sums.of[part]);
 }
 
 // The kCount boxes that a team of kThreads fills in turns.
@@ -43,10 +43,10 @@ struct OutputBoxes {
 
   __device__ __forceinline__ void send(const Arguments& a, i64 token, i64 row) const {
     const bool stores = threadIdx.x % kThreads == 0;
-    ptx::release_to_engine();
-    if (stores) ptx::wait_for_stores<kCount - 2>();  // The next box is then free.
-    ptx::sync_threads<kThreads>(kMultipliersBarrier + 1 + team);
-    if (stores) ptx::store_box(a.y, static_cast<int>(token), static_cast<int>(row), box());
+    ptx::fence_proxy_async();
+    if (stores) ptx::tma_store_wait<kCount - 2>();  // The next box is then free.
+    ptx::bar_sync<kThreads>(kMultipliersBarrier + 1 + team);
+    if (stores) ptx::tma_store(a.y, static_cast<int>(token), static_cast<int>(row), box());
     next = next + 1 == kCount ? 0 : next + 1;
   }
 };
@@ -56,9 +56,9 @@ template <class Arch, class T, Tile kTile, class Shared>
 __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, const BlockPart& tile, int warp,
                                             const float (&sums)[kTile.tokens / 2], int& next_box) {
   const int lane = ptx::lane_index();
-  const OutputBoxes<Shared, kGroupThreads, Shared::kOutputBoxes> boxes{shared, warp / 4, next_box};
+  const OutputBoxes<Shared, kWarpgroupThreads, Shared::kOutputBoxes> boxes{shared, warp / 4, next_box};
   const auto bias_at = [&](int row) { return row < tile.rows ? a.product.bias_at(0, tile.first_row + row) : 0.0F; };
-  const float biases[2] = {bias_at(warp * kSlabRows + lane / 4), bias_at(warp * kSlabRows + lane / 4 + 8)};
+  const float biases[2] = {bias_at(warp * kMmaRows + lane / 4), bias_at(warp * kMmaRows + lane / 4 + 8)};
   const int piece = (warp % 4 * 2 + lane / 8 % 2) ^ (lane % 8);
 #pragma unroll
   for (int first = 0; first < kTile.tokens; first += kOutputTokens) {
@@ -67,12 +67,11 @@ __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, 
     for (int at = 0; at < kOutputTokens; at += 16) {
       const auto pair = [&](int i) {
         const float* two = &sums[(first + at) / 2 + 2 * i];
-        return ptx::pack_pair<Arch, T>(two[0] + biases[i % 2], two[1] + biases[i % 2]);
+        return ptx::cvt_rn_x2<Arch, T>(two[0] + biases[i % 2], two[1] + biases[i % 2]);
       };
-      ptx::store_matrices_transposed(&box[at + lane / 16 * 8 + lane % 8][piece * 8],
-                                     {pair(0), pair(1), pair(2), pair(3)});
+      ptx::stmatrix_x4_trans(&box[at + lane / 16 * 8 + lane % 8][piece * 8], {pair(0), pair(1), pair(2), pair(3)});
     }
-    boxes.send(a, tile.first_token + first, tile.first_row + warp / 4 * kGroupRows);
+    boxes.send(a, tile.first_token + first, tile.first_row + warp / 4 * kWgmmaRows);
   }
 }
 
@@ -89,7 +88,7 @@ __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, 
       const float own = first + lane < tile.rows ? a.product.bias_at(0, tile.first_row + first + lane) : 0.0F;
 #pragma unroll
       for (int i = 0; i < kWarpSize / 2; ++i) {
-        const float bias = __shfl_sync(ptx::kAllLanes, own, i / 4 * 8 + lane % 4 * 2 + i % 2);
+        const float bias = __shfl_sync(ptx::kFullMask, own, i / 4 * 8 + lane % 4 * 2 + i % 2);
 #pragma unroll
         for (int part = 0; part < kParts; ++part) sums.of[part][first / 2 + i] += bias;
       }
@@ -98,13 +97,13 @@ __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, 
 #pragma unroll
   for (int part = 0; part < kParts; ++part) {
 #pragma unroll
-    for (int first = 0; first < kTile.rows; first += kGroupRows) {
-      auto& of_token = boxes.box()[warp % 2 * kSlabRows + lane % 16];
+    for (int first = 0; first < kTile.rows; first += kWgmmaRows) {
+      auto& of_token = boxes.box()[warp % 2 * kMmaRows + lane % 16];
 #pragma unroll
-      for (int at = 0; at < kGroupRows; at += 16) {
+      for (int at = 0; at < kWgmmaRows; at += 16) {
         const float* eight = &sums.of[part][(first + at) / 2];
-        const auto pair = [&](int i) { return ptx::pack_pair<Arch, T>(eight[2 * i], eight[2 * i + 1]); };
-        ptx::store_matrices(&of_token[((at / 8 + lane / 16) ^ (lane % 8)) * 8], {pair(0), pair(1), pair(2), pair(3)});
+        const auto pair = [&](int i) { return ptx::cvt_rn_x2<Arch, T>(eight[2 * i], eight[2 * i + 1]); };
+        ptx::stmatrix_x4(&of_token[((at / 8 + lane / 16) ^ (lane % 8)) * 8], {pair(0), pair(1), pair(2), pair(3)});
       }
       boxes.send(a, tile.first_token + part * kTile.rows + warp / 2 * kOutputTokens, tile.first_row + first);
     }
@@ -113,7 +112,7 @@ __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, 
 
 template <Tile kTile, class Shared>
 __device__ __forceinline__ void leave_sums(Shared& shared, int warp, const float (&sums)[kTile.tokens / 2]) {
-  spread(shared.sums[warp * kSlabRows / kTile.rows], warp * kSlabRows % kTile.rows, sums);
+  spread(shared.sums[warp * kMmaRows / kTile.rows], warp * kMmaRows % kTile.rows, sums);
 }
 
 template <Tile kTile, class Shared>
@@ -123,7 +122,7 @@ __device__ __forceinline__ void leave_sums(Shared& shared, int warp, const SumsB
   for (int part = 0; part < kTile.tokens / kTile.rows; ++part) {
 #pragma unroll
     for (int i = 0; i < kTile.rows / 2; i += 2) {
-      float* of_token = shared.sums[0][part * kTile.rows + warp * kSlabRows + i / 2 % 2 * 8 + lane / 4];
+      float* of_token = shared.sums[0][part * kTile.rows + warp * kMmaRows + i / 2 % 2 * 8 + lane / 4];
       *reinterpret_cast<float2*>(of_token + i / 4 * 8 + lane % 4 * 2) = {sums.of[part][i], sums.of[part][i + 1]};
     }
   }
@@ -137,25 +136,25 @@ __device__ __forceinline__ void add_up_and_write(const Arguments& a, Shared& sha
   constexpr int kThreads = Shared::kWarps * kWarpSize;
   constexpr int kFours = kTile.rows / 4;
   const int lane = ptx::lane_index();
-  ptx::sync_threads<kThreads>(kMultipliersBarrier);
+  ptx::bar_sync<kThreads>(kMultipliersBarrier);
   leave_sums<kTile>(shared, warp, sums);
   if (a.split_k > 1) {
-    ptx::sync_cluster();
+    ptx::cluster_sync();
   } else {
-    ptx::sync_threads<kThreads>(kMultipliersBarrier);
+    ptx::bar_sync<kThreads>(kMultipliersBarrier);
   }
 
-  const u32 first_block = a.multicast_x ? ptx::rank_in_cluster() : 0;
-  const int first = (threadIdx.x / kWarpSize * a.split_k + ptx::rank_in_cluster() - first_block) * kWarpSize + lane;
+  const u32 first_block = a.multicast_x ? ptx::cluster_ctarank() : 0;
+  const int first = (threadIdx.x / kWarpSize * a.split_k + ptx::cluster_ctarank() - first_block) * kWarpSize + lane;
 #pragma unroll 1
   for (int four = first; four < tile.tokens * kFours; four += kThreads * a.split_k) {
     float4 total = {};
 #pragma unroll 2
     for (u32 block = first_block; block < first_block + a.split_k; ++block) {
-      const u32 from = ptx::address_in_block(&shared.sums[0][four / kFours][four % kFours * 4], block);
+      const u32 from = ptx::mapa(&shared.sums[0][four / kFours][four % kFours * 4], block);
 #pragma unroll
       for (int turn = 0; turn < kTile.depth; ++turn)
-        total = total + ptx::load_in_block(from + turn * sizeof(shared.sums[0]));
+        total = total + ptx::ld_shared_cluster_v4(from + turn * sizeof(shared.sums[0]));
     }
     finish_four<Arch>(a.product, tile, four / kFours, four % kFours * 4, total);
   }

@@ -17,15 +17,15 @@ template <class Arch, class W, class X, Tile kTile>
 __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
   using Shared = TilesShared<W, X, kTile>;
   Product<Arch, W, X, kTile> product(a, shared, warp);
-  u32 unit = ptx::cluster_index();
+  u32 unit = ptx::cluster_id();
   product.start(tile_of<kTile>(a, unit));
   if constexpr (Shared::Operands::kDecodes) {
     if constexpr (W::kTableSize > 0) {
       Decoder<Arch, W, X>::fill_tables(a.product.w, shared.small.tables, Shared::kWarps * kWarpSize);
-      ptx::sync_threads<Shared::kWarps * kWarpSize>(kMultipliersBarrier);
+      ptx::bar_sync<Shared::kWarps * kWarpSize>(kMultipliersBarrier);
     }
   }
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
 
   int next_box = 0;
 #pragma unroll 1
@@ -47,9 +47,9 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W
       }
     }
   }
-  if (can_tma_store(kTile) && threadIdx.x % kPairThreads == 0) ptx::wait_for_stores<0>();
+  if (can_tma_store(kTile) && threadIdx.x % kPairThreads == 0) ptx::tma_store_wait<0>();
   // No block may end while another can still arrive at its barriers, or read its sums.
-  if (a.multicast_x || a.split_k > 1) ptx::meet_cluster();
+  if (a.multicast_x || a.split_k > 1) ptx::cluster_sync_relaxed();
 }
 
 template <class Arch, class W, class X, Tile kTile>
@@ -66,25 +66,25 @@ __device__ __forceinline__ void run(const Arguments& a) {
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
-  constexpr u32 kUsers = kTile.rows / kSlabRows;
-  if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_map(a.x[a.product.tokens < kTile.tokens ? 1 : 0]);
-  if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.tma_loads_w) ptx::prefetch_map(a.w);
-  init_rings(shared.small.inputs, threadIdx.x, 1, kUsers * (a.multicast_x ? 2 : 1));
+  constexpr u32 kUsers = kTile.rows / kMmaRows;
+  if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_tensormap(a.x[a.product.tokens < kTile.tokens ? 1 : 0]);
+  if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.tma_loads_w) ptx::prefetch_tensormap(a.w);
+  init_pipelines(shared.small.inputs, threadIdx.x, 1, kUsers * (a.multicast_x ? 2 : 1));
   if constexpr (Shared::Operands::kDecodes || Shared::Operands::kStagesScales) {
     const bool copies = helpers_copy<W, X>(a);
-    init_rings(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kThreadsOfStage<W, X, kTile> : 1,
-               kUsers * (copies ? kWarpSize : 1));
+    init_pipelines(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kThreadsOfStage<W, X, kTile> : 1,
+                   kUsers * (copies ? kWarpSize : 1));
   }
   __syncthreads();
-  if (a.multicast_x) ptx::meet_cluster();
-  if (!a.product.weights_ready) ptx::wait_for_previous_kernel<Arch>();
-  if (a.product.tile_list != nullptr && tile_of<kTile>(a, ptx::cluster_index()).tokens == 0) return;
+  if (a.multicast_x) ptx::cluster_sync_relaxed();
+  if (!a.product.weights_ready) ptx::griddep_wait<Arch>();
+  if (a.product.tile_list != nullptr && tile_of<kTile>(a, ptx::cluster_id()).tokens == 0) return;
 
   if (const int warp = ptx::warp_index(); warp < Shared::kWarps) {
-    if constexpr (kMovesRegisters) ptx::take_registers<kRegisters + (kRegisters - kKept) / kGroups>();
+    if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<kRegisters + (kRegisters - kKept) / kGroups>();
     multiply_tiles<Arch>(a, shared, warp);
   } else {
-    if constexpr (kMovesRegisters) ptx::give_up_registers<kKept>();
+    if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kKept>();
     load<Arch>(a, shared, warp - Shared::kWarps);
   }
 }

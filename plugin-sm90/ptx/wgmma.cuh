@@ -7,55 +7,55 @@
 namespace kernlet::ptx {
 
 // For rows of 128 bytes, swizzled as the copy engine leaves them, from a multiple of 1024 bytes on.
-__device__ __forceinline__ u64 describe_rows(const void* first) {
+__device__ __forceinline__ u64 wgmma_descriptor_128b(const void* first) {
   constexpr u64 kSwizzle128 = u64{1} << 62;
   constexpr u64 kEightRows = 1024 / 16;
-  return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | (shared_address(first) & 0x3FFFF) / 16;
+  return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | (cvta_to_shared(first) & 0x3FFFF) / 16;
 }
 
 // The same, `pieces` of 16 bytes further on. Only the low word changes.
-__device__ __forceinline__ u64 advanced(u64 description, u32 pieces) {
+__device__ __forceinline__ u64 advance_descriptor(u64 description, u32 pieces) {
   return (description & ~u64{~0U}) | (static_cast<u32>(description) + pieces);
 }
 
 // Before the first product, and after the threads have touched its registers.
-__device__ __forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Keeps the compiler from moving what computes or uses the value past this point.
-__device__ __forceinline__ void hold(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-__device__ __forceinline__ void hold(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
-__device__ __forceinline__ void hold(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void fence_operand(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void fence_operand(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <class Value, int kCount>
-__device__ __forceinline__ void hold(Value (&values)[kCount]) {
+__device__ __forceinline__ void fence_operand(Value (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) hold(values[i]);
+  for (int i = 0; i < kCount; ++i) fence_operand(values[i]);
 }
 
 // Plain zeros may become a loop over bytes, which would put the array in memory.
 template <class Sum, int kCount>
-__device__ __forceinline__ void clear(Sum (&sums)[kCount]) {
+__device__ __forceinline__ void zero_accumulators(Sum (&sums)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     sums[i] = 0;
-    hold(sums[i]);
+    fence_operand(sums[i]);
   }
 }
 
 // Until at most kPending groups are unfinished.
 template <int kPending, class Sums>
-__device__ __forceinline__ void wait_for_products(Sums& sums) {
+__device__ __forceinline__ void wgmma_wait_group(Sums& sums) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  hold(sums);
+  fence_operand(sums);
 }
 
 // Moves registers between the warpgroups of a block.
 template <int kRegisters>
-__device__ __forceinline__ void give_up_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 template <int kRegisters>
-__device__ __forceinline__ void take_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

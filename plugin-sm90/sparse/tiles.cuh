@@ -18,9 +18,9 @@ using Arguments = PanelArguments;
 template <Tile kTile, class Visit>
 __device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& visit) {
 #pragma unroll 1
-  for (u32 unit = ptx::cluster_index(); unit < a.row_tiles * a.column_tiles; unit += a.clusters) {
+  for (u32 unit = ptx::cluster_id(); unit < a.row_tiles * a.column_tiles; unit += a.clusters) {
     const TileIndex tile(a, unit);
-    visit(static_cast<int>(multicasts_b(kTile) ? 2 * tile.row + ptx::rank_in_cluster() : tile.row) * kTile.rows,
+    visit(static_cast<int>(multicasts_b(kTile) ? 2 * tile.row + ptx::cluster_ctarank() : tile.row) * kTile.rows,
           static_cast<int>(tile.column) * kTile.tokens);
   }
 }
@@ -29,25 +29,26 @@ __device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& v
 template <class A, class B, Tile kTile>
 __device__ __forceinline__ void load(const Arguments& a, PanelShared<A, B, kTile>& shared, int map) {
   using Stage = PanelStage<A, B, kTile>;
-  Cursor<kTile.stages> cursor;
+  PipelineState<kTile.stages> cursor;
   for_each_tile<kTile>(a, [&](int row, int column) {
 #pragma unroll 1
     for (int step = 0; step < round_up(a.steps, kTile.depth); ++step, cursor.advance()) {
-      cursor.wait_until_empty(shared.barriers[0]);
+      cursor.producer_acquire(shared.barriers[0]);
       Stage& stage = shared.ring[cursor.stage];
-      u64& filled = shared.barriers[0].filled[cursor.stage];
-      ptx::arrive_expecting(filled, map == 0   ? kTile.rows * Stage::kRowBytes
-                                    : map == 1 ? sizeof(stage.b)
-                                               : Stage::kPlaceBytes);
+      u64& filled = shared.barriers[0].full[cursor.stage];
+      ptx::mbarrier_arrive_expect_tx(filled, map == 0   ? kTile.rows * Stage::kRowBytes
+                                             : map == 1 ? sizeof(stage.b)
+                                                        : Stage::kPlaceBytes);
       if (map == 0) {
-        ptx::load_box(stage.a(0), a.maps[0], {0, row, step * Stage::kRowBytes}, filled);
+        ptx::tma_load(stage.a(0), a.maps[0], {0, row, step * Stage::kRowBytes}, filled);
       } else if (map == 2) {
-        ptx::load_box(stage.places(0), a.maps[2], {0, row / kSlabRows, step * Stage::kWords}, filled);
+        ptx::tma_load(stage.places(0), a.maps[2], {0, row / kMmaRows, step * Stage::kWords}, filled);
       } else if constexpr (multicasts_b(kTile)) {
-        const int half = static_cast<int>(ptx::rank_in_cluster()) * kTile.tokens / 2;
-        ptx::load_box_for_both(stage.b + half * kBoxBytes, a.maps[1], {0, column + half, step * kBoxBytes}, filled);
+        const int half = static_cast<int>(ptx::cluster_ctarank()) * kTile.tokens / 2;
+        ptx::tma_load_multicast(stage.b + half * kKTileBytes, a.maps[1], {0, column + half, step * kKTileBytes},
+                                filled);
       } else {
-        ptx::load_box(stage.b, a.maps[1], {0, column, step * kBoxBytes}, filled);
+        ptx::tma_load(stage.b, a.maps[1], {0, column, step * kKTileBytes}, filled);
       }
     }
   });
@@ -63,14 +64,14 @@ class Multiplier {
     for_each_tile<kTile>(a_, [&](int row, int column) {
       Sums sums;
 #pragma unroll
-      for (auto& slab : sums) ptx::clear(slab);
+      for (auto& slab : sums) ptx::zero_accumulators(slab);
       with_signs<B>(a_.a.is_signed, a_.b.is_signed, [&]<bool kASign, bool kBSign> { multiply<kASign, kBSign>(sums); });
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         write_fragments<Arch, B, kTile.tokens>(
             a_, shared_.patches[warp_], row + own_row(slab), column, [&](int i) { return sums[slab][i]; }, fault_);
       }
-      if (__all_sync(ptx::kAllLanes, are_sound_ ? 1 : 0) != 0) return;
+      if (__all_sync(ptx::kFullMask, are_sound_ ? 1 : 0) != 0) return;
       for (int slab = 0; slab < kSlabs; ++slab)
         find_faulty_places(a_, row + own_row(slab), column, kTile.tokens, fault_);
       are_sound_ = true;
@@ -81,23 +82,23 @@ class Multiplier {
  private:
   using Stage = PanelStage<A, B, kTile>;
   using Sum = SumOf<B, B>;
-  static constexpr int kSlabs = kTile.rows / kSlabRows / (kTile.warps - 4);
+  static constexpr int kSlabs = kTile.rows / kMmaRows / (kTile.warps - 4);
   using Sums = Sum[kSlabs][kTile.tokens / 2];
   using Places = u32[kSlabs][2];
 
   [[nodiscard]] __device__ __forceinline__ int group_row(int slab) const {
-    return (warp_ / 4 * kSlabs + slab) * kGroupRows;
+    return (warp_ / 4 * kSlabs + slab) * kWgmmaRows;
   }
   [[nodiscard]] __device__ __forceinline__ int own_row(int slab) const {
-    return group_row(slab) + warp_ % 4 * kSlabRows;
+    return group_row(slab) + warp_ % 4 * kMmaRows;
   }
 
   __device__ __forceinline__ void release(int stage) const {
-    u64& emptied = shared_.barriers[0].emptied[stage];
+    u64& emptied = shared_.barriers[0].empty[stage];
     if constexpr (multicasts_b(kTile)) {
-      if (ptx::lane_index() < 2) ptx::arrive_in_block(ptx::address_in_block(&emptied, ptx::lane_index()));
+      if (ptx::lane_index() < 2) ptx::mbarrier_arrive_cluster(ptx::mapa(&emptied, ptx::lane_index()));
     } else if (ptx::lane_index() == 0) {
-      ptx::arrive(emptied);
+      ptx::mbarrier_arrive(emptied);
     }
   }
 
@@ -109,13 +110,13 @@ class Multiplier {
       const int slab = i % kSlabs;
       const int turn = i / kSlabs;
       const u8* rows = stage.a(group_row(slab));
-      const u64 left =
-          ptx::advanced(Stage::kIsSparse ? ptx::describe_short_rows(rows) : ptx::describe_rows(rows), 2 * turn);
-      const u64 right = ptx::advanced(ptx::describe_rows(stage.b), 8 / kTurns * turn);
+      const u64 left = ptx::advance_descriptor(
+          Stage::kIsSparse ? ptx::wgmma_descriptor_64b(rows) : ptx::wgmma_descriptor_128b(rows), 2 * turn);
+      const u64 right = ptx::advance_descriptor(ptx::wgmma_descriptor_128b(stage.b), 8 / kTurns * turn);
       if (turn == 0) {
-        ptx::panel_wgmma<B, Stage::kIsSparse, 0, kASign, kBSign>(sums[slab], left, right, places[slab][0]);
+        ptx::wgmma_dense_or_sp<B, Stage::kIsSparse, 0, kASign, kBSign>(sums[slab], left, right, places[slab][0]);
       } else {
-        ptx::panel_wgmma<B, Stage::kIsSparse, 1, kASign, kBSign>(sums[slab], left, right, places[slab][1]);
+        ptx::wgmma_dense_or_sp<B, Stage::kIsSparse, 1, kASign, kBSign>(sums[slab], left, right, places[slab][1]);
       }
     }
   }
@@ -128,15 +129,15 @@ class Multiplier {
     int last = 0;
 #pragma unroll 1
     for (int step = 0; step < a_.steps; ++step, cursor_.advance()) {
-      cursor_.wait_until_filled(shared_.barriers[0]);
-      ptx::begin_products();
+      cursor_.consumer_wait(shared_.barriers[0]);
+      ptx::wgmma_fence();
       start_products<kASign, kBSign>(sums, shared_.ring[cursor_.stage], {});
-      ptx::commit_products();
-      ptx::wait_for_products<1>(sums);
+      ptx::wgmma_commit_group();
+      ptx::wgmma_wait_group<1>(sums);
       if (step > 0) release(last);
       last = cursor_.stage;
     }
-    ptx::wait_for_products<0>(sums);
+    ptx::wgmma_wait_group<0>(sums);
     release(last);
   }
 
@@ -153,7 +154,7 @@ class Multiplier {
       Places places[kTile.depth];
 #pragma unroll
       for (int i = 0; i < kTile.depth; ++i) {
-        cursor_.wait_until_filled(shared_.barriers[0]);
+        cursor_.consumer_wait(shared_.barriers[0]);
         cursor_.advance(i + 1 == kTile.depth);
         bool are_sound = true;
 #pragma unroll
@@ -164,12 +165,12 @@ class Multiplier {
         }
         are_sound_ &= are_sound || (i > 0 && step + i >= a_.steps);
       }
-      ptx::hold(places);
-      ptx::begin_products();
+      ptx::fence_operand(places);
+      ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < kTile.depth; ++i) start_products<kASign, kBSign>(sums, shared_.ring[first + i], places[i]);
-      ptx::commit_products();
-      ptx::wait_for_products<0>(sums);
+      ptx::wgmma_commit_group();
+      ptx::wgmma_wait_group<0>(sums);
 #pragma unroll
       for (int i = 0; i < kTile.depth; ++i) release(first + i);
     }
@@ -178,7 +179,7 @@ class Multiplier {
   const Arguments& a_;
   PanelShared<A, B, kTile>& shared_;
   int warp_;
-  Cursor<kTile.stages> cursor_;
+  PipelineState<kTile.stages> cursor_;
   sparse::Fault fault_;
   bool are_sound_ = true;  // The places of this tile.
 };
@@ -193,19 +194,19 @@ __device__ __forceinline__ void run(const Arguments& a) {
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const int warp = ptx::warp_index();
   const bool loads = warp >= kWarps && warp < kWarps + kMaps && ptx::lane_index() == 0;
-  if (loads) ptx::prefetch_map(a.maps[warp - kWarps]);
-  init_rings(shared.barriers, threadIdx.x, kMaps, kWarps * (multicasts_b(kTile) ? 2 : 1));
+  if (loads) ptx::prefetch_tensormap(a.maps[warp - kWarps]);
+  init_pipelines(shared.barriers, threadIdx.x, kMaps, kWarps * (multicasts_b(kTile) ? 2 : 1));
   __syncthreads();
-  if constexpr (multicasts_b(kTile)) ptx::meet_cluster();
-  ptx::wait_for_previous_kernel<Arch>();
+  if constexpr (multicasts_b(kTile)) ptx::cluster_sync_relaxed();
+  ptx::griddep_wait<Arch>();
 
   if (warp < kWarps) {
-    if constexpr (multicasts_b(kTile)) ptx::take_registers<232>();
+    if constexpr (multicasts_b(kTile)) ptx::setmaxnreg_inc<232>();
     Multiplier<Arch, A, B, kTile>(a, shared, warp).run();
     // No block may end while the other can still arrive at its barriers.
-    if constexpr (multicasts_b(kTile)) ptx::meet_cluster();
+    if constexpr (multicasts_b(kTile)) ptx::cluster_sync_relaxed();
   } else {
-    if constexpr (multicasts_b(kTile)) ptx::give_up_registers<40>();
+    if constexpr (multicasts_b(kTile)) ptx::setmaxnreg_dec<40>();
     if (loads) load(a, shared, warp - kWarps);
   }
 }

@@ -126,9 +126,9 @@ kernels::TensorMap Backend::map_matrices(const Matrices& matrices, int box_rows,
   const cuuint32_t steps[] = {1, 1, 1};
   const CUtensorMapDataType types[] = {CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                        CU_TENSOR_MAP_DATA_TYPE_UINT32};
-  const auto swizzle = !swizzles                         ? CU_TENSOR_MAP_SWIZZLE_NONE
-                       : box_bytes == kernels::kBoxBytes ? CU_TENSOR_MAP_SWIZZLE_128B
-                                                         : CU_TENSOR_MAP_SWIZZLE_64B;
+  const auto swizzle = !swizzles                           ? CU_TENSOR_MAP_SWIZZLE_NONE
+                       : box_bytes == kernels::kKTileBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                           : CU_TENSOR_MAP_SWIZZLE_64B;
   const auto ahead = matrices.are_packed ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
   CUtensorMap map{};
   check(encode_map_(&map, types[matrices.value_bytes / 2], 3, const_cast<void*>(matrices.data), extents, pitches, box,

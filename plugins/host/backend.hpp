@@ -56,7 +56,7 @@ class Backend {
 
   // For Hopper's copy engine, which is to move them in boxes. It can swizzle those whose rows have 64 or 128 bytes.
   [[nodiscard]] kernels::TensorMap map_matrices(const Matrices& matrices, int box_rows,
-                                                int box_bytes = kernels::kBoxBytes, bool swizzles = true) const;
+                                                int box_bytes = kernels::kKTileBytes, bool swizzles = true) const;
   static constexpr i64 kLargestMapPitch = (i64{1} << 40) - 16;
 
  private:

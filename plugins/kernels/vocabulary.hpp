@@ -113,11 +113,11 @@ constexpr Tile m32_n128_d1_s2{.tokens = 32, .rows = 128, .stages = 2, .slabs = 1
 KL_PORTABLE constexpr Tile decoding_tile(int tokens, int rows, int depth, int steps, int resident = 1) {
   Tile tile{.tokens = tokens,
             .rows = rows,
-            .warps = rows / kernels::kSlabRows * depth + 4,
+            .warps = rows / kernels::kMmaRows * depth + 4,
             .resident = resident,
             .depth = depth,
             .slabs = steps};
-  tile.stages = steps * kernels::kStepBoxes / kernels::boxes_in_stage(tile);
+  tile.stages = steps * kernels::kKTilesPerStep / kernels::k_tiles_per_stage(tile);
   return tile;
 }
 constexpr Tile m8_n32_d4_r2 = decoding_tile(8, 32, 4, 3, 2);

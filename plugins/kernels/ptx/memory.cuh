@@ -5,7 +5,7 @@
 
 namespace kernlet::ptx {
 
-__device__ __forceinline__ u32 shared_address(const void* pointer) {
+__device__ __forceinline__ u32 cvta_to_shared(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
@@ -15,9 +15,9 @@ __device__ __forceinline__ uint4* dynamic_shared() {
 }
 
 // Hides how a value was computed, so that it stays in a register instead of being computed again in a loop.
-__device__ __forceinline__ void pin(u32& value) { asm volatile("" : "+r"(value)); }
+__device__ __forceinline__ void keep_in_register(u32& value) { asm volatile("" : "+r"(value)); }
 template <class T>
-__device__ __forceinline__ void pin(const T*& pointer) {
+__device__ __forceinline__ void keep_in_register(const T*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
@@ -30,7 +30,7 @@ __device__ __forceinline__ void add_if_above(u32& offset, u32 amount, float valu
 
 // For data that the kernel before may have written: it cannot move above wait_for_previous_kernel. Zeros unless
 // `valid`.
-__device__ __forceinline__ uint4 load_or_zero(const void* from, bool valid) {
+__device__ __forceinline__ uint4 ld_global_v4_or_zero(const void* from, bool valid) {
   uint4 value{};
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
@@ -39,14 +39,14 @@ __device__ __forceinline__ uint4 load_or_zero(const void* from, bool valid) {
 }
 
 // The same, for a word or a byte.
-__device__ __forceinline__ u32 load_if(const u32* from, bool valid) {
+__device__ __forceinline__ u32 ld_global_or_zero(const u32* from, bool valid) {
   u32 value = 0;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
                : "+r"(value)
                : "l"(from), "r"(static_cast<u32>(valid)));
   return value;
 }
-__device__ __forceinline__ u32 load_if(const u8* from, bool valid) {
+__device__ __forceinline__ u32 ld_global_or_zero(const u8* from, bool valid) {
   u32 value = 0;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u8 %0, [%1]; }"
                : "+r"(value)
@@ -61,17 +61,17 @@ __device__ __forceinline__ u32 load_if(const u8* from, bool valid) {
 #endif
 
 // For constants that are wanted much later. A plain load would be moved down to its use.
-__device__ __forceinline__ u32 load_early(const u32* from) {
+__device__ __forceinline__ u32 ld_global_early(const u32* from) {
   u32 value;
   asm volatile(KL_LOAD_LINE ".u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
-__device__ __forceinline__ u32 load_early(const u16* from) {
+__device__ __forceinline__ u32 ld_global_early(const u16* from) {
   u32 value;
   asm volatile(KL_LOAD_LINE ".u16 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
-__device__ __forceinline__ u32 load_early(const u8* from) {
+__device__ __forceinline__ u32 ld_global_early(const u8* from) {
   u32 value;
   asm volatile(KL_LOAD_LINE ".u8 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
@@ -85,14 +85,14 @@ __device__ __noinline__ inline uint4 load_bytes(const u8* from, int bytes) {
 
 // The same where they are aligned, and seldom some but not all.
 __device__ __forceinline__ uint4 load_up_to_16(const u8* from, int bytes) {
-  return bytes % 16 != 0 ? load_bytes(from, bytes) : load_or_zero(from, bytes == 16);
+  return bytes % 16 != 0 ? load_bytes(from, bytes) : ld_global_v4_or_zero(from, bytes == 16);
 }
 
 // Copies 16 bytes from global to shared memory, or zeros unless `valid`. Without cp.async the copy is immediate.
 template <class Arch>
-__device__ __forceinline__ void copy_16(uint4* to, const void* from, bool valid) {
+__device__ __forceinline__ void cp_async_cg_16(uint4* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cvta_to_shared(to)), "l"(from),
                  "r"(valid ? 16 : 0)
                  : "memory");
   } else {
@@ -102,34 +102,34 @@ __device__ __forceinline__ void copy_16(uint4* to, const void* from, bool valid)
 
 // The same, but only the first `bytes` of them, from 0 to 16. The others become zeros. Unless it is 0, all 16 must lie
 // in the allocation.
-__device__ __forceinline__ void copy_up_to_16(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
+__device__ __forceinline__ void cp_async_cg_partial(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cvta_to_shared(to)), "l"(from), "r"(bytes)
                : "memory");
 }
 
 // The same, slowly and at once, where they may not.
-__device__ __forceinline__ void copy_last_bytes(void* to, const u8* from, int bytes) {
+__device__ __forceinline__ void copy_tail_bytes(void* to, const u8* from, int bytes) {
 #pragma unroll 1
   for (int i = 0; i < 16; ++i) static_cast<u8*>(to)[i] = i < bytes ? from[i] : 0;
 }
 
 // As copy_16, for data that the block's other warps may want too.
 template <class Arch>
-__device__ __forceinline__ void copy_16_through_l1(void* to, const void* from, bool valid) {
+__device__ __forceinline__ void cp_async_ca_16(void* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(cvta_to_shared(to)), "l"(from),
                  "r"(valid ? 16 : 0)
                  : "memory");
   } else {
-    *static_cast<uint4*>(to) = load_or_zero(from, valid);
+    *static_cast<uint4*>(to) = ld_global_v4_or_zero(from, valid);
   }
 }
 
 // As copy_16, for 4 bytes.
 template <class Arch>
-__device__ __forceinline__ void copy_4(u32* to, const void* from, bool valid) {
+__device__ __forceinline__ void cp_async_ca_4(u32* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 4 : 0)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(cvta_to_shared(to)), "l"(from), "r"(valid ? 4 : 0)
                  : "memory");
   } else {
     *to = valid ? __ldg(static_cast<const u32*>(from)) : 0;
@@ -138,19 +138,19 @@ __device__ __forceinline__ void copy_4(u32* to, const void* from, bool valid) {
 
 // Closes a group of this thread's copies.
 template <class Arch>
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit_group() {
   if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits until at most kPending of this thread's groups are unfinished.
 template <class Arch, int kPending>
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void cp_async_wait_group() {
   if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Asks the L2 cache for the whole vectors among these bytes, if there are any and one instruction can.
 template <class Arch>
-__device__ __forceinline__ void prefetch(const u8* from, i64 bytes) {
+__device__ __forceinline__ void cp_async_bulk_prefetch_l2(const u8* from, i64 bytes) {
   if constexpr (Arch::kBulkCopy) {
     const int skipped = static_cast<int>(-reinterpret_cast<u64>(from) % 16);
     if (bytes - skipped < 16) return;
@@ -162,7 +162,7 @@ __device__ __forceinline__ void prefetch(const u8* from, i64 bytes) {
 // In a dependent launch, waits for the stream's earlier work and its writes. Then lets the next kernel start, so that
 // at most two overlap.
 template <class Arch>
-__device__ __forceinline__ void wait_for_previous_kernel() {
+__device__ __forceinline__ void griddep_wait() {
   if constexpr (Arch::kDependentLaunch) {
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");

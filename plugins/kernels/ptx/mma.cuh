@@ -8,21 +8,21 @@ namespace kernlet::ptx {
 
 // Four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8, and receives word l % 4 of row l / 4
 // of each.
-__device__ __forceinline__ uint4 load_matrices(const void* row) {
+__device__ __forceinline__ uint4 ldmatrix_x4(const void* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(shared_address(row))
+               : "r"(cvta_to_shared(row))
                : "memory");
   return words;
 }
 
 // The same, with each matrix of 16-bit values transposed.
-__device__ __forceinline__ uint4 load_matrices_transposed(const void* row) {
+__device__ __forceinline__ uint4 ldmatrix_x4_trans(const void* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(shared_address(row))
+               : "r"(cvta_to_shared(row))
                : "memory");
   return words;
 }
@@ -58,7 +58,7 @@ __device__ __forceinline__ void mma(float4& c, const uint4& a, u32 b0, u32 b1) {
 
 // Integer sums are kept as the bits of floats, so that one array serves every type.
 template <class Update>
-__device__ __forceinline__ void with_integer_sums(float4& c, const Update& update) {
+__device__ __forceinline__ void with_int32_accumulators(float4& c, const Update& update) {
   uint4 sums{bits_of(c.x), bits_of(c.y), bits_of(c.z), bits_of(c.w)};
   update(sums);
   c = {float_from_bits(sums.x), float_from_bits(sums.y), float_from_bits(sums.z), float_from_bits(sums.w)};
@@ -86,7 +86,7 @@ __device__ __forceinline__ void with_integer_sums(float4& c, const Update& updat
 // As mma, with four bytes for each pair.
 template <class Arch, bool kASign = true, bool kBSign = true>
 __device__ __forceinline__ void mma_int8(float4& c, const uint4& a, u32 b0, u32 b1) {
-  with_integer_sums(c, [&](uint4& sums) {
+  with_int32_accumulators(c, [&](uint4& sums) {
     if constexpr (kASign && kBSign) {
       KL_MMA_BYTES("s8.s8")
     } else if constexpr (kASign) {
@@ -107,8 +107,8 @@ __device__ __forceinline__ void mma_fp8(float4& c, const uint4& a, u32 b0, u32 b
   if constexpr (kWidens || !Arch::kFp8Mma) {
 #pragma unroll
     for (int shift = 0; shift < 32; shift += 16) {
-      const auto of_a = [&](u32 four) { return widen_fp8<Arch, kAIsE5m2>(four >> shift); };
-      const auto of_b = [&](u32 four) { return widen_fp8<Arch, kBIsE5m2>(four >> shift); };
+      const auto of_a = [&](u32 four) { return cvt_f16x2_fp8x2<Arch, kAIsE5m2>(four >> shift); };
+      const auto of_b = [&](u32 four) { return cvt_f16x2_fp8x2<Arch, kBIsE5m2>(four >> shift); };
       mma<Arch, F16>(c, {of_a(a.x), of_a(a.y), of_a(a.z), of_a(a.w)}, of_b(b0), of_b(b1));
     }
   } else if constexpr (kAIsE5m2 && kBIsE5m2) {
@@ -124,7 +124,7 @@ __device__ __forceinline__ void mma_fp8(float4& c, const uint4& a, u32 b0, u32 b
 #undef KL_MMA_8_BITS
 
 // Of an 8 x 8 matrix of 16-bit values, of which lane 4g + t has row g and columns 2t and 2t + 1.
-__device__ __forceinline__ u32 transposed(u32 pair) {
+__device__ __forceinline__ u32 movmatrix_trans(u32 pair) {
   u32 result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
   return result;

@@ -22,13 +22,13 @@ namespace kernlet::ptx {
 // As mma and mma_int8, over twice as much of K. `a` holds the kept values. For floats, kPair says which two lanes of
 // each four give the places.
 template <class T, int kPair, bool kASign, bool kBSign>
-__device__ __forceinline__ void sparse_mma(float4& c, const uint4& a, const uint4& b, u32 places) {
+__device__ __forceinline__ void mma_sp(float4& c, const uint4& a, const uint4& b, u32 places) {
   if constexpr (float4& sums = c; T::kDtype == F16::kDtype) {
     KL_SPARSE_MMA("k32.row.col.f32.f16.f16.f32", "+f", kPair);
   } else if constexpr (T::kDtype == Bf16::kDtype) {
     KL_SPARSE_MMA("k32.row.col.f32.bf16.bf16.f32", "+f", kPair);
   } else {
-    with_integer_sums(c, [&](uint4& sums) {
+    with_int32_accumulators(c, [&](uint4& sums) {
       if constexpr (kASign && kBSign) KL_SPARSE_MMA("k64.row.col.s32.s8.s8.s32", "+r", 0);
       if constexpr (kASign && !kBSign) KL_SPARSE_MMA("k64.row.col.s32.s8.u8.s32", "+r", 0);
       if constexpr (!kASign && kBSign) KL_SPARSE_MMA("k64.row.col.s32.u8.s8.s32", "+r", 0);

@@ -5,39 +5,39 @@
 
 namespace kernlet::ptx {
 
-constexpr u32 kAllLanes = 0xFFFFFFFF;
+constexpr u32 kFullMask = 0xFFFFFFFF;
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x) % kernels::kWarpSize; }
 
 // The shuffle shows the compiler that a warp agrees on it, so that branches on it do not diverge.
 __device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kernels::kWarpSize, 0);
+  return __shfl_sync(kFullMask, static_cast<int>(threadIdx.x) / kernels::kWarpSize, 0);
 }
 
 // The largest value in each aligned group of `lanes` lanes, a power of two. More than a warp means the warp.
-__device__ __forceinline__ u32 group_max(u32 value, int lanes) {
+__device__ __forceinline__ u32 shfl_reduce_max(u32 value, int lanes) {
 #pragma unroll
   for (int distance = 1; distance < kernels::kWarpSize; distance *= 2) {
-    if (distance < lanes) value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+    if (distance < lanes) value = max(value, __shfl_xor_sync(kFullMask, value, distance));
   }
   return value;
 }
 
 template <class T>
-__device__ __forceinline__ T warp_sum(T value) {
+__device__ __forceinline__ T shfl_reduce_add(T value) {
 #pragma unroll
   for (int distance = kernels::kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
+    value += __shfl_xor_sync(kFullMask, value, distance);
   }
   return value;
 }
 
 // The sum over this lane and those before it.
 template <class T>
-__device__ __forceinline__ T sum_through(T value) {
+__device__ __forceinline__ T warp_inclusive_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < kernels::kWarpSize; distance *= 2) {
-    const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+    const T earlier = __shfl_up_sync(kFullMask, value, distance);
     if (lane_index() >= distance) value += earlier;
   }
   return value;
@@ -46,37 +46,37 @@ __device__ __forceinline__ T sum_through(T value) {
 // These three take one instruction where the architecture has it. The first two are for 32 bits, and no negative
 // number.
 template <class Arch, class T>
-__device__ __forceinline__ T warp_total(T value) {
+__device__ __forceinline__ T redux_add(T value) {
   if constexpr (Arch::kWarpReduce) {
-    return __reduce_add_sync(kAllLanes, value);
+    return __reduce_add_sync(kFullMask, value);
   } else {
-    return warp_sum(value);
+    return shfl_reduce_add(value);
   }
 }
 
 template <class Arch, class T>
-__device__ __forceinline__ T warp_largest(T value) {
+__device__ __forceinline__ T redux_max(T value) {
   if constexpr (Arch::kWarpReduce) {
-    return __reduce_max_sync(kAllLanes, value);
+    return __reduce_max_sync(kFullMask, value);
   } else {
-    return static_cast<T>(group_max(value, kernels::kWarpSize));
+    return static_cast<T>(shfl_reduce_max(value, kernels::kWarpSize));
   }
 }
 
 template <class Arch, class T>
-__device__ __forceinline__ T warp_any(T bits) {
+__device__ __forceinline__ T redux_or(T bits) {
   if constexpr (Arch::kWarpReduce && sizeof(T) == 4) {
-    return __reduce_or_sync(kAllLanes, bits);
+    return __reduce_or_sync(kFullMask, bits);
   } else {
 #pragma unroll
     for (int distance = 1; distance < kernels::kWarpSize; distance *= 2)
-      bits |= __shfl_xor_sync(kAllLanes, bits, distance);
+      bits |= __shfl_xor_sync(kFullMask, bits, distance);
     return bits;
   }
 }
 
-__device__ __forceinline__ u32 earlier_lanes() { return (1U << lane_index()) - 1; }
-__device__ __forceinline__ int rank_among(u32 lanes) { return __popc(lanes & earlier_lanes()); }
+__device__ __forceinline__ u32 lanemask_lt() { return (1U << lane_index()) - 1; }
+__device__ __forceinline__ int rank_among(u32 lanes) { return __popc(lanes & lanemask_lt()); }
 
 template <class T>
 __device__ __forceinline__ int bit_width(T bits) {
@@ -86,9 +86,9 @@ __device__ __forceinline__ int bit_width(T bits) {
 // By all of a block's kWarps warps. Gives `total` plus the values of the threads before this one, and adds all the
 // values to `total`.
 template <int kWarps, class T>
-__device__ __forceinline__ T sum_before(T value, T& total) {
+__device__ __forceinline__ T block_exclusive_sum(T value, T& total) {
   __shared__ T of_warp[kWarps];
-  const T through = sum_through(value);
+  const T through = warp_inclusive_sum(value);
   const int own = warp_index();
   __syncthreads();
   if (lane_index() == kernels::kWarpSize - 1) of_warp[own] = through;

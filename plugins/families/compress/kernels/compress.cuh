@@ -16,7 +16,7 @@ using Arguments = CompressArguments;
 
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   const i64 chunk = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
   if (chunk < compressed::chunk_count(a.count)) batch_words(a.state)[chunk] = 0;
   if (chunk != 0) return;
@@ -52,7 +52,7 @@ struct Head {
   [[nodiscard]] __device__ __forceinline__ int words_before(int tile) const {
     const int lane = ptx::lane_index();
     const int listed = lane < tile ? compressed::TileDescriptor::from(descriptors[lane]).body_bytes / 4 : 0;
-    return kHeadWords + ptx::warp_total<Arch>(listed);
+    return kHeadWords + ptx::redux_add<Arch>(listed);
   }
 };
 
@@ -111,7 +111,7 @@ class BatchEncoder {
         const u32 own = lane == 0 ? static_cast<u32>(a_.first_chunk + first_ + chunk) : head.word(lane);
         checksum += compressed::checksum_term(own, lane);
       }
-      checksum = ptx::warp_total<Arch>(checksum);
+      checksum = ptx::redux_add<Arch>(checksum);
       if (lane == 0) head.checksums[warp_] = checksum;
     }
   }
@@ -148,7 +148,7 @@ class BatchEncoder {
       if constexpr (kBodies) for_each_word(chunk, [&](int position, u32 word) { to[position] = word; });
       if (!kHeads || warp_ != chunk) continue;
       const Head& head = shared_.heads[chunk];
-      const u32 checksum = ptx::warp_total<Arch>(lane < kTile.warps ? head.checksums[lane] : 0);
+      const u32 checksum = ptx::redux_add<Arch>(lane < kTile.warps ? head.checksums[lane] : 0);
       if (lane < kHeadWords) to[lane] = lane == 0 ? checksum : head.word(lane);
     }
   }
@@ -241,11 +241,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
   constexpr i64 kBatchBytes = kTile.depth * compressed::kChunkLength * sizeof(T);
   __shared__ Exchange<kTile.depth> shared;
 
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   if (threadIdx.x == 0) shared.batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
   if (threadIdx.x == kWarpSize) {
     const i64 ahead = blockIdx.x * kBatchBytes + a.prefetched_bytes;
-    ptx::prefetch<Arch>(static_cast<const u8*>(a.x) + ahead, lesser<i64>(kBatchBytes, a.count * sizeof(T) - ahead));
+    ptx::cp_async_bulk_prefetch_l2<Arch>(static_cast<const u8*>(a.x) + ahead,
+                                         lesser<i64>(kBatchBytes, a.count * sizeof(T) - ahead));
   }
   const auto quantizer = [&] {
     if constexpr (sizeof(T) == 8) {

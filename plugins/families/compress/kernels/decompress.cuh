@@ -55,7 +55,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const int lane = ptx::lane_index();
   uint4* const buffer = ptx::dynamic_shared() + warp * (TileLayout<T>::kRowsBytes / 16);
 
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   const OpenedStream stream = *a.opened;
   const i64 chunk = a.first / compressed::kChunkLength + blockIdx.x;
   const i64 first = chunk * compressed::kChunkLength;
@@ -67,7 +67,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     const u64 later_start = chunk_start(stream.index, chunk + a.prefetched_chunks);
     const u64 later_end = chunk_start(stream.index, chunk + a.prefetched_chunks + 1);
     if (is_present(stream, later_start, later_end, compressed::kChunkLength, T::kDtype)) {
-      ptx::prefetch<Arch>(stream.chunks + later_start, static_cast<i64>(later_end - later_start));
+      ptx::cp_async_bulk_prefetch_l2<Arch>(stream.chunks + later_start, static_cast<i64>(later_end - later_start));
     }
   }
 
@@ -75,18 +75,18 @@ __device__ __forceinline__ void run(const Arguments& a) {
       is_present(stream, start, end, count, T::kDtype) && (first + count < stream.count || end == stream.all_bytes);
   const u32* const words = reinterpret_cast<const u32*>(stream.chunks + start);
   const u32 head = is_sound && lane < kHeadWords ? words[lane] : 0;
-  const u32 pair = __shfl_sync(ptx::kAllLanes, head, 1 + lane / 2);
+  const u32 pair = __shfl_sync(ptx::kFullMask, head, 1 + lane / 2);
   const u16 listed = lane < compressed::kChunkTiles ? pair >> 16 * (lane % 2) : 0;  // Lane i has tile i's descriptor.
   const int listed_words = TileDescriptor::from(listed).body_bytes / 4;
-  is_sound &= 4 * (kHeadWords + ptx::warp_total<Arch>(listed_words)) == static_cast<i64>(end - start);
+  is_sound &= 4 * (kHeadWords + ptx::redux_add<Arch>(listed_words)) == static_cast<i64>(end - start);
   u32 checksum =
       warp == 0 && lane < kHeadWords ? compressed::checksum_term(lane == 0 ? static_cast<u32>(chunk) : head, lane) : 0;
 
 #pragma unroll 1
   for (int round = 0; round < compressed::kChunkTiles / kTile.warps && is_sound; ++round) {
     const int tile = round * kTile.warps + warp;
-    const auto descriptor = TileDescriptor::from(__shfl_sync(ptx::kAllLanes, int{listed}, tile));
-    const int first_word = kHeadWords + ptx::warp_total<Arch>(lane < tile ? listed_words : 0);
+    const auto descriptor = TileDescriptor::from(__shfl_sync(ptx::kFullMask, int{listed}, tile));
+    const int first_word = kHeadWords + ptx::redux_add<Arch>(lane < tile ? listed_words : 0);
     const int own_count = max(min(count - tile * kTileLength, kTileLength), 0);
     is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3);
     if (!is_sound || own_count == 0) continue;
@@ -105,12 +105,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
     __syncwarp();
   }
 
-  checksum = ptx::warp_total<Arch>(checksum);
+  checksum = ptx::redux_add<Arch>(checksum);
   if (lane == 0) checksums[warp] = checksum;
   const bool is_malformed = __syncthreads_or(is_sound ? 0 : 1) != 0;
   if (warp != 0) return;
-  checksum = ptx::warp_total<Arch>(lane < kTile.warps ? checksums[lane] : 0);
-  if (!__any_sync(ptx::kAllLanes, lane == 0 && (is_malformed || checksum != head))) return;
+  checksum = ptx::redux_add<Arch>(lane < kTile.warps ? checksums[lane] : 0);
+  if (!__any_sync(ptx::kFullMask, lane == 0 && (is_malformed || checksum != head))) return;
   if (lane == 0) report_fault(a.report, compressed::kDamaged, a.earlier_values + greater(first, a.first));
   poison_chunk<T>(a, first, lane, kWarpSize);
 }

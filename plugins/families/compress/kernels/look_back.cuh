@@ -30,12 +30,12 @@ class LookBack {
       }
 #pragma unroll
       for (const u64 word : seen) {
-        const u32 ends = __ballot_sync(ptx::kAllLanes, word >= kEnd);
+        const u32 ends = __ballot_sync(ptx::kFullMask, word >= kEnd);
         const u32 needed = ends ^ (ends - 1);  // Up to the first end, or all.
-        if ((__ballot_sync(ptx::kAllLanes, word == 0) & needed) != 0) break;
+        if ((__ballot_sync(ptx::kFullMask, word == 0) & needed) != 0) break;
         const bool adds_own = word < kEnd && (needed >> ptx::lane_index() & 1) != 0;
-        start += ptx::warp_total<Arch>(adds_own ? static_cast<int>(word - kOwn) : 0);
-        if (ends != 0) return start + __shfl_sync(ptx::kAllLanes, word - kEnd, __ffs(ends) - 1);
+        start += ptx::redux_add<Arch>(adds_own ? static_cast<int>(word - kOwn) : 0);
+        if (ends != 0) return start + __shfl_sync(ptx::kFullMask, word - kEnd, __ffs(ends) - 1);
         nearest -= kWarpSize;
       }
     }

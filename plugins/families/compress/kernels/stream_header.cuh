@@ -30,7 +30,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ HeaderWords shared;
   compressed::Header& header = shared.header;
   if (threadIdx.x == 0) header = a.header;
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   if (threadIdx.x == 0) {
     compressed::finish(header, a.found_bound != nullptr ? *a.found_bound : a.bound, a.fill,
                        header.count() == 0 ? 0 : *a.chunk_bytes);
@@ -53,7 +53,7 @@ template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() >= sizeof(HeaderWords));
   __shared__ HeaderWords shared;
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   if (threadIdx.x < sizeof(shared))
     shared.bytes[threadIdx.x] = threadIdx.x < a.packed_bytes ? a.packed[threadIdx.x] : 0;
   __syncthreads();

@@ -39,7 +39,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (threadIdx.x < Summary::kLimbs) shared.squares[threadIdx.x] = 0;
   if (threadIdx.x == 0) shared.largest_key = shared.complement_of_smallest_key = shared.count = 0;
   __syncthreads();
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
 
   const auto fill = static_cast<Real>(compressed::fill_of_type(T::kDtype, a.fill));
   Real high = -Precision<Real>::kLargest;
@@ -70,14 +70,14 @@ __device__ __forceinline__ void run(const Arguments& a) {
     Real largest = 0;
 #pragma unroll
     for (const auto each : bits) largest = max(largest, magnitude_of(Types::widen(each)));
-    const int exponent = ptx::warp_largest<Arch>(compressed::exponent_of(largest));
+    const int exponent = ptx::redux_max<Arch>(compressed::exponent_of(largest));
     u64 sum = 0;
 #pragma unroll
     for (const auto each : bits) {
       const u32 magnitude = compressed::aligned_magnitude(Types::widen(each), exponent);
       sum += u64{magnitude} * magnitude;
     }
-    sum = ptx::warp_sum(sum);
+    sum = ptx::shfl_reduce_add(sum);
     if (ptx::lane_index() == 0)
       Summary::spread_squares<Real>(sum, exponent,
                                     [&](int limb, u64 amount) { atomicAdd(&shared.squares[limb], amount); });
@@ -85,10 +85,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    high = max(high, __shfl_xor_sync(ptx::kAllLanes, high, distance));
-    low = min(low, __shfl_xor_sync(ptx::kAllLanes, low, distance));
+    high = max(high, __shfl_xor_sync(ptx::kFullMask, high, distance));
+    low = min(low, __shfl_xor_sync(ptx::kFullMask, low, distance));
   }
-  counted = ptx::warp_sum(counted);
+  counted = ptx::shfl_reduce_add(counted);
   if (ptx::lane_index() == 0 && counted != 0) {
     atomicMax(&shared.largest_key, compressed::key_of<double>(high));
     atomicMax(&shared.complement_of_smallest_key, ~compressed::key_of<double>(low));
@@ -111,7 +111,7 @@ using Arguments = SummaryArguments;
 
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   if (threadIdx.x == 0) *a.bound = a.of_rms ? a.summary->share_of_rms(a.share) : a.summary->share_of_range(a.share);
 }
 

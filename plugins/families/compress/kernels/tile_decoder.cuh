@@ -84,9 +84,9 @@ class TileDecoder {
     first_value_word_ = 1 + __popc(lanes);
     int count = 1;
     if (kind == compressed::TileKind::kStepsAndExceptions) {
-      const int through = ptx::sum_through(__popc(exceptions_));
+      const int through = ptx::warp_inclusive_sum(__popc(exceptions_));
       exceptions_before_ = through - __popc(exceptions_);
-      count = __shfl_sync(ptx::kAllLanes, through, kWarpSize - 1);
+      count = __shfl_sync(ptx::kFullMask, through, kWarpSize - 1);
     }
     return compressed::exception_bytes(__popc(lanes), count, T::kDtype);
   }
@@ -110,13 +110,13 @@ class TileDecoder {
           packing_.width_of(codes >> compressed::kWidthCodeBits * i & compressed::kLargestWidthCode);
       widest = max(widest, widths[i]);
     }
-    const int through = ptx::sum_through(own_bytes);
+    const int through = ptx::warp_inclusive_sum(own_bytes);
     if (!compressed::Packing::is_possible(packing, 8 * sizeof(Integer)) ||
         compressed::residual_bytes<Integer>(order, __popc(lanes),
-                                            __shfl_sync(ptx::kAllLanes, through, kWarpSize - 1)) != bytes) {
+                                            __shfl_sync(ptx::kFullMask, through, kWarpSize - 1)) != bytes) {
       return false;
     }
-    with_merging<Integer>(ptx::warp_largest<Arch>(widest), [&](auto merged) {
+    with_merging<Integer>(ptx::redux_max<Arch>(widest), [&](auto merged) {
       read_lane<decltype(merged)::kValue>(from, 4 + 2 + 2 * __popc(lanes) + through - own_bytes, widths, values_);
     });
 #pragma unroll 1
@@ -128,7 +128,7 @@ class TileDecoder {
     Integer total = 0;
 #pragma unroll
     for (const Integer value : values_) total += value;
-    Integer sum = start + ptx::sum_through(total) - total;
+    Integer sum = start + ptx::warp_inclusive_sum(total) - total;
 #pragma unroll
     for (Integer& value : values_) value = sum += value;
   }

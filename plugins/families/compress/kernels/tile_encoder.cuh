@@ -97,7 +97,7 @@ class TileEncoder {
       values_[i] = steps;
       is_plain &= sizeof(T) == 2 ? magnitude_of(Types::widen(bits)) < surely_accepted : is_accepted;
     });
-    return __ballot_sync(ptx::kAllLanes, !is_plain) == 0;
+    return __ballot_sync(ptx::kFullMask, !is_plain) == 0;
   }
 
   // False if no value can be given in steps. Each barrier has the values read again, and not kept in registers.
@@ -112,21 +112,21 @@ class TileEncoder {
       values_[i] = steps;
       if (!is_accepted) exceptions_ |= 1U << i;
     });
-    const u32 exception_lanes = __ballot_sync(ptx::kAllLanes, exceptions_ != 0);
+    const u32 exception_lanes = __ballot_sync(ptx::kFullMask, exceptions_ != 0);
     if (exception_lanes == 0) return true;
-    const u32 accepting_lanes = __ballot_sync(ptx::kAllLanes, exceptions_ != ~0U);
+    const u32 accepting_lanes = __ballot_sync(ptx::kFullMask, exceptions_ != ~0U);
     if (accepting_lanes == 0) return false;
 
     // Each exception takes the integer before it, or at the start the first accepted one.
     const auto steps_at = [&](int i) {
       return quantizer.quantize(Types::widen(input.of_lane(i & (kLength - 1)))).steps;
     };
-    const u32 earlier = accepting_lanes & ptx::earlier_lanes();
-    const Integer last_before = __shfl_sync(ptx::kAllLanes, steps_at(31 - __clz(~exceptions_)), 31 - __clz(earlier));
+    const u32 earlier = accepting_lanes & ptx::lanemask_lt();
+    const Integer last_before = __shfl_sync(ptx::kFullMask, steps_at(31 - __clz(~exceptions_)), 31 - __clz(earlier));
     const Integer first_of_tile =
-        __shfl_sync(ptx::kAllLanes, steps_at(__ffs(~exceptions_) - 1), __ffs(accepting_lanes) - 1);
+        __shfl_sync(ptx::kFullMask, steps_at(__ffs(~exceptions_) - 1), __ffs(accepting_lanes) - 1);
     Integer previous = earlier != 0 ? last_before : first_of_tile;
-    first_exception_ = __shfl_sync(ptx::kAllLanes, input.of_lane((__ffs(exceptions_) - 1) & (kLength - 1)),
+    first_exception_ = __shfl_sync(ptx::kFullMask, input.of_lane((__ffs(exceptions_) - 1) & (kLength - 1)),
                                    __ffs(exception_lanes) - 1);
     Integer differences = 0;
     __syncwarp();
@@ -137,17 +137,17 @@ class TileEncoder {
       }
       previous = values_[i];
     });
-    const bool are_alike = __ballot_sync(ptx::kAllLanes, differences != 0) == 0;
+    const bool are_alike = __ballot_sync(ptx::kFullMask, differences != 0) == 0;
     kind_ = are_alike ? TileKind::kStepsAndOneException : TileKind::kStepsAndExceptions;
     exception_bytes_ = compressed::exception_bytes(
-        __popc(exception_lanes), are_alike ? 1 : ptx::warp_total<Arch>(__popc(exceptions_)), T::kDtype);
+        __popc(exception_lanes), are_alike ? 1 : ptx::redux_add<Arch>(__popc(exceptions_)), T::kDtype);
     return true;
   }
 
   __device__ __forceinline__ void narrow_integers(Integer sign) {
     packing_ = {};
     // Steps nearly always show an odd one at once.
-    if (sign == 0 && __ballot_sync(ptx::kAllLanes, ((values_[0] | values_[kLength / 2]) & 1) != 0) != 0) return;
+    if (sign == 0 && __ballot_sync(ptx::kFullMask, ((values_[0] | values_[kLength / 2]) & 1) != 0) != 0) return;
     Integer in_any = 0;
     Integer not_in_all = 0;
 #pragma unroll
@@ -155,8 +155,8 @@ class TileEncoder {
       in_any |= value;
       not_in_all |= ~value;
     }
-    in_any = ptx::warp_any<Arch>(in_any);
-    const Integer varying = in_any & ptx::warp_any<Arch>(not_in_all);
+    in_any = ptx::redux_or<Arch>(in_any);
+    const Integer varying = in_any & ptx::redux_or<Arch>(not_in_all);
     if (varying == 0) return;
     const int shift = packing_.shift = ptx::bit_width<Integer>(in_any & (0 - in_any)) - 1;
     packing_.is_folded = (varying & sign) != 0;
@@ -179,7 +179,7 @@ class TileEncoder {
     int least = 0;
 #pragma unroll
     for (int order = 0; order < compressed::kOrders; ++order) {
-      const int cost = ptx::warp_total<Arch>(ptx::bit_width(bits[order]));
+      const int cost = ptx::redux_add<Arch>(ptx::bit_width(bits[order]));
       if (order == 0 || cost < least) {
         least = cost;
         order_ = order;
@@ -189,7 +189,7 @@ class TileEncoder {
 
   // Before the tile's first integer lies the anchor, which equals it, and before its first difference a 0.
   __device__ __forceinline__ void take_differences() {
-    const Integer before = __shfl_up_sync(ptx::kAllLanes, values_[kLength - 1], 1);
+    const Integer before = __shfl_up_sync(ptx::kFullMask, values_[kLength - 1], 1);
 #pragma unroll
     for (int i = kLength - 1; i > 0; --i) values_[i] -= values_[i - 1];
     values_[0] = ptx::lane_index() == 0 ? 0 : values_[0] - before;
@@ -212,20 +212,20 @@ class TileEncoder {
       widths_[group] = ptx::bit_width(bits);
       widest = max(widest, widths_[group]);
     }
-    lanes_ = __ballot_sync(ptx::kAllLanes, widest != 0);
-    widest_ = ptx::warp_largest<Arch>(widest);
+    lanes_ = __ballot_sync(ptx::kFullMask, widest != 0);
+    widest_ = ptx::redux_max<Arch>(widest);
     packing_.base = max(widest_ - compressed::kLargestWidthCode, 0);
     int bytes = 0;
 #pragma unroll
     for (int& width : widths_) bytes += width = packing_.width_of(packing_.code_of(width));
-    const int through = ptx::sum_through(bytes);
+    const int through = ptx::warp_inclusive_sum(bytes);
     bytes_before_ = through - bytes;
     residual_bytes_ = compressed::residual_bytes<Integer>(order_, __popc(lanes_),
-                                                          __shfl_sync(ptx::kAllLanes, through, kWarpSize - 1));
+                                                          __shfl_sync(ptx::kFullMask, through, kWarpSize - 1));
   }
 
   __device__ __forceinline__ void write_exceptions(const Input& input, u32* body) const {
-    const u32 lanes = __ballot_sync(ptx::kAllLanes, exceptions_ != 0);
+    const u32 lanes = __ballot_sync(ptx::kFullMask, exceptions_ != 0);
     if (ptx::lane_index() == 0) {
       body[0] = lanes;
       body[exception_bytes_ / 4 - 1] = 0;
@@ -241,7 +241,7 @@ class TileEncoder {
       if (ptx::lane_index() == 0) store(0, first_exception_);
       return;
     }
-    int index = ptx::sum_through(__popc(exceptions_)) - __popc(exceptions_);
+    int index = ptx::warp_inclusive_sum(__popc(exceptions_)) - __popc(exceptions_);
     for (u32 left = exceptions_; left != 0; left &= left - 1) {
       store(index++, input.in_global_memory(ptx::lane_index() * kLength + __ffs(left) - 1));
     }

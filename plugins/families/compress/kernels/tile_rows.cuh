@@ -82,8 +82,8 @@ class TileInput {
 #pragma unroll
         for (int round = 0; round < Layout::kRowVectors; ++round) {
           const u32 vector = round * kWarpSize + ptx::lane_index();
-          ptx::copy_16<Arch>(rows_ + vector + vector / Layout::kRowVectors,
-                             reinterpret_cast<const uint4*>(values_) + vector, true);
+          ptx::cp_async_cg_16<Arch>(rows_ + vector + vector / Layout::kRowVectors,
+                                    reinterpret_cast<const uint4*>(values_) + vector, true);
         }
       } else {
 #pragma unroll 8
@@ -96,8 +96,8 @@ class TileInput {
 
   // Of every tile that the warp has started.
   static __device__ __forceinline__ void wait_for_rows() {
-    ptx::commit_copies<Arch>();
-    ptx::wait_for_copies<Arch, 0>();
+    ptx::cp_async_commit_group<Arch>();
+    ptx::cp_async_wait_group<Arch, 0>();
     __syncwarp();
   }
 

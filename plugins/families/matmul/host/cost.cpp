@@ -51,16 +51,16 @@ double few_rows_cycles(const KernelInfo& row, const Problem& problem, i64 tokens
   const Grid grid = grid_of(row, problem, tokens, rows);
   const i64 blocks_each = divide_up(grid.token_blocks * grid.row_blocks, problem.multiprocessors);
   const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(row)));
-  const auto slabs = static_cast<double>(divide_up<i64>(divide_up(rows, grid.row_blocks), kernels::kSlabRows));
+  const auto slabs = static_cast<double>(divide_up<i64>(divide_up(rows, grid.row_blocks), kernels::kMmaRows));
   const auto own_tokens = static_cast<double>(std::min<i64>(tokens, tile.tokens));
   const i64 turn_columns = i64{tile.columns} * tile.warps;
-  const double boxes = static_cast<double>(blocks_each * turn_columns) / kernels::kBoxColumns;
+  const double boxes = static_cast<double>(blocks_each * turn_columns) / kernels::kKTileColumns;
   const double turn = waves * kCyclesPerTurn + boxes * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
   const double streaming = static_cast<double>(rows * problem.whole.w_pitch) /
                            (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
   const double looping = static_cast<double>(divide_up(problem.whole.columns, turn_columns)) * turn;
-  const bool scales_too_often = row.span < kernels::kBoxColumns && !problem.whole.scale_per_run;
-  const double between = row.span < kernels::kBoxColumns && tile.warps > 8 ? (waves - 1) * kCyclesBetweenWaves : 0;
+  const bool scales_too_often = row.span < kernels::kKTileColumns && !problem.whole.scale_per_run;
+  const double between = row.span < kernels::kKTileColumns && tile.warps > 8 ? (waves - 1) * kCyclesBetweenWaves : 0;
   const double starting = waves * (kCyclesToStartBlock + own_tokens * tile.rows) + between;
   return (scales_too_often ? 2 : 1) * (kCyclesToLaunch + overlapped({looping, streaming}) + starting);
 }
@@ -83,8 +83,8 @@ class Estimate {
         tma_store_(can_tma_store(row, problem, rows) && 4 * tokens > tile_.tokens) {
     const kernels::MatmulArguments& a = problem.whole;
     const bool decodes = problem.is_decoded_by(row);
-    const int step_boxes = decodes ? kernels::kStepBoxes : 1;
-    steps_ = divide_up<i64>(a.columns * problem.value_bytes(), i64{step_boxes} * kernels::kBoxBytes);
+    const int step_boxes = decodes ? kernels::kKTilesPerStep : 1;
+    steps_ = divide_up<i64>(a.columns * problem.value_bytes(), i64{step_boxes} * kernels::kKTileBytes);
     has_table_ = decodes && (a.w.format == Nf4::kId || a.w.format == Fp4::kId || a.w.format == Mxfp4::kId);
 
     // A batch has its share of the experts, and some of those have more than their share of its tokens.
@@ -95,7 +95,7 @@ class Estimate {
     const auto tile_tokens = static_cast<double>(std::min<i64>(own_tokens, tile_.tokens));
     outputs_ = tile_tokens * tile_.rows;
 
-    const double groups = tile_.rows / double{kernels::kGroupRows};
+    const double groups = tile_.rows / double{kernels::kWgmmaRows};
     const bool is_wgmma = row.kind == Kind::kTiles && kernels::uses_wgmma(tile_);
     const double decoding = decodes ? step_boxes * decoding_cycles(a.w.format) : 0;
     products_ = step_boxes * groups * tile_.tokens * kCyclesPerToken;
@@ -104,10 +104,10 @@ class Estimate {
     issuing_ = groups * decoding + products_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
     waiting_ = decoding * kWaitingPerDecoding;
 
-    const double boxes = static_cast<double>(a.columns * problem.value_bytes()) / kernels::kBoxBytes;
-    const double row_bytes = decodes ? static_cast<double>(a.w_pitch) / boxes : kernels::kBoxBytes;
+    const double boxes = static_cast<double>(a.columns * problem.value_bytes()) / kernels::kKTileBytes;
+    const double row_bytes = decodes ? static_cast<double>(a.w_pitch) / boxes : kernels::kKTileBytes;
     const double w_bytes = tile_.rows * row_bytes;
-    const double x_bytes = tile_tokens * kernels::kBoxBytes;
+    const double x_bytes = tile_tokens * kernels::kKTileBytes;
     const bool helpers_copy = decodes && a.w_pitch % 16 != 0;
     const double w_factor = helpers_copy ? kUnalignedFactor : 1;
     if (helpers_copy) issuing_ += step_boxes * w_bytes / kCopiedBytesPerIssue;

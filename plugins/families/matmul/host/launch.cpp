@@ -17,10 +17,10 @@ void map_operands(const Backend& backend, const KernelInfo& row, const Problem& 
   const bool decodes = problem.is_decoded_by(row);
   const auto map_x = [&](int which, i64 tokens) {
     const int own = static_cast<int>(a.multicast_x ? round_up<i64>(divide_up<i64>(tokens, 2), 8) : tokens);
-    const int rows = own * (a.multicast_x ? 2 : kernels::boxes_in_stage(row.tile)) + (decodes ? 0 : row.tile.rows);
+    const int rows = own * (a.multicast_x ? 2 : kernels::k_tiles_per_stage(row.tile)) + (decodes ? 0 : row.tile.rows);
     a.x[which] = backend.map_matrices({part.x, size, 1, part.tokens, part.columns, part.x_stride * size}, own);
     a.box_tokens[which] = own;
-    a.stage_bytes[which] = rows * kernels::kBoxBytes;
+    a.stage_bytes[which] = rows * kernels::kKTileBytes;
   };
   const i64 longest = std::min<i64>(row.tile.tokens, part.tokens);
   if (longest == row.tile.tokens) map_x(0, longest);
@@ -28,13 +28,13 @@ void map_operands(const Backend& backend, const KernelInfo& row, const Problem& 
   a.tma_loads_w = has_aligned_rows(part.w.parts[kCodes], part.w_pitch);
   if (row.weights == Takes::kTransposed) {
     a.w = backend.map_matrices({part.w.parts[kCodes], size, part.experts, part.columns, part.rows, part.w_pitch},
-                               kernels::kBoxColumns);
+                               kernels::kKTileColumns);
   } else if (!decodes) {
     a.w = backend.map_matrices({part.w.parts[kCodes], size, part.experts, part.rows, part.columns, part.w_pitch},
                                row.tile.rows);
   } else if (a.tma_loads_w) {
     a.w = backend.map_matrices({part.w.parts[kCodes], 4, part.experts, part.rows, part.w_pitch / 4, part.w_pitch, true},
-                               row.tile.rows, row.mapped_pitch, row.mapped_pitch == kernels::kBoxBytes);
+                               row.tile.rows, row.mapped_pitch, row.mapped_pitch == kernels::kKTileBytes);
   }
   if (a.tma_store)
     a.y = backend.map_matrices({part.y, 2, 1, part.tokens, part.rows, 2 * part.y_stride}, kernels::kOutputTokens);
@@ -55,7 +55,7 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Probl
   a.product = part;
   a.product.writes_fours = writes_fours(part);
   a.product.slab_has_one_scale =
-      part.scale_per_box && (part.w_scales.block_rows | part.w_scales.first_row) % kernels::kSlabRows == 0;
+      part.scale_per_box && (part.w_scales.block_rows | part.w_scales.first_row) % kernels::kMmaRows == 0;
   a.token_tiles = static_cast<u32>(token_tiles);
   // The empty tiles of a list are its last, and so start last.
   a.band_tiles = static_cast<u32>(problem.has_experts() ? 1 : std::min(kBandTokens / row.tile.tokens, token_tiles));
@@ -66,7 +66,7 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Probl
   a.tma_store = schedule.split_k == 1 && can_tma_store(row, problem, part.rows) && is_aligned(part.y, 16);
   a.clusters = a.tma_store ? static_cast<u32>(std::clamp<i64>(problem.multiprocessors / cluster, 1, a.units)) : a.units;
   a.steps = static_cast<int>(
-      divide_up<i64>(part.columns, decodes ? kernels::kStepColumns : kernels::kBoxBytes / problem.value_bytes()));
+      divide_up<i64>(part.columns, decodes ? kernels::kStepColumns : kernels::kKTileBytes / problem.value_bytes()));
   a.steps_per_split = divide_up(a.steps, static_cast<int>(schedule.split_k));
   a.reads_w_once = token_tiles == 1;
   map_operands(backend, row, problem, a);

@@ -17,11 +17,11 @@ constexpr i64 kLongestAxis = i64{1} << 30;
 bool has_scale_per_box(const Weights& q) { return q.block_columns < q.columns; }
 
 kernels::ScaleGrid scale_grid_of(const Weights& q) {
-  if (has_scale_per_box(q) && q.block_columns % kernels::kBoxBytes != 0) refuse("8-bit blocks of this size");
+  if (has_scale_per_box(q) && q.block_columns % kernels::kKTileBytes != 0) refuse("8-bit blocks of this size");
   return {.values = q.part<float>(kScales),
           .first_row = 0,
           .block_rows = static_cast<u32>(q.one_scale ? 1 : q.block_rows),
-          .block_boxes = static_cast<u32>(divide_up<i64>(q.block_columns, kernels::kBoxBytes)),
+          .block_boxes = static_cast<u32>(divide_up<i64>(q.block_columns, kernels::kKTileBytes)),
           .per_row = static_cast<u32>(q.one_scale ? 0 : q.blocks_per_row)};
 }
 
@@ -41,7 +41,7 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
   const bool blocks_cross_rows = w.format == Nf4::kId || w.format == Fp4::kId || w.format == Map8::kId;
   a.scales_per_row =
       static_cast<u32>(blocks_cross_rows ? a.columns / kRunLength : (a.w.one_scale ? 0 : a.w.blocks_per_row));
-  a.scale_per_run = blocks_cross_rows ? (a.w.block_columns | a.columns) % kernels::kBoxColumns != 0
+  a.scale_per_run = blocks_cross_rows ? (a.w.block_columns | a.columns) % kernels::kKTileColumns != 0
                                       : has_scale_per_box(a.w) && group_runs % 2 != 0;
 }
 
@@ -103,7 +103,7 @@ Grid grid_of(const KernelInfo& row, const Problem& problem, i64 tokens, i64 rows
   if (row.kind != Kind::kFewRows) return grid;
   // Whole waves of blocks, so that every multiprocessor streams the same number of rows.
   const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
-  return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kSlabRows))};
+  return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kMmaRows))};
 }
 
 i64 list_bytes(const Problem& problem, i64 tokens, int tile_tokens) {

@@ -14,7 +14,7 @@ struct Transposed {};
 // Offsets inside a block's rows are 32-bit.
 constexpr i64 kMostFusedColumns = i64{1} << 20;
 
-constexpr int kBoxBytes = 128;  // Of each row, in one stage of a tiled kernel.
+constexpr int kKTileBytes = 128;  // Of each row, in one stage of a tiled kernel.
 
 // Tokens of one expert. Those past the last tile have none.
 struct TokenTile {

@@ -32,14 +32,14 @@ class BoxCopier {
       const int own = first_row + round * kRowsAtOnce;
       const u8* from = from_ + own * pitch_ + first_byte;
       if constexpr (Arch::kAsyncCopy) {
-        if (own != short_row) ptx::copy_up_to_16(box.pieces[place], from, own < rows_ ? length : 0);
+        if (own != short_row) ptx::cp_async_cg_partial(box.pieces[place], from, own < rows_ ? length : 0);
       } else {
         held.pieces[round] = ptx::load_up_to_16(from, own < rows_ ? length : 0);
       }
     });
     const int down = short_row - first_row;
     if (Arch::kAsyncCopy && down >= 0 && down % kRowsAtOnce == 0 && row() + down < kRows) {
-      ptx::copy_last_bytes(box.pieces[Box::place_of(row() + down, piece())], from_ + short_row * pitch_ + first_byte,
+      ptx::copy_tail_bytes(box.pieces[Box::place_of(row() + down, piece())], from_ + short_row * pitch_ + first_byte,
                            length);
     }
   }

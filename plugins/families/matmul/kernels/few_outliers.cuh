@@ -24,7 +24,7 @@ class ColumnList {
     column = 0;
     int count = 0;
     while (count < most) {
-      const u32 holders = __ballot_sync(ptx::kAllLanes, bits_ != 0);
+      const u32 holders = __ballot_sync(ptx::kFullMask, bits_ != 0);
       if (holders == 0) {
         if (first_word_ += kWarpSize; first_word_ >= word_count_) break;
         const int own = first_word_ + ptx::lane_index();
@@ -32,7 +32,7 @@ class ColumnList {
         continue;
       }
       const int holder = __ffs(holders) - 1;
-      const int bit = __shfl_sync(ptx::kAllLanes, __ffs(bits_) - 1, holder);
+      const int bit = __shfl_sync(ptx::kFullMask, __ffs(bits_) - 1, holder);
       if (ptx::lane_index() == holder) bits_ &= bits_ - 1;
       if (ptx::lane_index() == count++) column = (first_word_ + holder) * kRunLength + bit;
     }
@@ -69,7 +69,7 @@ __device__ __forceinline__ void run(const Arguments& given) {
     float x[kTile.columns];
 #pragma unroll
     for (int i = 0; i < kTile.columns; ++i) {
-      columns[i] = __shfl_sync(ptx::kAllLanes, listed, i);
+      columns[i] = __shfl_sync(ptx::kFullMask, listed, i);
       w[i] = i < count ? codes[columns[i]] : 0;
     }
     with_float_type(given.x_dtype, [&]<class X>(X) {
@@ -82,11 +82,11 @@ __device__ __forceinline__ void run(const Arguments& given) {
       const float weight = RowInt8::decode(w[i], scale);
 #pragma unroll
       for (int token = 0; token < kTile.tokens; ++token)
-        sums[token] += __shfl_sync(ptx::kAllLanes, x[i], token) * weight;
+        sums[token] += __shfl_sync(ptx::kFullMask, x[i], token) * weight;
     }
   }
 
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   if (!has_outliers || static_cast<int>(threadIdx.x) != row) return;
   with_float_type(a.y_dtype, [&]<class Y>(Y) {
     Y* const y = static_cast<Y*>(a.y) + part.first_token * a.y_stride + part.first_row + row;

@@ -39,8 +39,8 @@ struct Inputs {
   __device__ __forceinline__ void load(int chunk, int step_column) {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      values[group][chunk] = ptx::load_or_zero(rows[group] + step_column + chunk * kChunkColumns,
-                                               chunk * kChunkColumns < lengths[group] - step_column);
+      values[group][chunk] = ptx::ld_global_v4_or_zero(rows[group] + step_column + chunk * kChunkColumns,
+                                                       chunk * kChunkColumns < lengths[group] - step_column);
     }
   }
 
@@ -84,14 +84,13 @@ __device__ __forceinline__ void multiply_slab(const Weights& decoder, const type
 
 // Each warp leaves its sums where its ring was, and then each output is added up by one thread.
 template <Tile kTile, class Warp>
-__device__ __forceinline__ void write_outputs(
-    const Arguments& a, const BlockPart& part, Warp* warps, Warp& own,
-    const float4 (&sums)[kTile.rows / kSlabRows][kTile.tokens / kTokenGroup]) {
+__device__ __forceinline__ void write_outputs(const Arguments& a, const BlockPart& part, Warp* warps, Warp& own,
+                                              const float4 (&sums)[kTile.rows / kMmaRows][kTile.tokens / kTokenGroup]) {
 #pragma unroll
-  for (int slab = 0; slab < kTile.rows / kSlabRows; ++slab) {
+  for (int slab = 0; slab < kTile.rows / kMmaRows; ++slab) {
 #pragma unroll
     for (int group = 0; group < kTile.tokens / kTokenGroup; ++group)
-      spread(&own.sums[group * kTokenGroup], slab * kSlabRows, sums[slab][group]);
+      spread(&own.sums[group * kTokenGroup], slab * kMmaRows, sums[slab][group]);
   }
   __syncthreads();
 #pragma unroll 1
@@ -109,14 +108,14 @@ template <class Arch, class Layout, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = FewRowsShared<Layout, kTile>;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
-  constexpr int kSlabs = kTile.rows / kSlabRows;
+  constexpr int kSlabs = kTile.rows / kMmaRows;
   constexpr int kColumnsPerTurn = kTile.warps * kTile.columns;
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
   const BlockPart part = BlockPart::of_block(a, blockIdx.x, kTile.tokens);
   const int columns = static_cast<int>(a.columns);
-  const int last_slab_row = (part.rows - 1) / kSlabRows * kSlabRows;
+  const int last_slab_row = (part.rows - 1) / kMmaRows * kMmaRows;
   const int warp = ptx::warp_index();
   auto& own = shared.warps[warp];
   SpanDecoder<Arch, Layout, T, kTile> decoder(a, part, shared.tables);
@@ -126,16 +125,16 @@ __device__ __forceinline__ void run(const Arguments& a) {
   int fetch_column = warp * kTile.columns;
   const auto fetch_next = [&](int stage) {
     if (fetch_column < columns) decoder.fetch(own.ring[stage], fetch_row, fetch_column);
-    ptx::commit_copies<Arch>();
+    ptx::cp_async_commit_group<Arch>();
     fetch_column += fetch_row == 0 ? kColumnsPerTurn : 0;
-    fetch_row = fetch_row == 0 ? last_slab_row : fetch_row - kSlabRows;
+    fetch_row = fetch_row == 0 ? last_slab_row : fetch_row - kMmaRows;
   };
 #pragma unroll 1
   for (int stage = 0; stage < kTile.stages; ++stage) fetch_next(stage);
   decoder.fill_tables();
 
   // Only weights were read so far, and the caller has promised that they are ready.
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   Inputs<T, kTile> x(a, part);
 #pragma unroll
   for (int chunk = 0; chunk < x.kChunks; ++chunk) x.load(chunk, warp * kTile.columns);
@@ -148,9 +147,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
     // Downwards, so that slab 0 is last however many there are, and can refill x as it frees it.
 #pragma unroll
     for (int slab = kSlabs - 1; slab >= 0; --slab) {
-      if (slab > 0 && slab * kSlabRows > last_slab_row) continue;
-      ptx::wait_for_copies<Arch, kTile.stages - 1>();
-      const auto weights = decoder.read(own.ring[stage], slab * kSlabRows, column);
+      if (slab > 0 && slab * kMmaRows > last_slab_row) continue;
+      ptx::cp_async_wait_group<Arch, kTile.stages - 1>();
+      const auto weights = decoder.read(own.ring[stage], slab * kMmaRows, column);
       __syncwarp();
       fetch_next(stage);
       stage = stage + 1 == kTile.stages ? 0 : stage + 1;

@@ -22,9 +22,9 @@ struct NibbleLayout {
   // One slab of kColumns.
   template <int kColumns>
   struct alignas(128) Stage {
-    u8 codes[kSlabRows * kColumns / 2];        // Row by row, in swizzled pieces of 16 bytes.
-    u32 scales[kSlabRows * kColumns / kSpan];  // Row by row. If nested, first the word that holds the scale's byte.
-    u32 group_scales[kSlabRows * kColumns / kSpan];  // If nested.
+    u8 codes[kMmaRows * kColumns / 2];        // Row by row, in swizzled pieces of 16 bytes.
+    u32 scales[kMmaRows * kColumns / kSpan];  // Row by row. If nested, first the word that holds the scale's byte.
+    u32 group_scales[kMmaRows * kColumns / kSpan];  // If nested.
   };
 
   static bool accepts(const MatmulArguments& a) {

@@ -57,7 +57,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   float own = 0;
 #pragma unroll
   for (int output = 0; output < kRows * kTile.tokens; ++output) {
-    const float sum = ptx::warp_sum(sums[output % kRows][output / kRows]);
+    const float sum = ptx::shfl_reduce_add(sums[output % kRows][output / kRows]);
     if (ptx::lane_index() == output) own = sum;
   }
   const int row = first_row + ptx::lane_index() % kRows;

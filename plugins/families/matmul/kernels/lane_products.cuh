@@ -16,8 +16,8 @@ struct LanePiece {
 
   __device__ __forceinline__ void take(int index, u32 word) {
     if constexpr (kIsFp8) {
-      take_pair<F16>(4 * index, ptx::widen_fp8<Arch, kIsSame<T, Fp8E5m2>>(word));
-      take_pair<F16>(4 * index + 2, ptx::widen_fp8<Arch, kIsSame<T, Fp8E5m2>>(word >> 16));
+      take_pair<F16>(4 * index, ptx::cvt_f16x2_fp8x2<Arch, kIsSame<T, Fp8E5m2>>(word));
+      take_pair<F16>(4 * index + 2, ptx::cvt_f16x2_fp8x2<Arch, kIsSame<T, Fp8E5m2>>(word >> 16));
     } else {
       take_pair<T>(2 * index, word);
     }

@@ -19,7 +19,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
   using Stage = typename NibbleLayout<kSpan>::template Stage<kTile.columns>;
   static constexpr int kChunks = kTile.columns / kChunkColumns;  // A row's chunk is one 16-byte piece.
   static constexpr int kSpans = kTile.columns / kSpan;
-  static constexpr int kScalesPerLane = kSlabRows * kSpans / kWarpSize;
+  static constexpr int kScalesPerLane = kMmaRows * kSpans / kWarpSize;
   static_assert(kChunks == 4 || kChunks == 8, "the swizzle covers rows of 64 or 128 bytes");
 
  public:
@@ -45,8 +45,8 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     group_scales_ = w_.part<float>(kScaleScales) + group;
     const i64 last_scale = (first + rows_ * a.columns - 1) >> w_.block_shift;
     ends_inside_word_ = (last_scale | 3) >= w_.flat_blocks();
-    ptx::pin(lane_scale_value_);
-    ptx::pin(lane_codes_);
+    ptx::keep_in_register(lane_scale_value_);
+    ptx::keep_in_register(lane_codes_);
   }
 
   __device__ __forceinline__ void fill_tables() {
@@ -59,7 +59,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     fill_pair_table<Table4>(w_, tables_.pairs, kTile.threads(), [](int i, float first, float second) {
       constexpr u32 kApart = 27U << 26;
       const u32 dither = 2 * (first_filled_copy() + i) * kApart + (1U << 25);
-      return ptx::pack_dithered<Arch, T>(first, dither, second, dither + kApart);
+      return ptx::cvt_dithered_x2<Arch, T>(first, dither, second, dither + kApart);
     });
     if (has_entry) tables_.scale_table[threadIdx.x] = entry;
   }
@@ -71,9 +71,9 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     const u32 row_bytes = static_cast<u32>(columns_) / 2;
     const u8* codes = lane_codes_ + (first_row * row_bytes + static_cast<u32>(first_column) / 2);
 #pragma unroll
-    for (int row = 0; row < kSlabRows; row += kWarpSize / kChunks) {
-      ptx::copy_16<Arch>(piece(stage, row * kChunks + lane), codes,
-                         lane / kChunks < rows_left - row && lane % kChunks * kChunkColumns < columns_left);
+    for (int row = 0; row < kMmaRows; row += kWarpSize / kChunks) {
+      ptx::cp_async_cg_16<Arch>(piece(stage, row * kChunks + lane), codes,
+                                lane / kChunks < rows_left - row && lane % kChunks * kChunkColumns < columns_left);
       codes += kWarpSize / kChunks * row_bytes;
     }
     const auto for_each_scale = [&](const auto& copy) {
@@ -85,12 +85,12 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     };
     if (!w_.has(kNested)) {
       for_each_scale([&](int slot, u32 index, bool inside) {
-        ptx::copy_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside);
+        ptx::cp_async_ca_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside);
       });
       return;
     }
     for_each_scale([&](int slot, u32 index, bool inside) {
-      ptx::copy_4<Arch>(&stage.group_scales[slot], group_scales_ + (index >> nested::kGroupShift), inside);
+      ptx::cp_async_ca_4<Arch>(&stage.group_scales[slot], group_scales_ + (index >> nested::kGroupShift), inside);
     });
     if (ends_inside_word_) {
       for_each_scale([&](int slot, u32 index, bool inside) {
@@ -98,7 +98,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
       });
     } else {
       for_each_scale([&](int slot, u32 index, bool inside) {
-        ptx::copy_4<Arch>(&stage.scales[slot], scales_ + (index & ~3U), inside);
+        ptx::cp_async_ca_4<Arch>(&stage.scales[slot], scales_ + (index & ~3U), inside);
       });
     }
   }
@@ -118,7 +118,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     Slab slab;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; chunk += 2) {
-      const uint4 words = ptx::load_matrices(piece(stage, lane % kSlabRows * kChunks + chunk + lane / kSlabRows));
+      const uint4 words = ptx::ldmatrix_x4(piece(stage, lane % kMmaRows * kChunks + chunk + lane / kMmaRows));
       slab.codes[chunk][0] = words.x;
       slab.codes[chunk][1] = words.y;
       slab.codes[chunk + 1][0] = words.z;
@@ -155,7 +155,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
   // The warps take turns along K, so a warp's number serves for its steps.
   __device__ __forceinline__ u32 look_up(u32 codes, int byte) const {
     static_assert(kTile.warps % 8 == 0, "each copy of the table must get the same share of K");
-    return look_up_pair(ptx::shared_address(&tables_.pairs[0][copy_for(threadIdx.x / kWarpSize)]), codes, byte);
+    return look_up_pair(ptx::cvta_to_shared(&tables_.pairs[0][copy_for(threadIdx.x / kWarpSize)]), codes, byte);
   }
 
   const Weights& w_;

@@ -25,7 +25,7 @@ struct Fp8Blocks {
 
 // Row by row, in swizzled pieces of 16 bytes. With rows of 128 bytes, that is how Hopper's copy engine leaves them.
 template <int kRows, int kRowBytes>
-struct alignas(128) SwizzledBox {
+struct alignas(128) SwizzledTile {
   static constexpr int kPieces = kRowBytes / 16;
   u8 pieces[kRows * kPieces][16];
 
@@ -55,7 +55,7 @@ struct OperandKinds {
   static constexpr bool kScaled = !kIsOneOf<X, F16, Bf16>;  // Both are 8-bit codes, and the sums are scaled.
   static constexpr bool kDecodes = !kScaled && !kIsOneOf<W, Dense, Transposed>;
   static constexpr bool kStagesScales = kScaled && !kIsSame<W, Fp8Blocks>;  // They pass through shared memory.
-  static constexpr int kColumnsInBox = kBoxBytes / (kScaled ? 1 : 2);
+  static constexpr int kColumnsInBox = kKTileBytes / (kScaled ? 1 : 2);
   using Layout = typename LayoutFor<W, kDecodes>::Type;
 };
 

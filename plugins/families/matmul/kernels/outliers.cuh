@@ -15,7 +15,7 @@ using Arguments = QuantizeArguments;
 
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   const i64 item = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
   const i64 row = a.starts_outliers ? item % kStartingTokens : item / a.row_runs;
   const i64 run = a.starts_outliers ? item / kStartingTokens : item - row * a.row_runs;
@@ -29,7 +29,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (a.starts_outliers) {
 #pragma unroll
     for (int distance = 1; distance < kStartingTokens; distance *= 2)
-      found |= __shfl_xor_sync(ptx::kAllLanes, found, distance);
+      found |= __shfl_xor_sync(ptx::kFullMask, found, distance);
     if (row == 0 && run < a.row_runs) a.outliers[run] = found;
   } else if (found != 0 && (found & ~__ldcg(a.outliers + run)) != 0) {
     // Most tokens have theirs in the same few columns, and atomics on one word take turns.
@@ -93,7 +93,7 @@ __device__ __forceinline__ void run(const Arguments& given) {
     const i64 run = first / kRunLength + threadIdx.x;
     u32 bits = run * kRunLength < a.columns ? given.outliers[run] : 0;
     u32 count = 0;
-    for (u32 at = ptx::sum_before<kTile.warps, u32>(__popc(bits), count); bits != 0; bits &= bits - 1)
+    for (u32 at = ptx::block_exclusive_sum<kTile.warps, u32>(__popc(bits), count); bits != 0; bits &= bits - 1)
       shared.columns[at++] = threadIdx.x * kRunLength + __ffs(bits) - 1;
 #pragma unroll 1
     for (u32 done = 0; done < count; done += kColumnsAtOnce) {
@@ -113,7 +113,7 @@ __device__ __forceinline__ void run(const Arguments& given) {
       }
     }
   }
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
 #pragma unroll
   for (int i = 0; i < kTokens; ++i) {
     const int token = i * kTile.warps + warp;

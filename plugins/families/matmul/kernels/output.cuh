@@ -54,8 +54,8 @@ __device__ __forceinline__ void finish_four(const MatmulArguments& a, const Bloc
     if constexpr (sizeof(T) == 4) {
       *reinterpret_cast<float4*>(to) = sums;
     } else {
-      *reinterpret_cast<uint2*>(to) = {ptx::pack_pair<Arch, T>(sums.x, sums.y),
-                                       ptx::pack_pair<Arch, T>(sums.z, sums.w)};
+      *reinterpret_cast<uint2*>(to) = {ptx::cvt_rn_x2<Arch, T>(sums.x, sums.y),
+                                       ptx::cvt_rn_x2<Arch, T>(sums.z, sums.w)};
     }
   });
 }

@@ -18,7 +18,7 @@ using Arguments = ListArguments;
 
 template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   u64 tokens_before = 0;
   u64 tiles_before = 0;
   bool is_faulty = false;
@@ -31,11 +31,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
       is_faulty = true;
       count = 0;
     }
-    const i64 token = static_cast<i64>(ptx::sum_before<kTile.warps, u64>(count, tokens_before)) - a.first_token;
+    const i64 token =
+        static_cast<i64>(ptx::block_exclusive_sum<kTile.warps, u64>(count, tokens_before)) - a.first_token;
     const auto begin = static_cast<int>(lesser(greater<i64>(token, 0), a.tokens));
     const auto end = static_cast<int>(lesser(greater<i64>(token + count, 0), a.tokens));
     const int tiles = divide_up(end - begin, a.tile_tokens);
-    const u64 tile = ptx::sum_before<kTile.warps, u64>(tiles, tiles_before);
+    const u64 tile = ptx::block_exclusive_sum<kTile.warps, u64>(tiles, tiles_before);
     for (int i = 0, own = begin; i < tiles; ++i, own += a.tile_tokens)
       a.list[tile + i] = {own, min(end - own, a.tile_tokens), expert};
   }
@@ -87,7 +88,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const auto columns = static_cast<u32>(a.row_bytes / 2);
   const auto piece_count = static_cast<u32>(a.to_pitch / 16);
   for (u32 piece = threadIdx.x; piece < piece_count; piece += kTile.threads()) pieces[piece] = {~0U, ~0U, ~0U, ~0U};
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   __syncthreads();
   const auto* from = reinterpret_cast<const u16*>(a.from + blockIdx.x * a.from_pitch);
   u32 first_fault = columns;

@@ -5,8 +5,8 @@
 
 namespace kernlet::kernels {
 
-constexpr int kGroupRows = 64;  // The rows of weights that a warpgroup takes.
-constexpr int kGroupThreads = 4 * kWarpSize;
+constexpr int kWgmmaRows = 64;  // The rows of weights that a warpgroup takes.
+constexpr int kWarpgroupThreads = 4 * kWarpSize;
 constexpr int kOutputTokens = 32;  // Those that it hands to the copy engine at once.
 
 // A CUtensorMap.
@@ -38,37 +38,37 @@ struct TilesArguments {
   bool tma_store;
 };
 
-KL_PORTABLE constexpr bool uses_wgmma(const Tile& tile) { return tile.rows % kGroupRows == 0; }
+KL_PORTABLE constexpr bool uses_wgmma(const Tile& tile) { return tile.rows % kWgmmaRows == 0; }
 KL_PORTABLE constexpr bool can_tma_store(const Tile& tile) { return tile.tokens >= 128 && tile.depth == 1; }
 
 // Without wgmma a stage holds a whole step.
-KL_PORTABLE constexpr int boxes_in_stage(const Tile& tile) { return uses_wgmma(tile) ? 1 : kStepBoxes; }
+KL_PORTABLE constexpr int k_tiles_per_stage(const Tile& tile) { return uses_wgmma(tile) ? 1 : kKTilesPerStep; }
 
 template <int kStages>
-struct RingBarriers {
-  u64 filled[kStages];
-  u64 emptied[kStages];
+struct PipelineBarriers {
+  u64 full[kStages];
+  u64 empty[kStages];
 };
 
 template <class W, class X, Tile kTile>
 struct TilesShared {
   using Operands = OperandKinds<W, X>;
   using Layout = typename Operands::Layout;
-  static constexpr int kWarps = kTile.rows / kSlabRows * kTile.depth;  // Those that multiply.
+  static constexpr int kWarps = kTile.rows / kMmaRows * kTile.depth;  // Those that multiply.
 
   // Boxes of each token, and then, unless they are decoded, of each row of weights.
   struct alignas(1024) Stage {
-    u8 rows[kTile.tokens * boxes_in_stage(kTile) + (Operands::kDecodes ? 0 : kTile.rows)][kBoxBytes];
+    u8 rows[kTile.tokens * k_tiles_per_stage(kTile) + (Operands::kDecodes ? 0 : kTile.rows)][kKTileBytes];
   };
-  using StoredStage = typename Layout::Stage[Operands::kDecodes ? kTile.rows / kSlabRows : 1];
-  using OutputBox = u16[kOutputTokens][kGroupRows];
+  using StoredStage = typename Layout::Stage[Operands::kDecodes ? kTile.rows / kMmaRows : 1];
+  using OutputBox = u16[kOutputTokens][kWgmmaRows];
 
   struct Small {
     alignas(16) float scales[Operands::kStagesScales ? kTile.stages : 1]
                             [Operands::kStagesScales ? kTile.tokens + kTile.rows : 4];
-    RingBarriers<kTile.stages> inputs[kTile.depth];
+    PipelineBarriers<kTile.stages> inputs[kTile.depth];
     // Of what the helping warps bring: stored weights, or scales.
-    RingBarriers<Operands::kScaled ? kTile.stages : kTile.slabs> helped[kTile.depth];
+    PipelineBarriers<Operands::kScaled ? kTile.stages : kTile.slabs> helped[kTile.depth];
     typename Layout::Tables tables;
     typename Layout::Decoded decoded[kWarps];
   };
@@ -76,7 +76,7 @@ struct TilesShared {
   // The copy engine works in order, so x would wait behind weights that are fetched further ahead than it is. With few
   // tokens, both get the same number of steps.
   static constexpr int kRoom = (228 / kTile.resident - 1) * 1024 - round_up<int>(sizeof(Small), 1024);
-  static constexpr int kStagesInStep = kStepBoxes / boxes_in_stage(kTile);
+  static constexpr int kStagesInStep = kKTilesPerStep / k_tiles_per_stage(kTile);
   static constexpr int kStageBytes = kTile.depth * sizeof(Stage);
   static constexpr int kStoredBytes = round_up<int>(kTile.depth * sizeof(StoredStage), 512);
   static constexpr int kOutputBytes = can_tma_store(kTile) ? kWarps / 4 * sizeof(OutputBox) : 0;

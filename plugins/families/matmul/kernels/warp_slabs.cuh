@@ -33,8 +33,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = WarpSlabsShared<Format, kTile>;
   constexpr int kStages = Shared::kStages;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
-  static_assert(kTile.warps == kTile.rows / kSlabRows * kTile.depth, "a warp for each slab and turn");
-  static_assert(kStages >= 2 && kStages <= kStepBoxes, "a step's weights land with the boxes of the step before");
+  static_assert(kTile.warps == kTile.rows / kMmaRows * kTile.depth, "a warp for each slab and turn");
+  static_assert(kStages >= 2 && kStages <= kKTilesPerStep, "a step's weights land with the boxes of the step before");
   static_assert(Arch::kAsyncCopy ? kTile.slabs == 2 : kTile.slabs == 1 && kStages == 2,
                 "registers hold what comes next");
   extern __shared__ __align__(128) u8 shared_bytes[];
@@ -45,24 +45,24 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const int columns = static_cast<int>(a.columns);
   const int steps = divide_up(columns, kStepColumns);
   const int warp = ptx::warp_index();
-  const int turn = warp * kSlabRows / kTile.rows;
-  const int row = warp * kSlabRows % kTile.rows;
+  const int turn = warp * kMmaRows / kTile.rows;
+  const int row = warp * kMmaRows % kTile.rows;
   auto& stored_steps = shared.rings.stored.slabs[warp];
   const Slab<Arch, Format> slab(a, part.first_weight_row(a) + row, part.rows - row);
   const OwnRows own_rows(a, part.first_weight_row(a) + row, part.rows - row);
   Decoder<Arch, Format, T> decoder(a, shared.rings.stored.tables, shared.rings.stored.decoded[warp]);
   typename Slab<Arch, Format>::Held held_slab;
 
-  using Copier = BoxCopier<Arch, kTile.threads(), SwizzledBox<kTile.tokens, kBoxBytes>>;
+  using Copier = BoxCopier<Arch, kTile.threads(), SwizzledTile<kTile.tokens, kKTileBytes>>;
   const Copier x(static_cast<const T*>(a.x) + part.first_token * a.x_stride, 2 * a.x_stride, part.tokens, 2 * columns);
   typename Copier::Held held_x[kTile.depth];
   int next_box = 0;
   const auto start_inputs = [&](int stage) {
-    const int first = next_box / kStepBoxes * kStepBoxes * kTile.depth + next_box % kStepBoxes;
+    const int first = next_box / kKTilesPerStep * kKTilesPerStep * kTile.depth + next_box % kKTilesPerStep;
 #pragma unroll
     for (int each = 0; each < kTile.depth; ++each)
-      x.start(shared.rings.inputs[stage][each], 0, (first + each * kStepBoxes) * kBoxBytes, held_x[each]);
-    ptx::commit_copies<Arch>();
+      x.start(shared.rings.inputs[stage][each], 0, (first + each * kKTilesPerStep) * kKTileBytes, held_x[each]);
+    ptx::cp_async_commit_group<Arch>();
     ++next_box;
   };
   const auto land_inputs = [&](int stage) {
@@ -89,8 +89,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     slab.land(stored_steps[slot], held_slab);
     const auto stored = slab.stored(stored_steps[slot], step);
 #pragma unroll 1
-    for (int box = 0; box < kStepBoxes; ++box) {
-      ptx::wait_for_copies<Arch, kStages - 2>();
+    for (int box = 0; box < kKTilesPerStep; ++box) {
+      ptx::cp_async_wait_group<Arch, kStages - 2>();
       __syncthreads();
       if (box == 0) {
         decoder.prepare(stored, step);
@@ -110,7 +110,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
   }
-  ptx::wait_for_copies<Arch, 0>();
+  ptx::cp_async_wait_group<Arch, 0>();
   write_outputs<Arch, kTile>(a, part, shared, turn, row, sums);
 }
 

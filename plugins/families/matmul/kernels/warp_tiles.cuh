@@ -19,9 +19,9 @@ class WarpProduct {
   static constexpr bool kScaled = OperandKinds<W, X>::kScaled;
   static constexpr int kRowWarps = kTile.rows / kWarpRows;
   static constexpr int kTokens = kTile.tokens * kRowWarps / kTile.warps;
-  static constexpr int kSlabs = kWarpRows / kSlabRows;
+  static constexpr int kSlabs = kWarpRows / kMmaRows;
   static_assert(kTokens % 16 == 0, "x is read 16 tokens at a time");
-  static_assert(!kScaled || 2 * kTile.columns == kBoxBytes, "scales may change with every box");
+  static_assert(!kScaled || 2 * kTile.columns == kKTileBytes, "scales may change with every box");
 
  public:
   __device__ __forceinline__ WarpProduct(const Arguments& a, const BlockPart& part) : a_(a), part_(part) {}
@@ -55,7 +55,7 @@ class WarpProduct {
     for (int group = 0; group < kTokens / 8; ++group) {
       __syncwarp();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) spread(turned, slab * kSlabRows, sums_[slab][group]);
+      for (int slab = 0; slab < kSlabs; ++slab) spread(turned, slab * kMmaRows, sums_[slab][group]);
       __syncwarp();
       write_turned(a_, part_, turned, token_ + group * 8, row_ + lane % 8 * 4);
     }
@@ -89,18 +89,18 @@ class WarpProduct {
       uint4 w[kSlabs];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const int row = row_ + slab * kSlabRows;
+        const int row = row_ + slab * kMmaRows;
         if constexpr (kIsSame<W, Transposed>) {
-          w[slab] = ptx::load_matrices_transposed(
-              piece_of(stage.w, (piece + lane / 16) * 8 + lane % 8, row / 8 + lane / 8 % 2));
+          w[slab] =
+              ptx::ldmatrix_x4_trans(piece_of(stage.w, (piece + lane / 16) * 8 + lane % 8, row / 8 + lane / 8 % 2));
         } else {
-          w[slab] = ptx::load_matrices(piece_of(stage.w, row + lane % 16, piece + lane / 16));
+          w[slab] = ptx::ldmatrix_x4(piece_of(stage.w, row + lane % 16, piece + lane / 16));
         }
       }
 #pragma unroll
       for (int group = 0; group < kTokens / 8; group += 2) {
         const uint4 x =
-            ptx::load_matrices(piece_of(stage.x, token_ + (group + lane / 16) * 8 + lane % 8, piece + lane / 8 % 2));
+            ptx::ldmatrix_x4(piece_of(stage.x, token_ + (group + lane / 16) * 8 + lane % 8, piece + lane / 8 % 2));
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
           multiply_add<kWidens>(sums[slab][group], w[slab], x.x, x.y);
@@ -141,7 +141,7 @@ class WarpProduct {
       float4& sum = sums_[i % kSlabs][i / kSlabs];
       float4& part = parts_[i % kSlabs][i / kSlabs];
       const int token = token_ + i / kSlabs * 8 + ptx::lane_index() % 4 * 2;
-      const int row = row_ + i % kSlabs * kSlabRows + ptx::lane_index() / 4;
+      const int row = row_ + i % kSlabs * kMmaRows + ptx::lane_index() / 4;
       visit(sum.x, part.x, token, row);
       visit(sum.y, part.y, token + 1, row);
       visit(sum.z, part.z, token, row + 8);
@@ -187,7 +187,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const auto start_copies = [&](int stage) {
     w.start(shared.stages[stage].w, Shared::kTurns ? next_byte / 2 : 0, Shared::kTurns ? 0 : next_byte, held_w);
     x.start(shared.stages[stage].x, 0, next_byte, held_x);
-    ptx::commit_copies<Arch>();
+    ptx::cp_async_commit_group<Arch>();
     next_byte += kStageBytes;
   };
   const auto land_copies = [&](int stage) {
@@ -205,7 +205,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   int free_stage = kTile.stages - 1;
 #pragma unroll 1
   for (int byte = 0; byte < bytes; byte += kStageBytes) {
-    ptx::wait_for_copies<Arch, kTile.stages - 2>();
+    ptx::cp_async_wait_group<Arch, kTile.stages - 2>();
     __syncthreads();
     start_copies(free_stage);
     product.add(shared.stages[stage], byte / kStageBytes, byte + kStageBytes >= bytes);
@@ -213,7 +213,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     free_stage = stage;
     stage = stage + 1 == kTile.stages ? 0 : stage + 1;
   }
-  ptx::wait_for_copies<Arch, 0>();
+  ptx::cp_async_wait_group<Arch, 0>();
   __syncthreads();
   product.write(shared.turned[ptx::warp_index()]);
 }

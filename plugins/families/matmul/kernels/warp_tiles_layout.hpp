@@ -12,8 +12,8 @@ template <class W, Tile kTile>
 union WarpTilesShared {
   static constexpr bool kTurns = kIsSame<W, Transposed>;
   struct Stage {
-    SwizzledBox<kTurns ? kTile.columns : kTile.rows, 2 * (kTurns ? kTile.rows : kTile.columns)> w;
-    SwizzledBox<kTile.tokens, 2 * kTile.columns> x;
+    SwizzledTile<kTurns ? kTile.columns : kTile.rows, 2 * (kTurns ? kTile.rows : kTile.columns)> w;
+    SwizzledTile<kTile.tokens, 2 * kTile.columns> x;
   } stages[kTile.stages];
   float turned[kTile.warps][8][kWarpRows + 4];  // The padding spreads a fragment over all banks.
 };
@@ -21,7 +21,7 @@ union WarpTilesShared {
 template <class Format, Tile kTile>
 struct WarpSlabsShared {
   using Layout = DecoderLayout<Format>;
-  using Inputs = SwizzledBox<kTile.tokens, kBoxBytes>[kTile.depth];
+  using Inputs = SwizzledTile<kTile.tokens, kKTileBytes>[kTile.depth];
   struct Stored {
     typename Layout::Stage slabs[kTile.warps][kTile.slabs];
     typename Layout::Decoded decoded[kTile.warps];

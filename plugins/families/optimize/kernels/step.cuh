@@ -111,7 +111,7 @@ __device__ __forceinline__ void store_floats(void* data, Share share, const floa
   } else {
     Eight<u16> eight;
 #pragma unroll
-    for (int i = 0; i < kEach; i += 2) eight.words[i / 2] = ptx::pack_pair<Arch, T>(values[i], values[i + 1]);
+    for (int i = 0; i < kEach; i += 2) eight.words[i / 2] = ptx::cvt_rn_x2<Arch, T>(values[i], values[i + 1]);
     eight.store(data, share);
   }
 }
@@ -137,7 +137,7 @@ struct Moment {
     u32 largest = 0;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) largest = max(largest, i < share.length() ? magnitude_bits(values[i]) : 0);
-    const optimize::MomentScale scale(ptx::warp_largest<Arch>(largest));
+    const optimize::MomentScale scale(ptx::redux_max<Arch>(largest));
     if (ptx::lane_index() == 0) scales[share.first / optimize::kBlock] = scale.scale;
     Eight<u8> codes{};
 #pragma unroll

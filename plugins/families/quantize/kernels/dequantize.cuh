@@ -34,10 +34,10 @@ __device__ __forceinline__ void narrow(const Arguments& a, i64 row, i64 column, 
     if (kIsSame<Format, Table4> && a.is_panel) {
 #pragma unroll
       for (int i = 0; i < kRunLength; i += 2)
-        words[i / 2] = ptx::pack_dithered<Arch, T>(values[i], dither(i), values[i + 1], dither(i + 1));
+        words[i / 2] = ptx::cvt_dithered_x2<Arch, T>(values[i], dither(i), values[i + 1], dither(i + 1));
     } else {
 #pragma unroll
-      for (int i = 0; i < kRunLength; i += 2) words[i / 2] = ptx::pack_pair<Arch, T>(values[i], values[i + 1]);
+      for (int i = 0; i < kRunLength; i += 2) words[i / 2] = ptx::cvt_rn_x2<Arch, T>(values[i], values[i + 1]);
     }
   };
   if (a.y_dtype == F16::kDtype) {
@@ -60,8 +60,8 @@ __device__ __forceinline__ void write_by_warp(uint4* shared, const Words& words,
     const int owner = round * (kWarpSize / kPieces) + lane / kPieces;
     const int offset = lane % kPieces * sizeof(uint4);
     const uint4* from = shared + place_of(owner, lane % kPieces);
-    const u64 address = __shfl_sync(ptx::kAllLanes, reinterpret_cast<u64>(to), owner) + offset;
-    const int left = __shfl_sync(ptx::kAllLanes, bytes, owner) - offset;
+    const u64 address = __shfl_sync(ptx::kFullMask, reinterpret_cast<u64>(to), owner) + offset;
+    const int left = __shfl_sync(ptx::kFullMask, bytes, owner) - offset;
     // NOLINTBEGIN(performance-no-int-to-ptr)
     if (left >= 16 && address % 16 == 0) {
       __stwb(reinterpret_cast<uint4*>(address), *from);

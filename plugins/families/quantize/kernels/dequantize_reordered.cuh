@@ -59,7 +59,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
       const auto pair = [&](int i) {
         const float first = run.at(nullptr, piece * kPieceLength + 2 * i);
         const float second = run.at(nullptr, piece * kPieceLength + 2 * i + 1);
-        return ptx::pack_pair<Arch, T>(first, second);
+        return ptx::cvt_rn_x2<Arch, T>(first, second);
       };
       reinterpret_cast<uint4*>(shared_bytes)[dequantize::place_of(threadIdx.x, piece)] = {pair(0), pair(1), pair(2),
                                                                                           pair(3)};
@@ -69,7 +69,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     if (!works || first + own_row >= a.rows.count) continue;
 
 #pragma unroll
-    for (u32& both : places) ptx::pin(both);  // Unpacked ahead of the loop, they would not fit the registers.
+    for (u32& both : places)
+      ptx::keep_in_register(both);  // Unpacked ahead of the loop, they would not fit the registers.
     u16* y = static_cast<u16*>(a.y) + (first + own_row) * columns;
     const auto pair_at = [&](u32 both) {
       return __byte_perm(*reinterpret_cast<const u16*>(shared_bytes + (both & 0xFFFF)),

@@ -16,11 +16,11 @@ __device__ __forceinline__ void run(const Arguments& a) {
   load_values(a.x, a.x_dtype, first, static_cast<int>(greater<i64>(lesser<i64>(a.count - first, kRunLength), 0)),
               values);
   __shared__ u32 of_warp[kTile.warps];
-  const u32 own = ptx::group_max(Extremes::of(values).largest(), kWarpSize);
+  const u32 own = ptx::shfl_reduce_max(Extremes::of(values).largest(), kWarpSize);
   if (ptx::lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = own;
   __syncthreads();
   if (threadIdx.x >= kWarpSize) return;
-  const u32 largest = ptx::group_max(of_warp[threadIdx.x % kTile.warps], kTile.warps);
+  const u32 largest = ptx::shfl_reduce_max(of_warp[threadIdx.x % kTile.warps], kTile.warps);
   if (threadIdx.x == 0) atomicMax(static_cast<u32*>(a.result), largest);
 }
 

@@ -37,7 +37,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     if (first + round * kWarpSize < a.count)
       largest = max(largest, magnitude_bits(rounded_sum(scales[round], -offset)));
   }
-  const float group_scale = scale_of_block(ptx::group_max(largest, kWarpSize));
+  const float group_scale = scale_of_block(ptx::shfl_reduce_max(largest, kWarpSize));
   if (ptx::lane_index() == 0 && first < a.count) a.q.part<float>(kScaleScales)[group] = group_scale;
 #pragma unroll
   for (int round = 0; round < kTile.stages; ++round) {

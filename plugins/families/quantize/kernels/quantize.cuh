@@ -16,9 +16,9 @@ template <class Format, Tile kTile>
 __device__ __forceinline__ Extremes merge_team(Extremes own, int team) {
   const auto merge_lanes = [](const Extremes& each, int lanes) -> Extremes {
     if constexpr ((Format::kRules.flags & kZeroPoints) == 0) {
-      return {ptx::group_max(each.largest(), lanes), 0};
+      return {ptx::shfl_reduce_max(each.largest(), lanes), 0};
     } else {
-      return {ptx::group_max(each.above, lanes), ptx::group_max(each.below, lanes)};
+      return {ptx::shfl_reduce_max(each.above, lanes), ptx::shfl_reduce_max(each.below, lanes)};
     }
   };
   own = merge_lanes(own, team);
@@ -81,7 +81,7 @@ template <class Arch, class Format, class T, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr bool kMayBeLarge = Format::kRules.blocks == Blocks::kRuns || Format::kRules.default_block == kWhole;
   static_assert(kTile.threads() * kRunLength >= kLargestFlatBlock, "the other formats' blocks must fit a team");
-  if constexpr (kSkipsOutliers<Format>) ptx::wait_for_previous_kernel<Arch>();
+  if constexpr (kSkipsOutliers<Format>) ptx::griddep_wait<Arch>();
   const int team = 1 << a.team_shift;
   const int member = threadIdx.x & (team - 1);
   const i64 block = (static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x) >> a.team_shift;

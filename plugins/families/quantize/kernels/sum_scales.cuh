@@ -25,13 +25,13 @@ __device__ __forceinline__ void run(const Arguments& a) {
   }
   // Real scales fall in one or two bins, so the warp sums each used bin in turn.
   u64 own_bin = 0;
-  for (u32 lanes; (lanes = __ballot_sync(ptx::kAllLanes, bins_used != 0)) != 0;) {
-    const int bin = __shfl_sync(ptx::kAllLanes, __ffs(bins_used), __ffs(lanes) - 1) - 1;
+  for (u32 lanes; (lanes = __ballot_sync(ptx::kFullMask, bins_used != 0)) != 0;) {
+    const int bin = __shfl_sync(ptx::kFullMask, __ffs(bins_used), __ffs(lanes) - 1) - 1;
     bins_used &= ~(1U << bin);
     u64 sum = 0;
 #pragma unroll
     for (const nested::SumTerm& term : terms) sum += term.bin == bin ? term.amount : 0;
-    sum = ptx::warp_sum(sum);
+    sum = ptx::shfl_reduce_add(sum);
     if (ptx::lane_index() == bin) own_bin = sum;
   }
   warp_sums[ptx::warp_index()][ptx::lane_index()] = own_bin;

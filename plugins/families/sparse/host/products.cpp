@@ -142,7 +142,7 @@ class Launcher {
     const kernels::Tile& tile = row_.tile;
     const bool uses_engine = row_.kind == Kind::kTiles;
     const int cluster = uses_engine && kernels::multicasts_b(tile) ? 2 : 1;
-    a.steps = divide_up(a.b.bytes, kernels::kBoxBytes);
+    a.steps = divide_up(a.b.bytes, kernels::kKTileBytes);
     a.row_tiles = divide_up(a.a.count, tile.rows * cluster);
     a.column_tiles = divide_up(a.b.count, tile.tokens);
     a.report = job_.report();
@@ -154,12 +154,12 @@ class Launcher {
         return backend_.map_matrices({lines.data, 1, 1, lines.count, lines.bytes, lines.pitch}, box_rows, box_bytes,
                                      true);
       };
-      a.maps[0] = map(a.a, tile.rows, kernels::kBoxBytes / (is_sparse ? 2 : 1));
-      a.maps[1] = map(a.b, tile.tokens / cluster, kernels::kBoxBytes);
+      a.maps[0] = map(a.a, tile.rows, kernels::kKTileBytes / (is_sparse ? 2 : 1));
+      a.maps[1] = map(a.b, tile.tokens / cluster, kernels::kKTileBytes);
       if (is_sparse) {
         a.maps[2] = backend_.map_matrices(
-            {a.places, 4, 1, divide_up(a.a.count, kernels::kSlabRows), a.slots, 4 * a.slots},
-            tile.rows / kernels::kSlabRows, 2 * kernels::kBoxBytes * 8 / sparse::bits_in(row_.dtype), false);
+            {a.places, 4, 1, divide_up(a.a.count, kernels::kMmaRows), a.slots, 4 * a.slots},
+            tile.rows / kernels::kMmaRows, 2 * kernels::kKTileBytes * 8 / sparse::bits_in(row_.dtype), false);
       }
       clusters = std::clamp<i64>(backend_.host().multiprocessors / cluster, 1, clusters);
     }

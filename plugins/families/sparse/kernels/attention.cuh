@@ -36,7 +36,7 @@ class Band {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int own = 8 * half + ptx::lane_index() / 4;
-      const int column = __shfl_sync(ptx::kAllLanes, own_column, own);
+      const int column = __shfl_sync(ptx::kFullMask, own_column, own);
       load_row(k[half], a_.k, column, column >= 0, a_.depth);
       load_row(v[half], a_.v, column, column >= 0, a_.value_depth);
       k_scales[half] = scale_of(a_.k_scales, column);
@@ -47,14 +47,14 @@ class Band {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         takes_part[half][i] =
-            ptx::load_if(a_.mask.line(task_.batch, first + own) + inside(i), column >= 0 && has_row(i)) != 0;
+            ptx::ld_global_or_zero(a_.mask.line(task_.batch, first + own) + inside(i), column >= 0 && has_row(i)) != 0;
     }
     float scores[kHalves][2];
     score(scores, k, k_scales, takes_part);
     weigh(scores);
     const auto weights = [&](int half) {
-      return ptx::transposed(
-          ptx::pack_pair<Arch, Weight>(scores[half][0] * v_scales[half], scores[half][1] * v_scales[half]));
+      return ptx::movmatrix_trans(
+          ptx::cvt_rn_x2<Arch, Weight>(scores[half][0] * v_scales[half], scores[half][1] * v_scales[half]));
     };
 #pragma unroll
     for (int half = 0; half < kHalves; half += 2) {
@@ -63,7 +63,7 @@ class Band {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const auto turned = [&](int later, int pair) {
-          return ptx::transposed(pair_of(v[half + later], 2 * tile + pair));
+          return ptx::movmatrix_trans(pair_of(v[half + later], 2 * tile + pair));
         };
         ptx::mma<Arch, Weight>(outputs_[tile], {turned(0, 0), turned(0, 1), turned(1, 0), turned(1, 1)}, early, late);
       }
@@ -114,7 +114,7 @@ class Band {
 
   [[nodiscard]] __device__ __forceinline__ float scale_of(const sparse::Scales& scales, int column) const {
     if constexpr (!kIsInt8) return 1;
-    return float_from_bits(ptx::load_if(
+    return float_from_bits(ptx::ld_global_or_zero(
         reinterpret_cast<const u32*>(scales.values + task_.batch * scales.batch_stride) + column, column >= 0));
   }
 
@@ -122,14 +122,14 @@ class Band {
     const uint4& chunk = chunks[pair / kPairs];
     const int word = pair % kPairs * 4 / kPairs;
     const u32 bits = word == 0 ? chunk.x : word == 1 ? chunk.y : word == 2 ? chunk.z : chunk.w;
-    return kIsInt8 ? ptx::signed_bytes<Weight>(bits >> pair % 2 * 16) : bits;
+    return kIsInt8 ? ptx::dequant_s8<Weight>(bits >> pair % 2 * 16) : bits;
   }
 
   template <class Join>
   static __device__ __forceinline__ float across_entries(float value, const Join& join) {
 #pragma unroll
     for (int distance = 4; distance < kWarpSize; distance *= 2)
-      value = join(value, __shfl_xor_sync(ptx::kAllLanes, value, distance));
+      value = join(value, __shfl_xor_sync(ptx::kFullMask, value, distance));
     return value;
   }
 
@@ -141,7 +141,7 @@ class Band {
                         own;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      chunks[step] = ptx::load_or_zero(start + 4 * step, exists && (4 * step + own) * kChunkValues < length);
+      chunks[step] = ptx::ld_global_v4_or_zero(start + 4 * step, exists && (4 * step + own) * kChunkValues < length);
   }
 
   // As powers of two.
@@ -171,7 +171,7 @@ class Band {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) largest = fmaxf(largest, scores[half][i]);
       largest = across_entries(largest, [](float x, float other) { return fmaxf(x, other); });
-      const float shrink = ptx::power_of_two(largest_[i] - largest);
+      const float shrink = ptx::ex2_approx(largest_[i] - largest);
       largest_[i] = largest;
       sums_[i] *= shrink;
 #pragma unroll
@@ -181,7 +181,7 @@ class Band {
       }
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)
-        sums_[i] += scores[half][i] = ptx::power_of_two(scores[half][i] - largest);
+        sums_[i] += scores[half][i] = ptx::ex2_approx(scores[half][i] - largest);
     }
   }
 

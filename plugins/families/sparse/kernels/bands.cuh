@@ -27,7 +27,7 @@ struct WarpTask {
   template <class Arch>
   [[nodiscard]] __device__ __forceinline__ bool begin(const sparse::Pattern& pattern) const {
     if (band >= pattern.bands()) return false;
-    ptx::wait_for_previous_kernel<Arch>();
+    ptx::griddep_wait<Arch>();
     return true;
   }
 };
@@ -41,7 +41,7 @@ struct EarlyIndex {
     return static_cast<const u32*>(pattern.indices) + (pattern.wide_indices ? 2 * entry : entry);
   }
   static __device__ __forceinline__ EarlyIndex load(const sparse::Pattern& pattern, const u32* words, bool exists) {
-    return {ptx::load_if(words, exists), ptx::load_if(words + 1, exists && pattern.wide_indices)};
+    return {ptx::ld_global_or_zero(words, exists), ptx::ld_global_or_zero(words + 1, exists && pattern.wide_indices)};
   }
 
   // Negative if there is none in this piece. The matrix has fewer than 2^31 columns.
@@ -66,7 +66,7 @@ __device__ __forceinline__ void for_each_group(const sparse::Pattern& pattern, c
   for (i64 first = span.begin; first < span.end; first += kCount) {
     const int column = index.column(pattern, first + lane, exists(first), fault);
     index = load(first + kCount);
-    if (__any_sync(ptx::kAllLanes, column >= 0) != 0) visit(first, column);
+    if (__any_sync(ptx::kFullMask, column >= 0) != 0) visit(first, column);
   }
 }
 

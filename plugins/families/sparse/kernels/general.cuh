@@ -50,7 +50,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const i64 thread = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
   const i64 batch = thread / a.parts / p.pattern.bands();
   const i64 band = thread / a.parts % p.pattern.bands();
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   if (batch >= p.batches || (a.marked != nullptr && a.marked[band] == 0)) return;
   sparse::Fault fault;
   for (i64 column = thread % a.parts; column < p.length; column += a.parts)
@@ -82,7 +82,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll 2
       for (i64 k = ptx::lane_index(); row < p.pattern.rows.count && k < p.length; k += kWarpSize)
         sum += p.a.at<Sum>(task.batch, row, k) * p.b.at<Sum>(task.batch, column, k);
-      sum = ptx::warp_sum(sum);
+      sum = ptx::shfl_reduce_add(sum);
       if (ptx::lane_index() == 0) p.write_sampled(task.batch, row, column, entry, sum, fault);
     }
   }

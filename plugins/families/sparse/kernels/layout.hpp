@@ -54,22 +54,22 @@ union SlabShared {
 template <class A, class B, Tile kTile>
 struct alignas(1024) PanelStage {
   static constexpr bool kIsSparse = kIsSame<A, TwoOfFour>;
-  static constexpr int kRowBytes = kIsSparse ? kBoxBytes / 2 : kBoxBytes;
+  static constexpr int kRowBytes = kIsSparse ? kKTileBytes / 2 : kKTileBytes;
   static constexpr int kWords = sparse::is_integer(B::kDtype) ? 64 : 32;  // Of places, for 16 rows.
-  static constexpr int kPlaceBytes = kIsSparse ? kTile.rows / kSlabRows * kWords * 4 : 0;
+  static constexpr int kPlaceBytes = kIsSparse ? kTile.rows / kMmaRows * kWords * 4 : 0;
 
-  u8 b[kTile.tokens * kBoxBytes];
+  u8 b[kTile.tokens * kKTileBytes];
   u8 a_and_places[kTile.rows * kRowBytes + kPlaceBytes];
 
   [[nodiscard]] KL_PORTABLE u8* a(int row) { return a_and_places + row * kRowBytes; }
   [[nodiscard]] KL_PORTABLE u32* places(int row) {
-    const int word = row / kSlabRows * kWords;
+    const int word = row / kMmaRows * kWords;
     return reinterpret_cast<u32*>(a(kTile.rows)) + word;
   }
 };
 
 template <class B, Tile kTile>
-using PanelPatch = Patch<SumOf<B, B>, kSlabRows, lesser(kTile.tokens, 32)>;
+using PanelPatch = Patch<SumOf<B, B>, kMmaRows, lesser(kTile.tokens, 32)>;
 
 template <class A, class B, Tile kTile>
 union WarpPanelShared {
@@ -82,7 +82,7 @@ template <class A, class B, Tile kTile>
 struct PanelShared {
   PanelStage<A, B, kTile> ring[kTile.stages];
   PanelPatch<B, kTile> patches[kTile.warps - 4];
-  RingBarriers<kTile.stages> barriers[1];
+  PipelineBarriers<kTile.stages> barriers[1];
 };
 
 // Two blocks then take neighbouring rows, and each loads half of b for both.

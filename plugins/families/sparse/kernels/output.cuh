@@ -16,7 +16,7 @@ __device__ __forceinline__ void report_if_any(Report* report, const sparse::Faul
 // By the whole warp. If any lane has seen a fault, it reports that and has all of them poison, after their writes.
 template <class Poison>
 __device__ __forceinline__ void report_and_poison(Report* report, const sparse::Fault& fault, const Poison& poison) {
-  if (__any_sync(ptx::kAllLanes, fault.exists()) == 0) return;
+  if (__any_sync(ptx::kFullMask, fault.exists()) == 0) return;
   __syncwarp();
   poison();
   report_if_any(report, fault);
@@ -32,7 +32,7 @@ struct alignas(lesser<int>(sizeof(T) * kCount, kChunkBytes)) Run {
 template <class T>
 __device__ __forceinline__ void trade(T& first, T& second, int distance) {
   const bool is_higher = (ptx::lane_index() & distance) != 0;
-  const T other = __shfl_xor_sync(ptx::kAllLanes, is_higher ? first : second, distance);
+  const T other = __shfl_xor_sync(ptx::kFullMask, is_higher ? first : second, distance);
   first = is_higher ? other : first;
   second = is_higher ? second : other;
 }
@@ -72,7 +72,7 @@ __device__ __forceinline__ int store_run(T* to, const Run<Sum, kCount>& sums, co
       Run<u32, kCount / 2> pairs;
 #pragma unroll
       for (int i = 0; i < kCount / 2; ++i)
-        pairs.values[i] = ptx::pack_pair<Arch, T>(scaled.values[2 * i], scaled.values[2 * i + 1]);
+        pairs.values[i] = ptx::cvt_rn_x2<Arch, T>(scaled.values[2 * i], scaled.values[2 * i + 1]);
       *reinterpret_cast<Run<u32, kCount / 2>*>(to) = pairs;
     }
   }

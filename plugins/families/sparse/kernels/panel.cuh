@@ -50,14 +50,14 @@ __device__ __forceinline__ void find_faulty_places(const PanelArguments& a, int 
   bool is_spoiled = false;
 #pragma unroll 1
   for (int first = 0; first < a.slots && own_row < a.a.count; first += kWarpSize) {
-    const i64 word = row / kSlabRows * a.slots + first + ptx::lane_index();
+    const i64 word = row / kMmaRows * a.slots + first + ptx::lane_index();
     if (sparse::two_of_four::is_rising(a.places[word])) continue;
     fault.note(sparse::kBadIndex, a.first_word + word);
     is_spoiled = true;
   }
   __syncwarp();
 #pragma unroll 1
-  for (int spoiled = own_row; is_spoiled && spoiled < min(row + kSlabRows, a.a.count); spoiled += 8)
+  for (int spoiled = own_row; is_spoiled && spoiled < min(row + kMmaRows, a.a.count); spoiled += 8)
     sparse::poison_row(a.c.to, 0, spoiled, {column, min(column + columns, a.b.count)});
 }
 
@@ -95,14 +95,14 @@ __device__ __forceinline__ void mark_unless_finite(const PanelArguments& a, int 
 
 // Writes 16 rows by kColumns. `sum_of` gives the fragments' elements: four for each eight columns.
 template <class Arch, class B, int kColumns, class Sum, int kWidth, class SumAt>
-__device__ __forceinline__ void write_fragments(const PanelArguments& a, Patch<Sum, kSlabRows, kWidth>& patch, int row,
+__device__ __forceinline__ void write_fragments(const PanelArguments& a, Patch<Sum, kMmaRows, kWidth>& patch, int row,
                                                 int column, const SumAt& sum_of, sparse::Fault& fault) {
   const int g = ptx::lane_index() / 4;
   const int pair = ptx::lane_index() % 4 * 2;
   if constexpr (!sparse::kIsExact<Sum>) {
     if (a.marks != nullptr) mark_unless_finite<kColumns>(a, row + g, sum_of);
   }
-  if (a.c.has_aligned_rows() && !a.c.is_scaled() && row + kSlabRows <= a.a.count && column + kColumns <= a.b.count) {
+  if (a.c.has_aligned_rows() && !a.c.is_scaled() && row + kMmaRows <= a.a.count && column + kColumns <= a.b.count) {
     if constexpr (sparse::kIsExact<Sum>) {
       if (a.c.to.dtype == sparse::kI32) return write_unscaled<Arch, int, kColumns>(a.c.to, row, column, sum_of);
     } else {
@@ -127,9 +127,9 @@ __device__ __forceinline__ void write_fragments(const PanelArguments& a, Patch<S
         }
       }
     }
-    write_patch<Arch>(
-        patch, a.c, {0, row, column + first, min(kSlabRows, a.a.count - row), min(kWidth, a.b.count - column - first)},
-        fault);
+    write_patch<Arch>(patch, a.c,
+                      {0, row, column + first, min(kMmaRows, a.a.count - row), min(kWidth, a.b.count - column - first)},
+                      fault);
   }
 }
 

@@ -97,7 +97,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const u32 batch = stripe / a.blocks_across;
   const i64 line = i64{stripe % a.blocks_across} * a.block_lines();
   const i64 byte = i64{blockIdx.x % a.blocks_along} * Arguments::kSide;
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   switch (sparse::bits_in(a.from.dtype)) {
     case 4: return arrange<4>(a, batch, line, byte);
     case 8: return arrange<8>(a, batch, line, byte);
@@ -167,7 +167,7 @@ __device__ __forceinline__ void expand(const Arguments& a, Stretch& stretch, spa
 template <class Arch, class A, class B, Tile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ __align__(kChunkBytes) Stretch stretch;
-  ptx::wait_for_previous_kernel<Arch>();
+  ptx::griddep_wait<Arch>();
   sparse::Fault fault;
   switch (sparse::bits_in(a.values.dtype)) {
     case 4: expand<4, kTile>(a, stretch, fault); break;

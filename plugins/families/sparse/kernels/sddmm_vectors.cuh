@@ -121,7 +121,7 @@ class Sampler {
         const int at = start + step * kQuadBytes;
 #pragma unroll
         for (int half = 0; half < kHalves; ++half)
-          of_b[step][half] = ptx::load_or_zero(rows[half] + at, columns[half] >= 0 && at + in_quad() < bytes_);
+          of_b[step][half] = ptx::ld_global_v4_or_zero(rows[half] + at, columns[half] >= 0 && at + in_quad() < bytes_);
         of_a[step] = chunk_of_a(at);
       }
 #pragma unroll
@@ -140,7 +140,7 @@ class Sampler {
     bool exists[2 * kHalves];
 #pragma unroll
     for (int i = 0; i < 2 * kHalves; ++i) {
-      const int column = __shfl_sync(ptx::kAllLanes, own_column, i / 2 * 8 + lane / 8 * 2 + i % 2);
+      const int column = __shfl_sync(ptx::kFullMask, own_column, i / 2 * 8 + lane / 8 * 2 + i % 2);
       exists[i] = column >= 0;
       rows[i] = row_of_b(column, in_line);
     }
@@ -151,7 +151,7 @@ class Sampler {
       uint4 of_b[2 * kHalves];
 #pragma unroll
       for (int i = 0; i < 2 * kHalves; ++i)
-        of_b[i] = ptx::load_or_zero(rows[i] + start, exists[i] && start + in_line < bytes_);
+        of_b[i] = ptx::ld_global_v4_or_zero(rows[i] + start, exists[i] && start + in_line < bytes_);
       const uint4 of_a[] = {chunk_of_a(start), chunk_of_a(start + kQuadBytes)};
       multiply_chunks(early, of_b, of_a[0]);
       multiply_chunks(late, of_b, of_a[1]);
@@ -173,7 +173,7 @@ class Sampler {
     return p_.b.line(batch_, 0) + byte + u64{static_cast<u32>(p_.b.pitch)} * static_cast<u32>(column);
   }
   [[nodiscard]] __device__ __forceinline__ uint4 chunk_of_a(int at) const {
-    return ptx::load_or_zero(own_row_ + at, has_row_ && at + in_quad() < bytes_);
+    return ptx::ld_global_v4_or_zero(own_row_ + at, has_row_ && at + in_quad() < bytes_);
   }
 
   const sparse::Product& p_;
@@ -198,7 +198,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     int columns[Own::kHalves];
 #pragma unroll
     for (int half = 0; half < Own::kHalves; ++half)
-      columns[half] = __shfl_sync(ptx::kAllLanes, own_column, 8 * half + ptx::lane_index() / 4);
+      columns[half] = __shfl_sync(ptx::kFullMask, own_column, 8 * half + ptx::lane_index() / 4);
     typename Own::Pairs pairs;
     if constexpr (kTile.columns == 2 * kQuadBytes) {
       sampler.by_lines(own_column, pairs);
@@ -229,7 +229,7 @@ __device__ __forceinline__ void sample(const sparse::Product& p, const WarpTask&
     Run<Sum, 2> pairs[kHalves];
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      columns[half] = __shfl_sync(ptx::kAllLanes, own_column, 8 * half + lane / 4);
+      columns[half] = __shfl_sync(ptx::kFullMask, own_column, 8 * half + lane / 4);
       const Sum* sums = reinterpret_cast<const Sum*>(p.b.line(0, columns[half])) + row;
 #pragma unroll
       for (int i = 0; i < 2; ++i) pairs[half].values[i] = columns[half] >= 0 && i < rows ? sums[i] : 0;

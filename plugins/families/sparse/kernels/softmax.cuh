@@ -109,7 +109,7 @@ class Band {
   __device__ __forceinline__ float finish(Summary& row, int i) const {
     const int lanes_in_vector = s_.pattern.vector_length() / kRun;
     for (int distance = kWarpSize / 2; distance >= lanes_in_vector; distance /= 2) {
-      const auto other = [&](float value) { return __shfl_xor_sync(ptx::kAllLanes, value, distance); };
+      const auto other = [&](float value) { return __shfl_xor_sync(ptx::kFullMask, value, distance); };
       row.add({other(row.largest), other(row.sum), other(row.peak)});
     }
     const float sum = is_finite(row.largest) ? row.sum : float_from_bits(kNanBits);

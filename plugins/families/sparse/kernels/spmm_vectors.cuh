@@ -27,9 +27,9 @@ struct Entry {
     index = EarlyIndex::load(pattern, index_words, size > 0);
 #pragma unroll
     for (int i = 0; i < kWords; ++i)
-      words[i] = ptx::load_if(reinterpret_cast<const u32*>(vector) + i, size >= 4 * (i + 1));
+      words[i] = ptx::ld_global_or_zero(reinterpret_cast<const u32*>(vector) + i, size >= 4 * (i + 1));
 #pragma unroll
-    for (int i = 0; i < 2; ++i) bytes[i] = ptx::load_if(vector + i, size > i && size < 4);
+    for (int i = 0; i < 2; ++i) bytes[i] = ptx::ld_global_or_zero(vector + i, size > i && size < 4);
   }
 
   // Where the values have at most 8 bits, the high bytes do not matter.
@@ -69,8 +69,8 @@ struct Slab {
         return warp * u32{sizeof(Shared)} + (row * kChunks + (chunk ^ turn_of(row))) * kChunkBytes;
       };
       const u32 lane = ptx::lane_index();
-      ptx::pin(to_fill = place(lane / kChunks * kChunks, lane % kChunks));
-      ptx::pin(to_read = place(lane, 0));
+      ptx::keep_in_register(to_fill = place(lane / kChunks * kChunks, lane % kChunks));
+      ptx::keep_in_register(to_read = place(lane, 0));
     }
   };
 
@@ -88,20 +88,18 @@ struct Slab {
                                                 int own_column) {
 #pragma unroll
     for (int row = 0; row < kChunks; ++row) {
-      const int column = __shfl_sync(ptx::kAllLanes, own_column, row, kChunks);
-      ptx::copy_16_through_l1<Arch>(chunk_at(slot, places.to_fill, row, turn_of(row)),
-                                    from + u64{pitch} * static_cast<u32>(column), column >= 0 && from != nullptr);
+      const int column = __shfl_sync(ptx::kFullMask, own_column, row, kChunks);
+      ptx::cp_async_ca_16<Arch>(chunk_at(slot, places.to_fill, row, turn_of(row)),
+                                from + u64{pitch} * static_cast<u32>(column), column >= 0 && from != nullptr);
     }
   }
 
   static __device__ __forceinline__ void multiply(int slot, const Places& places, Stage& stage, Sums& sums) {
-    const auto load = [&](int chunk) {
-      return ptx::load_matrices_transposed(chunk_at(slot, places.to_read, 0, chunk));
-    };
+    const auto load = [&](int chunk) { return ptx::ldmatrix_x4_trans(chunk_at(slot, places.to_read, 0, chunk)); };
     const auto plane = [](const uint4& units, int which) {
       return uint2{plane_of(units.x, units.y, which), plane_of(units.z, units.w, which)};
     };
-    const uint4 vectors = ptx::load_matrices_transposed(stage.vectors[ptx::lane_index()]);
+    const uint4 vectors = ptx::ldmatrix_x4_trans(stage.vectors[ptx::lane_index()]);
     typename Sums::DenseTiles tiles;
     if constexpr (!sparse::is_integer(B::kDtype)) {
       typename Sums::DenseTiles later;
@@ -200,15 +198,15 @@ __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Wi
   auto pitch = static_cast<u32>(p.b.pitch);
   const u32* index_words = EarlyIndex::words_of(p.pattern, span.begin + lane);
   const u8* vector = p.a.line(batch, span.begin + lane);
-  ptx::pin(pitch);
+  ptx::keep_in_register(pitch);
 
   // While a stage is multiplied, the next ones are gathered, and the entries for the ring's next round are loaded.
   Entry<A> ahead[kTile.stages];
   const auto load_entry = [&](int slot, int first) {
     const auto size = static_cast<int>(p.a.pitch);
     ahead[slot].load(p.pattern, index_words, vector, first + lane < count ? size : 0);
-    ptx::pin(index_words += p.pattern.wide_indices ? 2 * kWarpSize : kWarpSize);
-    ptx::pin(vector += size * kWarpSize);
+    ptx::keep_in_register(index_words += p.pattern.wide_indices ? 2 * kWarpSize : kWarpSize);
+    ptx::keep_in_register(vector += size * kWarpSize);
   };
 #pragma unroll
   for (int slot = 0; slot < kTile.stages; ++slot) load_entry(slot, slot * kWarpSize);
@@ -220,7 +218,7 @@ __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Wi
       auto& stage = shared.ring[slot];
       const int next = round + slot * kWarpSize + kRingEntries;
       if (round >= 0 && next - kRingEntries < count) {
-        ptx::wait_for_copies<Arch, kTile.stages - 1>();
+        ptx::cp_async_wait_group<Arch, kTile.stages - 1>();
         __syncwarp();
         Own::multiply(slot, places, stage, sums);
         __syncwarp();
@@ -231,7 +229,7 @@ __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Wi
         *reinterpret_cast<uint4*>(stage.vectors[lane]) = ahead[slot].widened(p.a.dtype);
         load_entry(slot, next + kRingEntries);
       }
-      ptx::commit_copies<Arch>();
+      ptx::cp_async_commit_group<Arch>();
     }
   }
 

@@ -36,8 +36,8 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
         const float zero = kHasZeros ? runs.of[run].of[kHasZeros ? 2 + half : 0] : 0.0F;
 #pragma unroll
         for (int p = 4 * run; p < 4 * run + 4; ++p) {
-          const float2 levels = levels_of(this->own_bytes(stored.own_row(half) + box * kBoxColumns + 8 * p), zero);
-          pairs.of[half][p] = ptx::pack_pair<Arch, T>(levels.x * factor, levels.y * factor);
+          const float2 levels = levels_of(this->own_bytes(stored.own_row(half) + box * kKTileColumns + 8 * p), zero);
+          pairs.of[half][p] = ptx::cvt_rn_x2<Arch, T>(levels.x * factor, levels.y * factor);
         }
       }
     }
@@ -48,7 +48,7 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
     if constexpr (kIsSame<Format, Map8>) {
       return {this->tables_.levels[bytes & 255], this->tables_.levels[bytes >> 8]};
     } else if constexpr (kIsOneOf<Format, Fp8E4m3, Fp8E5m2>) {
-      const u32 pair = ptx::widen_fp8<Arch, kIsSame<Format, Fp8E5m2>>(bytes);
+      const u32 pair = ptx::cvt_f16x2_fp8x2<Arch, kIsSame<Format, Fp8E5m2>>(bytes);
       return {F16{static_cast<u16>(pair)}.widen(), F16{static_cast<u16>(pair >> 16)}.widen()};
     } else {
       if (kIsSame<Format, RowInt8>) bytes ^= 0x8080;

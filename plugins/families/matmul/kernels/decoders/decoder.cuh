@@ -17,7 +17,7 @@ namespace kernlet::kernels {
 
 // Pair p of each half holds columns 8p + 2t and 8p + 2t + 1 of the box.
 struct BoxPairs {
-  u32 of[2][kBoxColumns / 8];
+  u32 of[2][kKTileColumns / 8];
 
   // The operand of an mma or wgmma on the box's columns from 16 * index on.
   [[nodiscard]] __device__ __forceinline__ uint4 fragment(int index) const {
@@ -33,8 +33,7 @@ __device__ __forceinline__ void multiply_by_mma(const BoxPairs& weights, const B
   for (int side = 0; side < 2; ++side) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      const uint4 inputs =
-          ptx::load_matrices(x.pieces[x.place_of(lane % 8, side * 4 + lane / 8) + 2 * i * Box::kPieces]);
+      const uint4 inputs = ptx::ldmatrix_x4(x.pieces[x.place_of(lane % 8, side * 4 + lane / 8) + 2 * i * Box::kPieces]);
       float4 own = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
       ptx::mma<Arch, T>(own, weights.fragment(2 * side), inputs.x, inputs.y);
       ptx::mma<Arch, T>(own, weights.fragment(2 * side + 1), inputs.z, inputs.w);
@@ -56,7 +55,7 @@ struct OwnRows {
     for (int half = 0; half < 2; ++half) {
       const u32 row = static_cast<u32>(first_row) + min(ptx::lane_index() / 4 + 8 * half, rows - 1);
       first[half] = (a.w.block_rows == 1 ? row : row / static_cast<u32>(a.w.block_rows)) * a.scales_per_row;
-      ptx::pin(first[half]);
+      ptx::keep_in_register(first[half]);
     }
   }
 };
@@ -107,7 +106,7 @@ class DecoderBase {
   }
   template <class Scales>
   [[nodiscard]] __device__ __forceinline__ Scales* array_after(int skipped) const {
-    return reinterpret_cast<Scales*>(decoded_.bytes + skipped * kStepBoxes * kScalesApart);
+    return reinterpret_cast<Scales*>(decoded_.bytes + skipped * kKTilesPerStep * kScalesApart);
   }
 
   // Two of the lane's bytes, from each 8 of a row.

@@ -22,7 +22,7 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
     for (int run = 0; run < 2; ++run) {
       const int block = 2 * this->own_box() + run;
       const auto scale = [&](int half) { return half_at(stored.own_row(half) + block * Format::kBlockBytes); };
-      const u32 scales = ptx::pack_pair<Arch, T>(scale(0), scale(1));
+      const u32 scales = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
       runs.of[run] = step * kStepColumns + block * kRunLength < static_cast<int>(this->a_.columns) ? scales : 0;
     }
     this->publish(runs);
@@ -39,9 +39,9 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const u32 integers = kIsSame<Format, gguf::Q40>
-                                   ? ptx::centred_nibbles<T>(this->own_word(codes) >> (p % 2 * 8 + p / 2 * 4))
-                                   : ptx::signed_bytes<T>(this->own_bytes(codes + 8 * p));
-          pairs.of[half][4 * run + p] = ptx::multiply<T>(integers, ptx::both(scales, half));
+                                   ? ptx::dequant_u4_minus_8<T>(this->own_word(codes) >> (p % 2 * 8 + p / 2 * 4))
+                                   : ptx::dequant_s8<T>(this->own_bytes(codes + 8 * p));
+          pairs.of[half][4 * run + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
         }
       }
     }
@@ -73,11 +73,11 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
         const float minimum =
             F16{static_cast<u16>(header.x >> 16)}.widen() * difference_of((minimums >> (8 * run)) & 255, 0);
         // From 2^23 on floats are integers, so the fma rounds the zero.
-        constexpr float kTopForNoZero = 0x1p23F + (ptx::kBase<T> & 0xFFFF) + 15;
-        const float share = __saturatef(minimum * ptx::approximate_reciprocal(15 * scale));
+        constexpr float kTopForNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + 15;
+        const float share = __saturatef(minimum * ptx::rcp_approx(15 * scale));
         tops[run][half] = fmaf(share, -15, kTopForNoZero);
         scalings.of[2 * run + half] =
-            ptx::pack_pair<Arch, T>(scale, fmaf(scale, kTopForNoZero - tops[run][half], -minimum));
+            ptx::cvt_rn_x2<Arch, T>(scale, fmaf(scale, kTopForNoZero - tops[run][half], -minimum));
       }
     }
     const auto both_rows = [&](int run) { return __byte_perm(bits_of(tops[run][0]), bits_of(tops[run][1]), 0x5410); };
@@ -97,9 +97,10 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
         const u32 scaling = scalings.of[2 * run + half];
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
-          const u32 integers =
-              ptx::nibbles_less_zero<T>(words[p / 2] >> (p % 2 * 8 + run * 4), ptx::both(tops.of[run], half));
-          pairs.of[half][4 * run + p] = ptx::multiply_add<T>(integers, ptx::both(scaling, 0), ptx::both(scaling, 1));
+          const u32 integers = ptx::dequant_u4_minus_zero<T>(words[p / 2] >> (p % 2 * 8 + run * 4),
+                                                             ptx::broadcast_half(tops.of[run], half));
+          pairs.of[half][4 * run + p] =
+              ptx::fma_x2<T>(integers, ptx::broadcast_half(scaling, 0), ptx::broadcast_half(scaling, 1));
         }
       }
     }
@@ -119,10 +120,10 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
     for (int group = 0; group < 4; ++group) {
       const auto scale = [&](int half) {
         const u8* block = stored.own_row(half);
-        return half_at(block + 208) * (ptx::kIsHalf<T> ? 16 : 1) *
+        return half_at(block + 208) * (ptx::kIsF16<T> ? 16 : 1) *
                difference_of(block[192 + 4 * own_box() + group] ^ 128, 128);
       };
-      groups.of[group] = ptx::pack_pair<Arch, T>(scale(0), scale(1));
+      groups.of[group] = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
     }
     publish(groups);
   }
@@ -139,13 +140,13 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
         const int from_bit = box % 2 * 4 + group / 2 * 2;
         const u32 moved = __funnelshift_r(high, high, from_bit - 4);
         const u32 codes =
-            ptx::merge_bits(lows_[half][group] >> (box % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
+            ptx::lop3_and_or(lows_[half][group] >> (box % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
-          constexpr u32 kBase = ptx::kIsHalf<T> ? 0x5400 * ptx::kEachHalf : ptx::kBase<T>;  // 64 counts in 16ths.
-          const u32 integers =
-              ptx::add<T>(__byte_perm(codes, kBase, 0x5250 + p * 0x0101), (kBase | ptx::kSigns) + 32 * ptx::kEachHalf);
-          pairs.of[half][2 * group + p] = ptx::multiply<T>(integers, ptx::both(scales, half));
+          constexpr u32 kBase = ptx::kIsF16<T> ? 0x5400 * ptx::kEachHalf : ptx::kMagic<T>;  // 64 counts in 16ths.
+          const u32 integers = ptx::add_x2<T>(__byte_perm(codes, kBase, 0x5250 + p * 0x0101),
+                                              (kBase | ptx::kSignBits) + 32 * ptx::kEachHalf);
+          pairs.of[half][2 * group + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
         }
       }
     }
@@ -178,29 +179,29 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
   using Base::Base;
 
   __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
-    runs_left_ = static_cast<int>(this->a_.columns) / kRunLength - step * 2 * kStepBoxes;
+    runs_left_ = static_cast<int>(this->a_.columns) / kRunLength - step * 2 * kKTilesPerStep;
   }
 
   __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
-    const int row = ptx::lane_index() % kSlabRows;
-    const int side = ptx::lane_index() / kSlabRows;
+    const int row = ptx::lane_index() % kMmaRows;
+    const int side = ptx::lane_index() / kMmaRows;
     // Past the end of the row it decodes the step's first run again.
     const int index = 2 * box + side < runs_left_ ? 2 * box + side : 0;
     const auto run = Format::unpack(stored.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns);
-    auto* pieces = reinterpret_cast<uint4*>(this->decoded_.bytes + row * (sizeof(this->decoded_.bytes) / kSlabRows));
+    auto* pieces = reinterpret_cast<uint4*>(this->decoded_.bytes + row * (sizeof(this->decoded_.bytes) / kMmaRows));
     __syncwarp();
 #pragma unroll
     for (int piece = 0; piece < 4; ++piece) {
       const auto pair = [&](int i) {
         const float* levels = this->tables_.levels;
-        return ptx::pack_pair<Arch, T>(run.at(levels, 8 * piece + 2 * i), run.at(levels, 8 * piece + 2 * i + 1));
+        return ptx::cvt_rn_x2<Arch, T>(run.at(levels, 8 * piece + 2 * i), run.at(levels, 8 * piece + 2 * i + 1));
       };
       pieces[4 * side + piece] = {pair(0), pair(1), pair(2), pair(3)};
     }
     __syncwarp();
 #pragma unroll
     for (int p = 0; p < 8; p += 2) {
-      const uint4 words = ptx::load_matrices(pieces + p + side);
+      const uint4 words = ptx::ldmatrix_x4(pieces + p + side);
       pairs.of[0][p] = words.x;
       pairs.of[1][p] = words.y;
       pairs.of[0][p + 1] = words.z;

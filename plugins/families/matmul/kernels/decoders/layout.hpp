@@ -6,10 +6,10 @@
 
 namespace kernlet::kernels {
 
-constexpr int kSlabRows = 16;      // The rows of an mma, which one warp decodes.
-constexpr int kBoxColumns = 64;    // What it decodes at once.
+constexpr int kMmaRows = 16;       // The rows of an mma, which one warp decodes.
+constexpr int kKTileColumns = 64;  // What it decodes at once.
 constexpr int kStepColumns = 256;  // What it fetches at once.
-constexpr int kStepBoxes = kStepColumns / kBoxColumns;
+constexpr int kKTilesPerStep = kStepColumns / kKTileColumns;
 constexpr int kScalesApart =
     10;  // Places for the prepared scales of a box. Eight are used, and the gap spreads the banks.
 
@@ -58,19 +58,19 @@ struct DecoderLayout {
   static constexpr bool kAligned = !BlocksOfGguf<Format> || kIsOneOf<Format, gguf::Q4K, gguf::Q5K>;
   static constexpr int kPieces = kAligned ? kStepBytes / 16 : divide_up(kStepBytes + 14 + kStepBytes / 8 % 2, 16);
   // Eight rows start in different banks. Rows of 128 bytes are swizzled for that, and the others padded.
-  static constexpr bool kSwizzled = kStepBytes == kBoxBytes;
-  static constexpr int kPitch = kSwizzled ? kBoxBytes : (kPieces | 1) * 16;
+  static constexpr bool kSwizzled = kStepBytes == kKTileBytes;
+  static constexpr int kPitch = kSwizzled ? kKTileBytes : (kPieces | 1) * 16;
   // The same where the matrix has aligned rows, as Hopper's copy engine needs.
   static constexpr int kMappedPitch = kSwizzled || kStepBytes % 16 != 0 ? kPitch : (kStepBytes / 16 | 1) * 16;
 
   struct alignas(128) Stage {
-    u8 bytes[kSlabRows * kPitch];
+    u8 bytes[kMmaRows * kPitch];
   };
 
   // A warp's own: each lane's prepared scales, or a decoded box with padded rows.
   static constexpr int kScaleBytes = kIsSame<Format, Grouped<8>> ? 32 : (kIsSame<Format, gguf::Q4K> ? 24 : 16);
   struct alignas(16) Decoded {
-    u8 bytes[DecodedByRuns<Format> ? kSlabRows * (2 * kBoxColumns + 16) : kStepBoxes * kScalesApart * kScaleBytes];
+    u8 bytes[DecodedByRuns<Format> ? kMmaRows * (2 * kKTileColumns + 16) : kKTilesPerStep * kScalesApart * kScaleBytes];
   };
 
   // The block's.

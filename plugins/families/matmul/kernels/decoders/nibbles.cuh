@@ -15,15 +15,15 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
 
   __device__ __forceinline__ void prepare(const Stored& /*stored*/, int /*step*/) {
     prepare_runs([](const Scale& upper, const Scale& lower) {
-      constexpr float kTop = ptx::kBaseValue<T> + Grouped<4>::kLargestCode - Grouped<4>::kMiddle;
-      return Run{ptx::pack_pair<Arch, T>(upper.factor, lower.factor),
-                 ptx::pack_pair<Arch, T>(kTop - upper.zero, kTop - lower.zero)};
+      constexpr float kTop = ptx::kMagicValue<T> + Grouped<4>::kLargestCode - Grouped<4>::kMiddle;
+      return Run{ptx::cvt_rn_x2<Arch, T>(upper.factor, lower.factor),
+                 ptx::cvt_rn_x2<Arch, T>(kTop - upper.zero, kTop - lower.zero)};
     });
   }
 
   __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) const {
     const int lane = ptx::lane_index();
-    const uint4 loaded = ptx::load_matrices(stored.piece(lane % kSlabRows, 2 * box + lane / kSlabRows));
+    const uint4 loaded = ptx::ldmatrix_x4(stored.piece(lane % kMmaRows, 2 * box + lane / kMmaRows));
     const u32 words[2][2] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
     const auto runs = scales_of<BoxScales<Run, 2>>(box);
 #pragma unroll
@@ -32,8 +32,9 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2;
-        const u32 integers = ptx::nibbles_less_zero<T>(words[run][half] >> (i / 2 * 4), ptx::both(tops, half));
-        pairs.of[half][4 * run + i / 2] = ptx::multiply<T>(integers, ptx::both(scales, half));
+        const u32 integers =
+            ptx::dequant_u4_minus_zero<T>(words[run][half] >> (i / 2 * 4), ptx::broadcast_half(tops, half));
+        pairs.of[half][4 * run + i / 2] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
       }
     }
   }
@@ -62,14 +63,13 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
                                                      int threads) {
     float gains[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      gains[i] = kHasFactors ? ptx::approximate_reciprocal(factor_of_copy(first_filled_copy() + i)) : 1;
+    for (int i = 0; i < 4; ++i) gains[i] = kHasFactors ? ptx::rcp_approx(factor_of_copy(first_filled_copy() + i)) : 1;
     fill_pair_table<Format>(w, tables.pairs, threads, [&](int i, float first, float second) {
-      return ptx::pack_pair<Arch, T>(first * gains[i], second * gains[i]);
+      return ptx::cvt_rn_x2<Arch, T>(first * gains[i], second * gains[i]);
     });
     if (kHasFactors && threadIdx.x < kWarpSize) {
       const float factor = factor_of_copy(threadIdx.x);
-      tables.factors[threadIdx.x] = ptx::pack_pair<Arch, T>(factor, factor);
+      tables.factors[threadIdx.x] = ptx::cvt_rn_x2<Arch, T>(factor, factor);
     }
     for (int code = threadIdx.x; kIsSame<Format, Table4> && w.has(kNested) && code < nested::kTableSize;
          code += threads)
@@ -78,15 +78,15 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
 
   __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
     const u32 copy = copy_for(kHasFactors ? step : 0);
-    address_ = ptx::shared_address(&this->tables_.pairs[0][copy]);
+    address_ = ptx::cvta_to_shared(&this->tables_.pairs[0][copy]);
     if constexpr (kHasFactors) factor_ = this->tables_.factors[copy];
     this->prepare_runs([](const auto& upper, const auto& lower) {
-      Run run{{ptx::pack_pair<Arch, T>(upper.factor, lower.factor)}};
+      Run run{{ptx::cvt_rn_x2<Arch, T>(upper.factor, lower.factor)}};
       if constexpr (kHasFactors) {
         const auto rest = [&](float scale, int half) {
           return (scale - T{static_cast<u16>(run.of[0] >> 16 * half)}.widen()) * kMeanFactor;
         };
-        run.of[1] = ptx::pack_pair<Arch, T>(rest(upper.factor, 0), rest(lower.factor, 1));
+        run.of[1] = ptx::cvt_rn_x2<Arch, T>(rest(upper.factor, 0), rest(lower.factor, 1));
       }
       return run;
     });
@@ -97,15 +97,15 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       u32 scales = runs.of[run].of[0];
-      if constexpr (kHasFactors) scales = ptx::multiply_add<T>(scales, factor_, runs.of[run].of[1]);
+      if constexpr (kHasFactors) scales = ptx::fma_x2<T>(scales, factor_, runs.of[run].of[1]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint4 codes = stored.piece(ptx::lane_index() / 4, 2 * box + run)[half * 8 * kBoxBytes / 16];
+        const uint4 codes = stored.piece(ptx::lane_index() / 4, 2 * box + run)[half * 8 * kKTileBytes / 16];
         const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const u32 levels = look_up_pair(address_, words[p], ptx::lane_index() % 4);
-          pairs.of[half][4 * run + p] = ptx::multiply<T>(levels, ptx::both(scales, half));
+          pairs.of[half][4 * run + p] = ptx::mul_x2<T>(levels, ptx::broadcast_half(scales, half));
         }
       }
     }

@@ -22,8 +22,8 @@ __device__ __forceinline__ void fill_pair_table(const Weights& w, PairTable& tab
   const float level = Format::level(w, threadIdx.x % 16);
 #pragma unroll 4
   for (int four = threadIdx.x; four < 256 * 8; four += threads) {
-    const float low = __shfl_sync(ptx::kAllLanes, level, four / 8 % 16);
-    const float high = __shfl_sync(ptx::kAllLanes, level, four / 128);
+    const float low = __shfl_sync(ptx::kFullMask, level, four / 8 % 16);
+    const float high = __shfl_sync(ptx::kFullMask, level, four / 128);
     const auto pair = [&](int i) { return Format::slot_of(0) == 0 ? pack(i, low, high) : pack(i, high, low); };
     reinterpret_cast<uint4*>(table)[four] = {pair(0), pair(1), pair(2), pair(3)};
   }

@@ -22,9 +22,9 @@ class SeparateScales : public DecoderBase<Format> {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       if (run == 1 && !this->a_.scale_per_run) break;
-      const u32 own_run = min(static_cast<u32>(2 * (step * kStepBoxes + this->own_box()) + run), last_run);
+      const u32 own_run = min(static_cast<u32>(2 * (step * kKTilesPerStep + this->own_box()) + run), last_run);
       u32 along = kIsOneOf<Format, Mxfp4, Table4, Map8> ? own_run : __umulhi(2 * own_run, this->a_.group_multiplier);
-      ptx::pin(along);
+      ptx::keep_in_register(along);
       auto& [upper, lower] = fetched_[run];
       load(rows.first[0] + along, upper);
       load(rows.first[1] + along, lower);
@@ -65,21 +65,21 @@ class SeparateScales : public DecoderBase<Format> {
     const Weights& w = this->a_.w;
     if constexpr (kIsOneOf<Format, Table4, Map8>) index >>= w.block_shift - 5;
     if constexpr (kIsGrouped) {
-      fetched.scale = ptx::load_early(upper_half_of(index));
+      fetched.scale = ptx::ld_global_early(upper_half_of(index));
     } else if constexpr (kIsSame<Format, Mxfp4>) {
-      fetched.scale = ptx::load_early(w.part<u8>(kScales) + index);
+      fetched.scale = ptx::ld_global_early(w.part<u8>(kScales) + index);
     } else if (kIsSame<Format, Table4> && w.has(kNested)) {
-      fetched.low_half = ptx::load_early(w.part<u8>(kScales) + index);
-      fetched.other = ptx::load_early(w.part<u32>(kScaleScales) + (index >> nested::kGroupShift));
+      fetched.low_half = ptx::ld_global_early(w.part<u8>(kScales) + index);
+      fetched.other = ptx::ld_global_early(w.part<u32>(kScaleScales) + (index >> nested::kGroupShift));
     } else {
-      fetched.scale = ptx::load_early(w.part<u32>(kScales) + index);
+      fetched.scale = ptx::ld_global_early(w.part<u32>(kScales) + index);
     }
   }
 
   __device__ __forceinline__ void load_rest_of_group(u32 index, Fetched& fetched) const {
     const Weights& w = this->a_.w;
-    if (w.has(kZeroPoints)) fetched.other = ptx::load_early(w.part<u8>(kZeros) + index);
-    if (w.scale_dtype == F32::kDtype) fetched.low_half = ptx::load_early(upper_half_of(index) - 1);
+    if (w.has(kZeroPoints)) fetched.other = ptx::ld_global_early(w.part<u8>(kZeros) + index);
+    if (w.scale_dtype == F32::kDtype) fetched.low_half = ptx::ld_global_early(upper_half_of(index) - 1);
   }
 
   [[nodiscard]] __device__ __forceinline__ const u16* upper_half_of(u32 index) const {

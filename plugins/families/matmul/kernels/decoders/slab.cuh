@@ -26,7 +26,7 @@ struct StoredStep {
   }
   // For swizzled rows.
   [[nodiscard]] __device__ __forceinline__ const uint4* piece(int row, int index) const {
-    return reinterpret_cast<const uint4*>(rows + ((row * kBoxBytes + row % 8 * 16) ^ (index * 16)));
+    return reinterpret_cast<const uint4*>(rows + ((row * kKTileBytes + row % 8 * 16) ^ (index * 16)));
   }
 };
 
@@ -50,12 +50,12 @@ class Slab {
     const u8* first = a.w.part<u8>(kCodes) + first_row * a.w_pitch;
     offset_ = Layout::kAligned ? 0 : static_cast<u32>(reinterpret_cast<u64>(first) % 16);
     base_ = first - offset_;
-    end_ = rows > 0 ? offset_ + lesser(rows, kSlabRows) * pitch_ : 0;
+    end_ = rows > 0 ? offset_ + lesser(rows, kMmaRows) * pitch_ : 0;
     if constexpr (!Layout::kAligned) {  // Only the matrix's last piece need be a short one.
       const i64 left = offset_ + (a.w.rows - first_row) * a.w_pitch;
       end_ = static_cast<u32>(lesser<i64>(round_up(end_, 16U), greater<i64>(left, 0)));
     }
-    ptx::pin(base_);
+    ptx::keep_in_register(base_);
   }
 
   __device__ __forceinline__ void fetch(Stage& stage, int step, Held& held) const {
@@ -66,15 +66,15 @@ class Slab {
       if constexpr (Layout::kAligned) {
         const bool inside = at < end_ && along < pitch_;
         if constexpr (Arch::kAsyncCopy) {
-          ptx::copy_16<Arch>(to, base_ + at, inside);
+          ptx::cp_async_cg_16<Arch>(to, base_ + at, inside);
         } else {
-          held.pieces[index] = ptx::load_or_zero(base_ + at, inside);
+          held.pieces[index] = ptx::ld_global_v4_or_zero(base_ + at, inside);
         }
       } else if constexpr (const int bytes = min(max(static_cast<int>(end_ - at), 0), 16); Arch::kAsyncCopy) {
         if (bytes % 16 == 0) {
-          ptx::copy_16<Arch>(to, base_ + at, bytes != 0);
+          ptx::cp_async_cg_16<Arch>(to, base_ + at, bytes != 0);
         } else {
-          ptx::copy_last_bytes(to, base_ + at, bytes);
+          ptx::copy_tail_bytes(to, base_ + at, bytes);
         }
       } else {
         held.pieces[index] = ptx::load_up_to_16(base_ + at, bytes);
