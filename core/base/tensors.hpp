@@ -11,8 +11,7 @@
 #include <vector>
 
 #include "core/base/format.hpp"
-#include "core/formats/selection.hpp"
-#include "core/formats/sparse/elements.hpp"
+#include "core/formats/floats.hpp"
 
 namespace kernlet {
 
@@ -48,12 +47,14 @@ inline int64_t element_count(std::span<const int64_t> shape) {
 
 inline int64_t element_count(const kl_tensor& tensor) { return element_count(shape_of(tensor)); }
 
-constexpr int64_t element_bytes(int32_t dtype) { return ((dtype >> 8) & 0xFF) / 8; }
+constexpr int64_t element_bits(int32_t dtype) { return (dtype >> 8) & 0xFF; }
+constexpr int64_t element_bytes(int32_t dtype) { return element_bits(dtype) / 8; }
 
-// The bytes of a packed tensor, which may have 4-bit elements.
+// The bytes of a packed tensor, which may have 4-bit elements. Each row starts on a byte.
 inline int64_t packed_bytes(int32_t dtype, std::span<const int64_t> shape) {
-  if (shape.empty()) return sparse::bytes_for(dtype, 1);
-  return element_count(shape.first(shape.size() - 1)) * sparse::bytes_for(dtype, shape.back());
+  const int64_t rows = shape.empty() ? 1 : element_count(shape.first(shape.size() - 1));
+  const int64_t columns = shape.empty() ? 1 : shape.back();
+  return rows * ((columns * element_bits(dtype) + 7) / 8);
 }
 
 inline std::string dtype_name(int32_t dtype) {
@@ -63,7 +64,7 @@ inline std::string dtype_name(int32_t dtype) {
     default: {
       const int code = dtype & 0xFF;
       const bool is_number = dtype >> 16 == 1 && code <= 2;
-      return is_number ? formatted("{}{}", "iuf"[code], (dtype >> 8) & 0xFF) : formatted("{:#x}", dtype);
+      return is_number ? formatted("{}{}", "iuf"[code], element_bits(dtype)) : formatted("{:#x}", dtype);
     }
   }
 }

@@ -1,7 +1,7 @@
 // What counts as a right answer. Each `expect` throws, saying where it is wrong.
 #pragma once
 
-#include "core/base/client.hpp"
+#include "core/client/quantized.hpp"
 
 namespace kernlet::check {
 

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "core/base/compression.hpp"
+#include "core/client/compression.hpp"
 
 namespace kernlet::check {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/check/random.hpp"
+#include "core/client/quantized.hpp"
 
 namespace kernlet::check {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "core/base/stream_layout.hpp"
+#include "core/client/stream_bytes.hpp"
 
 namespace kernlet::check {
 namespace {

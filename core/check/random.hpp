@@ -1,7 +1,7 @@
 // Seeded data that is the same on every platform.
 #pragma once
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 
 namespace kernlet::check {
 

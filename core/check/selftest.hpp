@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/base/client.hpp"
+#include "core/client/context.hpp"
 
 namespace kernlet::check {
 

@@ -4,9 +4,8 @@
 
 namespace kernlet::check {
 
-Session::Session(ContextHandle context) : context_(std::move(context)) {
-  throw_if_failed(kl_context_device(context_.get(), &device_, &device_id_));
-  throw_if_failed(kl_stream_create(context_.get(), &stream_));
+Session::Session(kl::Context context) : context_(std::move(context)), stream_(kl::make_stream(context_)) {
+  kl::check(kl_context_device(context_.get(), &device_, &device_id_));
   const auto all = description();
   for (const auto& kernel : all["kernels"]) kernels_.emplace_back(kernel["name"], kernel["operation"]);
 }
@@ -26,7 +25,7 @@ std::vector<std::string> Session::kernels(std::string_view operation) const {
 kl_call Session::call(const std::string& kernel, uint32_t flags) const {
   auto call = sized<kl_call>();
   call.flags = flags;
-  call.stream = stream_;
+  call.stream = stream();
   call.kernel = kernel.empty() ? nullptr : kernel.c_str();
   return call;
 }
@@ -40,15 +39,13 @@ kl_tensor Session::on_device(kl_tensor tensor, void* data) const {
 
 void Session::copy(const kl_tensor& from, const kl_tensor& to) const {
   const kl_call settings = call();
-  throw_if_failed(kl_copy(context(), &from, &to, &settings));
+  kl::check(kl_copy(context(), &from, &to, &settings));
 }
 
-void Session::synchronize() const { throw_if_failed(kl_synchronize(context(), stream_)); }
+void Session::synchronize() const { kl::check(kl_synchronize(context(), stream())); }
 
-DeviceMemory allocate(const Session& session, int64_t bytes) {
-  void* data = nullptr;
-  throw_if_failed(kl_allocate(session.context(), session.device(), bytes, &data));
-  return {data, {session.context()}};
+kl::Memory allocate(const Session& session, int64_t bytes) {
+  return kl::allocate(session.owner(), session.device(), bytes);
 }
 
 DeviceArray::DeviceArray(const Session& session, int32_t dtype, const Shape& shape)
@@ -89,12 +86,8 @@ HostArray DeviceArray::download(const Session& session, int64_t first, int64_t c
 }
 
 DeviceQuantized::DeviceQuantized(const Session& session, const kl_tensor& view, const Encoding& encoding)
-    : view(describe_quantized(session.on_device(view, nullptr), encoding)) {
-  for (kl_buffer& part : this->view.parts) {
-    memory.push_back(allocate(session, static_cast<int64_t>(part.bytes)));
-    part.data = memory.back().get();
-  }
-}
+    : memory(session.owner(), quantized_choices(session.on_device(view, nullptr), encoding), encoding.format.c_str()),
+      view(*memory.get()) {}
 
 void DeviceQuantized::upload(const Session& session, const HostQuantized& values) const {
   for (int role = 0; role < KL_MAX_PARTS; ++role) {

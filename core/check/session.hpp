@@ -3,16 +3,17 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "core/base/client.hpp"
+#include "core/client/quantized.hpp"
 
 namespace kernlet::check {
 
 class Session {
  public:
-  explicit Session(ContextHandle context);
+  explicit Session(kl::Context context);
 
+  [[nodiscard]] const kl::Context& owner() const { return context_; }
   [[nodiscard]] kl_context* context() const { return context_.get(); }
-  [[nodiscard]] void* stream() const { return stream_; }
+  [[nodiscard]] void* stream() const { return stream_.get(); }
   [[nodiscard]] bool is_gpu() const { return device_ != KL_CPU; }
   [[nodiscard]] int32_t device() const { return device_; }
   [[nodiscard]] int32_t device_id() const { return device_id_; }
@@ -29,20 +30,15 @@ class Session {
   void synchronize() const;
 
  private:
-  ContextHandle context_;
+  kl::Context context_;
   int32_t device_ = 0;
   int32_t device_id_ = 0;
-  void* stream_ = nullptr;
+  kl::Stream stream_;
   std::vector<std::pair<std::string, std::string>> kernels_;  // Name and operation, before any swap.
 };
 
-struct Free {
-  kl_context* context;
-  void operator()(void* data) const { kl_free(context, data); }
-};
-using DeviceMemory = std::unique_ptr<void, Free>;
-
-DeviceMemory allocate(const Session& session, int64_t bytes);
+// On the session's device.
+kl::Memory allocate(const Session& session, int64_t bytes);
 
 // Unguarded operands on the device, for work that is too large to mirror on the host at every step.
 struct DeviceArray {
@@ -55,7 +51,7 @@ struct DeviceArray {
   [[nodiscard]] kl_tensor part(int64_t first, int64_t count) const;
   [[nodiscard]] HostArray download(const Session& session, int64_t first, int64_t count) const;
 
-  DeviceMemory memory;
+  kl::Memory memory;
   kl_tensor tensor;
 };
 
@@ -65,7 +61,7 @@ struct DeviceQuantized {
   void upload(const Session& session, const HostQuantized& values) const;
   [[nodiscard]] HostQuantized download(const Session& session) const;
 
-  std::vector<DeviceMemory> memory;
+  kl::Quantized memory;
   kl_quantized view;
 };
 

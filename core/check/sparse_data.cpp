@@ -4,6 +4,8 @@
 #include <cstring>
 
 #include "core/check/compare.hpp"
+#include "core/formats/selection.hpp"
+#include "core/formats/sparse/elements.hpp"
 
 namespace kernlet::check {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "core/base/sparse_client.hpp"
 #include "core/check/random.hpp"
+#include "core/client/sparse.hpp"
 
 namespace kernlet::check {
 

@@ -61,7 +61,7 @@ void for_each_decoded(kl_context* context, const kl_quantized& q,
     std::iota(rows.begin(), rows.end(), first / columns);
     const kl_tensor indices = host_tensor(rows.data(), KL_I64, {length / columns});
     const kl_tensor y = host_tensor(values.data(), KL_F32, {length / columns, columns});
-    throw_if_failed(kl_gather(context, &matrix, &indices, &y, nullptr, nullptr));
+    kl::check(kl_gather(context, &matrix, &indices, &y, nullptr, nullptr));
     visit(first, std::span(values).first(length));
   }
 }

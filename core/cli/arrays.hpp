@@ -5,7 +5,7 @@
 #include <functional>
 #include <optional>
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 
 namespace kernlet::cli {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/base/client.hpp"
+#include "core/client/quantized.hpp"
 
 namespace kernlet::cli {
 

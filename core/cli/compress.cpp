@@ -32,7 +32,7 @@ void for_each_slab(files::ArraySource& source, Bytes& buffer,
 }  // namespace
 
 int compress(const Options& options) {
-  const ContextHandle context = create_context(options.context);
+  const kl::Context context = create_context(options.context);
   files::ArraySource source(options.input, options.dtype, options.shape, most_to_hold(context.get()));
   const bool is_relative = options.bound_flags != 0;
   if (is_relative) source.allow_restart("a relative bound on a pipe, unlike --abs,");
@@ -58,8 +58,7 @@ int compress(const Options& options) {
       if (options.fill) fill.emplace(*options.fill, source.dtype());
       for_each_slab(source, values, [&](const kl_tensor& x, std::span<const std::byte> slab) {
         if (fill) fill->add(slab);
-        seconds +=
-            check::host_seconds([&] { throw_if_failed(kl_summarize(context.get(), &x, &sums, &request, nullptr)); });
+        seconds += check::host_seconds([&] { kl::check(kl_summarize(context.get(), &x, &sums, &request, nullptr)); });
         progress.advance(x.shape[0]);
       });
       if (fill) fill->finish(options.input);
@@ -71,7 +70,7 @@ int compress(const Options& options) {
       std::span<std::byte> slab;
       seconds += check::host_seconds([&] { slab = compress_into(context.get(), x, request, room); });
       x.data = decoded.data();
-      throw_if_failed(decompress_into(context.get(), byte_tensor(slab), x));
+      kl::check(decompress_into(context.get(), byte_tensor(slab), x));
       if (bytes == 0) distortion = check::Distortion(describe_compressed(slab));
       distortion.add(original, std::span(decoded).first(original.size()));
       writer.append(slab);

@@ -111,7 +111,7 @@ int decompress(const Options& options) {
   }
   files::SlabReader reader(source);
   const kl_tensor& view = reader.info().view;
-  const ContextHandle context = create_context(options.context);
+  const kl::Context context = create_context(options.context);
   Output output(options, source, view.dtype, extents_of(view));
   double seconds = 0;
   {
@@ -128,7 +128,7 @@ int decompress(const Options& options) {
       });
       if (status == KL_BAD_DATA)
         source.refuse("it is damaged where it holds some of elements {} to {}", first, first + count - 1);
-      throw_if_failed(status);
+      kl::check(status);
       output.offer(first, values);
       progress.advance(count);
     });

@@ -28,7 +28,7 @@ int demo(const Options& options) {
   const check::DeviceArray y(session, KL_F16, {kTokens, kRows});
 
   const auto microseconds = [&](const auto& operation) {
-    return 1e6 * check::median_seconds(session, check::Replay::kEager, [&] { throw_if_failed(operation()); });
+    return 1e6 * check::median_seconds(session, check::Replay::kEager, [&] { kl::check(operation()); });
   };
   const double quantize_us =
       microseconds([&] { return kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call); });

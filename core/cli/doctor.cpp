@@ -81,7 +81,7 @@ bool try_gpu(ContextChoice choice, Json& gpu, const char* trial, void (*run)(kl_
   return gpu[trial]["passed"];
 }
 
-void warm(kl_context* context) { throw_if_failed(kl_context_warm(context)); }
+void warm(kl_context* context) { kl::check(kl_context_warm(context)); }
 
 // Installing is no remedy where the package is there, and only the driver is too old for it.
 bool lacks_package(const Json& gpu) {

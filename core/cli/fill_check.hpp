@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 
 namespace kernlet::cli {
 

@@ -64,10 +64,10 @@ int matmul(const Options& options) {
     fail(KL_INVALID, "the product would have shape {}, which is too large", shape_text(shape));
   }
   const HostArray product(input.dtype == KL_F16 ? KL_F16 : KL_F32, shape);
-  const ContextHandle context = create_context(options.context);
+  const kl::Context context = create_context(options.context);
   const kl_tensor x = input.tensor();
   const kl_tensor y = product.tensor();
-  throw_if_failed(kl_matmul(context.get(), &x, &weights.view, &y, &settings, nullptr));
+  kl::check(kl_matmul(context.get(), &x, &weights.view, &y, &settings, nullptr));
   files::write_npy(output, product);
 
   if (!bias) mention_unused_bias(checkpoint, entry.name);

@@ -8,7 +8,7 @@
 namespace kernlet::cli {
 
 int selftest(const Options& options) {
-  const ContextHandle chosen = create_context(options.context);
+  const kl::Context chosen = create_context(options.context);
   const Json context = Json::parse(describe(chosen.get(), "context"));
   check::Scope scope = options.large ? check::Scope::kLarge : check::Scope::kUsual;
   if (options.quick) scope = check::Scope::kQuick;

@@ -95,12 +95,12 @@ int spmm(const Options& options) {
   const HostSparse encoded = encode(options, matrix, types);
 
   HostArray product(dtype == KL_F16 || types.float_dtype == KL_F64 ? dtype : KL_F32, shape);
-  const ContextHandle context = create_context(options.context);
+  const kl::Context context = create_context(options.context);
   const kl_sparse a = encoded.view();
   const kl_tensor b = dense.codes.tensor();
   const kl_tensor c = product.tensor();
   const kl_spmm_options settings{sizeof(settings), 0, 0, dense.scales.tensor()};
-  throw_if_failed(kl_spmm(context.get(), &a, &b, &c, &settings, nullptr));
+  kl::check(kl_spmm(context.get(), &a, &b, &c, &settings, nullptr));
   if (is_vector) product.shape.pop_back();
   files::write_npy(output, product);
 

@@ -1,6 +1,7 @@
 #include "core/files/array_source.hpp"
 
-#include "core/base/stream_layout.hpp"
+#include "core/base/text.hpp"
+#include "core/client/stream_bytes.hpp"
 #include "core/files/limits.hpp"
 #include "core/files/npy.hpp"
 #include "core/files/safetensors.hpp"

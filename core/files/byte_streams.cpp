@@ -1,5 +1,6 @@
 #include "core/files/byte_streams.hpp"
 
+#include "core/base/text.hpp"
 #include "core/files/inputs.hpp"
 
 namespace kernlet::files {

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 #include "core/files/mapped_file.hpp"
 #include "core/files/output_file.hpp"
 

@@ -1,6 +1,7 @@
 // A model's config.json: what it says about quantization, and the same file for a converted model.
 #pragma once
 
+#include "core/client/quantized.hpp"
 #include "core/files/quantization_config.hpp"
 
 namespace kernlet::files {

@@ -1,5 +1,6 @@
 #include "core/files/quantization_config.hpp"
 
+#include "core/base/text.hpp"
 #include "core/files/json_input.hpp"
 
 namespace kernlet::files {

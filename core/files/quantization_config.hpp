@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 #include "core/files/mapped_file.hpp"
 
 namespace kernlet::files {

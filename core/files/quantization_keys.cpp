@@ -1,4 +1,5 @@
 // Every key that the known quantizers write in their configs. Any other may change the arithmetic, and is refused.
+#include "core/base/text.hpp"
 #include "core/files/json_input.hpp"
 #include "core/files/quantization_config.hpp"
 

@@ -1,7 +1,7 @@
 // Sparse matrices in text files: Matrix Market, and DLMC's smtx.
 #pragma once
 
-#include "core/base/sparse_client.hpp"
+#include "core/client/sparse.hpp"
 #include "core/files/mapped_file.hpp"
 
 namespace kernlet::files {

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "core/base/compression.hpp"
-#include "core/base/stream_layout.hpp"
+#include "core/client/compression.hpp"
+#include "core/client/stream_bytes.hpp"
 #include "core/files/byte_streams.hpp"
 
 namespace kernlet::files {

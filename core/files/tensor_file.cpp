@@ -1,5 +1,6 @@
 #include "core/files/tensor_file.hpp"
 
+#include "core/base/text.hpp"
 #include "core/files/gguf.hpp"
 #include "core/files/limits.hpp"
 #include "core/files/npy.hpp"

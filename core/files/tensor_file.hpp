@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 #include "core/files/mapped_file.hpp"
 
 namespace kernlet::files {

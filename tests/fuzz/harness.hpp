@@ -20,7 +20,7 @@ int try_reading(const uint8_t* data, size_t size, const Read& read) {
 
 // Takes every tensor that can be taken. The core must accept what the reader hands out.
 inline void use_every_tensor(const files::Checkpoint& checkpoint) {
-  static const ContextHandle kContext = create_context({.device = "cpu"});
+  static const kl::Context kContext = create_context({.device = "cpu"});
   std::ignore = checkpoint.metadata_json(UINT64_MAX);
   for (const auto& [name, entry] : checkpoint.entries) {
     if (!entry.problem.empty()) continue;

@@ -6,11 +6,11 @@ namespace {
 
 // A range must be a part of the whole.
 void decode_every_way(std::span<const std::byte> stream) {
-  static const ContextHandle kContext = create_context({.device = "cpu"});
+  static const kl::Context kContext = create_context({.device = "cpu"});
   const HostArray whole = decompress_on_host(kContext.get(), stream);
   const int64_t first = whole.count() / 3;
   const HostArray part(whole.dtype, {whole.count() / 2});
-  throw_if_failed(decompress_into(kContext.get(), byte_tensor(stream), part.tensor(), first));
+  kl::check(decompress_into(kContext.get(), byte_tensor(stream), part.tensor(), first));
   if (!std::equal(part.bytes.begin(), part.bytes.end(), whole.bytes.begin() + first * element_bytes(whole.dtype)))
     std::abort();
 }

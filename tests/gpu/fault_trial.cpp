@@ -9,7 +9,7 @@ namespace kernlet::check {
 
 void fault_trial() {
   const Session session(create_context({.device = "cuda"}));
-  const ContextHandle second = create_context({.device = "cuda"});
+  const kl::Context second = create_context({.device = "cuda"});
   run_one_product(second.get());
 
   const pid_t child = fork();
@@ -26,7 +26,7 @@ void fault_trial() {
   const kl_call call = session.call();
   DeviceArray y(session, KL_F32, {1 << 24});
   const DeviceQuantized q(session, y.tensor, {});
-  const auto decode = [&] { throw_if_failed(kl_dequantize(session.context(), &q.view, &y.tensor, nullptr, &call)); };
+  const auto decode = [&] { kl::check(kl_dequantize(session.context(), &q.view, &y.tensor, nullptr, &call)); };
   decode();
   const auto replay = cuda.capture(session.stream(), decode);
   session.synchronize();

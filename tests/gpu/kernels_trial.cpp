@@ -56,7 +56,7 @@ void run_case(Suite& suite, const Session& session, const ProductCase& each, con
     product.reset_output();
     const kl_status status = product.queue(session.call(kernel));
     if (status == KL_UNSUPPORTED) continue;
-    throw_if_failed(status);
+    kl::check(status);
     product.expect_right(product.output());
     done.insert(kernel);
   }

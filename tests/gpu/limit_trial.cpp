@@ -31,13 +31,13 @@ class Jobs {
     const kl_quantized narrow = narrow_.view();
     dense.fill(session, period_);
     kl_call uncut = call;
-    throw_if_failed(kl_quantize_scratch(session.context(), &dense.tensor, &q.view, nullptr, &uncut.scratch.bytes));
-    const DeviceMemory scratch = allocate(session, static_cast<int64_t>(uncut.scratch.bytes));
+    kl::check(kl_quantize_scratch(session.context(), &dense.tensor, &q.view, nullptr, &uncut.scratch.bytes));
+    const kl::Memory scratch = allocate(session, static_cast<int64_t>(uncut.scratch.bytes));
     uncut.scratch.data = scratch.get();
-    throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &uncut));
-    throw_if_failed(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
-    throw_if_failed(kl_matmul(session.context(), &dense.tensor, &narrow, &tall.tensor, nullptr, &call));
-    throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
+    kl::check(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &uncut));
+    kl::check(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
+    kl::check(kl_matmul(session.context(), &dense.tensor, &narrow, &tall.tensor, nullptr, &call));
+    kl::check(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
     encoded_ = q.download(session);
     by_weights_ = y.download(session, 0, kTokens * rows);
     by_tokens_ = tall.download(session, 0, rows * kOutputs);
@@ -66,13 +66,13 @@ class Jobs {
     const kl_tensor dense = dense_.tensor();
     const HostQuantized result(encoded_.description);
     const kl_quantized q = result.view();
-    timed("quantize", [&] { throw_if_failed(kl_quantize(session.context(), &dense, &q, nullptr, &call)); });
+    timed("quantize", [&] { kl::check(kl_quantize(session.context(), &dense, &q, nullptr, &call)); });
     expect_same_parts(result, encoded_);
     timed("matmul of it as x",
           [&] { expect_near(multiply_on_host(session.context(), dense_, narrow_.view(), KL_F32, &call), by_tokens_); });
     timed("matmul of it as w",
           [&] { expect_near(multiply_on_host(session.context(), input_, q, KL_F32, &call), by_weights_); });
-    timed("dequantize", [&] { throw_if_failed(kl_dequantize(session.context(), &q, &dense, nullptr, &call)); });
+    timed("dequantize", [&] { kl::check(kl_dequantize(session.context(), &q, &dense, nullptr, &call)); });
     expect_same_bytes("the decoded tensor", dense_.bytes, decoded_.bytes);
     return static_cast<int64_t>(free_before - watch.least_free);
   }
@@ -97,18 +97,18 @@ class Jobs {
 
 void limit_trial(int64_t gigabytes) {
   Jobs jobs((gigabytes << 30) / (2 * kColumns));
-  const ContextHandle observer = create_context({.device = "cuda"});
+  const kl::Context observer = create_context({.device = "cuda"});
   const uint64_t free_before = memory_of(observer.get()).free;
   const Session limited(create_context({.device = "cuda", .memory_limit = std::to_string(kLimit)}));
-  throw_if_failed(kl_context_warm(limited.context()));
+  kl::check(kl_context_warm(limited.context()));
   say("a warmed context takes {} bytes, outside its limit", free_before - memory_of(observer.get()).free);
   say("{} GiB under a limit of 256 MiB", gigabytes);
   const int64_t peak = jobs.run(limited);
   say("  peak: {} bytes by the driver, {} by the library", peak, memory_of(limited.context()).peak);
   expect(peak <= kLimit, "the peak is over the limit");
 
-  throw_if_failed(kl_memory_trim(limited.context()));
-  const DeviceMemory taken = allocate(limited, static_cast<int64_t>(memory_of(limited.context()).free) - kLeftFree);
+  kl::check(kl_memory_trim(limited.context()));
+  const kl::Memory taken = allocate(limited, static_cast<int64_t>(memory_of(limited.context()).free) - kLeftFree);
   say("the same with no setting, and {} bytes free", memory_of(limited.context()).free);
   say("  peak: {} bytes by the driver", jobs.run(Session(create_context({.device = "cuda"}))));
 }

@@ -25,11 +25,11 @@ void sparse_trial(int64_t gigabytes) {
   for (int64_t row = 0; row < kDepth; ++row) repeat_into(row_of(dense, row), row_of(period, row));
   const HostArray product(KL_I32, {kRows, columns});
 
-  const ContextHandle context = create_context({.device = "cuda", .memory_limit = std::to_string(kLimit)});
+  const kl::Context context = create_context({.device = "cuda", .memory_limit = std::to_string(kLimit)});
   const kl_sparse a = entries.with(values.tensor());
   const kl_tensor b = dense.tensor();
   const kl_tensor c = product.tensor();
-  const double seconds = host_seconds([&] { throw_if_failed(kl_spmm(context.get(), &a, &b, &c, nullptr, nullptr)); });
+  const double seconds = host_seconds([&] { kl::check(kl_spmm(context.get(), &a, &b, &c, nullptr, nullptr)); });
   say("SpMM of {} GiB under a limit of 256 MiB: {:.2f} s, with a peak of {} bytes", gigabytes, seconds,
       memory_of(context.get()).peak);
   expect(memory_of(context.get()).peak <= kLimit, "the peak is over the limit");

@@ -43,9 +43,9 @@ void compare_on_device(const HostArray& period, const kl_tensor& x, const kl_com
   const DeviceArray size(session, KL_I64, {1});
   const kl_call call = session.call();
   values.fill(session, period);
-  throw_if_failed(kl_compress(session.context(), 1, &values.tensor, &packed.tensor, &size.tensor, &options, &call));
+  kl::check(kl_compress(session.context(), 1, &values.tensor, &packed.tensor, &size.tensor, &options, &call));
   values.fill(session, HostArray(x.dtype, {kWindow}));
-  throw_if_failed(decompress_into(session.context(), packed.tensor, values.tensor, {}, &call));
+  kl::check(decompress_into(session.context(), packed.tensor, values.tensor, {}, &call));
   session.synchronize();
   Bytes part(32 << 20);
   for (size_t first = 0; first < wanted.size(); first += part.size()) {
@@ -81,7 +81,7 @@ void stream_trial(int64_t gigabytes) {
   expect(x.shape[0] <= UINT32_MAX || stream.size() > UINT32_MAX, "the stream is too short to try offsets of 64 bits");
   check_windows(x, describe_compressed(stream), [&](int64_t first) {
     HostArray window(x.dtype, {kWindow});
-    throw_if_failed(decompress_into(limited.context(), byte_tensor(stream), window.tensor(), first));
+    kl::check(decompress_into(limited.context(), byte_tensor(stream), window.tensor(), first));
     return window;
   });
   if (limited.is_gpu()) compare_on_device(period, x, options, stream);

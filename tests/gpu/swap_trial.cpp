@@ -29,30 +29,31 @@ class Caller {
         q_(session, dense_.tensor, {.nested = true}),
         x_(session, input_),
         y_(session, KL_F32, {kSwapTokens, kSwapRows}),
+        stream_(kl::make_stream(session.owner())),
         call_(session.call()) {
-    throw_if_failed(kl_stream_create(session.context(), &call_.stream));
+    call_.stream = stream_.get();
   }
 
   [[nodiscard]] void* stream() const { return call_.stream; }
 
   void queue() const {
-    throw_if_failed(kl_quantize(session_.context(), &dense_.tensor, &q_.view, nullptr, &call_));
-    throw_if_failed(kl_matmul(session_.context(), &x_.tensor, &q_.view, &y_.tensor, nullptr, &call_));
+    kl::check(kl_quantize(session_.context(), &dense_.tensor, &q_.view, nullptr, &call_));
+    kl::check(kl_matmul(session_.context(), &x_.tensor, &q_.view, &y_.tensor, nullptr, &call_));
   }
 
   // Clears y, runs `work`, and checks y.
   void check(const std::function<void()>& work) const {
     const HostArray result(KL_F32, {kSwapTokens, kSwapRows});
     const kl_tensor on_host = result.tensor();
-    throw_if_failed(kl_copy(session_.context(), &on_host, &y_.tensor, &call_));
+    kl::check(kl_copy(session_.context(), &on_host, &y_.tensor, &call_));
     work();
-    throw_if_failed(kl_copy(session_.context(), &y_.tensor, &on_host, &call_));
+    kl::check(kl_copy(session_.context(), &y_.tensor, &on_host, &call_));
     exact_.expect_close(result);
   }
 
  private:
   static HostArray decoded(const HostArray& weights) {
-    const ContextHandle cpu = cpu_context();
+    const kl::Context cpu = cpu_context();
     return dequantize_on_host(cpu.get(), quantize_on_host(cpu.get(), weights.tensor(), {.nested = true}).view(),
                               KL_F32);
   }
@@ -65,6 +66,7 @@ class Caller {
   DeviceQuantized q_;
   DeviceArray x_;
   DeviceArray y_;
+  kl::Stream stream_;
   kl_call call_;
 };
 
@@ -97,7 +99,7 @@ Timing under_load(const Session& session, const std::vector<Caller>& callers, in
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   stop = true;
-  throw_if_failed(status);
+  kl::check(status);
   for (auto& thread : threads) {
     const Timing own = thread.get();
     all.rounds += own.rounds;
@@ -115,7 +117,7 @@ void report(const char* what, const Timing& timing) {
 
 void swap_trial(const std::string& other) {
   const Session session(create_context({.device = "cuda"}));
-  throw_if_failed(kl_context_warm(session.context()));
+  kl::check(kl_context_warm(session.context()));
   std::vector<Caller> callers;
   callers.reserve(kThreads);
   for (int thread = 0; thread < kThreads; ++thread) callers.emplace_back(session, thread);
@@ -127,7 +129,7 @@ void swap_trial(const std::string& other) {
   report("no change of plugin", under_load(session, callers, kSwaps, nullptr));
   report("the first swaps, which load the other", under_load(session, callers, 100, other.c_str()));
   const auto in_use = [&] {
-    throw_if_failed(kl_memory_trim(session.context()));
+    kl::check(kl_memory_trim(session.context()));
     const struct mallinfo2 heap = mallinfo2();
     return std::pair(static_cast<int64_t>(heap.uordblks + heap.hblkhd),
                      -static_cast<int64_t>(memory_of(session.context()).free));
@@ -139,7 +141,7 @@ void swap_trial(const std::string& other) {
   // The heap's figure moves a little with the threads' caches. A leak of one backend a swap would be megabytes.
   expect(after.first - before.first < 65536 && after.second <= before.second, "memory grew");
 
-  throw_if_failed(kl_context_swap(session.context(), other.c_str()));
+  kl::check(kl_context_swap(session.context(), other.c_str()));
   callers[0].check(replay);
   say("the graph captured before them replays");
 }

@@ -25,7 +25,7 @@ TEST_CASE("each driver call that loading and launching makes may fail") {
     quantize_on_host(session.context(), HostArray(KL_F16, {64}).tensor(), {.nested = true});
     dequantize_on_host(session.context(), weights.view(), KL_F16);
     multiply_on_host(session.context(), HostArray(KL_F16, {1, 64}), weights.view(), KL_F16);
-    throw_if_failed(kl_context_swap(session.context(), "sm80"));
+    kl::check(kl_context_swap(session.context(), "sm80"));
   });
 }
 

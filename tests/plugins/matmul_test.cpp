@@ -39,7 +39,7 @@ struct Described {
 
   [[nodiscard]] uint64_t scratch(const Session& session) const {
     uint64_t bytes = 0;
-    throw_if_failed(kl_matmul_scratch(session.context(), &x, &w, &y, &options, &bytes));
+    kl::check(kl_matmul_scratch(session.context(), &x, &w, &y, &options, &bytes));
     return bytes;
   }
 
@@ -51,7 +51,7 @@ struct Described {
 
 std::vector<fake::Launch> launches_of(const Session& session, const Request& request) {
   Described product(session, request);
-  std::vector<check::DeviceMemory> memory;
+  std::vector<kl::Memory> memory;
   const auto take = [&](uint64_t bytes) {
     return memory.emplace_back(allocate(session, static_cast<int64_t>(bytes))).get();
   };
@@ -60,7 +60,7 @@ std::vector<fake::Launch> launches_of(const Session& session, const Request& req
   for (kl_buffer& part : product.w.parts) part.data = part.bytes > 0 ? take(part.bytes) : nullptr;
   const kl_call call = session.call(request.kernel, request.call_flags);
   fake::set({});
-  throw_if_failed(kl_matmul(session.context(), &product.x, &product.w, &product.y, &product.options, &call));
+  kl::check(kl_matmul(session.context(), &product.x, &product.w, &product.y, &product.options, &call));
   return fake::observe().launches;
 }
 

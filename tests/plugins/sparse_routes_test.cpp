@@ -23,10 +23,9 @@ Planned spmm_of(const check::Session& session, int64_t side, double density) {
   const kl_sparse a{sizeof(a),        0, KL_SPARSE_VECTORS, 8, side, side, arrays[0].tensor, arrays[1].tensor,
                     arrays[2].tensor, {}};
   Planned planned{};
-  throw_if_failed(
-      kl_spmm_scratch(session.context(), &a, &arrays[3].tensor, &arrays[4].tensor, nullptr, &planned.scratch));
+  kl::check(kl_spmm_scratch(session.context(), &a, &arrays[3].tensor, &arrays[4].tensor, nullptr, &planned.scratch));
   fake::set({});
-  throw_if_failed(kl_spmm(session.context(), &a, &arrays[3].tensor, &arrays[4].tensor, nullptr, nullptr));
+  kl::check(kl_spmm(session.context(), &a, &arrays[3].tensor, &arrays[4].tensor, nullptr, nullptr));
   for (const fake::Launch& launch : fake::observe().launches) planned.kernels += launch.kernel + " ";
   return planned;
 }

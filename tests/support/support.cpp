@@ -52,7 +52,7 @@ std::string stub_plugin(const std::string& name, const std::string& gpus, const 
   return library.replace(library.find("RECORD GOES HERE"), record.size(), record);
 }
 
-ContextHandle stub_context(int gpu, const std::string& more, const std::string& memory_limit) {
+kl::Context stub_context(int gpu, const std::string& more, const std::string& memory_limit) {
   const Folder folder;
   return create_context({formatted("cuda:{}", gpu), memory_limit,
                          write_file(folder / "stub.so", stub_plugin("stub", "7.5,8.0+,9.0", more))});

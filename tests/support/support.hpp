@@ -10,9 +10,9 @@
 
 #include <functional>
 
-#include "core/base/client.hpp"
 #include "core/check/compare.hpp"
 #include "core/check/random.hpp"
+#include "core/client/host_array.hpp"
 
 namespace kernlet::test {
 
@@ -51,7 +51,7 @@ std::string write_file(const std::string& path, std::string_view contents);
 std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more = "");
 
 // A context on one of the fake driver's GPUs, with the stub plugin.
-ContextHandle stub_context(int gpu, const std::string& more = "", const std::string& memory_limit = "");
+kl::Context stub_context(int gpu, const std::string& more = "", const std::string& memory_limit = "");
 
 struct Finished {
   int code;

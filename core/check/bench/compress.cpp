@@ -40,14 +40,14 @@ CompressorRates bench_compressor(const Session& session, const CompressorProblem
       describe_compressed(compress_on_host(cpu_context().get(), problem.period.tensor(), relative)).bound;
   const kl_compress_options absolute = compress_options(bound, 0, problem.fill);
   kl_call call = session.call("", KL_CALL_NO_ALLOCATION);
-  throw_if_failed(kl_compress_scratch(session.context(), 1, &last.values.tensor, &last.packed.tensor, &last.size.tensor,
-                                      &relative, &call.scratch.bytes));
-  const DeviceMemory scratch = allocate(session, static_cast<int64_t>(call.scratch.bytes));
+  kl::check(kl_compress_scratch(session.context(), 1, &last.values.tensor, &last.packed.tensor, &last.size.tensor,
+                                &relative, &call.scratch.bytes));
+  const kl::Memory scratch = allocate(session, static_cast<int64_t>(call.scratch.bytes));
   call.scratch.data = scratch.get();
 
   const auto rate_of = [&](const auto& operation) {
     return static_cast<double>(count * size * std::ssize(copies)) / median_seconds(session, Replay::kGraph, [&] {
-             for (const Copy& copy : copies) throw_if_failed(operation(copy));
+             for (const Copy& copy : copies) kl::check(operation(copy));
            });
   };
   const auto compress_rate = [&](const kl_compress_options& options) {
@@ -68,7 +68,7 @@ CompressorRates bench_compressor(const Session& session, const CompressorProblem
   auto info = sized<kl_compressed_info>();
   const HostArray header =
       last.packed.download(session, 0, std::min<int64_t>(KL_LARGEST_STREAM_HEADER, last.packed.tensor.shape[0]));
-  throw_if_failed(kl_compressed_describe(header.bytes.data(), last.packed.tensor.shape[0], &info));
+  kl::check(kl_compressed_describe(header.bytes.data(), last.packed.tensor.shape[0], &info));
   rates.ratio = static_cast<double>(count * size) / static_cast<double>(info.stream_bytes);
   Distortion(info).add(original.bytes, last.values.download(session, count - checked, checked).bytes);
   return rates;

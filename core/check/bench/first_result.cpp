@@ -30,7 +30,7 @@ std::optional<double> bench_first_result(ContextChoice choice) {
   const std::optional<int> gpu = gpu_for(choice.device);
   if (!gpu) return std::nullopt;
   Random random(1);
-  const ContextHandle reference = cpu_context();
+  const kl::Context reference = cpu_context();
   const HostQuantized weights = quantize_on_host(reference.get(), random.normals(KL_F32, {1024, 1024}).tensor(), {});
   const HostArray input = random.normals(KL_BF16, {1, 1024});
   const HostArray output(KL_BF16, {1, 1024});
@@ -40,10 +40,10 @@ std::optional<double> bench_first_result(ContextChoice choice) {
 
   choice.device = formatted("cuda:{}", *gpu);
   const CudaClient ready(*gpu);
-  ContextHandle context;
+  std::optional<kl::Context> context;  // It is destroyed after the clock has stopped.
   const double seconds = host_seconds([&] {
     context = create_context(choice);
-    throw_if_failed(kl_matmul(context.get(), &x, &w, &y, nullptr, nullptr));
+    kl::check(kl_matmul(context->get(), &x, &w, &y, nullptr, nullptr));
   });
   ExactProduct(input, dequantize_on_host(reference.get(), w, KL_F32), nullptr).expect_close(output);
   return seconds;

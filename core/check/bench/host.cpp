@@ -18,16 +18,14 @@ class HostMemory {
 
   void* take(uint64_t bytes) {
     if (!pinned_) return ordinary_.emplace_back(bytes).data();
-    void* data = nullptr;
-    throw_if_failed(kl_allocate(session_.context(), KL_CPU, bytes, &data));
-    return owned_.emplace_back(data, Free{session_.context()}).get();
+    return owned_.emplace_back(kl::allocate(session_.owner(), KL_CPU, bytes)).get();
   }
 
  private:
   const Session& session_;
   bool pinned_;
   std::vector<Bytes> ordinary_;
-  std::vector<DeviceMemory> owned_;
+  std::vector<kl::Memory> owned_;
 };
 
 // The last period of a tensor that has a whole number of them.
@@ -67,7 +65,7 @@ HostRates bench_host(const Session& session, bool pinned, int64_t bytes) {
   }
 
   Random random(1);
-  const ContextHandle reference = cpu_context();
+  const kl::Context reference = cpu_context();
   const HostArray period = random.normals(KL_BF16, {kPeriodRows, kColumns});
   const HostArray decoded =
       dequantize_on_host(reference.get(), quantize_on_host(reference.get(), period.tensor(), {}).view(), KL_BF16);
@@ -77,10 +75,10 @@ HostRates bench_host(const Session& session, bool pinned, int64_t bytes) {
   repeat_into({static_cast<std::byte*>(dense.data), static_cast<size_t>(bytes)}, period.bytes);
 
   const kl_call call = session.call();
-  rates.quantize = rate([&] { throw_if_failed(kl_quantize(session.context(), &dense, &q, nullptr, &call)); });
-  rates.dequantize = rate([&] { throw_if_failed(kl_dequantize(session.context(), &q, &dense, nullptr, &call)); });
+  rates.quantize = rate([&] { kl::check(kl_quantize(session.context(), &dense, &q, nullptr, &call)); });
+  rates.dequantize = rate([&] { kl::check(kl_dequantize(session.context(), &q, &dense, nullptr, &call)); });
   expect_same_bytes("the decoded tensor", last_bytes(dense, decoded.bytes.size()), decoded.bytes);
-  rates.matmul = rate([&] { throw_if_failed(kl_matmul(session.context(), &dense, &w, &y, nullptr, &call)); });
+  rates.matmul = rate([&] { kl::check(kl_matmul(session.context(), &dense, &w, &y, nullptr, &call)); });
   HostArray last_outputs(KL_F32, {kPeriodRows, kOutputs});
   std::ranges::copy(last_bytes(y, last_outputs.bytes.size()), last_outputs.bytes.begin());
   ExactProduct(decoded, dequantize_on_host(reference.get(), w, KL_F32), nullptr).expect_close(last_outputs);

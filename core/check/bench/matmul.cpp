@@ -16,7 +16,7 @@ std::vector<DeviceQuantized> make_layers(const Session& session, const MatmulPro
                                          HostArray& last_rows) {
   HostArray dense(problem.dtype, {problem.rows, problem.columns});
   repeat_into(dense.bytes, Random(1).normals(problem.dtype, {std::min(kPeriod, dense.count())}, 0.02F).bytes);
-  const ContextHandle reference = cpu_context();
+  const kl::Context reference = cpu_context();
   Random random(3);
   const HostQuantized weights = sample_weights(reference.get(), dense, problem.encoding, random);
   std::vector<DeviceQuantized> layers;
@@ -54,7 +54,7 @@ std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProbl
 
   HostArray last_rows(KL_F32, {std::min(kCheckedRows, problem.rows), problem.columns});
   const std::vector<DeviceQuantized> layers = make_layers(session, problem, copies, last_rows);
-  const DeviceMemory scratch = allocate(session, scratch_bytes);
+  const kl::Memory scratch = allocate(session, scratch_bytes);
   std::vector<std::string> kernels = problem.every_kernel ? session.kernels("matmul") : std::vector<std::string>{};
   kernels.insert(kernels.begin(), "");
 
@@ -77,8 +77,7 @@ std::vector<MatmulTiming> bench_matmul(const Session& session, const MatmulProbl
         call.scratch = {scratch.get(), static_cast<uint64_t>(scratch_bytes)};
         const double seconds = median_seconds(session, Replay::kGraph, [&] {
           for (int64_t i = 0; i < calls; ++i) {
-            throw_if_failed(
-                kl_matmul(session.context(), &x.tensor, &layers[i % copies].view, &y.tensor, nullptr, &call));
+            kl::check(kl_matmul(session.context(), &x.tensor, &layers[i % copies].view, &y.tensor, nullptr, &call));
           }
         });
         const HostArray outputs = last_outputs(session, y, last_tokens.shape[0], last_rows.shape[0]);

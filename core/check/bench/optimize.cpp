@@ -19,13 +19,11 @@ double bench_optimizer(const Session& session, int64_t rule, int32_t dtype, int6
   }
   const kl_optimize_options options = usual_options(rule);
   const kl_call call = session.call();
-  const auto step = [&] {
-    throw_if_failed(kl_optimize(session.context(), tensors, parameters.data(), &options, &call));
-  };
+  const auto step = [&] { kl::check(kl_optimize(session.context(), tensors, parameters.data(), &options, &call)); };
 
   step();
   const kl_parameter reference = start.view();
-  throw_if_failed(kl_optimize(cpu_context().get(), 1, &reference, &options, nullptr));
+  kl::check(kl_optimize(cpu_context().get(), 1, &reference, &options, nullptr));
   expect_same_values(arrays.back().front().download(session, 0, length), start.arrays[HostParameter::kValues]);
   return median_seconds(session, Replay::kGraph, step);
 }

@@ -1,6 +1,7 @@
 #include "core/check/bench.hpp"
 #include "core/check/bench/timer.hpp"
 #include "core/check/compare.hpp"
+#include "core/formats/sparse/elements.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -35,8 +36,8 @@ HostArray last_outputs(const Entries& all, const HostArray& a, const HostArray& 
   const Shape of_a = {problem.is_sampled ? last.rows : last.count(), a.shape[1]};
   const HostArray output(dtype, output_shape(last, problem));
   const kl_tensor end_of_a = host_tensor(std::span(a.bytes).last(packed_bytes(a.dtype, of_a)).data(), a.dtype, of_a);
-  throw_if_failed(multiply(cpu_context().get(), last.with({}), {end_of_a, b.tensor(), output.tensor()},
-                           problem.is_sampled, nullptr));
+  kl::check(multiply(cpu_context().get(), last.with({}), {end_of_a, b.tensor(), output.tensor()}, problem.is_sampled,
+                     nullptr));
   return output;
 }
 
@@ -96,7 +97,7 @@ std::vector<SparseTiming> bench_sparse(const Session& session, const Entries& en
   pattern.indices = placed[1].tensor;
   const DeviceArray& c = placed[4];
   const int64_t scratch_bytes = session.is_gpu() ? std::min(room, kMostScratch) : 0;
-  const DeviceMemory scratch = allocate(session, scratch_bytes);
+  const kl::Memory scratch = allocate(session, scratch_bytes);
 
   std::vector<std::string> kernels =
       problem.every_kernel ? session.kernels(problem.is_sampled ? "sddmm" : "spmm") : std::vector<std::string>{};
@@ -106,8 +107,8 @@ std::vector<SparseTiming> bench_sparse(const Session& session, const Entries& en
     kl_call call = session.call(kernel);
     call.scratch = {scratch.get(), static_cast<uint64_t>(scratch_bytes)};
     const auto queue = [&] {
-      throw_if_failed(multiply(session.context(), pattern, {placed[2].tensor, placed[3].tensor, c.tensor},
-                               problem.is_sampled, &call));
+      kl::check(multiply(session.context(), pattern, {placed[2].tensor, placed[3].tensor, c.tensor}, problem.is_sampled,
+                         &call));
     };
     const int64_t first_checked = element_count(of_c) - wanted.count();
     session.copy(HostArray(c_dtype, {wanted.count()}).tensor(), c.part(first_checked, wanted.count()));

@@ -20,7 +20,7 @@ double bytes_per_second(const Session& session, Replay replay, double bytes, con
 }  // namespace
 
 int64_t bench_room(const Session& session) {
-  throw_if_failed(kl_memory_trim(session.context()));
+  kl::check(kl_memory_trim(session.context()));
   const kl_memory_info info = memory_of(session.context());
   return static_cast<int64_t>(std::min(info.free / 4 * 3, info.limit != 0 ? info.limit : info.free));
 }
@@ -35,7 +35,7 @@ CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape
   const DeviceQuantized q(session, dense.tensor, encoding);
   const int64_t count = element_count(shape);
   const auto bytes = static_cast<double>(count * element_bytes(dtype) + stored_bytes(q.view));
-  const ContextHandle reference = cpu_context();
+  const kl::Context reference = cpu_context();
   kl_call call = session.call("", KL_CALL_NO_ALLOCATION);
   Random random(1);
 
@@ -46,11 +46,11 @@ CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape
     HostArray values = dense.download(session, 0, count);
     values.shape = shape;
     wanted = quantize_on_host(reference.get(), values.tensor(), encoding);
-    throw_if_failed(kl_quantize_scratch(session.context(), &dense.tensor, &q.view, nullptr, &call.scratch.bytes));
-    const DeviceMemory scratch = allocate(session, static_cast<int64_t>(call.scratch.bytes));
+    kl::check(kl_quantize_scratch(session.context(), &dense.tensor, &q.view, nullptr, &call.scratch.bytes));
+    const kl::Memory scratch = allocate(session, static_cast<int64_t>(call.scratch.bytes));
     call.scratch.data = scratch.get();
     rates.quantize = bytes_per_second(session, Replay::kGraph, bytes, [&] {
-      throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
+      kl::check(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
     });
     expect_same_parts(q.download(session), wanted);
     call.scratch = {};
@@ -61,7 +61,7 @@ CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape
     q.upload(session, wanted);
   }
   rates.dequantize = bytes_per_second(session, Replay::kGraph, bytes, [&] {
-    throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
+    kl::check(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
   });
   expect_same_values(dense.download(session, 0, count), dequantize_on_host(reference.get(), wanted.view(), dtype));
   return rates;

@@ -29,7 +29,7 @@ class GuardedBytes {
   int64_t bytes_;
   int64_t after_;
   Bytes host_;
-  DeviceMemory device_;
+  kl::Memory device_;
 };
 
 // `gap` puts that many guard elements after each row but the last.

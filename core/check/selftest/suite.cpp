@@ -93,8 +93,7 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::strin
 
   const bool quick = scope == Scope::kQuick;
   const Session session = session_with(quick ? 1 : 0, choice.memory_limit);
-  if (family.empty())
-    throw_if_failed(kl_context_warm(session.context()));  // The jit plugin then compiles on every core.
+  if (family.empty()) kl::check(kl_context_warm(session.context()));  // The jit plugin then compiles on every core.
   // Those that prepare another cannot be asked for. For products, experts, unaligned rows and a column order run them.
   std::vector<std::string> kernels = session.kernels("");
   for (const char* operation : {"prepare_matmul", "prepare_compress", "prepare_decompress", "prepare_sparse"}) {
@@ -118,7 +117,7 @@ SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::strin
 
 void run_one_product(kl_context* context) {
   Random random(1);
-  const ContextHandle reference = cpu_context();
+  const kl::Context reference = cpu_context();
   const HostQuantized weights = quantize_on_host(reference.get(), random.normals(KL_F32, {48, 256}).tensor(), {});
   const HostArray input = random.normals(KL_F16, {2, 256});
   ExactProduct(input, dequantize_on_host(reference.get(), weights.view(), KL_F32), nullptr)

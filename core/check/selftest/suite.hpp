@@ -43,7 +43,7 @@ class Suite {
   [[nodiscard]] kl_context* reference() const { return reference_.get(); }
 
  private:
-  ContextHandle reference_ = cpu_context();
+  kl::Context reference_ = cpu_context();
   Pass pass_;
   SelftestResult result_;
   std::map<std::string, int> kernels_run_;

@@ -4,8 +4,8 @@
 // zeros along N, lowest bits first. AWQ packs both along N, in an order of its own.
 #include <cstring>
 
-#include "core/base/grouped_codes.hpp"
 #include "core/files/conventions/conventions.hpp"
+#include "core/formats/grouped.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -200,7 +200,8 @@ void convert(const Layer& layer, const TensorFile& file, LoadedQuantized& q) {
   for (int64_t first = 0; first < layer.rows; first += kRowsAtOnce) {
     const int64_t end = std::min(first + kRowsAtOnce, layer.rows);
     for (int64_t column = 0; column < layer.columns; ++column) {
-      const int64_t bit = grouped_code_bit(layer.bits, places[column]);
+      const int64_t slot = layer.bits == 4 ? Grouped<4>::slot_of(places[column]) : Grouped<8>::slot_of(places[column]);
+      const int64_t bit = layer.bits * slot;
       for (int64_t row = first; row < end; ++row)
         own_codes[row * row_bytes + bit / 8] |= layer.code_at(codes, row, column) << (bit % 8);
     }

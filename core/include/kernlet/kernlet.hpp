@@ -6,13 +6,15 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <stdexcept>
+#include <string>
 
 namespace kl {
 
 class Error : public std::runtime_error {
  public:
-  Error(kl_status status, const char* message) : std::runtime_error(message), status_(status) {}
+  Error(kl_status status, const std::string& message) : std::runtime_error(message), status_(status) {}
   [[nodiscard]] kl_status status() const { return status_; }
 
  private:
@@ -32,6 +34,9 @@ class Context {
     context_.reset(context, kl_context_destroy);
   }
 
+  // Takes over a context that kl_context_create has made.
+  static Context adopt(kl_context* context) { return {context, Adopted{}}; }
+
   [[nodiscard]] kl_context* get() const { return context_.get(); }
 
   // `tensor`, as it would be where the context computes, with no data.
@@ -42,6 +47,9 @@ class Context {
   }
 
  private:
+  struct Adopted {};
+  Context(kl_context* context, Adopted /*tag*/) : context_(context, kl_context_destroy) {}
+
   std::shared_ptr<kl_context> context_;
 };
 
@@ -49,8 +57,10 @@ namespace detail {
 
 template <kl_status (*kRelease)(kl_context*, void*)>
 struct Release {
-  Context context;
-  void operator()(void* owned) const { kRelease(context.get(), owned); }
+  std::optional<Context> context;  // An empty owner has none, and must not create one.
+  void operator()(void* owned) const {
+    if (context) kRelease(context->get(), owned);
+  }
 };
 
 }  // namespace detail

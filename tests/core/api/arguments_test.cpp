@@ -8,7 +8,7 @@ namespace {
 
 // A valid product, for each test to spoil.
 struct Product {
-  ContextHandle context = cpu_context();
+  kl::Context context = cpu_context();
   HostArray input = check::Random(1).normals(KL_F32, {2, 3, 64});
   HostArray dense = check::Random(2).normals(KL_F32, {5, 64});
   HostQuantized weights = quantize_on_host(context.get(), dense.tensor(), {.nested = true});
@@ -47,7 +47,7 @@ void set_strides(kl_tensor& tensor, const Shape& strides) {
 
 TEST_CASE("a bad argument is named, and nothing is written") {
   const std::pair<void (*)(Product&), const char*> cases[] = {
-      {[](Product& p) { p.context.reset(); }, "invalid: kl_matmul: context is NULL"},
+      {[](Product& p) { p.context = kl::Context::adopt(nullptr); }, "invalid: kl_matmul: context is NULL"},
       {[](Product& p) { p.x.data = nullptr; }, "x has a NULL pointer"},
       {[](Product& p) { p.x.data = advance(p.x.data, 2); }, "not aligned to its 4-byte elements"},
       {[](Product& p) { p.x.dtype = KL_U8; }, "x.dtype is u8; expected f32, f16 or bf16"},

@@ -16,7 +16,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 kl_context* cpu() {
-  static const ContextHandle kContext = cpu_context();
+  static const kl::Context kContext = cpu_context();
   return kContext.get();
 }
 
@@ -274,9 +274,7 @@ TEST_CASE("the bytes depend on neither threads, the limit, progress nor the call
   settings.threads = 5;
   for (const char* limit : {"", "100k"}) {
     settings.memory_limit = limit;
-    kl_context* made = nullptr;
-    REQUIRE(kl_context_create(&settings, &made) == KL_OK);
-    const ContextHandle context(made);
+    const kl::Context context(&settings);
     auto call = sized<kl_call>();
     bool has_ended = false;
     call.user = &has_ended;
@@ -285,8 +283,8 @@ TEST_CASE("the bytes depend on neither threads, the limit, progress nor the call
       return 0;
     };
     std::fesetround(FE_UPWARD);
-    const Bytes stream = compress_on_host(made, values.tensor(), options, &call);
-    const Bytes back = decompress_on_host(made, wanted).bytes;
+    const Bytes stream = compress_on_host(context.get(), values.tensor(), options, &call);
+    const Bytes back = decompress_on_host(context.get(), wanted).bytes;
     std::fesetround(FE_TONEAREST);
     CHECK((stream == wanted && back == decoded && has_ended));
   }

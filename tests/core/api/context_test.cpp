@@ -11,7 +11,7 @@ std::string create_with(const std::function<void(kl_context_options&)>& change) 
   change(options);
   kl_context* context = nullptr;
   const kl_status status = kl_context_create(&options, &context);
-  return status == KL_OK ? describe(ContextHandle(context).get(), "context") : outcome(status);
+  return status == KL_OK ? describe(kl::Context::adopt(context).get(), "context") : outcome(status);
 }
 
 }  // namespace
@@ -59,7 +59,7 @@ TEST_CASE("each thread has its own message") {
 }
 
 TEST_CASE("describe never writes past its capacity") {
-  const ContextHandle context = cpu_context();
+  const kl::Context context = cpu_context();
   char text[8] = "unused";
   uint64_t needed = 0;
   CHECK_THAT(outcome(kl_describe(context.get(), "context", text, sizeof(text), &needed)), has("capacity is 8"));
@@ -69,7 +69,7 @@ TEST_CASE("describe never writes past its capacity") {
 }
 
 TEST_CASE("memory is freed once, by its owner") {
-  const ContextHandle context = cpu_context();
+  const kl::Context context = cpu_context();
   void* data = nullptr;
   CHECK_THAT(outcome(kl_allocate(context.get(), KL_CUDA, 1, &data)), has("expected KL_CPU on a CPU context"));
   CHECK_THAT(outcome(kl_allocate(context.get(), KL_CPU, UINT64_MAX, &data)), has("no memory"));

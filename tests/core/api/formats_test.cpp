@@ -99,7 +99,7 @@ TEST_CASE("grouped int4 packs a run in the documented order") {
 TEST_CASE("MXFP4 follows the standard at its extremes") {
   std::vector<float> values(32);
   std::ranges::copy(std::array{-60.0F, 4.0F, 20.0F, 28.0F, -1.0F, 2.0F}, values.begin());
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   HostQuantized q = quantize_on_host(cpu.get(), row_of(values).tensor(), {"mxfp4"});
   CHECK(q.parts[KL_PART_SCALES][0] == std::byte{130});
   const uint8_t codes[] = {0x1F, 0x64, 0x08};
@@ -111,7 +111,7 @@ TEST_CASE("MXFP4 follows the standard at its extremes") {
 }
 
 TEST_CASE("every encoder keeps zeros, constants and the largest values that it takes") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   for (const Encoding& encoding : check::awkward_encodings()) {
     if (!check::can_encode(encoding, false)) continue;
     for (const float value : {0.0F, 0.001F, -3.0F, 65504.0F, -65504.0F}) {
@@ -125,7 +125,7 @@ TEST_CASE("every encoder keeps zeros, constants and the largest values that it t
 }
 
 TEST_CASE("gather names a bad argument") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F32, {4, 32}), {"q8_0"}));
   const HostArray output(KL_F32, {2, 1, 32});
   const int32_t rows[] = {3, 4};

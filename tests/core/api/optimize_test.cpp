@@ -19,7 +19,7 @@ struct Stepped {
     return outcome(kl_optimize(context.get(), 1, &parameter, &options, nullptr));
   }
 
-  ContextHandle context = cpu_context();
+  kl::Context context = cpu_context();
   check::Random random{1};
   HostParameter held;
   kl_parameter parameter = held.view();

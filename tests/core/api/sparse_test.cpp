@@ -118,7 +118,7 @@ TEST_CASE("a conversion refuses what it cannot store") {
 }
 
 TEST_CASE("the sparse calls name the argument that is wrong") {
-  const ContextHandle context = cpu_context();
+  const kl::Context context = cpu_context();
   const Entries entries{3, 4, 2, {0, 1, 2}, {0, 3}};
   const HostArray memory(KL_F64, {4, 64});
   const auto tensor = [&](int slot, int32_t dtype, const Shape& shape) {

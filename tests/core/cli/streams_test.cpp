@@ -26,7 +26,7 @@ struct Field : Workspace {
 
 TEST_CASE_METHOD(Field, "compress, inspect and decompress agree with the library") {
   const auto result = succeed("compress field.npy packed --rel 1e-3");
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   const Bytes wanted = compress_on_host(cpu.get(), values.tensor(), compress_options(1e-3, KL_COMPRESS_OF_RANGE));
   CHECK((contents("packed") == text_of(wanted)));
   CHECK(result["ratio"] == 120000.0 / static_cast<double>(wanted.size()));
@@ -65,7 +65,7 @@ TEST_CASE_METHOD(Workspace, "arrays of several slabs give the same bytes through
   check::repeat_into(values.bytes, check::activations(random, values.dtype, 10007).bytes);
   values.set(4'300'000, 5000);
   write_file(folder / "raw", text_of(values.bytes));
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   for (const auto& [bound, flags] : {std::pair{"abs", 0}, {"rms", +KL_COMPRESS_OF_RMS}}) {
     const Bytes wanted = compress_on_host(cpu.get(), values.tensor(), compress_options(0.05, flags));
     const std::string arguments = formatted("--dtype bf16 --{} 0.05", bound);

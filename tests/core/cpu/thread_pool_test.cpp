@@ -65,9 +65,7 @@ TEST_CASE("the encoder's bytes depend on neither the threads nor the caller's ro
     auto options = sized<kl_context_options>();
     options.device = "cpu";
     options.threads = threads;
-    kl_context* context = nullptr;
-    throw_if_failed(kl_context_create(&options, &context));
-    return quantize_on_host(ContextHandle(context).get(), values.tensor(), {.nested = true});
+    return quantize_on_host(kl::Context(&options).get(), values.tensor(), {.nested = true});
   };
   const HostQuantized usual = encode(1);
   std::fesetround(FE_UPWARD);

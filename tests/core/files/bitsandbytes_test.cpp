@@ -9,7 +9,7 @@ namespace {
 struct Goldens {
   files::Checkpoint four{golden("bitsandbytes/cases_4bit.safetensors")};
   files::Checkpoint eight{golden("bitsandbytes/cases_8bit.safetensors")};
-  ContextHandle context = cpu_context();
+  kl::Context context = cpu_context();
 
   [[nodiscard]] HostArray array(const std::string& key) const {
     return array_of((four.file.find(key) != nullptr ? four : eight).file.tensors.at(key));
@@ -141,7 +141,7 @@ TEST_CASE_METHOD(Goldens, "LLM.int8 gives what bitsandbytes' gives") {
       auto options = sized<kl_matmul_options>();
       options.x_format = KL_FORMAT_INT8;
       options.outlier_threshold = threshold;
-      throw_if_failed(kl_matmul(context.get(), &x, &w, &y, &options, nullptr));
+      kl::check(kl_matmul(context.get(), &x, &w, &y, &options, nullptr));
       return check::relative_error(y, wanted.tensor());
     };
     CHECK(error_with(6) < 6e-4);

@@ -14,13 +14,13 @@ struct Close {
 
 std::unique_ptr<kl_file, Close> open(const std::string& path) {
   kl_file* file = nullptr;
-  throw_if_failed(kl_file_open(path.c_str(), nullptr, &file));
+  kl::check(kl_file_open(path.c_str(), nullptr, &file));
   return std::unique_ptr<kl_file, Close>(file);
 }
 
 HostArray decode(kl_file* file, const char* name, int32_t dtype = KL_F32) {
   auto q = sized<kl_quantized>();
-  throw_if_failed(kl_file_quantized(file, name, &q));
+  kl::check(kl_file_quantized(file, name, &q));
   return dequantize_on_host(cpu_context().get(), q, dtype);
 }
 

@@ -49,7 +49,7 @@ TEST_CASE("random blocks of every GGUF type decode bit for bit") {
 TEST_CASE("GGUF's linear types encode to the same bytes, and its K types as closely") {
   const files::Checkpoint cases(golden("gguf/cases.gguf"));
   const HostArray input = array_of(cases.find_plain("input"));
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   for (const std::string type : {"Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"}) {
     INFO(type);
     const HostQuantized ours = quantize_on_host(cpu.get(), input.tensor(), {lower_case(type)});

@@ -98,7 +98,7 @@ TEST_CASE("a faulty matrix is refused with its line") {
 TEST_CASE("the C API hands out a file's matrix as CSR") {
   const Folder folder;
   kl_file* file = nullptr;
-  throw_if_failed(kl_file_open(write_file(folder / "a.mtx", kGeneral).c_str(), nullptr, &file));
+  kl::check(kl_file_open(write_file(folder / "a.mtx", kGeneral).c_str(), nullptr, &file));
   auto entry = sized<kl_file_entry>();
   CHECK(outcome(kl_file_list(file, 0, &entry)) == "ok");
   CHECK(entry.flags == KL_FILE_SPARSE);
@@ -107,7 +107,7 @@ TEST_CASE("the C API hands out a file's matrix as CSR") {
   CHECK_THAT(outcome(kl_file_tensor(file, entry.name, &dense)), has("kl_file_sparse gives it"));
   for (int turn = 0; turn < 2; ++turn) {
     auto a = sized<kl_sparse>();
-    throw_if_failed(kl_file_sparse(file, entry.name, &a));
+    kl::check(kl_file_sparse(file, entry.name, &a));
     CHECK(check::numbers_of(expand_on_host(a, KL_F32)) == Numbers{0, 1000, 0, 4, 0, -2});
     CHECK(outcome(kl_file_release(file, entry.name)) == "ok");
   }
@@ -170,7 +170,7 @@ TEST_CASE("the public matrices have their stated sizes, and their products are e
     const kl_sparse a = vectors.view();
     const kl_tensor b = input.tensor();
     const kl_tensor c = output.tensor();
-    throw_if_failed(kl_spmm(cpu_context().get(), &a, &b, &c, nullptr, nullptr));
+    kl::check(kl_spmm(cpu_context().get(), &a, &b, &c, nullptr, nullptr));
     CHECK(check::numbers_of(output) ==
           check::exact_spmm(entries, {1, 3, check::numbers_of(values), check::numbers_of(input)}).values);
   }

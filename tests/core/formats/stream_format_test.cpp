@@ -4,8 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "core/base/stream_layout.hpp"
 #include "core/check/fields.hpp"
+#include "core/client/stream_bytes.hpp"
 #include "tests/support/checkpoints.hpp"
 
 namespace kernlet::test {
@@ -168,7 +168,7 @@ Bytes frozen(const std::string& name) {
 }  // namespace
 
 TEST_CASE("the frozen streams decode as documented, and are what the encoder writes") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   DocumentedDecoder documented;
   for (const int32_t dtype : check::kCompressibleTypes) {
     const std::string type = dtype_name(dtype);
@@ -192,7 +192,7 @@ TEST_CASE("the frozen streams decode as documented, and are what the encoder wri
 }
 
 TEST_CASE("any flipped bit of a stream is noticed, and so is any cut") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   check::Random random(1);
   HostArray values(KL_F32, {8300});
   for (int i = 8000; i < 8300; ++i) values.set(i, i % 70 == 0 ? 1e30F * random.normal() : random.normal());
@@ -211,7 +211,7 @@ TEST_CASE("any flipped bit of a stream is noticed, and so is any cut") {
 }
 
 TEST_CASE("chunks that change places are noticed") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   HostArray values(KL_F32, {16384});
   for (int i = 0; i < 16384; ++i) values.set(i, i < 8192 ? 1 : 2);
   Bytes stream = compress_on_host(cpu.get(), values.tensor(), compress_options(0));

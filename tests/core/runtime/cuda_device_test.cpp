@@ -49,7 +49,7 @@ TEST_CASE("a call works on a new thread, and leaves no context current") {
 }
 
 TEST_CASE("a forked child is told about the fork, and can use the CPU") {
-  ContextHandle context = stub_context(fake::kH100);
+  std::optional<kl::Context> context = stub_context(fake::kH100);
   CHECK(holds_in_child([&] {
     const auto explains = [](kl_status status) {
       return status == KL_NO_BACKEND && outcome(status).find("forked") != std::string::npos;
@@ -58,11 +58,11 @@ TEST_CASE("a forked child is told about the fork, and can use the CPU") {
     options.device = "cuda";
     kl_context* another = nullptr;
     const bool explained =
-        explains(kl_synchronize(context.get(), nullptr)) && explains(kl_context_create(&options, &another));
+        explains(kl_synchronize(context->get(), nullptr)) && explains(kl_context_create(&options, &another));
     context.reset();
     return explained && levels_of("nf4").at(15) == 1;
   }));
-  CHECK(outcome(kl_synchronize(context.get(), nullptr)) == "ok");
+  CHECK(outcome(kl_synchronize(context->get(), nullptr)) == "ok");
 }
 
 TEST_CASE("scratch comes from the caller or the pool, and all is returned") {
@@ -74,7 +74,7 @@ TEST_CASE("scratch comes from the caller or the pool, and all is returned") {
     kl_call call = session.call();
     const auto allocated = [&] {
       const int64_t before = fake::observe().memory_bytes;
-      throw_if_failed(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call));
+      kl::check(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call));
       return fake::observe().memory_bytes - before;
     };
     CHECK(allocated() >= 4000);
@@ -132,7 +132,7 @@ TEST_CASE("a report in pinned memory is taken once, and not during capture") {
 }
 
 TEST_CASE("an operation that the plugin lacks is named") {
-  const ContextHandle context = stub_context(fake::kH100, "test=no_matmul\n");
+  const kl::Context context = stub_context(fake::kH100, "test=no_matmul\n");
   const HostArray input(KL_F32, {1, 64});
   const HostArray output(KL_F32, {1, 64});
   const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F32, {64, 64}), {}));

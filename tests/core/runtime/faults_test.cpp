@@ -1,7 +1,7 @@
-#include "core/base/compression.hpp"
 #include "core/check/optimizer_data.hpp"
 #include "core/check/session.hpp"
 #include "core/check/sparse_data.hpp"
+#include "core/client/compression.hpp"
 #include "tests/support/failures.hpp"
 
 namespace kernlet::test {
@@ -37,7 +37,7 @@ TEST_CASE("each driver call of each operation may fail") {
       const Session session = session_within("100k");
       quantize_on_host(session.context(), y, {"map8"});
       quantize_on_host(session.context(), y, {.format = "fp8_e4m3", .block_rows = KL_BLOCK_WHOLE});
-      throw_if_failed(kl_gather(session.context(), &q, &indices, &y, nullptr, nullptr));
+      kl::check(kl_gather(session.context(), &q, &indices, &y, nullptr, nullptr));
     });
   }
   SECTION("the products of several steps") {
@@ -56,7 +56,7 @@ TEST_CASE("each driver call of each operation may fail") {
     fail_each_driver_call([&] {
       const Session session = session_within("100k");
       for (const auto& options : {outliers, transposed})
-        throw_if_failed(kl_matmul(session.context(), &x, &w, &y, &options, nullptr));
+        kl::check(kl_matmul(session.context(), &x, &w, &y, &options, nullptr));
     });
   }
   SECTION("compressing, in pieces") {
@@ -83,8 +83,8 @@ TEST_CASE("each driver call of each operation may fail") {
     const kl_sparse_attention_options quantized{sizeof(quantized), 0, 0, 8, 0};
     fail_each_driver_call([&] {
       const Session session = session_within("100k");
-      throw_if_failed(kl_spmm(session.context(), &a, &b, &c, nullptr, nullptr));
-      throw_if_failed(kl_sparse_attention(session.context(), &q, &k, &k, &mask, &y, &quantized, nullptr));
+      kl::check(kl_spmm(session.context(), &a, &b, &c, nullptr, nullptr));
+      kl::check(kl_sparse_attention(session.context(), &q, &k, &k, &mask, &y, &quantized, nullptr));
     });
   }
   SECTION("an optimizer's step, in pieces") {
@@ -93,7 +93,7 @@ TEST_CASE("each driver call of each operation may fail") {
     const kl_parameter parameter = held.view();
     const kl_optimize_options options = check::usual_options(KL_RULE_ADAMW);
     fail_each_driver_call(
-        [&] { throw_if_failed(kl_optimize(session_within("100k").context(), 1, &parameter, &options, nullptr)); });
+        [&] { kl::check(kl_optimize(session_within("100k").context(), 1, &parameter, &options, nullptr)); });
   }
   SECTION("through pinned buffers") {
     const HostQuantized q(describe_quantized(large.tensor(), {}));
@@ -106,19 +106,19 @@ TEST_CASE("each driver call of each operation may fail") {
       const DeviceArray x(session, values);
       const DeviceArray y(session, KL_F16, values.shape);
       const DeviceQuantized q(session, x.tensor, {.nested = true});
-      throw_if_failed(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call));
-      throw_if_failed(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, nullptr));
-      throw_if_failed(kl_dequantize(session.context(), &q.view, &y.tensor, nullptr, &call));
-      throw_if_failed(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
+      kl::check(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, &call));
+      kl::check(kl_quantize(session.context(), &x.tensor, &q.view, nullptr, nullptr));
+      kl::check(kl_dequantize(session.context(), &q.view, &y.tensor, nullptr, &call));
+      kl::check(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
       session.synchronize();
       memory_of(session.context());
-      throw_if_failed(kl_memory_trim(session.context()));
+      kl::check(kl_memory_trim(session.context()));
     });
   }
 }
 
 TEST_CASE("a context works again after a failure that is not sticky") {
-  const ContextHandle context = stub_context(fake::kH100, "", "100k");
+  const kl::Context context = stub_context(fake::kH100, "", "100k");
   const HostArray values(KL_F32, {100'000});
   int refused = 0;
   for (int64_t call = 1; call < 150; ++call) {
@@ -137,8 +137,8 @@ TEST_CASE("a context works again after a failure that is not sticky") {
 TEST_CASE("a sticky error is reported by every later call on that GPU, and nowhere else") {
   const int64_t objects = fake::observe().live_objects;
   {
-    const ContextHandle first = stub_context(fake::kSpare);
-    const ContextHandle second = stub_context(fake::kSpare);
+    const kl::Context first = stub_context(fake::kSpare);
+    const kl::Context second = stub_context(fake::kSpare);
     const auto check_lost = [&](kl_status status) {
       const std::string text = outcome(status);
       CHECK_THAT(text,

@@ -37,7 +37,7 @@ TEST_CASE("a limit is read as people write it, and anything else is refused by n
 
 TEST_CASE("a job stays within the limit, or within what is free") {
   for (const int64_t limit : {100'000, 1'500'000, 3'000'000, 20'000'000}) {
-    const ContextHandle context = stub_context(fake::kH100, "", std::to_string(limit));
+    const kl::Context context = stub_context(fake::kH100, "", std::to_string(limit));
     const int64_t peak = peak_of_a_job(context.get(), {});
     CHECK(peak <= limit);
     CHECK(peak > limit / 4);
@@ -48,7 +48,7 @@ TEST_CASE("a job stays within the limit, or within what is free") {
 }
 
 TEST_CASE("a job goes on when the driver refuses memory that it called free") {
-  const ContextHandle context = stub_context(fake::kH100);
+  const kl::Context context = stub_context(fake::kH100);
   CHECK(peak_of_a_job(context.get(), {.memory_bytes = 15'000'000, .refuses_pinning = true}) > 4'000'000);
   CHECK(memory_of(context.get()).pinned == 0);
   peak_of_a_job(context.get(), {});

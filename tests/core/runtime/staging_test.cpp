@@ -40,11 +40,11 @@ class SmallDevice final : public HostDevice {
   std::map<void*, int64_t> sizes_;
 };
 
-ContextHandle small_context(int64_t capacity, bool pins = true) {
+kl::Context small_context(int64_t capacity, bool pins = true) {
   const auto backend = [](Context::Backends& backends) -> const Backend& {
     return *backends.emplace_back(std::make_unique<Backend>(cpu::configure({})));
   };
-  return ContextHandle(
+  return kl::Context::adopt(
       reinterpret_cast<kl_context*>(new Context({}, std::make_unique<SmallDevice>(capacity, pins), backend)));
 }
 
@@ -58,20 +58,20 @@ HostArray product(kl_context* context, const HostArray& input, const HostQuantiz
   options.bias = bias.tensor();
   auto call = sized<kl_call>();
   call.kernel = kernel;
-  throw_if_failed(kl_matmul(context, &x, &w, &y, &options, &call));
+  kl::check(kl_matmul(context, &x, &w, &y, &options, &call));
   return output;
 }
 
 }  // namespace
 
 TEST_CASE("work that is cut into pieces gives the same bytes") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   check::Random random(1);
   for (int trial = 0; trial < 24; ++trial) {
     const Encoding encoding{"nf4", 32 << random.below(2), trial % 2 == 1};
     const Shape shape = {1000 + random.below(3000),
                          encoding.nested ? 64 * (1 + random.below(3)) : 1 + random.below(200)};
-    const ContextHandle small = small_context(100000 + random.below(60000));
+    const kl::Context small = small_context(100000 + random.below(60000));
     INFO(formatted("trial {}, shape {}", trial, shape_text(shape)));
 
     const HostArray values = random.normals(KL_F16, shape);
@@ -93,7 +93,7 @@ TEST_CASE("an operand that is much larger than the rest crosses the link once") 
   for (const auto& [tokens, rows] : {std::pair{4096, 16}, {4, 16384}, {5003, 7}, {3, 9001}}) {
     const HostArray input(KL_F32, {tokens, 256});
     const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F32, {rows, 256}), {}));
-    const ContextHandle small = small_context(300000);
+    const kl::Context small = small_context(300000);
     SmallDevice::copied_bytes = 0;
     const HostArray output = multiply_on_host(small.get(), input, weights.view(), KL_F32);
     const auto once =
@@ -112,7 +112,7 @@ TEST_CASE("the passes over nested scales are cut too") {
 }
 
 TEST_CASE("large pieces give the same bytes through pinned buffers, and without them") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   check::Random random(3);
   HostArray input(KL_F32, {600001, 32});
   check::repeat_into(input.bytes, random.normals(KL_F32, {100003}).bytes);
@@ -125,13 +125,13 @@ TEST_CASE("large pieces give the same bytes through pinned buffers, and without 
   const auto strided_product = [&](kl_context* context) {
     HostArray output(KL_F32, {input.shape[0], 10});
     const kl_tensor y{output.bytes.data(), KL_CPU, 0, KL_F32, 2, 1, {input.shape[0], 9}, {10, 1}};
-    throw_if_failed(kl_matmul(context, &x, &w, &y, nullptr, nullptr));
+    kl::check(kl_matmul(context, &x, &w, &y, nullptr, nullptr));
     return output.bytes;
   };
   const Bytes wanted = strided_product(cpu.get());
 
   for (const auto& [capacity, pins] : {std::pair{1 << 30, true}, {60 << 20, true}, {60 << 20, false}}) {
-    const ContextHandle small = small_context(capacity, pins);
+    const kl::Context small = small_context(capacity, pins);
     CHECK_NOTHROW(check::expect_same_parts(quantize_on_host(small.get(), x, {}), encoded));
     CHECK((dequantize_on_host(small.get(), encoded.view(), KL_F32).bytes == decoded.bytes));
     CHECK((strided_product(small.get()) == wanted));
@@ -140,14 +140,14 @@ TEST_CASE("large pieces give the same bytes through pinned buffers, and without 
 }
 
 TEST_CASE("a stream is the same however it is cut, and only its own bytes cross the link") {
-  const ContextHandle cpu = cpu_context();
+  const kl::Context cpu = cpu_context();
   check::Random random(4);
   for (const int32_t dtype : check::kCompressibleTypes) {
     const HostArray values = check::mixed_field(random, dtype, 300001);
     const kl_compress_options options = compress_options(0.1);
     const Bytes wanted = compress_on_host(cpu.get(), values.tensor(), options);
     const HostArray decoded = decompress_on_host(cpu.get(), wanted);
-    const ContextHandle small = small_context(500000);
+    const kl::Context small = small_context(500000);
     const auto once = std::ssize(values.bytes) + std::ssize(wanted);
     SmallDevice::copied_bytes = 0;
     CHECK((compress_on_host(small.get(), values.tensor(), options) == wanted));

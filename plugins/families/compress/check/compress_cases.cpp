@@ -53,8 +53,8 @@ void run_case(Suite& suite, const Session& session, const CompressCase& each) {
                       const Placed placed(session, place, each.values, std::ssize(wanted));
                       const GuardedArray size(session, place, KL_I64, {1});
                       const kl_call call = session.call(kernel);
-                      throw_if_failed(kl_compress(session.context(), 1, placed.x.tensor(), &placed.packed,
-                                                  size.tensor(), &each.options, &call));
+                      kl::check(kl_compress(session.context(), 1, placed.x.tensor(), &placed.packed, size.tensor(),
+                                            &each.options, &call));
                       session.synchronize();
                       expect(read_sizes(size)[0] == std::ssize(wanted), "the size is {}; expected {}",
                              read_sizes(size)[0], wanted.size());
@@ -69,7 +69,7 @@ void run_case(Suite& suite, const Session& session, const CompressCase& each) {
     const auto check_range = [&](std::optional<int64_t> start, int64_t length) {
       const GuardedArray y(session, place, decoded.dtype, {length});
       const kl_call call = session.call(kernel);
-      throw_if_failed(decompress_into(session.context(), placed.packed, *y.tensor(), start, &call));
+      kl::check(decompress_into(session.context(), placed.packed, *y.tensor(), start, &call));
       session.synchronize();
       expect_same_bytes(formatted("{} values from {} on", length, start.value_or(0)), y.read().bytes,
                         std::span(decoded.bytes).subspan(start.value_or(0) * size, length * size));
@@ -158,9 +158,8 @@ void many_arrays_case(Suite& suite, const Session& session, bool in_graph) {
   const GuardedArray sizes(session, place, KL_I64, {std::ssize(x)});
   const kl_call call = session.call();
   std::function<void()> run = [&] {
-    throw_if_failed(
-        kl_compress(session.context(), std::ssize(x), x.data(), packed.data(), sizes.tensor(), &options, &call));
-    throw_if_failed(kl_decompress(session.context(), std::ssize(x), packed.data(), y.data(), nullptr, &call));
+    kl::check(kl_compress(session.context(), std::ssize(x), x.data(), packed.data(), sizes.tensor(), &options, &call));
+    kl::check(kl_decompress(session.context(), std::ssize(x), packed.data(), y.data(), nullptr, &call));
   };
   run();
   std::optional<CudaClient> cuda;
@@ -193,8 +192,8 @@ void long_case(Suite& suite, const Session& session) {
   const DeviceArray packed(session, KL_U8, {std::ssize(wanted)});
   const DeviceArray size(session, KL_I64, {1});
   const kl_call call = session.call();
-  throw_if_failed(kl_compress(session.context(), 1, &x.tensor, &packed.tensor, &size.tensor, &options, &call));
-  throw_if_failed(decompress_into(session.context(), packed.tensor, x.tensor, {}, &call));
+  kl::check(kl_compress(session.context(), 1, &x.tensor, &packed.tensor, &size.tensor, &options, &call));
+  kl::check(decompress_into(session.context(), packed.tensor, x.tensor, {}, &call));
   session.synchronize();
   expect_same_bytes("the stream", packed.download(session, 0, std::ssize(wanted)).bytes, wanted);
   expect_same_bytes("the values", x.download(session, 0, values.count()).bytes,

@@ -1,10 +1,10 @@
 // Streams that are cut, altered, forged or of a later version. Each is refused for its cause, within its operands.
 #include <cmath>
 
-#include "core/base/stream_layout.hpp"
 #include "core/check/fields.hpp"
 #include "core/check/selftest/suite.hpp"
 #include "core/check/sparse_data.hpp"
+#include "core/client/stream_bytes.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -23,8 +23,7 @@ Outcome decode(const Session& session, Place place, std::span<const std::byte> s
   const kl_call call = session.call();
   kl_status status = decompress_into(session.context(), packed.locate(byte_tensor(stream)), *y.tensor(), start, &call);
   if (status == KL_OK) status = kl_synchronize(session.context(), call.stream);
-  if (status != KL_OK && status != KL_BAD_DATA && status != KL_UNSUPPORTED && status != KL_INVALID)
-    throw_if_failed(status);
+  if (status != KL_OK && status != KL_BAD_DATA && status != KL_UNSUPPORTED && status != KL_INVALID) kl::check(status);
   Outcome outcome{status == KL_OK ? "" : kl_last_error(), {}};
   outcome.values = y.read().bytes;
   return outcome;

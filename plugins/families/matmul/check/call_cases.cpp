@@ -27,20 +27,20 @@ class Chain {
 
   // The first product cannot promise that its weights are ready. The later ones can, since it has waited for them.
   void queue(kl_call call, bool overlap) const {
-    throw_if_failed(kl_quantize(session_.context(), &dense_.tensor, &weights_.view, nullptr, &call));
+    kl::check(kl_quantize(session_.context(), &dense_.tensor, &weights_.view, nullptr, &call));
     for (int link = 0; link < kLinks; ++link) {
       if (overlap && link == 1) call.flags |= KL_CALL_WEIGHTS_READY;
-      throw_if_failed(kl_matmul(session_.context(), &states_[link % 2].tensor, &weights_.view,
-                                &states_[1 - link % 2].tensor, nullptr, &call));
+      kl::check(kl_matmul(session_.context(), &states_[link % 2].tensor, &weights_.view, &states_[1 - link % 2].tensor,
+                          nullptr, &call));
     }
   }
 
   [[nodiscard]] uint64_t scratch_bytes() const {
     uint64_t quantize = 0;
     uint64_t matmul = 0;
-    throw_if_failed(kl_quantize_scratch(session_.context(), &dense_.tensor, &weights_.view, nullptr, &quantize));
-    throw_if_failed(kl_matmul_scratch(session_.context(), &states_[0].tensor, &weights_.view, &states_[1].tensor,
-                                      nullptr, &matmul));
+    kl::check(kl_quantize_scratch(session_.context(), &dense_.tensor, &weights_.view, nullptr, &quantize));
+    kl::check(kl_matmul_scratch(session_.context(), &states_[0].tensor, &weights_.view, &states_[1].tensor, nullptr,
+                                &matmul));
     return std::max(quantize, matmul);
   }
 
@@ -98,11 +98,11 @@ void threads_case(const Session& session, int64_t tokens) {
   second.set_inputs(2);
   session.synchronize();
   const auto on_own_stream = [&](const Chain& chain) {
+    const kl::Stream stream = kl::make_stream(session.owner());
     kl_call call = session.call();
-    throw_if_failed(kl_stream_create(session.context(), &call.stream));
+    call.stream = stream.get();
     chain.queue(call, true);
-    throw_if_failed(kl_synchronize(session.context(), call.stream));
-    throw_if_failed(kl_stream_destroy(session.context(), call.stream));
+    kl::check(kl_synchronize(session.context(), call.stream));
   };
   auto other = std::async(std::launch::async, on_own_stream, std::cref(second));
   on_own_stream(first);
@@ -131,7 +131,7 @@ std::vector<ProductCase> kinds_of_product() {
 
 void replay_case(Suite& suite, const Session& session, const ProductCase& each) {
   PlacedProduct product(suite, session, each);
-  const auto queue = [&] { throw_if_failed(product.queue(session.call("", KL_CALL_WEIGHTS_READY))); };
+  const auto queue = [&] { kl::check(product.queue(session.call("", KL_CALL_WEIGHTS_READY))); };
   queue();
   const CudaClient cuda(session.device_id());
   const auto replay = cuda.capture(session.stream(), queue);

@@ -91,7 +91,7 @@ void long_rows_case(Suite& suite, const Session& session) {
   suite.run_on_each(alike.kernels(), "int8 by int8 with K=140000", [&](const std::string& kernel) {
     const GuardedArray y(session, {}, KL_F32, {2, 2});
     const kl_call call = session.call(kernel);
-    throw_if_failed(kl_matmul_quantized(session.context(), codes.view(), codes.view(), y.tensor(), nullptr, &call));
+    kl::check(kl_matmul_quantized(session.context(), codes.view(), codes.view(), y.tensor(), nullptr, &call));
     const HostArray result = y.read();
     for (int i = 0; i < 4; ++i) {
       const auto wanted = static_cast<float>(i % 3 == 0 ? kColumns : -kColumns);
@@ -126,7 +126,7 @@ void bad_input_case(Suite& suite, const Session& session, const Encoding& encodi
                       if (std::isfinite(bad)) {
                         expect_report(session, KL_CAUSE_TOO_LARGE, kBad, multiply);
                       } else {
-                        throw_if_failed(multiply(session.call()));
+                        kl::check(multiply(session.call()));
                       }
                       session.synchronize();
                       const HostArray result = y.read();

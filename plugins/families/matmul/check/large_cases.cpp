@@ -26,8 +26,8 @@ void past_32_bits_case(Suite& suite, const Session& session, const Encoding& enc
   const DeviceQuantized q(session, dense.tensor, encoding);
   const kl_call call = session.call();
   dense.fill(session, period);
-  throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
-  throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
+  kl::check(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
+  kl::check(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
   for_each_window([&](int64_t first, int64_t rows) {
     const Bytes got = dense.download(session, first * kColumns, rows * kColumns).bytes;
     expect_same_bytes(formatted("the rows from {}", first), got, std::span(decoded.bytes).first(got.size()));
@@ -37,14 +37,14 @@ void past_32_bits_case(Suite& suite, const Session& session, const Encoding& enc
   const kl_tensor index = host_tensor(&last_row, KL_I64, {});
   const HostArray row(KL_BF16, {kColumns});
   const kl_tensor row_view = row.tensor();
-  throw_if_failed(kl_gather(session.context(), &q.view, &index, &row_view, nullptr, &call));
+  kl::check(kl_gather(session.context(), &q.view, &index, &row_view, nullptr, &call));
   expect_same_bytes("the last row", row.bytes, dense.download(session, last_row * kColumns, kColumns).bytes);
 
   for (const int32_t dtype : {KL_F16, KL_F32}) {
     const HostArray input = random.normals(dtype, {1, kColumns});
     const DeviceArray x(session, input);
     const DeviceArray y(session, KL_F32, {1, kRows});
-    throw_if_failed(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
+    kl::check(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
     for_each_window([&](int64_t first, int64_t rows) {
       HostArray weights = dequantize_on_host(suite.reference(), encoded.view(), KL_F32);
       weights.shape[0] = rows;
@@ -66,12 +66,12 @@ void staged_in_pieces_case(const Session& session) {
   on_host.shape = shape;
 
   const DeviceQuantized q(session, dense.tensor, encoding);
-  throw_if_failed(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
+  kl::check(kl_quantize(session.context(), &dense.tensor, &q.view, nullptr, &call));
   const HostQuantized staged = quantize_on_host(session.context(), on_host.tensor(), encoding);
   expect_same_parts(staged, q.download(session));
 
   const kl_quantized w = staged.view();
-  throw_if_failed(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
+  kl::check(kl_dequantize(session.context(), &q.view, &dense.tensor, nullptr, &call));
   expect_same_bytes("the decoded tensor", dequantize_on_host(session.context(), w, KL_F16).bytes,
                     dense.download(session, 0, element_count(shape)).bytes);
 
@@ -81,8 +81,8 @@ void staged_in_pieces_case(const Session& session) {
   const DeviceArray y(session, output.dtype, output.shape);
   const kl_tensor host_x = input.tensor();
   const kl_tensor host_y = output.tensor();
-  throw_if_failed(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
-  throw_if_failed(kl_matmul(session.context(), &host_x, &w, &host_y, nullptr, &call));
+  kl::check(kl_matmul(session.context(), &x.tensor, &q.view, &y.tensor, nullptr, &call));
+  kl::check(kl_matmul(session.context(), &host_x, &w, &host_y, nullptr, &call));
   const double error = relative_error(host_y, y.download(session, 0, output.count()).tensor());
   expect(error < 1e-5, "the product differs from the uncut one by {}", error);
 }
@@ -101,7 +101,7 @@ void large_output_case(Suite& suite, const Session& session, int32_t output_dtyp
   w.upload(session, weights);
   x.fill(session, period);
   const kl_call call = session.call();
-  throw_if_failed(kl_matmul(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, &call));
+  kl::check(kl_matmul(session.context(), &x.tensor, &w.view, &y.tensor, nullptr, &call));
   const ExactProduct exact(period, dequantize_on_host(suite.reference(), weights.view(), KL_F32), nullptr);
   for (const int64_t first : {int64_t{0}, (kTokens / kPeriod - 1) * kPeriod})
     exact.expect_close(y.download(session, first * kOutputs, kPeriod * kOutputs));

@@ -20,16 +20,16 @@ class RoundTrip {
   void check(const Session& session, Place place, const kl_call& call) const {
     const GuardedArray x(session, place, values_, 0);
     const GuardedQuantized q(session, place, encoded_.description);
-    throw_if_failed(kl_quantize(session.context(), x.tensor(), q.view(), nullptr, &call));
-    throw_if_failed(kl_synchronize(session.context(), call.stream));
+    kl::check(kl_quantize(session.context(), x.tensor(), q.view(), nullptr, &call));
+    kl::check(kl_synchronize(session.context(), call.stream));
     expect_same_parts(q.read(), encoded_);
 
     const GuardedArray back(session, place, KL_F32, values_.shape);
     const GuardedArray input(session, place, input_, 8);
     const GuardedArray y(session, place, KL_F32, {input_.shape[0], values_.shape[0]}, 3);
-    throw_if_failed(kl_dequantize(session.context(), q.view(), back.tensor(), nullptr, &call));
-    throw_if_failed(kl_matmul(session.context(), input.tensor(), q.view(), y.tensor(), nullptr, &call));
-    throw_if_failed(kl_synchronize(session.context(), call.stream));
+    kl::check(kl_dequantize(session.context(), q.view(), back.tensor(), nullptr, &call));
+    kl::check(kl_matmul(session.context(), input.tensor(), q.view(), y.tensor(), nullptr, &call));
+    kl::check(kl_synchronize(session.context(), call.stream));
     expect_same_bytes("the decoded tensor", back.read().bytes, decoded_.bytes);
     exact_.expect_close(y.read());
   }
@@ -50,7 +50,7 @@ Session session_within(ContextChoice choice, int64_t limit) {
 void expect_within_limit(const Session& session) {
   const kl_memory_info info = memory_of(session.context());
   expect(info.peak > 0 && info.peak <= info.limit, "the peak is {} bytes, and the limit {}", info.peak, info.limit);
-  throw_if_failed(kl_memory_trim(session.context()));
+  kl::check(kl_memory_trim(session.context()));
   const kl_memory_info after = memory_of(session.context());
   expect(after.held + after.peak + after.pinned == 0, "{} bytes are held after a trim", after.held + after.pinned);
 }
@@ -110,7 +110,7 @@ void run_within_limit(Suite& suite, const ContextChoice& choice, const ProductCa
     const Session session = session_within(choice, 1 << 18);
     const PlacedProduct product(suite, session, each);
     product.reset_output();
-    throw_if_failed(product.queue(session.call()));
+    kl::check(product.queue(session.call()));
     product.expect_right(product.output());
   });
 }

@@ -180,7 +180,7 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype) {
                     [&](const std::string& kernel) {
                       const GuardedArray y(session, {}, dtype, {1, kRows});
                       const kl_call call = session.call(kernel);
-                      throw_if_failed(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), nullptr, &call));
+                      kl::check(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), nullptr, &call));
                       const HostArray result = y.read();
                       for (int64_t row = 0; row < kRows; ++row) {
                         expect(std::isnan(result.at(row)) == (row == kBadRow), "y[{}] is {}", row, result.at(row));

@@ -247,7 +247,7 @@ void run_product_case(Suite& suite, const Session& session, const ProductCase& e
   suite.run_on_each(product.kernels(), each.text(), [&](const std::string& kernel) {
     const auto multiply = [&](uint32_t flags) {
       product.reset_output();
-      throw_if_failed(product.queue(session.call(kernel, flags)));
+      kl::check(product.queue(session.call(kernel, flags)));
       return product.output();
     };
     const HostArray first = multiply(0);

@@ -107,7 +107,7 @@ void run_steps(Suite& suite, const Session& session, const StepCase& each, const
       placed[index][Role::kGradient].write(gradient);
       const HostParameter before = wanted[index];
       const kl_parameter view = wanted[index].view();
-      throw_if_failed(kl_optimize(suite.reference(), 1, &view, &options, nullptr));
+      kl::check(kl_optimize(suite.reference(), 1, &view, &options, nullptr));
       expect_right_step(options, before, wanted[index]);
       if (options.step == 3) parameters[index].step = *third.tensor();
     }
@@ -119,7 +119,7 @@ void run_steps(Suite& suite, const Session& session, const StepCase& each, const
       given.rate = *rate.tensor();
     }
     const kl_call call = session.call(kernel);
-    throw_if_failed(kl_optimize(session.context(), std::ssize(parameters), parameters.data(), &given, &call));
+    kl::check(kl_optimize(session.context(), std::ssize(parameters), parameters.data(), &given, &call));
     session.synchronize();
   }
 
@@ -151,8 +151,8 @@ void idle_value_case(Suite& suite, const Session& session, const std::string& ke
       gradient.set(i, i % kIdle != 1 ? random.normal() : (options.step == 1 ? 0.01F : 0));
     placed[Role::kGradient].write(gradient);
     const kl_parameter view = own.view();
-    throw_if_failed(kl_optimize(suite.reference(), 1, &view, &options, nullptr));
-    throw_if_failed(kl_optimize(session.context(), 1, &parameter, &options, &call));
+    kl::check(kl_optimize(suite.reference(), 1, &view, &options, nullptr));
+    kl::check(kl_optimize(session.context(), 1, &parameter, &options, &call));
     if (options.step == 250) at_rest = own.arrays[Role::kValues];
   }
   for (size_t role = 0; role < HostParameter::kRoles; ++role)
@@ -181,7 +181,7 @@ void overflow_case(Suite& suite, const Session& session, int32_t dtype, float to
   options.learning_rate = 1;
   options.skipped = *skipped.tensor();
   const kl_call call = session.call(kernel);
-  throw_if_failed(kl_optimize(session.context(), 1, &parameter, &options, &call));
+  kl::check(kl_optimize(session.context(), 1, &parameter, &options, &call));
   const HostArray values = placed[Role::kValues].read();
   expect(values.at(0) == top && values.at(1) > -top, "the values are {} and {}", values.at(0), values.at(1));
   const int64_t one = 1;

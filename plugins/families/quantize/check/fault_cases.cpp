@@ -29,7 +29,7 @@ void not_finite_case(Suite& suite, const Session& session, int32_t dtype, float 
   } else {
     kl_status status = quantize(session.call());
     if (channel == Channel::kSynchronize && session.is_gpu()) {
-      throw_if_failed(status);
+      kl::check(status);
       status = kl_synchronize(session.context(), session.stream());
     }
     expect(status == KL_BAD_DATA &&
@@ -90,7 +90,7 @@ void own_table_case(Suite& suite, const Session& session) {
     return kl_quantize(session.context(), x.tensor(), q.view(), &options, &call);
   };
 
-  throw_if_failed(quantize(session.call()));
+  kl::check(quantize(session.call()));
   session.synchronize();
   const HostQuantized result = q.read();
   expect_same_bytes("the table", result.parts[KL_PART_TABLE], table.bytes);
@@ -135,7 +135,7 @@ void expect_report(const Session& session, int32_t cause, int64_t index,
   const GuardedArray report(session, {}, HostArray(KL_U64, {sizeof(kl_report) / 8}));
   kl_call call = session.call();
   call.report = static_cast<kl_report*>(report.tensor()->data);
-  throw_if_failed(body(call));
+  kl::check(body(call));
   kl_report seen{};
   std::memcpy(&seen, report.read().bytes.data(), sizeof(seen));
   expect(seen.status == KL_BAD_DATA && seen.cause == cause && seen.position == static_cast<uint64_t>(index) + 1,

@@ -54,7 +54,7 @@ void gather_and_compare(Suite& suite, const Session& session, const GatherCase& 
   if (each.has_faults) {
     expect_report(session, KL_CAUSE_BAD_INDEX, kFirstFault, gather);
   } else {
-    throw_if_failed(gather(session.call()));
+    kl::check(gather(session.call()));
   }
   session.synchronize();
   expect_same_values(y.read(), wanted);
@@ -93,7 +93,7 @@ void few_rows_case(Suite& suite, const Session& session, const Encoding& encodin
   const kl_quantized q = weights.view();
   const kl_tensor indices = host_tensor(rows, KL_I32, {2});
   const kl_tensor y = result.tensor();
-  throw_if_failed(kl_gather(session.context(), &q, &indices, &y, nullptr, nullptr));
+  kl::check(kl_gather(session.context(), &q, &indices, &y, nullptr, nullptr));
   expect_same_values(result, wanted);
 }
 

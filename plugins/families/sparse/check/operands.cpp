@@ -1,5 +1,7 @@
 #include "plugins/families/sparse/check/operands.hpp"
 
+#include "core/formats/sparse/elements.hpp"
+
 #include <cmath>
 
 namespace kernlet::check {

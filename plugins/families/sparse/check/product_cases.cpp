@@ -1,6 +1,7 @@
 // SpMM and SDDMM, on every kernel that takes each case.
 #include <cmath>
 
+#include "core/formats/sparse/elements.hpp"
 #include "plugins/families/sparse/check/operands.hpp"
 
 namespace kernlet::check {
@@ -245,7 +246,7 @@ void run_case(Suite& suite, const Session& session, const SparseCase& each, cons
   const ExactSums exact = product.exact();
   suite.run_on_each(session.kernels(operation_of(is_sampled)), name_of(each, types, output_dtype, is_sampled),
                     [&](const std::string& kernel) {
-                      throw_if_failed(product.queue(entries, session.call(kernel)));
+                      kl::check(product.queue(entries, session.call(kernel)));
                       session.synchronize();
                       exact.expect_close(product.output().take(), types.a, output_dtype);
                     });

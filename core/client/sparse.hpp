@@ -1,7 +1,7 @@
-// The same kind of owner as client.hpp has, for sparse matrices.
+// Sparse matrices in host memory, and their conversions.
 #pragma once
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 
 namespace kernlet {
 
@@ -57,17 +57,17 @@ inline HostSparse convert_on_host(kl_sparse_source source, const SparseEncoding&
   a.layout = encoding.layout;
   a.vector_length = encoding.vector_length;
   a.values.dtype = encoding.dtype;
-  throw_if_failed(kl_sparse_init(&source, &a));
+  kl::check(kl_sparse_init(&source, &a));
   HostSparse result(a);
   a = result.view();
-  throw_if_failed(kl_sparse_convert(&source, &a));
+  kl::check(kl_sparse_convert(&source, &a));
   return result;
 }
 
 inline HostArray expand_on_host(const kl_sparse& a, int32_t dtype) {
   HostArray result(dtype, {a.rows, a.columns});
   const kl_tensor dense = result.tensor();
-  throw_if_failed(kl_sparse_expand(&a, &dense));
+  kl::check(kl_sparse_expand(&a, &dense));
   return result;
 }
 

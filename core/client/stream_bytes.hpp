@@ -1,4 +1,4 @@
-// For code that takes compressed streams apart or joins them, and may not see core/formats.
+// Edits a compressed stream's bytes in host memory, to cut it into parts or to join parts.
 #pragma once
 
 #include <cstring>

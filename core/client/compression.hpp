@@ -1,7 +1,7 @@
-// The compressor's C API on host memory, for the command, the checks and the tests.
+// The compressor's calls on host memory.
 #pragma once
 
-#include "core/base/client.hpp"
+#include "core/client/host_array.hpp"
 
 namespace kernlet {
 
@@ -19,7 +19,7 @@ inline kl_tensor byte_tensor(std::span<const std::byte> bytes) {
 
 inline int64_t worst_size(const kl_tensor& x) {
   uint64_t bytes = 0;
-  throw_if_failed(kl_compress_worst_size(&x, nullptr, &bytes));
+  kl::check(kl_compress_worst_size(&x, nullptr, &bytes));
   return static_cast<int64_t>(bytes);
 }
 
@@ -29,7 +29,7 @@ inline std::span<std::byte> compress_into(kl_context* context, const kl_tensor& 
   int64_t size = 0;
   const kl_tensor packed = byte_tensor(room);
   const kl_tensor sizes = host_tensor(&size, KL_I64, {1});
-  throw_if_failed(kl_compress(context, 1, &x, &packed, &sizes, &options, call));
+  kl::check(kl_compress(context, 1, &x, &packed, &sizes, &options, call));
   return room.first(size);
 }
 
@@ -42,7 +42,7 @@ inline Bytes compress_on_host(kl_context* context, const kl_tensor& x, const kl_
 
 inline kl_compressed_info describe_compressed(std::span<const std::byte> stream) {
   auto info = sized<kl_compressed_info>();
-  throw_if_failed(kl_compressed_describe(stream.data(), stream.size(), &info));
+  kl::check(kl_compressed_describe(stream.data(), stream.size(), &info));
   return info;
 }
 
@@ -58,7 +58,7 @@ inline HostArray decompress_on_host(kl_context* context, std::span<const std::by
                                     const kl_call* call = nullptr) {
   const kl_tensor view = describe_compressed(stream).view;
   HostArray result(view.dtype, extents_of(view));
-  throw_if_failed(decompress_into(context, byte_tensor(stream), result.tensor(), {}, call));
+  kl::check(decompress_into(context, byte_tensor(stream), result.tensor(), {}, call));
   return result;
 }
 
