@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugin-sm90/ptx/barrier.cuh"
-#include "plugins/families/matmul/kernels/tiles_layout.hpp"
+#include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::kernels {
 

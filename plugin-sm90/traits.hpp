@@ -1,12 +1,6 @@
 // Hopper (H100, H200).
 #pragma once
 
-// The kernels that only this chip has.
-#ifdef __CUDACC__
-#include "plugin-sm90/matmul/tiles.cuh"
-#include "plugin-sm90/sparse/tiles.cuh"
-#endif
-
 namespace kernlet::recipe {
 
 struct Arch {

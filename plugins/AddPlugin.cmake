@@ -1,50 +1,71 @@
-# Appends the modules that a recipe and those it includes name.
-function(kernlet_recipe_modules recipe result)
-  set(modules ${${result}})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${recipe})
-  file(STRINGS ${PROJECT_SOURCE_DIR}/${recipe} lines REGEX "^(KL_[A-Z_]*ROWS?\\(|#include)")
-  foreach(line IN LISTS lines)
-    if(line MATCHES "^KL_[A-Z_]*\\(([a-z0-9_]+),")
-      list(APPEND modules ${CMAKE_MATCH_1})
-    elseif(line MATCHES "^#include \"(.+)\"")
-      kernlet_recipe_modules(${CMAKE_MATCH_1} modules)
-    endif()
-  endforeach()
-  list(REMOVE_DUPLICATES modules)
-  set(${result} ${modules} PARENT_SCOPE)
-endfunction()
+include(${CMAKE_CURRENT_LIST_DIR}/Modules.cmake)
 
-# The target that holds a recipe's table for the host.
-function(kernlet_recipe_table folder result)
-  string(MAKE_C_IDENTIFIER ${folder} id)
-  if(NOT TARGET ${id})
-    configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/recipe.cpp.in ${id}.cpp @ONLY)
-    add_library(${id} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${id}.cpp)
-    target_link_libraries(${id} PRIVATE kernlet_plugin_host)
+# The target that holds the host code of the family in `folder`.
+function(kernlet_family_host folder result)
+  string(MAKE_C_IDENTIFIER ${folder}/host target)
+  if(NOT TARGET ${target})
+    file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/host/*.cpp)
+    add_library(${target} OBJECT ${sources})
+    target_link_libraries(${target} PRIVATE kernlet_plugin_host)
+    kernlet_unify(${target})
   endif()
-  set(${result} ${id} PARENT_SCOPE)
+  set(${result} ${target} PARENT_SCOPE)
 endfunction()
 
-# Links kernlet-NAME from the shared host code, OBJECTS, the tables of RECIPES, and a generated file that embeds FILES
-# by their names in ROOT. CLASS, of HEADER, turns those into device code.
+# The target, and the symbol, of the host's table of the rows that a recipe has for a family.
+function(kernlet_kernel_table recipe folder result)
+  kernlet_rows_file(${recipe} ${folder} rows)
+  string(MAKE_C_IDENTIFIER ${rows} table)
+  if(NOT TARGET ${table})
+    configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels.cpp.in ${table}.cpp @ONLY)
+    add_library(${table} OBJECT ${CMAKE_CURRENT_BINARY_DIR}/${table}.cpp)
+    target_link_libraries(${table} PRIVATE kernlet_plugin_host)
+  endif()
+  set(${result} ${table} PARENT_SCOPE)
+endfunction()
+
+# Links kernlet-NAME from the shared host code, OBJECTS, the host code of FAMILIES, their tables for RECIPES, and a
+# generated file that embeds the files at PATHS under NAMES. CLASS, of HEADER, turns those into device code.
 function(kernlet_link_plugin name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "GPUS;MIN_DRIVER;FOLDER;ROOT;CLASS;HEADER" "RECIPES;FILES;OBJECTS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "GPUS;MIN_DRIVER;FOLDER;CLASS;HEADER" "FAMILIES;RECIPES;PATHS;NAMES;OBJECTS")
   set(work ${CMAKE_CURRENT_BINARY_DIR}/${name})
-  set(tables "")
-  foreach(recipe IN LISTS arg_RECIPES)
-    kernlet_recipe_table(${recipe} table)
-    list(APPEND tables ${table})
+  set(parts kernlet_plugin_host ${arg_OBJECTS})
+  foreach(text declared operations traits tables recipes)
+    set(${text} "")
   endforeach()
-  set(parts kernlet_plugin_host ${arg_OBJECTS} ${tables})
+  foreach(folder IN LISTS arg_FAMILIES)
+    kernlet_family_host(${folder} host)
+    list(APPEND parts ${host})
+    cmake_path(GET folder FILENAME family)
+    string(APPEND declared "Operations ${family}_operations();\n")
+    string(APPEND operations "${family}_operations, ")
+  endforeach()
+  foreach(recipe IN LISTS arg_RECIPES)
+    kernlet_recipe_name(${recipe} id)
+    string(APPEND traits "namespace ${id} {\n#include \"${recipe}/traits.hpp\"\n}\n")
+    string(APPEND tables "constexpr const KernelTable* ${id}_tables[] = {")
+    foreach(folder IN LISTS arg_FAMILIES)
+      kernlet_kernel_table(${recipe} ${folder} table)
+      list(APPEND parts ${table})
+      string(APPEND declared "extern const KernelTable ${table};\n")
+      string(APPEND tables "&${table}, ")
+    endforeach()
+    string(APPEND tables "};\n")
+    string(APPEND recipes "    recipe_of<${id}::kernlet::recipe::Arch>(\"${id}\", ${id}_tables),\n")
+  endforeach()
+  list(REMOVE_DUPLICATES parts)
   list(TRANSFORM parts REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
 
+  foreach(known_later build embedded files)
+    set(${known_later} @${known_later}@)
+  endforeach()
+  configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.cpp.in ${work}/plugin.cpp.in @ONLY)
   set(generator ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/GeneratePlugin.cmake)
   add_custom_command(
     OUTPUT ${work}/plugin.cpp
-    COMMAND ${CMAKE_COMMAND} -Dname=${name} -Dversion=${PROJECT_VERSION} -Dgpus=${arg_GPUS} -Dwork=${work}
-            -Dmin_driver=${arg_MIN_DRIVER} -Droot=${arg_ROOT} -Dclass=${arg_CLASS} -Dheader=${arg_HEADER}
-            "-Drecipes=${tables}" "-Dfiles=${arg_FILES}" "-Dobjects=${objects}" -P ${generator}
-    DEPENDS ${arg_FILES} ${parts} ${objects} ${generator} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.cpp.in
+    COMMAND ${CMAKE_COMMAND} -Dname=${name} -Dtemplate=${work}/plugin.cpp.in -Doutput=${work}/plugin.cpp
+            "-Dpaths=${arg_PATHS}" "-Dnames=${arg_NAMES}" "-Dobjects=${objects}" -P ${generator}
+    DEPENDS ${arg_PATHS} ${parts} ${objects} ${generator} ${work}/plugin.cpp.in
     COMMENT "Embedding the code of kernlet-${name}"
     VERBATIM)
 
@@ -56,10 +77,9 @@ endfunction()
 
 # Builds kernlet-NAME from a recipe, for each of whose modules nvcc makes a fatbin.
 function(kernlet_add_plugin name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "RECIPE;PTX;CUBIN;GPUS;MIN_DRIVER;FOLDER" "")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "RECIPE;PTX;CUBIN;GPUS;MIN_DRIVER;FOLDER" "FAMILIES")
   set(work ${CMAKE_CURRENT_BINARY_DIR}/${name})
-  set(modules "")
-  kernlet_recipe_modules(${arg_RECIPE}/recipe.def modules)
+  kernlet_write_modules(${arg_RECIPE} "${arg_FAMILIES}" ${work} modules)
 
   set(fatbins "")
   foreach(module IN LISTS modules)
@@ -68,7 +88,6 @@ function(kernlet_add_plugin name)
       configure_file(${KERNLET_IMAGES_FROM}/plugins/${name}/${module}.fatbin ${work}/${module}.fatbin COPYONLY)
       continue()
     endif()
-    configure_file(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/module.cu.in ${work}/${module}.cu @ONLY)
     add_custom_command(
       OUTPUT ${work}/${module}.fatbin
       COMMAND ${KERNLET_NVCC} ${nvcc_flags} -gencode=arch=compute_${arg_PTX},code=sm_${arg_CUBIN} -MD -MF
@@ -79,21 +98,32 @@ function(kernlet_add_plugin name)
       VERBATIM)
   endforeach()
   kernlet_link_plugin(${name} GPUS ${arg_GPUS} MIN_DRIVER ${arg_MIN_DRIVER} FOLDER ${arg_FOLDER} RECIPES ${arg_RECIPE}
-                      ROOT ${work} FILES ${fatbins} CLASS BuiltCode HEADER plugins/host/code.hpp)
+                      FAMILIES ${arg_FAMILIES} PATHS ${fatbins} NAMES ${modules} CLASS BuiltCode
+                      HEADER plugins/host/code.hpp)
 endfunction()
 
-# Builds kernlet-jit, which holds the sources of every recipe.
-function(kernlet_add_jit_plugin recipes)
+# Builds kernlet-jit, which holds the sources of every recipe's modules, and the headers that they include.
+function(kernlet_add_jit_plugin recipes families)
   file(GLOB host_sources CONFIGURE_DEPENDS jit/*.cpp)
   add_library(kernlet_jit_host OBJECT ${host_sources})
   target_link_libraries(kernlet_jit_host PUBLIC kernlet_plugin_host Threads::Threads ${CMAKE_DL_LIBS})
   kernlet_unify(kernlet_jit_host)
 
-  set(patterns core/formats plugins/kernels plugins/families/*/kernels ${recipes})
+  list(TRANSFORM families APPEND /kernels OUTPUT_VARIABLE patterns)
+  list(APPEND patterns core/formats plugins/kernels ${recipes})
   list(TRANSFORM patterns REPLACE ".+" "${PROJECT_SOURCE_DIR}/\\0/*")
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
-  list(FILTER sources INCLUDE REGEX "\\.(cuh|hpp|def)$")
+  file(GLOB_RECURSE names CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${patterns})
+  list(FILTER names INCLUDE REGEX "\\.(cuh|hpp)$")
+  list(TRANSFORM names PREPEND ${PROJECT_SOURCE_DIR}/ OUTPUT_VARIABLE paths)
+  foreach(recipe IN LISTS recipes)
+    kernlet_recipe_name(${recipe} id)
+    kernlet_write_modules(${recipe} "${families}" ${CMAKE_CURRENT_BINARY_DIR}/jit/${id} modules)
+    foreach(module IN LISTS modules)
+      list(APPEND names ${id}/${module}.cu)
+      list(APPEND paths ${CMAKE_CURRENT_BINARY_DIR}/jit/${id}/${module}.cu)
+    endforeach()
+  endforeach()
   kernlet_link_plugin(jit GPUS 6.1... MIN_DRIVER 12000 FOLDER ${KERNLET_PLUGIN_FOLDER} RECIPES ${recipes}
-                      OBJECTS kernlet_jit_host ROOT ${PROJECT_SOURCE_DIR} FILES ${sources} CLASS JitCode
+                      FAMILIES ${families} OBJECTS kernlet_jit_host PATHS ${paths} NAMES ${names} CLASS JitCode
                       HEADER plugins/jit/jit_code.hpp)
 endfunction()

@@ -10,7 +10,7 @@
 
 namespace kernlet::kernels::matmul_tiles {
 
-template <class Arch, class X, Tile kTile>
+template <class Arch, class X, MatmulTile kTile>
 class Product<Arch, Fp8Blocks, X, kTile> : public ProductBase<Fp8Blocks, X, kTile> {
   using Base = ProductBase<Fp8Blocks, X, kTile>;
   static constexpr int kParts = kTile.tokens / kTile.rows;

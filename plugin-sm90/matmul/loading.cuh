@@ -12,12 +12,12 @@ constexpr int kHelpingWarps = 3;
 constexpr int kHelpingThreads = kHelpingWarps * kWarpSize;
 
 // A short tile's stage takes less time to copy than to wait for and hand over, so each helping warp has its own stages.
-template <class W, class X, Tile kTile>
+template <class W, class X, MatmulTile kTile>
 constexpr int kThreadsOfStage = OperandKinds<W, X>::kDecodes && kTile.rows <= 32 ? kWarpSize : kHelpingThreads;
 
 // Calls `fill` for each stage of the turns' rings once it is free, with the tile, the turn, the stage and its first
 // box. With several crews, each stage always has the same one, which thus sees its every phase.
-template <Tile kTile, int kStages, int kBoxesInStep, int kStageBoxes, int kCrews = 1, class Barriers, class Fill>
+template <MatmulTile kTile, int kStages, int kBoxesInStep, int kStageBoxes, int kCrews = 1, class Barriers, class Fill>
 __device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&rings)[kTile.depth], const Fill& fill,
                                                u32 crew = 0) {
   PipelineState<kStages> at;
@@ -41,7 +41,7 @@ __device__ __forceinline__ void for_each_stage(const Arguments& a, Barriers (&ri
 }
 
 // By one thread.
-template <class W, class X, Tile kTile>
+template <class W, class X, MatmulTile kTile>
 __device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X, kTile>& shared) {
   using Operands = OperandKinds<W, X>;
   constexpr int kBoxes = k_tiles_per_stage(kTile);
@@ -74,7 +74,7 @@ __device__ __forceinline__ void load_boxes(const Arguments& a, TilesShared<W, X,
 }
 
 // By one thread. The map counts words of four bytes, and a box starts at a multiple of 16 bytes.
-template <class W, class X, Tile kTile>
+template <class W, class X, MatmulTile kTile>
 __device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesShared<W, X, kTile>& shared) {
   using Layout = DecoderLayout<W>;
   int stages_begun = 0;
@@ -92,7 +92,7 @@ __device__ __forceinline__ void load_mapped_weights(const Arguments& a, TilesSha
 
 // By the helping warps, for rows that the copy engine cannot address. Rows that are a period apart start at the same
 // place in a piece of 16 bytes, and a thread copies the same piece of each. Nothing past the matrix is copied.
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
 __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, X, kTile>& shared, u32 thread) {
   using Layout = DecoderLayout<W>;
   constexpr int kPeriod = W::kBlockBytes % 2 == 0 ? 8 : 16;
@@ -145,7 +145,7 @@ __device__ __forceinline__ void copy_weights(const Arguments& a, TilesShared<W, 
 }
 
 // By the helping warps. A stage holds the scale of each token and row, for one box or else for the whole tile.
-template <class Arch, Tile kTile, class Shared>
+template <class Arch, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, int thread) {
   constexpr int kScales = kTile.tokens + kTile.rows;
   constexpr int kEach = divide_up(kScales, kHelpingThreads);
@@ -185,7 +185,7 @@ __device__ __forceinline__ void copy_scales(const Arguments& a, Shared& shared, 
   }
 }
 
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
 __device__ __forceinline__ void load(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
   if (warp == 0) {
     ptx::griddep_wait<Arch>();

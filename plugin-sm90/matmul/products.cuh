@@ -13,7 +13,7 @@ namespace kernlet::kernels::matmul_tiles {
 
 constexpr int kProductsInBox = kKTileBytes / 32;
 
-template <class W, class X, Tile kTile>
+template <class W, class X, MatmulTile kTile>
 class ProductBase {
  public:
   using Shared = TilesShared<W, X, kTile>;
@@ -95,7 +95,7 @@ class ProductBase {
 };
 
 // Weights of x's type.
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
 class Product : public ProductBase<W, X, kTile> {
   using Base = ProductBase<W, X, kTile>;
 
@@ -105,7 +105,7 @@ class Product : public ProductBase<W, X, kTile> {
 };
 
 // Two 8-bit operands. The tensor cores add FP8 products with few bits, so those sums move on after every box.
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
   requires OperandKinds<W, X>::kStagesScales
 class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   using Base = ProductBase<W, X, kTile>;
@@ -190,7 +190,7 @@ class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
 };
 
 // Each warp decodes its own slab. With wgmma it decodes one box while the tensor cores multiply the one before.
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
   requires OperandKinds<W, X>::kDecodes
 class Product<Arch, W, X, kTile> : public ProductBase<W, X, kTile> {
   using Base = ProductBase<W, X, kTile>;

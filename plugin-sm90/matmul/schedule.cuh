@@ -10,7 +10,7 @@ namespace kernlet::kernels::matmul_tiles {
 using Arguments = TilesArguments;
 
 // Its `rows` are all that are left of the matrix: they may be more than the tile has, or none.
-template <Tile kTile>
+template <MatmulTile kTile>
 __device__ __forceinline__ BlockPart tile_of(const Arguments& a, u32 unit) {
   u32 token_tile = 0;
   u32 row_tile = unit;

@@ -12,7 +12,7 @@ constexpr int kMultipliersBarrier = 1;
 constexpr int kPairThreads = 2 * kWarpSize;
 
 // Warp w's sums where tokens are on the 64-row side: those of tokens 16w to 16w + 15 in each 128.
-template <Tile kTile>
+template <MatmulTile kTile>
 struct SumsByToken {
   // Choosing among the overloads below instantiates this for any tile, and NVRTC refuses an empty array.
   float of[greater(kTile.tokens / kTile.rows, 1)][kTile.rows / 2];
@@ -22,7 +22,7 @@ template <int kCount>
 __device__ __forceinline__ void clear_sums(float (&sums)[kCount]) {
   ptx::zero_accumulators(sums);
 }
-template <Tile kTile>
+template <MatmulTile kTile>
 __device__ __forceinline__ void clear_sums(SumsByToken<kTile>& sums) {
 #pragma unroll
   for (int part = 0; part < kTile.tokens / kTile.rows; ++part) ptx::zero_accumulators(sums.of[part]);
@@ -52,7 +52,7 @@ struct OutputBoxes {
 };
 
 // Through the copy engine, which reads a warpgroup's boxes while it goes on to the next tile.
-template <class Arch, class T, Tile kTile, class Shared>
+template <class Arch, class T, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, const BlockPart& tile, int warp,
                                             const float (&sums)[kTile.tokens / 2], int& next_box) {
   const int lane = ptx::lane_index();
@@ -76,7 +76,7 @@ __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, 
 }
 
 // The same, where two warps have the tokens of a box.
-template <class Arch, class T, Tile kTile, class Shared>
+template <class Arch, class T, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, const BlockPart& tile, int warp,
                                             SumsByToken<kTile>& sums, int& next_box) {
   constexpr int kParts = kTile.tokens / kTile.rows;
@@ -110,12 +110,12 @@ __device__ __forceinline__ void write_boxes(const Arguments& a, Shared& shared, 
   }
 }
 
-template <Tile kTile, class Shared>
+template <MatmulTile kTile, class Shared>
 __device__ __forceinline__ void leave_sums(Shared& shared, int warp, const float (&sums)[kTile.tokens / 2]) {
   spread(shared.sums[warp * kMmaRows / kTile.rows], warp * kMmaRows % kTile.rows, sums);
 }
 
-template <Tile kTile, class Shared>
+template <MatmulTile kTile, class Shared>
 __device__ __forceinline__ void leave_sums(Shared& shared, int warp, const SumsByToken<kTile>& sums) {
   const int lane = ptx::lane_index();
 #pragma unroll
@@ -130,7 +130,7 @@ __device__ __forceinline__ void leave_sums(Shared& shared, int warp, const SumsB
 
 // For a block's only tile. Every warp leaves its sums where the rings were. Then each block of a split adds up a share
 // of the outputs, always in the same order.
-template <class Arch, Tile kTile, class Shared, class Sums>
+template <class Arch, MatmulTile kTile, class Shared, class Sums>
 __device__ __forceinline__ void add_up_and_write(const Arguments& a, Shared& shared, const BlockPart& tile, int warp,
                                                  const Sums& sums) {
   constexpr int kThreads = Shared::kWarps * kWarpSize;

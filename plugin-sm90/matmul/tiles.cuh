@@ -13,7 +13,7 @@
 
 namespace kernlet::kernels::matmul_tiles {
 
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
 __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
   using Shared = TilesShared<W, X, kTile>;
   Product<Arch, W, X, kTile> product(a, shared, warp);
@@ -52,12 +52,12 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W
   if (a.multicast_x || a.split_k > 1) ptx::cluster_sync_relaxed();
 }
 
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = TilesShared<W, X, kTile>;
   // The warpgroup that loads gives the others most of its registers.
   constexpr int kGroups = Shared::kWarps / 4;
-  constexpr bool kMovesRegisters = uses_wgmma(kTile) && kGroups > 1 && kTile.resident == 1;
+  constexpr bool kMovesRegisters = uses_wgmma(kTile) && kGroups > 1 && kTile.blocks_per_sm == 1;
   constexpr int kRegisters = 512 / (kGroups + 1) / 8 * 8;
   constexpr int kKept = kGroups == 2 ? 40 : 32;
   static_assert(kTile.warps == Shared::kWarps + 1 + kHelpingWarps, "the warps that load come last");

@@ -1,8 +1,8 @@
 // The copy engine, which moves boxes of a matrix. It reads zeros outside the matrix, and writes nothing there.
 #pragma once
 
-#include "plugins/families/matmul/kernels/tiles_layout.hpp"
 #include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::ptx {
 

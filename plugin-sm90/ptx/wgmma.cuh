@@ -1,8 +1,8 @@
 // The tensor-core instruction of a whole warpgroup. It runs while the threads go on.
 #pragma once
 
-#include "plugins/families/matmul/kernels/decoders/layout.hpp"
 #include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::ptx {
 

@@ -15,7 +15,7 @@ namespace kernlet::kernels::spmm_tiles {
 using Arguments = PanelArguments;
 
 // `visit` gets the first row and column of each of the block's tiles.
-template <Tile kTile, class Visit>
+template <SparseTile kTile, class Visit>
 __device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& visit) {
 #pragma unroll 1
   for (u32 unit = ptx::cluster_id(); unit < a.row_tiles * a.column_tiles; unit += a.clusters) {
@@ -26,7 +26,7 @@ __device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& v
 }
 
 // By one thread, for the operand of that map.
-template <class A, class B, Tile kTile>
+template <class A, class B, SparseTile kTile>
 __device__ __forceinline__ void load(const Arguments& a, PanelShared<A, B, kTile>& shared, int map) {
   using Stage = PanelStage<A, B, kTile>;
   PipelineState<kTile.stages> cursor;
@@ -54,7 +54,7 @@ __device__ __forceinline__ void load(const Arguments& a, PanelShared<A, B, kTile
   });
 }
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 class Multiplier {
  public:
   __device__ __forceinline__ Multiplier(const Arguments& a, PanelShared<A, B, kTile>& shared, int warp)
@@ -184,7 +184,7 @@ class Multiplier {
   bool are_sound_ = true;  // The places of this tile.
 };
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = PanelShared<A, B, kTile>;
   constexpr int kWarps = kTile.warps - 4;

@@ -9,6 +9,16 @@ namespace {
 // The functions used here have had one form since this version.
 constexpr int kSymbolVersion = 12000;
 
+std::vector<const KernelInfo*> kernels_within(const Recipe& recipe, u32 shared_bytes) {
+  std::vector<const KernelInfo*> kernels;
+  for (const KernelTable* family : recipe.families) {
+    std::ranges::copy_if(*family, std::back_inserter(kernels), [&](const KernelInfo* kernel) {
+      return kernel->shared_bytes <= std::min(shared_bytes, recipe.shared_bytes);
+    });
+  }
+  return kernels;
+}
+
 }  // namespace
 
 template <class Function>
@@ -29,11 +39,8 @@ Backend::Backend(const kl_host& host)
       launch_(find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx")),
       encode_map_(find<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled")),
       code_(code_for(host)),
-      functions_(recipe().rows.size()) {
-  for (const KernelInfo& row : recipe().rows) {
-    if (row.shared_bytes <= std::min(host.shared_bytes, recipe().shared_bytes)) rows_.push_back(&row);
-  }
-}
+      kernels_(kernels_within(recipe(), host.shared_bytes)),
+      functions_(kernels_.size()) {}
 
 Backend::~Backend() {
   for (const auto& [image, library] : libraries_) unload_library_(library);
@@ -60,12 +67,14 @@ CUlibrary Backend::load_module(const KernelInfo& row) {
 }
 
 void Backend::warm(const char* operation) {
-  const auto is_wanted = [&](const KernelInfo* row) { return operation == nullptr || row->operation == operation; };
+  const auto is_wanted = [&](const KernelInfo* row) {
+    return operation == nullptr || std::string_view(row->operation) == operation;
+  };
   std::vector<const KernelInfo*> wanted;
-  std::ranges::copy_if(rows_, std::back_inserter(wanted), is_wanted);
+  std::ranges::copy_if(kernels_, std::back_inserter(wanted), is_wanted);
   code_->prepare(wanted);
-  for (uint32_t kernel = 0; kernel < rows_.size(); ++kernel) {
-    if (is_wanted(rows_[kernel])) load(kernel);
+  for (uint32_t kernel = 0; kernel < kernels_.size(); ++kernel) {
+    if (is_wanted(kernels_[kernel])) load(kernel);
   }
 }
 
@@ -74,7 +83,7 @@ CUfunction Backend::load(uint32_t kernel) {
   if (function != nullptr) return function;
 
   const std::lock_guard lock(loading_);
-  const KernelInfo& row = *rows_[kernel];
+  const KernelInfo& row = *kernels_[kernel];
   CUkernel handle = nullptr;
   check(get_kernel_(&handle, load_module(row), row.name), "finding", row.name);
   check(get_function_(&function, handle), "loading", row.name);
@@ -86,16 +95,16 @@ CUfunction Backend::load(uint32_t kernel) {
   return function;
 }
 
-uint32_t Backend::helper(Kind kind) const {
-  return static_cast<uint32_t>(std::ranges::find(rows_, kind, &KernelInfo::kind) - rows_.begin());
+uint32_t Backend::helper(std::string_view function) const {
+  return static_cast<uint32_t>(std::ranges::find(kernels_, function, &KernelInfo::function) - kernels_.begin());
 }
 
 void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, const Launch& how) {
-  const KernelInfo& row = *rows_[kernel];
+  const KernelInfo& row = *kernels_[kernel];
   if (blocks > INT32_MAX) throw Failure{KL_UNSUPPORTED, std::string("the operands are too large for ") + row.name};
   CUlaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (how.use_pdl && recipe().dependent_launch) {
+  if (how.use_pdl && recipe().has_pdl) {
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
@@ -106,7 +115,7 @@ void Backend::launch(uint32_t kernel, int64_t blocks, const void* arguments, voi
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
                               .gridDimY = 1,
                               .gridDimZ = 1,
-                              .blockDimX = static_cast<unsigned>(row.tile.threads()),
+                              .blockDimX = static_cast<unsigned>(row.threads),
                               .blockDimY = 1,
                               .blockDimZ = 1,
                               .sharedMemBytes = row.shared_bytes,

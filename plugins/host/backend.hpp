@@ -12,6 +12,7 @@
 
 #include "plugins/host/choices.hpp"
 #include "plugins/host/code.hpp"
+#include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::plugin {
 
@@ -40,17 +41,22 @@ class Backend {
 
   [[nodiscard]] const kl_host& host() const { return host_; }
   [[nodiscard]] const Recipe& recipe() const { return code_->recipe(); }
-  // The recipe's rows that fit this device. A kernel's index is its place here.
-  [[nodiscard]] const std::vector<const KernelInfo*>& rows() const { return rows_; }
+  // The recipe's kernels that fit this device. A kernel's index is its place here.
+  [[nodiscard]] const std::vector<const KernelInfo*>& kernels() const { return kernels_; }
+  // The family that owns the kernel knows its type.
+  template <class Kernel = KernelInfo>
+  [[nodiscard]] const Kernel& kernel(uint32_t index) const {
+    return static_cast<const Kernel&>(*kernels_[index]);
+  }
 
-  [[nodiscard]] Choices& matmul_choices() const { return matmul_choices_; }
+  [[nodiscard]] Choices& choices() const { return choices_; }
 
   CUfunction load(uint32_t kernel);
   // The kernels of one operation, or of all if it is null.
   void warm(const char* operation);
 
-  // The kernel of this kind, which serves no operation alone.
-  [[nodiscard]] uint32_t helper(Kind kind) const;
+  // The first kernel of this function, which serves no operation alone.
+  [[nodiscard]] uint32_t helper(std::string_view function) const;
 
   void launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, const Launch& how = {});
 
@@ -76,8 +82,8 @@ class Backend {
   decltype(cuTensorMapEncodeTiled)* encode_map_;
 
   std::unique_ptr<Code> code_;
-  std::vector<const KernelInfo*> rows_;
-  mutable Choices matmul_choices_;
+  std::vector<const KernelInfo*> kernels_;
+  mutable Choices choices_;
   std::vector<std::atomic<CUfunction>> functions_;
   std::mutex loading_;
   std::map<const void*, CUlibrary> libraries_;  // By their images.

@@ -26,7 +26,7 @@ struct EmbeddedFile {
 // What the build put into a plugin.
 struct Contents {
   const char* record;
-  std::span<const Recipe* const> recipes;
+  std::span<const Recipe> recipes;
   std::span<const EmbeddedFile> files;
 };
 
@@ -46,7 +46,7 @@ class BuiltCode final : public Code {
  public:
   BuiltCode(const Contents& contents, const kl_host& /*host*/) : contents_(contents) {}
 
-  [[nodiscard]] const Recipe& recipe() const override { return *contents_.recipes.front(); }
+  [[nodiscard]] const Recipe& recipe() const override { return contents_.recipes.front(); }
   const void* image_for(const KernelInfo& row) override {
     return std::ranges::find(contents_.files, std::string_view(row.module), &EmbeddedFile::name)->bytes;
   }

@@ -9,10 +9,16 @@
 namespace kernlet::plugin {
 namespace {
 
-constexpr const Operation* kOperations[] = {
-    &kQuantize,     &kSetTable,       &kFindLargest, &kSumScales,     &kNestScales,      &kDequantize, &kMatmul,
-    &kFindOutliers, &kQuantizeInputs, &kAddOutliers, &kSummarize,     &kFindBound,       &kCompress,   &kFinishStream,
-    &kDecompress,   &kSpmm,           &kSddmm,       &kSparseSoftmax, &kSparseAttention, &kOptimize,   &kGatherPlain};
+// The table's functions are told apart by their index among all families' operations.
+constexpr size_t kMostOperations = 32;
+
+const Operation* operation_at(size_t index) {
+  for (const auto family : families()) {
+    if (index < family().size()) return family()[index];
+    index -= family().size();
+  }
+  return nullptr;
+}
 
 constexpr const char* kNewerCore = "the call uses a feature that is newer than the plugin; install a newer plugin";
 
@@ -42,9 +48,9 @@ const Struct& known_part_of(const void* given, u32 known_flags) {
 
 Backend& backend_of(void* state) { return *static_cast<Backend*>(state); }
 
-template <const Operation* kOperation>
+template <size_t kIndex>
 kl_status plan(void* state, const kl_job* job, kl_plan* plan) {
-  const Operation& operation = *kOperation;
+  const Operation& operation = *operation_at(kIndex);
   return guarded(backend_of(state).host(), [&] {
     const Job checked(*job, operation);
     plan->kernel = operation.choose(backend_of(state), checked);
@@ -52,19 +58,18 @@ kl_status plan(void* state, const kl_job* job, kl_plan* plan) {
   });
 }
 
-template <const Operation* kOperation>
+template <size_t kIndex>
 kl_status run(void* state, const kl_job* job, const kl_plan* plan) {
-  const Operation& operation = *kOperation;
+  const Operation& operation = *operation_at(kIndex);
   return guarded(backend_of(state).host(),
                  [&] { operation.run(backend_of(state), Job(*job, operation), plan->kernel); });
 }
 
 template <size_t... kIndex>
 const kl_operation* find_among(const char* name, std::index_sequence<kIndex...> /*all*/) {
-  static constexpr kl_operation kTables[] = {
-      {sizeof(kl_operation), 0, plan<kOperations[kIndex]>, run<kOperations[kIndex]>}...};
-  for (size_t index = 0; index < std::size(kOperations); ++index) {
-    if (std::strcmp(kOperations[index]->name, name) == 0) return &kTables[index];
+  static constexpr kl_operation kTables[] = {{sizeof(kl_operation), 0, plan<kIndex>, run<kIndex>}...};
+  for (size_t index = 0; operation_at(index) != nullptr; ++index) {
+    if (std::strcmp(operation_at(index)->name, name) == 0) return &kTables[index];
   }
   return nullptr;
 }
@@ -78,9 +83,9 @@ kl_status open(const kl_host* host, void** state) {
 }
 
 const char* describe_kernel(void* state, uint32_t index, const char** operation) {
-  const auto& rows = backend_of(state).rows();
+  const auto& rows = backend_of(state).kernels();
   if (index >= rows.size()) return nullptr;
-  *operation = rows[index]->operation.data();
+  *operation = rows[index]->operation;
   return rows[index]->name;
 }
 
@@ -93,8 +98,8 @@ constexpr kl_plugin kTable = {
     .abi = KL_PLUGIN_ABI,
     .open = open,
     .close = [](void* state) { delete &backend_of(state); },
-    .find_operation =
-        [](void*, const char* name) { return find_among(name, std::make_index_sequence<std::size(kOperations)>()); },
+    .find_operation = [](void*,
+                         const char* name) { return find_among(name, std::make_index_sequence<kMostOperations>()); },
     .describe_kernel = describe_kernel,
     .warm = warm,
 };

@@ -53,27 +53,9 @@ struct Operation {
   Options options = Options::kNone;
 };
 
-extern const Operation kQuantize;
-extern const Operation kSetTable;
-extern const Operation kFindLargest;
-extern const Operation kSumScales;
-extern const Operation kNestScales;
-extern const Operation kDequantize;
-extern const Operation kGatherPlain;
-extern const Operation kMatmul;
-extern const Operation kFindOutliers;
-extern const Operation kQuantizeInputs;
-extern const Operation kAddOutliers;
-extern const Operation kSummarize;
-extern const Operation kFindBound;
-extern const Operation kCompress;
-extern const Operation kFinishStream;
-extern const Operation kDecompress;
-extern const Operation kSpmm;
-extern const Operation kSddmm;
-extern const Operation kSparseSoftmax;
-extern const Operation kSparseAttention;
-extern const Operation kOptimize;
+// Each family of a plugin defines FAMILY_operations(), and the plugin's generated source joins them.
+using Operations = std::span<const Operation* const>;
+std::span<Operations (*const)()> families();
 
 struct Wanted {
   std::string_view operation;
@@ -83,18 +65,18 @@ struct Wanted {
 };
 
 // The kernel of least cost among those that the call allows. `cost` gives nothing for a row that cannot take the job.
-template <class Cost>
+template <class Kernel = KernelInfo, class Cost>
 uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost& cost) {
   const char* forced = wanted.forced;
-  decltype(cost(KernelInfo{})) least;
+  decltype(cost(std::declval<Kernel>())) least;
   uint32_t best = 0;
-  for (uint32_t kernel = 0; kernel < backend.rows().size(); ++kernel) {
-    const KernelInfo& row = *backend.rows()[kernel];
+  for (uint32_t kernel = 0; kernel < backend.kernels().size(); ++kernel) {
+    const KernelInfo& row = backend.kernel(kernel);
     if (wanted.dtype != 0 && (row.dtype != 0 ? row.dtype != wanted.dtype : !is_float_dtype(wanted.dtype))) continue;
     if (wanted.format != 0 && (static_cast<u32>(wanted.format) >= 64 || (row.formats >> wanted.format & 1) == 0))
       continue;
     if (row.operation != wanted.operation || (forced != nullptr && std::strcmp(row.name, forced) != 0)) continue;
-    if (const auto own = cost(row); own && (!least || *own < *least)) {
+    if (const auto own = cost(backend.kernel<Kernel>(kernel)); own && (!least || *own < *least)) {
       least = own;
       best = kernel;
     }

@@ -16,12 +16,12 @@ const Recipe& recipe_for(const Contents& contents, const kl_host& host) {
     throw Failure{KL_NO_BACKEND, "the core is older than this plugin; install both from one release"};
   const int gpu = host.compute_capability;
   // Ampere's recipe has the larger tiles, and Ada's the mma for FP8.
-  const std::string_view folder = gpu < 75                  ? "plugins/cuda_cores"
-                                  : gpu == 75               ? "plugin-sm75"
-                                  : gpu == 90               ? "plugin-sm90"
-                                  : gpu == 89 || gpu >= 120 ? "plugin-sm89"
-                                                            : "plugin-sm80";
-  return **std::ranges::find(contents.recipes, folder, &Recipe::folder);
+  const std::string_view name = gpu < 75                  ? "cuda_cores"
+                                : gpu == 75               ? "sm75"
+                                : gpu == 90               ? "sm90"
+                                : gpu == 89 || gpu >= 120 ? "sm89"
+                                                          : "sm80";
+  return *std::ranges::find(contents.recipes, name, &Recipe::name);
 }
 
 // It covers the sources and the compiler's options.
@@ -29,6 +29,14 @@ std::string build_of(std::string_view record) {
   constexpr std::string_view kKey = "\nbuild=";
   record.remove_prefix(record.find(kKey) + kKey.size());
   return std::string(record.substr(0, record.find('\n')));
+}
+
+// A module's source ends with a line for each of its kernels.
+std::string with_one_kernel(const std::string& module_source, const std::string& name) {
+  const std::string opening = "KL_DEFINE_KERNEL(";
+  const size_t line = module_source.find(opening + name + ",");
+  return module_source.substr(0, module_source.find(opening)) +
+         module_source.substr(line, module_source.find('\n', line) + 1 - line);
 }
 
 // What this process has read or compiled, by its place in the cache. It is never destroyed, since the driver may hold
@@ -71,13 +79,11 @@ const void* JitCode::find(const std::string& unit) {
   return stored ? Images::get().keep(place, std::move(*stored)) : nullptr;
 }
 
-const void* JitCode::compile(const std::string& unit, const char* choice) {
+const void* JitCode::compile(const std::string& module, const std::string& unit) {
   host_.log(host_.self, KL_LOG_INFO, ("compiling " + unit).c_str());
-  const std::string folder(recipe_.folder);
-  std::string image = compiler_.compile("#define KL_BUILD_" + unit + " ~, KL_DEFINE_KERNEL\n#include \"" + folder +
-                                            "/traits.hpp\"\n#include \"plugins/kernels/" + choice + "\"\n#include \"" +
-                                            folder + "/recipe.def\"\n",
-                                        contents_.files);
+  const std::string path = std::string(recipe_.name) + "/" + module + ".cu";
+  const std::string source = std::ranges::find(contents_.files, path, &EmbeddedFile::name)->bytes;
+  std::string image = compiler_.compile(unit == module ? source : with_one_kernel(source, unit), contents_.files);
   if (const std::string problem = cache_.write(unit, image); !problem.empty() && !has_warned_.exchange(true)) {
     const std::string text = "compiled kernels are not kept: " + problem + "; name a folder in KERNLET_CACHE_PATH";
     host_.log(host_.self, KL_LOG_WARN, text.c_str());
@@ -89,7 +95,7 @@ const void* JitCode::image_for(const KernelInfo& row) {
   for (const char* unit : {row.module, row.name}) {
     if (const void* image = find(unit)) return image;
   }
-  return compile(row.name, "one_kernel.cuh");
+  return compile(row.module, row.name);
 }
 
 void JitCode::prepare(std::span<const KernelInfo* const> rows) {
@@ -99,7 +105,7 @@ void JitCode::prepare(std::span<const KernelInfo* const> rows) {
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     for (size_t i = next++; i < units.size(); i = next++) {
-      if (find(units[i]) == nullptr) compile(units[i], "module.cuh");
+      if (find(units[i]) == nullptr) compile(units[i], units[i]);
     }
   };
   std::vector<std::future<void>> helpers;

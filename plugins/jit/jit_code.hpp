@@ -20,7 +20,7 @@ class JitCode final : public Code {
  private:
   // A unit is a module or a kernel. The first gives null if it has yet to be compiled.
   const void* find(const std::string& unit);
-  const void* compile(const std::string& unit, const char* choice);
+  const void* compile(const std::string& module, const std::string& unit);
 
   const Contents& contents_;
   const kl_host& host_;

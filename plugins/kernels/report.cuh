@@ -1,7 +1,7 @@
 // Faults in data, on their way to the call's report.
 #pragma once
 
-#include "plugins/kernels/tile.hpp"
+#include "plugins/kernels/base.hpp"
 
 namespace kernlet::kernels {
 

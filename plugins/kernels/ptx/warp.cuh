@@ -1,7 +1,7 @@
 // Exchanges between threads.
 #pragma once
 
-#include "plugins/kernels/tile.hpp"
+#include "plugins/kernels/base.hpp"
 
 namespace kernlet::ptx {
 

@@ -1,4 +1,6 @@
 // Launches the compressor's kernels. Each waits for the one before in its own code, so all may overlap.
+#include "plugins/families/compress/host/kernels.hpp"
+#include "plugins/families/compress/host/operations.hpp"
 #include "plugins/host/operations.hpp"
 
 namespace kernlet::plugin {
@@ -14,8 +16,8 @@ constexpr int kNoOperand = -1;
 template <const Operation* kOperation, int kTypedOperand>
 uint32_t choose_by_type(const Backend& backend, const Job& job) {
   const int dtype = kTypedOperand == kNoOperand ? KL_F32 : job.tensor(kTypedOperand).dtype;
-  return choose_kernel(backend, {kOperation->name, 0, dtype, job.call().kernel},
-                       [](const KernelInfo&) { return std::optional(0); });
+  return choose_kernel<CompressKernel>(backend, {kOperation->name, 0, dtype, job.call().kernel},
+                                       [](const CompressKernel&) { return std::optional(0); });
 }
 
 template <class T>
@@ -28,12 +30,12 @@ bool has_flag(const Job& job, u32 flag) { return (job.stream_options().flags & f
 
 void summarize(Backend& backend, const Job& job, uint32_t kernel) {
   const kl_tensor& x = job.tensor(0);
-  const kernels::Tile& tile = backend.rows()[kernel]->tile;
+  const kernels::CompressTile& tile = backend.kernel<CompressKernel>(kernel).tile;
   const kernels::SummaryArguments a{
       x.data, data_of<compressed::Summary>(job, 1), nullptr, x.shape[0], job.stream_options().fill,
       0,      has_flag(job, KL_STREAM_OF_RMS)};
   const i64 blocks = std::min(divide_up<i64>(a.count, i64{tile.warps} * compressed::kTileLength),
-                              i64{backend.host().multiprocessors} * tile.resident);
+                              i64{backend.host().multiprocessors} * tile.blocks_per_sm);
   backend.launch(kernel, blocks, &a, job.call().stream);
 }
 
@@ -63,10 +65,11 @@ void compress(Backend& backend, const Job& job, uint32_t kernel) {
                                      .fill = job.stream_options().fill,
                                      .dtype = x.dtype,
                                      .has_own_chunks = has_flag(job, KL_STREAM_OWN_CHUNKS)};
-  const uint32_t start = backend.helper(Kind::kStartChunks);
+  const uint32_t start = backend.helper("start_chunks");
   const i64 chunks = chunk_count(a.count);
-  backend.launch(start, divide_up<i64>(chunks, backend.rows()[start]->tile.threads()), &a, job.call().stream, kWithPdl);
-  backend.launch(kernel, divide_up<i64>(chunks, backend.rows()[kernel]->tile.depth), &a, job.call().stream, kWithPdl);
+  backend.launch(start, divide_up<i64>(chunks, backend.kernel(start).threads), &a, job.call().stream, kWithPdl);
+  backend.launch(kernel, divide_up<i64>(chunks, backend.kernel<CompressKernel>(kernel).tile.depth), &a,
+                 job.call().stream, kWithPdl);
 }
 
 void finish_stream(Backend& backend, const Job& job, uint32_t kernel) {
@@ -107,7 +110,7 @@ void decompress(Backend& backend, const Job& job, uint32_t kernel) {
       .earlier_values = job.second_origin(),
       .prefetched_chunks = kPrefetchedChunks,
       .dtype = y.dtype};
-  backend.launch(backend.helper(Kind::kOpenStream), 1, &a, job.call().stream, kWithPdl);
+  backend.launch(backend.helper("open_stream"), 1, &a, job.call().stream, kWithPdl);
   if (a.count == 0) return;
   backend.launch(kernel, chunk_count(a.first + a.count) - a.first / compressed::kChunkLength, &a, job.call().stream,
                  kWithPdl);

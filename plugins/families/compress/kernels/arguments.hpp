@@ -4,7 +4,7 @@
 #include "core/formats/compressed/quantizer.hpp"
 #include "core/formats/compressed/summary.hpp"
 #include "core/formats/compressed/tile.hpp"
-#include "plugins/kernels/tile.hpp"
+#include "plugins/families/compress/kernels/tile.hpp"
 
 namespace kernlet::kernels {
 
@@ -38,9 +38,9 @@ struct TileLayout {
 };
 
 // With a `stages` of 0 the encoder has no room for rows, and reads its values where they are.
-template <class T, Tile kTile>
+template <class T, CompressTile kTile>
 constexpr int kTileBufferBytes = kTile.stages > 0 ? TileLayout<T>::kRowsBytes : TileLayout<T>::kBodyBytes;
-template <class T, Tile kTile>
+template <class T, CompressTile kTile>
 constexpr int kBatchBufferBytes = kTile.depth * kTile.warps * kTileBufferBytes<T, kTile>;
 
 constexpr int kBufferTurns = 2;  // The warps that share a buffer in compress_in_turns.

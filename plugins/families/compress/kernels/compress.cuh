@@ -1,5 +1,6 @@
-// Compresses in one pass. A block takes a batch of Tile::depth chunks, and each warp a tile of each. They measure their
-// tiles, publish the batch's size, and pack the last bodies in shared memory while the sizes of earlier batches arrive.
+// Compresses in one pass. A block takes a batch of CompressTile::depth chunks, and each warp a tile of each. They
+// measure their tiles, publish the batch's size, and pack the last bodies in shared memory while the sizes of earlier
+// batches arrive.
 #pragma once
 
 #include "plugins/families/compress/kernels/look_back.cuh"
@@ -14,7 +15,7 @@ namespace start_chunks {
 
 using Arguments = CompressArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
   const i64 chunk = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
@@ -64,7 +65,7 @@ struct Exchange {
 };
 
 // A warp's part in its block's batch. kTurns warps share a buffer.
-template <class Arch, class T, Tile kTile, int kTurns = 1>
+template <class Arch, class T, CompressTile kTile, int kTurns = 1>
 class BatchEncoder {
  public:
   __device__ __forceinline__ BatchEncoder(const Arguments& a, Exchange<kTile.depth>& shared)
@@ -233,7 +234,7 @@ class BatchEncoder {
   int chunks_;
 };
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.warps == compressed::kChunkTiles);
   static_assert(kBatchBufferBytes<T, kTile> + sizeof(Exchange<kTile.depth>) <= Arch::kSharedBytes,
@@ -271,7 +272,7 @@ namespace compress_in_turns {
 
 using Arguments = CompressArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ compress::Exchange<1> shared;
   if (threadIdx.x == 0) shared.batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));

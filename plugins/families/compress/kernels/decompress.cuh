@@ -45,7 +45,7 @@ __device__ __forceinline__ void poison_chunk(const Arguments& a, i64 first, int 
   for (i64 i = greater<i64>(first - a.first, 0) + thread; i < end; i += threads) store_poison(a.y, T::kDtype, i);
 }
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using compressed::kTileLength;
   using compressed::TileDescriptor;

@@ -25,7 +25,7 @@ namespace finish_stream {
 
 using Arguments = FinishArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ HeaderWords shared;
   compressed::Header& header = shared.header;
@@ -49,7 +49,7 @@ namespace open_stream {
 
 using Arguments = DecompressArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() >= sizeof(HeaderWords));
   __shared__ HeaderWords shared;

@@ -29,7 +29,7 @@ __device__ __forceinline__ void load_share(const typename Element<T>::Bits* tile
 }
 
 // Each warp takes tiles until none is left.
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Types = TileTypes<T>;
   using Real = typename Types::Real;
@@ -109,7 +109,7 @@ namespace find_bound {
 
 using Arguments = SummaryArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
   if (threadIdx.x == 0) *a.bound = a.of_rms ? a.summary->share_of_rms(a.share) : a.summary->share_of_range(a.share);

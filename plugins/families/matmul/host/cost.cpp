@@ -20,34 +20,15 @@ double overlapped(std::initializer_list<double> times) {
   return std::sqrt(std::sqrt(sum));
 }
 
-i64 resident_blocks(const KernelInfo& row) { return row.shared_bytes <= 113 * 1024 ? row.tile.resident : 1; }
+i64 resident_blocks(const MatmulKernel& row) { return row.shared_bytes <= 113 * 1024 ? row.tile.blocks_per_sm : 1; }
 
-// For 64 rows of a box.
-double decoding_cycles(int format) {
-  switch (format) {
-    case Grouped<4>::kId:
-    case Nf4::kId:
-    case Fp4::kId:
-    case Mxfp4::kId: return 108;
-    case gguf::Q40::kId:
-    case gguf::Q4K::kId: return 113;
-    case gguf::Q80::kId:
-    case gguf::Q6K::kId: return 145;
-    case RowInt8::kId:
-    case Grouped<8>::kId:
-    case Fp8E4m3::kId:
-    case Fp8E5m2::kId: return 160;
-    default: return 320;
-  }
-}
-
-double few_rows_cycles(const KernelInfo& row, const Problem& problem, i64 tokens, i64 rows) {
+double few_rows_cycles(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows) {
   constexpr double kCyclesToLaunch = 540;
   constexpr double kCyclesToStartBlock = 1010;
   constexpr double kCyclesBetweenWaves = 5000;  // Of the widest blocks, with a scale for each run.
   constexpr double kCyclesPerTurn = 940;
   constexpr double kCyclesPerSlab = 24;  // For a box, and one more for each token.
-  const kernels::Tile& tile = row.tile;
+  const kernels::MatmulTile& tile = row.tile;
   const Grid grid = grid_of(row, problem, tokens, rows);
   const i64 blocks_each = divide_up(grid.token_blocks * grid.row_blocks, problem.multiprocessors);
   const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(row)));
@@ -76,7 +57,7 @@ constexpr Split kSplits[] = {{1, 100}, {2, 100}, {3, 89}, {4, 85}, {6, 78}, {8, 
 // One launch of a tiled kernel, and what it takes of each tile.
 class Estimate {
  public:
-  Estimate(const KernelInfo& row, const Problem& problem, i64 tokens, i64 rows, int experts)
+  Estimate(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows, int experts)
       : tile_(row.tile),
         multiprocessors_(problem.multiprocessors),
         resident_(resident_blocks(row)),
@@ -85,7 +66,7 @@ class Estimate {
     const bool decodes = problem.is_decoded_by(row);
     const int step_boxes = decodes ? kernels::kKTilesPerStep : 1;
     steps_ = divide_up<i64>(a.columns * problem.value_bytes(), i64{step_boxes} * kernels::kKTileBytes);
-    has_table_ = decodes && (a.w.format == Nf4::kId || a.w.format == Fp4::kId || a.w.format == Mxfp4::kId);
+    has_table_ = row.fills_pair_table;
 
     // A batch has its share of the experts, and some of those have more than their share of its tokens.
     const i64 busy = divide_up(std::min<i64>(a.experts, problem.all_tokens) * tokens, problem.all_tokens);
@@ -96,8 +77,8 @@ class Estimate {
     outputs_ = tile_tokens * tile_.rows;
 
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
-    const bool is_wgmma = row.kind == Kind::kTiles && kernels::uses_wgmma(tile_);
-    const double decoding = decodes ? step_boxes * decoding_cycles(a.w.format) : 0;
+    const bool is_wgmma = row.kind == MatmulKind::kTiles && kernels::uses_wgmma(tile_);
+    const double decoding = step_boxes * row.decode_cycles;
     products_ = step_boxes * groups * tile_.tokens * kCyclesPerToken;
     if (is_wgmma && a.scale_per_box && !row.scales_by_token)
       products_ = products_ * kFactorOfStagedScales + kCyclesToStageScales;
@@ -164,7 +145,7 @@ class Estimate {
                     (split.blocks > 1 ? meeting : 0));
   }
 
-  const kernels::Tile& tile_;
+  const kernels::MatmulTile& tile_;
   i64 multiprocessors_;
   i64 resident_;
   bool tma_store_;  // Which saves nothing if most of the tile is empty.
@@ -181,11 +162,11 @@ class Estimate {
 
 }  // namespace
 
-bool can_tma_store(const KernelInfo& row, const Problem& problem, i64 rows) {
+bool can_tma_store(const MatmulKernel& row, const Problem& problem, i64 rows) {
   const kernels::MatmulArguments& a = problem.whole;
   const bool has_type = problem.is_scaled() ? a.y_dtype != KL_F32 : a.y_dtype == problem.x_type;
   // The engine writes whole pieces of 16 bytes.
-  return row.kind == Kind::kTiles && kernels::can_tma_store(row.tile) && has_type && !a.accumulates &&
+  return row.kind == MatmulKind::kTiles && kernels::can_tma_store(row.tile) && has_type && !a.accumulates &&
          !problem.has_experts() && rows % 8 == 0 && a.y_stride % 8 == 0 && 2 * a.y_stride <= Backend::kLargestMapPitch;
 }
 
@@ -195,13 +176,13 @@ double copying_cycles(const Problem& problem, i64 values) {
   return kCyclesForAnotherKernel + bytes / (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
 }
 
-Schedule best_schedule(const KernelInfo& row, const Problem& problem, i64 tokens, i64 rows, int experts) {
+Schedule best_schedule(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows, int experts) {
   constexpr double kFactorWithoutEngine = 1.5;
-  if (row.kind == Kind::kPlain) return {};
-  if (row.kind == Kind::kFewRows) return {few_rows_cycles(row, problem, tokens, rows)};
+  if (row.kind == MatmulKind::kGeneral) return {};
+  if (row.kind == MatmulKind::kFewRows) return {few_rows_cycles(row, problem, tokens, rows)};
   const Estimate estimate(row, problem, tokens, rows, experts);
   Schedule best{estimate.cycles(kSplits[0])};
-  if (row.kind == Kind::kWarpTiles) return {kFactorWithoutEngine * best.cycles};
+  if (row.kind == MatmulKind::kWarpTiles) return {kFactorWithoutEngine * best.cycles};
   for (const Split& split : std::span(kSplits).subspan(1)) {
     if (!estimate.is_worth_trying(split)) break;
     if (const double cycles = estimate.cycles(split); cycles < best.cycles) best = {cycles, split.blocks};

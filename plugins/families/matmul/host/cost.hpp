@@ -13,12 +13,12 @@ struct Schedule {
 };
 
 // For one launch on `rows` rows of each of `experts` experts.
-Schedule best_schedule(const KernelInfo& row, const Problem& problem, i64 tokens, i64 rows, int experts);
+Schedule best_schedule(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows, int experts);
 
 // For writing `values` values of a panel, or of a copy of x.
 double copying_cycles(const Problem& problem, i64 values);
 
 // As far as the pointer does not matter.
-bool can_tma_store(const KernelInfo& row, const Problem& problem, i64 rows);
+bool can_tma_store(const MatmulKernel& row, const Problem& problem, i64 rows);
 
 }  // namespace kernlet::plugin

@@ -11,7 +11,7 @@ using kernels::MatmulArguments;
 
 bool writes_fours(const MatmulArguments& a) { return is_aligned(a.y, 4 * bytes_of(a.y_dtype)) && a.y_stride % 4 == 0; }
 
-void map_operands(const Backend& backend, const KernelInfo& row, const Problem& problem, kernels::TilesArguments& a) {
+void map_operands(const Backend& backend, const MatmulKernel& row, const Problem& problem, kernels::TilesArguments& a) {
   const MatmulArguments& part = a.product;
   const i64 size = problem.value_bytes();
   const bool decodes = problem.is_decoded_by(row);
@@ -43,7 +43,7 @@ void map_operands(const Backend& backend, const KernelInfo& row, const Problem& 
 void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Problem& problem,
                   const MatmulArguments& part) {
   constexpr i64 kBandTokens = 4096;
-  const KernelInfo& row = *backend.rows()[kernel];
+  const MatmulKernel& row = backend.kernel<MatmulKernel>(kernel);
   const Schedule schedule = best_schedule(row, problem, part.tokens, part.rows, part.experts);
   const bool decodes = problem.is_decoded_by(row);
   const u32 cluster = schedule.multicast_x ? 2 : schedule.split_k;
@@ -78,27 +78,27 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t kernel, const Probl
 
 }  // namespace
 
-Grid share_out(const KernelInfo& row, const Problem& problem, MatmulArguments& part) {
+Grid share_out(const MatmulKernel& row, const Problem& problem, MatmulArguments& part) {
   const Grid grid = grid_of(row, problem, part.tokens, part.rows);
   part.writes_fours = writes_fours(part);
   part.token_blocks = static_cast<u32>(grid.token_blocks);
   part.block_rows = row.tile.rows;
-  if (row.kind != Kind::kFewRows) return grid;
+  if (row.kind != MatmulKind::kFewRows) return grid;
   part.block_rows = static_cast<u32>(part.rows / grid.row_blocks);
   part.taller_blocks = static_cast<u32>(part.rows % grid.row_blocks);
   return grid;
 }
 
 void launch_product(Backend& backend, const Job& job, uint32_t kernel, const Problem& problem, MatmulArguments part) {
-  const KernelInfo& row = *backend.rows()[kernel];
-  if (row.kind == Kind::kTiles) {
+  const MatmulKernel& row = backend.kernel<MatmulKernel>(kernel);
+  if (row.kind == MatmulKind::kTiles) {
     launch_tiles(backend, job, kernel, problem, part);
     return;
   }
   const Grid grid = share_out(row, problem, part);
   // The others do not wait for the kernel before.
   backend.launch(kernel, grid.token_blocks * grid.row_blocks, &part, job.call().stream,
-                 {.use_pdl = row.kind == Kind::kFewRows && part.weights_ready});
+                 {.use_pdl = row.kind == MatmulKind::kFewRows && part.weights_ready});
 }
 
 }  // namespace kernlet::plugin

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "plugins/families/matmul/host/launch.hpp"
+#include "plugins/families/matmul/host/operations.hpp"
 #include "plugins/families/matmul/host/route.hpp"
 #include "plugins/families/quantize/host/decoding.hpp"
 
@@ -16,10 +17,10 @@ using kernels::MatmulArguments;
 using Rank = std::pair<int, double>;
 constexpr i64 kFewTokens = 32;
 
-std::optional<Rank> rank_of(const Recipe& recipe, const KernelInfo& row, const Problem& problem) {
+std::optional<Rank> rank_of(const Recipe& recipe, const MatmulKernel& row, const Problem& problem) {
   const std::optional<Route> route = Route::of(row, problem);
   if (!route) return std::nullopt;
-  if (row.kind != Kind::kPlain) return Rank{0, route->cycles};
+  if (row.kind != MatmulKind::kGeneral) return Rank{0, route->cycles};
   if (route->has_panels) return Rank{2, 0};
   return Rank{!recipe.has_tensor_cores && problem.whole.tokens <= kFewTokens ? -1 : 1, 0};
 }
@@ -45,24 +46,25 @@ Choices::Key key_of(const Job& job) {
 uint32_t choose(const Backend& backend, const Job& job) {
   const auto cheapest = [&] {
     const Problem problem(backend, job);
-    return choose_kernel(backend, {"matmul", 0, problem.x_type, job.call().kernel},
-                         [&](const KernelInfo& row) { return rank_of(backend.recipe(), row, problem); });
+    return choose_kernel<MatmulKernel>(
+        backend, {"matmul", 0, problem.x_type, job.call().kernel},
+        [&](const MatmulKernel& row) { return rank_of(backend.recipe(), row, problem); });
   };
-  return job.call().kernel != nullptr ? cheapest() : backend.matmul_choices().recall(key_of(job), cheapest);
+  return job.call().kernel != nullptr ? cheapest() : backend.choices().recall(key_of(job), cheapest);
 }
 
-Route route_of(const KernelInfo& row, const Problem& problem) {
+Route route_of(const MatmulKernel& row, const Problem& problem) {
   if (const std::optional<Route> route = Route::of(row, problem)) return *route;
   throw Failure{KL_INTERNAL, std::string(row.name) + " was planned for other operands"};
 }
 
 uint64_t scratch(const Backend& backend, const Job& job, uint32_t kernel) {
-  return route_of(*backend.rows()[kernel], Problem(backend, job)).scratch_bytes();
+  return route_of(backend.kernel<MatmulKernel>(kernel), Problem(backend, job)).scratch_bytes();
 }
 
 void align_rows(Backend& backend, const Job& job, const kernels::CopyArguments& a) {
-  const uint32_t kernel = backend.helper(Kind::kAlignRows);
-  backend.launch(kernel, divide_up<i64>(a.rows * a.to_pitch / 16, backend.rows()[kernel]->tile.threads()), &a,
+  const uint32_t kernel = backend.helper("align_rows");
+  backend.launch(kernel, divide_up<i64>(a.rows * a.to_pitch / 16, backend.kernel(kernel).threads), &a,
                  job.call().stream);
 }
 
@@ -88,8 +90,7 @@ MatmulArguments prepare_batch(Backend& backend, const Job& job, const Problem& p
                                     .from_pitch = a.x_stride * size,
                                     .to_pitch = route.x_pitch};
   if (route.input == Route::Input::kReordered) {
-    backend.launch(backend.helper(Kind::kReorderInputs), a.tokens, &copy, job.call().stream,
-                   {.use_pdl = a.weights_ready});
+    backend.launch(backend.helper("reorder_inputs"), a.tokens, &copy, job.call().stream, {.use_pdl = a.weights_ready});
   } else {
     align_rows(backend, job, copy);
   }
@@ -126,7 +127,7 @@ MatmulArguments prepare_panel(Backend& backend, const Job& job, const Problem& p
 }
 
 void run(Backend& backend, const Job& job, uint32_t kernel) {
-  const KernelInfo& row = *backend.rows()[kernel];
+  const MatmulKernel& row = backend.kernel<MatmulKernel>(kernel);
   const Problem problem(backend, job);
   const Route route = route_of(row, problem);
   const MatmulArguments& whole = problem.whole;
@@ -144,20 +145,21 @@ void run(Backend& backend, const Job& job, uint32_t kernel) {
 // Its operands are those of a product that accumulates, and then the outliers.
 uint32_t choose_for_outliers(const Backend& backend, const Job& job) {
   const Problem problem(backend, job);
-  return choose_kernel(backend, {"add_outliers", job.quantized(1).format, problem.x_type, job.call().kernel},
-                       [&](const KernelInfo& row) {
-                         const i64 tiles = problem.token_tiles(problem.whole.tokens, row.tile.tokens);
-                         return std::optional(std::pair(tiles, row.tile.tokens));
-                       });
+  return choose_kernel<MatmulKernel>(backend,
+                                     {"add_outliers", job.quantized(1).format, problem.x_type, job.call().kernel},
+                                     [&](const MatmulKernel& row) {
+                                       const i64 tiles = problem.token_tiles(problem.whole.tokens, row.tile.tokens);
+                                       return std::optional(std::pair(tiles, row.tile.tokens));
+                                     });
 }
 
 uint64_t scratch_for_outliers(const Backend& backend, const Job& job, uint32_t kernel) {
   const Problem problem(backend, job);
-  return list_bytes(problem, problem.whole.tokens, backend.rows()[kernel]->tile.tokens);
+  return list_bytes(problem, problem.whole.tokens, backend.kernel<MatmulKernel>(kernel).tile.tokens);
 }
 
 void add_outliers(Backend& backend, const Job& job, uint32_t kernel) {
-  const KernelInfo& row = *backend.rows()[kernel];
+  const MatmulKernel& row = backend.kernel<MatmulKernel>(kernel);
   const Problem problem(backend, job);
   kernels::OutlierArguments a{problem.whole, static_cast<const u32*>(job.tensor(5).data), problem.x_type};
   a.product.accumulates = true;

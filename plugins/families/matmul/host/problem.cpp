@@ -38,7 +38,9 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
   const i64 group_runs =
       std::min<i64>(divide_up<i64>(a.w.block_columns, kRunLength), kernels::kMostFusedColumns / kRunLength);
   a.group_multiplier = static_cast<u32>((i64{1} << 31) / group_runs + 1);
-  const bool blocks_cross_rows = w.format == Nf4::kId || w.format == Fp4::kId || w.format == Map8::kId;
+  bool blocks_cross_rows = false;
+  with_format(w.format,
+              [&]<class Format>(Format) { blocks_cross_rows = Format::kRules.blocks == Blocks::kPowerOfTwo; });
   a.scales_per_row =
       static_cast<u32>(blocks_cross_rows ? a.columns / kRunLength : (a.w.one_scale ? 0 : a.w.blocks_per_row));
   a.scale_per_run = blocks_cross_rows ? (a.w.block_columns | a.columns) % kernels::kKTileColumns != 0
@@ -98,9 +100,9 @@ i64 Problem::token_tiles(i64 tokens, int tile_tokens) const {
   return busy + (tokens - busy) / tile_tokens;
 }
 
-Grid grid_of(const KernelInfo& row, const Problem& problem, i64 tokens, i64 rows) {
+Grid grid_of(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows) {
   const Grid grid{problem.token_tiles(tokens, row.tile.tokens), divide_up<i64>(rows, row.tile.rows)};
-  if (row.kind != Kind::kFewRows) return grid;
+  if (row.kind != MatmulKind::kFewRows) return grid;
   // Whole waves of blocks, so that every multiprocessor streams the same number of rows.
   const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
   return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kMmaRows))};
@@ -129,7 +131,7 @@ const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Pro
                                  .y_stride = whole.y_stride,
                                  .rows = whole.rows,
                                  .y_dtype = whole.y_dtype};
-  backend.launch(backend.helper(Kind::kListTiles), 1, &a, job.call().stream, {.use_pdl = true});
+  backend.launch(backend.helper("list_tiles"), 1, &a, job.call().stream, {.use_pdl = true});
   return a.list;
 }
 

@@ -1,6 +1,7 @@
 // A matmul job, unpacked.
 #pragma once
 
+#include "plugins/families/matmul/host/kernels.hpp"
 #include "plugins/families/matmul/kernels/arguments.hpp"
 #include "plugins/host/operations.hpp"
 
@@ -12,7 +13,7 @@ struct Problem {
   [[nodiscard]] bool has_experts() const { return counts.dtype != 0; }
   // Both operands are 8-bit codes.
   [[nodiscard]] bool is_scaled() const { return !is_float_dtype(x_type); }
-  [[nodiscard]] bool is_decoded_by(const KernelInfo& row) const {
+  [[nodiscard]] bool is_decoded_by(const MatmulKernel& row) const {
     return row.weights == Takes::kStored && !is_scaled();
   }
   [[nodiscard]] i64 value_bytes() const { return is_scaled() ? 1 : bytes_of(x_type); }
@@ -33,7 +34,7 @@ struct Grid {
   i64 token_blocks;
   i64 row_blocks;
 };
-Grid grid_of(const KernelInfo& row, const Problem& problem, i64 tokens, i64 rows);
+Grid grid_of(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows);
 
 // Tensor cores are fed in pieces of 16 bytes.
 inline bool has_aligned_rows(const void* data, i64 pitch) { return is_aligned(data, 16) && pitch % 16 == 0; }

@@ -17,14 +17,14 @@ bool is_engine_ready(const void* data, i64 pitch) {
   return has_aligned_rows(data, pitch) && pitch <= Backend::kLargestMapPitch;
 }
 
-bool has_format(const KernelInfo& row, int format) {
+bool has_format(const MatmulKernel& row, int format) {
   return format != kDenseFormat && (row.formats >> format & 1) != 0;
 }
 
 // Whether the kernel's arithmetic is right for the product, whatever the operands' layout.
-bool is_suitable(const KernelInfo& row, const Problem& problem) {
+bool is_suitable(const MatmulKernel& row, const Problem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
-  if (row.kind != Kind::kPlain && a.columns == 0) return false;
+  if (row.kind != MatmulKind::kGeneral && a.columns == 0) return false;
   if (row.weights == Takes::kEither) return true;
   if (row.weights != Takes::kStored) {
     const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type;
@@ -34,26 +34,26 @@ bool is_suitable(const KernelInfo& row, const Problem& problem) {
   if (row.accepts != nullptr && !row.accepts(a)) return false;
   if (problem.is_scaled()) {
     // The FP8 sums of Hopper's wgmma have too few bits for an output in f32.
-    const bool is_too_coarse = row.kind == Kind::kTiles && a.w.format != RowInt8::kId && a.y_dtype == KL_F32;
+    const bool is_too_coarse = row.kind == MatmulKind::kTiles && a.w.format != RowInt8::kId && a.y_dtype == KL_F32;
     return a.columns <= row.most_columns && !is_too_coarse;
   }
   if (a.w.has(kReordered) && 2 * a.columns > kernels::kMostReorderedBytes) return false;
-  return row.kind != Kind::kFewRows || !problem.has_experts();
+  return row.kind != MatmulKind::kFewRows || !problem.has_experts();
 }
 
-bool needs_panels(const KernelInfo& row, const Problem& problem) {
+bool needs_panels(const MatmulKernel& row, const Problem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   if (problem.is_decoded_by(row)) return false;
   if (row.weights != Takes::kStored && a.w.format != kDenseFormat) return true;
-  return row.kind != Kind::kPlain && !is_engine_ready(a.w.parts[kCodes], a.w_pitch);
+  return row.kind != MatmulKind::kGeneral && !is_engine_ready(a.w.parts[kCodes], a.w_pitch);
 }
 
-void plan_input(const KernelInfo& row, const Problem& problem, Route& route) {
+void plan_input(const MatmulKernel& row, const Problem& problem, Route& route) {
   const kernels::MatmulArguments& a = problem.whole;
   route.batch_tokens = a.tokens;
   if (a.w.has(kReordered) && !route.has_panels) {
     route.input = Route::Input::kReordered;
-  } else if (row.kind != Kind::kPlain && !is_engine_ready(a.x, a.x_stride * problem.value_bytes())) {
+  } else if (row.kind != MatmulKind::kGeneral && !is_engine_ready(a.x, a.x_stride * problem.value_bytes())) {
     route.input = Route::Input::kAligned;
   } else {
     return;
@@ -70,7 +70,7 @@ i64 panel_bytes(const Problem& problem, i64 rows) {
 }
 
 // A panel's last wave of tiles may be nearly empty, so the tallest panel is not always the best.
-double plan_panels(const KernelInfo& row, const Problem& problem, Route& route) {
+double plan_panels(const MatmulKernel& row, const Problem& problem, Route& route) {
   const kernels::MatmulArguments& a = problem.whole;
   const i64 room = room_left(problem, route);
   const auto cycles_of = [&](i64 rows, int experts) {
@@ -105,7 +105,7 @@ i64 panel_pitch(const Problem& problem, i64 rows) {
   return round_up<i64>((problem.whole.transposed ? rows : problem.whole.columns) * problem.value_bytes(), 16);
 }
 
-std::optional<Route> Route::of(const KernelInfo& row, const Problem& problem) {
+std::optional<Route> Route::of(const MatmulKernel& row, const Problem& problem) {
   if (!is_suitable(row, problem)) return std::nullopt;
   const kernels::MatmulArguments& a = problem.whole;
   Route route;

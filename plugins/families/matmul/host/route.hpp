@@ -9,7 +9,7 @@ namespace kernlet::plugin {
 
 struct Route {
   // Nothing if the kernel cannot serve it.
-  static std::optional<Route> of(const KernelInfo& row, const Problem& problem);
+  static std::optional<Route> of(const MatmulKernel& row, const Problem& problem);
 
   [[nodiscard]] i64 scratch_bytes() const { return list_bytes + x_bytes + panel_bytes; }
 

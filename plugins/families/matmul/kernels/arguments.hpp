@@ -3,18 +3,13 @@
 
 #include "core/formats/floats.hpp"
 #include "core/formats/weights.hpp"
-#include "plugins/kernels/tile.hpp"
+#include "plugins/families/matmul/kernels/tile.hpp"
+#include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::kernels {
 
-// These stand for a format where the weights are plain values: [rows, columns], or [columns, rows].
-struct Dense {};
-struct Transposed {};
-
 // Offsets inside a block's rows are 32-bit.
 constexpr i64 kMostFusedColumns = i64{1} << 20;
-
-constexpr int kKTileBytes = 128;  // Of each row, in one stage of a tiled kernel.
 
 // Tokens of one expert. Those past the last tile have none.
 struct TokenTile {

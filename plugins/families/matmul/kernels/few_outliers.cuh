@@ -46,7 +46,7 @@ class ColumnList {
   u32 bits_ = 0;
 };
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& given) {
   static_assert(kTile.rows == kTile.threads() && kTile.tokens <= kWarpSize, "a lane holds a token's values");
   const MatmulArguments& a = given.product;

@@ -1,10 +1,11 @@
 // Matmul for a few rows of input, where the job is to stream weights at the speed of memory.
 //
-// A block takes a run of weight rows and all of K. Its warps take turns along K, a step of Tile::columns each, and
-// meet only at the end, to add their sums in a fixed order. Within a step a warp holds x in registers and passes over
-// the block's rows in slabs of 16, which arrive through a ring of its own. Weights are on the 16-row side of the mma.
+// A block takes a run of weight rows and all of K. Its warps take turns along K, a step of MatmulTile::columns each,
+// and meet only at the end, to add their sums in a fixed order. Within a step a warp holds x in registers and passes
+// over the block's rows in slabs of 16, which arrive through a ring of its own. Weights are on the 16-row side of the
+// mma.
 //
-// The format is a SpanDecoder<Arch, Layout, T, Tile>, where Layout gives its shared memory and kSpan:
+// The format is a SpanDecoder<Arch, Layout, T, MatmulTile>, where Layout gives its shared memory and kSpan:
 //   fill_tables()               by the whole block, once
 //   fetch(stage, row, column)   starts copying a slab as it is stored; outside the matrix it must give finite values
 //   read(stage, row, column)    after this lane's copies have landed: moves the slab to registers
@@ -21,7 +22,7 @@ using Arguments = MatmulArguments;
 
 // A warp's x for one step. Lane (g, t) holds columns 8t to 8t + 7 of each chunk for token g of each group. The order
 // of k inside an mma is free as long as both operands agree, so these need no shuffling.
-template <class T, Tile kTile>
+template <class T, MatmulTile kTile>
 struct Inputs {
   static constexpr int kGroups = kTile.tokens / kTokenGroup;
   static constexpr int kChunks = kTile.columns / kChunkColumns;
@@ -50,7 +51,7 @@ struct Inputs {
 };
 
 // Adds one slab's products to its sums. `after_chunk` runs when a chunk of x has had its last use for this slab.
-template <class Arch, int kSpan, class T, Tile kTile, class Weights, class AfterChunk>
+template <class Arch, int kSpan, class T, MatmulTile kTile, class Weights, class AfterChunk>
 __device__ __forceinline__ void multiply_slab(const Weights& decoder, const typename Weights::Slab& slab,
                                               const Inputs<T, kTile>& x, float4 (&sums)[kTile.tokens / kTokenGroup],
                                               const AfterChunk& after_chunk) {
@@ -83,7 +84,7 @@ __device__ __forceinline__ void multiply_slab(const Weights& decoder, const type
 }
 
 // Each warp leaves its sums where its ring was, and then each output is added up by one thread.
-template <Tile kTile, class Warp>
+template <MatmulTile kTile, class Warp>
 __device__ __forceinline__ void write_outputs(const Arguments& a, const BlockPart& part, Warp* warps, Warp& own,
                                               const float4 (&sums)[kTile.rows / kMmaRows][kTile.tokens / kTokenGroup]) {
 #pragma unroll
@@ -104,7 +105,7 @@ __device__ __forceinline__ void write_outputs(const Arguments& a, const BlockPar
   }
 }
 
-template <class Arch, class Layout, class T, Tile kTile>
+template <class Arch, class Layout, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = FewRowsShared<Layout, kTile>;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");

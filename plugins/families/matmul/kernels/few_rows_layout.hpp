@@ -34,7 +34,7 @@ struct NibbleLayout {
   }
 };
 
-template <class Layout, Tile kTile>
+template <class Layout, MatmulTile kTile>
 struct FewRowsShared {
   typename Layout::Tables tables;
   union Warp {

@@ -4,8 +4,8 @@
 
 #include "core/formats/table4.hpp"
 #include "plugins/families/matmul/kernels/arguments.hpp"
-#include "plugins/families/quantize/kernels/table.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
+#include "plugins/kernels/table.cuh"
 
 namespace kernlet::kernels::matmul_general {
 
@@ -28,7 +28,7 @@ __device__ __forceinline__ auto reader_of(Table4 /*format*/, const Arguments& a)
   };
 }
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr int kRows = kTile.rows / kTile.warps;
   static_assert(kRows * kTile.tokens <= kWarpSize, "a lane for each of the warp's outputs");

@@ -10,10 +10,10 @@
 
 namespace kernlet::kernels {
 
-template <class Arch, class Layout, class T, Tile kTile>
+template <class Arch, class Layout, class T, MatmulTile kTile>
 class SpanDecoder;
 
-template <class Arch, int kSpan, class T, Tile kTile>
+template <class Arch, int kSpan, class T, MatmulTile kTile>
 class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
   using Tables = typename NibbleLayout<kSpan>::Tables;
   using Stage = typename NibbleLayout<kSpan>::template Stage<kTile.columns>;

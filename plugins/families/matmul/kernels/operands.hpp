@@ -16,7 +16,7 @@ struct Fp8Blocks {
   static constexpr int kId = Fp8E4m3::kId;
 
   // Unaligned rows are copied to panels, which may start inside a block.
-  template <Tile kTile>
+  template <MatmulTile kTile>
   static KL_PORTABLE bool accepts(const MatmulArguments& a) {
     const bool is_aligned = (reinterpret_cast<u64>(a.w.parts[kCodes]) | a.w_pitch) % 16 == 0;
     return is_aligned && a.w_scales.block_rows % kTile.rows == 0 && (a.experts == 1 || a.rows % kTile.rows == 0);

@@ -3,41 +3,9 @@
 
 #include "core/formats/row_int8.hpp"
 #include "plugins/families/matmul/kernels/output.cuh"
-#include "plugins/families/quantize/kernels/input.cuh"
 #include "plugins/kernels/ptx/memory.cuh"
 
 namespace kernlet::kernels {
-
-// A thread looks at one run of one token. For the first tokens, neighbouring lanes write a whole word between them.
-namespace find_outliers {
-
-using Arguments = QuantizeArguments;
-
-template <class Arch, class Format, class T, Tile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
-  ptx::griddep_wait<Arch>();
-  const i64 item = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
-  const i64 row = a.starts_outliers ? item % kStartingTokens : item / a.row_runs;
-  const i64 run = a.starts_outliers ? item / kStartingTokens : item - row * a.row_runs;
-  u32 found = 0;
-  if (row < a.q.rows && run < a.row_runs) {
-    RunValues values;
-    load_values(a.x, a.x_dtype, row * a.x_stride + run * kRunLength,
-                static_cast<int>(lesser<i64>(a.q.columns - run * kRunLength, kRunLength)), values);
-    found = InputInt8::outliers_in(values, a.threshold);
-  }
-  if (a.starts_outliers) {
-#pragma unroll
-    for (int distance = 1; distance < kStartingTokens; distance *= 2)
-      found |= __shfl_xor_sync(ptx::kFullMask, found, distance);
-    if (row == 0 && run < a.row_runs) a.outliers[run] = found;
-  } else if (found != 0 && (found & ~__ldcg(a.outliers + run)) != 0) {
-    // Most tokens have theirs in the same few columns, and atomics on one word take turns.
-    atomicOr(a.outliers + run, found);
-  }
-}
-
-}  // namespace find_outliers
 
 // Adds the product of those columns to y, on the ordinary cores. A thread takes four rows, and the warps take the
 // tokens in turns. It follows the product of the other columns, which writes only y, and waits for it only to add.
@@ -47,14 +15,14 @@ using Arguments = OutlierArguments;
 
 constexpr int kColumnsAtOnce = 8;
 
-template <Tile kTile>
+template <MatmulTile kTile>
 struct Shared {
   u16 columns[kTile.threads() * kRunLength];  // Counted from the first that the block has a word of.
   alignas(16) float x[kColumnsAtOnce][kTile.warps][kTile.tokens / kTile.warps];
   alignas(16) float w[kColumnsAtOnce][kTile.rows + 4];
 };
 
-template <Tile kTile>
+template <MatmulTile kTile>
 __device__ __forceinline__ void gather(const Arguments& given, const BlockPart& part, i64 column, bool exists,
                                        Shared<kTile>& shared) {
   const MatmulArguments& a = given.product;
@@ -75,7 +43,7 @@ __device__ __forceinline__ void gather(const Arguments& given, const BlockPart& 
   }
 }
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& given) {
   static_assert(kTile.rows == 4 * kWarpSize, "a warp covers the tile's rows");
   constexpr int kTokens = kTile.tokens / kTile.warps;

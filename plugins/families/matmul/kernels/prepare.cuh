@@ -16,7 +16,7 @@ namespace list_tiles {
 
 using Arguments = ListArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
   u64 tokens_before = 0;
@@ -63,7 +63,7 @@ namespace align_rows {
 
 using Arguments = CopyArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const i64 byte = (i64{blockIdx.x} * kTile.threads() + threadIdx.x) * 16;
   const i64 row = byte / a.to_pitch;
@@ -81,7 +81,7 @@ namespace reorder_inputs {
 
 using Arguments = CopyArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   auto* pieces = reinterpret_cast<uint4*>(shared_bytes);

@@ -5,14 +5,7 @@
 
 namespace kernlet::kernels {
 
-constexpr int kWgmmaRows = 64;  // The rows of weights that a warpgroup takes.
-constexpr int kWarpgroupThreads = 4 * kWarpSize;
 constexpr int kOutputTokens = 32;  // Those that it hands to the copy engine at once.
-
-// A CUtensorMap.
-struct alignas(64) TensorMap {
-  u64 opaque[16];
-};
 
 // A cluster takes a unit: one tile, whose K its blocks split, or two neighbouring tiles that share their tokens.
 struct TilesArguments {
@@ -38,19 +31,13 @@ struct TilesArguments {
   bool tma_store;
 };
 
-KL_PORTABLE constexpr bool uses_wgmma(const Tile& tile) { return tile.rows % kWgmmaRows == 0; }
-KL_PORTABLE constexpr bool can_tma_store(const Tile& tile) { return tile.tokens >= 128 && tile.depth == 1; }
+KL_PORTABLE constexpr bool uses_wgmma(const MatmulTile& tile) { return tile.rows % kWgmmaRows == 0; }
+KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.tokens >= 128 && tile.depth == 1; }
 
 // Without wgmma a stage holds a whole step.
-KL_PORTABLE constexpr int k_tiles_per_stage(const Tile& tile) { return uses_wgmma(tile) ? 1 : kKTilesPerStep; }
+KL_PORTABLE constexpr int k_tiles_per_stage(const MatmulTile& tile) { return uses_wgmma(tile) ? 1 : kKTilesPerStep; }
 
-template <int kStages>
-struct PipelineBarriers {
-  u64 full[kStages];
-  u64 empty[kStages];
-};
-
-template <class W, class X, Tile kTile>
+template <class W, class X, MatmulTile kTile>
 struct TilesShared {
   using Operands = OperandKinds<W, X>;
   using Layout = typename Operands::Layout;
@@ -75,7 +62,7 @@ struct TilesShared {
 
   // The copy engine works in order, so x would wait behind weights that are fetched further ahead than it is. With few
   // tokens, both get the same number of steps.
-  static constexpr int kRoom = (228 / kTile.resident - 1) * 1024 - round_up<int>(sizeof(Small), 1024);
+  static constexpr int kRoom = (228 / kTile.blocks_per_sm - 1) * 1024 - round_up<int>(sizeof(Small), 1024);
   static constexpr int kStagesInStep = kKTilesPerStep / k_tiles_per_stage(kTile);
   static constexpr int kStageBytes = kTile.depth * sizeof(Stage);
   static constexpr int kStoredBytes = round_up<int>(kTile.depth * sizeof(StoredStage), 512);

@@ -11,7 +11,7 @@ namespace kernlet::kernels::matmul_warp_slabs {
 using Arguments = MatmulArguments;
 
 // The turns' sums are added in a fixed order.
-template <class Arch, Tile kTile, class Shared>
+template <class Arch, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void write_outputs(const Arguments& a, const BlockPart& part, Shared& shared, int turn,
                                               int row, const float (&sums)[kTile.tokens / 2]) {
   constexpr int kFours = kTile.rows / 4;
@@ -28,7 +28,7 @@ __device__ __forceinline__ void write_outputs(const Arguments& a, const BlockPar
   }
 }
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = WarpSlabsShared<Format, kTile>;
   constexpr int kStages = Shared::kStages;

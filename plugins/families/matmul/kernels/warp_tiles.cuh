@@ -13,7 +13,7 @@ namespace kernlet::kernels::matmul_warp_tiles {
 using Arguments = MatmulArguments;
 
 // A warp's part of the tile.
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
 class WarpProduct {
   using Stage = typename WarpTilesShared<W, kTile>::Stage;
   static constexpr bool kScaled = OperandKinds<W, X>::kScaled;
@@ -157,7 +157,7 @@ class WarpProduct {
   Sums parts_ = {};  // Not yet scaled. For int8, the bits of integers.
 };
 
-template <class Arch, class W, class X, Tile kTile>
+template <class Arch, class W, class X, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = WarpTilesShared<W, kTile>;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");

@@ -7,8 +7,8 @@ namespace kernlet::kernels {
 
 constexpr int kWarpRows = kWarpSize;  // Of plain weights.
 
-// Tile::columns counts 16-bit values, so a stage has twice as many of 8 bits.
-template <class W, Tile kTile>
+// MatmulTile::columns counts 16-bit values, so a stage has twice as many of 8 bits.
+template <class W, MatmulTile kTile>
 union WarpTilesShared {
   static constexpr bool kTurns = kIsSame<W, Transposed>;
   struct Stage {
@@ -18,7 +18,7 @@ union WarpTilesShared {
   float turned[kTile.warps][8][kWarpRows + 4];  // The padding spreads a fragment over all banks.
 };
 
-template <class Format, Tile kTile>
+template <class Format, MatmulTile kTile>
 struct WarpSlabsShared {
   using Layout = DecoderLayout<Format>;
   using Inputs = SwizzledTile<kTile.tokens, kKTileBytes>[kTile.depth];

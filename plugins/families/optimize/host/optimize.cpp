@@ -1,4 +1,6 @@
 // Launches an optimizer's step, for as many parameters at once as a launch holds.
+#include "plugins/families/optimize/host/kernels.hpp"
+#include "plugins/families/optimize/host/operations.hpp"
 #include "plugins/families/optimize/kernels/arguments.hpp"
 #include "plugins/host/operations.hpp"
 
@@ -11,8 +13,9 @@ uint32_t choose_optimizer(const Backend& backend, const Job& job) {
   const int operands = job.operand_count() - kSharedOperands;
   if (operands <= 0 || operands % kRoles != 0 || job.optimize_options().rule > KL_RULE_SGD)
     throw Failure{KL_UNSUPPORTED, "it lacks this optimizer; install a newer plugin"};
-  return choose_kernel(backend, {"optimize", 0, job.tensor(kSharedOperands + kValues).dtype, job.call().kernel},
-                       [](const KernelInfo&) { return std::optional(0); });
+  return choose_kernel<OptimizeKernel>(backend,
+                                       {"optimize", 0, job.tensor(kSharedOperands + kValues).dtype, job.call().kernel},
+                                       [](const OptimizeKernel&) { return std::optional(0); });
 }
 
 void step_parameters(Backend& backend, const Job& job, uint32_t kernel) {
@@ -35,7 +38,7 @@ void step_parameters(Backend& backend, const Job& job, uint32_t kernel) {
         .count = count,
         .first_block = static_cast<u32>(blocks),
         .step_dtype = job.tensor(first + kStep).dtype};
-    blocks += divide_up<i64>(count, kernels::values_in_block(backend.rows()[kernel]->tile));
+    blocks += divide_up<i64>(count, kernels::values_in_block(backend.kernel<OptimizeKernel>(kernel).tile));
     if (a.count < kernels::OptimizeArguments::kMostParameters && first + kRoles < job.operand_count()) continue;
     backend.launch(kernel, blocks, &a, job.call().stream);
     blocks = a.count = 0;

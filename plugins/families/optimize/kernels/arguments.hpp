@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/formats/optimize/rules.hpp"
-#include "plugins/kernels/tile.hpp"
+#include "plugins/families/optimize/kernels/tile.hpp"
 
 namespace kernlet::kernels {
 
@@ -31,6 +31,8 @@ struct OptimizeArguments {
 static_assert(sizeof(OptimizeArguments) <= 4096);
 
 // A warp takes `stages` blocks of moments, one after another.
-KL_PORTABLE constexpr int values_in_block(const Tile& tile) { return tile.warps * tile.stages * optimize::kBlock; }
+KL_PORTABLE constexpr int values_in_block(const OptimizeTile& tile) {
+  return tile.warps * tile.stages * optimize::kBlock;
+}
 
 }  // namespace kernlet::kernels

@@ -187,7 +187,7 @@ __device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Share
   return skipped;
 }
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, OptimizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() == optimize::kCodeCount, "a thread brings an entry of each table");
   __shared__ Shared shared;

@@ -3,31 +3,33 @@
 
 #include <algorithm>
 
+#include "plugins/families/quantize/host/kernels.hpp"
+#include "plugins/families/quantize/host/operations.hpp"
+
 namespace kernlet::plugin {
 namespace {
 
 using kernels::DequantizeArguments;
 
-bool can_take(const KernelInfo& row, const DequantizeArguments& a) {
-  if (a.q.has(kReordered) == (row.kind == Kind::kByRuns)) return false;
-  if (row.kind != Kind::kReorderedRows) return true;
+bool can_take(const DequantizeKernel& row, const DequantizeArguments& a) {
+  if (a.q.has(kReordered) == (row.unit == DequantizeKernel::Unit::kRun)) return false;
+  if (row.unit != DequantizeKernel::Unit::kReorderedRows) return true;
   return a.rows.indices == nullptr && a.columns == a.q.columns && is_aligned(a.y, 16) &&
-         is_aligned(a.q.parts[kCodes], 16) && a.q.columns % kRunLength == 0 &&
-         a.q.columns / kRunLength <= row.tile.threads();
+         is_aligned(a.q.parts[kCodes], 16) && a.q.columns % kRunLength == 0 && a.q.columns / kRunLength <= row.threads;
 }
 
 uint32_t choose_for(const Backend& backend, const DequantizeArguments& a, const char* forced) {
-  return choose_kernel(
-      backend, {a.q.format == kDenseFormat ? kGatherPlain.name : kDequantize.name, a.q.format, a.y_dtype, forced},
-      [&](const KernelInfo& row) { return can_take(row, a) ? std::optional(row.kind) : std::nullopt; });
+  return choose_kernel<DequantizeKernel>(
+      backend, {a.q.format == kDenseFormat ? "gather_plain" : "dequantize", a.q.format, a.y_dtype, forced},
+      [&](const DequantizeKernel& row) { return can_take(row, a) ? std::optional(row.unit) : std::nullopt; });
 }
 
 void launch(Backend& backend, const Job& job, uint32_t kernel, DequantizeArguments a) {
-  const KernelInfo& row = *backend.rows()[kernel];
-  const i64 threads = row.tile.threads();
+  const DequantizeKernel& row = backend.kernel<DequantizeKernel>(kernel);
+  const i64 threads = row.threads;
   const auto row_runs = divide_up<i64>(a.columns, kRunLength);
-  i64 blocks = divide_up(a.rows.count * (row.kind == Kind::kByRuns ? row_runs : a.columns), threads);
-  if (row.kind == Kind::kReorderedRows) {
+  i64 blocks = divide_up(a.rows.count * (row.unit == DequantizeKernel::Unit::kRun ? row_runs : a.columns), threads);
+  if (row.unit == DequantizeKernel::Unit::kReorderedRows) {
     a.rows_per_block = static_cast<int>(threads / row_runs);
     blocks = std::min<i64>(divide_up<i64>(a.rows.count, a.rows_per_block), backend.host().multiprocessors);
   }

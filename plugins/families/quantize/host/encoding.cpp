@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "plugins/families/quantize/host/kernels.hpp"
+#include "plugins/families/quantize/host/operations.hpp"
 #include "plugins/host/operations.hpp"
 
 namespace kernlet::plugin {
@@ -17,15 +19,15 @@ static_assert(sizeof(Report) == sizeof(kl_report) && Report::kBadData == KL_BAD_
 template <const Operation* kOperation, int kDense, int kQuantized = -1>
 uint32_t choose_only(const Backend& backend, const Job& job) {
   const int format = kQuantized < 0 ? 0 : job.quantized(kQuantized).format;
-  return choose_kernel(backend, {kOperation->name, format, job.tensor(kDense).dtype, job.call().kernel},
-                       [](const KernelInfo&) { return std::optional(0); });
+  return choose_kernel<QuantizeKernel>(backend, {kOperation->name, format, job.tensor(kDense).dtype, job.call().kernel},
+                                       [](const QuantizeKernel&) { return std::optional(0); });
 }
 
 // Launches at least one block, and enough for `items`, of which a thread takes one in each of its stages.
 template <class Arguments>
 void launch(Backend& backend, const Job& job, uint32_t kernel, i64 items, const Arguments& arguments,
             const Launch& how = {}) {
-  const kernels::Tile& tile = backend.rows()[kernel]->tile;
+  const kernels::QuantizeTile& tile = backend.kernel<QuantizeKernel>(kernel).tile;
   const i64 blocks = std::max<i64>(1, divide_up(items, i64{tile.threads()} * tile.stages));
   backend.launch(kernel, blocks, &arguments, job.call().stream, how);
 }
@@ -53,7 +55,7 @@ void launch_teams(Backend& backend, const Job& job, uint32_t kernel, kernels::Qu
   if (block_runs > INT32_MAX / 2) throw Failure{KL_UNSUPPORTED, "too many values share a scale"};
   a.row_runs = static_cast<int>(row_runs);
   a.block_runs = static_cast<int>(block_runs);
-  const auto team = std::min<u64>(std::bit_ceil<u64>(a.block_runs), backend.rows()[kernel]->tile.threads());
+  const auto team = std::min<u64>(std::bit_ceil<u64>(a.block_runs), backend.kernel(kernel).threads);
   a.team_shift = std::countr_zero(team);
   launch(backend, job, kernel, a.blocks << a.team_shift, a, how);
 }

@@ -3,7 +3,7 @@
 
 #include "core/formats/format.hpp"
 #include "core/formats/selection.hpp"
-#include "plugins/kernels/tile.hpp"
+#include "plugins/families/quantize/kernels/tile.hpp"
 
 namespace kernlet::kernels {
 
@@ -52,7 +52,7 @@ struct DequantizeArguments {
 };
 
 // The shared memory of dequantize_reordered: a run of 16-bit values for each thread.
-template <Tile kTile>
+template <QuantizeTile kTile>
 constexpr int kReorderedBytes = kTile.threads() * kRunLength * 2;
 
 struct ScaleArguments {

@@ -2,12 +2,12 @@
 // neighbouring lanes write neighbouring bytes.
 #pragma once
 
-#include "plugins/families/matmul/kernels/decoders/layout.hpp"
+#include "core/formats/table4.hpp"
 #include "plugins/families/quantize/kernels/input.cuh"
-#include "plugins/families/quantize/kernels/table.cuh"
 #include "plugins/kernels/ptx/mma.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
 #include "plugins/kernels/report.cuh"
+#include "plugins/kernels/table.cuh"
 
 namespace kernlet::kernels::dequantize {
 
@@ -75,7 +75,7 @@ __device__ __forceinline__ void write_by_warp(uint4* shared, const Words& words,
   __syncwarp();
 }
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ uint4 staged[kTile.warps][kWarpSize * kPieces];
   const i64 item = static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x;

@@ -11,7 +11,7 @@ using Arguments = DequantizeArguments;
 using dequantize::kPieces;
 constexpr int kPieceLength = kRunLength / kPieces;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kReorderedBytes<kTile> <= 65536, "a place is a 16-bit count of bytes");
   extern __shared__ __align__(128) u8 shared_bytes[];

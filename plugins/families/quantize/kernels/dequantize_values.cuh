@@ -8,7 +8,7 @@ namespace kernlet::kernels::dequantize_values {
 
 using Arguments = DequantizeArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const i64 index = static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x;
   const i64 row = index / a.columns;

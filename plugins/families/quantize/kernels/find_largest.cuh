@@ -8,7 +8,7 @@ namespace kernlet::kernels::find_largest {
 
 using Arguments = ReduceArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   // From the end, so that the L2 cache still holds the start when the encoder reads it.
   const i64 first = (static_cast<i64>(gridDim.x - 1 - blockIdx.x) * kTile.threads() + threadIdx.x) * kRunLength;

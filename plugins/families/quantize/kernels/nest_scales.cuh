@@ -9,7 +9,7 @@ namespace kernlet::kernels::nest_scales {
 
 using Arguments = ScaleArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() == nested::kTableSize, "a thread for each entry of the table");
   static_assert(kTile.stages * kWarpSize == nested::kGroupSize, "a warp for each group");

@@ -12,7 +12,7 @@ namespace kernlet::kernels::quantize {
 using Arguments = QuantizeArguments;
 
 // The whole thread block must call it. Unless the format has zero points, only the larger extreme is kept.
-template <class Format, Tile kTile>
+template <class Format, QuantizeTile kTile>
 __device__ __forceinline__ Extremes merge_team(Extremes own, int team) {
   const auto merge_lanes = [](const Extremes& each, int lanes) -> Extremes {
     if constexpr ((Format::kRules.flags & kZeroPoints) == 0) {
@@ -77,7 +77,7 @@ __device__ __forceinline__ void encode(const Arguments& a, const Coder<Format>& 
   if (is_faulty) report_value(a, place.row, place.column, place.length, Format::limit(a.q));
 }
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr bool kMayBeLarge = Format::kRules.blocks == Blocks::kRuns || Format::kRules.default_block == kWhole;
   static_assert(kTile.threads() * kRunLength >= kLargestFlatBlock, "the other formats' blocks must fit a team");

@@ -9,7 +9,7 @@ namespace kernlet::kernels::quantize_blocks {
 
 using Arguments = QuantizeArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr int kBytes = Format::kBlockBytes;
   constexpr int kPieces = kWarpSize * kBytes / sizeof(uint4);

@@ -10,7 +10,7 @@ namespace kernlet::kernels::set_table {
 
 using Arguments = ReduceArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() == Map8::kTableSize, "a thread for each entry");
   const int code = threadIdx.x;

@@ -9,7 +9,7 @@ namespace kernlet::kernels::sum_scales {
 
 using Arguments = ScaleArguments;
 
-template <class Arch, class Format, class T, Tile kTile>
+template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(nested::kSumBins == kWarpSize, "lane b of each warp gathers bin b");
   __shared__ u64 warp_sums[kTile.warps][nested::kSumBins];

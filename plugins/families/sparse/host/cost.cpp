@@ -53,7 +53,7 @@ double on_ordinary_cores(const Work& work, bool is_sampled) {
 }
 
 // An entry costs for each slab something that does not shrink with it, and a band's start is worth some entries.
-double gathering_for_spmm(const KernelInfo& row, const Work& work) {
+double gathering_for_spmm(const SparseKernel& row, const Work& work) {
   const double slab = row.tile.columns;
   const double slabs = std::max(std::ceil(work.length * sparse::bits_in(row.dtype) / 8 / slab), 1.0);
   const double each = kPicosecond * (row.sparse_dtype == KL_I16      ? 0.128 * (slab + 24)
@@ -66,7 +66,7 @@ double gathering_for_spmm(const KernelInfo& row, const Work& work) {
                                 kBusyWarps * work.in_band * each);
 }
 
-double gathering_for_sddmm(const KernelInfo& row, const Work& work) {
+double gathering_for_sddmm(const SparseKernel& row, const Work& work) {
   const bool takes_lines = row.tile.columns > 1;
   const double step = takes_lines ? row.tile.columns : 64.0 * row.tile.stages;
   const double bytes = work.length * sparse::bits_in(row.dtype) / 8;
@@ -75,11 +75,11 @@ double gathering_for_sddmm(const KernelInfo& row, const Work& work) {
          work.bands * (work.in_band + 45) * each / work.share;
 }
 
-double one_tiled_panel(const KernelInfo& row, const Work& work, const PanelShape& panel) {
-  const kernels::Tile& tile = row.tile;
-  const double saving = row.weights == Takes::kTwoOfFour ? 0.6 : 1;
+double one_tiled_panel(const SparseKernel& row, const Work& work, const PanelShape& panel) {
+  const kernels::SparseTile& tile = row.tile;
+  const double saving = row.is_two_of_four ? 0.6 : 1;
   const double bytes = work.depth * sparse::bits_in(row.dtype) / 8;
-  const double rate = (row.kind == Kind::kTiles ? kWgmmaBytePairs : kMmaBytePairs) / kMultiprocessors;
+  const double rate = (row.kind == SparseKind::kTiles ? kWgmmaBytePairs : kMmaBytePairs) / kMultiprocessors;
   const double multiplying = saving * tile.rows * tile.tokens * bytes / rate;
   const double loading = (saving * tile.rows + tile.tokens * (kernels::multicasts_b(tile) ? 0.5 : 1)) * bytes /
                          (kCachedBytes / kMultiprocessors);
@@ -99,9 +99,9 @@ double mean_entries(const sparse::Pattern& pattern) {
   return places > 0 ? static_cast<double>(pattern.entries.whole) / places * columns : 0;
 }
 
-double estimate(const KernelInfo& row, const SparseProblem& problem, const SparseRoute& route, i64 multiprocessors) {
+double estimate(const SparseKernel& row, const SparseProblem& problem, const SparseRoute& route, i64 multiprocessors) {
   const Work work(problem, multiprocessors);
-  if (row.kind == Kind::kPlain) return on_ordinary_cores(work, problem.is_sampled);
+  if (row.kind == SparseKind::kGeneral) return on_ordinary_cores(work, problem.is_sampled);
   const PanelShape whole = problem.shape();
   const double stripes =
       pieces(whole.batches, route.panel.batches) * (whole.columns > 0 ? pieces(whole.columns, route.panel.columns) : 1);

@@ -71,7 +71,7 @@ sparse::Matrices arrange(Backend& backend, const Job& job, const sparse::Matrice
   a.blocks_along = static_cast<u32>(divide_up<i64>(a.pitch, kernels::ArrangeArguments::kSide));
   a.blocks_across = static_cast<u32>(divide_up<i64>(lines, a.block_lines()));
   if (const i64 blocks = batches * a.blocks_along * a.blocks_across; blocks > 0)
-    backend.launch(backend.helper(Kind::kArrangeLines), blocks, &a, job.call().stream, {.use_pdl = true});
+    backend.launch(backend.helper("arrange_lines"), blocks, &a, job.call().stream, {.use_pdl = true});
   return {to, a.pitch, batches > 1 ? lines * a.pitch : 0, arranged_type(from.dtype), by_columns};
 }
 
@@ -79,7 +79,7 @@ sparse::Matrices expand(Backend& backend, const Job& job, const sparse::Product&
   const kernels::ExpandArguments a{
       product.pattern, product.a,   to, arranged_pitch(product.a.dtype, product.pattern.columns.count),
       marks,           job.report()};
-  backend.launch(backend.helper(Kind::kExpandBands), product.pattern.bands(), &a, job.call().stream, {.use_pdl = true});
+  backend.launch(backend.helper("expand_bands"), product.pattern.bands(), &a, job.call().stream, {.use_pdl = true});
   return {to, a.pitch, 0, arranged_type(product.a.dtype), false};
 }
 

@@ -1,6 +1,7 @@
 // Parts of a sparse product, and the copies that a kernel needs of their operands.
 #pragma once
 
+#include "plugins/families/sparse/host/kernels.hpp"
 #include "plugins/host/operations.hpp"
 
 namespace kernlet::plugin {

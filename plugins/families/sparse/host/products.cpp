@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plugins/families/sparse/host/operations.hpp"
 #include "plugins/families/sparse/host/route.hpp"
 
 namespace kernlet::plugin {
@@ -18,16 +19,17 @@ SparseProblem problem_of(const Job& job) {
 
 uint32_t choose_for(const Backend& backend, const SparseProblem& problem, const char* forced,
                     bool general_only = false) {
-  return choose_kernel(backend, {problem.is_sampled ? "sddmm" : "spmm", 0, 0, forced},
-                       [&](const KernelInfo& row) -> std::optional<double> {
-                         const std::optional route =
-                             general_only && row.kind != Kind::kPlain ? std::nullopt : route_for(row, problem);
-                         if (!route) return {};
-                         return estimate(row, problem, *route, backend.host().multiprocessors);
-                       });
+  return choose_kernel<SparseKernel>(backend, {problem.is_sampled ? "sddmm" : "spmm", 0, 0, forced},
+                                     [&](const SparseKernel& row) -> std::optional<double> {
+                                       const std::optional route = general_only && row.kind != SparseKind::kGeneral
+                                                                       ? std::nullopt
+                                                                       : route_for(row, problem);
+                                       if (!route) return {};
+                                       return estimate(row, problem, *route, backend.host().multiprocessors);
+                                     });
 }
 
-SparseRoute planned_route(const KernelInfo& row, const SparseProblem& problem) {
+SparseRoute planned_route(const SparseKernel& row, const SparseProblem& problem) {
   if (const std::optional route = route_for(row, problem)) return *route;
   throw Failure{KL_INTERNAL, "the planned kernel does not take the product"};
 }
@@ -35,7 +37,7 @@ SparseRoute planned_route(const KernelInfo& row, const SparseProblem& problem) {
 class Launcher {
  public:
   Launcher(Backend& backend, const Job& job, uint32_t kernel)
-      : backend_(backend), job_(job), kernel_(kernel), row_(*backend.rows()[kernel]) {}
+      : backend_(backend), job_(job), kernel_(kernel), row_(backend.kernel<SparseKernel>(kernel)) {}
 
   void run(const SparseProblem& problem) {
     const SparseRoute route = planned_route(row_, problem);
@@ -73,7 +75,7 @@ class Launcher {
     if (route.copies_b) p.b = b_;
 
     if (!is_tiled(row_)) {
-      launch_by_bands(kernel_, p, parts_for(p, part.is_sampled), !part.is_sampled && row_.kind == Kind::kPlain);
+      launch_by_bands(kernel_, p, parts_for(p, part.is_sampled), !part.is_sampled && row_.kind == SparseKind::kGeneral);
     } else if (part.is_sampled) {
       const sparse::Matrices sums{rest, round_up<i64>(shape.rows, 8) * 4, 0,
                                   sparse::is_integer(p.b.dtype) ? KL_I32 : KL_F32, false};
@@ -83,7 +85,7 @@ class Launcher {
       a.c = {sums, {}, {}, 1, 0, 0, 0};
       launch_tiles(a);
       p.b = sums;
-      launch_by_bands(backend_.helper(Kind::kSamplePanel), p, shares_for(p, kernels::kWarpSize), false);
+      launch_by_bands(backend_.helper("sample_panel"), p, shares_for(p, kernels::kWarpSize), false);
     } else {
       multiply_tiles(p, rest);
       if (route.copies_a)
@@ -105,13 +107,14 @@ class Launcher {
 
   [[nodiscard]] i64 parts_for(const Product& p, bool is_sampled) const {
     if (is_sampled) return shares_for(p, row_.tile.rows);
-    return row_.kind == Kind::kPlain ? p.length
-                                     : divide_up<i64>(sparse::bytes_for(p.b.dtype, p.length), row_.tile.columns);
+    return row_.kind == SparseKind::kGeneral
+               ? p.length
+               : divide_up<i64>(sparse::bytes_for(p.b.dtype, p.length), row_.tile.columns);
   }
 
   void launch_by_bands(uint32_t kernel, const Product& p, i64 parts, bool parts_are_threads,
                        const u8* marked = nullptr) {
-    const kernels::Tile& tile = backend_.rows()[kernel]->tile;
+    const kernels::SparseTile& tile = backend_.kernel<SparseKernel>(kernel).tile;
     const kernels::SparseArguments a{p, job_.report(), parts, marked};
     const i64 blocks = parts_are_threads ? divide_up<i64>(p.batches * p.pattern.bands() * parts, tile.threads())
                                          : p.batches * parts * divide_up<i64>(p.pattern.bands(), tile.warps);
@@ -125,7 +128,7 @@ class Launcher {
 
   void multiply_tiles(const Product& p, u8* marks) {
     const i64 depth = p.pattern.columns.count;
-    const bool is_sparse = row_.weights == Takes::kTwoOfFour;
+    const bool is_sparse = row_.is_two_of_four;
     PanelArguments a{};
     a.slots = sparse::two_of_four::slots_for(depth);
     a.a = lines_of(p.a, p.pattern.rows.count, is_sparse ? a.slots : depth);
@@ -139,8 +142,8 @@ class Launcher {
   }
 
   void launch_tiles(PanelArguments& a) {
-    const kernels::Tile& tile = row_.tile;
-    const bool uses_engine = row_.kind == Kind::kTiles;
+    const kernels::SparseTile& tile = row_.tile;
+    const bool uses_engine = row_.kind == SparseKind::kTiles;
     const int cluster = uses_engine && kernels::multicasts_b(tile) ? 2 : 1;
     a.steps = divide_up(a.b.bytes, kernels::kKTileBytes);
     a.row_tiles = divide_up(a.a.count, tile.rows * cluster);
@@ -149,7 +152,7 @@ class Launcher {
     i64 clusters = i64{a.row_tiles} * a.column_tiles;
     if (clusters > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
     if (uses_engine) {
-      const bool is_sparse = row_.weights == Takes::kTwoOfFour;
+      const bool is_sparse = row_.is_two_of_four;
       const auto map = [&](const kernels::Lines& lines, int box_rows, int box_bytes) {
         return backend_.map_matrices({lines.data, 1, 1, lines.count, lines.bytes, lines.pitch}, box_rows, box_bytes,
                                      true);
@@ -171,7 +174,7 @@ class Launcher {
   Backend& backend_;
   const Job& job_;
   uint32_t kernel_;
-  const KernelInfo& row_;
+  const SparseKernel& row_;
   // The latest copies.
   sparse::Matrices a_{};
   sparse::Matrices b_{};
@@ -188,7 +191,7 @@ constexpr Operation product_named(const char* name) {
             Launcher(backend, job, kernel).run(problem_of<kIsSampled>(job));
           },
           [](const Backend& backend, const Job& job, uint32_t kernel) -> uint64_t {
-            return planned_route(*backend.rows()[kernel], problem_of<kIsSampled>(job)).scratch_bytes;
+            return planned_route(backend.kernel<SparseKernel>(kernel), problem_of<kIsSampled>(job)).scratch_bytes;
           },
           Options::kOfSparsePiece};
 }

@@ -15,11 +15,11 @@ i64 largest_magnitude(int dtype) {
   return sparse::is_signed(dtype) ? 1 << (sparse::bits_in(dtype) - 1) : (1 << sparse::bits_in(dtype)) - 1;
 }
 
-bool takes_on_ordinary_cores(const KernelInfo& row, int dtype) {
+bool takes_on_ordinary_cores(const SparseKernel& row, int dtype) {
   return row.dtype == (sparse::is_integer(dtype) ? KL_I16 : dtype == KL_F64 ? KL_F64 : KL_F32);
 }
 
-std::optional<SparseRoute> gather_route(const KernelInfo& row, const SparseProblem& problem) {
+std::optional<SparseRoute> gather_route(const SparseKernel& row, const SparseProblem& problem) {
   const sparse::Product& p = problem.whole;
   if (p.pattern.is_two_of_four || p.pattern.columns.whole > INT32_MAX) return {};
   SparseRoute route{.copies_b = !is_arranged(p.b, false, p.length)};
@@ -38,10 +38,10 @@ std::optional<SparseRoute> gather_route(const KernelInfo& row, const SparseProbl
   return route;
 }
 
-std::optional<SparseRoute> tiled_route(const KernelInfo& row, const SparseProblem& problem) {
+std::optional<SparseRoute> tiled_route(const SparseKernel& row, const SparseProblem& problem) {
   const sparse::Product& p = problem.whole;
   const i64 depth = problem.depth();
-  const bool is_sparse = row.weights == Takes::kTwoOfFour;
+  const bool is_sparse = row.is_two_of_four;
   if (is_sparse && !p.pattern.is_two_of_four) return {};
   if (word_of(arranged_type(p.a.dtype)) != row.dtype || word_of(arranged_type(p.b.dtype)) != row.dtype) return {};
   if (depth == 0 || depth > kMostExtent / 2 || p.pattern.columns.whole > INT32_MAX || problem.shape().columns == 0)
@@ -58,7 +58,7 @@ std::optional<SparseRoute> tiled_route(const KernelInfo& row, const SparseProble
                      .b_by_columns = !problem.is_sampled};
 }
 
-SparseRoute with_panel(SparseRoute route, const KernelInfo& row, const SparseProblem& problem,
+SparseRoute with_panel(SparseRoute route, const SparseKernel& row, const SparseProblem& problem,
                        const PanelShape& panel) {
   const sparse::Product& p = problem.whole;
   const auto aligned = [](i64 bytes) { return round_up<i64>(bytes, 256); };
@@ -85,8 +85,8 @@ i64 halved(i64 extent) {
 
 }  // namespace
 
-std::optional<SparseRoute> route_for(const KernelInfo& row, const SparseProblem& problem) {
-  if (row.kind == Kind::kPlain) {
+std::optional<SparseRoute> route_for(const SparseKernel& row, const SparseProblem& problem) {
+  if (row.kind == SparseKind::kGeneral) {
     return takes_on_ordinary_cores(row, problem.whole.b.dtype) ? std::optional(SparseRoute{.panel = problem.shape()})
                                                                : std::nullopt;
   }

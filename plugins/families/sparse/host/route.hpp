@@ -16,13 +16,15 @@ struct SparseRoute {
   i64 scratch_bytes = 0;
 };
 
-inline bool is_tiled(const KernelInfo& row) { return row.kind == Kind::kTiles || row.kind == Kind::kWarpTiles; }
+inline bool is_tiled(const SparseKernel& row) {
+  return row.kind == SparseKind::kTiles || row.kind == SparseKind::kWarpTiles;
+}
 
 // Nothing if the kernel cannot take the problem.
-std::optional<SparseRoute> route_for(const KernelInfo& row, const SparseProblem& problem);
+std::optional<SparseRoute> route_for(const SparseKernel& row, const SparseProblem& problem);
 
 // Microseconds on a GPU like an H100 with so many multiprocessors.
-double estimate(const KernelInfo& row, const SparseProblem& problem, const SparseRoute& route, i64 multiprocessors);
+double estimate(const SparseKernel& row, const SparseProblem& problem, const SparseRoute& route, i64 multiprocessors);
 
 // For the whole matrix, so that every piece of it makes the same choices.
 double mean_entries(const sparse::Pattern& pattern);

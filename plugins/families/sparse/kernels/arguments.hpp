@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/formats/sparse/piece.hpp"
-#include "plugins/families/matmul/kernels/tiles_layout.hpp"
+#include "plugins/families/sparse/kernels/tile.hpp"
+#include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::kernels {
 

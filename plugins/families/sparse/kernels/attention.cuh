@@ -13,7 +13,7 @@ namespace kernlet::kernels::sparse_attention {
 using Arguments = AttentionArguments;
 
 // A lane has rows 2t and 2t + 1. The tile's `rows` are the entries taken at once, and its `columns` the longest head.
-template <class Arch, class T, Tile kTile>
+template <class Arch, class T, SparseTile kTile>
 class Band {
  public:
   __device__ __forceinline__ Band(const sparse::Attention& a, const WarpTask& task) : a_(a), task_(task) {
@@ -194,7 +194,7 @@ class Band {
   float sums_[2] = {0, 0};  // Of the lane's own entries.
 };
 
-template <class Arch, class A, class T, Tile kTile>
+template <class Arch, class A, class T, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Pattern& pattern = a.attention.pattern;
   const WarpTask task(pattern, 1, kTile.warps);

@@ -44,7 +44,7 @@ namespace spmm_general {
 using Arguments = SparseArguments;
 
 // The parts are threads.
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Product& p = a.product;
   const i64 thread = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
@@ -66,7 +66,7 @@ namespace sddmm_general {
 using Arguments = SparseArguments;
 
 // The parts are warps, whose lanes stride over K.
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Sum = GeneralSum<B>;
   const sparse::Product& p = a.product;

@@ -37,7 +37,7 @@ struct alignas(16) Patch {
 };
 
 // For one warp of spmm_vectors. The tile's `columns` are the bytes of b's rows that it takes.
-template <class A, class B, Tile kTile>
+template <class A, class B, SparseTile kTile>
 union SlabShared {
   static constexpr int kChunks = kTile.columns / kChunkBytes;
   static constexpr int kColumns = kTile.columns * 8 / sparse::bits_in(B::kDtype);
@@ -51,7 +51,7 @@ union SlabShared {
 };
 
 // A step of a tiled product: 128 bytes of each row of b, and what multiplies them. The tile's `tokens` are b's rows.
-template <class A, class B, Tile kTile>
+template <class A, class B, SparseTile kTile>
 struct alignas(1024) PanelStage {
   static constexpr bool kIsSparse = kIsSame<A, TwoOfFour>;
   static constexpr int kRowBytes = kIsSparse ? kKTileBytes / 2 : kKTileBytes;
@@ -68,17 +68,17 @@ struct alignas(1024) PanelStage {
   }
 };
 
-template <class B, Tile kTile>
+template <class B, SparseTile kTile>
 using PanelPatch = Patch<SumOf<B, B>, kMmaRows, lesser(kTile.tokens, 32)>;
 
-template <class A, class B, Tile kTile>
+template <class A, class B, SparseTile kTile>
 union WarpPanelShared {
   PanelStage<A, B, kTile> ring[kTile.stages];
   PanelPatch<B, kTile> patches[kTile.warps];
 };
 
 // The last four warps load.
-template <class A, class B, Tile kTile>
+template <class A, class B, SparseTile kTile>
 struct PanelShared {
   PanelStage<A, B, kTile> ring[kTile.stages];
   PanelPatch<B, kTile> patches[kTile.warps - 4];
@@ -86,6 +86,6 @@ struct PanelShared {
 };
 
 // Two blocks then take neighbouring rows, and each loads half of b for both.
-KL_PORTABLE constexpr bool multicasts_b(const Tile& tile) { return tile.tokens >= 128; }
+KL_PORTABLE constexpr bool multicasts_b(const SparseTile& tile) { return tile.tokens >= 128; }
 
 }  // namespace kernlet::kernels

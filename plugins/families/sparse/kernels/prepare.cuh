@@ -90,7 +90,7 @@ __device__ __forceinline__ void arrange(const Arguments& a, u32 batch, i64 first
   }
 }
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.warps == 8, "the threads' places assume it");
   const u32 stripe = blockIdx.x / a.blocks_along;
@@ -145,7 +145,7 @@ __device__ __forceinline__ int place_entries(const Arguments& a, Stretch& stretc
   return __syncthreads_count(is_taken ? 1 : 0);
 }
 
-template <int kBits, Tile kTile>
+template <int kBits, SparseTile kTile>
 __device__ __forceinline__ void expand(const Arguments& a, Stretch& stretch, sparse::Fault& fault) {
   static_assert(kTile.threads() * kChunkBytes == kStretchBytes, "a thread has a chunk of each row");
   const int rows = a.pattern.rows_in(blockIdx.x);
@@ -164,7 +164,7 @@ __device__ __forceinline__ void expand(const Arguments& a, Stretch& stretch, spa
   if (threadIdx.x == 0) a.marks[blockIdx.x] = is_disordered || fault.exists() ? 1 : 0;
 }
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ __align__(kChunkBytes) Stretch stretch;
   ptx::griddep_wait<Arch>();

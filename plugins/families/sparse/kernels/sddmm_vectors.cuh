@@ -93,7 +93,7 @@ __device__ __forceinline__ void multiply_chunks(PlaneSums<Arch, T, T, kTiles>& s
 constexpr int kQuadBytes = 4 * kChunkBytes;
 
 // The products of a band's rows with the rows of b that a group of entries names. Lane i has the column of entry i.
-template <class Arch, class T, Tile kTile>
+template <class Arch, class T, SparseTile kTile>
 class Sampler {
  public:
   static constexpr int kHalves = kTile.rows / 8;
@@ -184,7 +184,7 @@ class Sampler {
 };
 
 // The parts are shares of a band's entries. A warp takes the tile's `rows` of them at once.
-template <class Arch, class A, class T, Tile kTile>
+template <class Arch, class A, class T, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Own = Sampler<Arch, T, kTile>;
   const sparse::Product& p = a.product;
@@ -238,7 +238,7 @@ __device__ __forceinline__ void sample(const sparse::Product& p, const WarpTask&
   });
 }
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Product& p = a.product;
   const WarpTask task(p.pattern, a.parts, kTile.warps);

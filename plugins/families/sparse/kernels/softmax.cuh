@@ -151,7 +151,7 @@ class Band {
 };
 
 // The row of f32 also takes i32. A lane keeps `stages` runs in flight.
-template <class Arch, class A, class T, Tile kTile>
+template <class Arch, class A, class T, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Softmax& s = a.softmax;
   const WarpTask task(s.pattern, 1, kTile.warps);

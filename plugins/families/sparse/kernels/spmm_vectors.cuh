@@ -49,7 +49,7 @@ struct Entry {
   }
 };
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 struct Slab {
   using Shared = SlabShared<A, B, kTile>;
   using Stage = typename Shared::Stage;
@@ -181,7 +181,7 @@ struct Slab {
   }
 };
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void multiply_slab(const sparse::Product& p, const Window& window, const sparse::Span& span,
                                               sparse::Fault& fault) {
   using Own = Slab<Arch, A, B, kTile>;
@@ -255,7 +255,7 @@ __device__ __noinline__ sparse::Fault multiply_plainly(const Arguments& a, const
 }
 
 // The parts are slabs.
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr int kColumns = SlabShared<A, B, kTile>::kColumns;
   constexpr i64 kMostEntries = sparse::is_integer(B::kDtype) ? kMostPlaneTerms : 1 << 30;

@@ -19,7 +19,7 @@ __device__ __forceinline__ uint4* chunk_of(u8* rows, int row, int chunk) {
   return reinterpret_cast<uint4*>(rows) + row * kChunks + (chunk ^ (row * kChunks / 8 % kChunks));
 }
 
-template <class Arch, int kRows, int kRowBytes, Tile kTile>
+template <class Arch, int kRows, int kRowBytes, SparseTile kTile>
 __device__ __forceinline__ void copy_rows(u8* to, const Lines& from, int first_row, int step) {
   constexpr int kChunks = kRowBytes / kChunkBytes;
   static_assert(kRows * kChunks % kTile.threads() == 0, "the threads share the chunks evenly");
@@ -33,7 +33,7 @@ __device__ __forceinline__ void copy_rows(u8* to, const Lines& from, int first_r
   }
 }
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void fill(PanelStage<A, B, kTile>& stage, const Arguments& a, int row, int column,
                                      int step) {
   using Stage = PanelStage<A, B, kTile>;
@@ -51,7 +51,7 @@ __device__ __forceinline__ void fill(PanelStage<A, B, kTile>& stage, const Argum
 }
 
 // One half of a step: 64 bytes of b.
-template <class Arch, int kHalf, bool kASign, bool kBSign, class A, class B, Tile kTile, int kSlabs>
+template <class Arch, int kHalf, bool kASign, bool kBSign, class A, class B, SparseTile kTile, int kSlabs>
 __device__ __forceinline__ void multiply_half(PanelStage<A, B, kTile>& stage, int row, int column,
                                               const uint2 (&places)[kSlabs], float4 (&sums)[kSlabs][4]) {
   using Stage = PanelStage<A, B, kTile>;
@@ -83,7 +83,7 @@ __device__ __forceinline__ void multiply_half(PanelStage<A, B, kTile>& stage, in
   }
 }
 
-template <class Arch, class A, class B, Tile kTile>
+template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = WarpPanelShared<A, B, kTile>;
   using Sum = SumOf<B, B>;

@@ -6,7 +6,6 @@
 
 namespace kernlet::kernels {
 
-constexpr int kMmaRows = 16;       // The rows of an mma, which one warp decodes.
 constexpr int kKTileColumns = 64;  // What it decodes at once.
 constexpr int kStepColumns = 256;  // What it fetches at once.
 constexpr int kKTilesPerStep = kStepColumns / kKTileColumns;
@@ -27,13 +26,6 @@ KL_PORTABLE constexpr float factor_of_copy(int copy) {
 
 // In a longer block too many weights share each of those roundings to stay within the limits of docs/matmul.md.
 constexpr int kLongestDecodedNf4Block = 512;
-
-template <class A, class B>
-constexpr bool kIsSame = false;
-template <class A>
-constexpr bool kIsSame<A, A> = true;
-template <class A, class... Others>
-constexpr bool kIsOneOf = (kIsSame<A, Others> || ...);
 
 template <class Format>
 concept BlocksOfGguf = requires { Format::kBlockBytes; };

@@ -1,0 +1,19 @@
+// The words and tiles of the compress family's rows. A kernel is named after its row's words.
+#pragma once
+
+#include "plugins/families/compress/kernels/tile.hpp"
+#include "plugins/kernels/vocabulary.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming)
+namespace kernlet::recipe {
+
+using kernels::CompressTile;
+constexpr CompressTile w4{.warps = 4};
+constexpr CompressTile w4_r4{.warps = 4, .blocks_per_sm = 4};
+constexpr CompressTile w8{.warps = 8, .blocks_per_sm = 4};
+constexpr CompressTile w8_r2{.warps = 8, .blocks_per_sm = 2};
+constexpr CompressTile w8_d2{.warps = 8, .blocks_per_sm = 4, .depth = 2};
+constexpr CompressTile w8_s0{.warps = 8, .stages = 0};
+
+}  // namespace kernlet::recipe
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,101 @@
+// What the host knows of each matmul kernel.
+#pragma once
+
+#include "plugins/families/matmul/kernels/few_rows_layout.hpp"
+#include "plugins/families/matmul/kernels/tiles_layout.hpp"
+#include "plugins/families/matmul/kernels/warp_tiles_layout.hpp"
+#include "plugins/host/recipe.hpp"
+
+namespace kernlet::plugin {
+
+enum class MatmulKind : u8 {
+  kGeneral,    // On the CUDA cores, or no product at all.
+  kFewRows,    // mma for a few tokens of NF4 or FP4.
+  kWarpTiles,  // mma, fed by the threads' own copies.
+  kTiles,      // Fed by TMA, in clusters that can split K.
+};
+
+// The weights of a kernel: its formats as they are stored, or plain values in one orientation or either.
+enum class Takes : u8 { kStored, kPlain, kTransposed, kEither };
+
+struct MatmulKernel : KernelInfo {
+  kernels::MatmulTile tile;
+  MatmulKind kind = MatmulKind::kGeneral;
+  Takes weights = Takes::kStored;
+  bool scales_by_token = false;  // A scale for each k-tile then costs nothing.
+  bool fills_pair_table = false;
+  int span = 0;           // The columns that share a scale in matmul_few_rows.
+  int mapped_pitch = 0;   // Of a step of weights to decode, in shared memory.
+  int decode_cycles = 0;  // For 64 rows of a k-tile.
+  int most_columns = INT32_MAX;
+  bool (*accepts)(const kernels::MatmulArguments& a) = nullptr;
+};
+
+namespace describe {
+
+KL_DESCRIBE(list_tiles, MatmulKernel{kernel_of<Format, T>("prepare_matmul"), kTile})
+KL_DESCRIBE(align_rows, MatmulKernel{kernel_of<Format, T>("prepare_matmul"), kTile})
+KL_DESCRIBE(reorder_inputs, MatmulKernel{kernel_of<Format, T>("prepare_matmul", kernels::kMostReorderedBytes), kTile})
+KL_DESCRIBE(add_outliers, MatmulKernel{kernel_of<Format, T>("add_outliers"), kTile})
+KL_DESCRIBE(add_few_outliers, MatmulKernel{kernel_of<Format, T>("add_outliers"), kTile})
+
+// Fitted on an H100, for each kind of decoder. A format without a decoder of its own takes the general one's.
+template <class Format>
+constexpr int decode_cycles() {
+  constexpr int kGeneralDecoder = 320;
+  if constexpr (kernels::DecodedByRuns<Format> || std::is_same_v<Format, Map8>) {
+    return kGeneralDecoder;
+  } else if constexpr (kernels::BlocksOfGguf<Format>) {
+    return kernels::DecoderLayout<Format>::kStepBytes * 8 / kernels::kStepColumns == 4 ? 113 : 145;
+  } else {
+    return Format::kCodeBits == 4 ? 108 : 160;
+  }
+}
+
+template <class W, class X, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_general() {
+  MatmulKernel kernel{kernel_of<W, X>("matmul"), kTile};
+  if (std::is_same_v<W, kernels::Dense>) kernel.weights = Takes::kEither;
+  return kernel;
+}
+
+template <class W, class X, kernels::MatmulTile kTile>
+constexpr MatmulKernel tiled(MatmulKind kind, size_t shared_bytes) {
+  MatmulKernel kernel{kernel_of<W, X>("matmul", shared_bytes), kTile, kind};
+  if (std::is_same_v<W, kernels::Dense>) kernel.weights = Takes::kPlain;
+  if (std::is_same_v<W, kernels::Transposed>) kernel.weights = Takes::kTransposed;
+  if constexpr (kernels::OperandKinds<W, X>::kDecodes) {
+    kernel.accepts = kernels::DecoderLayout<W>::accepts;
+    kernel.mapped_pitch = kernels::DecoderLayout<W>::kMappedPitch;
+    kernel.fills_pair_table = kernels::DecodedByPairs<W>;
+    kernel.decode_cycles = decode_cycles<W>();
+  }
+  return kernel;
+}
+KL_DESCRIBE(matmul_warp_tiles,
+            tiled<Format, T, kTile>(MatmulKind::kWarpTiles, sizeof(kernels::WarpTilesShared<Format, kTile>)))
+KL_DESCRIBE(matmul_warp_slabs,
+            tiled<Format, T, kTile>(MatmulKind::kWarpTiles, sizeof(kernels::WarpSlabsShared<Format, kTile>)))
+
+template <class W, class X, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_tiles() {
+  MatmulKernel kernel = tiled<W, X, kTile>(MatmulKind::kTiles, sizeof(kernels::TilesShared<W, X, kTile>));
+  if constexpr (std::is_same_v<W, kernels::Fp8Blocks>) {
+    kernel.accepts = W::template accepts<kTile>;
+    kernel.scales_by_token = true;
+  }
+  if (std::is_same_v<W, RowInt8>) kernel.most_columns = kernels::kMostInt32Columns;
+  return kernel;
+}
+
+template <class Layout, class T, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_few_rows() {
+  MatmulKernel kernel{kernel_of<typename Layout::Format, T>("matmul", sizeof(kernels::FewRowsShared<Layout, kTile>)),
+                      kTile, MatmulKind::kFewRows};
+  kernel.accepts = Layout::accepts;
+  kernel.span = Layout::kSpan;
+  return kernel;
+}
+
+}  // namespace describe
+}  // namespace kernlet::plugin
