@@ -100,6 +100,9 @@ function(kernlet_add_plugin name)
   kernlet_link_plugin(${name} GPUS ${arg_GPUS} MIN_DRIVER ${arg_MIN_DRIVER} FOLDER ${arg_FOLDER} RECIPES ${arg_RECIPE}
                       FAMILIES ${arg_FAMILIES} PATHS ${fatbins} NAMES ${modules} CLASS BuiltCode
                       HEADER plugins/host/code.hpp)
+  # A target of their own lets the modules, which take longest, start before the host code is compiled.
+  add_custom_target(kernlet-${name}-modules DEPENDS ${fatbins})
+  add_dependencies(kernlet-${name} kernlet-${name}-modules)
 endfunction()
 
 # Builds kernlet-jit, which holds the sources of every recipe's modules, and the headers that they include.

@@ -151,7 +151,7 @@ kernlet_test(python sh ${CMAKE_CURRENT_SOURCE_DIR}/python/run.sh ${dist} ${fake_
 set_tests_properties(python/environment PROPERTIES FIXTURES_SETUP python TIMEOUT 3600 COST 1000)
 set_tests_properties(python PROPERTIES FIXTURES_REQUIRED "dist;python" RESOURCE_LOCK gpu)
 
-# Every module includes every kernel's source. .ci/check-release compiles all of each recipe.
+# These compile a few kernels. .ci/check-release compiles all of each recipe.
 if(TARGET kernlet-jit)
   set(with_jit sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/compile_with_jit.sh ${command} ${fake_driver_folder})
   foreach(gpu 6.1 7.5 8.0 8.9 9.0 13.0)
