@@ -1,91 +1,115 @@
-// Hopper's matmul, for every number of tokens.
+// Hopper's matmul, for every number of tokens: a warp-specialized kernel on TMA and wgmma.
 //
-// Weights are on the 64-row side of the wgmma, which may come from registers, so they can be decoded on the way and a
-// tile may have few tokens. Each warpgroup multiplies 64 rows by all of the tile's tokens, and one more has the copy
-// engine fill a ring of stages. Where the tiles are too few for the GPU, K is split: between the warpgroups of a block,
-// which take turns and have a ring each, and between the blocks of a cluster.
+// The weights are wgmma's A operand, its 64-row side. A may come from registers, so quantized weights are decoded on
+// the way, and a tile may have few tokens. Each consumer warpgroup multiplies 64 rows by all of the tile's
+// tokens, and one producer warpgroup fills the pipelines. Tiles whose rows are no multiple of 64 use mma instead.
+//
+// Where there are too few tiles to fill the GPU, K is divided in two ways: between groups of warps in a block, which
+// have a pipeline each (sliced-K), and between the blocks of a cluster (split-K).
 #pragma once
 
-#include "plugin-sm90/matmul/fp8_blocks.cuh"
-#include "plugin-sm90/matmul/loading.cuh"
-#include "plugin-sm90/matmul/products.cuh"
-#include "plugin-sm90/matmul/tile_output.cuh"
+#include "plugin-sm90/matmul/epilogue.cuh"
+#include "plugin-sm90/matmul/mainloop.cuh"
+#include "plugin-sm90/matmul/mainloop_8bit.cuh"
+#include "plugin-sm90/matmul/mainloop_decode.cuh"
+#include "plugin-sm90/matmul/mainloop_fp8_blocks.cuh"
+#include "plugin-sm90/matmul/producer.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
 
+// The work of a consumer warp.
 template <class Arch, class W, class X, MatmulTile kTile>
-__device__ __forceinline__ void multiply_tiles(const Arguments& a, TilesShared<W, X, kTile>& shared, int warp) {
+__device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X, kTile>& shared, int warp) {
   using Shared = TilesShared<W, X, kTile>;
-  Product<Arch, W, X, kTile> product(a, shared, warp);
-  u32 unit = ptx::cluster_id();
-  product.start(tile_of<kTile>(a, unit));
+  constexpr int kConsumerThreads = Shared::kConsumerWarps * kWarpSize;
+
+  // Prologue. It reads only the weights' scales and tables, so it comes before the PDL wait.
+  Mainloop<Arch, W, X, kTile> mainloop(args, shared, warp);
+  u32 item = ptx::cluster_id();
+  mainloop.prefetch(work_tile<kTile>(args, item));
   if constexpr (Shared::Operands::kDecodes) {
     if constexpr (W::kTableSize > 0) {
-      Decoder<Arch, W, X>::fill_tables(a.product.w, shared.small.tables, Shared::kWarps * kWarpSize);
-      ptx::bar_sync<Shared::kWarps * kWarpSize>(kMultipliersBarrier);
+      Decoder<Arch, W, X>::fill_tables(args.product.w, shared.small.tables, kConsumerThreads);
+      ptx::bar_sync<kConsumerThreads>(kConsumerBarrier);
     }
   }
   ptx::griddep_wait<Arch>();
 
-  int next_box = 0;
+  // With the TMA epilogue the kernel is persistent. The other epilogue overwrites the stages, so it ends the loop.
+  int next_buffer = 0;
 #pragma unroll 1
-  for (; unit < a.units; unit += a.clusters) {
-    typename Product<Arch, W, X, kTile>::Sums sums;
-    clear_sums(sums);
-    product.multiply(sums);
-    const BlockPart tile = tile_of<kTile>(a, unit);
-    if (!can_tma_store(kTile) || !a.tma_store) {
-      add_up_and_write<Arch, kTile>(a, shared, tile, warp, sums);
+  for (; item < args.units; item += args.clusters) {
+    typename Mainloop<Arch, W, X, kTile>::Accumulators acc;
+    zero_accumulators(acc);
+    mainloop.run(acc);
+    const WorkTile tile = work_tile<kTile>(args, item);
+    if (!can_tma_store(kTile) || !args.tma_store) {
+      epilogue_reduce<Arch, kTile>(args, shared, tile, warp, acc);
       break;
     }
     if constexpr (can_tma_store(kTile)) {
-      if (unit + a.clusters < a.units) product.start(tile_of<kTile>(a, unit + a.clusters));
-      if (Shared::Operands::kScaled ? a.product.y_dtype == F16::kDtype : kIsSame<X, F16>) {
-        write_boxes<Arch, F16, kTile>(a, shared, tile, warp, sums, next_box);
+      if (item + args.clusters < args.units) mainloop.prefetch(work_tile<kTile>(args, item + args.clusters));
+      if (Shared::Operands::kScaled ? args.product.y_dtype == F16::kDtype : kIsSame<X, F16>) {
+        epilogue_tma<Arch, F16, kTile>(args, shared, tile, warp, acc, next_buffer);
       } else {
-        write_boxes<Arch, Bf16, kTile>(a, shared, tile, warp, sums, next_box);
+        epilogue_tma<Arch, Bf16, kTile>(args, shared, tile, warp, acc, next_buffer);
       }
     }
   }
-  if (can_tma_store(kTile) && threadIdx.x % kPairThreads == 0) ptx::tma_store_wait<0>();
-  // No block may end while another can still arrive at its barriers, or read its sums.
-  if (a.multicast_x || a.split_k > 1) ptx::cluster_sync_relaxed();
+
+  // A block must not exit while TMA reads its buffers, or while another block can still arrive at its mbarriers or read
+  // its partial sums.
+  if (can_tma_store(kTile) && threadIdx.x % kWarpPairThreads == 0) ptx::tma_store_wait<0>();
+  if (args.multicast_x || args.split_k > 1) ptx::cluster_sync_relaxed();
 }
 
 template <class Arch, class W, class X, MatmulTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
+__device__ __forceinline__ void run(const Arguments& args) {
   using Shared = TilesShared<W, X, kTile>;
-  // The warpgroup that loads gives the others most of its registers.
-  constexpr int kGroups = Shared::kWarps / 4;
-  constexpr bool kMovesRegisters = uses_wgmma(kTile) && kGroups > 1 && kTile.blocks_per_sm == 1;
-  constexpr int kRegisters = 512 / (kGroups + 1) / 8 * 8;
-  constexpr int kKept = kGroups == 2 ? 40 : 32;
-  static_assert(kTile.warps == Shared::kWarps + 1 + kHelpingWarps, "the warps that load come last");
-  static_assert(kTile.depth == 1 || Shared::Operands::kDecodes, "only decoding needs more warps");
+  constexpr int kConsumerWarps = Shared::kConsumerWarps;
+  constexpr int kConsumerGroups = kConsumerWarps / kWarpgroupWarps;
+  static_assert(kTile.warps == kConsumerWarps + 1 + kCopyWarps, "the producer warpgroup follows the consumers");
+  static_assert(kTile.k_slices == 1 || Shared::Operands::kDecodes, "only decoding gains from sliced-K");
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit the shared memory");
+
+  // The producer warpgroup gives most of its registers to the consumers. The block's warpgroups share an SM's 65536
+  // registers, 512 for each of a warpgroup's threads, and setmaxnreg takes multiples of 8.
+  constexpr bool kMovesRegisters = uses_wgmma(kTile) && kConsumerGroups > 1 && kTile.blocks_per_sm == 1;
+  constexpr int kRegistersAtLaunch = 65536 / kWarpgroupThreads / (kConsumerGroups + 1) / 8 * 8;
+  constexpr int kProducerRegisters = kConsumerGroups == 2 ? 40 : 32;
+
   extern __shared__ __align__(1024) u8 shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
-  constexpr u32 kUsers = kTile.rows / kMmaRows;
-  if (threadIdx.x == Shared::kWarps * kWarpSize) ptx::prefetch_tensormap(a.x[a.product.tokens < kTile.tokens ? 1 : 0]);
-  if (threadIdx.x == (Shared::kWarps + 1) * kWarpSize && a.tma_loads_w) ptx::prefetch_tensormap(a.w);
-  init_pipelines(shared.small.inputs, threadIdx.x, 1, kUsers * (a.multicast_x ? 2 : 1));
+  // Prefetch the tensor maps, each by the thread that will use it.
+  if (threadIdx.x == kConsumerWarps * kWarpSize)
+    ptx::prefetch_tensormap(args.x[args.product.tokens < kTile.tokens ? 1 : 0]);
+  if (threadIdx.x == (kConsumerWarps + 1) * kWarpSize && args.tma_loads_w) ptx::prefetch_tensormap(args.w);
+
+  // Initialize the mbarriers: the main pipelines' from warp 0 on, and the side pipelines' from warp 2 on. A multicast
+  // stage is empty only when the consumers of both blocks have released it.
+  constexpr u32 kWarpsPerSlice = kTile.rows / kMmaRows;
+  init_pipelines(shared.small.main, threadIdx.x, 1, kWarpsPerSlice * (args.multicast_x ? 2 : 1));
   if constexpr (Shared::Operands::kDecodes || Shared::Operands::kStagesScales) {
-    const bool copies = helpers_copy<W, X>(a);
-    init_pipelines(shared.small.helped, threadIdx.x - 2 * kWarpSize, copies ? kThreadsOfStage<W, X, kTile> : 1,
-                   kUsers * (copies ? kWarpSize : 1));
+    const bool by_cp_async = side_uses_cp_async<W, X>(args);
+    init_pipelines(shared.small.side, threadIdx.x - 2 * kWarpSize, by_cp_async ? kCopyTeamThreads<W, X, kTile> : 1,
+                   kWarpsPerSlice * (by_cp_async ? kWarpSize : 1));
   }
   __syncthreads();
-  if (a.multicast_x) ptx::cluster_sync_relaxed();
-  if (!a.product.weights_ready) ptx::griddep_wait<Arch>();
-  if (a.product.tile_list != nullptr && tile_of<kTile>(a, ptx::cluster_id()).tokens == 0) return;
+  if (args.multicast_x) ptx::cluster_sync_relaxed();  // A multicast signals the other block's mbarriers too.
 
-  if (const int warp = ptx::warp_index(); warp < Shared::kWarps) {
-    if constexpr (kMovesRegisters) ptx::setmaxnreg_inc<kRegisters + (kRegisters - kKept) / kGroups>();
-    multiply_tiles<Arch>(a, shared, warp);
+  // PDL: ready weights may be loaded while the previous kernel runs. Each role waits again before it touches x or y.
+  if (!args.product.weights_ready) ptx::griddep_wait<Arch>();
+  if (args.product.tile_list != nullptr && work_tile<kTile>(args, ptx::cluster_id()).tokens == 0) return;
+
+  // Consumer warps, then producer warps.
+  if (const int warp = ptx::warp_index(); warp < kConsumerWarps) {
+    if constexpr (kMovesRegisters)
+      ptx::setmaxnreg_inc<kRegistersAtLaunch + (kRegistersAtLaunch - kProducerRegisters) / kConsumerGroups>();
+    consume<Arch>(args, shared, warp);
   } else {
-    if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kKept>();
-    load<Arch>(a, shared, warp - Shared::kWarps);
+    if constexpr (kMovesRegisters) ptx::setmaxnreg_dec<kProducerRegisters>();
+    produce<Arch>(args, shared, warp - kConsumerWarps);
   }
 }
 

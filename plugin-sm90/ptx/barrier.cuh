@@ -1,16 +1,16 @@
-// Barriers in shared memory, and among the blocks of a cluster.
+// mbarriers, named barriers, cluster barriers and distributed shared memory.
 #pragma once
 
 #include "plugins/kernels/ptx/memory.cuh"
 
 namespace kernlet::ptx {
 
-// A phase of such a barrier ends when all have arrived and the expected bytes have landed.
+// An mbarrier's phase completes when `arrivals` threads have arrived and all expected bytes have been written.
 __device__ __forceinline__ void mbarrier_init(u64& barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(cvta_to_shared(&barrier)), "r"(arrivals) : "memory");
 }
 
-// Makes them visible to the copy engine and to the cluster.
+// Makes initialized mbarriers visible to TMA and to the cluster.
 __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
@@ -24,19 +24,20 @@ __device__ __forceinline__ void mbarrier_arrive(u64& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(cvta_to_shared(&barrier)) : "memory");
 }
 
-// The phase then does not end before this thread's copies so far have landed.
+// Arrives, and keeps the phase from completing until this thread's earlier cp.async copies have completed.
 __device__ __forceinline__ void cp_async_mbarrier_arrive(u64& barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(cvta_to_shared(&barrier)) : "memory");
   mbarrier_arrive(barrier);
 }
 
-// The same place in the cluster's block of this rank.
+// The address of the same shared variable in the cluster's block of this rank.
 __device__ __forceinline__ u32 mapa(const void* shared, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(cvta_to_shared(shared)), "r"(rank));
   return address;
 }
 
+// Arrives at an mbarrier of any block of the cluster. `barrier` comes from mapa.
 __device__ __forceinline__ void mbarrier_arrive_cluster(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
@@ -49,7 +50,7 @@ __device__ __forceinline__ float4 ld_shared_cluster_v4(u32 address) {
   return values;
 }
 
-// Until the phase of this parity has ended. A new barrier's phase 1 counts as ended.
+// Spins until the phase of this parity has completed. For a new mbarrier, parity 1 counts as completed.
 __device__ __forceinline__ void mbarrier_try_wait(u64& barrier, u32 parity) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" ::"r"(
                    cvta_to_shared(&barrier)),
@@ -57,17 +58,17 @@ __device__ __forceinline__ void mbarrier_try_wait(u64& barrier, u32 parity) {
                : "memory");
 }
 
-// Among the threads of the cluster that have not ended.
+// A barrier for all threads of the cluster that have not exited. It orders their writes.
 __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// The same, without ordering any writes.
+// cluster_sync without the ordering of writes.
 __device__ __forceinline__ void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Among kThreads threads of the block that name the same barrier, from 1 to 15.
+// A named barrier for kThreads threads of the block. `barrier` is from 1 to 15, since __syncthreads uses 0.
 template <int kThreads>
 __device__ __forceinline__ void bar_sync(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");

@@ -1,4 +1,5 @@
-// The copy engine, which moves boxes of a matrix. It reads zeros outside the matrix, and writes nothing there.
+// TMA (cp.async.bulk.tensor) and stmatrix. TMA copies a box, the rectangle whose size a tensor map gives. Outside the
+// matrix it reads zeros and writes nothing.
 #pragma once
 
 #include "plugins/kernels/ptx/memory.cuh"
@@ -10,7 +11,7 @@ __device__ __forceinline__ void prefetch_tensormap(const kernels::TensorMap& map
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Where a box starts. A map describes a stack of matrices.
+// Where a box starts. A tensor map describes a stack of matrices.
 struct TmaCoordinates {
   int matrix;
   int row;
@@ -26,7 +27,7 @@ __device__ __forceinline__ void tma_load(void* to, const kernels::TensorMap& map
       : "memory");
 }
 
-// A box that is read only once is the first to leave the L2 cache. The others get no hint: the normal one is slower.
+// A box that is read only once gets the L2 hint evict_first. Other boxes get no hint, since evict_normal is slower.
 __device__ __forceinline__ void tma_load(void* to, const kernels::TensorMap& map, const TmaCoordinates& at,
                                          u64& barrier, bool is_read_once) {
   if (!is_read_once) return tma_load(to, map, at, barrier);
@@ -38,7 +39,7 @@ __device__ __forceinline__ void tma_load(void* to, const kernels::TensorMap& map
       : "memory");
 }
 
-// To the same place in both blocks of the cluster, counting its bytes on each one's barrier.
+// Loads a box to the same address in both blocks of the cluster (mask 3), and counts its bytes on each one's mbarrier.
 __device__ __forceinline__ void tma_load_multicast(void* to, const kernels::TensorMap& map, const TmaCoordinates& at,
                                                    u64& barrier) {
   asm volatile(
@@ -48,9 +49,11 @@ __device__ __forceinline__ void tma_load_multicast(void* to, const kernels::Tens
       : "memory");
 }
 
-// Each thread that wrote the box does this, and then passes a barrier, before the box is stored.
+// Makes this thread's writes to shared memory visible to TMA. Every writer of a box must fence, and then pass a
+// barrier, before tma_store.
 __device__ __forceinline__ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Starts to store a box, as a bulk group of its own.
 __device__ __forceinline__ void tma_store(const kernels::TensorMap& map, int row, int column, const void* from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, 0}], [%3]; cp.async.bulk.commit_group;" ::
@@ -59,20 +62,20 @@ __device__ __forceinline__ void tma_store(const kernels::TensorMap& map, int row
       : "memory");
 }
 
-// Until all but the latest kPending of this thread's stores have read their boxes.
+// Waits until all but the latest kPending of this thread's stores have read their shared memory.
 template <int kPending>
 __device__ __forceinline__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Four matrices of 8 by 8 values. Lane l names where row l % 8 of matrix l / 8 goes.
+// Stores four 8 x 8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
 __device__ __forceinline__ void stmatrix_x4(void* to, const uint4& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(cvta_to_shared(to)),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");
 }
 
-// The same, transposed, so that it names a column.
+// stmatrix_x4 with each matrix transposed, so that a lane gives the address of a column.
 __device__ __forceinline__ void stmatrix_x4_trans(void* to, const uint4& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(cvta_to_shared(to)),
                "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)

@@ -1,4 +1,4 @@
-// The tensor-core instruction of a whole warpgroup. It runs while the threads go on.
+// wgmma, the asynchronous tensor-core instruction of a warpgroup (four warps), and setmaxnreg.
 #pragma once
 
 #include "plugins/kernels/ptx/memory.cuh"
@@ -6,19 +6,20 @@
 
 namespace kernlet::ptx {
 
-// For rows of 128 bytes, swizzled as the copy engine leaves them, from a multiple of 1024 bytes on.
+// The shared-memory matrix descriptor for rows of 128 bytes in TMA's 128-byte swizzle. `first` is aligned to 1024
+// bytes. Bits 0, 16 and 32 start the address, the leading offset and the stride offset, each in units of 16 bytes.
 __device__ __forceinline__ u64 wgmma_descriptor_128b(const void* first) {
   constexpr u64 kSwizzle128 = u64{1} << 62;
   constexpr u64 kEightRows = 1024 / 16;
   return kSwizzle128 | kEightRows << 32 | kEightRows << 16 | (cvta_to_shared(first) & 0x3FFFF) / 16;
 }
 
-// The same, `pieces` of 16 bytes further on. Only the low word changes.
-__device__ __forceinline__ u64 advance_descriptor(u64 description, u32 pieces) {
-  return (description & ~u64{~0U}) | (static_cast<u32>(description) + pieces);
+// Moves a descriptor's address on by `chunks` times 16 bytes. Only the low word changes.
+__device__ __forceinline__ u64 advance_descriptor(u64 descriptor, u32 chunks) {
+  return (descriptor & ~u64{~0U}) | (static_cast<u32>(descriptor) + chunks);
 }
 
-// Before the first product, and after the threads have touched its registers.
+// The fence must come before the first wgmma, and between any other access to its registers and a wgmma.
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -32,21 +33,21 @@ __device__ __forceinline__ void fence_operand(Value (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) fence_operand(values[i]);
 }
 
-// Plain zeros may become a loop over bytes, which would put the array in memory.
-template <class Sum, int kCount>
-__device__ __forceinline__ void zero_accumulators(Sum (&sums)[kCount]) {
+// Without the fences the compiler may make this a memset, which would put the accumulators in local memory.
+template <class Accumulator, int kCount>
+__device__ __forceinline__ void zero_accumulators(Accumulator (&acc)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    sums[i] = 0;
-    fence_operand(sums[i]);
+    acc[i] = 0;
+    fence_operand(acc[i]);
   }
 }
 
-// Until at most kPending groups are unfinished.
-template <int kPending, class Sums>
-__device__ __forceinline__ void wgmma_wait_group(Sums& sums) {
+// Waits until at most kPending committed groups are unfinished, and fences their accumulators.
+template <int kPending, class Accumulators>
+__device__ __forceinline__ void wgmma_wait_group(Accumulators& acc) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  fence_operand(sums);
+  fence_operand(acc);
 }
 
 // Moves registers between the warpgroups of a block.
@@ -59,7 +60,7 @@ __device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// The instruction names each register of its sums, and its other operands by the numbers after those.
+// The asm statement lists every accumulator register. Its other operands, i0 to i5 below, take the numbers after those.
 #define KL_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define KL_NAMES_16 KL_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define KL_NAMES_32 KL_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
@@ -73,25 +74,26 @@ __device__ __forceinline__ void setmaxnreg_inc() {
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define KL_SUMS_4(kind, i) kind(sums[(i)]), kind(sums[(i) + 1]), kind(sums[(i) + 2]), kind(sums[(i) + 3])
-#define KL_SUMS_8(kind, i) KL_SUMS_4(kind, i), KL_SUMS_4(kind, (i) + 4)
-#define KL_SUMS_16(kind, i) KL_SUMS_8(kind, i), KL_SUMS_8(kind, (i) + 8)
-#define KL_SUMS_32(kind, i) KL_SUMS_16(kind, i), KL_SUMS_16(kind, (i) + 16)
-#define KL_SUMS_64(kind, i) KL_SUMS_32(kind, i), KL_SUMS_32(kind, (i) + 32)
-#define KL_SUMS_128(kind, i) KL_SUMS_64(kind, i), KL_SUMS_64(kind, (i) + 64)
+#define KL_ACC_4(constraint, i) \
+  constraint(acc[(i)]), constraint(acc[(i) + 1]), constraint(acc[(i) + 2]), constraint(acc[(i) + 3])
+#define KL_ACC_8(constraint, i) KL_ACC_4(constraint, i), KL_ACC_4(constraint, (i) + 4)
+#define KL_ACC_16(constraint, i) KL_ACC_8(constraint, i), KL_ACC_8(constraint, (i) + 8)
+#define KL_ACC_32(constraint, i) KL_ACC_16(constraint, i), KL_ACC_16(constraint, (i) + 16)
+#define KL_ACC_64(constraint, i) KL_ACC_32(constraint, i), KL_ACC_32(constraint, (i) + 32)
+#define KL_ACC_128(constraint, i) KL_ACC_64(constraint, i), KL_ACC_64(constraint, (i) + 64)
 
-#define KL_WGMMA(n, count, kind, types, adds_name, operands, ...)                                              \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #adds_name ", 0; wgmma.mma_async.sync.aligned.m64n" #n types \
-               " {" KL_NAMES_##count "}, " operands "; }"                                                      \
-               : KL_SUMS_##count(kind, 0)                                                                      \
-               : "r"(static_cast<u32>(adds)), "l"(x), __VA_ARGS__)
+#define KL_WGMMA(n, count, constraint, types, flag, operands, ...)                                        \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n types \
+               " {" KL_NAMES_##count "}, " operands "; }"                                                 \
+               : KL_ACC_##count(constraint, 0)                                                            \
+               : "r"(static_cast<u32>(accumulates)), "l"(x), __VA_ARGS__)
 
-// sums[64 x n] = w[64 x 32 bytes] times x[n x 32 bytes] transposed, plus the sums if it `adds`. Warp w has rows 16w to
-// 16w + 15, and each four of a lane's sums are those of an mma on the next eight columns. The weights are described,
-// or are the operand of an mma.
+// acc[64 x n] = w[64 x 32 bytes] times x[n x 32 bytes] transposed, plus acc if it `accumulates`. Warp i of the
+// warpgroup has rows 16i to 16i + 15, and each four of a lane's accumulators are an mma's C fragment for the next eight
+// columns. x is a descriptor. w is a descriptor too (the SS form), or an mma's A fragment in registers (the RS form).
 #define KL_DEFINE_WGMMA(n, count, i0, i1, i2, i3, i4, i5)                                                      \
   template <class W, class X>                                                                                  \
-  __device__ __forceinline__ void wgmma(float(&sums)[count], u64 w, u64 x, bool adds) {                        \
+  __device__ __forceinline__ void wgmma(float(&acc)[count], u64 w, u64 x, bool accumulates) {                  \
     using kernels::kIsSame;                                                                                    \
     if constexpr (kIsSame<X, F16>) {                                                                           \
       KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0, "%" #i2 ", %" #i1 ", p, 1, 1, %" #i3 ", 0", "l"(w),      \
@@ -110,11 +112,11 @@ __device__ __forceinline__ void setmaxnreg_inc() {
     }                                                                                                          \
   }                                                                                                            \
   template <class W, class X>                                                                                  \
-  __device__ __forceinline__ void wgmma(u32(&sums)[count], u64 w, u64 x, bool adds) {                          \
+  __device__ __forceinline__ void wgmma(u32(&acc)[count], u64 w, u64 x, bool accumulates) {                    \
     KL_WGMMA(n, count, "+r", "k32.s32.s8.s8", i0, "%" #i2 ", %" #i1 ", p", "l"(w));                            \
   }                                                                                                            \
   template <class X>                                                                                           \
-  __device__ __forceinline__ void wgmma(float(&sums)[count], const uint4& w, u64 x, bool adds) {               \
+  __device__ __forceinline__ void wgmma(float(&acc)[count], const uint4& w, u64 x, bool accumulates) {         \
     if constexpr (kernels::kIsSame<X, F16>) {                                                                  \
       KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0,                                                          \
                "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, 0", "r"(w.x), "r"(w.y), "r"(w.z), \

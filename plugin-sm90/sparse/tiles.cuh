@@ -5,9 +5,9 @@
 // the next while the sums go out.
 #pragma once
 
+#include "plugin-sm90/pipeline.cuh"
 #include "plugin-sm90/ptx/tma.cuh"
 #include "plugin-sm90/ptx/wgmma_panels.cuh"
-#include "plugin-sm90/ring.cuh"
 #include "plugins/families/sparse/kernels/panel.cuh"
 
 namespace kernlet::kernels::spmm_tiles {

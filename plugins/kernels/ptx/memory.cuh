@@ -1,4 +1,4 @@
-// Loads, asynchronous copies and the order of dependent launches.
+// Global loads, cp.async, and programmatic dependent launch (PDL).
 #pragma once
 
 #include "core/formats/packed.hpp"
@@ -14,22 +14,22 @@ __device__ __forceinline__ uint4* dynamic_shared() {
   return shared_vectors;
 }
 
-// Hides how a value was computed, so that it stays in a register instead of being computed again in a loop.
+// Hides from the compiler how a value was computed, so that a loop does not rematerialize it.
 __device__ __forceinline__ void keep_in_register(u32& value) { asm volatile("" : "+r"(value)); }
 template <class T>
 __device__ __forceinline__ void keep_in_register(const T*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
-// A step of a search, in two instructions. Written in C++, it takes a third to select the amount.
+// One step of a binary search, as setp and a predicated add. The same in C++ costs a third instruction, a select.
 __device__ __forceinline__ void add_if_above(u32& offset, u32 amount, float value, float boundary) {
   asm("{ .reg .pred p; setp.gt.f32 p, %2, %3; @p add.u32 %0, %0, %1; }"
       : "+r"(offset)
       : "r"(amount), "f"(value), "f"(boundary));
 }
 
-// For data that the kernel before may have written: it cannot move above wait_for_previous_kernel. Zeros unless
-// `valid`.
+// A predicated load of 16 bytes, which gives zeros unless `valid`. The load is volatile and so stays below
+// griddep_wait: use it for data that the previous kernel may have written.
 __device__ __forceinline__ uint4 ld_global_v4_or_zero(const void* from, bool valid) {
   uint4 value{};
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
@@ -38,7 +38,7 @@ __device__ __forceinline__ uint4 ld_global_v4_or_zero(const void* from, bool val
   return value;
 }
 
-// The same, for a word or a byte.
+// ld_global_v4_or_zero for one word or one byte.
 __device__ __forceinline__ u32 ld_global_or_zero(const u32* from, bool valid) {
   u32 value = 0;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
@@ -55,40 +55,40 @@ __device__ __forceinline__ u32 ld_global_or_zero(const u8* from, bool valid) {
 }
 
 #if __CUDA_ARCH__ >= 750
-#define KL_LOAD_LINE "ld.global.L2::128B"
+#define KL_LD_GLOBAL_128B "ld.global.L2::128B"
 #else
-#define KL_LOAD_LINE "ld.global"
+#define KL_LD_GLOBAL_128B "ld.global"
 #endif
 
-// For constants that are wanted much later. A plain load would be moved down to its use.
+// A load that is issued where it stands, to hide its latency. The compiler would sink a plain load to its first use.
 __device__ __forceinline__ u32 ld_global_early(const u32* from) {
   u32 value;
-  asm volatile(KL_LOAD_LINE ".u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  asm volatile(KL_LD_GLOBAL_128B ".u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 __device__ __forceinline__ u32 ld_global_early(const u16* from) {
   u32 value;
-  asm volatile(KL_LOAD_LINE ".u16 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  asm volatile(KL_LD_GLOBAL_128B ".u16 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 __device__ __forceinline__ u32 ld_global_early(const u8* from) {
   u32 value;
-  asm volatile(KL_LOAD_LINE ".u8 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  asm volatile(KL_LD_GLOBAL_128B ".u8 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
   return value;
 }
 
-// The first `bytes` of 16, at any alignment. The others are zeros.
+// Loads the first `bytes` of 16 at any alignment, and fills the rest with zeros.
 __device__ __noinline__ inline uint4 load_bytes(const u8* from, int bytes) {
-  const auto piece = Packed<16>::load(from, bytes);
-  return {piece.words[0], piece.words[1], piece.words[2], piece.words[3]};
+  const auto chunk = Packed<16>::load(from, bytes);
+  return {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]};
 }
 
-// The same where they are aligned, and seldom some but not all.
+// load_bytes for an aligned address. It is fast where `bytes` is 0 or 16.
 __device__ __forceinline__ uint4 load_up_to_16(const u8* from, int bytes) {
   return bytes % 16 != 0 ? load_bytes(from, bytes) : ld_global_v4_or_zero(from, bytes == 16);
 }
 
-// Copies 16 bytes from global to shared memory, or zeros unless `valid`. Without cp.async the copy is immediate.
+// Copies 16 bytes from global to shared memory, or zeros unless `valid`. Without cp.async the copy is synchronous.
 template <class Arch>
 __device__ __forceinline__ void cp_async_cg_16(uint4* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
@@ -100,20 +100,19 @@ __device__ __forceinline__ void cp_async_cg_16(uint4* to, const void* from, bool
   }
 }
 
-// The same, but only the first `bytes` of them, from 0 to 16. The others become zeros. Unless it is 0, all 16 must lie
-// in the allocation.
+// Copies the first `bytes` of 16 and fills the rest with zeros. Unless `bytes` is 0, all 16 must lie in the allocation.
 __device__ __forceinline__ void cp_async_cg_partial(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cvta_to_shared(to)), "l"(from), "r"(bytes)
                : "memory");
 }
 
-// The same, slowly and at once, where they may not.
+// A slow, synchronous cp_async_cg_partial, for 16 bytes that may cross the end of the allocation.
 __device__ __forceinline__ void copy_tail_bytes(void* to, const u8* from, int bytes) {
 #pragma unroll 1
   for (int i = 0; i < 16; ++i) static_cast<u8*>(to)[i] = i < bytes ? from[i] : 0;
 }
 
-// As copy_16, for data that the block's other warps may want too.
+// cp_async_cg_16 through the L1 cache, for data that the block's other warps may read too.
 template <class Arch>
 __device__ __forceinline__ void cp_async_ca_16(void* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
@@ -125,7 +124,7 @@ __device__ __forceinline__ void cp_async_ca_16(void* to, const void* from, bool 
   }
 }
 
-// As copy_16, for 4 bytes.
+// Copies 4 bytes from global to shared memory, or zeros unless `valid`.
 template <class Arch>
 __device__ __forceinline__ void cp_async_ca_4(u32* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
@@ -148,7 +147,7 @@ __device__ __forceinline__ void cp_async_wait_group() {
   if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Asks the L2 cache for the whole vectors among these bytes, if there are any and one instruction can.
+// Prefetches the aligned 16-byte chunks of a range into the L2 cache. Before Hopper it does nothing.
 template <class Arch>
 __device__ __forceinline__ void cp_async_bulk_prefetch_l2(const u8* from, i64 bytes) {
   if constexpr (Arch::kBulkCopy) {
@@ -159,8 +158,8 @@ __device__ __forceinline__ void cp_async_bulk_prefetch_l2(const u8* from, i64 by
   }
 }
 
-// In a dependent launch, waits for the stream's earlier work and its writes. Then lets the next kernel start, so that
-// at most two overlap.
+// PDL: waits until the stream's earlier kernels have ended and their writes are visible, and then lets the next kernel
+// launch. In that order at most two kernels overlap.
 template <class Arch>
 __device__ __forceinline__ void griddep_wait() {
   if constexpr (Arch::kDependentLaunch) {

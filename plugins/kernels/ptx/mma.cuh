@@ -1,4 +1,4 @@
-// The tensor-core instructions of one warp.
+// One warp's tensor-core instructions: ldmatrix, mma.sync and movmatrix.
 #pragma once
 
 #include "plugins/kernels/ptx/memory.cuh"
@@ -6,8 +6,8 @@
 
 namespace kernlet::ptx {
 
-// Four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8, and receives word l % 4 of row l / 4
-// of each.
+// Loads four matrices of 8 rows by 16 bytes from shared memory. Lane l gives the address of row l % 8 of matrix l / 8,
+// and receives word l % 4 of row l / 4 of each matrix.
 __device__ __forceinline__ uint4 ldmatrix_x4(const void* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -17,7 +17,7 @@ __device__ __forceinline__ uint4 ldmatrix_x4(const void* row) {
   return words;
 }
 
-// The same, with each matrix of 16-bit values transposed.
+// ldmatrix_x4, with each matrix of 16-bit values transposed.
 __device__ __forceinline__ uint4 ldmatrix_x4_trans(const void* row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -27,7 +27,7 @@ __device__ __forceinline__ uint4 ldmatrix_x4_trans(const void* row) {
   return words;
 }
 
-// c[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds
+// c[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane's fragments are
 //   a.x, a.z: two pairs of row g; a.y, a.w: the same of row g + 8; b0, b1: the matching pairs of column g
 //   c.x, c.y: row g, columns 2t and 2t + 1; c.z, c.w: the same of row g + 8
 template <class Arch, class T>
@@ -51,57 +51,59 @@ __device__ __forceinline__ void mma(float4& c, const uint4& a, u32 b0, u32 b1) {
   }
 }
 
-#define KL_MMA_8_BITS(types)                                                                                        \
+#define KL_MMA_FP8(types)                                                                                           \
   asm("mma.sync.aligned.m16n8k32.row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                                                                  \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
 
-// Integer sums are kept as the bits of floats, so that one array serves every type.
+// int32 accumulators are kept as the bits of floats, so that one array serves every type. `update` gets the integers.
 template <class Update>
 __device__ __forceinline__ void with_int32_accumulators(float4& c, const Update& update) {
-  uint4 sums{bits_of(c.x), bits_of(c.y), bits_of(c.z), bits_of(c.w)};
-  update(sums);
-  c = {float_from_bits(sums.x), float_from_bits(sums.y), float_from_bits(sums.z), float_from_bits(sums.w)};
+  uint4 acc{bits_of(c.x), bits_of(c.y), bits_of(c.z), bits_of(c.w)};
+  update(acc);
+  c = {float_from_bits(acc.x), float_from_bits(acc.y), float_from_bits(acc.z), float_from_bits(acc.w)};
 }
 
-#define KL_MMA_QUARTER(types, first, second, of_a, of_b)                                   \
+#define KL_MMA_M8N8K16(types, first, second, of_a, of_b)                                   \
   asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
       : "+r"(first), "+r"(second)                                                          \
       : "r"(of_a), "r"(of_b))
 
-#define KL_MMA_BYTES(types)                                          \
+#define KL_MMA_INT8(types)                                           \
   if constexpr (Arch::kMmaDepth == 16) {                             \
     asm("mma.sync.aligned.m16n8k32.row.col.s32." types               \
         ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
         "{%0, %1, %2, %3};"                                          \
-        : "+r"(sums.x), "+r"(sums.y), "+r"(sums.z), "+r"(sums.w)     \
+        : "+r"(acc.x), "+r"(acc.y), "+r"(acc.z), "+r"(acc.w)         \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1)); \
   } else {                                                           \
-    KL_MMA_QUARTER(types, sums.x, sums.y, a.x, b0);                  \
-    KL_MMA_QUARTER(types, sums.z, sums.w, a.y, b0);                  \
-    KL_MMA_QUARTER(types, sums.x, sums.y, a.z, b1);                  \
-    KL_MMA_QUARTER(types, sums.z, sums.w, a.w, b1);                  \
+    KL_MMA_M8N8K16(types, acc.x, acc.y, a.x, b0);                    \
+    KL_MMA_M8N8K16(types, acc.z, acc.w, a.y, b0);                    \
+    KL_MMA_M8N8K16(types, acc.x, acc.y, a.z, b1);                    \
+    KL_MMA_M8N8K16(types, acc.z, acc.w, a.w, b1);                    \
   }
 
-// As mma, with four bytes for each pair.
-template <class Arch, bool kASign = true, bool kBSign = true>
+// c[16 x 8] += a[16 x 32] * b[32 x 8] in int8. The fragments are those of mma, with four bytes in place of each pair.
+// Turing has only m8n8k16, and issues four of those.
+template <class Arch, bool kASigned = true, bool kBSigned = true>
 __device__ __forceinline__ void mma_int8(float4& c, const uint4& a, u32 b0, u32 b1) {
-  with_int32_accumulators(c, [&](uint4& sums) {
-    if constexpr (kASign && kBSign) {
-      KL_MMA_BYTES("s8.s8")
-    } else if constexpr (kASign) {
-      KL_MMA_BYTES("s8.u8")
-    } else if constexpr (kBSign) {
-      KL_MMA_BYTES("u8.s8")
+  with_int32_accumulators(c, [&](uint4& acc) {
+    if constexpr (kASigned && kBSigned) {
+      KL_MMA_INT8("s8.s8")
+    } else if constexpr (kASigned) {
+      KL_MMA_INT8("s8.u8")
+    } else if constexpr (kBSigned) {
+      KL_MMA_INT8("u8.s8")
     } else {
-      KL_MMA_BYTES("u8.u8")
+      KL_MMA_INT8("u8.u8")
     }
   });
 }
-#undef KL_MMA_BYTES
-#undef KL_MMA_QUARTER
+#undef KL_MMA_INT8
+#undef KL_MMA_M8N8K16
 
-// With four FP8 numbers for each pair. Widened to f16 they are added exactly, which FP8 tensor cores do not do.
+// The FP8 form of mma_int8. FP8 tensor cores accumulate with reduced precision, so kWidens converts the operands to f16
+// and uses the f16 mma.
 template <class Arch, bool kWidens, bool kAIsE5m2, bool kBIsE5m2>
 __device__ __forceinline__ void mma_fp8(float4& c, const uint4& a, u32 b0, u32 b1) {
   if constexpr (kWidens || !Arch::kFp8Mma) {
@@ -112,18 +114,18 @@ __device__ __forceinline__ void mma_fp8(float4& c, const uint4& a, u32 b0, u32 b
       mma<Arch, F16>(c, {of_a(a.x), of_a(a.y), of_a(a.z), of_a(a.w)}, of_b(b0), of_b(b1));
     }
   } else if constexpr (kAIsE5m2 && kBIsE5m2) {
-    KL_MMA_8_BITS("f32.e5m2.e5m2.f32");
+    KL_MMA_FP8("f32.e5m2.e5m2.f32");
   } else if constexpr (kAIsE5m2) {
-    KL_MMA_8_BITS("f32.e5m2.e4m3.f32");
+    KL_MMA_FP8("f32.e5m2.e4m3.f32");
   } else if constexpr (kBIsE5m2) {
-    KL_MMA_8_BITS("f32.e4m3.e5m2.f32");
+    KL_MMA_FP8("f32.e4m3.e5m2.f32");
   } else {
-    KL_MMA_8_BITS("f32.e4m3.e4m3.f32");
+    KL_MMA_FP8("f32.e4m3.e4m3.f32");
   }
 }
-#undef KL_MMA_8_BITS
+#undef KL_MMA_FP8
 
-// Of an 8 x 8 matrix of 16-bit values, of which lane 4g + t has row g and columns 2t and 2t + 1.
+// Transposes an 8 x 8 matrix of 16-bit values, of which lane 4g + t has row g and columns 2t and 2t + 1.
 __device__ __forceinline__ u32 movmatrix_trans(u32 pair) {
   u32 result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));

@@ -1,17 +1,18 @@
-// Arithmetic on two 16-bit values in one word, the first in the low half.
+// Arithmetic on pairs (f16x2 and bf16x2): two 16-bit values in one register, the first in the low half.
 #pragma once
 
 #include "core/formats/floats.hpp"
 
 namespace kernlet::ptx {
 
-constexpr u32 kEachHalf = 0x00010001;
+constexpr u32 kEachHalf = 0x00010001;  // Multiplying by this repeats 16 bits in both halves.
 constexpr u32 kSignBits = 0x8000 * kEachHalf;
 
 template <class T>
 constexpr bool kIsF16 = T::kDtype == F16::kDtype;
 
-// 1024 in f16 and 128 in bf16: an integer put in the mantissa is added to it.
+// The magic number of fast integer conversion: 1024 in f16 and 128 in bf16. Its last place is 1, so an integer that is
+// ORed into its mantissa is added to it.
 template <class T>
 constexpr u32 kMagic = (kIsF16<T> ? 0x6400 : 0x4300) * kEachHalf;
 
@@ -38,7 +39,7 @@ __device__ __forceinline__ u32 cvt_rn_x2(float first, float second) {
 // spread dithers the errors cancel, and a value that T holds stays as it is. NaN needs a dither of 0.
 template <class Arch, class T>
 __device__ __forceinline__ u32 cvt_dithered_x2(float first, u32 first_dither, float second, u32 second_dither) {
-  constexpr int kDropped = kIsF16<T> ? 13 : 16;
+  constexpr int kDropped = kIsF16<T> ? 13 : 16;  // The bits of f32's mantissa that T lacks.
   const u32 low = bits_of(first) + (first_dither >> (32 - kDropped));
   const u32 high = bits_of(second) + (second_dither >> (32 - kDropped));
   if constexpr (kIsF16<T>) {
@@ -59,7 +60,7 @@ __device__ __forceinline__ u32 fma_x2(u32 a, u32 b, u32 c) {
   return result;
 }
 
-// Ampere has no other instruction for bf16.
+// Ampere has no add or mul for bf16x2, so both are an fma: a * 1 + b, and a * b + (-0).
 template <class T>
 __device__ __forceinline__ u32 add_x2(u32 a, u32 b) {
   return fma_x2<T>(a, kOnes<T>, b);
@@ -69,7 +70,7 @@ __device__ __forceinline__ u32 mul_x2(u32 a, u32 b) {
   return fma_x2<T>(a, b, kSignBits);
 }
 
-// One half in both places. The instruction that uses it does this for free.
+// Repeats one half of a pair in both. This costs nothing: it becomes an operand modifier of the next instruction.
 __device__ __forceinline__ u32 broadcast_half(u32 pair, int half) {
   u16 halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
@@ -83,34 +84,34 @@ __device__ __forceinline__ u32 lop3_and_or(u32 bits, u32 mask, u32 others) {
   return bits;
 }
 
-// The lowest nibble of each half, less 8.
+// Converts the lowest nibble of each half to T, less 8.
 template <class T>
 __device__ __forceinline__ u32 dequant_u4_minus_8(u32 bits) {
   return add_x2<T>(lop3_and_or(bits, 15 * kEachHalf, kMagic<T>), (kMagic<T> | kSignBits) + 8 * kEachHalf);
 }
 
-// The same, less a zero point. `tops` holds kMagicValue + 15 - zero, which unlike kMagicValue + zero is exact in bf16
-// for any byte. The lop3 inverts the nibbles.
+// Converts the lowest nibble of each half to T, less a zero point. `zero_terms` holds kMagicValue + 15 - zero, which
+// unlike kMagicValue + zero is exact in bf16 for any byte. The lop3 gives kMagicValue + 15 - nibble, to subtract.
 template <class T>
-__device__ __forceinline__ u32 dequant_u4_minus_zero(u32 bits, u32 tops) {
+__device__ __forceinline__ u32 dequant_u4_minus_zero(u32 bits, u32 zero_terms) {
   asm("lop3.b32 %0, %0, %1, %2, 0xAE;" : "+r"(bits) : "r"(15 * kEachHalf), "r"(kMagic<T>));
-  return fma_x2<T>(bits, kOnes<T> | kSignBits, tops);
+  return fma_x2<T>(bits, kOnes<T> | kSignBits, zero_terms);
 }
 
-// The two signed bytes of a 16-bit word.
+// Converts the two signed bytes of a 16-bit word to T.
 template <class T>
 __device__ __forceinline__ u32 dequant_s8(u32 bytes) {
   if constexpr (kIsF16<T>) {
     return add_x2<T>(__byte_perm(bytes ^ 0x8080, kMagic<T>, 0x5150), (kMagic<T> | kSignBits) + 128 * kEachHalf);
   } else {
-    // The mantissa holds seven bits. The eighth makes what is subtracted 256 instead of 128.
+    // bf16's mantissa holds the low seven bits. The sign bit makes the subtrahend 256 instead of 128.
     const u32 apart = __byte_perm(bytes, 0, 0x4140);
     return add_x2<T>(lop3_and_or(apart, 127 * kEachHalf, kMagic<T>),
                      lop3_and_or(apart, 128 * kEachHalf, kMagic<T> | kSignBits));
   }
 }
 
-// The two FP8 numbers of a 16-bit word, as f16.
+// Converts the two FP8 numbers of a 16-bit word to f16.
 template <class Arch, bool kE5m2>
 __device__ __forceinline__ u32 cvt_f16x2_fp8x2(u32 bytes) {
   if constexpr (kE5m2) {
@@ -119,7 +120,7 @@ __device__ __forceinline__ u32 cvt_f16x2_fp8x2(u32 bytes) {
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bytes) : "h"(static_cast<u16>(bytes)));
     return bytes;
   } else {
-    // In place the bits stand for a 256th. The code of NaN carries into the exponent's top bit.
+    // Shifted into f16's fields, the bits give value / 256, and 0x5C00 is 256. Only NaN's code carries into bit 14.
     const u32 high = __byte_perm(bytes, 0, 0x1404);
     const u32 magnitudes = (high >> 1) & (0x3F80 * kEachHalf);
     const u32 nans = (magnitudes + 0x80 * kEachHalf) & (0x4000 * kEachHalf);
@@ -127,13 +128,13 @@ __device__ __forceinline__ u32 cvt_f16x2_fp8x2(u32 bytes) {
   }
 }
 
-// Within one unit in the last place. A subnormal counts as 0.
+// 1 / value, within 1 ulp. A subnormal input counts as 0.
 __device__ __forceinline__ float rcp_approx(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
-// Within two units in the last place. Subnormal results become 0.
+// 2^exponent, within 2 ulp. A subnormal result becomes 0.
 __device__ __forceinline__ float ex2_approx(float exponent) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(exponent));

@@ -1,4 +1,4 @@
-// Exchanges between threads.
+// Shuffles, reductions and prefix sums over a warp or a block.
 #pragma once
 
 #include "plugins/kernels/base.hpp"
@@ -9,7 +9,7 @@ constexpr u32 kFullMask = 0xFFFFFFFF;
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x) % kernels::kWarpSize; }
 
-// The shuffle shows the compiler that a warp agrees on it, so that branches on it do not diverge.
+// The shuffle shows the compiler that the index is warp-uniform, so that branches on it do not diverge.
 __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kFullMask, static_cast<int>(threadIdx.x) / kernels::kWarpSize, 0);
 }
@@ -43,8 +43,8 @@ __device__ __forceinline__ T warp_inclusive_sum(T value) {
   return value;
 }
 
-// These three take one instruction where the architecture has it. The first two are for 32 bits, and no negative
-// number.
+// The reductions below are one redux.sync from Ampere on, and shuffles before. redux_add and redux_max take 32-bit
+// integers that are not negative.
 template <class Arch, class T>
 __device__ __forceinline__ T redux_add(T value) {
   if constexpr (Arch::kWarpReduce) {
@@ -76,6 +76,8 @@ __device__ __forceinline__ T redux_or(T bits) {
 }
 
 __device__ __forceinline__ u32 lanemask_lt() { return (1U << lane_index()) - 1; }
+
+// How many of the lanes in the mask come before this one.
 __device__ __forceinline__ int rank_among(u32 lanes) { return __popc(lanes & lanemask_lt()); }
 
 template <class T>
@@ -83,21 +85,21 @@ __device__ __forceinline__ int bit_width(T bits) {
   return sizeof(T) == 8 ? 64 - __clzll(static_cast<i64>(bits)) : 32 - __clz(static_cast<int>(bits));
 }
 
-// By all of a block's kWarps warps. Gives `total` plus the values of the threads before this one, and adds all the
-// values to `total`.
+// Returns `total` plus the values of the threads before this one, and adds the whole block's values to `total`. All
+// kWarps warps of the block must call it.
 template <int kWarps, class T>
 __device__ __forceinline__ T block_exclusive_sum(T value, T& total) {
-  __shared__ T of_warp[kWarps];
-  const T through = warp_inclusive_sum(value);
+  __shared__ T warp_sums[kWarps];
+  const T inclusive = warp_inclusive_sum(value);
   const int own = warp_index();
   __syncthreads();
-  if (lane_index() == kernels::kWarpSize - 1) of_warp[own] = through;
+  if (lane_index() == kernels::kWarpSize - 1) warp_sums[own] = inclusive;
   __syncthreads();
-  T before = total + through - value;
+  T before = total + inclusive - value;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) {
-    before += warp < own ? of_warp[warp] : 0;
-    total += of_warp[warp];
+    before += warp < own ? warp_sums[warp] : 0;
+    total += warp_sums[warp];
   }
   return before;
 }

@@ -34,7 +34,7 @@ double few_rows_cycles(const MatmulKernel& row, const Problem& problem, i64 toke
   const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(row)));
   const auto slabs = static_cast<double>(divide_up<i64>(divide_up(rows, grid.row_blocks), kernels::kMmaRows));
   const auto own_tokens = static_cast<double>(std::min<i64>(tokens, tile.tokens));
-  const i64 turn_columns = i64{tile.columns} * tile.warps;
+  const i64 turn_columns = i64{tile.columns_per_step} * tile.warps;
   const double boxes = static_cast<double>(blocks_each * turn_columns) / kernels::kKTileColumns;
   const double turn = waves * kCyclesPerTurn + boxes * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
   const double streaming = static_cast<double>(rows * problem.whole.w_pitch) /
@@ -103,7 +103,7 @@ class Estimate {
   [[nodiscard]] bool is_worth_trying(const Split& split) const {
     // Blocks that share a multiprocessor leave no room for the next kernel's, which short ones do not make up for.
     const bool is_crowded = tiles_ * split.blocks > multiprocessors_;
-    const i64 least_steps = is_crowded && resident_ > 1 ? 2 * tile_.depth : 1;
+    const i64 least_steps = is_crowded && resident_ > 1 ? 2 * tile_.k_slices : 1;
     return split.blocks * least_steps <= steps_ && tiles_ * split.blocks <= 3 * multiprocessors_ * resident_;
   }
 
@@ -112,7 +112,7 @@ class Estimate {
     const i64 waves = divide_up(tiles_, usable * resident_ / split.blocks);
     const i64 own_steps = divide_up<i64>(steps_, split.blocks);
     const auto steps = static_cast<double>(std::max(divide_up(tiles_ * split.blocks, usable), waves) * own_steps);
-    const auto rounds = static_cast<double>(waves * divide_up<i64>(own_steps, tile_.depth));
+    const auto rounds = static_cast<double>(waves * divide_up<i64>(own_steps, tile_.k_slices));
     return overlapped({steps * products_, steps * issuing_ + rounds * waiting_, steps * loading_, streaming_}) +
            ends(split, static_cast<double>(waves));
   }

@@ -67,7 +67,7 @@ constexpr MatmulKernel tiled(MatmulKind kind, size_t shared_bytes) {
   if constexpr (kernels::OperandKinds<W, X>::kDecodes) {
     kernel.accepts = kernels::DecoderLayout<W>::accepts;
     kernel.mapped_pitch = kernels::DecoderLayout<W>::kMappedPitch;
-    kernel.fills_pair_table = kernels::DecodedByPairs<W>;
+    kernel.fills_pair_table = kernels::DecodedByPairTable<W>;
     kernel.decode_cycles = decode_cycles<W>();
   }
   return kernel;

@@ -1,4 +1,12 @@
-// What the host passes to the matmul kernels.
+// What the host passes to the matmul kernels, and the words that they all use:
+//   token   a row of x and of y (GEMM's M)
+//   row     a row of w, and so a column of y (N)
+//   column  an index along K
+//   slab    16 rows of weights: the A operand of one warp's mma
+//   chunk   16 bytes: the unit of cp.async, ldmatrix and the swizzles
+//   run     32 consecutive values of a row. Most formats have at most one scale for it.
+//   k-tile  128 bytes of K of each token or row: 64 values of 16 bits, or 128 of 8
+//   step    the part of K in one mainloop iteration. In the tiled kernels, four k-tiles if w is decoded, or else one.
 #pragma once
 
 #include "core/formats/floats.hpp"
@@ -8,20 +16,20 @@
 
 namespace kernlet::kernels {
 
-// Offsets inside a block's rows are 32-bit.
+// The longest K of a kernel that decodes weights. Its offsets within a tile must fit 32 bits.
 constexpr i64 kMostFusedColumns = i64{1} << 20;
 
-// Tokens of one expert. Those past the last tile have none.
+// An entry of the tile list of a grouped (mixture-of-experts) matmul. Unused entries have no tokens.
 struct TokenTile {
   int first;
   int tokens;
   int expert;
 };
 
-// The scales of an 8-bit operand, whose blocks are whole boxes wide.
+// The scales of an 8-bit operand, whose blocks are whole k-tiles wide.
 struct ScaleGrid {
   const float* values;
-  u32 first_row;  // Of the operand, within the tensor that the scales belong to.
+  u32 first_row;  // The operand's first row in the tensor that the scales belong to.
   u32 block_rows;
   u32 block_boxes;
   u32 per_row;
@@ -30,14 +38,14 @@ struct ScaleGrid {
     row += first_row;
     return values + u64{block_rows == 1 ? row : row / block_rows} * per_row;
   }
-  [[nodiscard]] KL_PORTABLE u32 column_of(u32 box) const { return block_boxes == 1 ? box : box / block_boxes; }
-  [[nodiscard]] KL_PORTABLE const float* at(u32 row, u32 box) const { return of_row(row) + column_of(box); }
+  [[nodiscard]] KL_PORTABLE u32 column_of(u32 k_tile) const { return block_boxes == 1 ? k_tile : k_tile / block_boxes; }
+  [[nodiscard]] KL_PORTABLE const float* at(u32 row, u32 k_tile) const { return of_row(row) + column_of(k_tile); }
 };
 
 // y[tokens, rows] = x[tokens, columns] times w[rows, columns] transposed.
 struct MatmulArguments {
   const void* x;
-  Weights w;  // Plain values are its codes. Each expert's rows follow those of the one before.
+  Weights w;  // Plain weights take the place of the codes. The experts' rows follow one another.
   void* y;
   const void* bias;  // Null if there is none.
   i64 tokens;
@@ -46,16 +54,16 @@ struct MatmulArguments {
   i64 x_stride;  // In values.
   i64 y_stride;
   i64 w_pitch;      // In bytes.
-  i64 bias_stride;  // Between experts.
+  i64 bias_stride;  // In values, from one expert's bias to the next.
   int y_dtype;
   int bias_dtype;
-  int w_dtype;  // Of plain values.
+  int w_dtype;  // The type of plain weights.
   bool transposed;
-  bool accumulates;
-  bool writes_fours;   // Each four outputs of a token are aligned to their size.
-  bool weights_ready;  // No unfinished kernel writes them, or the tile list.
+  bool accumulates;    // The result is added to y.
+  bool writes_fours;   // y is aligned for stores of four values.
+  bool weights_ready;  // No unfinished kernel writes w or the tile list, so both may be read before the PDL wait.
 
-  // Null without experts. `w` and the bias then hold `experts` of them, from the first on.
+  // The tile list is null without experts. With it, `w` and the bias hold `experts` experts, from `first_expert` on.
   const TokenTile* tile_list;
   int first_expert;
   int experts;
@@ -67,22 +75,23 @@ struct MatmulArguments {
   u32 taller_blocks;
 
   // For decoders.
-  u32 scales_per_row;    // Runs, where blocks cross the ends of rows.
-  u32 group_multiplier;  // A run's group is run * this / 2^31.
-  bool scale_per_run;    // The two runs of a box may differ in scale.
+  u32 scales_per_row;    // Where a format's blocks cross the ends of rows, this counts runs.
+  u32 group_multiplier;  // Divides by a group's length: a run's group is run * this / 2^31.
+  bool scale_per_run;    // The two runs of a k-tile may differ in scale.
 
   // For products of two 8-bit operands.
   ScaleGrid x_scales;
   ScaleGrid w_scales;
-  float scale_factor;
-  bool scale_per_box;
-  bool slab_has_one_scale;  // And in each box, each 16 rows share theirs.
+  float scale_factor;       // A constant that multiplies both scales.
+  bool scale_per_box;       // The scales may change with every k-tile.
+  bool slab_has_one_scale;  // The scales change with the k-tile, and a slab's 16 rows share one.
 
   [[nodiscard]] KL_PORTABLE float bias_at(int expert, i64 row) const {
     return bias != nullptr ? load_float(bias, bias_dtype, expert * bias_stride + row) : 0.0F;
   }
 
-  [[nodiscard]] KL_PORTABLE float completed(int expert, i64 token, i64 row, float sum) const {
+  // The value to store for a sum: with the bias, and with y if the call accumulates.
+  [[nodiscard]] KL_PORTABLE float output_of(int expert, i64 token, i64 row, float sum) const {
     if (bias != nullptr) sum += bias_at(expert, row);
     return accumulates ? sum + load_float(y, y_dtype, token * y_stride + row) : sum;
   }
@@ -90,22 +99,22 @@ struct MatmulArguments {
 
 struct OutlierArguments {
   MatmulArguments product;
-  const u32* outliers;
+  const u32* outliers;  // A bit for each column.
   int x_dtype;
 };
 
 struct ListArguments {
-  const void* counts;
+  const void* counts;  // The tokens of each expert.
   TokenTile* list;
   Report* report;
   i64 all_tokens;
-  i64 first_token;  // Only these are listed, and numbered from 0.
+  i64 first_token;  // The list covers `tokens` tokens from this one on, and numbers them from 0.
   i64 tokens;
-  i64 capacity;
+  i64 capacity;  // The list's entries.
   int experts;
   int tile_tokens;
-  bool wide_counts;
-  // These tokens' outputs, which faulty counts make NaN.
+  bool wide_counts;  // The counts have 64 bits.
+  // The listed tokens' outputs, which become NaN if the counts are faulty.
   void* y;
   i64 y_stride;
   i64 rows;
@@ -115,49 +124,51 @@ struct ListArguments {
 struct CopyArguments {
   const u8* from;
   u8* to;
-  const u32* order;
+  const u32* order;  // For reorder_inputs: where each column is stored.
   Report* report;
   i64 rows;
   i64 row_bytes;
   i64 from_pitch;
   i64 to_pitch;
 };
-constexpr int kMostReorderedBytes = 60 * 1024;  // Of a row of x.
+constexpr int kMostReorderedBytes = 60 * 1024;  // The longest row of x that reorder_inputs holds in shared memory.
 
-// The part of the product that one block computes. It may have no tokens.
-struct BlockPart {
+// The tile of y that one block computes. It may have no tokens.
+struct WorkTile {
   i64 first_token;
   i64 first_row;
   int tokens;
   int rows;
   int expert = 0;  // Counted from the first that `w` holds.
 
-  KL_PORTABLE BlockPart(const MatmulArguments& a, u32 token_block, int most_tokens, i64 first_row, int rows)
+  KL_PORTABLE WorkTile(const MatmulArguments& args, u32 token_block, int most_tokens, i64 first_row, int rows)
       : first_token(i64{token_block} * most_tokens),
         first_row(first_row),
-        tokens(static_cast<int>(lesser<i64>(a.tokens - first_token, most_tokens))),
+        tokens(static_cast<int>(lesser<i64>(args.tokens - first_token, most_tokens))),
         rows(rows) {
-    if (a.tile_list == nullptr) return;
-    const TokenTile tile = a.tile_list[token_block];
-    expert = tile.expert - a.first_expert;
-    first_token = tile.first;
-    tokens = expert >= 0 && expert < a.experts ? tile.tokens : 0;
+    if (args.tile_list == nullptr) return;
+    const TokenTile entry = args.tile_list[token_block];
+    expert = entry.expert - args.first_expert;
+    first_token = entry.first;
+    tokens = expert >= 0 && expert < args.experts ? entry.tokens : 0;
   }
 
-  static KL_PORTABLE BlockPart of_block(const MatmulArguments& a, u32 block, int most_tokens) {
-    const u32 row_block = a.token_blocks == 1 ? block : block / a.token_blocks;
-    const bool taller = row_block < a.taller_blocks;
-    const i64 first_row = i64{row_block} * a.block_rows + (taller ? row_block : a.taller_blocks);
-    return {a, block - row_block * a.token_blocks, most_tokens, first_row,
-            static_cast<int>(lesser<i64>(a.block_rows + (taller ? 1 : 0), a.rows - first_row))};
+  static KL_PORTABLE WorkTile of_block(const MatmulArguments& args, u32 block, int most_tokens) {
+    const u32 row_block = args.token_blocks == 1 ? block : block / args.token_blocks;
+    const bool taller = row_block < args.taller_blocks;
+    const i64 first_row = i64{row_block} * args.block_rows + (taller ? row_block : args.taller_blocks);
+    return {args, block - row_block * args.token_blocks, most_tokens, first_row,
+            static_cast<int>(lesser<i64>(args.block_rows + (taller ? 1 : 0), args.rows - first_row))};
   }
 
-  [[nodiscard]] KL_PORTABLE i64 first_weight_row(const MatmulArguments& a) const { return expert * a.rows + first_row; }
+  [[nodiscard]] KL_PORTABLE i64 first_weight_row(const MatmulArguments& args) const {
+    return expert * args.rows + first_row;
+  }
 
-  // `token` and `row` count from the part's first.
-  KL_PORTABLE void finish(const MatmulArguments& a, int token, int row, float sum) const {
-    store_float(a.y, a.y_dtype, (first_token + token) * a.y_stride + first_row + row,
-                a.completed(expert, first_token + token, first_row + row, sum));
+  // `token` and `row` count from the tile's first.
+  KL_PORTABLE void store_output(const MatmulArguments& args, int token, int row, float sum) const {
+    store_float(args.y, args.y_dtype, (first_token + token) * args.y_stride + first_row + row,
+                args.output_of(expert, first_token + token, first_row + row, sum));
   }
 };
 

@@ -1,4 +1,4 @@
-// Small kernels that run before a product.
+// Small kernels that run before a matmul.
 #pragma once
 
 #include "core/formats/poison.hpp"
@@ -17,95 +17,107 @@ namespace list_tiles {
 using Arguments = ListArguments;
 
 template <class Arch, class Format, class T, MatmulTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
+__device__ __forceinline__ void run(const Arguments& args) {
   ptx::griddep_wait<Arch>();
+
+  // Prefix sums over the experts give each its first token and its first entry of the list.
   u64 tokens_before = 0;
   u64 tiles_before = 0;
   bool is_faulty = false;
 #pragma unroll 1
-  for (int first = 0; first < a.experts; first += kTile.threads()) {
+  for (int first = 0; first < args.experts; first += kTile.threads()) {
     const int expert = first + threadIdx.x;
-    i64 count = expert < a.experts ? load_index(a.counts, a.wide_counts, expert) : 0;
-    if (count < 0 || count > a.all_tokens) {
-      report_fault(a.report, Report::kBadCounts, expert);
+    i64 count = expert < args.experts ? load_index(args.counts, args.wide_counts, expert) : 0;
+    if (count < 0 || count > args.all_tokens) {
+      report_fault(args.report, Report::kBadCounts, expert);
       is_faulty = true;
       count = 0;
     }
     const i64 token =
-        static_cast<i64>(ptx::block_exclusive_sum<kTile.warps, u64>(count, tokens_before)) - a.first_token;
-    const auto begin = static_cast<int>(lesser(greater<i64>(token, 0), a.tokens));
-    const auto end = static_cast<int>(lesser(greater<i64>(token + count, 0), a.tokens));
-    const int tiles = divide_up(end - begin, a.tile_tokens);
+        static_cast<i64>(ptx::block_exclusive_sum<kTile.warps, u64>(count, tokens_before)) - args.first_token;
+    const auto begin = static_cast<int>(lesser(greater<i64>(token, 0), args.tokens));
+    const auto end = static_cast<int>(lesser(greater<i64>(token + count, 0), args.tokens));
+    const int tiles = divide_up(end - begin, args.tile_tokens);
     const u64 tile = ptx::block_exclusive_sum<kTile.warps, u64>(tiles, tiles_before);
-    for (int i = 0, own = begin; i < tiles; ++i, own += a.tile_tokens)
-      a.list[tile + i] = {own, min(end - own, a.tile_tokens), expert};
+    for (int i = 0, own = begin; i < tiles; ++i, own += args.tile_tokens)
+      args.list[tile + i] = {own, min(end - own, args.tile_tokens), expert};
   }
-  if (tokens_before != static_cast<u64>(a.all_tokens)) {
-    if (threadIdx.x == 0) report_fault(a.report, Report::kBadCounts, a.experts - 1);
+
+  // The counts must add up to the tokens.
+  if (tokens_before != static_cast<u64>(args.all_tokens)) {
+    if (threadIdx.x == 0) report_fault(args.report, Report::kBadCounts, args.experts - 1);
     is_faulty = true;
   }
   if (__syncthreads_or(is_faulty) != 0) {
     tiles_before = 0;
 #pragma unroll 1
-    for (i64 token = ptx::warp_index(); token < a.tokens; token += kTile.warps) {
+    for (i64 token = ptx::warp_index(); token < args.tokens; token += kTile.warps) {
 #pragma unroll 1
-      for (i64 row = ptx::lane_index(); row < a.rows; row += kWarpSize)
-        store_poison(a.y, a.y_dtype, token * a.y_stride + row);
+      for (i64 row = ptx::lane_index(); row < args.rows; row += kWarpSize)
+        store_poison(args.y, args.y_dtype, token * args.y_stride + row);
     }
   }
-  for (i64 tile = tiles_before + threadIdx.x; tile < a.capacity; tile += kTile.threads()) a.list[tile] = {};
+
+  // Clear the unused entries.
+  for (i64 tile = tiles_before + threadIdx.x; tile < args.capacity; tile += kTile.threads()) args.list[tile] = {};
 }
 
 }  // namespace list_tiles
 
-// Copies a matrix to rows that start at multiples of 16 bytes, a piece of 16 for each thread.
+// Copies a matrix to rows that start at multiples of 16 bytes, as cp.async and TMA need. A thread copies one chunk.
 namespace align_rows {
 
 using Arguments = CopyArguments;
 
 template <class Arch, class Format, class T, MatmulTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
+__device__ __forceinline__ void run(const Arguments& args) {
   const i64 byte = (i64{blockIdx.x} * kTile.threads() + threadIdx.x) * 16;
-  const i64 row = byte / a.to_pitch;
-  if (row >= a.rows) return;
-  const i64 along = byte - row * a.to_pitch;
-  *reinterpret_cast<uint4*>(a.to + byte) =
-      ptx::load_bytes(a.from + row * a.from_pitch + along, static_cast<int>(lesser<i64>(a.row_bytes - along, 16)));
+  const i64 row = byte / args.to_pitch;
+  if (row >= args.rows) return;
+  const i64 along = byte - row * args.to_pitch;
+  *reinterpret_cast<uint4*>(args.to + byte) = ptx::load_bytes(
+      args.from + row * args.from_pitch + along, static_cast<int>(lesser<i64>(args.row_bytes - along, 16)));
 }
 
 }  // namespace align_rows
 
-// Puts the 16-bit columns of x in the order that the weights are stored in, a row for each block. If that is no
-// permutation, a place stays NaN.
+// Puts the 16-bit columns of x in the order that the weights are stored in, a row for each block. If the order is no
+// permutation, some column stays NaN.
 namespace reorder_inputs {
 
 using Arguments = CopyArguments;
 
 template <class Arch, class Format, class T, MatmulTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
+__device__ __forceinline__ void run(const Arguments& args) {
   extern __shared__ __align__(128) u8 shared_bytes[];
-  auto* pieces = reinterpret_cast<uint4*>(shared_bytes);
-  const auto columns = static_cast<u32>(a.row_bytes / 2);
-  const auto piece_count = static_cast<u32>(a.to_pitch / 16);
-  for (u32 piece = threadIdx.x; piece < piece_count; piece += kTile.threads()) pieces[piece] = {~0U, ~0U, ~0U, ~0U};
+  auto* chunks = reinterpret_cast<uint4*>(shared_bytes);
+  const auto columns = static_cast<u32>(args.row_bytes / 2);
+  const auto chunk_count = static_cast<u32>(args.to_pitch / 16);
+
+  // Fill the row in shared memory with NaN.
+  for (u32 chunk = threadIdx.x; chunk < chunk_count; chunk += kTile.threads()) chunks[chunk] = {~0U, ~0U, ~0U, ~0U};
   ptx::griddep_wait<Arch>();
   __syncthreads();
-  const auto* from = reinterpret_cast<const u16*>(a.from + blockIdx.x * a.from_pitch);
+
+  // Scatter the columns into it.
+  const auto* from = reinterpret_cast<const u16*>(args.from + blockIdx.x * args.from_pitch);
   u32 first_fault = columns;
 #pragma unroll 4
   for (u32 column = threadIdx.x; column < columns; column += kTile.threads()) {
-    const u32 stored = a.order[column];
+    const u32 position = args.order[column];
     const u16 value = from[column];
-    if (stored < columns) {
-      reinterpret_cast<u16*>(shared_bytes)[stored] = value;
+    if (position < columns) {
+      reinterpret_cast<u16*>(shared_bytes)[position] = value;
     } else {
       first_fault = min(first_fault, column);
     }
   }
-  if (first_fault < columns && blockIdx.x == 0) report_fault(a.report, Report::kBadOrder, first_fault);
+  if (first_fault < columns && blockIdx.x == 0) report_fault(args.report, Report::kBadOrder, first_fault);
   __syncthreads();
-  auto* to = reinterpret_cast<uint4*>(a.to + blockIdx.x * a.to_pitch);
-  for (u32 piece = threadIdx.x; piece < piece_count; piece += kTile.threads()) to[piece] = pieces[piece];
+
+  // Store it in whole chunks.
+  auto* to = reinterpret_cast<uint4*>(args.to + blockIdx.x * args.to_pitch);
+  for (u32 chunk = threadIdx.x; chunk < chunk_count; chunk += kTile.threads()) to[chunk] = chunks[chunk];
 }
 
 }  // namespace reorder_inputs

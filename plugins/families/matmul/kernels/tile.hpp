@@ -6,14 +6,15 @@
 namespace kernlet::kernels {
 
 struct MatmulTile {
-  int tokens = 1;         // The most rows of x that a block takes.
-  int rows = 1;           // The most rows of weights that a block takes.
-  int columns = 1;        // What a warp takes of K in one step.
-  int warps = 8;          // In a block.
-  int stages = 1;         // Loads that each warp or thread keeps in flight.
-  int blocks_per_sm = 1;  // Blocks that must fit a multiprocessor's registers.
-  int depth = 1;          // Groups of warps that take turns along K.
-  int slabs = 2;          // The most steps of stored weights that a warp keeps in flight.
+  int tokens = 1;  // The most rows of x that a block takes.
+  int rows = 1;    // The most rows of w that a block takes.
+  // The columns of K in one mainloop iteration. Kernels that work in whole k-tiles do not read it.
+  int columns_per_step = 1;
+  int warps = 8;          // The warps of a block, producers included.
+  int stages = 1;         // The most stages of the main pipeline. A kernel may use fewer, to fit shared memory.
+  int blocks_per_sm = 1;  // The blocks that must fit an SM's registers, for __launch_bounds__.
+  int k_slices = 1;       // The groups of warps that take the steps along K round-robin (sliced-K).
+  int packed_stages = 2;  // The most steps of packed weights in shared memory, where they have their own pipeline.
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };

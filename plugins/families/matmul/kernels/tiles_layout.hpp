@@ -1,91 +1,100 @@
-// The arguments and shared memory of Hopper's tiled matmul, which the host must fill and size.
+// The arguments and shared memory of matmul_tiles, Hopper's kernel, which the host must fill and size.
 #pragma once
 
 #include "plugins/families/matmul/kernels/operands.hpp"
 
 namespace kernlet::kernels {
 
-constexpr int kOutputTokens = 32;  // Those that it hands to the copy engine at once.
+constexpr int kOutputTokens = 32;  // The tokens of one TMA store.
 
-// A cluster takes a unit: one tile, whose K its blocks split, or two neighbouring tiles that share their tokens.
+// A cluster takes one work item at a time. With split-K that is one tile, whose K its blocks share. With multicast it
+// is two tiles of the same tokens and neighbouring rows.
 struct TilesArguments {
-  // For full tiles of tokens, and for the others. The engine is slow to make up rows that lie outside a matrix.
+  // x[0] loads full tiles of tokens and x[1] the others, since TMA is slow to zero-fill rows outside a matrix.
   TensorMap x[2];
   TensorMap w;
   TensorMap y;
   MatmulArguments product;
   u32 token_tiles;
-  u32 band_tiles;  // Units go through this many tiles of tokens for each tile of rows, to share what they read.
-  u32 band_units;
+  // Work items are rasterized in groups, for reuse in the L2 cache. A group is this many tiles of tokens, which vary
+  // fastest, by all tiles of rows.
+  u32 band_tiles;
+  u32 band_units;  // The work items of a whole group.
   u32 units;
-  u32 clusters;  // Fewer than the units only if y is mapped.
-  u32 split_k;
+  u32 clusters;  // With `tma_store` the kernel is persistent, and there may be fewer clusters than work items.
+  u32 split_k;   // The blocks that share a tile's K.
 
-  u32 stage_bytes[2];  // With each map of x.
-  int box_tokens[2];
-  int steps;  // Along K: of a decoder, or else boxes.
+  u32 stage_bytes[2];  // The bytes that a stage's full mbarrier expects, with each tensor map of x.
+  int box_tokens[2];   // The tokens of each map's TMA box.
+  int steps;           // In all of K.
   int steps_per_split;
-  bool reads_w_once;
+  bool reads_w_once;  // There is one tile of tokens, so the L2 cache need not keep the weights.
   bool multicast_x;
-  bool tma_loads_w;  // The copy engine reads the weights. It always does unless they are decoded.
+  bool tma_loads_w;  // Only packed weights with an unaligned pitch are loaded by cp.async instead.
   bool tma_store;
 };
 
 KL_PORTABLE constexpr bool uses_wgmma(const MatmulTile& tile) { return tile.rows % kWgmmaRows == 0; }
-KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.tokens >= 128 && tile.depth == 1; }
+KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.tokens >= 128 && tile.k_slices == 1; }
 
-// Without wgmma a stage holds a whole step.
+// On mma, a stage holds a whole step.
 KL_PORTABLE constexpr int k_tiles_per_stage(const MatmulTile& tile) { return uses_wgmma(tile) ? 1 : kKTilesPerStep; }
 
+// Each K slice has two pipelines. The main one carries x, and weights that need no decoding. The side one carries
+// packed weights, or the scales of 8-bit operands.
 template <class W, class X, MatmulTile kTile>
 struct TilesShared {
   using Operands = OperandKinds<W, X>;
   using Layout = typename Operands::Layout;
-  static constexpr int kWarps = kTile.rows / kMmaRows * kTile.depth;  // Those that multiply.
+  static constexpr int kConsumerWarps = kTile.rows / kMmaRows * kTile.k_slices;
 
-  // Boxes of each token, and then, unless they are decoded, of each row of weights.
+  // A main stage has the tokens' k-tiles, and then the weights' unless they are decoded. The swizzle needs the
+  // alignment.
   struct alignas(1024) Stage {
     u8 rows[kTile.tokens * k_tiles_per_stage(kTile) + (Operands::kDecodes ? 0 : kTile.rows)][kKTileBytes];
   };
-  using StoredStage = typename Layout::Stage[Operands::kDecodes ? kTile.rows / kMmaRows : 1];
-  using OutputBox = u16[kOutputTokens][kWgmmaRows];
+  using PackedStage = typename Layout::Stage[Operands::kDecodes ? kTile.rows / kMmaRows : 1];
+  using StoreBuffer = u16[kOutputTokens][kWgmmaRows];
 
+  // What the partial sums do not overwrite.
   struct Small {
     alignas(16) float scales[Operands::kStagesScales ? kTile.stages : 1]
                             [Operands::kStagesScales ? kTile.tokens + kTile.rows : 4];
-    PipelineBarriers<kTile.stages> inputs[kTile.depth];
-    // Of what the helping warps bring: stored weights, or scales.
-    PipelineBarriers<Operands::kScaled ? kTile.stages : kTile.slabs> helped[kTile.depth];
+    PipelineBarriers<kTile.stages> main[kTile.k_slices];
+    PipelineBarriers<Operands::kScaled ? kTile.stages : kTile.packed_stages> side[kTile.k_slices];
     typename Layout::Tables tables;
-    typename Layout::Decoded decoded[kWarps];
+    typename Layout::Scratch scratch[kConsumerWarps];
   };
 
-  // The copy engine works in order, so x would wait behind weights that are fetched further ahead than it is. With few
-  // tokens, both get the same number of steps.
-  static constexpr int kRoom = (228 / kTile.blocks_per_sm - 1) * 1024 - round_up<int>(sizeof(Small), 1024);
-  static constexpr int kStagesInStep = kKTilesPerStep / k_tiles_per_stage(kTile);
-  static constexpr int kStageBytes = kTile.depth * sizeof(Stage);
-  static constexpr int kStoredBytes = round_up<int>(kTile.depth * sizeof(StoredStage), 512);
-  static constexpr int kOutputBytes = can_tma_store(kTile) ? kWarps / 4 * sizeof(OutputBox) : 0;
-  static constexpr int kStoredStages =
-      greater(2, lesser(kTile.slabs, (kRoom - 2 * kOutputBytes) / (kStoredBytes + kStagesInStep * kStageBytes)));
-  static constexpr int kLeft = kRoom - (Operands::kDecodes ? kStoredStages * kStoredBytes : 0);
-  static constexpr int kStages = greater(2, lesser(kTile.stages, (kLeft - 2 * kOutputBytes) / kStageBytes));
-  static constexpr int kOutputBoxes =
-      greater(2, lesser(kTile.tokens / kOutputTokens, (kLeft - kStages * kStageBytes) / greater(kOutputBytes, 1)));
+  // An SM has 228 KiB of shared memory, of which the driver reserves 1 KiB for each block.
+  static constexpr int kSmKibibytes = 228;
+  static constexpr int kRoom = (kSmKibibytes / kTile.blocks_per_sm - 1) * 1024 - round_up<int>(sizeof(Small), 1024);
+  static constexpr int kStagesPerStep = kKTilesPerStep / k_tiles_per_stage(kTile);
+  static constexpr int kStageBytes = kTile.k_slices * sizeof(Stage);
+  static constexpr int kPackedBytes = round_up<int>(kTile.k_slices * sizeof(PackedStage), 512);
+  static constexpr int kStoreBytes = can_tma_store(kTile) ? kConsumerWarps / kWarpgroupWarps * sizeof(StoreBuffer) : 0;
 
-  struct Rings {
+  // The room goes to packed stages, then to main stages, then to store buffers, and each gets at least two. TMA serves
+  // requests in order, so x would queue behind weights that are fetched further ahead than it is. With few tokens, both
+  // pipelines therefore hold the same number of steps.
+  static constexpr int kPackedStages = greater(
+      2, lesser(kTile.packed_stages, (kRoom - 2 * kStoreBytes) / (kPackedBytes + kStagesPerStep * kStageBytes)));
+  static constexpr int kLeft = kRoom - (Operands::kDecodes ? kPackedStages * kPackedBytes : 0);
+  static constexpr int kStages = greater(2, lesser(kTile.stages, (kLeft - 2 * kStoreBytes) / kStageBytes));
+  static constexpr int kStoreBuffers =
+      greater(2, lesser(kTile.tokens / kOutputTokens, (kLeft - kStages * kStageBytes) / greater(kStoreBytes, 1)));
+
+  struct Buffers {
     union {
-      Stage stages[kTile.depth][kStages];
-      u8 stages_and_outputs[kStages * kStageBytes + kOutputBoxes * kOutputBytes];
+      Stage stages[kTile.k_slices][kStages];
+      u8 stages_and_stores[kStages * kStageBytes + kStoreBuffers * kStoreBytes];
     };
-    StoredStage stored[kTile.depth][kStoredStages];
+    PackedStage packed[kTile.k_slices][kPackedStages];
   };
 
   union {
-    Rings rings;
-    // Unless y is mapped, a block takes one tile and ends with this. The padding spreads a fragment over all banks.
-    float sums[kTile.depth][kTile.tokens][kTile.rows + 4];
+    Buffers buffers;
+    float partials[kTile.k_slices][kTile.tokens][kTile.rows + kBankPadding];  // For epilogue_reduce.
   };
   Small small;
 };

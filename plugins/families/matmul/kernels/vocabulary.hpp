@@ -1,4 +1,7 @@
 // The words and tiles of the matmul family's rows. A kernel is named after its row's words.
+//
+// A tile's name gives m (tokens) and n (rows), and then what tells it from its neighbours: k (columns_per_step),
+// w (warps), d (k_slices), s (stages) and r (blocks_per_sm).
 #pragma once
 
 #include "plugins/families/matmul/kernels/few_rows_layout.hpp"
@@ -8,61 +11,67 @@
 // NOLINTBEGIN(readability-identifier-naming)
 namespace kernlet::recipe {
 
+// NF4 or FP4 for matmul_few_rows, with a scale for each 32 or 64 columns.
 using table4_by32 = kernels::NibbleLayout<32>;
 using table4_by64 = kernels::NibbleLayout<64>;
+
 using long_int8 = kernels::LongInt8;
 using fp8_e4m3_blocks = kernels::Fp8Blocks;
 
 using kernels::MatmulTile;
+
+// For the kernels on the CUDA cores.
 constexpr MatmulTile w8{.warps = 8, .blocks_per_sm = 4};
 constexpr MatmulTile w32{.warps = 32};
 constexpr MatmulTile m64_n128_r4{.tokens = 64, .rows = 128, .blocks_per_sm = 4};
-constexpr MatmulTile m16_n128_k8{.tokens = 16, .rows = 128, .columns = 8, .warps = 4, .blocks_per_sm = 8};
+constexpr MatmulTile m16_n128_k8{.tokens = 16, .rows = 128, .columns_per_step = 8, .warps = 4, .blocks_per_sm = 8};
 constexpr MatmulTile m8_n32{.tokens = 8, .rows = 32, .blocks_per_sm = 2};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
-constexpr MatmulTile m8_n32_w16{.tokens = 8, .rows = 32, .columns = 256, .warps = 16, .stages = 2};
-constexpr MatmulTile m8_n112_w8{.tokens = 8, .rows = 112, .columns = 256, .warps = 8, .stages = 4};
-constexpr MatmulTile m16_n32_w16{.tokens = 16, .rows = 32, .columns = 128, .warps = 16, .stages = 4};
-constexpr MatmulTile m16_n112_w8{.tokens = 16, .rows = 112, .columns = 256, .warps = 8, .stages = 4};
+constexpr MatmulTile m8_n32_w16{.tokens = 8, .rows = 32, .columns_per_step = 256, .warps = 16, .stages = 2};
+constexpr MatmulTile m8_n112_w8{.tokens = 8, .rows = 112, .columns_per_step = 256, .warps = 8, .stages = 4};
+constexpr MatmulTile m16_n32_w16{.tokens = 16, .rows = 32, .columns_per_step = 128, .warps = 16, .stages = 4};
+constexpr MatmulTile m16_n112_w8{.tokens = 16, .rows = 112, .columns_per_step = 256, .warps = 8, .stages = 4};
 
 // These fit 99 KiB.
-constexpr MatmulTile m8_n64_w8{.tokens = 8, .rows = 64, .columns = 256, .warps = 8, .stages = 3, .blocks_per_sm = 2};
-constexpr MatmulTile m8_n64_k128{.tokens = 8, .rows = 64, .columns = 128, .warps = 8, .stages = 5, .blocks_per_sm = 2};
+constexpr MatmulTile m8_n64_w8{
+    .tokens = 8, .rows = 64, .columns_per_step = 256, .warps = 8, .stages = 3, .blocks_per_sm = 2};
+constexpr MatmulTile m8_n64_k128{
+    .tokens = 8, .rows = 64, .columns_per_step = 128, .warps = 8, .stages = 5, .blocks_per_sm = 2};
 constexpr MatmulTile m16_n64_k128{
-    .tokens = 16, .rows = 64, .columns = 128, .warps = 8, .stages = 5, .blocks_per_sm = 2};
+    .tokens = 16, .rows = 64, .columns_per_step = 128, .warps = 8, .stages = 5, .blocks_per_sm = 2};
 
-// These fit 64 KiB. Without cp.async a deeper ring gains nothing.
-constexpr MatmulTile m8_n64_w8_s1{.tokens = 8, .rows = 64, .columns = 256, .warps = 8, .stages = 1};
-constexpr MatmulTile m16_n48_w8_s1{.tokens = 16, .rows = 48, .columns = 128, .warps = 8, .stages = 1};
+// These fit 64 KiB. Without cp.async more stages gain nothing.
+constexpr MatmulTile m8_n64_w8_s1{.tokens = 8, .rows = 64, .columns_per_step = 256, .warps = 8, .stages = 1};
+constexpr MatmulTile m16_n48_w8_s1{.tokens = 16, .rows = 48, .columns_per_step = 128, .warps = 8, .stages = 1};
 
 // For matmul_warp_tiles. The first four fit 99 KiB, and the others 64.
 constexpr MatmulTile m128_n128_s3{
-    .tokens = 128, .rows = 128, .columns = 64, .warps = 8, .stages = 3, .blocks_per_sm = 2};
-constexpr MatmulTile m64_n128_s4{.tokens = 64, .rows = 128, .columns = 64, .warps = 8, .stages = 4};
-constexpr MatmulTile m64_n64_s4{.tokens = 64, .rows = 64, .columns = 64, .warps = 4, .stages = 4};
-constexpr MatmulTile m16_n64_s8{.tokens = 16, .rows = 64, .columns = 64, .warps = 2, .stages = 8};
+    .tokens = 128, .rows = 128, .columns_per_step = 64, .warps = 8, .stages = 3, .blocks_per_sm = 2};
+constexpr MatmulTile m64_n128_s4{.tokens = 64, .rows = 128, .columns_per_step = 64, .warps = 8, .stages = 4};
+constexpr MatmulTile m64_n64_s4{.tokens = 64, .rows = 64, .columns_per_step = 64, .warps = 4, .stages = 4};
+constexpr MatmulTile m16_n64_s8{.tokens = 16, .rows = 64, .columns_per_step = 64, .warps = 2, .stages = 8};
 constexpr MatmulTile m128_n128_s2{
-    .tokens = 128, .rows = 128, .columns = 32, .warps = 8, .stages = 2, .blocks_per_sm = 2};
-constexpr MatmulTile m64_n128_s2{.tokens = 64, .rows = 128, .columns = 64, .warps = 8, .stages = 2};
-constexpr MatmulTile m128_n128_s2_k32{.tokens = 128, .rows = 128, .columns = 32, .stages = 2};
-constexpr MatmulTile m32_n64_s2{.tokens = 32, .rows = 64, .columns = 64, .warps = 4, .stages = 2};
+    .tokens = 128, .rows = 128, .columns_per_step = 32, .warps = 8, .stages = 2, .blocks_per_sm = 2};
+constexpr MatmulTile m64_n128_s2{.tokens = 64, .rows = 128, .columns_per_step = 64, .warps = 8, .stages = 2};
+constexpr MatmulTile m128_n128_s2_k32{.tokens = 128, .rows = 128, .columns_per_step = 32, .stages = 2};
+constexpr MatmulTile m32_n64_s2{.tokens = 32, .rows = 64, .columns_per_step = 64, .warps = 4, .stages = 2};
 
 // For matmul_warp_slabs. The first three fit 99 KiB, and the others 64.
-constexpr MatmulTile m16_n32_d4_s4{.tokens = 16, .rows = 32, .stages = 4, .depth = 4};
-constexpr MatmulTile m32_n64_d2_s4{.tokens = 32, .rows = 64, .stages = 4, .depth = 2};
+constexpr MatmulTile m16_n32_d4_s4{.tokens = 16, .rows = 32, .stages = 4, .k_slices = 4};
+constexpr MatmulTile m32_n64_d2_s4{.tokens = 32, .rows = 64, .stages = 4, .k_slices = 2};
 constexpr MatmulTile m64_n128_d1_s4{.tokens = 64, .rows = 128, .stages = 4};
-constexpr MatmulTile m8_n32_d4_s2{.tokens = 8, .rows = 32, .stages = 2, .depth = 4, .slabs = 1};
-constexpr MatmulTile m32_n128_d1_s2{.tokens = 32, .rows = 128, .stages = 2, .slabs = 1};
+constexpr MatmulTile m8_n32_d4_s2{.tokens = 8, .rows = 32, .stages = 2, .k_slices = 4, .packed_stages = 1};
+constexpr MatmulTile m32_n128_d1_s2{.tokens = 32, .rows = 128, .stages = 2, .packed_stages = 1};
 
-// For matmul_tiles with a decoder. `steps` is the most that its rings hold.
-KL_PORTABLE constexpr MatmulTile decoding_tile(int tokens, int rows, int depth, int steps, int blocks_per_sm = 1) {
+// For matmul_tiles with a decoder. Each pipeline holds at most `steps` steps.
+KL_PORTABLE constexpr MatmulTile decoding_tile(int tokens, int rows, int k_slices, int steps, int blocks_per_sm = 1) {
   MatmulTile tile{.tokens = tokens,
                   .rows = rows,
-                  .warps = rows / kernels::kMmaRows * depth + 4,
+                  .warps = rows / kernels::kMmaRows * k_slices + kernels::kWarpgroupWarps,
                   .blocks_per_sm = blocks_per_sm,
-                  .depth = depth,
-                  .slabs = steps};
+                  .k_slices = k_slices,
+                  .packed_stages = steps};
   tile.stages = steps * kernels::kKTilesPerStep / kernels::k_tiles_per_stage(tile);
   return tile;
 }

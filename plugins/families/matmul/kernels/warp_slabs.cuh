@@ -1,117 +1,125 @@
-// Matmul by quantized weights on the mma of Turing, Ampere and Ada. Each warp decodes a slab of its own and multiplies
-// it by all of the tile's tokens, which the block brings in a box at a time. Groups of warps may take turns along K.
+// Matmul by quantized weights on the mma of Turing, Ampere and Ada. Each warp loads and decodes a slab of its own, 16
+// rows, and multiplies it by all of the tile's tokens. The whole block loads x, a k-tile at a time, through a
+// multistage cp.async pipeline. Groups of warps may take the steps along K round-robin (sliced-K).
 #pragma once
 
-#include "plugins/families/matmul/kernels/box_copier.cuh"
 #include "plugins/families/matmul/kernels/decoders/decoders.cuh"
-#include "plugins/families/matmul/kernels/output.cuh"
+#include "plugins/families/matmul/kernels/epilogue.cuh"
+#include "plugins/families/matmul/kernels/tile_copier.cuh"
 
 namespace kernlet::kernels::matmul_warp_slabs {
 
 using Arguments = MatmulArguments;
 
-// The turns' sums are added in a fixed order.
+// Adds the K slices' accumulators in a fixed order, and stores y.
 template <class Arch, MatmulTile kTile, class Shared>
-__device__ __forceinline__ void write_outputs(const Arguments& a, const BlockPart& part, Shared& shared, int turn,
-                                              int row, const float (&sums)[kTile.tokens / 2]) {
-  constexpr int kFours = kTile.rows / 4;
-  __syncthreads();
-  spread(shared.sums[turn], row, sums);
+__device__ __forceinline__ void epilogue(const Arguments& args, const WorkTile& tile, Shared& shared, int slice,
+                                         int row, const float (&acc)[kTile.tokens / 2]) {
+  constexpr int kVectorsPerToken = kTile.rows / 4;
+  __syncthreads();  // The partial sums overwrite the stages.
+  store_transposed(shared.partials[slice], row, acc);
   __syncthreads();
 #pragma unroll 1
-  for (int four = threadIdx.x; four < part.tokens * kFours; four += kTile.threads()) {
+  for (int i = threadIdx.x; i < tile.tokens * kVectorsPerToken; i += kTile.threads()) {
     float4 total = {};
 #pragma unroll
-    for (const auto& each : shared.sums)
-      total = total + reinterpret_cast<const float4*>(each[four / kFours])[four % kFours];
-    finish_four<Arch>(a, part, four / kFours, four % kFours * 4, total);
+    for (const auto& each : shared.partials)
+      total = total + reinterpret_cast<const float4*>(each[i / kVectorsPerToken])[i % kVectorsPerToken];
+    store_output_x4<Arch>(args, tile, i / kVectorsPerToken, i % kVectorsPerToken * 4, total);
   }
 }
 
 template <class Arch, class Format, class T, MatmulTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
+__device__ __forceinline__ void run(const Arguments& args) {
   using Shared = WarpSlabsShared<Format, kTile>;
   constexpr int kStages = Shared::kStages;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
-  static_assert(kTile.warps == kTile.rows / kMmaRows * kTile.depth, "a warp for each slab and turn");
-  static_assert(kStages >= 2 && kStages <= kKTilesPerStep, "a step's weights land with the boxes of the step before");
-  static_assert(Arch::kAsyncCopy ? kTile.slabs == 2 : kTile.slabs == 1 && kStages == 2,
-                "registers hold what comes next");
+  static_assert(kTile.warps == kTile.rows / kMmaRows * kTile.k_slices, "a warp for each slab and K slice");
+  static_assert(kStages >= 2 && kStages <= kKTilesPerStep, "a step's weights must arrive during the step before");
+  static_assert(Arch::kAsyncCopy ? kTile.packed_stages == 2 : kTile.packed_stages == 1 && kStages == 2,
+                "without cp.async, registers hold the next stage");
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const BlockPart part = BlockPart::of_block(a, blockIdx.x, kTile.tokens);
-  if (part.tokens == 0) return;
+  const WorkTile tile = WorkTile::of_block(args, blockIdx.x, kTile.tokens);
+  if (tile.tokens == 0) return;
 
-  const int columns = static_cast<int>(a.columns);
+  const int columns = static_cast<int>(args.columns);
   const int steps = divide_up(columns, kStepColumns);
   const int warp = ptx::warp_index();
-  const int turn = warp * kMmaRows / kTile.rows;
+  const int slice = warp * kMmaRows / kTile.rows;
   const int row = warp * kMmaRows % kTile.rows;
-  auto& stored_steps = shared.rings.stored.slabs[warp];
-  const Slab<Arch, Format> slab(a, part.first_weight_row(a) + row, part.rows - row);
-  const OwnRows own_rows(a, part.first_weight_row(a) + row, part.rows - row);
-  Decoder<Arch, Format, T> decoder(a, shared.rings.stored.tables, shared.rings.stored.decoded[warp]);
-  typename Slab<Arch, Format>::Held held_slab;
+  auto& packed_stages = shared.buffers.decoding.slabs[warp];
+  const SlabLoader<Arch, Format> slab(args, tile.first_weight_row(args) + row, tile.rows - row);
+  const ScaleRows scale_rows(args, tile.first_weight_row(args) + row, tile.rows - row);
+  Decoder<Arch, Format, T> decoder(args, shared.buffers.decoding.tables, shared.buffers.decoding.scratch[warp]);
+  typename SlabLoader<Arch, Format>::Registers slab_registers;
 
-  using Copier = BoxCopier<Arch, kTile.threads(), SwizzledTile<kTile.tokens, kKTileBytes>>;
-  const Copier x(static_cast<const T*>(a.x) + part.first_token * a.x_stride, 2 * a.x_stride, part.tokens, 2 * columns);
-  typename Copier::Held held_x[kTile.depth];
-  int next_box = 0;
-  const auto start_inputs = [&](int stage) {
-    const int first = next_box / kKTilesPerStep * kKTilesPerStep * kTile.depth + next_box % kKTilesPerStep;
+  // A stage of x has one k-tile for each K slice.
+  using Copier = TileCopier<Arch, kTile.threads(), SwizzledTile<kTile.tokens, kKTileBytes>>;
+  const Copier x(static_cast<const T*>(args.x) + tile.first_token * args.x_stride, 2 * args.x_stride, tile.tokens,
+                 2 * columns);
+  typename Copier::Registers x_registers[kTile.k_slices];
+  int next_k_tile = 0;
+  const auto fetch_x = [&](int stage) {
+    const int first = next_k_tile / kKTilesPerStep * kKTilesPerStep * kTile.k_slices + next_k_tile % kKTilesPerStep;
 #pragma unroll
-    for (int each = 0; each < kTile.depth; ++each)
-      x.start(shared.rings.inputs[stage][each], 0, (first + each * kKTilesPerStep) * kKTileBytes, held_x[each]);
+    for (int each = 0; each < kTile.k_slices; ++each)
+      x.fetch(shared.buffers.x[stage][each], 0, (first + each * kKTilesPerStep) * kKTileBytes, x_registers[each]);
     ptx::cp_async_commit_group<Arch>();
-    ++next_box;
+    ++next_k_tile;
   };
-  const auto land_inputs = [&](int stage) {
+  const auto store_x = [&](int stage) {
 #pragma unroll
-    for (int each = 0; each < kTile.depth; ++each) x.land(shared.rings.inputs[stage][each], held_x[each]);
+    for (int each = 0; each < kTile.k_slices; ++each) x.store(shared.buffers.x[stage][each], x_registers[each]);
   };
 
-  slab.fetch(stored_steps[0], turn, held_slab);
-  decoder.fetch_scales(own_rows, turn);
+  // Prologue: start the first step of weights and all but one stage of x, and fill the tables.
+  slab.fetch(packed_stages[0], slice, slab_registers);
+  decoder.fetch_scales(scale_rows, slice);
 #pragma unroll 1
   for (int stage = 0; stage < kStages - 1; ++stage) {
-    start_inputs(stage);
-    land_inputs(stage);
+    fetch_x(stage);
+    store_x(stage);
   }
-  decoder.fill_tables(a.w, shared.rings.stored.tables, kTile.threads());
+  decoder.fill_tables(args.w, shared.buffers.decoding.tables, kTile.threads());
 
-  float sums[kTile.tokens / 2] = {};
+  // Mainloop. Every slice makes the same number of rounds, since all warps load x and pass the barriers.
+  float acc[kTile.tokens / 2] = {};
   int stage = 0;
   int free_stage = kStages - 1;
-  int slot = 0;
+  int packed_stage = 0;
 #pragma unroll 1
-  for (int step = turn; step - turn < steps; step += kTile.depth, slot = (slot + 1) % kTile.slabs) {
+  for (int step = slice; step - slice < steps;
+       step += kTile.k_slices, packed_stage = (packed_stage + 1) % kTile.packed_stages) {
     __syncwarp();
-    slab.land(stored_steps[slot], held_slab);
-    const auto stored = slab.stored(stored_steps[slot], step);
+    slab.store(packed_stages[packed_stage], slab_registers);
+    const auto packed = slab.packed(packed_stages[packed_stage], step);
 #pragma unroll 1
-    for (int box = 0; box < kKTilesPerStep; ++box) {
+    for (int k_tile = 0; k_tile < kKTilesPerStep; ++k_tile) {
       ptx::cp_async_wait_group<Arch, kStages - 2>();
-      __syncthreads();
-      if (box == 0) {
-        decoder.prepare(stored, step);
-        if (step + kTile.depth < steps) {
-          slab.fetch(stored_steps[(slot + 1) % kTile.slabs], step + kTile.depth, held_slab);
-          decoder.fetch_scales(own_rows, step + kTile.depth);
+      __syncthreads();  // `stage` is complete, and every warp has finished with `free_stage`.
+      if (k_tile == 0) {
+        decoder.prepare(packed, step);
+        if (step + kTile.k_slices < steps) {
+          slab.fetch(packed_stages[(packed_stage + 1) % kTile.packed_stages], step + kTile.k_slices, slab_registers);
+          decoder.fetch_scales(scale_rows, step + kTile.k_slices);
         }
       }
-      start_inputs(free_stage);
+      fetch_x(free_stage);
       if (step < steps) {
-        BoxPairs weights;
-        decoder.decode(stored, box, weights);
-        multiply_by_mma<Arch, T>(weights, shared.rings.inputs[stage][turn], sums);
+        WeightFragments weights;
+        decoder.decode(packed, k_tile, weights);
+        mma_k_tile<Arch, T>(weights, shared.buffers.x[stage][slice], acc);
       }
-      land_inputs(free_stage);
+      store_x(free_stage);
       free_stage = stage;
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
   }
+
+  // Epilogue. No copy may be in flight when it reuses the shared memory.
   ptx::cp_async_wait_group<Arch, 0>();
-  write_outputs<Arch, kTile>(a, part, shared, turn, row, sums);
+  epilogue<Arch, kTile>(args, tile, shared, slice, row, acc);
 }
 
 }  // namespace kernlet::kernels::matmul_warp_slabs

@@ -1,10 +1,10 @@
-// Matmul by plain weights, or of two 8-bit operands, on mma or the ordinary cores. A block takes one tile, and each of
-// its warps 32 rows of weights by up to 64 tokens. All threads fill a ring of stages.
+// Matmul by plain weights, or of two 8-bit operands, on mma or the CUDA cores. A block takes one tile, and each of
+// its warps 32 rows of weights by up to 64 tokens. All threads fill a multistage cp.async pipeline.
 #pragma once
 
-#include "plugins/families/matmul/kernels/box_copier.cuh"
-#include "plugins/families/matmul/kernels/lane_products.cuh"
-#include "plugins/families/matmul/kernels/output.cuh"
+#include "plugins/families/matmul/kernels/epilogue.cuh"
+#include "plugins/families/matmul/kernels/simt_mma.cuh"
+#include "plugins/families/matmul/kernels/tile_copier.cuh"
 #include "plugins/kernels/ptx/mma.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
 
@@ -12,210 +12,222 @@ namespace kernlet::kernels::matmul_warp_tiles {
 
 using Arguments = MatmulArguments;
 
-// A warp's part of the tile.
+// A warp's part of the tile, with its accumulators.
 template <class Arch, class W, class X, MatmulTile kTile>
-class WarpProduct {
+class WarpMma {
   using Stage = typename WarpTilesShared<W, kTile>::Stage;
   static constexpr bool kScaled = OperandKinds<W, X>::kScaled;
   static constexpr int kRowWarps = kTile.rows / kWarpRows;
   static constexpr int kTokens = kTile.tokens * kRowWarps / kTile.warps;
   static constexpr int kSlabs = kWarpRows / kMmaRows;
   static_assert(kTokens % 16 == 0, "x is read 16 tokens at a time");
-  static_assert(!kScaled || 2 * kTile.columns == kKTileBytes, "scales may change with every box");
+  static_assert(!kScaled || 2 * kTile.columns_per_step == kKTileBytes, "scales may change with every k-tile");
 
  public:
-  __device__ __forceinline__ WarpProduct(const Arguments& a, const BlockPart& part) : a_(a), part_(part) {}
+  __device__ __forceinline__ WarpMma(const Arguments& args, const WorkTile& tile) : args_(args), tile_(tile) {}
 
-  // Integers are exact for as long as they cannot overflow. FP8 products are added with few bits, so their sums move
-  // on after every box.
-  __device__ __forceinline__ void add(const Stage& stage, int box, bool is_last) {
-    constexpr int kBoxesInInt32 = 512;
+  // Multiplies one stage. 8-bit operands go to partial sums first, which are then promoted to the f32 accumulators. For
+  // FP8 that happens after every k-tile, since the tensor cores accumulate it with reduced precision. For int8 it
+  // happens only before int32 could overflow.
+  __device__ __forceinline__ void accumulate(const Stage& stage, int k_tile, bool is_last) {
+    constexpr int kKTilesInInt32 = 512;  // 2^16 products of at most 2^14.
     if constexpr (!kScaled) {
-      multiply<false>(stage, sums_);
+      multiply<false>(stage, acc_);
     } else {
-      if (Arch::kFp8Mma && !kIsSame<W, RowInt8> && a_.y_dtype == F32::kDtype) {
-        multiply<true>(stage, parts_);
+      if (Arch::kFp8Mma && !kIsSame<W, RowInt8> && args_.y_dtype == F32::kDtype) {
+        multiply<true>(stage, partials_);
       } else {
-        multiply<false>(stage, parts_);
+        multiply<false>(stage, partials_);
       }
-      if (a_.scale_per_box) {
-        for_each_sum([&](float& sum, float& part, int token, int row) { sum += take(part) * scale(token, row, box); });
+      if (args_.scale_per_box) {
+        for_each_accumulator(
+            [&](float& sum, float& partial, int token, int row) { sum += take(partial) * scale(token, row, k_tile); });
         return;
       }
-      if (!kIsSame<W, RowInt8> || is_last || box % kBoxesInInt32 == kBoxesInInt32 - 1)
-        for_each_sum([&](float& sum, float& part, int, int) { sum += take(part); });
-      if (is_last) for_each_sum([&](float& sum, float&, int token, int row) { sum *= scale(token, row, box); });
+      if (!kIsSame<W, RowInt8> || is_last || k_tile % kKTilesInInt32 == kKTilesInInt32 - 1)
+        for_each_accumulator([&](float& sum, float& partial, int, int) { sum += take(partial); });
+      if (is_last)
+        for_each_accumulator([&](float& sum, float&, int token, int row) { sum *= scale(token, row, k_tile); });
     }
   }
 
-  // Eight tokens at a time turn in shared memory, so that the warp writes neighbours.
-  __device__ __forceinline__ void write(float (&turned)[8][kWarpRows + 4]) const {
+  // Transposes eight tokens at a time through shared memory, so that the warp's stores are coalesced.
+  __device__ __forceinline__ void epilogue(float (&transposed)[kMmaTokens][kWarpRows + kBankPadding]) const {
     const int lane = ptx::lane_index();
 #pragma unroll
-    for (int group = 0; group < kTokens / 8; ++group) {
+    for (int group = 0; group < kTokens / kMmaTokens; ++group) {
       __syncwarp();
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) spread(turned, slab * kMmaRows, sums_[slab][group]);
+      for (int slab = 0; slab < kSlabs; ++slab) store_transposed(transposed, slab * kMmaRows, acc_[slab][group]);
       __syncwarp();
-      write_turned(a_, part_, turned, token_ + group * 8, row_ + lane % 8 * 4);
+      store_tokens(args_, tile_, transposed, token_ + group * 8, row_ + lane % 8 * 4);
     }
   }
 
  private:
-  using Sums = float4[kSlabs][kTokens / 8];
+  using Accumulators = float4[kSlabs][kTokens / kMmaTokens];
 
-  static __device__ __noinline__ void write_turned(const Arguments& a, BlockPart part,
-                                                   const float (&turned)[8][kWarpRows + 4], int token, int row) {
+  static __device__ __noinline__ void store_tokens(const Arguments& args, WorkTile tile,
+                                                   const float (&transposed)[kMmaTokens][kWarpRows + kBankPadding],
+                                                   int token, int row) {
 #pragma unroll 1
-    for (int i = ptx::lane_index() / 8; i < 8 && token + i < part.tokens; i += 4)
-      finish_four<Arch>(a, part, token + i, row, reinterpret_cast<const float4*>(turned[i])[ptx::lane_index() % 8]);
+    for (int i = ptx::lane_index() / 8; i < 8 && token + i < tile.tokens; i += 4)
+      store_output_x4<Arch>(args, tile, token + i, row,
+                            reinterpret_cast<const float4*>(transposed[i])[ptx::lane_index() % 8]);
   }
 
   template <bool kWidens>
-  __device__ __forceinline__ void multiply(const Stage& stage, Sums& sums) const
+  __device__ __forceinline__ void multiply(const Stage& stage, Accumulators& acc) const
     requires(Arch::kMmaDepth == 0)
   {
-    multiply_by_lanes<Arch, W, X, kTile.columns / 8>(stage, row_, token_, sums);
+    simt_mma<Arch, W, X, kTile.columns_per_step / 8>(stage, row_, token_, acc);
   }
 
   template <bool kWidens>
-  __device__ __forceinline__ void multiply(const Stage& stage, Sums& sums) const
+  __device__ __forceinline__ void multiply(const Stage& stage, Accumulators& acc) const
     requires(Arch::kMmaDepth > 0)
   {
     const int lane = ptx::lane_index();
-    const auto piece_of = [](const auto& box, int row, int piece) { return box.pieces[box.place_of(row, piece)]; };
+    const auto chunk_of = [](const auto& from, int row, int chunk) { return from.chunks[from.swizzle(row, chunk)]; };
 #pragma unroll
-    for (int piece = 0; piece < kTile.columns / 8; piece += 2) {
+    for (int chunk = 0; chunk < kTile.columns_per_step / 8; chunk += 2) {
       uint4 w[kSlabs];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const int row = row_ + slab * kMmaRows;
         if constexpr (kIsSame<W, Transposed>) {
           w[slab] =
-              ptx::ldmatrix_x4_trans(piece_of(stage.w, (piece + lane / 16) * 8 + lane % 8, row / 8 + lane / 8 % 2));
+              ptx::ldmatrix_x4_trans(chunk_of(stage.w, (chunk + lane / 16) * 8 + lane % 8, row / 8 + lane / 8 % 2));
         } else {
-          w[slab] = ptx::ldmatrix_x4(piece_of(stage.w, row + lane % 16, piece + lane / 16));
+          w[slab] = ptx::ldmatrix_x4(chunk_of(stage.w, row + lane % 16, chunk + lane / 16));
         }
       }
 #pragma unroll
-      for (int group = 0; group < kTokens / 8; group += 2) {
+      for (int group = 0; group < kTokens / kMmaTokens; group += 2) {
         const uint4 x =
-            ptx::ldmatrix_x4(piece_of(stage.x, token_ + (group + lane / 16) * 8 + lane % 8, piece + lane / 8 % 2));
+            ptx::ldmatrix_x4(chunk_of(stage.x, token_ + (group + lane / 16) * 8 + lane % 8, chunk + lane / 8 % 2));
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
-          multiply_add<kWidens>(sums[slab][group], w[slab], x.x, x.y);
-          multiply_add<kWidens>(sums[slab][group + 1], w[slab], x.z, x.w);
+          mma<kWidens>(acc[slab][group], w[slab], x.x, x.y);
+          mma<kWidens>(acc[slab][group + 1], w[slab], x.z, x.w);
         }
       }
     }
   }
 
   template <bool kWidens>
-  static __device__ __forceinline__ void multiply_add(float4& sums, const uint4& w, u32 x0, u32 x1) {
+  static __device__ __forceinline__ void mma(float4& acc, const uint4& w, u32 x0, u32 x1) {
     if constexpr (!kScaled) {
-      ptx::mma<Arch, X>(sums, w, x0, x1);
+      ptx::mma<Arch, X>(acc, w, x0, x1);
     } else if constexpr (kIsSame<W, RowInt8>) {
-      ptx::mma_int8<Arch>(sums, w, x0, x1);
+      ptx::mma_int8<Arch>(acc, w, x0, x1);
     } else {
-      ptx::mma_fp8<Arch, kWidens, kIsSame<W, Fp8E5m2>, kIsSame<X, Fp8E5m2>>(sums, w, x0, x1);
+      ptx::mma_fp8<Arch, kWidens, kIsSame<W, Fp8E5m2>, kIsSame<X, Fp8E5m2>>(acc, w, x0, x1);
     }
   }
 
-  // Empties a partial sum.
-  static __device__ __forceinline__ float take(float& part) {
-    const float value = kIsSame<W, RowInt8> ? static_cast<float>(static_cast<int>(bits_of(part))) : part;
-    part = 0;
+  // Returns a partial sum as f32, and resets it.
+  static __device__ __forceinline__ float take(float& partial) {
+    const float value = kIsSame<W, RowInt8> ? static_cast<float>(static_cast<int>(bits_of(partial))) : partial;
+    partial = 0;
     return value;
   }
 
-  [[nodiscard]] __device__ __forceinline__ float scale(int token, int row, int box) const {
-    const auto own_token = static_cast<u32>(part_.first_token) + min(token, part_.tokens - 1);
-    const auto own_row = static_cast<u32>(part_.first_weight_row(a_)) + min(row, part_.rows - 1);
-    return __ldg(a_.x_scales.at(own_token, box)) * (__ldg(a_.w_scales.at(own_row, box)) * a_.scale_factor);
+  [[nodiscard]] __device__ __forceinline__ float scale(int token, int row, int k_tile) const {
+    const auto own_token = static_cast<u32>(tile_.first_token) + min(token, tile_.tokens - 1);
+    const auto own_row = static_cast<u32>(tile_.first_weight_row(args_)) + min(row, tile_.rows - 1);
+    return __ldg(args_.x_scales.at(own_token, k_tile)) *
+           (__ldg(args_.w_scales.at(own_row, k_tile)) * args_.scale_factor);
   }
 
   template <class Visitor>
-  __device__ __forceinline__ void for_each_sum(const Visitor& visit) {
+  __device__ __forceinline__ void for_each_accumulator(const Visitor& visit) {
 #pragma unroll
-    for (int i = 0; i < kSlabs * kTokens / 8; ++i) {
-      float4& sum = sums_[i % kSlabs][i / kSlabs];
-      float4& part = parts_[i % kSlabs][i / kSlabs];
+    for (int i = 0; i < kSlabs * kTokens / kMmaTokens; ++i) {
+      float4& sum = acc_[i % kSlabs][i / kSlabs];
+      float4& partial = partials_[i % kSlabs][i / kSlabs];
       const int token = token_ + i / kSlabs * 8 + ptx::lane_index() % 4 * 2;
       const int row = row_ + i % kSlabs * kMmaRows + ptx::lane_index() / 4;
-      visit(sum.x, part.x, token, row);
-      visit(sum.y, part.y, token + 1, row);
-      visit(sum.z, part.z, token, row + 8);
-      visit(sum.w, part.w, token + 1, row + 8);
+      visit(sum.x, partial.x, token, row);
+      visit(sum.y, partial.y, token + 1, row);
+      visit(sum.z, partial.z, token, row + 8);
+      visit(sum.w, partial.w, token + 1, row + 8);
     }
   }
 
-  const Arguments& a_;
-  const BlockPart& part_;
+  const Arguments& args_;
+  const WorkTile& tile_;
   int row_ = ptx::warp_index() % kRowWarps * kWarpRows;
   int token_ = ptx::warp_index() / kRowWarps * kTokens;
-  Sums sums_ = {};
-  Sums parts_ = {};  // Not yet scaled. For int8, the bits of integers.
+  Accumulators acc_ = {};
+  Accumulators partials_ = {};  // These are not yet scaled. For int8 they hold the bits of integers.
 };
 
 template <class Arch, class W, class X, MatmulTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
+__device__ __forceinline__ void run(const Arguments& args) {
   using Shared = WarpTilesShared<W, kTile>;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
   static_assert(Arch::kAsyncCopy || kTile.stages == 2, "registers hold one stage");
   constexpr int kValueBytes = OperandKinds<W, X>::kScaled ? 1 : 2;
-  constexpr int kStageBytes = 2 * kTile.columns;
+  constexpr int kStageBytes = 2 * kTile.columns_per_step;
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const BlockPart part = BlockPart::of_block(a, blockIdx.x, kTile.tokens);
-  if (part.tokens == 0) return;
+  const WorkTile tile = WorkTile::of_block(args, blockIdx.x, kTile.tokens);
+  if (tile.tokens == 0) return;
 
-  const int columns = static_cast<int>(a.columns);
+  const int columns = static_cast<int>(args.columns);
   const int bytes = columns * kValueBytes;
-  const u8* weights = a.w.part<u8>(kCodes);
-  using WCopier = BoxCopier<Arch, kTile.threads(), decltype(Shared::Stage::w)>;
-  using XCopier = BoxCopier<Arch, kTile.threads(), decltype(Shared::Stage::x)>;
-  const WCopier w = Shared::kTurns
-                        ? WCopier(weights + part.expert * a.columns * a.w_pitch + 2 * part.first_row, a.w_pitch,
-                                  columns, 2 * part.rows)
-                        : WCopier(weights + part.first_weight_row(a) * a.w_pitch, a.w_pitch, part.rows, bytes);
-  const XCopier x(static_cast<const u8*>(a.x) + part.first_token * a.x_stride * kValueBytes, a.x_stride * kValueBytes,
-                  part.tokens, bytes);
-  typename WCopier::Held held_w;
-  typename XCopier::Held held_x;
+  const u8* weights = args.w.part<u8>(kCodes);
+  using WCopier = TileCopier<Arch, kTile.threads(), decltype(Shared::Stage::w)>;
+  using XCopier = TileCopier<Arch, kTile.threads(), decltype(Shared::Stage::x)>;
+  const WCopier w = Shared::kTransposed
+                        ? WCopier(weights + tile.expert * args.columns * args.w_pitch + 2 * tile.first_row,
+                                  args.w_pitch, columns, 2 * tile.rows)
+                        : WCopier(weights + tile.first_weight_row(args) * args.w_pitch, args.w_pitch, tile.rows, bytes);
+  const XCopier x(static_cast<const u8*>(args.x) + tile.first_token * args.x_stride * kValueBytes,
+                  args.x_stride * kValueBytes, tile.tokens, bytes);
+  typename WCopier::Registers w_registers;
+  typename XCopier::Registers x_registers;
 
   int next_byte = 0;
-  const auto start_copies = [&](int stage) {
-    w.start(shared.stages[stage].w, Shared::kTurns ? next_byte / 2 : 0, Shared::kTurns ? 0 : next_byte, held_w);
-    x.start(shared.stages[stage].x, 0, next_byte, held_x);
+  const auto fetch_stage = [&](int stage) {
+    w.fetch(shared.stages[stage].w, Shared::kTransposed ? next_byte / 2 : 0, Shared::kTransposed ? 0 : next_byte,
+            w_registers);
+    x.fetch(shared.stages[stage].x, 0, next_byte, x_registers);
     ptx::cp_async_commit_group<Arch>();
     next_byte += kStageBytes;
   };
-  const auto land_copies = [&](int stage) {
-    w.land(shared.stages[stage].w, held_w);
-    x.land(shared.stages[stage].x, held_x);
+  const auto store_stage = [&](int stage) {
+    w.store(shared.stages[stage].w, w_registers);
+    x.store(shared.stages[stage].x, x_registers);
   };
+
+  // Prologue: start all stages but one.
 #pragma unroll 1
   for (int stage = 0; stage < kTile.stages - 1; ++stage) {
-    start_copies(stage);
-    land_copies(stage);
+    fetch_stage(stage);
+    store_stage(stage);
   }
 
-  WarpProduct<Arch, W, X, kTile> product(a, part);
+  // Mainloop.
+  WarpMma<Arch, W, X, kTile> warp_mma(args, tile);
   int stage = 0;
   int free_stage = kTile.stages - 1;
 #pragma unroll 1
   for (int byte = 0; byte < bytes; byte += kStageBytes) {
     ptx::cp_async_wait_group<Arch, kTile.stages - 2>();
-    __syncthreads();
-    start_copies(free_stage);
-    product.add(shared.stages[stage], byte / kStageBytes, byte + kStageBytes >= bytes);
-    land_copies(free_stage);
+    __syncthreads();  // `stage` is complete, and every warp has finished with `free_stage`.
+    fetch_stage(free_stage);
+    warp_mma.accumulate(shared.stages[stage], byte / kStageBytes, byte + kStageBytes >= bytes);
+    store_stage(free_stage);
     free_stage = stage;
     stage = stage + 1 == kTile.stages ? 0 : stage + 1;
   }
+
+  // Epilogue. It reuses the stages, so no copy may be in flight and no warp still reading.
   ptx::cp_async_wait_group<Arch, 0>();
   __syncthreads();
-  product.write(shared.turned[ptx::warp_index()]);
+  warp_mma.epilogue(shared.epilogue[ptx::warp_index()]);
 }
 
 }  // namespace kernlet::kernels::matmul_warp_tiles

@@ -1,11 +1,12 @@
-// A decoder turns a slab's stored bytes into operands for the tensor cores, in registers and in x's type.
+// A decoder dequantizes a slab's packed bytes into A fragments for the tensor cores, in registers and in x's type.
 //
 // Lane (g, t) = (lane / 4, lane % 4) works on rows g and g + 8, its upper and lower half. It prepares their scales for
-// box t of each step, and the other three lanes take them from it. A Decoder<Arch, Format, T> has
+// k-tile t of each step, and the other three lanes of its quad take them from it.
+// A Decoder<Arch, Format, T> has
 //   fill_tables(w, tables, threads)  once, by the block's first `threads` threads
-//   fetch_scales(slab, step)         starts to load the scales that are stored apart from the codes
-//   prepare(stored, step)            works out that step's scales. Past the end of a row they are finite.
-//   decode(stored, box, pairs)       gives the weights, for each box of the step in order
+//   fetch_scales(rows, step)         starts to load the scales that are stored apart from the codes
+//   prepare(packed, step)            works out that step's scales. Past the end of a row they are finite.
+//   decode(packed, k_tile, weights)  gives the fragments, for each k-tile of the step in order
 //
 // Each rounding must be small beside the weight itself, and not only beside its block's largest. An error that a whole
 // block shares, as of a rounded offset, adds up when the inputs have one sign. So 0 decodes to 0.
@@ -15,70 +16,71 @@
 
 namespace kernlet::kernels {
 
-// Pair p of each half holds columns 8p + 2t and 8p + 2t + 1 of the box.
-struct BoxPairs {
-  u32 of[2][kKTileColumns / 8];
+// A lane's decoded weights of one k-tile. Pair p of each half holds columns 8p + 2t and 8p + 2t + 1.
+struct WeightFragments {
+  u32 pairs[2][kKTileColumns / 8];
 
-  // The operand of an mma or wgmma on the box's columns from 16 * index on.
+  // The A fragment of an mma or wgmma for the 16 columns from 16 * index on.
   [[nodiscard]] __device__ __forceinline__ uint4 fragment(int index) const {
-    return {of[0][2 * index], of[1][2 * index], of[0][2 * index + 1], of[1][2 * index + 1]};
+    return {pairs[0][2 * index], pairs[1][2 * index], pairs[0][2 * index + 1], pairs[1][2 * index + 1]};
   }
 };
 
-// Adds the product with a box of x to a warp's sums, of which each four are for 8 tokens.
-template <class Arch, class T, class Box, int kCount>
-__device__ __forceinline__ void multiply_by_mma(const BoxPairs& weights, const Box& x, float (&sums)[kCount]) {
+// Multiplies the weights by a k-tile of x. Each four accumulators are the C fragment of 8 tokens, and one ldmatrix
+// loads those tokens' B fragments for one side of the k-tile, 32 columns.
+template <class Arch, class T, class XTile, int kCount>
+__device__ __forceinline__ void mma_k_tile(const WeightFragments& weights, const XTile& x, float (&acc)[kCount]) {
   const int lane = ptx::lane_index();
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      const uint4 inputs = ptx::ldmatrix_x4(x.pieces[x.place_of(lane % 8, side * 4 + lane / 8) + 2 * i * Box::kPieces]);
-      float4 own = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-      ptx::mma<Arch, T>(own, weights.fragment(2 * side), inputs.x, inputs.y);
-      ptx::mma<Arch, T>(own, weights.fragment(2 * side + 1), inputs.z, inputs.w);
-      sums[i] = own.x;
-      sums[i + 1] = own.y;
-      sums[i + 2] = own.z;
-      sums[i + 3] = own.w;
+      const uint4 b = ptx::ldmatrix_x4(x.chunks[x.swizzle(lane % 8, side * 4 + lane / 8) + 2 * i * XTile::kChunks]);
+      float4 c = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
+      ptx::mma<Arch, T>(c, weights.fragment(2 * side), b.x, b.y);
+      ptx::mma<Arch, T>(c, weights.fragment(2 * side + 1), b.z, b.w);
+      acc[i] = c.x;
+      acc[i + 1] = c.y;
+      acc[i + 2] = c.z;
+      acc[i + 3] = c.w;
     }
   }
 }
 
-// Where the scales of the lane's two rows start, counted as `scales_per_row` does. Rows past the end stand for the
-// last.
-struct OwnRows {
+// Where the scales of the lane's two rows start, in the units of `scales_per_row`. A row past the end takes the last
+// row's scales.
+struct ScaleRows {
   u32 first[2];
 
-  __device__ __forceinline__ OwnRows(const MatmulArguments& a, i64 first_row, int rows) {
+  __device__ __forceinline__ ScaleRows(const MatmulArguments& args, i64 first_row, int rows) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 row = static_cast<u32>(first_row) + min(ptx::lane_index() / 4 + 8 * half, rows - 1);
-      first[half] = (a.w.block_rows == 1 ? row : row / static_cast<u32>(a.w.block_rows)) * a.scales_per_row;
+      first[half] = (args.w.block_rows == 1 ? row : row / static_cast<u32>(args.w.block_rows)) * args.scales_per_row;
       ptx::keep_in_register(first[half]);
     }
   }
 };
 
-// What a box's scales are kept in, to be loaded at once.
+// Prepared scales, aligned so that one vector load reads them.
 template <class Value, int kCount>
-struct alignas(lesser<int>(sizeof(Value) * kCount, 16)) BoxScales {
+struct alignas(lesser<int>(sizeof(Value) * kCount, 16)) ScaleVector {
   Value of[kCount];
 };
 
 template <class Arch, class Format, class T>
 class Decoder;
 
-// What a decoder has unless it says otherwise.
+// The defaults and the helper functions of every decoder.
 template <class Format>
 class DecoderBase {
  public:
   using Layout = DecoderLayout<Format>;
-  using Stored = StoredStep<Format>;
+  using Step = PackedStep<Format>;
 
-  __device__ __forceinline__ DecoderBase(const MatmulArguments& a, const typename Layout::Tables& tables,
-                                         typename Layout::Decoded& decoded)
-      : a_(a), tables_(tables), decoded_(decoded) {}
+  __device__ __forceinline__ DecoderBase(const MatmulArguments& args, const typename Layout::Tables& tables,
+                                         typename Layout::Scratch& scratch)
+      : args_(args), tables_(tables), scratch_(scratch) {}
 
   static __device__ __forceinline__ void fill_tables(const Weights& w, typename Layout::Tables& tables, int threads) {
     if constexpr (Format::kTableSize > 0 && Format::kTableSize <= sizeof(tables.levels) / sizeof(float)) {
@@ -86,41 +88,43 @@ class DecoderBase {
         tables.levels[code] = Format::level(w, code);
     }
   }
-  __device__ __forceinline__ void fetch_scales(const OwnRows& /*rows*/, int /*step*/) {}
+  __device__ __forceinline__ void fetch_scales(const ScaleRows& /*rows*/, int /*step*/) {}
 
  protected:
-  static __device__ __forceinline__ int own_box() { return ptx::lane_index() % 4; }
+  // The k-tile of each step whose scales this lane prepares.
+  static __device__ __forceinline__ int own_k_tile() { return ptx::lane_index() % 4; }
 
-  static __device__ __forceinline__ int place_of(int box) { return box * kScalesApart + ptx::lane_index() / 4; }
+  static __device__ __forceinline__ int slot_of(int k_tile) { return k_tile * kScaleSlots + ptx::lane_index() / 4; }
 
-  // The scales of the lane's box, for the other lanes of its rows. A second array skips the first's bytes for a lane.
+  // Shares the scales of the lane's k-tile with its quad. For a second array, kSkipped is the first's bytes per lane.
   template <int kSkipped = 0, class Scales>
   __device__ __forceinline__ void publish(const Scales& scales) const {
-    static_assert(kSkipped + sizeof(Scales) <= Layout::kScaleBytes, "each lane has its place");
-    array_after<Scales>(kSkipped)[place_of(own_box())] = scales;
+    static_assert(kSkipped + sizeof(Scales) <= Layout::kScaleBytes, "a lane's scales must fit its slot");
+    array_after<Scales>(kSkipped)[slot_of(own_k_tile())] = scales;
     __syncwarp();
   }
   template <class Scales, int kSkipped = 0>
-  [[nodiscard]] __device__ __forceinline__ Scales scales_of(int box) const {
-    return array_after<Scales>(kSkipped)[place_of(box)];
+  [[nodiscard]] __device__ __forceinline__ Scales scales_of(int k_tile) const {
+    return array_after<Scales>(kSkipped)[slot_of(k_tile)];
   }
   template <class Scales>
   [[nodiscard]] __device__ __forceinline__ Scales* array_after(int skipped) const {
-    return reinterpret_cast<Scales*>(decoded_.bytes + skipped * kKTilesPerStep * kScalesApart);
+    return reinterpret_cast<Scales*>(scratch_.bytes + skipped * kKTilesPerStep * kScaleSlots);
   }
 
-  // Two of the lane's bytes, from each 8 of a row.
+  // The lane's two of eight bytes: bytes 2t and 2t + 1.
   static __device__ __forceinline__ u32 own_bytes(const u8* eight) {
     return reinterpret_cast<const u16*>(eight)[ptx::lane_index() % 4];
   }
-  // Those of 16 bytes: the first two in bytes 0 and 2, so that a mask gives a pair, and the others in 1 and 3.
+  // The lane's four of 16 bytes. The first two go to bytes 0 and 2 of the word, so that a mask gives a pair. The other
+  // two go to bytes 1 and 3.
   static __device__ __forceinline__ u32 own_word(const u8* sixteen) {
     return __byte_perm(own_bytes(sixteen), own_bytes(sixteen + 8), 0x5140);
   }
 
-  const MatmulArguments& a_;
+  const MatmulArguments& args_;
   const typename Layout::Tables& tables_;
-  typename Layout::Decoded& decoded_;
+  typename Layout::Scratch& scratch_;
 };
 
 }  // namespace kernlet::kernels

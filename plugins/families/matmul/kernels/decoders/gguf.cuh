@@ -1,4 +1,4 @@
-// Decoders for GGUF's types, whose layouts core/formats gives. The most used ones go straight to pairs.
+// Decoders for GGUF's types, whose layouts core/formats gives. The most used ones decode straight to fragments.
 #pragma once
 
 #include "plugins/families/matmul/kernels/decoders/decoder.cuh"
@@ -16,54 +16,56 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
  public:
   using Base::Base;
 
-  __device__ __forceinline__ void prepare(const typename Base::Stored& stored, int step) {
-    BoxScales<u32, 2> runs;
+  __device__ __forceinline__ void prepare(const typename Base::Step& packed, int step) {
+    ScaleVector<u32, 2> runs;
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const int block = 2 * this->own_box() + run;
-      const auto scale = [&](int half) { return half_at(stored.own_row(half) + block * Format::kBlockBytes); };
+      const int block = 2 * this->own_k_tile() + run;
+      const auto scale = [&](int half) { return half_at(packed.own_row(half) + block * Format::kBlockBytes); };
       const u32 scales = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
-      runs.of[run] = step * kStepColumns + block * kRunLength < static_cast<int>(this->a_.columns) ? scales : 0;
+      runs.of[run] = step * kStepColumns + block * kRunLength < static_cast<int>(this->args_.columns) ? scales : 0;
     }
     this->publish(runs);
   }
 
-  __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
-    const auto runs = this->template scales_of<BoxScales<u32, 2>>(box);
+  __device__ __forceinline__ void decode(const typename Base::Step& packed, int k_tile,
+                                         WeightFragments& weights) const {
+    const auto runs = this->template scales_of<ScaleVector<u32, 2>>(k_tile);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       const u32 scales = runs.of[run];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u8* codes = stored.own_row(half) + (2 * box + run) * Format::kBlockBytes + 2;
+        const u8* codes = packed.own_row(half) + (2 * k_tile + run) * Format::kBlockBytes + 2;
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const u32 integers = kIsSame<Format, gguf::Q40>
                                    ? ptx::dequant_u4_minus_8<T>(this->own_word(codes) >> (p % 2 * 8 + p / 2 * 4))
                                    : ptx::dequant_s8<T>(this->own_bytes(codes + 8 * p));
-          pairs.of[half][4 * run + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
+          weights.pairs[half][4 * run + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
         }
       }
     }
   }
 };
 
-// A block is a step. scale * code - minimum is taken as scale * (code - zero) + offset, where `zero` is the code that
-// stands nearest to 0. The offset, which must be rounded, is then no larger than any weight of the run.
+// A super-block is a step. scale * code - minimum is taken as scale * (code - zero) + offset, where `zero` is the code
+// that stands nearest to 0. The offset, which must be rounded, is then no larger than any weight of the run.
 template <class Arch, class T>
 class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
  public:
   using DecoderBase::DecoderBase;
 
-  __device__ __forceinline__ void prepare(const Stored& stored, int /*step*/) {
-    const int shift = own_box() % 2 * 16;
-    BoxScales<u32, 4> scalings;  // Scale and offset, by run and half.
-    float tops[2][2];            // Each has nibbles_less_zero's operand in its low 16 bits.
+  __device__ __forceinline__ void prepare(const Step& packed, int /*step*/) {
+    const int shift = own_k_tile() % 2 * 16;
+    ScaleVector<u32, 4> scalings;  // Scale and offset, indexed by run and half.
+    float zero_terms[2][2];        // Each has dequant_u4_minus_zero's operand in its low 16 bits.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4 header = *reinterpret_cast<const uint4*>(stored.own_row(half));
+      const uint4 header = *reinterpret_cast<const uint4*>(packed.own_row(half));
       const auto six_bits = [&](u32 word, u32 low_nibbles) {
-        return (own_box() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030)) >> shift;
+        return (own_k_tile() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030)) >>
+               shift;
       };
       const u32 scales = six_bits(header.y, header.w);
       const u32 minimums = six_bits(header.z, header.w >> 4);
@@ -73,24 +75,26 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
         const float minimum =
             F16{static_cast<u16>(header.x >> 16)}.widen() * difference_of((minimums >> (8 * run)) & 255, 0);
         // From 2^23 on floats are integers, so the fma rounds the zero.
-        constexpr float kTopForNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + 15;
+        constexpr float kTermOfNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + 15;
         const float share = __saturatef(minimum * ptx::rcp_approx(15 * scale));
-        tops[run][half] = fmaf(share, -15, kTopForNoZero);
+        zero_terms[run][half] = fmaf(share, -15, kTermOfNoZero);
         scalings.of[2 * run + half] =
-            ptx::cvt_rn_x2<Arch, T>(scale, fmaf(scale, kTopForNoZero - tops[run][half], -minimum));
+            ptx::cvt_rn_x2<Arch, T>(scale, fmaf(scale, kTermOfNoZero - zero_terms[run][half], -minimum));
       }
     }
-    const auto both_rows = [&](int run) { return __byte_perm(bits_of(tops[run][0]), bits_of(tops[run][1]), 0x5410); };
+    const auto both_rows = [&](int run) {
+      return __byte_perm(bits_of(zero_terms[run][0]), bits_of(zero_terms[run][1]), 0x5410);
+    };
     publish(scalings);
-    publish<sizeof(scalings)>(BoxScales<u32, 2>{{both_rows(0), both_rows(1)}});
+    publish<sizeof(scalings)>(ScaleVector<u32, 2>{{both_rows(0), both_rows(1)}});
   }
 
-  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) const {
-    const auto scalings = scales_of<BoxScales<u32, 4>>(box);
-    const auto tops = scales_of<BoxScales<u32, 2>, sizeof(scalings)>(box);
+  __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) const {
+    const auto scalings = scales_of<ScaleVector<u32, 4>>(k_tile);
+    const auto zero_terms = scales_of<ScaleVector<u32, 2>, sizeof(scalings)>(k_tile);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u8* codes = stored.own_row(half) + gguf::Q4K::kNibblesAt + 32 * box;
+      const u8* codes = packed.own_row(half) + gguf::Q4K::kNibblesAt + 32 * k_tile;
       const u32 words[] = {own_word(codes), own_word(codes + 16)};
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
@@ -98,8 +102,8 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const u32 integers = ptx::dequant_u4_minus_zero<T>(words[p / 2] >> (p % 2 * 8 + run * 4),
-                                                             ptx::broadcast_half(tops.of[run], half));
-          pairs.of[half][4 * run + p] =
+                                                             ptx::broadcast_half(zero_terms.of[run], half));
+          weights.pairs[half][4 * run + p] =
               ptx::fma_x2<T>(integers, ptx::broadcast_half(scaling, 0), ptx::broadcast_half(scaling, 1));
         }
       }
@@ -107,57 +111,58 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
   }
 };
 
-// A block is a step, with a scale for each 16 columns. In f16 the codes are divided by 16 and the scales multiplied by
-// it, so that a scale is subnormal only where its weights are.
+// A super-block is a step, with a scale for each 16 columns. In f16 the codes are divided by 16 and the scales
+// multiplied by it, so that a scale is subnormal only where its weights are.
 template <class Arch, class T>
 class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
  public:
   using DecoderBase::DecoderBase;
 
-  __device__ __forceinline__ void prepare(const Stored& stored, int /*step*/) {
-    BoxScales<u32, 4> groups;
+  __device__ __forceinline__ void prepare(const Step& packed, int /*step*/) {
+    ScaleVector<u32, 4> groups;
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
       const auto scale = [&](int half) {
-        const u8* block = stored.own_row(half);
+        const u8* block = packed.own_row(half);
         return half_at(block + 208) * (ptx::kIsF16<T> ? 16 : 1) *
-               difference_of(block[192 + 4 * own_box() + group] ^ 128, 128);
+               difference_of(block[192 + 4 * own_k_tile() + group] ^ 128, 128);
       };
       groups.of[group] = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
     }
     publish(groups);
   }
 
-  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) {
-    if (box % 2 == 0) read_codes(stored, box / 2);
-    const auto groups = scales_of<BoxScales<u32, 4>>(box);
+  __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) {
+    if (k_tile % 2 == 0) read_codes(packed, k_tile / 2);
+    const auto groups = scales_of<ScaleVector<u32, 4>>(k_tile);
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
       const u32 scales = groups.of[group];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const u32 high = highs_[half][group % 2];
-        const int from_bit = box % 2 * 4 + group / 2 * 2;
+        const int from_bit = k_tile % 2 * 4 + group / 2 * 2;
         const u32 moved = __funnelshift_r(high, high, from_bit - 4);
         const u32 codes =
-            ptx::lop3_and_or(lows_[half][group] >> (box % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
+            ptx::lop3_and_or(lows_[half][group] >> (k_tile % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
-          constexpr u32 kBase = ptx::kIsF16<T> ? 0x5400 * ptx::kEachHalf : ptx::kMagic<T>;  // 64 counts in 16ths.
-          const u32 integers = ptx::add_x2<T>(__byte_perm(codes, kBase, 0x5250 + p * 0x0101),
-                                              (kBase | ptx::kSignBits) + 32 * ptx::kEachHalf);
-          pairs.of[half][2 * group + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
+          constexpr u32 kMagic =
+              ptx::kIsF16<T> ? 0x5400 * ptx::kEachHalf : ptx::kMagic<T>;  // In f16, 64 counts in 16ths.
+          const u32 integers = ptx::add_x2<T>(__byte_perm(codes, kMagic, 0x5250 + p * 0x0101),
+                                              (kMagic | ptx::kSignBits) + 32 * ptx::kEachHalf);
+          weights.pairs[half][2 * group + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
         }
       }
     }
   }
 
  private:
-  // Two boxes share their bytes, which are read once: wgmma leaves little of the shared memory's speed.
-  __device__ __forceinline__ void read_codes(const Stored& stored, int side) {
+  // Two k-tiles share their bytes, which are read only once, since wgmma uses most of shared memory's bandwidth.
+  __device__ __forceinline__ void read_codes(const Step& packed, int side) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u8* block = stored.own_row(half);
+      const u8* block = packed.own_row(half);
 #pragma unroll
       for (int i = 0; i < 4; ++i) lows_[half][i] = own_word(block + side * 64 + i * 16);
 #pragma unroll
@@ -178,34 +183,35 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
  public:
   using Base::Base;
 
-  __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
-    runs_left_ = static_cast<int>(this->a_.columns) / kRunLength - step * 2 * kKTilesPerStep;
+  __device__ __forceinline__ void prepare(const typename Base::Step& /*packed*/, int step) {
+    runs_left_ = static_cast<int>(this->args_.columns) / kRunLength - step * 2 * kKTilesPerStep;
   }
 
-  __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
+  __device__ __forceinline__ void decode(const typename Base::Step& packed, int k_tile,
+                                         WeightFragments& weights) const {
     const int row = ptx::lane_index() % kMmaRows;
     const int side = ptx::lane_index() / kMmaRows;
-    // Past the end of the row it decodes the step's first run again.
-    const int index = 2 * box + side < runs_left_ ? 2 * box + side : 0;
-    const auto run = Format::unpack(stored.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns);
-    auto* pieces = reinterpret_cast<uint4*>(this->decoded_.bytes + row * (sizeof(this->decoded_.bytes) / kMmaRows));
+    // Past the end of the row, a lane decodes the step's first run again.
+    const int index = 2 * k_tile + side < runs_left_ ? 2 * k_tile + side : 0;
+    const auto run = Format::unpack(packed.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns);
+    auto* chunks = reinterpret_cast<uint4*>(this->scratch_.bytes + row * (sizeof(this->scratch_.bytes) / kMmaRows));
     __syncwarp();
 #pragma unroll
-    for (int piece = 0; piece < 4; ++piece) {
+    for (int chunk = 0; chunk < 4; ++chunk) {
       const auto pair = [&](int i) {
         const float* levels = this->tables_.levels;
-        return ptx::cvt_rn_x2<Arch, T>(run.at(levels, 8 * piece + 2 * i), run.at(levels, 8 * piece + 2 * i + 1));
+        return ptx::cvt_rn_x2<Arch, T>(run.at(levels, 8 * chunk + 2 * i), run.at(levels, 8 * chunk + 2 * i + 1));
       };
-      pieces[4 * side + piece] = {pair(0), pair(1), pair(2), pair(3)};
+      chunks[4 * side + chunk] = {pair(0), pair(1), pair(2), pair(3)};
     }
     __syncwarp();
 #pragma unroll
     for (int p = 0; p < 8; p += 2) {
-      const uint4 words = ptx::ldmatrix_x4(pieces + p + side);
-      pairs.of[0][p] = words.x;
-      pairs.of[1][p] = words.y;
-      pairs.of[0][p + 1] = words.z;
-      pairs.of[1][p + 1] = words.w;
+      const uint4 words = ptx::ldmatrix_x4(chunks + p + side);
+      weights.pairs[0][p] = words.x;
+      weights.pairs[1][p] = words.y;
+      weights.pairs[0][p + 1] = words.z;
+      weights.pairs[1][p + 1] = words.w;
     }
   }
 

@@ -6,54 +6,54 @@
 
 namespace kernlet::kernels {
 
-// A run is stored in the order of the operands, so word t is lane t's. The zero point is subtracted exactly, before
+// A run is stored in fragment order, so word t is lane t's. The zero point is subtracted exactly, before
 // the scale.
 template <class Arch, class T>
 class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
  public:
   using SeparateScales::SeparateScales;
 
-  __device__ __forceinline__ void prepare(const Stored& /*stored*/, int /*step*/) {
+  __device__ __forceinline__ void prepare(const Step& /*packed*/, int /*step*/) {
     prepare_runs([](const Scale& upper, const Scale& lower) {
-      constexpr float kTop = ptx::kMagicValue<T> + Grouped<4>::kLargestCode - Grouped<4>::kMiddle;
-      return Run{ptx::cvt_rn_x2<Arch, T>(upper.factor, lower.factor),
-                 ptx::cvt_rn_x2<Arch, T>(kTop - upper.zero, kTop - lower.zero)};
+      constexpr float kZeroTerm = ptx::kMagicValue<T> + Grouped<4>::kLargestCode - Grouped<4>::kMiddle;
+      return RunScales{ptx::cvt_rn_x2<Arch, T>(upper.factor, lower.factor),
+                       ptx::cvt_rn_x2<Arch, T>(kZeroTerm - upper.zero, kZeroTerm - lower.zero)};
     });
   }
 
-  __device__ __forceinline__ void decode(const Stored& stored, int box, BoxPairs& pairs) const {
+  __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) const {
     const int lane = ptx::lane_index();
-    const uint4 loaded = ptx::ldmatrix_x4(stored.piece(lane % kMmaRows, 2 * box + lane / kMmaRows));
+    const uint4 loaded = ptx::ldmatrix_x4(packed.chunk(lane % kMmaRows, 2 * k_tile + lane / kMmaRows));
     const u32 words[2][2] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
-    const auto runs = scales_of<BoxScales<Run, 2>>(box);
+    const auto runs = scales_of<ScaleVector<RunScales, 2>>(k_tile);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const auto [scales, tops] = runs.of[run];
+      const auto [scales, zero_terms] = runs.of[run];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2;
         const u32 integers =
-            ptx::dequant_u4_minus_zero<T>(words[run][half] >> (i / 2 * 4), ptx::broadcast_half(tops, half));
-        pairs.of[half][4 * run + i / 2] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
+            ptx::dequant_u4_minus_zero<T>(words[run][half] >> (i / 2 * 4), ptx::broadcast_half(zero_terms, half));
+        weights.pairs[half][4 * run + i / 2] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
       }
     }
   }
 
  private:
-  struct Run {
-    u32 scales;  // Of both rows.
-    u32 tops;    // For nibbles_less_zero.
+  struct RunScales {
+    u32 scales;      // The upper and the lower row's.
+    u32 zero_terms;  // The same for dequant_u4_minus_zero.
   };
 };
 
-// Each byte is one lookup, which gives the levels of two neighbours.
-template <class Arch, DecodedByPairs Format, class T>
+// Each byte is one lookup in the pair table, which gives the levels of two neighbouring columns.
+template <class Arch, DecodedByPairTable Format, class T>
 class Decoder<Arch, Format, T> : public SeparateScales<Format> {
   using Base = SeparateScales<Format>;
   static constexpr bool kHasFactors = kIsSame<Format, Table4>;  // MXFP4's levels and scales are exact.
-  // The scales of both rows. With factors, what their rounding lost follows, so that scale times factor is in effect
-  // rounded only once. For so small a term the mean factor is close enough.
-  using Run = BoxScales<u32, kHasFactors ? 2 : 1>;
+  // The first pair is the scales of both rows. With factors (see factor_of_copy), a second is their rounding error, so
+  // that scale times factor is in effect rounded only once. For so small a term the mean factor is close enough.
+  using RunScales = ScaleVector<u32, kHasFactors ? 2 : 1>;
   static constexpr float kMeanFactor = 0.8F;
 
  public:
@@ -76,44 +76,45 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
       tables.levels[code] = __ldg(w.part<float>(kScaleTable) + code);
   }
 
-  __device__ __forceinline__ void prepare(const typename Base::Stored& /*stored*/, int step) {
+  __device__ __forceinline__ void prepare(const typename Base::Step& /*packed*/, int step) {
     const u32 copy = copy_for(kHasFactors ? step : 0);
     address_ = ptx::cvta_to_shared(&this->tables_.pairs[0][copy]);
     if constexpr (kHasFactors) factor_ = this->tables_.factors[copy];
     this->prepare_runs([](const auto& upper, const auto& lower) {
-      Run run{{ptx::cvt_rn_x2<Arch, T>(upper.factor, lower.factor)}};
+      RunScales run{{ptx::cvt_rn_x2<Arch, T>(upper.factor, lower.factor)}};
       if constexpr (kHasFactors) {
-        const auto rest = [&](float scale, int half) {
+        const auto error = [&](float scale, int half) {
           return (scale - T{static_cast<u16>(run.of[0] >> 16 * half)}.widen()) * kMeanFactor;
         };
-        run.of[1] = ptx::cvt_rn_x2<Arch, T>(rest(upper.factor, 0), rest(lower.factor, 1));
+        run.of[1] = ptx::cvt_rn_x2<Arch, T>(error(upper.factor, 0), error(lower.factor, 1));
       }
       return run;
     });
   }
 
-  __device__ __forceinline__ void decode(const typename Base::Stored& stored, int box, BoxPairs& pairs) const {
-    const auto runs = this->template scales_of<BoxScales<Run, 2>>(box);
+  __device__ __forceinline__ void decode(const typename Base::Step& packed, int k_tile,
+                                         WeightFragments& weights) const {
+    const auto runs = this->template scales_of<ScaleVector<RunScales, 2>>(k_tile);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       u32 scales = runs.of[run].of[0];
       if constexpr (kHasFactors) scales = ptx::fma_x2<T>(scales, factor_, runs.of[run].of[1]);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint4 codes = stored.piece(ptx::lane_index() / 4, 2 * box + run)[half * 8 * kKTileBytes / 16];
+        const uint4 codes = packed.chunk(ptx::lane_index() / 4, 2 * k_tile + run)[half * 8 * kKTileBytes / 16];
         const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const u32 levels = look_up_pair(address_, words[p], ptx::lane_index() % 4);
-          pairs.of[half][4 * run + p] = ptx::mul_x2<T>(levels, ptx::broadcast_half(scales, half));
+          weights.pairs[half][4 * run + p] = ptx::mul_x2<T>(levels, ptx::broadcast_half(scales, half));
         }
       }
     }
   }
 
  private:
-  u32 address_;
-  u32 factor_;
+  u32 address_;  // The shared address of this step's copy of the pair table.
+  u32 factor_;   // That copy's factor.
 };
 
 }  // namespace kernlet::kernels

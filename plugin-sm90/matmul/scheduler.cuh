@@ -1,0 +1,48 @@
+// The tile scheduler of matmul_tiles: which tiles a block computes, and which part of K.
+#pragma once
+
+#include "plugin-sm90/pipeline.cuh"
+#include "plugins/families/matmul/kernels/tiles_layout.hpp"
+#include "plugins/kernels/ptx/warp.cuh"
+
+namespace kernlet::kernels::matmul_tiles {
+
+using Arguments = TilesArguments;
+
+// This block's tile of a work item. The result's `rows` counts to the end of the matrix, so it may exceed the tile's
+// rows, or be 0 or less.
+template <MatmulTile kTile>
+__device__ __forceinline__ WorkTile work_tile(const Arguments& args, u32 item) {
+  u32 token_tile = 0;
+  u32 row_tile = item;
+  if (args.token_tiles > 1) {  // Grouped rasterization. The last group may be narrower.
+    const u32 group = item / args.band_units;
+    const u32 in_group = item - group * args.band_units;
+    const u32 width = lesser(args.band_tiles, args.token_tiles - group * args.band_tiles);
+    row_tile = in_group / width;
+    token_tile = group * args.band_tiles + in_group - row_tile * width;
+  }
+  const int row = static_cast<int>(args.multicast_x ? 2 * row_tile + ptx::cluster_ctarank() : row_tile) * kTile.rows;
+  return {args.product, token_tile, kTile.tokens, row, static_cast<int>(args.product.rows) - row};
+}
+
+// The steps along K that split-K gives this block. Its K slices take them round-robin.
+struct StepRange {
+  int first;
+  int end;
+
+  __device__ __forceinline__ explicit StepRange(const Arguments& args)
+      : first(args.multicast_x ? 0 : static_cast<int>(ptx::cluster_ctarank()) * args.steps_per_split),
+        end(min(first + args.steps_per_split, args.steps)) {}
+};
+
+// Whether cp.async fills the side pipeline, in place of TMA. Every consumer lane then releases a stage for itself,
+// since compute-sanitizer's racecheck does not accept one lane's arrival for its warp.
+template <class W, class X>
+__device__ __forceinline__ bool side_uses_cp_async(const Arguments& args) {
+  using Operands = OperandKinds<W, X>;
+  if constexpr (Operands::kDecodes) return !Operands::Layout::kAligned && !args.tma_loads_w;
+  return Operands::kStagesScales;
+}
+
+}  // namespace kernlet::kernels::matmul_tiles
