@@ -46,6 +46,9 @@ def metadata_of(build: Build, package: Package) -> Tree:
         *(f"License-File: {name}" for name in licences("")),
         f"Requires-Python: {project['requires-python']}",
         *(f"Requires-Dist: {need}" for need in needs),
+        "Description-Content-Type: text/markdown",
+        "",
+        (SOURCE / project["readme"]).read_text(encoding="utf-8").rstrip("\n"),
     )
     files["WHEEL"] = lines(
         "Wheel-Version: 1.0", "Generator: kernlet", "Root-Is-Purelib: false", f"Tag: {tag_of(build)}"
