@@ -1,4 +1,10 @@
-"""Quantization, quantized and sparse matrix products, and error-bounded compression. docs/python.md is the manual."""
+"""Quantization, quantized and sparse matrix products, and error-bounded compression.
+
+The functions take arrays of NumPy, PyTorch, CuPy or JAX, and return arrays of the same library on the same device. A
+`dtype` is a name such as "float16", or a type of one of those libraries. A `like` is an array whose library and device
+to use, or a PyTorch device such as "cuda:1". An argument of the wrong type raises `TypeError`, and every other failure
+a `KernletError`. See docs/python.md.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -24,7 +30,12 @@ __all__ = [
 
 
 def replace_bitsandbytes() -> None:
-    """Has kernlet serve BitsAndBytesConfig, PEFT's LoRA and Trainer's optimizer names. See docs/training.md."""
+    """Makes a script that was written for bitsandbytes run on kernlet.
+
+    Call it before the script imports bitsandbytes or loads a model. For the rest of the process, kernlet then serves
+    `BitsAndBytesConfig`, PEFT's LoRA and `Trainer`'s optimizer names. If bitsandbytes is not installed, importing it
+    gives kernlet's layers and optimizers. See docs/training.md.
+    """
     import_module("kernlet._replacement").install()
 
 

@@ -9,6 +9,7 @@ from kernlet import install_prefix
 
 
 def main() -> None:
+    """Runs the kernlet command with this process's arguments, and exits with its status."""
     program = os.path.join(install_prefix(), "bin", "kernlet")
     if sys.platform == "win32":
         sys.exit(subprocess.call([program + ".exe", *sys.argv[1:]]))

@@ -1,4 +1,4 @@
-"""What all of PEFT's methods need on quantized layers: floats to merge into, and floats in modules to train."""
+"""Patches PEFT so that all its methods work on quantized layers: merges and `modules_to_save` get floats."""
 
 import copy
 import sys
@@ -20,7 +20,7 @@ Method = Callable[..., Any]
 
 
 def _merging(method: Method) -> Method:
-    """For merge and unmerge. The sum is made in f32 and rounded once, and the last unmerge gives back the codes."""
+    """Wraps merge and unmerge. The sum is taken in f32 and rounded once, and the last unmerge restores the codes."""
 
     @wraps(method)
     def merge(adapter: Any, *arguments: Any, **named: Any) -> Any:
@@ -34,7 +34,7 @@ def _merging(method: Method) -> Method:
             values = nn.Parameter(before.to(torch.float32, copy=True), requires_grad=False)
             for bias, old in biases:
                 bias.data = old.to(torch.float32, copy=True)
-            _hold(layer, values, None)  # So the method of a base class, which this one may call, is passed through.
+            _hold(layer, values, None)  # With floats in the layer, a nested call of this wrapper passes through.
             try:
                 with torch.no_grad():
                     result = method(adapter, *arguments, **named)
@@ -52,7 +52,7 @@ def _merging(method: Method) -> Method:
                 bias.data = bias.data.to(old.dtype)
         if now == 0 and (merged or torch.equal(before, layer.weight)):
             _hold(layer, quantized, None)
-        else:  # Below 0, the merged weight was quantized again, and the first codes are gone.
+        else:  # A negative count means that the merged weight was requantized, so the original codes are gone.
             _hold(layer, layer.weight, (quantized, now) if now > 0 else None)
         return result
 
@@ -74,7 +74,7 @@ def _in_the_models_type(method: Method) -> Method:
 
 
 def _unloading(method: Method) -> Method:
-    """The layers that are left with floats get their plain class back."""
+    """Wraps unloading, so that layers that are left with floats get their original class back."""
 
     @wraps(method)
     def unload(tuner: Any, *arguments: Any, **named: Any) -> Any:
@@ -89,7 +89,7 @@ def _unloading(method: Method) -> Method:
 
 
 def _training_a_copy(method: Method) -> Method:
-    """PEFT copies the module, and here finds a copy that holds floats."""
+    """Wraps `modules_to_save`. PEFT would copy the quantized module, so a dequantized copy is put there first."""
 
     @wraps(method)
     def update(wrapper: Any, adapter_name: str, *arguments: Any, **named: Any) -> Any:

@@ -198,7 +198,7 @@ def read_json(function: Any, *arguments: Any) -> Any:
     return json.loads(buffer.value.decode(errors="replace"))
 
 
-# These check an argument, which ctypes would cut short or misread without a word.
+# The functions below check arguments that ctypes would silently truncate or misread.
 
 
 def integer(name: str, value: Any, bits: int = 32) -> int:

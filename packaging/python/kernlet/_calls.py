@@ -18,7 +18,7 @@ _waits = ContextVar("waits", default=True)
 
 @contextmanager
 def without_waiting() -> Iterator[None]:
-    """Calls on a GPU are only queued, and leave their faults for a later call."""
+    """Within this block, calls on a GPU are only queued, and a later call raises their faults."""
     token = _waits.set(False)
     try:
         yield

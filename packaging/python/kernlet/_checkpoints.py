@@ -23,18 +23,29 @@ from kernlet._views import Array, Shape, View, host_buffer, shape_of
 
 Path = str | bytes | os.PathLike[str]
 
-_STAGED_BYTES = 64 << 20  # What passes through the host at once, on its way to a GPU.
+_STAGED_BYTES = 64 << 20  # A tensor goes to a GPU through a host buffer of this size.
 
-# The collector may end a lease on the thread that holds this. A fork waits for it, so no child inherits it locked.
+# The lock is reentrant because the garbage collector may end a lease on the thread that holds it. A fork waits for the
+# lock, so no child inherits it locked.
 _leasing = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_leasing.acquire, after_in_parent=_leasing.release, after_in_child=_leasing.release)
 
 
 class Entry(NamedTuple):
-    type: str  # Such as "bf16", or a format's name.
+    """Describes one tensor of a `Checkpoint` without reading it.
+
+    Attributes:
+        type: The stored type, such as "bf16", or the name of a quantized format.
+        shape: The shape of the values.
+        nbytes: The size in the file.
+        is_quantized: Whether reading it gives a `Quantized`.
+        is_sparse: Whether reading it gives a `Sparse`.
+    """
+
+    type: str
     shape: Shape
-    nbytes: int  # As stored.
+    nbytes: int
     is_quantized: bool
     is_sparse: bool
 
@@ -49,7 +60,7 @@ def _path_text(path: Path) -> bytes:
 
 
 class _File:
-    """Open for as long as a checkpoint or any mapped array of it lives."""
+    """A kl_file, which stays open for as long as its checkpoint or any of its mapped arrays lives."""
 
     def __init__(self, path: Path | Sequence[Path], config: Mapping[str, Any] | None) -> None:
         options = c.FileOptions()
@@ -115,14 +126,23 @@ def _view_of(tensor: c.Tensor) -> View:
 
 
 class Checkpoint(Mapping[str, Any]):
-    """A safetensors, GGUF, npy, Matrix Market or smtx file, or a model's folder, as a mapping from names to tensors.
+    """Opens a model's file or folder as a read-only mapping from names to tensors. It is also a context manager.
 
-    `path` may also be a list of safetensors shards, whose config is beside the first. `config` takes the place of the
-    quantization_config in config.json.
+    `checkpoint[name]` reads one tensor, and returns an array, a `Quantized` or a `Sparse` that stays valid after the
+    checkpoint is closed. A damaged file, or one that was written to after it was opened, raises `BadDataError`.
 
-    A tensor is an array, a Quantized or a Sparse. It is read when it is asked for, and owns its values. It is of NumPy,
-    with bfloat16 widened to float32, or with `like` of that library and on that device. With `mapped` it is a read-only
-    view of the file, which must then not be written to while the view lives. Tensors outlive the checkpoint.
+    Args:
+        path: A safetensors, GGUF, npy, Matrix Market or smtx file, or a model's folder. It may also be a list of
+            safetensors shards, whose config.json is beside the first.
+        like: Where tensors are read to. The default is NumPy, with bfloat16 widened to float32.
+        mapped: Return read-only NumPy views of the file in place of copies. Do not write to the file while a view
+            lives.
+        config: A dict to use in place of the `quantization_config` in config.json.
+
+    Attributes:
+        entries: A dict with an `Entry` for each tensor's name.
+        kind: The name of the file format.
+        metadata: The file's metadata, as a dict.
     """
 
     def __init__(
@@ -186,6 +206,7 @@ class Checkpoint(Mapping[str, Any]):
         return len(self.entries)
 
     def close(self) -> None:
+        """Closes the checkpoint. Tensors that were already read stay valid."""
         self._file = None
 
     def __enter__(self) -> "Checkpoint":

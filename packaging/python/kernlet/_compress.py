@@ -16,16 +16,26 @@ from kernlet._views import FLOATS, Array, DType, Shape, View, describe, dtype_na
 TYPES = (*FLOATS, "float64")
 _ONE = c_int64(1)
 _DEVICE_ALIGNMENT = 4
-_MOST_MARKERS = 4  # Of missing data, at each end of an array's range.
-_MOST_WIDENING = 10  # Of the range, by values that are not taken for such markers.
+_MOST_MARKERS = 4  # This many values at each end of an array's range may mark missing data.
+_MOST_WIDENING = 10  # Extremes that widen the range by more than this factor are taken for such markers.
 
 
 class StreamInfo(NamedTuple):
+    """What the header of a compressed stream says, as `stream_info` returns it.
+
+    Attributes:
+        shape: The shape of the array that was compressed.
+        dtype: The name of its type.
+        bound: The absolute error bound, also if the stream was made with `rel` or `rms`.
+        fill: The fill value, or None.
+        nbytes: The length of the stream.
+    """
+
     shape: Shape
     dtype: str
-    bound: float  # Absolute, also if it was asked for as a share.
+    bound: float
     fill: float | None
-    nbytes: int  # Of the stream.
+    nbytes: int
 
 
 def options_for(abs: float | None, rel: float | None, rms: float | None, fill: float | None) -> c.CompressOptions:
@@ -44,7 +54,7 @@ def options_for(abs: float | None, rel: float | None, rms: float | None, fill: f
 
 
 def worst_compressed_size(shape: Sequence[int], dtype: DType) -> int:
-    """The most bytes that the stream of such an array can take."""
+    """Returns the most bytes that `compress` can produce for an array of this shape and type, whatever the bound."""
     size = c_uint64()
     array = describe("shape", shape, dtype_name("dtype", dtype, TYPES))
     c.check(c.core().kl_compress_worst_size(byref(array), None, byref(size)))
@@ -75,11 +85,19 @@ def _refuse_a_missed_marker(call: Call, values: View, fill: float) -> None:
 def compress(
     a: Array, *, abs: float | None = None, rel: float | None = None, rms: float | None = None, fill: float | None = None
 ) -> Array:
-    """Gives the stream, as a vector of uint8.
+    """Compresses `a` within an error bound, and returns the stream as a vector of uint8 on the same device.
 
-    Every finite value will come back within the bound: `abs`, or the share `rel` of the range, or the share `rms` of
-    the root mean square. NaN, infinities and the value `fill` come back bit for bit. With a share, a `fill` that no
-    value equals is refused if a few values lie far from all others, since one of those was probably meant.
+    Give exactly one of the three bounds. Every finite value comes back within it, and NaN and infinities come back bit
+    for bit.
+
+    Args:
+        a: An array of float16, bfloat16, float32 or float64.
+        abs: The largest absolute error. 0 is lossless.
+        rel: The largest error as a fraction of the range, which is the largest value minus the smallest.
+        rms: The largest error as a fraction of the root mean square.
+        fill: The value that marks missing data. It comes back exactly, and does not count towards the range or the RMS.
+            With `rel` or `rms`, a `fill` that does not occur in `a` is refused if a few values lie far from all others,
+            because one of those is probably the real marker.
     """
     options = options_for(abs, rel, rms, fill)
     call = Call()
@@ -107,7 +125,10 @@ def _info_of(call: Call, stream: View) -> StreamInfo:
 
 
 def stream_info(packed: Array) -> StreamInfo:
-    """Checks and reads a stream's header."""
+    """Reads the header of a compressed stream, and returns a `StreamInfo`.
+
+    Raises `BadDataError` if `packed` is not a stream, is cut short, or has a damaged header.
+    """
     call = Call()
     return _info_of(call, read_stream(call, packed))
 
@@ -118,10 +139,11 @@ def decompress_into(call: Call, stream: View, y: View, start: int | None = None)
 
 
 def decompress(packed: Array, *, start: int | None = None, stop: int | None = None, like: Like | None = None) -> Array:
-    """Decodes a stream, in its own library and on its own device unless `like` names others. Bytes give NumPy.
+    """Decodes a stream that `compress` made, and returns an array of the original shape and type.
 
-    With `start` or `stop` it decodes only those values, in row-major order, to a vector. NumPy gets bfloat16 as
-    float32.
+    `packed` is a vector of uint8, or bytes. The result is in its library (NumPy for bytes) and on its device, unless
+    `like` names others. NumPy gets float32 in place of bfloat16. With `start` or `stop`, only that range of the
+    flattened array is decoded, and the result is a vector. Raises `BadDataError` if the stream is damaged.
     """
     call = Call()
     stream = read_stream(call, packed)

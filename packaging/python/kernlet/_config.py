@@ -17,15 +17,19 @@ from kernlet.torch._modules import Linear
 from kernlet.torch._operators import name_of, type_named
 
 METHOD = "kernlet"
-# In a model's config: by a layer's name in the base model, how it multiplies, where the quantization_config differs.
+# This key of a model's config maps layer names to their settings, for layers that differ from the quantization_config.
 LAYER_SETTINGS = "kernlet_layers"
-# In a quantization_config on its way to the quantizer: the checkpoint's own, which says what its tensors mean.
+# This key carries the checkpoint's own quantization_config to the quantizer, which needs it to read the tensors.
 STORED_CONFIG = "_stored"
 
 
 @register_quantization_config(METHOD)
 class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """The arguments are those of `kernlet.torch.quantize_model`. `skip` is by default the model's head."""
+    """The `quantization_config` that makes transformers' `from_pretrained` quantize each weight as it is loaded.
+
+    The arguments are those of `kernlet.torch.quantize_model`, and `skip` defaults to the model's head. `quant_method`
+    is there for transformers, which passes it when it reads a saved config.
+    """
 
     def __init__(
         self,
@@ -57,6 +61,7 @@ class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *arguments: Any, **named: Any) -> Any:
+        """Makes a config from the dict in a config.json. Raises `UnsupportedError` for a key that it does not know."""
         known = {key: value for key, value in config_dict.items() if key != STORED_CONFIG}
         if unknown := known.keys() - signature(cls).parameters.keys():
             raise UnsupportedError(f'the quantization_config has the unknown key "{min(unknown)}"; update kernlet')
@@ -66,14 +71,16 @@ class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return config
 
     def encoding(self) -> Encoding:
+        """Returns the format and its options as an `Encoding`."""
         return Encoding(self.format, self.block_size, self.block_rows, self.scale_dtype, self.nested, self.zero_points)
 
     def layer_like(self, layer: nn.Module, encoding: Encoding) -> Linear:
+        """Returns a layer in `encoding`, with this config's settings, to replace `layer`. The loader calls it."""
         compute_dtype = None if self.compute_dtype is None else type_named(self.compute_dtype)
         return layer_like(layer, encoding, compute_dtype, self.x_format, self.outlier_threshold)
 
     def settings_for(self, format: str) -> dict[str, Any]:
-        """Those of the layers that `layer_like` makes."""
+        """Returns the `compute_dtype`, `x_format` and `outlier_threshold` that a layer in `format` gets."""
         is_int8 = format == "int8"
         return {
             "compute_dtype": self.compute_dtype,
@@ -100,7 +107,7 @@ def name_in_base_model(model: Any, name: str) -> str:
 
 
 def config_for(theirs: dict[str, Any]) -> KernletConfig:
-    """How the layers multiply. What the tensors mean is for the file reader to say, which knows every key."""
+    """Reads from any quantization_config how the layers multiply. The file reader decides what the tensors mean."""
     method = theirs.get("quant_method", "")
     method = str(getattr(method, "value", method)).lower()
     if theirs.get("load_in_4bit"):

@@ -14,7 +14,7 @@ _Path = str | os.PathLike[str]
 
 
 class Settings:
-    """What `configure` was last given."""
+    """The arguments of the latest call of `configure`."""
 
     host_device: str | None = None
     options: _Options = ()
@@ -52,10 +52,21 @@ def configure(
     cache_path: _Path | None = None,
     nvrtc: _Path | None = None,
 ) -> None:
-    """Sets the options of all later calls. One that is left out goes back to its variable or its default.
+    """Sets the options of all later calls, on every thread.
 
-    `device` says where arrays in host memory are computed: "cpu", "cuda", "cuda:N" or "auto". Arrays on a GPU are
-    always computed there. The others are those of kl_context_options.
+    An option that you leave out goes back to its environment variable, such as `KERNLET_THREADS`, or to its default. If
+    the call fails, the earlier options stay.
+
+    Args:
+        device: Where arrays in host memory are computed: "cpu" (the default), "cuda", "cuda:N" or "auto". Arrays on a
+            GPU are always computed on that GPU.
+        memory_limit: The most GPU memory that kernlet holds for scratch and staging, in bytes or as in "2GiB" or "50%".
+        threads: The number of CPU threads. The default is one for each usable core.
+        cpu: The highest instruction set to use, such as "scalar" or "avx2".
+        plugin: The name or path of the GPU plugin to use.
+        plugin_path: Folders to search for plugins, separated as in `PATH`.
+        cache_path: The folder in which the jit plugin keeps the kernels that it has compiled.
+        nvrtc: The NVRTC library for the jit plugin, or its folder.
     """
     paths = {"plugin": plugin, "plugin_path": plugin_path, "cache_path": cache_path, "nvrtc": nvrtc}
     texts = {name: None if path is None else os.fspath(path) for name, path in paths.items()}
@@ -77,11 +88,15 @@ def configure(
 
 
 def describe_system() -> dict[str, Any]:
-    """The driver, the GPUs and the plugins, as `kernlet doctor --json` gives them."""
+    """Returns a dict that describes the driver, the GPUs and the plugins, as `kernlet doctor --json` does."""
     return dict(c.read_json(c.core().kl_describe, context_on("cpu"), b"system"))
 
 
 @cache
 def formats() -> Mapping[str, Mapping[str, Any]]:
-    """Each quantized format by name, with its "column_multiple", and its "encoder": "everywhere", "cpu" or None."""
+    """Returns a mapping from each quantized format's name to its properties.
+
+    A tensor's last axis must be a multiple of the format's "column_multiple". Its "encoder" says where `quantize` runs:
+    "everywhere", "cpu", or None for a format that kernlet only reads.
+    """
     return {each["name"]: each for each in c.read_json(c.core().kl_describe, None, b"formats")["formats"]}

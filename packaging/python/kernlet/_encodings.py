@@ -11,13 +11,25 @@ from kernlet._errors import InvalidArgumentError
 from kernlet._views import FLOATS, describe, dtype_name
 
 WHOLE = -1
-# In the order of their roles.
+"""As a `block_size` or `block_rows`: the block spans the whole axis."""
+# The parts' names, indexed by KL_PART_ value.
 PARTS = ("codes", "scales", "scale_scales", "scale_table", "scale_offset", "table", "zeros", "column_order")
 _FLAGS = {"nested": c.QUANTIZED_NESTED, "zero_points": c.QUANTIZED_ZERO_POINTS, "reordered": c.QUANTIZED_REORDERED}
 
 
 class Encoding(NamedTuple):
-    """The fields are those of kl_quantized. 0 and None take the format's default."""
+    """A quantized format together with its options. A field that is 0 or None takes the format's default.
+
+    Attributes:
+        format: The format's name, such as "nf4" or "q4_k". docs/formats.md describes each.
+        block_size: How many neighbouring values share a scale, or `WHOLE` for one scale in each row.
+        block_rows: For FP8, how many rows share a scale. `WHOLE` gives the tensor one scale.
+        scale_dtype: For the grouped integer formats, the scales' type: "float16" (the default), "bfloat16" or
+            "float32".
+        nested: For NF4 and FP4, whether the scales are quantized to 8 bits too (double quantization).
+        zero_points: For the grouped integer formats, whether each group has its own zero point.
+        reordered: For the grouped integer formats, whether the columns are stored in GPTQ's activation order.
+    """
 
     format: str
     block_size: int = 0
@@ -28,7 +40,7 @@ class Encoding(NamedTuple):
     reordered: bool = False
 
     def text(self) -> str:
-        """As the operators of PyTorch take it: "nf4,block_size=64,nested"."""
+        """Returns the encoding as the operators in `torch.ops.kernlet` take it, such as "nf4,block_size=64,nested"."""
         words = [self.format]
         words += [f"block_size={self.block_size}"] if self.block_size else []
         words += [f"block_rows={self.block_rows}"] if self.block_rows else []
@@ -56,7 +68,7 @@ def parse(text: str) -> Encoding:
 
 
 def lay_out(name: str, encoding: Encoding, shape: Sequence[int], dtype: str = "float32") -> c.Quantized:
-    """With the defaults and the sizes of the parts filled in."""
+    """Returns a kl_quantized without data, with the defaults and the sizes of the parts filled in."""
     c.require(f"{name}.encoding", encoding, Encoding)
     scale_dtype = encoding.scale_dtype
     layout = c.Quantized(
@@ -77,6 +89,6 @@ def encoding_of(layout: c.Quantized) -> Encoding:
 
 
 def part_sizes(layout: c.Quantized) -> dict[str, int]:
-    """The codes, and every other part that is not empty."""
+    """Returns the size in bytes of the codes, and of every other part that is not empty."""
     sizes = {part: layout.parts[role].bytes for role, part in enumerate(PARTS)}
     return {part: size for part, size in sizes.items() if size or part == "codes"}

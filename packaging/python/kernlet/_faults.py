@@ -19,8 +19,8 @@ from kernlet._contexts import context_for
 from kernlet._errors import BadDataError
 from kernlet._places import Like, Place, place_like
 
-# A GPU's reports are handed out in turn. So that of a thread that has ended rests long before another gets it, since
-# queued work and captured graphs may still name it.
+# A GPU's reports are handed out round-robin. Queued work and captured graphs may still write to the report of a thread
+# that has ended, so that report is reused as late as possible.
 _REPORTS = 4096
 
 
@@ -30,7 +30,7 @@ class _Claim:
     def __init__(self, report: c.Report, place: Place) -> None:
         self.report = report
         self.address = addressof(report)
-        self.place = place  # Of the latest call, for its library's current stream.
+        self.place = place  # The latest call's place, which knows the stream to clear the report on.
         # PyTorch runs the backward passes of a GPU on a thread of its own.
         torch = sys.modules.get("torch")
         self.is_of_backward = torch is not None and torch._C._current_graph_task_id() != -1
@@ -49,7 +49,7 @@ def _take(report: c.Report, place: Place) -> str | None:
 
 
 class _Reports:
-    """Those of one GPU."""
+    """The reports of one GPU."""
 
     def __init__(self, gpu: int) -> None:
         kind, data = c.Report * _REPORTS, c_void_p()
@@ -62,7 +62,7 @@ class _Reports:
         self._turns = count()
 
     def claim(self, place: Place) -> _Claim:
-        """Threads share reports only if more of them are alive than there are reports."""
+        """Gives the calling thread a report. Threads share one only if there are more live threads than reports."""
         for _ in range(_REPORTS):
             index = next(self._turns) % _REPORTS
             if index not in self._claims:
@@ -71,7 +71,7 @@ class _Reports:
         return self._claims.setdefault(index, _Claim(self._reports[index], place))
 
     def raise_unowned(self, place: Place) -> None:
-        """For the faults that no thread's own calls would bring to it."""
+        """Raises the faults of backward passes, and warns of those of threads that have ended."""
         for index in numpy.flatnonzero(self._statuses > 0).tolist():
             if (claim := self._claims.get(index)) is None:
                 self._warn_if_left(index, place)
@@ -93,7 +93,7 @@ _thread = _Thread()
 
 
 def _forget() -> None:
-    """A forked child cannot read pinned memory."""
+    """Drops the reports in a forked child, which cannot read pinned memory."""
     _reports.clear()
     _thread.claims.clear()
 
@@ -103,7 +103,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def begin_call(place: Place) -> int:
-    """Raises a fault of this thread's earlier calls. Gives the address of the next one's report, or 0 on the CPU."""
+    """Raises any fault of this thread's earlier calls. Returns the address of the thread's report, or 0 on the CPU."""
     claims, gpu = _thread.claims, place.gpu
     for claim in claims.values():
         if claim.report.status > 0:
@@ -126,7 +126,11 @@ def wait(place: Place) -> None:
 
 
 def synchronize(like: Like = "cuda") -> None:
-    """Waits for the current stream of that GPU. Raises a fault that this thread's calls or a backward pass found."""
+    """Waits for the current stream of the GPU that `like` names. For the CPU it does nothing.
+
+    Raises `BadDataError` if work queued by this thread, or by a backward pass, found bad data such as an index out of
+    range. Warns of such a fault if the thread that queued the work has ended.
+    """
     place = place_like(like)
     if place.gpu is not None:
         wait(place)

@@ -24,12 +24,12 @@ from kernlet.torch._modules import Embedding, Linear
 from kernlet.torch._selection import layers_to_quantize, warn_of_unquantized
 from kernlet.torch._weights import QuantizedModule
 
-# What a quantized weight has in a checkpoint besides its codes. kernlet reads these itself.
+# These keys hold a quantized weight's scales and other side tensors. kernlet reads them itself.
 _SIDE_KEYS = r"\.(weight\..+|SCB|weight_format|qzeros|scales|g_idx|weight_scale|weight_scale_inv)$"
 
 
 def _codes_in(files: list[str]) -> list[str]:
-    """The weights that are stored as something else than floats of 16 bits or more."""
+    """Returns the names of the weights that are not stored as floats of 16 bits or more."""
     found = []
     for path in (each for each in files if each.endswith(".safetensors")):
         with safe_open(path, "pt") as file:
@@ -53,7 +53,7 @@ class FromFloats(ConversionOps):  # type: ignore[misc]
         self._weights: dict[QuantizedModule, Quantized] = {}
 
     def bytes_of(self, key: str) -> int | None:
-        """None unless it is a weight that is quantized."""
+        """Returns a weight's size once it is quantized, or None if `key` is not a weight to quantize."""
         name, _, field = key.rpartition(".")
         if field != "weight" or name not in self._layers:
             return None
@@ -66,7 +66,7 @@ class FromFloats(ConversionOps):  # type: ignore[misc]
                 continue
             name, values = key.removesuffix(".weight"), loaded[0] if isinstance(loaded, list) else loaded
             layer: Any = model.get_submodule(name)
-            if isinstance(layer, QuantizedModule):  # It has come under another of its names.
+            if isinstance(layer, QuantizedModule):  # The layer was already quantized under another of its names.
                 converted[key] = layer.weight
             elif values.shape != layer.weight.shape:
                 del self._layers[name]  # transformers reports the mismatch, or makes a new head.
@@ -100,7 +100,7 @@ class FromCheckpoint:
             raise UnsupportedError("kernlet loads a quantized model from its files, and not from a state_dict")
         self._model, self._files, self._config = model, files, config
         self._checkpoint = Checkpoint(files, "cpu", config=stored_config)
-        self._stored: dict[str, str] = {}  # By layer, its weight's name in the checkpoint.
+        self._stored: dict[str, str] = {}  # Maps a layer's name to its weight's name in the checkpoint.
         self._packed_codes = WeightRenaming(".qweight$", ".weight")
 
     def bytes_of(self, key: str) -> int | None:
@@ -110,7 +110,7 @@ class FromCheckpoint:
         )
 
     def with_conversions(self, conversions: list[Any]) -> list[Any]:
-        """Here the model's own renaming of keys is known, so the checkpoint's weights can find their layers."""
+        """Replaces the model's layers. This is the first hook at which transformers' renaming of keys is known."""
         model, entries = self._model, self._checkpoint.entries
         renamings, converters = (
             [each for each in conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
@@ -148,7 +148,7 @@ class FromCheckpoint:
     def _empty_layer(self, name: str, stored: str) -> QuantizedModule:
         entry = self._checkpoint.entries[stored]
         if entry.type not in formats():
-            self._checkpoint[stored]  # It raises the reason why that cannot be decoded.
+            self._checkpoint[stored]  # Reading the tensor raises an error that says why it cannot be decoded.
         new = self._layer_like(name, entry.type) if stored.endswith(".weight") else None
         if new is None:
             raise UnsupportedError(f"{stored} is quantized, but is not the weight of a linear layer or an embedding")
@@ -173,7 +173,7 @@ class FromCheckpoint:
         return new
 
     def finish(self, model: Any) -> None:
-        users: dict[int, list[str]] = {}  # Of each parameter that is a weight.
+        users: dict[int, list[str]] = {}  # Maps the id of each weight to the modules that share it.
         for name, module in model.named_modules():
             users.setdefault(id(module._parameters.get("weight")), []).append(name)
         layers = [(model.get_submodule(name), stored) for name, stored in self._stored.items()]
@@ -185,7 +185,7 @@ class FromCheckpoint:
         vars(model.config).pop(LAYER_SETTINGS, None)
 
     def _tie(self, name: str, source: QuantizedModule) -> None:
-        """transformers has tied the module to the bare codes, and padded its bias to their length."""
+        """Ties a module to a quantized weight. transformers tied it to the bare codes, and padded its bias to match."""
         layer = self._model.get_submodule(name)
         if layer is source:
             return

@@ -78,9 +78,20 @@ def matmul(
     outlier_threshold: float = 0.0,
     dtype: DType | None = None,
 ) -> Array:
-    """x[..., K] times w[N, K] transposed, plus the bias, in x's type. With `transpose` it is x[..., N] times w.
+    """Returns `x[..., K] @ w[N, K].T + bias`, as a linear layer does. Sums are in float32 or in exact integers.
 
-    docs/matmul.md describes the other options.
+    Args:
+        x: The input: float32, float16 or bfloat16, or a `Quantized` in int8 or FP8 if `w` is too.
+        w: The weights: a `Quantized` in any format, or a plain array.
+        bias: One value for each output column. With experts, one row of them for each expert.
+        transpose: Compute `x[..., N] @ w[N, K]` instead, as a backward pass needs.
+        expert_rows: For a mixture of experts `w[E, N, K]`, E counts of int32 or int64. The first expert multiplies that
+            many rows of `x`, the second the next rows, and so on. Counts that do not add up raise `BadDataError`.
+        x_format: Quantize `x` first: "int8" for int8 weights, or "fp8_e4m3" or "fp8_e5m2" for FP8 weights. "q8_0" goes
+            with any weights, and lets the CPU round `x` to 8 bits where that is faster.
+        outlier_threshold: With `x_format="int8"`, columns of `x` that reach this magnitude are not quantized, as in
+            LLM.int8. 0 turns that off.
+        dtype: The result's type. The default is the type of `x`.
     """
     call, inputs, weights, y, options = prepare(
         x, w, bias, expert_rows, Choices(transpose, x_format, outlier_threshold, dtype)

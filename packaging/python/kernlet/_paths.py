@@ -4,7 +4,7 @@ import os
 
 
 def install_prefix() -> str:
-    """The folder that holds bin, include and lib, as for CMAKE_PREFIX_PATH."""
+    """Returns the folder that holds the package's bin, include and lib folders, as `CMAKE_PREFIX_PATH` takes it."""
     return os.path.dirname(os.path.abspath(__file__))
 
 
@@ -14,5 +14,5 @@ def path_of(library: str) -> str:
 
 
 def library_path() -> str:
-    """The core's shared library."""
+    """Returns the path of the shared library that has the C API, for loading it through an FFI."""
     return path_of("kernlet")

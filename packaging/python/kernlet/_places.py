@@ -1,4 +1,4 @@
-"""What differs between the libraries of arrays. None is imported here: whoever has its arrays has done that."""
+"""Adapters for the array libraries. None of them is imported here: a caller who has their arrays already has."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -10,11 +10,11 @@ import numpy
 from kernlet._errors import InvalidArgumentError
 from kernlet._views import Array, Shape, View, numpy_name, view_by_dlpack
 
-Like = Any  # An array whose library and device to take, or a device of PyTorch, as in "cuda:1".
+Like = Any  # An array whose library and device to use, or a PyTorch device such as "cuda:1".
 
 
 def refuse_mask(name: str, array: Array) -> None:
-    """NumPy's masked arrays, Astropy's and most others have a `mask`. In pandas that is a method."""
+    """Refuses a masked array. NumPy's, Astropy's and most others have a `mask` attribute; in pandas it is a method."""
     if is_instance(array, "torch", "Tensor"):  # Pruning tools hang a `mask` on plain parameters.
         is_masked = is_instance(array, "torch.masked", "MaskedTensor")
     else:
@@ -32,7 +32,7 @@ class Place(ABC):
 
     library: str
     gpu: int | None = None
-    shares_its_stream = True  # Otherwise a call must finish before it returns.
+    shares_its_stream = True  # If the library does not expose its stream, a call must finish before it returns.
 
     def __str__(self) -> str:
         return "the CPU" if self.gpu is None else f"GPU {self.gpu}"
@@ -173,7 +173,7 @@ class CuPyPlace(Place):
 
 
 class JaxPlace(Place):
-    """A result is written into a new array before any other code has seen it."""
+    """JAX arrays are immutable, so a result is written into a new array before any other code has seen it."""
 
     library = "JAX"
     shares_its_stream = False

@@ -1,7 +1,7 @@
-"""Has every model of transformers save and dequantize its quantized layers, however it came by them.
+"""Makes every transformers model save and dequantize its quantized layers, however it got them.
 
-Importing this module wraps those two methods of PreTrainedModel, and its unpickling. A model with no such layers is
-passed through.
+Importing this module wraps `save_pretrained`, `dequantize` and `__setstate__` of PreTrainedModel. A model without
+quantized layers behaves as before.
 """
 
 import copy
@@ -29,7 +29,7 @@ def _saving(save: Callable[..., Any]) -> Callable[..., Any]:
     def save_pretrained(model: Any, *arguments: Any, **named: Any) -> Any:
         if not _is_ours(model) or getattr(model, "_hf_peft_config_loaded", False):
             return save(model, *arguments, **named)
-        # Only here, since it needs a recent transformers, and the layers alone do not.
+        # The import is late because _saving needs a recent transformers, and the layers alone do not.
         return import_module("kernlet._saving").save_with_description(save, model, arguments, named)
 
     return save_pretrained

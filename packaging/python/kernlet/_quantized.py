@@ -14,23 +14,33 @@ from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, sha
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Quantized:
-    """Plain data. Each part is a vector of bytes, laid out as docs/formats.md says."""
+    """A quantized tensor, as `quantize` and `Checkpoint` return it. It is plain data, and can be pickled.
+
+    Attributes:
+        encoding: The format and its options, as an `Encoding`.
+        shape: The shape of the values.
+        dtype: The name of the type that the values had before they were quantized.
+        parts: The buffers by name, such as "codes" and "scales". Each is a vector of uint8, laid out as docs/formats.md
+            says.
+    """
 
     encoding: Encoding
     shape: Shape
-    dtype: str  # Of the original.
+    dtype: str
     parts: Mapping[str, Array]
 
     @property
     def format(self) -> str:
+        """The format's name, such as "nf4"."""
         return self.encoding.format
 
     @property
     def nbytes(self) -> int:
+        """The size of all parts together, in bytes."""
         return sum(int(part.nbytes) for part in self.parts.values())
 
     def to(self, like: Like) -> "Quantized":
-        """In the library and on the device of the array `like`, or in PyTorch on the device that it names."""
+        """Returns the tensor in the library and on the device of `like`. Parts already there are not copied."""
         place = place_like(like)
         return replace(self, parts={name: moved(name, part, place) for name, part in self.parts.items()})
 
@@ -93,12 +103,20 @@ def quantize(
     zero_points: bool = False,
     table: Array | None = None,
 ) -> Quantized:
-    """Encodes float32, float16 or bfloat16. The last axis is the columns. `table` is for map8."""
+    """Quantizes `w`, an array of float32, float16 or bfloat16, and returns a `Quantized` on the same device.
+
+    `format` is a name from `formats()`, such as "nf4" or "q4_k". Blocks run along the last axis. `table` is for "map8"
+    alone: 256 rising float32 levels between -1 and 1, in place of the default ones. `Encoding` describes the other
+    options. Raises `BadDataError` if a value is NaN, infinite or too large for the format.
+    """
     return encode(w, Encoding(format, block_size, block_rows, scale_dtype, nested, zero_points), table)
 
 
 def dequantize(q: Quantized, dtype: DType | None = None) -> Array:
-    """By default to the original's type, but in NumPy to float32 in place of bfloat16."""
+    """Decodes `q` to an array of float32, float16 or bfloat16.
+
+    The default `dtype` is the type that was quantized, except that NumPy gets float32 in place of bfloat16.
+    """
     call = Call()
     layout = read_quantized(call, "q", q)
     y = call.place.empty(tuple(q.shape), decoded_type(call, q, dtype))
@@ -107,7 +125,11 @@ def dequantize(q: Quantized, dtype: DType | None = None) -> Array:
 
 
 def gather(q: Quantized | Array, indices: Array, dtype: DType | None = None) -> Array:
-    """The rows of the matrix q, quantized or plain, that `indices` names, as an embedding gives them."""
+    """Looks up rows of the matrix `q[N, K]`, as an embedding does, and returns an array of shape `[*indices.shape, K]`.
+
+    `q` is a `Quantized` or a plain array, and only the rows that you name are decoded. `indices` is int32 or int64, and
+    `dtype` defaults as in `dequantize`. Raises `BadDataError` if an index is outside 0 to N - 1.
+    """
     call = Call(is_differentiable=True)
     rows = call.view("indices", indices, INDICES)
     if isinstance(q, Quantized):

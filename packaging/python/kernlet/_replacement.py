@@ -50,7 +50,7 @@ def _config_from_dict(kind: Any, stored: dict[str, Any], *arguments: Any, **name
 
 
 def _count_parameters(model: nn.Module, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-    """That of transformers imports bitsandbytes."""
+    """Replaces transformers' `num_parameters`, which imports bitsandbytes."""
     embeddings = {id(each.weight) for each in model.modules() if exclude_embeddings and isinstance(each, nn.Embedding)}
     counted = (each for each in model.parameters() if each.requires_grad or not only_trainable)
     return sum(each.numel() for each in counted if id(each) not in embeddings)
@@ -85,7 +85,7 @@ def _serve_imports() -> None:
     layers = {name: each for name, each in vars(_bitsandbytes).items() if name.startswith(("Linear", "Embedding"))}
     optimizers = {name: getattr(optim, name) for name in optim.__all__}
     parts = {"nn": _add_module("bitsandbytes.nn", layers), "optim": _add_module("bitsandbytes.optim", optimizers)}
-    _add_module("bitsandbytes", parts | {"__version__": "0"})  # No library finds a release that it can use.
+    _add_module("bitsandbytes", parts | {"__version__": "0"})  # With version 0, no library tries to use its kernels.
 
 
 def install() -> None:
@@ -94,9 +94,9 @@ def install() -> None:
     handlers = dict.fromkeys(trainer_optimizer._BITSANDBYTES_OPTIMIZERS, _choose_optimizer)
     trainer_optimizer._OPTIMIZER_HANDLERS.update(handlers)
     modeling_utils.ModuleUtilsMixin.num_parameters = _count_parameters
-    modeling_utils.is_bitsandbytes_available = lambda *_: True  # It asks only before it moves an 8-bit model.
+    modeling_utils.is_bitsandbytes_available = lambda *_: True  # Asked only before an 8-bit model is moved.
     if find_spec("peft") is not None:
         import_module("kernlet.peft")
-        import_module("peft.import_utils").is_bnb_4bit_available()  # It keeps the answer.
+        import_module("peft.import_utils").is_bnb_4bit_available()  # PEFT caches False, before the stand-in exists.
     if sys.modules.get("bitsandbytes") is None and find_spec("bitsandbytes") is None:
         _serve_imports()

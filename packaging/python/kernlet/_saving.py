@@ -54,7 +54,7 @@ def _use_own_keys(layer: QuantizedModule, state: dict[str, Any], prefix: str, _:
 
 @contextmanager
 def _meanwhile(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
-    """An attribute that is None is absent."""
+    """Sets attributes for the length of a block. A value of None removes the attribute."""
 
     def put(values: dict[str, Any]) -> None:
         for name, value in values.items():
@@ -102,7 +102,7 @@ def _config_like(layers: list[Any]) -> KernletConfig:
 
 
 def _is_theirs(kind: type[nn.Module]) -> bool:
-    """Whether transformers makes a layer of bitsandbytes of it."""
+    """Returns whether transformers would replace a module of this class by a bitsandbytes layer."""
     return kind is nn.Linear or is_transposed(kind.__new__(kind))
 
 
@@ -126,7 +126,7 @@ def _with_skip_list(config: Any, model: Any, layers: Layers) -> Any:
     if not converts_plain and all(should_convert_module(name, skip) for name in layers):
         return config
     config = copy.copy(config)
-    # A name also matches those that it starts or ends.
+    # A name in the list also matches the longer names that start or end with it, so such names get an anchor.
     config.llm_int8_skip_modules = [
         name if all(should_convert_module(each, [name]) for each in layers) else f"{re.escape(name)}$" for name in plain
     ]
@@ -145,7 +145,7 @@ def _tied_keys(model: Any, layers: Layers) -> list[str]:
 
 
 def _keeps_keys_together(model: Any, layers: Layers) -> bool:
-    """Whether the checkpoint's first names leave each quantized weight whole, and beside its scales."""
+    """Returns whether saving under the checkpoint's original keys keeps each quantized weight beside its scales."""
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
         conversions = get_model_conversion_mapping(model, add_legacy=False)

@@ -20,18 +20,30 @@ _DEVICE_ALIGNMENT = 16
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sparse:
-    """Plain data, laid out as docs/sparse.md says. With a `vector_length` of 1 it is CSR, and without offsets 2:4."""
+    """A sparse matrix, as `to_sparse` returns it. It is plain data laid out as docs/sparse.md says, and can be pickled.
+
+    Each entry is one column of V neighbouring rows, so with V = 1 the layout is CSR. Without `offsets` it is 2:4.
+
+    Attributes:
+        shape: The numbers of rows and columns.
+        offsets: Where the entries of each V rows start, or None for 2:4.
+        indices: Each entry's column. For 2:4, the packed positions of the values.
+        values: An array `[..., entries, V]`, or `[entries]` if V is 1. None in a pattern, which has only positions.
+        scales: A float32 factor for each row, or None.
+        vector_length: V, which is 1, 2, 4 or 8.
+        nibbles: "int4" or "uint4" if the values have 4 bits. `values` is then uint8 `[..., entries, ceil(V / 2)]`.
+    """
 
     shape: tuple[int, int]
     offsets: Array | None
     indices: Array
-    values: Array | None = None  # None in a pattern.
+    values: Array | None = None
     scales: Array | None = None
     vector_length: int = 1
-    nibbles: str | None = None  # "int4" or "uint4": the values are uint8 [..., entries, ceil(V / 2)].
+    nibbles: str | None = None
 
     def to(self, like: Like) -> "Sparse":
-        """In the library and on the device of the array `like`, or in PyTorch on the device that it names."""
+        """Returns the matrix in the library and on the device of `like`. Arrays already there are not copied."""
         place = place_like(like)
         present = {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
         return replace(self, **{name: moved(name, array, place) for name, array in present.items()})
@@ -50,7 +62,7 @@ def _is_of_torch(a: Matrix) -> bool:
 
 
 def as_sparse(name: str, a: Matrix) -> Sparse:
-    """CSR is not copied."""
+    """Returns a matrix of any library as a Sparse. A CSR matrix is not copied."""
     if isinstance(a, Sparse):
         c.require(f"{name}.shape", a.shape, tuple)
         for field in _TENSORS:
@@ -73,7 +85,7 @@ def as_sparse(name: str, a: Matrix) -> Sparse:
 
 
 def in_kind_of(original: Matrix, result: Sparse) -> Matrix:
-    """Quantized values stay a Sparse, since the others have no scales."""
+    """Converts `result` to the class of `original`. One with scales stays a Sparse, since no other class holds them."""
     if isinstance(original, Sparse) or result.scales is not None:
         return result
     if not is_of_scipy(original):
@@ -139,10 +151,18 @@ def to_sparse(
     dtype: DType | None = None,
     like: Like | None = None,
 ) -> Sparse:
-    """Converts a dense or a sparse matrix, on the host. The result is where `a` is, unless `like` names another place.
+    """Converts a dense matrix, a `Sparse`, or a sparse matrix of SciPy or PyTorch, and returns a `Sparse`.
 
-    Zeros are left out, or with a `mask` the values where that is 0. `sparsity` prunes by magnitude until that share is
-    empty; for 2:4 it must be 0.5. `bits` quantizes each row to integers and a scale.
+    The conversion runs on the CPU. By default it keeps the values that are not zero.
+
+    Args:
+        vector_length: How many neighbouring rows form an entry: 1 (CSR), 2, 4 or 8.
+        two_of_four: Use the 2:4 layout, which keeps two of every four columns.
+        mask: An array of bool or uint8 in the shape of a dense `a`. The values where it is not 0 are kept.
+        sparsity: Prune by magnitude until this fraction of the matrix is empty. For 2:4 it must be 0.5.
+        bits: Quantize each row to integers of 2 to 16 bits and a scale.
+        dtype: The values' type. The default is the type of `a`, or with `bits` the smallest signed integer type.
+        like: Where the result goes. The default is the library and device of `a`.
     """
     call = Call()
     two_of_four = c.flag("two_of_four", two_of_four)
@@ -165,7 +185,11 @@ def to_sparse(
 
 
 def to_dense(a: Matrix, dtype: DType | None = None) -> Array:
-    """Expands on the host, with the scales applied. By default to the values' type, or float32 if there are scales."""
+    """Expands a `Sparse`, or a sparse matrix of SciPy or PyTorch, to a dense array on the same device.
+
+    The expansion runs on the CPU, and applies the scales. The default `dtype` is that of the values, or float32 for a
+    pattern or a matrix with scales.
+    """
     call = Call()
     a = as_sparse("a", a)
     matrix = read_sparse(call, "a", a, on_host=True)

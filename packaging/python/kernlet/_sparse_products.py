@@ -57,14 +57,14 @@ def attention_shape(q: Sequence[int], v: Sequence[int]) -> Shape:
 
 
 def _scale(scale: float | None) -> float:
-    """The core reads 0 as its default."""
+    """Checks a scale. The core reads 0 as "use the default", so an explicit 0 is refused."""
     if scale is not None and c.real("scale", scale) == 0:
         raise InvalidArgumentError("scale is 0; expected another number, or None")
     return float(scale or 0)
 
 
 def _without_duplicates(name: str, a: Matrix) -> Sparse:
-    """SciPy means their sum, which is not the same to a softmax."""
+    """Sums a SciPy matrix's duplicate entries, as SciPy means them. A softmax would count each one separately."""
     if is_of_scipy(a) and a.ndim == 2:
         a = a.tocsr()
         if not a.has_canonical_format:
@@ -76,10 +76,16 @@ def _without_duplicates(name: str, a: Matrix) -> Sparse:
 def spmm(
     a: Matrix, b: Array, *, scale: float | None = None, b_scales: Array | None = None, dtype: DType | None = None
 ) -> Array:
-    """Sparse a[M, K] times b[..., K, N], or b[K].
+    """Returns the dense product of the sparse matrix `a[M, K]` and the dense `b[..., K, N]` or `b[K]`.
 
-    The result has b's floating-point type. Integers give exact int64, or float32 if anything scales them. The values of
-    a SciPy matrix are rounded to b's floating-point type.
+    Args:
+        a: A `Sparse`, or a sparse matrix of SciPy or PyTorch. A SciPy matrix is rounded to the floating-point type of
+            `b`.
+        b: Floats of the same type as the values of `a`, or integers of 8 or 16 bits if those are integers.
+        scale: A factor for every output.
+        b_scales: A float32 factor for each column of `b`.
+        dtype: The result's type. By default floats keep their type, and integers give exact int64, or float32 if there
+            is any scale.
     """
     call = Call(is_differentiable=True)
     dense = call.view("b", b, _OPERANDS, by_columns=True)
@@ -107,9 +113,11 @@ def sddmm(
     b_scales: Array | None = None,
     dtype: DType | None = None,
 ) -> Matrix:
-    """a[..., M, K] times b[..., N, K] transposed, at the entries of `pattern`, whose values are not read.
+    """Computes `a[..., M, K] @ b[..., N, K].T` only at the entries of the sparse `pattern[M, N]`.
 
-    The result is of the pattern's kind, but a batch, and 16-bit floats for SciPy, give a Sparse. The types are spmm's.
+    The pattern's values are not read. The result has the pattern's class, except that a batch, or 16-bit floats with a
+    SciPy pattern, give a `Sparse`. `scale` multiplies every output, and `a_scales` and `b_scales` hold a float32 factor
+    for each row of `a` and of `b`. The types are as in `spmm`.
     """
     call = Call(is_differentiable=True)
     left, right = (call.view(name, each, _OPERANDS, by_columns=True) for name, each in (("a", a), ("b", b)))
@@ -137,9 +145,15 @@ def sparse_softmax(
     column_factors: Array | None = None,
     dtype: DType | None = None,
 ) -> Matrix:
-    """The softmax of each row over its entries, of x's kind. A `dtype` of uint8 or uint16 gives a Sparse with scales.
+    """Returns the softmax of each row of the sparse matrix `x` over its stored entries, as a matrix of the same class.
 
-    `mask` has the shape of the values. A SciPy matrix is taken as float32.
+    Args:
+        x: A sparse matrix of float32, float16, bfloat16 or int32. A SciPy matrix is converted to float32.
+        scale: Multiplies `x` before the softmax.
+        mask: An array of bool or uint8 in the shape of the values. Where it is 0, a value counts as minus infinity. A
+            row with no value left gives zeros.
+        column_factors: A non-negative float32 factor for each column, applied after the softmax.
+        dtype: The result's type. "uint8" or "uint16" gives a `Sparse` of codes with a scale for each row.
     """
     call = Call(is_differentiable=True)
     sparse = _without_duplicates("x", x)
@@ -162,9 +176,15 @@ def sparse_softmax(
 def sparse_attention(
     q: Array, k: Array, v: Array, mask: Matrix, *, scale: float | None = None, bits: int = 0, probability_bits: int = 0
 ) -> Array:
-    """softmax(scale * q[..., M, D] times k[..., N, D] transposed) times v[..., N, E], where mask[M, N] is not zero.
+    """Returns `softmax(scale * q @ k.T) @ v`, computed only where the sparse `mask[M, N]` is not zero.
 
-    `scale` is by default 1 / sqrt(D). `bits=8` quantizes q, k and v first.
+    `q[..., M, D]`, `k[..., N, D]` and `v[..., N, E]` share one floating-point type, and the result is `[..., M, E]`. A
+    row that is wholly masked gives zeros.
+
+    Args:
+        scale: Multiplies the scores. The default is 1 / sqrt(D).
+        bits: 8 quantizes each row of `q`, `k` and `v` first.
+        probability_bits: With `bits`, the probabilities' width where no fused kernel applies: 8, or 16 (the default).
     """
     call = Call(is_differentiable=True)
     views = {name: call.view(name, each, FLOATS) for name, each in (("q", q), ("k", k), ("v", v))}

@@ -12,7 +12,7 @@ import numpy
 from kernlet import _c as c
 from kernlet._errors import InvalidArgumentError
 
-Array = Any  # Of NumPy, PyTorch, CuPy or JAX, or anything with DLPack or the buffer protocol.
+Array = Any  # An array of NumPy, PyTorch, CuPy or JAX, or anything with DLPack or the buffer protocol.
 DType = Any  # A name such as "bfloat16", or a type of one of those libraries.
 Shape = tuple[int, ...]
 
@@ -23,7 +23,7 @@ NUMBERS = tuple(name for name in c.DTYPES if not name.endswith("int4"))
 
 @lru_cache
 def numpy_name(dtype: DType) -> str:
-    """NumPy takes microseconds to spell it."""
+    """Returns a NumPy type's name. It is cached because `dtype.name` takes microseconds."""
     return str(dtype.name)
 
 
@@ -43,7 +43,7 @@ def bytes_of(shape: Sequence[int], dtype: str) -> int:
 
 
 def describe(name: str, shape: Sequence[int], dtype: str) -> c.Tensor:
-    """A packed tensor on the host, without data."""
+    """Returns a kl_tensor that is contiguous, on the host and without data."""
     if len(shape) > c.MAX_RANK:
         raise InvalidArgumentError(f"{name} has {len(shape)} axes; expected at most {c.MAX_RANK}")
     tensor = c.Tensor(device=c.CPU, dtype=c.DTYPES[dtype], rank=len(shape))
@@ -53,7 +53,7 @@ def describe(name: str, shape: Sequence[int], dtype: str) -> c.Tensor:
 
 @lru_cache
 def _description_of(name: str, shape: Shape, dtype: str) -> bytes:
-    """For a view's shape, which is of plain integers."""
+    """Caches `describe` for a view, whose shape holds plain integers and so can be a key."""
     return bytes(describe(name, shape, dtype))
 
 
@@ -75,9 +75,9 @@ class View(NamedTuple):
     address: int
     dtype: str
     shape: Shape
-    strides: Shape | None = None  # In elements. None: packed.
+    strides: Shape | None = None  # Strides count elements. None means contiguous.
     gpu: int | None = None
-    capsule: object = None  # DLPack's hold on the memory.
+    capsule: object = None  # The DLPack capsule, which keeps the memory alive.
 
     @property
     def nbytes(self) -> int:
@@ -108,7 +108,7 @@ class View(NamedTuple):
 
 
 def host_buffer(shape: Shape, dtype: str) -> View:
-    """Its array is of bytes, so the type need not be one of NumPy's."""
+    """Allocates host memory. The view's array holds bytes, so `dtype` need not be a type that NumPy has."""
     memory = numpy.empty(bytes_of(shape, dtype), numpy.uint8)
     return View(memory, memory.ctypes.data, dtype, shape)
 
@@ -126,8 +126,8 @@ class _DLTensor(Structure):
     )
 
 
-_DLPACK_HOST = (1, 3)  # Plain and pinned.
-_DLPACK_CUDA = (2, 13)  # Plain and managed.
+_DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost.
+_DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged.
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", python))
 
 

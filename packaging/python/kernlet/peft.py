@@ -53,7 +53,7 @@ class _AdaptedProduct(torch.autograd.Function):
         needs_x, needs_bias, needs_dropped, needs_down, needs_up, *_ = ctx.needs_input_grad
         inputs, hidden, down, up = ctx.saved_tensors
         rows = gradient.flatten(0, -2)
-        for_hidden = hidden.addmm(rows, up, beta=0, alpha=ctx.scale)  # With beta 0 the first only gives the shape.
+        for_hidden = hidden.addmm(rows, up, beta=0, alpha=ctx.scale)  # With beta 0, `hidden` only gives the shape.
         for_x = kept_weights(ctx).multiply(gradient) if needs_x else None
         if for_x is not None and not ctx.drops:
             for_x.flatten(0, -2).addmm_(for_hidden, down)
@@ -69,15 +69,16 @@ class _AdaptedProduct(torch.autograd.Function):
 
 
 def _is_bare(module: nn.Module, forward: Callable[..., Tensor]) -> bool:
-    """Whether calling it does nothing but that function."""
+    """Returns whether calling the module runs `forward` and nothing else, such as a hook."""
     hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
     return not hooks and getattr(module.forward, "__func__", None) is forward
 
 
 class LoraLinear(lora.Linear):  # type: ignore[misc]
-    """Runs one plain adapter fused with its layer."""
+    """PEFT's LoRA layer around a quantized `Linear`. `peft.get_peft_model` creates it, so you do not need to."""
 
     def update_layer(self, *arguments: Any, config: Any, **named: Any) -> None:
+        """Adds an adapter. Raises `UnsupportedError` for initializations that change the base weight, such as PiSSA."""
         if config.init_lora_weights not in _STARTS_THAT_LEAVE_THE_WEIGHT:
             raise UnsupportedError(
                 f"init_lora_weights is {config.init_lora_weights!r}, which needs the weight in floating point; "
@@ -86,11 +87,16 @@ class LoraLinear(lora.Linear):  # type: ignore[misc]
         super().update_layer(*arguments, config=config, **named)
 
     def forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
+        """Returns the layer's output plus the adapters'.
+
+        A single plain adapter runs fused with the layer if both multiply in one type and neither has hooks. The fused
+        path has no second derivative. Every other case runs through PEFT's own code.
+        """
         y = None if arguments or named or is_traced(x) or x.dim() < 2 else self._fused(x)
         return super().forward(x, *arguments, **named) if y is None else y
 
     def _fused(self, input: Tensor) -> Any:
-        """None unless there is one plain adapter, and one type for its products and the layer's."""
+        """Runs the fused path. Returns None unless there is one plain adapter, in the layer's type."""
         names, modules = self.active_adapters, self._modules
         if len(names) != 1 or self.disable_adapters or self.merged_adapters or names[0] in self.lora_variant:
             return None
@@ -110,7 +116,7 @@ class LoraLinear(lora.Linear):  # type: ignore[misc]
 
 
 def _register() -> None:
-    """PEFT's own hook for other layers is in each LoraConfig, and an adapter that is loaded has lost it."""
+    """Patches PEFT's layer factory. Its official hook is a field of LoraConfig, which a saved adapter loses."""
     create = lora.LoraModel._create_new_module
 
     def create_module(lora_config: Any, adapter_name: str, target: Any, **named: Any) -> Any:

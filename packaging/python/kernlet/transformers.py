@@ -1,4 +1,4 @@
-"""kernlet as a quantizer of transformers. Importing this module registers it. See docs/pytorch.md."""
+"""kernlet as a quantizer for transformers. Importing this module registers it. See docs/pytorch.md."""
 
 import copy
 import json
@@ -27,9 +27,11 @@ import_module("kernlet._pretrained")
 
 @register_quantizer(METHOD)
 class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
+    """The HfQuantizer that transformers creates for a KernletConfig. Only transformers calls its methods."""
+
     is_trainable = True
     is_compileable = True
-    _loader: FromFloats | FromCheckpoint | None = None  # While the model is loaded.
+    _loader: FromFloats | FromCheckpoint | None = None  # It is set only while the model loads.
 
     def __init__(self, quantization_config: KernletConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
@@ -46,21 +48,26 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         return lambda name: name in named or not should_convert_module(name, theirs)
 
     def is_serializable(self) -> bool:
+        """Returns True: `save_pretrained` works."""
         return True
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        """Refuses a `device_map` that offloads part of the model."""
         devices = {str(each) for each in device_map.values()} if isinstance(device_map, dict) else set()
         if "disk" in devices or ("cpu" in devices and len(devices) > 1):
             raise UnsupportedError("device_map offloads a part of the model to the CPU or the disk; kernlet cannot")
 
     def param_needs_quantization(self, model: nn.Module, param_name: str, **_: Any) -> bool:
+        """Returns whether the parameter becomes a quantized weight."""
         return self._loader is not None and self._loader.bytes_of(param_name) is not None
 
     def param_element_size(self, model: nn.Module, param_name: str, param: Tensor) -> float:
+        """Returns the bytes that each value will take, from which transformers plans the device map."""
         size = None if self._loader is None else self._loader.bytes_of(param_name)
         return param.element_size() if size is None else size / max(param.numel(), 1)
 
     def get_quantize_ops(self) -> Any:
+        """Returns the conversion that quantizes each weight as it is loaded."""
         return self._loader
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
@@ -73,6 +80,7 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
             self._loader = FromFloats(model, files, self.settings, self._skipping(model))
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
+        """Adds the renaming of keys that a quantized checkpoint needs."""
         return weight_conversions if self._loader is None else self._loader.with_conversions(weight_conversions)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
@@ -91,10 +99,10 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        return model  # kernlet._pretrained takes every model that has a layer of ours.
+        return model  # kernlet._pretrained has already handled any model with quantized layers.
 
     def leave(self, model: Any) -> None:
-        """The model has no quantized layer any more."""
+        """Removes the marks of quantization from a model that has no quantized layer left."""
         self.remove_quantization_config(model)
         for name in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
             vars(model).pop(name, None)
@@ -104,9 +112,11 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def from_pretrained(name: str | os.PathLike[str], model_class: Any = AutoModelForCausalLM, **options: Any) -> Any:
-    """Loads a checkpoint of bitsandbytes, GPTQ, AWQ or kernlet, with none of the others' packages.
+    """Loads a quantized checkpoint of bitsandbytes, GPTQ, AWQ or kernlet, and returns the model with kernlet's layers.
 
-    `options` are those of `model_class.from_pretrained`.
+    It needs none of those other packages. `name` is a folder or a model's name on the Hub, and `options` go to
+    `model_class.from_pretrained`. Raises `InvalidArgumentError` if the checkpoint is not quantized, and
+    `UnsupportedError` if its method or one of its settings is unknown.
     """
     finding = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
     config = options.pop("config", None) or name
@@ -120,7 +130,7 @@ def from_pretrained(name: str | os.PathLike[str], model_class: Any = AutoModelFo
     theirs = vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
     theirs = getattr(config, "quantization_config", None) or theirs
     if theirs is None:
-        config.quantization_config = KernletConfig().to_dict()  # Its keys alone describe a weight of kernlet's.
+        config.quantization_config = KernletConfig().to_dict()  # kernlet's own weights need no config.
     else:
         stored = dict(theirs) if isinstance(theirs, dict) else theirs.to_dict()
         config.quantization_config = config_for(stored).to_dict() | {STORED_CONFIG: stored}

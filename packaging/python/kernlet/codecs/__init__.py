@@ -1,4 +1,5 @@
-"""The compressor as a codec, which entry points register under the name "kernlet".
+"""The compressor as a codec for Zarr and xarray. Readers find it by the name "kernlet", through an entry point.
 
-Its bound is absolute. A relative one would differ between chunks, and errors would add up when a chunk is rewritten.
+Its bound is always absolute. A relative one would differ between chunks, and errors would add up when a chunk is
+rewritten. See docs/python.md.
 """

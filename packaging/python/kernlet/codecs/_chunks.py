@@ -17,7 +17,7 @@ from kernlet.codecs._markers import Markers, find_markers, is_among
 
 _TYPES = ("float16", "float32", "float64")
 _CORRECTIONS = b"\x89KLC"
-_STEP_AT = 32  # In a stream's header.
+_STEP_AT = 32  # The offset of the quantization step in a stream's header.
 
 
 def check_type(dtype: DType) -> None:
@@ -32,9 +32,9 @@ def _step_of(dtype: DType, bound: float) -> float:
 
 @numpy.errstate(over="ignore", under="ignore")
 def _stand_ins(values: Array, decoded: Array, markers: Markers, bound: float) -> Array:
-    """For values that were decoded wrongly: a marker itself, and for another the number beside the marker it became.
+    """Returns corrections for wrongly decoded values: a marker gets itself, and a value that became one its neighbour.
 
-    Those repeat, so they take far less room than the values would.
+    Those neighbours repeat, so they compress far better than the original values would.
     """
     beside = numpy.nextafter(decoded, values)
     smallest = numpy.finfo(values.dtype).smallest_normal
@@ -44,7 +44,7 @@ def _stand_ins(values: Array, decoded: Array, markers: Markers, bound: float) ->
 
 
 def encode_chunk(values: Array, bound: float, fill: float | None, declared: Sequence[float] = ()) -> bytes:
-    """`fill` is the codec's own setting. `declared` are other values that are known to mark missing data."""
+    """Encodes a chunk. `fill` is the codec's setting, and `declared` are other values known to mark missing data."""
     check_type(values.dtype)
     values = values.astype(values.dtype.newbyteorder("="), order="C", copy=False)
     step = _step_of(values.dtype, bound)
@@ -80,7 +80,7 @@ def _correct(flat: Array, tail: bytes) -> None:
 
 
 def decode_chunk(packed: Array) -> Array:
-    """`packed` is a vector of uint8."""
+    """Decodes a chunk, given as a vector of uint8."""
     values, end = decompress(packed), stream_info(packed).nbytes
     if end < len(packed):
         _correct(values.reshape(-1), packed[end:].tobytes())

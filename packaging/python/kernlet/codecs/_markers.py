@@ -12,10 +12,10 @@ import numpy
 
 from kernlet._views import Array
 
-_ENDS = 2  # At each end of the range, since _FillValue and missing_value may differ.
+_ENDS = 2  # Two values at each end of the range are candidates, since _FillValue and missing_value may differ.
 _MOST_DIGITS = 5
 _MOST_FREQUENT = 4
-_MOST_ROUND = 16  # With more, the data itself is rounded.
+_MOST_ROUND = 16  # More round values than this mean that the data itself is rounded.
 _FEW = 1 / 64  # The share of a chunk that may be stored as exceptions for 0's sake.
 
 
@@ -23,7 +23,7 @@ class Markers(NamedTuple):
     exact: Array  # These must come back as they are.
     reserved: Array  # No other value may come back as one of these.
     known: Array  # The declared and the customary ones, whether the chunk has them or not.
-    fill: float | None  # The one that gains most from being the stream's fill value.
+    fill: float | None  # The marker that saves most bytes as the stream's fill value.
 
 
 @cache
@@ -37,7 +37,7 @@ def _customary() -> Array:
 
 
 def _wide(values: Array) -> Array:
-    """The type that the compressor computes in. NumPy is also slow with float16."""
+    """Widens float16 to float32, which the compressor computes in and NumPy is faster with."""
     return values.astype(numpy.promote_types(values.dtype, "float32"), copy=False)
 
 
@@ -46,7 +46,7 @@ def is_among(values: Array, markers: Array) -> Array:
 
 
 def _odd_ends(distinct: Array, counts: Array) -> Array:
-    """The smallest and largest values, but for those that look measured: single, near the rest, and of many digits."""
+    """Returns the extreme values, except those that look measured: unique, near the rest, and with many digits."""
     if len(distinct) <= 2 * _ENDS:
         return distinct
     low, high = float(distinct[_ENDS]), float(distinct[-1 - _ENDS])
@@ -61,13 +61,13 @@ def _odd_ends(distinct: Array, counts: Array) -> Array:
 
 
 def _round(distinct: Array) -> Array:
-    """Those of at most one decimal, if they are few."""
+    """Returns the values that have at most one decimal, if there are few of them."""
     found = distinct[(numpy.rint(_wide(distinct) * 10) / 10).astype(distinct.dtype, copy=False) == distinct]
     return found if len(found) <= _MOST_ROUND else found[:0]
 
 
 def _frequent(distinct: Array, counts: Array, step: float) -> Array:
-    """Those that stand out by their count. Multiples of the step are left out: a rewritten chunk is full of them."""
+    """Returns the unusually frequent values, except multiples of the step, which fill any rewritten chunk."""
     repeated, counts = distinct[counts > 1], counts[counts > 1]
     real = _wide(repeated).dtype
     is_changed = numpy.rint(repeated.astype("float64") / step).astype(real) * real.type(step) != repeated
@@ -77,7 +77,7 @@ def _frequent(distinct: Array, counts: Array, step: float) -> Array:
 
 
 def _ranked(values: Array) -> tuple[Array, Array]:
-    """The distinct finite values, in rising order, and how many values lie before each and before the end."""
+    """Returns the distinct finite values in rising order, and how many values lie before each and before the end."""
     ordered = numpy.sort(_wide(values))  # NaN comes last.
     infinity = ordered.dtype.type("inf")
     ordered = ordered[ordered.searchsorted(-infinity, "right") : ordered.searchsorted(infinity, "left")]
@@ -89,7 +89,7 @@ def _ranked(values: Array) -> tuple[Array, Array]:
 
 @numpy.errstate(over="ignore", under="ignore")
 def find_markers(values: Array, declared: Sequence[float], step: float) -> Markers:
-    """`step` is the stream's, and is not 0."""
+    """Finds a chunk's possible markers. `step` is the stream's quantization step, and is not 0."""
     distinct, before = _ranked(values)
     counts = numpy.diff(before)
     known = numpy.concatenate([numpy.array(declared, "float64"), _customary()]).astype(values.dtype)

@@ -6,6 +6,6 @@ from kernlet._compress import options_for
 
 
 def stored_settings(abs: float, fill: float | None) -> tuple[float, float | None]:
-    """Checked, and as JSON takes them. A fill value that is not finite comes back exactly in any case."""
+    """Checks the settings, and returns them as JSON can hold them. A non-finite `fill` is dropped: it needs no help."""
     options = options_for(abs, None, None, fill)
     return options.bound, options.fill if fill is not None and isfinite(options.fill) else None

@@ -1,4 +1,4 @@
-"""For Zarr's format 2."""
+"""The codec for Zarr's format 2, and for other users of numcodecs."""
 
 from typing import Any
 
@@ -10,15 +10,18 @@ from kernlet._places import refuse_mask
 from kernlet.codecs._chunks import decode_chunk, encode_chunk
 from kernlet.codecs._settings import stored_settings
 
-# Zarr takes the decoded bytes as they are, and does not tell the decoder their order. So the chunk does.
+# Zarr does not tell the decoder the array's byte order, so a big-endian chunk starts with this mark.
 _BIG_ENDIAN = b"\x89KLB"
 
 
 class KernletCodec(Codec):  # type: ignore[misc]
-    """An array's compressor. A chunk's stream has its values in the order of their memory.
+    """Compresses chunks of float16, float32 or float64 within an error bound. Pass it as an array's `compressor`.
 
-    `abs` bounds the values that the codec is given, which are those after any filter or scale_factor. Missing values
-    stay missing; `fill` names a marker that could pass for data. See docs/python.md.
+    Args:
+        abs: The largest absolute error. It applies to the values that reach the codec, after any filter or
+            `scale_factor`.
+        fill: A value that marks missing data and must come back exactly. NaN and customary markers such as -9999 do so
+            anyway, so name only a marker that lies among your real values.
     """
 
     codec_id = "kernlet"
@@ -27,12 +30,14 @@ class KernletCodec(Codec):  # type: ignore[misc]
         self.abs, self.fill = stored_settings(abs, fill)
 
     def encode(self, buf: Any) -> bytes:
+        """Compresses one chunk, taking its values in memory order, and returns bytes."""
         refuse_mask("the chunk", buf)
         values = ensure_ndarray(buf)
         chunk = encode_chunk(values.T if numpy.isfortran(values) else values, self.abs, self.fill)
         return chunk if values.dtype.isnative else _BIG_ENDIAN + chunk
 
     def decode(self, buf: Any, out: Any = None) -> Any:
+        """Decodes one chunk, into `out` if that is given. Raises `BadDataError` if the chunk is damaged."""
         packed = ensure_contiguous_ndarray(buf).view(numpy.uint8)
         if packed[: len(_BIG_ENDIAN)].tobytes() == _BIG_ENDIAN:
             values = decode_chunk(packed[len(_BIG_ENDIAN) :])

@@ -1,4 +1,4 @@
-"""For Zarr's format 3."""
+"""The codec for Zarr's format 3. It needs Zarr 3.1 or later."""
 
 import asyncio
 import re
@@ -25,10 +25,13 @@ from zarr.abc.codec import ArrayBytesCodec
 
 @dataclass(frozen=True)
 class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
-    """An array's serializer.
+    """Compresses chunks of float16, float32 or float64 within an error bound. Pass it as an array's `serializer`.
 
-    `abs` bounds the values that the codec is given, which are those after any filter or scale_factor. Missing values
-    stay missing; `fill` names a marker that could pass for data. See docs/python.md.
+    Args:
+        abs: The largest absolute error. It applies to the values that reach the codec, after any filter or
+            `scale_factor`.
+        fill: A value that marks missing data and must come back exactly. NaN, the array's fill value and customary
+            markers such as -9999 do so anyway, so name only a marker that lies among your real values.
     """
 
     abs: float
@@ -42,16 +45,20 @@ class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "KernletCodec":
+        """Makes the codec from its entry in an array's metadata."""
         return cls(**data["configuration"])
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the codec's entry for an array's metadata."""
         fill = {} if self.fill is None else {"fill": self.fill}
         return {"name": "kernlet", "configuration": {"abs": self.abs, **fill}}
 
     def validate(self, *, dtype: Any, **_: Any) -> None:
+        """Raises `TypeError` unless the array holds float16, float32 or float64. Zarr calls it."""
         check_type(dtype.to_native_dtype())
 
     def compute_encoded_size(self, *_: Any) -> int:
+        """Raises `NotImplementedError`, because a chunk's size depends on its values."""
         raise NotImplementedError
 
     async def _encode_single(self, chunk: Any, spec: Any) -> Any:

@@ -1,4 +1,9 @@
-"""kernlet for PyTorch: operators that can be compiled and captured, and quantized modules. See docs/pytorch.md."""
+"""Quantized layers and operators for PyTorch. See docs/pytorch.md.
+
+The functions call the operators in `torch.ops.kernlet`, so they work under `torch.compile`, `torch.export` and CUDA
+graphs. On a GPU they only queue their work on the current stream. If that work finds bad data, the thread's next
+kernlet call or `kernlet.synchronize` raises `BadDataError`.
+"""
 
 from kernlet.torch import optim
 from kernlet.torch._activations import compressed_activations

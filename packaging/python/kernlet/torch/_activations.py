@@ -15,11 +15,15 @@ _DEFAULT_RMS = 0.05
 
 
 class compressed_activations(saved_tensors_hooks):
-    """Within it, saved activations are compressed if their operation is known to tolerate it. The others stay exact.
+    """A context manager that compresses the activations that autograd saves for the backward pass.
 
-    The bounds are those of `kernlet.compress`, by default 0.05 of each tensor's RMS. `offload` moves a GPU's streams to
-    pinned host memory. Tensors of fewer than `min_values` stay as they are. The counts of bytes are those of the
-    compressed tensors, and are complete once the block has ended. docs/training.md lists the operations.
+    The forward pass stays exact. A tensor is compressed only if every operation that saves it is known to tolerate the
+    error; docs/training.md lists those operations. A CUDA graph cannot capture the block.
+
+    Args:
+        abs, rel, rms: The error bound, as for `kernlet.compress`. The default is `rms=0.05`.
+        offload: Keep a GPU's compressed tensors in pinned host memory.
+        min_values: Tensors with fewer values are not compressed.
     """
 
     def __init__(
@@ -40,14 +44,17 @@ class compressed_activations(saved_tensors_hooks):
 
     @property
     def original_bytes(self) -> int:
+        """The size that the compressed tensors had. The three counts are complete once the block has ended."""
         return sum(each.original_bytes for each in self._store.trimmers.values())
 
     @property
     def compressed_bytes(self) -> int:
+        """The size of those tensors after compression."""
         return sum(each.compressed_bytes for each in self._store.trimmers.values())
 
     @property
     def saved_bytes(self) -> int:
+        """`original_bytes` minus `compressed_bytes`."""
         return self.original_bytes - self.compressed_bytes
 
     def __enter__(self) -> "compressed_activations":  # type: ignore[override]
@@ -66,7 +73,7 @@ class compressed_activations(saved_tensors_hooks):
         self._store.finish()
 
     def paused(self) -> saved_tensors_hooks:
-        """A block within which nothing is compressed."""
+        """Returns a context manager within which nothing is compressed."""
         return saved_tensors_hooks(Kept, self.unpack_hook)
 
     def _pack(self, tensor: Tensor) -> Kept:

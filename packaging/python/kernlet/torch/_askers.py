@@ -1,7 +1,7 @@
-"""Who asks a quantized weight for its shape or its dtype.
+"""Finds out which code is asking a quantized weight for its shape or its dtype.
 
-A weight has two of each, its memory's and its values', and PyTorch has one attribute for both. Two kinds of code cannot
-work with the usual answer. No flag tells of either, so they are known by the module that they are in.
+A weight has the shape and dtype of its codes, and those of its values, but PyTorch has one attribute for each. Two
+kinds of caller cannot work with the usual answer. No flag identifies them, so they are recognized by their module.
 """
 
 import sys
@@ -20,17 +20,17 @@ _MODELS = (
 
 
 def is_asked_of_the_memory() -> bool:
-    """Tracers pair the shape with the strides, and safetensors with the address. A traced program does neither."""
+    """Returns whether the caller needs the codes' shape: tracers pair it with strides, safetensors with the address."""
     return not is_dynamo_compiling() and _asker().startswith(_READERS_OF_MEMORY)
 
 
 def is_asked_by_a_model() -> bool:
-    """Models, adapters and pruning cast other tensors to a weight's dtype, and bytes would ruin those."""
+    """Returns whether the caller needs the values' dtype: models, adapters and pruning cast other tensors to it."""
     return is_dynamo_compiling() or _asker().startswith(_MODELS)
 
 
 def _asker() -> str:
-    frame: Any = sys._getframe(3)  # Past one of the above, and its caller in kernlet.
+    frame: Any = sys._getframe(3)  # Skips this function, the predicate above, and its caller in kernlet.
     while frame.f_back and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__"))

@@ -19,7 +19,14 @@ def _four_bit(name: str, format: str) -> str:
 
 
 class Linear4bit(Linear):
-    """`quant_storage` is the type that the codes have in a state_dict. In the module they are always bytes."""
+    """Replaces `bitsandbytes.nn.Linear4bit`, with the same arguments and state_dict keys.
+
+    Args:
+        compute_dtype: A 16-bit type to cast the input to. The output has the input's own type.
+        compress_statistics: Quantize the scales to 8 bits too (double quantization).
+        quant_type: "fp4" or "nf4".
+        quant_storage: The type that the codes have in a state_dict. In the module they are always bytes.
+    """
 
     def __init__(
         self,
@@ -74,15 +81,26 @@ class _Linear4bitOfOneType(Linear4bit):
 
 
 class LinearNF4(_Linear4bitOfOneType):
+    """A `Linear4bit` with `quant_type="nf4"`."""
+
     _quant_type = "nf4"
 
 
 class LinearFP4(_Linear4bitOfOneType):
+    """A `Linear4bit` with `quant_type="fp4"`."""
+
     _quant_type = "fp4"
 
 
 class Linear8bitLt(Linear):
-    """LLM.int8. With `has_fp16_weights` the weight stays a trainable float, and every call quantizes it."""
+    """Replaces `bitsandbytes.nn.Linear8bitLt` (LLM.int8), with the same arguments and state_dict keys.
+
+    Args:
+        has_fp16_weights: Keep the weight as trainable floats, and quantize it in every call. Pass False to store it in
+            8 bits.
+        threshold: Input columns that reach this magnitude are not quantized. 0 turns that off, and 6 is usual.
+        index: Kept as an attribute, and otherwise unused.
+    """
 
     def __init__(
         self,
@@ -106,17 +124,18 @@ class Linear8bitLt(Linear):
             raise InvalidArgumentError(f"the weight's format is {weight.format!r}; expected int8")
 
     def forward(self, input: Tensor) -> Tensor:
+        """As `Linear.forward`. With `has_fp16_weights` the weight gets a straight-through gradient."""
         if self.is_quantized or not self._keeps_floats:
             return super().forward(input)
         y = self._multiply(input, quantize_op(self.weight.detach(), self._encoding_text, None)[:2])
         if torch.is_grad_enabled() and self.weight.requires_grad:
-            zeros = (self.weight - self.weight.detach()).to(input.dtype)  # They carry the weight's gradient.
+            zeros = (self.weight - self.weight.detach()).to(input.dtype)  # These zeros carry the weight's gradient.
             y = y + torch.nn.functional.linear(input.detach(), zeros)
         return y
 
 
 class Embedding4bit(Embedding):
-    """`quant_storage` has no effect, since bitsandbytes cannot save its embeddings."""
+    """Replaces `bitsandbytes.nn.Embedding4bit`. `quant_type` is "fp4" or "nf4", and `quant_storage` has no effect."""
 
     def __init__(
         self,
@@ -145,14 +164,20 @@ class _Embedding4bitOfOneType(Embedding4bit):
 
 
 class EmbeddingNF4(_Embedding4bitOfOneType):
+    """An `Embedding4bit` with `quant_type="nf4"`."""
+
     _quant_type = "nf4"
 
 
 class EmbeddingFP4(_Embedding4bitOfOneType):
+    """An `Embedding4bit` with `quant_type="fp4"`."""
+
     _quant_type = "fp4"
 
 
 class Embedding8bit(Embedding):
+    """Replaces `bitsandbytes.nn.Embedding8bit`: an `Embedding` in int8, with a scale for each row."""
+
     def __init__(
         self, num_embeddings: int, embedding_dim: int, device: Any = None, dtype: torch.dtype | None = None
     ) -> None:

@@ -54,15 +54,20 @@ def compress(
     rms: float | None = None,
     fill: float | None = None,
 ) -> Tensor:
-    """Writes the stream to the start of `out`, a vector of uint8, and gives its length as a tensor on that device.
+    """Compresses `a` to the start of `out`, and returns the stream's length as an int64 tensor on the same device.
 
-    A length above that of `out` means that it did not fit. `kernlet.worst_compressed_size` bytes are always enough.
+    Output shapes must be static, so you provide `out`, a contiguous vector of uint8. `kernlet.worst_compressed_size`
+    bytes are always enough. If the stream does not fit, that is a `BadDataError`, and the length is the size that it
+    needs. The bounds and `fill` are those of `kernlet.compress`.
     """
     size: Tensor = compress_op(a.detach(), out, abs, rel, rms, fill)
     return size
 
 
 def decompress(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`packed` may be longer than its stream, which must have this type and as many values."""
+    """Decodes the stream at the start of `packed` to a tensor of this `shape` and `dtype`.
+
+    The stream must have that type and as many values as the shape. `packed` may be longer than the stream.
+    """
     values: Tensor = decompress_op(packed, shape, dtype)
     return values

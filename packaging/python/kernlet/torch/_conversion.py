@@ -16,7 +16,7 @@ from kernlet.torch._state import FOUR_BIT
 from kernlet.torch._weights import QuantizedModule, pass_mark
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
-# What a quantized layer has and a plain one lacks.
+# The attributes that a quantized layer has and a plain one lacks.
 _OWN_ATTRIBUTES = {
     *PARTS[1:], "weight_shape", "dtype", "encoding", "compute_dtype", "x_format", "outlier_threshold", "quant_storage",
     "index", "_dtype", "_original_dtype", "_encoding_text", "_side_parts", "_repetitions", "_keeps_floats", "_waits",
@@ -25,19 +25,19 @@ _OWN_ATTRIBUTES = {
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's layers hold [inputs, outputs]."""
+    """Returns whether the layer stores its weight as [inputs, outputs], as GPT-2's Conv1D does."""
     return is_instance(layer, "transformers.pytorch_utils", "Conv1D")
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """A subclass is one only if it computes the same."""
+    """Returns whether the layer computes what nn.Linear does. A subclass with its own forward does not count."""
     if is_transposed(layer) or is_instance(layer, "transformers.models.falcon.modeling_falcon", "FalconLinear"):
         return True
     return isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward
 
 
 def is_replaceable(layer: nn.Module) -> bool:
-    """Not if its weight or bias is computed, as by pruning or a parametrization, or its forward is patched."""
+    """Returns whether the layer can be quantized. Pruning, a parametrization or a patched forward prevents that."""
     if isinstance(layer, Linear):
         if layer.is_quantized or layer._waits or layer._keeps_floats:
             return False
@@ -56,7 +56,7 @@ def matrix_of(layer: Any) -> Tensor:
 def layer_like(
     layer: Any, encoding: Encoding, compute_dtype: torch.dtype | None, x_format: str | None, threshold: float
 ) -> Linear:
-    """It shares the layer's bias, and its weight, which is not yet quantized."""
+    """Returns a quantized layer that shares the bias of `layer`, and its weight, which is not yet quantized."""
     matrix = matrix_of(layer)
     outputs, inputs = matrix.shape
     new: Linear
@@ -78,7 +78,7 @@ def layer_like(
 
 
 def plain_layer_like(layer: QuantizedModule, weight: nn.Parameter) -> nn.Module:
-    """Of the class that the model had. `weight` is as that class holds it. `take_over` gives it the rest."""
+    """Returns a layer of the model's original class, with only `weight`, in that class's layout. See `take_over`."""
     kind = layer._replaces or (nn.Embedding if isinstance(layer, Embedding) else nn.Linear)
     new = kind.__new__(kind)
     nn.Module.__init__(new)
@@ -112,7 +112,7 @@ def take_over(new: nn.Module, old: nn.Module) -> None:
 
 
 def replace_modules(model: nn.Module, made: dict[nn.Module, nn.Module], names: list[str] | None = None) -> None:
-    """Under each name that they have. Giving those saves the search."""
+    """Replaces each module in `made` under all its names. Passing those `names` saves searching the model."""
     for old, new in made.items():
         take_over(new, old)
     if names is None:

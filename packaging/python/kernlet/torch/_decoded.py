@@ -19,10 +19,10 @@ _DECODED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Layout(NamedTuple):
-    """All that a quantized weight is besides its parts."""
+    """Describes a quantized weight: everything but its parts."""
 
     encoding: Encoding
-    text: str  # Of the encoding.
+    text: str  # Caches encoding.text().
     shape: Shape
     side_parts: tuple[str, ...]
     original_dtype: str
@@ -50,7 +50,7 @@ def call_and_watch(
     watched: list[Tensor],
     on_write: Callable[[Tensor], Tensor],
 ) -> Any:
-    """`on_write` gets each watched operand that the function changed, and gives what stands for it in the result."""
+    """Calls `function`, and passes each watched operand that it changed to `on_write`, whose result replaces it."""
     versions = [each._version for each in watched]
     result = function(*arguments, **named)
     written = {id(each): on_write(each) for each, old in zip(watched, versions, strict=True) if each._version != old}
@@ -78,7 +78,9 @@ class DecodedView(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(each is not nn.Parameter and issubclass(each, nn.Parameter) for each in types):  # A weight goes first.
+        if any(
+            each is not nn.Parameter and issubclass(each, nn.Parameter) for each in types
+        ):  # QuantizedWeight handles it.
             return NotImplemented
         return _call_on_views(func, args, kwargs or {})
 

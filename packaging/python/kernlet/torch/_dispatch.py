@@ -14,7 +14,7 @@ from kernlet.torch._askers import is_asked_of_the_memory
 from kernlet.torch._decoded import HOW_TO_GET_FLOATS, call_and_watch
 from kernlet.torch._quantized import _DENSE
 
-# What a function of PyTorch is applied to, by its name. All others get the decoded values.
+# These sets say, by its name, what a PyTorch function is applied to. Every other function gets the decoded values.
 _OF_THE_SHAPE = {"size", "dim", "ndimension", "numel", "nelement", "__len__"}
 _OF_THE_CODES = {
     "data_ptr", "detach_", "get_device", "record_stream", "register_hook", "register_post_accumulate_grad_hook",
@@ -29,7 +29,7 @@ _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "_
 
 
 def apply(kind: Any, function: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """torch.compile traces this function, so it keeps to plain Python."""
+    """Applies a PyTorch function to quantized weights. torch.compile traces this code, so it keeps to plain Python."""
     name = function.__name__
     is_method = len(arguments) > 0 and isinstance(arguments[0], kind)
     if is_method and name in _OF_THE_SHAPE:
@@ -70,7 +70,7 @@ def _call(kind: Any, function: Any, name: str, arguments: tuple[Any, ...], named
     if not arguments or not isinstance(weight := arguments[0], kind):
         return _call_on_values(kind, function, name, arguments, named)
     rest = arguments[1:]
-    if name == "detach" or (name == "view_as" and rest and rest[0] is weight):  # So autograd returns an input.
+    if name == "detach" or (name == "view_as" and rest and rest[0] is weight):  # Autograd calls view_as on inputs.
         return weight._alias()
     if name in _CONVERSIONS:
         return weight._converted(function, rest, named)
@@ -87,14 +87,14 @@ def _call_on_values(kind: Any, function: Any, name: str, arguments: tuple[Any, .
     if not weights or getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
         raise UnsupportedError(f"{name} cannot take a quantized weight; {HOW_TO_GET_FLOATS}")
     has_bytes = any(id(each) not in weights and each.dtype in (torch.uint8, torch.int8) for each in tensors)
-    if name == "equal":  # With bytes, such as a state_dict's, the codes are meant.
+    if name == "equal":  # A comparison with bytes, such as a state_dict's, means the codes.
         return function(*tree_map_only(kind, lambda each: _comparable(each, tensors, has_bytes), arguments))
     if has_bytes:
         raise UnsupportedError(
             f"{name} mixes a quantized weight with bytes, which may be codes without their scales, or values that "
             f"were cast to the weight's dtype; {HOW_TO_GET_FLOATS}"
         )
-    with torch.inference_mode(False):  # Only so do they count the writes into them.
+    with torch.inference_mode(False):  # Inference tensors have no version counter, which is needed to detect writes.
         decoded = {key: each.dequantize() for key, each in weights.items()}
     arguments, named = tree_map_only(kind, lambda each: decoded[id(each)], (arguments, named))
 

@@ -1,9 +1,9 @@
-"""Tells PEFT and transformers of kernlet's layers. They take seconds to import, so only once the program has."""
+"""Registers kernlet's layers with PEFT and transformers, once the program has imported those. That takes seconds."""
 
 import sys
 from importlib import import_module
 
-# A module of theirs, a class that it has once it is wholly imported, and the module of ours that extends it.
+# Each row has a library's module, a class that exists once it is fully imported, and the module that extends it.
 _EXTENSIONS = (
     ("peft", "PeftModel", "kernlet.peft"),
     ("transformers.modeling_utils", "PreTrainedModel", "kernlet._pretrained"),

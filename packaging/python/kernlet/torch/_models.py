@@ -30,7 +30,7 @@ def _is_loaded(module: nn.Module) -> bool:
 
 
 def _new_heads(model: nn.Module) -> set[str]:
-    """The modules of a model of transformers that its checkpoint lacked."""
+    """Returns the names of the modules in a transformers model that its checkpoint lacked."""
     base = getattr(model, "base_model", None)
     if not isinstance(base, nn.Module) or not _is_loaded(base):
         return set()
@@ -55,10 +55,18 @@ def quantize_model(
     outlier_threshold: float = OUTLIER_THRESHOLD,
     **choices: Any,
 ) -> Model:
-    """Replaces the model's linear layers, in place and each on its own device. `choices` are the fields of Encoding.
+    """Replaces the model's linear layers by quantized ones, in place, and returns the model.
 
-    It leaves those that `skip` names, with * for any text, and those whose weight another module shares. Hooks stay.
-    A failure changes nothing.
+    Each layer stays on its device and keeps its hooks. A layer whose weight another module shares stays in floats;
+    docs/pytorch.md lists the other exceptions. If the call fails, the model is unchanged.
+
+    Args:
+        format: A name from `kernlet.formats()`, such as "nf4".
+        skip: Names of modules to leave in floats. `*` matches any text.
+        compute_dtype: A 16-bit type to cast each layer's input to.
+        x_format: Quantize the inputs too, as in `kernlet.matmul`. The format "int8" always does.
+        outlier_threshold: For the format "int8", input columns that reach this magnitude are not quantized.
+        choices: Other fields of `kernlet.Encoding`, such as `block_size=128` or `nested=True`.
     """
     encoding = Encoding(format, **choices)
     check_encoder(encoding)
@@ -83,7 +91,7 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedModule]:
 
 
 def follow_casts(model: nn.Module) -> None:
-    """A cast of each parameter, as in prepare_model_for_kbit_training, passes the quantized layers by."""
+    """Updates the quantized layers' dtype after a cast of each parameter, as in prepare_model_for_kbit_training."""
     adapters = adapters_of(model)
     own = (each for module in model.modules() if module not in adapters for each in module.parameters(recurse=False))
     dtypes = [each.dtype for each in own if each.is_floating_point()]
@@ -110,9 +118,9 @@ def make_plain(model: nn.Module, layers: Iterable[QuantizedModule]) -> None:
 
 
 def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
-    """Replaces the quantized layers by plain ones with the same values, in place. `dtype` casts the whole model.
+    """Replaces the quantized layers by plain ones that hold the decoded weights, in place, and returns the model.
 
-    The new weights are trainable if all other parameters are.
+    `dtype` casts all of the model's parameters. The new weights are trainable if all other parameters are.
     """
     if isinstance(model, QuantizedModule):
         raise UnsupportedError("model is itself a layer, which cannot be replaced in place; call its dequantize()")
@@ -123,7 +131,7 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     is_trainable = all(each.requires_grad for each in model.parameters() if id(each) not in own)
     for layer in layers:
         if layer.is_quantized:
-            layer.weight.become(layer.weight.dequantize(dtype))  # So all that share the weight still do.
+            layer.weight.become(layer.weight.dequantize(dtype))  # In place, so that tied modules stay tied.
         layer._waits, layer._unmerged = False, None
         layer.weight.requires_grad_(is_trainable)
     for parameter in model.parameters() if dtype is not None else ():

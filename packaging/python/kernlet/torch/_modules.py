@@ -35,10 +35,16 @@ def is_traced(x: Tensor) -> bool:
 
 
 class Linear(QuantizedModule, nn.Linear):
-    """nn.Linear with a quantized weight. It has gradients for its input and its bias.
+    """An `nn.Linear` with a quantized weight. It follows autocast, and has gradients for its input and its bias.
 
-    `choices` are the fields of Encoding. `x_format` and `outlier_threshold` are those of matmul. A `compute_dtype` of
-    16 bits is the type that the input is cast to; the output has the input's own.
+    The weight starts as floats, and is quantized when the layer is first moved or called. `load_state_dict` takes
+    floats or quantized weights at any time.
+
+    Args:
+        format: A name from `kernlet.formats()`.
+        compute_dtype: A 16-bit type to cast the input to. The output has the input's own type.
+        x_format, outlier_threshold: Quantize the input too, as in `kernlet.matmul`.
+        choices: Other fields of `kernlet.Encoding`, such as `block_size=128` or `nested=True`.
     """
 
     _repetitions: dict[torch.Size, Repetition]  # By the shape of x. Setting any attribute forgets them.
@@ -75,6 +81,7 @@ class Linear(QuantizedModule, nn.Linear):
         return {**super().__getstate__(), "_repetitions": {}}  # type: ignore[no-untyped-call]
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns `input @ weight.T + bias` for an input of float32, float16 or bfloat16."""
         if not _is_compiling() and type(input) is Tensor and (y := self._repeat(input)) is not None:
             return y
         if not input.is_floating_point():
@@ -139,11 +146,15 @@ class Linear(QuantizedModule, nn.Linear):
         return linear(x, parts, self._encoding_text, self.weight_shape, bias, choices, keep)
 
     def extra_repr(self) -> str:
+        """Adds the encoding to the layer's printed form."""
         return f"{super().extra_repr()}, {self._encoding_text}"
 
 
 class Embedding(QuantizedModule, nn.Embedding):
-    """nn.Embedding with a quantized weight. `choices` are the fields of Encoding."""
+    """An `nn.Embedding` with a quantized weight, which has no gradient.
+
+    `format` and `choices` are as in `Linear`, and the weight is quantized at the same moment.
+    """
 
     def __init__(
         self,
@@ -160,10 +171,12 @@ class Embedding(QuantizedModule, nn.Embedding):
         self._start(Encoding(format, **choices))
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns the decoded rows that the indices in `input` name, in the layer's `dtype`."""
         if self._holds_floats():
             return super().forward(input)
         rows: Tensor = gather_op(self._parts(), self._encoding_text, self.weight_shape, input, self.dtype)
         return rows
 
     def extra_repr(self) -> str:
+        """Adds the encoding to the layer's printed form."""
         return f"{super().extra_repr()}, {self._encoding_text}"

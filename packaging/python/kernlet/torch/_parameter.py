@@ -25,10 +25,10 @@ _TRACES_SUBCLASSES = torch.__version__ >= "2.7"
 
 
 class QuantizedWeight(nn.Parameter):
-    """Its memory and its dtype are those of the codes, and its shape and its values those of the weight.
+    """A parameter that has the memory and the dtype of the codes, and the shape and the values of the weight.
 
-    The parts besides the codes are in `holders`: the dicts of buffers of the modules that share the weight. So the
-    weight follows whatever moves those buffers, and those modules whatever replaces the weight's data.
+    The other parts, such as the scales, are in `holders`: the buffer dicts of the modules that share the weight. So the
+    weight follows any move of those buffers, and the modules follow any replacement of the weight's data.
     """
 
     codes: Tensor  # The same memory, as a plain tensor.
@@ -36,7 +36,7 @@ class QuantizedWeight(nn.Parameter):
     value_dtype: torch.dtype
     holders: list[Buffers]
     origin: "QuantizedWeight | None"  # The parameter that this is the `data` of.
-    is_attached = False  # To a module. A clone is not.
+    is_attached = False  # Whether a module holds it. No module holds a clone.
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Any:
         """accelerate moves a parameter by calling its class."""
@@ -58,7 +58,7 @@ class QuantizedWeight(nn.Parameter):
         return [self.codes, *[self.holders[0][part] for part in self.stored.side_parts]]
 
     def set_parts(self, parts: list[Tensor]) -> None:
-        """In the same layout. The parameter stays the same object."""
+        """Replaces the parts by others of the same layout. The parameter stays the same object."""
         with DisableTorchFunctionSubclass():
             _set_data(self, parts[0])
         self.codes.data = parts[0]
@@ -74,14 +74,16 @@ class QuantizedWeight(nn.Parameter):
         self.holders = [each for each in self.holders if each is not buffers] or [own]
 
     def quantized(self) -> Quantized:
+        """Returns the weight as a `Quantized` that shares its memory."""
         parts = dict(zip(("codes", *self.stored.side_parts), map(bytes_in, self.parts()), strict=True))
         return Quantized(self.stored.encoding, self.stored.shape, self.stored.original_dtype, parts)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns the decoded values, by default in the module's type."""
         return self.stored.decode(self.parts(), dtype or self.value_dtype)
 
     def element_size(self) -> Any:
-        """A fraction where values share a byte, so that with numel() it gives the size of the codes."""
+        """Returns a fraction where values share a byte, so that its product with numel() is the size of the codes."""
         size, count = self.codes.nbytes, prod(self.stored.shape)
         return 1 if size == count or is_asked_of_the_memory() else size / count
 
@@ -165,7 +167,7 @@ class QuantizedWeight(nn.Parameter):
         return values.device == self.codes.device and torch.equal(values, self.dequantize(values.dtype))
 
     def become(self, values: Tensor) -> None:
-        """Quantizing them would lose some of the change, so from here on this is a plain parameter of floats."""
+        """Turns this object into a plain parameter that holds `values`. Requantizing would lose part of the change."""
         for holder in self.holders:
             holder.update(dict.fromkeys(self.stored.side_parts))
         with DisableTorchFunctionSubclass():
@@ -175,7 +177,7 @@ class QuantizedWeight(nn.Parameter):
         self.__class__ = nn.Parameter  # type: ignore[assignment]
 
     def _write(self, name: str, values: Tensor) -> None:
-        if not values.requires_grad and self._has_values(values):  # As when a moving average takes in its equal.
+        if not values.requires_grad and self._has_values(values):  # A write that changes nothing keeps the codes.
             return
         origin, data = self.origin, values.detach().clone() if values.requires_grad else values
         if origin is not None and (type(origin) is not QuantizedWeight or origin.data_ptr() != self.data_ptr()):
@@ -187,7 +189,7 @@ class QuantizedWeight(nn.Parameter):
             origin.become(data)
         self.become(data)
         if values.requires_grad:
-            self.copy_(values)  # So that autograd knows of the write.
+            self.copy_(values)  # Repeating the write records it in autograd.
 
     @classmethod
     def __torch_function__(
@@ -214,7 +216,10 @@ class QuantizedWeight(nn.Parameter):
 
 
 def _static(codes: Tensor) -> Tensor:
-    """A tensor that torch.compile's CUDA graphs read in place. PyTorch 2.6 exports no parameter that a module lacks."""
+    """Marks the codes as static, so that torch.compile's CUDA graphs read them in place.
+
+    A Parameter is static, but PyTorch 2.6 cannot export one that no module holds.
+    """
     if _TRACES_SUBCLASSES:
         return nn.Parameter(codes, requires_grad=False)
     import_module("torch._dynamo").mark_static_address(codes, guard=False)

@@ -15,7 +15,7 @@ from kernlet.torch._linear import linear, quantized_from
 from kernlet.torch._operators import name_of, operator, type_named
 
 _WEIGHTS = "Tensor[] parts, str encoding, SymInt[] shape"
-_DENSE = "dense"  # The one part is then the weights themselves.
+_DENSE = "dense"  # With this encoding, the only part is the plain weight.
 
 
 def _weights_from(parts: list[Tensor], encoding: str, shape: Sequence[int]) -> Tensor | Quantized:
@@ -24,7 +24,7 @@ def _weights_from(parts: list[Tensor], encoding: str, shape: Sequence[int]) -> T
 
 @operator("quantize", "(Tensor w, str encoding, Tensor? table) -> Tensor[]")
 def quantize_op(w: Tensor, encoding: str, table: Tensor | None) -> list[Tensor]:
-    """A vector for every role. Those that the format lacks are empty."""
+    """Returns a vector for every role in PARTS. Those that the format lacks are empty."""
     parts = _quantized.encode(w, parse(encoding), table).parts
     return [parts[part] if part in parts else w.new_empty(0, dtype=torch.uint8) for part in PARTS]
 
@@ -101,7 +101,7 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    """An x that was quantized counts as if it had not been."""
+    """A quantized input gets a straight-through gradient."""
     expert_rows, *parts = ctx.saved_tensors
     needs_x, needs_parts, _, _, needs_bias, *_ = ctx.needs_input_grad
     if any(needs_parts) or (needs_bias and expert_rows is not None):
@@ -135,6 +135,7 @@ def quantize(
     zero_points: bool = False,
     table: Tensor | None = None,
 ) -> Quantized:
+    """As `kernlet.quantize`, as an operator. The GGUF K formats are encoded on the CPU, so they wait for a GPU."""
     scale_name = None if scale_dtype is None else name_of(scale_dtype)
     encoding = Encoding(format, block_size, block_rows, scale_name, nested, zero_points)
     vectors = zip(PARTS, quantize_op(w, encoding.text(), table), strict=True)
@@ -143,11 +144,13 @@ def quantize(
 
 
 def dequantize(q: Quantized, dtype: torch.dtype | None = None) -> Tensor:
+    """As `kernlet.dequantize`, as an operator. It has no gradient."""
     values: Tensor = dequantize_op(*_flattened(q), dtype or type_named(q.dtype))
     return values
 
 
 def gather(q: Tensor | Quantized, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """As `kernlet.gather`, as an operator. It has no gradient. On a GPU, an index out of range gives a row of NaN."""
     own_type = type_named(q.dtype) if isinstance(q, Quantized) else q.dtype
     rows: Tensor = gather_op(*_flattened(q), indices, dtype or own_type)
     return rows
@@ -164,7 +167,11 @@ def matmul(
     outlier_threshold: float = 0.0,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """It has gradients for x and the bias."""
+    """As `kernlet.matmul`, as an operator with gradients for `x` and `bias`.
+
+    A quantized input gets a straight-through gradient. Asking for the gradient of `w`, or of the bias of experts,
+    raises `UnsupportedError` in the backward pass.
+    """
     choices = (transpose, x_format, outlier_threshold, dtype or x.dtype)
     y: Tensor = matmul_op(x, *_flattened(w), bias, expert_rows, *choices)
     return y

@@ -1,4 +1,4 @@
-"""A tensor that autograd saves. It is held as it is until its node is known to tolerate a stream in its place."""
+"""Tensors that autograd saves. Each is held exactly until its node is known to tolerate compression."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,11 +16,12 @@ from kernlet.torch._operators import current_stream
 from kernlet.torch._stored import Stored, Trimmer
 from kernlet.torch._tolerance import Role
 
-_LOGARITHM_SHARE = 0.25  # Of the bound. A logarithm's absolute error is the relative error of its probability.
-_SMOOTH_SHARE = 0.5  # Of a relative bound.
+# Log-probabilities get this fraction of the bound. Their absolute error is the probability's relative error.
+_LOGARITHM_SHARE = 0.25
+_SMOOTH_SHARE = 0.5  # Inputs of smooth activations get this fraction of a relative bound, as an absolute one.
 _LOSSLESS = options_for(0, None, None, None)
 
-# The streams that serve a role, by the role that made them.
+# A tensor saved in the key's role can reuse a compressed stream that was made for one of these roles.
 _SERVED_BY = {
     Role.PRODUCT: (Role.PRODUCT, Role.FACTOR, Role.SOFTMAX, Role.ATTENTION),
     Role.FACTOR: (Role.PRODUCT, Role.FACTOR, Role.SOFTMAX, Role.ATTENTION),
@@ -47,10 +48,10 @@ class Kept:
 
 
 class _Memory:
-    """One version of a storage. Once a node needs any of it exactly, it stays allocated, and streams gain nothing."""
+    """One version of a storage. Once a node needs any of it exactly, compressing the rest saves nothing."""
 
     def __init__(self, tensor: Tensor) -> None:
-        # No other storage gets its identity meanwhile.
+        # The weak reference keeps another storage from reusing this one's identity.
         self.storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
         self.is_kept = False
         self.members: WeakSet[Saved] = WeakSet()
@@ -58,12 +59,12 @@ class _Memory:
 
 
 class Saved(Kept):
-    """A saved activation. `tensor` is None while a stream stands for it."""
+    """A saved activation. `tensor` is None while it is compressed."""
 
     def __init__(self, tensor: Tensor, memory: _Memory) -> None:
         super().__init__(tensor)
         self.role = Role.EXACT
-        self.axis = 0  # Of a softmax.
+        self.axis = 0  # For a softmax, the axis that it runs along.
         self.memory, self.queue = memory, _queue_of(tensor)
         self.decoded: Callable[[], Tensor] | None = None
         self._original = ref(tensor)
@@ -74,12 +75,12 @@ class Saved(Kept):
         return super().unpack() if self.decoded is None else self.decoded()
 
     def exact_values(self) -> Tensor | None:
-        """After compression the original may still be alive, and unchanged."""
+        """Returns the exact tensor or None. Even after compression, the original may be alive and unchanged."""
         tensor = self._original() if self.tensor is None else self.tensor
         return tensor if tensor is not None and tensor._version == self.version else None
 
     def keep(self) -> None:
-        """Makes it exact if it still can, with all that share its memory."""
+        """Keeps this tensor exact, with all that share its memory, if its exact values still exist."""
         memory, tensor = self.memory, self.exact_values()
         if memory.is_kept or tensor is None:
             return
@@ -93,7 +94,7 @@ class Saved(Kept):
 
 
 def _probabilities(axis: int, dtype: torch.dtype, logarithms: Tensor) -> Tensor:
-    """They sum to 1 again, so that a probability near 1 keeps its distance from it. A masked row is all zeros."""
+    """Renormalizes decoded log-probabilities, so that a value near 1 keeps its distance from 1. Masked rows give 0."""
     return logarithms.softmax(axis).nan_to_num_(0).to(dtype)
 
 
@@ -140,7 +141,7 @@ class Store:
         if roles:
             stored, _ = memory.streams[place, roles[0]]
             stored.readers += 1
-        # On another queue the compressor could still be reading when the tensor's memory is reused.
+        # On another CUDA stream the compressor could still be reading when the tensor's memory is reused.
         elif queue == saved.queue and _can_have_its_own_stream(saved.role, tensor):
             if queue not in self.trimmers:
                 self.trimmers[queue] = Trimmer(tensor.device, self._offloads)

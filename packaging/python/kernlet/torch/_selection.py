@@ -1,4 +1,4 @@
-"""Which layers of a model are quantized, and saying what is left."""
+"""Chooses which layers of a model are quantized, and warns of what stays in floats."""
 
 import re
 import warnings
@@ -12,16 +12,17 @@ from kernlet._contexts import formats
 from kernlet.torch._conversion import is_replaceable, matrix_of
 from kernlet.torch._weights import QuantizedModule
 
-# These read their children's weights, and do not always call them.
+# These modules read their children's weights directly, and do not always call the children.
 _CLOSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _LARGE_SHARE = 0.1
 _MOST_NAMES = 5
 
 
 def named_by(model: nn.Module, patterns: Iterable[str]) -> set[str]:
-    """The modules that the patterns match, with * for any text, from the start of any part of a name, and all in them.
+    """Returns the names of the modules that the patterns match, and of the modules inside those.
 
-    A pattern that matches none so is read as transformers reads llm_int8_skip_modules.
+    A pattern matches whole dotted components, with * for any text. One that matches nothing that way is read as
+    transformers reads llm_int8_skip_modules.
     """
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     found: set[str] = set()
@@ -49,7 +50,7 @@ def adapters_of(model: nn.Module) -> set[nn.Module]:
 
 
 def layers_to_quantize(model: nn.Module, format: str, is_skipped: Callable[[str], bool]) -> dict[str, nn.Module]:
-    """A layer with several names is there under each, or under none."""
+    """Returns the layers by name. A layer with several names is listed under all of them, or under none."""
     modules = dict(model.named_modules(remove_duplicate=False))
     closed = tuple(f"{name}." if name else "" for name, module in modules.items() if isinstance(module, _CLOSED))
     owners = Counter(id(each) for module in set(modules.values()) for each in module.parameters(recurse=False))

@@ -65,7 +65,7 @@ def _(*arguments: Any) -> Any:
     f"({_MATRIX}, float? scale, Tensor? mask, Tensor? column_factors, ScalarType? dtype) -> (Tensor, Tensor)",
 )
 def sparse_softmax_op(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """The values, and the scales, which are empty unless the values are codes."""
+    """Returns the values and the scales. The scales are empty unless the values are codes."""
     x, (scale, mask, column_factors, dtype) = _split(arguments)
     y = products.sparse_softmax(x, scale=scale, mask=mask, column_factors=column_factors, dtype=dtype)
     return y.values, y.values.new_empty(0, dtype=torch.float32) if y.scales is None else y.scales
@@ -103,6 +103,7 @@ def spmm(
     b_scales: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """As `kernlet.spmm`, as an operator. `a` must be a `Sparse`. Its values and `b` have gradients."""
     y: Tensor = spmm_op(*_flattened(a), b, scale, b_scales, dtype)
     return y
 
@@ -117,6 +118,7 @@ def sddmm(
     b_scales: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Sparse:
+    """As `kernlet.sddmm`, as an operator. The pattern and the result are a `Sparse`. `a` and `b` have gradients."""
     values = sddmm_op(*_flattened(pattern), a, b, scale, a_scales, b_scales, dtype)
     return Sparse(pattern.shape, pattern.offsets, pattern.indices, values, None, pattern.vector_length)
 
@@ -129,6 +131,7 @@ def sparse_softmax(
     column_factors: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Sparse:
+    """As `kernlet.sparse_softmax`, as an operator. `x` and the result are a `Sparse`. It has no gradient."""
     values, scales = sparse_softmax_op(*_flattened(x), scale, mask, column_factors, dtype)
     return Sparse(
         x.shape, x.offsets, x.indices, values, None if values.is_floating_point() else scales, x.vector_length
@@ -145,6 +148,7 @@ def sparse_attention(
     bits: int = 0,
     probability_bits: int = 0,
 ) -> Tensor:
+    """As `kernlet.sparse_attention`, as an operator. `mask` must be a `Sparse`. It has no gradient."""
     y: Tensor = sparse_attention_op(*_flattened(mask), q, k, v, scale, bits, probability_bits)
     return y
 
@@ -155,7 +159,7 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _kept(ctx: Any, differentiable: tuple[int, ...]) -> tuple[Sparse, Sequence[Any], list[Tensor | None]]:
-    """The arguments, and a place for the gradient of each."""
+    """Returns the saved matrix, the other arguments, and a list with a slot for each argument's gradient."""
     if any(needs is True and index not in differentiable for index, needs in enumerate(ctx.needs_input_grad)):
         raise UnsupportedError("the sparse products have no gradients for their scales")
     pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)

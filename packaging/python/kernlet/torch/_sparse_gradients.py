@@ -9,7 +9,7 @@ from kernlet._sparse import Sparse
 
 
 def as_vectors(a: Sparse) -> Sparse:
-    """Its values are [..., entries, V]. The slots of 2:4 become entries, even those past the last column."""
+    """Returns the matrix with values [..., entries, V]. Every 2:4 slot becomes an entry, even past the last column."""
     if a.offsets is not None:
         return a if a.values is None or a.values.dim() > 1 else replace(a, values=a.values.unsqueeze(-1))
     rows, slots = a.shape[0], a.indices.shape[-1]
@@ -23,7 +23,7 @@ def as_vectors(a: Sparse) -> Sparse:
 
 
 def rows_of(a: Sparse) -> Tensor:
-    """The row of each value, [entries, V]."""
+    """Returns the row of each value, as [entries, V]."""
     assert a.offsets is not None
     entries = torch.arange(a.indices.shape[0], device=a.indices.device, dtype=a.offsets.dtype)
     bands = torch.searchsorted(a.offsets.contiguous(), entries, right=True) - 1
@@ -31,12 +31,12 @@ def rows_of(a: Sparse) -> Tensor:
 
 
 def without_padding(a: Sparse, values: Tensor) -> Tensor:
-    """With zeros for the places that lie outside the matrix."""
+    """Returns `values` with zeros at the positions that lie outside the matrix."""
     return values.masked_fill((rows_of(a) >= a.shape[0]) | (a.indices.unsqueeze(-1) >= a.shape[1]), 0)
 
 
 def transposed(a: Sparse) -> Sparse:
-    """As CSR, without scales. The padding goes to a last row of its own, which the caller drops from the product."""
+    """Returns the transpose as CSR, without scales. Padding goes to an extra last row, which the caller drops."""
     rows, columns = a.shape
     row = rows_of(a)
     column = torch.where(row < rows, a.indices.unsqueeze(-1).clamp(max=columns), columns)

@@ -76,7 +76,7 @@ def own_side_tensors(q: Quantized) -> dict[str, Tensor]:
 
 
 def side_tensors(q: Quantized) -> dict[str, Tensor]:
-    """All but the codes, which are "weight"."""
+    """Returns the state_dict entries for all parts but the codes, which go under "weight"."""
     encoding = q.encoding
     if encoding.format == "int8":
         return _typed_parts(q, "int8") | {"weight_format": torch.zeros((), dtype=torch.uint8, device="cpu")}

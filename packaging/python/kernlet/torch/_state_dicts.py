@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def save_weight(module: "QuantizedModule", state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-    """`state` has what PyTorch saves of the module."""
+    """Rewrites the weight in `state`, which holds what PyTorch saved of the module, as a checkpoint stores it."""
     if (weight := state.get(prefix + "weight")) is None:
         return
     if isinstance(weight, QuantizedWeight) and not keep_vars:
@@ -30,7 +30,7 @@ def save_weight(module: "QuantizedModule", state: dict[str, Any], prefix: str, k
 def load_weight(
     module: "QuantizedModule", state: dict[str, Any], prefix: str, assigns: bool, errors: list[str]
 ) -> set[str]:
-    """Gives the keys that belong to the weight."""
+    """Loads the weight from `state`, and returns the keys that belong to it."""
     weight = state.get(prefix + "weight")
     if weight is None or "weight" not in module._parameters:
         return set()
@@ -53,7 +53,7 @@ def _load(module: "QuantizedModule", found: Quantized | Tensor, assigns: bool) -
     device = codes.device if assigns or module.weight.is_meta else module.weight.device
     if isinstance(found, Tensor) and module.is_quantized:
         found = encode(found.to(device), module.encoding._replace(reordered=False), None)
-    # In place where it can be, since a captured graph holds the addresses.
+    # The weight is loaded in place where possible, because a captured graph holds its addresses.
     in_place = not assigns and not module.weight.is_meta
     if isinstance(found, Tensor):
         waits = module._waits

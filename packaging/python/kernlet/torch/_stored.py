@@ -12,8 +12,8 @@ from torch import Tensor
 from kernlet import _c as c
 from kernlet.torch._streams import queue_compression, queue_decompression
 
-_BATCH_ROOMS = 2  # Of the largest size so far.
-_WAITING_BATCHES = 2  # With fewer, the host waits so soon that the GPU runs dry.
+_BATCH_ROOMS = 2  # A batch is closed when it holds this many times the largest buffer so far.
+_WAITING_BATCHES = 2  # With fewer batches in flight, the host waits so soon that the GPU goes idle.
 
 
 @cache
@@ -22,9 +22,9 @@ def _copying_stream(device: torch.device) -> Any:
 
 
 class Stored:
-    """A compressed tensor. Until the host has learnt its length, it stays in a room of the worst size.
+    """A compressed tensor. Until the host knows the stream's length, it stays in a buffer of the worst-case size.
 
-    `restore` turns the decoded values into the tensor, which had `original_bytes`.
+    `restore` turns the decoded values into the saved tensor, whose size was `original_bytes`.
     """
 
     def __init__(
@@ -37,10 +37,10 @@ class Stored:
         self.original_bytes, self.compressed_bytes = original_bytes, 0
         self.shape, self.dtype, self.device, self._restore = values.shape, values.dtype, values.device, restore
         self.packed, self.length = queue_compression(values, options)
-        self.offloaded: Any = None  # The event after which the host has it.
-        self.readers = 1  # How often it is saved.
+        self.offloaded: Any = None  # The CUDA event that marks the end of the copy to the host.
+        self.readers = 1  # How many times autograd has saved it.
         self._reads = 0
-        self._values: Tensor | None = None  # Between the first and the last of those reads.
+        self._values: Tensor | None = None  # The decoded values, kept from the first reader to the last.
 
     def decoded(self, shape: torch.Size, axes: list[int] | None) -> Tensor:
         values = self._values
@@ -61,12 +61,12 @@ class Stored:
 
 class _Batch(NamedTuple):
     members: list[Stored]
-    lengths: Tensor  # On the host, after `ready`.
+    lengths: Tensor  # A host tensor, valid once the event `ready` has passed.
     ready: Any
 
 
 class Trimmer:
-    """Moves the streams of one device and queue out of their rooms. Their lengths reach the host in batches."""
+    """Moves one CUDA stream's compressed tensors into buffers that just fit. It fetches their lengths in batches."""
 
     def __init__(self, device: torch.device, offloads: bool) -> None:
         self.original_bytes = self.compressed_bytes = 0

@@ -3,26 +3,28 @@
 from enum import Enum, auto
 from typing import Any
 
-Node = Any  # Of autograd's graph.
+Node = Any  # A node of autograd's graph.
 
 
 class Role(Enum):
-    """A product of single values gives a small value a large relative error. That is harmless until a later step, such
-    as a root or a logarithm, multiplies the gradient by the inverse of that value. A matrix product's gradient cannot
-    single out values so. Hence some saved tensors wait for what becomes of their node's result.
+    """How a node uses the tensors that it saves.
+
+    An elementwise product gives a small value a large relative error. That is harmless until a later step, such as a
+    root or a logarithm, multiplies the gradient by the inverse of that value. A matrix product's gradient cannot single
+    out values like that. So some saved tensors wait until it is known which node uses their node's result.
     """
 
-    EXACT = auto()  # Also keeps all that waits before it exact.
-    VIEW = auto()  # Saves no values.
-    PASSING = auto()  # Keeps its own tensors exact, and scales a gradient by a bounded factor. What waits goes on.
-    FACTOR = auto()  # Its gradient is linear in what it saves, value by value. That waits.
+    EXACT = auto()  # Its saved tensors stay exact, and so do all that wait on its inputs.
+    VIEW = auto()  # It saves no values.
+    PASSING = auto()  # Its tensors stay exact. It scales gradients by a bounded factor, so waiting tensors wait on.
+    FACTOR = auto()  # Its gradient is elementwise linear in its saved tensors, which wait.
     SMOOTH = auto()  # Its slope changes on a scale of 1, whatever the tensor's, so it needs an absolute bound.
     PERIODIC = auto()  # Likewise, but the slope of a cosine is also as small as its input.
-    SOFTMAX = auto()  # It needs each probability to a relative bound. They wait.
+    SOFTMAX = auto()  # It needs a relative bound on each probability. The probabilities wait.
     LOG_SOFTMAX = auto()  # Its result waits for labels: against soft targets the gradient is a small difference.
-    LABELS = auto()  # Picks values by index, and saves its input only for the shape.
-    PRODUCT = auto()  # A matrix product. It ends the wait of what comes before.
-    ATTENTION = auto()  # Likewise, but it subtracts and exponentiates products of its tensors, so they lose nothing.
+    LABELS = auto()  # It picks values by index, and saves its input only for the shape.
+    PRODUCT = auto()  # A matrix product. The tensors that wait on its inputs are compressed.
+    ATTENTION = auto()  # Likewise, but it exponentiates products of its own tensors, so their streams are lossless.
 
 
 _NAMES = {
@@ -45,7 +47,7 @@ _ROLES = {
     for name in names.split()
     for overload in range(3)
 }
-# Autograd Functions, by their package and name.
+# These autograd Functions, given by package and name, are matrix products.
 _QUANTIZED_PRODUCTS = {
     ("kernlet", "Product"),
     ("kernlet", "_AdaptedProduct"),
@@ -61,7 +63,7 @@ def _input_of(node: Node, index: int = 0) -> Node:
 
 
 def _normalizes_long_rows(rsqrt: Node) -> bool:
-    """As RMSNorm does. Its saved input then makes up only one direction of each row's gradient."""
+    """Returns whether an rsqrt is RMSNorm's, whose saved input affects only one direction of each row's gradient."""
     mean = _input_of(rsqrt)
     if mean is not None and mean.name().startswith("AddBackward"):
         mean = _input_of(mean)
@@ -72,7 +74,7 @@ def _normalizes_long_rows(rsqrt: Node) -> bool:
 
 
 def axis_of(saved: int) -> int:
-    """A node gives a negative axis as unsigned."""
+    """Returns a saved axis with its sign. A node reports a negative axis as an unsigned number."""
     return saved - (1 << 64) if saved >= 1 << 63 else saved
 
 
@@ -83,7 +85,7 @@ def role_of(node: Node) -> Role:
     name = node.name()
     if name == "PowBackward0" and node._saved_exponent == 2:
         return Role.FACTOR
-    if name == "DivBackward0" and _input_of(node, 1) is None:  # By a constant.
+    if name == "DivBackward0" and _input_of(node, 1) is None:  # The divisor is a constant.
         return Role.PASSING
     if name == "RsqrtBackward0" and _normalizes_long_rows(node):
         return Role.PASSING
@@ -91,7 +93,7 @@ def role_of(node: Node) -> Role:
 
 
 def is_activation(node: Node) -> bool:
-    """Not a constant, such as a mask or a frozen weight, and not a parameter or a view or a cast of one."""
+    """Returns False for a constant, such as a mask or a frozen weight, and for a parameter or its view or cast."""
     while node is not None and _ROLES.get(node.name()) is Role.VIEW:
         node = _input_of(node)
     return node is not None and not node.name().endswith("AccumulateGrad")

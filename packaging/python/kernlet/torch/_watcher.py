@@ -25,7 +25,7 @@ def _alive(references: Iterable["ref[Saved]"]) -> list[Saved]:
 
 
 class Watcher(TorchFunctionMode):
-    """Each node that it has seen has, in its metadata, the saved tensors that wait on its result."""
+    """Stores in the metadata of each new node the saved tensors that wait on that node's result."""
 
     def __init__(self, store: Store) -> None:
         super().__init__()
@@ -36,12 +36,12 @@ class Watcher(TorchFunctionMode):
         self._unclaimed: dict[int, list[ref[Saved]]] = {}
 
     def note(self, saved: Saved) -> None:
-        """A checkpoint saves its inputs with no node of its own, and no earlier node may claim them."""
+        """Files a saved tensor under the newest node. A checkpoint's inputs have no node, and none may claim them."""
         if (newest := _get_sequence_nr() - 1) >= self._unfinished:
             self._unclaimed.setdefault(newest, []).append(ref(saved))
 
     def forget_unclaimed(self) -> None:
-        """For a backward pass, whose threads number their nodes apart."""
+        """Drops the unclaimed tensors when a backward pass runs, because its threads number their nodes separately."""
         self._unclaimed.clear()
 
     def __torch_function__(
@@ -58,7 +58,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _is_new(self, node: Node) -> bool:
-        """A parameter's node has the highest number."""
+        """Returns whether the node was made in this block and is still unseen. A parameter's has the highest number."""
         return node is not None and self._first <= node._sequence_nr() < 1 << 63 and self._key not in node.metadata
 
     def _follow(self, last: Node) -> None:
@@ -78,14 +78,14 @@ class Watcher(TorchFunctionMode):
             if own or waiting:
                 waiting = self._settle(node, _alive(own), _alive(waiting), tolerated)
             node.metadata[self._key] = waiting
-        # Only here, since a later node of this call may need the same tensor exactly. A softmax goes first, because its
-        # stream serves the others too.
+        # Compression comes last, since a later node of this call may need the same tensor exactly. A softmax goes
+        # first, because the other roles can reuse its stream.
         for saved in sorted(tolerated, key=lambda saved: saved.role not in (Role.SOFTMAX, Role.LOG_SOFTMAX)):
             self._store.compress(saved)
 
     @staticmethod
     def _settle(node: Node, own: list[Saved], waiting: list[Saved], tolerated: list[Saved]) -> _Waiting:
-        """Keeps some tensors exact, adds some to `tolerated`, and gives those that wait on."""
+        """Keeps some tensors exact, adds some to `tolerated`, and returns those that still wait."""
         role = role_of(node)
         for saved in own:
             saved.role = role

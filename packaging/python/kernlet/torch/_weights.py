@@ -28,20 +28,21 @@ def pass_mark(old: Tensor | None, new: Tensor) -> None:
 
 
 class QuantizedModule(nn.Module):
-    """`weight` holds floats that wait until the module is first moved or called, and from then on a QuantizedWeight.
+    """The base of the quantized layers.
 
-    The other parts are buffers of bytes, which no cast touches. They are saved under the keys of a checkpoint. Floats
-    that come from the quantized weight, as by `dequantize` or a merge, do not wait: only `quantize` quantizes them.
+    `weight` starts as floats that wait to be quantized until the module is first moved or called, and is then a
+    QuantizedWeight. The other parts are buffers of bytes, which no cast touches. Floats that come from the quantized
+    weight, as by `dequantize` or a merge, do not wait: only `quantize` quantizes them.
     """
 
     encoding: Encoding
     _dtype: torch.dtype
-    _keeps_floats = False  # Every call quantizes them anew.
-    _waits = False
-    _has_scales = False  # The encoding and the buffers are those of the codes, even of plain ones.
+    _keeps_floats = False  # The weight stays in floats, and every call quantizes it anew.
+    _waits = False  # The weight holds floats that the first move or call will quantize.
+    _has_scales = False  # The encoding and the buffers belong to the codes, even if those are a plain tensor.
     _replaces: type[nn.Module] | None = None  # The class that the model had in this place.
     _is_transposed = False  # That class holds [inputs, outputs], and so do floats in a state_dict.
-    _unmerged: tuple[Tensor, int] | None = None  # The weight before, and how many layers are merged into it.
+    _unmerged: tuple[Tensor, int] | None = None  # The original weight, and the number of merges into it.
 
     def _start(self, encoding: Encoding) -> None:
         self.weight_shape = tuple(self.weight.shape)
@@ -61,6 +62,7 @@ class QuantizedModule(nn.Module):
 
     @property
     def weight(self) -> Any:
+        """The weight. Once quantized, it is stored as codes and reads as the decoded values; see docs/pytorch.md."""
         weight = self._parameters["weight"] if "weight" in self._parameters else self.__dict__.get("weight")
         if weight is None:
             raise AttributeError("weight")
@@ -82,7 +84,7 @@ class QuantizedModule(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the values, which follows casts of the module and of its weight."""
+        """The type that the weight decodes to. It follows casts of the module, such as `half()`."""
         weight = self._parameters.get("weight")
         return weight.value_dtype if isinstance(weight, QuantizedWeight) else self._dtype
 
@@ -93,7 +95,7 @@ class QuantizedModule(nn.Module):
             weight.value_dtype = dtype
 
     def _traced_values(self, codes: Any) -> Tensor:
-        """torch.export stands plain codes in for the weight. The next call refuses a write into these values."""
+        """Decodes the plain codes that torch.export puts in for the weight. The next call refuses a write to them."""
         values = decode(self._parts(), self._encoding_text, self.weight_shape, self.dtype)
         if not is_dynamo_compiling():
             vars(codes).setdefault("decoded", []).append(values)
@@ -111,7 +113,7 @@ class QuantizedModule(nn.Module):
         return weight
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Setting `weight` comes here. A quantized one brings its format and its scales, and floats wait."""
+        """As in PyTorch. A quantized `weight` brings its format and scales, and floats are quantized on first use."""
         old = self._parameters.get(name)
         if name != "weight" or param is None or param is old or "_is_replica" in self.__dict__:
             return super().register_parameter(name, param)
@@ -142,23 +144,24 @@ class QuantizedModule(nn.Module):
             register_with_libraries()
 
     def named_modules(self, *arguments: Any, **named: Any) -> Any:
-        """PEFT and transformers walk a model before they change it, so it is never too late to tell them here."""
+        """As in PyTorch. It also registers kernlet with PEFT and transformers, which call it before any change."""
         if not is_dynamo_compiling():
             register_with_libraries()
         return super().named_modules(*arguments, **named)
 
     @property
     def is_quantized(self) -> bool:
+        """Whether the weight is stored as codes, and not as floats."""
         weight = self._parameter("weight")
         return isinstance(weight, QuantizedWeight) or not weight.is_floating_point()
 
     def quantize(self) -> None:
-        """Quantizes the weight now, unless that is done."""
+        """Quantizes the weight in place, unless it already is. Call it before you compile a new layer."""
         if not self.is_quantized and not self._keeps_floats:
             self._encode(self.weight)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> None:
-        """Makes the weight a parameter of floats, by default of the module's type, until `quantize` is called."""
+        """Replaces the weight by its decoded values in `dtype`. The layer computes with those until `quantize()`."""
         if self.is_quantized:
             with torch.inference_mode(False):
                 values = decode(self._parts(), self._encoding_text, self.weight_shape, dtype or self.dtype)
@@ -166,6 +169,7 @@ class QuantizedModule(nn.Module):
         self._waits = False
 
     def reset_parameters(self) -> None:
+        """Initializes the parameters anew, as PyTorch's layer does. The weight is quantized again on first use."""
         if "encoding" in self.__dict__ and self.is_quantized:
             values = torch.empty(self.weight_shape, dtype=self.dtype, device=self.weight.device)
             self.weight = nn.Parameter(values, requires_grad=False)
@@ -184,7 +188,7 @@ class QuantizedModule(nn.Module):
             self.set_quantized(encode(values, self.encoding._replace(reordered=False), None))
 
     def quantized(self) -> Quantized:
-        """The weight, sharing this module's memory. Floats that do not wait stay, and are encoded."""
+        """Returns the weight as a `Quantized` that shares its memory. After `dequantize()` it is an encoded copy."""
         if self._waits:
             self.quantize()
         if not self.is_quantized:
@@ -193,7 +197,7 @@ class QuantizedModule(nn.Module):
         return Quantized(self.encoding, self.weight_shape, self._original_dtype, parts)
 
     def set_quantized(self, q: Quantized) -> None:
-        """Takes q, with its encoding, as the weight. Parts that are tensors of PyTorch are not copied."""
+        """Makes the `Quantized` `q` the weight, and adopts its encoding. Parts that are tensors are not copied."""
         self._check_fit(q)
         if not isinstance(q.parts["codes"], Tensor):
             q = q.to("cpu" if self.weight.is_meta else self.weight.device)
@@ -208,7 +212,7 @@ class QuantizedModule(nn.Module):
             raise InvalidArgumentError(f"the weight has shape {tuple(weight.shape)}; expected {self.weight_shape}")
 
     def _parts(self) -> list[Tensor]:
-        """Plain tensors. The codes keep their stored shape, and for int8 their type."""
+        """Returns the parts as plain tensors. The codes keep their stored shape, and for int8 their type."""
         buffers: dict[str, Any] = self._buffers
         weight = self._parameter("weight")
         if isinstance(weight, QuantizedWeight):
@@ -221,13 +225,13 @@ class QuantizedModule(nn.Module):
         return parts
 
     def _parameter(self, name: str) -> Any:
-        """As an attribute it takes a microsecond longer to find. Replicas and parametrizations have only that."""
+        """Finds a parameter a microsecond faster than getattr, which only replicas and parametrizations need."""
         if name in self._parameters:
             return self._parameters[name]
         return self.__dict__[name] if name in self.__dict__ else getattr(self, name)
 
     def _holds_floats(self) -> bool:
-        """What a call asks first, so floats that wait are quantized here."""
+        """Returns whether a call must compute with floats. It first quantizes floats that wait for their first use."""
         weight = self._parameter("weight")
         if isinstance(weight, QuantizedWeight):
             return False
@@ -265,7 +269,7 @@ class QuantizedModule(nn.Module):
         else:
             self._hold(parts)
         moved, side = self._parameters["weight"], dict(zip(self._side_parts, parts[1:], strict=True))
-        self._parameters["weight"] = None  # PyTorch passes by what is None.
+        self._parameters["weight"] = None  # PyTorch's _apply skips what is None.
         self._buffers.update(dict.fromkeys(side))
         try:
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

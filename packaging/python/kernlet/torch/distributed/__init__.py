@@ -1,4 +1,8 @@
-"""Compressed collectives and parallel layers, over torch.distributed. See docs/distributed.md."""
+"""Compressed collectives and tensor-parallel layers, on top of `torch.distributed`. See docs/distributed.md.
+
+The collectives take float16, bfloat16, float32 or float64, and exactly one of the error bounds `abs`, `rel` and `rms`
+of `kernlet.compress`. `group` and `tag` are as in `torch.distributed`. Each call waits for the GPU.
+"""
 
 from kernlet.torch.distributed._collectives import Transfer, all_gather, all_reduce, recv, send
 from kernlet.torch.distributed._hook import HookState, compression_hook

@@ -16,12 +16,19 @@ from kernlet._views import dtype_name
 from kernlet.torch._streams import queue_compression, queue_decompression
 
 Group = Any  # A ProcessGroup, or None for the default one.
-_ALIGNMENT = 16  # Of a stream among others.
+_ALIGNMENT = 16  # Each stream in a message starts at a multiple of this.
 
 
 class Transfer(NamedTuple):
-    bound: float  # Absolute: no finite value of the result is further from the exact one.
-    nbytes: int  # Of the streams that this rank sent.
+    """What a compressed collective returns.
+
+    Attributes:
+        bound: The absolute error bound: no finite value of the result is further from the exact one.
+        nbytes: The size of the compressed data that this rank sent.
+    """
+
+    bound: float
+    nbytes: int
 
 
 def _description(tensor: Tensor) -> list[int]:
@@ -49,9 +56,10 @@ def _padded(length: int) -> int:
 def _exchange(
     whole: Tensor, outgoing: Sequence[tuple[Tensor, Tensor] | None], group: Group, note: float = 0.0
 ) -> tuple[list[Tensor], list[float], int]:
-    """Sends each rank its room and length, if it has one. Gives each rank's stream and note, and the bytes sent.
+    """Sends each rank its stream, given as a buffer and a length, or nothing for None.
 
-    Every rank raises the same error if their tensors `whole` are not alike.
+    Returns each rank's stream and `note`, and the bytes sent. Every rank raises the same error if their tensors `whole`
+    differ in size or type.
     """
     none = whole.new_zeros((), dtype=torch.int64)
     own = torch.stack([none if each is None else each[1] for each in outgoing]).double()
@@ -87,6 +95,7 @@ def send(
     rel: float | None = None,
     rms: float | None = None,
 ) -> Transfer:
+    """Compresses `tensor` and sends it to the rank `dst`, which calls `recv`. Returns a `Transfer`."""
     description = _description(tensor)
     room, length = queue_compression(tensor, options_for(abs, rel, rms, None))
     stream = room[: int(length)]
@@ -97,7 +106,10 @@ def send(
 
 @torch.no_grad()
 def recv(tensor: Tensor, src: int | None = None, group: Group = None, tag: int = 0) -> int:
-    """Fills `tensor`, which has the sent one's type and number of values. Gives the sender's rank."""
+    """Receives into `tensor` what `send` sent from the rank `src`, or from any rank. Returns the sender's rank.
+
+    Raises `InvalidArgumentError` unless `tensor` has the type and the number of values of the sent tensor.
+    """
     _description(tensor)
     header = tensor.new_empty(3, dtype=torch.int64)
     sender: int = dist.recv(header, src, group, tag)
@@ -120,7 +132,10 @@ def all_gather(
     rel: float | None = None,
     rms: float | None = None,
 ) -> Transfer:
-    """Every rank gets the same values, so its own tensor's are decoded too."""
+    """Fills `tensor_list` with every rank's `tensor`, each within the bound. Returns a `Transfer`.
+
+    A rank's own tensor passes through the compressor too, so all ranks get the same values.
+    """
     ranks = dist.get_world_size(group)
     if len(tensor_list) != ranks or any(_description(each) != _description(tensor) for each in tensor_list):
         raise InvalidArgumentError(f"tensor_list must have {ranks} tensors, with the type and the size of tensor")
@@ -142,10 +157,10 @@ def all_reduce(
     rel: float | None = None,
     rms: float | None = None,
 ) -> Transfer:
-    """The sum, or with ReduceOp.AVG the mean, in place and the same on every rank. The bound is that of the result.
+    """Replaces `tensor` by its sum over all ranks, or with `op=ReduceOp.AVG` by its mean. Returns a `Transfer`.
 
-    Each rank adds up one part of the tensor, and gives it to all. So a value is compressed twice for any number of
-    ranks, and the bound is shared between those errors. The rounding of the sum comes on top.
+    All ranks get the same bits. `abs` bounds the error of the result for any number of ranks, apart from the rounding
+    of the sum itself. `rel` and `rms` refer to the values of each message, so read the total from `Transfer.bound`.
     """
     if op not in (None, dist.ReduceOp.SUM, dist.ReduceOp.AVG):
         raise UnsupportedError(f"op is {op}; expected ReduceOp.SUM or ReduceOp.AVG")
@@ -153,6 +168,7 @@ def all_reduce(
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     averages = op is not None and op == dist.ReduceOp.AVG
     options = options_for(abs, rel, rms, None)
+    # Each rank sums one part and sends it to all. So a value is compressed twice, and the two steps share the bound.
     options.bound /= 2 if averages else ranks
     parts = tensor.reshape(-1).tensor_split(ranks)
 

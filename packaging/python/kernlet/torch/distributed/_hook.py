@@ -14,11 +14,18 @@ from kernlet.torch.distributed._collectives import Group, all_reduce
 
 @dataclass
 class HookState:
-    """Each averaged gradient is within `rms` times the largest RMS that it has on any rank."""
+    """The settings and the counters of `compression_hook`.
+
+    Attributes:
+        rms: The error bound of each averaged gradient, as a fraction of the largest RMS that it has on any rank.
+        group: The process group, or None for the default one.
+        original_bytes: How much an uncompressed ring all-reduce would have sent from this rank so far.
+        compressed_bytes: How much this rank has sent so far.
+    """
 
     rms: float = 0.05
     group: Group = None
-    original_bytes: int = field(default=0, init=False)  # What a ring all-reduce would have sent from this rank.
+    original_bytes: int = field(default=0, init=False)
     compressed_bytes: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -26,9 +33,10 @@ class HookState:
 
 
 def compression_hook(state: HookState, bucket: GradBucket) -> Future[Tensor]:
-    """For `model.register_comm_hook(HookState(), compression_hook)`.
+    """A communication hook that compresses the gradients of `DistributedDataParallel`.
 
-    A bucket's gradients differ in size by orders of magnitude, so each is divided by its RMS for the exchange.
+    Install it with `model.register_comm_hook(HookState(), compression_hook)`. Each gradient gets a bound relative to
+    its own RMS, however small it is beside the others in its bucket. Sparse gradients are sent uncompressed.
     """
     buffer, ranks = bucket.buffer(), dist.get_world_size(state.group)
     done: Future[Tensor] = Future(devices=[buffer.device] if buffer.is_cuda else None)

@@ -17,7 +17,7 @@ _Move = Callable[[Tensor], Tensor]
 
 
 class _Communicate(torch.autograd.Function):
-    """One move for the values, and its adjoint for their gradient."""
+    """Applies a collective to the values, and its adjoint to their gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, move: _Move, adjoint: _Move) -> Tensor:
@@ -39,7 +39,7 @@ def _same(x: Tensor) -> Tensor:
 
 
 class _Parallel(nn.Module):
-    """`local` is this rank's part, and `sizes` are the features of each rank's."""
+    """The base of the parallel layers. `local` is this rank's shard, and `sizes` has each rank's number of features."""
 
     def __init__(self, layer: Linear, axis: int, group: Group, multiple: int) -> None:
         super().__init__()
@@ -75,7 +75,18 @@ class _Parallel(nn.Module):
 
 
 class ColumnParallelLinear(_Parallel):
-    """Each rank computes some of the layer's outputs, from the same input. Every rank passes the same `layer`."""
+    """Splits a quantized `Linear` by its outputs: each rank computes some of them from the whole input.
+
+    Args:
+        layer: The whole layer, the same on every rank. Each rank copies its shard, so you may then drop it.
+        gather_output: Return all outputs on every rank. With False, each rank returns only its own.
+        multiple: Make every shard but the last a multiple of this size. To feed a `RowParallelLinear` without
+            gathering, pass that layer's block size.
+
+    Attributes:
+        local: This rank's shard, a `Linear`.
+        sizes: The number of outputs on each rank. Shards end between blocks, so they may be uneven.
+    """
 
     def __init__(self, layer: Linear, group: Group = None, *, gather_output: bool = True, multiple: int = 1) -> None:
         super().__init__(layer, ROWS, group, multiple)
@@ -84,12 +95,18 @@ class ColumnParallelLinear(_Parallel):
             self.local.bias = nn.Parameter(self._own_part(layer.bias.detach()).clone(), layer.bias.requires_grad)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns the layer's output, or this rank's part of it. Every rank must call it with the same input."""
         y: Tensor = self.local(_communicate(input, _same, self._summed))
         return _communicate(y, self._gathered, self._own_part) if self.gather_output else y
 
 
 class RowParallelLinear(_Parallel):
-    """Each rank multiplies some of the layer's inputs, and all get the sum. Every rank passes the same `layer`."""
+    """Splits a quantized `Linear` by its inputs: each rank multiplies some of them, and all ranks get the sum.
+
+    With `input_is_parallel`, each rank passes only its own inputs. `layer`, `multiple`, `local` and `sizes` are as in
+    `ColumnParallelLinear`. Raises `UnsupportedError` for a weight whose columns are reordered or whose blocks cross
+    rows.
+    """
 
     def __init__(
         self, layer: Linear, group: Group = None, *, input_is_parallel: bool = False, multiple: int = 1
@@ -100,6 +117,7 @@ class RowParallelLinear(_Parallel):
         self.bias = None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Returns the whole layer's output. Every rank must call it."""
         x = input if self.input_is_parallel else _communicate(input, self._own_part, self._gathered)
         y = _communicate(self.local(x), self._summed, _same)
         return y if self.bias is None else y + self.bias.to(y.dtype)

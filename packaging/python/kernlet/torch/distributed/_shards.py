@@ -12,14 +12,14 @@ from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._quantized import Quantized
 
 ROWS, COLUMNS = 0, 1
-_FLAT = ("nf4", "fp4", "map8")  # Their blocks cross the ends of rows.
-_COLUMNS_OF_A_CODE = {"nf4": 2, "fp4": 2, "int4_grouped": 32}  # The fewest that fill whole bytes of their own.
+_FLAT = ("nf4", "fp4", "map8")  # The blocks of these formats cross the ends of rows.
+_COLUMNS_OF_A_CODE = {"nf4": 2, "fp4": 2, "int4_grouped": 32}  # The fewest columns that fill whole bytes.
 _SMALLEST_BLOCK = 32
 _NESTED_BLOCK = 256
 
 
 def _block_of(q: Quantized) -> tuple[int, int]:
-    """The rows and the columns that share a scale."""
+    """Returns the numbers of rows and of columns that share a scale."""
     columns = _SMALLEST_BLOCK if q.format == "mxfp4" else q.encoding.block_size or WHOLE
     return q.encoding.block_rows or 1, columns
 
@@ -36,7 +36,7 @@ def _step_of(q: Quantized, axis: int) -> int:
 
 
 def shard_sizes(q: Quantized, axis: int, count: int, multiple: int) -> list[int]:
-    """As even as the blocks allow. All but the last are also multiples of `multiple`."""
+    """Returns sizes as even as the blocks allow. All but the last are also multiples of `multiple`."""
     if multiple < 1:
         raise InvalidArgumentError(f"multiple is {multiple}; expected at least 1")
     extent, step = q.shape[axis], lcm(_step_of(q, axis), multiple)
@@ -49,7 +49,7 @@ def shard_sizes(q: Quantized, axis: int, count: int, multiple: int) -> list[int]
 
 
 def _unnested(q: Quantized) -> Quantized:
-    """A group of nested scales spans rows, so a shard gets plain ones."""
+    """Decodes nested scales to plain ones, because a group of nested scales may span several shards."""
     table, groups, offset = (q.parts[f"scale_{each}"].view(torch.float32) for each in ("table", "scales", "offset"))
     codes = q.parts["scales"].long()
     scales = table[codes] * groups.repeat_interleave(_NESTED_BLOCK)[: len(codes)] + offset
@@ -58,7 +58,7 @@ def _unnested(q: Quantized) -> Quantized:
 
 
 def shard(q: Quantized, axis: int, start: int, stop: int) -> Quantized:
-    """A copy of those rows or columns, which are at ends that `shard_sizes` gave."""
+    """Returns a copy of the rows or columns from `start` to `stop`, which are boundaries that `shard_sizes` gave."""
     q = _unnested(q) if q.encoding.nested else q
     shape = (stop - start, q.shape[COLUMNS]) if axis == ROWS else (q.shape[ROWS], stop - start)
     extents = q.shape

@@ -1,6 +1,6 @@
-"""Optimizers whose moments take a byte for each value, with bitsandbytes' names and state. See docs/training.md.
+"""Optimizers with moments of 8 or 32 bits, under bitsandbytes' names and with its state. See docs/training.md.
 
-Each also takes the keywords of `Optimizer`.
+Each one also takes the keywords of `Optimizer`, and has its methods.
 """
 
 from collections.abc import Iterable
@@ -18,6 +18,11 @@ __all__ = [
 
 
 class Adam(Optimizer):
+    """Adam, with the arguments of `torch.optim.Adam` and 32-bit moments by default.
+
+    `weight_decay` is added to the gradient, and defaults to 0. `amsgrad=True` raises `UnsupportedError`.
+    """
+
     _rule = c.RULE_ADAM
     _default_decay = 0.0
 
@@ -37,11 +42,15 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """`Adam` with decoupled weight decay, as in `torch.optim.AdamW`. `weight_decay` defaults to 0.01."""
+
     _rule = c.RULE_ADAMW
     _default_decay = 1e-2
 
 
 class Lion(Optimizer):
+    """Lion, which moves each value by the sign of its momentum. It has one moment and decoupled weight decay."""
+
     _rule = c.RULE_LION
 
     def __init__(
@@ -56,6 +65,8 @@ class Lion(Optimizer):
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with the arguments of `torch.optim.SGD` and a 32-bit momentum by default."""
+
     _rule = c.RULE_SGD
 
     def __init__(
@@ -73,32 +84,48 @@ class SGD(Optimizer):
 
 
 class Adam8bit(Adam):
+    """`Adam` with 8-bit moments."""
+
     _default_bits = 8
 
 
 class AdamW8bit(AdamW):
+    """`AdamW` with 8-bit moments."""
+
     _default_bits = 8
 
 
 class Lion8bit(Lion):
+    """`Lion` with an 8-bit moment."""
+
     _default_bits = 8
 
 
 class SGD8bit(SGD):
+    """`SGD` with an 8-bit momentum."""
+
     _default_bits = 8
 
 
 class PagedAdam8bit(Adam8bit):
+    """`Adam8bit` with `is_paged=True`."""
+
     _pages = True
 
 
 class PagedAdamW8bit(AdamW8bit):
+    """`AdamW8bit` with `is_paged=True`."""
+
     _pages = True
 
 
 class PagedAdamW32bit(AdamW):
+    """`AdamW` with `is_paged=True`."""
+
     _pages = True
 
 
 class PagedLion8bit(Lion8bit):
+    """`Lion8bit` with `is_paged=True`."""
+
     _pages = True

@@ -17,7 +17,7 @@ _DECADES = 7
 
 @cache
 def levels(moment: int) -> Tensor:
-    """The dynamic map of core/formats/optimize/moments.hpp. That of the first moment is signed."""
+    """Returns the dynamic map that decodes the first or the second moment. The first moment's map is signed."""
     centres = [
         (0.1 + 0.9 * (cell + 0.5) / (moment << decade)) * 10.0 ** (decade + 1 - _DECADES)
         for decade in range(_DECADES)
@@ -43,13 +43,13 @@ def zeros(parameter: Tensor, count: int, is_coded: bool, is_paged: bool) -> dict
 
 
 def with_maps(state: Mapping[str, Any]) -> dict[str, Any]:
-    """As it is saved."""
+    """Returns a parameter's state as it is saved, with the maps that bitsandbytes expects."""
     coded = (moment for moment in (1, 2) if f"absmax{moment}" in state)
     return {**state, **{f"qmap{moment}": levels(moment) for moment in coded}}
 
 
 def checked(name: str, saved: Mapping[str, Any], parameter: Tensor, count: int) -> dict[str, Tensor]:
-    """The moments of a saved state, which may be bitsandbytes'."""
+    """Checks a parameter's saved state, which may come from bitsandbytes, and returns its moments."""
     saved = {**saved, **saved.get(_THEIR_WRAPPER, {})}
     is_coded = getattr(saved.get("state1"), "dtype", None) == torch.uint8
     layout = _layout(parameter.shape, count, is_coded)

@@ -20,15 +20,23 @@ from kernlet.torch.optim._step import Tensors, step_all
 Group = dict[str, Any]
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _LEAST_PAGED = 100_000  # A smaller parameter's state is not worth a transfer.
-_OF_THIS_RUN = ("is_paged", "capturable")  # Loading leaves these as they are.
+_OF_THIS_RUN = ("is_paged", "capturable")  # load_state_dict leaves these settings as they are.
 
 
 class Optimizer(torch.optim.Optimizer):
-    """All but `unquantized` can also be set for a group of parameters.
+    """The base class of kernlet's optimizers, which take dense parameters of float32, float16 or bfloat16.
 
-    optim_bits: of a moment, 8 or 32. A parameter with fewer than `min_8bit_size` values or in `unquantized` has 32.
-    is_paged: a GPU's large parameters have their state in pinned host memory, and a step waits for the GPU.
-    capturable: the step counts are on the device, so that a CUDA graph can replay a step.
+    Create one of its subclasses. They all take these keywords, and all but `unquantized` can also be set for a
+    parameter group.
+
+    Args:
+        optim_bits: The bits of each moment, 8 or 32. The default depends on the class.
+        min_8bit_size: Parameters with fewer values keep 32-bit moments.
+        unquantized: Parameters that keep 32-bit moments, such as embeddings.
+        is_paged: Keep the state of a GPU's large parameters in pinned host memory. A step then waits for the GPU.
+        capturable: Keep the step counts on the device, so that a CUDA graph can replay a step. Take one step before you
+            capture, and pass `lr` as a tensor on the GPU to change it between replays.
+        maximize: Maximize the objective instead of minimizing it.
     """
 
     _rule: ClassVar[int]
@@ -64,15 +72,16 @@ class Optimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_skipped" in state:  # load_state_dict comes here too, with less.
+        if "_skipped" in state:  # load_state_dict also calls this method, without that key.
             self._skip_watch = SkipWatch(self.skipped_values())
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group of parameters, as in PyTorch. Raises `InvalidArgumentError` for a setting out of range."""
         self._check_settings(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def skipped_values(self) -> int:
-        """How many values the steps have left alone since they would not be finite. It waits for the GPU."""
+        """Returns how many updates of single values have been skipped as not finite. It waits for the GPU."""
         return sum(int(each) for each in self._skipped.values())
 
     @property
@@ -114,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
         return {"step": step, **moments.zeros(parameter, self._moment_count, is_coded, is_paged)}
 
     def _parameters_to_step(self, group: Group) -> list[Tensor]:
-        """Checks them, and gives each its state."""
+        """Returns the group's parameters that have gradients, after checking them and creating any missing state."""
         parameters = [each for each in group["params"] if each.grad is not None]
         is_capturing = any(each.is_cuda for each in parameters) and torch.cuda.is_current_stream_capturing()
         if is_capturing and not (group["capturable"] and all(self.state[each] for each in parameters)):
@@ -136,6 +145,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, and returns the result of `closure` if one is given.
+
+        A value keeps its old state if its gradient or its update is not finite, and the optimizer warns of that.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
@@ -180,12 +193,16 @@ class Optimizer(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(parameters)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the state, as in PyTorch, with the moments under bitsandbytes' keys."""
         self._skip_watch.look()
         saved = super().state_dict()
         return saved | {"state": {index: moments.with_maps(state) for index, state in saved["state"].items()}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes bitsandbytes' too. Each moment keeps the bits that it was saved with. A failure changes nothing."""
+        """Loads a state that kernlet or bitsandbytes saved, but not one of `torch.optim`.
+
+        Each moment keeps the number of bits that it was saved with. If loading fails, the optimizer is unchanged.
+        """
         theirs = state_dict["param_groups"]
         sizes, own_sizes = ([len(group["params"]) for group in groups] for groups in (theirs, self.param_groups))
         if sizes != own_sizes:
@@ -209,7 +226,7 @@ class Optimizer(torch.optim.Optimizer):
     def _settings_in(self, saved: Group) -> Group:
         if self._rule != c.RULE_SGD or "betas" not in saved:
             return saved
-        momentum, dampening = saved["betas"]  # As bitsandbytes holds them.
+        momentum, dampening = saved["betas"]  # bitsandbytes stores SGD's two numbers as betas.
         return {key: each for key, each in saved.items() if key != "betas"} | {
             "momentum": momentum,
             "dampening": dampening,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class SkipWatch:
-    """A GPU's count follows each step to pinned memory, so the warning comes at the first look after it has landed."""
+    """Copies a GPU's count to pinned memory after each step, and warns at the first look after the copy has ended."""
 
     def __init__(self, known: int = 0) -> None:
         self._on_host: dict[torch.device, Tensor] = {}
@@ -21,7 +21,7 @@ class SkipWatch:
             self._on_host[device].copy_(count, non_blocking=True)
 
     def look(self) -> None:
-        """Warns of the first, and then each time that their number has doubled."""
+        """Warns of the first skipped value, and then each time that their number has doubled."""
         total = sum(int(each) for each in self._on_host.values())
         if total > 2 * self._warned_at:
             self._warned_at = total
