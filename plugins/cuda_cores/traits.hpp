@@ -1,4 +1,4 @@
-// The ordinary cores alone, for Pascal (GTX 10) and Volta (V100).
+// The CUDA cores alone, for Pascal (GTX 10) and Volta (V100).
 #pragma once
 
 namespace kernlet::recipe {

@@ -33,6 +33,7 @@ struct NibbleLayout {
   }
 };
 
+// Each warp has its own stages.
 template <class Layout, MatmulTile kTile>
 struct FewRowsShared {
   typename Layout::Tables tables;

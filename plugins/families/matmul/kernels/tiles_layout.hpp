@@ -35,6 +35,7 @@ struct TilesArguments {
 };
 
 KL_PORTABLE constexpr bool uses_wgmma(const MatmulTile& tile) { return tile.rows % kWgmmaRows == 0; }
+// The TMA epilogue pays only for many tokens, and cannot add up K slices.
 KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.tokens >= 128 && tile.k_slices == 1; }
 
 // On mma, a stage holds a whole step.

@@ -20,6 +20,7 @@ class WarpMma {
   static constexpr int kRowWarps = kTile.rows / kWarpRows;
   static constexpr int kTokens = kTile.tokens * kRowWarps / kTile.warps;
   static constexpr int kSlabs = kWarpRows / kMmaRows;
+  static constexpr int kChunks = 2 * kTile.columns_per_step / 16;  // In a row of a stage.
   static_assert(kTokens % 16 == 0, "x is read 16 tokens at a time");
   static_assert(!kScaled || 2 * kTile.columns_per_step == kKTileBytes, "scales may change with every k-tile");
 
@@ -34,6 +35,7 @@ class WarpMma {
     if constexpr (!kScaled) {
       multiply<false>(stage, acc_);
     } else {
+      // An f32 output would show the FP8 tensor cores' rounding, so it takes the f16 mma.
       if (Arch::kFp8Mma && !kIsSame<W, RowInt8> && args_.y_dtype == F32::kDtype) {
         multiply<true>(stage, partials_);
       } else {
@@ -60,18 +62,19 @@ class WarpMma {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) store_transposed(transposed, slab * kMmaRows, acc_[slab][group]);
       __syncwarp();
-      store_tokens(args_, tile_, transposed, token_ + group * 8, row_ + lane % 8 * 4);
+      store_tokens(args_, tile_, transposed, token_ + group * kMmaTokens, row_ + lane % 8 * 4);
     }
   }
 
  private:
   using Accumulators = float4[kSlabs][kTokens / kMmaTokens];
 
+  // Each eight lanes store a token's 32 rows, four rows for each lane.
   static __device__ __noinline__ void store_tokens(const Arguments& args, WorkTile tile,
                                                    const float (&transposed)[kMmaTokens][kWarpRows + kBankPadding],
                                                    int token, int row) {
 #pragma unroll 1
-    for (int i = ptx::lane_index() / 8; i < 8 && token + i < tile.tokens; i += 4)
+    for (int i = ptx::lane_index() / 8; i < kMmaTokens && token + i < tile.tokens; i += 4)
       store_output_x4<Arch>(args, tile, token + i, row,
                             reinterpret_cast<const float4*>(transposed[i])[ptx::lane_index() % 8]);
   }
@@ -80,7 +83,7 @@ class WarpMma {
   __device__ __forceinline__ void multiply(const Stage& stage, Accumulators& acc) const
     requires(Arch::kMmaDepth == 0)
   {
-    simt_mma<Arch, W, X, kTile.columns_per_step / 8>(stage, row_, token_, acc);
+    simt_mma<Arch, W, X, kChunks>(stage, row_, token_, acc);
   }
 
   template <bool kWidens>
@@ -89,8 +92,9 @@ class WarpMma {
   {
     const int lane = ptx::lane_index();
     const auto chunk_of = [](const auto& from, int row, int chunk) { return from.chunks[from.swizzle(row, chunk)]; };
+    // An mma takes two chunks of K. One ldmatrix loads the A fragment of a slab, or the B fragments of 16 tokens.
 #pragma unroll
-    for (int chunk = 0; chunk < kTile.columns_per_step / 8; chunk += 2) {
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
       uint4 w[kSlabs];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
@@ -146,7 +150,7 @@ class WarpMma {
     for (int i = 0; i < kSlabs * kTokens / kMmaTokens; ++i) {
       float4& sum = acc_[i % kSlabs][i / kSlabs];
       float4& partial = partials_[i % kSlabs][i / kSlabs];
-      const int token = token_ + i / kSlabs * 8 + ptx::lane_index() % 4 * 2;
+      const int token = token_ + i / kSlabs * kMmaTokens + ptx::lane_index() % 4 * 2;
       const int row = row_ + i % kSlabs * kMmaRows + ptx::lane_index() / 4;
       visit(sum.x, partial.x, token, row);
       visit(sum.y, partial.y, token + 1, row);
@@ -157,6 +161,7 @@ class WarpMma {
 
   const Arguments& args_;
   const WorkTile& tile_;
+  // The warp's first row and token in the tile.
   int row_ = ptx::warp_index() % kRowWarps * kWarpRows;
   int token_ = ptx::warp_index() / kRowWarps * kTokens;
   Accumulators acc_ = {};

@@ -33,10 +33,12 @@ KL_PORTABLE constexpr float factor_of_copy(int copy) {
 // In a longer block too many weights share each of those roundings to stay within the limits of docs/matmul.md.
 constexpr int kLongestDecodedNf4Block = 512;
 
+// A GGUF format keeps its scales among its codes.
 template <class Format>
 concept BlocksOfGguf = requires { Format::kBlockBytes; };
 template <class Format>
 concept DecodedByPairTable = kIsOneOf<Format, Table4, Mxfp4>;
+// These GGUF formats have no decoder of their own, and use the general one in gguf.cuh.
 template <class Format>
 concept DecodedByRuns = BlocksOfGguf<Format> && !kIsOneOf<Format, gguf::Q40, gguf::Q80, gguf::Q4K, gguf::Q6K>;
 
@@ -67,20 +69,22 @@ struct DecoderLayout {
     u8 bytes[kMmaRows * kPitch];
   };
 
-  // A warp's scratch holds each lane's prepared scales, or a decoded k-tile with padded rows.
+  // The most bytes of prepared scales that a lane publishes for a step.
   static constexpr int kScaleBytes = kIsSame<Format, Grouped<8>> ? 32 : (kIsSame<Format, gguf::Q4K> ? 24 : 16);
+  // A warp's scratch holds those, or else a decoded k-tile whose rows are padded by a chunk.
   struct alignas(16) Scratch {
     u8 bytes[DecodedByRuns<Format> ? kMmaRows * (2 * kKTileColumns + 16) : kKTilesPerStep * kScaleSlots * kScaleBytes];
   };
 
-  // The lookup tables, which the whole block shares.
+  // The lookup tables, which the whole block shares. One that the format does not use shrinks to 16 bytes.
+  static constexpr bool kHasPairTable = DecodedByPairTable<Format>;
   struct alignas(16) Tables {
-    u32 pairs[DecodedByPairTable<Format> ? 256 : 1]
-             [DecodedByPairTable<Format> ? kWarpSize : 4];    // A PairTable, or unused.
-    float levels[kIsOneOf<Format, Table4, Map8> ? 256 : 16];  // For Table4, the levels of nested scales.
-    u32 factors[kIsSame<Format, Table4> ? kWarpSize : 4];     // For Table4, factor_of_copy as pairs.
+    u32 pairs[kHasPairTable ? 256 : 1][kHasPairTable ? kWarpSize : 4];  // A PairTable.
+    float levels[kIsOneOf<Format, Table4, Map8> ? 256 : 16];            // For Table4, the levels of nested scales.
+    u32 factors[kIsSame<Format, Table4> ? kWarpSize : 4];               // For Table4, factor_of_copy as pairs.
   };
 
+  // Whether the decoder can take this problem. The host asks before it chooses a kernel.
   static bool accepts(const MatmulArguments& args) {
     const bool blocks_cross_runs = kIsOneOf<Format, Table4, Map8> && args.columns % kRunLength != 0;
     const bool is_aligned = args.w_pitch % 16 == 0 && reinterpret_cast<u64>(args.w.parts[kCodes]) % 16 == 0;

@@ -14,13 +14,14 @@ struct PackedStep {
 
   const u8* rows;
   u32 pitch;
-  u32 offset;  // Row 0's address in global memory. Only the low four bits matter, here and in the pitch there.
+  // Row 0's address and the pitch in global memory. Only their low four bits matter.
+  u32 offset;
   u32 global_pitch;
 
   [[nodiscard]] __device__ __forceinline__ const u8* row(int index) const {
     return rows + index * pitch + (Layout::kAligned ? 0 : (offset + index * global_pitch) % 16);
   }
-  // The lane's upper or lower row of a fragment. Where the global pitch is even, rows eight apart have the same offset.
+  // The lane's upper or lower row of a fragment. With an even global pitch, rows 8 apart share an offset.
   [[nodiscard]] __device__ __forceinline__ const u8* own_row(int half) const {
     return row(ptx::lane_index() / 4) + half * 8 * pitch;
   }
@@ -35,8 +36,8 @@ template <class Arch, class Format>
 class SlabLoader {
   using Layout = DecoderLayout<Format>;
   using Stage = typename Layout::Stage;
-  // In a wide round, each eight lanes copy 128 bytes of a row. If one or two chunks of each row are left, a last round
-  // gives each row two lanes.
+  // In a wide round, each eight lanes copy 128 bytes of a row, so four rounds cover 16 rows. If one or two chunks of
+  // each row are left, a last round gives each row two lanes.
   static constexpr int kWideRounds = (Layout::kChunks + 5) / 8;
   static constexpr bool kHasRest = Layout::kChunks > 8 * kWideRounds;
 
@@ -116,7 +117,7 @@ class SlabLoader {
   }
 
   const u8* base_;  // The chunk that the first row starts in.
-  u32 offset_;
+  u32 offset_;      // The first row's offset in that chunk.
   u32 pitch_;
   u32 end_;  // The bytes from `base_` on that may be read.
 };
