@@ -12,9 +12,9 @@ set(families ${PROJECT_SOURCE_DIR}/plugins/families/*)
 
 # fmt and spdlog are compiled in from their headers, by the two files that wrap them. The rest see only declarations.
 add_library(kernlet_base STATIC)
-kernlet_add_sources(kernlet_base base)
+kernlet_add_sources(kernlet_base base client)
 set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_OPTIONS "-DFMT_HEADER_ONLY;-DSPDLOG_FMT_EXTERNAL")
-set_source_files_properties(base/c_interface.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # It alone needs the core.
+set_source_files_properties(base/c_interface.cpp client/format_info.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # They alone need the core.
 target_link_libraries(kernlet_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Objects, so that the tests can reach inside.

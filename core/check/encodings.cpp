@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 namespace kernlet::check {
@@ -41,25 +40,6 @@ void fill_with_ordinary_blocks(kl_context* cpu, HostQuantized& q, const Encoding
 }
 
 }  // namespace
-
-const std::vector<FormatInfo>& every_format() {
-  static const std::vector<FormatInfo> kFormats = [] {
-    std::vector<FormatInfo> formats;
-    const auto described = nlohmann::ordered_json::parse(describe(nullptr, "formats"));
-    for (const auto& format : described["formats"]) {
-      formats.push_back(
-          {format["name"], format["column_multiple"], format["encoder"].is_null() ? "" : format["encoder"]});
-    }
-    return formats;
-  }();
-  return kFormats;
-}
-
-const FormatInfo& format_named(const std::string& name) {
-  const auto found = std::ranges::find(every_format(), name, &FormatInfo::name);
-  if (found == every_format().end()) fail(KL_UNSUPPORTED, "there is no format \"{}\"", name);
-  return *found;
-}
 
 bool can_encode(const Encoding& encoding, bool on_gpu) {
   const std::string& encoder = format_named(encoding.format).encoder;

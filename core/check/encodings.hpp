@@ -1,20 +1,12 @@
-// The core's formats, and weights in any of them to check and to time.
+// Weights in any of the core's formats, to check and to time.
 #pragma once
 
 #include "core/check/random.hpp"
+#include "core/client/format_info.hpp"
 #include "core/client/quantized.hpp"
 
 namespace kernlet::check {
 
-// An entry of kl_describe's "formats".
-struct FormatInfo {
-  std::string name;
-  int64_t column_multiple;
-  std::string encoder;  // "everywhere", "cpu" or empty.
-};
-
-const std::vector<FormatInfo>& every_format();
-const FormatInfo& format_named(const std::string& name);
 bool can_encode(const Encoding& encoding, bool on_gpu);
 
 // Every format, in the forms that checkpoints have.

@@ -120,7 +120,7 @@ class Report {
       if (shape[0] == 0) continue;
       const bool is_chosen = !options_.encoding.format.empty();
       for (const Encoding& encoding : is_chosen ? std::vector{options_.encoding} : check::usual_encodings()) {
-        if (!is_chosen && shape[1] % check::format_named(encoding.format).column_multiple != 0) {
+        if (!is_chosen && shape[1] % format_named(encoding.format).column_multiple != 0) {
           note(formatted("Left out {} at {}, whose rows are not whole blocks.", encoding.format, shape_name(shape)));
           continue;
         }

@@ -153,7 +153,7 @@ class Parser {
   CLI::Option* add_encoding(CLI::App& sub, bool to_store) {
     Encoding& encoding = options_.encoding;
     std::vector<std::string> names;
-    for (const check::FormatInfo& format : check::every_format()) {
+    for (const FormatInfo& format : every_format()) {
       if (!to_store || !format.encoder.empty()) names.push_back(format.name);
     }
     CLI::Option* format =

@@ -146,7 +146,7 @@ class Quantizer {
     const Shape shape = transposes ? transposed(entry.shape) : entry.shape;
     const int64_t columns = shape.empty() ? 1 : shape.back();
     const auto misfit = [&](const Encoding& each) {
-      const int64_t multiple = check::format_named(each.format).column_multiple;
+      const int64_t multiple = format_named(each.format).column_multiple;
       return columns % multiple == 0 ? "" : formatted("rows of {} are not a multiple of {}", columns, multiple);
     };
     Encoding encoding = options_.encoding;

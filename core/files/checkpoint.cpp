@@ -3,6 +3,7 @@
 #include <set>
 
 #include "core/base/paths.hpp"
+#include "core/client/format_info.hpp"
 #include "core/files/conventions/conventions.hpp"
 #include "core/files/folder.hpp"
 #include "core/files/gguf.hpp"
@@ -139,10 +140,7 @@ LoadedQuantized Checkpoint::load(const Entry& entry) const {
   LoadedQuantized loaded;
   loaded.view = layout_of(entry);
   for (const auto& [role, key] : entry.parts) {
-    // GGUF's blocks hold f16 scales.
-    const int64_t alignment = role != KL_PART_CODES ? type_bits(part_type(loaded.view, role)) / 8
-                                                    : (gguf_type_of_format(entry.encoding.format) != nullptr ? 2 : 1);
-    const auto bytes = aligned(file.tensors.at(key), alignment, loaded.copies[role]);
+    const auto bytes = aligned(file.tensors.at(key), part_alignment(loaded.view, role), loaded.copies[role]);
     loaded.view.parts[role].data = const_cast<std::byte*>(bytes.data());
   }
   if (!entry.convert) return loaded;

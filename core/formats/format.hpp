@@ -8,6 +8,7 @@
 //   kTableSize, level(w, code)    what its codes stand for, if it decodes through a table
 //   fetch(w, row, column, length) loads a run, whose at(table, i) is then value i
 //   kEncoder, limit(w)            how it is encoded, and the largest magnitude that it takes
+// Its header also gives it a word for recipes: an alias in kernlet::recipe, spelled as its name.
 #pragma once
 
 #include "core/formats/floats.hpp"

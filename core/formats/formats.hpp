@@ -1,4 +1,4 @@
-// The list of quantized formats. format.hpp says what each provides.
+// The one list of quantized formats. format.hpp says what each provides.
 #pragma once
 
 #include "core/formats/fp8.hpp"
@@ -13,7 +13,8 @@ namespace kernlet {
 
 template <class... Formats>
 struct FormatList {
-  static constexpr u64 kMask = ((u64{1} << Formats::kId) | ...);
+  static constexpr u64 kMask = ((u64{1} << Formats::kId) | ...);  // A bit for each number, so those are below 64.
+  static_assert(kMask == ((u64{1} << Formats::kId) + ...), "two formats have the same number");
 
   template <class Visitor>
   static void for_each(const Visitor& visit) {

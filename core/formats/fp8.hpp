@@ -53,3 +53,8 @@ struct Fp8E5m2 : Fp8<E5m2> {
 };
 
 }  // namespace kernlet
+
+namespace kernlet::recipe {
+using fp8_e4m3 = Fp8E4m3;
+using fp8_e5m2 = Fp8E5m2;
+}  // namespace kernlet::recipe

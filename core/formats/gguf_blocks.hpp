@@ -1,4 +1,7 @@
-// What GGUF's types share. The only part is the codes: blocks of a fixed size, each with its scales inside.
+// What GGUF's types share. A tensor's only part is its codes: blocks of a fixed size, each with its scales inside.
+//
+// A type states its block's layout once, as byte offsets named k<Field>At, and asserts that they fill the block. Every
+// encoder and decoder uses those names. The fields have ggml's names: d is the scale, and m or dmin the minimum.
 #pragma once
 
 #include "core/formats/format.hpp"
@@ -7,7 +10,18 @@ namespace kernlet::gguf {
 
 using Bytes32 = Packed<kRunLength>;
 
-// A type has unpack(block, index), which gives the block's run of that index.
+constexpr int kF16Bytes = 2;
+constexpr int kRunNibbleBytes = kRunLength / 2;
+
+// How a GGUF file refers to a type.
+struct FileType {
+  const char* name;
+  int number;       // ggml_type.
+  int mostly = -1;  // general.file_type of a model that is mostly of this type. Only a type with an encoder needs one.
+};
+
+// The base of a type with kValues values in each block of kBytes. The type adds kId, kName, kFileType, its offsets, and
+// unpack(block, index), which gives the block's run of that index.
 template <class Type, int kValues, int kBytes>
 struct BlockFormat : FormatDefaults {
   static constexpr Rules kRules{.default_block = kValues, .column_multiple = kValues};
@@ -40,7 +54,9 @@ struct BlockFormat : FormatDefaults {
   }
 };
 
-// The three kinds of run. Each half of one has its own scale and offset.
+// The three kinds of unpacked run, with a byte for each code. Scales and offsets are for each half of the run.
+
+// A value is scale * (code - kZero).
 template <int kZero>
 struct CentredRun {
   Bytes32 codes;
@@ -50,6 +66,7 @@ struct CentredRun {
   }
 };
 
+// A value is scale * code + offset.
 struct OffsetRun {
   CentredRun<0> scaled;
   float offsets[2];
@@ -58,6 +75,7 @@ struct OffsetRun {
   }
 };
 
+// A value is scale * table[code].
 struct TableRun {
   Bytes32 codes;
   float scale;

@@ -5,48 +5,76 @@
 
 namespace kernlet::gguf {
 
+// ggml's table for IQ4_NL and IQ4_XS.
 KL_PORTABLE float iq4_level(u32 code) {
   return Levels{{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}}.pick(code);
 }
 
-// An f16 scale and nibbles.
+// A value is d * level[code].
 struct Iq4Nl : BlockFormat<Iq4Nl, kRunLength, 18> {
   static constexpr int kId = 26;
   static constexpr const char* kName = "iq4_nl";
+  static constexpr FileType kFileType{.name = "IQ4_NL", .number = 20};
   static constexpr int kTableSize = 16;
 
-  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_level(code); }
-  static KL_PORTABLE TableRun unpack(const u8* block, int /*index*/) { return {nibbles_at(block + 2), half_at(block)}; }
-};
-
-// Unit of the scales (2 bytes), their high two bits (2) and low nibbles (4), and each run's nibbles (128).
-struct Iq4Xs : KFormat<Iq4Xs, 136> {
-  static constexpr int kId = 27;
-  static constexpr const char* kName = "iq4_xs";
-  static constexpr int kTableSize = 16;
+  static constexpr int kDAt = 0;
+  static constexpr int kCodesAt = kDAt + kF16Bytes;
+  static_assert(kCodesAt + kRunNibbleBytes == kBlockBytes, "the fields must fill the block");
 
   static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_level(code); }
-  static KL_PORTABLE TableRun unpack(const u8* block, int index) {
-    const int low = (block[4 + index / 2] >> (index % 2 * 4)) & 15;
-    const int high = (block[2 + index / 4] >> (index % 4 * 2)) & 3;
-    return {nibbles_at(block + 8 + (index << 4)), times(half_at(block), low + 16 * high - 32)};
+  static KL_PORTABLE TableRun unpack(const u8* block, int /*index*/) {
+    return {nibbles_at(block + kCodesAt), half_at(block + kDAt)};
   }
 };
 
-// A byte e and nibbles. Unlike the standard's, code 8 is +0 and e = 255 is a number, so a value is twice its level
-// times 2^(e - 128).
+// A value is d * (scale - 32) * level[code]. A sub-block is a run, and its scale has six bits.
+struct Iq4Xs : KFormat<Iq4Xs, 136> {
+  static constexpr int kId = 27;
+  static constexpr const char* kName = "iq4_xs";
+  static constexpr FileType kFileType{.name = "IQ4_XS", .number = 23};
+  static constexpr int kTableSize = 16;
+
+  static constexpr int kDAt = 0;
+  static constexpr int kScalesHighAt = kDAt + kF16Bytes;  // The scales' high two bits.
+  static constexpr int kScalesLowAt = kScalesHighAt + 2;  // Their low nibbles.
+  static constexpr int kCodesAt = kScalesLowAt + 4;       // The nibbles of each run in turn.
+  static_assert(kCodesAt + plane_bytes(4) == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_level(code); }
+  static KL_PORTABLE TableRun unpack(const u8* block, int index) {
+    const int low = (block[kScalesLowAt + index / 2] >> (index % 2 * 4)) & 15;
+    const int high = (block[kScalesHighAt + index / 4] >> (index % 4 * 2)) & 3;
+    return {nibbles_at(block + kCodesAt + (index << 4)), times(half_at(block + kDAt), low + 16 * high - 32)};
+  }
+};
+
+// MXFP4 as ggml decodes it: code 8 is +0 and the exponent 255 is a number, unlike in the standard. The levels here are
+// twice E2M1's, so a value is level[code] * 2^(exponent - 128).
 struct Mxfp4 : BlockFormat<Mxfp4, kRunLength, 17> {
   static constexpr int kId = 28;
   static constexpr const char* kName = "mxfp4_gguf";
+  static constexpr FileType kFileType{.name = "MXFP4", .number = 39};
   static constexpr int kTableSize = 16;
+
+  static constexpr int kExponentAt = 0;
+  static constexpr int kCodesAt = kExponentAt + 1;
+  static_assert(kCodesAt + kRunNibbleBytes == kBlockBytes, "the fields must fill the block");
 
   static KL_PORTABLE float level(const Weights& /*w*/, u32 code) {
     return Levels{{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}}.pick(code);
   }
   static KL_PORTABLE TableRun unpack(const u8* block, int /*index*/) {
-    const u32 exponent = block[0];
-    return {nibbles_at(block + 1), float_from_bits(exponent < 2 ? 0x00200000U << exponent : (exponent - 1) << 23)};
+    const u32 exponent = block[kExponentAt];
+    constexpr u32 kLowestScale = 0x00200000;  // The bits of 2^-128. The two lowest scales are subnormal.
+    return {nibbles_at(block + kCodesAt),
+            float_from_bits(exponent < 2 ? kLowestScale << exponent : (exponent - 1) << 23)};
   }
 };
 
 }  // namespace kernlet::gguf
+
+namespace kernlet::recipe {
+using iq4_nl = gguf::Iq4Nl;
+using iq4_xs = gguf::Iq4Xs;
+using mxfp4_gguf = gguf::Mxfp4;
+}  // namespace kernlet::recipe

@@ -127,3 +127,8 @@ struct Grouped : FormatDefaults {
 };
 
 }  // namespace kernlet
+
+namespace kernlet::recipe {
+using int4_grouped = Grouped<4>;
+using int8_grouped = Grouped<8>;
+}  // namespace kernlet::recipe

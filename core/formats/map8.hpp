@@ -86,3 +86,7 @@ struct Map8 : ByteCodes {
 };
 
 }  // namespace kernlet
+
+namespace kernlet::recipe {
+using map8 = Map8;
+}  // namespace kernlet::recipe

@@ -59,3 +59,7 @@ struct Mxfp4 : FormatDefaults {
 };
 
 }  // namespace kernlet
+
+namespace kernlet::recipe {
+using mxfp4 = Mxfp4;
+}  // namespace kernlet::recipe

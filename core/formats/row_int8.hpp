@@ -73,3 +73,8 @@ struct InputInt8 : RowInt8 {
 };
 
 }  // namespace kernlet
+
+namespace kernlet::recipe {
+using int8 = RowInt8;
+using input_int8 = InputInt8;
+}  // namespace kernlet::recipe

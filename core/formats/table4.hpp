@@ -111,9 +111,11 @@ struct Fp4 : Table4 {
     return {{0x1.555572p-9F, 0x1.600000p-4F, 0x1.aaaaaap-3F, 0x1.2aaaaap-2F, 0x1.aaaaacp-2F, 0x1.2aaaa0p-1F,
              0x1.aaaaaap-1F, 2, 2, 2, 2, 2, 2, 2, 2, 2}};
   }
-  static KL_PORTABLE u32 code_of_rank(u32 rank) { return (0x32547610U >> (4 * rank)) & 7; }
+  static constexpr u32 kSignBit = 8;
+  static constexpr int kCodesByRank = 0x32547610;  // Nibble r is the code of the r-th smallest magnitude.
+  static KL_PORTABLE u32 code_of_rank(u32 rank) { return (u32{kCodesByRank} >> (4 * rank)) & 7; }
   // A subnormal counts as zero.
-  static KL_PORTABLE u32 sign_of(float normalized) { return normalized <= -0x1p-126F ? 8 : 0; }
+  static KL_PORTABLE u32 sign_of(float normalized) { return normalized <= -0x1p-126F ? kSignBit : 0; }
 
   static KL_PORTABLE u32 encode(const Scaling& scaling, const float* /*table*/, float value) {
     const float normalized = rounded_product(value, scaling.factor);
@@ -127,3 +129,9 @@ KL_PORTABLE float Table4::level(const Weights& w, u32 code) {
 }
 
 }  // namespace kernlet
+
+namespace kernlet::recipe {
+using nf4 = Nf4;
+using fp4 = Fp4;
+using table4 = Table4;  // Either of the two, told apart at run time.
+}  // namespace kernlet::recipe

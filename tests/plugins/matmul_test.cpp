@@ -78,7 +78,7 @@ Request request_for(const std::string& kernel) {
     if (is_named(dtype_name(dtype))) request.dtype = dtype;
   }
   if (is_named("transposed")) request.flags = KL_MATMUL_TRANSPOSE;
-  for (const check::FormatInfo& format : check::every_format()) {
+  for (const FormatInfo& format : every_format()) {
     if (is_named(format.name + "_" + dtype_name(request.dtype))) request.encoding.format = format.name;
     for (const char* input : {"int8", "fp8_e4m3", "fp8_e5m2"}) {
       if (!is_named(format.name + "_" + input) || is_named("grouped")) continue;
@@ -153,7 +153,7 @@ TEST_CASE("NF4 with few tokens takes whole waves") {
 TEST_CASE("every format is fused for few tokens") {
   for (const int gpu : {fake::kT4, fake::kA10, fake::kH100}) {
     const Session session = session_on(gpu);
-    for (const check::FormatInfo& format : check::every_format()) {
+    for (const FormatInfo& format : every_format()) {
       INFO(format.name);
       CHECK(Described(session, {{4, 4096, 4096}, KL_F16, {format.name}}).scratch(session) == 0);
     }

@@ -7,14 +7,51 @@ using namespace kernlet;
 
 namespace {
 
+// What kl_describe says of a format, so that the text is put together by one function.
+struct FormatFacts {
+  const char* name;
+  int id;
+  Rules rules;
+  Encoder encoder;
+  PartLayout (*layout)(const Weights&, int role);
+  const gguf::FileType* file_type = nullptr;
+};
+
+std::string describe_gguf_type(const gguf::FileType& type, i64 block_bytes) {
+  return json_object({{"name", json_string(type.name)},
+                      {"number", std::to_string(type.number)},
+                      {"file_type", type.mostly < 0 ? "null" : std::to_string(type.mostly)},
+                      {"block_bytes", std::to_string(block_bytes)}});
+}
+
+std::string describe_format(const FormatFacts& format) {
+  // The parts of a tensor of one block give the sizes.
+  kl_quantized one_block{};
+  one_block.format = format.id;
+  one_block.block_size = format.rules.default_block;
+  one_block.scale_dtype = KL_F16;
+  one_block.view.rank = 1;
+  one_block.view.shape[0] = std::max(format.rules.default_block, 1);
+  const Weights w = weights_of(one_block);
+  const PartLayout codes = format.layout(w, kCodes);
+  const char* encoder = format.encoder == Encoder::kSearch ? "cpu" : "everywhere";
+  return json_object(
+      {{"name", json_string(format.name)},
+       {"id", std::to_string(format.id)},
+       {"column_multiple", std::to_string(format.rules.column_multiple)},
+       {"encoder", format.encoder == Encoder::kNone ? "null" : json_string(encoder)},
+       {"blocks_cross_rows", format.rules.blocks == Blocks::kPowerOfTwo ? "true" : "false"},
+       {"code_alignment", std::to_string(codes.alignment)},
+       {"scale_bytes", std::to_string(format.layout(w, kScales).bytes)},
+       {"gguf", format.file_type == nullptr ? "null" : describe_gguf_type(*format.file_type, codes.bytes)}});
+}
+
 std::string describe_formats() {
   std::vector<std::string> formats;
   EveryFormat::for_each([&]<class Format>(Format) {
-    const char* encoder = Format::kEncoder == Encoder::kSearch ? "cpu" : "everywhere";
-    formats.push_back(json_object({{"name", json_string(Format::kName)},
-                                   {"id", std::to_string(Format::kId)},
-                                   {"column_multiple", std::to_string(Format::kRules.column_multiple)},
-                                   {"encoder", Format::kEncoder == Encoder::kNone ? "null" : json_string(encoder)}}));
+    FormatFacts facts{Format::kName, Format::kId, Format::kRules, Format::kEncoder, Format::layout};
+    if constexpr (requires { Format::kFileType; }) facts.file_type = &Format::kFileType;
+    formats.push_back(describe_format(facts));
   });
   return json_object({{"formats", json_array(formats)}});
 }

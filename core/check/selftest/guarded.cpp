@@ -1,6 +1,7 @@
 #include "core/check/selftest/guarded.hpp"
 
 #include "core/check/compare.hpp"
+#include "core/client/format_info.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -10,14 +11,6 @@ constexpr std::byte kPoison{0xFF};
 
 void expect_poison(std::span<const std::byte> bytes, const char* where) {
   expect(std::ranges::count(bytes, kPoison) == std::ssize(bytes), "memory {} an operand was written", where);
-}
-
-// The least that docs/formats.md allows.
-int64_t alignment_of(const kl_quantized& q, int role) {
-  if (role == KL_PART_CODES) return q.format >= KL_FORMAT_Q4_0 && q.format != KL_FORMAT_MXFP4_GGUF ? 2 : 1;
-  if (role != KL_PART_SCALES) return role == KL_PART_ZEROS ? 1 : 4;
-  if ((q.flags & KL_QUANTIZED_NESTED) != 0 || q.format == KL_FORMAT_MXFP4) return 1;
-  return q.scale_dtype != 0 ? element_bytes(q.scale_dtype) : 4;
 }
 
 }  // namespace
@@ -100,7 +93,7 @@ GuardedQuantized::GuardedQuantized(const Session& session, Place place, const kl
     kl_buffer& part = view_.parts[role];
     if (part.bytes == 0 && role != KL_PART_CODES) continue;
     parts_.emplace_back(role,
-                        GuardedBytes(session, place, static_cast<int64_t>(part.bytes), alignment_of(view_, role)));
+                        GuardedBytes(session, place, static_cast<int64_t>(part.bytes), part_alignment(view_, role)));
     view_.view = parts_.back().second.locate(view_.view);
     part.data = view_.view.data;
   }

@@ -43,10 +43,11 @@ class EncodeKernel {
     alignas(64) RunValues values;
     load_run(x, block.column, values);
     u8* to = w.part<u8>(kCodes) + block.index * gguf::Q80::kBlockBytes;
-    store(to, F16::from(step).bits);
+    store(to + gguf::Q80::kDAt, F16::from(step).bits);
     for (int i = 0; i < kRunLength; ++i) {
       const float steps = values[i] * inverse;
-      to[2 + i] = static_cast<u8>(static_cast<int>(steps + __builtin_copysignf(0x1.fffffep-2F, steps)));
+      to[gguf::Q80::kCodesAt + i] =
+          static_cast<u8>(static_cast<int>(steps + __builtin_copysignf(0x1.fffffep-2F, steps)));
     }
     return true;
   }
@@ -70,14 +71,14 @@ class EncodeKernel {
       codes[i] = lesser(static_cast<int>(steps + (Format::kZero + 0.5F)), +Format::kLargestCode);
     }
     u8* to = w.part<u8>(kCodes) + block.index * Format::kBlockBytes;
-    store(to, F16::from(step).bits);
-    if (kHasOffset) store(to + 2, F16::from(lowest).bits);
+    store(to + Format::kDAt, F16::from(step).bits);
+    if (kHasOffset) store(to + Format::kMAt, F16::from(lowest).bits);
     if constexpr (Format::kLargestCode > 15) {
       u32 fifths = 0;
       for (int i = 0; i < kRunLength; ++i) fifths |= static_cast<u32>(codes[i]) >> 4 << i;
-      store(to + (kHasOffset ? 4 : 2), fifths);
+      store(to + Format::kHighAt, fifths);
     }
-    u8* nibbles = to + Format::kBlockBytes - 16;
+    u8* nibbles = to + Format::kCodesAt;
     for (int i = 0; i < 16; ++i) nibbles[i] = static_cast<u8>((codes[i] & 15) | codes[16 + i] << 4);
     return true;
   }
@@ -137,7 +138,7 @@ class EncodeKernel {
       return count_below<4>(kNf4, shares);
     } else if constexpr (std::is_same_v<Format, Fp4>) {
       const Ints rank = count_below<3>(kFp4, as<Floats>(as<Words>(shares) & 0x7FFFFFFFU));
-      return (splat<Ints>(0x32547610) >> 4 * rank & 7) | ((shares <= -0x1p-126F) & 8);
+      return (splat<Ints>(Fp4::kCodesByRank) >> 4 * rank & 7) | ((shares <= -0x1p-126F) & Fp4::kSignBit);
     } else {
       Ints code{};
       KL_EACH
@@ -181,6 +182,7 @@ BlockEncoder encoder_among(int format, FormatList<Formats...> /*all*/) {
   return found;
 }
 
+// Null for a format that is not listed here, which the reference then encodes.
 template <class V>
 BlockEncoder encoder_for(int format, bool is_input) {
   using Scaled = FormatList<Nf4, Fp4, Map8, RowInt8, Grouped<4>, Grouped<8>, Fp8E4m3, Fp8E5m2, Mxfp4>;

@@ -1,5 +1,6 @@
-// Each group first gets the real-valued line that fits it best, from a few starting points refined by least squares.
-// The largest of those set the block's f16 units. Each group then takes the best of the integers around its line.
+// Each sub-block first gets the real-valued line that fits it best, from a few starting points refined by least
+// squares. The largest scale and minimum set the super-block's d and dmin. Each sub-block then takes the best of the
+// integer scales and minimums around its line.
 //
 // Sums run in four lanes in a fixed order, so the loops become vector code and still give the same bytes everywhere.
 #include "core/cpu/quantize/k_search.hpp"
@@ -7,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
 #include <cstring>
 
 namespace kernlet::cpu {
@@ -20,7 +22,7 @@ struct Line {
 
 // kLength values, with codes from kLowest to kHighest.
 template <int kLength, int kLowest, int kHighest>
-class Group {
+class SubBlock {
  public:
   struct Sums {
     float error;  // Squared.
@@ -29,7 +31,7 @@ class Group {
     float products;  // Of code and value.
   };
 
-  explicit Group(const float* values) : values_(values) {}
+  explicit SubBlock(const float* values) : values_(values) {}
 
   // The code to store. It gives up a step if a value of f16 would otherwise decode to infinity.
   [[nodiscard]] int final_code(const Line& line, float inverse, int i) const {
@@ -75,7 +77,7 @@ class Group {
     return s.squares > 0 ? Line{s.products / s.squares, 0} : line;
   }
 
-  // Of `count` candidates, the first of least error.
+  // The index of the first candidate of least error.
   template <class Candidate>
   [[nodiscard]] int best_of(int count, const Candidate& candidate) const {
     int best = 0;
@@ -93,14 +95,14 @@ class Group {
     std::array<Line, 9> lines;
     for (int index = 0; index < std::ssize(lines); ++index) {
       if constexpr (kLowest == 0) {
-        // Each end may be let fall a little outside the codes.
+        // The starting points are a 3 x 3 grid: each end lies inside or outside the codes, in steps of 0.3 codes.
         const float minimum = std::max(-*lowest, 0.0F);
         const int below = index / 3;
         const int above = index % 3;
         const float scale = (*highest + minimum) / (kHighest + 0.3F * static_cast<float>(below + above - 1));
         lines[index] = refit({scale, std::max(minimum - 0.3F * (static_cast<float>(below) - 0.5F) * scale, 0.0F)});
       } else {
-        // The largest magnitude goes to the side that has one code more.
+        // The largest magnitude goes to the side that has one code more. The starting points are 0.35 codes apart.
         const float extreme = -*lowest > *highest ? *lowest : *highest;
         lines[index] = refit({extreme / (kLowest + 0.35F * static_cast<float>(index - 2)), 0});
       }
@@ -121,104 +123,90 @@ class Group {
   const float* values_;
 };
 
-// Stores the unit of which `largest` is `count`. It is rounded up, so that a subnormal one is still large enough.
-float store_unit(u8* at, float largest, int count) {
+// Stores d or dmin, such that `largest` is `count` times it. It is rounded up, so that a subnormal one is large enough.
+float store_super_scale(u8* at, float largest, int count) {
   const float exact = largest / static_cast<float>(count);
-  F16 unit = F16::from(std::clamp(exact, -kLargestHalf, kLargestHalf));
-  if (std::abs(unit.widen()) < std::min(std::abs(exact), kLargestHalf)) ++unit.bits;
-  std::memcpy(at, &unit, sizeof(unit));
-  return unit.widen();
+  F16 d = F16::from(std::clamp(exact, -kLargestHalf, kLargestHalf));
+  if (std::abs(d.widen()) < std::min(std::abs(exact), kLargestHalf)) ++d.bits;
+  std::memcpy(at, &d, sizeof(d));
+  return d.widen();
 }
 
-int units_in(float value, float unit, int offset, int lowest, int highest) {
-  return std::clamp((unit != 0 ? nearest_integer(value / unit) : 0) + offset, lowest, highest);
+// The integer nearest to value / d, moved by `offset`.
+int multiple_of(float d, float value, int offset, int lowest, int highest) {
+  return std::clamp((d != 0 ? nearest_integer(value / d) : 0) + offset, lowest, highest);
 }
 
-// True if the block is done, with NaN as the unit at `unit_at`.
+// Zeroes the block. A faulty one gets NaN as its d, and is then complete.
 template <class Format>
-bool clear(u8* block, bool faulty, int unit_at) {
+void start_block(u8* block, bool faulty) {
   std::memset(block, 0, Format::kBlockBytes);
   const F16 nan = F16::from(float_from_bits(kNanBits));
-  if (faulty) std::memcpy(block + unit_at, &nan, sizeof(nan));
-  return faulty;
+  if (faulty) std::memcpy(block + Format::kDAt, &nan, sizeof(nan));
 }
 
-template <int kBits>
+template <class Format>
 void search_with_minimums(const SuperBlock& values, bool faulty, u8* block) {
-  using Format = gguf::WithMinimums<kBits>;
-  using Run = Group<kRunLength, 0, (1 << kBits) - 1>;
-  constexpr int kRuns = 8;
-  constexpr int kLargest = 63;
-  if (clear<Format>(block, faulty, 0)) return;
+  using Run = SubBlock<kRunLength, 0, Format::kLargestCode>;
+  constexpr int kLargest = Format::kLargestScale;
+  start_block<Format>(block, faulty);
+  if (faulty) return;
 
-  std::array<Line, kRuns> lines;
-  for (int run = 0; run < kRuns; ++run) lines[run] = Run(values[run]).fit();
-  const float scale_unit = store_unit(block, std::ranges::max(lines, {}, &Line::scale).scale, kLargest);
-  const float minimum_unit = store_unit(block + 2, std::ranges::max(lines, {}, &Line::minimum).minimum, kLargest);
+  std::array<Line, gguf::kSuperBlockRuns> lines;
+  for (int run = 0; run < gguf::kSuperBlockRuns; ++run) lines[run] = Run(values[run]).fit();
+  const float d = store_super_scale(block + Format::kDAt, std::ranges::max(lines, {}, &Line::scale).scale, kLargest);
+  const float dmin =
+      store_super_scale(block + Format::kDminAt, std::ranges::max(lines, {}, &Line::minimum).minimum, kLargest);
 
-  for (int run = 0; run < kRuns; ++run) {
-    const Run group(values[run]);
-    const auto scale = [&](int index) { return units_in(lines[run].scale, scale_unit, index / 3 - 1, 0, kLargest); };
-    const auto minimum = [&](int index) {
-      return units_in(lines[run].minimum, minimum_unit, index % 3 - 1, 0, kLargest);
-    };
+  for (int run = 0; run < gguf::kSuperBlockRuns; ++run) {
+    // The candidates are a 3 x 3 grid around the nearest scale and minimum.
+    const Run sub_block(values[run]);
+    const auto scale = [&](int index) { return multiple_of(d, lines[run].scale, index / 3 - 1, 0, kLargest); };
+    const auto minimum = [&](int index) { return multiple_of(dmin, lines[run].minimum, index % 3 - 1, 0, kLargest); };
     const auto line = [&](int index) {
-      return Line{scale_unit * static_cast<float>(scale(index)), minimum_unit * static_cast<float>(minimum(index))};
+      return Line{d * static_cast<float>(scale(index)), dmin * static_cast<float>(minimum(index))};
     };
-    const int best = group.best_of(9, line);
-    if (run < 4) {
-      block[4 + run] = scale(best);
-      block[8 + run] = minimum(best);
-    } else {
-      block[run] |= scale(best) >> 4 << 6;
-      block[4 + run] |= minimum(best) >> 4 << 6;
-      block[8 + run] = (scale(best) & 15) | (minimum(best) & 15) << 4;
-    }
+    const int best = sub_block.best_of(3 * 3, line);
+    Format::put_scale(block, run, scale(best), minimum(best));
     const Line chosen = line(best);
     const float inverse = Run::inverse_of(chosen);
-    for (int i = 0; i < kRunLength; ++i) {
-      const int code = group.final_code(chosen, inverse, i);
-      block[Format::kNibblesAt + run / 2 * 32 + i] |= (code & 15) << (run % 2 * 4);
-      if constexpr (kBits == 5) block[16 + i] |= code >> 4 << run;
-    }
+    for (int i = 0; i < kRunLength; ++i) Format::put_code(block, run, i, sub_block.final_code(chosen, inverse, i));
   }
 }
 
 }  // namespace
 
 void search_block(gguf::Q4K /*format*/, const SuperBlock& values, bool faulty, u8* block) {
-  search_with_minimums<4>(values, faulty, block);
+  search_with_minimums<gguf::Q4K>(values, faulty, block);
 }
 
 void search_block(gguf::Q5K /*format*/, const SuperBlock& values, bool faulty, u8* block) {
-  search_with_minimums<5>(values, faulty, block);
+  search_with_minimums<gguf::Q5K>(values, faulty, block);
 }
 
 void search_block(gguf::Q6K /*format*/, const SuperBlock& values, bool faulty, u8* block) {
-  constexpr int kLength = 16;
-  constexpr int kGroups = 16;
-  using Half = Group<kLength, -32, 31>;
-  if (clear<gguf::Q6K>(block, faulty, 208)) return;
-  const auto group_at = [&](int index) { return Half(&values[index / 2][index % 2 == 0 ? 0 : kLength]); };
+  using gguf::Q6K;
+  using HalfRun = SubBlock<Q6K::kSubBlock, -Q6K::kZero, Q6K::kZero - 1>;
+  constexpr int kSubBlocks = gguf::kSuperBlock / Q6K::kSubBlock;
+  start_block<Q6K>(block, faulty);
+  if (faulty) return;
+  const auto sub_block_at = [&](int index) { return HalfRun(&values[index / 2][index % 2 == 0 ? 0 : Q6K::kSubBlock]); };
 
-  std::array<float, kGroups> scales{};
-  for (int index = 0; index < kGroups; ++index) scales[index] = group_at(index).fit().scale;
-  const float unit = store_unit(block + 208, std::ranges::max(scales, {}, magnitude_bits), -128);
+  std::array<float, kSubBlocks> scales{};
+  for (int index = 0; index < kSubBlocks; ++index) scales[index] = sub_block_at(index).fit().scale;
+  const float d = store_super_scale(block + Q6K::kDAt, std::ranges::max(scales, {}, magnitude_bits), INT8_MIN);
 
-  for (int index = 0; index < kGroups; ++index) {
-    const Half group = group_at(index);
-    const auto scale = [&](int offset) { return units_in(scales[index], unit, offset - 1, -128, 127); };
-    const auto line = [&](int offset) { return Line{unit * static_cast<float>(scale(offset)), 0}; };
-    const int best = group.best_of(3, line);
-    block[192 + index] = static_cast<u8>(scale(best));
+  for (int index = 0; index < kSubBlocks; ++index) {
+    // The candidates are the nearest scale and its two neighbours.
+    const HalfRun sub_block = sub_block_at(index);
+    const auto scale = [&](int offset) { return multiple_of(d, scales[index], offset - 1, INT8_MIN, INT8_MAX); };
+    const auto line = [&](int offset) { return Line{d * static_cast<float>(scale(offset)), 0}; };
+    const int best = sub_block.best_of(3, line);
+    block[Q6K::kScalesAt + index] = static_cast<u8>(scale(best));
     const Line chosen = line(best);
-    const float inverse = Half::inverse_of(chosen);
-    for (int i = 0; i < kLength; ++i) {
-      const int code = group.final_code(chosen, inverse, i) + 32;
-      const int at = index * kLength + i;
-      block[at / 128 * 64 + at % 64] |= (code & 15) << (at / 64 % 2 * 4);
-      block[128 + at / 128 * 32 + at % 32] |= code >> 4 << (at / 32 % 4 * 2);
-    }
+    const float inverse = HalfRun::inverse_of(chosen);
+    for (int i = 0; i < Q6K::kSubBlock; ++i)
+      Q6K::put_code(block, index * Q6K::kSubBlock + i, sub_block.final_code(chosen, inverse, i) + Q6K::kZero);
   }
 }
 

@@ -59,7 +59,7 @@ void put(const Fp8E4m3::Run& run, const Place& to) {
 }
 
 template <class Run>
-  requires requires(Run run) { run.zero; }
+  requires std::is_same_v<Run, Grouped<4>::Run> || std::is_same_v<Run, Grouped<8>::Run>
 void put(const Run& run, const Place& to) {
   if constexpr (sizeof(run.codes) < kRunLength) {
     NibbleOrder<Grouped<4>>::unpack(run.codes.words, to.codes());
@@ -68,6 +68,10 @@ void put(const Run& run, const Place& to) {
   }
   to.set(Rule::kCentred, {run.scale, run.scale}, {static_cast<float>(run.zero), static_cast<float>(run.zero)});
 }
+
+// A format with another kind of run is left to the reference.
+template <class Format>
+concept Unpackable = requires(const Weights& w, const Place& to) { put(Format::fetch(w, 0, 0, kRunLength), to); };
 
 // The copy of `given` tells the compiler that the bytes written do not change it.
 template <class Format>
@@ -96,9 +100,10 @@ UnpackRuns unpacker_for(const Weights& w) {
     if (w.has(kReordered) || has_split_runs) return;
     if constexpr (std::is_base_of_v<Table4, Format>) {
       found = unpack_table4;
-    } else {
-      found =
-          unpack<std::conditional_t<std::is_same_v<Format, Fp8E5m2>, Fp8E4m3, Format>>;  // Only their tables differ.
+    } else if constexpr (std::is_same_v<Format, Fp8E5m2>) {
+      found = unpack<Fp8E4m3>;  // Only their tables differ.
+    } else if constexpr (Unpackable<Format>) {
+      found = unpack<Format>;
     }
   });
   return found;

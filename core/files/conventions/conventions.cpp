@@ -1,5 +1,6 @@
 #include "core/files/conventions/conventions.hpp"
 
+#include "core/client/format_info.hpp"
 #include "core/files/gguf.hpp"
 
 namespace kernlet::files {
@@ -26,13 +27,7 @@ std::optional<Entry> find_gguf(Search& search, const std::string& key, const Sto
   return entry;
 }
 
-std::string part_type(const kl_quantized& q, int role) {
-  if (role == KL_PART_CODES || role == KL_PART_ZEROS) return "U8";
-  if (role == KL_PART_COLUMN_ORDER) return "I32";
-  if (role != KL_PART_SCALES) return "F32";
-  if ((q.flags & KL_QUANTIZED_NESTED) != 0 || q.format == KL_FORMAT_MXFP4) return "U8";
-  return type_of(q.scale_dtype != 0 ? q.scale_dtype : KL_F32);
-}
+std::string part_type(const kl_quantized& q, int role) { return type_of(part_dtype(q, role)); }
 
 std::vector<StoredForm> safetensors_form(const std::string& name, const kl_quantized& layout,
                                          const std::string& format) {

@@ -1,5 +1,8 @@
 // What the API takes and refuses for each format, and layouts that docs/formats.md promises.
 #include <cstring>
+#include <fstream>
+#include <map>
+#include <regex>
 
 #include "core/check/encodings.hpp"
 #include "tests/support/support.hpp"
@@ -24,31 +27,32 @@ HostArray row_of(const std::vector<float>& values) {
 }  // namespace
 
 TEST_CASE("each format's name has its constant's number") {
-  const std::pair<const char*, int> formats[] = {{"nf4", KL_FORMAT_NF4},
-                                                 {"fp4", KL_FORMAT_FP4},
-                                                 {"map8", KL_FORMAT_MAP8},
-                                                 {"int8", KL_FORMAT_INT8},
-                                                 {"int4_grouped", KL_FORMAT_INT4_GROUPED},
-                                                 {"int8_grouped", KL_FORMAT_INT8_GROUPED},
-                                                 {"fp8_e4m3", KL_FORMAT_FP8_E4M3},
-                                                 {"fp8_e5m2", KL_FORMAT_FP8_E5M2},
-                                                 {"mxfp4", KL_FORMAT_MXFP4},
-                                                 {"q4_0", KL_FORMAT_Q4_0},
-                                                 {"q4_1", KL_FORMAT_Q4_1},
-                                                 {"q5_0", KL_FORMAT_Q5_0},
-                                                 {"q5_1", KL_FORMAT_Q5_1},
-                                                 {"q8_0", KL_FORMAT_Q8_0},
-                                                 {"q2_k", KL_FORMAT_Q2_K},
-                                                 {"q3_k", KL_FORMAT_Q3_K},
-                                                 {"q4_k", KL_FORMAT_Q4_K},
-                                                 {"q5_k", KL_FORMAT_Q5_K},
-                                                 {"q6_k", KL_FORMAT_Q6_K},
-                                                 {"iq4_nl", KL_FORMAT_IQ4_NL},
-                                                 {"iq4_xs", KL_FORMAT_IQ4_XS},
-                                                 {"mxfp4_gguf", KL_FORMAT_MXFP4_GGUF}};
-  CHECK(check::every_format().size() == std::size(formats));
-  for (const auto& [name, id] : formats)
-    CHECK(describe_quantized(host_tensor(nullptr, KL_F32, {0}), {name}).format == id);
+  std::map<std::string, int> constants;
+  std::ifstream header(KERNLET_TEST_FILES "/../../core/include/kernlet/quantize.h");
+  const std::regex constant(R"(^ *KL_FORMAT_(\w+) = (\d+))");
+  for (std::string line; std::getline(header, line);) {
+    if (std::smatch found; std::regex_search(line, found, constant))
+      constants[lower_case(found[1].str())] = std::stoi(found[2]);
+  }
+  std::map<std::string, int> formats = {{"dense", KL_FORMAT_DENSE}};
+  for (const FormatInfo& format : every_format()) {
+    formats[format.name] = format.id;
+    CHECK(describe_quantized(host_tensor(nullptr, KL_F32, {0}), {format.name}).format == format.id);
+  }
+  CHECK(formats == constants);
+}
+
+TEST_CASE("the list of formats gives the documented alignments, scales and GGUF types") {
+  const std::tuple<const char*, int, int, const char*> cases[] = {
+      {"nf4", 1, 4, ""},   {"int8", 1, 4, ""},     {"int4_grouped", 1, 2, ""}, {"fp8_e4m3", 1, 4, ""},
+      {"mxfp4", 1, 1, ""}, {"q4_0", 2, 0, "Q4_0"}, {"q6_k", 2, 0, "Q6_K"},     {"mxfp4_gguf", 1, 0, "MXFP4"}};
+  for (const auto& [name, code_alignment, scale_bytes, gguf_name] : cases) {
+    INFO(name);
+    const FormatInfo& format = format_named(name);
+    CHECK(format.code_alignment == code_alignment);
+    CHECK(format.scale_bytes == scale_bytes);
+    CHECK((format.gguf ? format.gguf->name : "") == gguf_name);
+  }
 }
 
 TEST_CASE("parts have the documented sizes") {

@@ -21,7 +21,9 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       const int block = 2 * this->own_k_tile() + run;
-      const auto scale = [&](int half) { return half_at(packed.own_row(half) + block * Format::kBlockBytes); };
+      const auto scale = [&](int half) {
+        return half_at(packed.own_row(half) + block * Format::kBlockBytes + Format::kDAt);
+      };
       const u32 scales = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
       runs.of[run] = step * kStepColumns + block * kRunLength < static_cast<int>(this->args_.columns) ? scales : 0;
     }
@@ -36,7 +38,7 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
       const u32 scales = runs.of[run];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const u8* codes = packed.own_row(half) + (2 * k_tile + run) * Format::kBlockBytes + 2;
+        const u8* codes = packed.own_row(half) + (2 * k_tile + run) * Format::kBlockBytes + Format::kCodesAt;
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
           const u32 integers = kIsSame<Format, gguf::Q40>
@@ -62,7 +64,7 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
     float zero_terms[2][2];        // Each has dequant_u4_minus_zero's operand in its low 16 bits.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint4 header = *reinterpret_cast<const uint4*>(packed.own_row(half));
+      const uint4 header = *reinterpret_cast<const uint4*>(packed.own_row(half) + gguf::Q4K::kHeaderAt);
       const auto six_bits = [&](u32 word, u32 low_nibbles) {
         return (own_k_tile() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030)) >>
                shift;
@@ -94,7 +96,7 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
     const auto zero_terms = scales_of<ScaleVector<u32, 2>, sizeof(scalings)>(k_tile);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u8* codes = packed.own_row(half) + gguf::Q4K::kNibblesAt + 32 * k_tile;
+      const u8* codes = packed.own_row(half) + gguf::Q4K::kLowAt + 32 * k_tile;
       const u32 words[] = {own_word(codes), own_word(codes + 16)};
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
@@ -124,8 +126,8 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
     for (int group = 0; group < 4; ++group) {
       const auto scale = [&](int half) {
         const u8* block = packed.own_row(half);
-        return half_at(block + 208) * (ptx::kIsF16<T> ? 16 : 1) *
-               difference_of(block[192 + 4 * own_k_tile() + group] ^ 128, 128);
+        return half_at(block + gguf::Q6K::kDAt) * (ptx::kIsF16<T> ? 16 : 1) *
+               difference_of(block[gguf::Q6K::kScalesAt + 4 * own_k_tile() + group] ^ 128, 128);
       };
       groups.of[group] = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
     }
@@ -150,7 +152,7 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
           constexpr u32 kMagic =
               ptx::kIsF16<T> ? 0x5400 * ptx::kEachHalf : ptx::kMagic<T>;  // In f16, 64 counts in 16ths.
           const u32 integers = ptx::add_x2<T>(__byte_perm(codes, kMagic, 0x5250 + p * 0x0101),
-                                              (kMagic | ptx::kSignBits) + 32 * ptx::kEachHalf);
+                                              (kMagic | ptx::kSignBits) + gguf::Q6K::kZero * ptx::kEachHalf);
           weights.pairs[half][2 * group + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
         }
       }
@@ -164,9 +166,9 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
     for (int half = 0; half < 2; ++half) {
       const u8* block = packed.own_row(half);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) lows_[half][i] = own_word(block + side * 64 + i * 16);
+      for (int i = 0; i < 4; ++i) lows_[half][i] = own_word(block + gguf::Q6K::kLowAt + side * 64 + i * 16);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) highs_[half][i] = own_word(block + 128 + side * 32 + i * 16);
+      for (int i = 0; i < 2; ++i) highs_[half][i] = own_word(block + gguf::Q6K::kHighAt + side * 32 + i * 16);
     }
   }
 
