@@ -64,6 +64,8 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
     float zero_terms[2][2];        // Each has dequant_u4_minus_zero's operand in its low 16 bits.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      // header.x is the super-block's d and dmin. The other words hold a 6-bit scale and minimum for each run: those of
+      // runs 0 to 3 whole, and those of runs 4 to 7 as a nibble of header.w below two spare bits of the others.
       const uint4 header = *reinterpret_cast<const uint4*>(packed.own_row(half) + gguf::Q4K::kHeaderAt);
       const auto six_bits = [&](u32 word, u32 low_nibbles) {
         return (own_k_tile() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030)) >>
@@ -76,7 +78,7 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
         const float scale = F16{static_cast<u16>(header.x)}.widen() * difference_of((scales >> (8 * run)) & 255, 0);
         const float minimum =
             F16{static_cast<u16>(header.x >> 16)}.widen() * difference_of((minimums >> (8 * run)) & 255, 0);
-        // From 2^23 on floats are integers, so the fma rounds the zero.
+        // zero = minimum / scale, clamped to the codes 0 to 15. From 2^23 on floats are integers, so the fma rounds it.
         constexpr float kTermOfNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + 15;
         const float share = __saturatef(minimum * ptx::rcp_approx(15 * scale));
         zero_terms[run][half] = fmaf(share, -15, kTermOfNoZero);
@@ -124,6 +126,7 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
     ScaleVector<u32, 4> groups;
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
+      // A group's scale is the super-block's d times a signed byte.
       const auto scale = [&](int half) {
         const u8* block = packed.own_row(half);
         return half_at(block + gguf::Q6K::kDAt) * (ptx::kIsF16<T> ? 16 : 1) *
@@ -142,6 +145,7 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
       const u32 scales = groups.of[group];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        // A code's top two bits move to bits 4 and 5, above its low nibble.
         const u32 high = highs_[half][group % 2];
         const int from_bit = k_tile % 2 * 4 + group / 2 * 2;
         const u32 moved = __funnelshift_r(high, high, from_bit - 4);
@@ -149,8 +153,8 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
             ptx::lop3_and_or(lows_[half][group] >> (k_tile % 2 * 4), 15 * kEachByte, moved & (48 * kEachByte));
 #pragma unroll
         for (int p = 0; p < 2; ++p) {
-          constexpr u32 kMagic =
-              ptx::kIsF16<T> ? 0x5400 * ptx::kEachHalf : ptx::kMagic<T>;  // In f16, 64 counts in 16ths.
+          // 0x5400 is 64 in f16, whose last place is 1/16. The prmt puts two codes in the magic number's mantissas.
+          constexpr u32 kMagic = ptx::kIsF16<T> ? 0x5400 * ptx::kEachHalf : ptx::kMagic<T>;
           const u32 integers = ptx::add_x2<T>(__byte_perm(codes, kMagic, 0x5250 + p * 0x0101),
                                               (kMagic | ptx::kSignBits) + gguf::Q6K::kZero * ptx::kEachHalf);
           weights.pairs[half][2 * group + p] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
