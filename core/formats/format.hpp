@@ -21,12 +21,13 @@ constexpr int kRunLength = 32;
 using RunValues = float[kRunLength];  // Zero past a short run's end.
 
 enum class Blocks : u8 {
-  kFixed,       // The default, and no other.
-  kPowerOfTwo,  // From a run to kLargestFlatBlock.
-  kRuns,        // Any number of runs, or a whole row.
+  kFixed,       // A block has the default size, and no other.
+  kPowerOfTwo,  // A block is a power of two, from a run to kLargestFlatBlock.
+  kRuns,        // A block is any number of runs, or a whole row.
 };
 constexpr int kLargestFlatBlock = 4096;
 
+// The choices that a kl_quantized of a format may make.
 struct Rules {
   int default_block = 0;
   Blocks blocks = Blocks::kFixed;
@@ -70,10 +71,10 @@ struct Extremes {
     below = greater(below, other.below);
   }
   [[nodiscard]] KL_PORTABLE u32 largest() const { return greater(above, below); }
-  [[nodiscard]] KL_PORTABLE bool pass(float limit) const { return largest() > bits_of(limit); }
+  [[nodiscard]] KL_PORTABLE bool exceed(float limit) const { return largest() > bits_of(limit); }
   // NaN or infinity in a product's input is no fault. It reaches its token's outputs, as in any other product.
   [[nodiscard]] KL_PORTABLE bool is_fault(float limit, bool is_input) const {
-    return pass(limit) && !(is_input && largest() >= kInfinityBits);
+    return exceed(limit) && !(is_input && largest() >= kInfinityBits);
   }
 };
 
@@ -86,7 +87,7 @@ KL_PORTABLE bool outgrows_half(float largest, float largest_decoded) {
 }
 
 struct Scaling {
-  float scale;   // As it is stored.
+  float scale;   // The scale as it is stored.
   float factor;  // What a value is multiplied by. 0 if the block is blank: its scale is 0 or NaN.
   int zero = 0;
 
@@ -96,7 +97,7 @@ struct Scaling {
 // A block that holds a value past the limit gets a NaN scale.
 template <class Format>
 KL_PORTABLE Scaling scaling_of_block(const Weights& w, Extremes extremes) {
-  if (extremes.pass(Format::limit(w))) extremes = {kNanBits, kNanBits};
+  if (extremes.exceed(Format::limit(w))) extremes = {kNanBits, kNanBits};
   return Format::scaling_for(w, extremes);
 }
 
@@ -135,7 +136,7 @@ struct FormatDefaults {
   }
 };
 
-// For formats of one byte for each value, in row-major order.
+// The base of formats with one byte for each value, in row-major order.
 struct ByteCodes : FormatDefaults {
   static constexpr int kCodeBits = 8;
 
@@ -151,7 +152,7 @@ struct ByteCodes : FormatDefaults {
 struct SplitScale {
   float first;
   float second;
-  int split;  // The first value that takes the second.
+  int split;  // The first value that takes the second scale.
 
   template <class ScaleOfBlock>
   static KL_PORTABLE SplitScale of(const Weights& w, i64 index, int length, const ScaleOfBlock& scale_of) {

@@ -43,7 +43,7 @@ struct Grouped : FormatDefaults {
     return (column & ~Index{31}) | (column & 6) << 2 | (column & 1) << 2 | (column >> 3 & 3);
   }
 
-  // As it is stored, so that nothing waits for the loads until the first use.
+  // A group's scale and zero as they are stored, so that nothing waits for the loads until the first use.
   struct Group {
     u32 scale_bits;
     u32 zero;
@@ -69,7 +69,7 @@ struct Grouped : FormatDefaults {
     }
   };
 
-  // These count columns as they are stored. The column order says where each of the tensor's is.
+  // The next two count columns as they are stored. The column order says where each of the tensor's columns is.
   static KL_PORTABLE Run fetch(const Weights& w, i64 row, i64 column, int length) {
     const Group group = group_at(w, row, column / w.block_columns);
     return {RunCodes<kBits>::load(codes_of(w, row, column), kBits == 8 ? length : kRunBytes), group.scale(w),
@@ -99,10 +99,11 @@ struct Grouped : FormatDefaults {
     }));
     const bool shifted = w.has(kZeroPoints) && scaling.factor > 0;
     scaling.zero = shifted ? nearest_integer(rounded_product(below, scaling.factor)) : kMiddle;
-    if (!extremes.pass(kLargestHalf / 2) || extremes.pass(kLargestHalf)) return scaling;
+    if (!extremes.exceed(kLargestHalf / 2) || extremes.exceed(kLargestHalf)) return scaling;
     // Where the nearest code lies past the top of f16, a lower factor leads to the one before it.
     const float largest = greater(below, above);
     const auto steps = static_cast<float>(nearest_integer(rounded_product(largest, scaling.factor)));
+    // 0.5625 is just over half a step, so that the largest value rounds down.
     if (outgrows_half(largest, rounded_product(scaling.scale, steps)))
       scaling.factor = rounded_quotient(steps - 0.5625F, largest);
     return scaling;

@@ -44,12 +44,12 @@ struct Map8 : ByteCodes {
     return nearest(table, rounded_product(value, scaling.factor));
   }
 
-  // Between entry `upper` and the one before.
+  // The midpoint between entry `upper` and the one before it.
   static KL_PORTABLE float boundary(const float* table, int upper) {
     return rounded_sum(table[upper - 1], table[upper]) * 0.5F;
   }
 
-  // A tie takes the even code.
+  // The code of the nearest entry, by binary search. A tie takes the even code.
   static KL_PORTABLE u32 nearest(const float* table, float value) {
     int code = 0;
     for (int step = kTableSize / 2; step > 0; step /= 2) {

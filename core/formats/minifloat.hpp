@@ -24,7 +24,7 @@ struct Minifloat {
 
   static KL_PORTABLE float largest() { return decode(kLargestCode); }
 
-  // To nearest even, saturating. The value is finite.
+  // Rounds a finite value to nearest even, and saturates.
   static KL_PORTABLE u32 encode(float value) {
     const u32 magnitude = lesser(magnitude_bits(value), bits_of(largest()));
     const u32 exponent = greater(magnitude & kInfinityBits, kLowestExponent << 23);

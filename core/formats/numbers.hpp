@@ -8,7 +8,7 @@
 #define KL_PORTABLE inline
 #endif
 
-// The first keeps the arrays that a loop indexes in a GPU's registers. The second keeps a rare loop small.
+// KL_UNROLL keeps the arrays that a loop indexes in a GPU's registers. KL_NO_UNROLL keeps a rare loop small.
 #ifdef __CUDA_ARCH__
 #define KL_UNROLL _Pragma("unroll")
 #define KL_NO_UNROLL _Pragma("unroll 1")
@@ -70,7 +70,7 @@ constexpr u32 kNanBits = 0x7FC00000;
 KL_PORTABLE u32 magnitude_bits(float value) { return bits_of(value) & 0x7FFFFFFFU; }
 KL_PORTABLE bool is_finite(float value) { return magnitude_bits(value) < kInfinityBits; }
 
-// Ties go to even. The magnitude must be below 2^22: the sum then leaves the integer in its low bits.
+// Rounds to nearest even. The magnitude must be below 2^22: the sum then leaves the integer in its low bits.
 KL_PORTABLE int nearest_integer(float value) {
   constexpr float kShift = 0x1.8p23F;
   return static_cast<int>(bits_of(rounded_sum(value, kShift)) - bits_of(kShift));

@@ -39,7 +39,7 @@ struct Packed {
     return packed;
   }
 
-  // The first `count` bytes, at any alignment. The rest are zero.
+  // Loads the first `count` bytes, at any alignment. The rest are zero.
   static KL_PORTABLE Packed load(const u8* from, int count) {
     if (moves_at_once(from, count)) return load<16>(from);
     Packed packed{};
@@ -78,12 +78,12 @@ struct Packed {
 
   [[nodiscard]] KL_PORTABLE u32 nibble(int index) const { return (byte(index / 2) >> (4 * (index % 2))) & 15; }
 
-  // Into bits that are still zero.
+  // Writes a value into bits that are still zero.
   KL_PORTABLE void put(int byte_index, int bit, u32 value) {
     words[byte_index / 4] += value << (8 * (byte_index % 4) + bit);
   }
 
-  // Of each byte, the `width` bits from `bit` up.
+  // Extracts from each byte the `width` bits from `bit` up.
   [[nodiscard]] KL_PORTABLE Packed fields(int bit, int width) const {
     Packed result;
     KL_UNROLL
@@ -91,7 +91,7 @@ struct Packed {
     return result;
   }
 
-  // Each byte with that of `high` above its lowest `bit` bits.
+  // Puts each byte of `high` above the lowest `bit` bits of this one's.
   [[nodiscard]] KL_PORTABLE Packed joined(const Packed& high, int bit) const {
     Packed result;
     KL_UNROLL

@@ -7,7 +7,8 @@ namespace kernlet {
 
 constexpr int kPoisonedI32 = -0x7FFFFFFF - 1;
 
-// NaN, or the lowest integer. `dtype` is the C API's number, of whole bytes: its kind is in byte 0, and its bits in 1.
+// Stores NaN, or the lowest integer. `dtype` is the C API's number for a type of whole bytes: its kind is in byte 0,
+// and its bits are in byte 1.
 KL_PORTABLE void store_poison(void* data, int dtype, i64 index) {
   const int bits = dtype >> 8 & 0xFF;
   const int kind = dtype & 0xFF;

@@ -15,11 +15,11 @@ struct RowSelection {
 
   i64 count;
   i64 first;            // Without indices, the rows from this one on. With them, where the piece starts in the tensor.
-  const void* indices;  // Into the whole tensor.
-  bool wide;            // They are 64-bit.
+  const void* indices;  // Rows of the whole tensor.
+  bool wide;            // The indices are 64-bit.
   i64 whole_rows;
 
-  // Counted in the piece, which has `rows`.
+  // The source of an output row, counted in the piece, which has `rows`.
   [[nodiscard]] KL_PORTABLE i64 source(i64 output_row, i64 rows) const {
     if (indices == nullptr) return first + output_row;
     const i64 index = load_index(indices, wide, output_row);
@@ -30,12 +30,12 @@ struct RowSelection {
 
 struct ExpertCounts {
   const void* counts;
-  bool wide;  // They are 64-bit.
+  bool wide;  // The counts are 64-bit.
   i64 experts;
 
   [[nodiscard]] KL_PORTABLE i64 of(i64 expert) const { return load_index(counts, wide, expert); }
 
-  // The first whose count is impossible, or else the last if they do not add up, or else -1.
+  // The first expert whose count is impossible, or else the last if the counts do not add up, or else -1.
   [[nodiscard]] KL_PORTABLE i64 first_fault(i64 tokens) const {
     i64 left = tokens;
     for (i64 expert = 0; expert < experts; ++expert) {

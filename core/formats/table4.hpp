@@ -6,7 +6,7 @@
 
 namespace kernlet {
 
-// All but the levels.
+// What NF4 and FP4 share, which is all but the levels.
 struct Table4 : FormatDefaults {
   static constexpr Rules kRules{.default_block = 64, .blocks = Blocks::kPowerOfTwo, .flags = kNested};
   static constexpr int kTableSize = 16;
@@ -59,7 +59,7 @@ struct Table4 : FormatDefaults {
   static KL_PORTABLE Scaling scaling_for(const Weights& /*w*/, const Extremes& extremes) {
     return Scaling::by(scale_of_block(extremes.largest()));
   }
-  // The run starts a byte.
+  // The run must start on a byte.
   static KL_PORTABLE void store_run(const Weights& w, i64 row, i64 column, int length, const Codes& codes) {
     codes.store(w.part<u8>(kCodes) + (w.index_of(row, column) >> 1), (length + 1) / 2);
   }
@@ -89,13 +89,13 @@ struct Nf4 : Table4 {
              0x1.00da06p-1F, 0x1.491b5ep-1F, 0x1.b913b2p-1F, 2.0F}};
   }
 
-  static KL_PORTABLE u32 blank_code(const Scaling& /*scaling*/) { return 7; }
+  static KL_PORTABLE u32 blank_code(const Scaling& /*scaling*/) { return 7; }  // The code of 0.
   static KL_PORTABLE u32 encode(const Scaling& scaling, const float* /*table*/, float value) {
     return count_below(thresholds(), rounded_product(value, scaling.factor));
   }
 };
 
-// Not the E2M1 of MXFP4. Bit 3 is the sign.
+// bitsandbytes' FP4, which is not the E2M1 of MXFP4. Bit 3 is the sign.
 struct Fp4 : Table4 {
   static constexpr int kId = 2;
   static constexpr const char* kName = "fp4";
@@ -106,7 +106,7 @@ struct Fp4 : Table4 {
              -0x1.555556p-3F, -0x1.000000p-2F}};
   }
 
-  // Between magnitudes, in rising order. These are bitsandbytes' own: some are short decimals, not midpoints.
+  // The thresholds between magnitudes, rising. These are bitsandbytes' own: some are short decimals, not midpoints.
   static KL_PORTABLE constexpr Levels thresholds() {
     return {{0x1.555572p-9F, 0x1.600000p-4F, 0x1.aaaaaap-3F, 0x1.2aaaaap-2F, 0x1.aaaaacp-2F, 0x1.2aaaa0p-1F,
              0x1.aaaaaap-1F, 2, 2, 2, 2, 2, 2, 2, 2, 2}};

@@ -16,8 +16,8 @@ struct Weights {
   void* parts[kPartCount];
   i64 rows;
   i64 columns;
-  i64 count;  // Their product.
-  // The values that share a scale.
+  i64 count;  // rows * columns.
+  // A block is the values that share a scale.
   i64 block_rows;
   i64 block_columns;
   i64 blocks_per_row;
@@ -33,7 +33,7 @@ struct Weights {
   }
   [[nodiscard]] KL_PORTABLE bool has(Flag flag) const { return (flags & flag) != 0; }
   [[nodiscard]] KL_PORTABLE i64 index_of(i64 row, i64 column) const { return row * columns + column; }
-  // For formats whose blocks run over the flattened tensor.
+  // The number of blocks, for formats whose blocks run over the flattened tensor.
   [[nodiscard]] KL_PORTABLE i64 flat_blocks() const { return (count + block_columns - 1) >> block_shift; }
 };
 

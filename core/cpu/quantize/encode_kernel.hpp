@@ -37,7 +37,7 @@ class EncodeKernel {
 
   [[gnu::flatten]] static bool encode_q8_0(const EncoderInput& x, const Weights& w, const EncodedBlock& block) {
     const Extremes extremes = extremes_of(x, block.column, kRunLength);
-    if (extremes.pass(kFarFromOverflow)) return false;
+    if (extremes.exceed(kFarFromOverflow)) return false;
     const float step = float_from_bits(extremes.largest()) / gguf::Q80::kLargestCode;
     const float inverse = gguf::inverse_of_step(step);
     alignas(64) RunValues values;
@@ -58,7 +58,7 @@ class EncodeKernel {
     constexpr bool kHasOffset = Format::kZero == 0;
     const Extremes extremes = extremes_of(x, block.column, kRunLength);
     const bool is_plain = kHasOffset ? extremes.above != 0 && extremes.below != 0 : extremes.above != extremes.below;
-    if (!is_plain || extremes.pass(kFarFromOverflow)) return false;
+    if (!is_plain || extremes.exceed(kFarFromOverflow)) return false;
     const float highest = float_from_bits(extremes.above);
     const float lowest = kHasOffset || extremes.below > extremes.above ? -float_from_bits(extremes.below) : highest;
     const float step = kHasOffset ? (highest - lowest) / Format::kLargestCode : lowest / -Format::kZero;

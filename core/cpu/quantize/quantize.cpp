@@ -45,7 +45,7 @@ class Input {
 
   // Reports the first of a run that the format cannot take. False if there is none.
   bool report_fault(i64 first, const RunValues& values) const {
-    if (!Extremes::of(values).pass(limit_)) return false;
+    if (!Extremes::of(values).exceed(limit_)) return false;
     const float* found =
         std::ranges::find_if(values, [&](float value) { return magnitude_bits(value) > bits_of(limit_); });
     job_.report(is_finite(*found) ? KL_CAUSE_TOO_LARGE : KL_CAUSE_NOT_FINITE, origin_ + first + (found - values));

@@ -19,14 +19,15 @@ constexpr i64 kIndexEntryBytes = sizeof(u64);
 // The C API's KL_CAUSE_ values.
 enum Fault : u8 { kSound = 0, kNoRoom = 7, kNotAStream, kCut, kDamaged, kTooNew, kOtherArray };
 
-// A checksum is the sum of these, so its words may be added in any order. No change to one word leaves it the same.
+// A checksum is the sum of these terms, so its words may be added in any order. A term is a bijection of its word, by
+// MurmurHash3's multipliers, so no change to one word leaves the sum the same.
 KL_PORTABLE u32 checksum_term(u32 word, u32 position) {
   u32 mixed = (word + (position + 1) * 0x9E3779B9U) * 0x85EBCA6BU;
   mixed = (mixed ^ mixed >> 15) * 0xC2B2AE35U;
   return mixed ^ mixed >> 16;
 }
 
-// The tiles' bodies follow it.
+// The start of a chunk. The tiles' bodies follow it.
 struct ChunkHead {
   u32 checksum;  // Over the whole chunk, with the chunk's number in this word's place.
   u16 descriptors[kChunkTiles];
@@ -49,7 +50,7 @@ KL_PORTABLE bool is_chunk_span(u64 start, u64 end, int values, int dtype) {
          end - start <= static_cast<u64>(most_chunk_bytes(values, dtype)) && (start | end) % 4 == 0;
 }
 
-// As it is stored, except that a stream has only `rank` extents.
+// The header as it is stored, except that a stream has only `rank` extents.
 struct Header {
   static constexpr i64 kFixedBytes = 48;
 
@@ -97,7 +98,7 @@ struct Header {
     return sum;
   }
 
-  // This must be a copy of the first bytes of `available`, with zeros for any that are missing.
+  // Checks a header that was copied from the start of `available` bytes, with zeros for any that are missing.
   [[nodiscard]] KL_PORTABLE Fault check(u64 available) const {
     const u32 magic_seen = available < sizeof(magic) ? (1U << 8 * available) - 1 : ~0U;
     if (magic != (kMagic & magic_seen)) return kNotAStream;

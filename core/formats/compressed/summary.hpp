@@ -46,12 +46,12 @@ KL_PORTABLE u32 aligned_magnitude(Real value, int tile_exponent) {
          lesser(tile_exponent - exponent, 31);
 }
 
-// All zeros for no values.
+// The summary of no values is all zeros.
 struct Summary {
   static constexpr int kLimbBits = 24;
   static constexpr int kLimbs = 189;
 
-  u64 largest_key;  // Of a double.
+  u64 largest_key;  // The key of the largest value, as a double.
   u64 complement_of_smallest_key;
   u64 count;
   // The sum of squares in fixed point, lowest limb first. Carries stay where they arise, and 2^40 tiles have room.
@@ -98,14 +98,14 @@ struct Summary {
   static constexpr int kHighestLimb = 4 * Precision<double>::kBias / kLimbBits + 3;
   static_assert(kHighestLimb < kLimbs);
 
-  // For a sum that is finite and not negative.
+  // a + b, rounded down. The sum must be finite and not negative.
   static KL_PORTABLE double sum_down(double a, double b) {
     const bool is_a_larger = magnitude_of(a) >= magnitude_of(b);
     const double sum = rounded_sum(a, b);
     return rounded_sum(sum, is_a_larger ? -a : -b) > (is_a_larger ? b : a) ? just_below(sum) : sum;
   }
 
-  // 0 unless the product is positive. The sign of what was rounded off survives even if it underflows.
+  // a * b, rounded down, or 0 unless that is positive. The sign of the rounding error survives even if it underflows.
   static KL_PORTABLE double product_down(double a, double b) {
     const double product = rounded_product(a, b);
     if (!(product > 0)) return 0;

@@ -12,6 +12,7 @@ constexpr int kGroupLength = 8;
 constexpr int kLaneGroups = kLaneLength / kGroupLength;
 constexpr int kTileGroups = kTileLength / kGroupLength;
 
+// A residual is the integer itself, its first difference or its second.
 constexpr int kOrders = 3;
 constexpr int kSampledGroup = 1;  // An encoder takes the order that packs this group of every lane best.
 constexpr int kWidthCodeBits = 4;
@@ -24,6 +25,7 @@ enum class TileKind : u8 {
   kExact  // The integers are the values' own bits.
 };
 
+// A descriptor is stored in 16 bits: the body's words in the low 12, then the order in two, and the kind in two.
 struct TileDescriptor {
   static constexpr int kRawOrder = 3;  // With kExact: the body is the values themselves.
 
@@ -46,7 +48,8 @@ struct TileDescriptor {
   }
 };
 
-// What a tile's residuals share. A tile without residuals has none of it stored, and it is all zero.
+// What a tile's residuals share, stored in 16 bits: the base in six, the shift in six, and then is_folded. A tile
+// without residuals stores none, and its fields are zero.
 struct Packing {
   int base = 0;            // Added to every width code but 0.
   int shift = 0;           // The low bits that all of its integers lack.
@@ -62,6 +65,11 @@ struct Packing {
   [[nodiscard]] KL_PORTABLE int width_of(int code) const { return code == 0 ? 0 : base + code; }
 };
 
+// The residuals start with a 32-bit mask of the lanes that have any, the 16-bit Packing, and each such lane's width
+// codes.
+constexpr int kResidualHeadBytes = 4 + 2;
+constexpr int kWidthCodesBytes = kLaneGroups * kWidthCodeBits / 8;
+
 // The sizes of a body's two parts. `lanes` counts those that hold any exception, or any residual.
 KL_PORTABLE int exception_bytes(int lanes, int stored_values, int dtype) {
   return 4 * (1 + lanes) + ((stored_values * bytes_of_dtype(dtype) + 3) & ~3);
@@ -69,16 +77,17 @@ KL_PORTABLE int exception_bytes(int lanes, int stored_values, int dtype) {
 
 template <class Integer>
 KL_PORTABLE int residual_bytes(int order, int lanes, int group_bytes) {
-  return (order != 0 ? int{sizeof(Integer)} : 0) + (lanes != 0 ? (4 + 2 + 2 * lanes + group_bytes + 3) & ~3 : 0);
+  return (order != 0 ? int{sizeof(Integer)} : 0) +
+         (lanes != 0 ? (kResidualHeadBytes + kWidthCodesBytes * lanes + group_bytes + 3) & ~3 : 0);
 }
 
-// This has as many bits as the residual needs in two's complement, and 0 has none.
+// An integer with as many bits as the residual needs in two's complement. That of 0 has none.
 template <class Integer>
 KL_PORTABLE Integer width_bits(Integer residual) {
   return residual ^ residual << 1;
 }
 
-// Added to a residual of that width when it is stored, so that it is not negative.
+// The bias of a stored residual of this width, which keeps it from being negative.
 template <class Integer>
 KL_PORTABLE Integer residual_offset(int width) {
   return width == 0 ? 0 : Integer{1} << (width - 1);

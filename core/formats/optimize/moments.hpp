@@ -70,7 +70,7 @@ struct MomentMap {
     return binades;
   }
 
-  // The same code, for a processor that looks up faster than it compares.
+  // The same code by a table of binades, which is faster on a GPU than seven lines.
   static KL_PORTABLE u32 code_of(float share, float dither, const Binades& table) {
     constexpr u32 kLeastExponent = 128 - kBinades;
     const auto lines = table.of[greater(magnitude_bits(share) >> 23, kLeastExponent) - kLeastExponent];
@@ -131,17 +131,20 @@ class Dither {
   Dither() = default;
   KL_PORTABLE explicit Dither(double step) : phase_(0), size_(0) {
     if (!(step >= kFirstStep && step < 0x1p63)) return;
-    phase_ = static_cast<u32>(static_cast<u64>(step)) * 0x9E3779B9U;
+    phase_ = static_cast<u32>(static_cast<u64>(step)) * kStepStride;
     size_ = 0x1p-32F;
   }
 
-  // From -1/2 to 1/2, for a value's place in its block.
+  // The dither for a value's position in its block, from -1/2 to 1/2.
   [[nodiscard]] KL_PORTABLE float at(int place) const {
-    return rounded_product(static_cast<float>(static_cast<int>(phase_ + place * 0xC13FA9A9U)), size_);
+    return rounded_product(static_cast<float>(static_cast<int>(phase_ + place * kPlaceStride)), size_);
   }
 
  private:
   static constexpr double kFirstStep = 8;
+  // 2^32 over the golden ratio and over the plastic number, whose multiples are low-discrepancy sequences.
+  static constexpr u32 kStepStride = 0x9E3779B9U;
+  static constexpr u32 kPlaceStride = 0xC13FA9A9U;
   u32 phase_;
   float size_;
 };
@@ -149,7 +152,7 @@ class Dither {
 // Beyond this a moment counts as not finite, so that the reciprocal of every scale is a normal number.
 constexpr float kLargestMoment = 0x1p125F;
 
-// The scale for a block with this largest magnitude, and what turns its values into shares.
+// The scale of a block with this largest magnitude, and the factor that turns its values into shares of it.
 struct MomentScale {
   float scale;
   float factor;

@@ -59,7 +59,7 @@ struct State {
   float second;
 };
 
-// A parameter's step, with all worked out that its values share.
+// One parameter's update, with the coefficients that all its values share worked out.
 class Update {
  public:
   Update() = default;
@@ -78,6 +78,7 @@ class Update {
     const bool is_step = step >= 1 && step < 0x1p63;
     double root = 1;
     if (s.has_second() && is_step) {
+      // Adam's bias corrections are folded into the rate and epsilon.
       root = rounded_root(1 - power(s.beta2, static_cast<u64>(step)));
       rate = rate / (1 - power(s.beta1, static_cast<u64>(step))) * root;
     }
@@ -91,7 +92,7 @@ class Update {
 
   [[nodiscard]] KL_PORTABLE const Dither& dither() const { return dither_; }
 
-  // False if the value is skipped. Adam and AdamW are told apart above.
+  // Returns false if the value is skipped. kAdam also serves AdamW, which differs only in the coefficients.
   template <Rule kRule>
   KL_PORTABLE bool apply(float gradient, State& state) const {
     gradient = rounded_sum(rounded_product(gradient, direction_), rounded_product(state.value, added_decay_));
@@ -117,6 +118,7 @@ class Update {
   }
 
  private:
+  // A linear combination of an old and a new value.
   struct Mix {
     float of_old;
     float of_new;
@@ -149,7 +151,7 @@ class Update {
   float kept_;
   Mix first_;
   Mix second_;
-  Mix ahead_;  // Of the first moment and the gradient, for Lion and SGD to move along.
+  Mix ahead_;  // The mix of the first moment and the gradient along which Lion and SGD move.
   float epsilon_;
   float descent_;
   u32 value_to_infinity_;  // Lifts the bits of a magnitude that overflows the values' type to those of infinity.

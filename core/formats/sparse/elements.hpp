@@ -6,7 +6,7 @@
 
 namespace kernlet::sparse {
 
-// Types are the C API's numbers.
+// A dtype is the C API's number: its kind is in byte 0, its bits are in byte 1, and its one lane is in byte 2.
 KL_PORTABLE constexpr int integer_type(int bits, bool is_signed) { return 0x10000 | bits << 8 | (is_signed ? 0 : 1); }
 KL_PORTABLE constexpr int bits_in(int dtype) { return dtype >> 8 & 0xFF; }
 KL_PORTABLE constexpr bool is_integer(int dtype) { return (dtype & 0xFF) <= 1; }
@@ -15,7 +15,7 @@ KL_PORTABLE constexpr i64 bytes_for(int dtype, i64 count) { return (count * bits
 constexpr int kI32 = integer_type(32, true);
 constexpr int kF64 = 0x14002;
 
-// Of the operands of a product: 4, 8 or 16 bits. Of two in a byte, the first is in the low half.
+// Loads an integer of 4, 8 or 16 bits. Of two in a byte, the first is in the low half.
 KL_PORTABLE int load_integer(const u8* line, int dtype, i64 index) {
   const int bits = bits_in(dtype);
   const u32 code = bits == 16  ? reinterpret_cast<const u16*>(line)[index]
@@ -25,7 +25,7 @@ KL_PORTABLE int load_integer(const u8* line, int dtype, i64 index) {
   return static_cast<int>((code ^ sign) - sign);
 }
 
-// Sums are i64 or int for integers, double for f64, and float for the other types.
+// An accumulator is i64 or int for integers, double for f64, and float for the other types.
 template <class Sum>
 constexpr bool kIsExact = Sum{1} / 2 == 0;
 
@@ -40,7 +40,7 @@ KL_PORTABLE Sum load_operand(const u8* line, int dtype, i64 index) {
   }
 }
 
-// False if an integer does not fit, and is poisoned. Integer outputs take no factor.
+// Returns false if an integer overflows, and stores poison for it. Integer outputs take no factor.
 template <class Sum>
 KL_PORTABLE bool store_sum(u8* line, int dtype, i64 index, Sum sum, double factor) {
   if constexpr (kIsExact<Sum>) {
@@ -63,7 +63,7 @@ KL_PORTABLE bool store_sum(u8* line, int dtype, i64 index, Sum sum, double facto
 struct Matrices {
   u8* data;
   i64 pitch;
-  i64 batch_pitch;  // 0 if one serves the whole batch.
+  i64 batch_pitch;  // 0 if one matrix serves the whole batch.
   int dtype;
   bool by_columns;
 

@@ -8,10 +8,10 @@ namespace kernlet::sparse {
 
 constexpr int kLongestVector = 8;
 
-// The C API's causes.
+// The C API's KL_CAUSE_ values.
 enum Cause : u8 { kBadIndex = 4, kBadOffsets = 13, kOverflow = 14 };
 
-// The first fault that a thread has seen.
+// The fault of lowest index that a thread has seen. The key has the cause in its low four bits.
 struct Fault {
   u64 key = ~u64{0};
 
@@ -33,15 +33,15 @@ struct Span {
   i64 end;
 };
 
-// The positions of 2:4 are in the order that the tensor cores take. A word serves 16 columns of rows r and r + 8, in
-// its low and high half. Each kept value has two bits, its place among its four columns.
+// The 2:4 metadata is in the order that the sparse tensor cores take. A word serves 16 columns of rows r and r + 8,
+// in its low and high half. Each kept value has two bits, its position among its four columns.
 namespace two_of_four {
 
 constexpr int kColumnMultiple = 128;
 constexpr int kBlockRows = 16;
-constexpr u32 kFirstTwo = 0x44444444;
+constexpr u32 kFirstTwo = 0x44444444;  // Metadata that keeps the first two of every four columns.
 
-// The values of a row, which are as many as the words for a block of rows.
+// The values that a row keeps. A block of 16 rows has as many metadata words.
 KL_PORTABLE constexpr i64 slots_for(i64 columns) { return round_up<i64>(columns, kColumnMultiple) / 2; }
 
 KL_PORTABLE constexpr i64 word_of(i64 row, i64 slot, i64 slots) {
@@ -49,7 +49,7 @@ KL_PORTABLE constexpr i64 word_of(i64 row, i64 slot, i64 slots) {
 }
 KL_PORTABLE constexpr int shift_of(i64 row, i64 slot) { return static_cast<int>(row / 8 % 2 * 16 + slot % 8 * 2); }
 
-// In each four bits, the second place must be after the first.
+// Whether a metadata word is valid: in each four bits, the second position must be after the first.
 KL_PORTABLE constexpr bool is_rising(u32 word) {
   constexpr u32 kEach = 0x11111111;
   return (((word >> 2 & 3 * kEach) + (~word & 3 * kEach)) & 4 * kEach) == 4 * kEach;
@@ -78,7 +78,7 @@ struct Pattern {
     return static_cast<int>(lesser<i64>(rows.count - (band << vector_shift), vector_length()));
   }
 
-  // Of vectors. It is empty if the offsets are faulty.
+  // A band's entries in the vector layout. The span is empty if the offsets are faulty.
   [[nodiscard]] KL_PORTABLE Span vectors_of(i64 band, Fault& fault) const {
     const i64 begin = load_index(offsets, wide_offsets, band);
     const i64 end = load_index(offsets, wide_offsets, band + 1);
@@ -101,7 +101,7 @@ struct Pattern {
     return kFaulty;
   }
 
-  // These take either layout.
+  // The next two take either layout.
   [[nodiscard]] KL_PORTABLE Span entries_of(i64 band, Fault& fault) const {
     return is_two_of_four ? Span{0, two_of_four::slots_for(columns.whole)} : vectors_of(band, fault);
   }

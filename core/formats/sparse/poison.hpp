@@ -20,7 +20,7 @@ KL_PORTABLE void poison_row(const Matrices& to, i64 batch, i64 row, Span columns
     store_poison(to.line(batch, to.by_columns ? column : row), to.dtype, to.by_columns ? row : column);
 }
 
-// A dense output has the band's rows spoiled.
+// Poisons a faulty band's rows of a dense output.
 KL_PORTABLE void poison_rows(const Pattern& pattern, i64 band, const Matrices& to, i64 batch, Span columns,
                              i64 step = 1) {
   const int rows = is_faulty(pattern, band) ? pattern.rows_in(band) : 0;
@@ -28,8 +28,8 @@ KL_PORTABLE void poison_rows(const Pattern& pattern, i64 band, const Matrices& t
   for (int row = 0; row < rows; ++row) poison_row(to, batch, (band << pattern.vector_shift) + row, columns, step);
 }
 
-// A sparse output has an entry spoiled by its own index, or with `whole_band` by any of the band's. Faulty offsets
-// spoil the entries between them, so that none is left unwritten.
+// Poisons each entry of a sparse output whose index is faulty, or with `whole_band` all of the band's. Faulty
+// offsets spoil the entries between them, so that none is left unwritten.
 KL_PORTABLE void poison_entries(const Pattern& pattern, i64 band, const Matrices& to, i64 batch, bool whole_band,
                                 i64 first = 0, i64 step = 1) {
   Fault fault;

@@ -10,6 +10,7 @@ namespace kernlet::kernels {
 
 static_assert(compressed::kTileLanes == kWarpSize, "a warp takes a tile");
 
+// The type that an element is computed in, and an integer of its size.
 template <class T>
 struct Element {
   using Real = float;
@@ -33,6 +34,7 @@ struct TileLayout {
   static constexpr int kRowVectors = compressed::kLaneLength * sizeof(T) / 16;
   static constexpr int kPitch = kRowVectors + 1;
   static constexpr int kRowsBytes = 16 * kPitch * kWarpSize;
+  // The encoder may touch a word past the body, so there is a spare vector.
   static constexpr int kBodyBytes =
       round_up(compressed::most_packed_bytes(compressed::kTileLength * sizeof(T)), 16) + 16;
 };
@@ -51,40 +53,40 @@ struct SummaryArguments {
   double* bound;  // For find_bound.
   i64 count;
   double fill;
-  double share;
+  double share;  // The relative bound.
   bool of_rms;
 };
 
-// The encoder's scratch. A word for each batch of chunks follows it, which starts as 0.
+// The encoder's scratch. The look-back's status words follow it, one for each batch of chunks.
 struct EncoderState {
-  u64 next_batch;
-  u64 earlier_bytes;  // Of the chunks of earlier pieces.
-  compressed::Quantizer<float> narrow;
-  compressed::Quantizer<double> wide;
+  u64 next_batch;                       // The counter from which blocks draw their batches.
+  u64 earlier_bytes;                    // The size of the chunks of earlier pieces.
+  compressed::Quantizer<float> narrow;  // For f32, f16 and bf16.
+  compressed::Quantizer<double> wide;   // For f64.
 };
 
 struct CompressArguments {
   const void* x;
   const double* found_bound;  // Null if `bound` holds it.
   u64* chunk_bytes;
-  u32* index;  // Null if it has no room. Like the header, it is aligned only to 4 bytes.
+  u32* index;  // Null if the stream has no room for it. Like the header, it is aligned only to 4 bytes.
   u8* chunks;
   EncoderState* state;
   i64 count;
   i64 first_chunk;
-  i64 room;
-  i64 prefetched_bytes;  // How far ahead of its own a block asks the L2 cache for values.
+  i64 room;              // The bytes of `chunks`.
+  i64 prefetched_bytes;  // How far ahead of its own values a block prefetches into L2.
   double bound;
   double fill;
   int dtype;
-  bool has_own_chunks;
+  bool has_own_chunks;  // `chunks` starts at this piece's first chunk, not at the stream's.
 };
 
 struct FinishArguments {
   compressed::Header header;
   const double* found_bound;
   const u64* chunk_bytes;
-  u32* stored_header;  // Null if it has no room.
+  u32* stored_header;  // Null if the stream has no room for it.
   i64* size;
   Report* report;
   u64 capacity;
@@ -94,9 +96,9 @@ struct FinishArguments {
 
 // The decoder's scratch: what the header says, once it has been checked.
 struct alignas(16) OpenedStream {
-  const u32* index;  // As if it began with the first chunk's entry. Null if the stream is refused.
-  const u8* chunks;  // Likewise.
-  u64 first_byte;    // Those of the chunks that are present.
+  const u32* index;  // Biased, so that chunk numbers index it. Null if the stream is refused.
+  const u8* chunks;  // Biased, so that the index's entries are offsets from it.
+  u64 first_byte;    // This and end_byte bound the chunks that are present.
   u64 end_byte;
   u64 all_bytes;
   i64 count;
@@ -105,7 +107,7 @@ struct alignas(16) OpenedStream {
 
 struct DecompressArguments {
   const u8* packed;
-  const u32* index;  // If these two are null, they follow the header.
+  const u32* index;  // If this and `chunks` are null, both follow the header.
   const u8* chunks;
   void* y;
   OpenedStream* opened;

@@ -1,6 +1,6 @@
-// Compresses in one pass. A block takes a batch of CompressTile::depth chunks, and each warp a tile of each. They
-// measure their tiles, publish the batch's size, and pack the last bodies in shared memory while the sizes of earlier
-// batches arrive.
+// Compresses in one pass. A block takes a batch of chunks, and each warp one tile of each chunk. The warps plan
+// their tiles, and the block publishes the batch's size. They pack the last bodies in shared memory while the sizes
+// of earlier batches arrive, by decoupled look-back.
 #pragma once
 
 #include "plugins/families/compress/kernels/look_back.cuh"
@@ -8,9 +8,9 @@
 
 namespace kernlet::kernels {
 
-__device__ __forceinline__ u64* batch_words(EncoderState* state) { return reinterpret_cast<u64*>(state + 1); }
+__device__ __forceinline__ u64* batch_states(EncoderState* state) { return reinterpret_cast<u64*>(state + 1); }
 
-// It goes before `compress`, with a thread for each chunk.
+// Runs before `compress`, with a thread for each chunk. It resets the look-back and builds the quantizer.
 namespace start_chunks {
 
 using Arguments = CompressArguments;
@@ -19,7 +19,7 @@ template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
   const i64 chunk = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
-  if (chunk < compressed::chunk_count(a.count)) batch_words(a.state)[chunk] = 0;
+  if (chunk < compressed::chunk_count(a.count)) batch_states(a.state)[chunk] = 0;
   if (chunk != 0) return;
   const double bound = a.found_bound != nullptr ? *a.found_bound : a.bound;
   a.state->next_batch = 0;
@@ -39,16 +39,17 @@ using Arguments = CompressArguments;
 
 constexpr int kHeadWords = sizeof(compressed::ChunkHead) / 4;
 
-struct Head {
+// A chunk's head while it is built, with a partial checksum from each warp.
+struct SharedHead {
   u32 checksums[compressed::kChunkTiles];
   alignas(4) u16 descriptors[compressed::kChunkTiles];
 
-  // The words but the checksum, by the lanes that will write them. The others get 0.
+  // The head's word that this lane will write. The checksum's lane, and those past the head, get 0.
   [[nodiscard]] __device__ __forceinline__ u32 word(int lane) const {
     return lane >= 1 && lane < kHeadWords ? descriptors[2 * lane - 2] | u32{descriptors[2 * lane - 1]} << 16 : 0;
   }
 
-  // By a warp. Where a tile's body starts in the chunk, in words, or with kChunkTiles where the chunk ends.
+  // Where a tile's body starts in the chunk, in words, or with kChunkTiles where the chunk ends. A whole warp calls it.
   template <class Arch>
   [[nodiscard]] __device__ __forceinline__ int words_before(int tile) const {
     const int lane = ptx::lane_index();
@@ -58,17 +59,17 @@ struct Head {
 };
 
 template <int kChunks>
-struct Exchange {
+struct BatchShared {
   i64 batch;
-  u64 start;  // Of the batch, in `a.chunks`.
-  Head heads[kChunks];
+  u64 start;  // The batch's offset in `a.chunks`.
+  SharedHead heads[kChunks];
 };
 
 // A warp's part in its block's batch. kTurns warps share a buffer.
 template <class Arch, class T, CompressTile kTile, int kTurns = 1>
 class BatchEncoder {
  public:
-  __device__ __forceinline__ BatchEncoder(const Arguments& a, Exchange<kTile.depth>& shared)
+  __device__ __forceinline__ BatchEncoder(const Arguments& a, BatchShared<kTile.depth>& shared)
       : a_(a),
         shared_(shared),
         warp_(ptx::warp_index()),
@@ -77,7 +78,7 @@ class BatchEncoder {
                     ? 1
                     : static_cast<int>(lesser<i64>(compressed::chunk_count(a.count) - first_, kTile.depth))) {}
 
-  // Leaves the bodies in shared memory, and gives warp 0 the batch's bytes.
+  // Plans and packs the warp's tiles, and leaves the bodies in shared memory. Returns the batch's bytes in warp 0.
   template <class Quantizer>
   __device__ __forceinline__ int pack(const Quantizer& quantizer) const {
 #pragma unroll 1
@@ -91,6 +92,7 @@ class BatchEncoder {
       Encoder encoder;
       const auto descriptor = count_of(chunk) > 0 ? encoder.plan(input_of(chunk), quantizer) : Descriptor{};
       if (ptx::lane_index() == 0) shared_.heads[chunk].descriptors[warp_] = descriptor.bits();
+      // Publish before the last body is packed, so that later blocks wait less.
       if (chunk == chunks_ - 1) {
         __syncthreads();
         if (warp_ == 0) bytes = publish_size();
@@ -105,7 +107,7 @@ class BatchEncoder {
     const int lane = ptx::lane_index();
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) {
-      Head& head = shared_.heads[chunk];
+      SharedHead& head = shared_.heads[chunk];
       u32 checksum = 0;
       for_each_word(chunk, [&](int position, u32 word) { checksum += compressed::checksum_term(word, position); });
       if (warp_ == kTile.warps - 1 && lane < kHeadWords) {
@@ -117,13 +119,13 @@ class BatchEncoder {
     }
   }
 
-  // By warp 0.
-  __device__ __forceinline__ void place(int bytes) const {
-    const LookBack look_back(batch_words(a_.state), shared_.batch);
+  // Warp 0 finds the batch's offset by the look-back, and writes the index's entries.
+  __device__ __forceinline__ void find_offset(int bytes) const {
+    const DecoupledLookBack look_back(batch_states(a_.state), shared_.batch);
     const u64 earlier = a_.state->earlier_bytes;
-    const u64 start = look_back.find_start<Arch>();
+    const u64 start = look_back.exclusive_prefix<Arch>();
     if (ptx::lane_index() == 0) {
-      look_back.publish_end(start + bytes);
+      look_back.publish_inclusive_prefix(start + bytes);
       shared_.start = a_.has_own_chunks ? start : earlier + start;
       if (shared_.batch == gridDim.x - 1) *a_.chunk_bytes = earlier + start + bytes;
     }
@@ -136,7 +138,7 @@ class BatchEncoder {
     }
   }
 
-  // The heads need every warp's checksum.
+  // Copies the chunks to the stream, as far as it has room. The heads need every warp's checksum.
   template <bool kBodies = true, bool kHeads = true>
   __device__ __forceinline__ void store() const {
     const int lane = ptx::lane_index();
@@ -148,13 +150,13 @@ class BatchEncoder {
       if (end > static_cast<u64>(a_.room)) return;
       if constexpr (kBodies) for_each_word(chunk, [&](int position, u32 word) { to[position] = word; });
       if (!kHeads || warp_ != chunk) continue;
-      const Head& head = shared_.heads[chunk];
+      const SharedHead& head = shared_.heads[chunk];
       const u32 checksum = ptx::redux_add<Arch>(lane < kTile.warps ? head.checksums[lane] : 0);
       if (lane < kHeadWords) to[lane] = lane == 0 ? checksum : head.word(lane);
     }
   }
 
-  // All of the above for one chunk, which is placed before its bodies are packed.
+  // All four phases for one chunk. The look-back comes first, since the warps of a buffer pack and store in turn.
   template <class Quantizer>
   __device__ __forceinline__ void encode_in_turns(const Quantizer& quantizer) const {
     static_assert(kTile.depth == 1 && kTile.stages == 0, "a buffer holds one body, and no rows");
@@ -162,7 +164,7 @@ class BatchEncoder {
     const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), quantizer) : Descriptor{};
     if (ptx::lane_index() == 0) shared_.heads[0].descriptors[warp_] = descriptor.bits();
     __syncthreads();
-    if (warp_ == 0) place(publish_size());
+    if (warp_ == 0) find_offset(publish_size());
     __syncthreads();
 #pragma unroll 1
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -202,14 +204,14 @@ class BatchEncoder {
     int bytes = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kTile.depth; ++chunk) bytes += chunk < chunks_ ? bytes_of(chunk) : 0;
-    if (ptx::lane_index() == 0) LookBack(batch_words(a_.state), shared_.batch).publish_own(bytes);
+    if (ptx::lane_index() == 0) DecoupledLookBack(batch_states(a_.state), shared_.batch).publish_aggregate(bytes);
     return bytes;
   }
 
-  // Of the warp's body, with its position in the chunk.
+  // Visits each word of the warp's body, with its position in the chunk.
   template <class Visit>
   __device__ __forceinline__ void for_each_word(int chunk, const Visit& visit) const {
-    const Head& head = shared_.heads[chunk];
+    const SharedHead& head = shared_.heads[chunk];
     const auto descriptor = Descriptor::from(head.descriptors[warp_]);
     const int first = head.words_before<Arch>(warp_);
     const int words = descriptor.body_bytes / 4;
@@ -228,21 +230,23 @@ class BatchEncoder {
   }
 
   const Arguments& a_;
-  Exchange<kTile.depth>& shared_;
+  BatchShared<kTile.depth>& shared_;
   int warp_;
-  i64 first_;  // Chunk.
+  i64 first_;  // The batch's first chunk.
   int chunks_;
 };
 
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.warps == compressed::kChunkTiles);
-  static_assert(kBatchBufferBytes<T, kTile> + sizeof(Exchange<kTile.depth>) <= Arch::kSharedBytes,
+  static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.depth>) <= Arch::kSharedBytes,
                 "the batch does not fit");
   constexpr i64 kBatchBytes = kTile.depth * compressed::kChunkLength * sizeof(T);
-  __shared__ Exchange<kTile.depth> shared;
+  __shared__ BatchShared<kTile.depth> shared;
 
   ptx::griddep_wait<Arch>();
+
+  // Draw a batch. blockIdx will not do, since blocks may start in any order. Meanwhile warp 1 prefetches into L2.
   if (threadIdx.x == 0) shared.batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
   if (threadIdx.x == kWarpSize) {
     const i64 ahead = blockIdx.x * kBatchBytes + a.prefetched_bytes;
@@ -257,24 +261,26 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
   }();
   __syncthreads();
+
+  // Pack, checksum, look back, store.
   const BatchEncoder<Arch, T, kTile> encoder(a, shared);
   const int bytes = encoder.pack(quantizer);
   encoder.add_checksums();
-  if (threadIdx.x < kWarpSize) encoder.place(bytes);
-  __syncthreads();
+  if (threadIdx.x < kWarpSize) encoder.find_offset(bytes);
+  __syncthreads();  // The offset and all checksums are in shared memory.
   encoder.store();
 }
 
 }  // namespace compress
 
-// For f64 in 48 KiB, which holds the bodies of only half a chunk.
+// The encoder for f64 in 48 KiB of shared memory, which holds the bodies of only half a chunk.
 namespace compress_in_turns {
 
 using Arguments = CompressArguments;
 
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  __shared__ compress::Exchange<1> shared;
+  __shared__ compress::BatchShared<1> shared;
   if (threadIdx.x == 0) shared.batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
   __syncthreads();
   compress::BatchEncoder<Arch, T, kTile, kBufferTurns>(a, shared).encode_in_turns(a.state->wide);

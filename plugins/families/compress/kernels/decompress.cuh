@@ -1,5 +1,5 @@
-// A block takes a chunk, and its warps the tiles in turn. The checksum is added up on the way, so a damaged chunk's
-// values are written before the damage is known, and then poisoned.
+// Decompresses. A block takes a chunk, and each warp a tile at a time. The checksum is added up on the way, so a
+// damaged chunk's values are written before the damage is known, and then poisoned.
 #pragma once
 
 #include "core/formats/poison.hpp"
@@ -12,21 +12,22 @@ using Arguments = DecompressArguments;
 
 constexpr int kHeadWords = sizeof(compressed::ChunkHead) / 4;
 
+// Whether two entries of the index can bound a chunk, and that lies in the bytes at hand.
 __device__ __forceinline__ bool is_present(const OpenedStream& stream, u64 start, u64 end, int count, int dtype) {
   return compressed::is_chunk_span(start, end, count, dtype) && start >= stream.first_byte && end <= stream.end_byte;
 }
 
-// Copies a body to shared memory, and gives the lane's part of its checksum.
+// Copies a body to shared memory, and returns the lane's part of its checksum.
 __device__ __forceinline__ u32 fetch_body(const u32* chunk, int first_word, int words, u32* to) {
-  constexpr int kAtOnce = 5;
+  constexpr int kLoadsInFlight = 5;
   u32 checksum = 0;
-  for (int first = ptx::lane_index(); first < words; first += kAtOnce * kWarpSize) {
-    u32 fetched[kAtOnce];
+  for (int first = ptx::lane_index(); first < words; first += kLoadsInFlight * kWarpSize) {
+    u32 fetched[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
+    for (int i = 0; i < kLoadsInFlight; ++i)
       fetched[i] = first + i * kWarpSize < words ? chunk[first_word + first + i * kWarpSize] : 0;
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < kLoadsInFlight; ++i) {
       const int word = first + i * kWarpSize;
       const u32 term = compressed::checksum_term(fetched[i], first_word + word);
       if (word < words) to[word] = fetched[i];
@@ -37,7 +38,7 @@ __device__ __forceinline__ u32 fetch_body(const u32* chunk, int first_word, int 
   return checksum;
 }
 
-// The outputs of the chunk that starts at value `first` of the stream, shared among `threads`.
+// Poisons the outputs of the chunk that starts at value `first` of the stream. `threads` share the work.
 template <class T>
 __device__ __forceinline__ void poison_chunk(const Arguments& a, i64 first, int thread, int threads) {
   const i64 end = lesser(first + compressed::kChunkLength - a.first, a.count);
@@ -56,6 +57,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   uint4* const buffer = ptx::dynamic_shared() + warp * (TileLayout<T>::kRowsBytes / 16);
 
   ptx::griddep_wait<Arch>();
+
+  // Find the chunk in the index. Warp 1 also prefetches a later chunk into L2.
   const OpenedStream stream = *a.opened;
   const i64 chunk = a.first / compressed::kChunkLength + blockIdx.x;
   const i64 first = chunk * compressed::kChunkLength;
@@ -71,6 +74,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
   }
 
+  // Read the chunk's head. Nothing in the stream is trusted: the bodies' sizes must add up to the chunk's.
   bool is_sound =
       is_present(stream, start, end, count, T::kDtype) && (first + count < stream.count || end == stream.all_bytes);
   const u32* const words = reinterpret_cast<const u32*>(stream.chunks + start);
@@ -82,6 +86,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   u32 checksum =
       warp == 0 && lane < kHeadWords ? compressed::checksum_term(lane == 0 ? static_cast<u32>(chunk) : head, lane) : 0;
 
+// Fetch, decode and store each of the warp's tiles.
 #pragma unroll 1
   for (int round = 0; round < compressed::kChunkTiles / kTile.warps && is_sound; ++round) {
     const int tile = round * kTile.warps + warp;
@@ -105,6 +110,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     __syncwarp();
   }
 
+  // Reduce the checksum. The barrier also orders every warp's stores before warp 0's poison.
   checksum = ptx::redux_add<Arch>(checksum);
   if (lane == 0) checksums[warp] = checksum;
   const bool is_malformed = __syncthreads_or(is_sound ? 0 : 1) != 0;

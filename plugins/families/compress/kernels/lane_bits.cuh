@@ -1,5 +1,5 @@
-// A lane's residuals as a run of bits in a body in shared memory. They move in units of at most 32 bits, which hold
-// up to kMerged residuals of a group, or with a kMerged of 0 half of one.
+// Bit-packs a lane's residuals into a body in shared memory, and unpacks them. They move in units of at most 32
+// bits. A unit holds up to kMerged residuals of a group, or half of one if kMerged is 0.
 #pragma once
 
 #include "core/formats/compressed/tile.hpp"
@@ -14,7 +14,7 @@ struct Merged {
   static constexpr int kValue = kCount;
 };
 
-// Calls `visit` with the most that a unit can hold of the warp's widest residuals.
+// Calls `visit` with the number of residuals of the warp's widest width that fit a unit.
 template <class Integer, class Visit>
 __device__ __forceinline__ void with_merging(int widest, const Visit& visit) {
   if (widest <= 8) {
@@ -28,7 +28,7 @@ __device__ __forceinline__ void with_merging(int widest, const Visit& visit) {
   }
 }
 
-// The low `count` bits, from none to all 32.
+// A mask of the low `count` bits, from none to all 32.
 __device__ __forceinline__ u32 low_bits(int count) { return __funnelshift_lc(~0U, 0, count); }
 
 // Lanes may share a word. The one that reaches its end stores it, and the others add their bits later.
@@ -69,7 +69,7 @@ class LaneWriter {
     }
   }
 
-  // After the warp has synchronized. A word that no lane has stored must be zero.
+  // Adds the lane's last bits, once the warp has synchronized. A word that no lane has stored must be zero.
   __device__ __forceinline__ void finish() const {
     if (pending_ != 0) atomicOr(word_, pending_);
   }
@@ -79,7 +79,7 @@ class LaneWriter {
     const u32 start = position_;
     position_ += bits;
     pending_ |= __funnelshift_l(0, unit, start);
-    if (((start ^ position_) & 32) != 0) {
+    if (((start ^ position_) & 32) != 0) {  // The unit has filled the word.
       *word_++ = pending_;
       pending_ = __funnelshift_l(unit, 0, start);
     }
@@ -90,7 +90,7 @@ class LaneWriter {
   u32 pending_ = 0;
 };
 
-// It reads up to two words past the lane's bits.
+// Unpacks a lane's residuals. It reads up to two words past the lane's bits.
 template <int kMerged, class Integer>
 __device__ __forceinline__ void read_lane(const u32* body, int first_byte, const LaneWidths& widths,
                                           Integer (&residuals)[compressed::kLaneLength]) {

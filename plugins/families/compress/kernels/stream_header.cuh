@@ -1,4 +1,5 @@
-// One thread's work on a stream's header: writing it after the chunks, and checking it before they are decoded.
+// The kernels for a stream's header. finish_stream writes it after the chunks, and open_stream checks it before they
+// are decoded. One thread does the work, and the block moves the bytes.
 #pragma once
 
 #include "plugins/families/compress/kernels/arguments.hpp"
@@ -17,6 +18,7 @@ __device__ __forceinline__ void report_fault(Report* report, compressed::Fault f
   report_fault(report, static_cast<Report::Cause>(fault), index);
 }
 
+// The index holds each chunk's end in 64 bits, but is aligned only to 4 bytes.
 __device__ __forceinline__ u64 chunk_start(const u32* index, i64 chunk) {
   return chunk == 0 ? 0 : index[2 * chunk - 2] | u64{index[2 * chunk - 1]} << 32;
 }
@@ -74,6 +76,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
                       all_bytes,
                       header.count(),
                       header.step};
+  // A piece of a stream brings its own part of the index and of the chunks.
   if (a.index != nullptr) {
     const i64 first_chunk = a.first / compressed::kChunkLength;
     opened.index = a.index - 2 * greater<i64>(first_chunk - 1, 0);

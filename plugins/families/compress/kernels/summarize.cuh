@@ -1,4 +1,5 @@
-// Finds what a relative bound refers to, and then the bound. The atomics are on integers, so order does not matter.
+// Reduces an array to its range or RMS, from which find_bound derives a relative bound. The atomics are on integers, so
+// their order does not matter.
 #pragma once
 
 #include "plugins/families/compress/kernels/tile_rows.cuh"
@@ -8,7 +9,7 @@ namespace summarize {
 
 using Arguments = SummaryArguments;
 
-// A lane's 32 values of a tile, in any order. Those that a short tile lacks are NaN.
+// Loads a lane's 32 values of a tile, in any order. Those that a short tile lacks are NaN.
 template <class T>
 __device__ __forceinline__ void load_share(const typename Element<T>::Bits* tile, i64 count,
                                            typename TileTypes<T>::Integer (&bits)[compressed::kLaneLength]) {
@@ -28,7 +29,7 @@ __device__ __forceinline__ void load_share(const typename Element<T>::Bits* tile
   }
 }
 
-// Each warp takes tiles until none is left.
+// The warps take tiles in a grid-stride loop.
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Types = TileTypes<T>;
@@ -45,7 +46,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   Real high = -Precision<Real>::kLargest;
   Real low = Precision<Real>::kLargest;
   u64 counted = 0;
-  // From the end, so that the L2 cache still holds the start when the encoder reads it.
+  // The loop runs from the end, so that L2 still holds the start when the encoder reads it.
   const i64 last_tile = (a.count - 1) / compressed::kTileLength;
   for (i64 tile = last_tile - i64{blockIdx.x} * kTile.warps - ptx::warp_index(); tile >= 0;
        tile -= i64{gridDim.x} * kTile.warps) {
@@ -67,6 +68,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     counted += own_count;
     if (!a.of_rms) continue;
 
+    // The sum of squares is in fixed point, aligned to the tile's largest exponent.
     Real largest = 0;
 #pragma unroll
     for (const auto each : bits) largest = max(largest, magnitude_of(Types::widen(each)));
@@ -83,6 +85,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
                                     [&](int limb, u64 amount) { atomicAdd(&shared.squares[limb], amount); });
   }
 
+// Reduce over the warp, then the block, then the grid.
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     high = max(high, __shfl_xor_sync(ptx::kFullMask, high, distance));

@@ -14,16 +14,18 @@ class TileDecoder {
   using Real = typename Types::Real;
   using Integer = typename Types::Integer;
 
-  // `stored` is the same body in global memory. False if it is malformed.
+  // `stored` is the same body in global memory. Returns false if the body is malformed.
   __device__ __forceinline__ bool decode(const compressed::TileDescriptor& descriptor, uint4* buffer, const u32* stored,
                                          Real step) {
     using compressed::TileKind;
     const u32* const body = reinterpret_cast<const u32*>(buffer);
+    // Unpack the residuals, and undo the prediction.
     const int skipped = descriptor.has_exceptions() ? read_exceptions(body, descriptor.kind) : 0;
     if (skipped > descriptor.body_bytes ||
         !read_integers(body + skipped / 4, descriptor.body_bytes - skipped, descriptor.order))
       return false;
 
+    // Turn the integers into values: steps are dequantized, and exact bits are shifted back.
     if (descriptor.kind != TileKind::kExact) {
       if (packing_.is_folded) return false;
       const Real stride = step * power_of_two<Real>(packing_.shift);
@@ -46,6 +48,7 @@ class TileDecoder {
       for (int i = 0; i < kLength; ++i) values_[i] = (exceptions_ >> i & 1) != 0 ? exception : values_[i];
     }
 
+    // The rows overwrite the body, so every lane must have read it. Exceptions then come from global memory.
     __syncwarp();
     uint4* const row = buffer + ptx::lane_index() * TileLayout<T>::kPitch;
 #pragma unroll
@@ -77,16 +80,16 @@ class TileDecoder {
     return sizeof(T) == 2 ? values[index / 2] >> 16 * (index % 2) & 0xFFFF : integer_at(values + index * sizeof(T) / 4);
   }
 
-  // Gives their bytes.
+  // Reads the exceptions' masks, and returns the size of the body's part that holds exceptions.
   __device__ __forceinline__ int read_exceptions(const u32* body, compressed::TileKind kind) {
     const u32 lanes = body[0];
     exceptions_ = (lanes >> ptx::lane_index() & 1) != 0 ? body[1 + ptx::rank_among(lanes)] : 0;
     first_value_word_ = 1 + __popc(lanes);
     int count = 1;
     if (kind == compressed::TileKind::kStepsAndExceptions) {
-      const int through = ptx::warp_inclusive_sum(__popc(exceptions_));
-      exceptions_before_ = through - __popc(exceptions_);
-      count = __shfl_sync(ptx::kFullMask, through, kWarpSize - 1);
+      const int inclusive = ptx::warp_inclusive_sum(__popc(exceptions_));
+      exceptions_before_ = inclusive - __popc(exceptions_);
+      count = __shfl_sync(ptx::kFullMask, inclusive, kWarpSize - 1);
     }
     return compressed::exception_bytes(__popc(lanes), count, T::kDtype);
   }
@@ -110,21 +113,24 @@ class TileDecoder {
           packing_.width_of(codes >> compressed::kWidthCodeBits * i & compressed::kLargestWidthCode);
       widest = max(widest, widths[i]);
     }
-    const int through = ptx::warp_inclusive_sum(own_bytes);
+    const int inclusive = ptx::warp_inclusive_sum(own_bytes);
     if (!compressed::Packing::is_possible(packing, 8 * sizeof(Integer)) ||
         compressed::residual_bytes<Integer>(order, __popc(lanes),
-                                            __shfl_sync(ptx::kFullMask, through, kWarpSize - 1)) != bytes) {
+                                            __shfl_sync(ptx::kFullMask, inclusive, kWarpSize - 1)) != bytes) {
       return false;
     }
     with_merging<Integer>(ptx::redux_max<Arch>(widest), [&](auto merged) {
-      read_lane<decltype(merged)::kValue>(from, 4 + 2 + 2 * __popc(lanes) + through - own_bytes, widths, values_);
+      read_lane<decltype(merged)::kValue>(
+          from, compressed::kResidualHeadBytes + compressed::kWidthCodesBytes * __popc(lanes) + inclusive - own_bytes,
+          widths, values_);
     });
 #pragma unroll 1
-    for (int left = order; left > 0; --left) add_up(left == 1 ? anchor : 0);
+    for (int left = order; left > 0; --left) prefix_sum(left == 1 ? anchor : 0);
     return true;
   }
 
-  __device__ __forceinline__ void add_up(Integer start) {
+  // An inclusive prefix sum over the tile, which undoes one order of differences.
+  __device__ __forceinline__ void prefix_sum(Integer start) {
     Integer total = 0;
 #pragma unroll
     for (const Integer value : values_) total += value;

@@ -19,15 +19,15 @@ class TileEncoder {
   // Chooses how the tile is stored. The registers hold one attempt at a time, so steps may be tried twice.
   __device__ __forceinline__ compressed::TileDescriptor plan(const Input& input,
                                                              const compressed::Quantizer<Real>& quantizer) {
-    constexpr int kNotTried = 1 << 20;
+    constexpr int kNotTried = 1 << 20;  // Larger than any body.
     const int raw_bytes = input.raw_bytes();
     const int most_bytes = compressed::most_packed_bytes(raw_bytes);
     int stepped_bytes = kNotTried;
 #pragma unroll 1
     for (bool is_exact = quantizer.step == 0;; is_exact = !is_exact) {
       if (is_exact) {
-        take_bits(input);
-      } else if (!take_steps(input, quantizer)) {
+        load_exact(input);
+      } else if (!quantize(input, quantizer)) {
         continue;
       }
       predict(is_exact ? Integer{1} << (8 * sizeof(T) - 1) : 0);
@@ -43,7 +43,7 @@ class TileEncoder {
     }
   }
 
-  // Unless the tile is raw. The body may take the rows' place, and has room for one more word.
+  // Writes the body of a tile that is not raw. The body may overwrite the rows, and has room for one more word.
   __device__ __forceinline__ void write(const Input& input, u32* body) const {
     __syncwarp();
     if (exception_bytes_ != 0) write_exceptions(input, body);
@@ -57,11 +57,13 @@ class TileEncoder {
     if (lanes_ != 0) {
       if (is_first) head[residual_bytes_ / 4 - 1] = 0;
       __syncwarp();
-      LaneWriter writer(residuals, 4 + 2 + 2 * __popc(lanes_) + bytes_before_);
+      LaneWriter writer(residuals,
+                        compressed::kResidualHeadBytes + compressed::kWidthCodesBytes * __popc(lanes_) + bytes_before_);
       with_merging<Integer>(widest_, [&](auto merged) { writer.write<decltype(merged)::kValue>(values_, widths_); });
       __syncwarp();
       writer.finish();
       __syncwarp();
+      // The head goes last, since a lane's first word may overlap it.
       u16* const halves = reinterpret_cast<u16*>(residuals + 1);
       if (is_first) {
         residuals[0] = lanes_;
@@ -80,16 +82,16 @@ class TileEncoder {
   static constexpr int kLength = compressed::kLaneLength;
   static constexpr int kGroup = compressed::kGroupLength;
 
-  __device__ __forceinline__ void take_bits(const Input& input) {
+  __device__ __forceinline__ void load_exact(const Input& input) {
     input.for_each_of_lane([&](int i, Integer bits) { values_[i] = bits; });
     kind_ = TileKind::kExact;
     exception_bytes_ = 0;
   }
 
-  // For the usual tile, with no exception and no fill value to look for. False if it may be another.
-  __device__ __forceinline__ bool take_plain_steps(const Input& input, const compressed::Quantizer<Real>& quantizer) {
+  // Quantizes the usual tile, which has no exception and no fill value. Returns false if this may be another kind.
+  __device__ __forceinline__ bool quantize_plain(const Input& input, const compressed::Quantizer<Real>& quantizer) {
     if (quantizer.has_fill) return false;
-    // A narrow type's error needs no test. This product is below 2^128.
+    // A 16-bit type's error needs no test. This product is below 2^128.
     const Real surely_accepted = (quantizer.most_steps - 1) * quantizer.step;
     bool is_plain = true;
     input.for_each_of_lane([&](int i, Integer bits) {
@@ -100,11 +102,12 @@ class TileEncoder {
     return __ballot_sync(ptx::kFullMask, !is_plain) == 0;
   }
 
-  // False if no value can be given in steps. Each barrier has the values read again, and not kept in registers.
-  __device__ __forceinline__ bool take_steps(const Input& input, const compressed::Quantizer<Real>& quantizer) {
+  // Quantizes the tile. Returns false if every value is an exception. The barriers make the compiler read the values
+  // again, instead of keeping them in registers.
+  __device__ __forceinline__ bool quantize(const Input& input, const compressed::Quantizer<Real>& quantizer) {
     kind_ = TileKind::kSteps;
     exception_bytes_ = 0;
-    if (take_plain_steps(input, quantizer)) return true;
+    if (quantize_plain(input, quantizer)) return true;
     __syncwarp();
     exceptions_ = 0;
     input.for_each_of_lane([&](int i, Integer bits) {
@@ -144,9 +147,10 @@ class TileEncoder {
     return true;
   }
 
+  // Shifts out the low bits that are zero in all integers, and folds a sign that varies below the magnitude.
   __device__ __forceinline__ void narrow_integers(Integer sign) {
     packing_ = {};
-    // Steps nearly always show an odd one at once.
+    // Quantized values nearly always include an odd one, which ends the search at once.
     if (sign == 0 && __ballot_sync(ptx::kFullMask, ((values_[0] | values_[kLength / 2]) & 1) != 0) != 0) return;
     Integer in_any = 0;
     Integer not_in_all = 0;
@@ -167,6 +171,7 @@ class TileEncoder {
     }
   }
 
+  // Chooses the order of the differences, 0 to 2, that packs one sampled group of each lane best.
   __device__ __forceinline__ void choose_order() {
     constexpr int kFirst = compressed::kSampledGroup * kGroup;
     Integer bits[compressed::kOrders] = {};
@@ -188,20 +193,21 @@ class TileEncoder {
   }
 
   // Before the tile's first integer lies the anchor, which equals it, and before its first difference a 0.
-  __device__ __forceinline__ void take_differences() {
+  __device__ __forceinline__ void delta_encode() {
     const Integer before = __shfl_up_sync(ptx::kFullMask, values_[kLength - 1], 1);
 #pragma unroll
     for (int i = kLength - 1; i > 0; --i) values_[i] -= values_[i - 1];
     values_[0] = ptx::lane_index() == 0 ? 0 : values_[0] - before;
   }
 
-  // `sign` is the sign bit if the integers are bit patterns, and otherwise 0.
+  // Turns the integers into residuals, and sizes the body. `sign` is the sign bit if the integers are bit patterns, and
+  // otherwise 0.
   __device__ __forceinline__ void predict(Integer sign) {
     narrow_integers(sign);
     choose_order();
     anchor_ = values_[0];
 #pragma unroll 1
-    for (int round = 0; round < order_; ++round) take_differences();
+    for (int round = 0; round < order_; ++round) delta_encode();
 
     int widest = 0;
 #pragma unroll
@@ -218,10 +224,11 @@ class TileEncoder {
     int bytes = 0;
 #pragma unroll
     for (int& width : widths_) bytes += width = packing_.width_of(packing_.code_of(width));
-    const int through = ptx::warp_inclusive_sum(bytes);
-    bytes_before_ = through - bytes;
+    // A prefix sum gives each lane its offset in the body.
+    const int inclusive = ptx::warp_inclusive_sum(bytes);
+    bytes_before_ = inclusive - bytes;
     residual_bytes_ = compressed::residual_bytes<Integer>(order_, __popc(lanes_),
-                                                          __shfl_sync(ptx::kFullMask, through, kWarpSize - 1));
+                                                          __shfl_sync(ptx::kFullMask, inclusive, kWarpSize - 1));
   }
 
   __device__ __forceinline__ void write_exceptions(const Input& input, u32* body) const {
@@ -247,13 +254,13 @@ class TileEncoder {
     }
   }
 
-  // The lane's own.
+  // These differ between lanes.
   Integer values_[kLength];
-  Integer anchor_;  // Lane 0's counts.
+  Integer anchor_;  // Only lane 0's is stored.
   LaneWidths widths_;
   int bytes_before_;
   u32 exceptions_;
-  // The same in every lane.
+  // These are the same in every lane.
   Integer first_exception_;
   compressed::Packing packing_;
   TileKind kind_;

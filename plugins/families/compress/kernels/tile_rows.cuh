@@ -25,7 +25,7 @@ struct TileTypes {
   // For `join`, an element lies this many bits up in its integer. A bf16 is then where its float has it.
   static constexpr int kPlace = T::kDtype == Bf16::kDtype ? 16 : 0;
 
-  // The value must be one of the type's.
+  // A value's bits as `join` takes them. The type must hold the value exactly.
   static __device__ __forceinline__ Integer placed(Real value) {
     if constexpr (T::kDtype == F16::kDtype) {
       return F16::from(value).bits;
@@ -76,6 +76,7 @@ class TileInput {
   __device__ __forceinline__ TileInput(const Bits* values, int count, uint4* rows)
       : values_(values), count_(count), rows_(rows) {}
 
+  // Starts the copy into the padded rows, by cp.async if the tile is whole and aligned.
   __device__ __forceinline__ void start_rows() const {
     if constexpr (kHasRows) {
       if (count_ == compressed::kTileLength && is_vector_aligned(values_)) {
@@ -94,7 +95,7 @@ class TileInput {
     }
   }
 
-  // Of every tile that the warp has started.
+  // Waits for every tile that the warp has started.
   static __device__ __forceinline__ void wait_for_rows() {
     ptx::cp_async_commit_group<Arch>();
     ptx::cp_async_wait_group<Arch, 0>();
@@ -120,7 +121,7 @@ class TileInput {
     return at(ptx::lane_index() * compressed::kLaneLength + i);
   }
 
-  // This one also works once a body has taken the rows' place.
+  // This read also works once a body has overwritten the rows.
   [[nodiscard]] __device__ __forceinline__ Bits in_global_memory(int index) const {
     return values_[min(index, count_ - 1)];
   }

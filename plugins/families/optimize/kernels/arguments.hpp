@@ -13,11 +13,11 @@ struct ParameterTensors {
   float* scales[2];  // Null if the moments are f32.
   const void* step;
   i64 count;
-  u32 first_block;  // Of the grid.
+  u32 first_block;  // The parameter's first thread block in the grid.
   int step_dtype;
 };
 
-// As many parameters as the 4 KiB of a launch's arguments hold.
+// A launch takes as many parameters as fit the 4 KiB of a kernel's arguments.
 struct OptimizeArguments {
   static constexpr int kMostParameters = 55;
 

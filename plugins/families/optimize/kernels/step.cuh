@@ -1,4 +1,5 @@
-// An optimizer's step for many parameters. A warp takes a block of moments, and a lane eight neighbouring values.
+// A fused optimizer step for many parameters in one launch. A warp takes a block of 256 values, whose 8-bit moments
+// share a scale, and a lane takes eight neighbours of them.
 #pragma once
 
 #include "plugins/families/optimize/kernels/arguments.hpp"
@@ -12,14 +13,14 @@ using optimize::FirstMap;
 using optimize::Rule;
 using optimize::SecondMap;
 
-constexpr int kEach = optimize::kBlock / kWarpSize;
+constexpr int kLaneValues = optimize::kBlock / kWarpSize;
 
 template <class Map>
 struct Tables {
   typename Map::Levels levels;
   typename Map::Binades binades;
 
-  // The whole block of threads must call it.
+  // Copies the tables to shared memory. The whole thread block must call it.
   __device__ __forceinline__ void copy(const Tables& from) {
     levels.of[threadIdx.x] = from.levels.of[threadIdx.x];
     if (threadIdx.x < Map::kBinades) binades.of[threadIdx.x] = from.binades.of[threadIdx.x];
@@ -29,53 +30,54 @@ struct Tables {
 template <class Map>
 __device__ constexpr Tables<Map> kTables = {Map::levels(), Map::binades()};
 
-// A lane's share of a block. The usual one is whole, aligned and coded, so that no branch comes between its loads.
-struct UsualShare {
-  static constexpr bool kIsUsual = true;
+// A lane's values of a block. A full block is whole, aligned and has 8-bit moments, so no branch comes between its
+// loads.
+struct FullSlice {
+  static constexpr bool kIsFull = true;
   i64 first;
 
-  [[nodiscard]] __device__ __forceinline__ int length() const { return kEach; }
+  [[nodiscard]] __device__ __forceinline__ int length() const { return kLaneValues; }
 };
 
-struct AnyShare {
-  static constexpr bool kIsUsual = false;
+struct AnySlice {
+  static constexpr bool kIsFull = false;
   i64 first;
-  i64 count;  // Of the parameter.
+  i64 count;  // The parameter's size.
 
   [[nodiscard]] __device__ __forceinline__ int length() const {
-    return static_cast<int>(lesser<i64>(count - first, kEach));
+    return static_cast<int>(lesser<i64>(count - first, kLaneValues));
   }
 };
 
-// A share's words. Those past its length are zeros.
+// A lane's values as they are stored. Those past its length are zeros.
 template <class Word>
-struct alignas(lesser<int>(kEach * sizeof(Word), 16)) Eight {
-  u32 words[kEach * sizeof(Word) / 4];
+struct alignas(lesser<int>(kLaneValues * sizeof(Word), 16)) Stored {
+  u32 words[kLaneValues * sizeof(Word) / 4];
 
-  template <class Share>
-  static __device__ __forceinline__ Eight load(const void* data, Share share) {
-    const Word* from = static_cast<const Word*>(data) + share.first;
-    Eight eight{};
-    if constexpr (Share::kIsUsual) {
-      eight = *reinterpret_cast<const Eight*>(from);
+  template <class Slice>
+  static __device__ __forceinline__ Stored load(const void* data, Slice slice) {
+    const Word* from = static_cast<const Word*>(data) + slice.first;
+    Stored stored{};
+    if constexpr (Slice::kIsFull) {
+      stored = *reinterpret_cast<const Stored*>(from);
     } else {
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (i < share.length()) eight.put(i, from[i]);
+      for (int i = 0; i < kLaneValues; ++i) {
+        if (i < slice.length()) stored.put(i, from[i]);
       }
     }
-    return eight;
+    return stored;
   }
 
-  template <class Share>
-  __device__ __forceinline__ void store(void* data, Share share) const {
-    Word* to = static_cast<Word*>(data) + share.first;
-    if constexpr (Share::kIsUsual) {
-      *reinterpret_cast<Eight*>(to) = *this;
+  template <class Slice>
+  __device__ __forceinline__ void store(void* data, Slice slice) const {
+    Word* to = static_cast<Word*>(data) + slice.first;
+    if constexpr (Slice::kIsFull) {
+      *reinterpret_cast<Stored*>(to) = *this;
     } else {
 #pragma unroll
-      for (int i = 0; i < kEach; ++i) {
-        if (i < share.length()) to[i] = at(i);
+      for (int i = 0; i < kLaneValues; ++i) {
+        if (i < slice.length()) to[i] = at(i);
       }
     }
   }
@@ -88,62 +90,62 @@ struct alignas(lesser<int>(kEach * sizeof(Word), 16)) Eight {
   }
 };
 
-template <class T, class Share>
-__device__ __forceinline__ void load_floats(const void* data, Share share, float (&values)[kEach]) {
+template <class T, class Slice>
+__device__ __forceinline__ void load_floats(const void* data, Slice slice, float (&values)[kLaneValues]) {
   if constexpr (sizeof(T) == 4) {
-    const auto eight = Eight<u32>::load(data, share);
+    const auto stored = Stored<u32>::load(data, slice);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = float_from_bits(eight.at(i));
+    for (int i = 0; i < kLaneValues; ++i) values[i] = float_from_bits(stored.at(i));
   } else {
-    const auto eight = Eight<u16>::load(data, share);
+    const auto stored = Stored<u16>::load(data, slice);
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = T{eight.at(i)}.widen();
+    for (int i = 0; i < kLaneValues; ++i) values[i] = T{stored.at(i)}.widen();
   }
 }
 
-template <class Arch, class T, class Share>
-__device__ __forceinline__ void store_floats(void* data, Share share, const float (&values)[kEach]) {
+template <class Arch, class T, class Slice>
+__device__ __forceinline__ void store_floats(void* data, Slice slice, const float (&values)[kLaneValues]) {
   if constexpr (sizeof(T) == 4) {
-    Eight<u32> eight;
+    Stored<u32> stored;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) eight.words[i] = bits_of(values[i]);
-    eight.store(data, share);
+    for (int i = 0; i < kLaneValues; ++i) stored.words[i] = bits_of(values[i]);
+    stored.store(data, slice);
   } else {
-    Eight<u16> eight;
+    Stored<u16> stored;
 #pragma unroll
-    for (int i = 0; i < kEach; i += 2) eight.words[i / 2] = ptx::cvt_rn_x2<Arch, T>(values[i], values[i + 1]);
-    eight.store(data, share);
+    for (int i = 0; i < kLaneValues; i += 2) stored.words[i / 2] = ptx::cvt_rn_x2<Arch, T>(values[i], values[i + 1]);
+    stored.store(data, slice);
   }
 }
 
-// The first or the second, of one block. The whole warp must store it.
-template <class Arch, class Map, class Share>
+// The first or the second moment of one block. The whole warp must store it, since the scale is a warp reduction.
+template <class Arch, class Map, class Slice>
 struct Moment {
   void* data;
   float* scales;
-  Share share;
+  Slice slice;
   const Tables<Map>& tables;
 
-  __device__ __forceinline__ void load(float (&values)[kEach]) const {
-    if (!Share::kIsUsual && scales == nullptr) return load_floats<F32>(data, share, values);
-    const auto codes = Eight<u8>::load(data, share);
-    const float scale = scales[share.first / optimize::kBlock];
+  __device__ __forceinline__ void load(float (&values)[kLaneValues]) const {
+    if (!Slice::kIsFull && scales == nullptr) return load_floats<F32>(data, slice, values);
+    const auto codes = Stored<u8>::load(data, slice);
+    const float scale = scales[slice.first / optimize::kBlock];
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) values[i] = rounded_product(tables.levels.of[codes.at(i)], scale);
+    for (int i = 0; i < kLaneValues; ++i) values[i] = rounded_product(tables.levels.of[codes.at(i)], scale);
   }
 
-  __device__ __forceinline__ void store(const float (&values)[kEach], const float (&dithers)[kEach]) const {
-    if (!Share::kIsUsual && scales == nullptr) return store_floats<Arch, F32>(data, share, values);
+  __device__ __forceinline__ void store(const float (&values)[kLaneValues], const float (&dithers)[kLaneValues]) const {
+    if (!Slice::kIsFull && scales == nullptr) return store_floats<Arch, F32>(data, slice, values);
     u32 largest = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) largest = max(largest, i < share.length() ? magnitude_bits(values[i]) : 0);
+    for (int i = 0; i < kLaneValues; ++i) largest = max(largest, i < slice.length() ? magnitude_bits(values[i]) : 0);
     const optimize::MomentScale scale(ptx::redux_max<Arch>(largest));
-    if (ptx::lane_index() == 0) scales[share.first / optimize::kBlock] = scale.scale;
-    Eight<u8> codes{};
+    if (ptx::lane_index() == 0) scales[slice.first / optimize::kBlock] = scale.scale;
+    Stored<u8> codes{};
 #pragma unroll
-    for (int i = 0; i < kEach; ++i)
+    for (int i = 0; i < kLaneValues; ++i)
       codes.put(i, Map::code_of(rounded_product(values[i], scale.factor), dithers[i], tables.binades) & 255);
-    codes.store(data, share);
+    codes.store(data, slice);
   }
 };
 
@@ -154,34 +156,38 @@ struct Shared {
   alignas(16) float dithers[optimize::kBlock];
 };
 
-// Gives the lane's number of skipped values.
-template <class Arch, class T, Rule kRule, class Share>
-__device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Shared& shared, Share share) {
-  const Moment<Arch, FirstMap, Share> first_moment{p.moments[0], p.scales[0], share, shared.first};
-  const Moment<Arch, SecondMap, Share> second_moment{p.moments[1], p.scales[1], share, shared.second};
-  float values[kEach];
-  float gradients[kEach];
-  float firsts[kEach];
-  float seconds[kEach] = {};
-  load_floats<T>(p.values, share, values);
-  load_floats<T>(p.gradient, share, gradients);
+// Updates one block. Returns how many values the lane skipped.
+template <class Arch, class T, Rule kRule, class Slice>
+__device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Shared& shared, Slice slice) {
+  const Moment<Arch, FirstMap, Slice> first_moment{p.moments[0], p.scales[0], slice, shared.first};
+  const Moment<Arch, SecondMap, Slice> second_moment{p.moments[1], p.scales[1], slice, shared.second};
+
+  // Load, and dequantize the moments.
+  float values[kLaneValues];
+  float gradients[kLaneValues];
+  float firsts[kLaneValues];
+  float seconds[kLaneValues] = {};
+  load_floats<T>(p.values, slice, values);
+  load_floats<T>(p.gradient, slice, gradients);
   first_moment.load(firsts);
   if (kRule == Rule::kAdam) second_moment.load(seconds);
 
+  // Update.
   u32 skipped = 0;
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) {
+  for (int i = 0; i < kLaneValues; ++i) {
     optimize::State state{values[i], firsts[i], seconds[i]};
-    if (!shared.update.template apply<kRule>(gradients[i], state) && i < share.length()) ++skipped;
+    if (!shared.update.template apply<kRule>(gradients[i], state) && i < slice.length()) ++skipped;
     values[i] = state.value;
     firsts[i] = state.first;
     seconds[i] = state.second;
   }
 
-  store_floats<Arch, T>(p.values, share, values);
-  float dithers[kEach];
+  // Store, and quantize the moments.
+  store_floats<Arch, T>(p.values, slice, values);
+  float dithers[kLaneValues];
 #pragma unroll
-  for (int i = 0; i < kEach; ++i) dithers[i] = shared.dithers[ptx::lane_index() * kEach + i];
+  for (int i = 0; i < kLaneValues; ++i) dithers[i] = shared.dithers[ptx::lane_index() * kLaneValues + i];
   first_moment.store(firsts, dithers);
   if (kRule == Rule::kAdam) second_moment.store(seconds, dithers);
   return skipped;
@@ -190,13 +196,19 @@ __device__ __forceinline__ u32 step_block(const ParameterTensors& p, const Share
 template <class Arch, class Format, class T, OptimizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() == optimize::kCodeCount, "a thread brings an entry of each table");
+  constexpr int kFirstDistance = 32;
+  static_assert(Arguments::kMostParameters <= 2 * kFirstDistance, "the search must reach every parameter");
   __shared__ Shared shared;
+
+  // Find this thread block's parameter, by binary search.
   int index = 0;
 #pragma unroll
-  for (int distance = 32; distance > 0; distance /= 2) {
+  for (int distance = kFirstDistance; distance > 0; distance /= 2) {
     if (index + distance < a.count && a.parameters[index + distance].first_block <= blockIdx.x) index += distance;
   }
   const ParameterTensors& p = a.parameters[index];
+
+  // Fill shared memory: the tables, the update's coefficients and the dither.
   shared.first.copy(kTables<FirstMap>);
   shared.second.copy(kTables<SecondMap>);
   const double step = optimize::read_number(p.step, p.step_dtype, a.settings.step);
@@ -207,22 +219,22 @@ __device__ __forceinline__ void run(const Arguments& a) {
   shared.dithers[threadIdx.x] = optimize::Dither(step).at(static_cast<int>(threadIdx.x));
   __syncthreads();
 
+  // The full blocks take the vectorized path, and the rest the general one.
   const i64 begin = i64{blockIdx.x - p.first_block} * values_in_block(kTile);
   const i64 end = lesser(begin + values_in_block(kTile), p.count);
   const auto address = [](const void* data) { return reinterpret_cast<u64>(data); };
   const u64 addresses = address(p.values) | address(p.gradient) | address(p.moments[0]) | address(p.moments[1]);
-  const i64 usual_end = p.scales[0] != nullptr && addresses % 16 == 0 ? end - end % optimize::kBlock : 0;
+  const i64 full_end = p.scales[0] != nullptr && addresses % 16 == 0 ? end - end % optimize::kBlock : 0;
   u32 skipped = 0;
   optimize::with_rule(a.settings.rule, [&]<Rule kRule>() {
     constexpr int kStride = kTile.warps * optimize::kBlock;
-    const int own = ptx::lane_index() * kEach;
+    const int own = ptx::lane_index() * kLaneValues;
     i64 block = begin + ptx::warp_index() * optimize::kBlock;
 #pragma unroll 1
-    for (; block < usual_end; block += kStride)
-      skipped += step_block<Arch, T, kRule>(p, shared, UsualShare{block + own});
+    for (; block < full_end; block += kStride) skipped += step_block<Arch, T, kRule>(p, shared, FullSlice{block + own});
 #pragma unroll 1
     for (; block < end; block += kStride)
-      skipped += step_block<Arch, T, kRule>(p, shared, AnyShare{block + own, p.count});
+      skipped += step_block<Arch, T, kRule>(p, shared, AnySlice{block + own, p.count});
   });
   if (skipped != 0 && a.skipped != nullptr) atomicAdd(a.skipped, u64{skipped});
 }

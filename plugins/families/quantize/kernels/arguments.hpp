@@ -7,18 +7,18 @@
 
 namespace kernlet::kernels {
 
-constexpr int kStartingTokens = 16;  // The most that find_outliers takes when it starts the words.
+constexpr int kStartingTokens = 16;  // The tokens of find_outliers' first launch, which initializes the masks.
 
 struct QuantizeArguments {
   const void* x;
-  Weights q;  // With plain scales.
-  const float* given;
+  Weights q;           // The output. Its scales are f32 here, even if they will be nested.
+  const float* given;  // map8's table, or the largest magnitude of a tensor with one scale.
   Report* report;
-  i64 origin;
+  i64 origin;  // The position of this piece's first value, for reports.
   i64 x_stride;
-  u32* outliers;  // For matmul's input, or null.
-  bool starts_outliers;
-  bool is_input;  // Of a product.
+  u32* outliers;         // A bit for each column of outliers in matmul's input, or null.
+  bool starts_outliers;  // find_outliers overwrites the masks, instead of adding to them.
+  bool is_input;         // x is matmul's input, where NaN and infinity are no faults.
   float threshold;
   int x_dtype;
   // A team of 2^team_shift threads takes a block of q: block_runs runs, of which row_runs lie in each row.
@@ -28,7 +28,7 @@ struct QuantizeArguments {
   i64 blocks;
 };
 
-// Also for set_table, whose x is the table given or null.
+// For find_largest, and for set_table, whose x is the caller's table or null.
 struct ReduceArguments {
   const void* x;
   void* result;
@@ -42,13 +42,13 @@ struct DequantizeArguments {
   RowSelection rows;
   void* y;
   Report* report;
-  i64 origin;        // Of the indices.
+  i64 origin;        // The position of this piece's first index, for reports.
   i64 first_column;  // A multiple of kRunLength.
   i64 columns;
   i64 y_stride;
   int y_dtype;
   int rows_per_block;  // For dequantize_reordered.
-  bool is_panel;       // A product will sum these values, so their rounding errors had better cancel.
+  bool is_panel;       // A matmul will sum these values, so their rounding errors should cancel.
 };
 
 // The shared memory of dequantize_reordered: a run of 16-bit values for each thread.

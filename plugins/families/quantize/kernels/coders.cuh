@@ -1,5 +1,5 @@
-// Ways to a value's code that give what the format's own encode does, with fewer instructions. The whole block
-// constructs a coder.
+// Faster ways to a value's code, with the same result as the format's own `encode`. The whole thread block must
+// construct a coder, since some fill tables in shared memory.
 #pragma once
 
 #include "core/formats/table4.hpp"
@@ -47,11 +47,11 @@ class Cells {
 
  private:
   struct alignas(8) Cell {
-    float threshold;  // The first at or above the cell's lower edge.
-    u32 codes;        // Up to it in the low half, and above it in the high one.
+    float threshold;  // The first threshold at or above the cell's lower edge.
+    u32 codes;        // The code up to the threshold in the low half, and above it in the high one.
   };
 
-  // From a cell's centre, with a margin for the rounding of the index.
+  // The distance from a cell's centre to its edge, with a margin for the rounding of the index.
   static constexpr float kReach = 0.51F / kCellsPerUnit;
 
   static __device__ constexpr bool thresholds_are_far_apart() {
@@ -83,23 +83,23 @@ struct Coder<Fp4> : Cells<Fp4, 0, 15> {
   }
 };
 
-// A binary search over the boundaries. One that a tie crosses is stored a float lower. A gap after each 32 puts the
-// candidates of a step in different banks.
+// A binary search over the boundaries between levels. A boundary that a tie must cross is stored one ulp lower. A
+// word of padding after each 32 puts the candidates of a step in different banks.
 template <>
 class Coder<Map8> {
-  static __host__ __device__ constexpr u32 place_of(int code) { return code + code / kWarpSize; }
+  static __host__ __device__ constexpr u32 padded_index(int code) { return code + code / kWarpSize; }
 
  public:
   __device__ __forceinline__ explicit Coder(const QuantizeArguments& a) {
-    __shared__ float boundaries[place_of(Map8::kTableSize)];
+    __shared__ float boundaries[padded_index(Map8::kTableSize)];
     if (const int upper = threadIdx.x; upper > 0 && upper < Map8::kTableSize) {
       const float boundary = Map8::boundary(a.given, upper);
-      boundaries[place_of(upper)] = upper % 2 == 0 ? float_below(boundary) : boundary;
+      boundaries[padded_index(upper)] = upper % 2 == 0 ? float_below(boundary) : boundary;
     }
     __syncthreads();
     boundaries_ = reinterpret_cast<const u8*>(boundaries);
 #pragma unroll
-    for (int i = 1; i < 8; ++i) eighths_[i] = boundaries[place_of(32 * i)];
+    for (int i = 1; i < 8; ++i) eighths_[i] = boundaries[padded_index(32 * i)];
   }
 
   __device__ __forceinline__ u32 operator()(const Scaling& scaling, float value) const {
@@ -108,15 +108,16 @@ class Coder<Map8> {
     const float quartile = half ? eighths_[6] : eighths_[2];
     const float below = half ? eighths_[5] : eighths_[1];
     const float above = half ? eighths_[7] : eighths_[3];
-    u32 offset = half ? 4 * place_of(128) : 0;
-    ptx::add_if_above(offset, 4 * place_of(64), normalized, quartile);
-    ptx::add_if_above(offset, 4 * place_of(32), normalized, normalized > quartile ? above : below);
+    u32 offset = half ? 4 * padded_index(128) : 0;
+    ptx::add_if_above(offset, 4 * padded_index(64), normalized, quartile);
+    ptx::add_if_above(offset, 4 * padded_index(32), normalized, normalized > quartile ? above : below);
 #pragma unroll
     for (int step = 16; step > 0; step /= 2) {
-      const u32 distance = 4 * place_of(step);
+      const u32 distance = 4 * padded_index(step);
       ptx::add_if_above(offset, distance, normalized, *reinterpret_cast<const float*>(boundaries_ + offset + distance));
     }
-    return __byte_perm(offset * 15888 + 63488, 0, 0x4442);  // Byte 2 of this undoes 4 * place_of.
+    return __byte_perm(offset * 15888 + 63488, 0,
+                       0x4442);  // Byte 2 of this product is the code whose 4 * padded_index is `offset`.
   }
 
  private:
@@ -125,7 +126,7 @@ class Coder<Map8> {
   }
 
   const u8* boundaries_;
-  float eighths_[8];  // The first three steps stay in registers, since shared memory is the limit.
+  float eighths_[8];  // The first three steps read registers, since shared memory's bandwidth is the limit.
 };
 
 }  // namespace kernlet::kernels

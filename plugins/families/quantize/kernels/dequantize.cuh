@@ -1,5 +1,5 @@
-// Decodes rows of any format, a run for each thread. A warp passes its runs through shared memory, so that
-// neighbouring lanes write neighbouring bytes.
+// Dequantizes rows of any format, a run of 32 values for each thread. A warp transposes its runs through shared
+// memory, so that its stores are coalesced.
 #pragma once
 
 #include "core/formats/table4.hpp"
@@ -13,21 +13,24 @@ namespace kernlet::kernels::dequantize {
 
 using Arguments = DequantizeArguments;
 
-// A thread hands over 64 bytes at once, in pieces of 16.
-constexpr int kPieces = 4;
-using Words = u32[4 * kPieces];
+// A thread stages 64 bytes at a time, in chunks of 16.
+constexpr int kChunks = 4;
+using Words = u32[4 * kChunks];
 
-// Moves a thread's piece within its 64 bytes, so that eight threads' pieces of one number fall in different banks.
-__device__ __forceinline__ int place_of(int thread, int piece) {
-  return thread * kPieces + (piece ^ (thread / 2 % kPieces));
+// The XOR swizzle, which puts the same chunk of eight neighbouring threads in different banks.
+__device__ __forceinline__ int swizzled(int thread, int chunk) {
+  return thread * kChunks + (chunk ^ (thread / 2 % kChunks));
 }
 
 // A block of NF4 repeats a few uneven levels many times, so rounding to nearest would bias a product's sums. Its panels
 // are dithered, by a sequence that spreads evenly along both rows and columns.
 template <class Arch, class Format>
 __device__ __forceinline__ void narrow(const Arguments& a, i64 row, i64 column, const RunValues& values, Words& words) {
+  // The R2 low-discrepancy sequence: 2^32 over the plastic number, and over its square.
+  constexpr u32 kColumnStride = 0xC13FA9A9U;
+  constexpr u32 kRowStride = 0x91E10DA5U;
   const auto dither = [&](int i) {
-    const u32 place = static_cast<u32>(row) * 0x91E10DA5U + (static_cast<u32>(column) + i) * 0xC13FA9A9U;
+    const u32 place = static_cast<u32>(row) * kRowStride + (static_cast<u32>(column) + i) * kColumnStride;
     return is_finite(values[i]) ? place : 0;
   };
   const auto pack = [&]<class T>(T) {
@@ -47,19 +50,19 @@ __device__ __forceinline__ void narrow(const Arguments& a, i64 row, i64 column, 
   }
 }
 
-// Each lane's first `bytes` of its words go to its `to`.
-__device__ __forceinline__ void write_by_warp(uint4* shared, const Words& words, u8* to, int bytes) {
+// Stores the first `bytes` of each lane's words at its `to`. Four lanes write one lane's 64 bytes.
+__device__ __forceinline__ void store_coalesced(uint4* shared, const Words& words, u8* to, int bytes) {
   const int lane = ptx::lane_index();
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) {
-    shared[place_of(lane, i)] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+  for (int i = 0; i < kChunks; ++i) {
+    shared[swizzled(lane, i)] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
   }
   __syncwarp();
 #pragma unroll
-  for (int round = 0; round < kPieces; ++round) {
-    const int owner = round * (kWarpSize / kPieces) + lane / kPieces;
-    const int offset = lane % kPieces * sizeof(uint4);
-    const uint4* from = shared + place_of(owner, lane % kPieces);
+  for (int round = 0; round < kChunks; ++round) {
+    const int owner = round * (kWarpSize / kChunks) + lane / kChunks;
+    const int offset = lane % kChunks * sizeof(uint4);
+    const uint4* from = shared + swizzled(owner, lane % kChunks);
     const u64 address = __shfl_sync(ptx::kFullMask, reinterpret_cast<u64>(to), owner) + offset;
     const int left = __shfl_sync(ptx::kFullMask, bytes, owner) - offset;
     // NOLINTBEGIN(performance-no-int-to-ptr)
@@ -77,7 +80,7 @@ __device__ __forceinline__ void write_by_warp(uint4* shared, const Words& words,
 
 template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  __shared__ uint4 staged[kTile.warps][kWarpSize * kPieces];
+  __shared__ uint4 staged[kTile.warps][kWarpSize * kChunks];
   const i64 item = static_cast<i64>(blockIdx.x) * kTile.threads() + threadIdx.x;
   const i64 row_runs = (a.columns + kRunLength - 1) / kRunLength;
   const i64 row = item < row_runs ? 0 : item / row_runs;
@@ -85,7 +88,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const i64 source = row < a.rows.count ? a.rows.source(row, a.q.rows) : RowSelection::kElsewhere;
   const int length = static_cast<int>(lesser<i64>(a.columns - column, kRunLength));
 
-  // A thread with nothing to decode takes row 0, and drops it.
+  // Decode. A thread with nothing to decode takes row 0 and drops it, since it must reach the barriers.
   RunValues values;
   if constexpr (kIsSame<Format, Dense>) {
     load_values(a.q.parts[kCodes], a.q.scale_dtype, greater<i64>(source, 0) * a.q.blocks_per_row + column, length,
@@ -102,6 +105,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     for (float& value : values) value = float_from_bits(kNanBits);
   }
 
+  // Convert and store. A run of f32 is 128 bytes, so it goes in two halves.
   const int size = a.y_dtype == F32::kDtype ? 4 : 2;
   u8* to = static_cast<u8*>(a.y) + (row * a.y_stride + column) * size;
   const int bytes = source == RowSelection::kElsewhere ? 0 : length * size;
@@ -112,11 +116,11 @@ __device__ __forceinline__ void run(const Arguments& a) {
   } else {
 #pragma unroll
     for (int i = 0; i < kRunLength / 2; ++i) words[i] = bits_of(values[kRunLength / 2 + i]);
-    write_by_warp(own, words, to + sizeof(Words), bytes - static_cast<int>(sizeof(Words)));
+    store_coalesced(own, words, to + sizeof(Words), bytes - static_cast<int>(sizeof(Words)));
 #pragma unroll
     for (int i = 0; i < kRunLength / 2; ++i) words[i] = bits_of(values[i]);
   }
-  write_by_warp(own, words, to, bytes);
+  store_coalesced(own, words, to, bytes);
 }
 
 }  // namespace kernlet::kernels::dequantize

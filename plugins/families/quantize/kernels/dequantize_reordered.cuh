@@ -1,6 +1,6 @@
-// Decodes whole rows whose columns are stored in another order, to a 16-bit type. A block decodes as many rows as it
-// has threads for into shared memory, a run for each thread, and picks the output from there. Each thread writes the
-// same columns of every row, so it reads their places once.
+// Dequantizes whole rows whose columns are stored in another order, to a 16-bit type. A block decodes as many rows
+// as it has threads for into shared memory, a run for each thread, and gathers the output from there. Each thread
+// writes the same columns of every row, so it reads the column order once.
 #pragma once
 
 #include "plugins/families/quantize/kernels/dequantize.cuh"
@@ -8,12 +8,12 @@
 namespace kernlet::kernels::dequantize_reordered {
 
 using Arguments = DequantizeArguments;
-using dequantize::kPieces;
-constexpr int kPieceLength = kRunLength / kPieces;
+using dequantize::kChunks;
+constexpr int kChunkLength = kRunLength / kChunks;
 
 template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  static_assert(kReorderedBytes<kTile> <= 65536, "a place is a 16-bit count of bytes");
+  static_assert(kReorderedBytes<kTile> <= 65536, "an offset into shared memory must fit 16 bits");
   extern __shared__ __align__(128) u8 shared_bytes[];
   const int columns = static_cast<int>(a.q.columns);
   const int row_runs = columns / kRunLength;
@@ -21,10 +21,11 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const int own_run = threadIdx.x % row_runs;
   const bool works = own_row < a.rows_per_block;
   const auto column_of = [&](int i) {
-    return (own_run + i / kPieceLength * row_runs) * kPieceLength + i % kPieceLength;
+    return (own_run + i / kChunkLength * row_runs) * kChunkLength + i % kChunkLength;
   };
 
-  dequantize::Words places = {};
+  // Prologue: find the offsets of the thread's 32 columns in shared memory, two to a register.
+  dequantize::Words offsets = {};
   u32 faulty = 0;
 #pragma unroll
   for (int i = 0; i < kRunLength; ++i) {
@@ -33,11 +34,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
       faulty |= 1U << i;
       stored = 0;
     }
-    const int piece = dequantize::place_of(own_row * row_runs + stored / kRunLength, stored / kPieceLength % kPieces);
-    if (works) places[i / 2] |= (piece * 16 + stored % kPieceLength * 2) << (i % 2 * 16);
+    const int chunk = dequantize::swizzled(own_row * row_runs + stored / kRunLength, stored / kChunkLength % kChunks);
+    if (works) offsets[i / 2] |= (chunk * 16 + stored % kChunkLength * 2) << (i % 2 * 16);
   }
   if (faulty != 0) report_fault(a.report, Report::kBadOrder, column_of(__ffs(faulty) - 1));
 
+  // Mainloop: decode to shared memory, start the next rows' loads, and gather.
   const i64 stride = static_cast<i64>(gridDim.x) * a.rows_per_block;
   const auto own_group = static_cast<int>(own_run * kRunLength / a.q.block_columns);
   RunCodes<Format::kCodeBits> codes;
@@ -53,33 +55,33 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll 1
   for (; first < a.rows.count; first += stride) {
     const typename Format::Run run{codes, group.scale(a.q), group.zero};
-    __syncthreads();
+    __syncthreads();  // Every thread has gathered the previous rows.
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
       const auto pair = [&](int i) {
-        const float first = run.at(nullptr, piece * kPieceLength + 2 * i);
-        const float second = run.at(nullptr, piece * kPieceLength + 2 * i + 1);
+        const float first = run.at(nullptr, chunk * kChunkLength + 2 * i);
+        const float second = run.at(nullptr, chunk * kChunkLength + 2 * i + 1);
         return ptx::cvt_rn_x2<Arch, T>(first, second);
       };
-      reinterpret_cast<uint4*>(shared_bytes)[dequantize::place_of(threadIdx.x, piece)] = {pair(0), pair(1), pair(2),
+      reinterpret_cast<uint4*>(shared_bytes)[dequantize::swizzled(threadIdx.x, chunk)] = {pair(0), pair(1), pair(2),
                                                                                           pair(3)};
     }
     fetch(first + stride);
     __syncthreads();
     if (!works || first + own_row >= a.rows.count) continue;
 
+// This keeps the compiler from unpacking the offsets ahead of the loop, where they would not fit the registers.
 #pragma unroll
-    for (u32& both : places)
-      ptx::keep_in_register(both);  // Unpacked ahead of the loop, they would not fit the registers.
+    for (u32& both : offsets) ptx::keep_in_register(both);
     u16* y = static_cast<u16*>(a.y) + (first + own_row) * columns;
     const auto pair_at = [&](u32 both) {
       return __byte_perm(*reinterpret_cast<const u16*>(shared_bytes + (both & 0xFFFF)),
                          *reinterpret_cast<const u16*>(shared_bytes + (both >> 16)), 0x5410);
     };
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const u32* own = &places[4 * piece];
-      *reinterpret_cast<uint4*>(y + column_of(piece * kPieceLength)) = {pair_at(own[0]), pair_at(own[1]),
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      const u32* own = &offsets[4 * chunk];
+      *reinterpret_cast<uint4*>(y + column_of(chunk * kChunkLength)) = {pair_at(own[0]), pair_at(own[1]),
                                                                         pair_at(own[2]), pair_at(own[3])};
     }
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// Raises the result to the largest magnitude of x, as bits. The atomics are on integers, so order does not matter.
+// Reduces x to its largest magnitude (absmax), as bits. The atomics are on integers, so their order does not matter.
 #pragma once
 
 #include "plugins/families/quantize/kernels/input.cuh"
@@ -10,7 +10,7 @@ using Arguments = ReduceArguments;
 
 template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  // From the end, so that the L2 cache still holds the start when the encoder reads it.
+  // Blocks start from the end, so that L2 still holds the start when the encoder reads it.
   const i64 first = (static_cast<i64>(gridDim.x - 1 - blockIdx.x) * kTile.threads() + threadIdx.x) * kRunLength;
   RunValues values;
   load_values(a.x, a.x_dtype, first, static_cast<int>(greater<i64>(lesser<i64>(a.count - first, kRunLength), 0)),

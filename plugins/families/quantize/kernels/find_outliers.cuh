@@ -1,5 +1,6 @@
-// Finds LLM.int8's columns of outliers. A bit stands for each column, in a word for each run. A thread looks at one run
-// of one token. For the first tokens, neighbouring lanes write a whole word between them.
+// Finds LLM.int8's columns of outliers, as a mask of 32 columns in each word. A thread looks at one run of one
+// token. The first launch overwrites the masks, so they need no clearing: there, neighbouring lanes reduce a word
+// over the tokens.
 #pragma once
 
 #include "core/formats/row_int8.hpp"
@@ -30,7 +31,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
       found |= __shfl_xor_sync(ptx::kFullMask, found, distance);
     if (row == 0 && run < a.row_runs) a.outliers[run] = found;
   } else if (found != 0 && (found & ~__ldcg(a.outliers + run)) != 0) {
-    // Most tokens have theirs in the same few columns, and atomics on one word take turns.
+    // Most tokens have their outliers in the same few columns, and atomics on one word are serialized.
     atomicOr(a.outliers + run, found);
   }
 }

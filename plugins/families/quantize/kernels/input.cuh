@@ -1,4 +1,4 @@
-// A thread's run of the values to quantize.
+// Loads a thread's run of the values to quantize, and reports those that the format cannot take.
 #pragma once
 
 #include "plugins/families/quantize/kernels/arguments.hpp"

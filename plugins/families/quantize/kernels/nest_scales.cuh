@@ -1,4 +1,5 @@
-// Encodes scales to 8 bits, a warp for each group. The first block also writes the table and the offset.
+// Quantizes the scales themselves to 8 bits (double quantization), a warp for each group of 256. The first block also
+// writes the table and the offset.
 #pragma once
 
 #include "core/formats/nested_scales.hpp"
@@ -18,6 +19,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const i64 group = static_cast<i64>(blockIdx.x) * kTile.warps + ptx::warp_index();
   const i64 first = group * nested::kGroupSize + ptx::lane_index();
 
+  // Load the scales, while the block builds the table and the mean.
   float scales[kTile.stages];
 #pragma unroll
   for (int round = 0; round < kTile.stages; ++round) {
@@ -31,6 +33,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     if (threadIdx.x == 0) *a.q.part<float>(kScaleOffset) = offset;
   }
 
+  // Find the group's scale, and encode.
   u32 largest = 0;
 #pragma unroll
   for (int round = 0; round < kTile.stages; ++round) {

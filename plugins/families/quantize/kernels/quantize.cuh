@@ -1,5 +1,6 @@
-// Quantizes to a format whose blocks have a scaling. A team of threads takes a block, a run for each thread. If the
-// block has more runs than that, the team reads the rest a second time, from the cache.
+// Quantizes to a format whose scale follows from a block's extremes. A team of threads takes a block, a run of 32
+// values for each thread. If the block has more runs than that, the team reads the rest a second time, from the
+// cache.
 #pragma once
 
 #include "plugins/families/quantize/kernels/coders.cuh"
@@ -11,33 +12,34 @@ namespace kernlet::kernels::quantize {
 
 using Arguments = QuantizeArguments;
 
-// The whole thread block must call it. Unless the format has zero points, only the larger extreme is kept.
+// Reduces the extremes over a team. The whole thread block must call it. Unless the format has zero points, only the
+// larger extreme is kept.
 template <class Format, QuantizeTile kTile>
-__device__ __forceinline__ Extremes merge_team(Extremes own, int team) {
-  const auto merge_lanes = [](const Extremes& each, int lanes) -> Extremes {
+__device__ __forceinline__ Extremes reduce_over_team(Extremes own, int team) {
+  const auto reduce_lanes = [](const Extremes& each, int lanes) -> Extremes {
     if constexpr ((Format::kRules.flags & kZeroPoints) == 0) {
       return {ptx::shfl_reduce_max(each.largest(), lanes), 0};
     } else {
       return {ptx::shfl_reduce_max(each.above, lanes), ptx::shfl_reduce_max(each.below, lanes)};
     }
   };
-  own = merge_lanes(own, team);
+  own = reduce_lanes(own, team);
   if (team <= kWarpSize) return own;
   __shared__ Extremes of_warp[kTile.warps];
   const int warp = ptx::warp_index();
   if (ptx::lane_index() == 0) of_warp[warp] = own;
   __syncthreads();
   const int warps = team / kWarpSize;
-  return merge_lanes(of_warp[(warp & -warps) + (ptx::lane_index() & (warps - 1))], warps);
+  return reduce_lanes(of_warp[(warp & -warps) + (ptx::lane_index() & (warps - 1))], warps);
 }
 
 // Where a run of a block lies.
-struct RunPlace {
+struct RunPosition {
   i64 row;
   i64 column;
   int length;  // 0 outside the tensor.
 
-  __device__ __forceinline__ RunPlace(const Arguments& a, i64 block, int run) {
+  __device__ __forceinline__ RunPosition(const Arguments& a, i64 block, int run) {
     const i64 block_row = block < a.q.blocks_per_row ? 0 : block / a.q.blocks_per_row;
     const int down = run < a.row_runs ? 0 : run / a.row_runs;
     row = block_row * a.q.block_rows + down;
@@ -56,9 +58,9 @@ template <class Format>
 constexpr bool kSkipsOutliers = requires { &Format::outliers_in; };
 
 template <class Format>
-__device__ __forceinline__ Extremes extremes_of(const Arguments& a, const RunPlace& place, RunValues& values) {
+__device__ __forceinline__ Extremes extremes_of(const Arguments& a, const RunPosition& position, RunValues& values) {
   if constexpr (kSkipsOutliers<Format>) {
-    if (a.outliers != nullptr && place.length > 0 && a.outliers[place.column / kRunLength] != 0)
+    if (a.outliers != nullptr && position.length > 0 && a.outliers[position.column / kRunLength] != 0)
       Format::clear(values, Format::outliers_in(values, a.threshold));
   }
   return Extremes::of(values);
@@ -66,21 +68,22 @@ __device__ __forceinline__ Extremes extremes_of(const Arguments& a, const RunPla
 
 template <class Format>
 __device__ __forceinline__ void encode(const Arguments& a, const Coder<Format>& coder, const Scaling& scaling,
-                                       bool is_faulty, const RunPlace& place, RunValues& values) {
-  if (place.length == 0) return;
+                                       bool is_faulty, const RunPosition& position, RunValues& values) {
+  if (position.length == 0) return;
   if constexpr (kSkipsOutliers<Format>) {
-    if (const u32 columns = a.outliers != nullptr ? a.outliers[place.column / kRunLength] : 0; columns != 0)
+    if (const u32 columns = a.outliers != nullptr ? a.outliers[position.column / kRunLength] : 0; columns != 0)
       Format::clear(values, columns);
   }
-  Format::store_run(a.q, place.row, place.column, place.length,
+  Format::store_run(a.q, position.row, position.column, position.length,
                     encode_run<Format>(scaling, values, [&](float value) { return coder(scaling, value); }));
-  if (is_faulty) report_value(a, place.row, place.column, place.length, Format::limit(a.q));
+  if (is_faulty) report_value(a, position.row, position.column, position.length, Format::limit(a.q));
 }
 
 template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr bool kMayBeLarge = Format::kRules.blocks == Blocks::kRuns || Format::kRules.default_block == kWhole;
   static_assert(kTile.threads() * kRunLength >= kLargestFlatBlock, "the other formats' blocks must fit a team");
+  // PDL: only this variant is launched to overlap the kernel before it, find_outliers.
   if constexpr (kSkipsOutliers<Format>) ptx::griddep_wait<Arch>();
   const int team = 1 << a.team_shift;
   const int member = threadIdx.x & (team - 1);
@@ -88,31 +91,35 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const auto for_each_further_run = [&](const auto& visit) {
 #pragma unroll 1
     for (int run = member + team; kMayBeLarge && run < a.block_runs; run += team) {
-      const RunPlace place(a, block, run);
+      const RunPosition position(a, block, run);
       RunValues values;
-      place.load(a, values);
-      visit(place, values);
+      position.load(a, values);
+      visit(position, values);
     }
   };
 
+  // Find the block's extremes. The thread's own run is loaded last, and stays in registers.
   Extremes extremes{};
-  for_each_further_run(
-      [&](const RunPlace& place, RunValues& values) { extremes.merge(extremes_of<Format>(a, place, values)); });
-  const RunPlace own(a, block, member);
+  for_each_further_run([&](const RunPosition& position, RunValues& values) {
+    extremes.merge(extremes_of<Format>(a, position, values));
+  });
+  const RunPosition own(a, block, member);
   RunValues values;
   own.load(a, values);
   const Coder<Format> coder(a);
   extremes.merge(extremes_of<Format>(a, own, values));
-  extremes = merge_team<Format, kTile>(extremes, team);
+  extremes = reduce_over_team<Format, kTile>(extremes, team);
   if (block >= a.blocks) return;
 
+  // Store the scale, and encode.
   if (Format::kRules.has_block_rows && a.q.one_scale) extremes = {bits_of(*a.given), 0};
   const Scaling scaling = scaling_of_block<Format>(a.q, extremes);
   if (member == 0 && (!a.q.one_scale || block == 0)) Format::store_scaling(a.q, block, scaling);
   const bool is_faulty = extremes.is_fault(Format::limit(a.q), a.is_input);
   encode(a, coder, scaling, is_faulty, own, values);
-  for_each_further_run(
-      [&](const RunPlace& place, RunValues& further) { encode(a, coder, scaling, is_faulty, place, further); });
+  for_each_further_run([&](const RunPosition& position, RunValues& further) {
+    encode(a, coder, scaling, is_faulty, position, further);
+  });
 }
 
 }  // namespace kernlet::kernels::quantize

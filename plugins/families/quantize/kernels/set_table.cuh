@@ -1,5 +1,5 @@
-// Writes map8's table: the one given, once checked, or else the dynamic map. A faulty one becomes all NaN. It is
-// one block.
+// Writes map8's table, in one thread block: the caller's, once checked, or else the dynamic map. A faulty table
+// becomes all NaN.
 #pragma once
 
 #include "core/formats/map8.hpp"

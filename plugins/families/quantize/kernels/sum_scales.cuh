@@ -37,6 +37,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   warp_sums[ptx::warp_index()][ptx::lane_index()] = own_bin;
   __syncthreads();
 
+  // Reduce over the block, and add to the grid's sums.
   if (threadIdx.x >= nested::kSumBins) return;
   u64 total = 0;
 #pragma unroll

@@ -33,7 +33,7 @@ KL_DESCRIBE(sddmm_vectors, SparseKernel{kernel_of<Format, T>("sddmm"), kTile, Sp
 
 template <class A, class B, auto kTile>
 constexpr SparseKernel spmm_vectors() {
-  return {kernel_of<A, B>("spmm", kTile.warps * sizeof(kernels::SlabShared<A, B, kTile>)), kTile, SparseKind::kGather,
+  return {kernel_of<A, B>("spmm", kTile.warps * sizeof(kernels::GatherShared<A, B, kTile>)), kTile, SparseKind::kGather,
           A::kDtype};
 }
 

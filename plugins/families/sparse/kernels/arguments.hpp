@@ -7,13 +7,13 @@
 
 namespace kernlet::kernels {
 
-// Signed or unsigned, told apart at run time.
+// Integers of kBits. The kernel learns at run time whether they are signed.
 template <int kBits>
 struct Integers {
   static constexpr int kDtype = sparse::integer_type(kBits, true);
 };
 
-// The left operand of a tiled product.
+// The left operand of a tiled product: a sparse matrix expanded to a dense panel, or 2:4 as it is stored.
 struct Expanded {
   static constexpr int kDtype = 0;
 };
@@ -21,15 +21,15 @@ struct TwoOfFour {
   static constexpr int kDtype = 0;
 };
 
-constexpr int kChunkBytes = 16;         // What a lane moves at once.
-constexpr i64 kMostPlaneTerms = 32768;  // So many products of two bytes fit an int32.
+constexpr int kChunkBytes = 16;         // What a lane moves with one instruction.
+constexpr i64 kMostPlaneTerms = 32768;  // An int32 accumulator holds this many products of two bytes.
 
 struct SparseArguments {
   sparse::Product product;
   Report* report;
-  // A band's work is shared by this many warps or threads.
+  // The warps or threads that share a band's work.
   i64 parts;
-  // For the general SpMM: if set, it does only the bands that are marked here.
+  // If this is set, spmm_general computes only the bands that it marks.
   const u8* marked;
 };
 
@@ -43,24 +43,25 @@ struct AttentionArguments {
   Report* report;
 };
 
-// Copies matrices so that their lines are whole, aligned chunks that end in zeros. 4-bit values become bytes.
+// arrange_lines copies matrices so that their lines are whole, aligned chunks that end in zeros. It widens 4-bit
+// values to bytes.
 struct ArrangeArguments {
-  static constexpr int kSide = 128;  // A block makes so many bytes of each of its lines.
+  static constexpr int kSide = 128;  // A block writes this many bytes of each of its lines.
 
-  sparse::Matrices from;  // By columns if its lines cross those to make.
+  sparse::Matrices from;  // `by_columns` asks for a transposition.
   u8* to;
   i64 pitch;
   i64 lines;
-  i64 length;  // In values.
-  u32 blocks_along;
-  u32 blocks_across;
+  i64 length;         // Of a line, in values.
+  u32 blocks_along;   // The blocks along a line.
+  u32 blocks_across;  // The blocks across a matrix's lines.
 
   [[nodiscard]] KL_PORTABLE int value_bytes() const { return sparse::bits_in(from.dtype) == 16 ? 2 : 1; }
   [[nodiscard]] KL_PORTABLE int block_lines() const { return from.by_columns ? kSide / value_bytes() : 32; }
 };
 
-// Writes a sparse matrix's rows in full, in the same way. A band that is faulty, or whose columns do not rise, is
-// marked.
+// expand_bands writes a sparse matrix as dense rows of that form. It marks each band that is faulty, or whose
+// columns do not rise.
 struct ExpandArguments {
   sparse::Pattern pattern;
   sparse::Matrices values;
@@ -70,7 +71,7 @@ struct ExpandArguments {
   Report* report;
 };
 
-// Rows of whole, aligned chunks.
+// A matrix whose rows are whole, aligned chunks.
 struct Lines {
   const u8* data;
   i64 pitch;
@@ -79,20 +80,23 @@ struct Lines {
   bool is_signed;
 };
 
-// c = a times b transposed.
+enum PanelMap : u8 { kMapOfA, kMapOfB, kMapOfMetadata, kPanelMaps };
+
+// A tiled product computes c = a * b^T. Both operands are K-major.
 struct PanelArguments {
-  TensorMap maps[3];  // For Hopper: of a, b and the places.
+  TensorMap maps[kPanelMaps];  // Hopper's TMA descriptors, by PanelMap.
   Lines a;
   Lines b;
-  const u32* places;  // Of 2:4.
-  i64 slots;
-  i64 first_word;  // Where the places start in the caller's indices.
+  const u32* places;  // The 2:4 metadata.
+  i64 slots;          // The values that 2:4 keeps of a row.
+  i64 first_word;     // Where the metadata starts in the caller's indices, for reports.
   sparse::Output c;
-  // If set, a band with a sum that is not finite is marked: a zero of the expansion may have met an infinity.
+  // If this is set, the epilogue marks each band with a result that is not finite: a zero of the expansion may have
+  // met an infinity.
   u8* marks;
   int vector_shift;
-  int steps;      // Of 128 bytes of b.
-  u32 row_tiles;  // Pairs of them, where blocks share b.
+  int steps;      // The k-tiles of the mainloop, each 128 bytes of b's rows.
+  u32 row_tiles;  // Counts pairs of tiles where a cluster multicasts b.
   u32 column_tiles;
   u32 clusters;
   Report* report;

@@ -1,8 +1,9 @@
-// Attention in one pass, for 16-bit floats or int8. A warp takes a band, and keeps a running softmax of its rows.
+// Fused sparse attention, for 16-bit floats or int8. A warp takes a band, and keeps an online softmax of its rows.
 //
-// The band's rows are on the 8-column side of both products. Lanes load the rows of k and v that the entries name
-// directly, a chunk each, as SDDMM does. The weights and v are then transposed in registers. The weights of int8
-// take in the scales of v, so they are bf16, and v is widened to that.
+// The band's rows are on the 8-column side of both mma. Lanes load the rows of k and v that the entries name
+// straight from global memory, a chunk each, as sddmm_vectors does. The probabilities and v are then transposed in
+// registers, by movmatrix. For int8 the probabilities take in the scales of v, so they are bf16, and v is widened
+// to that. An octet is eight entries, g is lane / 4, and t is lane % 4.
 #pragma once
 
 #include "core/formats/row_int8.hpp"
@@ -12,7 +13,7 @@ namespace kernlet::kernels::sparse_attention {
 
 using Arguments = AttentionArguments;
 
-// A lane has rows 2t and 2t + 1. The tile's `rows` are the entries taken at once, and its `columns` the longest head.
+// One warp's state. A lane has rows 2t and 2t + 1 of the band.
 template <class Arch, class T, SparseTile kTile>
 class Band {
  public:
@@ -20,62 +21,70 @@ class Band {
     const int g = ptx::lane_index() / 4;
     load_row(q_, a.q, (task.band << a.pattern.vector_shift) + g, g < a.pattern.rows_in(task.band), a.depth);
 #pragma unroll
-    for (float4& sums : outputs_) sums = {0, 0, 0, 0};
+    for (float4& acc : acc_) acc = {0, 0, 0, 0};
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       row_scales_[i] = a.scale * kLog2OfE * (kIsInt8 && has_row(i) ? a.q_scales.at(task.batch, row_of(i)) : 1);
   }
 
-  // Lane i has the column of entry `first + i`, or -1.
-  __device__ __forceinline__ void add(i64 first, int own_column) {
-    uint4 k[kHalves][kSteps];
-    uint4 v[kHalves][kSteps];
-    bool takes_part[kHalves][2];
-    float k_scales[kHalves];
-    float v_scales[kHalves];
+  // One step of the mainloop. Lane i has the column of entry `first + i`, or -1.
+  __device__ __forceinline__ void attend(i64 first, int own_column) {
+    // Gather k, v, their scales and the mask.
+    uint4 k[kOctets][kSteps];
+    uint4 v[kOctets][kSteps];
+    bool takes_part[kOctets][2];
+    float k_scales[kOctets];
+    float v_scales[kOctets];
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half) {
-      const int own = 8 * half + ptx::lane_index() / 4;
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const int own = 8 * octet + ptx::lane_index() / 4;
       const int column = __shfl_sync(ptx::kFullMask, own_column, own);
-      load_row(k[half], a_.k, column, column >= 0, a_.depth);
-      load_row(v[half], a_.v, column, column >= 0, a_.value_depth);
-      k_scales[half] = scale_of(a_.k_scales, column);
-      v_scales[half] = scale_of(a_.v_scales, column);
+      load_row(k[octet], a_.k, column, column >= 0, a_.depth);
+      load_row(v[octet], a_.v, column, column >= 0, a_.value_depth);
+      k_scales[octet] = scale_of(a_.k_scales, column);
+      v_scales[octet] = scale_of(a_.v_scales, column);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) takes_part[half][i] = column >= 0;
+      for (int i = 0; i < 2; ++i) takes_part[octet][i] = column >= 0;
       if (a_.mask.dtype == 0) continue;
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        takes_part[half][i] =
+        takes_part[octet][i] =
             ptx::ld_global_or_zero(a_.mask.line(task_.batch, first + own) + inside(i), column >= 0 && has_row(i)) != 0;
     }
-    float scores[kHalves][2];
-    score(scores, k, k_scales, takes_part);
-    weigh(scores);
-    const auto weights = [&](int half) {
+
+    // S = Q K^T, and P = softmax(S).
+    float scores[kOctets][2];
+    compute_scores(scores, k, k_scales, takes_part);
+    online_softmax(scores);
+
+    // O += P V.
+    const auto probabilities = [&](int octet) {
       return ptx::movmatrix_trans(
-          ptx::cvt_rn_x2<Arch, Weight>(scores[half][0] * v_scales[half], scores[half][1] * v_scales[half]));
+          ptx::cvt_rn_x2<Arch, Probability>(scores[octet][0] * v_scales[octet], scores[octet][1] * v_scales[octet]));
     };
 #pragma unroll
-    for (int half = 0; half < kHalves; half += 2) {
-      const u32 early = weights(half);
-      const u32 late = weights(half + 1);
+    for (int octet = 0; octet < kOctets; octet += 2) {
+      const u32 early = probabilities(octet);
+      const u32 late = probabilities(octet + 1);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const auto turned = [&](int later, int pair) {
-          return ptx::movmatrix_trans(pair_of(v[half + later], 2 * tile + pair));
+        const auto transposed = [&](int later, int pair) {
+          return ptx::movmatrix_trans(pair_of(v[octet + later], 2 * tile + pair));
         };
-        ptx::mma<Arch, Weight>(outputs_[tile], {turned(0, 0), turned(0, 1), turned(1, 0), turned(1, 1)}, early, late);
+        ptx::mma<Arch, Probability>(
+            acc_[tile], {transposed(0, 0), transposed(0, 1), transposed(1, 0), transposed(1, 1)}, early, late);
       }
     }
   }
 
-  __device__ __forceinline__ void write() {
+  // Divides the accumulators by the row sums, and stores them.
+  __device__ __forceinline__ void epilogue() {
     const int g = ptx::lane_index() / 4;
     const sparse::Matrices& y = a_.y;
 #pragma unroll 1
     for (int i = 0; i < 2; ++i) {
-      const float sum = across_entries(i == 0 ? sums_[0] : sums_[1], [](float x, float other) { return x + other; });
+      const float sum =
+          reduce_over_entries(i == 0 ? row_sum_[0] : row_sum_[1], [](float x, float other) { return x + other; });
       if (!has_row(i)) continue;
       const float gain = sum == 0 ? 0 : (kIsInt8 ? 1.0F / RowInt8::kLargestCode : 1) / sum;
       const i64 row = row_of(i);
@@ -84,8 +93,8 @@ class Band {
         const i64 stride = y.by_columns ? y.pitch / i64{sizeof(Y)} : 1;
 #pragma unroll
         for (int word = 0; word < 2 * kTiles; ++word) {
-          const float4& sums = outputs_[word / 2];
-          const float value = word % 2 == 0 ? (i == 0 ? sums.x : sums.y) : (i == 0 ? sums.z : sums.w);
+          const float4& acc = acc_[word / 2];
+          const float value = word % 2 == 0 ? (i == 0 ? acc.x : acc.y) : (i == 0 ? acc.z : acc.w);
           const int column = (word / kPairs * 4 + g / 2) * kChunkValues + word % kPairs * 2 + g % 2;
           if (column < a_.value_depth) store_float(to, Y::kDtype, column * stride, value * gain);
         }
@@ -94,12 +103,13 @@ class Band {
   }
 
  private:
-  static constexpr int kHalves = kTile.rows / 8;
+  static constexpr int kOctets = kTile.rows / 8;
   static constexpr bool kIsInt8 = sparse::is_integer(T::kDtype);
-  using Weight = Choice<kIsInt8, Bf16, T>;
+  using Probability = Choice<kIsInt8, Bf16, T>;
   static constexpr int kChunkValues = kIsInt8 ? kChunkBytes : kChunkBytes / 2;
   static constexpr int kPairs = kChunkValues / 2;
-  static constexpr int kSteps = kTile.columns / (4 * kChunkValues);  // In each, four lanes load a chunk.
+  static constexpr int kSteps =
+      kTile.columns / (4 * kChunkValues);  // In each step, the four lanes of a quad load a chunk each.
   static constexpr int kTiles = kTile.columns / 16;
   static constexpr float kLog2OfE = 1.44269504F;
 
@@ -118,18 +128,20 @@ class Band {
         reinterpret_cast<const u32*>(scales.values + task_.batch * scales.batch_stride) + column, column >= 0));
   }
 
+  // Two neighbouring values of a row of v, as the mma takes them.
   static __device__ __forceinline__ u32 pair_of(const uint4 (&chunks)[kSteps], int pair) {
     const uint4& chunk = chunks[pair / kPairs];
     const int word = pair % kPairs * 4 / kPairs;
     const u32 bits = word == 0 ? chunk.x : word == 1 ? chunk.y : word == 2 ? chunk.z : chunk.w;
-    return kIsInt8 ? ptx::dequant_s8<Weight>(bits >> pair % 2 * 16) : bits;
+    return kIsInt8 ? ptx::dequant_s8<Probability>(bits >> pair % 2 * 16) : bits;
   }
 
-  template <class Join>
-  static __device__ __forceinline__ float across_entries(float value, const Join& join) {
+  // Reduces over the eight lanes that have the same t.
+  template <class Reduce>
+  static __device__ __forceinline__ float reduce_over_entries(float value, const Reduce& reduce) {
 #pragma unroll
     for (int distance = 4; distance < kWarpSize; distance *= 2)
-      value = join(value, __shfl_xor_sync(ptx::kFullMask, value, distance));
+      value = reduce(value, __shfl_xor_sync(ptx::kFullMask, value, distance));
     return value;
   }
 
@@ -144,44 +156,45 @@ class Band {
       chunks[step] = ptx::ld_global_v4_or_zero(start + 4 * step, exists && (4 * step + own) * kChunkValues < length);
   }
 
-  // As powers of two.
-  __device__ __forceinline__ void score(float (&scores)[kHalves][2], const uint4 (&k)[kHalves][kSteps],
-                                        const float (&k_scales)[kHalves], const bool (&takes_part)[kHalves][2]) const {
-    PlaneSums<Arch, T, T, kHalves / 2> sums(T::kDtype, T::kDtype);
+  // The scores are multiplied by log2(e), so that the softmax can use ex2.
+  __device__ __forceinline__ void compute_scores(float (&scores)[kOctets][2], const uint4 (&k)[kOctets][kSteps],
+                                                 const float (&k_scales)[kOctets],
+                                                 const bool (&takes_part)[kOctets][2]) const {
+    PlaneAccumulators<Arch, T, T, kOctets / 2> acc(T::kDtype, T::kDtype);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      uint4 chunks[kHalves];
+      uint4 chunks[kOctets];
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) chunks[half] = k[half][step];
-      sddmm_vectors::multiply_chunks(sums, chunks, q_[step]);
+      for (int octet = 0; octet < kOctets; ++octet) chunks[octet] = k[octet][step];
+      sddmm_vectors::mma_chunks(acc, chunks, q_[step]);
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kHalves; ++i)
+    for (int i = 0; i < 2 * kOctets; ++i)
       scores[i / 2][i % 2] = takes_part[i / 2][i % 2]
-                                 ? static_cast<float>(sums.at(i / 4, i % 4)) * k_scales[i / 2] * row_scales_[i % 2]
+                                 ? static_cast<float>(acc.at(i / 4, i % 4)) * k_scales[i / 2] * row_scales_[i % 2]
                                  : -float_from_bits(kInfinityBits);
   }
 
-  // Turns the scores into weights. Everything so far is relative to each row's largest score, so it shrinks when that
-  // grows.
-  __device__ __forceinline__ void weigh(float (&scores)[kHalves][2]) {
+  // The online softmax turns the scores into probabilities. The row sums and the accumulators are relative to the
+  // row's maximum, so they are rescaled when it grows.
+  __device__ __forceinline__ void online_softmax(float (&scores)[kOctets][2]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float largest = largest_[i];
+      float row_max = row_max_[i];
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) largest = fmaxf(largest, scores[half][i]);
-      largest = across_entries(largest, [](float x, float other) { return fmaxf(x, other); });
-      const float shrink = ptx::ex2_approx(largest_[i] - largest);
-      largest_[i] = largest;
-      sums_[i] *= shrink;
+      for (int octet = 0; octet < kOctets; ++octet) row_max = fmaxf(row_max, scores[octet][i]);
+      row_max = reduce_over_entries(row_max, [](float x, float other) { return fmaxf(x, other); });
+      const float rescale = ptx::ex2_approx(row_max_[i] - row_max);
+      row_max_[i] = row_max;
+      row_sum_[i] *= rescale;
 #pragma unroll
-      for (float4& sums : outputs_) {
-        (i == 0 ? sums.x : sums.y) *= shrink;
-        (i == 0 ? sums.z : sums.w) *= shrink;
+      for (float4& acc : acc_) {
+        (i == 0 ? acc.x : acc.y) *= rescale;
+        (i == 0 ? acc.z : acc.w) *= rescale;
       }
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half)
-        sums_[i] += scores[half][i] = ptx::ex2_approx(scores[half][i] - largest);
+      for (int octet = 0; octet < kOctets; ++octet)
+        row_sum_[i] += scores[octet][i] = ptx::ex2_approx(scores[octet][i] - row_max);
     }
   }
 
@@ -189,9 +202,9 @@ class Band {
   const WarpTask& task_;
   uint4 q_[kSteps];
   float row_scales_[2];
-  float4 outputs_[kTiles];
-  float largest_[2] = {-0x1.fffffep127F, -0x1.fffffep127F};
-  float sums_[2] = {0, 0};  // Of the lane's own entries.
+  float4 acc_[kTiles];
+  float row_max_[2] = {-kLargestFloat, -kLargestFloat};  // Finite, so that no rescaling takes inf - inf.
+  float row_sum_[2] = {0, 0};                            // Over the lane's own entries only, until the epilogue.
 };
 
 template <class Arch, class A, class T, SparseTile kTile>
@@ -202,8 +215,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
   sparse::Fault fault;
   const sparse::Span span = pattern.vectors_of(task.band, fault);
   Band<Arch, T, kTile> band(a.attention, task);
-  for_each_group<kTile.rows>(pattern, span, fault, [&](i64 first, int own_column) { band.add(first, own_column); });
-  band.write();
+  for_each_entry_group<kTile.rows>(pattern, span, fault,
+                                   [&](i64 first, int own_column) { band.attend(first, own_column); });
+  band.epilogue();
   report_and_poison(a.report, fault, [&] {
     sparse::poison_rows(pattern, task.band, a.attention.y, task.batch, {ptx::lane_index(), a.attention.value_depth},
                         kWarpSize);

@@ -1,7 +1,7 @@
-// Which band a warp takes, and how it reads the band's indices ahead of their use.
+// Assigns bands to warps, and prefetches a band's indices. A band is the rows that share their entries.
 #pragma once
 
-#include "plugins/families/sparse/kernels/output.cuh"
+#include "plugins/families/sparse/kernels/epilogue.cuh"
 #include "plugins/kernels/ptx/memory.cuh"
 
 namespace kernlet::kernels {
@@ -15,7 +15,7 @@ struct WarpTask {
 
   __device__ __forceinline__ WarpTask(const sparse::Pattern& pattern, i64 parts, int warps) {
     const u32 thread = threadIdx.x;
-    __builtin_assume(thread < 1024);  // So that places of lanes are known not to be negative.
+    __builtin_assume(thread < 1024);  // The compiler then knows that lane offsets are not negative.
     const auto groups = static_cast<u32>(divide_up<i64>(pattern.bands(), warps));
     const u32 pass = blockIdx.x / groups;
     batch = pass / static_cast<u32>(parts);
@@ -23,7 +23,8 @@ struct WarpTask {
     band = i64{blockIdx.x - pass * groups} * warps + ptx::warp_index();
   }
 
-  // False if there is no such band. The branch keeps the divisions before the wait, where they cost no time.
+  // Does the PDL wait, or returns false if there is no such band. The branch keeps the constructor's divisions ahead of
+  // the wait, where they cost no time.
   template <class Arch>
   [[nodiscard]] __device__ __forceinline__ bool begin(const sparse::Pattern& pattern) const {
     if (band >= pattern.bands()) return false;
@@ -32,19 +33,21 @@ struct WarpTask {
   }
 };
 
-// Nothing is computed from its halves until `column` is called, so the load does not hold the warp up.
-struct EarlyIndex {
+// An entry's column index, in flight. Nothing uses its words until `column` is called, so the load does not stall the
+// warp.
+struct PrefetchedIndex {
   u32 low;
   u32 high;
 
   static __device__ __forceinline__ const u32* words_of(const sparse::Pattern& pattern, i64 entry) {
     return static_cast<const u32*>(pattern.indices) + (pattern.wide_indices ? 2 * entry : entry);
   }
-  static __device__ __forceinline__ EarlyIndex load(const sparse::Pattern& pattern, const u32* words, bool exists) {
+  static __device__ __forceinline__ PrefetchedIndex load(const sparse::Pattern& pattern, const u32* words,
+                                                         bool exists) {
     return {ptx::ld_global_or_zero(words, exists), ptx::ld_global_or_zero(words + 1, exists && pattern.wide_indices)};
   }
 
-  // Negative if there is none in this piece. The matrix has fewer than 2^31 columns.
+  // The column is negative if this piece does not hold it. The matrix has fewer than 2^31 columns.
   __device__ __forceinline__ int column(const sparse::Pattern& pattern, i64 entry, bool exists,
                                         sparse::Fault& fault) const {
     if (!exists) return -1;
@@ -52,16 +55,17 @@ struct EarlyIndex {
   }
 };
 
-// Goes over kCount entries at a time. `visit` gets the first, and in lane i the column of the i-th, or -1.
+// Walks a span kCount entries at a time, with the next indices in flight. `visit` gets the first entry, and in lane i
+// the column of the i-th, or -1.
 template <int kCount, class Visit>
-__device__ __forceinline__ void for_each_group(const sparse::Pattern& pattern, const sparse::Span& span,
-                                               sparse::Fault& fault, const Visit& visit) {
+__device__ __forceinline__ void for_each_entry_group(const sparse::Pattern& pattern, const sparse::Span& span,
+                                                     sparse::Fault& fault, const Visit& visit) {
   const int lane = ptx::lane_index();
   const auto exists = [&](i64 first) { return lane < kCount && first + lane < span.end; };
   const auto load = [&](i64 first) {
-    return EarlyIndex::load(pattern, EarlyIndex::words_of(pattern, first + lane), exists(first));
+    return PrefetchedIndex::load(pattern, PrefetchedIndex::words_of(pattern, first + lane), exists(first));
   };
-  EarlyIndex index = load(span.begin);
+  PrefetchedIndex index = load(span.begin);
 #pragma unroll 1
   for (i64 first = span.begin; first < span.end; first += kCount) {
     const int column = index.column(pattern, first + lane, exists(first), fault);
@@ -71,7 +75,7 @@ __device__ __forceinline__ void for_each_group(const sparse::Pattern& pattern, c
 }
 
 // A part's share of a band's entries, in multiples of `step`.
-__device__ __forceinline__ sparse::Span share_of(const sparse::Span& all, u32 part, i64 parts, int step) {
+__device__ __forceinline__ sparse::Span part_of(const sparse::Span& all, u32 part, i64 parts, int step) {
   if (parts == 1) return all;
   const i64 each = divide_up<i64>(divide_up<i64>(all.end - all.begin, step), parts) * step;
   return {all.begin + part * each, lesser(all.begin + (part + 1) * each, all.end)};

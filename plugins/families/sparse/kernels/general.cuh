@@ -1,4 +1,4 @@
-// SpMM and SDDMM on the ordinary cores, for any types, strides and sizes.
+// SpMM and SDDMM on the CUDA cores, for any types, strides and sizes.
 #pragma once
 
 #include "core/formats/compressed/arithmetic.hpp"
@@ -6,36 +6,40 @@
 
 namespace kernlet::kernels {
 
-// Integers of any width, floats of up to 32 bits, or f64.
+// Integers accumulate in i64, f64 in double, and the other floats in float.
 template <class T>
-using GeneralSum = Choice<sparse::is_integer(T::kDtype), i64, Choice<kIsSame<T, F64>, double, float>>;
+using GeneralAccumulator = Choice<sparse::is_integer(T::kDtype), i64, Choice<kIsSame<T, F64>, double, float>>;
 
-// One column of a band's outputs.
-template <class Sum>
+// One thread computes one column of a band's outputs.
+template <class Acc>
 __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 batch, i64 band, i64 column,
                                                 sparse::Fault& fault) {
   const int rows = p.pattern.rows_in(band);
   const sparse::Span span = p.pattern.entries_of(band, fault);
-  Sum sums[sparse::kLongestVector];
+  Acc acc[sparse::kLongestVector];
 #pragma unroll
-  for (Sum& sum : sums) sum = 0;
+  for (Acc& sum : acc) sum = 0;
+
+// Mainloop.
 #pragma unroll 1
   for (i64 entry = span.begin; entry < span.end; ++entry) {
     const i64 source = p.pattern.column_of(band, entry, fault);
     if (source < 0) continue;
-    const Sum input = p.b.at<Sum>(batch, source, column);
+    const Acc input = p.b.at<Acc>(batch, source, column);
     const u8* values = p.a.line(batch, p.pattern.value_line(band, entry));
 #pragma unroll
     for (int row = 0; row < sparse::kLongestVector; ++row) {
       if (row >= rows) break;
-      sums[row] += sparse::load_operand<Sum>(values, p.a.dtype, p.pattern.value_place(entry, row)) * input;
+      acc[row] += sparse::load_operand<Acc>(values, p.a.dtype, p.pattern.value_place(entry, row)) * input;
     }
   }
+
+// Epilogue. The accumulators shift down, so that the rolled loop indexes no register array.
 #pragma unroll 1
   for (i64 row = band << p.pattern.vector_shift, end = row + rows; row < end; ++row) {
-    p.c.write(batch, row, column, {row, column}, sums[0], fault);
+    p.c.write(batch, row, column, {row, column}, acc[0], fault);
 #pragma unroll
-    for (int i = 1; i < sparse::kLongestVector; ++i) sums[i - 1] = sums[i];
+    for (int i = 1; i < sparse::kLongestVector; ++i) acc[i - 1] = acc[i];
   }
 }
 
@@ -43,7 +47,7 @@ namespace spmm_general {
 
 using Arguments = SparseArguments;
 
-// The parts are threads.
+// `parts` threads share a band, and stride over the columns of b.
 template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Product& p = a.product;
@@ -54,7 +58,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (batch >= p.batches || (a.marked != nullptr && a.marked[band] == 0)) return;
   sparse::Fault fault;
   for (i64 column = thread % a.parts; column < p.length; column += a.parts)
-    multiply_column<GeneralSum<B>>(p, batch, band, column, fault);
+    multiply_column<GeneralAccumulator<B>>(p, batch, band, column, fault);
   if (fault.exists()) sparse::poison_rows(p.pattern, band, p.c.to, batch, {thread % a.parts, p.length}, a.parts);
   report_if_any(a.report, fault);
 }
@@ -65,23 +69,23 @@ namespace sddmm_general {
 
 using Arguments = SparseArguments;
 
-// The parts are warps, whose lanes stride over K.
+// `parts` warps share a band's entries. A warp computes one value at a time, and its lanes stride over K.
 template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  using Sum = GeneralSum<B>;
+  using Acc = GeneralAccumulator<B>;
   const sparse::Product& p = a.product;
   const WarpTask task(p.pattern, a.parts, kTile.warps);
   if (!task.begin<Arch>(p.pattern)) return;
   sparse::Fault fault;
-  const sparse::Span span = share_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, 1);
+  const sparse::Span span = part_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, 1);
   for (i64 entry = span.begin; entry < span.end; ++entry) {
     const i64 column = p.pattern.column_of(task.band, entry, fault);
     for (int inside = 0; column >= 0 && inside < p.pattern.vector_length(); ++inside) {
       const i64 row = (task.band << p.pattern.vector_shift) + inside;
-      Sum sum = 0;
+      Acc sum = 0;
 #pragma unroll 2
       for (i64 k = ptx::lane_index(); row < p.pattern.rows.count && k < p.length; k += kWarpSize)
-        sum += p.a.at<Sum>(task.batch, row, k) * p.b.at<Sum>(task.batch, column, k);
+        sum += p.a.at<Acc>(task.batch, row, k) * p.b.at<Acc>(task.batch, column, k);
       sum = ptx::shfl_reduce_add(sum);
       if (ptx::lane_index() == 0) p.write_sampled(task.batch, row, column, entry, sum, fault);
     }

@@ -9,6 +9,7 @@ namespace kernlet::kernels {
 template <class T>
 constexpr int kPlanes = T::kDtype == Integers<16>::kDtype ? 2 : 1;
 
+// std::conditional, which device code cannot include.
 template <bool kIsFirst, class First, class Second>
 struct Chooser {
   using Type = First;
@@ -20,72 +21,78 @@ struct Chooser<false, First, Second> {
 template <bool kIsFirst, class First, class Second>
 using Choice = typename Chooser<kIsFirst, First, Second>::Type;
 
+// The planes of 16-bit integers add up to more than an int holds.
 template <class A, class B>
-using SumOf = Choice<sparse::is_integer(B::kDtype), Choice<kPlanes<A> * kPlanes<B> == 1, int, i64>, float>;
+using AccumulatorOf = Choice<sparse::is_integer(B::kDtype), Choice<kPlanes<A> * kPlanes<B> == 1, int, i64>, float>;
 
-// A warp's sums on their way out, in lines as the output has them. The padding spreads a fragment over the banks.
-template <class Sum, int kRows, int kColumns>
-struct alignas(16) Patch {
+// The epilogue stages a warp's accumulators here, in the output's own order. The padding avoids bank conflicts.
+template <class Acc, int kRows, int kColumns>
+struct alignas(16) EpilogueTile {
   static constexpr int kRowPitch = kColumns + (kRows > 8 ? 8 : 4);
   static constexpr int kColumnPitch = kRows + (kRows > 8 ? 4 : 0);
 
-  Sum sums[greater(kRows * kRowPitch, kColumns* kColumnPitch)];
+  Acc values[greater(kRows * kRowPitch, kColumns* kColumnPitch)];
 
-  KL_PORTABLE Sum& at(bool by_columns, int row, int column) {
-    return sums[by_columns ? column * kColumnPitch + row : row * kRowPitch + column];
+  KL_PORTABLE Acc& at(bool by_columns, int row, int column) {
+    return values[by_columns ? column * kColumnPitch + row : row * kRowPitch + column];
   }
 };
 
-// For one warp of spmm_vectors. The tile's `columns` are the bytes of b's rows that it takes.
+// One warp's shared memory in spmm_vectors. The epilogue reuses the pipeline's stages.
 template <class A, class B, SparseTile kTile>
-union SlabShared {
+union GatherShared {
   static constexpr int kChunks = kTile.columns / kChunkBytes;
   static constexpr int kColumns = kTile.columns * 8 / sparse::bits_in(B::kDtype);
 
   struct alignas(128) Stage {
-    u8 rows[kWarpSize][kChunks][kChunkBytes];
-    u16 vectors[kWarpSize][sparse::kLongestVector];
+    u8 rows[kWarpSize][kChunks][kChunkBytes];        // The gathered rows of b, one for each entry.
+    u16 vectors[kWarpSize][sparse::kLongestVector];  // The entries' values, widened to 16 bits.
   };
-  Stage ring[kTile.stages];
-  Patch<SumOf<A, B>, sparse::kLongestVector, kColumns> patch;
+  Stage stages[kTile.stages];
+  EpilogueTile<AccumulatorOf<A, B>, sparse::kLongestVector, kColumns> staging;
 };
 
-// A step of a tiled product: 128 bytes of each row of b, and what multiplies them. The tile's `tokens` are b's rows.
+// One pipeline stage of a tiled product: a k-tile of b, and the part of a that multiplies it. The 128-byte swizzle
+// repeats every 1024 bytes.
 template <class A, class B, SparseTile kTile>
 struct alignas(1024) PanelStage {
   static constexpr bool kIsSparse = kIsSame<A, TwoOfFour>;
   static constexpr int kRowBytes = kIsSparse ? kKTileBytes / 2 : kKTileBytes;
-  static constexpr int kWords = sparse::is_integer(B::kDtype) ? 64 : 32;  // Of places, for 16 rows.
-  static constexpr int kPlaceBytes = kIsSparse ? kTile.rows / kMmaRows * kWords * 4 : 0;
+  static constexpr int kMetadataWords =
+      sparse::is_integer(B::kDtype) ? 64 : 32;  // The metadata words for the 16 rows of one mma.
+  static constexpr int kMetadataBytes = kIsSparse ? kTile.rows / kMmaRows * kMetadataWords * 4 : 0;
 
   u8 b[kTile.tokens * kKTileBytes];
-  u8 a_and_places[kTile.rows * kRowBytes + kPlaceBytes];
+  u8 a_and_metadata[kTile.rows * kRowBytes + kMetadataBytes];
 
-  [[nodiscard]] KL_PORTABLE u8* a(int row) { return a_and_places + row * kRowBytes; }
-  [[nodiscard]] KL_PORTABLE u32* places(int row) {
-    const int word = row / kMmaRows * kWords;
+  [[nodiscard]] KL_PORTABLE u8* a(int row) { return a_and_metadata + row * kRowBytes; }
+  [[nodiscard]] KL_PORTABLE u32* metadata(int row) {
+    const int word = row / kMmaRows * kMetadataWords;
     return reinterpret_cast<u32*>(a(kTile.rows)) + word;
   }
 };
 
 template <class B, SparseTile kTile>
-using PanelPatch = Patch<SumOf<B, B>, kMmaRows, lesser(kTile.tokens, 32)>;
+using PanelEpilogueTile = EpilogueTile<AccumulatorOf<B, B>, kMmaRows, lesser(kTile.tokens, 32)>;
 
+// The shared memory of the tiled product before Hopper. The epilogue reuses the pipeline's stages.
 template <class A, class B, SparseTile kTile>
 union WarpPanelShared {
-  PanelStage<A, B, kTile> ring[kTile.stages];
-  PanelPatch<B, kTile> patches[kTile.warps];
+  PanelStage<A, B, kTile> stages[kTile.stages];
+  PanelEpilogueTile<B, kTile> staging[kTile.warps];
 };
 
-// The last four warps load.
+constexpr int kProducerWarps = 4;  // The last warpgroup of Hopper's tiled product.
+
+// The shared memory of Hopper's tiled product. Only the consumer warps run the epilogue.
 template <class A, class B, SparseTile kTile>
 struct PanelShared {
-  PanelStage<A, B, kTile> ring[kTile.stages];
-  PanelPatch<B, kTile> patches[kTile.warps - 4];
+  PanelStage<A, B, kTile> stages[kTile.stages];
+  PanelEpilogueTile<B, kTile> staging[kTile.warps - kProducerWarps];
   PipelineBarriers<kTile.stages> barriers[1];
 };
 
-// Two blocks then take neighbouring rows, and each loads half of b for both.
+// With TMA multicast, the two blocks of a cluster take neighbouring rows of a, and each loads half of b for both.
 KL_PORTABLE constexpr bool multicasts_b(const SparseTile& tile) { return tile.tokens >= 128; }
 
 }  // namespace kernlet::kernels

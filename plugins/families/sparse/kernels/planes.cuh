@@ -1,7 +1,8 @@
-// Products of dense tiles, on the 16-row side of an mma, with the vectors on its 8-column side.
+// Accumulators for the mma of dense tiles, on its 16-row side (M), with a band's vectors, on its 8-column side (N).
 //
-// Integers of every width go through the 8-bit mma. 16 bits are two planes, of which only the high one has the sign.
-// 4 bits stand in the high half of a byte, where they keep their sign and count 16 times too much.
+// Integers of every width go through the 8-bit mma. A 16-bit value is two planes of bytes, of which only the high
+// one has the sign. A 4-bit value stands in the high half of a byte, where it keeps its sign and counts 16 times
+// too much.
 #pragma once
 
 #include "plugins/families/sparse/kernels/layout.hpp"
@@ -14,12 +15,12 @@ __device__ __forceinline__ u32 plane_of(u32 first, u32 second, int plane) {
   return __byte_perm(first, second, plane == 0 ? 0x6420 : 0x7531);
 }
 
-// The low or the high nibble of each byte.
+// The low or the high nibble of each byte, moved to the byte's high half.
 __device__ __forceinline__ u32 raised_nibbles(u32 word, int half) {
   return (half == 0 ? word << 4 : word) & 0xF0F0F0F0;
 }
 
-// Calls `visit` with the two as template arguments. Floats have one case.
+// Calls `visit` with the two operands' signedness as template arguments. Floats have one case.
 template <class T, class Visit>
 __device__ __forceinline__ void with_signs(bool first, bool second, const Visit& visit) {
   if constexpr (!sparse::is_integer(T::kDtype)) {
@@ -32,35 +33,36 @@ __device__ __forceinline__ void with_signs(bool first, bool second, const Visit&
 }
 
 template <class Arch, class Vectors, class Dense, int kTiles>
-class PlaneSums {
+class PlaneAccumulators {
  public:
-  using Sum = SumOf<Vectors, Dense>;
+  using Acc = AccumulatorOf<Vectors, Dense>;
   using DenseTiles = uint4[kTiles][kPlanes<Dense>];
   using VectorTile = uint2[kPlanes<Vectors>];
 
-  __device__ __forceinline__ PlaneSums(int vector_type, int dense_type)
+  __device__ __forceinline__ PlaneAccumulators(int vector_type, int dense_type)
       : vector_type_(vector_type), dense_type_(dense_type) {
 #pragma unroll
-    for (int i = 0; i < kTiles * kPairs; ++i) sums_[i] = {0, 0, 0, 0};
+    for (int i = 0; i < kTiles * kPairs; ++i) acc_[i] = {0, 0, 0, 0};
   }
 
-  __device__ __forceinline__ void add(const DenseTiles& dense, const VectorTile& vectors) {
+  __device__ __forceinline__ void mma(const DenseTiles& dense, const VectorTile& vectors) {
     with_signs<Dense>(sparse::is_signed(dense_type_), sparse::is_signed(vector_type_),
-                      [&]<bool kDenseSign, bool kVectorSign> { add_pair<0, kDenseSign, kVectorSign>(dense, vectors); });
+                      [&]<bool kDenseSign, bool kVectorSign> { mma_pair<0, kDenseSign, kVectorSign>(dense, vectors); });
   }
 
-  // Element `i` of a tile's fragment.
-  [[nodiscard]] __device__ __forceinline__ Sum at(int tile, int i) const {
+  // Element `i` of a tile's accumulator fragment, with the planes added up.
+  [[nodiscard]] __device__ __forceinline__ Acc at(int tile, int i) const {
     const auto element = [&](int pair) {
-      const float4& sums = sums_[tile * kPairs + pair];
-      return i == 0 ? sums.x : i == 1 ? sums.y : i == 2 ? sums.z : sums.w;
+      const float4& acc = acc_[tile * kPairs + pair];
+      return i == 0 ? acc.x : i == 1 ? acc.y : i == 2 ? acc.z : acc.w;
     };
-    if constexpr (sparse::kIsExact<Sum>) {
-      Sum sum = 0;
+    if constexpr (sparse::kIsExact<Acc>) {
+      Acc sum = 0;
 #pragma unroll
       for (int pair = 0; pair < kPairs; ++pair)
         sum += static_cast<int>(bits_of(element(pair))) *
-               (Sum{1} << 8 * (pair / kPlanes<Vectors> + pair % kPlanes<Vectors>));
+               (Acc{1} << 8 * (pair / kPlanes<Vectors> + pair % kPlanes<Vectors>));
+      // Each 4-bit operand was 16 times too large.
       return sum >> ((sparse::bits_in(vector_type_) & 4) + (sparse::bits_in(Dense::kDtype) & 4));
     } else {
       return element(0);
@@ -68,27 +70,28 @@ class PlaneSums {
   }
 
  private:
+  // Each pair of planes has accumulators of its own.
   static constexpr int kPairs = kPlanes<Dense> * kPlanes<Vectors>;
 
   template <int kPair, bool kDenseSign, bool kVectorSign>
-  __device__ __forceinline__ void add_pair(const DenseTiles& dense, const VectorTile& vectors) {
+  __device__ __forceinline__ void mma_pair(const DenseTiles& dense, const VectorTile& vectors) {
     constexpr int kOfDense = kPair / kPlanes<Vectors>;
     constexpr int kOfVectors = kPair % kPlanes<Vectors>;
     const uint2 right = vectors[kOfVectors];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      float4& sums = sums_[tile * kPairs + kPair];
-      if constexpr (sparse::kIsExact<Sum>) {
+      float4& acc = acc_[tile * kPairs + kPair];
+      if constexpr (sparse::kIsExact<Acc>) {
         ptx::mma_int8<Arch, kDenseSign && kOfDense == kPlanes<Dense> - 1,
-                      kVectorSign && kOfVectors == kPlanes<Vectors> - 1>(sums, dense[tile][kOfDense], right.x, right.y);
+                      kVectorSign && kOfVectors == kPlanes<Vectors> - 1>(acc, dense[tile][kOfDense], right.x, right.y);
       } else {
-        ptx::mma<Arch, Dense>(sums, dense[tile][0], right.x, right.y);
+        ptx::mma<Arch, Dense>(acc, dense[tile][0], right.x, right.y);
       }
     }
-    if constexpr (kPair + 1 < kPairs) add_pair<kPair + 1, kDenseSign, kVectorSign>(dense, vectors);
+    if constexpr (kPair + 1 < kPairs) mma_pair<kPair + 1, kDenseSign, kVectorSign>(dense, vectors);
   }
 
-  float4 sums_[kTiles * kPairs];
+  float4 acc_[kTiles * kPairs];  // For integers these hold the bits of int32.
   int vector_type_;
   int dense_type_;
 };

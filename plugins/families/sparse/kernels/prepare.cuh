@@ -1,11 +1,11 @@
-// Copies that give the tensor-core kernels the operands that they take.
+// Copies that bring operands into the form that the tensor-core kernels take. arguments.hpp describes both kernels.
 #pragma once
 
 #include "plugins/families/sparse/kernels/bands.cuh"
 
 namespace kernlet::kernels {
 
-// Four 4-bit values as bytes.
+// Widens four 4-bit values to bytes. A sign bit times 30 is 0xF0, which extends it.
 __device__ __forceinline__ u32 widen_nibbles(u32 nibbles, bool is_signed) {
   const u32 bytes = __byte_perm(nibbles & 0x0F0F, nibbles >> 4 & 0x0F0F, 0x5140);
   return is_signed ? bytes | (bytes & 0x08080808) * 30 : bytes;
@@ -15,7 +15,7 @@ namespace arrange_lines {
 
 using Arguments = ArrangeArguments;
 
-// A word of the copy, from the values of a line that start at `first`. Only `left` of them exist.
+// Builds one word of the copy from a line's values, from `first` on. Only `left` of them exist.
 template <int kBits>
 __device__ __noinline__ u32 load_word_slowly(const u8* line, int dtype, i64 first, i64 left) {
   constexpr int kWidth = kBits == 16 ? 16 : 8;
@@ -49,8 +49,7 @@ __device__ __forceinline__ void load_words(u32 (&words)[kCount], const u8* line,
                    : 0;
 }
 
-// Where the lines cross, a thread loads a word from each of a chunk's worth of lines, and makes a chunk of each of the
-// word's. A warp then reads runs of 32 bytes and writes runs of 64.
+// One thread's share of the copy. Eight threads cover the kSide bytes of a line.
 template <int kBits>
 __device__ __forceinline__ void arrange(const Arguments& a, u32 batch, i64 first_line, i64 first_byte) {
   constexpr int kSize = kBits == 16 ? 2 : 1;
@@ -69,6 +68,9 @@ __device__ __forceinline__ void arrange(const Arguments& a, u32 batch, i64 first
     *chunk_at(line, byte) = {words[0], words[1], words[2], words[3]};
     return;
   }
+
+  // Transposition: a thread loads a word from each of a chunk's worth of source lines, and makes a chunk of each
+  // value in the word. A warp then reads 32 bytes of each line, and writes 64.
   const i64 line = first_line + (thread / kWarpSize % 4 * 8 + thread % 8) * kInWord;
   const i64 byte = first_byte + (thread / 128 * 4 + thread / 8 % 4) * kChunkBytes;
   if (line >= a.lines || byte >= a.pitch) return;
@@ -92,7 +94,7 @@ __device__ __forceinline__ void arrange(const Arguments& a, u32 batch, i64 first
 
 template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  static_assert(kTile.warps == 8, "the threads' places assume it");
+  static_assert(kTile.warps == 8, "the threads' coordinates assume 256 threads");
   const u32 stripe = blockIdx.x / a.blocks_along;
   const u32 batch = stripe / a.blocks_across;
   const i64 line = i64{stripe % a.blocks_across} * a.block_lines();
@@ -107,20 +109,21 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
 }  // namespace arrange_lines
 
-// A block takes a band, and builds a stretch of its rows at a time in shared memory. That needs rising columns.
+// A block takes a band, and scatters its entries into shared memory, a segment of the rows at a time. The band's
+// columns must rise.
 namespace expand_bands {
 
 using Arguments = ExpandArguments;
 
-constexpr int kStretchBytes = 4096;
-using Stretch = u8[sparse::kLongestVector][kStretchBytes];
+constexpr int kSegmentBytes = 4096;
+using Segment = u8[sparse::kLongestVector][kSegmentBytes];
 
-// By the whole block, with an entry for each thread from `next` on. Gives how many of them are before the stretch's
-// end. Nothing is placed once the band is disordered, since two threads might then have the same column.
+// The whole block calls this, and each thread scatters one entry from `next` on. Returns how many of them lie in
+// the segment. Nothing is stored once the band is disordered, since two threads might then have the same column.
 template <int kBits>
-__device__ __forceinline__ int place_entries(const Arguments& a, Stretch& stretch, i64 first_column,
-                                             const sparse::Span& span, i64 next, bool& is_disordered,
-                                             sparse::Fault& fault) {
+__device__ __forceinline__ int scatter_entries(const Arguments& a, Segment& segment, i64 first_column,
+                                               const sparse::Span& span, i64 next, bool& is_disordered,
+                                               sparse::Fault& fault) {
   using Value = Choice<kBits == 16, u16, u8>;
   const sparse::Pattern& pattern = a.pattern;
   const i64 entry = next + threadIdx.x;
@@ -136,43 +139,44 @@ __device__ __forceinline__ int place_entries(const Arguments& a, Stretch& stretc
   const i64 column = rows > 0 ? pattern.column_of(blockIdx.x, entry, fault) : sparse::Pattern::kElsewhere;
   const bool exists = column != sparse::Pattern::kElsewhere;
   is_disordered |= __syncthreads_or(exists && (column < 0 || column <= before) ? 1 : 0) != 0;
-  const bool is_taken = exists && column - first_column < kStretchBytes / int{sizeof(Value)};
+  const bool is_taken = exists && column - first_column < kSegmentBytes / int{sizeof(Value)};
 #pragma unroll
   for (int row = 0; row < sparse::kLongestVector; ++row) {
     if (row < rows && is_taken && !is_disordered)
-      reinterpret_cast<Value*>(stretch[row])[column - first_column] = static_cast<Value>(values[row]);
+      reinterpret_cast<Value*>(segment[row])[column - first_column] = static_cast<Value>(values[row]);
   }
   return __syncthreads_count(is_taken ? 1 : 0);
 }
 
 template <int kBits, SparseTile kTile>
-__device__ __forceinline__ void expand(const Arguments& a, Stretch& stretch, sparse::Fault& fault) {
-  static_assert(kTile.threads() * kChunkBytes == kStretchBytes, "a thread has a chunk of each row");
+__device__ __forceinline__ void expand(const Arguments& a, Segment& segment, sparse::Fault& fault) {
+  static_assert(kTile.threads() * kChunkBytes == kSegmentBytes, "a thread has a chunk of each row");
   const int rows = a.pattern.rows_in(blockIdx.x);
   u8* to = a.to + (i64{blockIdx.x} << a.pattern.vector_shift) * a.pitch;
   const auto chunk_of = [&](u8* row) -> uint4& { return reinterpret_cast<uint4*>(row)[threadIdx.x]; };
   const sparse::Span span = a.pattern.entries_of(blockIdx.x, fault);
   i64 next = span.begin;
   bool is_disordered = false;
-  for (i64 byte = 0; byte < a.pitch; byte += kStretchBytes) {
-    for (int row = 0; row < rows; ++row) chunk_of(stretch[row]) = {};
+  for (i64 byte = 0; byte < a.pitch; byte += kSegmentBytes) {
+    // Zero, scatter, store. The barriers in scatter_entries separate the three.
+    for (int row = 0; row < rows; ++row) chunk_of(segment[row]) = {};
     for (int taken = kTile.threads(); taken == kTile.threads(); next += taken)
-      taken = place_entries<kBits>(a, stretch, kBits == 16 ? byte / 2 : byte, span, next, is_disordered, fault);
+      taken = scatter_entries<kBits>(a, segment, kBits == 16 ? byte / 2 : byte, span, next, is_disordered, fault);
     for (int row = 0; row < rows && byte + threadIdx.x * kChunkBytes < a.pitch; ++row)
-      chunk_of(to + row * a.pitch + byte) = chunk_of(stretch[row]);
+      chunk_of(to + row * a.pitch + byte) = chunk_of(segment[row]);
   }
   if (threadIdx.x == 0) a.marks[blockIdx.x] = is_disordered || fault.exists() ? 1 : 0;
 }
 
 template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  __shared__ __align__(kChunkBytes) Stretch stretch;
+  __shared__ __align__(kChunkBytes) Segment segment;
   ptx::griddep_wait<Arch>();
   sparse::Fault fault;
   switch (sparse::bits_in(a.values.dtype)) {
-    case 4: expand<4, kTile>(a, stretch, fault); break;
-    case 8: expand<8, kTile>(a, stretch, fault); break;
-    default: expand<16, kTile>(a, stretch, fault);
+    case 4: expand<4, kTile>(a, segment, fault); break;
+    case 8: expand<8, kTile>(a, segment, fault); break;
+    default: expand<16, kTile>(a, segment, fault);
   }
   report_if_any(a.report, fault);
 }

@@ -1,6 +1,7 @@
-// The tiled product before Hopper: of an expanded panel, or of 2:4 on the sparse tensor cores.
+// The tiled product before Hopper, by mma: of an expanded panel, or of 2:4 on the sparse tensor cores.
 //
-// The block fills a ring of stages together. A warp takes 32 rows of b, and its share of the rows of a.
+// The whole block fills a multistage cp.async pipeline. A warp takes 32 rows of b, and kMTiles tiles of 16 rows of
+// a.
 #pragma once
 
 #include "plugins/families/sparse/kernels/panel.cuh"
@@ -12,7 +13,7 @@ using Arguments = PanelArguments;
 
 constexpr int kWarpColumns = 32;
 
-// Eight neighbouring rows have the same chunk in different banks.
+// The XOR swizzle, which puts the same chunk of eight neighbouring rows in different banks.
 template <int kRowBytes>
 __device__ __forceinline__ uint4* chunk_of(u8* rows, int row, int chunk) {
   constexpr int kChunks = kRowBytes / kChunkBytes;
@@ -34,49 +35,51 @@ __device__ __forceinline__ void copy_rows(u8* to, const Lines& from, int first_r
 }
 
 template <class Arch, class A, class B, SparseTile kTile>
-__device__ __forceinline__ void fill(PanelStage<A, B, kTile>& stage, const Arguments& a, int row, int column,
-                                     int step) {
+__device__ __forceinline__ void load_stage(PanelStage<A, B, kTile>& stage, const Arguments& a, int row, int column,
+                                           int step) {
   using Stage = PanelStage<A, B, kTile>;
   copy_rows<Arch, kTile.rows, Stage::kRowBytes, kTile>(stage.a(0), a.a, row, step);
   copy_rows<Arch, kTile.tokens, kKTileBytes, kTile>(stage.b, a.b, column, step);
   if constexpr (Stage::kIsSparse) {
-    static_assert(Stage::kPlaceBytes <= kTile.threads() * kChunkBytes, "a thread for each chunk");
+    static_assert(Stage::kMetadataBytes <= kTile.threads() * kChunkBytes, "a thread for each chunk");
     const int word = static_cast<int>(threadIdx.x) * 4;
-    const int block = row / kMmaRows + word / Stage::kWords;
-    if (word * 4 < Stage::kPlaceBytes)
-      ptx::cp_async_cg_16<Arch>(reinterpret_cast<uint4*>(stage.places(0) + word),
-                                a.places + block * a.slots + step * Stage::kWords + word % Stage::kWords,
-                                block * kMmaRows < a.a.count);
+    const int block = row / kMmaRows + word / Stage::kMetadataWords;
+    if (word * 4 < Stage::kMetadataBytes)
+      ptx::cp_async_cg_16<Arch>(
+          reinterpret_cast<uint4*>(stage.metadata(0) + word),
+          a.places + block * a.slots + step * Stage::kMetadataWords + word % Stage::kMetadataWords,
+          block * kMmaRows < a.a.count);
   }
 }
 
-// One half of a step: 64 bytes of b.
-template <class Arch, int kHalf, bool kASign, bool kBSign, class A, class B, SparseTile kTile, int kSlabs>
-__device__ __forceinline__ void multiply_half(PanelStage<A, B, kTile>& stage, int row, int column,
-                                              const uint2 (&places)[kSlabs], float4 (&sums)[kSlabs][4]) {
+// Multiplies one half of a k-tile, which is 64 bytes of b: one sparse mma deep, or two dense ones.
+template <class Arch, int kHalf, bool kASign, bool kBSign, class A, class B, SparseTile kTile, int kMTiles>
+__device__ __forceinline__ void mma_half(PanelStage<A, B, kTile>& stage, int row, int column,
+                                         const uint2 (&metadata)[kMTiles], float4 (&acc)[kMTiles][4]) {
   using Stage = PanelStage<A, B, kTile>;
   const int lane = ptx::lane_index();
-  uint4 of_b[4];
+  uint4 b_fragments[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    of_b[i] = ptx::ldmatrix_x4(chunk_of<kKTileBytes>(stage.b, column + 8 * i + lane % 8, 4 * kHalf + lane / 8));
+    b_fragments[i] = ptx::ldmatrix_x4(chunk_of<kKTileBytes>(stage.b, column + 8 * i + lane % 8, 4 * kHalf + lane / 8));
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    constexpr int kTurns = Stage::kIsSparse ? 1 : 2;
+  for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+    constexpr int kKSteps = Stage::kIsSparse ? 1 : 2;
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const uint4 of_a = ptx::ldmatrix_x4(chunk_of<Stage::kRowBytes>(stage.a(0), row + slab * kMmaRows + lane % 16,
-                                                                     2 * (kHalf * kTurns + turn) + lane / 16));
+    for (int k_step = 0; k_step < kKSteps; ++k_step) {
+      const uint4 a_fragment = ptx::ldmatrix_x4(chunk_of<Stage::kRowBytes>(
+          stage.a(0), row + m_tile * kMmaRows + lane % 16, 2 * (kHalf * kKSteps + k_step) + lane / 16));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint2 words = turn == 0 ? uint2{of_b[i].x, of_b[i].y} : uint2{of_b[i].z, of_b[i].w};
+        const uint2 words =
+            k_step == 0 ? uint2{b_fragments[i].x, b_fragments[i].y} : uint2{b_fragments[i].z, b_fragments[i].w};
         if constexpr (Stage::kIsSparse) {
-          ptx::mma_sp<B, kHalf, kASign, kBSign>(sums[slab][i], of_a, of_b[i],
-                                                kHalf == 0 ? places[slab].x : places[slab].y);
+          ptx::mma_sp<B, kHalf, kASign, kBSign>(acc[m_tile][i], a_fragment, b_fragments[i],
+                                                kHalf == 0 ? metadata[m_tile].x : metadata[m_tile].y);
         } else if constexpr (sparse::is_integer(B::kDtype)) {
-          ptx::mma_int8<Arch, kASign, kBSign>(sums[slab][i], of_a, words.x, words.y);
+          ptx::mma_int8<Arch, kASign, kBSign>(acc[m_tile][i], a_fragment, words.x, words.y);
         } else {
-          ptx::mma<Arch, B>(sums[slab][i], of_a, words.x, words.y);
+          ptx::mma<Arch, B>(acc[m_tile][i], a_fragment, words.x, words.y);
         }
       }
     }
@@ -86,65 +89,67 @@ __device__ __forceinline__ void multiply_half(PanelStage<A, B, kTile>& stage, in
 template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = WarpPanelShared<A, B, kTile>;
-  using Sum = SumOf<B, B>;
+  using Acc = AccumulatorOf<B, B>;
   constexpr int kAcross = kTile.tokens / kWarpColumns;
-  constexpr int kSlabs = kTile.rows / kMmaRows / (kTile.warps / kAcross);
+  constexpr int kMTiles = kTile.rows / kMmaRows / (kTile.warps / kAcross);
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit the shared memory");
   auto& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
   const TileIndex tile(a, blockIdx.x);
   const int first_row = static_cast<int>(tile.row) * kTile.rows;
   const int first_column = static_cast<int>(tile.column) * kTile.tokens;
   const int warp = ptx::warp_index();
-  const int row = warp / kAcross * kSlabs * kMmaRows;
+  const int row = warp / kAcross * kMTiles * kMmaRows;
   const int column = warp % kAcross * kWarpColumns;
   ptx::griddep_wait<Arch>();
 
   sparse::Fault fault;
-  bool are_sound = true;
-  float4 sums[kSlabs][4];
+  bool is_metadata_valid = true;
+  float4 acc[kMTiles][4];
 #pragma unroll
-  for (int i = 0; i < 4 * kSlabs; ++i) sums[i / 4][i % 4] = {0, 0, 0, 0};
+  for (int i = 0; i < 4 * kMTiles; ++i) acc[i / 4][i % 4] = {0, 0, 0, 0};
+
+// Mainloop. The negative steps are its prologue, which only fills the pipeline.
 #pragma unroll 1
   for (int step = 1 - kTile.stages; step < a.steps; ++step) {
     ptx::cp_async_wait_group<Arch, kTile.stages - 2>();
-    __syncthreads();
+    __syncthreads();  // This step's stage has landed, and every warp has left the stage that is refilled next.
     if (const int next = step + kTile.stages - 1; next < a.steps)
-      fill<Arch>(shared.ring[next % kTile.stages], a, first_row, first_column, next);
+      load_stage<Arch>(shared.stages[next % kTile.stages], a, first_row, first_column, next);
     ptx::cp_async_commit_group<Arch>();
     if (step < 0) continue;
-    auto& stage = shared.ring[step % kTile.stages];
-    uint2 places[kSlabs];
+    auto& stage = shared.stages[step % kTile.stages];
+    uint2 metadata[kMTiles];
 #pragma unroll
-    for (int slab = 0; slab < kSlabs && kIsSame<A, TwoOfFour>; ++slab)
-      places[slab] = load_places<B>(stage.places(row + slab * kMmaRows), are_sound);
+    for (int m_tile = 0; m_tile < kMTiles && kIsSame<A, TwoOfFour>; ++m_tile)
+      metadata[m_tile] = load_metadata<B>(stage.metadata(row + m_tile * kMmaRows), is_metadata_valid);
     with_signs<B>(a.a.is_signed, a.b.is_signed, [&]<bool kASign, bool kBSign> {
-      multiply_half<Arch, 0, kASign, kBSign>(stage, row, column, places, sums);
-      multiply_half<Arch, 1, kASign, kBSign>(stage, row, column, places, sums);
+      mma_half<Arch, 0, kASign, kBSign>(stage, row, column, metadata, acc);
+      mma_half<Arch, 1, kASign, kBSign>(stage, row, column, metadata, acc);
     });
   }
-  __syncthreads();
+  __syncthreads();  // The epilogue overwrites the stages.
 
-  // The first slab goes out, and the others move up.
+  // Epilogue. The accumulators shift down after each tile, so that the rolled loop indexes no register array.
 #pragma unroll 1
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const auto sum_of = [&](int i) {
-      const float4& four = sums[0][i / 4];
+  for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+    const auto acc_at = [&](int i) {
+      const float4& four = acc[0][i / 4];
       const float sum = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
-      return sparse::kIsExact<Sum> ? static_cast<Sum>(static_cast<int>(bits_of(sum))) : static_cast<Sum>(sum);
+      return sparse::kIsExact<Acc> ? static_cast<Acc>(static_cast<int>(bits_of(sum))) : static_cast<Acc>(sum);
     };
-    write_fragments<Arch, B, kWarpColumns>(a, shared.patches[warp], first_row + row + slab * kMmaRows,
-                                           first_column + column, sum_of, fault);
-    if (__all_sync(ptx::kFullMask, are_sound ? 1 : 0) == 0)
-      find_faulty_places(a, first_row + row + slab * kMmaRows, first_column + column, kWarpColumns, fault);
+    panel_epilogue<Arch, B, kWarpColumns>(a, shared.staging[warp], first_row + row + m_tile * kMmaRows,
+                                          first_column + column, acc_at, fault);
+    if (__all_sync(ptx::kFullMask, is_metadata_valid ? 1 : 0) == 0)
+      find_faulty_metadata(a, first_row + row + m_tile * kMmaRows, first_column + column, kWarpColumns, fault);
 #pragma unroll
-    for (int i = 4; i < 4 * kSlabs; ++i) sums[i / 4 - 1][i % 4] = sums[i / 4][i % 4];
+    for (int i = 4; i < 4 * kMTiles; ++i) acc[i / 4 - 1][i % 4] = acc[i / 4][i % 4];
   }
   report_if_any(a.report, fault);
 }
 
 }  // namespace kernlet::kernels::spmm_warp_tiles
 
-// For SDDMM it makes the whole product, which is then sampled.
+// For SDDMM the same kernel computes the dense product, which sample_panel then samples.
 namespace kernlet::kernels {
 namespace sddmm_warp_tiles = spmm_warp_tiles;
 }  // namespace kernlet::kernels
