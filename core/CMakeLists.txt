@@ -54,7 +54,7 @@ kernlet_finish_library(kernlet)
 # the static library, which also has the writers.
 add_library(kernlet_files_static STATIC)
 kernlet_add_sources(kernlet_files_static files)
-set_source_files_properties(files/stream_slabs.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # It opens a namespace.
+set_source_files_properties(files/stream_segments.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # It opens a namespace.
 target_link_libraries(kernlet_files_static PUBLIC kernlet_base)
 target_compile_options(kernlet_files_static PRIVATE $<$<BOOL:${KERNLET_FUZZ}>:-fsanitize=fuzzer-no-link>)
 

@@ -18,9 +18,9 @@ int64_t most_to_hold(kl_context* context) {
   return limit != 0 ? std::min(limit, quarter) : quarter;
 }
 
-// `visit` gets at least one slab, even of an empty array.
-void for_each_slab(files::ArraySource& source, Bytes& buffer,
-                   const std::function<void(const kl_tensor&, std::span<const std::byte>)>& visit) {
+// `visit` gets at least one segment, even of an empty array.
+void for_each_segment(files::ArraySource& source, Bytes& buffer,
+                      const std::function<void(const kl_tensor&, std::span<const std::byte>)>& visit) {
   for (bool is_first = true;; is_first = false) {
     const std::span bytes = source.read(buffer);
     if (is_first || !bytes.empty())
@@ -37,14 +37,14 @@ int compress(const Options& options) {
   const bool is_relative = options.bound_flags != 0;
   if (is_relative) source.allow_restart("a relative bound on a pipe, unlike --abs,");
   files::allow_in_place(options.input, options.output);
-  files::SlabWriter writer(options.output, options.force, source.dtype(), source.shape());
+  files::SegmentWriter writer(options.output, options.force, source.dtype(), source.shape());
 
   const int64_t size = element_bytes(source.dtype());
   const int64_t expected = source.shape() ? element_count(*source.shape()) : 0;
-  const int64_t slab_length = source.shape() ? std::min(kSlabLength, expected + 1) : kSlabLength;
-  Bytes values(slab_length * size);
+  const int64_t segment_length = source.shape() ? std::min(kSegmentLength, expected + 1) : kSegmentLength;
+  Bytes values(segment_length * size);
   Bytes decoded(values.size());
-  Bytes room(worst_size(host_tensor(nullptr, source.dtype(), {slab_length})));
+  Bytes room(worst_size(host_tensor(nullptr, source.dtype(), {segment_length})));
   kl_compress_options request = compress_options(options.bound.value_or(0), options.bound_flags, options.fill);
   const HostArray summary(KL_U64, {KL_SUMMARY_LENGTH});
   check::Distortion distortion({});
@@ -56,8 +56,8 @@ int compress(const Options& options) {
       const kl_tensor sums = summary.tensor();
       std::optional<FillCheck> fill;
       if (options.fill) fill.emplace(*options.fill, source.dtype());
-      for_each_slab(source, values, [&](const kl_tensor& x, std::span<const std::byte> slab) {
-        if (fill) fill->add(slab);
+      for_each_segment(source, values, [&](const kl_tensor& x, std::span<const std::byte> segment) {
+        if (fill) fill->add(segment);
         seconds += check::host_seconds([&] { kl::check(kl_summarize(context.get(), &x, &sums, &request, nullptr)); });
         progress.advance(x.shape[0]);
       });
@@ -65,15 +65,15 @@ int compress(const Options& options) {
       source.restart();
       request.summary = sums;
     }
-    // Each slab is decoded again and held to the bound before it is written.
-    for_each_slab(source, values, [&](kl_tensor x, std::span<const std::byte> original) {
-      std::span<std::byte> slab;
-      seconds += check::host_seconds([&] { slab = compress_into(context.get(), x, request, room); });
+    // Each segment is decoded again and held to the bound before it is written.
+    for_each_segment(source, values, [&](kl_tensor x, std::span<const std::byte> original) {
+      std::span<std::byte> segment;
+      seconds += check::host_seconds([&] { segment = compress_into(context.get(), x, request, room); });
       x.data = decoded.data();
-      kl::check(decompress_into(context.get(), byte_tensor(slab), x));
-      if (bytes == 0) distortion = check::Distortion(describe_compressed(slab));
+      kl::check(decompress_into(context.get(), byte_tensor(segment), x));
+      if (bytes == 0) distortion = check::Distortion(describe_compressed(segment));
       distortion.add(original, std::span(decoded).first(original.size()));
-      writer.append(slab);
+      writer.append(segment);
       bytes += std::ssize(original);
       progress.advance(x.shape[0]);
     });

@@ -109,7 +109,7 @@ int decompress(const Options& options) {
     from_cuszp(options, source, *options.shape, *options.bound);
     return 0;
   }
-  files::SlabReader reader(source);
+  files::SegmentReader reader(source);
   const kl_tensor& view = reader.info().view;
   const kl::Context context = create_context(options.context);
   Output output(options, source, view.dtype, extents_of(view));
@@ -117,13 +117,13 @@ int decompress(const Options& options) {
   {
     ProgressBar progress(output.end() - output.first());
     Bytes values;
-    reader.read(output.first(), output.end(), kSlabLength, [&](int64_t index, std::span<const std::byte> slab) {
+    reader.read(output.first(), output.end(), kSegmentLength, [&](int64_t index, std::span<const std::byte> segment) {
       const int64_t first = std::max(index, output.first());
-      const int64_t count = std::min(index + describe_compressed(slab).view.shape[0], output.end()) - first;
+      const int64_t count = std::min(index + describe_compressed(segment).view.shape[0], output.end()) - first;
       values.resize(count * element_bytes(view.dtype));
       kl_status status = KL_OK;
       seconds += check::host_seconds([&] {
-        status = decompress_into(context.get(), byte_tensor(slab), host_tensor(values.data(), view.dtype, {count}),
+        status = decompress_into(context.get(), byte_tensor(segment), host_tensor(values.data(), view.dtype, {count}),
                                  first - index);
       });
       if (status == KL_BAD_DATA)

@@ -28,8 +28,8 @@ bool inspect_stream(const Options& options) {
   if (!is_piped && system::status_of(options.input).kind != system::FileKind::kRegular) return false;
   files::Source source(options.input);
   if (options.input != "-" && !files::is_compressed(source)) return false;
-  files::SlabReader reader(source);
-  reader.read(0, 0, kSlabLength, {});
+  files::SegmentReader reader(source);
+  reader.read(0, 0, kSegmentLength, {});
 
   const kl_compressed_info& info = reader.info();
   const int64_t decoded_bytes = element_count(info.view) * element_bytes(info.view.dtype);

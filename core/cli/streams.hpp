@@ -3,12 +3,12 @@
 
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
-#include "core/files/stream_slabs.hpp"
+#include "core/files/stream_segments.hpp"
 
 namespace kernlet::cli {
 
 // The values that pass through memory at once.
-constexpr int64_t kSlabLength = 512 * compressed::kChunkLength;
+constexpr int64_t kSegmentLength = 512 * compressed::kChunkLength;
 
 // The result of a command that has written data. If that went to standard output, this goes to standard error.
 void print_result(const Options& options, const Json& result, const std::string& text);

@@ -5,7 +5,7 @@
 #include "core/files/limits.hpp"
 #include "core/files/npy.hpp"
 #include "core/files/safetensors.hpp"
-#include "core/files/stream_slabs.hpp"
+#include "core/files/stream_segments.hpp"
 
 namespace kernlet::files {
 namespace {

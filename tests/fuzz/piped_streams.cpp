@@ -1,9 +1,9 @@
-// The readers that take a stream from start to end: our own in slabs, and cuSZp's.
+// The readers that take a stream from start to end: our own in segments, and cuSZp's.
 #include <sys/mman.h>
 
 #include "core/check/fields.hpp"
 #include "core/files/cuszp.hpp"
-#include "core/files/stream_slabs.hpp"
+#include "core/files/stream_segments.hpp"
 #include "tests/fuzz/harness.hpp"
 
 int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
@@ -16,10 +16,10 @@ int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     if (write(memory.number(), bytes.data(), bytes.size()) != std::ssize(bytes)) std::abort();
     files::Source source(formatted("/proc/self/fd/{}", memory.number()));
     if (is_ours) {
-      files::SlabReader reader(source);
+      files::SegmentReader reader(source);
       const int64_t count = element_count(reader.info().view);
       reader.read(count / 2, count, compressed::kChunkLength,
-                  [](int64_t, std::span<const std::byte> slab) { describe_compressed(slab); });
+                  [](int64_t, std::span<const std::byte> segment) { describe_compressed(segment); });
     } else if (const Bytes facts = source.read_up_to(1); !facts.empty()) {
       const auto choice = std::to_integer<int>(facts[0]);
       files::read_cuszp(source,

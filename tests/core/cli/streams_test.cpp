@@ -59,7 +59,7 @@ TEST_CASE_METHOD(Field, "compress, inspect and decompress agree with the library
   CHECK((contents("same") == contents("packed")));
 }
 
-TEST_CASE_METHOD(Workspace, "arrays of several slabs give the same bytes through files and pipes") {
+TEST_CASE_METHOD(Workspace, "arrays of several segments give the same bytes through files and pipes") {
   check::Random random(2);
   HostArray values(KL_BF16, {4'300'001});
   check::repeat_into(values.bytes, check::activations(random, values.dtype, 10007).bytes);

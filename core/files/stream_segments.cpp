@@ -1,4 +1,4 @@
-#include "core/files/stream_slabs.hpp"
+#include "core/files/stream_segments.hpp"
 
 #include "core/base/system.hpp"
 
@@ -30,7 +30,7 @@ kl_compressed_info describe_source(Source& source) {
 
 }  // namespace
 
-SlabWriter::SlabWriter(const std::string& path, bool replace, int32_t dtype, const std::optional<Shape>& shape)
+SegmentWriter::SegmentWriter(const std::string& path, bool replace, int32_t dtype, const std::optional<Shape>& shape)
     : sink_(path, replace),
       header_(shape ? header_for(dtype, static_cast<int>(shape->size()), shape->data())
                     : header_for(dtype, 1, Shape{0}.data())),
@@ -38,14 +38,14 @@ SlabWriter::SlabWriter(const std::string& path, bool replace, int32_t dtype, con
   if (sink_.file() == nullptr || !shape) spool_.emplace(spool_folder(path, sink_.file() != nullptr));
 }
 
-void SlabWriter::append(std::span<std::byte> slab) {
-  const auto own = read_at<Header>(slab, 0);
-  const std::span chunks = slab.subspan(own.chunks_start());
+void SegmentWriter::append(std::span<std::byte> segment) {
+  const auto own = read_at<Header>(segment, 0);
+  const std::span chunks = segment.subspan(own.chunks_start());
   const u64 earlier = index_.empty() ? 0 : index_.back();
   u64 start = 0;
   for (i64 number = 0; number < chunk_count(own.count()); ++number) {
     renumber_chunk(chunks.subspan(start), number, std::ssize(index_));
-    start = read_at<u64>(slab, own.bytes() + number * kIndexEntryBytes);
+    start = read_at<u64>(segment, own.bytes() + number * kIndexEntryBytes);
     index_.push_back(earlier + start);
   }
   header_.bound = own.bound;
@@ -59,7 +59,7 @@ void SlabWriter::append(std::span<std::byte> slab) {
   }
 }
 
-int64_t SlabWriter::commit() {
+int64_t SegmentWriter::commit() {
   if (!is_shape_known_) header_.shape[0] = count_;
   header_.stream_bytes = header_.chunks_start() + (index_.empty() ? 0 : index_.back());
   sink_.append(sealed(header_));
@@ -74,30 +74,30 @@ bool is_compressed(Source& source) {
   return start.size() == sizeof(kMagic) && read_at<u32>(start, 0) == kMagic;
 }
 
-SlabReader::SlabReader(Source& source)
+SegmentReader::SegmentReader(Source& source)
     : source_(source), info_(describe_source(source)), header_(read_at<Header>(source.peek(sizeof(Header)), 0)) {
   if (const auto bytes = source.remaining(); bytes && static_cast<u64>(*bytes) > info_.stream_bytes) {
     source.refuse("it has {} bytes, and its stream ends after {}", *bytes, info_.stream_bytes);
   }
 }
 
-void SlabReader::refuse_cut() const {
+void SegmentReader::refuse_cut() const {
   source_.refuse("it is cut short: it has {} of its {} bytes", position_, info_.stream_bytes);
 }
 
-void SlabReader::take(std::span<std::byte> to) {
+void SegmentReader::take(std::span<std::byte> to) {
   const size_t got = source_.read(to);
   position_ += static_cast<int64_t>(got);
   if (got < to.size()) refuse_cut();
 }
 
-void SlabReader::skip_to(int64_t position) {
+void SegmentReader::skip_to(int64_t position) {
   position_ += source_.skip(position - position_);
   if (position_ < position) refuse_cut();
 }
 
-void SlabReader::read(int64_t first, int64_t end, int64_t slab_length,
-                      const std::function<void(int64_t, std::span<const std::byte>)>& visit) {
+void SegmentReader::read(int64_t first, int64_t end, int64_t segment_length,
+                         const std::function<void(int64_t, std::span<const std::byte>)>& visit) {
   const i64 first_chunk = first / kChunkLength;
   const i64 end_chunk = first == end ? first_chunk : chunk_count(end);
   const i64 first_entry = std::max<i64>(first_chunk - 1, 0);
@@ -120,23 +120,23 @@ void SlabReader::read(int64_t first, int64_t end, int64_t slab_length,
     }
   }
 
-  Bytes slab;
-  for (i64 chunk = first_chunk; chunk < end_chunk; chunk += slab_length / kChunkLength) {
-    const i64 count = std::min(end_chunk - chunk, slab_length / kChunkLength);
+  Bytes segment;
+  for (i64 chunk = first_chunk; chunk < end_chunk; chunk += segment_length / kChunkLength) {
+    const i64 count = std::min(end_chunk - chunk, segment_length / kChunkLength);
     Header own = header_;
     own.rank = 1;
     own.shape[0] = std::min(count * kChunkLength, header_.count() - chunk * kChunkLength);
     own.stream_bytes = own.chunks_start() + (start_of(chunk + count) - start_of(chunk));
-    slab.resize(own.stream_bytes);
-    std::ranges::copy(sealed(own), slab.begin());
-    const std::span chunks = std::span(slab).subspan(own.chunks_start());
+    segment.resize(own.stream_bytes);
+    std::ranges::copy(sealed(own), segment.begin());
+    const std::span chunks = std::span(segment).subspan(own.chunks_start());
     skip_to(static_cast<int64_t>(header_.chunks_start() + start_of(chunk)));
     take(chunks);
     for (i64 i = 0; i < count; ++i) {
-      write_at<u64>(slab, own.bytes() + i * kIndexEntryBytes, start_of(chunk + i + 1) - start_of(chunk));
+      write_at<u64>(segment, own.bytes() + i * kIndexEntryBytes, start_of(chunk + i + 1) - start_of(chunk));
       renumber_chunk(chunks.subspan(start_of(chunk + i) - start_of(chunk)), chunk + i, i);
     }
-    visit(chunk * kChunkLength, slab);
+    visit(chunk * kChunkLength, segment);
   }
   skip_to(static_cast<int64_t>(header_.stream_bytes));
   if (!source_.peek(1).empty()) source_.refuse("it goes on after its stream ends at byte {}", position_);

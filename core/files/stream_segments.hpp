@@ -1,4 +1,4 @@
-// A compressed stream of any size, as slabs: small streams of their own, each with whole chunks of the large one.
+// A compressed stream of any size, as segments: small streams of their own, each with whole chunks of the large one.
 #pragma once
 
 #include <functional>
@@ -9,14 +9,14 @@
 
 namespace kernlet::files {
 
-// Joins slabs into the very bytes that one call would have given for all their values.
-class SlabWriter {
+// Joins segments into the very bytes that one call would have given for all their values.
+class SegmentWriter {
  public:
   // `shape` is absent if only the end of the input will tell the length of its one axis.
-  SlabWriter(const std::string& path, bool replace, int32_t dtype, const std::optional<Shape>& shape);
+  SegmentWriter(const std::string& path, bool replace, int32_t dtype, const std::optional<Shape>& shape);
 
-  // There is at least one slab, all have the same bound, and all but the last have whole chunks. It changes them.
-  void append(std::span<std::byte> slab);
+  // There is at least one segment, all have the same bound, and all but the last have whole chunks. It changes them.
+  void append(std::span<std::byte> segment);
   // Gives the stream's size.
   int64_t commit();
 
@@ -31,16 +31,16 @@ class SlabWriter {
 
 bool is_compressed(Source& source);
 
-class SlabReader {
+class SegmentReader {
  public:
   // Checks the header, and the length if the source is a file.
-  explicit SlabReader(Source& source);
+  explicit SegmentReader(Source& source);
 
   [[nodiscard]] const kl_compressed_info& info() const { return info_; }
 
-  // Calls `visit` for the slabs that hold values [first, end), with the index of the slab's first value. Then it checks
-  // that a pipe ends with the stream. A slab has at most `slab_length` values, a multiple of a chunk's.
-  void read(int64_t first, int64_t end, int64_t slab_length,
+  // Calls `visit` for the segments that hold values [first, end), with the index of the segment's first value. Then it
+  // checks that a pipe ends with the stream. A segment has at most `segment_length` values, a multiple of a chunk's.
+  void read(int64_t first, int64_t end, int64_t segment_length,
             const std::function<void(int64_t, std::span<const std::byte>)>& visit);
 
  private:
