@@ -2,20 +2,12 @@
 
 #include "core/base/error.hpp"
 #include "core/base/fork.hpp"
-#include "core/base/system.hpp"
 
 namespace kernlet {
 namespace {
 
 constexpr uint32_t kNotStarted = UINT32_MAX;
 std::atomic<uint32_t> started_at = kNotStarted;  // The fork depth of the process that started the driver.
-
-#ifdef _WIN32
-constexpr const char* kFolders[] = {""};
-#else
-constexpr const char* kFolders[] = {"", "/usr/lib/wsl/lib/", "/usr/lib/aarch64-linux-gnu/nvidia/",
-                                    "/usr/local/nvidia/lib64/"};
-#endif
 
 constexpr const char* kForked =
     "CUDA was started before this process was forked, and a forked child cannot use it; start the child with exec "
@@ -62,7 +54,11 @@ const Driver& Driver::get() {
 Driver::Driver() {
   try {
     if (is_forked_child()) throw Error(KL_NO_BACKEND, kForked);  // Another thread was starting it at the fork.
-    open_library();
+    has_no_gpu_ = true;                                          // Unless the library opens.
+    library_ = cuda::Library::open();
+    has_no_gpu_ = false;
+    path_ = library_.path();
+    cuda_ = library_.functions();
     start();
     list_gpus();
     lost_ = std::vector<std::atomic<cuda::Result>>(gpus_.size());
@@ -72,62 +68,47 @@ Driver::Driver() {
   }
 }
 
-// The probe calls plain exports, which even drivers too old for any plugin have.
-template <class... Args>
-cuda::Result Driver::call_export(const char* name, Args... arguments) const {
-  void* function = system::symbol_in(library_, name);
-  if (function == nullptr) {
-    fail(KL_NO_BACKEND, "{} lacks {}, so it is not a usable NVIDIA driver; reinstall the driver", path_, name);
+template <class Function, class... Args>
+cuda::Result Driver::probe(const Function& function, Args... arguments) const {
+  if (!function.exists()) {
+    fail(KL_NO_BACKEND, "{} lacks {}, so it is not a usable NVIDIA driver; reinstall the driver", path_, function.name);
   }
-  return reinterpret_cast<cuda::Result (*)(Args...)>(function)(arguments...);
-}
-
-void Driver::open_library() {
-  std::string first_error;
-  for (const char* folder : kFolders) {
-    library_ = system::open_library(std::string(folder) + system::kDriverLibrary);
-    if (library_ != nullptr) {
-      path_ = system::file_of(library_);
-      return;
-    }
-    if (first_error.empty()) first_error = system::library_error();
-  }
-  has_no_gpu_ = true;
-  fail(KL_NO_BACKEND, "no NVIDIA driver was found ({}); to use a GPU, install the NVIDIA driver", first_error);
+  return function(arguments...);
 }
 
 void Driver::start() {
-  if (call_export("cuDriverGetVersion", &version_) != cuda::kSuccess) version_ = 0;
+  if (probe(cuda_.cuDriverGetVersion, &version_) != cuda::kSuccess) version_ = 0;
   started_at = fork_depth();
-  const cuda::Result result = call_export("cuInit", 0U);
+  const cuda::Result result = probe(cuda_.cuInit, 0U);
   if (result != cuda::kSuccess) {
     started_at = kNotStarted;
     has_no_gpu_ = result == cuda::kNoDevice;
-    throw Error(KL_NO_BACKEND, explain_start_failure(result, path_, describe(result)));
+    throw Error(KL_NO_BACKEND, explain_start_failure(result, path_, cuda_.describe(result)));
   }
 }
 
 void Driver::list_gpus() {
-  const auto ask = [&](const char* name, auto... arguments) {
-    const cuda::Result result = call_export(name, arguments...);
+  const auto ask = [&](const auto& function, auto... arguments) {
+    const cuda::Result result = probe(function, arguments...);
     if (result != cuda::kSuccess) {
-      fail(KL_NO_BACKEND, "the NVIDIA driver failed {} with {}; check that nvidia-smi works", name, describe(result));
+      fail(KL_NO_BACKEND, "the NVIDIA driver failed {} with {}; check that nvidia-smi works", function.name,
+           cuda_.describe(result));
     }
   };
   int count = 0;
-  ask("cuDeviceGetCount", &count);
+  ask(cuda_.cuDeviceGetCount, &count);
   has_no_gpu_ = count <= 0;
   if (has_no_gpu_) throw Error(KL_NO_BACKEND, explain_start_failure(cuda::kNoDevice, path_, ""));
   for (int id = 0; id < count; ++id) {
     Gpu gpu;
     gpu.id = id;
-    ask("cuDeviceGet", &gpu.handle, id);
+    ask(cuda_.cuDeviceGet, &gpu.handle, id);
     char name[256] = {};
-    ask("cuDeviceGetName", &name[0], static_cast<int>(sizeof(name) - 1), gpu.handle);
+    ask(cuda_.cuDeviceGetName, &name[0], static_cast<int>(sizeof(name) - 1), gpu.handle);
     gpu.name = name;
     const auto attribute = [&](int which) {
       int value = 0;
-      ask("cuDeviceGetAttribute", &value, which, gpu.handle);
+      ask(cuda_.cuDeviceGetAttribute, &value, which, gpu.handle);
       return value;
     };
     gpu.major = attribute(cuda::device_attribute::kMajor);
@@ -160,23 +141,7 @@ void Driver::throw_if_lost(const Gpu& gpu) const {
   fail(KL_DEVICE_LOST,
        "work on GPU {} ended with {}, perhaps in another library's kernel, and CUDA cannot go on there; restart the "
        "process to use that GPU, or go on with a CPU context",
-       gpu.id, describe(result));
-}
-
-void* Driver::symbol(const char* name, int cuda_version) const {
-  using Lookup = cuda::Result (*)(const char*, void**, int, uint64_t, int*);
-  const auto lookup = reinterpret_cast<Lookup>(system::symbol_in(library_, "cuGetProcAddress_v2"));
-  void* function = nullptr;  // A missing symbol is success with a null pointer.
-  int found = 0;
-  return lookup != nullptr && lookup(name, &function, cuda_version, 0, &found) == cuda::kSuccess ? function : nullptr;
-}
-
-std::string Driver::describe(cuda::Result result) const {
-  const auto get_name =
-      reinterpret_cast<cuda::Result (*)(cuda::Result, const char**)>(system::symbol_in(library_, "cuGetErrorName"));
-  const char* name = nullptr;
-  if (get_name == nullptr || get_name(result, &name) != cuda::kSuccess || name == nullptr) name = "an error";
-  return formatted("{} ({})", name, result);
+       gpu.id, cuda_.describe(result));
 }
 
 std::string cuda_version_text(int version) { return formatted("{}.{}", version / 1000, version % 1000 / 10); }

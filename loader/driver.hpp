@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "loader/cuda_types.hpp"
+#include "core/driver/library.hpp"
 
 namespace kernlet {
 
@@ -43,19 +43,19 @@ class Driver {
   [[nodiscard]] kl_status status_of(const Gpu& gpu, cuda::Result result) const;
   void throw_if_lost(const Gpu& gpu) const;
 
-  // Null if the driver lacks it.
-  [[nodiscard]] void* symbol(const char* name, int cuda_version) const;
-  [[nodiscard]] std::string describe(cuda::Result result) const;
+  [[nodiscard]] const cuda::Functions& functions() const { return cuda_; }
+  // For plugins. The driver must work.
+  [[nodiscard]] void* symbol(const char* name, int cuda_version) const { return library_.symbol(name, cuda_version); }
 
  private:
   Driver();
-  void open_library();
   void start();
   void list_gpus();
-  template <class... Args>
-  cuda::Result call_export(const char* name, Args... arguments) const;
+  template <class Function, class... Args>
+  cuda::Result probe(const Function& function, Args... arguments) const;
 
-  void* library_ = nullptr;
+  cuda::Library library_;
+  cuda::Functions cuda_;
   std::string path_;
   int version_ = 0;
   std::vector<Gpu> gpus_;

@@ -20,7 +20,8 @@ constexpr size_t kRequiredTableSize = offsetof(kl_plugin, describe_kernel);
 
 // Resolved as the library loads: the linker may have found it by a relative path, and the program may change folder.
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
-const std::string& own_file = *new std::string(system::file_holding(reinterpret_cast<void*>(&core_folder)));
+const std::string& own_file =
+    *new std::string(system::absolute_path(system::file_holding(reinterpret_cast<void*>(&core_folder))));
 
 std::vector<GpuTarget> parse_gpus(const std::string& text) {
   std::vector<GpuTarget> targets;

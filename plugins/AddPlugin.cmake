@@ -109,7 +109,7 @@ endfunction()
 function(kernlet_add_jit_plugin recipes families)
   file(GLOB host_sources CONFIGURE_DEPENDS jit/*.cpp)
   add_library(kernlet_jit_host OBJECT ${host_sources})
-  target_link_libraries(kernlet_jit_host PUBLIC kernlet_plugin_host Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(kernlet_jit_host PUBLIC kernlet_plugin_host kernlet_system)
   kernlet_unify(kernlet_jit_host)
 
   list(TRANSFORM families APPEND /kernels OUTPUT_VARIABLE patterns)

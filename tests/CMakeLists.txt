@@ -104,6 +104,16 @@ endif()
 
 kernlet_test(selftest/cpu ${command} selftest --device cpu --large)
 
+find_path(KERNLET_CUDA_HEADERS cuda.h HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES include)
+if(KERNLET_CUDA_HEADERS)
+  add_library(driver_declarations OBJECT EXCLUDE_FROM_ALL core/driver/declarations.cpp)  # For the linter.
+  target_include_directories(driver_declarations SYSTEM PRIVATE ${KERNLET_CUDA_HEADERS})
+  kernlet_test(core/driver/declarations ${CMAKE_CXX_COMPILER} -std=c++20 -fsyntax-only -I${PROJECT_SOURCE_DIR}
+               -I${KERNLET_CUDA_HEADERS} ${CMAKE_CURRENT_SOURCE_DIR}/core/driver/declarations.cpp)
+else()
+  kernlet_skipped_test(core/driver/declarations "it needs cuda.h")
+endif()
+
 # A test that is skipped unless the first GPU takes the plugin. "auto" means any.
 function(kernlet_gpu_test name plugin)
   kernlet_test(${name} sh ${CMAKE_CURRENT_SOURCE_DIR}/gpu/if_gpu.sh ${command} ${plugin} ${ARGN})

@@ -1,4 +1,5 @@
-// What differs between operating systems. Text and paths are UTF-8, and a failure sets errno.
+// What differs between operating systems. Text and paths are UTF-8, and a failure sets errno. The jit plugin
+// links this too, so it depends on nothing else of the core.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +15,10 @@ namespace kernlet::system {
 constexpr char kListSeparator = ';';
 constexpr std::string_view kSlashes = "/\\";
 constexpr std::string_view kLibrarySuffix = ".dll";
-constexpr const char* kDriverLibrary = "nvcuda.dll";
 #else
 constexpr char kListSeparator = ':';
 constexpr std::string_view kSlashes = "/";
 constexpr std::string_view kLibrarySuffix = ".so";
-// Never the bare libcuda.so: WSL's linker cache lacks it, and elsewhere it may be the toolkit's stub.
-constexpr const char* kDriverLibrary = "libcuda.so.1";
 #endif
 
 // Empty if the variable is unset, or if the process runs with raised privileges.
@@ -33,13 +31,16 @@ void free_aligned(void* data);
 // The cores that this process may run on.
 uint32_t usable_cores();
 
-// Null if it does not load, and `library_error` then says why. Libraries stay loaded.
+// Null if it does not load, and `library_error` then says why.
 void* open_library(const std::string& path);
 std::string library_error();
+void close_library(void* library);
 void* symbol_in(void* library, const char* name);
-// The file that a library, or the library that holds an address, came from. Empty if that is not known.
+
+// The file that a library, the library that holds an address, or the program came from. Empty if that is not known.
 std::string file_of(void* library);
 std::string file_holding(const void* address);
+std::string program_file();
 
 // The path as it is if it cannot be resolved.
 std::string absolute_path(const std::string& path);
@@ -47,6 +48,13 @@ inline size_t folder_length(std::string_view path) { return path.find_last_of(kS
 
 // In any order. None if it cannot be listed.
 std::vector<std::string> names_in(const std::string& folder);
+
+// Where programs keep this user's caches. Empty if there is no such place.
+std::string user_cache_folder();
+// Only this user may enter it. Nothing happens if it exists or cannot be made.
+void make_private_folder(const std::string& path);
+// Whether a user other than this one or the administrator could have put files there.
+bool is_writable_by_others(const std::string& folder);
 
 enum class Access : uint8_t {
   kRead,

@@ -51,6 +51,7 @@ std::string library_error() {
   return text != nullptr ? text : "";
 }
 
+void close_library(void* library) { dlclose(library); }
 void* symbol_in(void* library, const char* name) { return dlsym(library, name); }
 
 std::string file_of(void* library) {
@@ -60,8 +61,13 @@ std::string file_of(void* library) {
 
 std::string file_holding(const void* address) {
   Dl_info library = {};
-  char resolved[PATH_MAX];
-  return dladdr(address, &library) != 0 && realpath(library.dli_fname, resolved) != nullptr ? resolved : "";
+  return dladdr(address, &library) != 0 ? library.dli_fname : "";
+}
+
+std::string program_file() {
+  char target[PATH_MAX];
+  const ssize_t length = readlink("/proc/self/exe", target, sizeof(target));
+  return length > 0 ? std::string(target, length) : "";
 }
 
 std::string absolute_path(const std::string& path) {
@@ -74,6 +80,20 @@ std::vector<std::string> names_in(const std::string& folder) {
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder.c_str()), closedir);
   while (const dirent* entry = listing ? readdir(listing.get()) : nullptr) names.emplace_back(entry->d_name);
   return names;
+}
+
+std::string user_cache_folder() {
+  if (std::string chosen = environment("XDG_CACHE_HOME"); chosen.starts_with('/')) return chosen;
+  const std::string home = environment("HOME");
+  return home.starts_with('/') ? home + "/.cache" : "";
+}
+
+void make_private_folder(const std::string& path) { mkdir(path.c_str(), 0700); }
+
+bool is_writable_by_others(const std::string& folder) {
+  struct stat status = {};
+  if (stat(folder.c_str(), &status) != 0) return false;
+  return (status.st_uid != geteuid() && status.st_uid != 0) || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0;
 }
 
 Descriptor open_file(const std::string& path, Access access) {

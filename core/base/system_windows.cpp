@@ -103,12 +103,15 @@ uint32_t usable_cores() {
   return own != 0 ? std::popcount(own) : GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
 }
 
-// A bare name is never looked for in the working folder or on the PATH.
+// A bare name is never looked for in the working folder or on the PATH. A library that is named by its path may
+// have those that it needs beside it.
 void* open_library(const std::string& path) {
-  const std::string resolved = folder_length(path) > 0 ? absolute_path(path) : path;
+  const bool has_folder = folder_length(path) > 0;
+  const std::string resolved = has_folder ? absolute_path(path) : path;
+  const DWORD search = LOAD_LIBRARY_SEARCH_DEFAULT_DIRS | (has_folder ? LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR : 0);
   DWORD old_mode = 0;
   SetThreadErrorMode(SEM_FAILCRITICALERRORS, &old_mode);  // Or else a bad file opens a dialog.
-  HMODULE library = LoadLibraryExW(wide(resolved).c_str(), nullptr, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS);
+  HMODULE library = LoadLibraryExW(wide(resolved).c_str(), nullptr, search);
   const DWORD error = GetLastError();
   SetThreadErrorMode(old_mode, nullptr);
   SetLastError(error);
@@ -119,6 +122,8 @@ std::string library_error() {
   const DWORD error = GetLastError();
   return error == ERROR_MOD_NOT_FOUND ? "the library was not found" : "Windows error " + std::to_string(error);
 }
+
+void close_library(void* library) { FreeLibrary(static_cast<HMODULE>(library)); }
 
 void* symbol_in(void* library, const char* name) {
   return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
@@ -138,6 +143,8 @@ std::string file_holding(const void* address) {
   return library != nullptr ? file_of(library) : "";
 }
 
+std::string program_file() { return file_of(nullptr); }
+
 std::string absolute_path(const std::string& path) {
   std::wstring resolved(kLongestPath, L'\0');
   resolved.resize(GetFullPathNameW(wide(path).c_str(), resolved.size(), resolved.data(), nullptr));
@@ -154,6 +161,12 @@ std::vector<std::string> names_in(const std::string& folder) {
   FindClose(listing);
   return names;
 }
+
+std::string user_cache_folder() { return environment("LOCALAPPDATA"); }
+
+// A folder inherits its rights, which under the user's profile are private.
+void make_private_folder(const std::string& path) { CreateDirectoryW(wide(path).c_str(), nullptr); }
+bool is_writable_by_others(const std::string& /*folder*/) { return false; }
 
 Descriptor open_file(const std::string& path, Access access) {
   const bool creates = access == Access::kCreate || access == Access::kScratch;

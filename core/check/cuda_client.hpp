@@ -1,8 +1,10 @@
-// Graphs and events, which the C API leaves to its caller. This is such a caller: it opens the driver itself.
+// Graphs and events, which the C API leaves to its caller.
 #pragma once
 
 #include <functional>
 #include <memory>
+
+#include "core/driver/functions.hpp"
 
 namespace kernlet::check {
 
@@ -23,13 +25,10 @@ class CudaClient {
  private:
   using Owned = std::shared_ptr<void>;
 
-  template <class... Args>
-  int attempt(const char* name, Args... arguments) const noexcept;
-  template <class... Args>
-  void call(const char* name, Args... arguments) const;
-  Owned own(void* handle, const char* destroy) const;
+  template <class Function, class... Args>
+  void call(const Function& function, Args... arguments) const;
 
-  void* driver_;
+  cuda::Functions cuda_;
   int device_ = 0;
 };
 

@@ -4,6 +4,8 @@
 #include <fstream>
 #include <random>
 
+#include "core/base/system.hpp"
+
 namespace kernlet::plugin::jit {
 namespace {
 
@@ -12,7 +14,7 @@ constexpr size_t kChecksumBytes = 8;
 
 // FNV-1a. It covers the entry's place, so that one which was moved does not pass.
 std::string checksum_of(const fs::path& entry, std::string_view bytes) {
-  const std::string place = to_utf8(entry.parent_path().filename()) + to_utf8(entry.filename());
+  const std::string place = path_text(entry.parent_path().filename()) + path_text(entry.filename());
   uint64_t sum = 0xCBF29CE484222325;
   for (const std::string_view part : {std::string_view(place), bytes}) {
     for (const char byte : part) sum = (sum ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
@@ -20,10 +22,16 @@ std::string checksum_of(const fs::path& entry, std::string_view bytes) {
   return {reinterpret_cast<const char*>(&sum), kChecksumBytes};
 }
 
+// With those above it.
+void make_private_folders(const fs::path& folder) {
+  fs::path so_far;
+  for (const fs::path& part : folder) system::make_private_folder(path_text(so_far /= part));
+}
+
 }  // namespace
 
 Cache::Cache(const fs::path& setting, const std::string& key) {
-  const fs::path usual = user_cache_folder();
+  const fs::path usual = path_from(system::user_cache_folder());
   std::error_code ignored;
   if (!setting.empty() || !usual.empty())
     folder_ = (setting.empty() ? usual / "kernlet" : fs::absolute(setting, ignored)) / key;
@@ -32,7 +40,7 @@ Cache::Cache(const fs::path& setting, const std::string& key) {
 std::string Cache::problem() const {
   if (folder_.empty()) return "the user has no folder for caches";
   for (const fs::path& folder : {folder_.parent_path(), folder_}) {
-    if (is_writable_by_others(folder)) return "other users can write to " + to_utf8(folder);
+    if (system::is_writable_by_others(path_text(folder))) return "other users can write to " + path_text(folder);
   }
   return "";
 }
@@ -64,7 +72,7 @@ std::string Cache::write(const std::string& name, const std::string& bytes) cons
   if (!error) fs::rename(temporary, entry, error);
   if (!error) return "";
   fs::remove(temporary, ignored);
-  return "cannot write to " + to_utf8(folder_) + ": " + error.message();
+  return "cannot write to " + path_text(folder_) + ": " + error.message();
 }
 
 }  // namespace kernlet::plugin::jit

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "plugins/jit/platform.hpp"
+#include "core/base/paths.hpp"
 
 namespace kernlet::plugin::jit {
 

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/base/system.hpp"
 #include "plugins/jit/search.hpp"
 
 namespace kernlet::plugin::jit {
@@ -20,26 +21,27 @@ std::string version_text(int version) {
 
 template <class... Args>
 int Compiler::call(const char* name, Args... arguments) const {
-  void* function = symbol_in(library_, name);
+  void* function = system::symbol_in(library_, name);
   return function != nullptr ? reinterpret_cast<int (*)(Args...)>(function)(arguments...) : kNoSuchFunction;
 }
 
 Compiler::Compiler(const kl_host& host) {
   const std::string setting = host.nvrtc;
   std::string refusals;
-  for (const fs::path& path : nvrtc_candidates(from_utf8(setting), file_holding(reinterpret_cast<void*>(host.log)))) {
+  const fs::path core = path_from(system::file_holding(reinterpret_cast<void*>(host.log)));
+  for (const fs::path& path : nvrtc_candidates(path_from(setting), core)) {
     Compiler other;
     const std::string refusal = other.open(path, host);
     std::error_code ignored;
     const fs::path file = other.file_.empty() ? path : fs::canonical(other.file_, ignored);
-    const std::string sentence = "; " + to_utf8(file) + " " + refusal;
+    const std::string sentence = "; " + path_text(file) + " " + refusal;
     if (refusal.empty()) {
       if (other.version_ > version_) std::swap(*this, other);
     } else if (file.is_absolute() && refusals.find(sentence) == std::string::npos) {
       refusals += sentence;
     }
     // Only the chosen one stays loaded: another would be given to whoever asks for its name later, as PyTorch does.
-    if (other.library_ != nullptr) close_library(other.library_);
+    if (other.library_ != nullptr) system::close_library(other.library_);
   }
   if (library_ != nullptr) return;
   throw Failure{KL_NO_BACKEND, "it needs NVRTC, and found none that serves " +
@@ -48,9 +50,9 @@ Compiler::Compiler(const kl_host& host) {
 }
 
 std::string Compiler::open(const fs::path& path, const kl_host& host) {
-  library_ = open_library(path);
+  library_ = system::open_library(path_text(path));
   if (library_ == nullptr) return "does not load";
-  file_ = file_holding(symbol_in(library_, "nvrtcVersion"));
+  file_ = path_from(system::file_of(library_));
   int major = 0;
   int minor = 0;
   int count = 0;
@@ -80,7 +82,7 @@ std::string Compiler::open(const fs::path& path, const kl_host& host) {
 }
 
 std::string Compiler::compile(const std::string& source, std::span<const EmbeddedFile> headers) const {
-  for (const fs::path& builtins : builtins_beside(file_)) open_library(builtins);
+  for (const fs::path& builtins : builtins_beside(file_)) system::open_library(path_text(builtins));
   std::vector<const char*> names;
   std::vector<const char*> texts;
   for (const EmbeddedFile& header : headers) {
@@ -90,7 +92,7 @@ std::string Compiler::compile(const std::string& source, std::span<const Embedde
   void* program = nullptr;
   int result = call("nvrtcCreateProgram", &program, source.c_str(), "kernlet.cu", static_cast<int>(names.size()),
                     texts.data(), names.data());
-  if (result != 0) throw Failure{KL_INTERNAL, to_utf8(file_) + " failed with error " + std::to_string(result)};
+  if (result != 0) throw Failure{KL_INTERNAL, path_text(file_) + " failed with error " + std::to_string(result)};
   const auto destroy = [this](void* made) { call("nvrtcDestroyProgram", &made); };
   const std::unique_ptr<void, decltype(destroy)> owner(program, destroy);
 
@@ -107,7 +109,7 @@ std::string Compiler::compile(const std::string& source, std::span<const Embedde
   call((getter + "Size").c_str(), program, &size);
   std::string output(size, '\0');
   if (size > 0 && call(getter.c_str(), program, output.data()) == 0 && result == 0) return output;
-  throw Failure{KL_INTERNAL, to_utf8(file_) + " failed to compile the kernels with error " + std::to_string(result) +
+  throw Failure{KL_INTERNAL, path_text(file_) + " failed to compile the kernels with error " + std::to_string(result) +
                                  ": " + output.substr(0, output.find('\0'))};
 }
 

@@ -1,8 +1,8 @@
 // NVRTC, opened at run time and set for one GPU.
 #pragma once
 
+#include "core/base/paths.hpp"
 #include "plugins/host/code.hpp"
-#include "plugins/jit/platform.hpp"
 
 namespace kernlet::plugin::jit {
 

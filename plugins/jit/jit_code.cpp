@@ -48,19 +48,19 @@ class Images {
     return images;
   }
 
-  const void* find(const jit::fs::path& place) {
+  const void* find(const fs::path& place) {
     const std::lock_guard lock(mutex_);
     const auto found = images_.find(place);
     return found != images_.end() ? found->second.data() : nullptr;
   }
-  const void* keep(const jit::fs::path& place, std::string&& image) {
+  const void* keep(const fs::path& place, std::string&& image) {
     const std::lock_guard lock(mutex_);
     return images_.try_emplace(place, std::move(image)).first->second.data();
   }
 
  private:
   std::mutex mutex_;
-  std::map<jit::fs::path, std::string> images_;
+  std::map<fs::path, std::string> images_;
 };
 
 }  // namespace
@@ -70,10 +70,10 @@ JitCode::JitCode(const Contents& contents, const kl_host& host)
       host_(host),
       recipe_(recipe_for(contents, host)),
       compiler_(host),
-      cache_(jit::from_utf8(host.cache_path), build_of(contents.record) + "-" + compiler_.identity()) {}
+      cache_(path_from(host.cache_path), build_of(contents.record) + "-" + compiler_.identity()) {}
 
 const void* JitCode::find(const std::string& unit) {
-  const jit::fs::path place = cache_.folder() / compiler_.identity() / unit;
+  const fs::path place = cache_.folder() / compiler_.identity() / unit;
   if (const void* image = Images::get().find(place)) return image;
   std::optional<std::string> stored = cache_.read(unit);
   return stored ? Images::get().keep(place, std::move(*stored)) : nullptr;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <sstream>
 
+#include "core/base/system.hpp"
+
 namespace kernlet::plugin::jit {
 namespace {
 
@@ -20,12 +22,14 @@ constexpr const char* kInToolkit[] = {"lib64", "lib"};
 constexpr const char* kInPackages[] = {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"};
 #endif
 
+fs::path variable(const char* name) { return path_from(system::environment(name)); }
+
 // The last name first, which is the newest version.
 Paths starting_with(const fs::path& folder, std::string_view start) {
   Paths found;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
-    if (to_utf8(entry->path().filename()).starts_with(start)) found.push_back(entry->path());
+    if (path_text(entry->path().filename()).starts_with(start)) found.push_back(entry->path());
   }
   std::ranges::sort(found, std::greater());
   return found;
@@ -34,9 +38,9 @@ Paths starting_with(const fs::path& folder, std::string_view start) {
 // Toolkits and Pythons: each has the folders bin and lib, or Windows' equivalents.
 Paths prefixes() {
   Paths all = {variable("VIRTUAL_ENV"), variable("CONDA_PREFIX"), variable("CUDA_HOME"), variable("CUDA_PATH")};
-  Paths programs = {program_file().parent_path()};
-  std::istringstream path(to_utf8(variable("PATH")));
-  for (std::string folder; std::getline(path, folder, kListSeparator);) programs.push_back(from_utf8(folder));
+  Paths programs = {path_from(system::program_file()).parent_path()};
+  std::istringstream path(system::environment("PATH"));
+  for (std::string folder; std::getline(path, folder, system::kListSeparator);) programs.push_back(path_from(folder));
   for (const fs::path& folder : programs) all.insert(all.end(), {folder.parent_path(), folder});
   all.push_back(variable("HOME") / ".local");
   std::ranges::copy(starting_with("/usr/local", "cuda"), std::back_inserter(all));

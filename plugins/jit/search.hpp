@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "plugins/jit/platform.hpp"
+#include "core/base/paths.hpp"
 
 namespace kernlet::plugin::jit {
 

@@ -241,7 +241,6 @@ Result cuGetProcAddress_v2(const char* name, void** function, int version, uint6
     Symbols& all = *new Symbols(context_symbols());
     all.merge(memory_symbols());
     all.merge(launch_symbols());
-    all["cuGetErrorName"] = reinterpret_cast<void*>(cuGetErrorName);
     return all;
   }();
   const std::lock_guard lock(state().mutex);

@@ -6,19 +6,6 @@
 namespace fake {
 namespace {
 
-constexpr int kMaxDynamicSharedBytes = 8;
-constexpr int kProgrammaticSerialization = 6;
-
-// CUlaunchConfig, whose attributes each start with their id.
-struct LaunchConfig {
-  unsigned grid[3];
-  unsigned block[3];
-  unsigned shared_bytes;
-  Handle stream;
-  const int* attributes;
-  unsigned attribute_count;
-};
-
 struct Function {
   std::string name;
   int device;
@@ -74,7 +61,7 @@ Result get_function(Function** function, Kernel* kernel) {
     const bool fits = kernel->architecture < 0 ? -kernel->architecture <= 10 * gpu.major + gpu.minor
                                                : kernel->architecture / 10 == gpu.major &&
                                                      (gpu.integrated ? minor == gpu.minor : minor <= gpu.minor);
-    if (!fits) return kNoBinary;
+    if (!fits) return kNoBinaryForGpu;
     *function = &kernel->functions.try_emplace(gpu.id, Function{kernel->name, gpu.id}).first->second;
     return kSuccess;
   });
@@ -83,7 +70,8 @@ Result get_function(Function** function, Kernel* kernel) {
 Result launch(const LaunchConfig* config, Function* function, void** /*parameters*/, void** /*extra*/) {
   return in_context([&](Gpu& gpu) {
     if (function->device != gpu.id || !is_stream_of(gpu, config->stream)) return kInvalidHandle;
-    const bool dependent = config->attribute_count > 0 && *config->attributes == kProgrammaticSerialization;
+    const bool dependent =
+        config->attribute_count > 0 && config->attributes->id == launch_attribute::kProgrammaticSerialization;
     const unsigned threads = config->block[0] * config->block[1] * config->block[2];
     if (config->grid[0] == 0 || config->grid[0] > INT32_MAX || config->grid[1] > 65535 || threads == 0 ||
         threads > 1024 || config->shared_bytes > function->shared_limit || (dependent && gpu.major < 9)) {
@@ -129,7 +117,8 @@ Symbols launch_symbols() {
       {"cuKernelGetFunction", reinterpret_cast<void*>(get_function)},
       {"cuFuncSetAttribute", symbol([](Function* function, int attribute, int value) {
          return started([&] {
-           if (attribute != kMaxDynamicSharedBytes || value > state().gpus[function->device].shared_bytes()) {
+           if (attribute != function_attribute::kMaxDynamicSharedBytes ||
+               value > state().gpus[function->device].shared_bytes()) {
              return kInvalidValue;
            }
            function->shared_limit = value;

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <set>
 
-#include "loader/cuda_types.hpp"
+#include "core/driver/types.hpp"
 #include "tests/fake_driver/fake.hpp"
 
 namespace fake {
@@ -16,9 +16,7 @@ namespace fake {
 using namespace kernlet::cuda;
 
 constexpr Result kInvalidValue = 1;
-constexpr Result kInvalidImage = 200;
 constexpr Result kInvalidContext = 201;
-constexpr Result kNoBinary = 209;
 constexpr Result kInvalidHandle = 400;
 constexpr Result kNotSupported = 801;
 constexpr Result kNotWhileCapturing = 900;
