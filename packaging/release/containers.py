@@ -6,20 +6,15 @@ import stat
 import tarfile
 import time
 import zipfile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from builds import MOMENT, Tree
 
 
-def tar_of(files: Tree, with_folders: bool = False) -> bytes:
-    """Compressed. Without folders, unpacking it leaves the rights of those that exist alone."""
-    folders = sorted({str(parent) for path in files for parent in PurePosixPath(path).parents} - {"."})
+def tar_of(files: Tree) -> bytes:
+    """Compressed. It lists no folders, so unpacking it leaves the rights of those that exist alone."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as tar:
-        for folder in folders if with_folders else ():
-            entry = tarfile.TarInfo(folder)
-            entry.type, entry.mode, entry.mtime = tarfile.DIRTYPE, 0o755, MOMENT
-            tar.addfile(entry)
         for path, file in files.items():
             entry = tarfile.TarInfo(path)
             entry.size, entry.mode, entry.mtime, entry.linkname = len(file.data), file.mode, MOMENT, file.link

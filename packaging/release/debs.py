@@ -1,16 +1,19 @@
-"""Debian packages, which install under /usr."""
+"""Debian packages, which install under /usr. dpkg-deb builds them."""
 
 import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 from builds import MOMENT, Build, File, Package, Tree, licences
-from containers import tar_of
 
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def control_of(build: Build, package: Package, files: Tree) -> Tree:
-    # A plugin runs in every later core.
     needs = [f"{name} (>= {build.version})" for name in package.needs]
     runtime = ["libc6 (>= 2.28)"] if build.is_portable else ["libc6", "libstdc++6"]
     fields = {
@@ -32,20 +35,38 @@ def control_of(build: Build, package: Package, files: Tree) -> Tree:
     return control | ({"triggers": File(b"activate-noawait ldconfig\n")} if package.component == "core" else {})
 
 
+def stage(files: Tree, root: Path) -> None:
+    """Writes the files with rights and times that depend on neither the umask nor the clock."""
+    for name, file in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if file.link:
+            path.symlink_to(file.link)
+        else:
+            path.write_bytes(file.data)
+            path.chmod(file.mode)
+    for path in (root, *root.rglob("*")):
+        if path.is_dir():
+            path.chmod(0o755)
+        os.utime(path, (MOMENT, MOMENT), follow_symlinks=False)
+
+
 def write_debs(build: Build, out: Path) -> None:
+    if shutil.which("dpkg-deb") is None:
+        print("kernlet: no debs are written, since dpkg-deb was not found. Install dpkg to get them.", file=sys.stderr)
+        return
     ending = f"_{build.version}_{ARCHITECTURES[build.processor]}.deb"
     for package in build.packages():
         own = build.files_of(package.component, f"sudo apt install ./kernlet-{{plugin}}{ending}")
         files = {f"usr/{path}": file for path, file in own.items() if not path.startswith("share/doc/")}
         notices = b"\n".join(file.data for file in reversed(licences("").values()))
         files[f"usr/share/doc/{package.name}/copyright"] = File(notices)
-        members = {
-            "debian-binary": b"2.0\n",
-            "control.tar.gz": tar_of(control_of(build, package, files)),
-            "data.tar.gz": tar_of(files, with_folders=True),
-        }
-        with (out / (package.name + ending)).open("xb") as deb:
-            deb.write(b"!<arch>\n")
-            for name, data in members.items():
-                deb.write(f"{name:16}{MOMENT:<12}{0:<6}{0:<6}{100644:<8}{len(data):<10}`\n".encode())
-                deb.write(data + b"\n" * (len(data) % 2))
+        files |= {f"DEBIAN/{name}": file for name, file in control_of(build, package, files).items()}
+        with tempfile.TemporaryDirectory() as root:
+            stage(files, Path(root))
+            subprocess.run(
+                ["dpkg-deb", "--root-owner-group", "-Zxz", "--build", root, out / (package.name + ending)],
+                check=True,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"SOURCE_DATE_EPOCH": str(MOMENT)},
+            )
