@@ -2,14 +2,11 @@
 
 namespace kernlet::test {
 
-TEST_CASE("a missing or unloadable driver is explained") {
+TEST_CASE("a missing or unloadable driver is explained", "[may_skip]") {
   const Machine machine("");
   write_file(machine.driver_path(), "a placeholder");
   const auto doctor = machine.doctor();
-  if (!doctor["driver"]["path"].is_null()) {
-    WARN("this machine has a real driver in one of the fallback folders");
-    return;
-  }
+  if (!doctor["driver"]["path"].is_null()) SKIP_CASE("this machine has a real driver in a fallback folder");
   CHECK(doctor["driver"]["version"].is_null());
   CHECK(doctor["devices"].empty());
   machine.check_refusal("no NVIDIA driver was found", "install the NVIDIA driver", false);

@@ -19,7 +19,9 @@ with_gpu() {
 # The command that doctor, run by the arguments, gives for an H100.
 advised_command() { with_gpu 9.0 "$@" doctor | sed -n 's/^  to install it: //p'; }
 
-stop_without_plugin() { ls "$dist"/kernlet-"$1"-* || { echo "the rest needs the $1 plugin"; exit 0; }; }
+# CTest reports this status as skipped.
+skip() { echo "$1"; exit 77; }
+stop_without_plugin() { ls "$dist"/kernlet-"$1"-* || skip "the rest needs the $1 plugin"; }
 
 # Two commands must write the same files from the same inputs, under names that are not ASCII.
 same_files_from() {

@@ -8,6 +8,12 @@ ROOT = Path(__file__).parents[2]
 DATA = ROOT / "tests/data"
 
 
+def versions_of_example(name):
+    """Today's file, and each release's that differs from it."""
+    paths = [*sorted(DATA.glob(f"api/*/examples/{name}")), ROOT / "docs/examples" / name]
+    return list({path.read_bytes(): path for path in paths}.values())
+
+
 def normal(*shape, seed=0, dtype="float32"):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import pytest
 import torch
-from support import DATA, ROOT, same
+from support import DATA, ROOT, same, versions_of_example
 
 import kernlet
 from kernlet.torch.distributed._shards import shard, shard_sizes
@@ -38,9 +38,10 @@ def test_in_a_group(backend, ranks, device, tmp_path):
     assert all(f"rank {rank} passed" in output for rank in range(ranks) if rank != 1)
 
 
-def test_the_torchrun_example():
+@pytest.mark.parametrize("example", versions_of_example("two_ranks.py"))
+def test_the_torchrun_example(example):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    output = output_of(*launch, "--local-addr=127.0.0.1", ROOT / "docs/examples/two_ranks.py")
+    output = output_of(*launch, "--local-addr=127.0.0.1", example)
     losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0] / 2
 

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import DATA, ROOT, distance, same
+from support import DATA, distance, same, versions_of_example
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, modeling_utils, trainer_optimizer
@@ -189,7 +189,8 @@ def test_a_script_can_import_bitsandbytes_and_hears_what_is_lacking(tmp_path):
 
 
 @pytest.mark.usefixtures("replaced")
-def test_the_qlora_example_learns_and_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("example", versions_of_example("qlora.py"))
+def test_the_qlora_example_learns_and_resumes(example, tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(PLAIN)
     model.save_pretrained(tmp_path / "model")
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate("abcd")}, "a"))
@@ -200,7 +201,7 @@ def test_the_qlora_example_learns_and_resumes(tmp_path, monkeypatch):
     def losses(output, *more):
         given = [tmp_path / "text", "--model", tmp_path / "model", "--output", tmp_path / output, "--steps", 8, *more]
         monkeypatch.setattr(sys, "argv", ["qlora.py", "--length=16", "--rank=64", "--save-every=4", *map(str, given)])
-        trainer = runpy.run_path(ROOT / "docs/examples/qlora.py")["trainer"]
+        trainer = runpy.run_path(example)["trainer"]
         assert {state["state1"].dtype for state in trainer.optimizer.state.values()} >= {torch.uint8}
         return [each["loss"] for each in trainer.state.log_history if "loss" in each]
 

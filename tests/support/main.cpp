@@ -5,7 +5,23 @@
 #include <catch2/catch_session.hpp>
 #endif
 
+#include <cstdio>
 #include <cstdlib>
+
+namespace kernlet::test {
+namespace {
+
+constexpr int kSkipped = 77;  // CTest's SKIP_RETURN_CODE.
+bool has_skipped = false;
+
+}  // namespace
+
+void note_skip(const char* reason) {
+  std::printf("skipped: %s\n", reason);
+  has_skipped = true;
+}
+
+}  // namespace kernlet::test
 
 int main(int argc, char** argv) {
   // The tests say which device and plugins they want.
@@ -17,5 +33,6 @@ int main(int argc, char** argv) {
 #if KERNLET_CATCH_VERSION == 2
   session.configData().warnings = Catch::WarnAbout::NoTests;
 #endif
-  return session.run(argc, argv);
+  if (session.run(argc, argv) != 0) return 1;  // Catch2 2 gives the count of failures, which might be kSkipped.
+  return kernlet::test::has_skipped ? kernlet::test::kSkipped : 0;
 }

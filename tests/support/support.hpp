@@ -12,9 +12,12 @@
 
 #include "core/check/compare.hpp"
 #include "core/check/random.hpp"
-#include "core/client/host_array.hpp"
 
 namespace kernlet::test {
+
+// Ends a case that cannot run here. The case must have the tag [may_skip].
+#define SKIP_CASE(reason) return kernlet::test::note_skip(reason)
+void note_skip(const char* reason);
 
 inline auto has(const std::string& text) {
 #if KERNLET_CATCH_VERSION == 2

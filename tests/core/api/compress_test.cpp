@@ -333,12 +333,9 @@ TEST_CASE("wrong arguments to the compressor are refused by name") {
   CHECK_THAT(outcome(kl_decompress(cpu(), 1, nullptr, nullptr, nullptr, nullptr)), has("y is NULL"));
 }
 
-TEST_CASE("the public fields keep the promise, at better ratios than cuSZp's best mode") {
+TEST_CASE("the public fields keep the promise, at better ratios than cuSZp's best mode", "[may_skip]") {
   const char* data = std::getenv("KERNLET_TEST_DATA");
-  if (data == nullptr) {
-    WARN("KERNLET_TEST_DATA is not set, so the public fields are left out");
-    return;
-  }
+  if (data == nullptr) SKIP_CASE("KERNLET_TEST_DATA is not set");
   // At 1e-2, 1e-3 and 1e-4 of the range. cuSZp breaks the bound on the last field, so its figures are PFPL's.
   const std::pair<std::string, std::array<double, 3>> fields[] = {
       {"camse_t850_48602.f32", {10.83, 5.58, 3.59}},  {"echam_t_17x96x192.f32", {12.85, 7.28, 4.38}},

@@ -145,12 +145,9 @@ TEST_CASE("the command inspects, multiplies and times a matrix") {
   CHECK_THAT(sweep.out, has("chosen\n\"./a, b.mtx\",4,3,0.5,spmm,2,4x4,9,"));
 }
 
-TEST_CASE("the public matrices have their stated sizes, and their products are exact") {
+TEST_CASE("the public matrices have their stated sizes, and their products are exact", "[may_skip]") {
   const char* data = std::getenv("KERNLET_TEST_DATA");
-  if (data == nullptr) {
-    WARN("KERNLET_TEST_DATA is not set, so the public matrices are left out");
-    return;
-  }
+  if (data == nullptr) SKIP_CASE("KERNLET_TEST_DATA is not set");
   const std::pair<const char*, Shape> matrices[] = {{"cover.mtx", {7, 7, 12}},
                                                     {"jagmesh7.mtx", {1138, 1138, 7450}},
                                                     {"lp_afiro.mtx", {27, 51, 102}},
