@@ -5,7 +5,7 @@
 #ifndef KERNLET_COMPRESS_H
 #define KERNLET_COMPRESS_H
 
-#include <kernlet/context.h>
+#include <kernlet/plan.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -41,6 +41,10 @@ KL_API kl_status kl_compress(kl_context* context, int64_t count, const kl_tensor
 KL_API kl_status kl_compress_scratch(kl_context* context, int64_t count, const kl_tensor* x, const kl_tensor* packed,
                                      const kl_tensor* sizes, const kl_compress_options* options, uint64_t* bytes);
 
+KL_API kl_status kl_compress_plan(kl_context* context, int64_t count, const kl_tensor* x, const kl_tensor* packed,
+                                  const kl_tensor* sizes, const kl_compress_options* options,
+                                  const kl_plan_options* plan_options, kl_plan** plan);
+
 /* Adds x to `summary`, so that several arrays, or the parts of one, can share a relative bound. Pass the flags and the
  * fill value that you will compress with. The summary is KL_SUMMARY_LENGTH values of KL_U64, which start as zeros.
  * Their meaning may change between releases. */
@@ -49,6 +53,10 @@ KL_API kl_status kl_summarize(kl_context* context, const kl_tensor* x, const kl_
 
 KL_API kl_status kl_summarize_scratch(kl_context* context, const kl_tensor* x, const kl_tensor* summary,
                                       const kl_compress_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_summarize_plan(kl_context* context, const kl_tensor* x, const kl_tensor* summary,
+                                   const kl_compress_options* options, const kl_plan_options* plan_options,
+                                   kl_plan** plan);
 
 typedef struct kl_compressed_info {
   uint32_t size;
@@ -79,6 +87,10 @@ KL_API kl_status kl_decompress(kl_context* context, int64_t count, const kl_tens
 
 KL_API kl_status kl_decompress_scratch(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,
                                        const kl_decompress_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_decompress_plan(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,
+                                    const kl_decompress_options* options, const kl_plan_options* plan_options,
+                                    kl_plan** plan);
 
 #ifdef __cplusplus
 }

@@ -9,11 +9,13 @@
 #ifndef KERNLET_KERNLET_H
 #define KERNLET_KERNLET_H
 
+#include <kernlet/addon.h>
 #include <kernlet/compress.h>
 #include <kernlet/context.h>
 #include <kernlet/matmul.h>
 #include <kernlet/memory.h>
 #include <kernlet/optimize.h>
+#include <kernlet/plan.h>
 #include <kernlet/quantize.h>
 #include <kernlet/sparse.h>
 #include <kernlet/status.h>

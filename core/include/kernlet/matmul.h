@@ -37,6 +37,9 @@ KL_API kl_status kl_matmul(kl_context* context, const kl_tensor* x, const kl_qua
 KL_API kl_status kl_matmul_scratch(kl_context* context, const kl_tensor* x, const kl_quantized* w, const kl_tensor* y,
                                    const kl_matmul_options* options, uint64_t* bytes);
 
+KL_API kl_status kl_matmul_plan(kl_context* context, const kl_tensor* x, const kl_quantized* w, const kl_tensor* y,
+                                const kl_matmul_options* options, const kl_plan_options* plan_options, kl_plan** plan);
+
 /* The same for an x that is already quantized: int8 by int8, or FP8 by FP8. An FP8 operand has scales for whole rows
  * or for multiples of 128 columns, and those of x are each for one row or for all. */
 KL_API kl_status kl_matmul_quantized(kl_context* context, const kl_quantized* x, const kl_quantized* w,
@@ -44,6 +47,10 @@ KL_API kl_status kl_matmul_quantized(kl_context* context, const kl_quantized* x,
 
 KL_API kl_status kl_matmul_quantized_scratch(kl_context* context, const kl_quantized* x, const kl_quantized* w,
                                              const kl_tensor* y, const kl_matmul_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_matmul_quantized_plan(kl_context* context, const kl_quantized* x, const kl_quantized* w,
+                                          const kl_tensor* y, const kl_matmul_options* options,
+                                          const kl_plan_options* plan_options, kl_plan** plan);
 
 #ifdef __cplusplus
 }

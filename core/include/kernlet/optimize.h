@@ -2,7 +2,7 @@
 #ifndef KERNLET_OPTIMIZE_H
 #define KERNLET_OPTIMIZE_H
 
-#include <kernlet/context.h>
+#include <kernlet/plan.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -53,6 +53,15 @@ typedef struct kl_optimize_options {
  * bits. */
 KL_API kl_status kl_optimize(kl_context* context, int64_t count, const kl_parameter* parameters,
                              const kl_optimize_options* options, const kl_call* call);
+
+KL_API kl_status kl_optimize_plan(kl_context* context, int64_t count, const kl_parameter* parameters,
+                                  const kl_optimize_options* options, const kl_plan_options* plan_options,
+                                  kl_plan** plan);
+
+/* As kl_plan_launch, with this step's numbers. `options` has the plan's rule, and its tensors are not read: those that
+ * the plan has are among the addresses. */
+KL_API kl_status kl_optimize_launch(kl_plan* plan, void* const* addresses, int64_t count,
+                                    const kl_optimize_options* options, const kl_call* call);
 
 #ifdef __cplusplus
 }

@@ -1,8 +1,7 @@
-/* The interface between the core and a backend. Programs that use kernlet do not need it.
+/* The interface between the core and its plugins and add-ons. Programs that use kernlet do not need it.
  *
  * The CPU backend and the GPU plugins fill the same table. A backend never allocates device memory, copies or waits,
- * and a plugin does not link the core. Every struct may grow: read only the fields that its `size` covers.
- * docs/plugins.md lists the operations and their operands. */
+ * and a plugin does not link the core. The core loads only files of its own ABI, so these structs have no size. */
 #ifndef KERNLET_PLUGIN_H
 #define KERNLET_PLUGIN_H
 
@@ -12,135 +11,171 @@
 extern "C" {
 #endif
 
-/* Changes only if growing the structs cannot express a change. */
-#define KL_PLUGIN_ABI 1
+/* It rises with every change to this file's structs. */
+#define KL_PLUGIN_ABI 2
 
 /* The section of a plugin's file that holds its record: lines of key=value, read without running the file.
- *   name, version, build   what it is; `build` differs whenever the code does
- *   abi                    KL_PLUGIN_ABI
- *   provides               "base"; other values are kept for add-ons, which the loader skips
- *   gpus                   compute capabilities, separated by commas: "9.0" is that one alone, and "8.0+" also
- *                          takes later minor versions on discrete GPUs. "6.1..." takes that one and every later
- *                          GPU, and ranks last
- *   min_driver             the oldest CUDA version of the driver, as cuDriverGetVersion gives it
- * Unknown keys and unknown entries of `gpus` are skipped. */
+ *   provides     "base", or the name of an add-on
+ *   name         a base plugin's is its architecture, such as "sm90". An add-on's host library has the add-on's name,
+ *                and its plugins add a dash and the base plugin's name
+ *   version      a base plugin's major and minor version must be the core's, and an add-on's plugin's those of its
+ *                host library, since the two share the declarations of their operations
+ *   build        differs whenever the code does
+ *   abi          KL_PLUGIN_ABI
+ *   gpus         compute capabilities, separated by commas: "9.0" is that one alone, and "8.0+" also takes later minor
+ *                versions on discrete GPUs. "6.1..." takes that one and every later GPU, and ranks last
+ *   min_driver   the oldest CUDA version of the driver, as cuDriverGetVersion gives it
+ * A host library has neither of the last two. */
 #define KL_PLUGIN_RECORD_SECTION ".kernlet"
 
 /* What the core lends a backend, valid until it is closed. The CUDA context is current in every call to a plugin. */
 typedef struct kl_host {
-  uint32_t size;
-  int32_t device_id;
-  uint32_t multiprocessors; /* To size launches for. */
-  uint32_t shared_bytes;    /* The most shared memory that the device gives a block. */
-  void* self;               /* The first argument of the functions below. */
-  /* A driver function, in the form that it had in `cuda_version`. NULL if the driver lacks it. */
-  void* (*driver_symbol)(void* self, const char* name, int32_t cuda_version);
+  void* self; /* The first argument of the functions below. */
   void (*log)(void* self, int32_t level, const char* text);
   /* Gives the reason for the failure that this thread is about to return. */
   void (*set_error)(void* self, const char* text);
+
+  /* On the CPU. Calls `body` for ranges of about `grain` items that cover 0 to `count`, on the context's threads. */
+  void (*parallel_for)(void* self, int64_t count, int64_t grain, void (*body)(void* user, int64_t begin, int64_t end),
+                       void* user);
+  /* On the CPU. Keeps the fault with the lowest index, whichever thread comes first. */
+  void (*report)(void* self, kl_report* report, int32_t cause, int64_t index);
+
+  /* The rest is for GPUs. A driver function, in the form that it had in `cuda_version`. NULL if the driver lacks it. */
+  void* (*driver_symbol)(void* self, const char* name, int32_t cuda_version);
   /* The status to return for a driver function's error. The core remembers one that the GPU cannot recover from. */
   kl_status (*driver_status)(void* self, int32_t result);
+  const char* cache_path; /* The context's settings of these names, or empty. */
+  const char* nvrtc;
+  uint32_t multiprocessors;   /* To size launches for. */
+  uint32_t shared_bytes;      /* The most shared memory that the device gives a block. */
   int32_t compute_capability; /* Such as 86. */
   int32_t driver_version;     /* As cuDriverGetVersion gives it. */
-  const char* cache_path;     /* The context's settings of these names, or empty. */
-  const char* nvrtc;
 } kl_host;
 
-/* One piece of work. The core has checked it, it is not empty, and its operands are on the device.
- * A backend answers KL_UNSUPPORTED to an operand, format, type or option that it does not know. */
-typedef struct kl_job {
-  uint32_t size;
-  uint32_t operand_count;
-  const void* const* operands; /* Each a kl_tensor or a kl_quantized, as the operation defines. */
-  const void* options;         /* The operation's options struct. NULL if it would hold only defaults. */
-  const kl_call* call;         /* In `run`, `scratch` covers the plan and is aligned to 256, and `report` is set. */
-  int64_t origin;              /* Where this piece starts along the first axis of the whole. */
-  int64_t second_origin;       /* The same along a second axis, if the operation is cut along two. */
-  int64_t second_length;       /* The whole of that axis. */
-} kl_job;
-
-/* The options of "matmul", "find_outliers" and "quantize_inputs". */
-typedef struct kl_product_options {
-  uint32_t size;
-  uint32_t flags; /* KL_MATMUL_ values. */
-  float outlier_threshold;
-  uint32_t most_scratch; /* For "matmul", if not 0: the bytes to stay within, as far as the backend can. */
-} kl_product_options;
-
-enum {
-  KL_STREAM_OF_RMS = 1,     /* "summarize" adds the squares too, and "find_bound" takes the RMS for the range. */
-  KL_STREAM_OWN_CHUNKS = 2, /* For "compress": the operand is for this piece's chunks, and not for all the stream's. */
-  KL_STREAM_RANGE = 4       /* For "decompress": the stream may hold more values than `view`. */
-};
-
-/* The options of the compressor's operations, which always have them. */
-typedef struct kl_stream_options {
-  uint32_t size;
-  uint32_t flags; /* KL_STREAM_ values. */
-  double bound;
-  double fill;    /* NaN for none. */
-  kl_tensor view; /* The caller's whole array, without its data. */
-} kl_stream_options;
-
-/* The part of an axis that a piece holds. This struct never grows. */
+/* The part of an axis that a piece holds. */
 typedef struct kl_extent {
   int64_t first;
   int64_t count;
   int64_t whole;
 } kl_extent;
 
-enum { KL_PIECE_4_BY_COLUMNS = 1, KL_PIECE_6_BY_COLUMNS = 2 }; /* How the dense operand of that number is stored. */
+/* What the caller forces, as in kl_plan_options. NULL and 0 leave that part to the backend. */
+typedef struct kl_forced {
+  const char* kernel;
+  const char* tile;
+  int64_t split_k;
+} kl_forced;
 
-/* The options of the sparse operations, which always have them. Each piece has its own. */
-typedef struct kl_sparse_piece {
-  uint32_t size;
-  uint32_t flags; /* KL_PIECE_ values. */
-  double scale;
-  kl_extent batches;
-  kl_extent rows; /* These three are the sparse matrix's. */
-  kl_extent columns;
-  kl_extent entries;
-  kl_extent length; /* N of "spmm", or K of "sddmm". */
-  int32_t layout;
-  int32_t vector_length;
-  int32_t dtypes[4]; /* Of operands 2, 4 and 6, which are given as bytes. The last is 0. */
-} kl_sparse_piece;
+/* One piece of an operation. The core has checked it, it is not empty, and its operands are on the device. */
+typedef struct kl_job {
+  /* As the operation declares them: each a kl_tensor or a kl_quantized. Those past the count are absent. An add-on's
+   * are all there, as tensors of KL_MAX_AXES axes with their strides set. A broadcast axis has the piece's length and
+   * a stride of 0. */
+  const void* const* operands;
+  int64_t operand_count;
+  const void* options; /* The operation's whole options struct, if it has one. */
+  /* In `run`, `scratch` covers the choice and is aligned to 256, and `report` is set. `kernel` is not used. */
+  const kl_call* call;
+  kl_forced forced; /* Only for `choose`. */
+  kl_extent axes[KL_MAX_AXES];
+} kl_job;
 
-typedef struct kl_plan {
-  uint32_t size;
-  uint32_t kernel; /* The index that `describe_kernel` takes. */
+/* All that a backend has decided for a job. */
+typedef struct kl_choice {
+  uint32_t kernel;  /* The index that `describe_kernel` takes. */
+  uint32_t split_k; /* The core sets 1 beforehand. */
   uint64_t scratch_bytes;
-  uint64_t choice[4]; /* The backend's own. */
-} kl_plan;
+  uint64_t state[24]; /* The backend's own plain data, with no address of an operand. */
+} kl_choice;
 
-/* Both functions are thread-safe. */
-typedef struct kl_operation {
-  uint32_t size;
-  uint32_t flags; /* None yet. */
-  /* Chooses a kernel. Reads no operand's data, whose pointers may be NULL. Of them, the scratch may depend only on
-   * whether an input starts at a multiple of 16 bytes. */
-  kl_status (*plan)(void* backend, const kl_job* job, kl_plan* plan);
-  /* Queues the work on the job's stream. The CPU backend finishes it. */
-  kl_status (*run)(void* backend, const kl_job* job, const kl_plan* plan);
-} kl_operation;
+typedef struct kl_kernel_info {
+  const char* name;
+  const char* function;  /* The name without its format, type and tile. */
+  const char* tile;      /* NULL on the CPU. */
+  const char* operation; /* NULL for a kernel that only prepares another's operands, and cannot be forced. */
+} kl_kernel_info;
 
+/* Every function but `open` and `close` is thread-safe. An add-on's operations are named without the add-on. */
 typedef struct kl_plugin {
-  uint32_t size;
-  uint32_t abi;
   /* Once for each context. Proves that the device accepts the plugin's code. */
   kl_status (*open)(const kl_host* host, void** backend);
   void (*close)(void* backend);
-  /* NULL if the backend does not offer it. */
-  const kl_operation* (*find_operation)(void* backend, const char* name);
-  /* The entries from here on may be NULL or absent. */
-  /* The name of a kernel that this device can run, and through `operation` what it serves. NULL past the last. */
-  const char* (*describe_kernel)(void* backend, uint32_t index, const char** operation);
-  /* Loads the kernels of one operation, or of all if it is NULL. */
-  kl_status (*warm)(void* backend, const char* operation);
+  /* The index that `choose` and `run` take. -1 if the backend does not offer it. */
+  int32_t (*find_operation)(void* backend, const char* name);
+  /* Reads no operand's data, and of an address only the remainder by 16. It may be NULL.
+   * KL_UNSUPPORTED if no kernel that `forced` allows can take the job. */
+  kl_status (*choose)(void* backend, int32_t operation, const kl_job* job, kl_choice* choice);
+  /* Queues the work on the job's stream, with no allocation once its kernels are loaded. The CPU backend finishes it.
+   * The job is the one that was chosen for, or differs from it in its call and by multiples of 16 in its addresses. */
+  kl_status (*run)(void* backend, int32_t operation, const kl_job* job, const kl_choice* choice);
+  /* Describes one of the kernels that this device can run. 0 past the last. */
+  int32_t (*describe_kernel)(void* backend, uint32_t index, kl_kernel_info* info);
+  /* Loads one kernel, or all if the index is -1. */
+  kl_status (*load)(void* backend, int32_t kernel);
 } kl_plugin;
 
 /* A plugin's one export. NULL if it cannot serve a core of that ABI. */
 KL_API const kl_plugin* kl_plugin_entry(uint32_t core_abi);
+
+enum { KL_READ = 0, KL_WRITE = 1, KL_UPDATE = 2 };
+
+enum {
+  KL_OPERAND_OPTIONAL = 1,
+  KL_OPERAND_BROADCAST = 2 /* For an input: an axis that it lacks, or has with a length of 1, repeats. */
+};
+
+/* An operand of an add-on's operation. In a mask of axes, bit 3 is the last axis. */
+typedef struct kl_operand_declaration {
+  const char* name;
+  uint32_t access; /* KL_READ, KL_WRITE or KL_UPDATE. */
+  uint32_t flags;  /* KL_OPERAND_ values. */
+  /* The axes on which it has a length of its own, and which every piece gets whole, as attention's keys do. The work
+   * is not cut along those of a written operand, unless that is a KL_UPDATE with all four: a total of all pieces. */
+  uint32_t own_axes;
+  /* For a written operand: bit i allows it to be the very same view as operand i, so that the call works in place. */
+  uint32_t in_place;
+  int32_t dtypes[8]; /* Those that it may have, and then zeros. */
+} kl_operand_declaration;
+
+/* An add-on's operation. Its first operand has the shape of the work, which the core may cut along any axis. */
+typedef struct kl_declaration {
+  const char* name;
+  const kl_operand_declaration* operands;
+  uint32_t operand_count;
+  uint32_t uncut_axes;    /* Those that every piece must have whole, such as the axis of a sum. */
+  uint32_t options_bytes; /* Of a struct that begins with `size` and `flags`. 0 if there is none. */
+  uint32_t known_flags;
+  /* Optional: the checks that the fields above cannot express. It reads no data, and gives its reason to set_error. */
+  kl_status (*check)(const kl_host* host, const kl_job* whole);
+  /* The CPU's kernel, and optionally the scratch that it needs. */
+  kl_status (*run)(const kl_host* host, const kl_job* job);
+  uint64_t (*scratch)(const kl_host* host, const kl_job* job);
+} kl_declaration;
+
+/* A conformance case, which `kernlet selftest` runs on every kernel of its operation. */
+typedef struct kl_case {
+  const char* name;
+  const char* operation;     /* Without the add-on's name. */
+  const kl_tensor* operands; /* On the host, holding the inputs. Two with the same data are one buffer. */
+  const void* options;
+  /* For each written operand, the right values in row-major order. NULL for the others. */
+  const double* const* expected;
+  double tolerance; /* The largest error, as a share of the largest expected magnitude. */
+  /* The fault that the case must report, if `position` is not 0. Its outputs are then not compared. */
+  kl_report fault;
+} kl_case;
+
+/* What an add-on's host library holds. */
+typedef struct kl_addon {
+  const kl_declaration* operations;
+  int64_t operation_count;
+  /* Makes each case, and gives it to `run`. */
+  void (*cases)(void (*run)(void* suite, const kl_case* one), void* suite);
+} kl_addon;
+
+/* A host library's entry. NULL if it cannot serve a core of that ABI. */
+KL_API const kl_addon* kl_addon_entry(uint32_t core_abi);
 
 #ifdef __cplusplus
 }

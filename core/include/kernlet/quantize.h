@@ -2,7 +2,7 @@
 #ifndef KERNLET_QUANTIZE_H
 #define KERNLET_QUANTIZE_H
 
-#include <kernlet/context.h>
+#include <kernlet/plan.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -95,6 +95,10 @@ KL_API kl_status kl_quantize(kl_context* context, const kl_tensor* x, const kl_q
 KL_API kl_status kl_quantize_scratch(kl_context* context, const kl_tensor* x, const kl_quantized* q,
                                      const kl_quantize_options* options, uint64_t* bytes);
 
+KL_API kl_status kl_quantize_plan(kl_context* context, const kl_tensor* x, const kl_quantized* q,
+                                  const kl_quantize_options* options, const kl_plan_options* plan_options,
+                                  kl_plan** plan);
+
 typedef struct kl_dequantize_options {
   uint32_t size;
   uint32_t flags; /* None yet. */
@@ -106,6 +110,10 @@ KL_API kl_status kl_dequantize(kl_context* context, const kl_quantized* q, const
 
 KL_API kl_status kl_dequantize_scratch(kl_context* context, const kl_quantized* q, const kl_tensor* y,
                                        const kl_dequantize_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_dequantize_plan(kl_context* context, const kl_quantized* q, const kl_tensor* y,
+                                    const kl_dequantize_options* options, const kl_plan_options* plan_options,
+                                    kl_plan** plan);
 
 typedef struct kl_gather_options {
   uint32_t size;
@@ -120,6 +128,10 @@ KL_API kl_status kl_gather(kl_context* context, const kl_quantized* q, const kl_
 
 KL_API kl_status kl_gather_scratch(kl_context* context, const kl_quantized* q, const kl_tensor* indices,
                                    const kl_tensor* y, const kl_gather_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_gather_plan(kl_context* context, const kl_quantized* q, const kl_tensor* indices,
+                                const kl_tensor* y, const kl_gather_options* options,
+                                const kl_plan_options* plan_options, kl_plan** plan);
 
 #ifdef __cplusplus
 }

@@ -6,7 +6,7 @@
 #ifndef KERNLET_SPARSE_H
 #define KERNLET_SPARSE_H
 
-#include <kernlet/context.h>
+#include <kernlet/plan.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -80,6 +80,9 @@ KL_API kl_status kl_spmm(kl_context* context, const kl_sparse* a, const kl_tenso
 KL_API kl_status kl_spmm_scratch(kl_context* context, const kl_sparse* a, const kl_tensor* b, const kl_tensor* c,
                                  const kl_spmm_options* options, uint64_t* bytes);
 
+KL_API kl_status kl_spmm_plan(kl_context* context, const kl_sparse* a, const kl_tensor* b, const kl_tensor* c,
+                              const kl_spmm_options* options, const kl_plan_options* plan_options, kl_plan** plan);
+
 typedef struct kl_sddmm_options {
   uint32_t size;
   uint32_t flags;     /* None yet. */
@@ -95,6 +98,9 @@ KL_API kl_status kl_sddmm(kl_context* context, const kl_tensor* a, const kl_tens
 
 KL_API kl_status kl_sddmm_scratch(kl_context* context, const kl_tensor* a, const kl_tensor* b, const kl_sparse* c,
                                   const kl_sddmm_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_sddmm_plan(kl_context* context, const kl_tensor* a, const kl_tensor* b, const kl_sparse* c,
+                               const kl_sddmm_options* options, const kl_plan_options* plan_options, kl_plan** plan);
 
 typedef struct kl_sparse_softmax_options {
   uint32_t size;
@@ -117,6 +123,10 @@ KL_API kl_status kl_sparse_softmax_scratch(kl_context* context, const kl_sparse*
                                            const kl_tensor* y_scales, const kl_sparse_softmax_options* options,
                                            uint64_t* bytes);
 
+KL_API kl_status kl_sparse_softmax_plan(kl_context* context, const kl_sparse* x, const kl_tensor* y_values,
+                                        const kl_tensor* y_scales, const kl_sparse_softmax_options* options,
+                                        const kl_plan_options* plan_options, kl_plan** plan);
+
 typedef struct kl_sparse_attention_options {
   uint32_t size;
   uint32_t flags;           /* None yet. */
@@ -135,6 +145,11 @@ KL_API kl_status kl_sparse_attention(kl_context* context, const kl_tensor* q, co
 KL_API kl_status kl_sparse_attention_scratch(kl_context* context, const kl_tensor* q, const kl_tensor* k,
                                              const kl_tensor* v, const kl_sparse* mask, const kl_tensor* y,
                                              const kl_sparse_attention_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_sparse_attention_plan(kl_context* context, const kl_tensor* q, const kl_tensor* k,
+                                          const kl_tensor* v, const kl_sparse* mask, const kl_tensor* y,
+                                          const kl_sparse_attention_options* options,
+                                          const kl_plan_options* plan_options, kl_plan** plan);
 
 #ifdef __cplusplus
 }
