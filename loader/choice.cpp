@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/base/format.hpp"
-#include "core/base/system.hpp"
 #include "core/base/text.hpp"
 #include "loader/machine.hpp"
 
@@ -18,16 +17,16 @@ struct Package {
 };
 
 // The plugins of this release, best first, to say what to install.
-constexpr Package kPackages[] = {{"kernlet-sm120", {12, 0, Reach::kLaterMinors}},
-                                 {"kernlet-sm100", {10, 0, Reach::kLaterMinors}},
-                                 {"kernlet-sm90", {9, 0}},
-                                 {"kernlet-sm89", {8, 9}},
-                                 {"kernlet-sm87", {8, 7}},
-                                 {"kernlet-sm80", {8, 0, Reach::kLaterMinors}},
-                                 {"kernlet-sm75", {7, 5}},
-                                 {"kernlet-sm70", {7, 0}},
-                                 {"kernlet-sm61", {6, 1}},
-                                 {"kernlet-jit", {6, 1, Reach::kEveryLater}}};
+constexpr Package kPackages[] = {{"sm120", {12, 0, Reach::kLaterMinors}},
+                                 {"sm100", {10, 0, Reach::kLaterMinors}},
+                                 {"sm90", {9, 0}},
+                                 {"sm89", {8, 9}},
+                                 {"sm87", {8, 7}},
+                                 {"sm80", {8, 0, Reach::kLaterMinors}},
+                                 {"sm75", {7, 5}},
+                                 {"sm70", {7, 0}},
+                                 {"sm61", {6, 1}},
+                                 {"jit", {6, 1, Reach::kEveryLater}}};
 
 Fit fit_of(const GpuTarget& target, const Gpu& gpu) {
   if (std::pair(gpu.major, gpu.minor) < std::pair(target.major, target.minor)) return Fit::kNone;
@@ -51,18 +50,9 @@ std::string driver_needed(int needed, int present) {
       cuda_version_text(needed), driver_release(needed), cuda_version_text(present));
 }
 
-std::string file_name(const PluginFile& file) { return file.path.substr(system::folder_length(file.path)); }
-
-// Whether the settings ask for this file. Its own name counts, since a damaged file has no record.
-bool is_asked_for(const PluginFile& file, const std::string& wanted) {
-  const std::string with_suffix = wanted + std::string(system::kLibrarySuffix);
-  return wanted == file.path || wanted == file.record.name || wanted == file_name(file) ||
-         with_suffix == file_name(file) || "kernlet-" + with_suffix == file_name(file);
-}
-
 std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, const std::string& wanted) {
   if (!file.problem.empty()) return file.problem;
-  if (!wanted.empty() && !is_asked_for(file, wanted)) return formatted("the plugin \"{}\" was asked for", wanted);
+  if (!wanted.empty() && !file.answers_to(wanted)) return formatted("the plugin \"{}\" was asked for", wanted);
   if (fit_of(file.record, gpu) == Fit::kNone) {
     std::vector<std::string> targets;
     targets.reserve(file.record.gpus.size());
@@ -82,17 +72,18 @@ std::string refusal(const PluginFile& file, const Gpu& gpu, int driver_version, 
   return "";
 }
 
-const Package* package_for(const Gpu& gpu) {
+// The one that is meant for the GPU. Empty if that is too old.
+std::string package_for(const Gpu& gpu, const PluginRequest& request) {
   const auto* found = std::ranges::find_if(
       kPackages, [&](const Package& package) { return fit_of(package.target, gpu) != Fit::kNone; });
-  return found != std::end(kPackages) ? found : nullptr;
+  if (found == std::end(kPackages)) return "";
+  return formatted("kernlet-{}{}", request.provides == kBase ? "" : request.provides + "-", found->name);
 }
 
-std::string what_to_install(const Gpu& gpu, int driver_version) {
-  const Package* package = package_for(gpu);
-  if (package != nullptr) {
+std::string what_to_install(const std::string& package, int driver_version) {
+  if (!package.empty()) {
     const bool old = driver_version < cuda::kSymbolVersion;
-    return formatted("install the package {}{}", package->name,
+    return formatted("install the package {}{}", package,
                      old ? ", which needs " + driver_needed(cuda::kSymbolVersion, driver_version) : "");
   }
   const GpuTarget& oldest = std::end(kPackages)[-1].target;
@@ -101,42 +92,45 @@ std::string what_to_install(const Gpu& gpu, int driver_version) {
 }
 
 std::string advise(const std::vector<PluginFile>& files, const Choice& choice, const Gpu& gpu, int driver_version,
-                   const Settings& settings) {
-  const Package* package = package_for(gpu);
-  const std::string install = what_to_install(gpu, driver_version);
-  const std::string& wanted = settings.plugin;
+                   const PluginRequest& request) {
+  const std::string& package = choice.package;
+  const std::string install = what_to_install(package, driver_version);
+  const std::string& wanted = request.named;
   // Name the refusal of the file that was meant for this GPU, if there is one.
   for (size_t i = 0; i < files.size(); ++i) {
     const PluginFile& file = files[i];
     const bool fits = fit_of(file.record, gpu) != Fit::kNone;
     const bool meant =
-        wanted.empty() ? fits || (package != nullptr && is_asked_for(file, package->name)) : is_asked_for(file, wanted);
+        wanted.empty() ? fits || (!package.empty() && file.answers_to(package)) : file.answers_to(wanted);
     if (!meant) continue;
     const std::string cause = formatted("{} cannot be used: {}", file.path, choice.refusals[i]);
     if (!file.problem.empty()) {
-      return package != nullptr ? formatted("{} (the package is {})", cause, package->name) : cause;
+      return !package.empty() ? formatted("{} (the package is {})", cause, package) : cause;
     }
     return fits ? cause : formatted("{}; {}", cause, install);
   }
-  const std::string folders = join(plugin_folders(settings), ", ");
+  const std::string folders = join(request.folders, ", ");
   if (!wanted.empty()) return formatted("there is no plugin named \"{}\" in {}; {}", wanted, folders, install);
-  return formatted("{} in {}; {}", files.empty() ? "there is no plugin" : "it fits none of the plugins", folders,
-                   install);
+  return formatted("{}{} in {}; {}", files.empty() ? "there is no plugin" : "it fits none of the plugins",
+                   request.provides == kBase ? "" : " of the add-on " + request.provides, folders, install);
 }
 
 }  // namespace
 
 Choice choose_plugin(const std::vector<PluginFile>& files, const Gpu& gpu, int driver_version,
-                     const Settings& settings) {
+                     const PluginRequest& request) {
   Choice choice;
-  for (const PluginFile& file : files) choice.refusals.push_back(refusal(file, gpu, driver_version, settings.plugin));
+  for (const PluginFile& file : files) choice.refusals.push_back(refusal(file, gpu, driver_version, request.named));
   for (const Fit fit : {Fit::kExact, Fit::kCompatible, Fit::kCompiled}) {
     for (size_t i = 0; i < files.size(); ++i) {
       if (choice.refusals[i].empty() && fit_of(files[i].record, gpu) == fit) choice.ranking.push_back(i);
     }
   }
-  if (choice.ranking.empty()) choice.advice = advise(files, choice, gpu, driver_version, settings);
-  if (const Package* package = package_for(gpu)) choice.package = package->name;
+  const auto preferred =
+      std::ranges::find(choice.ranking, request.preferred, [&](size_t i) { return files[i].record.name; });
+  if (preferred != choice.ranking.end()) std::rotate(choice.ranking.begin(), preferred, preferred + 1);
+  choice.package = package_for(gpu, request);
+  if (choice.ranking.empty()) choice.advice = advise(files, choice, gpu, driver_version, request);
   return choice;
 }
 

@@ -14,7 +14,7 @@ struct Choice {
 };
 
 Choice choose_plugin(const std::vector<PluginFile>& files, const Gpu& gpu, int driver_version,
-                     const Settings& settings);
+                     const PluginRequest& request);
 
 // Such as "GPU 0 (Tesla T4, compute capability 7.5)".
 std::string gpu_label(const Gpu& gpu);

@@ -1,5 +1,7 @@
 #include "loader/diagnosis.hpp"
 
+#include <functional>
+
 #include "core/base/format.hpp"
 #include "core/base/json.hpp"
 #include "loader/choice.hpp"
@@ -35,39 +37,72 @@ std::string problem_of(const PluginFile& file, size_t index, const std::vector<C
   return choices.empty() ? file.problem : choices.front().refusals[index];
 }
 
+// The plugins that one request finds, and what each GPU makes of them.
+struct Survey {
+  // `request_for` takes the number of a GPU.
+  Survey(const Machine& machine, const PluginRequest& request,
+         const std::function<PluginRequest(size_t)>& request_for) {
+    const std::vector<PluginFile> files = find_plugins(request);
+    std::vector<Choice> choices;
+    for (const Gpu& gpu : machine.gpus) {
+      const Choice& choice =
+          choices.emplace_back(choose_plugin(files, gpu, machine.driver_version, request_for(devices.size())));
+      winners.push_back(choice.ranking.empty() ? "" : files[choice.ranking.front()].record.name);
+      devices.push_back(describe_gpu(gpu, choice, files));
+    }
+    for (size_t i = 0; i < files.size(); ++i) {
+      const Record& record = files[i].record;
+      plugins.push_back(json_object({{"path", json_string(files[i].path)},
+                                     {"name", json_string_or_null(record.name)},
+                                     {"version", json_string_or_null(record.version)},
+                                     {"build", json_string_or_null(record.build)},
+                                     {"min_driver", version_or_null(record.min_driver)},
+                                     {"problem", json_string_or_null(problem_of(files[i], i, choices))}}));
+    }
+  }
+
+  std::vector<std::string> winners;  // Their names.
+  std::vector<std::string> devices;  // These two are JSON.
+  std::vector<std::string> plugins;
+};
+
+std::string describe_addon(const Machine& machine, const Settings& settings, const std::string& name,
+                           const Survey& base) {
+  const auto request_beside = [&](std::string_view base_name) {
+    return request_for_addon(settings, name, base_name, settings.plugin);
+  };
+  PluginRequest request = request_beside("");
+  const PluginFile library = find_host_library(request);
+  request.version = library.record.version;
+  const Survey own(machine, request, [&](size_t gpu) { return request_beside(base.winners[gpu]); });
+  return json_object({{"name", json_string(name)},
+                      {"version", json_string_or_null(library.record.version)},
+                      {"path", json_string_or_null(library.path)},
+                      {"problem", json_string_or_null(library.problem)},
+                      {"devices", json_array(own.devices)},
+                      {"plugins", json_array(own.plugins)}});
+}
+
 }  // namespace
 
 std::string describe_machine(const Machine& machine, const Settings& settings) {
-  const std::vector<PluginFile> files = find_plugins(settings);
-
-  std::vector<Choice> choices;
-  std::vector<std::string> devices;
-  for (const Gpu& gpu : machine.gpus) {
-    choices.push_back(choose_plugin(files, gpu, machine.driver_version, settings));
-    devices.push_back(describe_gpu(gpu, choices.back(), files));
-  }
-  std::vector<std::string> plugins;
-  for (size_t i = 0; i < files.size(); ++i) {
-    const Record& record = files[i].record;
-    plugins.push_back(json_object({{"path", json_string(files[i].path)},
-                                   {"name", json_string_or_null(record.name)},
-                                   {"version", json_string_or_null(record.version)},
-                                   {"build", json_string_or_null(record.build)},
-                                   {"min_driver", version_or_null(record.min_driver)},
-                                   {"problem", json_string_or_null(problem_of(files[i], i, choices))}}));
-  }
-  std::vector<std::string> folders = plugin_folders(settings);
+  const PluginRequest request = request_for_base(settings);
+  const Survey base(machine, request, [&](size_t) { return request; });
+  std::vector<std::string> addons;
+  for (const std::string& name : find_addons(request_for_addon(settings, "", "", settings.plugin)))
+    addons.push_back(describe_addon(machine, settings, name, base));
+  std::vector<std::string> folders = request.folders;
   for (std::string& folder : folders) folder = json_string(folder);
 
-  return json_object(
-      {{"version", json_string(formatted("{}.{}.{}", KL_VERSION_MAJOR, KL_VERSION_MINOR, KL_VERSION_PATCH))},
-       {"driver", json_object({{"path", json_string_or_null(machine.driver_path)},
-                               {"version", version_or_null(machine.driver_version)},
-                               {"error", json_string_or_null(machine.driver_problem)}})},
-       {"devices", json_array(devices)},
-       {"core_folder", json_string_or_null(core_folder())},
-       {"plugin_folders", json_array(folders)},
-       {"plugins", json_array(plugins)}});
+  return json_object({{"version", json_string(core_version())},
+                      {"driver", json_object({{"path", json_string_or_null(machine.driver_path)},
+                                              {"version", version_or_null(machine.driver_version)},
+                                              {"error", json_string_or_null(machine.driver_problem)}})},
+                      {"devices", json_array(base.devices)},
+                      {"core_folder", json_string_or_null(core_folder())},
+                      {"plugin_folders", json_array(folders)},
+                      {"plugins", json_array(base.plugins)},
+                      {"addons", json_array(addons)}});
 }
 
 }  // namespace kernlet

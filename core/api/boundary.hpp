@@ -14,25 +14,33 @@ inline Context& context_of(kl_context* handle) { return required("context", rein
 
 kl_call read_call(const kl_call* given);
 
-// The two entry points of an operation. `operation` takes a Call.
+// An operation's own function and its _scratch function. `operation` takes a Call.
+template <class Operation>
+void run_on(const Provider& provider, Context& context, const kl_call* given, const Operation& operation) {
+  const kl_call settings = read_call(given);
+  Call call(context, provider.backend(), settings, {settings.kernel, nullptr, 0});
+  operation(call);
+  call.finish();
+}
+
+template <class Operation>
+void measure_on(const Provider& provider, Context& context, uint64_t* bytes, const Operation& operation) {
+  uint64_t& result = required("bytes", bytes);
+  Call call(context, provider.backend());
+  operation(call);
+  result = call.measured_scratch();
+}
+
+// The same as whole entry points, for an operation of a base family.
 template <class Operation>
 kl_status run_operation(const char* function, kl_context* context, const kl_call* settings,
                         const Operation& operation) {
-  return guarded(function, [&] {
-    Call call(context_of(context), read_call(settings), Call::Mode::kRun);
-    operation(call);
-    call.finish();
-  });
+  return guarded(function, [&] { run_on(context_of(context).base(), context_of(context), settings, operation); });
 }
 
 template <class Operation>
 kl_status measure_operation(const char* function, kl_context* context, uint64_t* bytes, const Operation& operation) {
-  return guarded(function, [&] {
-    uint64_t& result = required("bytes", bytes);
-    Call call(context_of(context), read_call(nullptr), Call::Mode::kMeasure);
-    operation(call);
-    result = call.measured_scratch();
-  });
+  return guarded(function, [&] { measure_on(context_of(context).base(), context_of(context), bytes, operation); });
 }
 
 }  // namespace kernlet

@@ -9,6 +9,9 @@
 namespace kernlet {
 
 inline std::string json_string_or_null(std::string_view text) { return text.empty() ? "null" : json_string(text); }
+inline std::string json_string_or_null(const char* text) {
+  return text == nullptr ? "null" : json_string_or_null(std::string_view(text));
+}
 
 inline std::string json_array(const std::vector<std::string>& values) { return "[" + join(values, ", ") + "]"; }
 

@@ -17,40 +17,27 @@
 #include "core/cpu/cgroup.hpp"
 #include "core/cpu/kernels.hpp"
 #include "core/cpu/variants/variant.hpp"
+#include "plugins/families/families.hpp"
 
 namespace kernlet::cpu {
 namespace {
 
-struct Operation {
+struct Operation : Kernels {
   const char* name;
-  void (*reference)(const Job&);
-  void (*on_variant)(const Job&) = nullptr;
-  uint64_t (*scratch)(const Job&) = nullptr;  // On a variant.
-  bool has_scalar_variant = true;
 };
 
-constexpr Operation kOperations[] = {
-    {"quantize", quantize_by_blocks, quantize_by_blocks, nullptr, false},
-    {"set_table", set_table_reference},
-    {"find_largest", find_largest_reference},
-    {"sum_scales", sum_scales_reference},
-    {"nest_scales", nest_scales_reference},
-    {"dequantize", dequantize_by_rows, dequantize_by_rows},
-    {"gather_plain", dequantize_by_rows, dequantize_by_rows},
-    {"find_outliers", find_outliers_reference},
-    {"quantize_inputs", quantize_inputs_by_blocks, quantize_inputs_by_blocks, nullptr, false},
-    {"add_outliers", add_outliers_reference},
-    {"matmul", matmul_reference, matmul_by_tiles, matmul_scratch},
-    {"summarize", nullptr, summarize_by_chunks},
-    {"find_bound", find_bound_reference},
-    {"compress", nullptr, compress_by_chunks, compress_scratch},
-    {"finish_stream", finish_stream_reference},
-    {"decompress", nullptr, decompress_by_chunks},
-    {"spmm", spmm_reference, spmm_by_slabs, spmm_scratch},
-    {"sddmm", sddmm_reference, sddmm_by_groups},
-    {"sparse_softmax", sparse_softmax_reference},
-    {"optimize", nullptr, optimize_by_blocks},
-};
+template <class... Declared>
+void add_family(std::vector<Operation>& all, OperationList<Declared...> /*family*/) {
+  (all.push_back({kernels_of<Declared>(), Declared::kName}), ...);
+}
+
+const std::vector<Operation>& operations() {
+  return made_once([] {
+    auto* all = new std::vector<Operation>;
+    std::apply([&](auto... family) { (add_family(*all, family), ...); }, op::Families{});
+    return all;
+  });
+}
 
 // In rising order of instruction set.
 constexpr const Variant* kVariants[] = {
@@ -72,13 +59,14 @@ struct Kernel {
 
 // In the same order. An operation takes the last of its kernels that the processor can run.
 const std::vector<Kernel>& kernels() {
-  return made_once([] {
+  const std::vector<Operation>& all = operations();
+  return made_once([&] {
     auto* found = new std::vector<Kernel>;
-    for (const Operation& each : kOperations) {
+    for (const Operation& each : all) {
       if (each.reference != nullptr) found->push_back({&each, nullptr, std::string(each.name) + "_reference"});
     }
     for (const Variant* variant : kVariants) {
-      for (const Operation& each : kOperations) {
+      for (const Operation& each : all) {
         if (each.on_variant == nullptr || (variant == &kScalarVariant && !each.has_scalar_variant)) continue;
         const bool is_reference = variant == &kScalarVariant && each.reference == nullptr;
         found->push_back({&each, variant, std::string(each.name) + '_' + (is_reference ? "reference" : variant->name)});
@@ -96,54 +84,41 @@ bool can_run(void* backend, uint32_t index) {
   return variant == nullptr || variant->needs <= config_of(backend).instruction_set;
 }
 
-[[gnu::noinline]] kl_status plan_for(const Operation& operation, void* backend, const kl_job& job, kl_plan& plan) {
-  const char* forced = job.call->kernel;
+int32_t find_operation(void* /*backend*/, const char* name) {
+  const auto found = std::ranges::find(operations(), std::string_view(name), &Operation::name);
+  const bool is_offered = found != operations().end() && (found->reference != nullptr || found->on_variant != nullptr);
+  return is_offered ? static_cast<int32_t>(found - operations().begin()) : -1;
+}
+
+kl_status choose(void* backend, int32_t number, const kl_job* job, kl_choice* choice) {
+  const Operation& operation = operations()[number];
+  const char* forced = job->forced.kernel;
   for (uint32_t index = 0; can_run(backend, index); ++index) {
     const Kernel& kernel = kernels()[index];
-    if (kernel.operation == &operation && (forced == nullptr || kernel.name == forced)) plan.kernel = index;
+    if (kernel.operation == &operation && (forced == nullptr || kernel.name == forced)) choice->kernel = index;
   }
-  const Variant* variant = kernels()[plan.kernel].variant;
-  const bool has_scratch = variant != nullptr && operation.scratch != nullptr;
-  plan.scratch_bytes = has_scratch ? operation.scratch({job, config_of(backend).threads, variant}) : 0;
+  const Variant* variant = kernels()[choice->kernel].variant;
+  if (variant != nullptr && operation.scratch != nullptr)
+    choice->scratch_bytes = operation.scratch({*job, config_of(backend).threads, variant});
   return KL_OK;
 }
 
-template <size_t kIndex>
-kl_status plan(void* backend, const kl_job* job, kl_plan* plan) {
-  return plan_for(kOperations[kIndex], backend, *job, *plan);
-}
-
-kl_status run(void* backend, const kl_job* job, const kl_plan* plan) {
-  const Kernel& kernel = kernels()[plan->kernel];
+kl_status run(void* backend, int32_t /*operation*/, const kl_job* job, const kl_choice* choice) {
+  const Kernel& kernel = kernels()[choice->kernel];
   const auto body = kernel.variant != nullptr ? kernel.operation->on_variant : kernel.operation->reference;
   body({*job, config_of(backend).threads, kernel.variant});
   return KL_OK;
 }
 
-template <size_t... kIndex>
-const kl_operation* find_among(std::string_view name, std::index_sequence<kIndex...> /*all*/) {
-  static constexpr kl_operation kEntries[] = {{sizeof(kl_operation), 0, plan<kIndex>, run}...};
-  const auto* found = std::ranges::find(kOperations, name, &Operation::name);
-  return found != std::end(kOperations) ? &kEntries[found - kOperations] : nullptr;
+int32_t describe_kernel(void* backend, uint32_t index, kl_kernel_info* info) {
+  if (!can_run(backend, index)) return 0;
+  const Kernel& kernel = kernels()[index];
+  *info = {kernel.name.c_str(), kernel.name.c_str(), nullptr, kernel.operation->name};
+  return 1;
 }
 
-constexpr kl_plugin kTable = {
-    .size = sizeof(kl_plugin),
-    .abi = KL_PLUGIN_ABI,
-    .open = [](const kl_host* host, void** backend) -> kl_status {
-      *backend = host->self;
-      return KL_OK;
-    },
-    .close = [](void*) {},
-    .find_operation =
-        [](void*, const char* name) { return find_among(name, std::make_index_sequence<std::size(kOperations)>()); },
-    .describe_kernel = [](void* backend, uint32_t index, const char** operation) -> const char* {
-      if (!can_run(backend, index)) return nullptr;
-      *operation = kernels()[index].operation->name;
-      return kernels()[index].name.c_str();
-    },
-    .warm = [](void*, const char*) -> kl_status { return KL_OK; },
-};
+// The core holds the state, and there is nothing to load.
+constexpr kl_plugin kTable = {nullptr, nullptr, find_operation, choose, run, describe_kernel, nullptr};
 
 InstructionSet best_instruction_set() {
 #if defined(__x86_64__)
@@ -172,11 +147,10 @@ InstructionSet best_instruction_set() {
 
 }  // namespace
 
-void Job::report(int32_t cause, int64_t index) const {
+void keep_first_fault(kl_report& report, int32_t cause, int64_t index) {
   const std::lock_guard lock(made_once([] { return new PerProcess<std::mutex>; }).get());
   const auto position = static_cast<uint64_t>(index) + 1;
-  kl_report& seen = *job.call->report;
-  if (seen.position == 0 || position < seen.position) seen = {KL_BAD_DATA, cause, position};
+  if (report.position == 0 || position < report.position) report = {KL_BAD_DATA, cause, position};
 }
 
 Config configure(const Settings& settings) {

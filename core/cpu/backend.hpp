@@ -7,10 +7,7 @@
 
 namespace kernlet::cpu {
 
-// Among the flags of kl_product_options: x is rounded to 8 bits. The core passes it to no plugin.
-constexpr uint32_t kRoundsInput = 1U << 31;
-
-// What the CPU backend takes kl_host::self to point to.
+// The state that the table takes.
 struct Config {
   uint32_t threads = 1;
   InstructionSet instruction_set = InstructionSet::kScalar;
@@ -20,5 +17,8 @@ struct Config {
 Config configure(const Settings& settings);
 
 const kl_plugin& backend_table();
+
+// Keeps the fault with the lowest index, whichever thread comes first.
+void keep_first_fault(kl_report& report, int32_t cause, int64_t index);
 
 }  // namespace kernlet::cpu

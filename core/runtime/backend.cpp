@@ -4,7 +4,7 @@
 
 #include "core/base/error.hpp"
 #include "core/base/log.hpp"
-#include "core/base/tensors.hpp"
+#include "core/cpu/thread_pool.hpp"
 #include "loader/driver.hpp"
 #include "loader/plugin_file.hpp"
 
@@ -13,20 +13,19 @@ namespace {
 
 thread_local char backend_error[2048];
 
-kl_host host_services() {
-  auto host = sized<kl_host>();
-  host.driver_symbol = [](void*, const char* name, int32_t version) { return Driver::get().symbol(name, version); };
-  host.log = [](void*, int32_t level, const char* text) { log(level, text); };
-  host.set_error = [](void*, const char* text) { std::snprintf(backend_error, sizeof(backend_error), "%s", text); };
-  return host;
-}
-
 }  // namespace
 
-Backend::Backend(const cpu::Config& config)
-    : table_(cpu::backend_table()), name_("cpu"), cpu_config_(config), host_(host_services()) {
-  host_.self = &cpu_config_;
-  open();
+Backend::Backend(const cpu::Config& config, const kl_addon* addon)
+    : table_(addon != nullptr ? cpu::addon_table() : cpu::backend_table()),
+      name_("cpu"),
+      cpu_config_(config),
+      state_(&cpu_config_) {
+  lend_services();
+  if (addon != nullptr) {
+    addon_kernels_ = std::make_unique<cpu::AddonKernels>(*addon, host_);
+    state_ = addon_kernels_.get();
+  }
+  list_kernels();
 }
 
 Backend::Backend(PluginFile& file, const Gpu& gpu, const Settings& settings)
@@ -36,55 +35,77 @@ Backend::Backend(PluginFile& file, const Gpu& gpu, const Settings& settings)
       path_(file.path),
       cache_path_(settings.cache_path),
       nvrtc_(settings.nvrtc),
-      host_(host_services()) {
-  host_.self = const_cast<Gpu*>(&gpu);
+      gpu_(&gpu) {
+  lend_services();
+  host_.driver_symbol = [](void*, const char* name, int32_t version) { return Driver::get().symbol(name, version); };
   host_.driver_status = [](void* self, int32_t result) {
-    return Driver::get().status_of(*static_cast<Gpu*>(self), result);
+    return Driver::get().status_of(*static_cast<Backend*>(self)->gpu_, result);
   };
-  host_.device_id = gpu.id;
+  host_.cache_path = cache_path_.c_str();
+  host_.nvrtc = nvrtc_.c_str();
   host_.multiprocessors = settings.multiprocessors != 0 ? settings.multiprocessors : gpu.multiprocessors;
   host_.shared_bytes = gpu.shared_bytes;
   host_.compute_capability = 10 * gpu.major + gpu.minor;
   host_.driver_version = Driver::get().version();
-  host_.cache_path = cache_path_.c_str();
-  host_.nvrtc = nvrtc_.c_str();
-  open();
-}
-
-void Backend::open() {
   check(table_.open(&host_, &state_));
-  if (table_.describe_kernel == nullptr) return;
-  const char* operation = "";
-  while (const char* name = table_.describe_kernel(state_, static_cast<uint32_t>(kernels_.size()), &operation)) {
-    kernels_.push_back({name, operation});
-  }
+  list_kernels();
 }
 
-const kl_operation& Backend::find(const char* operation) const {
-  const kl_operation* found = table_.find_operation(state_, operation);
-  if (found == nullptr) fail(KL_UNSUPPORTED, "the {} plugin does not offer {}; install a newer one", name_, operation);
-  return *found;
+Backend::~Backend() {
+  if (gpu_ != nullptr) table_.close(state_);
 }
 
-kl_plan Backend::plan(const char* operation, const kl_job& job) const {
-  auto plan = sized<kl_plan>();
-  check(find(operation).plan(state_, &job, &plan));
-  return plan;
+void Backend::lend_services() {
+  host_.self = this;
+  host_.log = [](void*, int32_t level, const char* text) { log(level, text); };
+  host_.set_error = [](void*, const char* text) { std::snprintf(backend_error, sizeof(backend_error), "%s", text); };
+  host_.parallel_for = [](void* self, int64_t count, int64_t grain, void (*body)(void*, int64_t, int64_t), void* user) {
+    cpu::parallel_for(static_cast<Backend*>(self)->cpu_config_.threads, count, std::max<int64_t>(grain, 1),
+                      [&](int64_t begin, int64_t end) { body(user, begin, end); });
+  };
+  host_.report = [](void*, kl_report* report, int32_t cause, int64_t index) {
+    cpu::keep_first_fault(*report, cause, index);
+  };
 }
 
-void Backend::run(const char* operation, const kl_job& job, const kl_plan& plan) const {
-  check(find(operation).run(state_, &job, &plan));
+void Backend::list_kernels() {
+  for (kl_kernel_info info{}; table_.describe_kernel(state_, static_cast<uint32_t>(kernels_.size()), &info) != 0;)
+    kernels_.push_back(info);
 }
 
-void Backend::warm() const {
-  if (table_.warm != nullptr) check(table_.warm(state_, nullptr));
+int32_t Backend::find(const char* operation) const {
+  const int32_t index = table_.find_operation(state_, operation);
+  if (index < 0) fail(KL_UNSUPPORTED, "the {} backend does not offer {}", name_, operation);
+  return index;
+}
+
+kl_choice Backend::choose(int32_t operation, const kl_job& job) const {
+  kl_choice choice{};
+  choice.split_k = 1;
+  check(table_.choose(state_, operation, &job, &choice));
+  return choice;
+}
+
+void Backend::run(int32_t operation, const kl_job& job, const kl_choice& choice) const {
+  if (choice.kernel < kernels_.size()) log(KL_LOG_TRACE, kernels_[choice.kernel].name);
+  check(table_.run(state_, operation, &job, &choice));
+}
+
+void Backend::load(int32_t kernel) const {
+  if (gpu_ != nullptr) check(table_.load(state_, kernel));
+}
+
+std::string Backend::take_reason() {
+  std::string reason = backend_error[0] != '\0' ? backend_error : "it failed and gave no reason";
+  backend_error[0] = '\0';
+  return reason;
 }
 
 void Backend::check(kl_status status) const {
   if (status == KL_OK) return;
-  const std::string reason = backend_error[0] != '\0' ? backend_error : "it failed and gave no reason";
-  backend_error[0] = '\0';
-  if (status == KL_DEVICE_LOST) Driver::get().throw_if_lost(*static_cast<Gpu*>(host_.self));
+  const std::string reason = take_reason();
+  if (gpu_ == nullptr) throw Error(status, reason);
+  if (status == KL_DEVICE_LOST) Driver::get().throw_if_lost(*gpu_);
   fail(status, "plugin {}: {}", name_, reason);
 }
 

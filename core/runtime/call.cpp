@@ -1,10 +1,10 @@
 #include "core/runtime/call.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/base/error.hpp"
 #include "core/base/fork.hpp"
-#include "core/base/log.hpp"
 #include "core/base/tensors.hpp"
 #include "core/formats/poison.hpp"
 #include "core/runtime/host_device.hpp"
@@ -25,58 +25,82 @@ kl_tensor bytes_on(const Device& device, void* data, int64_t count) {
   return {data, device.type(), device.id(), KL_U8, 1, 0, {count}, {}};
 }
 
-int64_t size_of(const Piece& piece) { return piece[0].length() * piece[1].length(); }
-
 int64_t bytes_in(const Operands& operands) {
   int64_t bytes = 0;
-  for (const Operand& operand : operands) {
-    for (int index = 0; index < operand.buffer_count(); ++index) bytes += operand.buffer(index).bytes();
-  }
+  for_each_buffer(operands, [&](const Operand& operand, int part) { bytes += operand.buffer(part).bytes(); });
   return bytes;
+}
+
+bool matches(const char* wanted, const char* own) {
+  return wanted == nullptr || (own != nullptr && std::strcmp(wanted, own) == 0);
+}
+
+kl_call with_scratch(kl_buffer scratch) {
+  auto settings = sized<kl_call>();
+  settings.scratch = scratch;
+  return settings;
 }
 
 }  // namespace
 
-// A piece as the backend takes it, and the backend's plan for it.
+// A piece as the backend takes it, and the backend's choice for it. The operands must outlive it.
 struct Call::Job {
   Job(const Call& owner, const Step& step, const Piece& piece, const Operands& operands)
-      : pointers(operands.size()), call(owner.settings_) {
-    std::ranges::transform(operands, pointers.begin(), &Operand::pointer);
-    if (owner.forced_operation_ != step.operation) call.kernel = nullptr;
-    job = {.size = sizeof(kl_job),
-           .operand_count = static_cast<uint32_t>(pointers.size()),
-           .operands = pointers.data(),
-           .options = step.options_of ? step.options_of(piece) : step.options,
-           .call = &call,
-           .origin = step.origin + piece[0].begin,
-           .second_origin = step.second_origin + piece[1].begin,
-           .second_length = step.second_length};
-    plan = owner.backend_.plan(step.operation, job);
+      : operands(operands),
+        pointers(pointers_to(operands)),
+        options(step.options_of ? step.options_of(piece) : step.options),
+        call(owner.settings_),
+        operation(owner.backend_.find(step.operation)) {
+    job.operands = pointers.data();
+    job.operand_count = std::ssize(pointers);
+    job.options = options.data;
+    job.call = &call;
+    if (owner.forced_operation_ == step.operation) job.forced = {owner.forced_.kernel, owner.forced_.tile, 0};
+    if (owner.main_operation_ == step.operation) job.forced.split_k = owner.forced_.split_k;
+    for (size_t i = 0; i < piece.size(); ++i)
+      job.axes[i] = {step.axes[i].origin + piece[i].begin, piece[i].length(), step.axes[i].whole};
+    choice = owner.backend_.choose(operation, job);
   }
 
+  const Operands& operands;
   std::vector<const void*> pointers;
+  OptionsView options;
   kl_call call;
+  int32_t operation;
   kl_job job{};
-  kl_plan plan{};
+  kl_choice choice{};
 };
 
 kl_tensor Call::Temporary::vector(int64_t offset, int32_t dtype, int64_t count) const {
   return {advance(bytes.data, offset), bytes.device, bytes.device_id, dtype, 1, 0, {count}, {}};
 }
 
-Call::Call(Context& context, const kl_call& settings, Mode mode)
+Call::Call(Context& context, const Backend& backend, const kl_call& settings, const kl_forced& forced, bool runs,
+           Recording* recording)
     : context_(context),
       device_(context.device()),
       scope_(device_),
-      backend_(context.backend()),
+      backend_(backend),
       settings_(settings),
-      mode_(mode),
-      workspace_(device_, context.pool(), settings_, mode == Mode::kMeasure) {}
+      forced_(forced),
+      runs_(runs),
+      recording_(recording),
+      workspace_(device_, context.pool(), settings_, !runs) {}
+
+Call::Call(Context& context, const Backend& backend, const kl_call& settings, const kl_forced& forced)
+    : Call(context, backend, settings, forced, true, nullptr) {}
+
+Call::Call(Context& context, Recording& recording, const kl_forced& forced)
+    : Call(context, recording.backend(), with_scratch(Recording::stand_in_for_scratch()), forced, false, &recording) {}
+
+Call::Call(Context& context, const Backend& backend) : Call(context, backend, with_scratch({}), {}, false, nullptr) {}
 
 void Call::begin(Operands operands, std::initializer_list<std::string_view> operations) {
   check_devices(operands, device_);
-  if (mode_ == Mode::kMeasure) return;
-  choose_kernel(operations);
+  if (operations.size() > 0) main_operation_ = *operations.begin();
+  if (forced_.kernel != nullptr || forced_.tile != nullptr) find_forced_operation(operations);
+  if (recording_ != nullptr) recording_->note_operands(operands, device_);
+  if (!runs_) return;
   const auto on_host =
       std::ranges::find_if(operands, [&](const Operand& each) { return needs_staging(each, device_); });
   staged_ = on_host != operands.end();
@@ -94,9 +118,8 @@ void Call::begin(Operands operands, std::initializer_list<std::string_view> oper
     operands.emplace_back("call.scratch", Access::kWrite, bytes_on(device_, settings_.scratch.data, bytes));
   }
   if (settings_.report != nullptr) {
-    const bool is_pinned = device_.locate(settings_.report).kind == Placement::Kind::kHost;
-    operands.emplace_back("call.report", Access::kUpdate,
-                          bytes_on(is_pinned ? host_device() : device_, settings_.report, sizeof(kl_report)));
+    operands.emplace_back("call.report", Access::kUpdate, bytes_on(device_, settings_.report, sizeof(kl_report)))
+        .may_be_pinned = true;
   }
   check_memory(operands, device_, settings_.stream);
 
@@ -106,20 +129,34 @@ void Call::begin(Operands operands, std::initializer_list<std::string_view> oper
   if (report_ == nullptr) report_ = blocks() ? &own_report_ : context_.report();
 }
 
-void Call::choose_kernel(std::initializer_list<std::string_view> operations) {
-  if (settings_.kernel == nullptr) return;
-  for (const Backend::Kernel& kernel : backend_.kernels()) {
-    if (kernel.name == settings_.kernel && std::ranges::count(operations, kernel.operation) > 0) {
+void Call::find_forced_operation(std::initializer_list<std::string_view> operations) {
+  for (const std::string_view operation : operations) {
+    for (const kl_kernel_info& kernel : backend_.kernels()) {
+      if (kernel.operation == nullptr || kernel.operation != operation || !matches(forced_.tile, kernel.tile)) continue;
+      if (!matches(forced_.kernel, kernel.name) && !matches(forced_.kernel, kernel.function)) continue;
       forced_operation_ = kernel.operation;
       return;
     }
   }
-  fail(KL_INVALID, "call.kernel is \"{}\", which is none of the {} backend's kernels for this call", settings_.kernel,
-       backend_.name());
+  if (forced_.tile == nullptr) {
+    fail(KL_INVALID, "{}.kernel is \"{}\", which is none of the {} backend's kernels for this call",
+         settings_.kernel != nullptr ? "call" : "plan_options", forced_.kernel, backend_.name());
+  }
+  fail(KL_INVALID, "plan_options.tile is \"{}\", and the {} backend has no {} with that tile for this call",
+       forced_.tile, backend_.name(), forced_.kernel != nullptr ? forced_.kernel : "kernel");
+}
+
+bool Call::may_read_operands() {
+  if (recording_ != nullptr) recording_->forbid_replay();
+  return runs_;
+}
+
+uint64_t Call::measured_scratch() const {
+  return workspace_.used_scratch() == 0 ? 0 : workspace_.used_scratch() + kAlignment;
 }
 
 Call::Temporary Call::temporary(Axis axis, const Cost& cost) {
-  const Axes axes = {axis, Axis{}};
+  const Axes axes = {axis};
   if (!staged_) {
     temporary_ = workspace_.fit(axes, cost, Workspace::Use::kTemporary);
     return {bytes_on(device_, temporary_.memory.data, cost(temporary_.first)), temporary_.first[0].length()};
@@ -130,14 +167,15 @@ Call::Temporary Call::temporary(Axis axis, const Cost& cost) {
 }
 
 void Call::zero(const kl_tensor& temporary) {
-  if (mode_ == Mode::kMeasure) return;
-  (staged_ ? host_device() : device_)
-      .zero(temporary.data, temporary.shape[0] * element_bytes(temporary.dtype), settings_.stream);
+  const int64_t bytes = temporary.shape[0] * element_bytes(temporary.dtype);
+  if (recording_ != nullptr) recording_->note_zeroing(temporary.data, bytes);
+  if (runs_) (staged_ ? host_device() : device_).zero(temporary.data, bytes, settings_.stream);
 }
 
 bool Call::can_run(const Step& step) const {
   try {
-    const Job planned(*this, step, whole_of(step.axes), step.operands(whole_of(step.axes)));
+    const Operands operands = step.operands(whole_of(step.axes));
+    const Job chosen(*this, step, whole_of(step.axes), operands);
     return true;
   } catch (const Error& error) {
     if (error.status() != KL_UNSUPPORTED) throw;
@@ -173,27 +211,28 @@ Workspace::Room Call::fit(const Step& step, const Axes& axes, const Cost& cost, 
 void Call::run_in_place(const Step& step, const Operands& whole) {
   const Piece all = whole_of(step.axes);
   Axes largest = step.axes;
-  std::optional<int64_t> scratch_of_all;
+  std::optional<Job> uncut;  // Most calls are not cut, and choose only once.
   if (blocks() && settings_.progress != nullptr) {
     // An operand that no cut makes smaller must not lead to the finest.
     const auto cost = [&](const Piece& each) { return bytes_in(step.operands(each)); };
     const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress + cost(finest_piece(step.axes)), cost);
     for (size_t axis = 0; axis < largest.size(); ++axis) largest[axis].length = piece[axis].length();
-  } else if (Job job(*this, step, all, whole); job.plan.scratch_bytes > 0) {
-    scratch_of_all = job.plan.scratch_bytes;
-  } else {  // Most calls are such, and are planned only once.
-    if (mode_ == Mode::kRun) run_job(step, job, {}, report_);
+  } else if (uncut.emplace(*this, step, all, whole).choice.scratch_bytes == 0) {
+    run_job(step, *uncut, {}, report_);
     return;
   }
-  const auto operands = [&](const Piece& piece) { return piece == all ? whole : step.operands(piece); };
+  if (step.shrink) uncut.reset();  // Shrinking changes the choice.
   const auto cost = [&](const Piece& first) {
-    // Shrinking changes the plan that has been made.
-    return scratch_of_all && first == all && !step.shrink ? *scratch_of_all : scratch_of_cut(step, first, operands);
+    return uncut && first == all ? static_cast<int64_t>(uncut->choice.scratch_bytes)
+                                 : scratch_of_cut(step, first, step.operands);
   };
   const Workspace::Room room = fit(step, largest, cost, Workspace::Use::kScratch);
-  if (mode_ == Mode::kMeasure) return;
+  if (uncut && room.first == all) {
+    run_job(step, *uncut, room.memory, report_);
+    return;
+  }
   for_each_piece(step.axes, room.first, [&](const Piece& piece) {
-    run_piece(step, piece, operands(piece), room.memory, report_);
+    run_piece(step, piece, step.operands(piece), room.memory, report_);
     report_progress(piece);
   });
 }
@@ -236,14 +275,11 @@ void Call::run_staged(const Step& step) {
 
 int64_t Call::scratch_of_cut(const Step& step, const Piece& first,
                              const std::function<Operands(const Piece&)>& arrange) {
-  const auto scratch_of = [&](const Piece& piece) {
-    return Job(*this, step, piece, arrange(piece)).plan.scratch_bytes;
-  };
-  const Piece last = last_piece(step.axes, first);
-  if (first == last) return static_cast<int64_t>(scratch_of(first));
-  // A cut has at most these four shapes, and a smaller one may get a kernel that needs more.
-  return static_cast<int64_t>(std::max(
-      {scratch_of(first), scratch_of({first[0], last[1]}), scratch_of({last[0], first[1]}), scratch_of(last)}));
+  uint64_t most = 0;  // A smaller piece may get a kernel that needs more.
+  for_each_shape(step.axes, first, [&](const Piece& piece) {
+    most = std::max(most, Job(*this, step, piece, arrange(piece)).choice.scratch_bytes);
+  });
+  return static_cast<int64_t>(most);
 }
 
 void Call::run_piece(const Step& step, const Piece& piece, const Operands& operands, kl_buffer scratch,
@@ -253,13 +289,14 @@ void Call::run_piece(const Step& step, const Piece& piece, const Operands& opera
 }
 
 void Call::run_job(const Step& step, Job& job, kl_buffer scratch, kl_report* report) {
-  if (job.plan.scratch_bytes > scratch.bytes) {
+  if (job.choice.scratch_bytes > scratch.bytes) {
     fail(KL_INTERNAL, "the {} backend wants more scratch for one piece than for another of its shape", backend_.name());
   }
-  if (job.plan.kernel < backend_.kernels().size()) log(KL_LOG_TRACE, backend_.kernels()[job.plan.kernel].name);
   job.call.scratch = scratch;
   job.call.report = report;
-  backend_.run(step.operation, job.job, job.plan);
+  if (recording_ != nullptr)
+    recording_->note_step(step.operation, job.operation, job.operands, job.job, job.options, job.choice);
+  if (runs_) backend_.run(job.operation, job.job, job.choice);
 }
 
 void Call::report_progress(const Piece& piece) {
@@ -303,6 +340,9 @@ void Call::poison(const Region& output, int32_t dtype) {
   }
 }
 
-void Call::finish() { throw_if_reported(own_report_); }
+void Call::finish() {
+  if (recording_ != nullptr) recording_->note_scratch(workspace_.used_scratch());
+  throw_if_reported(own_report_);
+}
 
 }  // namespace kernlet

@@ -1,19 +1,17 @@
-// One call of the API. Every operation takes the same path through it: check, cut, plan, run.
+// One call of the API. Every operation takes the same path through it: check, cut, choose, run.
 #pragma once
 
 #include <cstdint>
 #include <initializer_list>
 
 #include "core/runtime/context.hpp"
+#include "core/runtime/recording.hpp"
 #include "core/runtime/workspace.hpp"
 
 namespace kernlet {
 
 class Call {
  public:
-  // A scratch query goes through the same steps, but only plans them and adds up their memory.
-  enum class Mode : uint8_t { kRun, kMeasure };
-
   // Memory that lasts as long as the call: on the device, or on the host if operands are staged.
   struct Temporary {
     kl_tensor bytes;
@@ -22,9 +20,14 @@ class Call {
     [[nodiscard]] kl_tensor vector(int64_t offset, int32_t dtype, int64_t count) const;
   };
 
-  Call(Context& context, const kl_call& settings, Mode mode);
+  Call(Context& context, const Backend& backend, const kl_call& settings, const kl_forced& forced);
+  // For a plan. The call goes through the same steps, as if its operands were on the device, and runs none.
+  Call(Context& context, Recording& recording, const kl_forced& forced);
+  // For a scratch query, which only adds up their memory.
+  Call(Context& context, const Backend& backend);
 
-  // Comes first: checks the caller's operands as a whole. `operations` are those that the steps will use.
+  // Comes first: checks the caller's operands as a whole. `operations` are those that the steps will use, the main one
+  // first.
   void begin(Operands operands, std::initializer_list<std::string_view> operations);
 
   // At most one for a call. `cost` gives the bytes needed for a piece of the axis.
@@ -49,14 +52,20 @@ class Call {
   // After `begin`. The host may then read the operands that are in its memory.
   [[nodiscard]] bool is_staged() const { return staged_; }
   [[nodiscard]] std::string_view forced_operation() const { return forced_operation_; }
-  [[nodiscard]] bool is_measuring() const { return mode_ == Mode::kMeasure; }
-  [[nodiscard]] uint64_t measured_scratch() const { return workspace_.measured_bytes(); }
+  // An operation that would read an operand on the host asks this first. A plan then runs it whole at each launch.
+  [[nodiscard]] bool may_read_operands();
+  [[nodiscard]] const Backend& backend() const { return backend_; }
+  // The caller's scratch with which nothing is cut or allocated, wherever it starts.
+  [[nodiscard]] uint64_t measured_scratch() const;
 
  private:
   struct Job;
 
+  Call(Context& context, const Backend& backend, const kl_call& settings, const kl_forced& forced, bool runs,
+       Recording* recording);
+
   [[nodiscard]] bool blocks() const { return staged_ || device_.type() == KL_CPU; }
-  void choose_kernel(std::initializer_list<std::string_view> operations);
+  void find_forced_operation(std::initializer_list<std::string_view> operations);
   Workspace::Room fit(const Step& step, const Axes& axes, const Cost& cost, Workspace::Use use);
   void run_in_place(const Step& step, const Operands& whole);
   void run_staged(const Step& step);
@@ -71,10 +80,13 @@ class Call {
   DeviceScope scope_;
   const Backend& backend_;  // A swap does not reach a call that has begun.
   kl_call settings_;
-  Mode mode_;
+  kl_forced forced_;
+  bool runs_;
+  Recording* recording_;
   Workspace workspace_;
   bool staged_ = false;
-  std::string_view forced_operation_;  // The one that settings_.kernel serves.
+  std::string_view main_operation_;    // The one that a forced split is for.
+  std::string_view forced_operation_;  // The one that the forced kernel or tile serves.
   kl_report* report_ = nullptr;
   kl_report own_report_{};  // On the host.
   Workspace::Room temporary_{};

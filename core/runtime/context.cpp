@@ -13,25 +13,36 @@ std::optional<int64_t> limit_in_bytes(const MemoryLimit& limit, Device& device) 
   return static_cast<int64_t>(limit.fraction * static_cast<double>(device.memory_info().total));
 }
 
+std::string describe_kernels(const Backend& backend) {
+  std::vector<std::string> kernels;
+  for (const kl_kernel_info& kernel : backend.kernels()) {
+    kernels.push_back(
+        json_object({{"name", json_string(kernel.name)},
+                     {"operation", json_string(kernel.operation != nullptr ? kernel.operation : "prepare")},
+                     {"function", json_string(kernel.function)},
+                     {"tile", json_string_or_null(kernel.tile)}}));
+  }
+  return json_array(kernels);
+}
+
 }  // namespace
 
-Context::Held::Held(Device& device, const Settings& settings)
+Context::Held::Held(Device& device, const Settings& settings, const Providers::OpenBase& open_base)
     : pool([&device, limit = limit_in_bytes(settings.memory_limit, device)] {
         return std::make_unique<MemoryPool>(device, limit);
       }),
       lanes([&device, threads = cpu::configure(settings).threads] { return std::make_unique<Lanes>(device, threads); }),
-      report(kernlet::allocate(device, Memory::kDevice, sizeof(kl_report))) {
+      report(kernlet::allocate(device, Memory::kDevice, sizeof(kl_report))),
+      providers(settings, open_base) {
   const Stream stream = make_stream(device);  // The default stream would wait for the program's own work.
   device.zero(report.get(), sizeof(kl_report), stream.get());
   device.synchronize(stream.get());
 }
 
-Context::Context(Settings settings, std::unique_ptr<Device> device, const ChooseBackend& choose)
+Context::Context(Settings settings, std::unique_ptr<Device> device, const Providers::OpenBase& open_base)
     : settings_(std::move(settings)), device_(std::move(device)) {
   const DeviceScope scope(*device_);
-  auto held = std::make_unique<Held>(*device_, settings_);
-  backend_ = &choose(held->backends);
-  held_ = std::move(held);
+  held_ = std::make_unique<Held>(*device_, settings_, open_base);
 }
 
 Context::~Context() {
@@ -49,10 +60,21 @@ Context::~Context() {
   held_.reset();
 }
 
-void Context::switch_backend(const ChooseBackend& choose) {
+const Provider& Context::addon(std::string_view name) {
+  if (const Provider* open = held_->providers.find(name)) return *open;
   const DeviceScope scope(*device_);
-  const std::lock_guard lock(switching_);
-  backend_.store(&choose(held_->backends), std::memory_order_release);
+  return held_->providers.open(name);
+}
+
+void Context::swap(const char* plugin) {
+  const DeviceScope scope(*device_);
+  held_->providers.swap(plugin);
+}
+
+void Context::warm() {
+  const DeviceScope scope(*device_);
+  for (const Provider* each = &base(); each != nullptr; each = each->next())
+    each->backend().load(Backend::kEveryKernel);
 }
 
 void* Context::allocate(Memory kind, int64_t bytes) {
@@ -119,17 +141,23 @@ void Context::take_report(kl_report& report, void* stream) {
 }
 
 std::string Context::describe() const {
-  const Backend& current = backend();
-  std::vector<std::string> kernels;
-  for (const Backend::Kernel& kernel : current.kernels()) {
-    kernels.push_back(json_object({{"name", json_string(kernel.name)}, {"operation", json_string(kernel.operation)}}));
+  std::vector<std::string> addons;
+  for (const Provider* addon = base().next(); addon != nullptr; addon = addon->next()) {
+    const Backend& own = addon->backend();
+    addons.push_back(json_object({{"name", json_string(addon->name())},
+                                  {"backend", json_string(own.name())},
+                                  {"build", json_string_or_null(own.build())},
+                                  {"plugin_path", json_string_or_null(own.path())},
+                                  {"kernels", describe_kernels(own)}}));
   }
+  const Backend& current = base().backend();
   return json_object({{"device", json_string(device_->type() == KL_CPU ? "cpu" : formatted("cuda:{}", device_->id()))},
                       {"name", json_string(device_->name())},
                       {"backend", json_string(current.name())},
                       {"build", json_string_or_null(current.build())},
                       {"plugin_path", json_string_or_null(current.path())},
-                      {"kernels", json_array(kernels)}});
+                      {"kernels", describe_kernels(current)},
+                      {"addons", json_array(addons)}});
 }
 
 void throw_if_reported(const kl_report& report) {

@@ -25,19 +25,21 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] bool belongs_to_this_process() const override { return !Driver::get().is_forked_child(); }
 
-  int enter() override {
+  Entered enter() override {
     if (!belongs_to_this_process()) throw Error(KL_NO_BACKEND, Driver::get().problem());
     Driver::get().throw_if_lost(gpu_);
-    call(cuda_.cuCtxPushCurrent, context_);
-    // Otherwise our allocating or waiting would spoil a graph that another thread is capturing.
-    int mode = cuda::kRelaxedCapture;
-    cuda_.cuThreadExchangeStreamCaptureMode(&mode);
-    return mode;
+    Handle current = nullptr;
+    call(cuda_.cuCtxGetCurrent, &current);
+    // In the relaxed mode, our allocating or waiting does not spoil a graph that another thread is capturing.
+    Entered entered{.has_pushed_context = current != context_, .capture_mode = cuda::kRelaxedCapture};
+    if (entered.has_pushed_context) call(cuda_.cuCtxPushCurrent, context_);
+    cuda_.cuThreadExchangeStreamCaptureMode(&entered.capture_mode);
+    return entered;
   }
-  void leave(int entered) noexcept override {
+  void leave(Entered entered) noexcept override {
     Handle popped = nullptr;
-    cuda_.cuThreadExchangeStreamCaptureMode(&entered);
-    cuda_.cuCtxPopCurrent(&popped);
+    cuda_.cuThreadExchangeStreamCaptureMode(&entered.capture_mode);
+    if (entered.has_pushed_context) cuda_.cuCtxPopCurrent(&popped);
   }
 
   MemoryInfo memory_info() override {

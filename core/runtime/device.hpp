@@ -47,9 +47,14 @@ class Device {
   // False in a forked child, where nothing else may be called.
   [[nodiscard]] virtual bool belongs_to_this_process() const = 0;
 
+  // What `leave` must undo.
+  struct Entered {
+    bool has_pushed_context = false;
+    int capture_mode = 0;
+  };
   // The members after these two need the thread to have entered. DeviceScope does both.
-  virtual int enter() = 0;
-  virtual void leave(int entered) noexcept = 0;
+  virtual Entered enter() = 0;
+  virtual void leave(Entered entered) noexcept = 0;
 
   virtual MemoryInfo memory_info() = 0;
   virtual void* allocate(Memory kind, int64_t bytes, void* stream) = 0;
@@ -71,7 +76,7 @@ class Device {
   virtual void wait(void* event) = 0;
   virtual void drain_event(void* event) noexcept = 0;
 
-  // Both are queued. The regions of a copy have the same rows, and each is on the host or on the device.
+  // Both are queued. The regions of a copy are one plane of the same rows, and each is on the host or on the device.
   virtual void copy(const Region& from, const Region& to, void* stream) = 0;
   virtual void zero(void* data, int64_t bytes, void* stream) = 0;
 
@@ -92,7 +97,7 @@ class DeviceScope {
 
  private:
   Device& device_;
-  int entered_;
+  Device::Entered entered_;
 };
 
 struct Release {

@@ -15,8 +15,8 @@ class HostDevice : public Device {
   explicit HostDevice(int32_t type = KL_CPU) : Device(type, 0, "the host") {}
 
   [[nodiscard]] bool belongs_to_this_process() const override { return true; }
-  int enter() override { return 0; }
-  void leave(int /*entered*/) noexcept override {}
+  Entered enter() override { return {}; }
+  void leave(Entered /*entered*/) noexcept override {}
 
   // The kernel gives up its caches on demand, so all of it counts as free.
   MemoryInfo memory_info() override {

@@ -7,57 +7,74 @@
 namespace kernlet {
 namespace {
 
-struct Buffer {
-  const Operand* operand;
-  int index;
-  Region region;
+using Kind = Placement::Kind;
 
-  [[nodiscard]] std::string name() const { return operand->buffer_name(index); }
-};
+enum class Misplaced : uint8_t { kNo, kOnDevice, kOnHost, kOnOtherDevice, kTooSmall };
 
-void check_place(const Buffer& buffer, Device& device, void* stream) {
-  using Kind = Placement::Kind;
-  void* data = buffer.region.data;
-  if (data == nullptr) {
-    fail(KL_INVALID, "{} has a NULL pointer; expected {} bytes", buffer.name(), buffer.region.extent());
-  }
-  const Placement place = device.locate(data);
-  if (buffer.operand->value.view.device == KL_CPU) {
-    if (place.kind == Kind::kDevice) {
-      fail(KL_INVALID, "{} is marked as host memory, but {} is on GPU {}", buffer.name(), data, place.device_id);
-    }
+Misplaced judge(const Placement& place, bool is_on_host, int64_t extent, Device& device, void* stream) {
+  if (is_on_host) {
+    if (place.kind == Kind::kDevice) return Misplaced::kOnDevice;
   } else if (place.kind == Kind::kHost || (place.kind == Kind::kUnknown && !device.is_capturing(stream))) {
     // While a graph is captured, the driver may not know the addresses that the graph will allocate.
-    fail(KL_INVALID, "{} must be in the memory of GPU {}, but {} is host memory, or was freed", buffer.name(),
-         device.id(), data);
+    return Misplaced::kOnHost;
   } else if (place.kind == Kind::kDevice && place.device_id != device.id()) {
-    fail(KL_INVALID, "{} is in the memory of GPU {}, but the context is on GPU {}", buffer.name(), place.device_id,
-         device.id());
+    return Misplaced::kOnOtherDevice;
   }
-  if (place.bytes_left > 0 && place.bytes_left < buffer.region.extent()) {
-    fail(KL_INVALID, "{} is too small: it needs {} bytes, and its allocation ends after {}", buffer.name(),
-         buffer.region.extent(), place.bytes_left);
+  return place.bytes_left > 0 && place.bytes_left < extent ? Misplaced::kTooSmall : Misplaced::kNo;
+}
+
+void check_place(const Buffer& buffer, const Operand& operand, int part, Device& device, void* stream) {
+  void* data = buffer.region.data;
+  const auto name = [&] { return operand.buffer_name(part); };
+  if (data == nullptr) fail(KL_INVALID, "{} has a NULL pointer; expected {} bytes", name(), buffer.extent);
+  const Placement place = device.locate(data);
+  const bool is_on_host = operand.may_be_pinned ? place.kind == Kind::kHost : buffer.is_on_host;
+  switch (judge(place, is_on_host, buffer.extent, device, stream)) {
+    case Misplaced::kNo: return;
+    case Misplaced::kOnDevice:
+      fail(KL_INVALID, "{} is marked as host memory, but {} is on GPU {}", name(), data, place.device_id);
+    case Misplaced::kOnHost:
+      fail(KL_INVALID, "{} must be in the memory of GPU {}, but {} is host memory, or was freed", name(), device.id(),
+           data);
+    case Misplaced::kOnOtherDevice:
+      fail(KL_INVALID, "{} is in the memory of GPU {}, but the context is on GPU {}", name(), place.device_id,
+           device.id());
+    case Misplaced::kTooSmall:
+      fail(KL_INVALID, "{} is too small: it needs {} bytes, and its allocation ends after {}", name(), buffer.extent,
+           place.bytes_left);
   }
+}
+
+bool works_in_place(const Buffer& written, const Buffer& other) {
+  return other.index >= 0 && other.index < 32 && (written.in_place >> other.index & 1) != 0 &&
+         written.region == other.region;
 }
 
 // A call may have thousands of arrays, so only those whose extents meet are compared.
-void refuse_overlaps(std::vector<Buffer>& buffers) {
-  const auto start = [](const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.region.data); };
-  std::ranges::sort(buffers, {}, start);
+std::pair<const Buffer*, const Buffer*> find_overlap(std::span<const Buffer*> buffers) {
+  const auto start = [](const Buffer* buffer) { return reinterpret_cast<uintptr_t>(buffer->region.data); };
+  if (!std::ranges::is_sorted(buffers, {}, start)) std::ranges::sort(buffers, {}, start);
   for (auto low = buffers.begin(); low != buffers.end(); ++low) {
-    for (auto high = low + 1; high != buffers.end() && start(*high) < start(*low) + low->region.extent(); ++high) {
-      const auto [earlier, later] =
-          std::minmax(*low, *high, [](const Buffer& a, const Buffer& b) { return a.operand < b.operand; });
-      const bool is_later_written = later.operand->access != Access::kRead;
-      if ((is_later_written || earlier.operand->access != Access::kRead) && overlap(low->region, high->region)) {
-        fail(KL_INVALID, "{} is written, and overlaps {}", (is_later_written ? later : earlier).name(),
-             (is_later_written ? earlier : later).name());
-      }
+    const Buffer& a = **low;
+    for (auto high = low + 1; high != buffers.end() && start(*high) < start(&a) + a.extent; ++high) {
+      const Buffer& b = **high;
+      if ((a.is_written || b.is_written) && overlap(a.region, b.region) && !works_in_place(a, b) &&
+          !works_in_place(b, a))
+        return std::minmax(&a, &b);
     }
   }
+  return {};
 }
 
 }  // namespace
+
+Buffer::Buffer(const Operand& operand, int part)
+    : region(operand.buffer(part)),
+      extent(region.extent()),
+      index(operand.index),
+      in_place(operand.in_place),
+      is_on_host(operand.value.view.device == KL_CPU),
+      is_written(operand.access != Access::kRead) {}
 
 void check_devices(const Operands& operands, const Device& device) {
   for (const Operand& operand : operands) {
@@ -76,15 +93,30 @@ void check_devices(const Operands& operands, const Device& device) {
 void check_memory(const Operands& operands, Device& device, void* stream) {
   std::vector<Buffer> buffers;
   buffers.reserve(KL_MAX_PARTS);
-  for (const Operand& operand : operands) {
-    for (int index = 0; index < operand.buffer_count(); ++index) {
-      const Buffer buffer{&operand, index, operand.buffer(index)};
-      if (buffer.region.bytes() == 0) continue;
-      check_place(buffer, device, stream);
-      buffers.push_back(buffer);
-    }
-  }
-  refuse_overlaps(buffers);
+  for_each_buffer(operands, [&](const Operand& operand, int part) {
+    check_place(buffers.emplace_back(operand, part), operand, part, device, stream);
+  });
+  std::vector<const Buffer*> sorted(buffers.size());
+  std::ranges::transform(buffers, sorted.begin(), [](const Buffer& buffer) { return &buffer; });
+  const auto [earlier, later] = find_overlap(sorted);
+  if (earlier == nullptr) return;
+
+  std::vector<std::string> names;
+  for_each_buffer(operands, [&](const Operand& operand, int part) { names.push_back(operand.buffer_name(part)); });
+  const auto [written, other] = later->is_written ? std::pair(later, earlier) : std::pair(earlier, later);
+  fail(KL_INVALID, "{} is written, and overlaps {}", names[written - buffers.data()], names[other - buffers.data()]);
+}
+
+bool is_in_its_place(const Buffer& buffer, Device& device, void* stream) {
+  return buffer.extent == 0 ||
+         judge(device.locate(buffer.region.data), buffer.is_on_host, buffer.extent, device, stream) == Misplaced::kNo;
+}
+
+bool has_overlap(std::span<const Buffer*> buffers) { return find_overlap(buffers).first != nullptr; }
+
+bool is_usable(kl_report* report, Device& device, void* stream) {
+  const Placement place = device.locate(report);
+  return judge(place, place.kind == Kind::kHost, sizeof(kl_report), device, stream) == Misplaced::kNo;
 }
 
 }  // namespace kernlet

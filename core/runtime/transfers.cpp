@@ -14,13 +14,20 @@ namespace {
 constexpr size_t kRingLength = 3;
 constexpr int64_t kBufferBytes = 16 << 20;
 constexpr int64_t kSmallestForRing = 4 << 20;  // Below this, pinning and waking threads cost more than they save.
+constexpr int64_t kMostPlanesToCopy = 16;      // Without the ring, each is a request to the driver.
 constexpr int64_t kBytesPerTask = 512 << 10;
 constexpr uint32_t kMostThreads = 16;  // More cannot outrun the link.
+
+Region packed_plane(const Region& host, int64_t index, void* packed) {
+  return host.plane(0).packed_at(advance(packed, index * host.rows * host.row_bytes));
+}
 
 }  // namespace
 
 bool Transfers::uses_ring(const Region& host) {
-  if (host.bytes() < kSmallestForRing || device_.locate(host.data).kind != Placement::Kind::kUnknown) return false;
+  if (host.planes() <= kMostPlanesToCopy &&
+      (host.bytes() < kSmallestForRing || device_.locate(host.data).kind != Placement::Kind::kUnknown))
+    return false;
   try {
     while (ring_.size() < kRingLength && !pinning_refused_) {
       Event copied = make_event(device_);
@@ -49,7 +56,8 @@ void Transfers::copy_part(const Part& part, void* buffer, Direction direction) c
     for (int64_t at = begin; at < end;) {
       const int64_t column = (part.offset + at) % row_bytes;
       const int64_t bytes = std::min(end - at, row_bytes - column);
-      void* host = advance(region.data, (part.offset + at) / row_bytes * region.pitch + column);
+      const int64_t row = (part.offset + at) / row_bytes;
+      void* host = advance(region.plane(row / region.rows).data, row % region.rows * region.pitch + column);
       if (direction == Direction::kIntoBuffer) {
         std::memcpy(advance(buffer, at), host, bytes);
       } else {
@@ -62,7 +70,7 @@ void Transfers::copy_part(const Part& part, void* buffer, Direction direction) c
 
 void Transfers::upload(const Region& host, void* device_data, void* stream) {
   if (!uses_ring(host)) {
-    device_.copy(host, host.packed_at(device_data), stream);
+    for (int64_t i = 0; i < host.planes(); ++i) device_.copy(host.plane(i), packed_plane(host, i, device_data), stream);
     return;
   }
   for (int64_t offset = 0; offset < host.bytes(); offset += kBufferBytes) {
@@ -76,7 +84,7 @@ void Transfers::upload(const Region& host, void* device_data, void* stream) {
 
 void Transfers::download(void* device_data, const Region& host, void* stream) {
   if (!uses_ring(host)) {
-    device_.copy(host.packed_at(device_data), host, stream);
+    for (int64_t i = 0; i < host.planes(); ++i) device_.copy(packed_plane(host, i, device_data), host.plane(i), stream);
     return;
   }
   for (int64_t offset = 0; offset < host.bytes(); offset += kBufferBytes) {

@@ -24,9 +24,6 @@ Workspace::Workspace(Device& device, MemoryPool& pool, const kl_call& settings, 
       measuring_(measuring),
       scratch_used_(static_cast<int64_t>(-reinterpret_cast<uintptr_t>(settings.scratch.data) % kAlignment)) {}
 
-// With room to align a buffer that starts anywhere.
-uint64_t Workspace::measured_bytes() const { return scratch_peak_ == 0 ? 0 : scratch_peak_ + kAlignment; }
-
 Workspace::Room Workspace::fit(const Axes& axes, const Cost& cost, Use use) {
   const Piece whole = whole_of(axes);
   const int64_t wanted = cost(whole);

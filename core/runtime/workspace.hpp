@@ -27,8 +27,8 @@ class Workspace {
   // Cuts until `cost` of the first piece fits. Throws, with a size that would do, if the smallest piece does not.
   Room fit(const Axes& axes, const Cost& cost, Use use);
 
-  // The caller's scratch with which nothing is cut or allocated.
-  [[nodiscard]] uint64_t measured_bytes() const;
+  // The most of the caller's scratch that has been in use.
+  [[nodiscard]] uint64_t used_scratch() const { return scratch_peak_; }
 
  private:
   Room in_scratch(const Piece& first, int64_t bytes, Use use);

@@ -43,6 +43,12 @@ Symbols context_symbols() {
            return kSuccess;
          });
        })},
+      {"cuCtxGetCurrent", symbol([](Handle* context) {
+         return started([&] {
+           *context = context_depth > 0 ? context_stack[context_depth - 1] : nullptr;
+           return kSuccess;
+         });
+       })},
       {"cuCtxPushCurrent", symbol([](Handle context) {
          return started([&] {
            if (static_cast<Gpu*>(context)->retained == 0) return kInvalidContext;

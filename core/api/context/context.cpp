@@ -24,10 +24,7 @@ kl_status kl_context_device(kl_context* context, int32_t* device, int32_t* devic
 }
 
 kl_status kl_context_warm(kl_context* context) {
-  return guarded(__func__, [&] {
-    const DeviceScope scope(context_of(context).device());
-    context_of(context).backend().warm();
-  });
+  return guarded(__func__, [&] { context_of(context).warm(); });
 }
 
 kl_status kl_report_take(kl_context* context, kl_report* report, void* stream) {
@@ -35,5 +32,5 @@ kl_status kl_report_take(kl_context* context, kl_report* report, void* stream) {
 }
 
 kl_status kl_context_swap(kl_context* context, const char* plugin) {
-  return guarded(__func__, [&] { swap_plugin(context_of(context), plugin); });
+  return guarded(__func__, [&] { context_of(context).swap(plugin); });
 }

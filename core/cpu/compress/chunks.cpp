@@ -6,6 +6,7 @@
 #include "core/cpu/thread_pool.hpp"
 #include "core/cpu/variants/variant.hpp"
 #include "core/formats/poison.hpp"
+#include "plugins/families/compress/operations.hpp"
 
 namespace kernlet::cpu {
 namespace {
@@ -29,7 +30,7 @@ void with_ieee_arithmetic(const std::function<void()>& body) {
 }
 
 double bound_of(const Job& job, const kl_tensor& found) {
-  return found.dtype != 0 ? load<double>(bytes_of(found)) : job.stream_options().bound;
+  return found.dtype != 0 ? load<double>(bytes_of(found)) : job.options<op::OnStream>().bound;
 }
 
 // A chunk waits in a slot of the scratch until those before it have their sizes. Its bytes follow this.
@@ -45,22 +46,20 @@ int64_t slot_bytes(const kl_tensor& x) {
 }
 
 int64_t slot_count(const Job& job) {
-  return std::min<int64_t>(chunk_count(job.tensor(0).shape[0]), kChunksOfThread * job.threads);
+  return std::min<int64_t>(chunk_count(job[op::Compress::kX].shape[0]), kChunksOfThread * job.threads);
 }
 
-}  // namespace
-
 void summarize_by_chunks(const Job& job) {
+  using Op = op::Summarize;
   const ChunkCodec& codec = job.variant->codec;
-  const kl_tensor& x = job.tensor(0);
-  auto& total = *static_cast<Summary*>(job.tensor(1).data);
-  const kl_stream_options& options = job.stream_options();
+  const kl_tensor& x = job[Op::kX];
+  auto& total = *static_cast<Summary*>(job[Op::kSummary].data);
+  const Op::Options& options = job.options<Op>();
   std::mutex mutex;
   parallel_for(job.threads, chunk_count(x.shape[0]), kChunksOfThread, [&](int64_t begin, int64_t end) {
     Summary own{};
     for (int64_t chunk = begin; chunk < end; ++chunk) {
-      codec.summarize(chunk_of(x, chunk), fill_of_type(x.dtype, options.fill), (options.flags & KL_STREAM_OF_RMS) != 0,
-                      own);
+      codec.summarize(chunk_of(x, chunk), fill_of_type(x.dtype, options.fill), options.of_rms, own);
     }
     const std::lock_guard lock(mutex);
     total.largest_key = std::max(total.largest_key, own.largest_key);
@@ -71,34 +70,35 @@ void summarize_by_chunks(const Job& job) {
 }
 
 void find_bound_reference(const Job& job) {
-  const auto& summary = *static_cast<const Summary*>(job.tensor(0).data);
-  const kl_stream_options& options = job.stream_options();
+  using Op = op::FindBound;
+  const auto& summary = *static_cast<const Summary*>(job[Op::kSummary].data);
+  const Op::Options& options = job.options<Op>();
   with_ieee_arithmetic([&] {
-    store(bytes_of(job.tensor(1)), (options.flags & KL_STREAM_OF_RMS) != 0 ? summary.share_of_rms(options.bound)
-                                                                           : summary.share_of_range(options.bound));
+    store(bytes_of(job[Op::kBound]),
+          options.of_rms ? summary.share_of_rms(options.bound) : summary.share_of_range(options.bound));
   });
 }
 
-uint64_t compress_scratch(const Job& job) { return slot_count(job) * slot_bytes(job.tensor(0)); }
+uint64_t compress_scratch(const Job& job) { return slot_count(job) * slot_bytes(job[op::Compress::kX]); }
 
 void compress_by_chunks(const Job& job) {
+  using Op = op::Compress;
   const ChunkCodec& codec = job.variant->codec;
-  const kl_tensor& x = job.tensor(0);
-  const kl_tensor& index = job.tensor(3);
-  const kl_tensor& chunks = job.tensor(4);
-  const ErrorBound bound{bound_of(job, job.tensor(1)), job.stream_options().fill};
-  int64_t total = job.job.origin == 0 ? 0 : load<int64_t>(bytes_of(job.tensor(2)));
-  const int64_t skipped = (job.stream_options().flags & KL_STREAM_OWN_CHUNKS) != 0 ? total : 0;
-  const auto slot = [&](int64_t i) {
-    return static_cast<Slot*>(advance(job.job.call->scratch.data, i * slot_bytes(x)));
-  };
+  const kl_tensor& x = job[Op::kX];
+  const kl_tensor& index = job[Op::kIndex];
+  const kl_tensor& chunks = job[Op::kChunks];
+  const ErrorBound bound{bound_of(job, job[Op::kBound]), job.options<Op>().fill};
+  int64_t total = job.axis(Op::kValues).first == 0 ? 0 : load<int64_t>(bytes_of(job[Op::kChunkBytes]));
+  const int64_t skipped = job.options<Op>().has_own_chunks ? total : 0;
+  const auto slot = [&](int64_t i) { return static_cast<Slot*>(advance(job.call().scratch.data, i * slot_bytes(x))); };
 
   for (int64_t first = 0, all = chunk_count(x.shape[0]); first < all; first += slot_count(job)) {
     const int64_t count = std::min(slot_count(job), all - first);
     parallel_for(job.threads, count, kChunksInTask, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        slot(i)->bytes = codec.encode(chunk_of(x, first + i), bound, job.job.origin / kChunkLength + first + i,
-                                      reinterpret_cast<u8*>(slot(i) + 1));
+        slot(i)->bytes =
+            codec.encode(chunk_of(x, first + i), bound, job.axis(Op::kValues).first / kChunkLength + first + i,
+                         reinterpret_cast<u8*>(slot(i) + 1));
       }
     });
     for (int64_t i = 0; i < count; ++i) {
@@ -112,53 +112,55 @@ void compress_by_chunks(const Job& job) {
       }
     });
   }
-  store(bytes_of(job.tensor(2)), total);
+  store(bytes_of(job[Op::kChunkBytes]), total);
 }
 
 void finish_stream_reference(const Job& job) {
-  const kl_stream_options& options = job.stream_options();
-  const kl_tensor& place = job.tensor(2);
+  using Op = op::FinishStream;
+  const Op::Options& options = job.options<Op>();
+  const kl_tensor& place = job[Op::kHeader];
   Header header = header_for(options.view.dtype, options.view.rank, options.view.shape);
-  const u64 chunk_bytes = header.count() == 0 ? 0 : load<u64>(bytes_of(job.tensor(1)));
-  with_ieee_arithmetic([&] { finish(header, bound_of(job, job.tensor(0)), options.fill, chunk_bytes); });
+  const u64 chunk_bytes = header.count() == 0 ? 0 : load<u64>(bytes_of(job[Op::kChunkBytes]));
+  with_ieee_arithmetic([&] { finish(header, bound_of(job, job[Op::kBound]), options.fill, chunk_bytes); });
   if (place.dtype != 0) std::memcpy(place.data, &header, header.bytes());
-  store(bytes_of(job.tensor(3)), header.stream_bytes);
+  store(bytes_of(job[Op::kSize]), header.stream_bytes);
   const auto bytes = static_cast<int64_t>(header.stream_bytes);
-  if (bytes > job.job.second_length) job.report(kNoRoom, bytes - 1);
+  if (bytes > options.capacity) job.report(kNoRoom, bytes - 1);
 }
 
 void decompress_by_chunks(const Job& job) {
+  using Op = op::Decompress;
   const ChunkCodec& codec = job.variant->codec;
-  const kl_tensor& packed = job.tensor(0);
-  const kl_tensor& y = job.tensor(3);
-  const kl_stream_options& options = job.stream_options();
-  const int64_t first = job.job.origin;
+  const kl_tensor& packed = job[Op::kStream];
+  const kl_tensor& y = job[Op::kY];
+  const Op::Options& options = job.options<Op>();
+  const int64_t first = job.axis(Op::kValues).first;
   const int64_t end = first + y.shape[0];
   Header header{};
   std::copy_n(bytes_of(packed), std::min<int64_t>(packed.shape[0], sizeof(header)), reinterpret_cast<u8*>(&header));
-  Fault fault = header.check(job.job.second_length);
-  if (fault == kSound && !header.holds(y.dtype, first, y.shape[0],
-                                       (options.flags & KL_STREAM_RANGE) != 0 ? -1 : element_count(options.view))) {
+  Fault fault = header.check(options.capacity);
+  if (fault == kSound &&
+      !header.holds(y.dtype, first, y.shape[0], options.is_range ? -1 : element_count(options.view))) {
     fault = kOtherArray;
   }
   const auto spoil = [&](Fault cause, int64_t begin, int64_t stop) {
-    job.report(cause, job.job.second_origin + begin);
+    job.report(cause, options.earlier_values + begin);
     for (int64_t i = begin; i < stop; ++i) store_poison(y.data, y.dtype, i - first);
   };
   if (fault != kSound) spoil(fault, first, end);
   if (fault != kSound || first == end) return;
 
   const int64_t first_chunk = first / kChunkLength;
-  const bool is_in_parts = job.tensor(1).dtype != 0;
+  const bool is_in_parts = job[Op::kIndex].dtype != 0;
   const int64_t first_entry = is_in_parts ? std::max<int64_t>(first_chunk - 1, 0) : 0;
-  const u8* index = is_in_parts ? bytes_of(job.tensor(1)) : bytes_of(packed) + header.bytes();
+  const u8* index = is_in_parts ? bytes_of(job[Op::kIndex]) : bytes_of(packed) + header.bytes();
   const auto start_of = [&](int64_t chunk) {
     return chunk == 0 ? 0 : load<u64>(index + (chunk - 1 - first_entry) * kIndexEntryBytes);
   };
   const u64 all_chunks = header.stream_bytes - header.chunks_start();
-  const u8* chunks = is_in_parts ? bytes_of(job.tensor(2)) : bytes_of(packed) + header.chunks_start();
+  const u8* chunks = is_in_parts ? bytes_of(job[Op::kChunks]) : bytes_of(packed) + header.chunks_start();
   const u64 skipped = is_in_parts ? start_of(first_chunk) : 0;
-  const u64 present = is_in_parts ? job.tensor(2).shape[0] : all_chunks;
+  const u64 present = is_in_parts ? job[Op::kChunks].shape[0] : all_chunks;
   const int64_t size = element_bytes(y.dtype);
 
   const auto decode = [&](int64_t chunk) {
@@ -185,6 +187,33 @@ void decompress_by_chunks(const Job& job) {
             std::min<int64_t>(end, (chunk + 1) * kChunkLength));
     }
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::Summarize>() {
+  return {.on_variant = summarize_by_chunks};
+}
+
+template <>
+Kernels kernels_of<op::FindBound>() {
+  return {.reference = find_bound_reference};
+}
+
+template <>
+Kernels kernels_of<op::Compress>() {
+  return {.on_variant = compress_by_chunks, .scratch = compress_scratch};
+}
+
+template <>
+Kernels kernels_of<op::FinishStream>() {
+  return {.reference = finish_stream_reference};
+}
+
+template <>
+Kernels kernels_of<op::Decompress>() {
+  return {.on_variant = decompress_by_chunks};
 }
 
 }  // namespace kernlet::cpu

@@ -53,12 +53,10 @@ void multiply_batch(const Job& job, const Batch& batch, TileRoom* rooms) {
       });
 }
 
-}  // namespace
-
 uint64_t matmul_scratch(const Job& job) {
-  const i64 tokens = lesser<i64>(job.tensor(2).shape[0], kBatchTokens);
-  const i64 columns = job.quantized(0).view.shape[1];
-  const bool is_rounded = (job.options().flags & kRoundsInput) != 0;
+  const i64 tokens = lesser<i64>(job[op::Matmul::kY].shape[0], kBatchTokens);
+  const i64 columns = job[op::Matmul::kX].view.shape[1];
+  const bool is_rounded = job.options<op::Matmul>().rounds_x;
   const bool has_tiles = tokens > (is_rounded ? kMostFewRoundedTokens : kMostFewTokens);
   const i64 of_tiles = has_tiles ? round_up<i64>(tokens, i64{2} * job.variant->lanes) * columns : 0;
   return greater(of_tiles, lesser<i64>(tokens, kMostFewTokens) * Batch::padded(columns, is_rounded)) * sizeof(float);
@@ -66,7 +64,7 @@ uint64_t matmul_scratch(const Job& job) {
 
 void matmul_by_tiles(const Job& job) {
   MatmulOperands op(job);
-  auto* memory = static_cast<u8*>(job.job.call->scratch.data);
+  auto* memory = static_cast<u8*>(job.call().scratch.data);
   // Not in the scratch, whose size must not depend on the threads: under a memory limit it decides the cut.
   const auto rooms =
       std::make_unique_for_overwrite<TileRoom[]>(lesser<i64>(job.threads, divide_up<i64>(op.rows, kLeastTaskRows)));
@@ -77,6 +75,13 @@ void matmul_by_tiles(const Job& job) {
       multiply_batch(job, batch, rooms.get());
     }
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::Matmul>() {
+  return {.reference = matmul_reference, .on_variant = matmul_by_tiles, .scratch = matmul_scratch};
 }
 
 }  // namespace kernlet::cpu

@@ -4,6 +4,7 @@
 #include "core/cpu/quantize/row_decoder.hpp"
 #include "core/formats/poison.hpp"
 #include "core/formats/selection.hpp"
+#include "plugins/families/matmul/operations.hpp"
 
 namespace kernlet::cpu {
 
@@ -18,13 +19,13 @@ struct RoundedRun {
 // The product of one expert, or the whole if there are none. Tokens and rows count from its first.
 struct MatmulOperands {
   explicit MatmulOperands(const Job& job)
-      : x(job, job.quantized(0)),
-        w(job, job.quantized(1)),
-        y(job.tensor(2)),
-        bias(job.tensor(3)),
-        transposed((job.options().flags & KL_MATMUL_TRANSPOSE) != 0),
-        accumulates((job.options().flags & KL_MATMUL_ACCUMULATE) != 0),
-        rounds_input((job.options().flags & kRoundsInput) != 0),
+      : x(job, job[op::Matmul::kX]),
+        w(job, job[op::Matmul::kW]),
+        y(job[op::Matmul::kY]),
+        bias(job[op::Matmul::kBias]),
+        transposed(job.options<op::Matmul>().transposes),
+        accumulates(job.options<op::Matmul>().accumulates),
+        rounds_input(job.options<op::Matmul>().rounds_x),
         tokens(y.shape[0]),
         rows(y.shape[1]),
         columns(x.weights().columns) {}
@@ -32,20 +33,20 @@ struct MatmulOperands {
   // Visits the experts that have tokens, unless the counts are faulty. y is then NaN.
   template <class Visitor>
   void for_each_expert(const Job& job, const Visitor& visit) {
-    const kl_tensor& given = job.tensor(4);
+    const kl_tensor& given = job[op::Matmul::kExpertRows];
     if (given.dtype == 0) {
       visit();
       return;
     }
     const ExpertCounts counts{given.data, given.dtype == KL_I64, given.shape[0]};
-    if (const i64 faulty = counts.first_fault(job.job.second_length); faulty >= 0) {
+    if (const i64 faulty = counts.first_fault(job.axis(op::Matmul::kTokens).whole); faulty >= 0) {
       job.report(KL_CAUSE_BAD_COUNTS, faulty);
       for (i64 token = 0; token < y.shape[0]; ++token) {
         for (i64 row = 0; row < rows; ++row) store_poison(y.data, y.dtype, token * y.strides[0] + row);
       }
       return;
     }
-    for (i64 end = -job.job.second_origin; expert < counts.experts; ++expert, first_token += tokens) {
+    for (i64 end = -job.axis(op::Matmul::kTokens).first; expert < counts.experts; ++expert, first_token += tokens) {
       end += counts.of(expert);
       tokens = lesser<i64>(greater<i64>(end, 0), y.shape[0]) - first_token;
       if (tokens > 0) visit();
@@ -85,5 +86,7 @@ struct MatmulOperands {
   int64_t rows;     // The outputs of a token.
   int64_t columns;  // The terms of each.
 };
+
+void matmul_reference(const Job& job);
 
 }  // namespace kernlet::cpu

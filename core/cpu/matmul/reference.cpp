@@ -44,18 +44,20 @@ void matmul_reference(const Job& job) {
   });
 }
 
+namespace {
+
 void add_outliers_reference(const Job& job) {
   MatmulOperands op(job);
   op.accumulates = true;
-  const kl_tensor& x = job.quantized(0).view;
-  const auto* words = static_cast<const u32*>(job.tensor(5).data);
+  const kl_tensor& x = job[op::AddOutliers::kX].view;
+  const auto* words = job.data<const u32>(op::AddOutliers::kOutliers);
   op.for_each_expert(job, [&] {
     parallel_for(job.threads, op.tokens * op.rows, 4096, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         const int64_t token = item / op.rows;
         const int64_t row = item % op.rows;
         double sum = 0;
-        for (int64_t run = 0; run < job.tensor(5).shape[0]; ++run) {
+        for (int64_t run = 0; run < job[op::AddOutliers::kOutliers].shape[0]; ++run) {
           for (u32 bits = words[run]; bits != 0; bits &= bits - 1) {
             const int64_t column = run * kRunLength + std::countr_zero(bits);
             const double input = load_float(x.data, x.dtype, (op.first_token + token) * x.strides[0] + column);
@@ -66,6 +68,13 @@ void add_outliers_reference(const Job& job) {
       }
     });
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::AddOutliers>() {
+  return {.reference = add_outliers_reference};
 }
 
 }  // namespace kernlet::cpu

@@ -8,22 +8,25 @@ namespace kernlet::cpu {
 template <class V>
 class BlockKernel {
  public:
-  static i64 step(const Job& job, int operand, optimize::Rule rule, const optimize::Update& update, i64 first) {
+  static i64 step(const Job& job, int parameter, optimize::Rule rule, const optimize::Update& update, i64 first) {
     using namespace optimize;
-    const auto tensor = [&](Role role) -> const kl_tensor& { return job.tensor(operand + role); };
-    const Span span{first, static_cast<int>(lesser<i64>(tensor(kValues).shape[0] - first, kBlock))};
+    using Op = op::Optimize;
+    const auto tensor = [&](const TensorSlot& slot) -> const kl_tensor& {
+      return job[Op::of_parameter(parameter, slot)];
+    };
+    const Span span{first, static_cast<int>(lesser<i64>(tensor(Op::kValues).shape[0] - first, kBlock))};
     Blocks blocks;
     if (span.length < kBlock) blocks = {};
-    load_floats(tensor(kValues), span, blocks.values);
-    load_floats(tensor(kGradient), span, blocks.gradients);
-    load_moment<FirstMap>(tensor(kFirst), tensor(kFirstScales), span, blocks.firsts);
-    load_moment<SecondMap>(tensor(kSecond), tensor(kSecondScales), span, blocks.seconds);
+    load_floats(tensor(Op::kValues), span, blocks.values);
+    load_floats(tensor(Op::kGradient), span, blocks.gradients);
+    load_moment<FirstMap>(tensor(Op::kFirst), tensor(Op::kFirstScales), span, blocks.firsts);
+    load_moment<SecondMap>(tensor(Op::kSecond), tensor(Op::kSecondScales), span, blocks.seconds);
     const int skipped = rule == Rule::kLion  ? apply<Rule::kLion>(update, span.length, blocks)
                         : rule == Rule::kSgd ? apply<Rule::kSgd>(update, span.length, blocks)
                                              : apply<Rule::kAdam>(update, span.length, blocks);
-    store_floats(tensor(kValues), span, blocks.values);
-    store_moment<FirstMap>(tensor(kFirst), tensor(kFirstScales), span, update.dither(), blocks.firsts);
-    store_moment<SecondMap>(tensor(kSecond), tensor(kSecondScales), span, update.dither(), blocks.seconds);
+    store_floats(tensor(Op::kValues), span, blocks.values);
+    store_moment<FirstMap>(tensor(Op::kFirst), tensor(Op::kFirstScales), span, update.dither(), blocks.firsts);
+    store_moment<SecondMap>(tensor(Op::kSecond), tensor(Op::kSecondScales), span, update.dither(), blocks.seconds);
     return skipped;
   }
 

@@ -3,10 +3,12 @@
 
 #include "core/cpu/kernels.hpp"
 #include "core/formats/optimize/rules.hpp"
+#include "plugins/families/optimize/operations.hpp"
 
 namespace kernlet::cpu {
 
-// For the block from value `first` on, of the parameter whose tensors start at `operand`. Gives the number skipped.
-using StepBlock = i64 (*)(const Job& job, int operand, optimize::Rule rule, const optimize::Update& update, i64 first);
+// For the block from value `first` on, of the job's parameter of that number. Gives the number skipped.
+using StepBlock = i64 (*)(const Job& job, int parameter, optimize::Rule rule, const optimize::Update& update,
+                          i64 first);
 
 }  // namespace kernlet::cpu

@@ -6,24 +6,35 @@
 
 namespace kernlet::cpu {
 
+namespace {
+
 void optimize_by_blocks(const Job& job) {
   using namespace optimize;
   constexpr i64 kBlocksInTask = 64;
-  const auto settings = optimize::Settings::of(*static_cast<const kl_optimize_options*>(job.job.options));
+  using Op = op::Optimize;
+  const auto settings = optimize::Settings::of(job.options<Op>());
   std::atomic<i64> skipped = 0;
-  for (int operand = kSharedOperands; operand < static_cast<int>(job.job.operand_count); operand += kRoles) {
-    const kl_tensor& rate = job.tensor(0);
-    const kl_tensor& step = job.tensor(operand + kStep);
-    parallel_for(job.threads, job.tensor(operand).shape[0], kBlocksInTask * kBlock, [&](i64 begin, i64 end) {
+  for (int parameter = 0; parameter < Op::parameters_in(job); ++parameter) {
+    const kl_tensor& rate = job[Op::kRate];
+    const kl_tensor& step = job[Op::of_parameter(parameter, Op::kStep)];
+    const kl_tensor& values = job[Op::of_parameter(parameter, Op::kValues)];
+    parallel_for(job.threads, values.shape[0], kBlocksInTask * kBlock, [&](i64 begin, i64 end) {
       const Update update(settings, read_number(step.data, step.dtype, settings.step),
-                          read_number(rate.data, rate.dtype, settings.learning_rate), job.tensor(operand).dtype);
+                          read_number(rate.data, rate.dtype, settings.learning_rate), values.dtype);
       i64 own = 0;
       for (i64 first = begin; first < end; first += kBlock)
-        own += job.variant->step_block(job, operand, settings.rule, update, first);
+        own += job.variant->step_block(job, parameter, settings.rule, update, first);
       skipped += own;
     });
   }
-  if (job.tensor(1).dtype != 0) *static_cast<i64*>(job.tensor(1).data) += skipped;
+  if (i64* total = job.data<i64>(Op::kSkipped)) *total += skipped;
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::Optimize>() {
+  return {.on_variant = optimize_by_blocks};
 }
 
 }  // namespace kernlet::cpu

@@ -4,6 +4,7 @@
 #include "core/cpu/quantize/row_decoder.hpp"
 #include "core/cpu/thread_pool.hpp"
 #include "core/formats/selection.hpp"
+#include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet::cpu {
 namespace {
@@ -11,15 +12,14 @@ namespace {
 constexpr i64 kStretch = 1024;  // Values of a row that are decoded at once.
 constexpr i64 kStretchesPerTask = 64;
 
-}  // namespace
-
 void dequantize_by_rows(const Job& job) {
-  const RowDecoder decoder(job, job.quantized(0));
+  using Op = op::Dequantize;
+  const RowDecoder decoder(job, job[Op::kQ]);
   const Weights& w = decoder.weights();
-  const kl_tensor& y = job.tensor(1);
-  const kl_tensor& indices = job.tensor(2);
-  const RowSelection rows{y.shape[0] / w.columns, job.job.second_origin, indices.data, indices.dtype == KL_I64,
-                          job.job.second_length};
+  const kl_tensor& y = job[Op::kY];
+  const kl_tensor& indices = job[Op::kIndices];
+  const RowSelection rows{y.shape[0] / w.columns, job.axis(Op::kTableRows).first, indices.data, indices.dtype == KL_I64,
+                          job.axis(Op::kTableRows).whole};
   const i64 stretches = divide_up(w.columns, kStretch);
 
   parallel_for(job.threads, rows.count * stretches, kStretchesPerTask, [&](i64 begin, i64 end) {
@@ -31,7 +31,7 @@ void dequantize_by_rows(const Job& job) {
       const i64 source = rows.source(row, w.rows);
       if (source == RowSelection::kElsewhere) continue;
       if (source == RowSelection::kOutOfRange) {
-        job.report(KL_CAUSE_BAD_INDEX, job.job.origin + row);
+        job.report(KL_CAUSE_BAD_INDEX, job.axis(Op::kWanted).first + row);
         std::fill_n(values, count, float_from_bits(kNanBits));
       } else {
         decoder.decode(source, column, count, values);
@@ -44,6 +44,18 @@ void dequantize_by_rows(const Job& job) {
       }
     }
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::Dequantize>() {
+  return {.reference = dequantize_by_rows, .on_variant = dequantize_by_rows};
+}
+
+template <>
+Kernels kernels_of<op::GatherPlain>() {
+  return {.reference = dequantize_by_rows, .on_variant = dequantize_by_rows};
 }
 
 }  // namespace kernlet::cpu

@@ -6,6 +6,7 @@
 #include "core/cpu/thread_pool.hpp"
 #include "core/cpu/variants/variant.hpp"
 #include "core/formats/formats.hpp"
+#include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet::cpu {
 namespace {
@@ -18,11 +19,11 @@ class Input {
   // `columns` are those of the quantized tensor. x is packed unless it is a matrix.
   Input(const Job& job, float limit, i64 columns, bool is_of_product)
       : job_(job),
-        x_(job.tensor(0)),
+        x_(job[is_of_product ? op::QuantizeInputs::kX : op::Quantize::kX]),
         limit_(limit),
         is_of_product_(is_of_product),
         stride_(x_.rank == 2 ? x_.strides[0] : columns),
-        origin_(job.job.origin * (x_.rank == 2 ? columns : 1)) {}
+        origin_(job.axis(op::Quantize::kValues).first * (x_.rank == 2 ? columns : 1)) {}
 
   [[nodiscard]] EncoderInput with(const float* given) const { return {x_.data, x_.dtype, stride_, given}; }
 
@@ -122,7 +123,8 @@ using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i
                                      EncodeBlock reference) {
   const Input x(job, limit, w.columns, is_input);
   const EncoderInput plain = x.with(given);
-  const bool is_plain = job.variant != nullptr && job.options().outlier_threshold == 0;
+  const bool is_plain =
+      job.variant != nullptr && (!is_input || job.options<op::QuantizeInputs>().outlier_threshold == 0);
   const BlockEncoder fast = is_plain ? job.variant->encoder_for(w.format, is_input) : nullptr;
   const auto encode_range = [&](i64 begin, i64 end) {
     EncodedBlock block{begin, begin / w.blocks_per_row * w.block_rows, begin % w.blocks_per_row * w.block_columns, 0,
@@ -142,16 +144,15 @@ using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i
                divide_up(divide_up(kValuesPerTask, w.block_rows), w.block_columns), encode_range);
 }
 
-}  // namespace
-
 void quantize_by_blocks(const Job& job) {
-  Weights w = weights_of(job.quantized(1));
-  if (job.tensor(2).dtype != 0) w.parts[kScales] = job.tensor(2).data;
+  using Op = op::Quantize;
+  Weights w = weights_of(job[Op::kQ]);
+  if (job[Op::kScales].dtype != 0) w.parts[kScales] = job[Op::kScales].data;
   if (w.one_scale) {  // The scale is known, so any stretch may stand for a block.
     w.block_columns = kValuesPerTask;
     w.blocks_per_row = divide_up(w.columns, w.block_columns);
   }
-  const auto* given = static_cast<const float*>(job.tensor(3).data);
+  const auto* given = job.data<const float>(Op::kGiven);
   with_format(w.format, [&]<class Format>(Format) {
     if constexpr (Format::kEncoder == Encoder::kScaled) {
       encode_blocks(job, w, Format::limit(w), given, false, encode_scaled_block<Format>);
@@ -162,27 +163,45 @@ void quantize_by_blocks(const Job& job) {
 }
 
 void quantize_inputs_by_blocks(const Job& job) {
-  const Weights w = weights_of(job.quantized(1));
+  const Weights w = weights_of(job[op::QuantizeInputs::kQ]);
   FormatList<InputInt8, Fp8E4m3, Fp8E5m2>::for_each([&]<class Format>(Format) {
     if (Format::kId == w.format) encode_blocks(job, w, Format::limit(w), nullptr, true, encode_scaled_block<Format>);
   });
 }
 
 void find_outliers_reference(const Job& job) {
-  const kl_tensor& matrix = job.tensor(0);
+  using Op = op::FindOutliers;
+  const kl_tensor& matrix = job[Op::kX];
   const Input x(job, 0, matrix.shape[1], true);
-  auto* words = static_cast<u32*>(job.tensor(1).data);
-  parallel_for(job.threads, job.tensor(1).shape[0], 16, [&](i64 begin, i64 end) {
-    if (job.job.origin == 0) std::fill(words + begin, words + end, 0);
+  auto* words = job.data<u32>(Op::kOutliers);
+  parallel_for(job.threads, job[Op::kOutliers].shape[0], 16, [&](i64 begin, i64 end) {
+    if (job.axis(Op::kTokens).first == 0) std::fill(words + begin, words + end, 0);
     for (i64 row = 0; row < matrix.shape[0]; ++row) {
       for (i64 run = begin; run < end; ++run) {
         RunValues values;
         x.load(row, run * kRunLength, static_cast<int>(std::min<i64>(kRunLength, matrix.shape[1] - run * kRunLength)),
                values);
-        words[run] |= InputInt8::outliers_in(values, job.options().outlier_threshold);
+        words[run] |= InputInt8::outliers_in(values, job.options<Op>().outlier_threshold);
       }
     }
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::Quantize>() {
+  return {.reference = quantize_by_blocks, .on_variant = quantize_by_blocks, .has_scalar_variant = false};
+}
+
+template <>
+Kernels kernels_of<op::QuantizeInputs>() {
+  return {.reference = quantize_inputs_by_blocks, .on_variant = quantize_inputs_by_blocks, .has_scalar_variant = false};
+}
+
+template <>
+Kernels kernels_of<op::FindOutliers>() {
+  return {.reference = find_outliers_reference};
 }
 
 }  // namespace kernlet::cpu

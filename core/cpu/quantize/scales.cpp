@@ -6,6 +6,7 @@
 #include "core/cpu/kernels.hpp"
 #include "core/cpu/thread_pool.hpp"
 #include "core/formats/nested_scales.hpp"
+#include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet::cpu {
 namespace {
@@ -21,11 +22,9 @@ float nest_group(std::span<const float> scales, const float* table, float offset
   return group_scale;
 }
 
-}  // namespace
-
 void set_table_reference(const Job& job) {
-  const kl_tensor& given = job.tensor(0);
-  auto* table = static_cast<float*>(job.tensor(1).data);
+  const kl_tensor& given = job[op::SetTable::kGiven];
+  auto* table = job.data<float>(op::SetTable::kTable);
   parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // For its rounding mode.
     for (int code = 0; code < Map8::kTableSize; ++code) {
       table[code] = given.dtype != 0 ? static_cast<const float*>(given.data)[code] : Map8::dynamic_level(code);
@@ -38,8 +37,8 @@ void set_table_reference(const Job& job) {
 }
 
 void find_largest_reference(const Job& job) {
-  const kl_tensor& x = job.tensor(0);
-  u32& largest = *static_cast<u32*>(job.tensor(1).data);
+  const kl_tensor& x = job[op::FindLargest::kX];
+  u32& largest = *job.data<u32>(op::FindLargest::kLargest);
   std::mutex mutex;
   parallel_for(job.threads, x.shape[0], kValuesAtOnce, [&](int64_t begin, int64_t end) {
     u32 own = 0;
@@ -53,8 +52,8 @@ void find_largest_reference(const Job& job) {
 }
 
 void sum_scales_reference(const Job& job) {
-  const kl_tensor& scales = job.tensor(0);
-  auto* sums = static_cast<u64*>(job.tensor(1).data);
+  const kl_tensor& scales = job[op::SumScales::kScales];
+  auto* sums = job.data<u64>(op::SumScales::kSums);
   for (const float scale : std::span(static_cast<const float*>(scales.data), scales.shape[0])) {
     const nested::SumTerm term = nested::sum_term(scale);
     sums[term.bin] += term.amount;
@@ -63,13 +62,14 @@ void sum_scales_reference(const Job& job) {
 }
 
 void nest_scales_reference(const Job& job) {
-  const std::span scales(static_cast<const float*>(job.tensor(0).data), job.tensor(0).shape[0]);
-  const Weights w = weights_of(job.quantized(2));
+  using Op = op::NestScales;
+  const std::span scales(job.data<const float>(Op::kScales), job[Op::kScales].shape[0]);
+  const Weights w = weights_of(job[Op::kQ]);
   auto* table = w.part<float>(kScaleTable);
   float& offset = *w.part<float>(kScaleOffset);
   parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // For its rounding mode.
     for (int code = 0; code < nested::kTableSize; ++code) table[code] = Map8::dynamic_level(code);
-    offset = nested::mean(static_cast<const u64*>(job.tensor(1).data));
+    offset = nested::mean(job.data<const u64>(Op::kSums));
   });
   parallel_for(job.threads, std::ssize(scales), kValuesAtOnce, [&](int64_t begin, int64_t end) {
     for (int64_t start = begin; start < end; start += nested::kGroupSize) {
@@ -78,6 +78,28 @@ void nest_scales_reference(const Job& job) {
           nest_group(group, table, offset, w.part<u8>(kScales) + start);
     }
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::SetTable>() {
+  return {.reference = set_table_reference};
+}
+
+template <>
+Kernels kernels_of<op::FindLargest>() {
+  return {.reference = find_largest_reference};
+}
+
+template <>
+Kernels kernels_of<op::SumScales>() {
+  return {.reference = sum_scales_reference};
+}
+
+template <>
+Kernels kernels_of<op::NestScales>() {
+  return {.reference = nest_scales_reference};
 }
 
 }  // namespace kernlet::cpu

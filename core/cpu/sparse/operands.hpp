@@ -3,6 +3,7 @@
 
 #include "core/cpu/sparse/bands.hpp"
 #include "core/cpu/variants/variant.hpp"
+#include "plugins/families/sparse/jobs.hpp"
 
 namespace kernlet::cpu {
 
@@ -49,5 +50,8 @@ template <class Real>
   for (int i = 0; i < count; ++i) room[i] = number_at<Real>(matrices, batch, row, first + i);
   return room;
 }
+
+void spmm_reference(const Job& job);
+void sddmm_reference(const Job& job);
 
 }  // namespace kernlet::cpu

@@ -38,8 +38,6 @@ void sample_group(const Variant& variant, const sparse::Product& p, i64 batch, i
   }
 }
 
-}  // namespace
-
 void sddmm_by_groups(const Job& job) {
   const sparse::Product p = sparse::Unpacker(job).sddmm();
   const bool is_exact = sparse::is_integer(p.b.dtype);
@@ -51,6 +49,13 @@ void sddmm_by_groups(const Job& job) {
       sample(*job.variant, p, batch, band, {begin, lesser(begin + kGroupEntries, span.end)}, fault);
     if (fault.exists()) sparse::poison_entries(p.pattern, band, p.c.to, batch, false);
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::Sddmm>() {
+  return {.reference = sddmm_reference, .on_variant = sddmm_by_groups};
 }
 
 }  // namespace kernlet::cpu

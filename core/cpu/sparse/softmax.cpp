@@ -59,14 +59,25 @@ void normalize_row(const Softmax& s, i64 batch, i64 band, int inside, sparse::Fa
   });
 }
 
-}  // namespace
-
 void sparse_softmax_reference(const Job& job) {
   const Softmax s = sparse::Unpacker(job).softmax();
   for_each_band(job, s.pattern, s.batches, [&](i64 batch, i64 band, sparse::Fault& fault) {
     for (int inside = 0; inside < s.pattern.vector_length(); ++inside) normalize_row(s, batch, band, inside, fault);
     if (fault.exists()) sparse::poison_softmax(s, band, batch);
   });
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::SparseSoftmax>() {
+  return {.reference = sparse_softmax_reference};
+}
+
+// The core runs attention as SDDMM, softmax and SpMM.
+template <>
+Kernels kernels_of<op::SparseAttention>() {
+  return {};
 }
 
 }  // namespace kernlet::cpu

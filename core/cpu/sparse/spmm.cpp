@@ -64,7 +64,7 @@ class Slab {
       pitch_ = p.b.pitch;
       return;
     }
-    auto* room = static_cast<Real*>(job.job.call->scratch.data);
+    auto* room = static_cast<Real*>(job.call().scratch.data);
     const i64 pitch = SlabShape<Real>(job, p).pitch;
     rows_ = reinterpret_cast<const u8*>(room);
     pitch_ = pitch * i64{sizeof(Real)};
@@ -244,8 +244,6 @@ void multiply_slabs(const Job& job, const sparse::Product& p) {
   }
 }
 
-}  // namespace
-
 uint64_t spmm_scratch(const Job& job) {
   const sparse::Product p = sparse::Unpacker(job).spmm();
   return needs_doubles(p) ? slab_bytes<double>(job, p) : slab_bytes<float>(job, p);
@@ -254,6 +252,13 @@ uint64_t spmm_scratch(const Job& job) {
 void spmm_by_slabs(const Job& job) {
   const sparse::Product p = sparse::Unpacker(job).spmm();
   (needs_doubles(p) ? multiply_slabs<double> : multiply_slabs<float>)(job, p);
+}
+
+}  // namespace
+
+template <>
+Kernels kernels_of<op::Spmm>() {
+  return {.reference = spmm_reference, .on_variant = spmm_by_slabs, .scratch = spmm_scratch};
 }
 
 }  // namespace kernlet::cpu

@@ -9,10 +9,6 @@ namespace kernlet::optimize {
 
 enum class Rule : u8 { kAdam = 1, kAdamW, kLion, kSgd };
 
-// A job's operands are the rate and the count of skipped values, and then these for each parameter.
-constexpr int kSharedOperands = 2;
-enum Role : u8 { kValues, kGradient, kFirst, kFirstScales, kSecond, kSecondScales, kStep, kRoles };
-
 // One number of any of the types that a step or a rate may have, or `otherwise` if there is none.
 KL_PORTABLE double read_number(const void* data, int dtype, double otherwise) {
   constexpr int kInt32 = 0x12000;

@@ -11,6 +11,9 @@ extern "C" {
 
 enum { KL_MAX_AXES = 4 };
 
+/* In a kl_report, the causes from this one on are defined by the add-on that was called. */
+enum { KL_FIRST_ADDON_CAUSE = 256 };
+
 struct kl_addon;
 
 /* Finds and opens an add-on now, which its first call does otherwise. `addon` may be NULL, or receives its

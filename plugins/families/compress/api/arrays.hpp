@@ -1,8 +1,9 @@
 // Checks on the arguments that compressing and decompressing share.
 #pragma once
 
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
 #include "core/formats/compressed/container.hpp"
+#include "plugins/families/compress/operations.hpp"
 
 namespace kernlet {
 

@@ -39,15 +39,14 @@ class HostStream {
     const int64_t end = chunk_count(values.end);
     const auto entry_at = [&](int64_t entry) { return header_.bytes() + entry * kIndexEntryBytes; };
     const auto chunk_at = [&](int64_t chunk) { return static_cast<int64_t>(header_.chunks_start() + start_of(chunk)); };
-    Operands parts = {
-        {"the header", Access::kRead, slice(packed_, {0, header_.bytes()})},
-        {"the index", Access::kRead, slice(packed_, {entry_at(std::max<int64_t>(first - 1, 0)), entry_at(end)})},
-        {"the chunks", Access::kRead, slice(packed_, {chunk_at(first), chunk_at(end)})}};
+    using Op = op::Decompress;
+    Operand index(Op::kIndex, slice(packed_, {entry_at(std::max<int64_t>(first - 1, 0)), entry_at(end)}));
+    Operand chunks(Op::kChunks, slice(packed_, {chunk_at(first), chunk_at(end)}));
     if (!is_only_piece) {
-      parts[1].most_bytes = (end - first + 1) * kIndexEntryBytes;
-      parts[2].most_bytes = (end - first) * largest_chunk_;
+      index.most_bytes = (end - first + 1) * kIndexEntryBytes;
+      chunks.most_bytes = (end - first) * largest_chunk_;
     }
-    return parts;
+    return {{Op::kStream.named("the header"), slice(packed_, {0, header_.bytes()})}, index, chunks};
   }
 
  private:
@@ -66,32 +65,27 @@ class HostStream {
 void decode(Call& call, const ArrayAndStream& array, const Wanted& wanted, const std::optional<HostStream>& on_host,
             int64_t earlier_values) {
   if (on_host && array.count() == 0) return;
-  auto options = sized<kl_stream_options>();
-  options.flags = wanted.is_range ? KL_STREAM_RANGE : 0;
-  options.view = array.view;
+  using Op = op::Decompress;
+  const Op::Options options{
+      .view = array.view, .capacity = array.capacity(), .earlier_values = earlier_values, .is_range = wanted.is_range};
   const auto operands = [&](const Piece& piece) {
     const Range own{piece[0].begin, std::min(piece[0].end, array.count())};
     Operands result =
         on_host ? on_host->parts_for({wanted.first + own.begin, wanted.first + own.end}, own.length() == array.count())
-                : Operands{{"packed", Access::kRead, array.packed},
-                           {"the index", Access::kRead, kl_tensor{}},
-                           {"the chunks", Access::kRead, kl_tensor{}}};
-    result.emplace_back("y", Access::kWrite, slice(array.values, own));
+                : Operands{{Op::kStream, array.packed}};
+    result.emplace_back(Op::kY, slice(array.values, own));
     return result;
   };
   // The device checks a stream's header even if no value is wanted, so this step is never empty.
-  call.run({.operation = "decompress",
-            .axes = {Axis{std::max<int64_t>(array.count(), 1), kChunkLength}, Axis{}},
+  call.run({.operation = Op::kName,
+            .axes = {Axis{.length = std::max<int64_t>(array.count(), 1), .step = kChunkLength, .origin = wanted.first}},
             .operands = operands,
-            .origin = wanted.first,
-            .second_origin = earlier_values,
-            .second_length = array.capacity(),
             .options = &options});
 }
 
-void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_tensor* y,
-                const kl_decompress_options* options) {
-  const int64_t* starts = read_struct("options", options).starts;
+const int64_t* starts_in(const kl_decompress_options* options) { return read_struct("options", options).starts; }
+
+void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_tensor* y, const int64_t* starts) {
   const std::vector<ArrayAndStream> arrays = read_arrays(count, "y", y, packed);
   const auto wanted = [&](int64_t i) { return Wanted{starts != nullptr ? starts[i] : 0, starts != nullptr}; };
   Operands operands;
@@ -104,12 +98,12 @@ void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_ten
     operands.emplace_back(arrays[i].name.c_str(), Access::kWrite, arrays[i].values);
     work += arrays[i].count();
   }
-  call.begin(operands, {"decompress"});
+  call.begin(operands, {op::Decompress::kName});
   call.expect_work(work);
 
   std::vector<std::optional<HostStream>> on_host(count);
-  for (int64_t i = 0; i < count && !call.is_measuring(); ++i) {
-    if (arrays[i].packed.device == KL_CPU) on_host[i].emplace(arrays[i], wanted(i));
+  for (int64_t i = 0; i < count; ++i) {
+    if (arrays[i].packed.device == KL_CPU && call.may_read_operands()) on_host[i].emplace(arrays[i], wanted(i));
   }
   for (int64_t i = 0, earlier_values = 0; i < count; earlier_values += arrays[i++].count()) {
     decode(call, arrays[i], wanted(i), on_host[i], earlier_values);
@@ -123,11 +117,27 @@ using namespace kernlet;
 
 kl_status kl_decompress(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,
                         const kl_decompress_options* options, const kl_call* call) {
-  return run_operation(__func__, context, call, [&](Call& current) { decompress(current, count, packed, y, options); });
+  return run_operation(__func__, context, call,
+                       [&](Call& current) { decompress(current, count, packed, y, starts_in(options)); });
 }
 
 kl_status kl_decompress_scratch(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,
                                 const kl_decompress_options* options, uint64_t* bytes) {
   return measure_operation(__func__, context, bytes,
-                           [&](Call& current) { decompress(current, count, packed, y, options); });
+                           [&](Call& current) { decompress(current, count, packed, y, starts_in(options)); });
+}
+
+kl_status kl_decompress_plan(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,
+                             const kl_decompress_options* options, const kl_plan_options* plan_options,
+                             kl_plan** plan) {
+  const int64_t* starts = nullptr;
+  const kl_status status = guarded(__func__, [&] {
+    required("plan", plan) = nullptr;
+    starts = starts_in(options);
+  });
+  if (status != KL_OK) return status;
+  return plan_operation(
+      {__func__, context, plan_options, plan},
+      [count](Call& call, const auto*... kept) { decompress(call, count, kept...); }, argument("packed", packed, count),
+      argument("y", y, count), argument("options.starts", starts, count));
 }

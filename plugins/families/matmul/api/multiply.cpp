@@ -9,53 +9,53 @@
 namespace kernlet {
 namespace {
 
-// Sets only what is needed, so that a plugin that knows no options can take a plain product.
-struct Flags {
-  explicit Flags(const MatmulProblem& problem) : options{sizeof(kl_product_options), problem.options.flags, 0, 0} {}
-  [[nodiscard]] const void* or_null() const {
-    return options.flags != 0 || options.most_scratch != 0 ? &options : nullptr;
-  }
-
-  // Halves the scratch that the plugin may decode weights into. False once that is too small to matter.
-  bool shrink_scratch() {
-    constexpr uint32_t kFirst = 32 << 20;
-    constexpr uint32_t kLast = 32 << 10;
-    if (options.most_scratch == kLast) return false;
-    options.most_scratch = options.most_scratch == 0 ? kFirst : options.most_scratch / 2;
-    return true;
-  }
-
-  kl_product_options options;
-};
+// Halves the scratch that the plugin may decode weights into. False once that is too small to matter.
+bool shrink_scratch(op::Matmul::Options& options) {
+  constexpr uint32_t kFirst = 32 << 20;
+  constexpr uint32_t kLast = 32 << 10;
+  if (options.most_scratch == kLast) return false;
+  options.most_scratch = options.most_scratch == 0 ? kFirst : options.most_scratch / 2;
+  return true;
+}
 
 void run_step(Call& call, const MatmulProblem& problem, const kl_tensor& outliers) {
+  using Op = op::Matmul;
   const bool adds_outliers = outliers.dtype != 0;
-  const bool cuts_rows = !problem.has_experts() && !problem.has(KL_MATMUL_TRANSPOSE);
+  const bool cuts_rows = !problem.has_experts() && !problem.options.transposes;
   const int64_t rows = problem.y.shape[1];
   const auto operands = [&](const Piece& piece) {
-    MatmulProblem part = problem.of_tokens(piece[1]);
-    if (piece[0].length() < rows) {
-      part.w = slice(part.w, piece[0]);
-      part.y = slice(part.y, piece[0]);
-      part.bias = slice(part.bias, piece[0]);
+    MatmulProblem part = problem.of_tokens(piece[Op::kTokens]);
+    if (piece[Op::kRows].length() < rows) {
+      part.w = slice(part.w, piece[Op::kRows]);
+      part.y = slice(part.y, piece[Op::kRows]);
+      part.bias = slice(part.bias, piece[Op::kRows]);
     }
+    part.options.accumulates = part.options.accumulates || adds_outliers;
     Operands all = part.operands();
-    if (adds_outliers) {
-      all[2].access = Access::kUpdate;
-      all.emplace_back("the outliers", Access::kRead, outliers);
-    }
+    if (adds_outliers) all.emplace_back(op::AddOutliers::kOutliers, outliers);
     return all;
   };
-  Flags flags(problem);
-  Step step{.operation = adds_outliers ? "add_outliers" : "matmul",
-            .axes = {Axis{rows, cuts_rows ? cut_step(problem.w) : rows}, Axis{problem.tokens()}},
+  Op::Options options = adds_outliers ? Op::Options{} : problem.options;
+  Step step{.operation = adds_outliers ? op::AddOutliers::kName : Op::kName,
+            .axes = {Axis{rows, cuts_rows ? cut_step(problem.w) : rows},
+                     Axis{.length = problem.tokens(), .origin = problem.first_token, .whole = problem.all_tokens}},
             .operands = operands,
-            .second_origin = problem.first_token,
-            .second_length = problem.has_experts() ? problem.all_tokens : 0};
-  if (!adds_outliers) step.options_of = [&](const Piece&) { return flags.or_null(); };
+            .options = &options};
   // These weights cannot be cut, so it is left to the plugin to take less of them at once.
-  if (!cuts_rows && !adds_outliers && call.is_on_gpu()) step.shrink = [&] { return flags.shrink_scratch(); };
+  if (!cuts_rows && !adds_outliers && call.is_on_gpu()) step.shrink = [&] { return shrink_scratch(options); };
   call.run(step);
+}
+
+// Packed, and on the host.
+kl_tensor host_matrix(void* data, int32_t dtype, int64_t rows, int64_t columns) {
+  return {.data = data,
+          .device = KL_CPU,
+          .device_id = 0,
+          .dtype = dtype,
+          .rank = 2,
+          .strided = 1,
+          .shape = {rows, columns},
+          .strides = {columns, 1}};
 }
 
 void convert(const kl_tensor& from, const kl_tensor& to) {
@@ -64,7 +64,7 @@ void convert(const kl_tensor& from, const kl_tensor& to) {
 }
 
 bool has_pieces_to_sum(const MatmulProblem& problem) {
-  return problem.has(KL_MATMUL_TRANSPOSE) && problem.w.view.device == KL_CPU;
+  return problem.options.transposes && problem.w.view.device == KL_CPU;
 }
 
 // Weights can be cut only between rows, which this product sums over. So the sums stay in f32 while the pieces of w
@@ -78,11 +78,11 @@ void run_transposed_in_pieces(Call& call, const MatmulProblem& problem) {
     const MatmulProblem part = problem.of_tokens({first, std::min(first + batch, problem.tokens())});
     std::vector<float> wide(part.tokens() * length);
     std::vector<float> narrow(wide.size());
-    const kl_tensor rounded{narrow.data(), KL_CPU, 0, part.y.dtype, 2, 1, {part.tokens(), length}, {length, 1}};
+    const kl_tensor rounded = host_matrix(narrow.data(), part.y.dtype, part.tokens(), length);
     MatmulProblem sums = part;
-    sums.y = {wide.data(), KL_CPU, 0, KL_F32, 2, 1, {part.tokens(), length}, {length, 1}};
-    sums.options.flags |= KL_MATMUL_ACCUMULATE;
-    if (part.has(KL_MATMUL_ACCUMULATE)) {
+    sums.y = host_matrix(wide.data(), KL_F32, part.tokens(), length);
+    sums.options.accumulates = true;
+    if (part.options.accumulates) {
       call.copy(region_of(part.y), region_of(rounded));
       convert(rounded, sums.y);
     }
@@ -93,9 +93,10 @@ void run_transposed_in_pieces(Call& call, const MatmulProblem& problem) {
       if (rows.length() > 0) piece.bias = {};
       return piece.operands();
     };
-    const Flags flags(sums);
-    Step step{"matmul", {Axis{part.tokens()}, Axis{}}, [&](const Piece& piece) { return operands_for(piece[0], {}); }};
-    step.options = flags.or_null();
+    Step step{.operation = op::Matmul::kName,
+              .axes = {Axis{part.tokens()}},
+              .operands = [&](const Piece& piece) { return operands_for(piece[0], {}); },
+              .options = &sums.options};
     if (part.bias.dtype != 0) call.run(step);
     step.axes[1] = {part.w.view.shape[0], std::lcm(cut_step(part.w), kAlignedColumns)};
     step.operands = [&](const Piece& piece) { return operands_for(piece[0], piece[1]); };
@@ -117,7 +118,7 @@ void run_without_cutting_experts(Call& call, const MatmulProblem& problem, const
 void run_expert_by_expert(Call& call, const MatmulProblem& problem, const kl_tensor& outliers) {
   const int64_t experts = problem.counts.shape[0];
   std::vector<int64_t> stored(experts);
-  const kl_tensor counts{stored.data(), KL_CPU, 0, problem.counts.dtype, 1, 0, {experts}, {}};
+  const kl_tensor counts = host_tensor(stored.data(), problem.counts.dtype, {experts});
   call.copy(region_of(problem.counts), region_of(counts));
   const ExpertCounts read{counts.data, counts.dtype == KL_I64, experts};
   if (const i64 faulty = read.first_fault(problem.all_tokens); faulty >= 0) {

@@ -86,7 +86,7 @@ void check_8_bits(const char* name, int32_t x_format, const MatmulProblem& probl
     fail(KL_UNSUPPORTED, "{} is {} and w is {}; expected int8 for both, or FP8 for both", name, format_name(x_format),
          format_name(w_format));
   }
-  if (problem.has(KL_MATMUL_TRANSPOSE)) {
+  if (problem.options.transposes) {
     fail(KL_UNSUPPORTED, "KL_MATMUL_TRANSPOSE would sum over the scales of w, so x cannot be quantized for it");
   }
   check_blocks("w", problem.w);
@@ -98,7 +98,8 @@ MatmulProblem read_with_input(const kl_quantized& x, const kl_quantized* given_w
   const kl_tensor y = read_float_tensor("y", given_y);
   const kl_matmul_options options = read_struct("options", given, KL_MATMUL_TRANSPOSE | KL_MATMUL_ACCUMULATE);
   const kl_tensor counts = read_counts(options.expert_rows, w.view);
-  const int64_t length = check_shapes(x.view, w.view, y, (options.flags & KL_MATMUL_TRANSPOSE) != 0);
+  const bool transposes = (options.flags & KL_MATMUL_TRANSPOSE) != 0;
+  const int64_t length = check_shapes(x.view, w.view, y, transposes);
   const float threshold = options.outlier_threshold;
   if (threshold != 0 && (options.x_format != KL_FORMAT_INT8 || !(threshold > 0) || std::isinf(threshold))) {
     fail(KL_INVALID, "options.outlier_threshold is {}; expected 0, or a positive number with an x_format of int8",
@@ -109,7 +110,8 @@ MatmulProblem read_with_input(const kl_quantized& x, const kl_quantized* given_w
           .y = as_matrix("y", y),
           .bias = read_bias(options.bias, counts, length),
           .counts = counts,
-          .options = {sizeof(kl_product_options), options.flags, threshold, 0},
+          .options = {.transposes = transposes, .accumulates = (options.flags & KL_MATMUL_ACCUMULATE) != 0},
+          .outlier_threshold = threshold,
           .x_format = options.x_format};
 }
 
@@ -136,11 +138,12 @@ MatmulProblem read_problem(const kl_quantized* x, const kl_quantized* w, const k
 }
 
 Operands MatmulProblem::operands() const {
-  return {{"x", Access::kRead, x},
-          {"w", Access::kRead, w},
-          {"y", has(KL_MATMUL_ACCUMULATE) ? Access::kUpdate : Access::kWrite, y},
-          {"options.bias", Access::kRead, bias},
-          {"options.expert_rows", Access::kRead, counts}};
+  using Op = op::Matmul;
+  return {{Op::kX, x},
+          {Op::kW, w},
+          {options.accumulates ? Op::kY.with(Access::kUpdate) : Op::kY, y},
+          {Op::kBias, bias},
+          {Op::kExpertRows, counts}};
 }
 
 MatmulProblem MatmulProblem::of_tokens(Range range) const {

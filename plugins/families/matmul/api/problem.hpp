@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/runtime/call.hpp"
+#include "plugins/families/matmul/operations.hpp"
 
 namespace kernlet {
 
@@ -12,7 +13,8 @@ struct MatmulProblem {
   kl_tensor y;
   kl_tensor bias;
   kl_tensor counts;
-  kl_product_options options;
+  op::Matmul::Options options;
+  float outlier_threshold;
   int32_t x_format;  // To quantize x to, or 0.
   // The counts are for `all_tokens`, of which x and y hold some from `first_token` on.
   int64_t first_token = 0;
@@ -20,7 +22,6 @@ struct MatmulProblem {
 
   [[nodiscard]] int64_t tokens() const { return y.shape[0]; }
   [[nodiscard]] bool has_experts() const { return counts.dtype != 0; }
-  [[nodiscard]] bool has(uint32_t flag) const { return (options.flags & flag) != 0; }
   [[nodiscard]] Operands operands() const;
 
   // The same product for fewer tokens.
@@ -33,7 +34,7 @@ MatmulProblem read_problem(const kl_tensor* x, const kl_quantized* w, const kl_t
 MatmulProblem read_problem(const kl_quantized* x, const kl_quantized* w, const kl_tensor* y,
                            const kl_matmul_options* options);
 
-// Runs "matmul", or with `outliers` "add_outliers".
+// Runs op::Matmul, or with `outliers` op::AddOutliers.
 void multiply(Call& call, const MatmulProblem& problem, const kl_tensor& outliers = {});
 
 // The sum of its steps' sizes.

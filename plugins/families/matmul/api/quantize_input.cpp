@@ -3,6 +3,7 @@
 #include "core/base/tensors.hpp"
 #include "core/formats/format.hpp"
 #include "plugins/families/matmul/api/problem.hpp"
+#include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet {
 namespace {
@@ -30,7 +31,7 @@ void quantize_and_multiply(Call& call, const MatmulProblem& problem) {
     multiply(call, problem);
     return;
   }
-  const int64_t words = problem.options.outlier_threshold > 0 ? divide_up<int64_t>(columns, kRunLength) : 0;
+  const int64_t words = problem.outlier_threshold > 0 ? divide_up<int64_t>(columns, kRunLength) : 0;
   const auto bytes_for = [&](int64_t count) {
     const kl_quantized codes = describe_codes(problem, count);
     return aligned(4 * words) + aligned(codes.parts[KL_PART_SCALES].bytes) + aligned(codes.parts[KL_PART_CODES].bytes);
@@ -46,18 +47,13 @@ void quantize_and_multiply(Call& call, const MatmulProblem& problem) {
   call.expect_work(tokens * (words > 0 ? 2 : 1) * (1 + problem.y.shape[1]));
 
   const kl_tensor outliers = words > 0 ? temporary.vector(0, KL_U32, words) : kl_tensor{};
-  const void* options = words > 0 ? &problem.options : nullptr;
-  const auto input_of = [](const MatmulProblem& part, const Piece& piece) {
-    return Operand("x", Access::kRead, slice(part.x, piece[0]).view);
-  };
+  const op::FindOutliers::Options options{problem.outlier_threshold};
   if (words > 0) {
-    call.run({.operation = "find_outliers",
-              .axes = {Axis{tokens}, Axis{}},
-              .operands =
-                  [&](const Piece& piece) {
-                    return Operands{input_of(problem, piece), {"the outliers", Access::kUpdate, outliers}};
-                  },
-              .options = options});
+    using Op = op::FindOutliers;
+    const auto operands = [&](const Piece& piece) {
+      return Operands{{Op::kX, slice(problem.x, piece[Op::kTokens]).view}, {Op::kOutliers, outliers}};
+    };
+    call.run({.operation = Op::kName, .axes = {Axis{tokens}}, .operands = operands, .options = &options});
   }
   for (int64_t first = 0; first < tokens; first += temporary.length) {
     MatmulProblem part = problem.of_tokens({first, std::min(first + temporary.length, tokens)});
@@ -68,16 +64,16 @@ void quantize_and_multiply(Call& call, const MatmulProblem& problem) {
     codes.parts[KL_PART_SCALES].data = advance(temporary.bytes.data, aligned(4 * words));
     codes.parts[KL_PART_CODES].data =
         advance(codes.parts[KL_PART_SCALES].data, aligned(codes.parts[KL_PART_SCALES].bytes));
+    using Op = op::QuantizeInputs;
     const auto operands = [&](const Piece& piece) {
-      return Operands{input_of(part, piece),
-                      {"the codes of x", Access::kWrite, slice(codes, piece[0])},
-                      {"the outliers", Access::kRead, outliers}};
+      return Operands{{Op::kX, slice(part.x, piece[Op::kTokens]).view},
+                      {Op::kQ, slice(codes, piece[Op::kTokens])},
+                      {Op::kOutliers, outliers}};
     };
-    call.run({.operation = "quantize_inputs",
-              .axes = {Axis{part.tokens()}, Axis{}},
+    call.run({.operation = Op::kName,
+              .axes = {Axis{.length = part.tokens(), .origin = first}},
               .operands = operands,
-              .origin = first,
-              .options = options});
+              .options = &options});
     multiply(call, quantized);
     part.bias = {};
     if (words > 0) multiply(call, part, outliers);

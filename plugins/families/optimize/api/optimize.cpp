@@ -2,8 +2,9 @@
 #include <utility>
 
 #include "core/api/arguments.hpp"
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
 #include "core/formats/optimize/rules.hpp"
+#include "plugins/families/optimize/operations.hpp"
 
 namespace kernlet {
 namespace {
@@ -14,12 +15,15 @@ static_assert(kBlock == KL_MOMENT_BLOCK && KL_OPTIMIZE_MAXIMIZE == 1 && KL_OPTIM
 static_assert(Rule{KL_RULE_ADAM} == Rule::kAdam && Rule{KL_RULE_ADAMW} == Rule::kAdamW &&
               Rule{KL_RULE_LION} == Rule::kLion && Rule{KL_RULE_SGD} == Rule::kSgd);
 
-// Its tensors as vectors, by their roles.
-struct Parameter {
-  std::array<kl_tensor, kRoles> tensors{};
-  std::array<std::string, kRoles> names;
+using Op = op::Optimize;
 
-  [[nodiscard]] int64_t count() const { return tensors[kValues].shape[0]; }
+// Its tensors as vectors, in the slots of the first parameter.
+struct Parameter {
+  std::vector<std::string> names;
+  Operands operands;
+
+  [[nodiscard]] const kl_tensor& values() const { return operands.front().value.view; }
+  [[nodiscard]] int64_t count() const { return values().shape[0]; }
 };
 
 // Absent if it has no type and no data.
@@ -35,8 +39,9 @@ kl_tensor read_optional(const char* name, const kl_tensor& given, int64_t count,
   return vector;
 }
 
-kl_optimize_options read_options(const kl_optimize_options* given) {
-  kl_optimize_options options =
+// Checks all of the options but their tensors.
+kl_optimize_options read_hyperparameters(const kl_optimize_options* given) {
+  const kl_optimize_options options =
       read_struct("options", &required("options", given), KL_OPTIMIZE_MAXIMIZE | KL_OPTIMIZE_NESTEROV);
   if (options.rule < KL_RULE_ADAM || options.rule > KL_RULE_SGD) {
     fail(options.rule > 0 ? KL_UNSUPPORTED : KL_INVALID, "options.rule is {}; expected a KL_RULE_ value", options.rule);
@@ -56,50 +61,58 @@ kl_optimize_options read_options(const kl_optimize_options* given) {
     fail(KL_INVALID, "options.epsilon is {}; Adam divides by it, so expected at least {}", options.epsilon, 1 / kLarge);
   if (options.rule != KL_RULE_SGD && (options.dampening != 0 || (options.flags & KL_OPTIMIZE_NESTEROV) != 0))
     fail(KL_INVALID, "options.dampening and KL_OPTIMIZE_NESTEROV are only for KL_RULE_SGD");
+  return options;
+}
+
+kl_optimize_options read_options(const kl_optimize_options* given) {
+  kl_optimize_options options = read_hyperparameters(given);
   options.rate = read_optional("options.rate", options.rate, 1, {KL_F32, KL_F64});
   options.skipped = read_optional("options.skipped", options.skipped, 1, {KL_I64});
   return options;
 }
 
 Parameter read_parameter(int64_t index, const kl_parameter* stored, const kl_optimize_options& options) {
-  constexpr const char* kNames[kRoles] = {"values", "gradient",      "first", "first_scales",
-                                          "second", "second_scales", "step"};
   const std::string name = formatted("parameters[{}]", index);
   const kl_parameter given = read_struct(name.c_str(), stored);
   Parameter parameter;
-  for (int role = 0; role < kRoles; ++role) parameter.names[role] = name + '.' + kNames[role];
-  const char* values_name = parameter.names[kValues].c_str();
-  parameter.tensors[kValues] = as_vector(values_name, read_float_tensor(values_name, &given.values));
+  parameter.names.reserve(Op::kTensorsInParameter);  // The operands point into them.
+  const auto named = [&](const TensorSlot& slot) {
+    return slot.named(parameter.names.emplace_back(name + '.' + slot.name).c_str());
+  };
+  const TensorSlot values = named(Op::kValues);
+  parameter.operands.emplace_back(values, as_vector(values.name, read_float_tensor(values.name, &given.values)));
 
-  const auto read = [&](Role role, const kl_tensor& tensor, bool is_needed, int64_t count,
+  const auto read = [&](const TensorSlot& slot, const kl_tensor& tensor, bool is_needed, int64_t count,
                         std::initializer_list<int32_t> types) {
-    const char* own_name = parameter.names[role].c_str();
-    if (!is_needed && tensor.dtype != 0) fail(KL_INVALID, "{} is given, but this rule or state has none", own_name);
-    parameter.tensors[role] = read_optional(own_name, tensor, count, types);
-    if (is_needed && tensor.dtype == 0) fail(KL_INVALID, "{} is missing", own_name);
+    const TensorSlot own = named(slot);
+    if (!is_needed && tensor.dtype != 0) fail(KL_INVALID, "{} is given, but this rule or state has none", own.name);
+    parameter.operands.emplace_back(own, read_optional(own.name, tensor, count, types));
+    if (is_needed && tensor.dtype == 0) fail(KL_INVALID, "{} is missing", own.name);
   };
   const int64_t count = parameter.count();
   const int64_t blocks = divide_up<int64_t>(count, kBlock);
   const bool has_second = optimize::Settings::of(options).has_second();
   const bool is_coded = given.first.dtype == KL_U8;
-  read(kGradient, given.gradient, true, count, {given.values.dtype});
-  read(kFirst, given.first, true, count, {KL_U8, KL_F32});
-  read(kFirstScales, given.first_scales, is_coded, blocks, {KL_F32});
-  read(kSecond, given.second, has_second, count, {given.first.dtype});
-  read(kSecondScales, given.second_scales, has_second && is_coded, blocks, {KL_F32});
-  parameter.tensors[kStep] = read_optional(parameter.names[kStep].c_str(), given.step, 1, {KL_F32, KL_I32, KL_I64});
-  if (parameter.tensors[kStep].dtype == 0 && options.step < 1)
+  const bool has_step = given.step.dtype != 0;
+  read(Op::kGradient, given.gradient, true, count, {given.values.dtype});
+  read(Op::kFirst, given.first, true, count, {KL_U8, KL_F32});
+  read(Op::kFirstScales, given.first_scales, is_coded, blocks, {KL_F32});
+  read(Op::kSecond, given.second, has_second, count, {given.first.dtype});
+  read(Op::kSecondScales, given.second_scales, has_second && is_coded, blocks, {KL_F32});
+  read(Op::kStep, given.step, has_step, 1, {KL_F32, KL_I32, KL_I64});
+  if (!has_step && options.step < 1)
     fail(KL_INVALID, "options.step is {} and {} has none of its own; the first step is 1", options.step, name);
   return parameter;
 }
 
-void append(Operands& operands, const Parameter& parameter, Range values) {
+// As the job's parameter of that number.
+void append(Operands& operands, int number, const Parameter& parameter, Range values) {
   const Range blocks{values.begin / kBlock, divide_up<int64_t>(values.end, kBlock)};
-  for (int role = 0; role < kRoles; ++role) {
-    const Range own = role == kStep ? Range{0, 1} : (role == kFirstScales || role == kSecondScales ? blocks : values);
-    operands.emplace_back(parameter.names[role].c_str(),
-                          role == kGradient || role == kStep ? Access::kRead : Access::kUpdate,
-                          slice(parameter.tensors[role], own));
+  for (const Operand& whole : parameter.operands) {
+    const bool has_scales = whole.index == Op::kFirstScales.index || whole.index == Op::kSecondScales.index;
+    const Range own = whole.index == Op::kStep.index ? Range{0, 1} : (has_scales ? blocks : values);
+    operands.emplace_back(Op::of_parameter(number, {whole.index, whole.name, whole.access}),
+                          slice(whole.value.view, own));
   }
 }
 
@@ -114,23 +127,24 @@ void step_all(Call& call, int64_t count, const kl_parameter* given, const kl_opt
     Parameter parameter = read_parameter(index, stored, options);
     if (parameter.count() > 0) parameters.push_back(std::move(parameter));
   }
-  const Operands shared = {{"options.rate", Access::kRead, std::exchange(options.rate, {})},
-                           {"options.skipped", Access::kUpdate, std::exchange(options.skipped, {})}};
+  const Operands shared = {{Op::kRate, std::exchange(options.rate, {})},
+                           {Op::kSkipped, std::exchange(options.skipped, {})}};
   const auto operands_of = [&](int32_t dtype) {
     Operands operands = shared;
-    operands.reserve(kSharedOperands + parameters.size() * kRoles);
+    operands.reserve(shared.size() + parameters.size() * Op::kTensorsInParameter);
+    int number = 0;
     for (const Parameter& each : parameters) {
-      if (dtype == 0 || each.tensors[kValues].dtype == dtype) append(operands, each, {0, each.count()});
+      if (dtype == 0 || each.values().dtype == dtype) append(operands, number++, each, {0, each.count()});
     }
     return operands;
   };
-  call.begin(operands_of(0), {"optimize"});
+  call.begin(operands_of(0), {Op::kName});
 
   if (call.is_on_gpu() && !call.is_staged()) {
     for (const int32_t dtype : {KL_F32, KL_F16, KL_BF16}) {
-      if (std::ranges::none_of(parameters, [&](const Parameter& each) { return each.tensors[kValues].dtype == dtype; }))
+      if (std::ranges::none_of(parameters, [&](const Parameter& each) { return each.values().dtype == dtype; }))
         continue;
-      call.run({.operation = "optimize",
+      call.run({.operation = Op::kName,
                 .axes = {},
                 .operands = [&](const Piece&) { return operands_of(dtype); },
                 .options = &options});
@@ -143,13 +157,10 @@ void step_all(Call& call, int64_t count, const kl_parameter* given, const kl_opt
   for (const Parameter& each : parameters) {
     const auto operands = [&](const Piece& piece) {
       Operands own = shared;
-      append(own, each, piece[0]);
+      append(own, 0, each, piece[0]);
       return own;
     };
-    call.run({.operation = "optimize",
-              .axes = {Axis{each.count(), kBlock}, Axis{}},
-              .operands = operands,
-              .options = &options});
+    call.run({.operation = Op::kName, .axes = {Axis{each.count(), kBlock}}, .operands = operands, .options = &options});
   }
 }
 
@@ -161,4 +172,36 @@ using namespace kernlet;
 kl_status kl_optimize(kl_context* context, int64_t count, const kl_parameter* parameters,
                       const kl_optimize_options* options, const kl_call* call) {
   return run_operation(__func__, context, call, [&](Call& current) { step_all(current, count, parameters, options); });
+}
+
+kl_status kl_optimize_plan(kl_context* context, int64_t count, const kl_parameter* parameters,
+                           const kl_optimize_options* options, const kl_plan_options* plan_options, kl_plan** plan) {
+  static constexpr TensorField kInParameter[] = {
+      KL_TENSOR_FIELD(kl_parameter, values), KL_TENSOR_FIELD(kl_parameter, gradient),
+      KL_TENSOR_FIELD(kl_parameter, first),  KL_TENSOR_FIELD(kl_parameter, first_scales),
+      KL_TENSOR_FIELD(kl_parameter, second), KL_TENSOR_FIELD(kl_parameter, second_scales),
+      KL_TENSOR_FIELD(kl_parameter, step)};
+  static constexpr TensorField kInOptions[] = {KL_TENSOR_FIELD(kl_optimize_options, rate),
+                                               KL_TENSOR_FIELD(kl_optimize_options, skipped)};
+  return plan_operation(
+      {__func__, context, plan_options, plan},
+      [count](Call& call, const auto*... kept) { step_all(call, count, kept...); },
+      growable("parameters", parameters, kInParameter, count), growable("options", options, kInOptions));
+}
+
+kl_status kl_optimize_launch(kl_plan* plan, void* const* addresses, int64_t count, const kl_optimize_options* options,
+                             const kl_call* call) {
+  return guarded(__func__, [&] {
+    Plan& own = plan_of(plan);
+    if (own.function() != "kl_optimize_plan")
+      fail(KL_INVALID, "plan is from {}; expected one from kl_optimize_plan", own.function());
+    const auto& planned = *static_cast<const kl_optimize_options*>(own.options());
+    kl_optimize_options numbers = read_hyperparameters(options);
+    numbers.rate = numbers.skipped = {};
+    if (numbers.rule != planned.rule)
+      fail(KL_INVALID, "options.rule is {}; expected the plan's, {}", numbers.rule, planned.rule);
+    if (numbers.step < 1 && planned.step >= 1)
+      fail(KL_INVALID, "options.step is {}; the first step is 1", numbers.step);
+    own.launch(addresses, count, read_call(call), {&numbers, offsetof(kl_optimize_options, rate)});
+  });
 }

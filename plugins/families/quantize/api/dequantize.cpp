@@ -1,5 +1,6 @@
 #include "core/api/arguments.hpp"
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
+#include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet {
 namespace {
@@ -13,10 +14,10 @@ void dequantize(Call& call, const kl_quantized* given_q, const kl_tensor* given_
   const kl_quantized q = flattened(shaped_q);
   const kl_tensor y = as_vector("y", shaped_y);
 
-  const Step step{"dequantize", {Axis{y.shape[0], cut_step_in_values(q)}, Axis{}}, [&](const Piece& piece) {
-                    return Operands{{"q", Access::kRead, slice_values(q, piece[0])},
-                                    {"y", Access::kWrite, slice(y, piece[0])},
-                                    {"indices", Access::kRead, kl_tensor{}}};
+  using Op = op::Dequantize;
+  const Step step{Op::kName, {Axis{y.shape[0], cut_step_in_values(q)}}, [&](const Piece& piece) {
+                    return Operands{{Op::kQ, slice_values(q, piece[Op::kWanted])},
+                                    {Op::kY, slice(y, piece[Op::kWanted])}};
                   }};
   call.begin(step.operands(whole_of(step.axes)), {step.operation});
   call.run(step);
@@ -35,4 +36,11 @@ kl_status kl_dequantize(kl_context* context, const kl_quantized* q, const kl_ten
 kl_status kl_dequantize_scratch(kl_context* context, const kl_quantized* q, const kl_tensor* y,
                                 const kl_dequantize_options* options, uint64_t* bytes) {
   return measure_operation(__func__, context, bytes, [&](Call& current) { dequantize(current, q, y, options); });
+}
+
+kl_status kl_dequantize_plan(kl_context* context, const kl_quantized* q, const kl_tensor* y,
+                             const kl_dequantize_options* options, const kl_plan_options* plan_options,
+                             kl_plan** plan) {
+  return plan_operation({__func__, context, plan_options, plan}, &dequantize, argument("q", q), argument("y", y),
+                        growable("options", options));
 }

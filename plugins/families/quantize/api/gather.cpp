@@ -1,6 +1,7 @@
 #include "core/api/arguments.hpp"
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
 #include "core/formats/selection.hpp"
+#include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet {
 namespace {
@@ -32,6 +33,7 @@ Range rows_named(const kl_tensor& indices, const kl_quantized& q) {
 
 void gather(Call& call, const kl_quantized* given_q, const kl_tensor* given_indices, const kl_tensor* given_y,
             const kl_gather_options* options) {
+  using Op = op::Dequantize;
   read_struct("options", options);
   kl_quantized q = read_weights("q", "q.view", given_q);
   const kl_tensor shaped_indices = read_tensor("indices", given_indices);
@@ -39,28 +41,28 @@ void gather(Call& call, const kl_quantized* given_q, const kl_tensor* given_indi
   check_shapes(q.view, shaped_indices, shaped_y);
   const bool is_plain = q.format == KL_FORMAT_DENSE;
   if (is_plain) q.view = as_matrix("q", q.view);
-  const char* operation = is_plain ? "gather_plain" : "dequantize";
+  const char* operation = is_plain ? op::GatherPlain::kName : Op::kName;
   const kl_tensor indices = as_vector("indices", shaped_indices);
   const kl_tensor y = as_vector("y", shaped_y);
-  call.begin({{"q", Access::kRead, q}, {"indices", Access::kRead, indices}, {"y", Access::kWrite, y}}, {operation});
+  call.begin({{Op::kQ, q}, {Op::kIndices, indices}, {Op::kY, y}}, {operation});
   if (y.shape[0] == 0) return;
 
   const int64_t columns = q.view.shape[1];
   const Range rows = call.is_staged() && indices.device == KL_CPU ? rows_named(indices, q) : Range{0, q.view.shape[0]};
   // Each piece of y stays where it is while the pieces of q pass, and each of those fills the rows that it holds.
   const auto operands = [&](const Piece& piece) {
-    const auto& [wanted, held] = piece;
-    return Operands{{"q", Access::kRead, slice(q, {rows.begin + held.begin, rows.begin + held.end})},
-                    {"y", Access::kWrite, slice(y, {wanted.begin * columns, wanted.end * columns})},
-                    {"indices", Access::kRead, slice(indices, wanted)}};
+    const Range wanted = piece[Op::kWanted];
+    const Range held = piece[Op::kTableRows];
+    return Operands{{Op::kQ, slice(q, {rows.begin + held.begin, rows.begin + held.end})},
+                    {Op::kY, slice(y, {wanted.begin * columns, wanted.end * columns})},
+                    {Op::kIndices, slice(indices, wanted)}};
   };
   // A table that is in place is never cut.
   const int64_t step = call.is_staged() && q.view.device == KL_CPU ? cut_step(q) : rows.length();
   call.run({.operation = operation,
-            .axes = {Axis{indices.shape[0]}, Axis{rows.length(), step}},
-            .operands = operands,
-            .second_origin = rows.begin,
-            .second_length = q.view.shape[0]});
+            .axes = {Axis{indices.shape[0]},
+                     Axis{.length = rows.length(), .step = step, .origin = rows.begin, .whole = q.view.shape[0]}},
+            .operands = operands});
 }
 
 }  // namespace
@@ -76,4 +78,10 @@ kl_status kl_gather(kl_context* context, const kl_quantized* q, const kl_tensor*
 kl_status kl_gather_scratch(kl_context* context, const kl_quantized* q, const kl_tensor* indices, const kl_tensor* y,
                             const kl_gather_options* options, uint64_t* bytes) {
   return measure_operation(__func__, context, bytes, [&](Call& current) { gather(current, q, indices, y, options); });
+}
+
+kl_status kl_gather_plan(kl_context* context, const kl_quantized* q, const kl_tensor* indices, const kl_tensor* y,
+                         const kl_gather_options* options, const kl_plan_options* plan_options, kl_plan** plan) {
+  return plan_operation({__func__, context, plan_options, plan}, &gather, argument("q", q),
+                        argument("indices", indices), argument("y", y), growable("options", options));
 }

@@ -1,6 +1,7 @@
 #include "core/api/arguments.hpp"
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
 #include "core/formats/formats.hpp"
+#include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet {
 namespace {
@@ -18,6 +19,7 @@ struct Extras {
 
 // Encodes a range of x.
 void encode_values(Call& call, const kl_tensor& x, kl_quantized q, Range values, const Extras& extras) {
+  using Op = op::Quantize;
   q.parts[KL_PART_TABLE] = {};
   if (extras.scales.dtype != 0) {
     q.flags &= ~uint32_t{KL_QUANTIZED_NESTED};
@@ -26,31 +28,34 @@ void encode_values(Call& call, const kl_tensor& x, kl_quantized q, Range values,
   const auto operands = [&](const Piece& piece) {
     const Range own{values.begin + piece[0].begin, values.begin + piece[0].end};
     const Range blocks{piece[0].begin / q.block_size, divide_up<int64_t>(piece[0].end, q.block_size)};
-    return Operands{{"x", Access::kRead, slice(x, own)},
-                    {"q", Access::kWrite, slice_values(q, own)},
-                    {"scales", Access::kWrite, slice(extras.scales, blocks)},
-                    {"given", Access::kRead, extras.given}};
+    return Operands{{Op::kX, slice(x, own)},
+                    {Op::kQ, slice_values(q, own)},
+                    {Op::kScales, slice(extras.scales, blocks)},
+                    {Op::kGiven, extras.given}};
   };
-  call.run({"quantize", {Axis{values.length(), cut_step_in_values(q)}, Axis{}}, operands, values.begin});
+  call.run(
+      {Op::kName, {Axis{.length = values.length(), .step = cut_step_in_values(q), .origin = values.begin}}, operands});
 }
 
 void sum_scales(Call& call, const kl_tensor& scales, const kl_tensor& sums) {
-  call.run({"sum_scales", {Axis{scales.shape[0]}, Axis{}}, [&](const Piece& piece) {
-              return Operands{{"scales", Access::kRead, slice(scales, piece[0])}, {"sums", Access::kUpdate, sums}};
+  using Op = op::SumScales;
+  call.run({Op::kName, {Axis{scales.shape[0]}}, [&](const Piece& piece) {
+              return Operands{{Op::kScales, slice(scales, piece[0])}, {Op::kSums, sums}};
             }});
 }
 
 // An empty tensor still has its table and offset written, so this step is never empty.
 void nest_scales(Call& call, const kl_tensor& scales, const kl_tensor& sums, kl_quantized q) {
+  using Op = op::NestScales;
   const int64_t blocks = scales.shape[0];
   q.parts[KL_PART_CODES] = {};
   const auto operands = [&](const Piece& piece) {
     const Range values{piece[0].begin * q.block_size, std::min(piece[0].end * q.block_size, q.view.shape[0])};
-    return Operands{{"scales", Access::kRead, slice(scales, {piece[0].begin, std::min(piece[0].end, blocks)})},
-                    {"sums", Access::kRead, sums},
-                    {"q", Access::kWrite, slice(q, values)}};
+    return Operands{{Op::kScales, slice(scales, {piece[0].begin, std::min(piece[0].end, blocks)})},
+                    {Op::kSums, sums},
+                    {Op::kQ, slice(q, values)}};
   };
-  call.run({"nest_scales", {Axis{std::max<int64_t>(blocks, 1), nested::kGroupSize}, Axis{}}, operands});
+  call.run({Op::kName, {Axis{std::max<int64_t>(blocks, 1), nested::kGroupSize}}, operands});
 }
 
 // No scale can be nested before the mean of all is known. If they do not all fit the temporary, the second pass
@@ -87,9 +92,8 @@ void quantize_nested(Call& call, const kl_tensor& x, const kl_quantized& q) {
 void quantize_with_table(Call& call, const kl_tensor& x, const kl_quantized& q, const kl_tensor& table) {
   const kl_tensor own_table = floats_of(q, KL_PART_TABLE);
   call.expect_work(1 + x.shape[0]);
-  call.run({"set_table", {}, [&](const Piece&) {
-              return Operands{{"options.table", Access::kRead, table}, {"the table", Access::kWrite, own_table}};
-            }});
+  using Op = op::SetTable;
+  call.run({Op::kName, {}, [&](const Piece&) { return Operands{{Op::kGiven, table}, {Op::kTable, own_table}}; }});
   encode_values(call, x, q, {0, x.shape[0]}, {.given = own_table});
 }
 
@@ -97,8 +101,9 @@ void quantize_with_one_scale(Call& call, const kl_tensor& x, const kl_quantized&
   const kl_tensor largest = call.temporary({}, [](const Piece&) { return kAlignment; }).vector(0, KL_F32, 1);
   call.expect_work(2 * x.shape[0]);
   call.zero(largest);
-  call.run({"find_largest", {Axis{x.shape[0], kRunLength}, Axis{}}, [&](const Piece& piece) {
-              return Operands{{"x", Access::kRead, slice(x, piece[0])}, {"largest", Access::kUpdate, largest}};
+  using Op = op::FindLargest;
+  call.run({Op::kName, {Axis{x.shape[0], kRunLength}}, [&](const Piece& piece) {
+              return Operands{{Op::kX, slice(x, piece[0])}, {Op::kLargest, largest}};
             }});
   encode_values(call, x, q, {0, x.shape[0]}, {.given = largest});
 }
@@ -136,20 +141,19 @@ void quantize(Call& call, const kl_tensor* given_x, const kl_quantized* given_q,
   const kl_tensor x = as_vector("x", shaped_x);
   const kl_quantized q = flattened(shaped_q);
   const kl_tensor table = read_table(given_table, q);
-  const Operands operands = {
-      {"x", Access::kRead, x}, {"q", Access::kWrite, q}, {"options.table", Access::kRead, table}};
+  const Operands operands = {{op::Quantize::kX, x}, {op::Quantize::kQ, q}, {op::SetTable::kGiven, table}};
 
   if ((q.flags & KL_QUANTIZED_NESTED) != 0) {
-    call.begin(operands, {"quantize", "sum_scales", "nest_scales"});
+    call.begin(operands, {op::Quantize::kName, op::SumScales::kName, op::NestScales::kName});
     quantize_nested(call, x, q);
   } else if (q.format == KL_FORMAT_MAP8) {
-    call.begin(operands, {"quantize", "set_table"});
+    call.begin(operands, {op::Quantize::kName, op::SetTable::kName});
     quantize_with_table(call, x, q, table);
   } else if (q.block_rows == KL_BLOCK_WHOLE) {
-    call.begin(operands, {"quantize", "find_largest"});
+    call.begin(operands, {op::Quantize::kName, op::FindLargest::kName});
     quantize_with_one_scale(call, x, q);
   } else {
-    call.begin(operands, {"quantize"});
+    call.begin(operands, {op::Quantize::kName});
     encode_values(call, x, q, {0, x.shape[0]}, {});
   }
 }
@@ -167,4 +171,11 @@ kl_status kl_quantize(kl_context* context, const kl_tensor* x, const kl_quantize
 kl_status kl_quantize_scratch(kl_context* context, const kl_tensor* x, const kl_quantized* q,
                               const kl_quantize_options* options, uint64_t* bytes) {
   return measure_operation(__func__, context, bytes, [&](Call& current) { quantize(current, x, q, options); });
+}
+
+kl_status kl_quantize_plan(kl_context* context, const kl_tensor* x, const kl_quantized* q,
+                           const kl_quantize_options* options, const kl_plan_options* plan_options, kl_plan** plan) {
+  static constexpr TensorField kInOptions[] = {KL_TENSOR_FIELD(kl_quantize_options, table)};
+  return plan_operation({__func__, context, plan_options, plan}, &quantize, argument("x", x), argument("q", q),
+                        growable("options", options, kInOptions));
 }

@@ -60,21 +60,19 @@ kl_tensor read_indices(const char* name, const kl_tensor& given, std::initialize
 
 }  // namespace
 
-Operand Runs::part(Access access, Range batches, Range items) const {
-  if (!exists()) return {name, access, kl_tensor{}};
-  return {name, access,
-          slice(matrix, batch.empty() ? Range{0, 1} : batches, {items.begin * item_bytes, items.end * item_bytes})};
+kl_tensor Runs::part(Range batches, Range items) const {
+  if (!exists()) return {};
+  return slice(matrix, batch.empty() ? Range{0, 1} : batches, {items.begin * item_bytes, items.end * item_bytes});
 }
 
-Operand DenseMatrices::part(Access access, Range batches, Range of_rows, Range of_columns) const {
+kl_tensor DenseMatrices::part(Range batches, Range of_rows, Range of_columns) const {
   if (batch.empty()) batches = {0, 1};
   const int64_t each = by_columns ? columns : rows;
   const Range own = by_columns ? of_columns : of_rows;
   const Range along = by_columns ? of_rows : of_columns;
   const Range all =
       batches.length() == 0 ? Range{} : Range{batches.begin * each + own.begin, (batches.end - 1) * each + own.end};
-  return {name, access,
-          slice(lines, all, {sparse::bytes_for(dtype, along.begin), sparse::bytes_for(dtype, along.end)})};
+  return slice(lines, all, {sparse::bytes_for(dtype, along.begin), sparse::bytes_for(dtype, along.end)});
 }
 
 void DenseMatrices::require_shape(int64_t expected_rows, int64_t expected_columns) const {
@@ -96,7 +94,7 @@ sparse::Pattern SparseMatrix::pattern() const {
           is_two_of_four()};
 }
 
-Operands SparseMatrix::part(Access of_values, const SparsePart& part) const {
+Operands SparseMatrix::part(const TensorSlot& of_values, const SparsePart& part) const {
   using sparse::two_of_four::kBlockRows;
   const auto words_before = [&](int64_t row) {
     return static_cast<int64_t>(divide_up<int64_t>(row, kBlockRows) * sparse::two_of_four::slots_for(columns));
@@ -104,14 +102,14 @@ Operands SparseMatrix::part(Access of_values, const SparsePart& part) const {
   const Range own_offsets{part.rows.begin / vector_length, divide_up<int64_t>(part.rows.end, vector_length) + 1};
   const Range own_indices =
       is_two_of_four() ? Range{words_before(part.rows.begin), words_before(part.rows.end)} : part.entries;
-  return {{names.offsets, Access::kRead, slice(offsets, own_offsets)},
-          {names.indices, Access::kRead, slice(indices, own_indices)},
-          values.part(of_values, part.batches, part.entries)};
+  return {{op::OnSparse::kOffsets.named(names.offsets), slice(offsets, own_offsets)},
+          {op::OnSparse::kIndices.named(names.indices), slice(indices, own_indices)},
+          values.in(of_values, part.batches, part.entries)};
 }
 
 Operands SparseMatrix::whole(Access access) const {
-  Operands all = part(access, {{}, {0, rows}, {0, columns}, {0, entries}, {}});
-  all.push_back(scales.part(access, {}, {0, rows}));
+  Operands all = part(op::OnSparse::kValues, {{}, {0, rows}, {0, columns}, {0, entries}, {}});
+  all.emplace_back(scales.name, access, scales.part({}, {0, rows}));
   for (Operand& operand : all) operand.access = access;
   return all;
 }

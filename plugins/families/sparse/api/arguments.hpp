@@ -4,6 +4,7 @@
 #include "core/base/tensors.hpp"
 #include "core/formats/sparse/pattern.hpp"
 #include "core/runtime/operand.hpp"
+#include "plugins/families/sparse/operations.hpp"
 
 namespace kernlet {
 
@@ -25,7 +26,10 @@ struct Runs {
   int64_t item_bytes = 0;  // Of what `part` counts in: a vector, a row of 2:4, or a scale.
 
   [[nodiscard]] bool exists() const { return dtype != 0; }
-  [[nodiscard]] Operand part(Access access, Range batches, Range items) const;
+  [[nodiscard]] kl_tensor part(Range batches, Range items) const;
+  [[nodiscard]] Operand in(const TensorSlot& slot, Range batches, Range items) const {
+    return {slot.named(name), part(batches, items)};
+  }
 };
 
 struct DenseMatrices {
@@ -38,7 +42,11 @@ struct DenseMatrices {
   bool by_columns;
 
   // Several matrices are taken whole.
-  [[nodiscard]] Operand part(Access access, Range batches, Range of_rows, Range of_columns) const;
+  [[nodiscard]] kl_tensor part(Range batches, Range of_rows, Range of_columns) const;
+  [[nodiscard]] Operand in(const TensorSlot& slot, Range batches, Range of_rows, Range of_columns) const {
+    return {slot.named(name), part(batches, of_rows, of_columns)};
+  }
+  [[nodiscard]] op::OnSparse::Elements elements() const { return {dtype, by_columns}; }
   void require_shape(int64_t expected_rows, int64_t expected_columns) const;
 };
 
@@ -67,7 +75,7 @@ struct SparseMatrix {
   [[nodiscard]] int64_t bands() const { return divide_up<int64_t>(rows, vector_length); }
   [[nodiscard]] sparse::Pattern pattern() const;
   // The offsets, the indices and the values.
-  [[nodiscard]] Operands part(Access of_values, const SparsePart& part) const;
+  [[nodiscard]] Operands part(const TensorSlot& of_values, const SparsePart& part) const;
   // Those and the scales, of a matrix with no batch.
   [[nodiscard]] Operands whole(Access access) const;
   void require_vectors() const;

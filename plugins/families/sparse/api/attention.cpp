@@ -4,8 +4,9 @@
 #include <utility>
 
 #include "core/api/arguments.hpp"
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
 #include "core/formats/row_int8.hpp"
+#include "plugins/families/quantize/operations.hpp"
 #include "plugins/families/sparse/api/work.hpp"
 
 namespace kernlet {
@@ -90,7 +91,7 @@ struct Intermediates {
 };
 
 DenseMatrices heads_of(DenseMatrices dense, Range heads) {
-  dense.lines = dense.part(Access::kRead, heads, {0, dense.rows}, {0, dense.columns}).value.view;
+  dense.lines = dense.part(heads, {0, dense.rows}, {0, dense.columns});
   dense.batch = {heads.length()};
   return dense;
 }
@@ -107,12 +108,14 @@ void quantize_rows(Call& call, const DenseMatrices& input, const kl_tensor& code
   values.data = input.lines.data;
   values.device = input.lines.device;
   values.device_id = input.lines.device_id;
+  using Op = op::QuantizeInputs;
   const auto operands = [&](const Piece& piece) {
-    return Operands{{input.name, Access::kRead, slice(values, piece[0], {0, input.columns})},
-                    {"the codes", Access::kWrite, slice(q, piece[0])},
-                    {"the outliers", Access::kRead, kl_tensor{}}};
+    return Operands{{Op::kX.named(input.name), slice(values, piece[Op::kTokens], {0, input.columns})},
+                    {Op::kQ, slice(q, piece[Op::kTokens])}};
   };
-  call.run({.operation = "quantize_inputs", .axes = {Axis{values.shape[0]}, Axis{}}, .operands = operands});
+  const Op::Options without_outliers;
+  call.run(
+      {.operation = Op::kName, .axes = {Axis{values.shape[0]}}, .operands = operands, .options = &without_outliers});
 }
 
 // The problem of some heads, once they are quantized. Its scale then also undoes that of the codes of q and k.
@@ -122,7 +125,7 @@ Attention heads_of(Attention all, Range heads, const Intermediates& between) {
         all.quantizes ? read_matrices(all.inputs[i].name, &between.codes[i]) : heads_of(all.inputs[i], heads);
   all.y = heads_of(all.y, heads);
   if (Runs& mask = all.mask.values; !mask.batch.empty()) {
-    mask.matrix = mask.part(Access::kRead, heads, {0, all.mask.entries}).value.view;
+    mask.matrix = mask.part(heads, {0, all.mask.entries});
     mask.batch = {heads.length()};
   }
   if (all.quantizes) all.scale /= RowInt8::kLargestCode * RowInt8::kLargestCode;
@@ -142,32 +145,27 @@ std::vector<SparseWork> three_steps(const Attention& some, const Intermediates& 
 }
 
 SparseWork one_step(const Attention& some, const Intermediates& between) {
-  kl_sparse_piece options{};
-  options.scale = some.scale;
-  options.flags = some.y.by_columns ? +KL_PIECE_6_BY_COLUMNS : 0;
-  options.dtypes[1] = some.inputs[0].dtype;
-  options.dtypes[2] = some.y.dtype;
+  using Op = op::SparseAttention;
+  Op::Options options{.scale = some.scale};
+  for (const TensorSlot& slot : {Op::kQ, Op::kK, Op::kV}) options.elements[slot.index].dtype = some.inputs[0].dtype;
+  options.elements[Op::kY.index] = some.y.elements();
   std::array<Runs, 3> scales;
   for (size_t i = 0; i < scales.size(); ++i)
     scales[i] = read_scales("the scales", between.scales[i], some.inputs[i].rows);
   const auto operands = [=](const SparsePart& part) {
     const auto& [q, k, v] = some.inputs;
-    Operands each = some.mask.part(Access::kRead, part);
-    each.insert(each.end(), {q.part(Access::kRead, part.batches, part.rows, part.length),
-                             k.part(Access::kRead, part.batches, part.columns, part.length),
-                             v.part(Access::kRead, part.batches, part.columns, {0, v.columns}),
-                             some.y.part(Access::kWrite, part.batches, part.rows, {0, v.columns})});
-    for (size_t i = 0; i < scales.size(); ++i)
-      each.push_back(scales[i].part(Access::kRead, part.batches, i == 0 ? part.rows : part.columns));
+    const auto& [q_scales, k_scales, v_scales] = scales;
+    Operands each = some.mask.part(Op::kValues, part);
+    each.insert(
+        each.end(),
+        {q.in(Op::kQ, part.batches, part.rows, part.length), k.in(Op::kK, part.batches, part.columns, part.length),
+         v.in(Op::kV, part.batches, part.columns, {0, v.columns}),
+         some.y.in(Op::kY, part.batches, part.rows, {0, v.columns}), q_scales.in(Op::kQScales, part.batches, part.rows),
+         k_scales.in(Op::kKScales, part.batches, part.columns), v_scales.in(Op::kVScales, part.batches, part.columns)});
     return each;
   };
-  return {"sparse_attention",
-          some.mask,
-          element_count(some.y.batch),
-          some.inputs[0].columns,
-          SparseWork::Cut::kNothing,
-          options,
-          operands};
+  return {Op::kName, some.mask, element_count(some.y.batch), some.inputs[0].columns, SparseWork::Cut::kNothing,
+          options,   operands};
 }
 
 // False if there is no room for the k and v of a head, and the caller has not asked for this kernel.
@@ -210,10 +208,12 @@ void attend(Call& call, const Attention& all) {
   const int64_t heads = element_count(all.y.batch);
   if (!checked_size(std::array<int64_t, 3>{heads, all.mask.entries, all.mask.vector_length}, sizeof(float)))
     fail(KL_UNSUPPORTED, "mask has too many entries for this batch");
-  Operands operands = all.mask.part(Access::kRead, {{0, heads}, {0, all.mask.rows}, {}, {0, all.mask.entries}, {}});
+  Operands operands =
+      all.mask.part(op::OnSparse::kValues, {{0, heads}, {0, all.mask.rows}, {}, {0, all.mask.entries}, {}});
   for (const DenseMatrices& input : all.inputs) operands.emplace_back(input.name, Access::kRead, input.lines);
   operands.emplace_back("y", Access::kWrite, all.y.lines);
-  call.begin(operands, {"quantize_inputs", "sddmm", "sparse_softmax", "spmm", "sparse_attention"});
+  call.begin(operands, {op::SparseAttention::kName, op::Sddmm::kName, op::SparseSoftmax::kName, op::Spmm::kName,
+                        op::QuantizeInputs::kName});
   if (element_count(all.y.lines) == 0) return;
 
   const Intermediates unplaced(all, heads, false, {});
@@ -244,4 +244,15 @@ kl_status kl_sparse_attention_scratch(kl_context* context, const kl_tensor* q, c
                                       const kl_sparse_attention_options* options, uint64_t* bytes) {
   return measure_operation(__func__, context, bytes,
                            [&](Call& current) { attend(current, read_attention({q, k, v}, mask, y, options)); });
+}
+
+kl_status kl_sparse_attention_plan(kl_context* context, const kl_tensor* q, const kl_tensor* k, const kl_tensor* v,
+                                   const kl_sparse* mask, const kl_tensor* y,
+                                   const kl_sparse_attention_options* options, const kl_plan_options* plan_options,
+                                   kl_plan** plan) {
+  const auto operation = [](Call& call, const kl_tensor* q, const kl_tensor* k, const kl_tensor* v,
+                            const auto*... rest) { attend(call, read_attention({q, k, v}, rest...)); };
+  return plan_operation({__func__, context, plan_options, plan}, operation, argument("q", q), argument("k", k),
+                        argument("v", v), growable("mask", mask, kInSparse), argument("y", y),
+                        growable("options", options));
 }

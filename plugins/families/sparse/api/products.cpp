@@ -1,5 +1,5 @@
 // SpMM and SDDMM.
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
 #include "plugins/families/sparse/api/work.hpp"
 
 namespace kernlet {
@@ -29,16 +29,6 @@ void require_types(const Typed& a, const Typed& b, const Typed& c, bool is_scale
     fail(KL_INVALID, "{}.dtype is {}; with scales it must be f32, f16 or bf16", c.name, dtype_name(c.dtype));
 }
 
-kl_sparse_piece options_for(double scale, const DenseMatrices& operand_4, const DenseMatrices& operand_6) {
-  kl_sparse_piece options{};
-  options.scale = scale;
-  options.flags =
-      (operand_4.by_columns ? +KL_PIECE_4_BY_COLUMNS : 0) | (operand_6.by_columns ? +KL_PIECE_6_BY_COLUMNS : 0);
-  options.dtypes[1] = operand_4.dtype;
-  options.dtypes[2] = operand_6.dtype;
-  return options;
-}
-
 void spmm(Call& call, const kl_sparse* a, const kl_tensor* b, const kl_tensor* c, const kl_spmm_options* options) {
   const SparseMatrix left = read_sparse(KL_SPARSE_NAMES("a"), a);
   const DenseMatrices right = read_matrices("b", b);
@@ -66,15 +56,19 @@ SparseWork spmm_work(const SparseMatrix& a, const DenseMatrices& b, const DenseM
   require_batch(b.name, b.batch, c.name, c.batch);
   for (const Runs* runs : {&a.values, &a.scales, &b_scales}) require_batch(runs->name, runs->batch, c.name, c.batch);
 
+  using Op = op::Spmm;
+  Op::Options settings{.scale = scale};
+  settings.elements[Op::kB.index] = b.elements();
+  settings.elements[Op::kC.index] = c.elements();
   const auto operands = [=](const SparsePart& part) {
-    Operands all = a.part(Access::kRead, part);
-    all.insert(all.end(), {a.scales.part(Access::kRead, part.batches, part.rows),
-                           b.part(Access::kRead, part.batches, part.columns, part.length),
-                           b_scales.part(Access::kRead, part.batches, part.length),
-                           c.part(Access::kWrite, part.batches, part.rows, part.length)});
+    Operands all = a.part(Op::kValues, part);
+    all.insert(
+        all.end(),
+        {a.scales.in(Op::kAScales, part.batches, part.rows), b.in(Op::kB, part.batches, part.columns, part.length),
+         b_scales.in(Op::kBScales, part.batches, part.length), c.in(Op::kC, part.batches, part.rows, part.length)});
     return all;
   };
-  return {"spmm", a, element_count(c.batch), b.columns, SparseWork::Cut::kLength, options_for(scale, b, c), operands};
+  return {Op::kName, a, element_count(c.batch), b.columns, SparseWork::Cut::kLength, settings, operands};
 }
 
 SparseWork sddmm_work(const DenseMatrices& a, const DenseMatrices& b, const SparseMatrix& c,
@@ -91,16 +85,20 @@ SparseWork sddmm_work(const DenseMatrices& a, const DenseMatrices& b, const Spar
   for (const DenseMatrices* dense : {&a, &b}) require_batch(dense->name, dense->batch, c.values.name, c.values.batch);
   for (const Runs* runs : {&a_scales, &b_scales}) require_batch(runs->name, runs->batch, c.values.name, c.values.batch);
 
+  using Op = op::Sddmm;
+  Op::Options settings{.scale = scale};
+  settings.elements[Op::kA.index] = a.elements();
+  settings.elements[Op::kB.index] = b.elements();
   const auto operands = [=](const SparsePart& part) {
-    Operands all = c.part(Access::kWrite, part);
-    all.insert(all.end(), {a_scales.part(Access::kRead, part.batches, part.rows),
-                           b.part(Access::kRead, part.batches, part.columns, part.length),
-                           b_scales.part(Access::kRead, part.batches, part.columns),
-                           a.part(Access::kRead, part.batches, part.rows, part.length)});
+    Operands all = c.part(Op::kValues, part);
+    all.insert(
+        all.end(),
+        {a_scales.in(Op::kAScales, part.batches, part.rows), b.in(Op::kB, part.batches, part.columns, part.length),
+         b_scales.in(Op::kBScales, part.batches, part.columns), a.in(Op::kA, part.batches, part.rows, part.length)});
     return all;
   };
   const auto cut = b.lines.device == KL_CPU ? SparseWork::Cut::kColumnsIfStaged : SparseWork::Cut::kNothing;
-  return {"sddmm", c, element_count(c.values.batch), a.columns, cut, options_for(scale, b, a), operands};
+  return {Op::kName, c, element_count(c.values.batch), a.columns, cut, settings, operands};
 }
 
 }  // namespace kernlet
@@ -117,6 +115,13 @@ kl_status kl_spmm_scratch(kl_context* context, const kl_sparse* a, const kl_tens
   return measure_operation(__func__, context, bytes, [&](Call& current) { spmm(current, a, b, c, options); });
 }
 
+kl_status kl_spmm_plan(kl_context* context, const kl_sparse* a, const kl_tensor* b, const kl_tensor* c,
+                       const kl_spmm_options* options, const kl_plan_options* plan_options, kl_plan** plan) {
+  static constexpr TensorField kInOptions[] = {KL_TENSOR_FIELD(kl_spmm_options, b_scales)};
+  return plan_operation({__func__, context, plan_options, plan}, &spmm, growable("a", a, kInSparse), argument("b", b),
+                        argument("c", c), growable("options", options, kInOptions));
+}
+
 kl_status kl_sddmm(kl_context* context, const kl_tensor* a, const kl_tensor* b, const kl_sparse* c,
                    const kl_sddmm_options* options, const kl_call* call) {
   return run_operation(__func__, context, call, [&](Call& current) { sddmm(current, a, b, c, options); });
@@ -125,4 +130,12 @@ kl_status kl_sddmm(kl_context* context, const kl_tensor* a, const kl_tensor* b, 
 kl_status kl_sddmm_scratch(kl_context* context, const kl_tensor* a, const kl_tensor* b, const kl_sparse* c,
                            const kl_sddmm_options* options, uint64_t* bytes) {
   return measure_operation(__func__, context, bytes, [&](Call& current) { sddmm(current, a, b, c, options); });
+}
+
+kl_status kl_sddmm_plan(kl_context* context, const kl_tensor* a, const kl_tensor* b, const kl_sparse* c,
+                        const kl_sddmm_options* options, const kl_plan_options* plan_options, kl_plan** plan) {
+  static constexpr TensorField kInOptions[] = {KL_TENSOR_FIELD(kl_sddmm_options, a_scales),
+                                               KL_TENSOR_FIELD(kl_sddmm_options, b_scales)};
+  return plan_operation({__func__, context, plan_options, plan}, &sddmm, argument("a", a), argument("b", b),
+                        growable("c", c, kInSparse), growable("options", options, kInOptions));
 }

@@ -1,4 +1,4 @@
-#include "core/api/boundary.hpp"
+#include "core/api/plans.hpp"
 #include "plugins/families/sparse/api/work.hpp"
 
 namespace kernlet {
@@ -34,20 +34,19 @@ SparseWork softmax_work(const SparseMatrix& x, const Runs& mask, const kl_tensor
   for (const Runs* runs : {&x.values, &x.scales, &mask, &factors})
     require_batch(runs->name, runs->batch, y.name, y.batch);
 
-  kl_sparse_piece settings{};
-  settings.scale = scale;
-  settings.dtypes[1] = mask.dtype;
-  settings.dtypes[2] = y.dtype;
+  using Op = op::SparseSoftmax;
+  Op::Options settings{.scale = scale};
+  settings.elements[Op::kMask.index].dtype = mask.dtype;
+  settings.elements[Op::kY.index].dtype = y.dtype;
   const auto operands = [=](const SparsePart& part) {
-    Operands all = x.part(Access::kRead, part);
-    all.insert(
-        all.end(),
-        {x.scales.part(Access::kRead, part.batches, part.rows), mask.part(Access::kRead, part.batches, part.entries),
-         factors.part(Access::kRead, part.batches, part.columns), y.part(Access::kWrite, part.batches, part.entries),
-         scales.part(Access::kWrite, part.batches, part.rows)});
+    Operands all = x.part(Op::kValues, part);
+    all.insert(all.end(),
+               {x.scales.in(Op::kXScales, part.batches, part.rows), mask.in(Op::kMask, part.batches, part.entries),
+                factors.in(Op::kColumnFactors, part.batches, part.columns), y.in(Op::kY, part.batches, part.entries),
+                scales.in(Op::kYScales, part.batches, part.rows)});
     return all;
   };
-  return {"sparse_softmax", x, element_count(y.batch), 0, SparseWork::Cut::kNothing, settings, operands};
+  return {Op::kName, x, element_count(y.batch), 0, SparseWork::Cut::kNothing, settings, operands};
 }
 
 }  // namespace kernlet
@@ -65,4 +64,14 @@ kl_status kl_sparse_softmax_scratch(kl_context* context, const kl_sparse* x, con
                                     uint64_t* bytes) {
   return measure_operation(__func__, context, bytes,
                            [&](Call& current) { softmax(current, x, y_values, y_scales, options); });
+}
+
+kl_status kl_sparse_softmax_plan(kl_context* context, const kl_sparse* x, const kl_tensor* y_values,
+                                 const kl_tensor* y_scales, const kl_sparse_softmax_options* options,
+                                 const kl_plan_options* plan_options, kl_plan** plan) {
+  static constexpr TensorField kInOptions[] = {KL_TENSOR_FIELD(kl_sparse_softmax_options, mask),
+                                               KL_TENSOR_FIELD(kl_sparse_softmax_options, column_factors)};
+  return plan_operation({__func__, context, plan_options, plan}, &softmax, growable("x", x, kInSparse),
+                        argument("y_values", y_values), argument("y_scales", y_scales),
+                        growable("options", options, kInOptions));
 }

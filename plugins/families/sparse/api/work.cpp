@@ -54,16 +54,15 @@ Axis second_axis(const Call& call, const SparseWork& work) {
   return {};
 }
 
-kl_sparse_piece options_for(const SparseWork& work, const SparsePart& part) {
+op::OnSparse::Options options_for(const SparseWork& work, const SparsePart& part) {
   const SparsePart whole = work.whole();
   const auto extent = [&](Range SparsePart::* axis) {
     return kl_extent{(part.*axis).begin, (part.*axis).length(), (whole.*axis).end};
   };
-  kl_sparse_piece options = work.options;
-  options.size = sizeof(options);
+  op::OnSparse::Options options = work.options;
   options.layout = work.matrix.layout;
   options.vector_length = work.matrix.vector_length;
-  options.dtypes[0] = work.matrix.values.dtype;
+  options.elements[op::OnSparse::kValues.index].dtype = work.matrix.values.dtype;
   options.batches = extent(&SparsePart::batches);
   options.rows = extent(&SparsePart::rows);
   options.columns = extent(&SparsePart::columns);
@@ -85,17 +84,17 @@ void run_step(Call& call, const SparseWork& work, const Axes& axes,
     for (size_t i = 0; i < all.size(); ++i) all[i].most_bytes = largest[i].buffer(0).bytes();
     return all;
   };
-  kl_sparse_piece options{};
-  const auto options_of = [&](const Piece& piece) { return &(options = options_for(work, part_of(piece))); };
+  op::OnSparse::Options options{};
+  const auto options_of = [&](const Piece& piece) -> OptionsView {
+    return &(options = options_for(work, part_of(piece)));
+  };
   call.run({.operation = work.operation, .axes = axes, .operands = operands, .options_of = options_of});
 }
 
-// Operands are bytes. The options give the types of 2 and 6, and any other output is scales.
 void poison_outputs(Call& call, const SparseWork& work) {
-  const Operands operands = work.operands(work.whole());
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const int32_t dtype = i == 2 ? work.matrix.values.dtype : (i == 6 ? work.options.dtypes[2] : KL_F32);
-    if (operands[i].access == Access::kWrite) call.poison(operands[i].buffer(0), dtype);
+  const op::OnSparse::Options options = options_for(work, work.whole());
+  for (const Operand& operand : work.operands(work.whole())) {
+    if (operand.access == Access::kWrite) call.poison(operand.buffer(0), options.elements[operand.index].dtype);
   }
 }
 
@@ -129,9 +128,9 @@ int64_t work_of(const Call& call, const SparseWork& work) {
 }
 
 bool has_kernel(const Call& call, const SparseWork& work) {
-  const kl_sparse_piece options = options_for(work, work.whole());
+  const op::OnSparse::Options options = options_for(work, work.whole());
   return call.can_run({.operation = work.operation,
-                       .axes = {Axis{}, Axis{}},
+                       .axes = {},
                        .operands = [&](const Piece&) { return work.operands(work.whole()); },
                        .options = &options});
 }

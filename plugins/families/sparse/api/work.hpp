@@ -1,10 +1,13 @@
 // A sparse operation whose arguments have been checked, and where it may be cut.
 #pragma once
 
-#include "core/runtime/call.hpp"
+#include "core/api/plans.hpp"
 #include "plugins/families/sparse/api/arguments.hpp"
 
 namespace kernlet {
+
+constexpr TensorField kInSparse[] = {KL_TENSOR_FIELD(kl_sparse, offsets), KL_TENSOR_FIELD(kl_sparse, indices),
+                                     KL_TENSOR_FIELD(kl_sparse, values), KL_TENSOR_FIELD(kl_sparse, scales)};
 
 struct SparseWork {
   // Besides the batch and the rows.
@@ -15,7 +18,7 @@ struct SparseWork {
   int64_t batches;
   int64_t length;
   Cut cut;
-  kl_sparse_piece options;  // The scale, the flags and the types of operands 4 and 6.
+  op::OnSparse::Options options;  // The scale, and the elements of the operands besides the sparse matrix's.
   std::function<Operands(const SparsePart&)> operands;
 
   [[nodiscard]] SparsePart whole() const;
