@@ -36,9 +36,9 @@ class Input {
 
   // Where a run's column holds an outlier, clears the outliers themselves, or with `whole_columns` every value.
   void clear_outliers(i64 column, bool whole_columns, RunValues& values) const {
-    const float threshold = job_.options().outlier_threshold;
+    const float threshold = is_of_product_ ? job_.options<op::QuantizeInputs>().outlier_threshold : 0;
     if (threshold == 0) return;
-    const u32 columns = static_cast<const u32*>(job_.tensor(2).data)[column / kRunLength];
+    const u32 columns = job_.data<const u32>(op::QuantizeInputs::kOutliers)[column / kRunLength];
     InputInt8::clear(values, whole_columns ? columns : InputInt8::outliers_in(values, threshold));
   }
 

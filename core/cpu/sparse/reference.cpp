@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/cpu/sparse/bands.hpp"
+#include "core/cpu/sparse/operands.hpp"
 
 namespace kernlet::cpu {
 namespace {
