@@ -13,6 +13,8 @@ struct SelftestResult {
   int64_t passed = 0;
   std::vector<std::string> failures;
   std::vector<std::string> kernels;  // Those that ran, which with no family is all, or `failures` says so.
+  std::vector<std::string> addons;   // Those whose cases ran.
+  std::vector<std::string> skipped;  // What could not run, and why.
 };
 
 enum class Scope : uint8_t {
@@ -21,8 +23,11 @@ enum class Scope : uint8_t {
   kLarge  // Adds tensors of more than 2^31 values, which need 6 GB on the device.
 };
 
-// Some passes make contexts that differ from `choice` in their memory limit or multiprocessors. `family` is
-// "quantize", "matmul", "compress", "sparse" or "optimize", or empty for all.
+// The families, and the add-ons that are installed.
+std::vector<std::string> selftest_parts();
+
+// Some passes make contexts that differ from `choice` in their memory limit or multiprocessors. `family` names
+// a family or an add-on, or is empty for all that are installed.
 SelftestResult run_selftest(const ContextChoice& choice, Scope scope, std::string_view family = "");
 
 // The shortest proof that a backend works: one small product from host memory. Throws if it fails or is wrong.

@@ -4,7 +4,8 @@
 
 namespace kernlet::check {
 
-Session::Session(kl::Context context) : context_(std::move(context)), stream_(kl::make_stream(context_)) {
+Session::Session(kl::Context context, bool uses_plans)
+    : context_(std::move(context)), uses_plans_(uses_plans), stream_(kl::make_stream(context_)) {
   kl::check(kl_context_device(context_.get(), &device_, &device_id_));
   const auto all = description();
   for (const auto& kernel : all["kernels"]) kernels_.emplace_back(kernel["name"], kernel["operation"]);

@@ -9,11 +9,13 @@ namespace kernlet::check {
 
 class Session {
  public:
-  explicit Session(kl::Context context);
+  // With `uses_plans`, the conformance cases make their calls from plans.
+  explicit Session(kl::Context context, bool uses_plans = false);
 
   [[nodiscard]] const kl::Context& owner() const { return context_; }
   [[nodiscard]] kl_context* context() const { return context_.get(); }
   [[nodiscard]] void* stream() const { return stream_.get(); }
+  [[nodiscard]] bool uses_plans() const { return uses_plans_; }
   [[nodiscard]] bool is_gpu() const { return device_ != KL_CPU; }
   [[nodiscard]] int32_t device() const { return device_; }
   [[nodiscard]] int32_t device_id() const { return device_id_; }
@@ -31,6 +33,7 @@ class Session {
 
  private:
   kl::Context context_;
+  bool uses_plans_;
   int32_t device_ = 0;
   int32_t device_id_ = 0;
   kl::Stream stream_;

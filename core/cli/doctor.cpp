@@ -55,6 +55,18 @@ void print_plugin(const Json& plugin, const Json& gpus) {
   }
 }
 
+void print_addon(const Json& addon) {
+  print_line(formatted(
+      "Add-on {}{}", text_of(addon["name"]),
+      addon["problem"].is_null() ? formatted(" {} ({})", text_of(addon["version"]), text_of(addon["path"])) : ""));
+  if (!addon["problem"].is_null()) print_line(formatted("  unusable: {}", text_of(addon["problem"])));
+  for (const Json& gpu : addon["devices"]) {
+    if (!gpu["plugin"].is_null()) continue;
+    print_line(formatted("  no plugin for GPU {}: {}", gpu["id"].get<int>(), text_of(gpu["advice"])));
+  }
+  for (const Json& plugin : addon["plugins"]) print_plugin(plugin, addon["devices"]);
+}
+
 bool has_plugin(const Json& gpu) { return !gpu["plugin"].is_null(); }
 
 void print_system(const Json& system) {
@@ -64,13 +76,14 @@ void print_system(const Json& system) {
   print_line(formatted("Plugins in {}:{}", join(system["plugin_folders"].get<std::vector<std::string>>(), ", "),
                        system["plugins"].empty() ? " none" : ""));
   for (const Json& plugin : system["plugins"]) print_plugin(plugin, system["devices"]);
+  for (const Json& addon : system["addons"]) print_addon(addon);
   if (std::ranges::none_of(system["devices"], has_plugin)) {
     print_line("No GPU can be used. Everything works on the CPU.");
   }
 }
 
 // Adds the outcome to the GPU's entry.
-bool try_gpu(ContextChoice choice, Json& gpu, const char* trial, void (*run)(kl_context*)) {
+bool try_gpu(ContextChoice choice, Json& gpu, const char* trial, const std::function<void(kl_context*)>& run) {
   choice.device = formatted("cuda:{}", gpu["id"].get<int>());
   try {
     run(create_context(choice).get());
@@ -81,7 +94,12 @@ bool try_gpu(ContextChoice choice, Json& gpu, const char* trial, void (*run)(kl_
   return gpu[trial]["passed"];
 }
 
-void warm(kl_context* context) { kl::check(kl_context_warm(context)); }
+// Those that have a plugin for the GPU.
+void open_addons(kl_context* context, const Json& addons, size_t gpu) {
+  for (const Json& addon : addons) {
+    if (has_plugin(addon["devices"][gpu])) kl::check(kl_addon_open(context, text_of(addon["name"]).c_str(), nullptr));
+  }
+}
 
 // Installing is no remedy where the package is there, and only the driver is too old for it.
 bool lacks_package(const Json& gpu) {
@@ -105,8 +123,16 @@ int doctor(const Options& options) {
   for (Json& gpu : system["devices"]) {
     gpu["install"] =
         lacks_package(gpu) ? Json(install_command(text_of(system["core_folder"]), gpu["package"])) : Json();
+    const auto warm = [&](kl_context* context) {
+      open_addons(context, system["addons"], gpu["id"]);
+      kl::check(kl_context_warm(context));
+    };
+    const auto check_one = [&](kl_context* context) {
+      check::run_one_product(context);
+      open_addons(context, system["addons"], gpu["id"]);
+    };
     const bool is_warm = !options.warm || try_gpu(options.context, gpu, "warm", warm);
-    const bool is_right = !options.check || try_gpu(options.context, gpu, "check", check::run_one_product);
+    const bool is_right = !options.check || try_gpu(options.context, gpu, "check", check_one);
     if (!is_warm || !is_right || (imagined && !has_plugin(gpu))) ++failed;
   }
   if (options.json) {

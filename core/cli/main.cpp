@@ -4,6 +4,7 @@
 #include "core/base/settings.hpp"
 #include "core/base/text.hpp"
 #include "core/check/encodings.hpp"
+#include "core/check/selftest.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 #include "core/cli/values.hpp"
@@ -194,8 +195,11 @@ class Parser {
 
   void add_selftest() {
     CLI::App& sub = add("selftest", "Check this machine's backend against the reference", selftest);
-    sub.add_option("FAMILY", options_.family, "By default, all")
-        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse", "optimize"}));
+    sub.add_option("FAMILY", options_.family, "A family or an installed add-on. By default, all")
+        ->check([](const std::string& name) {
+          const std::vector<std::string> known = check::selftest_parts();
+          return std::ranges::count(known, name) > 0 ? "" : formatted("{} not in {{{}}}", name, join(known, ","));
+        });
     sub.add_flag("--quick", options_.quick, "Run every kernel on the small cases only, for a race checker");
     sub.add_flag("--large", options_.large, "Add tensors of over 2^31 values (needs 6 GB on the device)")
         ->excludes("--quick");

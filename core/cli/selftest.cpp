@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/base/text.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 
@@ -21,10 +22,14 @@ int selftest(const Options& options) {
                 {"passed", result.passed},
                 {"failed", result.failures.size()},
                 {"failures", result.failures},
+                {"skipped", result.skipped},
+                {"addons", result.addons},
                 {"kernels", result.kernels}});
   } else {
     for (const std::string& failure : result.failures) print_line(formatted("FAILED {}", failure));
+    for (const std::string& reason : result.skipped) print_line(formatted("SKIPPED {}", reason));
     print_line(formatted("Checked {} kernels on {}.", result.kernels.size(), device_text(context)));
+    if (!result.addons.empty()) print_line(formatted("Add-ons among them: {}.", join(result.addons, ", ")));
     print_line(formatted("selftest: {} passed, {} failed", result.passed, result.failures.size()));
   }
   return result.failures.empty() ? 0 : 1;

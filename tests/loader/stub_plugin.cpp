@@ -2,7 +2,6 @@
 // makes it misbehave. It says on stderr when it is loaded, if STUB_ANNOUNCE is set.
 #include <kernlet/plugin.h>
 
-#include <cstddef>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -19,40 +18,23 @@ __attribute__((constructor)) void announce() {
   }
 }
 
-constexpr kl_operation kDoNothing = {sizeof(kl_operation), 0,
-                                     [](void*, const kl_job*, kl_plan*) -> kl_status { return KL_OK; },
-                                     [](void*, const kl_job*, const kl_plan*) -> kl_status { return KL_OK; }};
-
 kl_status open(const kl_host* host, void** /*backend*/) {
   if (!asked_to("test=refuse")) return KL_OK;
   host->set_error(host->self, "it does not like this GPU");
   return KL_DEVICE_ERROR;
 }
 
-uint32_t table_size() {
-  if (asked_to("test=short")) return offsetof(kl_plugin, describe_kernel);
-  if (asked_to("test=stump")) return offsetof(kl_plugin, find_operation);
-  return sizeof(kl_plugin) + (asked_to("test=long") ? sizeof(void*) : 0);
-}
+constexpr kl_plugin kTable = {
+    .open = open,
+    .close = [](void*) {},
+    .find_operation =
+        [](void*, const char* name) { return asked_to("test=no_matmul") && std::strcmp(name, "matmul") == 0 ? -1 : 0; },
+    .choose = [](void*, int32_t, const kl_job*, kl_choice*) -> kl_status { return KL_OK; },
+    .run = [](void*, int32_t, const kl_job*, const kl_choice*) -> kl_status { return KL_OK; },
+    .describe_kernel = [](void*, uint32_t, kl_kernel_info*) { return 0; },
+    .load = [](void*, int32_t) -> kl_status { return asked_to("test=cold") ? KL_NO_MEMORY : KL_OK; },
+};
 
 }  // namespace
 
-const kl_plugin* kl_plugin_entry(uint32_t /*core_abi*/) {
-  // As a later release's table might be. Past an earlier one's end lie entries that must not be called.
-  static const struct {
-    kl_plugin known;
-    void (*later)();
-  } kTable = {{table_size(), asked_to("test=other_abi") ? 2U : 1U, open, [](void*) {},
-               [](void*, const char* name) {
-                 return asked_to("test=no_matmul") && std::strcmp(name, "matmul") == 0 ? nullptr : &kDoNothing;
-               },
-               [](void*, uint32_t, const char**) -> const char* {
-                 if (asked_to("test=short")) std::abort();
-                 return nullptr;
-               },
-               [](void*, const char*) -> kl_status {
-                 return asked_to("test=short") || asked_to("test=cold") ? KL_NO_MEMORY : KL_OK;
-               }},
-              std::abort};
-  return &kTable.known;
-}
+const kl_plugin* kl_plugin_entry(uint32_t /*core_abi*/) { return asked_to("test=other_abi") ? nullptr : &kTable; }

@@ -1,5 +1,6 @@
 #include "tests/support/support.hpp"
 
+#include <kernlet/plugin.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -45,8 +46,8 @@ std::string write_file(const std::string& path, std::string_view contents) {
 
 std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more) {
   std::string record =
-      formatted("name={}\nversion=1.2.3\nbuild={:x}\nabi=1\nprovides=base\ngpus={}\nmin_driver=12000\n{}", name,
-                std::hash<std::string>()(gpus + more), gpus, more);
+      formatted("name={}\nversion={}.{}.9\nbuild={:x}\nabi={}\nprovides=base\ngpus={}\nmin_driver=12000\n{}", name,
+                KL_VERSION_MAJOR, KL_VERSION_MINOR, std::hash<std::string>()(gpus + more), KL_PLUGIN_ABI, gpus, more);
   record.resize(512);
   std::string library = read_file(KERNLET_STUB_PLUGIN);
   return library.replace(library.find("RECORD GOES HERE"), record.size(), record);

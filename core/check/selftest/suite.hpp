@@ -9,6 +9,7 @@
 #include "core/check/encodings.hpp"
 #include "core/check/selftest.hpp"
 #include "core/check/selftest/guarded.hpp"
+#include "core/check/selftest/planned.hpp"
 
 namespace kernlet::check {
 
@@ -19,6 +20,7 @@ struct Pass {
   std::string label = {};
   bool small_only = false;
   bool all_on_host = false;
+  bool forces_kernels = true;
   int runs_of_each_kernel = 0;  // If set, only forced kernels run, each on the first cases that it takes.
 };
 
@@ -57,20 +59,22 @@ std::vector<std::string> kernels_for(const Session& session, const Encoding& enc
 void expect_report(const Session& session, int32_t cause, int64_t index,
                    const std::function<kl_status(const kl_call&)>& body);
 
-void quantize_cases(Suite& suite, const Session& session);
-void fault_cases(Suite& suite, const Session& session);
-void gather_cases(Suite& suite, const Session& session);
-void matmul_cases(Suite& suite, const Session& session);
-void rounding_cases(Suite& suite, const Session& session);
-void eight_bit_cases(Suite& suite, const Session& session);
-void expert_cases(Suite& suite, const Session& session);
-void compress_cases(Suite& suite, const Session& session);
-void damage_cases(Suite& suite, const Session& session);
-void sparse_product_cases(Suite& suite, const Session& session);
-void sparse_attention_cases(Suite& suite, const Session& session);
-void optimize_cases(Suite& suite, const Session& session);
-void call_cases(Suite& suite, const Session& session);
-void limit_cases(Suite& suite, const ContextChoice& choice);
-void large_cases(Suite& suite, const Session& session);
+// The "operation" of a kernel that only prepares another's operands. It cannot be asked for, and runs with the other.
+constexpr std::string_view kPrepares = "prepare";
+
+// A family's conformance cases, which its folder check/ holds.
+struct Family {
+  const char* name;
+  void (*in_every_pass)(Suite& suite, const Session& session);
+  // Optional: the cases that set up their own conditions.
+  void (*once)(Suite& suite, const Session& session, const ContextChoice& choice, Scope scope) = nullptr;
+  const char* small_limit = "256KiB";  // For the pass with operands on the host.
+};
+
+extern const Family kQuantizeCases;
+extern const Family kMatmulCases;
+extern const Family kCompressCases;
+extern const Family kSparseCases;
+extern const Family kOptimizeCases;
 
 }  // namespace kernlet::check

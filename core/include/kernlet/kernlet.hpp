@@ -63,10 +63,17 @@ struct Release {
   }
 };
 
+struct DestroyPlan {
+  void operator()(kl_plan* plan) const { kl_plan_destroy(plan); }
+};
+
 }  // namespace detail
 
 using Memory = std::unique_ptr<void, detail::Release<kl_free>>;
 using Stream = std::unique_ptr<void, detail::Release<kl_stream_destroy>>;
+
+// It takes over what a _plan function gave. Keep the context for as long as you launch it.
+using Plan = std::unique_ptr<kl_plan, detail::DestroyPlan>;
 
 inline Memory allocate(const Context& context, int32_t device, uint64_t bytes) {
   void* data = nullptr;

@@ -41,7 +41,7 @@ class SmallDevice final : public HostDevice {
 };
 
 kl::Context small_context(int64_t capacity, bool pins = true) {
-  const auto backend = [](Context::Backends& backends) -> const Backend& {
+  const auto backend = [](Providers::Backends& backends) -> const Backend& {
     return *backends.emplace_back(std::make_unique<Backend>(cpu::configure({})));
   };
   return kl::Context::adopt(

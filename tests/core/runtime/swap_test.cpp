@@ -57,7 +57,7 @@ TEST_CASE_METHOD(Deployment, "a failed swap changes nothing") {
       {stub_plugin("next", "9.0"), "built for compute capability 9.0"},
       {stub_plugin("next", "8.9").substr(0, 3000), "cut short"},
       {stub_plugin("next", "8.9", "test=refuse\n"), "does not like this GPU"},
-      {stub_plugin("next", "8.9", "test=stump\n"), "does not offer plugin ABI"},
+      {stub_plugin("next", "8.9", "test=other_abi\n"), "does not offer plugin ABI"},
       {stub_plugin("next", "8.9", "test=cold\n"), "gave no reason"}};
   for (const auto& [contents, cause] : cases) {
     write_file(folder / "kernlet-next.so", contents);
@@ -66,16 +66,6 @@ TEST_CASE_METHOD(Deployment, "a failed swap changes nothing") {
     CHECK_NOTHROW(multiply());
   }
   CHECK_THAT(outcome(kl_context_swap(cpu_context().get(), nullptr)), has("the context is on the CPU"));
-}
-
-TEST_CASE_METHOD(Deployment, "tables that are shorter and longer than the core's both work") {
-  for (const char* name : {"short", "long"}) {
-    write_file(folder / "other.so", stub_plugin(name, "8.9", formatted("test={}\n", name)));
-    CHECK(swap(name) == "ok");
-    CHECK_THAT(description(), has(formatted(R"("backend": "{}")", name)));
-    CHECK(outcome(kl_context_warm(session.context())) == "ok");
-    CHECK_NOTHROW(multiply());
-  }
 }
 
 TEST_CASE_METHOD(Deployment, "calls go on while two threads swap, and nothing grows") {

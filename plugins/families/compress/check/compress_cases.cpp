@@ -1,7 +1,7 @@
 // Compressing and decompressing give the reference's bytes, and those keep the promise.
 #include "core/check/cuda_client.hpp"
 #include "core/check/fields.hpp"
-#include "core/check/selftest/suite.hpp"
+#include "plugins/families/compress/check/cases.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -53,8 +53,8 @@ void run_case(Suite& suite, const Session& session, const CompressCase& each) {
                       const Placed placed(session, place, each.values, std::ssize(wanted));
                       const GuardedArray size(session, place, KL_I64, {1});
                       const kl_call call = session.call(kernel);
-                      kl::check(kl_compress(session.context(), 1, placed.x.tensor(), &placed.packed, size.tensor(),
-                                            &each.options, &call));
+                      kl::check(queue<kl_compress, kl_compress_plan>(session, call, int64_t{1}, placed.x.tensor(),
+                                                                     &placed.packed, size.tensor(), &each.options));
                       session.synchronize();
                       expect(read_sizes(size)[0] == std::ssize(wanted), "the size is {}; expected {}",
                              read_sizes(size)[0], wanted.size());
@@ -131,7 +131,8 @@ void no_room_case(Suite& suite, const Session& session) {
     const Placed placed(session, suite.place({}), values, capacity);
     const GuardedArray size(session, suite.place({}), KL_I64, {1});
     expect_report(session, KL_CAUSE_NO_ROOM, needed - 1, [&](const kl_call& call) {
-      return kl_compress(session.context(), 1, placed.x.tensor(), &placed.packed, size.tensor(), &options, &call);
+      return queue<kl_compress, kl_compress_plan>(session, call, int64_t{1}, placed.x.tensor(), &placed.packed,
+                                                  size.tensor(), &options);
     });
     expect(read_sizes(size)[0] == needed, "with {} bytes the size is {}; expected {}", capacity, read_sizes(size)[0],
            needed);
@@ -158,8 +159,8 @@ void many_arrays_case(Suite& suite, const Session& session, bool in_graph) {
   const GuardedArray sizes(session, place, KL_I64, {std::ssize(x)});
   const kl_call call = session.call();
   std::function<void()> run = [&] {
-    kl::check(kl_compress(session.context(), std::ssize(x), x.data(), packed.data(), sizes.tensor(), &options, &call));
-    kl::check(kl_decompress(session.context(), std::ssize(x), packed.data(), y.data(), nullptr, &call));
+    kl::check(queue<kl_compress, kl_compress_plan>(session, call, std::ssize(x), x, packed, sizes.tensor(), &options));
+    kl::check(queue<kl_decompress, kl_decompress_plan>(session, call, std::ssize(x), packed, y, nullptr));
   };
   run();
   std::optional<CudaClient> cuda;

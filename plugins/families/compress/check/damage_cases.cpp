@@ -2,9 +2,9 @@
 #include <cmath>
 
 #include "core/check/fields.hpp"
-#include "core/check/selftest/suite.hpp"
 #include "core/check/sparse_data.hpp"
 #include "core/client/stream_bytes.hpp"
+#include "plugins/families/compress/check/cases.hpp"
 
 namespace kernlet::check {
 namespace {

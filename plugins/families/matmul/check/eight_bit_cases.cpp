@@ -91,7 +91,8 @@ void long_rows_case(Suite& suite, const Session& session) {
   suite.run_on_each(alike.kernels(), "int8 by int8 with K=140000", [&](const std::string& kernel) {
     const GuardedArray y(session, {}, KL_F32, {2, 2});
     const kl_call call = session.call(kernel);
-    kl::check(kl_matmul_quantized(session.context(), codes.view(), codes.view(), y.tensor(), nullptr, &call));
+    kl::check(queue<kl_matmul_quantized, kl_matmul_quantized_plan>(session, call, codes.view(), codes.view(),
+                                                                   y.tensor(), nullptr));
     const HostArray result = y.read();
     for (int i = 0; i < 4; ++i) {
       const auto wanted = static_cast<float>(i % 3 == 0 ? kColumns : -kColumns);
@@ -121,7 +122,8 @@ void bad_input_case(Suite& suite, const Session& session, const Encoding& encodi
                       const GuardedArray y(session, suite.place({}), HostArray(KL_BF16, {3, kRows}));
                       const auto multiply = [&](kl_call call) {
                         call.kernel = session.call(kernel).kernel;
-                        return kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), &options, &call);
+                        return queue<kl_matmul, kl_matmul_plan>(session, call, x.tensor(), w.view(), y.tensor(),
+                                                                &options);
                       };
                       if (std::isfinite(bad)) {
                         expect_report(session, KL_CAUSE_TOO_LARGE, kBad, multiply);

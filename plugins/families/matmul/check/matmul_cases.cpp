@@ -176,16 +176,16 @@ void nan_scale_case(Suite& suite, const Session& session, int32_t dtype) {
   const GuardedQuantized w(session, {}, weights);
   const GuardedArray x(session, {}, random.normals(dtype, {1, kColumns}));
   const PlacedProduct alike(suite, session, {.tokens = 1, .rows = 1, .dtype = dtype});
-  suite.run_on_each(alike.kernels(), formatted("matmul of {} with a NaN scale", dtype_name(dtype)),
-                    [&](const std::string& kernel) {
-                      const GuardedArray y(session, {}, dtype, {1, kRows});
-                      const kl_call call = session.call(kernel);
-                      kl::check(kl_matmul(session.context(), x.tensor(), w.view(), y.tensor(), nullptr, &call));
-                      const HostArray result = y.read();
-                      for (int64_t row = 0; row < kRows; ++row) {
-                        expect(std::isnan(result.at(row)) == (row == kBadRow), "y[{}] is {}", row, result.at(row));
-                      }
-                    });
+  suite.run_on_each(
+      alike.kernels(), formatted("matmul of {} with a NaN scale", dtype_name(dtype)), [&](const std::string& kernel) {
+        const GuardedArray y(session, {}, dtype, {1, kRows});
+        const kl_call call = session.call(kernel);
+        kl::check(queue<kl_matmul, kl_matmul_plan>(session, call, x.tensor(), w.view(), y.tensor(), nullptr));
+        const HostArray result = y.read();
+        for (int64_t row = 0; row < kRows; ++row) {
+          expect(std::isnan(result.at(row)) == (row == kBadRow), "y[{}] is {}", row, result.at(row));
+        }
+      });
 }
 
 }  // namespace

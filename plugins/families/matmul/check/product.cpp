@@ -234,8 +234,15 @@ void PlacedProduct::set_counts(const std::vector<int64_t>& counts) const {
 void PlacedProduct::reset_output() const { y_.write(before_); }
 
 kl_status PlacedProduct::queue(const kl_call& call) const {
-  return codes_ ? kl_matmul_quantized(session_.context(), codes_->view(), &w_, y_.tensor(), &options_, &call)
-                : kl_matmul(session_.context(), x_.tensor(), &w_, y_.tensor(), &options_, &call);
+  return codes_ ? check::queue<kl_matmul_quantized, kl_matmul_quantized_plan>(session_, call, codes_->view(), &w_,
+                                                                              y_.tensor(), &options_)
+                : check::queue<kl_matmul, kl_matmul_plan>(session_, call, x_.tensor(), &w_, y_.tensor(), &options_);
+}
+
+kl_status PlacedProduct::queue_split(const kl_call& call, int64_t split_k) const {
+  return codes_ ? queue_planned<kl_matmul_quantized_plan>(session_, call, split_k, codes_->view(), &w_, y_.tensor(),
+                                                          &options_)
+                : queue_planned<kl_matmul_plan>(session_, call, split_k, x_.tensor(), &w_, y_.tensor(), &options_);
 }
 
 void PlacedProduct::expect_right(const HostArray& y) const { exact_.expect_close(y); }

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "core/check/selftest/suite.hpp"
+#include "plugins/families/matmul/check/cases.hpp"
 
 namespace kernlet::check {
 
@@ -49,6 +49,8 @@ class PlacedProduct {
   void reset_output() const;
   void zero_output() const { y_.write(HostArray(before_.dtype, before_.shape)); }
   kl_status queue(const kl_call& call) const;
+  // From a plan with that split-K.
+  kl_status queue_split(const kl_call& call, int64_t split_k) const;
   [[nodiscard]] HostArray output() const { return y_.read(); }
   void expect_right(const HostArray& y) const;
 

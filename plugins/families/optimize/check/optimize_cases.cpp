@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "core/check/optimizer_data.hpp"
-#include "core/check/selftest/suite.hpp"
+#include "plugins/families/optimize/check/cases.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -119,7 +119,7 @@ void run_steps(Suite& suite, const Session& session, const StepCase& each, const
       given.rate = *rate.tensor();
     }
     const kl_call call = session.call(kernel);
-    kl::check(kl_optimize(session.context(), std::ssize(parameters), parameters.data(), &given, &call));
+    kl::check(queue<kl_optimize, kl_optimize_plan>(session, call, std::ssize(parameters), parameters, &given));
     session.synchronize();
   }
 

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <limits>
 
-#include "core/check/selftest/suite.hpp"
+#include "plugins/families/quantize/check/cases.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -21,7 +21,7 @@ void not_finite_case(Suite& suite, const Session& session, int32_t dtype, float 
   const GuardedArray x(session, {.on_host = channel == Channel::kBlockingCall}, values);
   const GuardedQuantized q(session, {}, describe_quantized(values.tensor(), {.nested = nested}));
   const auto quantize = [&](const kl_call& call) {
-    return kl_quantize(session.context(), x.tensor(), q.view(), nullptr, &call);
+    return queue<kl_quantize, kl_quantize_plan>(session, call, x.tensor(), q.view(), nullptr);
   };
 
   if (channel == Channel::kOwnReport) {
@@ -52,9 +52,10 @@ void encoder_case(Suite& suite, const Session& session, const Encoding& encoding
     values.set(index, index == first_bad ? first : later);
   const GuardedArray x(session, suite.place({}), values);
   const GuardedQuantized q(session, suite.place({}), describe_quantized(values.tensor(), encoding));
-  expect_report(
-      session, std::isfinite(first) ? KL_CAUSE_TOO_LARGE : KL_CAUSE_NOT_FINITE, first_bad,
-      [&](const kl_call& call) { return kl_quantize(session.context(), x.tensor(), q.view(), nullptr, &call); });
+  expect_report(session, std::isfinite(first) ? KL_CAUSE_TOO_LARGE : KL_CAUSE_NOT_FINITE, first_bad,
+                [&](const kl_call& call) {
+                  return queue<kl_quantize, kl_quantize_plan>(session, call, x.tensor(), q.view(), nullptr);
+                });
 
   const HostQuantized wanted(describe_quantized(values.tensor(), encoding));
   const kl_tensor host_x = values.tensor();
@@ -87,7 +88,7 @@ void own_table_case(Suite& suite, const Session& session) {
   auto options = sized<kl_quantize_options>();
   options.table = *given.tensor();
   const auto quantize = [&](const kl_call& call) {
-    return kl_quantize(session.context(), x.tensor(), q.view(), &options, &call);
+    return queue<kl_quantize, kl_quantize_plan>(session, call, x.tensor(), q.view(), &options);
   };
 
   kl::check(quantize(session.call()));
@@ -123,25 +124,12 @@ void bad_order_case(Suite& suite, const Session& session, int32_t dtype, const s
   const GuardedArray y(session, suite.place({}), dtype, wanted.shape);
   expect_report(session, KL_CAUSE_BAD_ORDER, 41, [&](kl_call call) {
     call.kernel = session.call(kernel).kernel;
-    return kl_dequantize(session.context(), q.view(), y.tensor(), nullptr, &call);
+    return queue<kl_dequantize, kl_dequantize_plan>(session, call, q.view(), y.tensor(), nullptr);
   });
   expect_same_values(y.read(), wanted);
 }
 
 }  // namespace
-
-void expect_report(const Session& session, int32_t cause, int64_t index,
-                   const std::function<kl_status(const kl_call&)>& body) {
-  const GuardedArray report(session, {}, HostArray(KL_U64, {sizeof(kl_report) / 8}));
-  kl_call call = session.call();
-  call.report = static_cast<kl_report*>(report.tensor()->data);
-  kl::check(body(call));
-  kl_report seen{};
-  std::memcpy(&seen, report.read().bytes.data(), sizeof(seen));
-  expect(seen.status == KL_BAD_DATA && seen.cause == cause && seen.position == static_cast<uint64_t>(index) + 1,
-         "the report has status {}, cause {} and position {}; expected cause {} and position {}", seen.status,
-         seen.cause, seen.position, cause, index + 1);
-}
 
 void fault_cases(Suite& suite, const Session& session) {
   for (const int32_t dtype : kFloatTypes) {

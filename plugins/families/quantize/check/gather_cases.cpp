@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/check/selftest/suite.hpp"
+#include "plugins/families/quantize/check/cases.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -49,7 +49,7 @@ void gather_and_compare(Suite& suite, const Session& session, const GatherCase& 
   const GuardedArray y(session, place, dtype, wanted.shape);
   const auto gather = [&](kl_call call) {
     call.kernel = session.call(kernel).kernel;
-    return kl_gather(session.context(), &q, indices.tensor(), y.tensor(), nullptr, &call);
+    return queue<kl_gather, kl_gather_plan>(session, call, &q, indices.tensor(), y.tensor(), nullptr);
   };
   if (each.has_faults) {
     expect_report(session, KL_CAUSE_BAD_INDEX, kFirstFault, gather);

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <limits>
 
-#include "core/check/selftest/suite.hpp"
+#include "plugins/families/quantize/check/cases.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -170,7 +170,7 @@ class QuantizeCase {
     const auto check = [&](const kl_call& call) {
       const GuardedArray x(session_, place_, values);
       const GuardedQuantized q(session_, place_, wanted.description);
-      kl::check(kl_quantize(session_.context(), x.tensor(), q.view(), nullptr, &call));
+      kl::check(queue<kl_quantize, kl_quantize_plan>(session_, call, x.tensor(), q.view(), nullptr));
       session_.synchronize();
       const HostQuantized result = q.read();
       expect_same_parts(result, wanted);
@@ -193,7 +193,7 @@ class QuantizeCase {
     const GuardedQuantized q(session_, place_, encoded);
     each_kernel(action, {"dequantize"}, [&](const kl_call& call) {
       const GuardedArray y(session_, place_, dtype_, shape_);
-      kl::check(kl_dequantize(session_.context(), q.view(), y.tensor(), nullptr, &call));
+      kl::check(queue<kl_dequantize, kl_dequantize_plan>(session_, call, q.view(), y.tensor(), nullptr));
       expect_same_values(y.read(), wanted);
     });
   }

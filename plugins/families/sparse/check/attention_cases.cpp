@@ -64,8 +64,8 @@ void softmax_case(const Session& session, Place place, const SoftmaxCase& each, 
   const kl_sparse input = pattern.with(placed[0].tensor(), placed[1].tensor());
   const kl_sparse_softmax_options options{sizeof(options), 0, kScale, placed[2].tensor(), placed[3].tensor()};
   const kl_call call = session.call(kernel);
-  kl::check(kl_sparse_softmax(session.context(), &input, &y.tensor(), each.is_scaled ? &y_scales.tensor() : nullptr,
-                              &options, &call));
+  kl::check(queue<kl_sparse_softmax, kl_sparse_softmax_plan>(session, call, &input, &y.tensor(),
+                                                             each.is_scaled ? &y_scales.tensor() : nullptr, &options));
   session.synchronize();
   const Numbers got = y.take();
   const Numbers got_scales = each.is_scaled ? y_scales.take() : Numbers(kBatches * kRows, 1);
@@ -101,8 +101,8 @@ void not_finite_case(const Session& session, Place place, int32_t y_dtype) {
   const bool has_scales = sparse::is_integer(y_dtype);
   const kl_sparse input = pattern.with(x.tensor());
   const kl_call call = session.call();
-  kl::check(kl_sparse_softmax(session.context(), &input, &y.tensor(), has_scales ? &y_scales.tensor() : nullptr,
-                              nullptr, &call));
+  kl::check(queue<kl_sparse_softmax, kl_sparse_softmax_plan>(session, call, &input, &y.tensor(),
+                                                             has_scales ? &y_scales.tensor() : nullptr, nullptr));
   session.synchronize();
   Numbers got = y.take();
   const Numbers scales = has_scales ? y_scales.take() : Numbers(4, 1);
@@ -121,10 +121,11 @@ void faulty_entries_case(const Session& session, Place place, bool attends) {
   expect_faults_reported(session, sound, KL_I32, y, !attends, [&](const Entries& faulty, const kl_call& call) {
     const GuardedEntries pattern(session, place, faulty);
     const kl_sparse input = pattern.with(attends ? kl_tensor{} : x.tensor());
-    const kl_status status = attends
-                                 ? kl_sparse_attention(session.context(), &q.tensor(), &k.tensor(), &k.tensor(), &input,
-                                                       &y.tensor(), nullptr, &call)
-                                 : kl_sparse_softmax(session.context(), &input, &y.tensor(), nullptr, nullptr, &call);
+    const kl_status status =
+        attends
+            ? queue<kl_sparse_attention, kl_sparse_attention_plan>(session, call, &q.tensor(), &k.tensor(), &k.tensor(),
+                                                                   &input, &y.tensor(), nullptr)
+            : queue<kl_sparse_softmax, kl_sparse_softmax_plan>(session, call, &input, &y.tensor(), nullptr, nullptr);
     session.synchronize();
     return status;
   });
@@ -183,8 +184,9 @@ void attention_case(Suite& suite, const Session& session, const AttentionCase& e
                                      each.columns, dtype_name(each.dtype), each.depth, each.value_depth, each.bits);
   suite.run_on_each(session.kernels("sparse_attention"), name, [&](const std::string& kernel) {
     const kl_call call = session.call(kernel);
-    kl::check(kl_sparse_attention(session.context(), &placed[0].tensor(), &placed[1].tensor(), &placed[2].tensor(),
-                                  &sparse_mask, &y.tensor(), &options, &call));
+    kl::check(queue<kl_sparse_attention, kl_sparse_attention_plan>(session, call, &placed[0].tensor(),
+                                                                   &placed[1].tensor(), &placed[2].tensor(),
+                                                                   &sparse_mask, &y.tensor(), &options));
     session.synchronize();
     const Numbers got = y.take();
     for (size_t i = 0; i < got.size(); ++i)

@@ -1,8 +1,8 @@
 // Guarded operands in the forms that the sparse calls take.
 #pragma once
 
-#include "core/check/selftest/suite.hpp"
 #include "core/check/sparse_data.hpp"
+#include "plugins/families/sparse/check/cases.hpp"
 
 namespace kernlet::check {
 

@@ -179,12 +179,12 @@ class PlacedSparseProduct {
     if (is_sampled_) {
       const kl_sparse c = entries.with(output_->tensor());
       const kl_sddmm_options options{sizeof(options), 0, numbers_.scale, row_scales_, column_scales_};
-      return kl_sddmm(session_.context(), &a_, &b_, &c, &options, &call);
+      return check::queue<kl_sddmm, kl_sddmm_plan>(session_, call, &a_, &b_, &c, &options);
     }
     kl_sparse a = entries.with(a_, row_scales_);
     if (places_) a = {sizeof(a), 0, KL_SPARSE_2_OF_4, 1, a.rows, a.columns, {}, *places_->tensor(), a_, row_scales_};
     const kl_spmm_options options{sizeof(options), 0, numbers_.scale, column_scales_};
-    return kl_spmm(session_.context(), &a, &b_, &output_->tensor(), &options, &call);
+    return check::queue<kl_spmm, kl_spmm_plan>(session_, call, &a, &b_, &output_->tensor(), &options);
   }
 
   // So that it names one column twice.

@@ -1,0 +1,16 @@
+#include "plugins/families/compress/check/cases.hpp"
+
+namespace kernlet::check {
+namespace {
+
+void in_every_pass(Suite& suite, const Session& session) {
+  compress_cases(suite, session);
+  damage_cases(suite, session);
+}
+
+}  // namespace
+
+// A chunk of f64 alone has 64 KiB.
+const Family kCompressCases{.name = "compress", .in_every_pass = in_every_pass, .small_limit = "512KiB"};
+
+}  // namespace kernlet::check
