@@ -68,7 +68,7 @@ class Consumer {
       for (auto& fragment : acc) ptx::zero_accumulators(fragment);
       with_signs<B>(a_.a.is_signed, a_.b.is_signed, [&]<bool kASign, bool kBSign> { mainloop<kASign, kBSign>(acc); });
 
-// Epilogue.
+      // Epilogue.
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
         panel_epilogue<Arch, B, kTile.tokens>(

@@ -86,7 +86,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   u32 checksum =
       warp == 0 && lane < kHeadWords ? compressed::checksum_term(lane == 0 ? static_cast<u32>(chunk) : head, lane) : 0;
 
-// Fetch, decode and store each of the warp's tiles.
+  // Fetch, decode and store each of the warp's tiles.
 #pragma unroll 1
   for (int round = 0; round < compressed::kChunkTiles / kTile.warps && is_sound; ++round) {
     const int tile = round * kTile.warps + warp;

@@ -34,7 +34,8 @@ class DecoupledLookBack {
       for (const u64 word : seen) {
         const u32 prefixes = __ballot_sync(ptx::kFullMask, word >= kPrefix);
         const u32 needed = prefixes ^ (prefixes - 1);  // The lanes up to the nearest prefix, or all of them.
-                                                       // Spin while a batch that is needed has published nothing.
+
+        // Spin while a batch that is needed has published nothing.
         if ((__ballot_sync(ptx::kFullMask, word == 0) & needed) != 0) break;
         const bool adds_aggregate = word < kPrefix && (needed >> ptx::lane_index() & 1) != 0;
         start += ptx::redux_add<Arch>(adds_aggregate ? static_cast<int>(word - kAggregate) : 0);

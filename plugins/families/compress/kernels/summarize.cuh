@@ -85,7 +85,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
                                     [&](int limb, u64 amount) { atomicAdd(&shared.squares[limb], amount); });
   }
 
-// Reduce over the warp, then the block, then the grid.
+  // Reduce over the warp, then the block, then the grid.
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     high = max(high, __shfl_xor_sync(ptx::kFullMask, high, distance));

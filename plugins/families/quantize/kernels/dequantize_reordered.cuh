@@ -70,7 +70,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     __syncthreads();
     if (!works || first + own_row >= a.rows.count) continue;
 
-// This keeps the compiler from unpacking the offsets ahead of the loop, where they would not fit the registers.
+    // This keeps the compiler from unpacking the offsets ahead of the loop, where they would not fit the registers.
 #pragma unroll
     for (u32& both : offsets) ptx::keep_in_register(both);
     u16* y = static_cast<u16*>(a.y) + (first + own_row) * columns;

@@ -108,8 +108,8 @@ class Band {
   using Probability = Choice<kIsInt8, Bf16, T>;
   static constexpr int kChunkValues = kIsInt8 ? kChunkBytes : kChunkBytes / 2;
   static constexpr int kPairs = kChunkValues / 2;
-  static constexpr int kSteps =
-      kTile.columns / (4 * kChunkValues);  // In each step, the four lanes of a quad load a chunk each.
+  // In each step, the four lanes of a quad load a chunk each.
+  static constexpr int kSteps = kTile.columns / (4 * kChunkValues);
   static constexpr int kTiles = kTile.columns / 16;
   static constexpr float kLog2OfE = 1.44269504F;
 

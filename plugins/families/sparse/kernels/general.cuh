@@ -20,7 +20,7 @@ __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 ba
 #pragma unroll
   for (Acc& sum : acc) sum = 0;
 
-// Mainloop.
+  // Mainloop.
 #pragma unroll 1
   for (i64 entry = span.begin; entry < span.end; ++entry) {
     const i64 source = p.pattern.column_of(band, entry, fault);
@@ -34,7 +34,7 @@ __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 ba
     }
   }
 
-// Epilogue. The accumulators shift down, so that the rolled loop indexes no register array.
+  // Epilogue. The accumulators shift down, so that the rolled loop indexes no register array.
 #pragma unroll 1
   for (i64 row = band << p.pattern.vector_shift, end = row + rows; row < end; ++row) {
     p.c.write(batch, row, column, {row, column}, acc[0], fault);

@@ -58,8 +58,8 @@ template <class A, class B, SparseTile kTile>
 struct alignas(1024) PanelStage {
   static constexpr bool kIsSparse = kIsSame<A, TwoOfFour>;
   static constexpr int kRowBytes = kIsSparse ? kKTileBytes / 2 : kKTileBytes;
-  static constexpr int kMetadataWords =
-      sparse::is_integer(B::kDtype) ? 64 : 32;  // The metadata words for the 16 rows of one mma.
+  // The metadata words for the 16 rows of one mma.
+  static constexpr int kMetadataWords = sparse::is_integer(B::kDtype) ? 64 : 32;
   static constexpr int kMetadataBytes = kIsSparse ? kTile.rows / kMmaRows * kMetadataWords * 4 : 0;
 
   u8 b[kTile.tokens * kKTileBytes];

@@ -115,8 +115,8 @@ __device__ __forceinline__ void panel_epilogue(const PanelArguments& a, Epilogue
     }
   }
 
-// The general epilogue stages kWidth columns at a time. The unrolled loop inside keeps the register indices
-// constant.
+  // The general epilogue stages kWidth columns at a time. The unrolled loop inside keeps the register indices
+  // constant.
 #pragma unroll 1
   for (int first = 0; first < min(kColumns, a.b.count - column) && row < a.a.count; first += kWidth) {
 #pragma unroll

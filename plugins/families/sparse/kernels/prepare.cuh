@@ -109,19 +109,19 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
 }  // namespace arrange_lines
 
-// A block takes a band, and scatters its entries into shared memory, a segment of the rows at a time. The band's
+// A block takes a band, and scatters its entries into shared memory, a strip of the rows at a time. The band's
 // columns must rise.
 namespace expand_bands {
 
 using Arguments = ExpandArguments;
 
-constexpr int kSegmentBytes = 4096;
-using Segment = u8[sparse::kLongestVector][kSegmentBytes];
+constexpr int kStripBytes = 4096;
+using Strip = u8[sparse::kLongestVector][kStripBytes];
 
 // The whole block calls this, and each thread scatters one entry from `next` on. Returns how many of them lie in
-// the segment. Nothing is stored once the band is disordered, since two threads might then have the same column.
+// the strip. Nothing is stored once the band is disordered, since two threads might then have the same column.
 template <int kBits>
-__device__ __forceinline__ int scatter_entries(const Arguments& a, Segment& segment, i64 first_column,
+__device__ __forceinline__ int scatter_entries(const Arguments& a, Strip& strip, i64 first_column,
                                                const sparse::Span& span, i64 next, bool& is_disordered,
                                                sparse::Fault& fault) {
   using Value = Choice<kBits == 16, u16, u8>;
@@ -139,44 +139,44 @@ __device__ __forceinline__ int scatter_entries(const Arguments& a, Segment& segm
   const i64 column = rows > 0 ? pattern.column_of(blockIdx.x, entry, fault) : sparse::Pattern::kElsewhere;
   const bool exists = column != sparse::Pattern::kElsewhere;
   is_disordered |= __syncthreads_or(exists && (column < 0 || column <= before) ? 1 : 0) != 0;
-  const bool is_taken = exists && column - first_column < kSegmentBytes / int{sizeof(Value)};
+  const bool is_taken = exists && column - first_column < kStripBytes / int{sizeof(Value)};
 #pragma unroll
   for (int row = 0; row < sparse::kLongestVector; ++row) {
     if (row < rows && is_taken && !is_disordered)
-      reinterpret_cast<Value*>(segment[row])[column - first_column] = static_cast<Value>(values[row]);
+      reinterpret_cast<Value*>(strip[row])[column - first_column] = static_cast<Value>(values[row]);
   }
   return __syncthreads_count(is_taken ? 1 : 0);
 }
 
 template <int kBits, SparseTile kTile>
-__device__ __forceinline__ void expand(const Arguments& a, Segment& segment, sparse::Fault& fault) {
-  static_assert(kTile.threads() * kChunkBytes == kSegmentBytes, "a thread has a chunk of each row");
+__device__ __forceinline__ void expand(const Arguments& a, Strip& strip, sparse::Fault& fault) {
+  static_assert(kTile.threads() * kChunkBytes == kStripBytes, "a thread has a chunk of each row");
   const int rows = a.pattern.rows_in(blockIdx.x);
   u8* to = a.to + (i64{blockIdx.x} << a.pattern.vector_shift) * a.pitch;
   const auto chunk_of = [&](u8* row) -> uint4& { return reinterpret_cast<uint4*>(row)[threadIdx.x]; };
   const sparse::Span span = a.pattern.entries_of(blockIdx.x, fault);
   i64 next = span.begin;
   bool is_disordered = false;
-  for (i64 byte = 0; byte < a.pitch; byte += kSegmentBytes) {
+  for (i64 byte = 0; byte < a.pitch; byte += kStripBytes) {
     // Zero, scatter, store. The barriers in scatter_entries separate the three.
-    for (int row = 0; row < rows; ++row) chunk_of(segment[row]) = {};
+    for (int row = 0; row < rows; ++row) chunk_of(strip[row]) = {};
     for (int taken = kTile.threads(); taken == kTile.threads(); next += taken)
-      taken = scatter_entries<kBits>(a, segment, kBits == 16 ? byte / 2 : byte, span, next, is_disordered, fault);
+      taken = scatter_entries<kBits>(a, strip, kBits == 16 ? byte / 2 : byte, span, next, is_disordered, fault);
     for (int row = 0; row < rows && byte + threadIdx.x * kChunkBytes < a.pitch; ++row)
-      chunk_of(to + row * a.pitch + byte) = chunk_of(segment[row]);
+      chunk_of(to + row * a.pitch + byte) = chunk_of(strip[row]);
   }
   if (threadIdx.x == 0) a.marks[blockIdx.x] = is_disordered || fault.exists() ? 1 : 0;
 }
 
 template <class Arch, class A, class B, SparseTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  __shared__ __align__(kChunkBytes) Segment segment;
+  __shared__ __align__(kChunkBytes) Strip strip;
   ptx::griddep_wait<Arch>();
   sparse::Fault fault;
   switch (sparse::bits_in(a.values.dtype)) {
-    case 4: expand<4, kTile>(a, segment, fault); break;
-    case 8: expand<8, kTile>(a, segment, fault); break;
-    default: expand<16, kTile>(a, segment, fault);
+    case 4: expand<4, kTile>(a, strip, fault); break;
+    case 8: expand<8, kTile>(a, strip, fault); break;
+    default: expand<16, kTile>(a, strip, fault);
   }
   report_if_any(a.report, fault);
 }

@@ -32,7 +32,7 @@ __device__ __forceinline__ void sddmm_epilogue(const sparse::Product& p, const W
     });
     return;
   }
-// The lane has fewer than two rows, at the matrix's edge or in vectors of one.
+  // The lane has fewer than two rows, at the matrix's edge or in vectors of one.
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
 #pragma unroll 1

@@ -116,7 +116,7 @@ class Sampler {
       mma_chunks(late, of_b, of_a[1]);
     }
     const bool is_late = in_line >= kQuadBytes;
-// Add up the two quads' halves of K.
+    // Add up the two quads' halves of K.
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) {
       auto top = is_late ? late.at(i / 2, i % 2) : early.at(i / 2, i % 2);

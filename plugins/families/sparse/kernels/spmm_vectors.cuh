@@ -215,8 +215,8 @@ __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Wi
   for (int slot = 0; slot < kTile.stages; ++slot) load_entry(slot, slot * kWarpSize);
   typename Warp::Accumulators acc(p.a.dtype, p.b.dtype);
 
-// Mainloop. While one stage is multiplied, the next ones are gathered, and the next round's entries are loaded. The
-// first round only fills the stages.
+  // Mainloop. While one stage is multiplied, the next ones are gathered, and the next round's entries are loaded. The
+  // first round only fills the stages.
 #pragma unroll 1
   for (int round = -kRoundEntries; round < count; round += kRoundEntries) {
 #pragma unroll

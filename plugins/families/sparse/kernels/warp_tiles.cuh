@@ -108,7 +108,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll
   for (int i = 0; i < 4 * kMTiles; ++i) acc[i / 4][i % 4] = {0, 0, 0, 0};
 
-// Mainloop. The negative steps are its prologue, which only fills the pipeline.
+  // Mainloop. The negative steps are its prologue, which only fills the pipeline.
 #pragma unroll 1
   for (int step = 1 - kTile.stages; step < a.steps; ++step) {
     ptx::cp_async_wait_group<Arch, kTile.stages - 2>();
