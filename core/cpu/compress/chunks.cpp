@@ -14,7 +14,7 @@ namespace {
 using namespace compressed;
 
 constexpr int64_t kChunksInTask = 4;
-constexpr int64_t kChunksOfThread = 32;  // In one round of compressing.
+constexpr int64_t kChunksOfThread = 32;  // The chunks that a thread compresses in one round.
 
 u8* bytes_of(const kl_tensor& tensor) { return static_cast<u8*>(tensor.data); }
 

@@ -25,7 +25,7 @@ void store(u8* to, T value) {
   std::memcpy(to, &value, sizeof(value));
 }
 
-// At most a chunk of them, none or more.
+// The values of one chunk, which may be short or empty.
 struct ChunkValues {
   u8* data;
   int count;
@@ -48,9 +48,9 @@ constexpr int64_t kChunkOverrun = 64;
 
 struct ChunkCodec {
   void (*summarize)(const ChunkValues& values, double fill, bool with_squares, compressed::Summary& summary);
-  // Gives its size.
+  // Returns the chunk's size.
   int (*encode)(const ChunkValues& values, const ErrorBound& bound, int64_t number, u8* chunk);
-  // False if it is damaged.
+  // Returns false if the chunk is damaged.
   bool (*decode)(const u8* chunk, int bytes, double step, int64_t number, const ChunkValues& values);
 };
 

@@ -28,14 +28,14 @@ struct PlainGroups {
     return merged;
   }
 
-  // The reverse. Bits above the fours are ignored.
+  // Undoes the function above. Bits above each four integers are ignored.
   template <class Integer>
   static void split_fours(u64 low, u64 high, Integer offset, int width, Integer* integers) {
     for (int i = 0; i < kGroup; ++i)
       integers[i] = ((i < 4 ? low : high) >> i % 4 * width & ((1U << width) - 1)) - offset;
   }
 
-  // Each becomes `sum` plus itself and all before it. `count` is a multiple of kGroup.
+  // An inclusive prefix sum that starts from `sum`. `count` is a multiple of kGroup.
   template <class Integer>
   static void add_up(Integer* integers, int count, Integer sum) {
     for (int i = 0; i < count; ++i) integers[i] = sum += integers[i];

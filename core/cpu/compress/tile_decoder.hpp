@@ -11,7 +11,7 @@ class TileDecoder {
  public:
   explicit TileDecoder(double step) : step_(static_cast<Real>(step)) {}
 
-  // False if it is malformed.
+  // Returns false if the body is malformed.
   bool decode(const compressed::TileDescriptor& descriptor, const u8* body, const ChunkValues& tile) {
     const int bytes = descriptor.body_bytes;
     if (!descriptor.is_possible(tile.raw_bytes())) return false;
@@ -92,7 +92,7 @@ class TileDecoder {
     for (int left = order; left > 0; --left) Vectors::Groups::add_up(integers_, kLength, left == 1 ? anchor : 0);
   }
 
-  // Meanwhile it fetches the lines that the tile will be written to.
+  // This also prefetches the lines that the tile will be written to.
   void unpack_lanes(const u8* from, u32 lanes, const u8* widths, const ChunkValues& tile) {
     const int lane_bytes = tile.count == kLength ? kLaneLength * bytes_of_dtype(tile.dtype) : 0;
     const u8* target = tile.data;

@@ -22,7 +22,7 @@ class TileEncoder {
  public:
   TileEncoder(int dtype, const ErrorBound& bound) : quantizer_(dtype, bound.bound, bound.fill) {}
 
-  // It may write past the body's end.
+  // The encoder may write past the body's end.
   compressed::TileDescriptor encode(const ChunkValues& tile, u8* body) {
     using compressed::TileKind;
     tile_ = tile;
@@ -56,7 +56,8 @@ class TileEncoder {
                                             : load<Integer>(tile_.data + sizeof(Integer) * own);
   }
 
-  // A narrow type's error needs no test, so most of its tiles take this shorter way. False if there may be exceptions.
+  // A 16-bit type's error needs no test, so most of its tiles take this shorter way. It returns false if there may be
+  // exceptions.
   bool take_narrow_steps(const Real* values) {
     const compressed::Quantizer<Real> quantizer = quantizer_;
     if (sizeof(Real) == sizeof(double) || bytes_of_dtype(tile_.dtype) != 2 || quantizer.has_fill) return false;
@@ -69,7 +70,7 @@ class TileEncoder {
     return real_from_bits(largest) < (quantizer.most_steps - 1) * quantizer.step;
   }
 
-  // False if no value can be given in steps.
+  // Quantizes the tile. Returns false if every value is an exception.
   bool plan_steps() {
     if (quantizer_.step == 0) return false;
     alignas(64) Real values[kLength];
@@ -97,7 +98,7 @@ class TileEncoder {
     return true;
   }
 
-  // Each takes the integer before it, or at the start the first accepted one, so that it widens no group.
+  // Each exception takes the integer before it, or at the start the first accepted one, so that it widens no group.
   void set_exceptions_aside(const Integer* is_exception) {
     Integer* const integers = stepped_.integers();
     Integer previous = integers[std::find(is_exception, is_exception + kLength, 0) - is_exception];
@@ -129,7 +130,7 @@ class TileEncoder {
     return compressed::exception_bytes(std::popcount(exception_lanes_), stored_exceptions(), tile_.dtype);
   }
 
-  // Gives their end.
+  // Writes the exceptions, and returns their end.
   u8* write_exceptions(u8* to) const {
     u8* const end = to + exception_bytes();
     if (to == end) return end;

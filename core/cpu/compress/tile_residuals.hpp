@@ -25,7 +25,7 @@ class TileResiduals {
     find_widths(tile);
   }
 
-  // It may write past its end.
+  // Packs the residuals. It may write past their end.
   void write(u8* to) const {
     u8* const end = to + bytes_;
     if (order_ != 0) {

@@ -1,4 +1,4 @@
-// A way to multiply a batch of tokens: how it lays them out in the scratch, and how it takes some rows of weights.
+// A method of multiplying a batch of tokens: how it packs them in the scratch, and how it multiplies rows of weights.
 #pragma once
 
 #include "core/cpu/matmul/operands.hpp"
@@ -8,7 +8,7 @@ namespace kernlet::cpu {
 struct Batch {
   const MatmulOperands& op;
   const Variant& variant;
-  u8* memory;  // For the tokens.
+  u8* memory;  // The packed tokens.
   i64 first;
   int count;
 
@@ -22,25 +22,25 @@ struct Batch {
   [[nodiscard]] int tile_tokens() const { return 2 * variant.lanes; }
 };
 
-// What a thread works in.
-struct TileRoom {
-  alignas(64) float sums[kTaskRows * kSumsPitch];
+// One thread's accumulators, and its panel of decoded weights.
+struct ThreadBuffers {
+  alignas(64) float sums[kTaskRows * kAccumulatorPitch];
   union {
-    alignas(64) float panel[kSlabColumns * kTurnedPitch];
+    alignas(64) float panel[kPanelColumns * kTransposedPitch];
     UnpackedRow rows[kTaskRows / 16];
   };
 };
 
 struct Method {
   bool is_by_tiles;
-  // Lays out one token, or by tiles those of one tile.
-  void (*lay_out)(const Batch& batch, int token);
-  // For at most kTaskRows. It adds to the room's sums, which by tiles are [row][kSumsPitch], and else
-  // [token][kTaskRows].
-  void (*multiply)(const Batch& batch, i64 first_row, int rows, TileRoom& room);
+  // Packs one token, or by tiles those of one tile.
+  void (*pack)(const Batch& batch, int token);
+  // Multiplies at most kTaskRows. It adds to the thread's sums, which by tiles are [row][kAccumulatorPitch], and
+  // otherwise [token][kTaskRows].
+  void (*multiply)(const Batch& batch, i64 first_row, int rows, ThreadBuffers& buffers);
 };
 
-// More go by tiles.
+// A batch with more tokens than these goes by tiles.
 constexpr int kMostFewTokens = 8;
 constexpr int kMostFewRoundedTokens = 3;
 

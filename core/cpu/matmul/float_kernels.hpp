@@ -10,22 +10,23 @@ class FloatKernels {
   using Floats = typename V::Floats;
   using Ints = typename V::Ints;
   static constexpr i64 kLanes = V::kLanes;
+  // A row has two vectors of accumulators, and they take three quarters of the registers.
   static constexpr int kTileRows = V::kRegisters * 3 / 8;
 
   template <int kTokens>
   static void multiply_lines_by(const float* weights, const float* x, i64 x_pitch, int length, float* sums) {
-    Floats partial[kTokens][kLineRows] = {};
+    Floats acc[kTokens][kLineRows] = {};
     for (i64 k = 0; k < length; k += kLanes) {
       KL_EACH
       for (i64 r = 0; r < kLineRows; ++r) {
         const auto own = load_vector<Floats>(weights + r * kLineLength + k);
         KL_EACH
         for (i64 t = 0; t < kTokens; ++t)
-          partial[t][r] = V::multiply_add(load_vector<Floats>(x + t * x_pitch + k), own, partial[t][r]);
+          acc[t][r] = V::multiply_add(load_vector<Floats>(x + t * x_pitch + k), own, acc[t][r]);
       }
     }
     KL_EACH
-    for (int i = 0; i < kTokens * kLineRows; ++i) sums[i] += V::sum(partial[i / kLineRows][i % kLineRows]);
+    for (int i = 0; i < kTokens * kLineRows; ++i) sums[i] += V::sum(acc[i / kLineRows][i % kLineRows]);
   }
 
   static void multiply_lines(const float* weights, const float* x, i64 x_pitch, int tokens, int length, float* sums) {
@@ -68,9 +69,9 @@ class FloatKernels {
     return V::sum(sums);
   }
 
-  template <bool kIsTurned, int kVectors>
-  static void multiply_tile_by(const float* weights, const float* x, int columns, float* sums) {
-    Floats partial[kTileRows][kVectors] = {};
+  template <bool kIsTransposed, int kVectors>
+  static void microkernel(const float* weights, const float* x, int columns, float* sums) {
+    Floats acc[kTileRows][kVectors] = {};
 #pragma GCC unroll 1
     for (i64 k = 0; k < columns; ++k) {
       Floats inputs[kVectors];
@@ -78,26 +79,27 @@ class FloatKernels {
       for (i64 v = 0; v < kVectors; ++v) inputs[v] = load_vector<Floats>(x + (2 * k + v) * kLanes);
       KL_EACH
       for (i64 r = 0; r < kTileRows; ++r) {
-        const auto weight = splat<Floats>(weights[kIsTurned ? k * kTurnedPitch + r : r * kSlabPitch + k]);
+        const auto weight = splat<Floats>(weights[kIsTransposed ? k * kTransposedPitch + r : r * kPanelPitch + k]);
         KL_EACH
-        for (int v = 0; v < kVectors; ++v) partial[r][v] = V::multiply_add(weight, inputs[v], partial[r][v]);
+        for (int v = 0; v < kVectors; ++v) acc[r][v] = V::multiply_add(weight, inputs[v], acc[r][v]);
       }
     }
+    // Add the accumulators to the sums in memory.
     KL_EACH
     for (i64 r = 0; r < kTileRows; ++r) {
       KL_EACH
       for (i64 v = 0; v < kVectors; ++v) {
-        float* own = sums + r * kSumsPitch + v * kLanes;
-        store_vector(own, load_vector<Floats>(own) + partial[r][v]);
+        float* own = sums + r * kAccumulatorPitch + v * kLanes;
+        store_vector(own, load_vector<Floats>(own) + acc[r][v]);
       }
     }
   }
 
-  static void multiply_tile(const float* weights, bool is_turned, const float* x, int columns, int tokens,
+  static void multiply_tile(const float* weights, bool is_transposed, const float* x, int columns, int tokens,
                             float* sums) {
     if (tokens > kLanes)
-      return (is_turned ? multiply_tile_by<true, 2> : multiply_tile_by<false, 2>)(weights, x, columns, sums);
-    (is_turned ? multiply_tile_by<true, 1> : multiply_tile_by<false, 1>)(weights, x, columns, sums);
+      return (is_transposed ? microkernel<true, 2> : microkernel<false, 2>)(weights, x, columns, sums);
+    (is_transposed ? microkernel<true, 1> : microkernel<false, 1>)(weights, x, columns, sums);
   }
 
  public:

@@ -14,34 +14,35 @@ int length_from(i64 first, i64 end, int most) { return static_cast<int>(lesser<i
 
 // Few tokens, in any format: a few rows are decoded into the L1 cache.
 
-void lay_out_line(const Batch& batch, int token) {
+void pack_line(const Batch& batch, int token) {
   float* line = floats_from(batch, token);
   batch.op.load_input(batch.first + token, 0, batch.op.columns, line);
   std::fill(line + batch.op.columns, floats_from(batch, token + 1), 0.0F);
 }
 
-void multiply_lines(const Batch& batch, i64 first_row, int rows, TileRoom& room) {
+void multiply_lines(const Batch& batch, i64 first_row, int rows, ThreadBuffers& buffers) {
   const MatmulOperands& op = batch.op;
   for (int row = 0; row < rows; row += kLineRows) {
     float sums[kMostFewTokens][kLineRows] = {};
     for (i64 column = 0; column < op.columns; column += kLineLength) {
       const int length = length_from(column, op.columns, kLineLength);
       for (i64 r = 0; r < kLineRows; ++r) {
-        float* line = room.panel + r * kLineLength;
+        float* line = buffers.panel + r * kLineLength;
         if (row + r < rows) op.w.decode(op.first_weight_row() + first_row + row + r, column, length, line);
         std::fill(line + (row + r < rows ? length : 0), line + round_up(length, kRunLength), 0.0F);
       }
-      batch.variant.floats.multiply_lines(room.panel, floats_from(batch, 0) + column, Batch::padded(op.columns, false),
-                                          batch.count, round_up(length, kRunLength), sums[0]);
+      batch.variant.floats.multiply_lines(buffers.panel, floats_from(batch, 0) + column,
+                                          Batch::padded(op.columns, false), batch.count, round_up(length, kRunLength),
+                                          sums[0]);
     }
     for (i64 token = 0; token < batch.count; ++token)
-      std::ranges::copy(sums[token], room.sums + token * kTaskRows + row);
+      std::ranges::copy(sums[token], buffers.sums + token * kTaskRows + row);
   }
 }
 
 // Few tokens, and 4-bit codes that stand for one of 16 levels times a scale. They are multiplied as they are stored.
 
-constexpr int kNibbleColumns = 8192;  // At once.
+constexpr int kNibbleColumns = 8192;  // The columns whose scales are read at once.
 
 bool has_plain_nibbles(const Weights& w) {
   const bool is_symmetric = w.format == Grouped<4>::kId && !w.has(kZeroPoints) && !w.has(kReordered);
@@ -57,8 +58,8 @@ constexpr std::array<u8, kRunLength> kColumnsInSlots = [] {
   return columns;
 }();
 
-void lay_out_for_nibbles(const Batch& batch, int token) {
-  lay_out_line(batch, token);
+void pack_for_nibbles(const Batch& batch, int token) {
+  pack_line(batch, token);
   const int format = batch.op.w.weights().format;
   const auto& columns = format == Grouped<4>::kId ? kColumnsInSlots<Grouped<4>>
                         : format == Mxfp4::kId    ? kColumnsInSlots<Mxfp4>
@@ -93,7 +94,7 @@ void read_scales(const Batch& batch, i64 first, int count, float* scales) {
   std::fill_n(scales + count, kWidestVector, 0.0F);
 }
 
-void multiply_nibbles(const Batch& batch, i64 first_row, int rows, TileRoom& room) {
+void multiply_nibbles(const Batch& batch, i64 first_row, int rows, ThreadBuffers& buffers) {
   static constexpr float kCentred[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
   const MatmulOperands& op = batch.op;
   const Weights& w = op.w.weights();
@@ -102,48 +103,49 @@ void multiply_nibbles(const Batch& batch, i64 first_row, int rows, TileRoom& roo
     for (i64 column = 0; column < op.columns; column += kNibbleColumns) {
       const i64 index = w.index_of(op.first_weight_row() + first_row + row, column);
       const int length = length_from(column, op.columns, kNibbleColumns);
-      read_scales(batch, index >> w.block_shift, length >> w.block_shift, room.panel);
-      const NibbleRow nibbles{w.part<u8>(kCodes) + index / 2, length / 8, room.panel, w.block_shift - 3, levels};
+      read_scales(batch, index >> w.block_shift, length >> w.block_shift, buffers.panel);
+      const NibbleRow nibbles{w.part<u8>(kCodes) + index / 2, length / 8, buffers.panel, w.block_shift - 3, levels};
       for (i64 token = 0; token < batch.count; ++token)
-        room.sums[token * kTaskRows + row] +=
+        buffers.sums[token * kTaskRows + row] +=
             batch.variant.floats.multiply_nibbles(nibbles, floats_from(batch, token) + column);
     }
   }
 }
 
-// Few tokens by turned weights: each is a sum of the stored rows, as in SpMM.
+// Few tokens by transposed weights: each output row is a sum of the stored rows, as in SpMM.
 
-void decode_turned(const MatmulOperands& op, i64 column, int length, i64 first_row, int rows, TileRoom& room) {
+void decode_transposed(const MatmulOperands& op, i64 column, int length, i64 first_row, int rows,
+                       ThreadBuffers& buffers) {
   for (i64 k = 0; k < length; ++k)
-    op.w.decode(op.first_weight_row() + column + k, first_row, rows, room.panel + k * kTurnedPitch);
+    op.w.decode(op.first_weight_row() + column + k, first_row, rows, buffers.panel + k * kTransposedPitch);
 }
 
-void multiply_turned_lines(const Batch& batch, i64 first_row, int rows, TileRoom& room) {
+void multiply_transposed_lines(const Batch& batch, i64 first_row, int rows, ThreadBuffers& buffers) {
   constexpr int kStoredRows = 32;
   const float* lines[kStoredRows];
-  for (i64 k = 0; k < kStoredRows; ++k) lines[k] = room.panel + k * kTurnedPitch;
+  for (i64 k = 0; k < kStoredRows; ++k) lines[k] = buffers.panel + k * kTransposedPitch;
   for (i64 column = 0; column < batch.op.columns; column += kStoredRows) {
     const int length = length_from(column, batch.op.columns, kStoredRows);
-    decode_turned(batch.op, column, length, first_row, rows, room);
+    decode_transposed(batch.op, column, length, first_row, rows, buffers);
     for (i64 token = 0; token < batch.count; ++token)
       batch.variant.sparse_floats.add_rows(lines, floats_from(batch, token) + column, length, rows,
-                                           room.sums + token * kTaskRows);
+                                           buffers.sums + token * kTaskRows);
   }
 }
 
-// Many tokens: each slab of columns meets every tile of tokens.
+// Many tokens: each decoded panel of weights meets every tile of tokens.
 
 float* tile_from(const Batch& batch, i64 first_token, i64 column) {
   return reinterpret_cast<float*>(batch.memory) + first_token * batch.op.columns + column * batch.tile_tokens();
 }
 
-void lay_out_tile(const Batch& batch, int first) {
-  constexpr int kStretch = 128;
+void pack_tile(const Batch& batch, int first) {
+  constexpr int kColumnsAtOnce = 128;
   const i64 width = batch.tile_tokens();
-  for (i64 column = 0; column < batch.op.columns; column += kStretch) {
-    const int length = length_from(column, batch.op.columns, kStretch);
+  for (i64 column = 0; column < batch.op.columns; column += kColumnsAtOnce) {
+    const int length = length_from(column, batch.op.columns, kColumnsAtOnce);
     for (int token = 0; token < width; ++token) {
-      alignas(64) float values[kStretch];
+      alignas(64) float values[kColumnsAtOnce];
       if (first + token < batch.count) {
         batch.op.load_input(batch.first + first + token, column, length, values);
       } else {
@@ -155,22 +157,22 @@ void lay_out_tile(const Batch& batch, int first) {
   }
 }
 
-void multiply_tiles(const Batch& batch, i64 first_row, int rows, TileRoom& room) {
+void multiply_tiles(const Batch& batch, i64 first_row, int rows, ThreadBuffers& buffers) {
   const MatmulOperands& op = batch.op;
   const FloatLoops& loops = batch.variant.floats;
-  for (i64 column = 0; column < op.columns; column += kSlabColumns) {
-    const int length = length_from(column, op.columns, kSlabColumns);
-    if (op.transposed) decode_turned(op, column, length, first_row, rows, room);
+  for (i64 column = 0; column < op.columns; column += kPanelColumns) {
+    const int length = length_from(column, op.columns, kPanelColumns);
+    if (op.transposed) decode_transposed(op, column, length, first_row, rows, buffers);
     for (i64 k = 0; op.transposed && k < length; ++k)
-      std::fill_n(room.panel + k * kTurnedPitch + rows, round_up(rows, loops.tile_rows) - rows, 0.0F);
+      std::fill_n(buffers.panel + k * kTransposedPitch + rows, round_up(rows, loops.tile_rows) - rows, 0.0F);
     for (i64 row = 0; row < rows; row += loops.tile_rows) {
       for (i64 r = 0; !op.transposed && r < loops.tile_rows; ++r) {
         const i64 own = op.first_weight_row() + first_row + lesser<i64>(row + r, rows - 1);
-        op.w.decode(own, column, length, room.panel + r * kSlabPitch);
+        op.w.decode(own, column, length, buffers.panel + r * kPanelPitch);
       }
       for (int token = 0; token < batch.count; token += batch.tile_tokens()) {
-        loops.multiply_tile(room.panel + (op.transposed ? row : 0), op.transposed, tile_from(batch, token, column),
-                            length, batch.count - token, room.sums + row * kSumsPitch + token);
+        loops.multiply_tile(buffers.panel + (op.transposed ? row : 0), op.transposed, tile_from(batch, token, column),
+                            length, batch.count - token, buffers.sums + row * kAccumulatorPitch + token);
       }
     }
   }
@@ -179,11 +181,11 @@ void multiply_tiles(const Batch& batch, i64 first_row, int rows, TileRoom& room)
 }  // namespace
 
 Method float_method(const Batch& batch) {
-  if (batch.count > kMostFewTokens) return {true, lay_out_tile, multiply_tiles};
-  if (batch.op.transposed) return {false, lay_out_line, multiply_turned_lines};
+  if (batch.count > kMostFewTokens) return {true, pack_tile, multiply_tiles};
+  if (batch.op.transposed) return {false, pack_line, multiply_transposed_lines};
   if (batch.count <= batch.variant.lanes / 4 && has_plain_nibbles(batch.op.w.weights()))
-    return {false, lay_out_for_nibbles, multiply_nibbles};
-  return {false, lay_out_line, multiply_lines};
+    return {false, pack_for_nibbles, multiply_nibbles};
+  return {false, pack_line, multiply_lines};
 }
 
 }  // namespace kernlet::cpu

@@ -12,13 +12,15 @@ class IntegerKernels {
   using Ints = typename V::Ints;
   using Products = typename V::template Products<Reader::kBits>;
   static constexpr i64 kLanes = V::kLanes;
+  // A piece is four lanes, which hold half a run's codes.
   static constexpr int kPieces = V::kLanes / 4;
   static constexpr int kTileRows = V::kRegisters == 32 ? 6 : 4;
 
   static constexpr int kStepBytes = Reader::kStepRuns / Reader::kBlockRuns * Reader::kBlockBytes;
+  // A scale and a minimum for each run.
   static constexpr int kBlockFactors = 2 * Reader::kBlockRuns;
 
-  // `visit` takes a step's blocks and the number of its first run. Zeros fill up the last.
+  // `visit` takes a step's blocks and the number of its first run. A short last step is padded with zeros.
   template <class Visitor>
   [[gnu::always_inline]] static void for_each_step(const u8* blocks, i64 runs, const Visitor& visit) {
     constexpr i64 kSteps = lesser(kPrefetchStep / kStepBytes, 3);
@@ -99,8 +101,8 @@ class IntegerKernels {
   }
 
   template <int kVectors>
-  static void multiply_tile_by(const UnpackedRow* rows, const u32* x, int runs, float* sums) {
-    Floats totals[kTileRows][kVectors] = {};
+  static void microkernel(const UnpackedRow* rows, const u32* x, int runs, float* sums) {
+    Floats acc[kTileRows][kVectors] = {};
 #pragma GCC unroll 1
     for (u32 run = 0; run < static_cast<u32>(runs); ++run, x += 2 * kLanes * kRoundedLines) {
       const auto line = [&](i64 index, i64 v) { return x + (2 * index + v) * kLanes; };
@@ -128,7 +130,7 @@ class IntegerKernels {
         const int r = i / kVectors;
         const int v = i % kVectors;
         const Floats whole = Conversions<V>::floats_of(Products::finish(products[r][v], base_of(line(kBaseLine, v))));
-        Floats& total = totals[r][v];
+        Floats& total = acc[r][v];
         total = V::multiply_add(whole * load_vector<Floats>(line(kScaleLine, v)),
                                 splat<Floats>(rows[r].factors[scale_at]), total);
         if constexpr (Reader::kHasMinimums)
@@ -138,8 +140,8 @@ class IntegerKernels {
     }
     KL_EACH
     for (i64 i = 0; i < i64{kTileRows} * kVectors; ++i) {
-      float* own = sums + i / kVectors * kSumsPitch + i % kVectors * kLanes;
-      store_vector(own, load_vector<Floats>(own) + totals[i / kVectors][i % kVectors]);
+      float* own = sums + i / kVectors * kAccumulatorPitch + i % kVectors * kLanes;
+      store_vector(own, load_vector<Floats>(own) + acc[i / kVectors][i % kVectors]);
     }
   }
 
@@ -148,7 +150,7 @@ class IntegerKernels {
   }
 
   static void multiply_tile(const UnpackedRow* rows, const u32* x, int runs, int tokens, float* sums) {
-    (tokens > kLanes ? multiply_tile_by<2> : multiply_tile_by<1>)(rows, x, runs, sums);
+    (tokens > kLanes ? microkernel<2> : microkernel<1>)(rows, x, runs, sums);
   }
 
  public:

@@ -1,5 +1,5 @@
-// Shares a product out: a batch of tokens at a time, and the rows of weights among threads. No output's sum depends on
-// how the rows are shared.
+// Parallelizes a product: a batch of tokens at a time, with the rows of weights split among threads. No output
+// depends on how the rows are split.
 #include <memory>
 
 #include "core/cpu/matmul/batch.hpp"
@@ -21,35 +21,36 @@ i64 task_rows(const Job& job, const Batch& batch, bool is_by_tiles) {
   return round_up(rows, op.transposed ? kTaskRows / 2 : kLeastTaskRows);
 }
 
-void multiply_rows(const Batch& batch, const Method& method, i64 first_row, int rows, TileRoom& room) {
+void multiply_rows(const Batch& batch, const Method& method, i64 first_row, int rows, ThreadBuffers& buffers) {
   if (method.is_by_tiles) {
     for (i64 row = 0; row < round_up<i64>(rows, kLeastTaskRows); ++row)
-      std::fill_n(room.sums + row * kSumsPitch, round_up(batch.count, batch.tile_tokens()), 0.0F);
+      std::fill_n(buffers.sums + row * kAccumulatorPitch, round_up(batch.count, batch.tile_tokens()), 0.0F);
   } else {
-    std::fill_n(room.sums, batch.count * kTaskRows, 0.0F);
+    std::fill_n(buffers.sums, batch.count * kTaskRows, 0.0F);
   }
-  method.multiply(batch, first_row, rows, room);
+  method.multiply(batch, first_row, rows, buffers);
   for (i64 token = 0; token < batch.count; ++token) {
-    float turned[kTaskRows];
-    for (i64 row = 0; method.is_by_tiles && row < rows; ++row) turned[row] = room.sums[row * kSumsPitch + token];
-    float* sums = method.is_by_tiles ? turned : room.sums + token * kTaskRows;
-    batch.op.finish_all(batch.variant, batch.first + token, first_row, sums, rows);
+    float transposed[kTaskRows];
+    for (i64 row = 0; method.is_by_tiles && row < rows; ++row)
+      transposed[row] = buffers.sums[row * kAccumulatorPitch + token];
+    float* sums = method.is_by_tiles ? transposed : buffers.sums + token * kTaskRows;
+    batch.op.epilogue_of_rows(batch.variant, batch.first + token, first_row, sums, rows);
   }
 }
 
-void multiply_batch(const Job& job, const Batch& batch, TileRoom* rooms) {
+void multiply_batch(const Job& job, const Batch& batch, ThreadBuffers* all_buffers) {
   constexpr i64 kValuesInTask = 1 << 15;
   const bool has_integers = batch.op.rounds_input && batch.variant.integer_loops_for != nullptr;
   const Method method = has_integers ? integer_method(batch) : float_method(batch);
   const int step = method.is_by_tiles ? batch.tile_tokens() : 1;
   const i64 tokens_in_task = round_up<i64>(1 + kValuesInTask / (batch.op.columns + 1), step);
   parallel_for(job.threads, batch.count, tokens_in_task, [&](i64 begin, i64 end) {
-    for (i64 token = begin; token < end; token += step) method.lay_out(batch, static_cast<int>(token));
+    for (i64 token = begin; token < end; token += step) method.pack(batch, static_cast<int>(token));
   });
   parallel_for_workers(
       job.threads, batch.op.rows, task_rows(job, batch, method.is_by_tiles), [&](int worker, i64 begin, i64 end) {
         for (i64 row = begin; row < end; row += kTaskRows)
-          multiply_rows(batch, method, row, static_cast<int>(lesser<i64>(end - row, kTaskRows)), rooms[worker]);
+          multiply_rows(batch, method, row, static_cast<int>(lesser<i64>(end - row, kTaskRows)), all_buffers[worker]);
       });
 }
 
@@ -65,14 +66,15 @@ uint64_t matmul_scratch(const Job& job) {
 void matmul_by_tiles(const Job& job) {
   MatmulOperands op(job);
   auto* memory = static_cast<u8*>(job.call().scratch.data);
-  // Not in the scratch, whose size must not depend on the threads: under a memory limit it decides the cut.
-  const auto rooms =
-      std::make_unique_for_overwrite<TileRoom[]>(lesser<i64>(job.threads, divide_up<i64>(op.rows, kLeastTaskRows)));
+  // The buffers are not in the scratch, whose size must not depend on the threads: under a memory limit it decides
+  // the cut.
+  const auto all_buffers = std::make_unique_for_overwrite<ThreadBuffers[]>(
+      lesser<i64>(job.threads, divide_up<i64>(op.rows, kLeastTaskRows)));
   op.for_each_expert(job, [&] {
     for (i64 first = 0; first < op.tokens; first += kBatchTokens) {
       const Batch batch{op, *job.variant, memory, first,
                         static_cast<int>(lesser<i64>(kBatchTokens, op.tokens - first))};
-      multiply_batch(job, batch, rooms.get());
+      multiply_batch(job, batch, all_buffers.get());
     }
   });
 }

@@ -15,7 +15,8 @@ RoundedRun RoundedRun::of(const float* values) {
   return run;
 }
 
-void MatmulOperands::finish_all(const Variant& variant, int64_t token, int64_t row, float* sums, int count) const {
+void MatmulOperands::epilogue_of_rows(const Variant& variant, int64_t token, int64_t row, float* sums,
+                                      int count) const {
   const auto address = [&](const kl_tensor& matrix, int64_t line) {
     return static_cast<u8*>(matrix.data) + (line * matrix.strides[0] + row) * bytes_of_dtype(matrix.dtype);
   };

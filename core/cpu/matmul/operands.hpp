@@ -53,7 +53,7 @@ struct MatmulOperands {
     }
   }
 
-  // In `w`, as it is stored.
+  // The expert's first row in `w`, as that is stored.
   [[nodiscard]] int64_t first_weight_row() const { return expert * (transposed ? columns : rows); }
 
   void load_input(int64_t token, int64_t column, int64_t count, float* out) const {
@@ -64,10 +64,11 @@ struct MatmulOperands {
     }
   }
 
-  // The same as `finish` for neighbouring rows, on a variant. It changes the sums.
-  void finish_all(const Variant& variant, int64_t token, int64_t row, float* sums, int count) const;
+  // The epilogue for neighbouring rows, in a variant's vector code. It overwrites `sums`.
+  void epilogue_of_rows(const Variant& variant, int64_t token, int64_t row, float* sums, int count) const;
 
-  void finish(int64_t token, int64_t row, float sum) const {
+  // Adds the bias, and y if the product accumulates, and stores one output.
+  void epilogue(int64_t token, int64_t row, float sum) const {
     const int64_t at = (first_token + token) * y.strides[0] + row;
     if (bias.dtype != 0) sum += load_float(bias.data, bias.dtype, expert * bias.strides[0] + row);
     store_float(y.data, y.dtype, at, accumulates ? sum + load_float(y.data, y.dtype, at) : sum);
@@ -79,12 +80,12 @@ struct MatmulOperands {
   const kl_tensor& bias;
   bool transposed;
   bool accumulates;
-  bool rounds_input;  // The columns are then whole runs.
+  bool rounds_input;  // x is quantized to 8 bits, and the columns are whole runs.
   int64_t expert = 0;
   int64_t first_token = 0;
   int64_t tokens;
   int64_t rows;     // The outputs of a token.
-  int64_t columns;  // The terms of each.
+  int64_t columns;  // The terms of each output.
 };
 
 void matmul_reference(const Job& job);

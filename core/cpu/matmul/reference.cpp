@@ -29,7 +29,7 @@ void multiply_run(const MatmulOperands& op, int64_t token, int64_t row) {
       }
     }
   }
-  for (int i = 0; i < rows; ++i) op.finish(token, row + i, static_cast<float>(sums[i]));
+  for (int i = 0; i < rows; ++i) op.epilogue(token, row + i, static_cast<float>(sums[i]));
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ void add_outliers_reference(const Job& job) {
             sum += input * RowInt8::value_at(op.w.weights(), op.first_weight_row() + row, column);
           }
         }
-        op.finish(token, row, static_cast<float>(sum));
+        op.epilogue(token, row, static_cast<float>(sum));
       }
     });
   });

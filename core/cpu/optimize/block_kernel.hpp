@@ -1,4 +1,4 @@
-// An optimizer's step for one block. A short one is filled up with zeros, so that every loop is of whole vectors.
+// An optimizer's step for one block. A short block is padded with zeros, so that every loop is of whole vectors.
 #pragma once
 
 #include "core/cpu/vector/conversions.hpp"
@@ -91,7 +91,7 @@ class BlockKernel {
     std::memcpy(start_of(to, span), codes, span.length);
   }
 
-  // The zeros that fill a block stay zeros.
+  // The padding stays zero.
   template <optimize::Rule kRule>
   [[gnu::flatten]] static int apply(const optimize::Update update, int length, Blocks& blocks) {
     constexpr bool kHasSecond = kRule == optimize::Rule::kAdam;

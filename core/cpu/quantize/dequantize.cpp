@@ -9,8 +9,8 @@
 namespace kernlet::cpu {
 namespace {
 
-constexpr i64 kStretch = 1024;  // Values of a row that are decoded at once.
-constexpr i64 kStretchesPerTask = 64;
+constexpr i64 kColumnsAtOnce = 1024;  // Values of a row that are decoded at once.
+constexpr i64 kSlicesPerTask = 64;
 
 void dequantize_by_rows(const Job& job) {
   using Op = op::Dequantize;
@@ -20,14 +20,14 @@ void dequantize_by_rows(const Job& job) {
   const kl_tensor& indices = job[Op::kIndices];
   const RowSelection rows{y.shape[0] / w.columns, job.axis(Op::kTableRows).first, indices.data, indices.dtype == KL_I64,
                           job.axis(Op::kTableRows).whole};
-  const i64 stretches = divide_up(w.columns, kStretch);
+  const i64 slices = divide_up(w.columns, kColumnsAtOnce);
 
-  parallel_for(job.threads, rows.count * stretches, kStretchesPerTask, [&](i64 begin, i64 end) {
-    alignas(64) float values[kStretch];
+  parallel_for(job.threads, rows.count * slices, kSlicesPerTask, [&](i64 begin, i64 end) {
+    alignas(64) float values[kColumnsAtOnce];
     for (i64 item = begin; item < end; ++item) {
-      const i64 row = item / stretches;
-      const i64 column = item % stretches * kStretch;
-      const i64 count = std::min(kStretch, w.columns - column);
+      const i64 row = item / slices;
+      const i64 column = item % slices * kColumnsAtOnce;
+      const i64 count = std::min(kColumnsAtOnce, w.columns - column);
       const i64 source = rows.source(row, w.rows);
       if (source == RowSelection::kElsewhere) continue;
       if (source == RowSelection::kOutOfRange) {

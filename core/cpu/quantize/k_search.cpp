@@ -25,10 +25,10 @@ template <int kLength, int kLowest, int kHighest>
 class SubBlock {
  public:
   struct Sums {
-    float error;  // Squared.
+    float error;  // The sum of squared errors.
     float codes;
-    float squares;   // Of the codes.
-    float products;  // Of code and value.
+    float squares;   // The sum of the codes' squares.
+    float products;  // The sum of code * value.
   };
 
   explicit SubBlock(const float* values) : values_(values) {}

@@ -21,7 +21,7 @@ struct EncoderInput {
   const float* given;  // The table, or the tensor's largest magnitude.
 };
 
-// False if it leaves the block to the reference, as it does for a fault and for other rare cases.
+// Returns false if it leaves the block to the reference, as it does for a fault and for other rare cases.
 using BlockEncoder = bool (*)(const EncoderInput& x, const Weights& w, const EncodedBlock& block);
 
 // Runs of any format, with a byte for each code, and a scale and an offset for each half of a run.
@@ -34,7 +34,7 @@ struct UnpackedRuns {
     kOffset,   // scale * code + offset
     kInt8,     // (code - 128) * scale / 127
     kOf16,     // table[code] * scale
-    kOf256,    // The same.
+    kOf256,    // table[code] * scale, for a table of 256.
   };
 
   alignas(64) u8 codes[kMostRuns * kRunLength];
@@ -44,7 +44,7 @@ struct UnpackedRuns {
 };
 
 using UnpackRuns = void (*)(const Weights& w, i64 row, i64 column, int count, UnpackedRuns& runs);
-// Null if only the reference decodes this tensor.
+// Returns null if only the reference decodes this tensor.
 UnpackRuns unpacker_for(const Weights& w);
 
 using ExpandRuns = void (*)(const UnpackedRuns& runs, int run_count, const float* table, float* out);

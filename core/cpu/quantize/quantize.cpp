@@ -13,7 +13,7 @@ namespace {
 
 constexpr i64 kValuesPerTask = 65536;
 
-// x, of any type.
+// The values to quantize, of any type.
 class Input {
  public:
   // `columns` are those of the quantized tensor. x is packed unless it is a matrix.
@@ -44,7 +44,7 @@ class Input {
 
   [[nodiscard]] bool is_fault(const Extremes& block) const { return block.is_fault(limit_, is_of_product_); }
 
-  // Reports the first of a run that the format cannot take. False if there is none.
+  // Reports a run's first value that the format cannot take. Returns false if there is none.
   bool report_fault(i64 first, const RunValues& values) const {
     if (!Extremes::of(values).exceed(limit_)) return false;
     const float* found =
@@ -148,7 +148,7 @@ void quantize_by_blocks(const Job& job) {
   using Op = op::Quantize;
   Weights w = weights_of(job[Op::kQ]);
   if (job[Op::kScales].dtype != 0) w.parts[kScales] = job[Op::kScales].data;
-  if (w.one_scale) {  // The scale is known, so any stretch may stand for a block.
+  if (w.one_scale) {  // The scale is known, so any slice may stand for a block.
     w.block_columns = kValuesPerTask;
     w.blocks_per_row = divide_up(w.columns, w.block_columns);
   }

@@ -1,4 +1,4 @@
-// Decodes stretches of a matrix's rows to f32, whatever its format.
+// Decodes slices of a matrix's rows to f32, whatever its format.
 #pragma once
 
 #include "core/cpu/variants/variant.hpp"

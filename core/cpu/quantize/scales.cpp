@@ -25,7 +25,7 @@ float nest_group(std::span<const float> scales, const float* table, float offset
 void set_table_reference(const Job& job) {
   const kl_tensor& given = job[op::SetTable::kGiven];
   auto* table = job.data<float>(op::SetTable::kTable);
-  parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // For its rounding mode.
+  parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // A task runs in the default rounding mode.
     for (int code = 0; code < Map8::kTableSize; ++code) {
       table[code] = given.dtype != 0 ? static_cast<const float*>(given.data)[code] : Map8::dynamic_level(code);
       if (Map8::is_in_order(table, code)) continue;
@@ -67,7 +67,7 @@ void nest_scales_reference(const Job& job) {
   const Weights w = weights_of(job[Op::kQ]);
   auto* table = w.part<float>(kScaleTable);
   float& offset = *w.part<float>(kScaleOffset);
-  parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // For its rounding mode.
+  parallel_for(1, 1, 1, [&](int64_t, int64_t) {  // A task runs in the default rounding mode.
     for (int code = 0; code < nested::kTableSize; ++code) table[code] = Map8::dynamic_level(code);
     offset = nested::mean(job.data<const u64>(Op::kSums));
   });

@@ -36,19 +36,19 @@ bool is_ready(const sparse::Matrices& matrices) {
   return matrices.dtype == kDtypeOf<Real> && !matrices.by_columns;
 }
 
-// A stretch of a row: where it is if that is ready, and otherwise converted into `room`.
+// A slice of a row as Real: in place if it needs no conversion, and otherwise converted into `buffer`.
 template <class Real>
-[[gnu::noinline]] const Real* stretch_of(const Variant& variant, const sparse::Matrices& matrices, i64 batch, i64 row,
-                                         i64 first, int count, Real* room) {
+[[gnu::noinline]] const Real* slice_of(const Variant& variant, const sparse::Matrices& matrices, i64 batch, i64 row,
+                                       i64 first, int count, Real* buffer) {
   if (is_ready<Real>(matrices)) return reinterpret_cast<const Real*>(matrices.line(batch, row)) + first;
   if constexpr (sizeof(Real) == sizeof(float)) {
     if (!matrices.by_columns && is_float_dtype(matrices.dtype)) {
-      variant.widen(matrices.line(batch, row) + first * sizeof(u16), matrices.dtype, count, room);
-      return room;
+      variant.widen(matrices.line(batch, row) + first * sizeof(u16), matrices.dtype, count, buffer);
+      return buffer;
     }
   }
-  for (int i = 0; i < count; ++i) room[i] = number_at<Real>(matrices, batch, row, first + i);
-  return room;
+  for (int i = 0; i < count; ++i) buffer[i] = number_at<Real>(matrices, batch, row, first + i);
+  return buffer;
 }
 
 void spmm_reference(const Job& job);

@@ -13,7 +13,7 @@ constexpr int kReferenceColumns = 256;
 
 // `Value` holds an operand, and `Sum` a sum of their products.
 template <class Value, class Sum>
-void multiply_slab(const Product& p, i64 batch, i64 band, i64 first, sparse::Fault& fault) {
+void multiply_panel(const Product& p, i64 batch, i64 band, i64 first, sparse::Fault& fault) {
   const int rows = p.pattern.rows_in(band);
   const int columns = static_cast<int>(lesser<i64>(kReferenceColumns, p.length - first));
   Sum sums[sparse::kLongestVector][kReferenceColumns];
@@ -55,10 +55,10 @@ void sample_band(const Product& p, i64 batch, i64 band, i64 /*first*/, sparse::F
 
 using Kernel = void(const Product&, i64, i64, i64, sparse::Fault&);
 
-void run(const Job& job, const Product& p, i64 slabs, Kernel* of_integers, Kernel* of_floats, Kernel* of_doubles) {
+void run(const Job& job, const Product& p, i64 panels, Kernel* of_integers, Kernel* of_floats, Kernel* of_doubles) {
   Kernel* kernel = sparse::is_integer(p.b.dtype) ? of_integers : p.b.dtype == KL_F64 ? of_doubles : of_floats;
-  for_each_band(job, p.pattern, p.batches * slabs, [&](i64 pass, i64 band, sparse::Fault& fault) {
-    kernel(p, pass / slabs, band, pass % slabs * kReferenceColumns, fault);
+  for_each_band(job, p.pattern, p.batches * panels, [&](i64 pass, i64 band, sparse::Fault& fault) {
+    kernel(p, pass / panels, band, pass % panels * kReferenceColumns, fault);
   });
 }
 
@@ -66,8 +66,8 @@ void run(const Job& job, const Product& p, i64 slabs, Kernel* of_integers, Kerne
 
 void spmm_reference(const Job& job) {
   const Product p = sparse::Unpacker(job).spmm();
-  run(job, p, divide_up<i64>(p.length, kReferenceColumns), multiply_slab<i64, i64>, multiply_slab<float, double>,
-      multiply_slab<double, double>);
+  run(job, p, divide_up<i64>(p.length, kReferenceColumns), multiply_panel<i64, i64>, multiply_panel<float, double>,
+      multiply_panel<double, double>);
 }
 
 void sddmm_reference(const Job& job) {

@@ -1,7 +1,7 @@
 // The sparse products' inner loops. loops.hpp describes them.
 #pragma once
 
-#include "core/cpu/sparse/vector_kernel.hpp"
+#include "core/cpu/sparse/spmv_kernel.hpp"
 
 namespace kernlet::cpu {
 
@@ -25,12 +25,12 @@ class RowKernels {
     return highest < among.count;
   }
 
-  // Each sum waits for the one before, so with few vectors several entries take turns.
+  // Each FMA waits for the one before, so with few vectors the entries are dealt to several chains of accumulators.
   template <int kVectors, bool kIsShort = false>
   [[gnu::noinline]] static void add_vectors(const Real* const* rows, const Real* weights, int count, i64 first,
                                             int length, Real* sums) {
-    constexpr int kTurns = kVectors >= 4 ? 1 : 4 / kVectors;
-    Vector partial[kTurns][kVectors] = {};
+    constexpr int kChains = kVectors >= 4 ? 1 : 4 / kVectors;
+    Vector acc[kChains][kVectors] = {};
     const auto add = [&](int entry, Vector(&own)[kVectors]) __attribute__((always_inline)) {
       const auto weight = splat<Vector>(weights[entry]);
       KL_EACH
@@ -41,17 +41,17 @@ class RowKernels {
     };
     int entry = 0;
 #pragma GCC unroll 1
-    for (; entry + kTurns <= count; entry += kTurns) {
+    for (; entry + kChains <= count; entry += kChains) {
       KL_EACH
-      for (int turn = 0; turn < kTurns; ++turn) add(entry + turn, partial[turn]);
+      for (int chain = 0; chain < kChains; ++chain) add(entry + chain, acc[chain]);
     }
 #pragma GCC unroll 1
-    for (; entry < count; ++entry) add(entry, partial[0]);
+    for (; entry < count; ++entry) add(entry, acc[0]);
     KL_EACH
     for (i64 v = 0; v < kVectors; ++v) {
       auto total = load_vector<Vector>(sums + first + v * kLanes);
       KL_EACH
-      for (int turn = 0; turn < kTurns; ++turn) total += partial[turn][v];
+      for (int chain = 0; chain < kChains; ++chain) total += acc[chain][v];
       store_vector(sums + first + v * kLanes, total);
     }
   }
@@ -84,7 +84,7 @@ class RowKernels {
   }
 
  public:
-  static constexpr SparseLoops<Real> kLoops = {locate_rows, add_rows, dot, VectorKernel<V, Real>::multiply};
+  static constexpr SparseLoops<Real> kLoops = {locate_rows, add_rows, dot, SpmvKernel<V, Real>::multiply};
 };
 
 }  // namespace kernlet::cpu

@@ -1,4 +1,4 @@
-// SDDMM, for a group of a band's entries at a time. They share each stretch of a that is converted.
+// SDDMM, for a group of a band's entries at a time. They share each slice of a that is converted.
 #include "core/cpu/sparse/operands.hpp"
 
 namespace kernlet::cpu {
@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kGroupEntries = 64;
 
-// `Total` adds up the stretches' sums.
+// `Total` is the type that adds up the slices' dot products.
 template <class Real, class Total>
 void sample_group(const Variant& variant, const sparse::Product& p, i64 batch, i64 band, sparse::Span group,
                   sparse::Fault& fault) {
@@ -19,13 +19,13 @@ void sample_group(const Variant& variant, const sparse::Product& p, i64 batch, i
   for (i64 i = 0; i < count; ++i) columns[i] = p.pattern.column_of(band, group.begin + i, fault);
   for (i64 first = 0; first < p.length; first += kExactTerms) {
     const auto length = static_cast<int>(lesser<i64>(p.length - first, kExactTerms));
-    alignas(64) Real rooms[sparse::kLongestVector + 1][kExactTerms];
+    alignas(64) Real buffers[sparse::kLongestVector + 1][kExactTerms];
     const Real* left[sparse::kLongestVector];
     for (int row = 0; row < rows; ++row)
-      left[row] = stretch_of(variant, p.a, batch, first_row + row, first, length, rooms[row]);
+      left[row] = slice_of(variant, p.a, batch, first_row + row, first, length, buffers[row]);
     for (i64 i = 0; i < count; ++i) {
       if (columns[i] < 0) continue;
-      const Real* right = stretch_of(variant, p.b, batch, columns[i], first, length, rooms[rows]);
+      const Real* right = slice_of(variant, p.b, batch, columns[i], first, length, buffers[rows]);
       for (int row = 0; row < rows; ++row)
         totals[(i << p.pattern.vector_shift) + row] +=
             static_cast<Total>(sparse_loops<Real>(variant).dot(left[row], right, length));

@@ -1,4 +1,4 @@
-// SpMM, a slab of b's columns at a time. The scratch holds that slab, unless b serves as it is.
+// SpMM, a panel of b's columns at a time. The panel is packed into the scratch, unless b serves as it is.
 #include <utility>
 
 #include "core/cpu/prefetch.hpp"
@@ -7,24 +7,24 @@
 namespace kernlet::cpu {
 namespace {
 
-constexpr i64 kWidestSlab = 256;
+constexpr i64 kWidestPanel = 256;
 constexpr i64 kRowsAhead = 4;
 
-// A slab's stretches of b and c are too short for the processor to foresee them.
-[[gnu::always_inline]] inline void prefetch_stretch(const sparse::Matrices& matrices, i64 batch, i64 row, i64 first,
-                                                    int length) {
+// A panel's slices of the rows of b and c are too short for the hardware prefetcher.
+[[gnu::always_inline]] inline void prefetch_slice(const sparse::Matrices& matrices, i64 batch, i64 row, i64 first,
+                                                  int length) {
   if (matrices.by_columns) return;
   const i64 bits = sparse::bits_in(matrices.dtype);
   prefetch_bytes(matrices.line(batch, row) + first * bits / 8, length * bits / 8);
 }
 
-// How b is cut. A converted slab's rows start cache lines, and if they can be long enough it fits the L2 cache. That
-// is worth a copy even of a b that is ready, if each row is used often.
+// How b is cut into panels. A packed panel's rows start on cache lines, and it fits L2 if they can still be long
+// enough. That is worth a copy even of a b that needs no conversion, if each row is used often.
 template <class Real>
-struct SlabShape {
+struct PanelShape {
   static constexpr i64 kLine = kLineBytes / sizeof(Real);
 
-  SlabShape(const Job& job, const sparse::Product& p) {
+  PanelShape(const Job& job, const sparse::Product& p) {
     const bool has_small_cache = job.variant->needs == InstructionSet::kAvx2;  // As most such processors have.
     const i64 cached_bytes = has_small_cache ? 1 << 19 : 1 << 20;
     constexpr i64 kMostBytes = 64'000'000;
@@ -32,7 +32,7 @@ struct SlabShape {
     const i64 cached = cached_bytes / column / kLine * kLine;
     const i64 most = greater<i64>(kMostBytes / column, 1);
     const i64 wanted = cached >= (has_small_cache ? 2 : 4) * kLine ? cached : 4 * kLine;
-    width = lesser(lesser(p.length, kWidestSlab), lesser(wanted, most >= kLine ? most / kLine * kLine : most));
+    width = lesser(lesser(p.length, kWidestPanel), lesser(wanted, most >= kLine ? most / kLine * kLine : most));
     pitch = width > kLine / 2 && most >= kLine ? round_up(width, kLine) : width;
     bytes = column * pitch;
   }
@@ -44,58 +44,59 @@ struct SlabShape {
 
 // Under a memory limit, pieces of one shape must need the same scratch. So this does not ask for a piece's entries.
 template <class Real>
-bool is_copied(const sparse::Product& p) {
+bool is_packed(const sparse::Product& p) {
   const bool is_reused = p.pattern.entries.whole >= 8 * p.pattern.columns.whole && p.length > 1;
   return !is_ready<Real>(p.b) || is_reused;
 }
 
 template <class Real>
-i64 slab_bytes(const Job& job, const sparse::Product& p) {
-  return is_copied<Real>(p) ? SlabShape<Real>(job, p).bytes : 0;
+i64 panel_bytes(const Job& job, const sparse::Product& p) {
+  return is_packed<Real>(p) ? PanelShape<Real>(job, p).bytes : 0;
 }
 
 template <class Real>
-class Slab {
+class Panel {
  public:
-  Slab(const Job& job, const sparse::Product& p, i64 batch, i64 first, int length)
+  Panel(const Job& job, const sparse::Product& p, i64 batch, i64 first, int length)
       : variant_(*job.variant), p_(p), batch_(batch), first_(first), length_(length) {
-    if (!is_copied<Real>(p)) {
+    if (!is_packed<Real>(p)) {
       rows_ = p.b.line(batch, 0) + first * sizeof(Real);
       pitch_ = p.b.pitch;
       return;
     }
-    auto* room = static_cast<Real*>(job.call().scratch.data);
-    const i64 pitch = SlabShape<Real>(job, p).pitch;
-    rows_ = reinterpret_cast<const u8*>(room);
+    auto* packed = static_cast<Real*>(job.call().scratch.data);
+    const i64 pitch = PanelShape<Real>(job, p).pitch;
+    rows_ = reinterpret_cast<const u8*>(packed);
     pitch_ = pitch * i64{sizeof(Real)};
     if (batch > 0 && p.b.batch_pitch == 0 && length == p.length) return;  // The scratch still holds it.
-    parallel_for(job.threads, p.pattern.columns.count, 1 + kExactTerms * kWidestSlab / length, [&](i64 begin, i64 end) {
-      for (i64 row = begin; row < end; ++row) {
-        if (row + kRowsAhead < end) prefetch_stretch(p.b, batch, row + kRowsAhead, first, length);
-        Real* own = room + row * pitch;
-        const Real* found = stretch_of(variant_, p.b, batch, row, first, length, own);
-        if (found != own) std::memcpy(own, found, length * sizeof(Real));
-      }
-    });
+    parallel_for(job.threads, p.pattern.columns.count, 1 + kExactTerms * kWidestPanel / length,
+                 [&](i64 begin, i64 end) {
+                   for (i64 row = begin; row < end; ++row) {
+                     if (row + kRowsAhead < end) prefetch_slice(p.b, batch, row + kRowsAhead, first, length);
+                     Real* own = packed + row * pitch;
+                     const Real* found = slice_of(variant_, p.b, batch, row, first, length, own);
+                     if (found != own) std::memcpy(own, found, length * sizeof(Real));
+                   }
+                 });
   }
 
-  // For CSR by a vector, the entries' addresses would take longer than their products.
-  [[nodiscard]] bool is_vector() const {
+  // SpMV has a kernel of its own, since the entries' addresses would take longer than their products.
+  [[nodiscard]] bool is_spmv() const {
     const sparse::Pattern& pattern = p_.pattern;
     const bool is_csr = !pattern.is_two_of_four && pattern.vector_shift == 0;
     const bool has_all_columns = pattern.columns.count == pattern.columns.whole && pattern.columns.whole <= INT32_MAX;
     return is_csr && has_all_columns && length_ == 1 && pitch_ == sizeof(Real) && is_ready<Real>(p_.a);
   }
 
-  void multiply_vector(i64 first_row, i64 end_row, sparse::Fault& fault) const {
+  void spmv(i64 first_row, i64 end_row, sparse::Fault& fault) const {
     constexpr int kRows = 256;
-    const VectorProduct<Real> product{p_.pattern, reinterpret_cast<const Real*>(p_.a.line(batch_, 0)),
-                                      reinterpret_cast<const Real*>(rows_)};
+    const Spmv<Real> product{p_.pattern, reinterpret_cast<const Real*>(p_.a.line(batch_, 0)),
+                             reinterpret_cast<const Real*>(rows_)};
     const bool is_plain = is_ready<Real>(p_.c.to) && p_.c.to.pitch == sizeof(Real) && !p_.c.is_scaled();
     for (i64 first = first_row; first < end_row; first += kRows) {
       const auto rows = static_cast<int>(lesser<i64>(end_row - first, kRows));
       Real sums[kRows];
-      if (!sparse_loops<Real>(variant_).multiply_vector(product, first, rows, sums)) {
+      if (!sparse_loops<Real>(variant_).spmv(product, first, rows, sums)) {
         for (int i = 0; i < rows; ++i) multiply(first + i, fault);  // This finds the fault.
       } else if (is_plain) {
         std::memcpy(p_.c.to.line(batch_, first), sums, rows * sizeof(Real));
@@ -109,15 +110,15 @@ class Slab {
     const int rows = p_.pattern.rows_in(band);
     const bool is_exact = sparse::is_integer(p_.b.dtype);
     const int padded = round_up(length_, kWidestVector);
-    alignas(64) Real sums[sparse::kLongestVector][kWidestSlab];
-    i64 exact[sparse::kLongestVector][kWidestSlab];
+    alignas(64) Real sums[sparse::kLongestVector][kWidestPanel];
+    i64 exact[sparse::kLongestVector][kWidestPanel];
     for (int row = 0; row < rows; ++row) {
       std::fill_n(sums[row], padded, Real{});
       if (is_exact) std::fill_n(exact[row], length_, 0);
     }
     const sparse::Span span = p_.pattern.entries_of(band, fault);
     if (const i64 later = (band + kRowsAhead) << p_.pattern.vector_shift; later < p_.pattern.rows.count)
-      prefetch_stretch(p_.c.to, batch_, later, first_, length_);
+      prefetch_slice(p_.c.to, batch_, later, first_, length_);
     for (i64 begin = span.begin; begin < span.end; begin += kExactTerms) {
       Entries entries;
       gather(band, begin, static_cast<int>(lesser<i64>(span.end - begin, kExactTerms)), entries, fault);
@@ -139,13 +140,13 @@ class Slab {
   }
 
  private:
-  // Those of a stretch whose columns are in this piece.
+  // Up to kExactTerms entries of a band, less those whose columns are in another piece.
   struct Entries {
     int count;
     i64 first;
-    bool are_all;  // Otherwise `places` says which.
+    bool are_all;  // No entry is left out. Otherwise `positions` says which are here.
     const Real* rows[kExactTerms];
-    u8 places[kExactTerms];
+    u8 positions[kExactTerms];
     Real weights[kExactTerms];
   };
 
@@ -179,10 +180,10 @@ class Slab {
         (pattern.wide_indices ? gather_all(static_cast<const i64*>(pattern.indices) + first, count, entries)
                               : gather_all(static_cast<const int*>(pattern.indices) + first, count, entries));
     entries.count = entries.are_all ? count : 0;
-    for (int place = 0; !entries.are_all && place < count; ++place) {
-      const i64 column = pattern.column_of(band, first + place, fault);
+    for (int position = 0; !entries.are_all && position < count; ++position) {
+      const i64 column = pattern.column_of(band, first + position, fault);
       if (column < 0) continue;
-      entries.places[entries.count] = static_cast<u8>(place);
+      entries.positions[entries.count] = static_cast<u8>(position);
       entries.rows[entries.count++] = reinterpret_cast<const Real*>(rows_ + column * pitch_);
     }
   }
@@ -190,9 +191,9 @@ class Slab {
   const Real* weights_of(i64 band, int row, Entries& entries) const {
     const sparse::Pattern& pattern = p_.pattern;
     if (entries.are_all && pattern.vector_shift == 0 && sparse::bits_in(p_.a.dtype) >= 8)
-      return stretch_of(variant_, p_.a, batch_, 0, entries.first, entries.count, entries.weights);
+      return slice_of(variant_, p_.a, batch_, 0, entries.first, entries.count, entries.weights);
     for (int i = 0; i < entries.count; ++i) {
-      const i64 entry = entries.first + (entries.are_all ? i : entries.places[i]);
+      const i64 entry = entries.first + (entries.are_all ? i : entries.positions[i]);
       entries.weights[i] =
           number_at<Real>(p_.a, batch_, pattern.value_line(band, entry), pattern.value_place(entry, row));
     }
@@ -228,17 +229,17 @@ class Slab {
 };
 
 template <class Real>
-void multiply_slabs(const Job& job, const sparse::Product& p) {
-  const i64 width = is_copied<Real>(p) ? SlabShape<Real>(job, p).width : kWidestSlab;
+void multiply_panels(const Job& job, const sparse::Product& p) {
+  const i64 width = is_packed<Real>(p) ? PanelShape<Real>(job, p).width : kWidestPanel;
   for (i64 batch = 0; batch < p.batches; ++batch) {
     for (i64 first = 0; first < p.length; first += width) {
-      const Slab<Real> slab(job, p, batch, first, static_cast<int>(lesser(p.length - first, width)));
-      constexpr i64 kVectorEntriesInTask = 1 << 15;
-      const bool is_vector = slab.is_vector();
-      share_bands(job, p.pattern, 1, is_vector ? kVectorEntriesInTask : kEntriesInTask,
+      const Panel<Real> panel(job, p, batch, first, static_cast<int>(lesser(p.length - first, width)));
+      constexpr i64 kSpmvEntriesInTask = 1 << 15;
+      const bool is_spmv = panel.is_spmv();
+      share_bands(job, p.pattern, 1, is_spmv ? kSpmvEntriesInTask : kEntriesInTask,
                   [&](i64 begin, i64 end, sparse::Fault& fault) {
-                    if (is_vector) return slab.multiply_vector(begin, end, fault);
-                    for (i64 band = begin; band < end; ++band) slab.multiply(band, fault);
+                    if (is_spmv) return panel.spmv(begin, end, fault);
+                    for (i64 band = begin; band < end; ++band) panel.multiply(band, fault);
                   });
     }
   }
@@ -246,19 +247,19 @@ void multiply_slabs(const Job& job, const sparse::Product& p) {
 
 uint64_t spmm_scratch(const Job& job) {
   const sparse::Product p = sparse::Unpacker(job).spmm();
-  return needs_doubles(p) ? slab_bytes<double>(job, p) : slab_bytes<float>(job, p);
+  return needs_doubles(p) ? panel_bytes<double>(job, p) : panel_bytes<float>(job, p);
 }
 
-void spmm_by_slabs(const Job& job) {
+void spmm_by_panels(const Job& job) {
   const sparse::Product p = sparse::Unpacker(job).spmm();
-  (needs_doubles(p) ? multiply_slabs<double> : multiply_slabs<float>)(job, p);
+  (needs_doubles(p) ? multiply_panels<double> : multiply_panels<float>)(job, p);
 }
 
 }  // namespace
 
 template <>
 Kernels kernels_of<op::Spmm>() {
-  return {.reference = spmm_reference, .on_variant = spmm_by_slabs, .scratch = spmm_scratch};
+  return {.reference = spmm_reference, .on_variant = spmm_by_panels, .scratch = spmm_scratch};
 }
 
 }  // namespace kernlet::cpu

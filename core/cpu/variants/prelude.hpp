@@ -33,5 +33,5 @@
 #define KL_END_TARGET KL_PRAGMA(GCC pop_options)
 #endif
 
-// For a loop over registers.
+// Unrolls a loop over registers.
 #define KL_EACH KL_PRAGMA(GCC unroll 16)

@@ -9,11 +9,11 @@
 
 namespace kernlet::cpu {
 
-// The scalar one has no encoders and no integer loops.
+// The scalar variant has no encoders and no integer loops.
 struct Variant {
   const char* name;
   InstructionSet needs;
-  int lanes;  // Of f32.
+  int lanes;  // A vector's lanes of f32.
   void (*widen)(const void* from, int dtype, i64 count, float* to);
   void (*narrow)(const float* from, i64 count, void* to, int dtype);
   ExpandRuns expand;

@@ -48,7 +48,7 @@ struct Conversions {
     return dtype == F16::kDtype ? V::load_halves(from) : as<Floats>(V::load_shorts(from) << 16);
   }
 
-  // With the bits that F16::from and Bf16::from give.
+  // The results have the bits that F16::from and Bf16::from give.
   [[gnu::always_inline]] static void store(void* data, int dtype, i64 index, Floats values) {
     if (dtype == F32::kDtype) return store_vector(static_cast<float*>(data) + index, values);
     constexpr u32 kNan = 0x7FFF0000;

@@ -38,7 +38,7 @@ struct ScalarVectors {
     for (int i = 0; i < kLanes; ++i) to[i] = F16::from(values[i]).bits;
   }
 
-  // The other lanes are zeros, and their memory is not touched.
+  // Loads the first words. The other lanes are zeros, and their memory is not touched.
   static Words load_first_words(const void* from, int count) {
     Words words{};
     for (int i = 0; i < count; ++i) words[i] = load_vector<u32>(static_cast<const u8*>(from) + sizeof(u32) * i);
@@ -46,7 +46,7 @@ struct ScalarVectors {
   }
 
   static Table table_of(const float* sixteen) { return load_vector<Levels>(sixteen); }
-  // By each lane's lowest four bits.
+  // Looks up each lane's lowest four bits in a table.
   static Floats look_up(const Table& table, Ints codes) { return gather(table.of, codes & 15); }
   static Floats gather(const float* from, Ints at) {
     return Floats{from[at[0]], from[at[1]], from[at[2]], from[at[3]]};

@@ -5,7 +5,7 @@
 
 namespace kernlet::sparse {
 
-// Where sums go. They get the scale, and those of their row and column.
+// Where results go. Each is multiplied by the scale, and by those of its row and column.
 struct Output {
   Matrices to;
   Scales row_scales;
@@ -20,12 +20,12 @@ struct Output {
     return row_scales.values != nullptr || column_scales.values != nullptr || scale != 1;
   }
 
-  // Each then starts at a multiple of 16 bytes.
+  // Whether each row starts at a multiple of 16 bytes.
   [[nodiscard]] KL_PORTABLE bool has_aligned_rows() const {
     return !to.by_columns && (reinterpret_cast<u64>(to.data) | to.pitch) % 16 == 0;
   }
 
-  // Every backend rounds these in this order.
+  // Every backend multiplies the factors in this order.
   [[nodiscard]] KL_PORTABLE float row_factor(i64 batch, i64 row) const {
     return static_cast<float>(scale) * row_scales.at(batch, row);
   }
@@ -60,7 +60,7 @@ struct Product {
   i64 batches;
   i64 length;  // The axis that the sparse matrix lacks: N of SpMM, or K of SDDMM.
 
-  // A value of SDDMM. The rows that fill the last band get zeros.
+  // Writes one value of SDDMM. The rows that pad the last band get zeros.
   template <class Sum>
   KL_PORTABLE void write_sampled(i64 batch, i64 row, i64 column, i64 entry, Sum sum, Fault& fault) const {
     const i64 inside = row & (pattern.vector_length() - 1);
@@ -90,7 +90,7 @@ struct Softmax {
     return is_integer(y.dtype) ? static_cast<float>((1 << bits_in(y.dtype)) - 1) : 1.0F;
   }
 
-  // Another makes its row NaN.
+  // A factor must be finite and not negative. Any other makes its row NaN.
   static KL_PORTABLE bool accepts_factor(float factor) { return bits_of(factor + 0.0F) < kInfinityBits; }
 };
 
@@ -101,7 +101,7 @@ struct Attention {
   Matrices k;
   Matrices v;
   Matrices y;
-  // For the rows of int8. Those of v are for its largest code.
+  // The rows' scales for int8. Those of v are the value of its largest code.
   Scales q_scales;
   Scales k_scales;
   Scales v_scales;

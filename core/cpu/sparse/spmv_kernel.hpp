@@ -1,5 +1,5 @@
-// CSR by a vector. The entries' products are taken in long stretches that ignore the rows, and then each row's are
-// summed under a mask. So a short row has no branch that depends on its length.
+// SpMV on CSR. The entries' products are computed in long runs that ignore the rows, and then each row's are summed
+// under a mask. So a short row has no branch that depends on its length.
 #pragma once
 
 #include "core/cpu/vector/conversions.hpp"
@@ -7,15 +7,15 @@
 namespace kernlet::cpu {
 
 template <class V, class Real>
-class VectorKernel {
+class SpmvKernel {
  public:
-  static bool multiply(const VectorProduct<Real>& p, i64 first_row, int rows, Real* sums) {
+  static bool multiply(const Spmv<Real>& p, i64 first_row, int rows, Real* sums) {
     const sparse::Pattern pattern = p.pattern;
     sparse::Fault fault;
     sparse::Span span{0, pattern.vectors_of(first_row, fault).begin};
     const i64 last = pattern.vectors_of(first_row + rows - 1, fault).end;
     if (fault.exists()) return false;
-    alignas(64) Real products[kStretch + kSummed] = {};
+    alignas(64) Real products[kProductsAtOnce + kSummed] = {};
     sparse::Span held{0, -1};
     for (int row = 0; row < rows; ++row) {
       const i64 offset = load_index(pattern.offsets, pattern.wide_offsets, first_row + row + 1);
@@ -24,7 +24,7 @@ class VectorKernel {
       Vector sum{};
       for (i64 at = span.begin;; at += kSummed) {
         if (lesser(span.end, at + kSummed) > held.end) {
-          held = {at, lesser(last, at + kStretch)};
+          held = {at, lesser(last, at + kProductsAtOnce)};
           if (!(pattern.wide_indices ? multiply_entries<u64> : multiply_entries<u32>)(p, held, products)) return false;
         }
         const Real* own = products + (at - held.begin);
@@ -43,12 +43,12 @@ class VectorKernel {
   using Vector = RealVector<V, Real>;
   using Ints = typename V::Ints;
   static constexpr int kLanes = sizeof(Vector) / sizeof(Real);
-  static constexpr int kStretch = 512;
-  static constexpr int kSummed = lesser(32, 4 * kLanes);
+  static constexpr int kProductsAtOnce = 512;
+  static constexpr int kSummed = lesser(32, 4 * kLanes);  // The products that one masked sum takes.
 
   // Loads by lane are faster than the gather instruction.
   template <class Index>
-  [[gnu::noinline]] static bool multiply_entries(const VectorProduct<Real>& p, sparse::Span span, Real* products) {
+  [[gnu::noinline]] static bool multiply_entries(const Spmv<Real>& p, sparse::Span span, Real* products) {
     constexpr int kInWord = sizeof(Index) == sizeof(u32) ? 2 : 1;
     const Index* indices = static_cast<const Index*>(p.pattern.indices) + span.begin;
     const Real* weights = p.weights + span.begin;
@@ -60,8 +60,8 @@ class VectorKernel {
     i64 i = 0;
 #pragma GCC unroll 1
     for (; i + kLanes <= count; i += kLanes) {
-      prefetch_at(indices + i, kStretch * sizeof(Index));
-      prefetch_at(weights + i, kStretch * sizeof(Real));
+      prefetch_at(indices + i, kProductsAtOnce * sizeof(Index));
+      prefetch_at(weights + i, kProductsAtOnce * sizeof(Real));
       Vector found{};
       KL_EACH
       for (int lane = 0; lane < kLanes; ++lane) {
