@@ -10,27 +10,36 @@
 #include <string>
 #include <vector>
 
-#include "plugins/host/choices.hpp"
 #include "plugins/host/code.hpp"
 #include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::plugin {
 
 struct Launch {
-  bool use_pdl = false;  // It may start before the previous kernel ends, if the recipe can.
-  u32 cluster = 1;
+  // Programmatic dependent launch, where the recipe has it. The kernel must call griddep_wait before it touches
+  // anything that the previous one does.
+  bool use_pdl = false;
+  u32 cluster = 1;  // The blocks in a cluster.
 };
 
-// Each starts where the one before would have its next row.
-struct Matrices {
+// A stack of matrices in global memory. Each starts where the one before would have its next row.
+struct TmaMatrices {
   const void* data;
   i64 value_bytes;
-  i64 count;
+  i64 count = 1;
   i64 rows;
   i64 columns;
   i64 pitch;
-  bool are_packed = false;  // Quantized weights, which stream faster if the engine reads less ahead.
+  bool are_quantized = false;  // Quantized weights stream faster with a shorter L2 promotion.
 };
+
+// What one TMA copy moves. Rows of 64 or 128 bytes can be swizzled.
+struct TmaBox {
+  int rows;
+  int bytes = kernels::kKTileBytes;
+  bool swizzles = true;
+};
+constexpr i64 kLargestTmaPitch = (i64{1} << 40) - 16;
 
 class Backend {
  public:
@@ -41,35 +50,34 @@ class Backend {
 
   [[nodiscard]] const kl_host& host() const { return host_; }
   [[nodiscard]] const Recipe& recipe() const { return code_->recipe(); }
+
   // The recipe's kernels that fit this device. A kernel's index is its place here.
   [[nodiscard]] const std::vector<const KernelInfo*>& kernels() const { return kernels_; }
-  // The family that owns the kernel knows its type.
+  // `Kernel` is the type that the family's host/kernels.hpp gives it.
   template <class Kernel = KernelInfo>
   [[nodiscard]] const Kernel& kernel(uint32_t index) const {
     return static_cast<const Kernel&>(*kernels_[index]);
   }
-
-  [[nodiscard]] Choices& choices() const { return choices_; }
-
-  CUfunction load(uint32_t kernel);
-  // The kernels of one operation, or of all if it is null.
-  void warm(const char* operation);
-
-  // The first kernel of this function, which serves no operation alone.
+  [[nodiscard]] std::span<const uint32_t> kernels_of(std::string_view operation) const;
+  // The helper kernel with this function.
   [[nodiscard]] uint32_t helper(std::string_view function) const;
 
-  void launch(uint32_t kernel, int64_t blocks, const void* arguments, void* stream, const Launch& how = {});
+  CUfunction load(uint32_t index);
+  void load_all();
 
-  // For Hopper's copy engine, which is to move them in boxes. It can swizzle those whose rows have 64 or 128 bytes.
-  [[nodiscard]] kernels::TensorMap map_matrices(const Matrices& matrices, int box_rows,
-                                                int box_bytes = kernels::kKTileBytes, bool swizzles = true) const;
-  static constexpr i64 kLargestMapPitch = (i64{1} << 40) - 16;
+  // Once the kernel is loaded, this takes no lock and allocates nothing.
+  void launch(uint32_t index, i64 blocks, const void* arguments, void* stream, const Launch& how = {});
+
+  [[nodiscard]] kernels::TensorMap encode_tensor_map(const TmaMatrices& matrices, const TmaBox& box) const;
 
  private:
   template <class Function>
   Function* find(const char* name) const;
-  void check(CUresult result, const char* action, const char* subject) const;
-  CUlibrary load_module(const KernelInfo& row);
+  void check(CUresult result, const char* action, const char* subject) const {
+    if (result != CUDA_SUCCESS) fail(result, action, subject);
+  }
+  [[noreturn]] void fail(CUresult result, const char* action, const char* subject) const;
+  CUlibrary load_module(const KernelInfo& kernel);
 
   const kl_host& host_;
   decltype(cuGetErrorName)* error_name_;
@@ -83,7 +91,7 @@ class Backend {
 
   std::unique_ptr<Code> code_;
   std::vector<const KernelInfo*> kernels_;
-  mutable Choices choices_;
+  std::map<std::string_view, std::vector<uint32_t>> by_operation_;  // The helpers are under "".
   std::vector<std::atomic<CUfunction>> functions_;
   std::mutex loading_;
   std::map<const void*, CUlibrary> libraries_;  // By their images.

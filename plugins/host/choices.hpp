@@ -1,5 +1,7 @@
-// The kernels that were chosen for the latest kinds of job. Choosing takes longer than all the rest of a small call.
+// The latest choices, for calls that have no plan. Ranking the kernels takes longer than all the rest of a small call.
 #pragma once
+
+#include <kernlet/plugin.h>
 
 #include <array>
 #include <map>
@@ -9,25 +11,43 @@
 
 namespace kernlet::plugin {
 
-class Choices {
+// Everything that a choice depends on.
+class ChoiceKey {
  public:
-  // All that the choice depends on.
-  using Key = std::array<i64, 32>;
+  template <class... Values>
+  void add(Values... values) {
+    ((words_.at(length_++) = static_cast<i64>(values)), ...);
+  }
+  // A choice may depend on an address only through its remainder by 16.
+  static i64 offset_of(const void* data) { return static_cast<i64>(reinterpret_cast<uintptr_t>(data) % 16); }
 
+  bool operator<(const ChoiceKey& other) const { return words_ < other.words_; }
+
+ private:
+  std::array<i64, 36> words_{};
+  size_t length_ = 0;
+};
+
+class ChoiceCache {
+ public:
+  // `choose` fills the choice if the key is new.
   template <class Choose>
-  u32 recall(const Key& key, const Choose& choose) {
+  void recall(const ChoiceKey& key, kl_choice& choice, const Choose& choose) {
     const std::lock_guard lock(mutex_);
-    if (const auto known = kernels_.find(key); known != kernels_.end()) return known->second;
-    const u32 kernel = choose();
-    if (kernels_.size() == kMost) kernels_.clear();
-    return kernels_[key] = kernel;
+    if (const auto known = choices_.find(key); known != choices_.end()) {
+      choice = known->second;
+      return;
+    }
+    choose();
+    if (choices_.size() == kCapacity) choices_.clear();
+    choices_.emplace(key, choice);
   }
 
  private:
-  static constexpr size_t kMost = 1024;
+  static constexpr size_t kCapacity = 1024;
 
   std::mutex mutex_;
-  std::map<Key, u32> kernels_;
+  std::map<ChoiceKey, kl_choice> choices_;
 };
 
 }  // namespace kernlet::plugin

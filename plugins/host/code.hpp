@@ -11,7 +11,7 @@
 
 namespace kernlet::plugin {
 
-// Caught at the plugin's boundary.
+// What host code throws. The plugin's boundary turns it into a status and a message.
 struct Failure {
   kl_status status;
   std::string message;
@@ -30,16 +30,16 @@ struct Contents {
   std::span<const EmbeddedFile> files;
 };
 
-// Its functions are thread-safe.
+// Every function of a Code is thread-safe.
 class Code {
  public:
   virtual ~Code() = default;
 
   [[nodiscard]] virtual const Recipe& recipe() const = 0;
-  // One that holds the row's kernel, and lasts as long as the process.
-  virtual const void* image_for(const KernelInfo& row) = 0;
-  // Says that all of these will be asked for.
-  virtual void prepare(std::span<const KernelInfo* const> /*rows*/) {}
+  // An image that holds the kernel, and lasts as long as the process.
+  virtual const void* image_for(const KernelInfo& kernel) = 0;
+  // Says that all of these kernels will be asked for.
+  virtual void prepare(std::span<const KernelInfo* const> /*kernels*/) {}
 };
 
 class BuiltCode final : public Code {
@@ -47,8 +47,8 @@ class BuiltCode final : public Code {
   BuiltCode(const Contents& contents, const kl_host& /*host*/) : contents_(contents) {}
 
   [[nodiscard]] const Recipe& recipe() const override { return contents_.recipes.front(); }
-  const void* image_for(const KernelInfo& row) override {
-    return std::ranges::find(contents_.files, std::string_view(row.module), &EmbeddedFile::name)->bytes;
+  const void* image_for(const KernelInfo& kernel) override {
+    return std::ranges::find(contents_.files, std::string_view(kernel.module), &EmbeddedFile::name)->bytes;
   }
 
  private:

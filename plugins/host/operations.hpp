@@ -1,92 +1,100 @@
-// The operations that a plugin offers. docs/plugins.md gives each one's operands.
+// What a family gives the plugin for each of its operations, and the tools that all of them choose with.
 #pragma once
 
 #include <cstring>
 #include <optional>
 
+#include "core/base/operation.hpp"
 #include "plugins/host/backend.hpp"
+#include "plugins/host/choices.hpp"
 
 namespace kernlet::plugin {
 
-struct Operation;
-
-class Job {
+class Job : public JobView {
  public:
-  // Refuses a job that holds anything that this plugin does not know, as one from a newer core may.
-  Job(const kl_job& job, const Operation& operation);
+  Job(const kl_job& job, const char* operation) : JobView(job), operation_(operation) {}
 
-  [[nodiscard]] const kl_tensor& tensor(int index) const {
-    return *static_cast<const kl_tensor*>(job_.operands[index]);
+  [[nodiscard]] const char* operation() const { return operation_; }
+  // These three are only for `run`.
+  [[nodiscard]] void* stream() const { return call().stream; }
+  [[nodiscard]] kernels::Report* report() const { return reinterpret_cast<kernels::Report*>(call().report); }
+  template <class T = u8>
+  [[nodiscard]] T* scratch(i64 offset = 0) const {
+    return reinterpret_cast<T*>(static_cast<u8*>(call().scratch.data) + offset);
   }
-  [[nodiscard]] const kl_quantized& quantized(int index) const;
-  [[nodiscard]] const kl_product_options& options() const { return options_; }
-  [[nodiscard]] const kl_stream_options& stream_options() const {
-    return *static_cast<const kl_stream_options*>(job_.options);
-  }
-  [[nodiscard]] const kl_sparse_piece& sparse_piece() const {
-    return *static_cast<const kl_sparse_piece*>(job_.options);
-  }
-  [[nodiscard]] const kl_optimize_options& optimize_options() const {
-    return *static_cast<const kl_optimize_options*>(job_.options);
-  }
-  [[nodiscard]] int operand_count() const { return static_cast<int>(job_.operand_count); }
-  [[nodiscard]] const kl_call& call() const { return *job_.call; }
-  [[nodiscard]] int64_t origin() const { return job_.origin; }
-  [[nodiscard]] int64_t second_origin() const { return job_.second_origin; }
-  [[nodiscard]] int64_t second_length() const { return job_.second_length; }
-  [[nodiscard]] kernels::Report* report() const { return reinterpret_cast<kernels::Report*>(job_.call->report); }
 
  private:
-  const kl_job& job_;
-  kl_product_options options_{};
+  const char* operation_;
 };
-
-enum class Options : u8 { kNone, kOfProduct, kOfStream, kOfSparsePiece, kOfOptimizer };
-constexpr uint32_t kAnyOperands = 0;  // The operation checks their number.
 
 struct Operation {
   const char* name;
-  uint32_t operand_count;
-  uint32_t (*choose)(const Backend& backend, const Job& job);
-  void (*run)(Backend& backend, const Job& job, uint32_t kernel);
-  uint64_t (*scratch)(const Backend& backend, const Job& job, uint32_t kernel) = nullptr;
-  Options options = Options::kNone;
+  // Decides everything: the kernel, the scratch, and whatever else `run` would have to search for.
+  void (*choose)(const Backend& backend, const Job& job, kl_choice& choice);
+  // Only fills arguments and launches. It takes no lock and allocates nothing.
+  void (*run)(Backend& backend, const Job& job, const kl_choice& choice);
+  // For an operation that is slow to choose: adds all that the choice depends on, so that the plugin can remember it.
+  void (*key)(const Job& job, ChoiceKey& key) = nullptr;
 };
 
-// Each family of a plugin defines FAMILY_operations(), and the plugin's generated source joins them.
-using Operations = std::span<const Operation* const>;
+// Each family defines FAMILY_operations(), and the plugin's generated source lists those functions.
+using Operations = std::vector<Operation>;
 std::span<Operations (*const)()> families();
 
+// What `choose` leaves for `run`.
+template <class State>
+void store_state(kl_choice& choice, const State& state) {
+  static_assert(std::is_trivially_copyable_v<State> && sizeof(State) <= sizeof(choice.state));
+  std::memcpy(choice.state, &state, sizeof(State));
+}
+template <class State>
+State state_of(const kl_choice& choice) {
+  State state;
+  std::memcpy(static_cast<void*>(&state), choice.state, sizeof(State));
+  return state;
+}
+
+// The kernels that may serve a job.
 struct Wanted {
-  std::string_view operation;
-  int format;          // 0: any.
-  int dtype;           // The same.
-  const char* forced;  // A kernel's name, or null.
+  const char* operation;
+  kl_forced forced = {};  // Its split-K is left to the cost.
+  int format = 0;         // 0: any.
+  int dtype = 0;          // 0: any.
+
+  [[nodiscard]] bool allows(const KernelInfo& kernel) const;
+  // The error for when none of them can take the job.
+  [[nodiscard]] Failure refusal() const;
 };
 
-// The kernel of least cost among those that the call allows. `cost` gives nothing for a row that cannot take the job.
+inline Wanted wanted_for(const Job& job, int dtype = 0, int format = 0) {
+  return {.operation = job.operation(), .forced = job.forced(), .format = format, .dtype = dtype};
+}
+
+// The wanted kernel of least cost, and among equals the recipe's first. `cost` gives an optional of any ordered type,
+// which is empty if the kernel cannot take the job.
 template <class Kernel = KernelInfo, class Cost>
-uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost& cost) {
-  const char* forced = wanted.forced;
-  decltype(cost(std::declval<Kernel>())) least;
-  uint32_t best = 0;
-  for (uint32_t kernel = 0; kernel < backend.kernels().size(); ++kernel) {
-    const KernelInfo& row = backend.kernel(kernel);
-    if (wanted.dtype != 0 && (row.dtype != 0 ? row.dtype != wanted.dtype : !is_float_dtype(wanted.dtype))) continue;
-    if (wanted.format != 0 && (static_cast<u32>(wanted.format) >= 64 || (row.formats >> wanted.format & 1) == 0))
-      continue;
-    if (row.operation != wanted.operation || (forced != nullptr && std::strcmp(row.name, forced) != 0)) continue;
-    if (const auto own = cost(backend.kernel<Kernel>(kernel)); own && (!least || *own < *least)) {
+std::optional<uint32_t> cheapest_kernel(const Backend& backend, const Wanted& wanted, const Cost& cost) {
+  std::invoke_result_t<Cost, const Kernel&> least;
+  std::optional<uint32_t> cheapest;
+  for (const uint32_t index : backend.kernels_of(wanted.operation)) {
+    if (!wanted.allows(backend.kernel(index))) continue;
+    if (const auto own = cost(backend.kernel<Kernel>(index)); own && (!least || *own < *least)) {
       least = own;
-      best = kernel;
+      cheapest = index;
     }
   }
-  if (least) return best;
-  throw Failure{KL_UNSUPPORTED, forced != nullptr
-                                    ? std::string(forced) + " cannot take operands of this type, shape or alignment"
-                                    : "it has no " + std::string(wanted.operation) +
-                                          " kernel for this format and type; install a newer plugin"};
+  return cheapest;
 }
+
+// The same, but it refuses a job that no kernel can take.
+template <class Kernel = KernelInfo, class Cost>
+uint32_t choose_kernel(const Backend& backend, const Wanted& wanted, const Cost& cost) {
+  if (const std::optional<uint32_t> index = cheapest_kernel<Kernel>(backend, wanted, cost)) return *index;
+  throw wanted.refusal();
+}
+
+// For kernels that take any shape: the first that is wanted.
+uint32_t choose_kernel(const Backend& backend, const Wanted& wanted);
 
 inline i64 bytes_of(int float_dtype) { return float_dtype == KL_F32 ? 4 : 2; }
 

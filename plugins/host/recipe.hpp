@@ -10,13 +10,16 @@
 
 namespace kernlet::plugin {
 
+// The operation of a kernel that only prepares the operands of another.
+constexpr const char* kHelper = nullptr;
+
 // A family derives its own description from this, in host/kernels.hpp. There, describe::FUNCTION<Format, T, kTile>()
 // gives the description of each of that function's rows.
 struct KernelInfo {
-  const char* operation = nullptr;  // A helper, which only other kernels' operations launch, begins with "prepare_".
-  u64 formats = 0;                  // A bit for each format that the kernel takes.
-  int dtype = 0;                    // Of the dense operand, or the format of an input of codes. 0: any float.
-  u32 shared_bytes = 0;             // Dynamic shared memory.
+  const char* operation = kHelper;
+  u64 formats = 0;       // A bit for each format that the kernel takes.
+  int dtype = 0;         // Of the dense operand, or the format of an input of codes. 0: any float.
+  u32 shared_bytes = 0;  // Dynamic shared memory.
 
   // The row gives the rest.
   const char* name = nullptr;  // FUNCTION_DECODER_TYPE_TILE.

@@ -12,8 +12,6 @@ namespace {
 constexpr unsigned kMostCompilers = 16;  // Each holds some hundreds of MB.
 
 const Recipe& recipe_for(const Contents& contents, const kl_host& host) {
-  if (host.size < offsetof(kl_host, nvrtc) + sizeof(host.nvrtc))
-    throw Failure{KL_NO_BACKEND, "the core is older than this plugin; install both from one release"};
   const int gpu = host.compute_capability;
   // Ampere's recipe has the larger tiles, and Ada's the mma for FP8.
   const std::string_view name = gpu < 75                  ? "cuda_cores"
@@ -91,16 +89,16 @@ const void* JitCode::compile(const std::string& module, const std::string& unit)
   return Images::get().keep(cache_.folder() / compiler_.identity() / unit, std::move(image));
 }
 
-const void* JitCode::image_for(const KernelInfo& row) {
-  for (const char* unit : {row.module, row.name}) {
+const void* JitCode::image_for(const KernelInfo& kernel) {
+  for (const char* unit : {kernel.module, kernel.name}) {
     if (const void* image = find(unit)) return image;
   }
-  return compile(row.module, row.name);
+  return compile(kernel.module, kernel.name);
 }
 
-void JitCode::prepare(std::span<const KernelInfo* const> rows) {
+void JitCode::prepare(std::span<const KernelInfo* const> kernels) {
   std::set<std::string> modules;
-  for (const KernelInfo* row : rows) modules.insert(row->module);
+  for (const KernelInfo* kernel : kernels) modules.insert(kernel->module);
   const std::vector<std::string> units(modules.begin(), modules.end());
   std::atomic<size_t> next = 0;
   const auto work = [&] {

@@ -14,8 +14,8 @@ class JitCode final : public Code {
   JitCode(const Contents& contents, const kl_host& host);
 
   [[nodiscard]] const Recipe& recipe() const override { return recipe_; }
-  const void* image_for(const KernelInfo& row) override;
-  void prepare(std::span<const KernelInfo* const> rows) override;
+  const void* image_for(const KernelInfo& kernel) override;
+  void prepare(std::span<const KernelInfo* const> kernels) override;
 
  private:
   // A unit is a module or a kernel. The first gives null if it has yet to be compiled.

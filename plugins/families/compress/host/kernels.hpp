@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugins/families/compress/kernels/arguments.hpp"
+#include "plugins/families/compress/operations.hpp"
 #include "plugins/host/recipe.hpp"
 
 namespace kernlet::plugin {
@@ -12,17 +13,20 @@ struct CompressKernel : KernelInfo {
 
 namespace describe {
 
-KL_DESCRIBE(summarize, CompressKernel{kernel_of<Format, T>("summarize"), kTile})
-KL_DESCRIBE(find_bound, CompressKernel{kernel_of<Format, T>("find_bound"), kTile})
-KL_DESCRIBE(start_chunks, CompressKernel{kernel_of<Format, T>("prepare_compress"), kTile})
-KL_DESCRIBE(compress, CompressKernel{kernel_of<Format, T>("compress", kernels::kBatchBufferBytes<T, kTile>), kTile})
+KL_DESCRIBE(summarize, CompressKernel{kernel_of<Format, T>(op::Summarize::kName), kTile})
+KL_DESCRIBE(find_bound, CompressKernel{kernel_of<Format, T>(op::FindBound::kName), kTile})
+KL_DESCRIBE(start_chunks, CompressKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(compress,
+            CompressKernel{kernel_of<Format, T>(op::Compress::kName, kernels::kBatchBufferBytes<T, kTile>), kTile})
 KL_DESCRIBE(compress_in_turns,
             CompressKernel{
-                kernel_of<Format, T>("compress", kernels::kBatchBufferBytes<T, kTile> / kernels::kBufferTurns), kTile})
-KL_DESCRIBE(finish_stream, CompressKernel{kernel_of<Format, T>("finish_stream"), kTile})
-KL_DESCRIBE(open_stream, CompressKernel{kernel_of<Format, T>("prepare_decompress"), kTile})
+                kernel_of<Format, T>(op::Compress::kName, kernels::kBatchBufferBytes<T, kTile> / kernels::kBufferTurns),
+                kTile})
+KL_DESCRIBE(finish_stream, CompressKernel{kernel_of<Format, T>(op::FinishStream::kName), kTile})
+KL_DESCRIBE(open_stream, CompressKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(decompress,
-            CompressKernel{kernel_of<Format, T>("decompress", kTile.warps* kernels::TileLayout<T>::kRowsBytes), kTile})
+            CompressKernel{kernel_of<Format, T>(op::Decompress::kName, kTile.warps* kernels::TileLayout<T>::kRowsBytes),
+                           kTile})
 
 }  // namespace describe
 }  // namespace kernlet::plugin

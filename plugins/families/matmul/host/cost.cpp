@@ -8,40 +8,43 @@
 namespace kernlet::plugin {
 namespace {
 
-// For each multiprocessor.
+// The bandwidth that one multiprocessor gets.
 constexpr double kMemoryBytesPerCycle = 16.3;
-constexpr double kCacheBytesPerCycle = 60;  // If all draw at once.
-constexpr double kMostBytesPerCycle = 77;
+constexpr double kCacheBytesPerCycle = 60;  // From the L2 cache, while all of them read.
+constexpr double kMostBytesPerCycle = 77;   // From the L2 cache, while it reads alone.
 
-// Of things that run side by side: a little more than the longest, and more so the closer the others come.
+// The time of things that run side by side: a little more than the longest, and more so the closer the others come.
 double overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time;
   return std::sqrt(std::sqrt(sum));
 }
 
-i64 resident_blocks(const MatmulKernel& row) { return row.shared_bytes <= 113 * 1024 ? row.tile.blocks_per_sm : 1; }
+// Two blocks fit the shared memory of an H100's multiprocessor only if each takes at most half.
+i64 resident_blocks(const MatmulKernel& kernel) {
+  return kernel.shared_bytes <= 113 * 1024 ? kernel.tile.blocks_per_sm : 1;
+}
 
-double few_rows_cycles(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows) {
+double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows) {
   constexpr double kCyclesToLaunch = 540;
   constexpr double kCyclesToStartBlock = 1010;
-  constexpr double kCyclesBetweenWaves = 5000;  // Of the widest blocks, with a scale for each run.
+  constexpr double kCyclesBetweenWaves = 5000;  // Only the widest blocks pay it, with a scale for each run.
   constexpr double kCyclesPerTurn = 940;
-  constexpr double kCyclesPerSlab = 24;  // For a box, and one more for each token.
-  const kernels::MatmulTile& tile = row.tile;
-  const Grid grid = grid_of(row, problem, tokens, rows);
+  constexpr double kCyclesPerSlab = 24;  // Per k-tile. Each token adds one more.
+  const kernels::MatmulTile& tile = kernel.tile;
+  const Grid grid = grid_of(kernel, problem, tokens, rows);
   const i64 blocks_each = divide_up(grid.token_blocks * grid.row_blocks, problem.multiprocessors);
-  const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(row)));
+  const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(kernel)));
   const auto slabs = static_cast<double>(divide_up<i64>(divide_up(rows, grid.row_blocks), kernels::kMmaRows));
   const auto own_tokens = static_cast<double>(std::min<i64>(tokens, tile.tokens));
   const i64 turn_columns = i64{tile.columns_per_step} * tile.warps;
-  const double boxes = static_cast<double>(blocks_each * turn_columns) / kernels::kKTileColumns;
-  const double turn = waves * kCyclesPerTurn + boxes * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
+  const double k_tiles = static_cast<double>(blocks_each * turn_columns) / kernels::kKTileColumns;
+  const double turn = waves * kCyclesPerTurn + k_tiles * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
   const double streaming = static_cast<double>(rows * problem.whole.w_pitch) /
                            (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
   const double looping = static_cast<double>(divide_up(problem.whole.columns, turn_columns)) * turn;
-  const bool scales_too_often = row.span < kernels::kKTileColumns && !problem.whole.scale_per_run;
-  const double between = row.span < kernels::kKTileColumns && tile.warps > 8 ? (waves - 1) * kCyclesBetweenWaves : 0;
+  const bool scales_too_often = kernel.span < kernels::kKTileColumns && !problem.whole.scale_per_run;
+  const double between = kernel.span < kernels::kKTileColumns && tile.warps > 8 ? (waves - 1) * kCyclesBetweenWaves : 0;
   const double starting = waves * (kCyclesToStartBlock + own_tokens * tile.rows) + between;
   return (scales_too_often ? 2 : 1) * (kCyclesToLaunch + overlapped({looping, streaming}) + starting);
 }
@@ -52,21 +55,27 @@ struct Split {
   u32 blocks;
   int usable_percent;
 };
-constexpr Split kSplits[] = {{1, 100}, {2, 100}, {3, 89}, {4, 85}, {6, 78}, {8, 79}};
+constexpr Split kSplits[] = {{1, 100}, {2, 100}, {3, 89}, {4, 85}, {6, 78}, {kMostSplitK, 79}};
 
-// One launch of a tiled kernel, and what it takes of each tile.
+// A split that is not in the table is judged by the next larger one.
+Split split_of(i64 blocks) {
+  const Split& larger = *std::ranges::lower_bound(kSplits, blocks, {}, &Split::blocks);
+  return {.blocks = static_cast<u32>(blocks), .usable_percent = larger.usable_percent};
+}
+
+// The time of one launch of a tiled kernel.
 class Estimate {
  public:
-  Estimate(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows, int experts)
-      : tile_(row.tile),
+  Estimate(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows, int experts)
+      : tile_(kernel.tile),
         multiprocessors_(problem.multiprocessors),
-        resident_(resident_blocks(row)),
-        tma_store_(can_tma_store(row, problem, rows) && 4 * tokens > tile_.tokens) {
+        resident_(resident_blocks(kernel)),
+        tma_store_(can_tma_store(kernel, problem, rows) && 4 * tokens > tile_.tokens) {
     const kernels::MatmulArguments& a = problem.whole;
-    const bool decodes = problem.is_decoded_by(row);
-    const int step_boxes = decodes ? kernels::kKTilesPerStep : 1;
-    steps_ = divide_up<i64>(a.columns * problem.value_bytes(), i64{step_boxes} * kernels::kKTileBytes);
-    has_table_ = row.fills_pair_table;
+    const bool decodes = problem.is_decoded_by(kernel);
+    const int step_k_tiles = decodes ? kernels::kKTilesPerStep : 1;
+    steps_ = problem.steps_of(kernel);
+    has_table_ = kernel.fills_pair_table;
 
     // A batch has its share of the experts, and some of those have more than their share of its tokens.
     const i64 busy = divide_up(std::min<i64>(a.experts, problem.all_tokens) * tokens, problem.all_tokens);
@@ -77,34 +86,41 @@ class Estimate {
     outputs_ = tile_tokens * tile_.rows;
 
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
-    const bool is_wgmma = row.kind == MatmulKind::kTiles && kernels::uses_wgmma(tile_);
-    const double decoding = step_boxes * row.decode_cycles;
-    products_ = step_boxes * groups * tile_.tokens * kCyclesPerToken;
-    if (is_wgmma && a.scale_per_box && !row.scales_by_token)
+    const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(tile_);
+    const double decoding = step_k_tiles * kernel.decode_cycles;
+    products_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken;
+    if (is_wgmma && a.scale_per_box && !kernel.scales_by_token)
       products_ = products_ * kFactorOfStagedScales + kCyclesToStageScales;
     issuing_ = groups * decoding + products_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
     waiting_ = decoding * kWaitingPerDecoding;
 
-    const double boxes = static_cast<double>(a.columns * problem.value_bytes()) / kernels::kKTileBytes;
-    const double row_bytes = decodes ? static_cast<double>(a.w_pitch) / boxes : kernels::kKTileBytes;
+    const double k_tiles = static_cast<double>(a.columns * problem.value_bytes()) / kernels::kKTileBytes;
+    const double row_bytes = decodes ? static_cast<double>(a.w_pitch) / k_tiles : kernels::kKTileBytes;
     const double w_bytes = tile_.rows * row_bytes;
     const double x_bytes = tile_tokens * kernels::kKTileBytes;
-    const bool helpers_copy = decodes && a.w_pitch % 16 != 0;
-    const double w_factor = helpers_copy ? kUnalignedFactor : 1;
-    if (helpers_copy) issuing_ += step_boxes * w_bytes / kCopiedBytesPerIssue;
-    loading_ = step_boxes * (kCyclesPerBox + (w_factor * w_bytes + x_bytes) / kMostBytesPerCycle);
+    const bool uses_cp_async = decodes && a.w_pitch % 16 != 0;
+    const double w_factor = uses_cp_async ? kUnalignedFactor : 1;
+    if (uses_cp_async) issuing_ += step_k_tiles * w_bytes / kCopiedBytesPerIssue;
+    loading_ = step_k_tiles * (kCyclesPerKTile + (w_factor * w_bytes + x_bytes) / kMostBytesPerCycle);
     if (is_wgmma && !decodes) loading_ = std::max(loading_, kLeastCyclesPerStage);
-    streaming_ = boxes / static_cast<double>(multiprocessors_) *
+    streaming_ = k_tiles / static_cast<double>(multiprocessors_) *
                  overlapped({static_cast<double>(rows * served) * row_bytes / kMemoryBytesPerCycle,
                              static_cast<double>(tiles_) * (w_bytes + x_bytes) / kCacheBytesPerCycle});
   }
 
   [[nodiscard]] i64 tiles() const { return tiles_; }
-  [[nodiscard]] bool is_worth_trying(const Split& split) const {
-    // Blocks that share a multiprocessor leave no room for the next kernel's, which short ones do not make up for.
-    const bool is_crowded = tiles_ * split.blocks > multiprocessors_;
-    const i64 least_steps = is_crowded && resident_ > 1 ? 2 * tile_.k_slices : 1;
-    return split.blocks * least_steps <= steps_ && tiles_ * split.blocks <= 3 * multiprocessors_ * resident_;
+
+  [[nodiscard]] Split fastest_split() const {
+    Split fastest = kSplits[0];
+    double least = cycles(fastest);
+    for (const Split& split : std::span(kSplits).subspan(1)) {
+      if (!is_worth_trying(split)) break;
+      if (const double own = cycles(split); own < least) {
+        least = own;
+        fastest = split;
+      }
+    }
+    return fastest;
   }
 
   [[nodiscard]] double cycles(const Split& split) const {
@@ -118,80 +134,88 @@ class Estimate {
   }
 
  private:
-  static constexpr double kCyclesPerToken = 1.72;  // For 64 rows of a box.
+  static constexpr double kCyclesPerToken = 1.72;  // The tensor cores' time for 64 rows of a k-tile.
   static constexpr double kFactorOfStagedScales = 1.8;
   static constexpr double kCyclesToStageScales = 480;
   static constexpr double kShareOfWgmmaInIssuing = 0.664;
   static constexpr double kWaitingPerDecoding = 1.195;
-  static constexpr double kCyclesPerBox = 12;
+  static constexpr double kCyclesPerKTile = 12;
   static constexpr double kLeastCyclesPerStage = 200;
   static constexpr double kUnalignedFactor = 2.75;
   static constexpr double kCopiedBytesPerIssue = 90;
   static constexpr double kCyclesToStartBlock = 5040;
   static constexpr double kCyclesToFillTable = 423;
-  static constexpr double kShareOfStartShown = 0.756;  // Where two blocks fit a multiprocessor.
-  static constexpr double kCyclesToMeet = 970;
+  static constexpr double kShareOfStartShown = 0.756;  // A second resident block hides the rest.
+  static constexpr double kReductionCycles = 970;
   static constexpr double kCyclesToStartWarp = 25.6;
-  static constexpr double kCyclesToMeetEach = 371;
+  static constexpr double kReductionCyclesPerBlock = 371;
   static constexpr double kOutputsPerCycle = 3.34;
-  static constexpr double kCyclesToStartMapped = 1320;
-  static constexpr double kMappedOutputsPerCycle = 13;
+  static constexpr double kCyclesToStartPersistent = 1320;
+  static constexpr double kTmaOutputsPerCycle = 13;
 
+  [[nodiscard]] bool is_worth_trying(const Split& split) const {
+    // Blocks that share a multiprocessor leave no room for the next kernel's, which short ones do not make up for.
+    const bool is_crowded = tiles_ * split.blocks > multiprocessors_;
+    const i64 least_steps = is_crowded && resident_ > 1 ? 2 * tile_.k_slices : 1;
+    return split.blocks * least_steps <= steps_ && tiles_ * split.blocks <= 3 * multiprocessors_ * resident_;
+  }
+
+  // The prologues and epilogues of all waves.
   [[nodiscard]] double ends(const Split& split, double waves) const {
-    if (tma_store_ && split.blocks == 1) return kCyclesToStartMapped + waves * outputs_ / kMappedOutputsPerCycle;
+    if (tma_store_ && split.blocks == 1) return kCyclesToStartPersistent + waves * outputs_ / kTmaOutputsPerCycle;
     const double start = kCyclesToStartBlock + (has_table_ ? kCyclesToFillTable : 0) + tile_.warps * kCyclesToStartWarp;
-    const double meeting = kCyclesToMeet + split.blocks * kCyclesToMeetEach;
+    const double reduction = kReductionCycles + split.blocks * kReductionCyclesPerBlock;
     return waves * (start * (resident_ > 1 ? kShareOfStartShown : 1) + outputs_ / kOutputsPerCycle +
-                    (split.blocks > 1 ? meeting : 0));
+                    (split.blocks > 1 ? reduction : 0));
   }
 
   const kernels::MatmulTile& tile_;
   i64 multiprocessors_;
   i64 resident_;
-  bool tma_store_;  // Which saves nothing if most of the tile is empty.
+  // The epilogue stores y by TMA. That saves nothing if a quarter or less of the tile's tokens are in use.
+  bool tma_store_;
   bool has_table_;
   i64 steps_;
   i64 tiles_;
   double outputs_;
-  double products_;  // These four are for a step.
+  // The cycles of one step: on the tensor cores, issuing instructions, waiting for the decoder, and loading.
+  double products_;
   double issuing_;
   double waiting_;
   double loading_;
-  double streaming_;
+  double streaming_;  // The cycles in which the whole launch could read its operands.
 };
 
 }  // namespace
 
-bool can_tma_store(const MatmulKernel& row, const Problem& problem, i64 rows) {
+bool can_tma_store(const MatmulKernel& kernel, const MatmulProblem& problem, i64 rows) {
   const kernels::MatmulArguments& a = problem.whole;
   const bool has_type = problem.is_scaled() ? a.y_dtype != KL_F32 : a.y_dtype == problem.x_type;
-  // The engine writes whole pieces of 16 bytes.
-  return row.kind == MatmulKind::kTiles && kernels::can_tma_store(row.tile) && has_type && !a.accumulates &&
-         !problem.has_experts() && rows % 8 == 0 && a.y_stride % 8 == 0 && 2 * a.y_stride <= Backend::kLargestMapPitch;
+  // TMA writes whole chunks of 16 bytes.
+  return kernel.kind == MatmulKind::kTiles && kernels::can_tma_store(kernel.tile) && has_type && !a.accumulates &&
+         !problem.has_experts() && rows % 8 == 0 && a.y_stride % 8 == 0 && 2 * a.y_stride <= kLargestTmaPitch;
 }
 
-double copying_cycles(const Problem& problem, i64 values) {
+double copying_cycles(const MatmulProblem& problem, i64 values) {
   constexpr double kCyclesForAnotherKernel = 6790;
   const auto bytes = static_cast<double>(2 * values * problem.value_bytes());
   return kCyclesForAnotherKernel + bytes / (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
 }
 
-Schedule best_schedule(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows, int experts) {
-  constexpr double kFactorWithoutEngine = 1.5;
-  if (row.kind == MatmulKind::kGeneral) return {};
-  if (row.kind == MatmulKind::kFewRows) return {few_rows_cycles(row, problem, tokens, rows)};
-  const Estimate estimate(row, problem, tokens, rows, experts);
-  Schedule best{estimate.cycles(kSplits[0])};
-  if (row.kind == MatmulKind::kWarpTiles) return {kFactorWithoutEngine * best.cycles};
-  for (const Split& split : std::span(kSplits).subspan(1)) {
-    if (!estimate.is_worth_trying(split)) break;
-    if (const double cycles = estimate.cycles(split); cycles < best.cycles) best = {cycles, split.blocks};
-  }
-  // Sharing ties two blocks to each other's pace, and pays only where the cache is busy for long.
-  const bool fills_tiles = tokens >= 2 * i64{row.tile.tokens} && divide_up<i64>(rows, row.tile.rows) % 2 == 0;
-  best.multicast_x = best.split_k == 1 && kernels::can_tma_store(row.tile) && fills_tiles && !problem.has_experts() &&
-                     estimate.tiles() > 2 * problem.multiprocessors;
-  return best;
+TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows,
+                            int experts) {
+  constexpr double kFactorWithoutTma = 1.5;
+  if (kernel.kind == MatmulKind::kGeneral) return {};
+  if (kernel.kind == MatmulKind::kFewRows) return {.cycles = few_rows_cycles(kernel, problem, tokens, rows)};
+  const Estimate estimate(kernel, problem, tokens, rows, experts);
+  if (kernel.kind == MatmulKind::kWarpTiles) return {.cycles = kFactorWithoutTma * estimate.cycles(kSplits[0])};
+
+  const Split split = problem.forced_split_k != 0 ? split_of(problem.forced_split_k) : estimate.fastest_split();
+  // Multicast ties two blocks to each other's pace, and pays only where the L2 cache is busy for long.
+  const bool fills_tiles = tokens >= 2 * i64{kernel.tile.tokens} && divide_up<i64>(rows, kernel.tile.rows) % 2 == 0;
+  const bool multicast_x = split.blocks == 1 && kernels::can_tma_store(kernel.tile) && fills_tiles &&
+                           !problem.has_experts() && estimate.tiles() > 2 * problem.multiprocessors;
+  return {.cycles = estimate.cycles(split), .schedule = {.split_k = split.blocks, .multicast_x = multicast_x}};
 }
 
 }  // namespace kernlet::plugin

@@ -4,6 +4,7 @@
 #include "plugins/families/matmul/kernels/few_rows_layout.hpp"
 #include "plugins/families/matmul/kernels/tiles_layout.hpp"
 #include "plugins/families/matmul/kernels/warp_tiles_layout.hpp"
+#include "plugins/families/matmul/operations.hpp"
 #include "plugins/host/recipe.hpp"
 
 namespace kernlet::plugin {
@@ -33,11 +34,11 @@ struct MatmulKernel : KernelInfo {
 
 namespace describe {
 
-KL_DESCRIBE(list_tiles, MatmulKernel{kernel_of<Format, T>("prepare_matmul"), kTile})
-KL_DESCRIBE(align_rows, MatmulKernel{kernel_of<Format, T>("prepare_matmul"), kTile})
-KL_DESCRIBE(reorder_inputs, MatmulKernel{kernel_of<Format, T>("prepare_matmul", kernels::kMostReorderedBytes), kTile})
-KL_DESCRIBE(add_outliers, MatmulKernel{kernel_of<Format, T>("add_outliers"), kTile})
-KL_DESCRIBE(add_few_outliers, MatmulKernel{kernel_of<Format, T>("add_outliers"), kTile})
+KL_DESCRIBE(list_tiles, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(align_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(reorder_inputs, MatmulKernel{kernel_of<Format, T>(kHelper, kernels::kMostReorderedBytes), kTile})
+KL_DESCRIBE(add_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
+KL_DESCRIBE(add_few_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
 
 // Fitted on an H100, for each kind of decoder. A format without a decoder of its own takes the general one's.
 template <class Format>
@@ -54,14 +55,14 @@ constexpr int decode_cycles() {
 
 template <class W, class X, kernels::MatmulTile kTile>
 constexpr MatmulKernel matmul_general() {
-  MatmulKernel kernel{kernel_of<W, X>("matmul"), kTile};
+  MatmulKernel kernel{kernel_of<W, X>(op::Matmul::kName), kTile};
   if (std::is_same_v<W, kernels::Dense>) kernel.weights = Takes::kEither;
   return kernel;
 }
 
 template <class W, class X, kernels::MatmulTile kTile>
 constexpr MatmulKernel tiled(MatmulKind kind, size_t shared_bytes) {
-  MatmulKernel kernel{kernel_of<W, X>("matmul", shared_bytes), kTile, kind};
+  MatmulKernel kernel{kernel_of<W, X>(op::Matmul::kName, shared_bytes), kTile, kind};
   if (std::is_same_v<W, kernels::Dense>) kernel.weights = Takes::kPlain;
   if (std::is_same_v<W, kernels::Transposed>) kernel.weights = Takes::kTransposed;
   if constexpr (kernels::OperandKinds<W, X>::kDecodes) {
@@ -90,8 +91,9 @@ constexpr MatmulKernel matmul_tiles() {
 
 template <class Layout, class T, kernels::MatmulTile kTile>
 constexpr MatmulKernel matmul_few_rows() {
-  MatmulKernel kernel{kernel_of<typename Layout::Format, T>("matmul", sizeof(kernels::FewRowsShared<Layout, kTile>)),
-                      kTile, MatmulKind::kFewRows};
+  MatmulKernel kernel{
+      kernel_of<typename Layout::Format, T>(op::Matmul::kName, sizeof(kernels::FewRowsShared<Layout, kTile>)), kTile,
+      MatmulKind::kFewRows};
   kernel.accepts = Layout::accepts;
   kernel.span = Layout::kSpan;
   return kernel;

@@ -1,15 +1,19 @@
-// Shares a product out among blocks.
+// Fills a matmul kernel's arguments, and launches it.
 #pragma once
 
-#include "plugins/families/matmul/host/problem.hpp"
+#include "plugins/families/matmul/host/cost.hpp"
 
 namespace kernlet::plugin {
 
-// For the kernels whose blocks each take one part of the product. Sets the arguments that say which.
-Grid share_out(const MatmulKernel& row, const Problem& problem, kernels::MatmulArguments& part);
+// For the kernels without clusters, whose blocks each take one tile. Sets the arguments that say which.
+Grid share_out(const MatmulKernel& kernel, const MatmulProblem& problem, kernels::MatmulArguments& part);
 
 // `part` is the whole problem, or a batch and a panel of it.
-void launch_product(Backend& backend, const Job& job, uint32_t kernel, const Problem& problem,
-                    kernels::MatmulArguments part);
+void launch_product(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
+                    const Schedule& schedule, const kernels::MatmulArguments& part);
+
+// Queues list_tiles, which lists the experts' tiles of these tokens at the start of the scratch.
+const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uint32_t index,
+                                           const MatmulProblem& problem, i64 first_token, i64 tokens, int tile_tokens);
 
 }  // namespace kernlet::plugin

@@ -6,18 +6,21 @@ namespace kernlet::plugin {
 namespace {
 
 using kernels::MatmulArguments;
+using Op = op::Matmul;
 
 // Every kernel counts tokens, rows and bytes of a row in 32 bits.
 constexpr i64 kLongestAxis = i64{1} << 30;
 
-[[noreturn]] void refuse(const char* what) {
-  throw Failure{KL_UNSUPPORTED, std::string("it has no matmul for ") + what + "; install a newer plugin"};
+// The formats whose blocks run over the flattened tensor, and so may cross the end of a row.
+template <class... Formats>
+constexpr u64 with_flat_blocks(FormatList<Formats...> /*all*/) {
+  return ((u64{Formats::kRules.blocks == Blocks::kPowerOfTwo} << Formats::kId) | ...);
 }
+constexpr u64 kFlatFormats = with_flat_blocks(EveryFormat{});
 
 bool has_scale_per_box(const Weights& q) { return q.block_columns < q.columns; }
 
 kernels::ScaleGrid scale_grid_of(const Weights& q) {
-  if (has_scale_per_box(q) && q.block_columns % kernels::kKTileBytes != 0) refuse("8-bit blocks of this size");
   return {.values = q.part<float>(kScales),
           .first_row = 0,
           .block_rows = static_cast<u32>(q.one_scale ? 1 : q.block_rows),
@@ -28,19 +31,15 @@ kernels::ScaleGrid scale_grid_of(const Weights& q) {
 void describe_weights(const kl_quantized& w, MatmulArguments& a) {
   a.w = weights_of(w);
   if (w.format == kDenseFormat) {
-    if (!is_float_dtype(w.view.dtype)) refuse("weights of this type");
     a.w_dtype = w.view.dtype;
     a.w_pitch = w.view.strides[0] * bytes_of(a.w_dtype);
     return;
   }
-  if (static_cast<u32>(w.format) >= 64 || (EveryFormat::kMask >> w.format & 1) == 0) refuse("this format");
   a.w_pitch = static_cast<i64>(w.parts[kCodes].bytes) / std::max<i64>(a.w.rows, 1);
   const i64 group_runs =
       std::min<i64>(divide_up<i64>(a.w.block_columns, kRunLength), kernels::kMostFusedColumns / kRunLength);
   a.group_multiplier = static_cast<u32>((i64{1} << 31) / group_runs + 1);
-  bool blocks_cross_rows = false;
-  with_format(w.format,
-              [&]<class Format>(Format) { blocks_cross_rows = Format::kRules.blocks == Blocks::kPowerOfTwo; });
+  const bool blocks_cross_rows = (kFlatFormats >> w.format & 1) != 0;
   a.scales_per_row =
       static_cast<u32>(blocks_cross_rows ? a.columns / kRunLength : (a.w.one_scale ? 0 : a.w.blocks_per_row));
   a.scale_per_run = blocks_cross_rows ? (a.w.block_columns | a.columns) % kernels::kKTileColumns != 0
@@ -49,18 +48,16 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
 
 }  // namespace
 
-Problem::Problem(const Backend& backend, const Job& job)
-    : counts(job.tensor(4)),
-      first_token(job.second_origin()),
-      all_tokens(has_experts() ? job.second_length() : job.tensor(2).shape[0]),
+MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
+    : expert_rows(job[Op::kExpertRows]),
+      first_token(job.axis(Op::kTokens).first),
+      all_tokens(has_experts() ? job.axis(Op::kTokens).whole : job[Op::kY].shape[0]),
       multiprocessors(backend.host().multiprocessors),
-      most_scratch(job.options().most_scratch != 0 ? job.options().most_scratch : INT64_MAX) {
-  const kl_quantized& x = job.quantized(0);
-  const kl_tensor& y = job.tensor(2);
-  const kl_tensor& bias = job.tensor(3);
-  if (!is_float_dtype(y.dtype) || (bias.dtype != 0 && !is_float_dtype(bias.dtype)))
-    refuse("this type of output or bias");
-  if (has_experts() && counts.dtype != KL_I32 && counts.dtype != KL_I64) refuse("this type of counts");
+      most_scratch(job.options<Op>().most_scratch != 0 ? job.options<Op>().most_scratch : INT64_MAX),
+      forced_split_k(job.forced().split_k) {
+  const kl_quantized& x = job[Op::kX];
+  const kl_tensor& y = job[Op::kY];
+  const kl_tensor& bias = job[Op::kBias];
   MatmulArguments& a = whole;
   a.tokens = y.shape[0];
   a.rows = y.shape[1];
@@ -71,12 +68,12 @@ Problem::Problem(const Backend& backend, const Job& job)
   a.bias = bias.dtype != 0 ? bias.data : nullptr;
   a.bias_dtype = bias.dtype;
   a.bias_stride = bias.rank == 2 ? bias.strides[0] : 0;
-  a.transposed = (job.options().flags & KL_MATMUL_TRANSPOSE) != 0;
-  a.accumulates = (job.options().flags & KL_MATMUL_ACCUMULATE) != 0;
+  a.transposed = job.options<Op>().transposes;
+  a.accumulates = job.options<Op>().accumulates;
   a.weights_ready = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0 && !has_experts();
-  a.experts = has_experts() ? static_cast<int>(counts.shape[0]) : 1;
-  describe_weights(job.quantized(1), a);
-  if (std::max<i64>({a.tokens, a.w.rows, a.w.columns, counts.shape[0]}) >= kLongestAxis)
+  a.experts = has_experts() ? static_cast<int>(expert_rows.shape[0]) : 1;
+  describe_weights(job[Op::kW], a);
+  if (std::max<i64>({a.tokens, a.w.rows, a.w.columns, expert_rows.shape[0]}) >= kLongestAxis)
     throw Failure{KL_UNSUPPORTED, "on a GPU, each axis of a matmul must be shorter than 2^30"};
 
   x_type = x.format == kDenseFormat ? x.view.dtype : x.format;
@@ -94,45 +91,23 @@ Problem::Problem(const Backend& backend, const Job& job)
   }
 }
 
-i64 Problem::token_tiles(i64 tokens, int tile_tokens) const {
+i64 MatmulProblem::token_tiles(i64 tokens, int tile_tokens) const {
   if (!has_experts()) return divide_up<i64>(tokens, tile_tokens);
   const i64 busy = std::min<i64>(whole.experts, tokens);
   return busy + (tokens - busy) / tile_tokens;
 }
 
-Grid grid_of(const MatmulKernel& row, const Problem& problem, i64 tokens, i64 rows) {
-  const Grid grid{problem.token_tiles(tokens, row.tile.tokens), divide_up<i64>(rows, row.tile.rows)};
-  if (row.kind != MatmulKind::kFewRows) return grid;
+Grid grid_of(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows) {
+  const Grid grid{problem.token_tiles(tokens, kernel.tile.tokens), divide_up<i64>(rows, kernel.tile.rows)};
+  if (kernel.kind != MatmulKind::kFewRows) return grid;
   // Whole waves of blocks, so that every multiprocessor streams the same number of rows.
   const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
   return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kMmaRows))};
 }
 
-i64 list_bytes(const Problem& problem, i64 tokens, int tile_tokens) {
+i64 list_bytes(const MatmulProblem& problem, i64 tokens, int tile_tokens) {
   if (!problem.has_experts()) return 0;
   return round_up<i64>(problem.token_tiles(tokens, tile_tokens) * static_cast<i64>(sizeof(kernels::TokenTile)), 256);
-}
-
-const kernels::TokenTile* list_tiles(Backend& backend, const Job& job, const Problem& problem, i64 first, i64 tokens,
-                                     int tile_tokens) {
-  if (!problem.has_experts()) return nullptr;
-  const MatmulArguments& whole = problem.whole;
-  const kernels::ListArguments a{.counts = problem.counts.data,
-                                 .list = static_cast<kernels::TokenTile*>(job.call().scratch.data),
-                                 .report = job.report(),
-                                 .all_tokens = problem.all_tokens,
-                                 .first_token = problem.first_token + first,
-                                 .tokens = tokens,
-                                 .capacity = problem.token_tiles(tokens, tile_tokens),
-                                 .experts = whole.experts,
-                                 .tile_tokens = tile_tokens,
-                                 .wide_counts = problem.counts.dtype == KL_I64,
-                                 .y = static_cast<u8*>(whole.y) + first * whole.y_stride * bytes_of(whole.y_dtype),
-                                 .y_stride = whole.y_stride,
-                                 .rows = whole.rows,
-                                 .y_dtype = whole.y_dtype};
-  backend.launch(backend.helper("list_tiles"), 1, &a, job.call().stream, {.use_pdl = true});
-  return a.list;
 }
 
 }  // namespace kernlet::plugin

@@ -7,53 +7,52 @@ namespace {
 
 constexpr i64 kScratchAlignment = 256;
 
-// Beside an 8-bit product's scratch, the core may hold the codes of x.
-i64 room_left(const Problem& problem, const Route& route) {
+// The scratch is at most 64 MB. Beside an 8-bit product's scratch, the core may hold the codes of x.
+i64 room_left(const MatmulProblem& problem, const Route& route) {
   const i64 most = std::min<i64>(problem.is_scaled() ? 47'000'000 : 63'000'000, problem.most_scratch);
   return std::max(most - route.list_bytes - route.x_bytes, most / 4);
 }
 
-bool is_engine_ready(const void* data, i64 pitch) {
-  return has_aligned_rows(data, pitch) && pitch <= Backend::kLargestMapPitch;
-}
+bool suits_tma(const void* data, i64 pitch) { return has_aligned_rows(data, pitch) && pitch <= kLargestTmaPitch; }
 
-bool has_format(const MatmulKernel& row, int format) {
-  return format != kDenseFormat && (row.formats >> format & 1) != 0;
+bool has_format(const MatmulKernel& kernel, int format) {
+  return format != kDenseFormat && (kernel.formats >> format & 1) != 0;
 }
 
 // Whether the kernel's arithmetic is right for the product, whatever the operands' layout.
-bool is_suitable(const MatmulKernel& row, const Problem& problem) {
+bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
-  if (row.kind != MatmulKind::kGeneral && a.columns == 0) return false;
-  if (row.weights == Takes::kEither) return true;
-  if (row.weights != Takes::kStored) {
+  if (kernel.kind != MatmulKind::kGeneral && a.columns == 0) return false;
+  if (!can_split(kernel, problem, problem.forced_split_k)) return false;
+  if (kernel.weights == Takes::kEither) return true;
+  if (kernel.weights != Takes::kStored) {
     const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type;
-    return !has_other_type && a.transposed == (row.weights == Takes::kTransposed);
+    return !has_other_type && a.transposed == (kernel.weights == Takes::kTransposed);
   }
-  if (!has_format(row, a.w.format) || a.transposed) return false;
-  if (row.accepts != nullptr && !row.accepts(a)) return false;
+  if (!has_format(kernel, a.w.format) || a.transposed) return false;
+  if (kernel.accepts != nullptr && !kernel.accepts(a)) return false;
   if (problem.is_scaled()) {
     // The FP8 sums of Hopper's wgmma have too few bits for an output in f32.
-    const bool is_too_coarse = row.kind == MatmulKind::kTiles && a.w.format != RowInt8::kId && a.y_dtype == KL_F32;
-    return a.columns <= row.most_columns && !is_too_coarse;
+    const bool is_too_coarse = kernel.kind == MatmulKind::kTiles && a.w.format != RowInt8::kId && a.y_dtype == KL_F32;
+    return a.columns <= kernel.most_columns && !is_too_coarse;
   }
   if (a.w.has(kReordered) && 2 * a.columns > kernels::kMostReorderedBytes) return false;
-  return row.kind != MatmulKind::kFewRows || !problem.has_experts();
+  return kernel.kind != MatmulKind::kFewRows || !problem.has_experts();
 }
 
-bool needs_panels(const MatmulKernel& row, const Problem& problem) {
+bool needs_panels(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
-  if (problem.is_decoded_by(row)) return false;
-  if (row.weights != Takes::kStored && a.w.format != kDenseFormat) return true;
-  return row.kind != MatmulKind::kGeneral && !is_engine_ready(a.w.parts[kCodes], a.w_pitch);
+  if (problem.is_decoded_by(kernel)) return false;
+  if (kernel.weights != Takes::kStored && a.w.format != kDenseFormat) return true;
+  return kernel.kind != MatmulKind::kGeneral && !suits_tma(a.w.parts[kCodes], a.w_pitch);
 }
 
-void plan_input(const MatmulKernel& row, const Problem& problem, Route& route) {
+void plan_input(const MatmulKernel& kernel, const MatmulProblem& problem, Route& route) {
   const kernels::MatmulArguments& a = problem.whole;
   route.batch_tokens = a.tokens;
   if (a.w.has(kReordered) && !route.has_panels) {
     route.input = Route::Input::kReordered;
-  } else if (row.kind != MatmulKind::kGeneral && !is_engine_ready(a.x, a.x_stride * problem.value_bytes())) {
+  } else if (kernel.kind != MatmulKind::kGeneral && !suits_tma(a.x, a.x_stride * problem.value_bytes())) {
     route.input = Route::Input::kAligned;
   } else {
     return;
@@ -65,18 +64,18 @@ void plan_input(const MatmulKernel& row, const Problem& problem, Route& route) {
   route.cycles += copying_cycles(problem, a.tokens * a.columns);
 }
 
-i64 panel_bytes(const Problem& problem, i64 rows) {
+i64 panel_bytes(const MatmulProblem& problem, i64 rows) {
   return panel_pitch(problem, rows) * (problem.whole.transposed ? problem.whole.columns : rows);
 }
 
 // A panel's last wave of tiles may be nearly empty, so the tallest panel is not always the best.
-double plan_panels(const MatmulKernel& row, const Problem& problem, Route& route) {
+double plan_panels(const MatmulKernel& kernel, const MatmulProblem& problem, Route& route) {
   const kernels::MatmulArguments& a = problem.whole;
   const i64 room = room_left(problem, route);
   const auto cycles_of = [&](i64 rows, int experts) {
     if (rows == 0) return 0.0;
     return copying_cycles(problem, experts * rows * a.columns) +
-           best_schedule(row, problem, route.batch_tokens, rows, experts).cycles;
+           best_schedule(kernel, problem, route.batch_tokens, rows, experts).cycles;
   };
   if (const i64 each = panel_bytes(problem, a.rows); each <= room) {
     route.panel_experts = static_cast<int>(std::min<i64>(a.experts, room / each));
@@ -101,21 +100,27 @@ double plan_panels(const MatmulKernel& row, const Problem& problem, Route& route
 
 }  // namespace
 
-i64 panel_pitch(const Problem& problem, i64 rows) {
+// Rounding can still leave a cluster's last blocks without steps. Those skip the mainloop, and add zeros.
+bool can_split(const MatmulKernel& kernel, const MatmulProblem& problem, i64 split_k) {
+  return split_k <= 1 ||
+         (kernel.kind == MatmulKind::kTiles && split_k <= std::min<i64>(kMostSplitK, problem.steps_of(kernel)));
+}
+
+i64 panel_pitch(const MatmulProblem& problem, i64 rows) {
   return round_up<i64>((problem.whole.transposed ? rows : problem.whole.columns) * problem.value_bytes(), 16);
 }
 
-std::optional<Route> Route::of(const MatmulKernel& row, const Problem& problem) {
-  if (!is_suitable(row, problem)) return std::nullopt;
+std::optional<Route> Route::of(const MatmulKernel& kernel, const MatmulProblem& problem) {
+  if (!is_suitable(kernel, problem)) return std::nullopt;
   const kernels::MatmulArguments& a = problem.whole;
   Route route;
-  route.has_panels = needs_panels(row, problem);
+  route.has_panels = needs_panels(kernel, problem);
   route.panel_rows = a.rows;
   route.panel_experts = a.experts;
-  route.list_bytes = plugin::list_bytes(problem, a.tokens, row.tile.tokens);
-  plan_input(row, problem, route);
-  const double batch = route.has_panels ? plan_panels(row, problem, route)
-                                        : best_schedule(row, problem, route.batch_tokens, a.rows, a.experts).cycles;
+  route.list_bytes = plugin::list_bytes(problem, a.tokens, kernel.tile.tokens);
+  plan_input(kernel, problem, route);
+  const double batch = route.has_panels ? plan_panels(kernel, problem, route)
+                                        : best_schedule(kernel, problem, route.batch_tokens, a.rows, a.experts).cycles;
   route.cycles += batch * static_cast<double>(divide_up(a.tokens, route.batch_tokens));
   if (route.has_panels) route.panel_bytes = route.panel_experts * plugin::panel_bytes(problem, route.panel_rows);
   return route;

@@ -8,8 +8,8 @@
 namespace kernlet::plugin {
 
 struct Route {
-  // Nothing if the kernel cannot serve it.
-  static std::optional<Route> of(const MatmulKernel& row, const Problem& problem);
+  // Gives nothing if the kernel cannot take the problem.
+  static std::optional<Route> of(const MatmulKernel& kernel, const MatmulProblem& problem);
 
   [[nodiscard]] i64 scratch_bytes() const { return list_bytes + x_bytes + panel_bytes; }
 
@@ -29,7 +29,10 @@ struct Route {
   double cycles = 0;
 };
 
-// Of a panel of this many rows of the product.
-i64 panel_pitch(const Problem& problem, i64 rows);
+// Whether the kernel can share K among so many blocks.
+bool can_split(const MatmulKernel& kernel, const MatmulProblem& problem, i64 split_k);
+
+// The pitch of a panel for this many rows of the product.
+i64 panel_pitch(const MatmulProblem& problem, i64 rows);
 
 }  // namespace kernlet::plugin

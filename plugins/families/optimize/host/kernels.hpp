@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugins/families/optimize/kernels/arguments.hpp"
+#include "plugins/families/optimize/operations.hpp"
 #include "plugins/host/recipe.hpp"
 
 namespace kernlet::plugin {
@@ -12,7 +13,7 @@ struct OptimizeKernel : KernelInfo {
 
 namespace describe {
 
-KL_DESCRIBE(optimizer_step, OptimizeKernel{kernel_of<Format, T>("optimize"), kTile})
+KL_DESCRIBE(optimizer_step, OptimizeKernel{kernel_of<Format, T>(op::Optimize::kName), kTile})
 
 }  // namespace describe
 }  // namespace kernlet::plugin

@@ -1,53 +1,47 @@
 // Launches an optimizer's step, for as many parameters at once as a launch holds.
 #include "plugins/families/optimize/host/kernels.hpp"
-#include "plugins/families/optimize/host/operations.hpp"
-#include "plugins/families/optimize/kernels/arguments.hpp"
 #include "plugins/host/operations.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
-using namespace optimize;
+using Op = op::Optimize;
 
-uint32_t choose_optimizer(const Backend& backend, const Job& job) {
-  const int operands = job.operand_count() - kSharedOperands;
-  if (operands <= 0 || operands % kRoles != 0 || job.optimize_options().rule > KL_RULE_SGD)
-    throw Failure{KL_UNSUPPORTED, "it lacks this optimizer; install a newer plugin"};
-  return choose_kernel<OptimizeKernel>(backend,
-                                       {"optimize", 0, job.tensor(kSharedOperands + kValues).dtype, job.call().kernel},
-                                       [](const OptimizeKernel&) { return std::optional(0); });
+void choose_step(const Backend& backend, const Job& job, kl_choice& choice) {
+  choice.kernel = choose_kernel(backend, wanted_for(job, job[Op::kValues].dtype));
 }
 
-void step_parameters(Backend& backend, const Job& job, uint32_t kernel) {
-  kernels::OptimizeArguments a{.settings = Settings::of(job.optimize_options()),
-                               .rate = job.tensor(0).data,
-                               .skipped = static_cast<u64*>(job.tensor(1).data),
-                               .rate_dtype = job.tensor(0).dtype,
+void run_step(Backend& backend, const Job& job, const kl_choice& choice) {
+  const int values_in_block = kernels::values_in_block(backend.kernel<OptimizeKernel>(choice.kernel).tile);
+  kernels::OptimizeArguments a{.settings = optimize::Settings::of(job.options<Op>()),
+                               .rate = job[Op::kRate].data,
+                               .skipped = job.data<u64>(Op::kSkipped),
+                               .rate_dtype = job[Op::kRate].dtype,
                                .count = 0,
                                .parameters = {}};
+  const int parameters = Op::parameters_in(job);
   i64 blocks = 0;
-  for (int first = kSharedOperands; first < job.operand_count(); first += kRoles) {
-    const auto data = [&](Role role) { return job.tensor(first + role).data; };
-    const i64 count = job.tensor(first + kValues).shape[0];
+  for (int parameter = 0; parameter < parameters; ++parameter) {
+    const auto own = [&](const TensorSlot& slot) -> const kl_tensor& { return job[Op::of_parameter(parameter, slot)]; };
+    const i64 count = own(Op::kValues).shape[0];
     a.parameters[a.count++] = {
-        .values = data(kValues),
-        .gradient = data(kGradient),
-        .moments = {data(kFirst), data(kSecond)},
-        .scales = {static_cast<float*>(data(kFirstScales)), static_cast<float*>(data(kSecondScales))},
-        .step = data(kStep),
+        .values = own(Op::kValues).data,
+        .gradient = own(Op::kGradient).data,
+        .moments = {own(Op::kFirst).data, own(Op::kSecond).data},
+        .scales = {static_cast<float*>(own(Op::kFirstScales).data), static_cast<float*>(own(Op::kSecondScales).data)},
+        .step = own(Op::kStep).data,
         .count = count,
         .first_block = static_cast<u32>(blocks),
-        .step_dtype = job.tensor(first + kStep).dtype};
-    blocks += divide_up<i64>(count, kernels::values_in_block(backend.kernel<OptimizeKernel>(kernel).tile));
-    if (a.count < kernels::OptimizeArguments::kMostParameters && first + kRoles < job.operand_count()) continue;
-    backend.launch(kernel, blocks, &a, job.call().stream);
+        .step_dtype = own(Op::kStep).dtype};
+    blocks += divide_up<i64>(count, values_in_block);
+    if (a.count < kernels::OptimizeArguments::kMostParameters && parameter + 1 < parameters) continue;
+    backend.launch(choice.kernel, blocks, &a, job.stream());
     blocks = a.count = 0;
   }
 }
 
 }  // namespace
 
-const Operation kOptimize = {"optimize",      kAnyOperands, choose_optimizer,
-                             step_parameters, nullptr,      Options::kOfOptimizer};
+Operations optimize_operations() { return {{.name = Op::kName, .choose = choose_step, .run = run_step}}; }
 
 }  // namespace kernlet::plugin

@@ -3,67 +3,95 @@
 
 #include <algorithm>
 
-#include "plugins/families/quantize/host/kernels.hpp"
 #include "plugins/families/quantize/host/operations.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
 using kernels::DequantizeArguments;
+using Unit = DequantizeKernel::Unit;
 
-bool can_take(const DequantizeKernel& row, const DequantizeArguments& a) {
-  if (a.q.has(kReordered) == (row.unit == DequantizeKernel::Unit::kRun)) return false;
-  if (row.unit != DequantizeKernel::Unit::kReorderedRows) return true;
-  return a.rows.indices == nullptr && a.columns == a.q.columns && is_aligned(a.y, 16) &&
-         is_aligned(a.q.parts[kCodes], 16) && a.q.columns % kRunLength == 0 && a.q.columns / kRunLength <= row.threads;
+bool can_take(const DequantizeKernel& kernel, const DequantizeArguments& a, bool gathers) {
+  if (a.q.has(kReordered) == (kernel.unit == Unit::kRun)) return false;
+  if (kernel.unit != Unit::kReorderedRows) return true;
+  return !gathers && a.columns == a.q.columns && is_aligned(a.y, 16) && is_aligned(a.q.parts[kCodes], 16) &&
+         a.q.columns % kRunLength == 0 && a.q.columns / kRunLength <= kernel.threads;
 }
 
-uint32_t choose_for(const Backend& backend, const DequantizeArguments& a, const char* forced) {
-  return choose_kernel<DequantizeKernel>(
-      backend, {a.q.format == kDenseFormat ? "gather_plain" : "dequantize", a.q.format, a.y_dtype, forced},
-      [&](const DequantizeKernel& row) { return can_take(row, a) ? std::optional(row.unit) : std::nullopt; });
+uint32_t choose_decoder(const Backend& backend, const Wanted& wanted, const DequantizeArguments& a, bool gathers) {
+  return choose_kernel<DequantizeKernel>(backend, wanted, [&](const DequantizeKernel& kernel) {
+    return can_take(kernel, a, gathers) ? std::optional(kernel.unit) : std::nullopt;
+  });
 }
 
-void launch(Backend& backend, const Job& job, uint32_t kernel, DequantizeArguments a) {
-  const DequantizeKernel& row = backend.kernel<DequantizeKernel>(kernel);
-  const i64 threads = row.threads;
+void launch_decoder(Backend& backend, const Job& job, uint32_t index, DequantizeArguments& a) {
+  const auto& kernel = backend.kernel<DequantizeKernel>(index);
   const auto row_runs = divide_up<i64>(a.columns, kRunLength);
-  i64 blocks = divide_up(a.rows.count * (row.unit == DequantizeKernel::Unit::kRun ? row_runs : a.columns), threads);
-  if (row.unit == DequantizeKernel::Unit::kReorderedRows) {
-    a.rows_per_block = static_cast<int>(threads / row_runs);
+  i64 blocks = divide_up<i64>(a.rows.count * (kernel.unit == Unit::kRun ? row_runs : a.columns), kernel.threads);
+  if (kernel.unit == Unit::kReorderedRows) {
+    a.rows_per_block = static_cast<int>(kernel.threads / row_runs);
     blocks = std::min<i64>(divide_up<i64>(a.rows.count, a.rows_per_block), backend.host().multiprocessors);
   }
-  backend.launch(kernel, blocks, &a, job.call().stream);
+  backend.launch(index, blocks, &a, job.stream());
 }
 
-DequantizeArguments arguments_of(const Job& job) {
-  const Weights q = weights_of(job.quantized(0));
-  const kl_tensor& y = job.tensor(1);
-  const kl_tensor& indices = job.tensor(2);
-  if (indices.dtype != 0 && indices.dtype != KL_I32 && indices.dtype != KL_I64) {
-    throw Failure{KL_UNSUPPORTED, "it cannot gather by this type of index; install a newer plugin"};
-  }
-  const RowSelection rows{y.shape[0] / q.columns, job.second_origin(), indices.data, indices.dtype == KL_I64,
-                          job.second_length()};
-  return {q, rows, y.data, job.report(), job.origin(), 0, q.columns, q.columns, y.dtype, 0, false};
+DequantizeArguments dequantize_arguments(const Job& job) {
+  using Op = op::Dequantize;
+  const kl_tensor& y = job[Op::kY];
+  const kl_tensor& indices = job[Op::kIndices];
+  const kl_extent table = indices.dtype != 0 ? job.axis(Op::kTableRows) : kl_extent{};
+  DequantizeArguments a{};
+  a.q = weights_of(job[Op::kQ]);
+  a.rows = {y.shape[0] / a.q.columns, table.first, indices.data, indices.dtype == KL_I64, table.whole};
+  a.y = y.data;
+  a.y_dtype = y.dtype;
+  a.origin = job.axis(Op::kWanted).first;
+  a.columns = a.y_stride = a.q.columns;
+  return a;
 }
 
-uint32_t choose(const Backend& backend, const Job& job) {
-  return choose_for(backend, arguments_of(job), job.call().kernel);
+void choose_dequantize(const Backend& backend, const Job& job, kl_choice& choice) {
+  const DequantizeArguments a = dequantize_arguments(job);
+  const bool gathers = job[op::Dequantize::kIndices].dtype != 0;
+  choice.kernel = choose_decoder(backend, wanted_for(job, a.y_dtype, a.q.format), a, gathers);
 }
-void run(Backend& backend, const Job& job, uint32_t kernel) { launch(backend, job, kernel, arguments_of(job)); }
+
+void dequantize(Backend& backend, const Job& job, const kl_choice& choice) {
+  DequantizeArguments a = dequantize_arguments(job);
+  a.report = job.report();
+  launch_decoder(backend, job, choice.kernel, a);
+}
 
 }  // namespace
 
-void decode_window(Backend& backend, const Job& job, const Weights& w, const Window& window, void* y, int dtype,
-                   i64 y_stride) {
-  const RowSelection rows{window.rows, window.first_row, nullptr, false, 0};
-  const DequantizeArguments a{w,        rows,  y, job.report(), 0, window.first_column, window.columns,
-                              y_stride, dtype, 0, true};
-  launch(backend, job, choose_for(backend, a, nullptr), a);
+uint32_t choose_panel_decoder(const Backend& backend, const Weights& w, i64 columns, int dtype) {
+  DequantizeArguments a{};
+  a.q = w;
+  a.columns = columns;
+  return choose_decoder(backend, {.operation = op::Dequantize::kName, .format = w.format, .dtype = dtype}, a, false);
 }
 
-const Operation kDequantize = {"dequantize", 3, choose, run};
-const Operation kGatherPlain = {"gather_plain", 3, choose, run};
+void launch_panel_decoder(Backend& backend, const Job& job, uint32_t kernel, const Weights& w, const Window& window,
+                          const Panel& panel) {
+  DequantizeArguments a{.q = w,
+                        .rows = {window.rows, window.first_row, nullptr, false, 0},
+                        .y = panel.data,
+                        .report = job.report(),
+                        .origin = 0,
+                        .first_column = window.first_column,
+                        .columns = window.columns,
+                        .y_stride = panel.stride,
+                        .y_dtype = panel.dtype,
+                        .rows_per_block = 0,
+                        .is_panel = true};
+  launch_decoder(backend, job, kernel, a);
+}
+
+Operations decoding_operations() {
+  return {
+      {.name = op::Dequantize::kName, .choose = choose_dequantize, .run = dequantize},
+      {.name = op::GatherPlain::kName, .choose = choose_dequantize, .run = dequantize},
+  };
+}
 
 }  // namespace kernlet::plugin

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugins/families/quantize/kernels/arguments.hpp"
+#include "plugins/families/quantize/operations.hpp"
 #include "plugins/host/recipe.hpp"
 
 namespace kernlet::plugin {
@@ -18,21 +19,22 @@ struct DequantizeKernel : KernelInfo {
 
 namespace describe {
 
-KL_DESCRIBE(quantize, QuantizeKernel{kernel_of<Format, T>("quantize"), kTile})
-KL_DESCRIBE(quantize_blocks, QuantizeKernel{kernel_of<Format, T>("quantize"), kTile})
-KL_DESCRIBE(quantize_inputs, QuantizeKernel{kernel_of<Format, T>("quantize_inputs"), kTile})
-KL_DESCRIBE(find_outliers, QuantizeKernel{kernel_of<Format, T>("find_outliers"), kTile})
-KL_DESCRIBE(set_table, QuantizeKernel{kernel_of<Format, T>("set_table"), kTile})
-KL_DESCRIBE(find_largest, QuantizeKernel{kernel_of<Format, T>("find_largest"), kTile})
-KL_DESCRIBE(sum_scales, QuantizeKernel{kernel_of<Format, T>("sum_scales"), kTile})
-KL_DESCRIBE(nest_scales, QuantizeKernel{kernel_of<Format, T>("nest_scales"), kTile})
+KL_DESCRIBE(quantize, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
+KL_DESCRIBE(quantize_blocks, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
+KL_DESCRIBE(quantize_inputs, QuantizeKernel{kernel_of<Format, T>(op::QuantizeInputs::kName), kTile})
+KL_DESCRIBE(find_outliers, QuantizeKernel{kernel_of<Format, T>(op::FindOutliers::kName), kTile})
+KL_DESCRIBE(set_table, QuantizeKernel{kernel_of<Format, T>(op::SetTable::kName), kTile})
+KL_DESCRIBE(find_largest, QuantizeKernel{kernel_of<Format, T>(op::FindLargest::kName), kTile})
+KL_DESCRIBE(sum_scales, QuantizeKernel{kernel_of<Format, T>(op::SumScales::kName), kTile})
+KL_DESCRIBE(nest_scales, QuantizeKernel{kernel_of<Format, T>(op::NestScales::kName), kTile})
 
 using Unit = DequantizeKernel::Unit;
-KL_DESCRIBE(dequantize, DequantizeKernel{kernel_of<Format, T>("dequantize"), Unit::kRun})
-KL_DESCRIBE(gather_plain, DequantizeKernel{kernel_of<Format, T>("gather_plain"), Unit::kRun})
+KL_DESCRIBE(dequantize, DequantizeKernel{kernel_of<Format, T>(op::Dequantize::kName), Unit::kRun})
+KL_DESCRIBE(gather_plain, DequantizeKernel{kernel_of<Format, T>(op::GatherPlain::kName), Unit::kRun})
 KL_DESCRIBE(dequantize_reordered,
-            DequantizeKernel{kernel_of<Format, T>("dequantize", kernels::kReorderedBytes<kTile>), Unit::kReorderedRows})
-KL_DESCRIBE(dequantize_values, DequantizeKernel{kernel_of<Format, T>("dequantize"), Unit::kReorderedValue})
+            DequantizeKernel{kernel_of<Format, T>(op::Dequantize::kName, kernels::kReorderedBytes<kTile>),
+                             Unit::kReorderedRows})
+KL_DESCRIBE(dequantize_values, DequantizeKernel{kernel_of<Format, T>(op::Dequantize::kName), Unit::kReorderedValue})
 
 }  // namespace describe
 }  // namespace kernlet::plugin

@@ -3,10 +3,9 @@
 namespace kernlet::plugin {
 
 Operations quantize_operations() {
-  static constexpr const Operation* kOperations[] = {&kQuantize,    &kSetTable,     &kFindLargest,
-                                                     &kSumScales,   &kNestScales,   &kDequantize,
-                                                     &kGatherPlain, &kFindOutliers, &kQuantizeInputs};
-  return kOperations;
+  Operations all = encoding_operations();
+  std::ranges::copy(decoding_operations(), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace kernlet::plugin

@@ -1,18 +1,12 @@
-// The operations of the quantize family.
+// The two halves of the quantize family's table.
 #pragma once
 
+#include "plugins/families/quantize/host/kernels.hpp"
 #include "plugins/host/operations.hpp"
 
 namespace kernlet::plugin {
 
-extern const Operation kQuantize;
-extern const Operation kSetTable;
-extern const Operation kFindLargest;
-extern const Operation kSumScales;
-extern const Operation kNestScales;
-extern const Operation kDequantize;
-extern const Operation kGatherPlain;
-extern const Operation kFindOutliers;
-extern const Operation kQuantizeInputs;
+Operations encoding_operations();
+Operations decoding_operations();
 
 }  // namespace kernlet::plugin

@@ -46,19 +46,19 @@ struct Work {
   double vector_length;
 };
 
-double on_ordinary_cores(const Work& work, bool is_sampled) {
+double on_cuda_cores(const Work& work, bool is_sampled) {
   const double throughput = work.entries * work.vector_length * (work.length + 32) / (kPlainProducts * work.share);
   return 4 * kLaunch +
          std::max(throughput, 2 * kLoadLatency * (is_sampled ? work.vector_length * work.length / 64 : work.in_band));
 }
 
 // An entry costs for each slab something that does not shrink with it, and a band's start is worth some entries.
-double gathering_for_spmm(const SparseKernel& row, const Work& work) {
-  const double slab = row.tile.columns;
-  const double slabs = std::max(std::ceil(work.length * sparse::bits_in(row.dtype) / 8 / slab), 1.0);
-  const double each = kPicosecond * (row.sparse_dtype == KL_I16      ? 0.128 * (slab + 24)
-                                     : sparse::is_integer(row.dtype) ? 0.053 * (slab + 110)
-                                                                     : 0.061 * (slab + 110));
+double gathering_for_spmm(const SparseKernel& kernel, const Work& work) {
+  const double slab = kernel.tile.columns;
+  const double slabs = std::max(std::ceil(work.length * sparse::bits_in(kernel.dtype) / 8 / slab), 1.0);
+  const double each = kPicosecond * (kernel.sparse_dtype == KL_I16      ? 0.128 * (slab + 24)
+                                     : sparse::is_integer(kernel.dtype) ? 0.053 * (slab + 110)
+                                                                        : 0.061 * (slab + 110));
   const double writing = 2 * work.batches * work.rows * work.columns / kStreamedBytes;
   // One warp goes through a band, as fast as if it were one of so many.
   constexpr double kBusyWarps = 1200;
@@ -66,20 +66,21 @@ double gathering_for_spmm(const SparseKernel& row, const Work& work) {
                                 kBusyWarps * work.in_band * each);
 }
 
-double gathering_for_sddmm(const SparseKernel& row, const Work& work) {
-  const bool takes_lines = row.tile.columns > 1;
-  const double step = takes_lines ? row.tile.columns : 64.0 * row.tile.stages;
-  const double bytes = work.length * sparse::bits_in(row.dtype) / 8;
-  const double each = kPicosecond * (takes_lines ? 0.103 * (bytes + 260) : 0.108 * (bytes + 40 + 90 * row.tile.stages));
+double gathering_for_sddmm(const SparseKernel& kernel, const Work& work) {
+  const bool takes_lines = kernel.tile.columns > 1;
+  const double step = takes_lines ? kernel.tile.columns : 64.0 * kernel.tile.stages;
+  const double bytes = work.length * sparse::bits_in(kernel.dtype) / 8;
+  const double each =
+      kPicosecond * (takes_lines ? 0.103 * (bytes + 260) : 0.108 * (bytes + 40 + 90 * kernel.tile.stages));
   return 1.5 * kLaunch + kLoadLatency / 3 * std::ceil(bytes / step) +
          work.bands * (work.in_band + 45) * each / work.share;
 }
 
-double one_tiled_panel(const SparseKernel& row, const Work& work, const PanelShape& panel) {
-  const kernels::SparseTile& tile = row.tile;
-  const double saving = row.is_two_of_four ? 0.6 : 1;
-  const double bytes = work.depth * sparse::bits_in(row.dtype) / 8;
-  const double rate = (row.kind == SparseKind::kTiles ? kWgmmaBytePairs : kMmaBytePairs) / kMultiprocessors;
+double one_tiled_panel(const SparseKernel& kernel, const Work& work, const PanelShape& panel) {
+  const kernels::SparseTile& tile = kernel.tile;
+  const double saving = kernel.is_two_of_four ? 0.6 : 1;
+  const double bytes = work.depth * sparse::bits_in(kernel.dtype) / 8;
+  const double rate = (kernel.kind == SparseKind::kTiles ? kWgmmaBytePairs : kMmaBytePairs) / kMultiprocessors;
   const double multiplying = saving * tile.rows * tile.tokens * bytes / rate;
   const double loading = (saving * tile.rows + tile.tokens * (kernels::multicasts_b(tile) ? 0.5 : 1)) * bytes /
                          (kCachedBytes / kMultiprocessors);
@@ -99,25 +100,26 @@ double mean_entries(const sparse::Pattern& pattern) {
   return places > 0 ? static_cast<double>(pattern.entries.whole) / places * columns : 0;
 }
 
-double estimate(const SparseKernel& row, const SparseProblem& problem, const SparseRoute& route, i64 multiprocessors) {
+double estimate(const SparseKernel& kernel, const SparseProblem& problem, const SparseRoute& route,
+                i64 multiprocessors) {
   const Work work(problem, multiprocessors);
-  if (row.kind == SparseKind::kGeneral) return on_ordinary_cores(work, problem.is_sampled);
+  if (kernel.kind == SparseKind::kGeneral) return on_cuda_cores(work, problem.is_sampled);
   const PanelShape whole = problem.shape();
   const double stripes =
       pieces(whole.batches, route.panel.batches) * (whole.columns > 0 ? pieces(whole.columns, route.panel.columns) : 1);
   const double panels = stripes * pieces(whole.rows, route.panel.rows);
   const auto copying = [&](double times, double lines, i64 at_once) {
     const double bytes = std::min(lines, static_cast<double>(at_once)) * static_cast<double>(route.panel.batches) *
-                         work.depth * sparse::bits_in(row.dtype) / 8;
+                         work.depth * sparse::bits_in(kernel.dtype) / 8;
     return times * (kLaunch + 1.5 * bytes / (kStreamedBytes * work.share));
   };
   double time = (route.copies_a ? copying(panels, work.rows, route.panel.rows) : 0) +
                 (route.copies_b ? copying(stripes, work.columns, route.panel.columns) : 0);
-  if (!is_tiled(row)) return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(row, work);
+  if (!is_tiled(kernel)) return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(kernel, work);
   const double all_entries = kPicosecond * work.entries / work.share;
   if (problem.is_sampled) time += 2 * kLaunch * panels + all_entries * (21 + 1.5 * work.vector_length);
   if (!problem.is_sampled && route.copies_a) time += kLaunch * panels + all_entries * (10 + work.vector_length);
-  return time + panels * one_tiled_panel(row, work, route.panel);
+  return time + panels * one_tiled_panel(kernel, work, route.panel);
 }
 
 }  // namespace kernlet::plugin

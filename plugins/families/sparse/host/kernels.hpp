@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugins/families/sparse/kernels/layout.hpp"
+#include "plugins/families/sparse/operations.hpp"
 #include "plugins/host/recipe.hpp"
 
 namespace kernlet::plugin {
@@ -22,19 +23,19 @@ struct SparseKernel : KernelInfo {
 
 namespace describe {
 
-KL_DESCRIBE(spmm_general, SparseKernel{kernel_of<Format, T>("spmm"), kTile})
-KL_DESCRIBE(sddmm_general, SparseKernel{kernel_of<Format, T>("sddmm"), kTile})
-KL_DESCRIBE(sparse_softmax, SparseKernel{kernel_of<Format, T>("sparse_softmax"), kTile})
-KL_DESCRIBE(sparse_attention, SparseKernel{kernel_of<Format, T>("sparse_attention"), kTile})
-KL_DESCRIBE(arrange_lines, SparseKernel{kernel_of<Format, T>("prepare_sparse"), kTile})
-KL_DESCRIBE(expand_bands, SparseKernel{kernel_of<Format, T>("prepare_sparse"), kTile})
-KL_DESCRIBE(sample_panel, SparseKernel{kernel_of<Format, T>("prepare_sparse"), kTile})
-KL_DESCRIBE(sddmm_vectors, SparseKernel{kernel_of<Format, T>("sddmm"), kTile, SparseKind::kGather})
+KL_DESCRIBE(spmm_general, SparseKernel{kernel_of<Format, T>(op::Spmm::kName), kTile})
+KL_DESCRIBE(sddmm_general, SparseKernel{kernel_of<Format, T>(op::Sddmm::kName), kTile})
+KL_DESCRIBE(sparse_softmax, SparseKernel{kernel_of<Format, T>(op::SparseSoftmax::kName), kTile})
+KL_DESCRIBE(sparse_attention, SparseKernel{kernel_of<Format, T>(op::SparseAttention::kName), kTile})
+KL_DESCRIBE(arrange_lines, SparseKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(expand_bands, SparseKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(sample_panel, SparseKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(sddmm_vectors, SparseKernel{kernel_of<Format, T>(op::Sddmm::kName), kTile, SparseKind::kGather})
 
 template <class A, class B, auto kTile>
 constexpr SparseKernel spmm_vectors() {
-  return {kernel_of<A, B>("spmm", kTile.warps * sizeof(kernels::GatherShared<A, B, kTile>)), kTile, SparseKind::kGather,
-          A::kDtype};
+  return {kernel_of<A, B>(op::Spmm::kName, kTile.warps * sizeof(kernels::GatherShared<A, B, kTile>)), kTile,
+          SparseKind::kGather, A::kDtype};
 }
 
 template <class A, class B, auto kTile, SparseKind kKind>
@@ -45,10 +46,10 @@ constexpr SparseKernel tiled(const char* operation) {
   kernel.is_two_of_four = std::is_same_v<A, kernels::TwoOfFour>;
   return kernel;
 }
-KL_DESCRIBE(spmm_tiles, tiled<Format, T, kTile, SparseKind::kTiles>("spmm"))
-KL_DESCRIBE(sddmm_tiles, tiled<Format, T, kTile, SparseKind::kTiles>("sddmm"))
-KL_DESCRIBE(spmm_warp_tiles, tiled<Format, T, kTile, SparseKind::kWarpTiles>("spmm"))
-KL_DESCRIBE(sddmm_warp_tiles, tiled<Format, T, kTile, SparseKind::kWarpTiles>("sddmm"))
+KL_DESCRIBE(spmm_tiles, tiled<Format, T, kTile, SparseKind::kTiles>(op::Spmm::kName))
+KL_DESCRIBE(sddmm_tiles, tiled<Format, T, kTile, SparseKind::kTiles>(op::Sddmm::kName))
+KL_DESCRIBE(spmm_warp_tiles, tiled<Format, T, kTile, SparseKind::kWarpTiles>(op::Spmm::kName))
+KL_DESCRIBE(sddmm_warp_tiles, tiled<Format, T, kTile, SparseKind::kWarpTiles>(op::Sddmm::kName))
 
 }  // namespace describe
 }  // namespace kernlet::plugin

@@ -63,23 +63,33 @@ bool is_arranged(const sparse::Matrices& matrices, bool by_columns, i64 length) 
          matrices.pitch <= INT32_MAX && length * sparse::bits_in(matrices.dtype) % (8 * kChunk) == 0;
 }
 
-sparse::Matrices arrange(Backend& backend, const Job& job, const sparse::Matrices& from, bool by_columns, i64 batches,
-                         i64 lines, i64 length, u8* to) {
+sparse::Matrices arrange(Backend& backend, const Job& job, uint32_t kernel, const sparse::Matrices& from,
+                         bool by_columns, i64 batches, i64 lines, i64 length, u8* to) {
   if (from.batch_pitch == 0) batches = 1;
-  kernels::ArrangeArguments a{from, to, arranged_pitch(from.dtype, length), lines, length, 0, 0};
+  kernels::ArrangeArguments a{.from = from,
+                              .to = to,
+                              .pitch = arranged_pitch(from.dtype, length),
+                              .lines = lines,
+                              .length = length,
+                              .blocks_along = 0,
+                              .blocks_across = 0};
   a.from.by_columns = from.by_columns != by_columns;
   a.blocks_along = static_cast<u32>(divide_up<i64>(a.pitch, kernels::ArrangeArguments::kSide));
   a.blocks_across = static_cast<u32>(divide_up<i64>(lines, a.block_lines()));
   if (const i64 blocks = batches * a.blocks_along * a.blocks_across; blocks > 0)
-    backend.launch(backend.helper("arrange_lines"), blocks, &a, job.call().stream, {.use_pdl = true});
+    backend.launch(kernel, blocks, &a, job.stream(), {.use_pdl = true});
   return {to, a.pitch, batches > 1 ? lines * a.pitch : 0, arranged_type(from.dtype), by_columns};
 }
 
-sparse::Matrices expand(Backend& backend, const Job& job, const sparse::Product& product, u8* to, u8* marks) {
-  const kernels::ExpandArguments a{
-      product.pattern, product.a,   to, arranged_pitch(product.a.dtype, product.pattern.columns.count),
-      marks,           job.report()};
-  backend.launch(backend.helper("expand_bands"), product.pattern.bands(), &a, job.call().stream, {.use_pdl = true});
+sparse::Matrices expand(Backend& backend, const Job& job, uint32_t kernel, const sparse::Product& product, u8* to,
+                        u8* marks) {
+  const kernels::ExpandArguments a{.pattern = product.pattern,
+                                   .values = product.a,
+                                   .to = to,
+                                   .pitch = arranged_pitch(product.a.dtype, product.pattern.columns.count),
+                                   .marks = marks,
+                                   .report = job.report()};
+  backend.launch(kernel, product.pattern.bands(), &a, job.stream(), {.use_pdl = true});
   return {to, a.pitch, 0, arranged_type(product.a.dtype), false};
 }
 

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "plugins/families/sparse/host/kernels.hpp"
+#include "plugins/families/sparse/jobs.hpp"
 #include "plugins/host/operations.hpp"
 
 namespace kernlet::plugin {
 
 using sparse::Span;
 
-// Of the batch, the sparse matrix's rows, and SpMM's N or SDDMM's columns.
+// The lengths of the batch, the sparse matrix's rows, and SpMM's N or SDDMM's columns.
 struct PanelShape {
   i64 batches;
   i64 rows;
@@ -33,14 +34,15 @@ struct SparseProblem {
 i64 arranged_pitch(int dtype, i64 length);
 int arranged_type(int dtype);
 
-// Whether its lines run the right way, and are whole, aligned chunks.
+// Whether the matrices' lines run the right way, and are whole, aligned chunks.
 bool is_arranged(const sparse::Matrices& matrices, bool by_columns, i64 length);
 
-// Queues the copy, and gives it.
-sparse::Matrices arrange(Backend& backend, const Job& job, const sparse::Matrices& from, bool by_columns, i64 batches,
-                         i64 lines, i64 length, u8* to);
+// Queues the copy on the helper kernel arrange_lines, and gives the copy.
+sparse::Matrices arrange(Backend& backend, const Job& job, uint32_t kernel, const sparse::Matrices& from,
+                         bool by_columns, i64 batches, i64 lines, i64 length, u8* to);
 
-// Queues the same for the rows of SpMM's sparse matrix.
-sparse::Matrices expand(Backend& backend, const Job& job, const sparse::Product& product, u8* to, u8* marks);
+// Queues the helper kernel expand_bands, which writes the rows of SpMM's sparse matrix in full.
+sparse::Matrices expand(Backend& backend, const Job& job, uint32_t kernel, const sparse::Product& product, u8* to,
+                        u8* marks);
 
 }  // namespace kernlet::plugin

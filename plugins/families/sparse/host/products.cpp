@@ -1,204 +1,67 @@
-// SpMM and SDDMM: chooses a kernel, and launches it panel by panel.
-#include <algorithm>
-#include <cmath>
-
-#include "plugins/families/sparse/host/operations.hpp"
-#include "plugins/families/sparse/host/route.hpp"
+// SpMM and SDDMM: chooses a kernel and its route. The family's table is at the end.
+#include "plugins/families/sparse/host/attention.hpp"
+#include "plugins/families/sparse/host/launch.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
-using kernels::PanelArguments;
-using sparse::Product;
-
-template <bool kIsSampled>
+template <class Op>
 SparseProblem problem_of(const Job& job) {
+  constexpr bool kIsSampled = std::is_same_v<Op, op::Sddmm>;
   const sparse::Unpacker unpacker(job);
-  return {kIsSampled ? unpacker.sddmm() : unpacker.spmm(), kIsSampled};
+  return {.whole = kIsSampled ? unpacker.sddmm() : unpacker.spmm(), .is_sampled = kIsSampled};
 }
 
-uint32_t choose_for(const Backend& backend, const SparseProblem& problem, const char* forced,
-                    bool general_only = false) {
-  return choose_kernel<SparseKernel>(backend, {problem.is_sampled ? "sddmm" : "spmm", 0, 0, forced},
-                                     [&](const SparseKernel& row) -> std::optional<double> {
-                                       const std::optional route = general_only && row.kind != SparseKind::kGeneral
-                                                                       ? std::nullopt
-                                                                       : route_for(row, problem);
-                                       if (!route) return {};
-                                       return estimate(row, problem, *route, backend.host().multiprocessors);
-                                     });
+template <class Op>
+void add_product_key(const Job& job, ChoiceKey& key) {
+  const sparse::Product p = problem_of<Op>(job).whole;
+  const sparse::Pattern& pattern = p.pattern;
+  key.add(p.batches, p.length, pattern.bands(), pattern.rows.count, pattern.rows.whole, pattern.columns.count,
+          pattern.columns.whole, pattern.entries.whole, pattern.vector_shift, pattern.is_two_of_four);
+  for (const sparse::Matrices& each : {p.a, p.b})
+    key.add(ChoiceKey::offset_of(each.data), each.pitch, each.batch_pitch, each.dtype, each.by_columns);
 }
 
-SparseRoute planned_route(const SparseKernel& row, const SparseProblem& problem) {
-  if (const std::optional route = route_for(row, problem)) return *route;
-  throw Failure{KL_INTERNAL, "the planned kernel does not take the product"};
+uint32_t general_spmm_for(const Backend& backend, const SparseProblem& problem) {
+  return choose_kernel<SparseKernel>(backend, {.operation = op::Spmm::kName}, [&](const SparseKernel& kernel) {
+    return kernel.kind == SparseKind::kGeneral && route_for(kernel, problem) ? std::optional(0) : std::nullopt;
+  });
 }
 
-class Launcher {
- public:
-  Launcher(Backend& backend, const Job& job, uint32_t kernel)
-      : backend_(backend), job_(job), kernel_(kernel), row_(backend.kernel<SparseKernel>(kernel)) {}
+template <class Op>
+void choose_product(const Backend& backend, const Job& job, kl_choice& choice) {
+  const SparseProblem problem = problem_of<Op>(job);
+  choice.kernel = choose_kernel<SparseKernel>(backend, wanted_for(job), [&](const SparseKernel& kernel) {
+    const std::optional route = route_for(kernel, problem);
+    return route ? std::optional(estimate(kernel, problem, *route, backend.host().multiprocessors)) : std::nullopt;
+  });
 
-  void run(const SparseProblem& problem) {
-    const SparseRoute route = planned_route(row_, problem);
-    const PanelShape whole = problem.shape();
-    const auto from = [](i64 first, i64 count, i64 end) { return Span{first, std::min(first + count, end)}; };
-    for (i64 batch = 0; batch < whole.batches; batch += route.panel.batches) {
-      // Without columns SDDMM must still look at the entries, which are all faulty.
-      for (i64 column = 0; column < std::max<i64>(whole.columns, 1); column += std::max<i64>(route.panel.columns, 1)) {
-        for (i64 row = 0; row < whole.rows; row += route.panel.rows) {
-          const SparseProblem part =
-              problem.part(from(batch, route.panel.batches, whole.batches), from(row, route.panel.rows, whole.rows),
-                           from(column, route.panel.columns, whole.columns));
-          run_panel(part, route, row == 0, column == 0 || route.panel.rows < whole.rows);
-        }
-      }
-    }
+  const auto& kernel = backend.kernel<SparseKernel>(choice.kernel);
+  SparsePlan plan{.route = route_for(kernel, problem).value_or(SparseRoute{})};
+  if (plan.route.copies_a || plan.route.copies_b) plan.arrange_lines = backend.helper("arrange_lines");
+  if (problem.is_sampled && is_tiled(kernel)) plan.sample_panel = backend.helper("sample_panel");
+  if (!problem.is_sampled && plan.route.copies_a) {
+    plan.expand_bands = backend.helper("expand_bands");
+    plan.general = general_spmm_for(backend, problem);
   }
+  choice.scratch_bytes = plan.route.scratch_bytes;
+  store_state(choice, plan);
+}
 
- private:
-  void run_panel(const SparseProblem& part, const SparseRoute& route, bool has_new_b, bool has_new_a) {
-    Product p = part.whole;
-    const PanelShape shape = part.shape();
-    u8* scratch = static_cast<u8*>(job_.call().scratch.data);
-    u8* rest = route.scratch_bytes > route.rest_offset ? scratch + route.rest_offset : nullptr;
-    if (route.copies_b && has_new_b) {
-      const bool lines_are_deep = part.is_sampled || route.b_by_columns;
-      b_ = arrange(backend_, job_, p.b, route.b_by_columns, p.batches, lines_are_deep ? shape.columns : part.depth(),
-                   lines_are_deep ? part.depth() : shape.columns, scratch + route.b_offset);
-    }
-    if (route.copies_a && has_new_a) {
-      a_ = part.is_sampled ? arrange(backend_, job_, p.a, false, p.batches, shape.rows, p.length, scratch)
-                           : expand(backend_, job_, p, scratch, rest);
-    }
-    if (route.copies_a) p.a = a_;
-    if (route.copies_b) p.b = b_;
+template <class Op>
+void run_product(Backend& backend, const Job& job, const kl_choice& choice) {
+  launch_sparse_product(backend, job, choice.kernel, state_of<SparsePlan>(choice), problem_of<Op>(job));
+}
 
-    if (!is_tiled(row_)) {
-      launch_by_bands(kernel_, p, parts_for(p, part.is_sampled), !part.is_sampled && row_.kind == SparseKind::kGeneral);
-    } else if (part.is_sampled) {
-      const sparse::Matrices sums{rest, round_up<i64>(shape.rows, 8) * 4, 0,
-                                  sparse::is_integer(p.b.dtype) ? KL_I32 : KL_F32, false};
-      PanelArguments a{};
-      a.a = lines_of(p.b, shape.columns, p.length);
-      a.b = lines_of(p.a, shape.rows, p.length);
-      a.c = {sums, {}, {}, 1, 0, 0, 0};
-      launch_tiles(a);
-      p.b = sums;
-      launch_by_bands(backend_.helper("sample_panel"), p, shares_for(p, kernels::kWarpSize), false);
-    } else {
-      multiply_tiles(p, rest);
-      if (route.copies_a)
-        launch_by_bands(choose_for(backend_, part, nullptr, true), part.whole, i64{4} * kernels::kWarpSize, true, rest);
-    }
-  }
-
-  // Enough warps to fill the GPU several times, but none with less than `least` entries of an average band.
-  [[nodiscard]] i64 shares_for(const Product& p, int least) const {
-    // Short rows leave a warp too little work to pay for its start.
-    const i64 warps_wanted = is_tiled(row_) || sparse::bytes_for(p.b.dtype, p.length) > 512 ? 128 : 32;
-    // A piece of the columns has its entries side by side, so more parts find them no sooner.
-    const double entries = mean_entries(p.pattern) * static_cast<double>(p.pattern.columns.whole) /
-                           static_cast<double>(std::max<i64>(p.pattern.columns.count, 1));
-    const auto most = static_cast<i64>(std::ceil(std::min(1.25 * entries / least, 1e6)));
-    return std::clamp<i64>(warps_wanted * backend_.host().multiprocessors / (p.batches * p.pattern.bands()), 1,
-                           std::max<i64>(most, 1));
-  }
-
-  [[nodiscard]] i64 parts_for(const Product& p, bool is_sampled) const {
-    if (is_sampled) return shares_for(p, row_.tile.rows);
-    return row_.kind == SparseKind::kGeneral
-               ? p.length
-               : divide_up<i64>(sparse::bytes_for(p.b.dtype, p.length), row_.tile.columns);
-  }
-
-  void launch_by_bands(uint32_t kernel, const Product& p, i64 parts, bool parts_are_threads,
-                       const u8* marked = nullptr) {
-    const kernels::SparseTile& tile = backend_.kernel<SparseKernel>(kernel).tile;
-    const kernels::SparseArguments a{p, job_.report(), parts, marked};
-    const i64 blocks = parts_are_threads ? divide_up<i64>(p.batches * p.pattern.bands() * parts, tile.threads())
-                                         : p.batches * parts * divide_up<i64>(p.pattern.bands(), tile.warps);
-    backend_.launch(kernel, blocks, &a, job_.call().stream, {.use_pdl = true});
-  }
-
-  static kernels::Lines lines_of(const sparse::Matrices& matrix, i64 count, i64 length) {
-    return {matrix.data, matrix.pitch, static_cast<int>(count), static_cast<int>(arranged_pitch(matrix.dtype, length)),
-            sparse::is_signed(matrix.dtype)};
-  }
-
-  void multiply_tiles(const Product& p, u8* marks) {
-    const i64 depth = p.pattern.columns.count;
-    const bool is_sparse = row_.is_two_of_four;
-    PanelArguments a{};
-    a.slots = sparse::two_of_four::slots_for(depth);
-    a.a = lines_of(p.a, p.pattern.rows.count, is_sparse ? a.slots : depth);
-    a.b = lines_of(p.b, p.length, depth);
-    a.places = static_cast<const u32*>(p.pattern.indices);
-    a.first_word = sparse::two_of_four::word_of(p.pattern.rows.first, 0, a.slots);
-    a.c = p.c;
-    a.marks = marks;
-    a.vector_shift = p.pattern.vector_shift;
-    launch_tiles(a);
-  }
-
-  void launch_tiles(PanelArguments& a) {
-    const kernels::SparseTile& tile = row_.tile;
-    const bool uses_engine = row_.kind == SparseKind::kTiles;
-    const int cluster = uses_engine && kernels::multicasts_b(tile) ? 2 : 1;
-    a.steps = divide_up(a.b.bytes, kernels::kKTileBytes);
-    a.row_tiles = divide_up(a.a.count, tile.rows * cluster);
-    a.column_tiles = divide_up(a.b.count, tile.tokens);
-    a.report = job_.report();
-    i64 clusters = i64{a.row_tiles} * a.column_tiles;
-    if (clusters > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
-    if (uses_engine) {
-      const bool is_sparse = row_.is_two_of_four;
-      const auto map = [&](const kernels::Lines& lines, int box_rows, int box_bytes) {
-        return backend_.map_matrices({lines.data, 1, 1, lines.count, lines.bytes, lines.pitch}, box_rows, box_bytes,
-                                     true);
-      };
-      a.maps[0] = map(a.a, tile.rows, kernels::kKTileBytes / (is_sparse ? 2 : 1));
-      a.maps[1] = map(a.b, tile.tokens / cluster, kernels::kKTileBytes);
-      if (is_sparse) {
-        a.maps[2] = backend_.map_matrices(
-            {a.places, 4, 1, divide_up(a.a.count, kernels::kMmaRows), a.slots, 4 * a.slots},
-            tile.rows / kernels::kMmaRows, 2 * kernels::kKTileBytes * 8 / sparse::bits_in(row_.dtype), false);
-      }
-      clusters = std::clamp<i64>(backend_.host().multiprocessors / cluster, 1, clusters);
-    }
-    a.clusters = static_cast<u32>(clusters);
-    backend_.launch(kernel_, clusters * cluster, &a, job_.call().stream,
-                    {.use_pdl = true, .cluster = static_cast<u32>(cluster)});
-  }
-
-  Backend& backend_;
-  const Job& job_;
-  uint32_t kernel_;
-  const SparseKernel& row_;
-  // The latest copies.
-  sparse::Matrices a_{};
-  sparse::Matrices b_{};
-};
-
-template <bool kIsSampled>
-constexpr Operation product_named(const char* name) {
-  return {name,
-          7,
-          [](const Backend& backend, const Job& job) {
-            return choose_for(backend, problem_of<kIsSampled>(job), job.call().kernel);
-          },
-          [](Backend& backend, const Job& job, uint32_t kernel) {
-            Launcher(backend, job, kernel).run(problem_of<kIsSampled>(job));
-          },
-          [](const Backend& backend, const Job& job, uint32_t kernel) -> uint64_t {
-            return planned_route(backend.kernel<SparseKernel>(kernel), problem_of<kIsSampled>(job)).scratch_bytes;
-          },
-          Options::kOfSparsePiece};
+template <class Op>
+Operation product_operation() {
+  return {.name = Op::kName, .choose = choose_product<Op>, .run = run_product<Op>, .key = add_product_key<Op>};
 }
 
 }  // namespace
 
-constexpr Operation kSpmm = product_named<false>("spmm");
-constexpr Operation kSddmm = product_named<true>("sddmm");
+Operations sparse_operations() {
+  return {product_operation<op::Spmm>(), product_operation<op::Sddmm>(), softmax_operation(), attention_operation()};
+}
 
 }  // namespace kernlet::plugin

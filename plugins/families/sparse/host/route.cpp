@@ -4,9 +4,9 @@ namespace kernlet::plugin {
 namespace {
 
 constexpr i64 kMostScratch = 64'000'000;
-constexpr i64 kMostExtent = 1 << 30;  // Where kernels count in int.
+constexpr i64 kMostExtent = 1 << 30;  // The tiled kernels count in int.
 
-// As a row names it.
+// The type as a row of the recipe names it: integers are signed there.
 int word_of(int dtype) {
   return sparse::is_integer(dtype) ? sparse::integer_type(sparse::bits_in(dtype), true) : dtype;
 }
@@ -15,11 +15,11 @@ i64 largest_magnitude(int dtype) {
   return sparse::is_signed(dtype) ? 1 << (sparse::bits_in(dtype) - 1) : (1 << sparse::bits_in(dtype)) - 1;
 }
 
-bool takes_on_ordinary_cores(const SparseKernel& row, int dtype) {
-  return row.dtype == (sparse::is_integer(dtype) ? KL_I16 : dtype == KL_F64 ? KL_F64 : KL_F32);
+bool takes_on_cuda_cores(const SparseKernel& kernel, int dtype) {
+  return kernel.dtype == (sparse::is_integer(dtype) ? KL_I16 : dtype == KL_F64 ? KL_F64 : KL_F32);
 }
 
-std::optional<SparseRoute> gather_route(const SparseKernel& row, const SparseProblem& problem) {
+std::optional<SparseRoute> gather_route(const SparseKernel& kernel, const SparseProblem& problem) {
   const sparse::Product& p = problem.whole;
   if (p.pattern.is_two_of_four || p.pattern.columns.whole > INT32_MAX) return {};
   SparseRoute route{.copies_b = !is_arranged(p.b, false, p.length)};
@@ -30,20 +30,20 @@ std::optional<SparseRoute> gather_route(const SparseKernel& row, const SparsePro
     const bool widens = route.copies_a || route.copies_b || word_of(p.a.dtype) != word_of(p.b.dtype);
     route.copies_a |= widens && sparse::bits_in(p.a.dtype) == 4;
     route.copies_b |= widens && sparse::bits_in(p.b.dtype) == 4;
-    if (word_of(route.copies_a ? arranged_type(p.a.dtype) : p.a.dtype) != row.dtype) return {};
-  } else if (word_of(arranged_type(p.a.dtype)) != row.sparse_dtype) {
+    if (word_of(route.copies_a ? arranged_type(p.a.dtype) : p.a.dtype) != kernel.dtype) return {};
+  } else if (word_of(arranged_type(p.a.dtype)) != kernel.sparse_dtype) {
     return {};
   }
-  if (word_of(route.copies_b ? arranged_type(p.b.dtype) : p.b.dtype) != row.dtype) return {};
+  if (word_of(route.copies_b ? arranged_type(p.b.dtype) : p.b.dtype) != kernel.dtype) return {};
   return route;
 }
 
-std::optional<SparseRoute> tiled_route(const SparseKernel& row, const SparseProblem& problem) {
+std::optional<SparseRoute> tiled_route(const SparseKernel& kernel, const SparseProblem& problem) {
   const sparse::Product& p = problem.whole;
   const i64 depth = problem.depth();
-  const bool is_sparse = row.is_two_of_four;
+  const bool is_sparse = kernel.is_two_of_four;
   if (is_sparse && !p.pattern.is_two_of_four) return {};
-  if (word_of(arranged_type(p.a.dtype)) != row.dtype || word_of(arranged_type(p.b.dtype)) != row.dtype) return {};
+  if (word_of(arranged_type(p.a.dtype)) != kernel.dtype || word_of(arranged_type(p.b.dtype)) != kernel.dtype) return {};
   if (depth == 0 || depth > kMostExtent / 2 || p.pattern.columns.whole > INT32_MAX || problem.shape().columns == 0)
     return {};
   if (sparse::is_integer(p.b.dtype)) {
@@ -58,7 +58,7 @@ std::optional<SparseRoute> tiled_route(const SparseKernel& row, const SparseProb
                      .b_by_columns = !problem.is_sampled};
 }
 
-SparseRoute with_panel(SparseRoute route, const SparseKernel& row, const SparseProblem& problem,
+SparseRoute with_panel(SparseRoute route, const SparseKernel& kernel, const SparseProblem& problem,
                        const PanelShape& panel) {
   const sparse::Product& p = problem.whole;
   const auto aligned = [](i64 bytes) { return round_up<i64>(bytes, 256); };
@@ -74,8 +74,8 @@ SparseRoute with_panel(SparseRoute route, const SparseKernel& row, const SparseP
                                         : copy_bytes(p.b, problem.depth(), panel.columns);
   }
   route.scratch_bytes = route.rest_offset;
-  if (is_tiled(row) && problem.is_sampled) route.scratch_bytes += panel.columns * round_up<i64>(panel.rows, 8) * 4;
-  if (is_tiled(row) && !problem.is_sampled && route.copies_a) route.scratch_bytes += panel.rows;
+  if (is_tiled(kernel) && problem.is_sampled) route.scratch_bytes += panel.columns * round_up<i64>(panel.rows, 8) * 4;
+  if (is_tiled(kernel) && !problem.is_sampled && route.copies_a) route.scratch_bytes += panel.rows;
   return route;
 }
 
@@ -85,16 +85,17 @@ i64 halved(i64 extent) {
 
 }  // namespace
 
-std::optional<SparseRoute> route_for(const SparseKernel& row, const SparseProblem& problem) {
-  if (row.kind == SparseKind::kGeneral) {
-    return takes_on_ordinary_cores(row, problem.whole.b.dtype) ? std::optional(SparseRoute{.panel = problem.shape()})
-                                                               : std::nullopt;
+std::optional<SparseRoute> route_for(const SparseKernel& kernel, const SparseProblem& problem) {
+  if (kernel.kind == SparseKind::kGeneral) {
+    return takes_on_cuda_cores(kernel, problem.whole.b.dtype) ? std::optional(SparseRoute{.panel = problem.shape()})
+                                                              : std::nullopt;
   }
-  const std::optional<SparseRoute> copies = is_tiled(row) ? tiled_route(row, problem) : gather_route(row, problem);
+  const std::optional<SparseRoute> copies =
+      is_tiled(kernel) ? tiled_route(kernel, problem) : gather_route(kernel, problem);
   if (!copies) return {};
-  const auto with = [&](const PanelShape& panel) { return with_panel(*copies, row, problem, panel); };
+  const auto with = [&](const PanelShape& panel) { return with_panel(*copies, kernel, problem, panel); };
   PanelShape panel = problem.shape();
-  if (is_tiled(row)) panel = {1, std::min(panel.rows, kMostExtent), std::min(panel.columns, kMostExtent)};
+  if (is_tiled(kernel)) panel = {1, std::min(panel.rows, kMostExtent), std::min(panel.columns, kMostExtent)};
   while (with(panel).scratch_bytes > kMostScratch) {
     const PanelShape shorter{1, halved(panel.rows), panel.columns};
     const PanelShape narrower{1, panel.rows, halved(panel.columns)};

@@ -6,27 +6,28 @@
 namespace kernlet::plugin {
 
 struct SparseRoute {
-  bool copies_a = false;  // For SpMM, that expands it.
+  bool copies_a = false;  // SpMM's copy of a is its expansion.
   bool copies_b = false;
-  bool b_by_columns = false;  // As the kernel takes it.
+  bool b_by_columns = false;  // The kernel takes b by columns.
   PanelShape panel = {};
-  // In the scratch, which begins with the copy of a.
+  // Offsets in the scratch, which begins with the copy of a.
   i64 b_offset = 0;
   i64 rest_offset = 0;  // SpMM's marks, or the sums that SDDMM samples.
   i64 scratch_bytes = 0;
 };
 
-inline bool is_tiled(const SparseKernel& row) {
-  return row.kind == SparseKind::kTiles || row.kind == SparseKind::kWarpTiles;
+inline bool is_tiled(const SparseKernel& kernel) {
+  return kernel.kind == SparseKind::kTiles || kernel.kind == SparseKind::kWarpTiles;
 }
 
 // Nothing if the kernel cannot take the problem.
-std::optional<SparseRoute> route_for(const SparseKernel& row, const SparseProblem& problem);
+std::optional<SparseRoute> route_for(const SparseKernel& kernel, const SparseProblem& problem);
 
 // Microseconds on a GPU like an H100 with so many multiprocessors.
-double estimate(const SparseKernel& row, const SparseProblem& problem, const SparseRoute& route, i64 multiprocessors);
+double estimate(const SparseKernel& kernel, const SparseProblem& problem, const SparseRoute& route,
+                i64 multiprocessors);
 
-// For the whole matrix, so that every piece of it makes the same choices.
+// The entries of an average band. It is judged from the whole matrix, so that every piece of it makes the same choices.
 double mean_entries(const sparse::Pattern& pattern);
 
 }  // namespace kernlet::plugin

@@ -1,0 +1,101 @@
+#include "plugins/families/matmul/host/choose.hpp"
+
+#include <utility>
+
+#include "plugins/families/quantize/host/decoding.hpp"
+
+namespace kernlet::plugin {
+namespace {
+
+// A class of kernel, and then its estimate. The general kernel comes last, except that with no tensor cores
+// a few tokens do not pay for decoding panels.
+using Rank = std::pair<int, double>;
+constexpr i64 kFewTokens = 32;
+
+std::optional<Rank> rank_of(const Recipe& recipe, const MatmulKernel& kernel, const MatmulProblem& problem) {
+  const std::optional<Route> route = Route::of(kernel, problem);
+  if (!route) return std::nullopt;
+  if (kernel.kind != MatmulKind::kGeneral) return Rank{0, route->cycles};
+  if (route->has_panels) return Rank{2, 0};
+  return Rank{!recipe.has_tensor_cores && problem.whole.tokens <= kFewTokens ? -1 : 1, 0};
+}
+
+uint32_t fastest_kernel(const Backend& backend, const Job& job, const MatmulProblem& problem) {
+  const Wanted wanted = wanted_for(job, problem.x_type);
+  const auto fastest = [&](const MatmulProblem& given) {
+    return cheapest_kernel<MatmulKernel>(
+        backend, wanted, [&](const MatmulKernel& kernel) { return rank_of(backend.recipe(), kernel, given); });
+  };
+  if (const std::optional<uint32_t> index = fastest(problem)) return *index;
+
+  // If only the split is at fault, the kernel that would be taken without it shows why.
+  MatmulProblem unsplit = problem;
+  unsplit.forced_split_k = 0;
+  const std::optional<uint32_t> index = fastest(unsplit);
+  if (!index) throw wanted.refusal();
+  const auto& kernel = backend.kernel<MatmulKernel>(*index);
+  std::string reason = std::string(kernel.name) + " cannot split K";
+  if (kernel.kind == MatmulKind::kTiles) {
+    reason += " among " + std::to_string(problem.forced_split_k) + " blocks: ";
+    reason += problem.forced_split_k > kMostSplitK
+                  ? "a cluster has at most " + std::to_string(kMostSplitK)
+                  : "K = " + std::to_string(problem.whole.columns) + " has steps for only " +
+                        std::to_string(problem.steps_of(kernel));
+  }
+  throw Failure{KL_UNSUPPORTED, reason};
+}
+
+// The length of the last part, where the others have `each`.
+i64 last_of(i64 whole, i64 each) { return whole - (divide_up(whole, each) - 1) * each; }
+
+MatmulPlan plan_for(const Backend& backend, const MatmulKernel& kernel, const MatmulProblem& problem) {
+  const kernels::MatmulArguments& a = problem.whole;
+  MatmulPlan plan{.route = Route::of(kernel, problem).value_or(Route{})};
+  const Route& route = plan.route;
+  for (const bool is_last_batch : {false, true}) {
+    for (const bool is_last_panel : {false, true}) {
+      const i64 tokens = is_last_batch ? last_of(a.tokens, route.batch_tokens) : route.batch_tokens;
+      const i64 rows = is_last_panel ? last_of(a.rows, route.panel_rows) : route.panel_rows;
+      const i64 experts = is_last_panel ? last_of(a.experts, route.panel_experts) : route.panel_experts;
+      plan.schedules[is_last_batch ? 1 : 0][is_last_panel ? 1 : 0] =
+          best_schedule(kernel, problem, tokens, rows, static_cast<int>(experts)).schedule;
+    }
+  }
+  if (problem.has_experts()) plan.list_tiles = backend.helper("list_tiles");
+  if (route.input != Route::Input::kAsItIs)
+    plan.copy_x = backend.helper(route.input == Route::Input::kReordered ? "reorder_inputs" : "align_rows");
+  if (route.has_panels) {
+    const i64 window_columns = a.transposed ? route.panel_rows : a.columns;
+    plan.make_panel = decodes_panels(problem) ? choose_panel_decoder(backend, a.w, window_columns, problem.x_type)
+                                              : backend.helper("align_rows");
+  }
+  return plan;
+}
+
+}  // namespace
+
+// The choice depends on the whole job but its bias.
+void add_matmul_key(const Job& job, ChoiceKey& key) {
+  using Op = op::Matmul;
+  for (const kl_tensor* each : {&job[Op::kX].view, &job[Op::kW].view, &job[Op::kY]})
+    key.add(each->shape[0], each->shape[1], each->strides[0], each->dtype, ChoiceKey::offset_of(each->data));
+  for (const kl_quantized* each : {&job[Op::kX], &job[Op::kW]}) {
+    i64 offsets = 0;
+    for (const kl_buffer& part : each->parts) offsets = offsets * 16 + ChoiceKey::offset_of(part.data);
+    key.add(each->format, each->flags, each->block_size, each->block_rows, each->scale_dtype, offsets);
+  }
+  const Op::Options& options = job.options<Op>();
+  key.add(job[Op::kExpertRows].dtype, job[Op::kExpertRows].shape[0], job.axis(Op::kTokens).whole, options.transposes,
+          options.accumulates, options.most_scratch);
+}
+
+void choose_matmul(const Backend& backend, const Job& job, kl_choice& choice) {
+  const MatmulProblem problem(backend, job);
+  choice.kernel = fastest_kernel(backend, job, problem);
+  const MatmulPlan plan = plan_for(backend, backend.kernel<MatmulKernel>(choice.kernel), problem);
+  choice.split_k = plan.schedules[0][0].split_k;
+  choice.scratch_bytes = plan.route.scratch_bytes();
+  store_state(choice, plan);
+}
+
+}  // namespace kernlet::plugin

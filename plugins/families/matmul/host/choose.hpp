@@ -1,0 +1,27 @@
+// Decides everything about a matmul, so that running it only fills arguments.
+#pragma once
+
+#include "plugins/families/matmul/host/route.hpp"
+
+namespace kernlet::plugin {
+
+// All that is decided beside the kernel.
+struct MatmulPlan {
+  Route route;
+  // By whether the batch, and whether the panel, is a shorter last one.
+  Schedule schedules[2][2] = {};
+  // Each helper kernel is set only if the route needs it.
+  uint32_t list_tiles = 0;
+  uint32_t copy_x = 0;      // align_rows or reorder_inputs.
+  uint32_t make_panel = 0;  // A decoder, or align_rows.
+};
+
+// Whether the panels are decoded. Otherwise they are aligned copies.
+inline bool decodes_panels(const MatmulProblem& problem) {
+  return problem.whole.w.format != kDenseFormat && !problem.is_scaled();
+}
+
+void add_matmul_key(const Job& job, ChoiceKey& key);
+void choose_matmul(const Backend& backend, const Job& job, kl_choice& choice);
+
+}  // namespace kernlet::plugin

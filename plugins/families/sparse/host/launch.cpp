@@ -1,0 +1,175 @@
+#include "plugins/families/sparse/host/launch.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace kernlet::plugin {
+namespace {
+
+using kernels::PanelArguments;
+using sparse::Product;
+
+class Launcher {
+ public:
+  Launcher(Backend& backend, const Job& job, uint32_t kernel, const SparsePlan& plan)
+      : backend_(backend), job_(job), index_(kernel), kernel_(backend.kernel<SparseKernel>(kernel)), plan_(plan) {}
+
+  void run(const SparseProblem& problem) {
+    const SparseRoute& route = plan_.route;
+    const PanelShape whole = problem.shape();
+    const auto from = [](i64 first, i64 count, i64 end) { return Span{first, std::min(first + count, end)}; };
+    for (i64 batch = 0; batch < whole.batches; batch += route.panel.batches) {
+      // Without columns SDDMM must still look at the entries, which are all faulty.
+      for (i64 column = 0; column < std::max<i64>(whole.columns, 1); column += std::max<i64>(route.panel.columns, 1)) {
+        for (i64 row = 0; row < whole.rows; row += route.panel.rows) {
+          const SparseProblem part =
+              problem.part(from(batch, route.panel.batches, whole.batches), from(row, route.panel.rows, whole.rows),
+                           from(column, route.panel.columns, whole.columns));
+          run_panel(part, route, row == 0, column == 0 || route.panel.rows < whole.rows);
+        }
+      }
+    }
+  }
+
+ private:
+  void run_panel(const SparseProblem& part, const SparseRoute& route, bool has_new_b, bool has_new_a) {
+    Product p = part.whole;
+    const PanelShape shape = part.shape();
+    u8* scratch = job_.scratch();
+    u8* rest = route.scratch_bytes > route.rest_offset ? scratch + route.rest_offset : nullptr;
+    if (route.copies_b && has_new_b) {
+      const bool lines_are_deep = part.is_sampled || route.b_by_columns;
+      b_ = arrange(backend_, job_, plan_.arrange_lines, p.b, route.b_by_columns, p.batches,
+                   lines_are_deep ? shape.columns : part.depth(), lines_are_deep ? part.depth() : shape.columns,
+                   scratch + route.b_offset);
+    }
+    if (route.copies_a && has_new_a) {
+      a_ = part.is_sampled
+               ? arrange(backend_, job_, plan_.arrange_lines, p.a, false, p.batches, shape.rows, p.length, scratch)
+               : expand(backend_, job_, plan_.expand_bands, p, scratch, rest);
+    }
+    if (route.copies_a) p.a = a_;
+    if (route.copies_b) p.b = b_;
+
+    if (!is_tiled(kernel_)) {
+      launch_by_bands(index_, p, parts_for(p, part.is_sampled),
+                      !part.is_sampled && kernel_.kind == SparseKind::kGeneral);
+    } else if (part.is_sampled) {
+      const sparse::Matrices sums{rest, round_up<i64>(shape.rows, 8) * 4, 0,
+                                  sparse::is_integer(p.b.dtype) ? KL_I32 : KL_F32, false};
+      PanelArguments a{};
+      a.a = lines_of(p.b, shape.columns, p.length);
+      a.b = lines_of(p.a, shape.rows, p.length);
+      a.c = {sums, {}, {}, 1, 0, 0, 0};
+      launch_tiles(a);
+      p.b = sums;
+      launch_by_bands(plan_.sample_panel, p, shares_for(p, kernels::kWarpSize), false);
+    } else {
+      multiply_tiles(p, rest);
+      if (route.copies_a) launch_by_bands(plan_.general, part.whole, i64{4} * kernels::kWarpSize, true, rest);
+    }
+  }
+
+  // Enough warps to fill the GPU several times, but none with less than `least` entries of an average band.
+  [[nodiscard]] i64 shares_for(const Product& p, int least) const {
+    // Short rows leave a warp too little work to pay for its start.
+    const i64 warps_wanted = is_tiled(kernel_) || sparse::bytes_for(p.b.dtype, p.length) > 512 ? 128 : 32;
+    // A piece of the columns has its entries side by side, so more parts find them no sooner.
+    const double entries = mean_entries(p.pattern) * static_cast<double>(p.pattern.columns.whole) /
+                           static_cast<double>(std::max<i64>(p.pattern.columns.count, 1));
+    const auto most = static_cast<i64>(std::ceil(std::min(1.25 * entries / least, 1e6)));
+    return std::clamp<i64>(warps_wanted * backend_.host().multiprocessors / (p.batches * p.pattern.bands()), 1,
+                           std::max<i64>(most, 1));
+  }
+
+  [[nodiscard]] i64 parts_for(const Product& p, bool is_sampled) const {
+    if (is_sampled) return shares_for(p, kernel_.tile.rows);
+    return kernel_.kind == SparseKind::kGeneral
+               ? p.length
+               : divide_up<i64>(sparse::bytes_for(p.b.dtype, p.length), kernel_.tile.columns);
+  }
+
+  void launch_by_bands(uint32_t kernel, const Product& p, i64 parts, bool parts_are_threads,
+                       const u8* marked = nullptr) {
+    const int threads = backend_.kernel(kernel).threads;
+    const kernels::SparseArguments a{.product = p, .report = job_.report(), .parts = parts, .marked = marked};
+    const i64 blocks = parts_are_threads
+                           ? divide_up<i64>(p.batches * p.pattern.bands() * parts, threads)
+                           : p.batches * parts * divide_up<i64>(p.pattern.bands(), threads / kernels::kWarpSize);
+    backend_.launch(kernel, blocks, &a, job_.stream(), {.use_pdl = true});
+  }
+
+  static kernels::Lines lines_of(const sparse::Matrices& matrix, i64 count, i64 length) {
+    return {matrix.data, matrix.pitch, static_cast<int>(count), static_cast<int>(arranged_pitch(matrix.dtype, length)),
+            sparse::is_signed(matrix.dtype)};
+  }
+
+  void multiply_tiles(const Product& p, u8* marks) {
+    const i64 depth = p.pattern.columns.count;
+    const bool is_sparse = kernel_.is_two_of_four;
+    PanelArguments a{};
+    a.slots = sparse::two_of_four::slots_for(depth);
+    a.a = lines_of(p.a, p.pattern.rows.count, is_sparse ? a.slots : depth);
+    a.b = lines_of(p.b, p.length, depth);
+    a.places = static_cast<const u32*>(p.pattern.indices);
+    a.first_word = sparse::two_of_four::word_of(p.pattern.rows.first, 0, a.slots);
+    a.c = p.c;
+    a.marks = marks;
+    a.vector_shift = p.pattern.vector_shift;
+    launch_tiles(a);
+  }
+
+  void launch_tiles(PanelArguments& a) {
+    const kernels::SparseTile& tile = kernel_.tile;
+    const bool uses_tma = kernel_.kind == SparseKind::kTiles;
+    const int cluster = uses_tma && kernels::multicasts_b(tile) ? 2 : 1;
+    a.steps = divide_up(a.b.bytes, kernels::kKTileBytes);
+    a.row_tiles = divide_up(a.a.count, tile.rows * cluster);
+    a.column_tiles = divide_up(a.b.count, tile.tokens);
+    a.report = job_.report();
+    i64 clusters = i64{a.row_tiles} * a.column_tiles;
+    if (clusters > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
+    if (uses_tma) {
+      const bool is_sparse = kernel_.is_two_of_four;
+      const auto map = [&](const kernels::Lines& lines, int box_rows, int box_bytes) {
+        return backend_.encode_tensor_map(
+            {.data = lines.data, .value_bytes = 1, .rows = lines.count, .columns = lines.bytes, .pitch = lines.pitch},
+            {.rows = box_rows, .bytes = box_bytes});
+      };
+      a.maps[0] = map(a.a, tile.rows, kernels::kKTileBytes / (is_sparse ? 2 : 1));
+      a.maps[1] = map(a.b, tile.tokens / cluster, kernels::kKTileBytes);
+      if (is_sparse) {
+        a.maps[2] = backend_.encode_tensor_map({.data = a.places,
+                                                .value_bytes = 4,
+                                                .rows = divide_up(a.a.count, kernels::kMmaRows),
+                                                .columns = a.slots,
+                                                .pitch = 4 * a.slots},
+                                               {.rows = tile.rows / kernels::kMmaRows,
+                                                .bytes = 2 * kernels::kKTileBytes * 8 / sparse::bits_in(kernel_.dtype),
+                                                .swizzles = false});
+      }
+      clusters = std::clamp<i64>(backend_.host().multiprocessors / cluster, 1, clusters);
+    }
+    a.clusters = static_cast<u32>(clusters);
+    backend_.launch(index_, clusters * cluster, &a, job_.stream(),
+                    {.use_pdl = true, .cluster = static_cast<u32>(cluster)});
+  }
+
+  Backend& backend_;
+  const Job& job_;
+  uint32_t index_;
+  const SparseKernel& kernel_;
+  const SparsePlan& plan_;
+  // The latest copies of the operands, which the next panel may reuse.
+  sparse::Matrices a_{};
+  sparse::Matrices b_{};
+};
+
+}  // namespace
+
+void launch_sparse_product(Backend& backend, const Job& job, uint32_t kernel, const SparsePlan& plan,
+                           const SparseProblem& problem) {
+  Launcher(backend, job, kernel, plan).run(problem);
+}
+
+}  // namespace kernlet::plugin
