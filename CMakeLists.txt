@@ -75,18 +75,12 @@ endif()
 include_directories(${PROJECT_SOURCE_DIR} core/include)
 include(packaging/Dependencies.cmake)
 
-# Makes a shared library export only the C API's names: the standard library's templates ignore hidden visibility.
-function(kernlet_finish_library target)
-  set(exports ${PROJECT_SOURCE_DIR}/packaging/exports.map)
-  target_link_options(${target} PRIVATE LINKER:--version-script=${exports} $<$<CONFIG:Release>:-s>)
-  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${exports})
-  get_target_property(type ${target} TYPE)
-  if(WIN32 AND type STREQUAL SHARED_LIBRARY)
-    kernlet_rewrite_imports(${target})
-  endif()
-endfunction()
-
+# An add-on is built from these two places, which an installed kernlet sets to its SDK.
+set(KERNLET_SDK_ROOT ${PROJECT_SOURCE_DIR})
+set(KERNLET_SDK_INCLUDE ${PROJECT_SOURCE_DIR}/core/include)
+include(packaging/Exports.cmake)
 include(packaging/Unify.cmake)
+include(plugins/AddAddon.cmake)
 add_subdirectory(core)
 add_subdirectory(plugins)
 add_subdirectory(packaging)

@@ -20,7 +20,11 @@ if(WIN32)  # Its runtime is linked in.
 endif()
 
 set(cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/kernlet)
-install(EXPORT kernlet-targets NAMESPACE kernlet:: FILE kernlet-config.cmake DESTINATION ${cmake_folder} COMPONENT core)
+install(EXPORT kernlet-targets NAMESPACE kernlet:: DESTINATION ${cmake_folder} COMPONENT core)
+install(FILES kernlet-config.cmake DESTINATION ${cmake_folder} COMPONENT core)
+if(NOT SKBUILD)
+  include(Sdk.cmake)
+endif()
 # Every release keeps the API of those before it.
 write_basic_package_version_file(kernlet-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/kernlet-config-version.cmake DESTINATION ${cmake_folder} COMPONENT core)

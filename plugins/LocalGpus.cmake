@@ -1,5 +1,5 @@
 # The plugins for this machine's GPUs, as nvidia-smi lists them.
-function(kernlet_plugins_for_local_gpus result)
+function(kernlet_plugins_for_local_gpus all_plugins result)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE listed ERROR_QUIET
                   RESULT_VARIABLE failed)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]" gpus "${listed}")

@@ -23,3 +23,5 @@ def write_archives(build: Build, out: Path) -> None:
             write(package.name, files)
             everything |= files
     write("kernlet", everything)
+    # Only the authors of add-ons need the SDK, so no other package holds it.
+    write("kernlet-sdk", build.files_of("sdk", "") | licences("share/doc/kernlet-sdk/"))

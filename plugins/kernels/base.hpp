@@ -21,7 +21,7 @@ struct Transposed {};
 // kl_report, which device code cannot include.
 struct Report {
   static constexpr int kBadData = 5;
-  enum Cause : u8 { kNotFinite = 1, kTooLarge, kBadTable, kBadIndex, kBadOrder, kBadCounts };
+  enum Cause : u16 { kNotFinite = 1, kTooLarge, kBadTable, kBadIndex, kBadOrder, kBadCounts, kFirstOfAddon = 256 };
   int status;
   int cause;
   u64 position;

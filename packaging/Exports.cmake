@@ -1,0 +1,10 @@
+# Makes a shared library export only the C API's names: the standard library's templates ignore hidden visibility.
+function(kernlet_finish_library target)
+  set(exports ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports} $<$<CONFIG:Release>:-s>)
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${exports})
+  get_target_property(type ${target} TYPE)
+  if(WIN32 AND type STREQUAL SHARED_LIBRARY)
+    kernlet_rewrite_imports(${target})
+  endif()
+endfunction()
