@@ -4,7 +4,7 @@
 #include "core/check/encodings.hpp"
 #include "plugins/families/matmul/kernels/decoders/layout.hpp"
 #include "tests/fake_driver/fake.hpp"
-#include "tests/plugins/sessions.hpp"
+#include "tests/plugins/products.hpp"
 #include "tests/support/support.hpp"
 
 namespace kernlet::test {
@@ -12,52 +12,9 @@ namespace {
 
 using check::Session;
 
-struct Request {
-  Shape mnk;
-  int32_t dtype = KL_BF16;
-  Encoding encoding = {};
-  uint32_t flags = 0;
-  int32_t x_format = 0;
-  uint32_t call_flags = 0;
-  std::string kernel = {};
-};
-
-// Its operands, with no memory.
-struct Described {
-  Described(const Session& session, const Request& request) {
-    const auto on_device = [&](const Shape& shape) {
-      return session.on_device(host_tensor(nullptr, request.dtype, shape), nullptr);
-    };
-    const Shape& mnk = request.mnk;
-    x = on_device({mnk[0], mnk[2]});
-    y = on_device({mnk[0], mnk[1]});
-    w.view = (request.flags & KL_MATMUL_TRANSPOSE) != 0 ? on_device({mnk[2], mnk[1]}) : on_device({mnk[1], mnk[2]});
-    if (request.encoding.format != "dense") w = describe_quantized(w.view, request.encoding);
-    options.flags = request.flags;
-    options.x_format = request.x_format;
-  }
-
-  [[nodiscard]] uint64_t scratch(const Session& session) const {
-    uint64_t bytes = 0;
-    kl::check(kl_matmul_scratch(session.context(), &x, &w, &y, &options, &bytes));
-    return bytes;
-  }
-
-  kl_tensor x{};
-  kl_tensor y{};
-  kl_quantized w = sized<kl_quantized>();
-  kl_matmul_options options = sized<kl_matmul_options>();
-};
-
 std::vector<fake::Launch> launches_of(const Session& session, const Request& request) {
   Described product(session, request);
-  std::vector<kl::Memory> memory;
-  const auto take = [&](uint64_t bytes) {
-    return memory.emplace_back(allocate(session, static_cast<int64_t>(bytes))).get();
-  };
-  for (kl_tensor* each : {&product.x, &product.y}) each->data = take(4 * element_count(*each));
-  if (product.w.format == KL_FORMAT_DENSE) product.w.view.data = take(4 * element_count(product.w.view));
-  for (kl_buffer& part : product.w.parts) part.data = part.bytes > 0 ? take(part.bytes) : nullptr;
+  product.give_memory(session);
   const kl_call call = session.call(request.kernel, request.call_flags);
   fake::set({});
   kl::check(kl_matmul(session.context(), &product.x, &product.w, &product.y, &product.options, &call));

@@ -22,25 +22,21 @@ std::optional<Rank> rank_of(const Recipe& recipe, const MatmulKernel& kernel, co
 
 uint32_t fastest_kernel(const Backend& backend, const Job& job, const MatmulProblem& problem) {
   const Wanted wanted = wanted_for(job, problem.x_type);
-  const auto fastest = [&](const MatmulProblem& given) {
-    return cheapest_kernel<MatmulKernel>(
-        backend, wanted, [&](const MatmulKernel& kernel) { return rank_of(backend.recipe(), kernel, given); });
-  };
-  if (const std::optional<uint32_t> index = fastest(problem)) return *index;
+  const auto rank = [&](const MatmulKernel& kernel) { return rank_of(backend.recipe(), kernel, problem); };
+  if (const std::optional<uint32_t> index = cheapest_kernel<MatmulKernel>(backend, wanted, rank)) return *index;
 
-  // If only the split is at fault, the kernel that would be taken without it shows why.
+  // Only the split may be at fault. The reason is then that of the kernel which could split K furthest.
   MatmulProblem unsplit = problem;
   unsplit.forced_split_k = 0;
-  const std::optional<uint32_t> index = fastest(unsplit);
-  if (!index) throw wanted.refusal();
-  const auto& kernel = backend.kernel<MatmulKernel>(*index);
+  const auto& kernel = backend.kernel<MatmulKernel>(choose_kernel<MatmulKernel>(backend, wanted, [&](const MatmulKernel& each) {
+    return Route::of(each, unsplit) ? std::optional(-most_split_k(each, problem)) : std::nullopt;
+  }));
   std::string reason = std::string(kernel.name) + " cannot split K";
   if (kernel.kind == MatmulKind::kTiles) {
+    const i64 most = most_split_k(kernel, problem);
     reason += " among " + std::to_string(problem.forced_split_k) + " blocks: ";
-    reason += problem.forced_split_k > kMostSplitK
-                  ? "a cluster has at most " + std::to_string(kMostSplitK)
-                  : "K = " + std::to_string(problem.whole.columns) + " has steps for only " +
-                        std::to_string(problem.steps_of(kernel));
+    reason += most == kMostSplitK ? "a cluster has at most " : "K = " + std::to_string(problem.whole.columns) + " has steps for only ";
+    reason += std::to_string(most);
   }
   throw Failure{KL_UNSUPPORTED, reason};
 }

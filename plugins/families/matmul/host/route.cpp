@@ -23,7 +23,7 @@ bool has_format(const MatmulKernel& kernel, int format) {
 bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   if (kernel.kind != MatmulKind::kGeneral && a.columns == 0) return false;
-  if (!can_split(kernel, problem, problem.forced_split_k)) return false;
+  if (problem.forced_split_k > most_split_k(kernel, problem)) return false;
   if (kernel.weights == Takes::kEither) return true;
   if (kernel.weights != Takes::kStored) {
     const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type;
@@ -101,9 +101,8 @@ double plan_panels(const MatmulKernel& kernel, const MatmulProblem& problem, Rou
 }  // namespace
 
 // Rounding can still leave a cluster's last blocks without steps. Those skip the mainloop, and add zeros.
-bool can_split(const MatmulKernel& kernel, const MatmulProblem& problem, i64 split_k) {
-  return split_k <= 1 ||
-         (kernel.kind == MatmulKind::kTiles && split_k <= std::min<i64>(kMostSplitK, problem.steps_of(kernel)));
+i64 most_split_k(const MatmulKernel& kernel, const MatmulProblem& problem) {
+  return kernel.kind == MatmulKind::kTiles ? std::clamp<i64>(problem.steps_of(kernel), 1, kMostSplitK) : 1;
 }
 
 i64 panel_pitch(const MatmulProblem& problem, i64 rows) {

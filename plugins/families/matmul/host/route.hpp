@@ -29,8 +29,8 @@ struct Route {
   double cycles = 0;
 };
 
-// Whether the kernel can share K among so many blocks.
-bool can_split(const MatmulKernel& kernel, const MatmulProblem& problem, i64 split_k);
+// The most blocks among which the kernel can share K.
+i64 most_split_k(const MatmulKernel& kernel, const MatmulProblem& problem);
 
 // The pitch of a panel for this many rows of the product.
 i64 panel_pitch(const MatmulProblem& problem, i64 rows);

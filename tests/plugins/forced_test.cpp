@@ -1,0 +1,111 @@
+// Plans that force a matmul's kernel, tile or split-K, on the fake driver. No kernel runs here.
+#include <nlohmann/json.hpp>
+
+#include "tests/fake_driver/fake.hpp"
+#include "tests/plugins/products.hpp"
+#include "tests/support/support.hpp"
+
+namespace kernlet::test {
+namespace {
+
+struct Forced {
+  const char* kernel = nullptr;
+  const char* tile = nullptr;
+  int64_t split_k = 0;
+};
+
+struct PlannedLaunch {
+  std::string outcome;
+  int64_t described_split_k = 0;
+  std::vector<fake::Launch> launches = {};
+};
+
+PlannedLaunch launch_forced(const check::Session& session, const Request& request, const Forced& forced) {
+  Described product(session, request);
+  const std::vector<void*> addresses = product.give_memory(session);
+  kl_plan_options options = sized<kl_plan_options>();
+  options.kernel = forced.kernel;
+  options.tile = forced.tile;
+  options.split_k = forced.split_k;
+  kl_plan* plan = nullptr;
+  PlannedLaunch result{
+      outcome(kl_matmul_plan(session.context(), &product.x, &product.w, &product.y, &product.options, &options, &plan))};
+  if (plan == nullptr) return result;
+  const std::unique_ptr<kl_plan, decltype(&kl_plan_destroy)> owner(plan, kl_plan_destroy);
+
+  char json[4096];
+  uint64_t needed = 0;
+  kl::check(kl_plan_describe(plan, json, sizeof(json), &needed));
+  result.described_split_k = nlohmann::json::parse(json)["steps"].back()["split_k"];
+  const kl_call call = session.call();
+  fake::set({});
+  kl::check(kl_plan_launch(plan, addresses.data(), std::ssize(addresses), &call));
+  result.launches = fake::observe().launches;
+  return result;
+}
+
+fake::Launch only_launch(const check::Session& session, const Request& request, const Forced& forced) {
+  const PlannedLaunch planned = launch_forced(session, request, forced);
+  REQUIRE(planned.outcome == "ok");
+  REQUIRE(planned.launches.size() == 1);
+  CHECK(planned.described_split_k == planned.launches[0].cluster);
+  return planned.launches[0];
+}
+
+}  // namespace
+
+TEST_CASE("a plan can force a kernel's name, its function or its tile") {
+  const check::Session hopper = session_on(fake::kH100);
+  const Request request{.mnk = {1, 4096, 4096}};
+  REQUIRE_THAT(only_launch(hopper, request, {}).kernel, has("matmul_few_rows"));
+  CHECK_THAT(only_launch(hopper, request, {.kernel = "matmul_tiles"}).kernel, has("matmul_tiles_table4_bf16_m16"));
+  for (const Forced& forced : {Forced{.tile = "m64_n256_d1"}, Forced{.kernel = "matmul_tiles", .tile = "m64_n256_d1"},
+                               Forced{.kernel = "matmul_tiles_table4_bf16_m64_n256_d1"}}) {
+    CHECK(only_launch(hopper, request, forced).kernel == "matmul_tiles_table4_bf16_m64_n256_d1");
+  }
+  CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_few_rows", .tile = "m64_n256_d1"}).outcome,
+             has("unsupported") && has("matmul_few_rows with the tile m64_n256_d1 cannot take"));
+  CHECK_THAT(only_launch(hopper, request, {}).kernel, has("matmul_few_rows"));  // A forced choice is not remembered.
+}
+
+TEST_CASE("a plan can force every split of K that a cluster holds") {
+  const check::Session hopper = session_on(fake::kH100);
+  for (const char* format : {"nf4", "q4_k", "dense"}) {
+    for (const int64_t split_k : {1, 2, 3, 4, 5, 6, 7, 8}) {
+      INFO(format << " in " << split_k);
+      const Request request{.mnk = {100, 1024, 2048}, .encoding = {format}};
+      const fake::Launch launch = only_launch(hopper, request, {.tile = "m128_n128", .split_k = split_k});
+      CHECK((launch.cluster == split_k && launch.blocks == 1024 / 128 * split_k));
+    }
+  }
+  // Each of these takes another kernel or split when it is left alone.
+  CHECK(only_launch(hopper, {.mnk = {1, 4096, 4096}}, {.split_k = 2}).cluster == 2);
+  const Request deep{.mnk = {64, 128, 16384}, .encoding = {"dense"}};
+  REQUIRE(only_launch(hopper, deep, {}).cluster > 1);
+  CHECK(only_launch(hopper, deep, {.split_k = 1}).cluster == 1);
+}
+
+TEST_CASE("a forced split holds for every panel") {
+  const Request request{.mnk = {64, 20000, 4096}, .flags = KL_MATMUL_TRANSPOSE};
+  const PlannedLaunch planned = launch_forced(session_on(fake::kH100), request, {.split_k = 5});
+  REQUIRE(planned.launches.size() > 2);
+  for (const fake::Launch& launch : planned.launches)
+    CHECK(launch.cluster == (launch.kernel.starts_with("matmul_tiles") ? 5 : 1));
+}
+
+TEST_CASE("a split that no kernel can do is refused with the reason") {
+  const check::Session hopper = session_on(fake::kH100);
+  const Request request{.mnk = {1, 4096, 768}};
+  CHECK(launch_forced(hopper, request, {.kernel = "matmul_tiles", .split_k = 3}).outcome == "ok");
+  CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_tiles", .split_k = 4}).outcome,
+             has("unsupported") && has("K = 768 has steps for only 3"));
+  CHECK_THAT(launch_forced(hopper, {.mnk = {1, 4096, 4096}}, {.split_k = 9}).outcome,
+             has("unsupported") && has("a cluster has at most 8"));
+  CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_few_rows", .split_k = 2}).outcome,
+             has("unsupported") && has("cannot split K"));
+  const check::Session ampere = session_on(fake::kA100);
+  CHECK(launch_forced(ampere, request, {.split_k = 1}).outcome == "ok");
+  CHECK_THAT(launch_forced(ampere, request, {.split_k = 2}).outcome, has("unsupported") && has("cannot split K"));
+}
+
+}  // namespace kernlet::test
