@@ -49,7 +49,7 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
       for (int token = 0; token < kTile.tokens; token += kPartialTokens) {
         // Multiply one k-tile.
         this->issue_k_tile(partial, token, false);
-        if (token == 0 && this->args_.scale_per_box) wait_for_scales();
+        if (token == 0 && this->args_.scale_per_k_tile) wait_for_scales();
         ptx::wgmma_wait_group<0>(partial);
         if (token + kPartialTokens == kTile.tokens) this->consumer_release(this->state_.stage);
 
@@ -57,18 +57,18 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
         const auto add_scaled = [&](int i, float scale) { acc[token / 2 + i] += to_float(partial[i]) * scale; };
         if (this->args_.slab_has_one_scale) {
           for_each_scale<kPartialTokens, 0>(token, add_scaled);
-        } else if (this->args_.scale_per_box) {
+        } else if (this->args_.scale_per_k_tile) {
           for_each_scale<kPartialTokens>(token, add_scaled);
         } else {
 #pragma unroll
           for (int i = 0; i < kPartialTokens / 2; ++i) acc[token / 2 + i] += to_float(partial[i]);
         }
       }
-      if (this->args_.scale_per_box) release_scales();
+      if (this->args_.scale_per_k_tile) release_scales();
     }
 
     // Scales that hold for all of K are applied once.
-    if (this->args_.scale_per_box) return;
+    if (this->args_.scale_per_k_tile) return;
     wait_for_scales();
     for_each_scale<kTile.tokens>(0, [&](int i, float scale) { acc[i] *= scale; });
     release_scales();

@@ -27,7 +27,7 @@ __device__ __forceinline__ void for_each_stage(const Arguments& args, Barriers (
   PipelineState<kStages> state;
   const StepRange steps(args);
 #pragma unroll 1
-  for (u32 item = ptx::cluster_id(); item < args.units; item += args.clusters) {
+  for (u32 item = ptx::cluster_id(); item < args.items; item += args.clusters) {
     const WorkTile tile = work_tile<kTile>(args, item);
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; step += kTile.k_slices) {
@@ -91,7 +91,7 @@ __device__ __forceinline__ void tma_load_packed(const Arguments& args, TilesShar
     // TMA serves requests in order. This pause keeps the first k-tiles of x from queueing behind every weight stage.
     if (stages_begun++ == kTile.k_slices) ptx::mbarrier_try_wait(shared.small.side[0].full[0], 0);
     u64& full = shared.small.side[slice].full[stage];
-    ptx::mbarrier_arrive_expect_tx(full, kTile.rows * Layout::kMappedPitch);
+    ptx::mbarrier_arrive_expect_tx(full, kTile.rows * Layout::kTmaPitch);
     ptx::tma_load(shared.buffers.packed[slice][stage], args.w,
                   {tile.expert, static_cast<int>(tile.first_row), step * Layout::kStepBytes / 16 * 4}, full,
                   args.reads_w_once);
@@ -164,11 +164,11 @@ __device__ __forceinline__ void cp_async_scales(const Arguments& args, Shared& s
   constexpr int kPerThread = divide_up(kScales, kCopyThreads);
   const MatmulArguments& matmul = args.product;
   const StepRange steps(args);
-  const int end = matmul.scale_per_box ? steps.end : min(steps.first + 1, steps.end);
+  const int end = matmul.scale_per_k_tile ? steps.end : min(steps.first + 1, steps.end);
   auto& pipeline = shared.small.side[0];
   PipelineState<Shared::kStages> state;
 #pragma unroll 1
-  for (u32 item = ptx::cluster_id(); item < args.units; item += args.clusters) {
+  for (u32 item = ptx::cluster_id(); item < args.items; item += args.clusters) {
     const WorkTile tile = work_tile<kTile>(args, item);
     // The outputs of a token or row outside its matrix are not stored, so it takes the first scale.
     const auto find = [](const ScaleGrid& grid, i64 first, int index, int count) {

@@ -16,11 +16,11 @@ __device__ __forceinline__ WorkTile work_tile(const Arguments& args, u32 item) {
   u32 token_tile = 0;
   u32 row_tile = item;
   if (args.token_tiles > 1) {  // Grouped rasterization. The last group may be narrower.
-    const u32 group = item / args.band_units;
-    const u32 in_group = item - group * args.band_units;
-    const u32 width = lesser(args.band_tiles, args.token_tiles - group * args.band_tiles);
+    const u32 group = item / args.group_items;
+    const u32 in_group = item - group * args.group_items;
+    const u32 width = lesser(args.group_tiles, args.token_tiles - group * args.group_tiles);
     row_tile = in_group / width;
-    token_tile = group * args.band_tiles + in_group - row_tile * width;
+    token_tile = group * args.group_tiles + in_group - row_tile * width;
   }
   const int row = static_cast<int>(args.multicast_x ? 2 * row_tile + ptx::cluster_ctarank() : row_tile) * kTile.rows;
   return {args.product, token_tile, kTile.tokens, row, static_cast<int>(args.product.rows) - row};

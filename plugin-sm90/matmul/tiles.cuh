@@ -38,7 +38,7 @@ __device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X,
   // With the TMA epilogue the kernel is persistent. The other epilogue overwrites the stages, so it ends the loop.
   int next_buffer = 0;
 #pragma unroll 1
-  for (; item < args.units; item += args.clusters) {
+  for (; item < args.items; item += args.clusters) {
     typename Mainloop<Arch, W, X, kTile>::Accumulators acc;
     zero_accumulators(acc);
     mainloop.run(acc);
@@ -48,7 +48,7 @@ __device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X,
       break;
     }
     if constexpr (can_tma_store(kTile)) {
-      if (item + args.clusters < args.units) mainloop.prefetch(work_tile<kTile>(args, item + args.clusters));
+      if (item + args.clusters < args.items) mainloop.prefetch(work_tile<kTile>(args, item + args.clusters));
       if (Shared::Operands::kScaled ? args.product.y_dtype == F16::kDtype : kIsSame<X, F16>) {
         epilogue_tma<Arch, F16, kTile>(args, shared, tile, warp, acc, next_buffer);
       } else {

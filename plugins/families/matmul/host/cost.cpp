@@ -89,7 +89,7 @@ class Estimate {
     const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(tile_);
     const double decoding = step_k_tiles * kernel.decode_cycles;
     products_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken;
-    if (is_wgmma && a.scale_per_box && !kernel.scales_by_token)
+    if (is_wgmma && a.scale_per_k_tile && !kernel.scales_by_token)
       products_ = products_ * kFactorOfStagedScales + kCyclesToStageScales;
     issuing_ = groups * decoding + products_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
     waiting_ = decoding * kWaitingPerDecoding;

@@ -26,8 +26,8 @@ struct MatmulKernel : KernelInfo {
   bool scales_by_token = false;  // A scale for each k-tile then costs nothing.
   bool fills_pair_table = false;
   int span = 0;           // The columns that share a scale in matmul_few_rows.
-  int mapped_pitch = 0;   // Of a step of weights to decode, in shared memory.
-  int decode_cycles = 0;  // For 64 rows of a k-tile.
+  int tma_pitch = 0;      // The bytes of a row in a step of packed weights, as TMA leaves them.
+  int decode_cycles = 0;  // The time to decode 64 rows of a k-tile.
   int most_columns = INT32_MAX;
   bool (*accepts)(const kernels::MatmulArguments& a) = nullptr;
 };
@@ -40,7 +40,7 @@ KL_DESCRIBE(reorder_inputs, MatmulKernel{kernel_of<Format, T>(kHelper, kernels::
 KL_DESCRIBE(add_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
 KL_DESCRIBE(add_few_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
 
-// Fitted on an H100, for each kind of decoder. A format without a decoder of its own takes the general one's.
+// The times are fitted on an H100. A format without a decoder of its own takes the general one's.
 template <class Format>
 constexpr int decode_cycles() {
   constexpr int kGeneralDecoder = 320;
@@ -67,7 +67,7 @@ constexpr MatmulKernel tiled(MatmulKind kind, size_t shared_bytes) {
   if (std::is_same_v<W, kernels::Transposed>) kernel.weights = Takes::kTransposed;
   if constexpr (kernels::OperandKinds<W, X>::kDecodes) {
     kernel.accepts = kernels::DecoderLayout<W>::accepts;
-    kernel.mapped_pitch = kernels::DecoderLayout<W>::kMappedPitch;
+    kernel.tma_pitch = kernels::DecoderLayout<W>::kTmaPitch;
     kernel.fills_pair_table = kernels::DecodedByPairTable<W>;
     kernel.decode_cycles = decode_cycles<W>();
   }

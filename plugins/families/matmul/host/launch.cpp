@@ -51,7 +51,7 @@ void encode_w_map(const Backend& backend, const MatmulKernel& kernel, const Matm
     w.value_bytes = sizeof(u32);
     w.columns = w.pitch / w.value_bytes;
     w.are_quantized = true;
-    box.bytes = kernel.mapped_pitch;
+    box.bytes = kernel.tma_pitch;
     box.swizzles = box.bytes == kernels::kKTileBytes;
   }
   a.w = backend.encode_tensor_map(w, box);
@@ -59,7 +59,7 @@ void encode_w_map(const Backend& backend, const MatmulKernel& kernel, const Matm
 
 void launch_tiles(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
                   const Schedule& schedule, const MatmulArguments& part) {
-  constexpr i64 kBandTokens = 4096;
+  constexpr i64 kGroupTokens = 4096;
   const auto& kernel = backend.kernel<MatmulKernel>(index);
   const u32 cluster = schedule.multicast_x ? 2 : schedule.split_k;
   const i64 token_tiles = problem.token_tiles(part.tokens, kernel.tile.tokens);
@@ -70,16 +70,17 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
   a.product = part;
   a.product.writes_fours = writes_fours(part);
   a.product.slab_has_one_scale =
-      part.scale_per_box && (part.w_scales.block_rows | part.w_scales.first_row) % kernels::kMmaRows == 0;
+      part.scale_per_k_tile && (part.w_scales.block_rows | part.w_scales.first_row) % kernels::kMmaRows == 0;
   a.token_tiles = static_cast<u32>(token_tiles);
   // The empty tiles of a list are its last, and so start last.
-  a.band_tiles = static_cast<u32>(problem.has_experts() ? 1 : std::min(kBandTokens / kernel.tile.tokens, token_tiles));
-  a.band_units = static_cast<u32>(a.band_tiles * row_tiles);
-  a.units = static_cast<u32>(token_tiles * row_tiles);
+  a.group_tiles =
+      static_cast<u32>(problem.has_experts() ? 1 : std::min(kGroupTokens / kernel.tile.tokens, token_tiles));
+  a.group_items = static_cast<u32>(a.group_tiles * row_tiles);
+  a.items = static_cast<u32>(token_tiles * row_tiles);
   a.split_k = schedule.split_k;
   a.multicast_x = schedule.multicast_x;
   a.tma_store = schedule.split_k == 1 && can_tma_store(kernel, problem, part.rows) && is_aligned(part.y, 16);
-  a.clusters = a.tma_store ? static_cast<u32>(std::clamp<i64>(problem.multiprocessors / cluster, 1, a.units)) : a.units;
+  a.clusters = a.tma_store ? static_cast<u32>(std::clamp<i64>(problem.multiprocessors / cluster, 1, a.items)) : a.items;
   a.steps = static_cast<int>(problem.steps_of(kernel));
   a.steps_per_split = divide_up(a.steps, static_cast<int>(schedule.split_k));
   a.reads_w_once = token_tiles == 1;

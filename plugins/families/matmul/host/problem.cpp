@@ -18,13 +18,13 @@ constexpr u64 with_flat_blocks(FormatList<Formats...> /*all*/) {
 }
 constexpr u64 kFlatFormats = with_flat_blocks(EveryFormat{});
 
-bool has_scale_per_box(const Weights& q) { return q.block_columns < q.columns; }
+bool has_scale_per_k_tile(const Weights& q) { return q.block_columns < q.columns; }
 
 kernels::ScaleGrid scale_grid_of(const Weights& q) {
   return {.values = q.part<float>(kScales),
           .first_row = 0,
           .block_rows = static_cast<u32>(q.one_scale ? 1 : q.block_rows),
-          .block_boxes = static_cast<u32>(divide_up<i64>(q.block_columns, kernels::kKTileBytes)),
+          .block_k_tiles = static_cast<u32>(divide_up<i64>(q.block_columns, kernels::kKTileBytes)),
           .per_row = static_cast<u32>(q.one_scale ? 0 : q.blocks_per_row)};
 }
 
@@ -43,7 +43,7 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
   a.scales_per_row =
       static_cast<u32>(blocks_cross_rows ? a.columns / kRunLength : (a.w.one_scale ? 0 : a.w.blocks_per_row));
   a.scale_per_run = blocks_cross_rows ? (a.w.block_columns | a.columns) % kernels::kKTileColumns != 0
-                                      : has_scale_per_box(a.w) && group_runs % 2 != 0;
+                                      : has_scale_per_k_tile(a.w) && group_runs % 2 != 0;
 }
 
 }  // namespace
@@ -86,7 +86,7 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
     const Weights codes = weights_of(x);
     a.x_scales = scale_grid_of(codes);
     a.w_scales = scale_grid_of(a.w);
-    a.scale_per_box = has_scale_per_box(codes) || has_scale_per_box(a.w);
+    a.scale_per_k_tile = has_scale_per_k_tile(codes) || has_scale_per_k_tile(a.w);
     a.scale_factor = x_type == RowInt8::kId ? 1 / (RowInt8::kLargestCode * RowInt8::kLargestCode) : 1;
   }
 }

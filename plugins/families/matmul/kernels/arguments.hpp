@@ -31,14 +31,16 @@ struct ScaleGrid {
   const float* values;
   u32 first_row;  // The operand's first row in the tensor that the scales belong to.
   u32 block_rows;
-  u32 block_boxes;
+  u32 block_k_tiles;
   u32 per_row;
 
   [[nodiscard]] KL_PORTABLE const float* of_row(u32 row) const {
     row += first_row;
     return values + u64{block_rows == 1 ? row : row / block_rows} * per_row;
   }
-  [[nodiscard]] KL_PORTABLE u32 column_of(u32 k_tile) const { return block_boxes == 1 ? k_tile : k_tile / block_boxes; }
+  [[nodiscard]] KL_PORTABLE u32 column_of(u32 k_tile) const {
+    return block_k_tiles == 1 ? k_tile : k_tile / block_k_tiles;
+  }
   [[nodiscard]] KL_PORTABLE const float* at(u32 row, u32 k_tile) const { return of_row(row) + column_of(k_tile); }
 };
 
@@ -83,7 +85,7 @@ struct MatmulArguments {
   ScaleGrid x_scales;
   ScaleGrid w_scales;
   float scale_factor;       // A constant that multiplies both scales.
-  bool scale_per_box;       // The scales may change with every k-tile.
+  bool scale_per_k_tile;    // The scales may change with every k-tile.
   bool slab_has_one_scale;  // The scales change with the k-tile, and a slab's 16 rows share one.
 
   [[nodiscard]] KL_PORTABLE float bias_at(int expert, i64 row) const {

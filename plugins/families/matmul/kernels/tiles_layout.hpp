@@ -18,9 +18,9 @@ struct TilesArguments {
   u32 token_tiles;
   // Work items are rasterized in groups, for reuse in the L2 cache. A group is this many tiles of tokens, which vary
   // fastest, by all tiles of rows.
-  u32 band_tiles;
-  u32 band_units;  // The work items of a whole group.
-  u32 units;
+  u32 group_tiles;
+  u32 group_items;  // The work items of a whole group.
+  u32 items;
   u32 clusters;  // With `tma_store` the kernel is persistent, and there may be fewer clusters than work items.
   u32 split_k;   // The blocks that share a tile's K.
 

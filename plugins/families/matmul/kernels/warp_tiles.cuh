@@ -41,7 +41,7 @@ class WarpMma {
       } else {
         multiply<false>(stage, partials_);
       }
-      if (args_.scale_per_box) {
+      if (args_.scale_per_k_tile) {
         for_each_accumulator(
             [&](float& sum, float& partial, int token, int row) { sum += take(partial) * scale(token, row, k_tile); });
         return;

@@ -63,7 +63,7 @@ struct DecoderLayout {
   static constexpr bool kSwizzled = kStepBytes == kKTileBytes;
   static constexpr int kPitch = kSwizzled ? kKTileBytes : (kChunks | 1) * 16;
   // The pitch when TMA loads the stage. The matrix's rows are then aligned, and may need less room.
-  static constexpr int kMappedPitch = kSwizzled || kStepBytes % 16 != 0 ? kPitch : (kStepBytes / 16 | 1) * 16;
+  static constexpr int kTmaPitch = kSwizzled || kStepBytes % 16 != 0 ? kPitch : (kStepBytes / 16 | 1) * 16;
 
   struct alignas(128) Stage {
     u8 bytes[kMmaRows * kPitch];
