@@ -24,9 +24,12 @@ endif()
 add_library(stub_plugin MODULE loader/stub_plugin.cpp)
 set_target_properties(stub_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-add_library(example_host_library MODULE addon/host/operations.c addon/host/cases.c core/api/example_record.c)
-target_link_libraries(example_host_library PRIVATE m)
-set_target_properties(example_host_library PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+# The example add-on, built as one inside the tree is. It is not installed, and its plugins are built only by name, so
+# another build has no images of them to lend. packaging/addon builds it as an outside project.
+if(KERNLET_IMAGES_FROM)
+  set(KERNLET_PLUGINS "")
+endif()
+add_subdirectory(addon EXCLUDE_FROM_ALL)
 
 add_library(stub_nvrtc MODULE plugins/stub_nvrtc.cpp)
 set_target_properties(stub_nvrtc PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} CXX_VISIBILITY_PRESET default)
@@ -45,7 +48,7 @@ target_compile_definitions(test_support PUBLIC
   KERNLET_FAKE_DRIVER="$<TARGET_SONAME_FILE:fake_driver>"
   KERNLET_ABRUPT_PROGRAM="$<TARGET_FILE:abrupt_program>"
   KERNLET_STUB_PLUGIN="$<TARGET_FILE:stub_plugin>"
-  KERNLET_EXAMPLE_HOST_LIBRARY="$<TARGET_FILE:example_host_library>"
+  KERNLET_EXAMPLE_HOST_LIBRARY="$<TARGET_FILE:kernlet-example>"
   KERNLET_STUB_NVRTC="$<TARGET_FILE:stub_nvrtc>"
   KERNLET_PLUGIN_FOLDER="${PROJECT_BINARY_DIR}/lib/kernlet"
   KERNLET_TEST_FILES="${CMAKE_CURRENT_SOURCE_DIR}/data")
@@ -54,7 +57,7 @@ target_compile_definitions(test_support PUBLIC
 file(GLOB_RECURSE test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 add_executable(kernlet_tests)
 target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)
-add_dependencies(kernlet_tests stub_plugin stub_nvrtc example_host_library)
+add_dependencies(kernlet_tests stub_plugin stub_nvrtc kernlet-example)
 if(KERNLET_SANITIZE STREQUAL thread)
   list(FILTER test_files INCLUDE REGEX "/(swap|plan|memory_pool|thread_pool|cuda_device|selftest)_test")
 else()
@@ -161,6 +164,9 @@ function(kernlet_package_test name script)
 endfunction()
 foreach(kind archives debs wheels nuget_libraries)
   kernlet_package_test(packaging/${kind} ${kind})
+endforeach()
+foreach(part cpu gpu)
+  kernlet_package_test(packaging/addon/${part} addon ${part} ${CMAKE_COMMAND})
 endforeach()
 # Each release's examples, compiled against its own headers, must run on this library.
 file(GLOB releases CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/data/api data/api/*)

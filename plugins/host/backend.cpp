@@ -10,7 +10,8 @@ using kernels::Report;
 static_assert(sizeof(Report) == sizeof(kl_report) && Report::kBadData == KL_BAD_DATA &&
               +Report::kNotFinite == KL_CAUSE_NOT_FINITE && +Report::kTooLarge == KL_CAUSE_TOO_LARGE &&
               +Report::kBadTable == KL_CAUSE_BAD_TABLE && +Report::kBadIndex == KL_CAUSE_BAD_INDEX &&
-              +Report::kBadOrder == KL_CAUSE_BAD_ORDER && +Report::kBadCounts == KL_CAUSE_BAD_COUNTS && +Report::kFirstOfAddon == KL_FIRST_ADDON_CAUSE);
+              +Report::kBadOrder == KL_CAUSE_BAD_ORDER && +Report::kBadCounts == KL_CAUSE_BAD_COUNTS &&
+              +Report::kFirstOfAddon == KL_FIRST_ADDON_CAUSE);
 
 // The driver's functions that are used here have had one form since this version.
 constexpr int kSymbolVersion = 12000;

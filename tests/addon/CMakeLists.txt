@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(example VERSION 1.0.0 LANGUAGES C)
-find_package(kernlet REQUIRED)
+project(example VERSION 1.0.0 LANGUAGES C CXX)
+if(NOT COMMAND kernlet_add_addon)  # kernlet's own tests include this folder.
+  find_package(kernlet REQUIRED)
+endif()
 
-add_library(kernlet-example MODULE host/operations.c host/cases.c ../core/api/example_record.c)
-target_include_directories(kernlet-example PRIVATE $<TARGET_PROPERTY:kernlet::kernlet,INTERFACE_INCLUDE_DIRECTORIES>)
-target_link_libraries(kernlet-example PRIVATE m)
-set_target_properties(kernlet-example PROPERTIES PREFIX "")
+kernlet_add_addon(example VERSION ${PROJECT_VERSION} HOST_SOURCES host/operations.c host/cases.c FAMILY gpu)
+target_link_libraries(kernlet-example-host PRIVATE m)
+install(FILES example.h TYPE INCLUDE COMPONENT example)

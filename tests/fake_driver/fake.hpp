@@ -32,6 +32,7 @@ struct Launch {
   unsigned blocks = 0;
   unsigned shared_bytes = 0;
   bool dependent = false;
+  unsigned cluster = 1;  // The blocks in a cluster.
 };
 
 struct Controls {

@@ -1,10 +1,13 @@
 // Loading code and checking launches.
 #include <cstring>
+#include <span>
 
 #include "tests/fake_driver/state.hpp"
 
 namespace fake {
 namespace {
+
+constexpr unsigned kPortableClusterSize = 8;
 
 struct Function {
   std::string name;
@@ -70,14 +73,21 @@ Result get_function(Function** function, Kernel* kernel) {
 Result launch(const LaunchConfig* config, Function* function, void** /*parameters*/, void** /*extra*/) {
   return in_context([&](Gpu& gpu) {
     if (function->device != gpu.id || !is_stream_of(gpu, config->stream)) return kInvalidHandle;
-    const bool dependent =
-        config->attribute_count > 0 && config->attributes->id == launch_attribute::kProgrammaticSerialization;
+    bool dependent = false;
+    unsigned cluster = 1;
+    for (const LaunchAttribute& attribute : std::span(config->attributes, config->attribute_count)) {
+      if (attribute.id == launch_attribute::kProgrammaticSerialization) dependent = true;
+      if (attribute.id == launch_attribute::kClusterDimension) cluster = attribute.value[0];
+    }
+    if (cluster == 0 || cluster > (gpu.major < 9 ? 1 : kPortableClusterSize) || config->grid[0] % cluster != 0)
+      return kInvalidValue;
     const unsigned threads = config->block[0] * config->block[1] * config->block[2];
     if (config->grid[0] == 0 || config->grid[0] > INT32_MAX || config->grid[1] > 65535 || threads == 0 ||
         threads > 1024 || config->shared_bytes > function->shared_limit || (dependent && gpu.major < 9)) {
       return kInvalidValue;
     }
-    state().observed.launches.push_back({gpu.id, function->name, config->grid[0], config->shared_bytes, dependent});
+    state().observed.launches.push_back(
+        {gpu.id, function->name, config->grid[0], config->shared_bytes, dependent, cluster});
     return kSuccess;
   });
 }

@@ -28,8 +28,8 @@ PlannedLaunch launch_forced(const check::Session& session, const Request& reques
   options.tile = forced.tile;
   options.split_k = forced.split_k;
   kl_plan* plan = nullptr;
-  PlannedLaunch result{
-      outcome(kl_matmul_plan(session.context(), &product.x, &product.w, &product.y, &product.options, &options, &plan))};
+  PlannedLaunch result{outcome(
+      kl_matmul_plan(session.context(), &product.x, &product.w, &product.y, &product.options, &options, &plan))};
   if (plan == nullptr) return result;
   const std::unique_ptr<kl_plan, decltype(&kl_plan_destroy)> owner(plan, kl_plan_destroy);
 

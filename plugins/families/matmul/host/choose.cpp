@@ -28,14 +28,16 @@ uint32_t fastest_kernel(const Backend& backend, const Job& job, const MatmulProb
   // Only the split may be at fault. The reason is then that of the kernel which could split K furthest.
   MatmulProblem unsplit = problem;
   unsplit.forced_split_k = 0;
-  const auto& kernel = backend.kernel<MatmulKernel>(choose_kernel<MatmulKernel>(backend, wanted, [&](const MatmulKernel& each) {
-    return Route::of(each, unsplit) ? std::optional(-most_split_k(each, problem)) : std::nullopt;
-  }));
+  const auto& kernel =
+      backend.kernel<MatmulKernel>(choose_kernel<MatmulKernel>(backend, wanted, [&](const MatmulKernel& each) {
+        return Route::of(each, unsplit) ? std::optional(-most_split_k(each, problem)) : std::nullopt;
+      }));
   std::string reason = std::string(kernel.name) + " cannot split K";
   if (kernel.kind == MatmulKind::kTiles) {
     const i64 most = most_split_k(kernel, problem);
     reason += " among " + std::to_string(problem.forced_split_k) + " blocks: ";
-    reason += most == kMostSplitK ? "a cluster has at most " : "K = " + std::to_string(problem.whole.columns) + " has steps for only ";
+    reason += most == kMostSplitK ? "a cluster has at most "
+                                  : "K = " + std::to_string(problem.whole.columns) + " has steps for only ";
     reason += std::to_string(most);
   }
   throw Failure{KL_UNSUPPORTED, reason};
