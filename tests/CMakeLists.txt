@@ -67,6 +67,8 @@ else()
 endif()
 if(NOT KERNLET_SANITIZE)
   list(FILTER test_files EXCLUDE REGEX /selftest_test)  # The command runs it instead, with the large cases.
+else()
+  list(FILTER test_files EXCLUDE REGEX /allocation_test)  # It replaces operator new, as a sanitizer does.
 endif()
 target_sources(kernlet_tests PRIVATE ${test_files})
 kernlet_unify(kernlet_tests)

@@ -16,9 +16,12 @@ int main(int argc, char** argv) try {
     kernels_trial(words.size() == 2 ? words[1] : "");
   } else if (words.size() == 1 && words[0] == "fault") {
     fault_trial();
+  } else if (words.size() == 1 && words[0] == "launch") {
+    launch_trial();
   } else {
     std::fputs(
-        "usage: kernlet_stress ((limit | stream | sparse) GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault)\n",
+        "usage: kernlet_stress ((limit | stream | sparse) GIGABYTES | swap PLUGIN | kernels [PATTERN] | fault | "
+        "launch)\n",
         stderr);
     return 2;
   }

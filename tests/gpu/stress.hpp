@@ -33,6 +33,9 @@ void swap_trial(const std::string& other);
 // Each matching matmul kernel on one long product, and each sparse one on two: little enough for a race checker.
 void kernels_trial(const std::string& pattern);
 
+// Prints the host's time for a launch from a plan and for a plain call, beyond the driver's own.
+void launch_trial();
+
 // Makes a kernel fault, and expects the GPU to be reported as lost and the CPU to work.
 void fault_trial();
 

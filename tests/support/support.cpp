@@ -53,6 +53,10 @@ std::string stub_plugin(const std::string& name, const std::string& gpus, const 
   return library.replace(library.find("RECORD GOES HERE"), record.size(), record);
 }
 
+std::string stub_addon_plugin(const std::string& base, const std::string& gpus, const std::string& more) {
+  return stub_plugin("example-" + base, gpus, "provides=example\nversion=1.0.3\n" + more);
+}
+
 kl::Context stub_context(int gpu, const std::string& more, const std::string& memory_limit) {
   const Folder folder;
   return create_context({formatted("cuda:{}", gpu), memory_limit,

@@ -53,6 +53,9 @@ std::string write_file(const std::string& path, std::string_view contents);
 // The stub plugin with this record. Lines of `more` come last, so they override.
 std::string stub_plugin(const std::string& name, const std::string& gpus, const std::string& more = "");
 
+// The same, as the example add-on's plugin for that base plugin.
+std::string stub_addon_plugin(const std::string& base, const std::string& gpus, const std::string& more = "");
+
 // A context on one of the fake driver's GPUs, with the stub plugin.
 kl::Context stub_context(int gpu, const std::string& more = "", const std::string& memory_limit = "");
 

@@ -1,5 +1,5 @@
 #include "core/check/optimizer_data.hpp"
-#include "core/check/session.hpp"
+#include "core/check/selftest/planned.hpp"
 #include "core/check/sparse_data.hpp"
 #include "core/client/compression.hpp"
 #include "tests/support/failures.hpp"
@@ -94,6 +94,23 @@ TEST_CASE("each driver call of each operation may fail") {
     const kl_optimize_options options = check::usual_options(KL_RULE_ADAMW);
     fail_each_driver_call(
         [&] { kl::check(kl_optimize(session_within("100k").context(), 1, &parameter, &options, nullptr)); });
+  }
+  SECTION("from a plan, on the device and from the host") {
+    fail_each_driver_call([&] {
+      const Session session(session_within("100k").owner(), true);
+      const DeviceArray x(session, values);
+      const DeviceQuantized q(session, x.tensor, {.nested = true});
+      for (const kl_tensor& input : {x.tensor, values.tensor()})
+        kl::check(check::queue<kl_quantize, kl_quantize_plan>(session, session.call(), &input, &q.view, nullptr));
+    });
+  }
+  SECTION("an add-on's operation, in pieces") {
+    write_file(folder / "kernlet-example.so", read_file(KERNLET_EXAMPLE_HOST_LIBRARY));
+    write_file(folder / "kernlet-example-stub.so", stub_addon_plugin("stub", "9.0"));
+    const kl_tensor x = host_tensor(large.bytes.data(), KL_F32, {2, 3, 20, 256});
+    const kl_tensor operands[] = {x, host_tensor(values.bytes.data(), KL_F32, {256}), x};
+    fail_each_driver_call(
+        [&] { kl::check(kl_run(session_within("100k").context(), "example.add", 3, operands, nullptr, nullptr)); });
   }
   SECTION("through pinned buffers") {
     const HostQuantized q(describe_quantized(large.tensor(), {}));

@@ -35,6 +35,32 @@ TEST_CASE("pieces cover the work once, start on steps, and fit whenever any cut 
   }
 }
 
+TEST_CASE("four axes are cut into pieces that fit, and every shape of piece is visited") {
+  check::Random random(3);
+  for (int trial = 0; trial < 100; ++trial) {
+    Axes axes;
+    for (Axis& axis : axes) axis = {1 + random.below(9), 1 + random.below(3)};
+    const int64_t budget = size_of(finest_piece(axes)) + random.below(200);
+    const Piece first = choose_first_piece(axes, budget, size_of);
+    const auto shape = [](const Piece& piece) {
+      return Shape{piece[0].length(), piece[1].length(), piece[2].length(), piece[3].length()};
+    };
+    std::set<Shape> shapes;
+    std::set<Shape> starts;
+    int64_t covered = 0;
+    for_each_piece(axes, first, [&](const Piece& piece) {
+      shapes.insert(shape(piece));
+      if (starts.insert({piece[0].begin, piece[1].begin, piece[2].begin, piece[3].begin}).second)
+        covered += size_of(piece);
+    });
+    for_each_shape(axes, first, [&](const Piece& piece) { shapes.erase(shape(piece)); });
+    INFO(trial);
+    CHECK(size_of(first) <= budget);
+    CHECK(covered == size_of(whole_of(axes)));
+    CHECK(shapes.empty());
+  }
+}
+
 TEST_CASE("no overlap of regions is missed, and columns of one matrix are told apart") {
   static char memory[400];
   check::Random random(2);
