@@ -9,6 +9,9 @@ shift 2
 PYTHONPATH=$(mktemp -d)
 trap 'rm -rf "$PYTHONPATH"' EXIT
 export PYTHONPATH KERNLET_FAKE_DRIVER
+# Several tests start processes that import PyTorch. Without a bytecode cache each of them compiles it from source.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX="$tools/../bytecode"
 "$tools/pip" install --quiet --disable-pip-version-check --no-index --find-links "$packages" --prefix "$PYTHONPATH/prefix" kernlet
 mv "$PYTHONPATH"/prefix/lib*/python*/site-packages/* "$PYTHONPATH"
 cd "$here"
