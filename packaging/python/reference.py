@@ -60,7 +60,7 @@ def lineage(module: str, kind: ast.ClassDef) -> Iterator[tuple[str, ast.ClassDef
     yield module, kind
     for base in kind.bases:
         match find(module, ast.unparse(base)):
-            case home, ast.ClassDef() as parent:
+            case str(home), ast.ClassDef() as parent:
                 yield from lineage(home, parent)
 
 

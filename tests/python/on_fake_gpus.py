@@ -2,17 +2,22 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import addressof, byref, c_void_p
+from types import SimpleNamespace
 
 import fake_cupy
 import numpy as np
 import pytest
+import torch
 from support import normal, same
 
 import kernlet
-from kernlet._c import Report, core, read_json
+from kernlet._c import check, core, read_json
+from kernlet._calls import dry_run
 from kernlet._contexts import context_for
 from kernlet._faults import begin_call
 from kernlet._places import place_like
+from kernlet.torch import _plans
 
 sys.modules["cupy"] = fake_cupy
 HOST = np.empty(0)
@@ -60,7 +65,7 @@ def test_the_core_takes_every_familys_device_operands():
 
 def leave_a_fault(gpu):
     """As a kernel would, in this thread's report."""
-    report = Report.from_address(begin_call(place_like(on(gpu))))
+    report = begin_call(place_like(on(gpu))).report
     report.cause, report.position, report.status = 4, 8, 5
 
 
@@ -76,6 +81,47 @@ def test_a_fault_is_raised_once_and_to_its_own_thread():
         other.submit(leave_a_fault, 1).result()
     with pytest.warns(RuntimeWarning, match="a thread that has ended left a fault on GPU 1"):
         kernlet.synchronize(x)
+
+
+def address_of(array):
+    return array._tensor.data
+
+
+def test_a_launch_brings_the_stream_the_report_and_any_scratch(monkeypatch):
+    calls, scratch, stream = [], on(1, (1 << 22,), "uint8"), c_void_p()
+    check(core().kl_stream_create(context_for(1), byref(stream)))
+
+    def allocate(shape, strides, dtype):
+        assert (shape[0] <= scratch.nbytes, strides, dtype) == (True, (1,), torch.uint8)
+        return SimpleNamespace(data_ptr=lambda: address_of(scratch))
+
+    def launch(plan, addresses, count, call):
+        given = call._obj
+        calls.append((given.stream, given.report, given.scratch.data, given.scratch.bytes > 0))
+        return core().kl_plan_launch(plan, addresses, count, call)
+
+    monkeypatch.setattr(_plans, "_launch", launch)
+    monkeypatch.setattr(_plans, "_empty_on_current_gpu", allocate)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(_plans, "_current_gpu", lambda: 1)
+    monkeypatch.setattr(_plans, "current_stream", {1: stream.value}.get)
+    x, q, y = on(1, (300, 512)), kernlet.quantize(on(1, (256, 512)), "int8"), on(1, (256, 512))
+    parts = [address_of(each) for each in q.parts.values()]
+    product = _plans.Plan(dry_run(lambda: kernlet.matmul(x, q, x_format="int8"))._replace(results=()), 4)
+    decoding = _plans.Plan(dry_run(lambda: kernlet.dequantize(q))._replace(results=()), 3)
+
+    product.launch([address_of(x), *parts, address_of(y)])
+    decoding.launch([*parts, address_of(y)])
+    report = addressof(begin_call(place_like(x)).report)
+    assert calls == [(stream.value, report, address_of(scratch), True), (stream.value, report, None, False)]
+    with ThreadPoolExecutor(1) as other:
+        other.submit(decoding.launch, [*parts, address_of(y)]).result()
+    assert calls[-1][1] not in (report, None)
+
+    leave_a_fault(1)
+    with pytest.raises(kernlet.BadDataError, match="an earlier call on GPU 1"):
+        decoding.launch([*parts, address_of(y)])
+    assert len(calls) == 3
 
 
 def test_operands_on_different_devices_are_named():

@@ -19,6 +19,15 @@ STRUCTS = {
     for name, kind in vars(_c).items()
     if isinstance(kind, type) and issubclass(kind, ctypes.Structure) and name not in ("Structure", "Sized")
 }
+HEADERS = "".join(path.read_text() for path in (ROOT / "core/include/kernlet").glob("*.h"))
+PLANNED = ["kl_quantize", "kl_dequantize", "kl_gather", "kl_matmul", "kl_compress", "kl_decompress", "kl_optimize"]
+PLANNED += ["kl_spmm", "kl_sddmm", "kl_sparse_softmax", "kl_sparse_attention"]
+
+
+def declared_types(function):
+    """The types of a function's parameters, without spaces."""
+    (parameters,) = re.findall(rf"KL_API kl_status {function}\(([^)]*)\)", HEADERS)
+    return [re.sub(r"\w+$|\s", "", each) for each in parameters.split(",")]
 
 
 @pytest.mark.parametrize("name", STRUCTS)
@@ -41,6 +50,26 @@ def test_constants_are_those_of_the_headers():
     assert ours == {name: CONSTANTS[name] for name in ours}
     assert CONSTANTS["BLOCK_WHOLE"] == kernlet.WHOLE
     assert _errors.BY_STATUS[CONSTANTS["NO_MEMORY"]] is kernlet.NoMemoryError
+
+
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [
+        ("kl_plan_launch", "kl_plan*, void*const*, int64_t, const kl_call*"),
+        ("kl_optimize_launch", "kl_plan*, void*const*, int64_t, const kl_optimize_options*, const kl_call*"),
+        ("kl_plan_scratch", "kl_plan*, uint64_t*"),
+        ("kl_plan_destroy", "kl_plan*"),
+    ],
+)
+def test_a_function_of_plans_takes_what_the_binding_passes(function, parameters):
+    assert hasattr(_c.core(), function)
+    assert declared_types(function) == parameters.replace(" ", "").split(",")
+
+
+@pytest.mark.parametrize("function", PLANNED)
+def test_a_plan_is_made_from_the_arguments_of_the_plain_call(function):
+    assert hasattr(_c.core(), f"{function}_plan")
+    assert declared_types(f"{function}_plan") == [*declared_types(function)[:-1], "constkl_plan_options*", "kl_plan**"]
 
 
 def test_every_public_name_exists():

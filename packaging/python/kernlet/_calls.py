@@ -1,19 +1,31 @@
-"""One call of the core: its operands, which must be together, its stream and its scratch."""
+"""One call of the core: its operands, which must be on one device, its stream and its scratch."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from ctypes import Structure, byref, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernlet import _c as c
 from kernlet._contexts import context_for, context_on
 from kernlet._errors import InvalidArgumentError
 from kernlet._faults import begin_call, wait
 from kernlet._places import HOST, Place, place_of
-from kernlet._views import NUMBERS, Array, View, dtype_name, host_buffer
+from kernlet._views import NUMBERS, Array, Shape, View, dtype_name, host_buffer
+
+
+class Request(NamedTuple):
+    """A call that has passed Python's checks. `arguments` are those between the context and the kl_call."""
+
+    function: str
+    place: Place
+    arguments: tuple[Any, ...]
+    inputs: Sequence[View] = ()
+    results: Sequence[View] = ()
+
 
 _waits = ContextVar("waits", default=True)
+_dry_run: ContextVar[list[Request] | None] = ContextVar("dry_run", default=None)
 
 
 @contextmanager
@@ -26,18 +38,30 @@ def without_waiting() -> Iterator[None]:
         _waits.reset(token)
 
 
-def _by_reference(arguments: tuple[Any, ...]) -> list[Any]:
+def dry_run(work: Callable[..., object], *arguments: Any) -> Request:
+    """Calls `work`, and returns the one call that it would have made of the core. Its results are left unwritten."""
+    requests: list[Request] = []
+    token = _dry_run.set(requests)
+    try:
+        work(*arguments)
+    finally:
+        _dry_run.reset(token)
+    (request,) = requests
+    return request
+
+
+def by_reference(arguments: tuple[Any, ...]) -> list[Any]:
     return [byref(each) if isinstance(each, Structure) else each for each in arguments]
 
 
-def scratch_of(function: str, context: c_void_p, *arguments: Any) -> int:
+def _scratch_of(function: str, context: c_void_p, *arguments: Any) -> int:
     needed = c_uint64()
-    c.check(getattr(c.core(), f"{function}_scratch")(context, *_by_reference(arguments), byref(needed)))
+    c.check(getattr(c.core(), f"{function}_scratch")(context, *by_reference(arguments), byref(needed)))
     return needed.value
 
 
 class Call:
-    """The first input gives the library and the device of the results.
+    """Collects the operands of one call. The first input decides the library and the device of the results.
 
     It holds every operand until it is itself dropped. On a GPU that may be before the work is done, which is safe since
     the work is on the stream that the library's allocator orders its memory by.
@@ -47,12 +71,13 @@ class Call:
         self.place: Place = HOST
         self._first: str | None = None
         self._held: list[View] = []
+        self._results: list[View] = []
         self._is_differentiable = is_differentiable
 
     def view(
         self, name: str, array: Array, types: Collection[str] = NUMBERS, *, by_columns: bool = False, alignment: int = 1
     ) -> View:
-        """The array itself if it is packed (by rows, or if allowed by columns) and on a GPU aligned. Else a copy."""
+        """Views an input. It is copied unless it is contiguous (or, if allowed, column-major) and on a GPU aligned."""
         place = place_of(name, array)
         self._join(name, place)
         view = place.view(name, array)
@@ -68,7 +93,7 @@ class Call:
         return view
 
     def host_view(self, name: str, array: Array) -> View:
-        """For the functions that read only host memory."""
+        """Views an input for a function that reads only host memory."""
         view = on_the_host(self.view(name, array), self.place)
         self._held.append(view)
         return view
@@ -86,14 +111,24 @@ class Call:
     def optional(self, name: str, array: Array | None, types: Collection[str] = NUMBERS) -> c.Tensor:
         return c.Tensor() if array is None else self.view(name, array, types).tensor(name)
 
+    def result(self, shape: Shape, dtype: str) -> View:
+        """Allocates an output. Call it in the order in which the core's function takes its outputs."""
+        self._results.append(self.place.empty(shape, dtype))
+        return self._results[-1]
+
     def run(self, function: str, *arguments: Any, can_fault: bool = True, on_the_cpu: bool = False) -> None:
-        """`arguments` are those between the context and the kl_call."""
+        """Calls the core's function. `arguments` are those between the context and the kl_call."""
+        if (requests := _dry_run.get()) is not None:
+            requests.append(Request(function, self.place, arguments, self._held, self._results))
+            return
         context = context_on("cpu") if on_the_cpu else context_for(self.place.gpu)
-        settings = c.Call(stream=self.place.stream(), report=begin_call(self.place))
-        if self.place.gpu is not None and (needed := scratch_of(function, context, *arguments)):
-            self._held.append(self.place.empty((needed,), "uint8"))
-            settings.scratch = c.Buffer(self._held[-1].address, needed)
-        c.check(getattr(c.core(), function)(context, *_by_reference(arguments), byref(settings)))
+        settings = c.Call(stream=self.place.stream())
+        if (claim := begin_call(self.place)) is not None:
+            settings.report = claim.call.report
+            if needed := _scratch_of(function, context, *arguments):
+                self._held.append(self.place.empty((needed,), "uint8"))
+                settings.scratch = c.Buffer(self._held[-1].address, needed)
+        c.check(getattr(c.core(), function)(context, *by_reference(arguments), byref(settings)))
         _finish(self.place, can_fault)
 
 
@@ -121,14 +156,14 @@ def on_the_host(view: View, place: Place) -> View:
 
 
 def from_the_host(view: View, place: Place) -> Array:
-    """A copy, as an array of that place."""
+    """Copies a host view to a new array in `place`."""
     target = place.empty(view.shape, view.dtype)
     copy(view, target, place)
     return target.array
 
 
 def moved(name: str, array: Array, place: Place) -> Array:
-    """The array itself if it is in that place, and otherwise a copy."""
+    """Returns the array itself if it is in `place`, and otherwise a copy there."""
     call = Call()
     view = call.view(name, array)
     if (call.place.library, call.place.gpu) == (place.library, place.gpu):
@@ -137,7 +172,7 @@ def moved(name: str, array: Array, place: Place) -> Array:
 
 
 def widened(view: View) -> Array:
-    """A host view of bfloat16, which NumPy lacks, as float32."""
+    """Converts a host view of bfloat16, which NumPy lacks, to float32."""
     bits = HOST.empty(view.shape, "uint16")
     copy(view, bits, HOST)
     wide = bits.array.astype("uint32")

@@ -18,7 +18,7 @@ class Settings:
 
     host_device: str | None = None
     options: _Options = ()
-    changes = 0
+    changes = 0  # A plan is used only while this count is what it was when the plan was made.
 
 
 _contexts: dict[tuple[str, _Options], c_void_p] = {}

@@ -24,12 +24,13 @@ from kernlet._places import Like, Place, place_like
 _REPORTS = 4096
 
 
-class _Claim:
-    """A thread's hold on one report."""
+class Claim:
+    """A thread's hold on one report, with a kl_call that names the report and that the thread's launches reuse."""
 
     def __init__(self, report: c.Report, place: Place) -> None:
         self.report = report
-        self.address = addressof(report)
+        self.call = c.Call(report=addressof(report))
+        self.call_reference = byref(self.call)
         self.place = place  # The latest call's place, which knows the stream to clear the report on.
         # PyTorch runs the backward passes of a GPU on a thread of its own.
         torch = sys.modules.get("torch")
@@ -58,17 +59,19 @@ class _Reports:
         words = numpy.frombuffer(memoryview(self._reports), "int32").reshape(_REPORTS, -1)
         words[:] = 0
         self._statuses = words[:, 0]
-        self._claims: weakref.WeakValueDictionary[int, _Claim] = weakref.WeakValueDictionary()
+        self._claims: weakref.WeakValueDictionary[int, Claim] = weakref.WeakValueDictionary()
         self._turns = count()
 
-    def claim(self, place: Place) -> _Claim:
+    def claim(self, place: Place) -> Claim:
         """Gives the calling thread a report. Threads share one only if there are more live threads than reports."""
         for _ in range(_REPORTS):
             index = next(self._turns) % _REPORTS
             if index not in self._claims:
                 self._warn_if_left(index, place)
                 break
-        return self._claims.setdefault(index, _Claim(self._reports[index], place))
+        claim = Claim(self._reports[index], place)
+        self._claims.setdefault(index, claim)
+        return claim
 
     def raise_unowned(self, place: Place) -> None:
         """Raises the faults of backward passes, and warns of those of threads that have ended."""
@@ -85,7 +88,7 @@ class _Reports:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.claims: dict[int, _Claim] = {}  # By GPU.
+        self.claims: dict[int, Claim] = {}  # The key is the GPU.
 
 
 _reports: dict[int, _Reports] = {}
@@ -102,19 +105,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)
 
 
-def begin_call(place: Place) -> int:
-    """Raises any fault of this thread's earlier calls. Returns the address of the thread's report, or 0 on the CPU."""
+def begin_call(place: Place) -> Claim | None:
+    """Raises any fault of this thread's earlier calls. Returns the thread's claim on that GPU, or None on the CPU."""
     claims, gpu = _thread.claims, place.gpu
     for claim in claims.values():
         if claim.report.status > 0:
             claim.raise_fault("an earlier call")
     if gpu is None:
-        return 0
+        return None
     if gpu not in claims:
         claims[gpu] = (_reports.get(gpu) or _reports.setdefault(gpu, _Reports(gpu))).claim(place)
     claim = claims[gpu]
     claim.place = place
-    return claim.address
+    return claim
 
 
 def wait(place: Place) -> None:

@@ -8,24 +8,18 @@ from kernlet._calls import Call
 from kernlet._contexts import formats
 from kernlet._errors import InvalidArgumentError
 from kernlet._quantized import Quantized, decoded_type, read_quantized
-from kernlet._views import FLOATS, INDICES, Array, DType, Shape, View, dtype_name, shape_of
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, shape_of
 
 _X_FORMATS = ("int8", "fp8_e4m3", "fp8_e5m2", "q8_0")
 
 
 class Choices(NamedTuple):
+    """The options of `matmul` that are not arrays."""
+
     transpose: bool = False
     x_format: str | None = None
     outlier_threshold: float = 0.0
     dtype: DType | None = None
-
-
-class Product(NamedTuple):
-    call: Call
-    x: c.Tensor | c.Quantized
-    w: c.Quantized
-    y: View
-    options: c.MatmulOptions
 
 
 def product_shape(x: Sequence[int], w: Sequence[int], transpose: bool) -> Shape:
@@ -35,36 +29,6 @@ def product_shape(x: Sequence[int], w: Sequence[int], transpose: bool) -> Shape:
     if len(x) == 0 or x[-1] != inputs:
         raise InvalidArgumentError(f"x has shape {tuple(x)}; w has {tuple(w)}, so expected it to end in {inputs}")
     return (*x[:-1], outputs)
-
-
-def prepare(
-    x: Array | Quantized, w: Array | Quantized, bias: Array | None, expert_rows: Array | None, choices: Choices
-) -> Product:
-    call = Call(is_differentiable=True)
-    inputs: c.Tensor | c.Quantized
-    if isinstance(x, Quantized):
-        inputs = read_quantized(call, "x", x)
-        shape, dtype = x.shape, decoded_type(call, x, None)
-    else:
-        view = call.view("x", x, FLOATS)
-        inputs, shape, dtype = view.tensor("x"), view.shape, view.dtype
-    if isinstance(w, Quantized):
-        weights = read_quantized(call, "w", w)
-    else:
-        weights = c.Quantized(view=call.view("w", w, FLOATS).tensor("w"))
-    if choices.x_format is not None and str(choices.x_format) not in _X_FORMATS:
-        raise InvalidArgumentError(f"x_format is {choices.x_format!r}; expected {', '.join(_X_FORMATS)}")
-    options = c.MatmulOptions(
-        flags=c.MATMUL_TRANSPOSE if c.flag("transpose", choices.transpose) else 0,
-        bias=call.optional("bias", bias, FLOATS),
-        expert_rows=call.optional("expert_rows", expert_rows, INDICES),
-        x_format=formats()[choices.x_format]["id"] if choices.x_format else 0,
-        outlier_threshold=c.real("outlier_threshold", choices.outlier_threshold),
-    )
-    if choices.dtype is not None:
-        dtype = dtype_name("dtype", choices.dtype, FLOATS)
-    y = call.place.empty(product_shape(shape, shape_of(weights.view), choices.transpose), dtype)
-    return Product(call, inputs, weights, y, options)
 
 
 def matmul(
@@ -93,9 +57,29 @@ def matmul(
             LLM.int8. 0 turns that off.
         dtype: The result's type. The default is the type of `x`.
     """
-    call, inputs, weights, y, options = prepare(
-        x, w, bias, expert_rows, Choices(transpose, x_format, outlier_threshold, dtype)
+    call = Call(is_differentiable=True)
+    inputs: c.Tensor | c.Quantized
+    if isinstance(x, Quantized):
+        inputs = read_quantized(call, "x", x)
+        shape, x_dtype = x.shape, decoded_type(call, x, None)
+    else:
+        view = call.view("x", x, FLOATS)
+        inputs, shape, x_dtype = view.tensor("x"), view.shape, view.dtype
+    if isinstance(w, Quantized):
+        weights = read_quantized(call, "w", w)
+    else:
+        weights = c.Quantized(view=call.view("w", w, FLOATS).tensor("w"))
+    if x_format is not None and str(x_format) not in _X_FORMATS:
+        raise InvalidArgumentError(f"x_format is {x_format!r}; expected {', '.join(_X_FORMATS)}")
+    options = c.MatmulOptions(
+        flags=c.MATMUL_TRANSPOSE if c.flag("transpose", transpose) else 0,
+        bias=call.optional("bias", bias, FLOATS),
+        expert_rows=call.optional("expert_rows", expert_rows, INDICES),
+        x_format=formats()[x_format]["id"] if x_format else 0,
+        outlier_threshold=c.real("outlier_threshold", outlier_threshold),
     )
+    dtype = x_dtype if dtype is None else dtype_name("dtype", dtype, FLOATS)
+    y = call.result(product_shape(shape, shape_of(weights.view), transpose), dtype)
     function = "kl_matmul_quantized" if isinstance(x, Quantized) else "kl_matmul"
     call.run(function, inputs, weights, y.tensor(), options, can_fault=expert_rows is not None)
     return y.array

@@ -83,7 +83,7 @@ def encode(w: Array, encoding: Encoding, table: Array | None) -> Quantized:
     if on_the_cpu and home.gpu is not None:
         values, call.place = on_the_host(values, home), HOST
 
-    parts = {part: call.place.empty((size,), "uint8") for part, size in part_sizes(layout).items()}
+    parts = {part: call.result((size,), "uint8") for part, size in part_sizes(layout).items()}
     for part, view in parts.items():
         layout.parts[PARTS.index(part)].data = view.address
     layout.view = values.tensor("w")
@@ -119,7 +119,7 @@ def dequantize(q: Quantized, dtype: DType | None = None) -> Array:
     """
     call = Call()
     layout = read_quantized(call, "q", q)
-    y = call.place.empty(tuple(q.shape), decoded_type(call, q, dtype))
+    y = call.result(tuple(q.shape), decoded_type(call, q, dtype))
     call.run("kl_dequantize", layout, y.tensor(), None, can_fault=q.encoding.reordered)
     return y.array
 
@@ -138,6 +138,6 @@ def gather(q: Quantized | Array, indices: Array, dtype: DType | None = None) -> 
         plain = call.view("q", q, FLOATS)
         layout = c.Quantized(view=plain.tensor("q"))
         result_type = plain.dtype if dtype is None else dtype_name("dtype", dtype, FLOATS)
-    y = call.place.empty((*rows.shape, *shape_of(layout.view)[-1:]), result_type)
+    y = call.result((*rows.shape, *shape_of(layout.view)[-1:]), result_type)
     call.run("kl_gather", layout, rows.tensor("indices"), y.tensor(), None)
     return y.array

@@ -63,6 +63,11 @@ def _scale(scale: float | None) -> float:
     return float(scale or 0)
 
 
+def as_mask(values: Array | None) -> Array | None:
+    """Returns a mask's values as bool or uint8, which is what the core takes."""
+    return values if values is None or str(values.dtype).endswith(("bool", "uint8")) else values != 0
+
+
 def _without_duplicates(name: str, a: Matrix) -> Sparse:
     """Sums a SciPy matrix's duplicate entries, as SciPy means them. A softmax would count each one separately."""
     if is_of_scipy(a) and a.ndim == 2:
@@ -95,7 +100,7 @@ def spmm(
     matrix = read_sparse(call, "a", a)
     options = c.SpmmOptions(scale=_scale(scale), b_scales=call.optional("b_scales", b_scales, _SCALES))
     dtype = result_type(dense.dtype, (scale, b_scales, a.scales), dtype)
-    y = call.place.empty(spmm_shape(a, dense.shape), dtype)
+    y = call.result(spmm_shape(a, dense.shape), dtype)
     columns = [
         each._replace(shape=(*each.shape, 1), strides=None) if len(dense.shape) == 1 else each for each in (dense, y)
     ]
@@ -129,7 +134,7 @@ def sddmm(
         b_scales=call.optional("b_scales", b_scales, _SCALES),
     )
     dtype = result_type(left.dtype, (scale, a_scales, b_scales), dtype)
-    y = call.place.empty(sddmm_shape(left.shape, right.shape, result), dtype)
+    y = call.result(sddmm_shape(left.shape, right.shape, result), dtype)
     matrix.values = y.tensor()
     call.run("kl_sddmm", left.tensor("a"), right.tensor("b"), matrix, options)
     result = replace(result, values=y.array)
@@ -166,8 +171,8 @@ def sparse_softmax(
         mask=call.optional("mask", mask, ("bool", "uint8")),
         column_factors=call.optional("column_factors", column_factors, _SCALES),
     )
-    y = call.place.empty(values.shape, softmax_type(values.dtype, dtype))
-    scales = call.place.empty((*batch_of(sparse), sparse.shape[0]), "float32") if y.dtype in _CODES else None
+    y = call.result(values.shape, softmax_type(values.dtype, dtype))
+    scales = call.result((*batch_of(sparse), sparse.shape[0]), "float32") if y.dtype in _CODES else None
     call.run("kl_sparse_softmax", matrix, y.tensor(), None if scales is None else scales.tensor(), options)
     result = replace(sparse, values=y.array, scales=None if scales is None else scales.array)
     return result if is_of_scipy(x) and y.dtype.endswith("float16") else in_kind_of(x, result)
@@ -188,15 +193,14 @@ def sparse_attention(
     """
     call = Call(is_differentiable=True)
     views = {name: call.view(name, each, FLOATS) for name, each in (("q", q), ("k", k), ("v", v))}
-    sparse = replace(_without_duplicates("mask", mask), scales=None)
-    if sparse.values is not None and not str(sparse.values.dtype).endswith(("bool", "uint8")):
-        sparse = replace(sparse, values=sparse.values != 0)
+    sparse = _without_duplicates("mask", mask)
+    sparse = replace(sparse, values=as_mask(sparse.values), scales=None)
     options = c.SparseAttentionOptions(
         scale=_scale(scale),
         bits=c.integer("bits", bits),
         probability_bits=c.integer("probability_bits", probability_bits),
     )
     matrix = read_sparse(call, "mask", sparse)
-    y = call.place.empty(attention_shape(views["q"].shape, views["v"].shape), views["q"].dtype)
+    y = call.result(attention_shape(views["q"].shape, views["v"].shape), views["q"].dtype)
     call.run("kl_sparse_attention", *(view.tensor(name) for name, view in views.items()), matrix, y.tensor(), options)
     return y.array

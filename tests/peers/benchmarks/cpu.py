@@ -9,14 +9,13 @@ import itertools
 import os
 import statistics
 import time
-from ctypes import byref
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import kernlet
-from kernlet import _c, _contexts, _matmul
+from kernlet import _c, _calls, _contexts
 
 ROTATED_BYTES = 600_000_000
 SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336))
@@ -74,13 +73,13 @@ def layers_of(copies, x, **settings):
 
 def bare_product(q, x):
     """A call of the C API with its arguments ready, as ggml's is, and its output."""
-    product = _matmul.prepare(x, q, None, None, _matmul.Choices(x_format="q8_0"))
-    arguments = [byref(each) for each in (product.x, product.w, product.y.tensor(), product.options)]
+    request = _calls.dry_run(partial(kernlet.matmul, x, q, x_format="q8_0"))
+    arguments = _calls.by_reference(request.arguments)
     multiply = partial(_c.core().kl_matmul, _contexts.context_for(None), *arguments, None)
 
     def call():
         _c.check(multiply())
-        return product.y.array
+        return request.results[0].array
 
     return call
 

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernlet._calls import Call
-from kernlet._compress import TYPES, compress_into, decompress_into, options_for, read_stream
+from kernlet._compress import options_for
 from kernlet._errors import InvalidArgumentError
-from kernlet._views import dtype_name
 from kernlet.torch._operators import operator
+from kernlet.torch._streams import compress_to, queue_decompression
 
 
 @operator("compress", "(Tensor a, Tensor(a!) out, float? abs, float? rel, float? rms, float? fill) -> Tensor", ("out",))
@@ -19,11 +18,7 @@ def compress_op(
 ) -> Any:
     if out.dim() != 1 or not out.is_contiguous():
         raise InvalidArgumentError("out is not a contiguous vector")
-    call = Call()
-    values, packed = call.view("a", a, TYPES), call.view("out", out, ["uint8"])
-    size = call.place.empty((), "int64")
-    compress_into(call, values, packed, size, options_for(abs, rel, rms, fill))
-    return size.array
+    return compress_to(a, out, options_for(abs, rel, rms, fill))
 
 
 @compress_op.register_fake
@@ -33,11 +28,7 @@ def _(a: Tensor, *_: Any) -> Tensor:
 
 @operator("decompress", "(Tensor packed, SymInt[] shape, ScalarType dtype) -> Tensor")
 def decompress_op(packed: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Any:
-    call = Call()
-    stream = read_stream(call, packed)
-    y = call.place.empty(tuple(shape), dtype_name("dtype", dtype, TYPES))
-    decompress_into(call, stream, y)
-    return y.array
+    return queue_decompression(packed, tuple(shape), dtype)
 
 
 @decompress_op.register_fake

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernlet._errors import UnsupportedError
 from kernlet.torch._askers import is_asked_of_the_memory
 from kernlet.torch._decoded import HOW_TO_GET_FLOATS, call_and_watch
-from kernlet.torch._quantized import _DENSE
+from kernlet.torch._launches import DENSE
 
 # These sets say, by its name, what a PyTorch function is applied to. Every other function gets the decoded values.
 _OF_THE_SHAPE = {"size", "dim", "ndimension", "numel", "nelement", "__len__"}
@@ -52,7 +52,7 @@ def _takes_codes(kind: Any, function: Any, arguments: tuple[Any, ...]) -> bool:
     namespace = getattr(function, "namespace", None)
     if namespace != "kernlet":
         return namespace == "higher_order"
-    return not any(isinstance(each, kind) or (isinstance(each, str) and each == _DENSE) for each in arguments)
+    return not any(isinstance(each, kind) or (isinstance(each, str) and each == DENSE) for each in arguments)
 
 
 def _is_of_the_codes(name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> bool:

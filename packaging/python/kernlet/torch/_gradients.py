@@ -7,11 +7,11 @@ from torch import Tensor
 
 from kernlet._errors import InvalidArgumentError
 from kernlet._matmul import Choices
-from kernlet.torch._linear import linear
+from kernlet.torch._launches import linear
 
 
 class Weights(NamedTuple):
-    """A backward pass holds these themselves, so that no hook for saved tensors copies them."""
+    """A layer's weight and options. The autograd context holds this object, so saved-tensor hooks never copy it."""
 
     parts: list[Tensor]
     encoding: str
@@ -22,14 +22,14 @@ class Weights(NamedTuple):
         return linear(x, self.parts, self.encoding, self.shape, bias, self.choices)
 
     def keep(self, ctx: Any, x: Tensor, bias: Tensor | None) -> None:
-        """An x that was quantized counts as if it had not been."""
+        """Stores in `ctx` what the backward pass needs. A quantized input gets a straight-through gradient."""
         ctx.weights = self._replace(choices=Choices(not self.choices.transpose, None, 0.0, x.dtype))
         ctx.version = self.parts[0]._version
         ctx.bias_dtype = None if bias is None else bias.dtype
 
 
 def kept_weights(ctx: Any) -> Weights:
-    """They give the gradient of x, from one of x's type."""
+    """Returns the transposed weights, which turn the output's gradient, cast to x's type, into that of x."""
     weights: Weights = ctx.weights
     if weights.parts[0]._version != ctx.version:
         raise InvalidArgumentError("a quantized weight was modified in place between the forward and the backward pass")

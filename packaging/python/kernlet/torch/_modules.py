@@ -1,37 +1,29 @@
 """A linear layer and an embedding, in any format."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kernlet._contexts import Settings
 from kernlet._encodings import Encoding
 from kernlet._matmul import Choices
 from kernlet.torch._gradients import Weights, product
-from kernlet.torch._linear import Repetition, linear
-from kernlet.torch._parameter import QuantizedWeight
+from kernlet.torch._launches import embedding, plan_of_linear
+from kernlet.torch._plans import ALIGNMENT
 from kernlet.torch._quantized import gather_op, matmul_op
+from kernlet.torch._repetition import Repetition, count_dispatch_modes, has_autocast, is_jit_tracing, wants_gradient
 from kernlet.torch._weights import QuantizedModule
 
 _PLAIN = (Tensor, nn.Parameter)
 _MOST_REPETITIONS = 8
 _is_compiling = torch.compiler.is_dynamo_compiling
-_has_autocast = torch._C._is_any_autocast_enabled
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
-
-
-def _wants_gradient(x: Tensor, bias: Tensor | None) -> bool:
-    return (x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled()
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether something must see the call as an operator. That costs time on the host."""
+    """Returns whether a compiler, a tracer or a subclass must see the call as an operator, which costs host time."""
     if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta:
         return True
-    return _count_dispatch_modes() > 0 or _is_tracing()
+    return count_dispatch_modes() > 0 or is_jit_tracing()
 
 
 class Linear(QuantizedModule, nn.Linear):
@@ -47,7 +39,7 @@ class Linear(QuantizedModule, nn.Linear):
         choices: Other fields of `kernlet.Encoding`, such as `block_size=128` or `nested=True`.
     """
 
-    _repetitions: dict[torch.Size, Repetition]  # By the shape of x. Setting any attribute forgets them.
+    _repetitions: dict[torch.Size, Repetition]  # The key is the input's shape. Setting any attribute empties it.
 
     def __init__(
         self,
@@ -82,7 +74,8 @@ class Linear(QuantizedModule, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Returns `input @ weight.T + bias` for an input of float32, float16 or bfloat16."""
-        if not _is_compiling() and type(input) is Tensor and (y := self._repeat(input)) is not None:
+        known = None if _is_compiling() or type(input) is not Tensor else self._repetitions.get(input.shape)
+        if known is not None and (y := known.run(input, self._parameters)) is not None:
             return y
         if not input.is_floating_point():
             raise TypeError(f"the input is {input.dtype}; cast it to the layer's dtype, and not to its weight's")
@@ -91,38 +84,20 @@ class Linear(QuantizedModule, nn.Linear):
             return nn.functional.linear(input, self.weight.to(input.dtype), bias)
         return self._multiply(input, self._parts())
 
-    def _repeat(self, x: Tensor) -> Tensor | None:
-        """When decoding, the host's time is all that counts. So a call like an earlier one is only compared with it."""
-        shape = x.shape
-        known = self._repetitions.pop(shape, None)  # No other thread finds it meanwhile.
-        if known is None:
-            return None
-        multiply, dtype, device, settings, addresses, bias_dtype = known
-        parameters: dict[str, Any] = self._parameters
-        if type(weight := parameters["weight"]) is not QuantizedWeight:
-            return None
-        found, buffers = [weight.codes.data_ptr()], weight.holders[0]
-        for part in self._side_parts:
-            found.append(buffers[part].data_ptr())
-        if (bias := parameters["bias"]) is not None:
-            found.append(bias.dtype is bias_dtype and bias.data_ptr())
-        if found != addresses or x.dtype is not dtype or x.device != device or settings != Settings.changes:
-            return None
-        if not x.is_contiguous() or x.is_neg() or _has_autocast() or _wants_gradient(x, bias):
-            return None
-        if _count_dispatch_modes() or _is_tracing():
-            return None
-        y = multiply(x)
-        self._repetitions[shape] = known
-        return y
-
-    def _keep(self, shape: torch.Size, repetition: Repetition) -> None:
+    def _keep(self, x: Tensor, weights: Weights, bias: Tensor | None) -> None:
+        """Keeps the plan for later inputs like `x`. A misaligned `x` is rare, so its plan would not suit them."""
+        is_plain = "weight" in self._parameters and "bias" in self._parameters and not has_autocast()
+        if not is_plain or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
+            return
+        if (plan := plan_of_linear(x, weights.parts, weights.encoding, weights.shape, bias, weights.choices)) is None:
+            return
         if len(self._repetitions) >= _MOST_REPETITIONS:
             self._repetitions.clear()
-        self._repetitions[shape] = repetition
+        parts = dict(zip(("codes", *self._side_parts), weights.parts, strict=True))
+        self._repetitions[x.shape] = Repetition(plan, x, parts, bias)
 
     def _operands(self, input: Tensor, parts: list[Tensor]) -> tuple[Tensor, Weights]:
-        """The input in the type that is multiplied."""
+        """Returns the input, cast to the type that is multiplied, and the weight with its options."""
         x, dtype = input, input.dtype
         device = "cuda" if x.is_cuda else "cpu"
         if torch.is_autocast_enabled(device) and x.is_floating_point():
@@ -139,11 +114,11 @@ class Linear(QuantizedModule, nn.Linear):
         if is_traced(x):
             y: Tensor = matmul_op(x, parts, self._encoding_text, self.weight_shape, bias, None, *choices)
             return y
-        if _wants_gradient(x, bias):
+        if wants_gradient(x, bias):
             return product(x, bias, weights)
-        is_plain = "weight" in self._parameters and "bias" in self._parameters and not _has_autocast()
-        keep = partial(self._keep, x.shape) if is_plain and x is input else None
-        return linear(x, parts, self._encoding_text, self.weight_shape, bias, choices, keep)
+        if x is input:
+            self._keep(x, weights, bias)
+        return weights.multiply(x, bias)
 
     def extra_repr(self) -> str:
         """Adds the encoding to the layer's printed form."""
@@ -174,7 +149,8 @@ class Embedding(QuantizedModule, nn.Embedding):
         """Returns the decoded rows that the indices in `input` name, in the layer's `dtype`."""
         if self._holds_floats():
             return super().forward(input)
-        rows: Tensor = gather_op(self._parts(), self._encoding_text, self.weight_shape, input, self.dtype)
+        look_up = gather_op if is_traced(input) else embedding
+        rows: Tensor = look_up(self._parts(), self._encoding_text, self.weight_shape, input, self.dtype)
         return rows
 
     def extra_repr(self) -> str:

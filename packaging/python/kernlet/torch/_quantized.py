@@ -1,31 +1,45 @@
 """The operators on quantized tensors. They take a tensor as its parts in the order of their roles, and its encoding."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernlet import _matmul, _quantized
+from kernlet._calls import without_waiting
+from kernlet._contexts import formats
 from kernlet._encodings import PARTS, Encoding, lay_out, parse, part_sizes
 from kernlet._errors import UnsupportedError
 from kernlet._quantized import Quantized
 from kernlet.torch._gradients import bias_gradient
-from kernlet.torch._linear import linear, quantized_from
+from kernlet.torch._launches import DENSE, decoded, embedding, linear
 from kernlet.torch._operators import name_of, operator, type_named
+from kernlet.torch._plans import planned
 
 _WEIGHTS = "Tensor[] parts, str encoding, SymInt[] shape"
-_DENSE = "dense"  # With this encoding, the only part is the plain weight.
 
 
-def _weights_from(parts: list[Tensor], encoding: str, shape: Sequence[int]) -> Tensor | Quantized:
-    return parts[0].reshape(shape) if encoding == _DENSE else quantized_from(parts, encoding, shape)
+def _encode(inputs: Any, optional: Any, encoding: str) -> list[Tensor]:
+    return list(_quantized.encode(inputs[0], parse(encoding), optional[0]).parts.values())
+
+
+@lru_cache(256)
+def _part_names(encoding: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+    return tuple(part_sizes(lay_out("w", parse(encoding), shape)))
 
 
 @operator("quantize", "(Tensor w, str encoding, Tensor? table) -> Tensor[]")
 def quantize_op(w: Tensor, encoding: str, table: Tensor | None) -> list[Tensor]:
     """Returns a vector for every role in PARTS. Those that the format lacks are empty."""
-    parts = _quantized.encode(w, parse(encoding), table).parts
+    names = _part_names(encoding, tuple(w.shape))
+    if formats()[parse(encoding).format]["encoder"] == "cpu":  # A plan cannot hold the copies to and from the host.
+        with without_waiting():
+            vectors = _encode((w,), (table,), encoding)
+    else:
+        vectors = planned(_encode, (w.contiguous(),), (table,), encoding)
+    parts = dict(zip(names, vectors, strict=True))
     return [parts[part] if part in parts else w.new_empty(0, dtype=torch.uint8) for part in PARTS]
 
 
@@ -37,7 +51,7 @@ def _(w: Tensor, encoding: str, table: Tensor | None) -> list[Tensor]:
 
 @operator("dequantize", f"({_WEIGHTS}, ScalarType dtype) -> Tensor")
 def dequantize_op(parts: list[Tensor], encoding: str, shape: Sequence[int], dtype: torch.dtype) -> Any:
-    return _quantized.dequantize(quantized_from(parts, encoding, shape), dtype)
+    return decoded(parts, encoding, tuple(shape), dtype)
 
 
 @dequantize_op.register_fake
@@ -47,7 +61,7 @@ def _(parts: list[Tensor], encoding: str, shape: Sequence[int], dtype: torch.dty
 
 @operator("gather", f"({_WEIGHTS}, Tensor indices, ScalarType dtype) -> Tensor")
 def gather_op(parts: list[Tensor], encoding: str, shape: Sequence[int], indices: Tensor, dtype: torch.dtype) -> Any:
-    return _quantized.gather(_weights_from(parts, encoding, shape), indices, dtype)
+    return embedding(parts, encoding, tuple(shape), indices, dtype)
 
 
 @gather_op.register_fake
@@ -73,9 +87,7 @@ def matmul_op(
     dtype: torch.dtype,
 ) -> Any:
     choices = _matmul.Choices(transpose, x_format, outlier_threshold, dtype)
-    if encoding != _DENSE and expert_rows is None:
-        return linear(x, parts, encoding, tuple(shape), bias, choices)
-    return _matmul.matmul(x, _weights_from(parts, encoding, shape), bias, expert_rows=expert_rows, **choices._asdict())
+    return linear(x, parts, encoding, tuple(shape), bias, choices, expert_rows)
 
 
 @matmul_op.register_fake
@@ -120,7 +132,7 @@ matmul_op.register_autograd(_backward, setup_context=_keep_for_backward)
 
 def _flattened(q: Tensor | Quantized) -> tuple[list[Tensor], str, Sequence[int]]:
     if not isinstance(q, Quantized):
-        return [q], _DENSE, q.shape
+        return [q], DENSE, q.shape
     return [q.parts[part] for part in PARTS if part in q.parts], q.encoding.text(), q.shape
 
 

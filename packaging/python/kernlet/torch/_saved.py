@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from kernlet import _c as c
 from kernlet._compress import options_for
 from kernlet._errors import InvalidArgumentError
-from kernlet.torch._operators import current_stream
+from kernlet.torch._plans import current_stream
 from kernlet.torch._stored import Stored, Trimmer
 from kernlet.torch._tolerance import Role
 

@@ -12,6 +12,7 @@ from kernlet._errors import UnsupportedError
 from kernlet._sparse import Sparse, batch_of
 from kernlet.torch._operators import name_of, operator, type_named
 from kernlet.torch._sparse_gradients import as_vectors, scaled, transposed, without_padding
+from kernlet.torch._sparse_launches import planned_attention, planned_sddmm, planned_softmax, planned_spmm
 
 _MATRIX = (
     "SymInt[] shape, Tensor? offsets, Tensor indices, Tensor? values, Tensor? scales, int vector_length, str? nibbles"
@@ -34,7 +35,7 @@ def _split(arguments: Sequence[Any]) -> tuple[Sparse, Sequence[Any]]:
 @operator("spmm", f"({_MATRIX}, Tensor b, float? scale, Tensor? b_scales, ScalarType? dtype) -> Tensor")
 def spmm_op(*arguments: Any) -> Any:
     a, (b, scale, b_scales, dtype) = _split(arguments)
-    return products.spmm(a, b, scale=scale, b_scales=b_scales, dtype=dtype)
+    return planned_spmm(a, b, b_scales, scale, dtype)
 
 
 @spmm_op.register_fake
@@ -50,7 +51,7 @@ def _(*arguments: Any) -> Any:
 )
 def sddmm_op(*arguments: Any) -> Any:
     pattern, (a, b, scale, a_scales, b_scales, dtype) = _split(arguments)
-    return products.sddmm(a, b, pattern, scale=scale, a_scales=a_scales, b_scales=b_scales, dtype=dtype).values
+    return planned_sddmm(a, b, pattern, (a_scales, b_scales), scale, dtype)
 
 
 @sddmm_op.register_fake
@@ -67,8 +68,8 @@ def _(*arguments: Any) -> Any:
 def sparse_softmax_op(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Returns the values and the scales. The scales are empty unless the values are codes."""
     x, (scale, mask, column_factors, dtype) = _split(arguments)
-    y = products.sparse_softmax(x, scale=scale, mask=mask, column_factors=column_factors, dtype=dtype)
-    return y.values, y.values.new_empty(0, dtype=torch.float32) if y.scales is None else y.scales
+    values, *scales = planned_softmax(x, (mask, column_factors), scale, dtype)
+    return values, scales[0] if scales else values.new_empty(0, dtype=torch.float32)
 
 
 @sparse_softmax_op.register_fake
@@ -86,7 +87,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor]:
 )
 def sparse_attention_op(*arguments: Any) -> Any:
     mask, (q, k, v, scale, bits, probability_bits) = _split(arguments)
-    return products.sparse_attention(q, k, v, mask, scale=scale, bits=bits, probability_bits=probability_bits)
+    return planned_attention(q, k, v, mask, scale, bits, probability_bits)
 
 
 @sparse_attention_op.register_fake

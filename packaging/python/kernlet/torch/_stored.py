@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernlet import _c as c
-from kernlet.torch._streams import queue_compression, queue_decompression
+from kernlet.torch._streams import queue_compression, queue_decompression, round_length
 
 _BATCH_ROOMS = 2  # A batch is closed when it holds this many times the largest buffer so far.
 _WAITING_BATCHES = 2  # With fewer batches in flight, the host waits so soon that the GPU goes idle.
@@ -105,7 +105,7 @@ class Trimmer:
         for stored, length in zip(members, lengths.tolist(), strict=True):
             if stored.readers == 0:
                 continue
-            used, stored.compressed_bytes = stored.packed[:length], length
+            used, stored.compressed_bytes = stored.packed[: round_length(length)], length
             if self._copier is None:
                 stored.packed = used.clone()
             else:

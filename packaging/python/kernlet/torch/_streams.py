@@ -1,74 +1,63 @@
-"""Queues the compressor for a tensor's values in row-major order. It runs for every activation, so each kind of call is
-described once, and later ones only fill in their addresses.
-"""
+"""Runs the compressor through plans. On a GPU the work is only queued."""
 
-from collections.abc import Sequence
-from ctypes import byref, c_int64, c_void_p
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernlet import _c as c
-from kernlet._calls import scratch_of
-from kernlet._compress import TYPES, worst_compressed_size
-from kernlet._contexts import Settings, context_for
-from kernlet._faults import begin_call
-from kernlet._places import Place, TorchPlace
-from kernlet._views import dtype_name
-from kernlet.torch._operators import current_stream, vector_of
+from kernlet._calls import Call, without_waiting
+from kernlet._compress import TYPES, compress_into, decompress_into, read_stream, worst_compressed_size
+from kernlet._views import Shape, dtype_name
+from kernlet.torch._plans import planned
 
-_ONE = c_int64(1)
-_MOST_PLANS = 4096
+_LENGTH_BITS = 7  # This gives 64 round lengths in each doubling, so rounding up adds less than 1.6%.
+_worst_size = lru_cache(1024)(worst_compressed_size)
 
 
-class _Plan(NamedTuple):
-    tensors: list[bytes]
-    scratch: int
-    context: c_void_p
-    place: Place
+def round_length(length: int) -> int:
+    """Rounds a stream's length up to one of the few that decompression makes plans for."""
+    dropped = max(length.bit_length() - _LENGTH_BITS, 0)
+    return -(-length >> dropped) << dropped
 
 
-_plans: dict[tuple[Any, ...], _Plan] = {}
-_worst_sizes: dict[tuple[int, torch.dtype], int] = {}
+def _compress(inputs: Any, _: Any, options: bytes) -> list[Tensor]:
+    call = Call()
+    values, packed = call.view("a", inputs[0], TYPES), call.view("out", inputs[1], ["uint8"])
+    length = call.result((), "int64")
+    compress_into(call, values, packed, length, c.CompressOptions.from_buffer_copy(options))
+    return [length.array]
 
 
-def _queue(function: str, values: Tensor, tensors: Sequence[Tensor], options: Any) -> None:
-    """`values` is the one of the packed `tensors` that decides the scratch."""
-    gpu = values.device.index
-    key = (function, values.numel(), values.dtype, gpu, options and options.flags, Settings.changes)
-    if (plan := _plans.get(key)) is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-            _worst_sizes.clear()
-        described, context = [vector_of("tensor", each) for each in tensors], context_for(gpu)
-        needed = 0 if gpu is None else scratch_of(function, context, _ONE, *described, options)
-        plan = _plans[key] = _Plan(
-            [bytes(each) for each in described], needed, context, TorchPlace("tensor", values.device)
-        )
-    arguments = []
-    for template, tensor in zip(plan.tensors, tensors, strict=True):
-        vector = c.Tensor.from_buffer_copy(template)
-        vector.data, vector.shape[0] = tensor.data_ptr(), tensor.numel()
-        arguments.append(byref(vector))
-    call = c.Call(stream=0 if gpu is None else current_stream(gpu), report=begin_call(plan.place))
-    if plan.scratch:
-        scratch = values.new_empty(plan.scratch, dtype=torch.uint8)
-        call.scratch = c.Buffer(scratch.data_ptr(), plan.scratch)
-    c.check(getattr(c.core(), function)(plan.context, _ONE, *arguments, options and byref(options), byref(call)))
+def compress_to(a: Tensor, out: Tensor, options: c.CompressOptions) -> Tensor:
+    """Writes the stream to the start of `out`, and returns its length."""
+    # As bytes the options make an exact key, even with a fill value of NaN or -0.
+    return planned(_compress, (a.contiguous(), out), (), bytes(options))[0]
 
 
 def queue_compression(a: Tensor, options: c.CompressOptions) -> tuple[Tensor, Tensor]:
-    """Gives a room of the worst size that starts with the stream, and the stream's length."""
-    values, kind = a.resolve_neg().contiguous(), (a.numel(), a.dtype)
-    if (worst := _worst_sizes.get(kind)) is None:
-        worst = _worst_sizes[kind] = worst_compressed_size(kind[:1], dtype_name("tensor's type", a.dtype, TYPES))
-    room, length = a.new_empty(worst, dtype=torch.uint8), a.new_empty((), dtype=torch.int64)
-    _queue("kl_compress", values, (values, room, length), options)
-    return room, length
+    """Compresses `a` as a vector. Returns a worst-case buffer that starts with the stream, and the stream's length."""
+    room = a.new_empty(_worst_size((a.numel(),), a.dtype), dtype=torch.uint8)
+    return room, compress_to(a.detach().reshape(-1), room, options)
 
 
-def queue_decompression(stream: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    values = stream.new_empty(shape, dtype=dtype)
-    _queue("kl_decompress", values, (stream, values), None)
-    return values
+def _decompress(inputs: Any, _: Any, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
+    call = Call()
+    stream = read_stream(call, inputs[0])
+    values = call.result(shape, dtype_name("dtype", dtype, TYPES))
+    decompress_into(call, stream, values)
+    return [values.array]
+
+
+def queue_decompression(packed: Tensor, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """Decodes the stream at the start of `packed`.
+
+    A plan fixes the length of `packed`, which is what keeps a damaged stream's reads in bounds, so it serves no other
+    length. Streams differ in length at every call, so only round lengths and the worst-case one get plans.
+    """
+    length = packed.numel()
+    if length == round_length(length) or length == _worst_size(shape, dtype):
+        return planned(_decompress, (packed,), (), shape, dtype)[0]
+    with without_waiting():
+        return _decompress((packed,), (), shape, dtype)[0]

@@ -12,10 +12,10 @@ from kernlet import _c as c
 from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._places import is_instance
 from kernlet._views import FLOATS, dtype_name
-from kernlet.torch._operators import vector_of
+from kernlet.torch._plans import Operands
 from kernlet.torch.optim import _moments as moments
 from kernlet.torch.optim._skips import SkipWatch
-from kernlet.torch.optim._step import Tensors, step_all
+from kernlet.torch.optim._step import check_options, step_all
 
 Group = dict[str, Any]
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -115,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidArgumentError("is_paged and capturable are both set; a graph cannot hold a paged step")
         options = self._options(group)
         options.learning_rate = float(group["lr"])
-        step_all(torch.device("cpu"), [], options)
+        check_options(options)
 
     def _new_state(self, group: Group, parameter: Tensor, is_coded: bool) -> dict[str, Any]:
         is_paged = group["is_paged"] and parameter.is_cuda and parameter.numel() >= _LEAST_PAGED
@@ -167,24 +167,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step_together(self, group: Group, device: torch.device, count: int | None, parameters: list[Any]) -> None:
         options, rate = self._options(group), group["lr"]
-        if isinstance(rate, Tensor) and rate.is_cuda and rate.device == device:
-            options.rate = vector_of("lr", rate)
-        else:
-            options.learning_rate = float(rate)
+        if not (isinstance(rate, Tensor) and rate.is_cuda and rate.device == device):
+            options.learning_rate, rate = float(rate), None
         if device not in self._skipped:
             self._skipped[device] = torch.zeros((), dtype=torch.int64, device=device)
-        options.skipped = vector_of("skipped", self._skipped[device])
         states = [self.state[each] for each in parameters]
         if count is None:
             torch._foreach_add_([state["step"] for state in states], 1)
         else:
             options.step = count + 1
         packed = [each.contiguous() for each in parameters]
-        tensors: list[Tensors] = [
+        tensors: list[Operands] = [
             (values, each.grad.contiguous(), *map(state.get, moments.KEYS), state["step"] if count is None else None)
             for values, each, state in zip(packed, parameters, states, strict=True)
         ]
-        step_all(device, tensors, options)
+        step_all(tensors, options, rate, self._skipped[device])
         for values, parameter, state in zip(packed, parameters, states, strict=True):
             if values is not parameter:
                 parameter.copy_(values)

@@ -1,41 +1,53 @@
-"""The call of kl_optimize. It is made for hundreds of tensors at each step, so their descriptions are kept."""
+"""Launches kl_optimize. A plan holds the parameters' types and sizes, and each step brings addresses and numbers."""
 
 from collections.abc import Sequence
-from ctypes import byref, c_int64, c_uint64, c_void_p, sizeof
-from functools import lru_cache
+from ctypes import c_int64
 
-import numpy
-import torch
 from torch import Tensor
 
 from kernlet import _c as c
-from kernlet._contexts import context_for
-from kernlet._faults import begin_call
+from kernlet._calls import Call, Request
 from kernlet._places import TorchPlace
-from kernlet.torch._operators import described_vector
-
-Tensors = Sequence[Tensor | None]  # Packed, in the order of kl_parameter's fields.
-_Kind = tuple[torch.dtype, torch.device, int]
+from kernlet._views import View, dtype_name
+from kernlet.torch._plans import Operands, Plan, cache
 
 _FIELDS = [name for name, _ in c.Parameter._fields_]
-_DATA_WORDS = [getattr(c.Parameter, name).offset // sizeof(c_uint64) for name in _FIELDS]
-_WORDS = sizeof(c.Parameter) // sizeof(c_uint64)
 
 
-@lru_cache(4096)
-def _described(kinds: tuple[_Kind | None, ...]) -> bytes:
-    present = {
-        name: described_vector(name, *kind) for name, kind in zip(_FIELDS, kinds, strict=True) if kind is not None
-    }
-    return bytes(c.Parameter(**present))
+def check_options(options: c.OptimizeOptions) -> None:
+    """Has the core check the numbers, in a step with no parameters."""
+    Call().run("kl_optimize", c_int64(0), None, options)
 
 
-def step_all(device: torch.device, parameters: Sequence[Tensors], options: c.OptimizeOptions) -> None:
-    kinds = (tuple([None if t is None else (t.dtype, t.device, t.numel()) for t in each]) for each in parameters)
-    words = numpy.frombuffer(bytearray().join(map(_described, kinds)), numpy.uint64).reshape(-1, _WORDS)
-    addresses = [0 if t is None else t.data_ptr() for each in parameters for t in each]
-    words[:, _DATA_WORDS] = numpy.array(addresses, numpy.uint64).reshape(-1, len(_FIELDS))
-    place = TorchPlace("a parameter", device)
-    arguments = (c_int64(len(parameters)), c_void_p(words.ctypes.data), byref(options))
-    call = c.Call(stream=place.stream(), report=begin_call(place))
-    c.check(c.core().kl_optimize(context_for(place.gpu), *arguments, byref(call)))
+def _vector(name: str, tensor: Tensor | None) -> c.Tensor:
+    if tensor is None:
+        return c.Tensor()
+    dtype, gpu = dtype_name(f"{name}'s type", tensor.dtype, c.DTYPES), TorchPlace(name, tensor.device).gpu
+    return View(None, tensor.data_ptr(), dtype, (tensor.numel(),), None, gpu).tensor(name)
+
+
+def _make_plan(
+    parameters: Sequence[Operands], options: c.OptimizeOptions, rate: Tensor | None, skipped: Tensor, address_count: int
+) -> Plan:
+    described = (c.Parameter * len(parameters))()
+    for index, tensors in enumerate(parameters):
+        described[index] = c.Parameter(
+            **{name: _vector(name, each) for name, each in zip(_FIELDS, tensors, strict=True)}
+        )
+    options.rate, options.skipped = _vector("lr", rate), _vector("skipped", skipped)
+    arguments = (c_int64(len(parameters)), described, options)
+    return Plan(Request("kl_optimize", TorchPlace("a parameter", skipped.device), arguments), address_count)
+
+
+def step_all(parameters: Sequence[Operands], options: c.OptimizeOptions, rate: Tensor | None, skipped: Tensor) -> None:
+    """Takes one step on the device of `skipped`.
+
+    Each parameter is its contiguous tensors, in the order of kl_parameter's fields.
+    """
+    tensors = [each for parameter in parameters for each in parameter] + [rate, skipped]
+    kinds = [None if each is None else (each.dtype, each.device, each.numel()) for each in tensors]
+    addresses = [each.data_ptr() for each in tensors if each is not None]
+    key = (options.rule, options.flags, *kinds)
+    plan = cache.find(key, _make_plan, parameters, options, rate, skipped, len(addresses))
+    assert plan is not None
+    plan.launch(addresses, options)
