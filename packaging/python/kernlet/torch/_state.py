@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernlet._contexts import formats
 from kernlet._encodings import Encoding, encoding_of, lay_out, part_sizes
 from kernlet._errors import BadDataError, UnsupportedError
 from kernlet._quantized import Quantized, dequantize
@@ -37,7 +38,7 @@ _KEYS = {
 def _type_of(part: str, encoding: Encoding) -> torch.dtype:
     if part == "scales" and encoding.scale_dtype is not None:
         return type_named(encoding.scale_dtype)
-    if part == "zeros" or (part == "scales" and (encoding.nested or encoding.format == "mxfp4")):
+    if part == "zeros" or (part == "scales" and (encoding.nested or formats()[encoding.format]["scale_bytes"] == 1)):
         return torch.uint8
     return torch.int32 if part == "column_order" else torch.float32
 

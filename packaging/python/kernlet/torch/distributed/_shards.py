@@ -12,25 +12,29 @@ from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._quantized import Quantized
 
 ROWS, COLUMNS = 0, 1
-_FLAT = ("nf4", "fp4", "map8")  # The blocks of these formats cross the ends of rows.
 _COLUMNS_OF_A_CODE = {"nf4": 2, "fp4": 2, "int4_grouped": 32}  # The fewest columns that fill whole bytes.
 _SMALLEST_BLOCK = 32
 _NESTED_BLOCK = 256
 
 
+def _blocks_cross_rows(q: Quantized) -> bool:
+    return bool(formats()[q.format]["blocks_cross_rows"])
+
+
 def _block_of(q: Quantized) -> tuple[int, int]:
     """Returns the numbers of rows and of columns that share a scale."""
-    columns = _SMALLEST_BLOCK if q.format == "mxfp4" else q.encoding.block_size or WHOLE
+    fixed = formats()[q.format]["column_multiple"]
+    columns = fixed if fixed > 1 else q.encoding.block_size or WHOLE
     return q.encoding.block_rows or 1, columns
 
 
 def _step_of(q: Quantized, axis: int) -> int:
     rows, columns = _block_of(q)
     if axis == ROWS:
-        return columns // gcd(columns, q.shape[COLUMNS]) if q.format in _FLAT else max(rows, 1)
+        return columns // gcd(columns, q.shape[COLUMNS]) if _blocks_cross_rows(q) else max(rows, 1)
     if q.encoding.reordered:
         raise UnsupportedError("the weight's columns are reordered, so its groups cannot be split by columns")
-    if q.format in _FLAT and q.shape[COLUMNS] % columns:
+    if _blocks_cross_rows(q) and q.shape[COLUMNS] % columns:
         raise UnsupportedError(f"the weight's blocks of {columns} cross its rows of {q.shape[COLUMNS]} columns")
     return lcm(max(columns, _SMALLEST_BLOCK), formats()[q.format]["column_multiple"])
 
@@ -62,7 +66,7 @@ def shard(q: Quantized, axis: int, start: int, stop: int) -> Quantized:
     q = _unnested(q) if q.encoding.nested else q
     shape = (stop - start, q.shape[COLUMNS]) if axis == ROWS else (q.shape[ROWS], stop - start)
     extents = q.shape
-    if axis == ROWS and q.format in _FLAT:
+    if axis == ROWS and _blocks_cross_rows(q):
         width = q.shape[COLUMNS]
         extents, axis, start, stop = (1, q.shape[ROWS] * width), COLUMNS, start * width, stop * width
 
