@@ -205,11 +205,11 @@ void long_case(Suite& suite, const Session& session) {
 
 void compress_cases(Suite& suite, const Session& session) {
   for (const int32_t dtype : kCompressibleTypes) {
-    for (const CompressCase& each : cases_of(dtype, suite.exceed().small_only)) run_case(suite, session, each);
+    for (const CompressCase& each : cases_of(dtype, suite.pass().small_only)) run_case(suite, session, each);
   }
   suite.run("streams that do not fit", [&] { no_room_case(suite, session); });
   suite.run("many arrays in one call", [&] { many_arrays_case(suite, session, false); });
-  if (!session.is_gpu() || suite.exceed().all_on_host || suite.exceed().small_only) return;
+  if (!session.is_gpu() || suite.pass().all_on_host || suite.pass().small_only) return;
   suite.run("compressing in a graph, replayed on new inputs", [&] { many_arrays_case(suite, session, true); });
   suite.run("thousands of chunks", [&] { long_case(suite, session); });
 }

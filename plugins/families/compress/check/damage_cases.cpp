@@ -125,7 +125,7 @@ class Trial {
 }  // namespace
 
 void damage_cases(Suite& suite, const Session& session) {
-  const int rounds = suite.exceed().small_only ? 10 : 60;
+  const int rounds = suite.pass().small_only ? 10 : 60;
   for (const int32_t dtype : kCompressibleTypes) {
     Trial trial(suite, session, dtype);
     const std::string streams = formatted("streams of {} ", dtype_name(dtype));

@@ -142,7 +142,7 @@ void bad_input_case(Suite& suite, const Session& session, const Encoding& encodi
 void eight_bit_cases(Suite& suite, const Session& session) {
   pair_cases(suite, session);
   outlier_cases(suite, session);
-  if (!suite.exceed().all_on_host) long_rows_case(suite, session);
+  if (!suite.pass().all_on_host) long_rows_case(suite, session);
   for (const Encoding& encoding : {Encoding{"int8"}, Encoding{"fp8_e4m3"}, Encoding{"fp8_e4m3", 128, false, 128},
                                    Encoding{"fp8_e5m2", kWhole, false, kWhole}}) {
     for (const float bad : {NAN, -INFINITY, 3e38F}) bad_input_case(suite, session, encoding, bad);

@@ -249,7 +249,7 @@ void PlacedProduct::expect_right(const HostArray& y) const { exact_.expect_close
 
 void run_product_case(Suite& suite, const Session& session, const ProductCase& each) {
   constexpr int64_t kSmall = 400000;  // Weights.
-  if (suite.exceed().small_only && each.rows * each.columns > kSmall) return;
+  if (suite.pass().small_only && each.rows * each.columns > kSmall) return;
   const PlacedProduct product(suite, session, each);
   suite.run_on_each(product.kernels(), each.text(), [&](const std::string& kernel) {
     const auto multiply = [&](uint32_t flags) {

@@ -104,7 +104,7 @@ void gather_cases(Suite& suite, const Session& session) {
   for (const Encoding& encoding : awkward_encodings()) {
     for (const GatherCase& each : kGatherCases) {
       const int32_t dtype = kFloatTypes[turn++ % 3];
-      if (suite.exceed().small_only && each.rows > 1000) continue;
+      if (suite.pass().small_only && each.rows > 1000) continue;
       suite.run(
           formatted("gather {} of {} rows of {} to {}", each.count, each.rows, encoding.text(), dtype_name(dtype)),
           [&] { run_case(suite, session, each, encoding, dtype); });
@@ -114,7 +114,7 @@ void gather_cases(Suite& suite, const Session& session) {
   for (const int32_t stored_dtype : kFloatTypes) {
     for (const GatherCase& each : kGatherCases) {
       const int32_t dtype = kFloatTypes[turn++ % 3];
-      if (suite.exceed().small_only && each.rows > 1000) continue;
+      if (suite.pass().small_only && each.rows > 1000) continue;
       suite.run_on_each(
           session.kernels("gather_plain"),
           formatted("gather {} of {} plain rows of {} to {}", each.count, each.rows, dtype_name(stored_dtype),

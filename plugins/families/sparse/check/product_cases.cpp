@@ -239,7 +239,7 @@ void run_case(Suite& suite, const Session& session, const SparseCase& each, cons
               bool is_sampled) {
   const bool packs = sparse::bits_in(types.a) == 8 || types.a == KL_F16 || types.a == KL_BF16;
   if (each.vector_length == kTwoOfFour && (is_sampled || !packs)) return;
-  if ((each.has(kLarge) && suite.exceed().small_only) || (each.has(kIndivisible) && suite.exceed().all_on_host)) return;
+  if ((each.has(kLarge) && suite.pass().small_only) || (each.has(kIndivisible) && suite.pass().all_on_host)) return;
   const Place place = suite.place(each.place);
   const PlacedSparseProduct product(session, place, each, types, output_dtype, is_sampled);
   const GuardedEntries entries(session, place, product.entries(), each.has(kWideIndices) ? KL_I64 : KL_I32);
