@@ -63,15 +63,15 @@ __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shar
   const int lane = ptx::lane_index();
   const StorePipeline<Shared, kWarpgroupThreads, Shared::kStoreBuffers> pipeline{shared, warp / kWarpgroupWarps,
                                                                                  next_buffer};
-  const auto bias_at = [&](int row) { return row < tile.rows ? args.product.bias_at(0, tile.first_row + row) : 0.0F; };
+  const auto bias_at = [&](int row) { return row < tile.rows ? args.matmul.bias_at(0, tile.first_row + row) : 0.0F; };
   const float biases[2] = {bias_at(warp * kMmaRows + lane / 4), bias_at(warp * kMmaRows + lane / 4 + 8)};
   // The lane's 16-byte chunk of a token, in the 128-byte swizzle.
   const int chunk = (warp % kWarpgroupWarps * 2 + lane / 8 % 2) ^ (lane % 8);
 #pragma unroll
-  for (int first = 0; first < kTile.tokens; first += kOutputTokens) {
+  for (int first = 0; first < kTile.tokens; first += kTmaStoreTokens) {
     auto& buffer = pipeline.buffer();
 #pragma unroll
-    for (int token = 0; token < kOutputTokens; token += 16) {
+    for (int token = 0; token < kTmaStoreTokens; token += 16) {
       const auto pair = [&](int i) {
         const float* two = &acc[(first + token) / 2 + 2 * i];
         return ptx::cvt_rn_x2<Arch, T>(two[0] + biases[i % 2], two[1] + biases[i % 2]);
@@ -92,10 +92,10 @@ __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shar
   const StorePipeline<Shared, kWarpPairThreads, Shared::kStoreBuffers / 2> pipeline{shared, warp / 2, next_buffer};
 
   // Add the bias. Each lane loads one of 32 rows', and shuffles give it those of its fragments' rows.
-  if (args.product.bias != nullptr) {
+  if (args.matmul.bias != nullptr) {
 #pragma unroll
     for (int first = 0; first < kTile.rows; first += kWarpSize) {
-      const float loaded = first + lane < tile.rows ? args.product.bias_at(0, tile.first_row + first + lane) : 0.0F;
+      const float loaded = first + lane < tile.rows ? args.matmul.bias_at(0, tile.first_row + first + lane) : 0.0F;
 #pragma unroll
       for (int i = 0; i < kWarpSize / 2; ++i) {
         const float bias = __shfl_sync(ptx::kFullMask, loaded, i / 4 * 8 + lane % 4 * 2 + i % 2);
@@ -117,7 +117,7 @@ __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shar
         const auto pair = [&](int i) { return ptx::cvt_rn_x2<Arch, T>(eight[2 * i], eight[2 * i + 1]); };
         ptx::stmatrix_x4(&of_token[((row / 8 + lane / 16) ^ (lane % 8)) * 8], {pair(0), pair(1), pair(2), pair(3)});
       }
-      pipeline.store(args, tile.first_token + pass * kTile.rows + warp / 2 * kOutputTokens, tile.first_row + first);
+      pipeline.store(args, tile.first_token + pass * kTile.rows + warp / 2 * kTmaStoreTokens, tile.first_row + first);
     }
   }
 }
@@ -172,7 +172,7 @@ __device__ __forceinline__ void epilogue_reduce(const Arguments& args, Shared& s
       for (int slice = 0; slice < kTile.k_slices; ++slice)
         total = total + ptx::ld_shared_cluster_v4(from + slice * sizeof(shared.partials[0]));
     }
-    store_output_x4<Arch>(args.product, tile, i / kVectorsPerToken, i % kVectorsPerToken * 4, total);
+    store_output_x4<Arch>(args.matmul, tile, i / kVectorsPerToken, i % kVectorsPerToken * 4, total);
   }
 }
 

@@ -23,7 +23,7 @@ class MainloopBase {
   using Accumulators = float[kTile.tokens / 2];  // A warp's 16 rows by all tokens, over 32 lanes.
 
   __device__ __forceinline__ MainloopBase(const Arguments& args, Shared& shared, int warp)
-      : args_(args.product),
+      : args_(args.matmul),
         shared_(shared),
         slice_(warp * kMmaRows / kTile.rows),
         row_(warp * kMmaRows % kTile.rows),

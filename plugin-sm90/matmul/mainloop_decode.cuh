@@ -17,8 +17,8 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
  public:
   __device__ __forceinline__ Mainloop(const Arguments& args, typename Base::Shared& shared, int warp)
       : Base(args, shared, warp),
-        decoder_(args.product, shared.small.tables, shared.small.scratch[warp]),
-        scale_rows_(args.product, 0, 1),
+        decoder_(args.matmul, shared.small.tables, shared.small.scratch[warp]),
+        scale_rows_(args.matmul, 0, 1),
         pitch_(side_uses_cp_async<W, X>(args) ? Layout::kPitch : Layout::kTmaPitch),
         lane_releases_packed_(ptx::lane_index() == 0 || side_uses_cp_async<W, X>(args)) {}
 

@@ -56,7 +56,7 @@ __device__ __forceinline__ void tma_load_k_tiles(const Arguments& args, TilesSha
     [[maybe_unused]] const int row = static_cast<int>(tile.first_row);
     const int column = k_tile * Operands::kColumnsPerKTile;
     const int map = tile.tokens < kTile.tokens ? 1 : 0;
-    ptx::mbarrier_arrive_expect_tx(full, args.stage_bytes[map]);
+    ptx::mbarrier_arrive_expect_tx(full, args.expect_tx_bytes[map]);
 
     // The weights go after the tokens.
     if constexpr (kIsSame<W, Transposed>) {
@@ -69,7 +69,7 @@ __device__ __forceinline__ void tma_load_k_tiles(const Arguments& args, TilesSha
 
     // With multicast, each block loads half of the tokens for both.
     if (uses_wgmma(kTile) && args.multicast_x) {
-      const int first = static_cast<int>(ptx::cluster_ctarank()) * args.box_tokens[map];
+      const int first = static_cast<int>(ptx::cluster_ctarank()) * args.tma_box_tokens[map];
       ptx::tma_load_multicast(rows[first], args.x[map], {0, token + first, column}, full);
       return;
     }
@@ -112,12 +112,12 @@ __device__ __forceinline__ void cp_async_packed(const Arguments& args, TilesShar
   constexpr u32 kThreads = kCopyTeamThreads<W, X, kTile>;
   constexpr int kTeams = kCopyThreads / kThreads;
   const u32 member = kTeams > 1 ? thread % kThreads : thread;
-  const u8* const codes = args.product.w.part<u8>(kCodes);
-  const auto pitch = static_cast<u32>(args.product.w_pitch);
+  const u8* const codes = args.matmul.w.part<u8>(kCodes);
+  const auto pitch = static_cast<u32>(args.matmul.w_pitch);
   const u32 period_bytes = kPeriod * pitch;  // In global memory.
-  const u8* const end = codes + args.product.w.rows * args.product.w_pitch;
+  const u8* const end = codes + args.matmul.w.rows * args.matmul.w_pitch;
   const auto fill = [&](const WorkTile& tile, int slice, int stage, int step) {
-    const u8* first = codes + tile.first_weight_row(args.product) * pitch + step * Layout::kStepBytes;
+    const u8* first = codes + tile.first_weight_row(args.matmul) * pitch + step * Layout::kStepBytes;
     const bool is_inside = end - first >= i64{kTile.rows - 1} * pitch + Layout::kPitch;
     const auto copy_slot = [&](u32 slot, bool skips_bounds) {
       const u32 row = slot / Layout::kChunks;
@@ -162,7 +162,7 @@ template <class Arch, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void cp_async_scales(const Arguments& args, Shared& shared, int thread) {
   constexpr int kScales = kTile.tokens + kTile.rows;
   constexpr int kPerThread = divide_up(kScales, kCopyThreads);
-  const MatmulArguments& matmul = args.product;
+  const MatmulArguments& matmul = args.matmul;
   const StepRange steps(args);
   const int end = matmul.scale_per_k_tile ? steps.end : min(steps.first + 1, steps.end);
   auto& pipeline = shared.small.side[0];

@@ -23,7 +23,7 @@ __device__ __forceinline__ WorkTile work_tile(const Arguments& args, u32 item) {
     token_tile = group * args.group_tiles + in_group - row_tile * width;
   }
   const int row = static_cast<int>(args.multicast_x ? 2 * row_tile + ptx::cluster_ctarank() : row_tile) * kTile.rows;
-  return {args.product, token_tile, kTile.tokens, row, static_cast<int>(args.product.rows) - row};
+  return {args.matmul, token_tile, kTile.tokens, row, static_cast<int>(args.matmul.rows) - row};
 }
 
 // The steps along K that split-K gives this block. Its K slices take them round-robin.

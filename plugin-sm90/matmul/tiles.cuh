@@ -29,7 +29,7 @@ __device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X,
   mainloop.prefetch(work_tile<kTile>(args, item));
   if constexpr (Shared::Operands::kDecodes) {
     if constexpr (W::kTableSize > 0) {
-      Decoder<Arch, W, X>::fill_tables(args.product.w, shared.small.tables, kConsumerThreads);
+      Decoder<Arch, W, X>::fill_tables(args.matmul.w, shared.small.tables, kConsumerThreads);
       ptx::bar_sync<kConsumerThreads>(kConsumerBarrier);
     }
   }
@@ -49,7 +49,7 @@ __device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X,
     }
     if constexpr (can_tma_store(kTile)) {
       if (item + args.clusters < args.items) mainloop.prefetch(work_tile<kTile>(args, item + args.clusters));
-      if (Shared::Operands::kScaled ? args.product.y_dtype == F16::kDtype : kIsSame<X, F16>) {
+      if (Shared::Operands::kScaled ? args.matmul.y_dtype == F16::kDtype : kIsSame<X, F16>) {
         epilogue_tma<Arch, F16, kTile>(args, shared, tile, warp, acc, next_buffer);
       } else {
         epilogue_tma<Arch, Bf16, kTile>(args, shared, tile, warp, acc, next_buffer);
@@ -83,7 +83,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
 
   // Prefetch the tensor maps, each by the thread that will use it.
   if (threadIdx.x == kConsumerWarps * kWarpSize)
-    ptx::prefetch_tensormap(args.x[args.product.tokens < kTile.tokens ? 1 : 0]);
+    ptx::prefetch_tensormap(args.x[args.matmul.tokens < kTile.tokens ? 1 : 0]);
   if (threadIdx.x == (kConsumerWarps + 1) * kWarpSize && args.tma_loads_w) ptx::prefetch_tensormap(args.w);
 
   // Initialize the mbarriers: the main pipelines' from warp 0 on, and the side pipelines' from warp 2 on. A multicast
@@ -99,8 +99,8 @@ __device__ __forceinline__ void run(const Arguments& args) {
   if (args.multicast_x) ptx::cluster_sync_relaxed();  // A multicast signals the other block's mbarriers too.
 
   // PDL: ready weights may be loaded while the previous kernel runs. Each role waits again before it touches x or y.
-  if (!args.product.weights_ready) ptx::griddep_wait<Arch>();
-  if (args.product.tile_list != nullptr && work_tile<kTile>(args, ptx::cluster_id()).tokens == 0) return;
+  if (!args.matmul.weights_ready) ptx::griddep_wait<Arch>();
+  if (args.matmul.tile_list != nullptr && work_tile<kTile>(args, ptx::cluster_id()).tokens == 0) return;
 
   // Consumer warps, then producer warps.
   if (const int warp = ptx::warp_index(); warp < kConsumerWarps) {

@@ -8,7 +8,7 @@ namespace kernlet::plugin {
 // All that is decided beside the kernel.
 struct MatmulPlan {
   Route route;
-  // By whether the batch, and whether the panel, is a shorter last one.
+  // The indices say whether the batch, and whether the panel, is a shorter last one.
   Schedule schedules[2][2] = {};
   // Each helper kernel is set only if the route needs it.
   uint32_t list_tiles = 0;

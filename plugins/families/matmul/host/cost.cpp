@@ -29,7 +29,7 @@ double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem,
   constexpr double kCyclesToLaunch = 540;
   constexpr double kCyclesToStartBlock = 1010;
   constexpr double kCyclesBetweenWaves = 5000;  // Only the widest blocks pay it, with a scale for each run.
-  constexpr double kCyclesPerTurn = 940;
+  constexpr double kCyclesPerRound = 940;
   constexpr double kCyclesPerSlab = 24;  // Per k-tile. Each token adds one more.
   const kernels::MatmulTile& tile = kernel.tile;
   const Grid grid = grid_of(kernel, problem, tokens, rows);
@@ -37,12 +37,13 @@ double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem,
   const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(kernel)));
   const auto slabs = static_cast<double>(divide_up<i64>(divide_up(rows, grid.row_blocks), kernels::kMmaRows));
   const auto own_tokens = static_cast<double>(std::min<i64>(tokens, tile.tokens));
-  const i64 turn_columns = i64{tile.columns_per_step} * tile.warps;
-  const double k_tiles = static_cast<double>(blocks_each * turn_columns) / kernels::kKTileColumns;
-  const double turn = waves * kCyclesPerTurn + k_tiles * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
+  const i64 round_columns = i64{tile.columns_per_step} * tile.warps;
+  const double k_tiles = static_cast<double>(blocks_each * round_columns) / kernels::kKTileColumns;
+  const double round_cycles =
+      waves * kCyclesPerRound + k_tiles * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
   const double streaming = static_cast<double>(rows * problem.whole.w_pitch) /
                            (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
-  const double looping = static_cast<double>(divide_up(problem.whole.columns, turn_columns)) * turn;
+  const double looping = static_cast<double>(divide_up(problem.whole.columns, round_columns)) * round_cycles;
   const bool scales_too_often = kernel.span < kernels::kKTileColumns && !problem.whole.scale_per_run;
   const double between = kernel.span < kernels::kKTileColumns && tile.warps > 8 ? (waves - 1) * kCyclesBetweenWaves : 0;
   const double starting = waves * (kCyclesToStartBlock + own_tokens * tile.rows) + between;
@@ -88,10 +89,10 @@ class Estimate {
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
     const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(tile_);
     const double decoding = step_k_tiles * kernel.decode_cycles;
-    products_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken;
-    if (is_wgmma && a.scale_per_k_tile && !kernel.scales_by_token)
-      products_ = products_ * kFactorOfStagedScales + kCyclesToStageScales;
-    issuing_ = groups * decoding + products_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
+    mma_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken;
+    if (is_wgmma && a.scale_per_k_tile && !kernel.swaps_operands)
+      mma_ = mma_ * kFactorOfStagedScales + kCyclesToStageScales;
+    issuing_ = groups * decoding + mma_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
     waiting_ = decoding * kWaitingPerDecoding;
 
     const double k_tiles = static_cast<double>(a.columns * problem.value_bytes()) / kernels::kKTileBytes;
@@ -129,8 +130,8 @@ class Estimate {
     const i64 own_steps = divide_up<i64>(steps_, split.blocks);
     const auto steps = static_cast<double>(std::max(divide_up(tiles_ * split.blocks, usable), waves) * own_steps);
     const auto rounds = static_cast<double>(waves * divide_up<i64>(own_steps, tile_.k_slices));
-    return overlapped({steps * products_, steps * issuing_ + rounds * waiting_, steps * loading_, streaming_}) +
-           ends(split, static_cast<double>(waves));
+    return overlapped({steps * mma_, steps * issuing_ + rounds * waiting_, steps * loading_, streaming_}) +
+           prologue_and_epilogue(split, static_cast<double>(waves));
   }
 
  private:
@@ -161,7 +162,7 @@ class Estimate {
   }
 
   // The prologues and epilogues of all waves.
-  [[nodiscard]] double ends(const Split& split, double waves) const {
+  [[nodiscard]] double prologue_and_epilogue(const Split& split, double waves) const {
     if (tma_store_ && split.blocks == 1) return kCyclesToStartPersistent + waves * outputs_ / kTmaOutputsPerCycle;
     const double start = kCyclesToStartBlock + (has_table_ ? kCyclesToFillTable : 0) + tile_.warps * kCyclesToStartWarp;
     const double reduction = kReductionCycles + split.blocks * kReductionCyclesPerBlock;
@@ -179,7 +180,7 @@ class Estimate {
   i64 tiles_;
   double outputs_;
   // The cycles of one step: on the tensor cores, issuing instructions, waiting for the decoder, and loading.
-  double products_;
+  double mma_;
   double issuing_;
   double waiting_;
   double loading_;

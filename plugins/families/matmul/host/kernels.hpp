@@ -16,14 +16,14 @@ enum class MatmulKind : u8 {
   kTiles,      // Fed by TMA, in clusters that can split K.
 };
 
-// The weights of a kernel: its formats as they are stored, or plain values in one orientation or either.
-enum class Takes : u8 { kStored, kPlain, kTransposed, kEither };
+// The weights that a kernel takes: packed in one of its formats, or plain values in one orientation or either.
+enum class Takes : u8 { kPacked, kPlain, kTransposed, kEither };
 
 struct MatmulKernel : KernelInfo {
   kernels::MatmulTile tile;
   MatmulKind kind = MatmulKind::kGeneral;
-  Takes weights = Takes::kStored;
-  bool scales_by_token = false;  // A scale for each k-tile then costs nothing.
+  Takes weights = Takes::kPacked;
+  bool swaps_operands = false;  // The tokens are wgmma's A operand, so a scale for each k-tile costs nothing.
   bool fills_pair_table = false;
   int span = 0;           // The columns that share a scale in matmul_few_rows.
   int tma_pitch = 0;      // The bytes of a row in a step of packed weights, as TMA leaves them.
@@ -83,7 +83,7 @@ constexpr MatmulKernel matmul_tiles() {
   MatmulKernel kernel = tiled<W, X, kTile>(MatmulKind::kTiles, sizeof(kernels::TilesShared<W, X, kTile>));
   if constexpr (std::is_same_v<W, kernels::Fp8Blocks>) {
     kernel.accepts = W::template accepts<kTile>;
-    kernel.scales_by_token = true;
+    kernel.swaps_operands = true;
   }
   if (std::is_same_v<W, RowInt8>) kernel.most_columns = kernels::kMostInt32Columns;
   return kernel;

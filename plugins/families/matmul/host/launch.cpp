@@ -8,14 +8,15 @@ namespace {
 using kernels::MatmulArguments;
 using kernels::TilesArguments;
 
-bool writes_fours(const MatmulArguments& a) {
+// Whether y is aligned for stores of four values.
+bool can_store_vectors(const MatmulArguments& a) {
   return a.y_stride % 4 == 0 && (a.y_dtype == KL_F32 ? is_aligned(a.y, 16) : is_aligned(a.y, 8));
 }
 
-// The map for full tiles of tokens, and the one for the others, as far as there are such tiles.
+// Encodes the tensor map for full tiles of tokens and the one for the others, where there are such tiles.
 void encode_x_maps(const Backend& backend, const MatmulKernel& kernel, const MatmulProblem& problem,
                    TilesArguments& a) {
-  const MatmulArguments& part = a.product;
+  const MatmulArguments& part = a.matmul;
   const i64 size = problem.value_bytes();
   const TmaMatrices x{
       .data = part.x, .value_bytes = size, .rows = part.tokens, .columns = part.columns, .pitch = part.x_stride * size};
@@ -24,8 +25,8 @@ void encode_x_maps(const Backend& backend, const MatmulKernel& kernel, const Mat
     const int own = static_cast<int>(a.multicast_x ? round_up<i64>(divide_up<i64>(tokens, 2), 8) : tokens);
     const int x_rows = own * (a.multicast_x ? 2 : kernels::k_tiles_per_stage(kernel.tile));
     a.x[which] = backend.encode_tensor_map(x, {.rows = own});
-    a.box_tokens[which] = own;
-    a.stage_bytes[which] = (x_rows + (problem.is_decoded_by(kernel) ? 0 : kernel.tile.rows)) * kernels::kKTileBytes;
+    a.tma_box_tokens[which] = own;
+    a.expect_tx_bytes[which] = (x_rows + (problem.is_decoded_by(kernel) ? 0 : kernel.tile.rows)) * kernels::kKTileBytes;
   };
   const i64 longest = std::min<i64>(kernel.tile.tokens, part.tokens);
   if (longest == kernel.tile.tokens) encode(0, longest);
@@ -33,7 +34,7 @@ void encode_x_maps(const Backend& backend, const MatmulKernel& kernel, const Mat
 }
 
 void encode_w_map(const Backend& backend, const MatmulKernel& kernel, const MatmulProblem& problem, TilesArguments& a) {
-  const MatmulArguments& part = a.product;
+  const MatmulArguments& part = a.matmul;
   TmaMatrices w{.data = part.w.parts[kCodes],
                 .value_bytes = problem.value_bytes(),
                 .count = part.experts,
@@ -67,9 +68,9 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
   if (token_tiles * row_tiles * cluster > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
 
   TilesArguments a{};
-  a.product = part;
-  a.product.writes_fours = writes_fours(part);
-  a.product.slab_has_one_scale =
+  a.matmul = part;
+  a.matmul.vector_stores = can_store_vectors(part);
+  a.matmul.slab_has_one_scale =
       part.scale_per_k_tile && (part.w_scales.block_rows | part.w_scales.first_row) % kernels::kMmaRows == 0;
   a.token_tiles = static_cast<u32>(token_tiles);
   // The empty tiles of a list are its last, and so start last.
@@ -89,7 +90,7 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
   if (a.tma_store) {
     a.y = backend.encode_tensor_map(
         {.data = part.y, .value_bytes = 2, .rows = part.tokens, .columns = part.rows, .pitch = 2 * part.y_stride},
-        {.rows = kernels::kOutputTokens});
+        {.rows = kernels::kTmaStoreTokens});
   }
   // Unless the weights are ready the kernel waits before it reads anything, so it may use PDL after any helper kernel.
   const bool follows_helper =
@@ -100,9 +101,9 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
 
 }  // namespace
 
-Grid share_out(const MatmulKernel& kernel, const MatmulProblem& problem, MatmulArguments& part) {
+Grid set_grid(const MatmulKernel& kernel, const MatmulProblem& problem, MatmulArguments& part) {
   const Grid grid = grid_of(kernel, problem, part.tokens, part.rows);
-  part.writes_fours = writes_fours(part);
+  part.vector_stores = can_store_vectors(part);
   part.token_blocks = static_cast<u32>(grid.token_blocks);
   part.block_rows = kernel.tile.rows;
   if (kernel.kind != MatmulKind::kFewRows) return grid;
@@ -111,15 +112,15 @@ Grid share_out(const MatmulKernel& kernel, const MatmulProblem& problem, MatmulA
   return grid;
 }
 
-void launch_product(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
-                    const Schedule& schedule, const MatmulArguments& part) {
+void launch_matmul(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
+                   const Schedule& schedule, const MatmulArguments& part) {
   const auto& kernel = backend.kernel<MatmulKernel>(index);
   if (kernel.kind == MatmulKind::kTiles) {
     launch_tiles(backend, job, index, problem, schedule, part);
     return;
   }
   MatmulArguments a = part;
-  const Grid grid = share_out(kernel, problem, a);
+  const Grid grid = set_grid(kernel, problem, a);
   // Among these kernels, only matmul_few_rows has a PDL wait.
   backend.launch(index, grid.token_blocks * grid.row_blocks, &a, job.stream(),
                  {.use_pdl = kernel.kind == MatmulKind::kFewRows && a.weights_ready});

@@ -5,12 +5,12 @@
 
 namespace kernlet::plugin {
 
-// For the kernels without clusters, whose blocks each take one tile. Sets the arguments that say which.
-Grid share_out(const MatmulKernel& kernel, const MatmulProblem& problem, kernels::MatmulArguments& part);
+// Returns the grid of a kernel without clusters, and sets the arguments that tell each block its tile.
+Grid set_grid(const MatmulKernel& kernel, const MatmulProblem& problem, kernels::MatmulArguments& part);
 
 // `part` is the whole problem, or a batch and a panel of it.
-void launch_product(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
-                    const Schedule& schedule, const kernels::MatmulArguments& part);
+void launch_matmul(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
+                   const Schedule& schedule, const kernels::MatmulArguments& part);
 
 // Queues list_tiles, which lists the experts' tiles of these tokens at the start of the scratch.
 const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uint32_t index,

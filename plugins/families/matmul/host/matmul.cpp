@@ -44,7 +44,7 @@ class MatmulRun {
     const Route& route = plan_.route;
     const int batch = part.tokens < route.batch_tokens ? 1 : 0;
     const int panel = part.rows < route.panel_rows || part.experts < route.panel_experts ? 1 : 0;
-    launch_product(backend_, job_, index_, problem_, plan_.schedules[batch][panel], part);
+    launch_matmul(backend_, job_, index_, problem_, plan_.schedules[batch][panel], part);
   }
 
   // A thread of align_rows copies a chunk of 16 bytes.
@@ -154,13 +154,13 @@ void add_outliers(Backend& backend, const Job& job, const kl_choice& choice) {
   const auto& kernel = backend.kernel<MatmulKernel>(choice.kernel);
   const MatmulProblem problem(backend, job);
   kernels::OutlierArguments a{
-      .product = problem.whole, .outliers = job.data<const u32>(op::AddOutliers::kOutliers), .x_dtype = problem.x_type};
-  a.product.accumulates = true;
+      .matmul = problem.whole, .outliers = job.data<const u32>(op::AddOutliers::kOutliers), .x_dtype = problem.x_type};
+  a.matmul.accumulates = true;
   if (problem.has_experts()) {
-    a.product.tile_list = launch_tile_list(backend, job, state_of<OutlierPlan>(choice).list_tiles, problem, 0,
-                                           a.product.tokens, kernel.tile.tokens);
+    a.matmul.tile_list = launch_tile_list(backend, job, state_of<OutlierPlan>(choice).list_tiles, problem, 0,
+                                          a.matmul.tokens, kernel.tile.tokens);
   }
-  const Grid grid = share_out(kernel, problem, a.product);
+  const Grid grid = set_grid(kernel, problem, a.matmul);
   backend.launch(choice.kernel, grid.token_blocks * grid.row_blocks, &a, job.stream(),
                  {.use_pdl = !problem.has_experts()});
 }

@@ -100,7 +100,7 @@ i64 MatmulProblem::token_tiles(i64 tokens, int tile_tokens) const {
 Grid grid_of(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows) {
   const Grid grid{problem.token_tiles(tokens, kernel.tile.tokens), divide_up<i64>(rows, kernel.tile.rows)};
   if (kernel.kind != MatmulKind::kFewRows) return grid;
-  // Whole waves of blocks, so that every multiprocessor streams the same number of rows.
+  // The grid is whole waves of blocks, so that every multiprocessor streams the same number of rows.
   const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
   return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kMmaRows))};
 }

@@ -13,7 +13,7 @@ struct MatmulProblem {
   // Whether both operands are 8-bit codes.
   [[nodiscard]] bool is_scaled() const { return !is_float_dtype(x_type); }
   [[nodiscard]] bool is_decoded_by(const MatmulKernel& kernel) const {
-    return kernel.weights == Takes::kStored && !is_scaled();
+    return kernel.weights == Takes::kPacked && !is_scaled();
   }
   [[nodiscard]] i64 value_bytes() const { return is_scaled() ? 1 : bytes_of(x_type); }
   // The mainloop iterations that a tiled kernel takes for all of K.

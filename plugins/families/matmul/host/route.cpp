@@ -25,7 +25,7 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
   if (kernel.kind != MatmulKind::kGeneral && a.columns == 0) return false;
   if (problem.forced_split_k > most_split_k(kernel, problem)) return false;
   if (kernel.weights == Takes::kEither) return true;
-  if (kernel.weights != Takes::kStored) {
+  if (kernel.weights != Takes::kPacked) {
     const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type;
     return !has_other_type && a.transposed == (kernel.weights == Takes::kTransposed);
   }
@@ -43,7 +43,7 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
 bool needs_panels(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   if (problem.is_decoded_by(kernel)) return false;
-  if (kernel.weights != Takes::kStored && a.w.format != kDenseFormat) return true;
+  if (kernel.weights != Takes::kPacked && a.w.format != kDenseFormat) return true;
   return kernel.kind != MatmulKind::kGeneral && !suits_tma(a.w.parts[kCodes], a.w_pitch);
 }
 

@@ -62,7 +62,7 @@ struct MatmulArguments {
   int w_dtype;  // The type of plain weights.
   bool transposed;
   bool accumulates;    // The result is added to y.
-  bool writes_fours;   // y is aligned for stores of four values.
+  bool vector_stores;  // y is aligned for stores of four values.
   bool weights_ready;  // No unfinished kernel writes w or the tile list, so both may be read before the PDL wait.
 
   // The tile list is null without experts. With it, `w` and the bias hold `experts` experts, from `first_expert` on.
@@ -100,7 +100,7 @@ struct MatmulArguments {
 };
 
 struct OutlierArguments {
-  MatmulArguments product;
+  MatmulArguments matmul;
   const u32* outliers;  // A bit for each column.
   int x_dtype;
 };

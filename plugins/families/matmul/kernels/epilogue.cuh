@@ -36,7 +36,7 @@ __device__ __forceinline__ void store_transposed(float (*tokens)[kLength], int f
 template <class Arch>
 __device__ __forceinline__ void store_output_x4(const MatmulArguments& args, const WorkTile& tile, int token, int row,
                                                 float4 acc) {
-  if (!args.writes_fours || row + 4 > tile.rows) {
+  if (!args.vector_stores || row + 4 > tile.rows) {
 #pragma unroll 1
     for (int each = row; each < min(row + 4, tile.rows); ++each, acc = {acc.y, acc.z, acc.w, 0})
       tile.store_output(args, token, each, acc.x);

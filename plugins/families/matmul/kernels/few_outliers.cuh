@@ -17,7 +17,7 @@ using Arguments = OutlierArguments;
 class ColumnList {
  public:
   __device__ __forceinline__ explicit ColumnList(const Arguments& args)
-      : words_(args.outliers), word_count_(static_cast<int>(divide_up<i64>(args.product.columns, kRunLength))) {}
+      : words_(args.outliers), word_count_(static_cast<int>(divide_up<i64>(args.matmul.columns, kRunLength))) {}
 
   // Gives the next columns to the first lanes, and returns how many. The other lanes get column 0.
   __device__ __forceinline__ int take(int most, u32& column) {
@@ -49,7 +49,7 @@ class ColumnList {
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& outlier_args) {
   static_assert(kTile.rows == kTile.threads() && kTile.tokens <= kWarpSize, "a lane holds a token's values");
-  const MatmulArguments& args = outlier_args.product;
+  const MatmulArguments& args = outlier_args.matmul;
   const WorkTile tile = WorkTile::of_block(args, blockIdx.x, kTile.tokens);
   if (tile.tokens == 0) return;
   const int row = min(static_cast<int>(threadIdx.x), tile.rows - 1);

@@ -27,7 +27,7 @@ struct Shared {
 template <MatmulTile kTile>
 __device__ __forceinline__ void gather(const Arguments& outlier_args, const WorkTile& tile, i64 column, bool exists,
                                        Shared<kTile>& shared) {
-  const MatmulArguments& args = outlier_args.product;
+  const MatmulArguments& args = outlier_args.matmul;
   const int own = threadIdx.x % kColumnsAtOnce;
   constexpr int kAtOnce = kTile.threads() / kColumnsAtOnce;
 #pragma unroll
@@ -50,7 +50,7 @@ __device__ __forceinline__ void run(const Arguments& outlier_args) {
   static_assert(kTile.rows == 4 * kWarpSize, "a warp covers the tile's rows");
   constexpr int kTokens = kTile.tokens / kTile.warps;
   __shared__ Shared<kTile> shared;
-  const MatmulArguments& args = outlier_args.product;
+  const MatmulArguments& args = outlier_args.matmul;
   const WorkTile tile = WorkTile::of_block(args, blockIdx.x, kTile.tokens);
   if (tile.tokens == 0) return;
   const int row = ptx::lane_index() * 4;

@@ -5,7 +5,7 @@
 
 namespace kernlet::kernels {
 
-constexpr int kOutputTokens = 32;  // The tokens of one TMA store.
+constexpr int kTmaStoreTokens = 32;  // The tokens of one TMA store.
 
 // A cluster takes one work item at a time. With split-K that is one tile, whose K its blocks share. With multicast it
 // is two tiles of the same tokens and neighbouring rows.
@@ -14,7 +14,7 @@ struct TilesArguments {
   TensorMap x[2];
   TensorMap w;
   TensorMap y;
-  MatmulArguments product;
+  MatmulArguments matmul;
   u32 token_tiles;
   // Work items are rasterized in groups, for reuse in the L2 cache. A group is this many tiles of tokens, which vary
   // fastest, by all tiles of rows.
@@ -24,9 +24,9 @@ struct TilesArguments {
   u32 clusters;  // With `tma_store` the kernel is persistent, and there may be fewer clusters than work items.
   u32 split_k;   // The blocks that share a tile's K.
 
-  u32 stage_bytes[2];  // The bytes that a stage's full mbarrier expects, with each tensor map of x.
-  int box_tokens[2];   // The tokens of each map's TMA box.
-  int steps;           // In all of K.
+  u32 expect_tx_bytes[2];  // The bytes that a stage's full mbarrier expects, with each tensor map of x.
+  int tma_box_tokens[2];   // The tokens of each map's TMA box.
+  int steps;               // In all of K.
   int steps_per_split;
   bool reads_w_once;  // There is one tile of tokens, so the L2 cache need not keep the weights.
   bool multicast_x;
@@ -55,7 +55,7 @@ struct TilesShared {
     u8 rows[kTile.tokens * k_tiles_per_stage(kTile) + (Operands::kDecodes ? 0 : kTile.rows)][kKTileBytes];
   };
   using PackedStage = typename Layout::Stage[Operands::kDecodes ? kTile.rows / kMmaRows : 1];
-  using StoreBuffer = u16[kOutputTokens][kWgmmaRows];
+  using StoreBuffer = u16[kTmaStoreTokens][kWgmmaRows];
 
   // What the partial sums do not overwrite.
   struct Small {
@@ -83,7 +83,7 @@ struct TilesShared {
   static constexpr int kLeft = kRoom - (Operands::kDecodes ? kPackedStages * kPackedBytes : 0);
   static constexpr int kStages = greater(2, lesser(kTile.stages, (kLeft - 2 * kStoreBytes) / kStageBytes));
   static constexpr int kStoreBuffers =
-      greater(2, lesser(kTile.tokens / kOutputTokens, (kLeft - kStages * kStageBytes) / greater(kStoreBytes, 1)));
+      greater(2, lesser(kTile.tokens / kTmaStoreTokens, (kLeft - kStages * kStageBytes) / greater(kStoreBytes, 1)));
 
   struct Buffers {
     union {
