@@ -31,7 +31,8 @@ class Repetition:
         self._dtype, self._device = x.dtype, x.device
         self._parts = [part.data_ptr() for part in parts.values()]
         (_, self._codes), *self._side_parts = zip(parts, self._parts, strict=True)
-        self._bias, self._bias_dtype = (None, None) if bias is None else (bias.data_ptr(), bias.dtype)
+        self._bias = None if bias is None else bias.data_ptr()
+        self._bias_dtype = None if bias is None else bias.dtype
 
     def run(self, x: Tensor, parameters: dict[str, Any]) -> Tensor | None:
         """Returns the product for an `x` of the plan's shape, or None if anything else has changed."""
