@@ -15,28 +15,28 @@ namespace kernlet::kernels::spmm_tiles {
 using Arguments = PanelArguments;
 
 // `visit` gets the first row and column of each of the block's tiles.
-template <SparseTile kTile, class Visit>
+template <PanelTile kTile, class Visit>
 __device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& visit) {
 #pragma unroll 1
   for (u32 index = ptx::cluster_id(); index < a.row_tiles * a.column_tiles; index += a.clusters) {
     const TileIndex tile(a, index);
-    visit(static_cast<int>(multicasts_b(kTile) ? 2 * tile.row + ptx::cluster_ctarank() : tile.row) * kTile.rows,
-          static_cast<int>(tile.column) * kTile.tokens);
+    visit(static_cast<int>(multicasts_b(kTile) ? 2 * tile.row + ptx::cluster_ctarank() : tile.row) * kTile.a_rows,
+          static_cast<int>(tile.column) * kTile.b_rows);
   }
 }
 
 // One producer thread runs this for each operand. `map` is a PanelMap.
-template <class A, class B, SparseTile kTile>
+template <class A, class B, PanelTile kTile>
 __device__ __forceinline__ void produce(const Arguments& a, PanelShared<A, B, kTile>& shared, int map) {
   using Stage = PanelStage<A, B, kTile>;
   PipelineState<kTile.stages> state;
   for_each_tile<kTile>(a, [&](int row, int column) {
 #pragma unroll 1
-    for (int step = 0; step < round_up(a.steps, kTile.depth); ++step, state.advance()) {
+    for (int step = 0; step < round_up(a.k_tiles, kTile.k_tiles_per_group); ++step, state.advance()) {
       state.producer_acquire(shared.barriers[0]);
       Stage& stage = shared.stages[state.stage];
       u64& full = shared.barriers[0].full[state.stage];
-      ptx::mbarrier_arrive_expect_tx(full, map == kMapOfA   ? kTile.rows * Stage::kRowBytes
+      ptx::mbarrier_arrive_expect_tx(full, map == kMapOfA   ? kTile.a_rows * Stage::kRowBytes
                                            : map == kMapOfB ? sizeof(stage.b)
                                                             : Stage::kMetadataBytes);
       if (map == kMapOfA) {
@@ -45,7 +45,7 @@ __device__ __forceinline__ void produce(const Arguments& a, PanelShared<A, B, kT
         ptx::tma_load(stage.metadata(0), a.maps[kMapOfMetadata], {0, row / kMmaRows, step * Stage::kMetadataWords},
                       full);
       } else if constexpr (multicasts_b(kTile)) {
-        const int half = static_cast<int>(ptx::cluster_ctarank()) * kTile.tokens / 2;
+        const int half = static_cast<int>(ptx::cluster_ctarank()) * kTile.b_rows / 2;
         ptx::tma_load_multicast(stage.b + half * kKTileBytes, a.maps[kMapOfB], {0, column + half, step * kKTileBytes},
                                 full);
       } else {
@@ -55,7 +55,7 @@ __device__ __forceinline__ void produce(const Arguments& a, PanelShared<A, B, kT
   });
 }
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, PanelTile kTile>
 class Consumer {
  public:
   __device__ __forceinline__ Consumer(const Arguments& a, PanelShared<A, B, kTile>& shared, int warp)
@@ -71,12 +71,12 @@ class Consumer {
       // Epilogue.
 #pragma unroll
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-        panel_epilogue<Arch, B, kTile.tokens>(
+        panel_epilogue<Arch, B, kTile.b_rows>(
             a_, shared_.staging[warp_], row + own_row(m_tile), column, [&](int i) { return acc[m_tile][i]; }, fault_);
       }
       if (__all_sync(ptx::kFullMask, is_metadata_valid_ ? 1 : 0) != 0) return;
       for (int m_tile = 0; m_tile < kMTiles; ++m_tile)
-        find_faulty_metadata(a_, row + own_row(m_tile), column, kTile.tokens, fault_);
+        find_faulty_metadata(a_, row + own_row(m_tile), column, kTile.b_rows, fault_);
       is_metadata_valid_ = true;
     });
     report_if_any(a_.report, fault_);
@@ -85,8 +85,8 @@ class Consumer {
  private:
   using Stage = PanelStage<A, B, kTile>;
   using Acc = AccumulatorOf<B, B>;
-  static constexpr int kMTiles = kTile.rows / kMmaRows / (kTile.warps - kProducerWarps);
-  using Accumulators = Acc[kMTiles][kTile.tokens / 2];
+  static constexpr int kMTiles = kTile.a_rows / kMmaRows / (kTile.warps - kProducerWarps);
+  using Accumulators = Acc[kMTiles][kTile.b_rows / 2];
   using Metadata = u32[kMTiles][2];
 
   [[nodiscard]] __device__ __forceinline__ int group_row(int m_tile) const {
@@ -134,7 +134,7 @@ class Consumer {
   {
     int last = 0;
 #pragma unroll 1
-    for (int step = 0; step < a_.steps; ++step, state_.advance()) {
+    for (int step = 0; step < a_.k_tiles; ++step, state_.advance()) {
       state_.consumer_wait(shared_.barriers[0]);
       ptx::wgmma_fence();
       issue_wgmmas<kASign, kBSign>(acc, shared_.stages[state_.stage], {});
@@ -154,15 +154,15 @@ class Consumer {
   __device__ __forceinline__ void mainloop(Accumulators& acc)
     requires Stage::kIsSparse
   {
-    static_assert(kTile.stages % kTile.depth == 0, "a group's stages must not wrap around the pipeline");
+    static_assert(kTile.stages % kTile.k_tiles_per_group == 0, "a group's stages must not wrap around the pipeline");
 #pragma unroll 1
-    for (int step = 0; step < a_.steps; step += kTile.depth) {
+    for (int step = 0; step < a_.k_tiles; step += kTile.k_tiles_per_group) {
       const int first = state_.stage;
-      Metadata metadata[kTile.depth];
+      Metadata metadata[kTile.k_tiles_per_group];
 #pragma unroll
-      for (int i = 0; i < kTile.depth; ++i) {
+      for (int i = 0; i < kTile.k_tiles_per_group; ++i) {
         state_.consumer_wait(shared_.barriers[0]);
-        state_.advance(i + 1 == kTile.depth);
+        state_.advance(i + 1 == kTile.k_tiles_per_group);
         bool is_metadata_valid = true;
 #pragma unroll
         for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
@@ -170,16 +170,17 @@ class Consumer {
           metadata[i][m_tile][0] = own.x;
           metadata[i][m_tile][1] = own.y;
         }
-        is_metadata_valid_ &= is_metadata_valid || (i > 0 && step + i >= a_.steps);
+        is_metadata_valid_ &= is_metadata_valid || (i > 0 && step + i >= a_.k_tiles);
       }
       ptx::fence_operand(metadata);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kTile.depth; ++i) issue_wgmmas<kASign, kBSign>(acc, shared_.stages[first + i], metadata[i]);
+      for (int i = 0; i < kTile.k_tiles_per_group; ++i)
+        issue_wgmmas<kASign, kBSign>(acc, shared_.stages[first + i], metadata[i]);
       ptx::wgmma_commit_group();
       ptx::wgmma_wait_group<0>(acc);
 #pragma unroll
-      for (int i = 0; i < kTile.depth; ++i) consumer_release(first + i);
+      for (int i = 0; i < kTile.k_tiles_per_group; ++i) consumer_release(first + i);
     }
   }
 
@@ -191,7 +192,7 @@ class Consumer {
   bool is_metadata_valid_ = true;  // For the current tile.
 };
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, PanelTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = PanelShared<A, B, kTile>;
   constexpr int kConsumerWarps = kTile.warps - kProducerWarps;

@@ -8,6 +8,7 @@ namespace {
 using compressed::chunk_count;
 
 constexpr Launch kWithPdl = {.use_pdl = true};
+// How far ahead a block of the encoder, and of the decoder, prefetches into L2.
 constexpr i64 kPrefetchedBytes = 8 << 20;
 constexpr u32 kPrefetchedChunks = 512;
 
@@ -76,7 +77,7 @@ void compress(Backend& backend, const Job& job, const kl_choice& choice) {
                                      .has_own_chunks = options.has_own_chunks};
   const uint32_t start = state_of<Prologue>(choice).kernel;
   const i64 chunks = chunk_count(a.count);
-  const i64 chunks_in_block = backend.kernel<CompressKernel>(choice.kernel).tile.depth;
+  const i64 chunks_in_block = backend.kernel<CompressKernel>(choice.kernel).tile.chunks_per_block;
   backend.launch(start, divide_up<i64>(chunks, backend.kernel(start).threads), &a, job.stream(), kWithPdl);
   backend.launch(choice.kernel, divide_up(chunks, chunks_in_block), &a, job.stream(), kWithPdl);
 }

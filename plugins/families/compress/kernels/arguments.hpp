@@ -39,11 +39,11 @@ struct TileLayout {
       round_up(compressed::most_packed_bytes(compressed::kTileLength * sizeof(T)), 16) + 16;
 };
 
-// With a `stages` of 0 the encoder has no room for rows, and reads its values where they are.
+// An encoder that does not stage its input needs room only for the bodies.
 template <class T, CompressTile kTile>
-constexpr int kTileBufferBytes = kTile.stages > 0 ? TileLayout<T>::kRowsBytes : TileLayout<T>::kBodyBytes;
+constexpr int kTileBufferBytes = kTile.stages_input ? TileLayout<T>::kRowsBytes : TileLayout<T>::kBodyBytes;
 template <class T, CompressTile kTile>
-constexpr int kBatchBufferBytes = kTile.depth * kTile.warps * kTileBufferBytes<T, kTile>;
+constexpr int kBatchBufferBytes = kTile.chunks_per_block * kTile.warps * kTileBufferBytes<T, kTile>;
 
 constexpr int kBufferTurns = 2;  // The warps that share a buffer in compress_in_turns.
 

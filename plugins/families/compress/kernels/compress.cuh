@@ -69,14 +69,14 @@ struct BatchShared {
 template <class Arch, class T, CompressTile kTile, int kTurns = 1>
 class BatchEncoder {
  public:
-  __device__ __forceinline__ BatchEncoder(const Arguments& a, BatchShared<kTile.depth>& shared)
+  __device__ __forceinline__ BatchEncoder(const Arguments& a, BatchShared<kTile.chunks_per_block>& shared)
       : a_(a),
         shared_(shared),
         warp_(ptx::warp_index()),
-        first_(shared.batch * kTile.depth),
-        chunks_(kTile.depth == 1
-                    ? 1
-                    : static_cast<int>(lesser<i64>(compressed::chunk_count(a.count) - first_, kTile.depth))) {}
+        first_(shared.batch * kTile.chunks_per_block),
+        chunks_(kTile.chunks_per_block == 1 ? 1
+                                            : static_cast<int>(lesser<i64>(compressed::chunk_count(a.count) - first_,
+                                                                           kTile.chunks_per_block))) {}
 
   // Plans and packs the warp's tiles, and leaves the bodies in shared memory. Returns the batch's bytes in warp 0.
   template <class Quantizer>
@@ -159,7 +159,7 @@ class BatchEncoder {
   // All four phases for one chunk. The look-back comes first, since the warps of a buffer pack and store in turn.
   template <class Quantizer>
   __device__ __forceinline__ void encode_in_turns(const Quantizer& quantizer) const {
-    static_assert(kTile.depth == 1 && kTile.stages == 0, "a buffer holds one body, and no rows");
+    static_assert(kTile.chunks_per_block == 1 && !kTile.stages_input, "a buffer holds one body, and no rows");
     Encoder encoder;
     const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), quantizer) : Descriptor{};
     if (ptx::lane_index() == 0) shared_.heads[0].descriptors[warp_] = descriptor.bits();
@@ -180,7 +180,7 @@ class BatchEncoder {
   }
 
  private:
-  using Encoder = TileEncoder<Arch, T, (kTile.stages > 0)>;
+  using Encoder = TileEncoder<Arch, T, kTile.stages_input>;
   using Input = typename Encoder::Input;
   using Descriptor = compressed::TileDescriptor;
 
@@ -203,7 +203,7 @@ class BatchEncoder {
   [[nodiscard]] __device__ __forceinline__ int publish_size() const {
     int bytes = 0;
 #pragma unroll
-    for (int chunk = 0; chunk < kTile.depth; ++chunk) bytes += chunk < chunks_ ? bytes_of(chunk) : 0;
+    for (int chunk = 0; chunk < kTile.chunks_per_block; ++chunk) bytes += chunk < chunks_ ? bytes_of(chunk) : 0;
     if (ptx::lane_index() == 0) DecoupledLookBack(batch_states(a_.state), shared_.batch).publish_aggregate(bytes);
     return bytes;
   }
@@ -230,7 +230,7 @@ class BatchEncoder {
   }
 
   const Arguments& a_;
-  BatchShared<kTile.depth>& shared_;
+  BatchShared<kTile.chunks_per_block>& shared_;
   int warp_;
   i64 first_;  // The batch's first chunk.
   int chunks_;
@@ -239,10 +239,10 @@ class BatchEncoder {
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.warps == compressed::kChunkTiles);
-  static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.depth>) <= Arch::kSharedBytes,
+  static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes,
                 "the batch does not fit");
-  constexpr i64 kBatchBytes = kTile.depth * compressed::kChunkLength * sizeof(T);
-  __shared__ BatchShared<kTile.depth> shared;
+  constexpr i64 kBatchBytes = kTile.chunks_per_block * compressed::kChunkLength * sizeof(T);
+  __shared__ BatchShared<kTile.chunks_per_block> shared;
 
   ptx::griddep_wait<Arch>();
 

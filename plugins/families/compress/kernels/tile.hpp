@@ -1,4 +1,5 @@
-// The shape of one compress kernel's work. vocabulary.hpp names the tiles.
+// The shape of a compress kernel's work. vocabulary.hpp names the tiles. `warps` and `blocks_per_sm` are a kernel's
+// launch bounds.
 #pragma once
 
 #include "plugins/kernels/base.hpp"
@@ -6,14 +7,10 @@
 namespace kernlet::kernels {
 
 struct CompressTile {
-  int tokens = 1;         // The most rows of x that a block takes.
-  int rows = 1;           // The most rows of weights that a block takes.
-  int columns = 1;        // What a warp takes of K in one step.
-  int warps = 8;          // In a block.
-  int stages = 1;         // Loads that each warp or thread keeps in flight.
-  int blocks_per_sm = 1;  // Blocks that must fit a multiprocessor's registers.
-  int depth = 1;          // Groups of warps that take turns along K.
-  int slabs = 2;          // The most steps of stored weights that a warp keeps in flight.
+  int chunks_per_block = 1;  // The chunks of an encoder's batch.
+  bool stages_input = true;  // The encoder copies its values to shared memory. Otherwise it reads them in place.
+  int warps = 8;
+  int blocks_per_sm = 1;
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };

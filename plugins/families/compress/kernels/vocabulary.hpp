@@ -12,8 +12,8 @@ constexpr CompressTile w4{.warps = 4};
 constexpr CompressTile w4_r4{.warps = 4, .blocks_per_sm = 4};
 constexpr CompressTile w8{.warps = 8, .blocks_per_sm = 4};
 constexpr CompressTile w8_r2{.warps = 8, .blocks_per_sm = 2};
-constexpr CompressTile w8_d2{.warps = 8, .blocks_per_sm = 4, .depth = 2};
-constexpr CompressTile w8_s0{.warps = 8, .stages = 0};
+constexpr CompressTile w8_d2{.chunks_per_block = 2, .warps = 8, .blocks_per_sm = 4};
+constexpr CompressTile w8_s0{.stages_input = false, .warps = 8};
 
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

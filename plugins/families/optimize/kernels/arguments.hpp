@@ -30,9 +30,9 @@ struct OptimizeArguments {
 };
 static_assert(sizeof(OptimizeArguments) <= 4096);
 
-// A warp takes `stages` blocks of moments, one after another.
+// The values that one thread block takes.
 KL_PORTABLE constexpr int values_in_block(const OptimizeTile& tile) {
-  return tile.warps * tile.stages * optimize::kBlock;
+  return tile.warps * tile.moment_blocks_per_warp * optimize::kBlock;
 }
 
 }  // namespace kernlet::kernels

@@ -1,4 +1,5 @@
-// The shape of one optimize kernel's work. vocabulary.hpp names the tiles.
+// The shape of the optimizer kernel's work. vocabulary.hpp names the tiles. `warps` and `blocks_per_sm` are a
+// kernel's launch bounds.
 #pragma once
 
 #include "plugins/kernels/base.hpp"
@@ -6,14 +7,9 @@
 namespace kernlet::kernels {
 
 struct OptimizeTile {
-  int tokens = 1;         // The most rows of x that a block takes.
-  int rows = 1;           // The most rows of weights that a block takes.
-  int columns = 1;        // What a warp takes of K in one step.
-  int warps = 8;          // In a block.
-  int stages = 1;         // Loads that each warp or thread keeps in flight.
-  int blocks_per_sm = 1;  // Blocks that must fit a multiprocessor's registers.
-  int depth = 1;          // Groups of warps that take turns along K.
-  int slabs = 2;          // The most steps of stored weights that a warp keeps in flight.
+  int moment_blocks_per_warp = 1;  // A warp takes this many blocks of 256 values, one after another.
+  int warps = 8;
+  int blocks_per_sm = 1;
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };

@@ -8,7 +8,7 @@
 namespace kernlet::recipe {
 
 using kernels::OptimizeTile;
-constexpr OptimizeTile w8_s8_r3{.warps = 8, .stages = 8, .blocks_per_sm = 3};
+constexpr OptimizeTile w8_s8_r3{.moment_blocks_per_warp = 8, .warps = 8, .blocks_per_sm = 3};
 
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

@@ -23,7 +23,7 @@ void choose_by_format(const Backend& backend, const Job& job, kl_choice& choice)
 void launch_items(Backend& backend, const Job& job, uint32_t index, i64 items, const void* arguments,
                   const Launch& how = {}) {
   const auto& kernel = backend.kernel<QuantizeKernel>(index);
-  const i64 blocks = std::max<i64>(1, divide_up(items, i64{kernel.threads} * kernel.tile.stages));
+  const i64 blocks = std::max<i64>(1, divide_up(items, i64{kernel.threads} * kernel.tile.items_per_thread));
   backend.launch(index, blocks, arguments, job.stream(), how);
 }
 
@@ -75,8 +75,8 @@ void quantize_inputs(Backend& backend, const Job& job, const kl_choice& choice) 
   launch_teams(backend, job, choice.kernel, a, {.use_pdl = a.outliers != nullptr && a.q.format == RowInt8::kId});
 }
 
-// The first tokens of the first piece have a launch of their own, which writes every word where the others only set
-// bits.
+// The first tokens of the first piece have a launch of their own, which overwrites the masks. Later launches only
+// set bits.
 void find_outliers(Backend& backend, const Job& job, const kl_choice& choice) {
   using Op = op::FindOutliers;
   const kl_tensor& x = job[Op::kX];
@@ -87,17 +87,17 @@ void find_outliers(Backend& backend, const Job& job, const kl_choice& choice) {
   a.outliers = job.data<u32>(Op::kOutliers);
   a.threshold = job.options<Op>().outlier_threshold;
   a.row_runs = static_cast<int>(job[Op::kOutliers].shape[0]);
-  const i64 first = a.origin == 0 ? std::min<i64>(tokens, kernels::kStartingTokens) : 0;
+  const i64 first = a.origin == 0 ? std::min<i64>(tokens, kernels::kFirstLaunchTokens) : 0;
   if (first > 0) {
     a.q.rows = first;
-    a.starts_outliers = true;
-    launch_items(backend, job, choice.kernel, i64{kernels::kStartingTokens} * a.row_runs, &a,
+    a.overwrites_outliers = true;
+    launch_items(backend, job, choice.kernel, i64{kernels::kFirstLaunchTokens} * a.row_runs, &a,
                  {.use_pdl = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0});
   }
   if (first == tokens) return;
   a.x = static_cast<const u8*>(a.x) + first * a.x_stride * bytes_of(a.x_dtype);
   a.q.rows = tokens - first;
-  a.starts_outliers = false;
+  a.overwrites_outliers = false;
   launch_items(backend, job, choice.kernel, a.q.rows * a.row_runs, &a, {.use_pdl = first > 0});
 }
 

@@ -7,7 +7,7 @@
 
 namespace kernlet::kernels {
 
-constexpr int kStartingTokens = 16;  // The tokens of find_outliers' first launch, which initializes the masks.
+constexpr int kFirstLaunchTokens = 16;  // The tokens of find_outliers' first launch, which initializes the masks.
 
 struct QuantizeArguments {
   const void* x;
@@ -16,9 +16,9 @@ struct QuantizeArguments {
   Report* report;
   i64 origin;  // The position of this piece's first value, for reports.
   i64 x_stride;
-  u32* outliers;         // A bit for each column of outliers in matmul's input, or null.
-  bool starts_outliers;  // find_outliers overwrites the masks, instead of adding to them.
-  bool is_input;         // x is matmul's input, where NaN and infinity are no faults.
+  u32* outliers;             // A bit for each column of outliers in matmul's input, or null.
+  bool overwrites_outliers;  // find_outliers overwrites the masks, instead of adding to them.
+  bool is_input;             // x is matmul's input, where NaN and infinity are no faults.
   float threshold;
   int x_dtype;
   // A team of 2^team_shift threads takes a block of q: block_runs runs, of which row_runs lie in each row.

@@ -16,8 +16,8 @@ template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
   const i64 item = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
-  const i64 row = a.starts_outliers ? item % kStartingTokens : item / a.row_runs;
-  const i64 run = a.starts_outliers ? item / kStartingTokens : item - row * a.row_runs;
+  const i64 row = a.overwrites_outliers ? item % kFirstLaunchTokens : item / a.row_runs;
+  const i64 run = a.overwrites_outliers ? item / kFirstLaunchTokens : item - row * a.row_runs;
   u32 found = 0;
   if (row < a.q.rows && run < a.row_runs) {
     RunValues values;
@@ -25,9 +25,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
                 static_cast<int>(lesser<i64>(a.q.columns - run * kRunLength, kRunLength)), values);
     found = InputInt8::outliers_in(values, a.threshold);
   }
-  if (a.starts_outliers) {
+  if (a.overwrites_outliers) {
 #pragma unroll
-    for (int distance = 1; distance < kStartingTokens; distance *= 2)
+    for (int distance = 1; distance < kFirstLaunchTokens; distance *= 2)
       found |= __shfl_xor_sync(ptx::kFullMask, found, distance);
     if (row == 0 && run < a.row_runs) a.outliers[run] = found;
   } else if (found != 0 && (found & ~__ldcg(a.outliers + run)) != 0) {

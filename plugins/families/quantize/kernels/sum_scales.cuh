@@ -13,12 +13,12 @@ template <class Arch, class Format, class T, QuantizeTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(nested::kSumBins == kWarpSize, "lane b of each warp gathers bin b");
   __shared__ u64 warp_sums[kTile.warps][nested::kSumBins];
-  const i64 first = static_cast<i64>(blockIdx.x) * kTile.threads() * kTile.stages + threadIdx.x;
+  const i64 first = static_cast<i64>(blockIdx.x) * kTile.threads() * kTile.items_per_thread + threadIdx.x;
 
-  nested::SumTerm terms[kTile.stages];
+  nested::SumTerm terms[kTile.items_per_thread];
   u32 bins_used = 0;
 #pragma unroll
-  for (int round = 0; round < kTile.stages; ++round) {
+  for (int round = 0; round < kTile.items_per_thread; ++round) {
     const i64 index = first + round * kTile.threads();
     terms[round] = nested::sum_term(index < a.count ? a.scales[index] : 0.0F);
     bins_used |= 1U << terms[round].bin;

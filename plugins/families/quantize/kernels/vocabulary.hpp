@@ -11,7 +11,7 @@ using kernels::QuantizeTile;
 constexpr QuantizeTile w8{.warps = 8, .blocks_per_sm = 4};
 constexpr QuantizeTile w16{.warps = 16, .blocks_per_sm = 2};
 constexpr QuantizeTile w32{.warps = 32};
-constexpr QuantizeTile runs8{.stages = 8};
+constexpr QuantizeTile runs8{.items_per_thread = 8};
 
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

@@ -23,14 +23,14 @@ void run_softmax(Backend& backend, const Job& job, const kl_choice& choice) {
   launch_by_bands(backend, job, choice.kernel, &a, a.softmax.pattern);
 }
 
-// The kernel with the shortest head that is long enough.
+// Chooses the kernel with the shortest head that is long enough.
 void choose_attention(const Backend& backend, const Job& job, kl_choice& choice) {
   const sparse::Attention a = sparse::Unpacker(job).attention();
   const bool fits = is_arranged(a.q, false, a.depth) && is_arranged(a.k, false, a.depth) &&
                     is_arranged(a.v, false, a.value_depth) &&
                     std::max(a.pattern.rows.whole, a.pattern.columns.whole) <= INT32_MAX;
   choice.kernel = choose_kernel<SparseKernel>(backend, wanted_for(job, a.q.dtype), [&](const SparseKernel& kernel) {
-    const int longest_head = kernel.tile.columns;
+    const int longest_head = std::get<kernels::AttentionTile>(kernel.tile).longest_head;
     return fits && std::max(a.depth, a.value_depth) <= longest_head ? std::optional(longest_head) : std::nullopt;
   });
 }

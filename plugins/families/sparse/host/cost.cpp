@@ -8,16 +8,18 @@ namespace kernlet::plugin {
 namespace {
 
 constexpr double kMultiprocessors = 132;
-// In a microsecond, on the whole GPU.
-constexpr double kStreamedBytes = 2.6e6;
-constexpr double kCachedBytes = 8.3e6;
-constexpr double kPlainProducts = 1e6;
+// What the whole GPU does in a microsecond. A byte pair is a byte of a's row against one of b's.
+constexpr double kDramBytes = 2.6e6;
+constexpr double kL2Bytes = 8.3e6;
+constexpr double kCudaCoreProducts = 1e6;
 constexpr double kWgmmaBytePairs = 900e6;
 constexpr double kMmaBytePairs = 350e6;
-// Microseconds.
+// Times, in microseconds.
 constexpr double kLaunch = 1;
 constexpr double kPicosecond = 1e-6;
 constexpr double kLoadLatency = 0.45;
+
+constexpr double kOutputBytes = 2;  // Every output is costed as 16 bits, so that its type does not change the choice.
 
 double pieces(i64 length, i64 each) { return static_cast<double>(divide_up(length, each)); }
 
@@ -34,60 +36,83 @@ struct Work {
         entries(in_band * bands),
         vector_length(problem.whole.pattern.vector_length()) {}
 
-  double share;
+  double share;  // This GPU's multiprocessors, as a share of an H100's.
   double batches;
   double rows;
   double columns;
   double depth;
   double length;
-  double in_band;
+  double in_band;  // The entries of an average band.
   double bands;
   double entries;
   double vector_length;
 };
 
+// A gathered entry's time is a line in the bytes of b that it reads.
+struct EntryCost {
+  double picoseconds_per_byte;
+  double overhead_bytes;
+
+  [[nodiscard]] double of(double bytes) const {
+    return kPicosecond * (picoseconds_per_byte * (bytes + overhead_bytes));
+  }
+};
+
+// The time is bound by throughput, or by the chain of dependent loads in one band.
 double on_cuda_cores(const Work& work, bool is_sampled) {
-  const double throughput = work.entries * work.vector_length * (work.length + 32) / (kPlainProducts * work.share);
-  return 4 * kLaunch +
-         std::max(throughput, 2 * kLoadLatency * (is_sampled ? work.vector_length * work.length / 64 : work.in_band));
+  constexpr double kProductsPerEntryRead = 32;
+  constexpr double kColumnsInFlight = 64;  // An SDDMM warp loads two for each lane.
+  const double throughput =
+      work.entries * work.vector_length * (work.length + kProductsPerEntryRead) / (kCudaCoreProducts * work.share);
+  const double chain = is_sampled ? work.vector_length * work.length / kColumnsInFlight : work.in_band;
+  return 4 * kLaunch + std::max(throughput, 2 * kLoadLatency * chain);
 }
 
-// An entry costs for each slab something that does not shrink with it, and a band's start is worth some entries.
 double gathering_for_spmm(const SparseKernel& kernel, const Work& work) {
-  const double slab = kernel.tile.columns;
-  const double slabs = std::max(std::ceil(work.length * sparse::bits_in(kernel.dtype) / 8 / slab), 1.0);
-  const double each = kPicosecond * (kernel.sparse_dtype == KL_I16      ? 0.128 * (slab + 24)
-                                     : sparse::is_integer(kernel.dtype) ? 0.053 * (slab + 110)
-                                                                        : 0.061 * (slab + 110));
-  const double writing = 2 * work.batches * work.rows * work.columns / kStreamedBytes;
-  // One warp goes through a band, as fast as if it were one of so many.
-  constexpr double kBusyWarps = 1200;
-  return 3 * kLaunch + std::max((work.bands * (work.in_band + 55) * slabs * each + writing) / work.share,
-                                kBusyWarps * work.in_band * each);
+  constexpr EntryCost kTwoPlanes{0.128, 24};
+  constexpr EntryCost kOnePlane{0.053, 110};
+  constexpr EntryCost kFloats{0.061, 110};
+  constexpr double kEntriesPerBandStart = 55;
+  constexpr double kBusyWarps = 1200;  // A lone warp goes through its band as fast as if it were one of this many.
+  const double tile_bytes = std::get<kernels::SpmmTile>(kernel.tile).column_bytes;
+  const double tiles = std::max(std::ceil(work.length * sparse::bits_in(kernel.dtype) / 8 / tile_bytes), 1.0);
+  const EntryCost cost = kernel.sparse_dtype == KL_I16      ? kTwoPlanes
+                         : sparse::is_integer(kernel.dtype) ? kOnePlane
+                                                            : kFloats;
+  const double each = cost.of(tile_bytes);
+  const double epilogue = kOutputBytes * work.batches * work.rows * work.columns / kDramBytes;
+  return 3 * kLaunch +
+         std::max((work.bands * (work.in_band + kEntriesPerBandStart) * tiles * each + epilogue) / work.share,
+                  kBusyWarps * work.in_band * each);
 }
 
 double gathering_for_sddmm(const SparseKernel& kernel, const Work& work) {
-  const bool takes_lines = kernel.tile.columns > 1;
-  const double step = takes_lines ? kernel.tile.columns : 64.0 * kernel.tile.stages;
+  constexpr int kCacheLine = 128;
+  constexpr double kEntriesPerBandStart = 45;
+  const auto& tile = std::get<kernels::SddmmTile>(kernel.tile);
+  const EntryCost by_lines{0.103, 260};
+  const EntryCost by_quads{0.108, 40 + 90.0 * tile.steps_in_flight};
   const double bytes = work.length * sparse::bits_in(kernel.dtype) / 8;
-  const double each =
-      kPicosecond * (takes_lines ? 0.103 * (bytes + 260) : 0.108 * (bytes + 40 + 90 * kernel.tile.stages));
-  return 1.5 * kLaunch + kLoadLatency / 3 * std::ceil(bytes / step) +
-         work.bands * (work.in_band + 45) * each / work.share;
+  const double each = (tile.bytes_per_step == kCacheLine ? by_lines : by_quads).of(bytes);
+  const double rounds = std::ceil(bytes / (tile.bytes_per_step * tile.steps_in_flight));
+  return 1.5 * kLaunch + kLoadLatency / 3 * rounds +
+         work.bands * (work.in_band + kEntriesPerBandStart) * each / work.share;
 }
 
+// A tile's mainloop is bound by the tensor cores or by L2, and its epilogue by DRAM.
 double one_tiled_panel(const SparseKernel& kernel, const Work& work, const PanelShape& panel) {
-  const kernels::SparseTile& tile = kernel.tile;
-  const double saving = kernel.is_two_of_four ? 0.6 : 1;
+  constexpr double kTwoOfFourShare = 0.6;  // Of the dense mma's time, and of a's bytes.
+  const auto& tile = std::get<kernels::PanelTile>(kernel.tile);
+  const double saving = kernel.is_two_of_four ? kTwoOfFourShare : 1;
   const double bytes = work.depth * sparse::bits_in(kernel.dtype) / 8;
   const double rate = (kernel.kind == SparseKind::kTiles ? kWgmmaBytePairs : kMmaBytePairs) / kMultiprocessors;
-  const double multiplying = saving * tile.rows * tile.tokens * bytes / rate;
-  const double loading = (saving * tile.rows + tile.tokens * (kernels::multicasts_b(tile) ? 0.5 : 1)) * bytes /
-                         (kCachedBytes / kMultiprocessors);
-  const double writing = 2.0 * tile.rows * tile.tokens / (kStreamedBytes / kMultiprocessors);
+  const double multiplying = saving * tile.a_rows * tile.b_rows * bytes / rate;
+  const double loading = (saving * tile.a_rows + tile.b_rows * (kernels::multicasts_b(tile) ? 0.5 : 1)) * bytes /
+                         (kL2Bytes / kMultiprocessors);
+  const double epilogue = kOutputBytes * tile.a_rows * tile.b_rows / (kDramBytes / kMultiprocessors);
   const double waves =
-      std::ceil(pieces(panel.rows, tile.rows) * pieces(panel.columns, tile.tokens) / (kMultiprocessors * work.share));
-  return 1.5 * kLaunch + waves * (std::max(multiplying, loading) + writing);
+      std::ceil(pieces(panel.rows, tile.a_rows) * pieces(panel.columns, tile.b_rows) / (kMultiprocessors * work.share));
+  return 1.5 * kLaunch + waves * (std::max(multiplying, loading) + epilogue);
 }
 
 }  // namespace
@@ -95,9 +120,9 @@ double one_tiled_panel(const SparseKernel& kernel, const Work& work, const Panel
 double mean_entries(const sparse::Pattern& pattern) {
   const auto columns = static_cast<double>(pattern.columns.count);
   if (pattern.is_two_of_four) return columns / 2;
-  const double places =
+  const double positions =
       pieces(pattern.rows.whole, pattern.vector_length()) * static_cast<double>(pattern.columns.whole);
-  return places > 0 ? static_cast<double>(pattern.entries.whole) / places * columns : 0;
+  return positions > 0 ? static_cast<double>(pattern.entries.whole) / positions * columns : 0;
 }
 
 double estimate(const SparseKernel& kernel, const SparseProblem& problem, const SparseRoute& route,
@@ -111,11 +136,12 @@ double estimate(const SparseKernel& kernel, const SparseProblem& problem, const 
   const auto copying = [&](double times, double lines, i64 at_once) {
     const double bytes = std::min(lines, static_cast<double>(at_once)) * static_cast<double>(route.panel.batches) *
                          work.depth * sparse::bits_in(kernel.dtype) / 8;
-    return times * (kLaunch + 1.5 * bytes / (kStreamedBytes * work.share));
+    return times * (kLaunch + 1.5 * bytes / (kDramBytes * work.share));
   };
   double time = (route.copies_a ? copying(panels, work.rows, route.panel.rows) : 0) +
                 (route.copies_b ? copying(stripes, work.columns, route.panel.columns) : 0);
   if (!is_tiled(kernel)) return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(kernel, work);
+  // sample_panel and expand_bands take some picoseconds for each entry, and more for each of its values.
   const double all_entries = kPicosecond * work.entries / work.share;
   if (problem.is_sampled) time += 2 * kLaunch * panels + all_entries * (21 + 1.5 * work.vector_length);
   if (!problem.is_sampled && route.copies_a) time += kLaunch * panels + all_entries * (10 + work.vector_length);

@@ -1,6 +1,8 @@
 // What the host knows of each sparse kernel.
 #pragma once
 
+#include <variant>
+
 #include "plugins/families/sparse/kernels/layout.hpp"
 #include "plugins/families/sparse/operations.hpp"
 #include "plugins/host/recipe.hpp"
@@ -15,10 +17,12 @@ enum class SparseKind : u8 {
 };
 
 struct SparseKernel : KernelInfo {
-  kernels::SparseTile tile;
+  std::variant<kernels::BandTile, kernels::SpmmTile, kernels::SddmmTile, kernels::SoftmaxTile, kernels::AttentionTile,
+               kernels::PanelTile>
+      tile;
   SparseKind kind = SparseKind::kGeneral;
-  int sparse_dtype = 0;         // For an SpMM that gathers.
-  bool is_two_of_four = false;  // It runs on the sparse tensor cores.
+  int sparse_dtype = 0;         // The type of the sparse values, for spmm_vectors.
+  bool is_two_of_four = false;  // The kernel runs on the sparse tensor cores.
 };
 
 namespace describe {

@@ -38,9 +38,9 @@ class Launcher {
     u8* scratch = job_.scratch();
     u8* rest = route.scratch_bytes > route.rest_offset ? scratch + route.rest_offset : nullptr;
     if (route.copies_b && has_new_b) {
-      const bool lines_are_deep = part.is_sampled || route.b_by_columns;
+      const bool is_k_major = part.is_sampled || route.b_by_columns;
       b_ = arrange(backend_, job_, plan_.arrange_lines, p.b, route.b_by_columns, p.batches,
-                   lines_are_deep ? shape.columns : part.depth(), lines_are_deep ? part.depth() : shape.columns,
+                   is_k_major ? shape.columns : part.depth(), is_k_major ? part.depth() : shape.columns,
                    scratch + route.b_offset);
     }
     if (route.copies_a && has_new_a) {
@@ -55,38 +55,43 @@ class Launcher {
       launch_by_bands(index_, p, parts_for(p, part.is_sampled),
                       !part.is_sampled && kernel_.kind == SparseKind::kGeneral);
     } else if (part.is_sampled) {
-      const sparse::Matrices sums{rest, round_up<i64>(shape.rows, 8) * 4, 0,
-                                  sparse::is_integer(p.b.dtype) ? KL_I32 : KL_F32, false};
+      // The dense product is computed transposed, so that a band's results for one column are neighbours.
+      const sparse::Matrices dense_product{rest, round_up<i64>(shape.rows, 8) * 4, 0,
+                                           sparse::is_integer(p.b.dtype) ? KL_I32 : KL_F32, false};
       PanelArguments a{};
       a.a = lines_of(p.b, shape.columns, p.length);
       a.b = lines_of(p.a, shape.rows, p.length);
-      a.c = {sums, {}, {}, 1, 0, 0, 0};
+      a.c = {dense_product, {}, {}, 1, 0, 0, 0};
       launch_tiles(a);
-      p.b = sums;
-      launch_by_bands(plan_.sample_panel, p, shares_for(p, kernels::kWarpSize), false);
+      p.b = dense_product;
+      launch_by_bands(plan_.sample_panel, p, warps_per_band(p, kernels::kWarpSize), false);
     } else {
       multiply_tiles(p, rest);
-      if (route.copies_a) launch_by_bands(plan_.general, part.whole, i64{4} * kernels::kWarpSize, true, rest);
+      constexpr i64 kThreadsPerMarkedBand = 128;
+      if (route.copies_a) launch_by_bands(plan_.general, part.whole, kThreadsPerMarkedBand, true, rest);
     }
   }
 
-  // Enough warps to fill the GPU several times, but none with less than `least` entries of an average band.
-  [[nodiscard]] i64 shares_for(const Product& p, int least) const {
+  // The warps that share a band's entries in SDDMM. They fill the GPU several times, but each gets at least `least`
+  // entries
+  // of an average band.
+  [[nodiscard]] i64 warps_per_band(const Product& p, int least) const {
     // Short rows leave a warp too little work to pay for its start.
-    const i64 warps_wanted = is_tiled(kernel_) || sparse::bytes_for(p.b.dtype, p.length) > 512 ? 128 : 32;
+    const i64 warps_per_sm = is_tiled(kernel_) || sparse::bytes_for(p.b.dtype, p.length) > 512 ? 128 : 32;
     // A piece of the columns has its entries side by side, so more parts find them no sooner.
     const double entries = mean_entries(p.pattern) * static_cast<double>(p.pattern.columns.whole) /
                            static_cast<double>(std::max<i64>(p.pattern.columns.count, 1));
+    // The factor allows for bands that are a quarter longer than the average.
     const auto most = static_cast<i64>(std::ceil(std::min(1.25 * entries / least, 1e6)));
-    return std::clamp<i64>(warps_wanted * backend_.host().multiprocessors / (p.batches * p.pattern.bands()), 1,
+    return std::clamp<i64>(warps_per_sm * backend_.host().multiprocessors / (p.batches * p.pattern.bands()), 1,
                            std::max<i64>(most, 1));
   }
 
   [[nodiscard]] i64 parts_for(const Product& p, bool is_sampled) const {
-    if (is_sampled) return shares_for(p, kernel_.tile.rows);
-    return kernel_.kind == SparseKind::kGeneral
-               ? p.length
-               : divide_up<i64>(sparse::bytes_for(p.b.dtype, p.length), kernel_.tile.columns);
+    if (kernel_.kind == SparseKind::kGeneral) return is_sampled ? warps_per_band(p, 1) : p.length;
+    if (is_sampled) return warps_per_band(p, std::get<kernels::SddmmTile>(kernel_.tile).entries_per_warp);
+    return divide_up<i64>(sparse::bytes_for(p.b.dtype, p.length),
+                          std::get<kernels::SpmmTile>(kernel_.tile).column_bytes);
   }
 
   void launch_by_bands(uint32_t kernel, const Product& p, i64 parts, bool parts_are_threads,
@@ -111,8 +116,8 @@ class Launcher {
     a.slots = sparse::two_of_four::slots_for(depth);
     a.a = lines_of(p.a, p.pattern.rows.count, is_sparse ? a.slots : depth);
     a.b = lines_of(p.b, p.length, depth);
-    a.places = static_cast<const u32*>(p.pattern.indices);
-    a.first_word = sparse::two_of_four::word_of(p.pattern.rows.first, 0, a.slots);
+    a.metadata = static_cast<const u32*>(p.pattern.indices);
+    a.first_metadata_word = sparse::two_of_four::word_of(p.pattern.rows.first, 0, a.slots);
     a.c = p.c;
     a.marks = marks;
     a.vector_shift = p.pattern.vector_shift;
@@ -120,12 +125,12 @@ class Launcher {
   }
 
   void launch_tiles(PanelArguments& a) {
-    const kernels::SparseTile& tile = kernel_.tile;
+    const auto& tile = std::get<kernels::PanelTile>(kernel_.tile);
     const bool uses_tma = kernel_.kind == SparseKind::kTiles;
     const int cluster = uses_tma && kernels::multicasts_b(tile) ? 2 : 1;
-    a.steps = divide_up(a.b.bytes, kernels::kKTileBytes);
-    a.row_tiles = divide_up(a.a.count, tile.rows * cluster);
-    a.column_tiles = divide_up(a.b.count, tile.tokens);
+    a.k_tiles = divide_up(a.b.bytes, kernels::kKTileBytes);
+    a.row_tiles = divide_up(a.a.count, tile.a_rows * cluster);
+    a.column_tiles = divide_up(a.b.count, tile.b_rows);
     a.report = job_.report();
     i64 clusters = i64{a.row_tiles} * a.column_tiles;
     if (clusters > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
@@ -136,17 +141,18 @@ class Launcher {
             {.data = lines.data, .value_bytes = 1, .rows = lines.count, .columns = lines.bytes, .pitch = lines.pitch},
             {.rows = box_rows, .bytes = box_bytes});
       };
-      a.maps[0] = map(a.a, tile.rows, kernels::kKTileBytes / (is_sparse ? 2 : 1));
-      a.maps[1] = map(a.b, tile.tokens / cluster, kernels::kKTileBytes);
+      a.maps[kernels::kMapOfA] = map(a.a, tile.a_rows, kernels::kKTileBytes / (is_sparse ? 2 : 1));
+      a.maps[kernels::kMapOfB] = map(a.b, tile.b_rows / cluster, kernels::kKTileBytes);
       if (is_sparse) {
-        a.maps[2] = backend_.encode_tensor_map({.data = a.places,
-                                                .value_bytes = 4,
-                                                .rows = divide_up(a.a.count, kernels::kMmaRows),
-                                                .columns = a.slots,
-                                                .pitch = 4 * a.slots},
-                                               {.rows = tile.rows / kernels::kMmaRows,
-                                                .bytes = 2 * kernels::kKTileBytes * 8 / sparse::bits_in(kernel_.dtype),
-                                                .swizzles = false});
+        a.maps[kernels::kMapOfMetadata] =
+            backend_.encode_tensor_map({.data = a.metadata,
+                                        .value_bytes = 4,
+                                        .rows = divide_up(a.a.count, kernels::kMmaRows),
+                                        .columns = a.slots,
+                                        .pitch = 4 * a.slots},
+                                       {.rows = tile.a_rows / kernels::kMmaRows,
+                                        .bytes = 2 * kernels::kKTileBytes * 8 / sparse::bits_in(kernel_.dtype),
+                                        .swizzles = false});
       }
       clusters = std::clamp<i64>(backend_.host().multiprocessors / cluster, 1, clusters);
     }

@@ -25,7 +25,7 @@ std::optional<SparseRoute> gather_route(const SparseKernel& kernel, const Sparse
   SparseRoute route{.copies_b = !is_arranged(p.b, false, p.length)};
   if (problem.is_sampled) {
     if (p.length > (sparse::is_integer(p.b.dtype) ? kernels::kMostPlaneTerms : kMostExtent / 2)) return {};
-    // A copy of 4-bit values has bytes, and then both need them.
+    // A copy widens 4-bit values to bytes, and then the other operand must be widened too.
     route.copies_a = !is_arranged(p.a, false, p.length);
     const bool widens = route.copies_a || route.copies_b || word_of(p.a.dtype) != word_of(p.b.dtype);
     route.copies_a |= widens && sparse::bits_in(p.a.dtype) == 4;
@@ -69,9 +69,9 @@ SparseRoute with_panel(SparseRoute route, const SparseKernel& kernel, const Spar
   route.b_offset = route.copies_a ? copy_bytes(p.a, panel.rows, problem.depth()) : 0;
   route.rest_offset = route.b_offset;
   if (route.copies_b) {
-    const bool lines_are_deep = problem.is_sampled || route.b_by_columns;
-    route.rest_offset += lines_are_deep ? copy_bytes(p.b, panel.columns, problem.depth())
-                                        : copy_bytes(p.b, problem.depth(), panel.columns);
+    const bool is_k_major = problem.is_sampled || route.b_by_columns;
+    route.rest_offset +=
+        is_k_major ? copy_bytes(p.b, panel.columns, problem.depth()) : copy_bytes(p.b, problem.depth(), panel.columns);
   }
   route.scratch_bytes = route.rest_offset;
   if (is_tiled(kernel) && problem.is_sampled) route.scratch_bytes += panel.columns * round_up<i64>(panel.rows, 8) * 4;
@@ -79,6 +79,7 @@ SparseRoute with_panel(SparseRoute route, const SparseKernel& kernel, const Spar
   return route;
 }
 
+// Halves a panel's side, to a multiple of the tiles' sides.
 i64 halved(i64 extent) {
   return extent <= 32 ? extent : round_up<i64>(divide_up<i64>(extent, 2), extent > 512 ? 256 : 32);
 }

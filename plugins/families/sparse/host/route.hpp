@@ -12,7 +12,7 @@ struct SparseRoute {
   PanelShape panel = {};
   // Offsets in the scratch, which begins with the copy of a.
   i64 b_offset = 0;
-  i64 rest_offset = 0;  // SpMM's marks, or the sums that SDDMM samples.
+  i64 rest_offset = 0;  // SpMM's marks, or the dense product that SDDMM samples.
   i64 scratch_bytes = 0;
 };
 
@@ -20,10 +20,10 @@ inline bool is_tiled(const SparseKernel& kernel) {
   return kernel.kind == SparseKind::kTiles || kernel.kind == SparseKind::kWarpTiles;
 }
 
-// Nothing if the kernel cannot take the problem.
+// Returns nothing if the kernel cannot take the problem.
 std::optional<SparseRoute> route_for(const SparseKernel& kernel, const SparseProblem& problem);
 
-// Microseconds on a GPU like an H100 with so many multiprocessors.
+// The kernel's time in microseconds, on a GPU like an H100 with this many multiprocessors.
 double estimate(const SparseKernel& kernel, const SparseProblem& problem, const SparseRoute& route,
                 i64 multiprocessors);
 

@@ -87,15 +87,15 @@ struct PanelArguments {
   TensorMap maps[kPanelMaps];  // Hopper's TMA descriptors, by PanelMap.
   Lines a;
   Lines b;
-  const u32* places;  // The 2:4 metadata.
-  i64 slots;          // The values that 2:4 keeps of a row.
-  i64 first_word;     // Where the metadata starts in the caller's indices, for reports.
+  const u32* metadata;      // For 2:4 only.
+  i64 slots;                // The values that 2:4 keeps of a row.
+  i64 first_metadata_word;  // Where the metadata starts in the caller's indices, for reports.
   sparse::Output c;
   // If this is set, the epilogue marks each band with a result that is not finite: a zero of the expansion may have
   // met an infinity.
   u8* marks;
   int vector_shift;
-  int steps;      // The k-tiles of the mainloop, each 128 bytes of b's rows.
+  int k_tiles;    // The mainloop's steps, each 128 bytes of b's rows.
   u32 row_tiles;  // Counts pairs of tiles where a cluster multicasts b.
   u32 column_tiles;
   u32 clusters;

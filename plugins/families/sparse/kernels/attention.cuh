@@ -14,7 +14,7 @@ namespace kernlet::kernels::sparse_attention {
 using Arguments = AttentionArguments;
 
 // One warp's state. A lane has rows 2t and 2t + 1 of the band.
-template <class Arch, class T, SparseTile kTile>
+template <class Arch, class T, AttentionTile kTile>
 class Band {
  public:
   __device__ __forceinline__ Band(const sparse::Attention& a, const WarpTask& task) : a_(a), task_(task) {
@@ -103,14 +103,14 @@ class Band {
   }
 
  private:
-  static constexpr int kOctets = kTile.rows / 8;
+  static constexpr int kOctets = kTile.entries_per_warp / 8;
   static constexpr bool kIsInt8 = sparse::is_integer(T::kDtype);
   using Probability = Choice<kIsInt8, Bf16, T>;
   static constexpr int kChunkValues = kIsInt8 ? kChunkBytes : kChunkBytes / 2;
   static constexpr int kPairs = kChunkValues / 2;
   // In each step, the four lanes of a quad load a chunk each.
-  static constexpr int kSteps = kTile.columns / (4 * kChunkValues);
-  static constexpr int kTiles = kTile.columns / 16;
+  static constexpr int kSteps = kTile.longest_head / (4 * kChunkValues);
+  static constexpr int kTiles = kTile.longest_head / 16;
   static constexpr float kLog2OfE = 1.44269504F;
 
   static __device__ __forceinline__ int inside(int i) { return ptx::lane_index() % 4 * 2 + i; }
@@ -207,7 +207,7 @@ class Band {
   float row_sum_[2] = {0, 0};                            // Over the lane's own entries only, until the epilogue.
 };
 
-template <class Arch, class A, class T, SparseTile kTile>
+template <class Arch, class A, class T, AttentionTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Pattern& pattern = a.attention.pattern;
   const WarpTask task(pattern, 1, kTile.warps);
@@ -215,8 +215,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   sparse::Fault fault;
   const sparse::Span span = pattern.vectors_of(task.band, fault);
   Band<Arch, T, kTile> band(a.attention, task);
-  for_each_entry_group<kTile.rows>(pattern, span, fault,
-                                   [&](i64 first, int own_column) { band.attend(first, own_column); });
+  for_each_entry_group<kTile.entries_per_warp>(pattern, span, fault,
+                                               [&](i64 first, int own_column) { band.attend(first, own_column); });
   band.epilogue();
   report_and_poison(a.report, fault, [&] {
     sparse::poison_rows(pattern, task.band, a.attention.y, task.batch, {ptx::lane_index(), a.attention.value_depth},

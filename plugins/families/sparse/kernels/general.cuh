@@ -48,7 +48,7 @@ namespace spmm_general {
 using Arguments = SparseArguments;
 
 // `parts` threads share a band, and stride over the columns of b.
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, BandTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Product& p = a.product;
   const i64 thread = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
@@ -70,7 +70,7 @@ namespace sddmm_general {
 using Arguments = SparseArguments;
 
 // `parts` warps share a band's entries. A warp computes one value at a time, and its lanes stride over K.
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, BandTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Acc = GeneralAccumulator<B>;
   const sparse::Product& p = a.product;

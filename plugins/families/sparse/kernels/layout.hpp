@@ -39,10 +39,10 @@ struct alignas(16) EpilogueTile {
 };
 
 // One warp's shared memory in spmm_vectors. The epilogue reuses the pipeline's stages.
-template <class A, class B, SparseTile kTile>
+template <class A, class B, SpmmTile kTile>
 union GatherShared {
-  static constexpr int kChunks = kTile.columns / kChunkBytes;
-  static constexpr int kColumns = kTile.columns * 8 / sparse::bits_in(B::kDtype);
+  static constexpr int kChunks = kTile.column_bytes / kChunkBytes;
+  static constexpr int kColumns = kTile.column_bytes * 8 / sparse::bits_in(B::kDtype);
 
   struct alignas(128) Stage {
     u8 rows[kWarpSize][kChunks][kChunkBytes];        // The gathered rows of b, one for each entry.
@@ -54,29 +54,29 @@ union GatherShared {
 
 // One pipeline stage of a tiled product: a k-tile of b, and the part of a that multiplies it. The 128-byte swizzle
 // repeats every 1024 bytes.
-template <class A, class B, SparseTile kTile>
+template <class A, class B, PanelTile kTile>
 struct alignas(1024) PanelStage {
   static constexpr bool kIsSparse = kIsSame<A, TwoOfFour>;
   static constexpr int kRowBytes = kIsSparse ? kKTileBytes / 2 : kKTileBytes;
   // The metadata words for the 16 rows of one mma.
   static constexpr int kMetadataWords = sparse::is_integer(B::kDtype) ? 64 : 32;
-  static constexpr int kMetadataBytes = kIsSparse ? kTile.rows / kMmaRows * kMetadataWords * 4 : 0;
+  static constexpr int kMetadataBytes = kIsSparse ? kTile.a_rows / kMmaRows * kMetadataWords * 4 : 0;
 
-  u8 b[kTile.tokens * kKTileBytes];
-  u8 a_and_metadata[kTile.rows * kRowBytes + kMetadataBytes];
+  u8 b[kTile.b_rows * kKTileBytes];
+  u8 a_and_metadata[kTile.a_rows * kRowBytes + kMetadataBytes];
 
   [[nodiscard]] KL_PORTABLE u8* a(int row) { return a_and_metadata + row * kRowBytes; }
   [[nodiscard]] KL_PORTABLE u32* metadata(int row) {
     const int word = row / kMmaRows * kMetadataWords;
-    return reinterpret_cast<u32*>(a(kTile.rows)) + word;
+    return reinterpret_cast<u32*>(a(kTile.a_rows)) + word;
   }
 };
 
-template <class B, SparseTile kTile>
-using PanelEpilogueTile = EpilogueTile<AccumulatorOf<B, B>, kMmaRows, lesser(kTile.tokens, 32)>;
+template <class B, PanelTile kTile>
+using PanelEpilogueTile = EpilogueTile<AccumulatorOf<B, B>, kMmaRows, lesser(kTile.b_rows, 32)>;
 
 // The shared memory of the tiled product before Hopper. The epilogue reuses the pipeline's stages.
-template <class A, class B, SparseTile kTile>
+template <class A, class B, PanelTile kTile>
 union WarpPanelShared {
   PanelStage<A, B, kTile> stages[kTile.stages];
   PanelEpilogueTile<B, kTile> staging[kTile.warps];
@@ -85,7 +85,7 @@ union WarpPanelShared {
 constexpr int kProducerWarps = 4;  // The last warpgroup of Hopper's tiled product.
 
 // The shared memory of Hopper's tiled product. Only the consumer warps run the epilogue.
-template <class A, class B, SparseTile kTile>
+template <class A, class B, PanelTile kTile>
 struct PanelShared {
   PanelStage<A, B, kTile> stages[kTile.stages];
   PanelEpilogueTile<B, kTile> staging[kTile.warps - kProducerWarps];
@@ -93,6 +93,6 @@ struct PanelShared {
 };
 
 // With TMA multicast, the two blocks of a cluster take neighbouring rows of a, and each loads half of b for both.
-KL_PORTABLE constexpr bool multicasts_b(const SparseTile& tile) { return tile.tokens >= 128; }
+KL_PORTABLE constexpr bool multicasts_b(const PanelTile& tile) { return tile.b_rows >= 128; }
 
 }  // namespace kernlet::kernels

@@ -52,8 +52,8 @@ __device__ __forceinline__ void find_faulty_metadata(const PanelArguments& a, in
 #pragma unroll 1
   for (int first = 0; first < a.slots && own_row < a.a.count; first += kWarpSize) {
     const i64 word = row / kMmaRows * a.slots + first + ptx::lane_index();
-    if (sparse::two_of_four::is_rising(a.places[word])) continue;
-    fault.note(sparse::kBadIndex, a.first_word + word);
+    if (sparse::two_of_four::is_rising(a.metadata[word])) continue;
+    fault.note(sparse::kBadIndex, a.first_metadata_word + word);
     is_spoiled = true;
   }
   __syncwarp();

@@ -92,7 +92,7 @@ __device__ __forceinline__ void arrange(const Arguments& a, u32 batch, i64 first
   }
 }
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, BandTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.warps == 8, "the threads' coordinates assume 256 threads");
   const u32 stripe = blockIdx.x / a.blocks_along;
@@ -148,7 +148,7 @@ __device__ __forceinline__ int scatter_entries(const Arguments& a, Strip& strip,
   return __syncthreads_count(is_taken ? 1 : 0);
 }
 
-template <int kBits, SparseTile kTile>
+template <int kBits, BandTile kTile>
 __device__ __forceinline__ void expand(const Arguments& a, Strip& strip, sparse::Fault& fault) {
   static_assert(kTile.threads() * kChunkBytes == kStripBytes, "a thread has a chunk of each row");
   const int rows = a.pattern.rows_in(blockIdx.x);
@@ -168,7 +168,7 @@ __device__ __forceinline__ void expand(const Arguments& a, Strip& strip, sparse:
   if (threadIdx.x == 0) a.marks[blockIdx.x] = is_disordered || fault.exists() ? 1 : 0;
 }
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, BandTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ __align__(kChunkBytes) Strip strip;
   ptx::griddep_wait<Arch>();

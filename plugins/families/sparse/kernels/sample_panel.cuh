@@ -28,7 +28,7 @@ __device__ __forceinline__ void sample(const sparse::Product& p, const WarpTask&
   });
 }
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, BandTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Product& p = a.product;
   const WarpTask task(p.pattern, a.parts, kTile.warps);

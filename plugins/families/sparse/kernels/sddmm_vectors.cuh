@@ -51,10 +51,10 @@ __device__ __forceinline__ void mma_chunks(PlaneAccumulators<Arch, T, T, kTiles>
 constexpr int kQuadBytes = 4 * kChunkBytes;
 
 // The products of a band's rows with the rows of b that a group of entries names. Lane i has the column of entry i.
-template <class Arch, class T, SparseTile kTile>
+template <class Arch, class T, SddmmTile kTile>
 class Sampler {
  public:
-  static constexpr int kOctets = kTile.rows / 8;
+  static constexpr int kOctets = kTile.entries_per_warp / 8;
   using Pairs = AlignedArray<AccumulatorOf<T, T>, 2>[kOctets];
 
   __device__ __forceinline__ Sampler(const sparse::Product& p, const WarpTask& task)
@@ -71,11 +71,11 @@ class Sampler {
     for (int octet = 0; octet < kOctets; ++octet) rows[octet] = row_of_b(columns[octet], in_quad());
     PlaneAccumulators<Arch, T, T, kOctets / 2> acc(p_.a.dtype, p_.b.dtype);
 #pragma unroll 1
-    for (int start = 0; start < bytes_; start += kTile.stages * kQuadBytes) {
-      uint4 of_a[kTile.stages];
-      uint4 of_b[kTile.stages][kOctets];
+    for (int start = 0; start < bytes_; start += kTile.steps_in_flight * kQuadBytes) {
+      uint4 of_a[kTile.steps_in_flight];
+      uint4 of_b[kTile.steps_in_flight][kOctets];
 #pragma unroll
-      for (int step = 0; step < kTile.stages; ++step) {
+      for (int step = 0; step < kTile.steps_in_flight; ++step) {
         const int at = start + step * kQuadBytes;
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet)
@@ -84,7 +84,7 @@ class Sampler {
         of_a[step] = chunk_of_a(at);
       }
 #pragma unroll
-      for (int step = 0; step < kTile.stages; ++step) mma_chunks(acc, of_b[step], of_a[step]);
+      for (int step = 0; step < kTile.steps_in_flight; ++step) mma_chunks(acc, of_b[step], of_a[step]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) pairs[i / 2].values[i % 2] = acc.at(i / 4, i % 4);
@@ -144,23 +144,25 @@ class Sampler {
 };
 
 // `parts` warps share a band's entries.
-template <class Arch, class A, class T, SparseTile kTile>
+template <class Arch, class A, class T, SddmmTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Own = Sampler<Arch, T, kTile>;
+  static_assert(kTile.bytes_per_step == kQuadBytes || kTile.bytes_per_step == 2 * kQuadBytes,
+                "one quad loads a step, or two do");
   const sparse::Product& p = a.product;
   const WarpTask task(p.pattern, a.parts, kTile.warps);
   const Own sampler(p, task);
   if (!task.begin<Arch>(p.pattern)) return;
 
   sparse::Fault fault;
-  const sparse::Span span = part_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kTile.rows);
-  for_each_entry_group<kTile.rows>(p.pattern, span, fault, [&](i64 first, int own_column) {
+  const sparse::Span span = part_of(p.pattern.vectors_of(task.band, fault), task.part, a.parts, kTile.entries_per_warp);
+  for_each_entry_group<kTile.entries_per_warp>(p.pattern, span, fault, [&](i64 first, int own_column) {
     int columns[Own::kOctets];
 #pragma unroll
     for (int octet = 0; octet < Own::kOctets; ++octet)
       columns[octet] = __shfl_sync(ptx::kFullMask, own_column, 8 * octet + ptx::lane_index() / 4);
     typename Own::Pairs pairs;
-    if constexpr (kTile.columns == 2 * kQuadBytes) {
+    if constexpr (kTile.bytes_per_step == 2 * kQuadBytes) {
       sampler.mainloop_by_lines(own_column, pairs);
     } else {
       sampler.mainloop_by_quads(columns, pairs);

@@ -158,16 +158,16 @@ class Band {
 };
 
 // The kernel for f32 also takes i32.
-template <class Arch, class A, class T, SparseTile kTile>
+template <class Arch, class A, class T, SoftmaxTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Softmax& s = a.softmax;
   const WarpTask task(s.pattern, 1, kTile.warps);
   if (!task.begin<Arch>(s.pattern)) return;
   sparse::Fault fault;
   if (s.pattern.vector_length() >= 4) {
-    Band<Arch, T, 4, kTile.stages>(s, task, fault).normalize();
+    Band<Arch, T, 4, kTile.loads_in_flight>(s, task, fault).normalize();
   } else {
-    Band<Arch, T, 1, kTile.stages>(s, task, fault).normalize();
+    Band<Arch, T, 1, kTile.loads_in_flight>(s, task, fault).normalize();
   }
   report_and_poison(a.report, fault,
                     [&] { sparse::poison_softmax(s, task.band, task.batch, ptx::lane_index(), kWarpSize); });

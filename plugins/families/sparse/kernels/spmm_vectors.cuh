@@ -50,7 +50,7 @@ struct Entry {
   }
 };
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, SpmmTile kTile>
 struct WarpTile {
   using Shared = GatherShared<A, B, kTile>;
   using Stage = typename Shared::Stage;
@@ -80,7 +80,7 @@ struct WarpTile {
 
   static __device__ __forceinline__ u8* chunk_at(int slot, u32 offset, int rows_on, u32 swizzle) {
     return reinterpret_cast<u8*>(ptx::dynamic_shared()) + (offset ^ swizzle * kChunkBytes) + slot * sizeof(Stage) +
-           rows_on * kTile.columns;
+           rows_on * kTile.column_bytes;
   }
 
   // Starts a stage's copies. Each group of kChunks lanes copies the rows of its own entries. `from` is the lane's
@@ -184,7 +184,7 @@ struct WarpTile {
   }
 };
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, SpmmTile kTile>
 __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Window& window, const sparse::Span& span,
                                               sparse::Fault& fault) {
   using Warp = WarpTile<Arch, A, B, kTile>;
@@ -263,7 +263,7 @@ __device__ __noinline__ sparse::Fault multiply_on_cuda_cores(const Arguments& a,
 }
 
 // `parts` warps share a band, each with its own tile of columns.
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, SpmmTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   constexpr int kColumns = GatherShared<A, B, kTile>::kColumns;
   constexpr i64 kMostEntries = sparse::is_integer(B::kDtype) ? kMostPlaneTerms : 1 << 30;

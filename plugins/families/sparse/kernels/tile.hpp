@@ -1,19 +1,67 @@
-// The shape of one sparse kernel's work. vocabulary.hpp names the tiles.
+// The shapes of the sparse kernels' work. vocabulary.hpp names the tiles. `warps` and `blocks_per_sm` are a
+// kernel's launch bounds.
 #pragma once
 
 #include "plugins/kernels/base.hpp"
 
 namespace kernlet::kernels {
 
-struct SparseTile {
-  int tokens = 1;         // The most rows of x that a block takes.
-  int rows = 1;           // The most rows of weights that a block takes.
-  int columns = 1;        // What a warp takes of K in one step.
-  int warps = 8;          // In a block.
-  int stages = 1;         // Loads that each warp or thread keeps in flight.
-  int blocks_per_sm = 1;  // Blocks that must fit a multiprocessor's registers.
-  int depth = 1;          // Groups of warps that take turns along K.
-  int slabs = 2;          // The most steps of stored weights that a warp keeps in flight.
+// For the kernels on the CUDA cores, and for the copies.
+struct BandTile {
+  int warps = 8;
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+};
+
+// For spmm_vectors.
+struct SpmmTile {
+  int column_bytes = 128;  // The bytes of each row of b that a warp takes.
+  int stages = 1;          // The depth of each warp's cp.async pipeline.
+  int warps = 8;
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+};
+
+// For sddmm_vectors.
+struct SddmmTile {
+  int entries_per_warp = 32;
+  int bytes_per_step = 64;  // The bytes of K that a step loads for each entry: 64, or a cache line of 128.
+  int steps_in_flight = 1;
+  int warps = 8;
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+};
+
+// For sparse_softmax.
+struct SoftmaxTile {
+  int loads_in_flight = 1;  // For each lane.
+  int warps = 8;
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+};
+
+// For sparse_attention.
+struct AttentionTile {
+  int entries_per_warp = 32;
+  int longest_head = 64;
+  int warps = 8;
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+};
+
+// For the tiled products. A block computes a_rows by b_rows of c = a * b^T.
+struct PanelTile {
+  int a_rows = 128;
+  int b_rows = 128;
+  int stages = 1;             // The depth of the block's pipeline.
+  int k_tiles_per_group = 1;  // The k-tiles that one wgmma group of Hopper's 2:4 mainloop takes.
+  int warps = 8;
+  int blocks_per_sm = 1;
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };

@@ -14,35 +14,36 @@ using i16 = kernels::Integers<16>;
 using expanded = kernels::Expanded;
 using two_of_four = kernels::TwoOfFour;
 
-using kernels::SparseTile;
-constexpr SparseTile w4{.warps = 4};
-constexpr SparseTile w8{.warps = 8, .blocks_per_sm = 4};
+using kernels::AttentionTile, kernels::BandTile, kernels::PanelTile, kernels::SddmmTile, kernels::SoftmaxTile,
+    kernels::SpmmTile;
 
-// For spmm_vectors, by the bytes of a slab. The last two fit 64 KiB.
-constexpr SparseTile b128_w8_s2{.columns = 128, .stages = 2, .blocks_per_sm = 2};
-constexpr SparseTile b64_w8_s2{.columns = 64, .stages = 2, .blocks_per_sm = 2};
-constexpr SparseTile b128_w4_s1{.columns = 128, .warps = 4, .blocks_per_sm = 3};
-constexpr SparseTile b64_w4_s1{.columns = 64, .warps = 4, .blocks_per_sm = 3};
+constexpr BandTile w4{.warps = 4};
+constexpr BandTile w8{.warps = 8, .blocks_per_sm = 4};
 
-// For sddmm_vectors, by the entries that a warp takes at once, and for sparse_softmax.
-constexpr SparseTile e32_s1{.rows = 32, .blocks_per_sm = 3};
-constexpr SparseTile e32_s2{.rows = 32, .stages = 2, .blocks_per_sm = 2};
-constexpr SparseTile e32_b128{.rows = 32, .columns = 128, .blocks_per_sm = 2};
-constexpr SparseTile w4_s4{.warps = 4, .stages = 4, .blocks_per_sm = 4};
+// The last two fit 64 KiB of shared memory.
+constexpr SpmmTile b128_w8_s2{.column_bytes = 128, .stages = 2, .warps = 8, .blocks_per_sm = 2};
+constexpr SpmmTile b64_w8_s2{.column_bytes = 64, .stages = 2, .warps = 8, .blocks_per_sm = 2};
+constexpr SpmmTile b128_w4_s1{.column_bytes = 128, .stages = 1, .warps = 4, .blocks_per_sm = 3};
+constexpr SpmmTile b64_w4_s1{.column_bytes = 64, .stages = 1, .warps = 4, .blocks_per_sm = 3};
 
-// For sparse_attention, also by the longest head.
-constexpr SparseTile e32_d64{.rows = 32, .columns = 64, .blocks_per_sm = 2};
-constexpr SparseTile e16_d128{.rows = 16, .columns = 128, .warps = 4, .blocks_per_sm = 3};
+constexpr SddmmTile e32_s1{.entries_per_warp = 32, .steps_in_flight = 1, .blocks_per_sm = 3};
+constexpr SddmmTile e32_s2{.entries_per_warp = 32, .steps_in_flight = 2, .blocks_per_sm = 2};
+constexpr SddmmTile e32_b128{.entries_per_warp = 32, .bytes_per_step = 128, .blocks_per_sm = 2};
 
-// For spmm_warp_tiles.
-constexpr SparseTile m128_n128_s3_r1{.tokens = 128, .rows = 128, .stages = 3};
-constexpr SparseTile m128_n128_s2_r1{.tokens = 128, .rows = 128, .stages = 2};
-constexpr SparseTile m32_n64_s8{.tokens = 32, .rows = 64, .warps = 4, .stages = 8};
+constexpr SoftmaxTile w4_s4{.loads_in_flight = 4, .warps = 4, .blocks_per_sm = 4};
 
-// For spmm_tiles.
-constexpr SparseTile m16_n64_s24_d4{.tokens = 16, .rows = 64, .stages = 24, .depth = 4};
-constexpr SparseTile m64_n128_s6{.tokens = 64, .rows = 128, .warps = 12, .stages = 6};
-constexpr SparseTile m256_n128{.tokens = 256, .rows = 128, .warps = 12, .stages = 4};
+constexpr AttentionTile e32_d64{.entries_per_warp = 32, .longest_head = 64, .blocks_per_sm = 2};
+constexpr AttentionTile e16_d128{.entries_per_warp = 16, .longest_head = 128, .warps = 4, .blocks_per_sm = 3};
+
+// As in matmul's tiles, m counts the dense operand's rows, and n the sparse one's. These are for spmm_warp_tiles.
+constexpr PanelTile m128_n128_s3_r1{.a_rows = 128, .b_rows = 128, .stages = 3};
+constexpr PanelTile m128_n128_s2_r1{.a_rows = 128, .b_rows = 128, .stages = 2};
+constexpr PanelTile m32_n64_s8{.a_rows = 64, .b_rows = 32, .stages = 8, .warps = 4};
+
+// These are for Hopper's spmm_tiles, where four of the warps are the producer.
+constexpr PanelTile m16_n64_s24_d4{.a_rows = 64, .b_rows = 16, .stages = 24, .k_tiles_per_group = 4};
+constexpr PanelTile m64_n128_s6{.a_rows = 128, .b_rows = 64, .stages = 6, .warps = 12};
+constexpr PanelTile m256_n128{.a_rows = 128, .b_rows = 256, .stages = 4, .warps = 12};
 
 }  // namespace kernlet::recipe
 // NOLINTEND(readability-identifier-naming)

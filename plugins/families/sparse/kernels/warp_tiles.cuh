@@ -20,7 +20,7 @@ __device__ __forceinline__ uint4* chunk_of(u8* rows, int row, int chunk) {
   return reinterpret_cast<uint4*>(rows) + row * kChunks + (chunk ^ (row * kChunks / 8 % kChunks));
 }
 
-template <class Arch, int kRows, int kRowBytes, SparseTile kTile>
+template <class Arch, int kRows, int kRowBytes, PanelTile kTile>
 __device__ __forceinline__ void copy_rows(u8* to, const Lines& from, int first_row, int step) {
   constexpr int kChunks = kRowBytes / kChunkBytes;
   static_assert(kRows * kChunks % kTile.threads() == 0, "the threads share the chunks evenly");
@@ -34,12 +34,12 @@ __device__ __forceinline__ void copy_rows(u8* to, const Lines& from, int first_r
   }
 }
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, PanelTile kTile>
 __device__ __forceinline__ void load_stage(PanelStage<A, B, kTile>& stage, const Arguments& a, int row, int column,
                                            int step) {
   using Stage = PanelStage<A, B, kTile>;
-  copy_rows<Arch, kTile.rows, Stage::kRowBytes, kTile>(stage.a(0), a.a, row, step);
-  copy_rows<Arch, kTile.tokens, kKTileBytes, kTile>(stage.b, a.b, column, step);
+  copy_rows<Arch, kTile.a_rows, Stage::kRowBytes, kTile>(stage.a(0), a.a, row, step);
+  copy_rows<Arch, kTile.b_rows, kKTileBytes, kTile>(stage.b, a.b, column, step);
   if constexpr (Stage::kIsSparse) {
     static_assert(Stage::kMetadataBytes <= kTile.threads() * kChunkBytes, "a thread for each chunk");
     const int word = static_cast<int>(threadIdx.x) * 4;
@@ -47,13 +47,13 @@ __device__ __forceinline__ void load_stage(PanelStage<A, B, kTile>& stage, const
     if (word * 4 < Stage::kMetadataBytes)
       ptx::cp_async_cg_16<Arch>(
           reinterpret_cast<uint4*>(stage.metadata(0) + word),
-          a.places + block * a.slots + step * Stage::kMetadataWords + word % Stage::kMetadataWords,
+          a.metadata + block * a.slots + step * Stage::kMetadataWords + word % Stage::kMetadataWords,
           block * kMmaRows < a.a.count);
   }
 }
 
 // Multiplies one half of a k-tile, which is 64 bytes of b: one sparse mma deep, or two dense ones.
-template <class Arch, int kHalf, bool kASign, bool kBSign, class A, class B, SparseTile kTile, int kMTiles>
+template <class Arch, int kHalf, bool kASign, bool kBSign, class A, class B, PanelTile kTile, int kMTiles>
 __device__ __forceinline__ void mma_half(PanelStage<A, B, kTile>& stage, int row, int column,
                                          const uint2 (&metadata)[kMTiles], float4 (&acc)[kMTiles][4]) {
   using Stage = PanelStage<A, B, kTile>;
@@ -86,17 +86,17 @@ __device__ __forceinline__ void mma_half(PanelStage<A, B, kTile>& stage, int row
   }
 }
 
-template <class Arch, class A, class B, SparseTile kTile>
+template <class Arch, class A, class B, PanelTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Shared = WarpPanelShared<A, B, kTile>;
   using Acc = AccumulatorOf<B, B>;
-  constexpr int kAcross = kTile.tokens / kWarpColumns;
-  constexpr int kMTiles = kTile.rows / kMmaRows / (kTile.warps / kAcross);
+  constexpr int kAcross = kTile.b_rows / kWarpColumns;
+  constexpr int kMTiles = kTile.a_rows / kMmaRows / (kTile.warps / kAcross);
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit the shared memory");
   auto& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
   const TileIndex tile(a, blockIdx.x);
-  const int first_row = static_cast<int>(tile.row) * kTile.rows;
-  const int first_column = static_cast<int>(tile.column) * kTile.tokens;
+  const int first_row = static_cast<int>(tile.row) * kTile.a_rows;
+  const int first_column = static_cast<int>(tile.column) * kTile.b_rows;
   const int warp = ptx::warp_index();
   const int row = warp / kAcross * kMTiles * kMmaRows;
   const int column = warp % kAcross * kWarpColumns;
@@ -110,10 +110,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
   // Mainloop. The negative steps are its prologue, which only fills the pipeline.
 #pragma unroll 1
-  for (int step = 1 - kTile.stages; step < a.steps; ++step) {
+  for (int step = 1 - kTile.stages; step < a.k_tiles; ++step) {
     ptx::cp_async_wait_group<Arch, kTile.stages - 2>();
     __syncthreads();  // This step's stage has landed, and every warp has left the stage that is refilled next.
-    if (const int next = step + kTile.stages - 1; next < a.steps)
+    if (const int next = step + kTile.stages - 1; next < a.k_tiles)
       load_stage<Arch>(shared.stages[next % kTile.stages], a, first_row, first_column, next);
     ptx::cp_async_commit_group<Arch>();
     if (step < 0) continue;
