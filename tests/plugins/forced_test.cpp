@@ -63,8 +63,9 @@ TEST_CASE("a plan can force a kernel's name, its function or its tile") {
                                Forced{.kernel = "matmul_tiles_table4_bf16_m64_n256_d1"}}) {
     CHECK(only_launch(hopper, request, forced).kernel == "matmul_tiles_table4_bf16_m64_n256_d1");
   }
-  CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_few_rows", .tile = "m64_n256_d1"}).outcome,
-             has("unsupported") && has("matmul_few_rows with the tile m64_n256_d1 cannot take"));
+  // Only other formats have this tile.
+  CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_tiles", .tile = "m8_n112_d2"}).outcome,
+             has("unsupported") && has("matmul_tiles with the tile m8_n112_d2 cannot take"));
   CHECK_THAT(only_launch(hopper, request, {}).kernel, has("matmul_few_rows"));  // A forced choice is not remembered.
 }
 
@@ -96,9 +97,11 @@ TEST_CASE("a forced split holds for every panel") {
 TEST_CASE("a split that no kernel can do is refused with the reason") {
   const check::Session hopper = session_on(fake::kH100);
   const Request request{.mnk = {1, 4096, 768}};
-  CHECK(launch_forced(hopper, request, {.kernel = "matmul_tiles", .split_k = 3}).outcome == "ok");
-  CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_tiles", .split_k = 4}).outcome,
+  CHECK(launch_forced(hopper, request, {.tile = "m16_n112_d2", .split_k = 3}).outcome == "ok");
+  CHECK_THAT(launch_forced(hopper, request, {.tile = "m16_n112_d2", .split_k = 4}).outcome,
              has("unsupported") && has("K = 768 has steps for only 3"));
+  // A kernel that takes decoded panels has shorter steps.
+  CHECK_THAT(launch_forced(hopper, request, {.split_k = 4}).launches.at(1).kernel, has("matmul_tiles_dense"));
   CHECK_THAT(launch_forced(hopper, {.mnk = {1, 4096, 4096}}, {.split_k = 9}).outcome,
              has("unsupported") && has("a cluster has at most 8"));
   CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_few_rows", .split_k = 2}).outcome,
