@@ -64,6 +64,7 @@ struct Release {
 };
 
 struct DestroyPlan {
+  std::optional<Context> context;  // make_plan sets it, since a launch needs the context.
   void operator()(kl_plan* plan) const { kl_plan_destroy(plan); }
 };
 
@@ -71,8 +72,6 @@ struct DestroyPlan {
 
 using Memory = std::unique_ptr<void, detail::Release<kl_free>>;
 using Stream = std::unique_ptr<void, detail::Release<kl_stream_destroy>>;
-
-// It takes over what a _plan function gave. Keep the context for as long as you launch it.
 using Plan = std::unique_ptr<kl_plan, detail::DestroyPlan>;
 
 inline Memory allocate(const Context& context, int32_t device, uint64_t bytes) {
@@ -85,6 +84,15 @@ inline Stream make_stream(const Context& context) {
   void* stream = nullptr;
   check(kl_stream_create(context.get(), &stream));
   return {stream, {context}};
+}
+
+// `planner` is an operation's _plan function, and `arguments` are those between its context and its result:
+// make_plan(context, kl_matmul_plan, &x, &w, &y, nullptr, nullptr).
+template <class Planner, class... Arguments>
+Plan make_plan(const Context& context, Planner planner, Arguments... arguments) {
+  kl_plan* plan = nullptr;
+  check(planner(context.get(), arguments..., &plan));
+  return {plan, {context}};
 }
 
 // A quantized tensor that owns its parts, on the device of its view.
