@@ -8,6 +8,11 @@ project(kernlet VERSION ${version} LANGUAGES C CXX
         DESCRIPTION "Quantization, quantized matrix products and error-bounded compression, on the CPU or through one small GPU plugin")
 
 set(KERNLET_PLUGINS auto CACHE STRING "Plugins to build: a list such as sm80;sm90;jit, or auto, native or all. Empty: none")
+# For `make demo`: this run of CMake takes auto for native, and the cache does not remember it.
+if(KERNLET_NATIVE_ONCE AND KERNLET_PLUGINS STREQUAL auto)
+  set(KERNLET_PLUGINS native)
+endif()
+unset(KERNLET_NATIVE_ONCE CACHE)
 option(KERNLET_TWINS "Also build the older plugins for sm_90, to test them on an H100" OFF)
 option(KERNLET_COMPRESS "Compress device code for size, which needs driver 550" ON)
 option(KERNLET_PORTABLE "Link the C++ runtime in" OFF)

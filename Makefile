@@ -12,7 +12,12 @@ build:
 	cmake --preset release $(CMAKE_FLAGS)
 	cmake --build --preset release --parallel $$(nproc)
 
-demo: build
+# The touch makes the next build configure again, and so return to the usual plugins.
+demo:
+	@packaging/install-dependencies.sh build
+	cmake --preset release -DKERNLET_NATIVE_ONCE=ON $(CMAKE_FLAGS)
+	cmake --build --preset release --parallel $$(nproc)
+	@touch build/release/CMakeCache.txt
 	build/release/bin/kernlet demo
 
 test:

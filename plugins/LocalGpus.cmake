@@ -1,4 +1,4 @@
-# The plugins for this machine's GPUs, as nvidia-smi lists them.
+# The plugins for this machine's GPUs, as nvidia-smi lists them. jit serves those that this nvcc cannot build for.
 function(kernlet_plugins_for_local_gpus all_plugins result)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE listed ERROR_QUIET
                   RESULT_VARIABLE failed)
@@ -9,12 +9,13 @@ function(kernlet_plugins_for_local_gpus all_plugins result)
   endif()
   list(TRANSFORM gpus REPLACE "^8\\.6$" 8.0)
   list(TRANSFORM gpus REPLACE "^10\\.3$" 10.0)
+  execute_process(COMMAND ${KERNLET_NVCC} --list-gpu-code OUTPUT_VARIABLE nvcc_targets)
   set(plugins "")
   foreach(gpu IN LISTS gpus)
     string(REPLACE . "" number ${gpu})
-    if(sm${number} IN_LIST all_plugins)
+    if(sm${number} IN_LIST all_plugins AND nvcc_targets MATCHES "sm_${number}\n")
       list(APPEND plugins sm${number})
-    elseif(number GREATER 61)
+    elseif(number GREATER_EQUAL 61)
       list(APPEND plugins jit)
     else()
       message(NOTICE "kernlet: a GPU of compute capability ${gpu} is too old for any plugin.")
