@@ -18,7 +18,9 @@ target_link_libraries(kernlet_system PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # fmt and spdlog are compiled in from their headers, by the two files that wrap them. The rest see only declarations.
 add_library(kernlet_base STATIC)
 kernlet_add_sources(kernlet_base base client driver)
-set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_OPTIONS "-DFMT_HEADER_ONLY;-DSPDLOG_FMT_EXTERNAL")
+# With a fixed separator fmt does not use std::locale, which is 500 kB where the C++ runtime is linked in.
+set_source_files_properties(base/format.cpp base/log.cpp PROPERTIES COMPILE_OPTIONS
+                            "-DFMT_HEADER_ONLY;-DSPDLOG_FMT_EXTERNAL;-DFMT_STATIC_THOUSANDS_SEPARATOR=44")
 set_source_files_properties(base/c_interface.cpp client/format_info.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # They alone need the core.
 target_link_libraries(kernlet_base PUBLIC kernlet_system)
 
@@ -27,7 +29,7 @@ add_library(kernlet_objects OBJECT)
 kernlet_add_sources(kernlet_objects ../loader cpu runtime api ${families}/api)
 target_link_libraries(kernlet_objects PUBLIC kernlet_base)
 # The core has a limit on its size, and these spend their time in the driver or in the kernels.
-file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp ${families}/api/*.cpp runtime/*.cpp base/*.cpp driver/*.cpp)
+file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp ${families}/api/*.cpp runtime/*.cpp base/*.cpp client/*.cpp driver/*.cpp)
 set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 # But they copy many structs, which -Os does with instructions that are slow to start.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
