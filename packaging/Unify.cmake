@@ -16,6 +16,8 @@ function(kernlet_unify target)
     endif()
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    # Their subfolders would each compile the same JSON templates.
+    string(REGEX REPLACE "^(core/(files|check))/.*" "\\1" folder ${folder})
     get_property(options SOURCE ${source} PROPERTY COMPILE_OPTIONS)
     string(MD5 digest "${options}")
     string(SUBSTRING ${digest} 0 6 digest)

@@ -39,6 +39,7 @@ target_link_libraries(abrupt_program PRIVATE ${CMAKE_DL_LIBS})
 
 string(COMPARE NOTEQUAL "${KERNLET_SANITIZE}" "" sanitized)
 add_library(test_support STATIC support/main.cpp support/support.cpp)
+set_source_files_properties(support/main.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)  # It is Catch2's own code.
 target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_check)
 target_compile_definitions(test_support PUBLIC
   KERNLET_CATCH_VERSION=${Catch2_VERSION_MAJOR}
@@ -103,14 +104,13 @@ foreach(file IN LISTS test_files)
 endforeach()
 
 set(command $<TARGET_FILE:kernlet_cli>)
-file(GLOB fuzzers CONFIGURE_DEPENDS fuzz/*.cpp)
 if(KERNLET_FUZZ)
-  foreach(source IN LISTS fuzzers)
-    cmake_path(GET source STEM parser)
-    add_executable(fuzz_${parser} ${source})
-    target_link_libraries(fuzz_${parser} PRIVATE kernlet_files_static kernlet_check kernlet)
-    target_link_options(fuzz_${parser} PRIVATE -fsanitize=fuzzer)
-    kernlet_test(fuzz/${parser} sh ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run.sh $<TARGET_FILE:fuzz_${parser}> ${parser})
+  add_executable(kernlet_fuzz fuzz/fuzz.cpp)
+  target_link_libraries(kernlet_fuzz PRIVATE kernlet_files_static kernlet_check kernlet)
+  target_link_options(kernlet_fuzz PRIVATE -fsanitize=fuzzer)
+  file(GLOB parsers CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/seeds fuzz/seeds/*)
+  foreach(parser IN LISTS parsers)
+    kernlet_test(fuzz/${parser} sh ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run.sh $<TARGET_FILE:kernlet_fuzz> ${parser})
   endforeach()
 endif()
 if(KERNLET_SANITIZE)
@@ -159,7 +159,7 @@ endif()
 
 set(dist ${CMAKE_CURRENT_BINARY_DIR}/dist)
 kernlet_test(packaging/pack sh -c "rm -rf '${dist}' && python3 -B '${PROJECT_SOURCE_DIR}/packaging/release' '${dist}' '${PROJECT_BINARY_DIR}'")
-set_tests_properties(packaging/pack PROPERTIES FIXTURES_SETUP dist)
+set_tests_properties(packaging/pack PROPERTIES FIXTURES_SETUP dist COST 999)
 function(kernlet_package_test name script)
   kernlet_test(${name} sh ${CMAKE_CURRENT_SOURCE_DIR}/packaging/${script}.sh ${dist} ${fake_driver_folder} ${ARGN})
   set_tests_properties(${name} PROPERTIES FIXTURES_REQUIRED dist)
@@ -183,7 +183,7 @@ kernlet_test(packaging/old_toolkit sh ${CMAKE_CURRENT_SOURCE_DIR}/packaging/old_
 kernlet_test(python/environment sh ${CMAKE_CURRENT_SOURCE_DIR}/python/environment.sh)
 kernlet_test(python sh ${CMAKE_CURRENT_SOURCE_DIR}/python/run.sh ${dist} ${fake_driver_folder} -q)
 set_tests_properties(python/environment PROPERTIES FIXTURES_SETUP python TIMEOUT 3600 COST 1000)
-set_tests_properties(python PROPERTIES FIXTURES_REQUIRED "dist;python" RESOURCE_LOCK gpu)
+set_tests_properties(python PROPERTIES FIXTURES_REQUIRED "dist;python" RESOURCE_LOCK gpu COST 998)
 
 # These compile a few kernels. .ci/check-release compiles all of each recipe.
 if(TARGET kernlet-jit)
@@ -204,6 +204,6 @@ endif()
 
 # So that the compiler's warnings and the linter see them.
 file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/docs/examples/*.c ${PROJECT_SOURCE_DIR}/docs/examples/*.cpp)
-add_library(built_elsewhere OBJECT ${examples} ${fuzzers} core/check/selftest_test.cpp)
+add_library(built_elsewhere OBJECT ${examples} fuzz/fuzz.cpp core/check/selftest_test.cpp)
 target_link_libraries(built_elsewhere PRIVATE kernlet_files_static test_support)
 

@@ -32,6 +32,33 @@ double frobenius_error(int64_t count, const Got& got, const Wanted& wanted) {
   return error == 0 ? 0 : std::sqrt(error / size);
 }
 
+struct Sums {
+  double terms = 0;
+  double squares = 0;
+  double magnitudes = 0;
+
+  void add(double term) {
+    terms += term;
+    squares += term * term;
+    magnitudes += std::abs(term);
+  }
+};
+
+// Even and odd terms are summed apart, so that one addition need not wait for the one before.
+Sums sum_terms(std::span<const double> input, const float* weights, double bias) {
+  Sums even;
+  Sums odd;
+  even.add(bias);
+  const double* const x = input.data();
+  size_t k = 0;
+  for (; k + 1 < input.size(); k += 2) {
+    even.add(x[k] * weights[k]);
+    odd.add(x[k + 1] * weights[k + 1]);
+  }
+  if (k < input.size()) even.add(x[k] * weights[k]);
+  return {even.terms + odd.terms, even.squares + odd.squares, even.magnitudes + odd.magnitudes};
+}
+
 }  // namespace
 
 void expect_same_bytes(const std::string& what, std::span<const std::byte> got, std::span<const std::byte> wanted) {
@@ -82,19 +109,17 @@ void ExactProduct::add(const HostArray& terms) {
 
 void ExactProduct::append(const HostArray& x, const HostArray& weights, const HostArray* bias) {
   const int64_t columns = weights.shape[1];
+  std::vector<float> widened;
+  for (int64_t i = 0, count = weights.dtype == KL_F32 ? 0 : weights.count(); i < count; ++i) {
+    widened.push_back(weights.at(i));
+  }
+  const float* const matrix = widened.empty() ? reinterpret_cast<const float*>(weights.bytes.data()) : widened.data();
   std::vector<double> input(columns);
   for (int64_t token = 0; token < x.shape[0]; ++token) {
     for (int64_t k = 0; k < columns; ++k) input[k] = x.at(token * columns + k);
     for (int64_t row = 0; row < rows_; ++row) {
-      double sum = bias != nullptr ? bias->at(row) : 0;
-      double squares = sum * sum;
-      double magnitudes = std::abs(sum);
-      for (int64_t k = 0; k < columns; ++k) {
-        const double term = input[k] * weights.at(row * columns + k);
-        sum += term;
-        squares += term * term;
-        magnitudes += std::abs(term);
-      }
+      const auto [sum, squares, magnitudes] =
+          sum_terms(input, matrix + row * columns, bias != nullptr ? bias->at(row) : 0);
       values_.push_back(sum);
       term_norms_.push_back(are_alike_ ? magnitudes : std::sqrt(squares));
     }

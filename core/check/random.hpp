@@ -32,11 +32,7 @@ class Random {
     return (static_cast<float>(static_cast<int32_t>(sum)) - 131070.0F) * (1.0F / 37837.0F);
   }
 
-  HostArray normals(int32_t dtype, const Shape& shape, float deviation = 1) {
-    HostArray array(dtype, shape);
-    for (int64_t i = 0, count = array.count(); i < count; ++i) array.set(i, deviation * normal());
-    return array;
-  }
+  HostArray normals(int32_t dtype, const Shape& shape, float deviation = 1);
 
  private:
   uint64_t state_;

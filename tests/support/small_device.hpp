@@ -1,6 +1,7 @@
 // A context that stages its operands as a GPU's does, and runs the pieces on the CPU backend.
 #pragma once
 
+#include <cstring>
 #include <map>
 
 #include "core/runtime/context.hpp"
@@ -18,7 +19,7 @@ class SmallDevice final : public HostDevice {
     const int64_t counted = kind == Memory::kDevice ? bytes : 0;
     if (counted > room_ || (kind == Memory::kPinned && !pins_)) fail(KL_NO_MEMORY, "refused");
     void* data = HostDevice::allocate(kind, bytes, stream);
-    std::fill_n(static_cast<unsigned char*>(data), bytes, 0xFF);
+    std::memset(data, 0xFF, bytes);
     room_ -= sizes_[data] = counted;
     return data;
   }

@@ -1,9 +1,16 @@
 // The runtime's cuts, checked by running the pieces on the CPU backend.
+#include <cstring>
+
 #include "core/check/fields.hpp"
 #include "tests/support/small_device.hpp"
 
 namespace kernlet::test {
 namespace {
+
+// Tests are not optimized, so == would take seconds for these.
+bool are_equal(const Bytes& a, const Bytes& b) {
+  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size()) == 0;
+}
 
 HostArray product(kl_context* context, const HostArray& input, const HostQuantized& weights, const HostArray& bias,
                   const char* kernel = nullptr) {
@@ -90,8 +97,8 @@ TEST_CASE("large pieces give the same bytes through pinned buffers, and without 
   for (const auto& [capacity, pins] : {std::pair{1 << 30, true}, {60 << 20, true}, {60 << 20, false}}) {
     const kl::Context small = small_context(capacity, pins);
     CHECK_NOTHROW(check::expect_same_parts(quantize_on_host(small.get(), x, {}), encoded));
-    CHECK((dequantize_on_host(small.get(), encoded.view(), KL_F32).bytes == decoded.bytes));
-    CHECK((strided_product(small.get()) == wanted));
+    CHECK(are_equal(dequantize_on_host(small.get(), encoded.view(), KL_F32).bytes, decoded.bytes));
+    CHECK(are_equal(strided_product(small.get()), wanted));
     CHECK((memory_of(small.get()).pinned > 0) == pins);
   }
 }

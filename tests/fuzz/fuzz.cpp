@@ -1,0 +1,163 @@
+// The libFuzzer target. KERNLET_FUZZ_PARSER names the parser, as does its folder of seeds. A file may be refused, and
+// nothing worse may happen.
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "core/base/system.hpp"
+#include "core/check/fields.hpp"
+#include "core/client/quantized.hpp"
+#include "core/files/checkpoint.hpp"
+#include "core/files/cuszp.hpp"
+#include "core/files/folder.hpp"
+#include "core/files/gguf.hpp"
+#include "core/files/model_config.hpp"
+#include "core/files/npy.hpp"
+#include "core/files/safetensors.hpp"
+#include "core/files/sparse_file.hpp"
+#include "core/files/stream_segments.hpp"
+
+namespace kernlet::files {
+namespace {
+
+kl_context* cpu() {
+  static const kl::Context kContext = create_context({.device = "cpu"});
+  return kContext.get();
+}
+
+// Takes every tensor that can be taken. The core must accept what the reader hands out.
+void use_every_tensor(const Checkpoint& checkpoint) {
+  std::ignore = checkpoint.metadata_json(UINT64_MAX);
+  for (const auto& [name, entry] : checkpoint.entries) {
+    if (!entry.problem.empty()) continue;
+    if (entry.is_quantized()) {
+      dequantize_on_host(cpu(), checkpoint.load(entry).view, KL_F32);
+      continue;
+    }
+    const PlainTensor tensor(name, checkpoint.stored(entry));
+    const auto* bytes = static_cast<const std::byte*>(tensor.view().data);
+    const std::span whole(bytes, element_count(tensor.view()) * element_bytes(tensor.view().dtype));
+    if (!std::ranges::equal(whole, checkpoint.stored(entry).bytes)) std::abort();
+  }
+}
+
+// The core must accept it, and find nothing left to sum.
+void use_matrix(const SparseFile& matrix) {
+  if (matrix.rows > 10'000) return;
+  const HostSparse csr = matrix.csr();
+  const kl_sparse a = csr.view();
+  const kl_sparse_source source = source_of(&a);
+  auto again = sized<kl_sparse>();
+  if (kl_sparse_init(&source, &again) != KL_OK || again.indices.shape[0] != std::ssize(matrix.cells)) std::abort();
+}
+
+void try_config(const MappedFile& file) {
+  std::ignore = read_config(file);
+  const std::string quantized = with_bitsandbytes(file, {}, KL_F16, {"head"});
+  const std::string plain = without_quantization({"output", quantized}, KL_F32);
+  if (read_config({"output", plain}).quantization.present) std::abort();
+}
+
+void try_gguf(const MappedFile& file) {
+  if (is_gguf(file)) use_every_tensor({read_gguf(file), {}});
+}
+
+void try_matrix_market(const MappedFile& file) { use_matrix(read_matrix_market(file)); }
+
+void try_npy(const MappedFile& file) {
+  if (is_npy(file)) use_every_tensor({read_npy(file), {}});
+}
+
+// The readers that take a stream from start to end: our own in segments, and cuSZp's.
+void try_piped_streams(const MappedFile& file) {
+  Bytes bytes(file.bytes().begin(), file.bytes().end());
+  const bool is_ours = file.text().starts_with("\x89KLZ");
+  if (is_ours) check::reseal(bytes);
+  const Descriptor memory(memfd_create("input", 0));
+  if (write(memory.number(), bytes.data(), bytes.size()) != std::ssize(bytes)) std::abort();
+  Source source(formatted("/proc/self/fd/{}", memory.number()));
+  if (is_ours) {
+    SegmentReader reader(source);
+    const int64_t count = element_count(reader.info().view);
+    reader.read(count / 2, count, compressed::kChunkLength,
+                [](int64_t, std::span<const std::byte> segment) { describe_compressed(segment); });
+  } else if (const Bytes facts = source.read_up_to(1); !facts.empty()) {
+    const auto choice = std::to_integer<int>(facts[0]);
+    read_cuszp(source, {static_cast<CuszpMode>(choice % 3), choice < 128 ? KL_F32 : KL_F64, 32845, 0.01}, [](auto) {});
+  }
+}
+
+// An input may also be a header, a NUL and the data. Its length is then filled in, so that the header can grow.
+void try_safetensors(const MappedFile& input) {
+  std::vector<char> framed(input.text().begin(), input.text().end());
+  if (const auto end = std::ranges::find(framed, 0); end != framed.end() && framed[0] == '{') {
+    const uint64_t length = end - framed.begin();
+    framed.erase(end);
+    const auto* bytes = reinterpret_cast<const char*>(&length);
+    framed.insert(framed.begin(), bytes, bytes + sizeof(length));
+  }
+  const MappedFile file("input", {framed.data(), framed.size()});
+  if (!is_safetensors(file)) return;
+  const TensorFile tensors = read_safetensors(file);
+  for (const char* method : {"gptq", "awq"}) {
+    ModelConfig config;
+    config.quantization.present = true;
+    config.quantization.method = method;
+    use_every_tensor({tensors, config});
+  }
+}
+
+void try_shard_index(const MappedFile& file) {
+  for (const auto& [name, shard] : read_index(file)) {
+    if (shard.starts_with("/") || shard.starts_with("../") || shard == "..") std::abort();
+  }
+}
+
+void try_smtx(const MappedFile& file) { use_matrix(read_smtx(file)); }
+
+// A range must be a part of the whole.
+void try_stream(const MappedFile& file) {
+  Bytes stream(file.bytes().begin(), file.bytes().end());
+  check::reseal(stream);  // Otherwise hardly any change would get past the checksums.
+  const HostArray whole = decompress_on_host(cpu(), stream);
+  const int64_t first = whole.count() / 3;
+  const HostArray part(whole.dtype, {whole.count() / 2});
+  kl::check(decompress_into(cpu(), byte_tensor(stream), part.tensor(), first));
+  if (!std::equal(part.bytes.begin(), part.bytes.end(), whole.bytes.begin() + first * element_bytes(whole.dtype)))
+    std::abort();
+}
+
+using Parser = void (*)(const MappedFile&);
+
+Parser chosen_parser() {
+  constexpr std::pair<std::string_view, Parser> kParsers[] = {{"config", try_config},
+                                                              {"gguf", try_gguf},
+                                                              {"matrix_market", try_matrix_market},
+                                                              {"npy", try_npy},
+                                                              {"piped_streams", try_piped_streams},
+                                                              {"safetensors", try_safetensors},
+                                                              {"shard_index", try_shard_index},
+                                                              {"smtx", try_smtx},
+                                                              {"stream", try_stream}};
+  const std::string wanted = system::environment("KERNLET_FUZZ_PARSER");
+  for (const auto& [name, parser] : kParsers) {
+    if (name == wanted) return parser;
+  }
+  std::fprintf(stderr, "KERNLET_FUZZ_PARSER is \"%s\"; expected a folder of tests/fuzz/seeds\n", wanted.c_str());
+  std::_Exit(2);
+}
+
+}  // namespace
+}  // namespace kernlet::files
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  static const auto kParser = kernlet::files::chosen_parser();
+  try {
+    kParser({"input", {reinterpret_cast<const char*>(data), size}});
+  } catch (const kl::Error& error) {
+    if (error.status() != KL_BAD_DATA && error.status() != KL_UNSUPPORTED) throw;
+  }
+  return 0;
+}
