@@ -156,7 +156,7 @@ function(kernlet_add_plugins provides)
   set(version ${set_VERSION})
   set(families ${set_FAMILIES})
   string(REGEX REPLACE "^base-$" "" prefix ${provides}-)
-  kernlet_generic_host()
+  kernlet_host_objects(kernlet_plugin_host ${KERNLET_SDK_ROOT}/plugins/host)  # It serves any family.
   foreach(architecture IN LISTS set_PLUGINS)
     set(name ${prefix}${architecture})
     if(architecture STREQUAL "jit")

@@ -23,19 +23,6 @@ function(kernlet_host_objects target folder)
   endif()
 endfunction()
 
-# kernlet_plugin_host: what loads modules and launches kernels, for any family.
-function(kernlet_generic_host)
-  if(TARGET kernlet_plugin_host)
-    return()
-  endif()
-  kernlet_host_objects(kernlet_plugin_host ${KERNLET_SDK_ROOT}/plugins/host)
-  file(REAL_PATH ${KERNLET_NVCC} nvcc_path)
-  cmake_path(GET nvcc_path PARENT_PATH nvcc_folder)
-  find_path(KERNLET_CUDA_INCLUDE cuda.h REQUIRED NO_CMAKE_FIND_ROOT_PATH
-            HINTS ${nvcc_folder}/../include ${nvcc_folder}/../targets/${CMAKE_HOST_SYSTEM_PROCESSOR}-linux/include)
-  target_include_directories(kernlet_plugin_host SYSTEM PUBLIC ${KERNLET_CUDA_INCLUDE})
-endfunction()
-
 # kernlet_jit_host: what finds NVRTC, compiles with it and keeps the results.
 function(kernlet_jit_host)
   if(NOT TARGET kernlet_system)  # In kernlet's own build, the core has made it.

@@ -1,7 +1,6 @@
 // A plugin's state for one context: it loads modules as they are needed, and launches their kernels.
 #pragma once
 
-#include <cuda.h>
 #include <kernlet/plugin.h>
 
 #include <atomic>
@@ -10,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/driver/functions.hpp"
 #include "plugins/host/code.hpp"
 #include "plugins/kernels/tensor_cores.hpp"
 
@@ -62,7 +62,7 @@ class Backend {
   // The helper kernel with this function.
   [[nodiscard]] uint32_t helper(std::string_view function) const;
 
-  CUfunction load(uint32_t index);
+  cuda::Handle load(uint32_t index);
   void load_all();
 
   // Once the kernel is loaded, this takes no lock and allocates nothing.
@@ -71,30 +71,20 @@ class Backend {
   [[nodiscard]] kernels::TensorMap encode_tensor_map(const TmaMatrices& matrices, const TmaBox& box) const;
 
  private:
-  template <class Function>
-  Function* find(const char* name) const;
-  void check(CUresult result, const char* action, const char* subject) const {
-    if (result != CUDA_SUCCESS) fail(result, action, subject);
+  void check(cuda::Result result, const char* action, const char* subject) const {
+    if (result != cuda::kSuccess) fail(result, action, subject);
   }
-  [[noreturn]] void fail(CUresult result, const char* action, const char* subject) const;
-  CUlibrary load_module(const KernelInfo& kernel);
+  [[noreturn]] void fail(cuda::Result result, const char* action, const char* subject) const;
+  cuda::Handle load_module(const KernelInfo& kernel);
 
   const kl_host& host_;
-  decltype(cuGetErrorName)* error_name_;
-  decltype(cuLibraryLoadData)* load_library_;
-  decltype(cuLibraryUnload)* unload_library_;
-  decltype(cuLibraryGetKernel)* get_kernel_;
-  decltype(cuKernelGetFunction)* get_function_;
-  decltype(cuFuncSetAttribute)* set_attribute_;
-  decltype(cuLaunchKernelEx)* launch_;
-  decltype(cuTensorMapEncodeTiled)* encode_map_;
-
+  cuda::Functions cuda_;
   std::unique_ptr<Code> code_;
   std::vector<const KernelInfo*> kernels_;
   std::map<std::string_view, std::vector<uint32_t>> by_operation_;  // The helpers are under "".
-  std::vector<std::atomic<CUfunction>> functions_;
+  std::vector<std::atomic<cuda::Handle>> functions_;
   std::mutex loading_;
-  std::map<const void*, CUlibrary> libraries_;  // By their images.
+  std::map<const void*, cuda::Handle> libraries_;  // By their images.
 };
 
 }  // namespace kernlet::plugin

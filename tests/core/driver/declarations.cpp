@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "core/driver/functions.hpp"
+#include "plugins/kernels/tensor_cores.hpp"
 
 namespace kernlet::cuda {
 namespace {
@@ -44,6 +45,7 @@ static_assert(!kMatches<Result(Address*), decltype(::cuMemAlloc)>);
 static_assert(!kMatches<Result(Handle, unsigned), decltype(::cuStreamCreate)>);
 static_assert(!kMatches<Result(size_t*, int*), decltype(::cuMemGetInfo)>);
 
+static_assert(sizeof(kernels::TensorMap) == sizeof(CUtensorMap) && alignof(kernels::TensorMap) >= 64);
 static_assert(sizeof(Result) == sizeof(CUresult) && sizeof(Address) == sizeof(CUdeviceptr));
 
 #define CHECK_FIELD(Ours, our_field, Theirs, their_field) \
