@@ -10,7 +10,8 @@ template <int kExponentBits, int kMantissaBits, u32 kLargestCode, bool kHasInfin
 struct Minifloat {
   static constexpr int kSignBit = kExponentBits + kMantissaBits;
   static constexpr int kDroppedBits = 23 - kMantissaBits;
-  static constexpr u32 kLowestExponent = 129 - (1 << (kExponentBits - 1));  // Of a normal number, with f32's bias.
+  // The lowest exponent of a normal number, with f32's bias.
+  static constexpr u32 kLowestExponent = 129 - (1 << (kExponentBits - 1));
 
   static KL_PORTABLE float decode(u32 code) {
     const u32 magnitude = code & ((1U << kSignBit) - 1);

@@ -7,7 +7,8 @@
 
 namespace kernlet::cpu {
 
-// For the block from value `first` on, of the job's parameter of that number. Gives the number skipped.
+// Updates the block from value `first` on, of the job's parameter of that number. Returns how many values it
+// skipped.
 using StepBlock = i64 (*)(const Job& job, int parameter, optimize::Rule rule, const optimize::Update& update,
                           i64 first);
 

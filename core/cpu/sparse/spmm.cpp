@@ -25,7 +25,7 @@ struct PanelShape {
   static constexpr i64 kLine = kLineBytes / sizeof(Real);
 
   PanelShape(const Job& job, const sparse::Product& p) {
-    const bool has_small_cache = job.variant->needs == InstructionSet::kAvx2;  // As most such processors have.
+    const bool has_small_cache = job.variant->needs == InstructionSet::kAvx2;  // Most processors without AVX-512 do.
     const i64 cached_bytes = has_small_cache ? 1 << 19 : 1 << 20;
     constexpr i64 kMostBytes = 64'000'000;
     const i64 column = greater<i64>(p.pattern.columns.count, 1) * i64{sizeof(Real)};

@@ -30,7 +30,7 @@ struct Settings {
   bool maximizes;
   bool is_nesterov;
 
-  // From a kl_optimize_options.
+  // Reads a kl_optimize_options.
   template <class Options>
   static Settings of(const Options& o) {
     return {static_cast<double>(o.step),

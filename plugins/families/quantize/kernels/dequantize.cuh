@@ -126,5 +126,5 @@ __device__ __forceinline__ void run(const Arguments& a) {
 }  // namespace kernlet::kernels::dequantize
 
 namespace kernlet::kernels {
-namespace gather_plain = dequantize;  // The same kernel, for another operation.
+namespace gather_plain = dequantize;  // Plain rows are gathered by the same kernel.
 }

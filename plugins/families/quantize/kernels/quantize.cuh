@@ -125,5 +125,5 @@ __device__ __forceinline__ void run(const Arguments& a) {
 }  // namespace kernlet::kernels::quantize
 
 namespace kernlet::kernels {
-namespace quantize_inputs = quantize;  // The same kernel, for another operation.
+namespace quantize_inputs = quantize;  // matmul's input is quantized by the same kernel.
 }

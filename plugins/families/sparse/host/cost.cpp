@@ -101,7 +101,7 @@ double gathering_for_sddmm(const SparseKernel& kernel, const Work& work) {
 
 // A tile's mainloop is bound by the tensor cores or by L2, and its epilogue by DRAM.
 double one_tiled_panel(const SparseKernel& kernel, const Work& work, const PanelShape& panel) {
-  constexpr double kTwoOfFourShare = 0.6;  // Of the dense mma's time, and of a's bytes.
+  constexpr double kTwoOfFourShare = 0.6;  // 2:4 takes this share of the dense time, and of a's bytes.
   const auto& tile = std::get<kernels::PanelTile>(kernel.tile);
   const double saving = kernel.is_two_of_four ? kTwoOfFourShare : 1;
   const double bytes = work.depth * sparse::bits_in(kernel.dtype) / 8;

@@ -52,7 +52,7 @@ struct ArrangeArguments {
   u8* to;
   i64 pitch;
   i64 lines;
-  i64 length;         // Of a line, in values.
+  i64 length;         // The values in a line.
   u32 blocks_along;   // The blocks along a line.
   u32 blocks_across;  // The blocks across a matrix's lines.
 

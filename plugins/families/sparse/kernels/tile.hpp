@@ -37,7 +37,7 @@ struct SddmmTile {
 
 // For sparse_softmax.
 struct SoftmaxTile {
-  int loads_in_flight = 1;  // For each lane.
+  int loads_in_flight = 1;  // The loads that a lane starts before it uses the first.
   int warps = 8;
   int blocks_per_sm = 1;
 
