@@ -100,7 +100,7 @@ function(kernlet_add_built_plugin name architecture is_twin)
   endforeach()
   kernlet_link_plugin(${name} GPUS ${gpus} MIN_DRIVER ${min_driver} FOLDER ${folder} RECIPES ${recipe} PATHS ${fatbins}
                       NAMES ${modules} CLASS BuiltCode HEADER plugins/host/code.hpp)
-  # A target of their own lets the modules, which take longest, start before the host code is compiled.
+  # In a target of their own, the modules do not wait for the host code.
   add_custom_target(kernlet-${name}-modules DEPENDS ${fatbins})
   add_dependencies(kernlet-${name} kernlet-${name}-modules)
 endfunction()
