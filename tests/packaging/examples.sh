@@ -23,6 +23,10 @@ try_cpu() {
   for example in layer pruned deploy; do compile $example; done
   compile embedding kernlet-files
   test "$(KERNLET_DEVICE=cpu ./layer)" = "y[42] = 42, on the CPU"
+  if [ -z "$release" ] || [ -f "$examples/plan.c" ]; then
+    compile plan
+    test "$(KERNLET_DEVICE=cpu ./plan)" = "y[42] = 42, 84, 126"
+  fi
   test "$(./pruned)" = "128 vectors, and c[0][3] = 96"
   test "$(echo work | KERNLET_DEVICE=cpu ./deploy)" = "served by cpu"
   model=$source/tests/data/gguf/cases.gguf
