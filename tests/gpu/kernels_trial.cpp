@@ -1,6 +1,7 @@
 #include <regex>
 
 #include "plugins/families/matmul/check/product.hpp"
+#include "plugins/families/sparse/check/cases.hpp"
 #include "tests/gpu/stress.hpp"
 
 namespace kernlet::check {
