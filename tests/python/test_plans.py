@@ -167,7 +167,7 @@ def test_the_cache_is_bounded_and_a_plan_is_destroyed_with_its_last_user(monkeyp
     destroyed, destroy = [], _plans.Plan._destroy
     layer, x = kt.LinearNF4(64, 8).cpu(), torch.randn(40, 64)
     wanted = layer(x)
-    own = weakref.ref(layer._repetitions[x.shape].plan)
+    own = weakref.ref(layer._repetitions[0].plan)
     gc.collect()
     monkeypatch.setattr(_plans.Plan, "_destroy", staticmethod(lambda plan: destroyed.append(destroy(plan))))
     monkeypatch.setattr(_plans.cache, "_CAPACITY", 4 * _plans.cache._SIZE_OF_A_PLAN)

@@ -20,7 +20,7 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _OWN_ATTRIBUTES = {
     *PARTS[1:], "weight_shape", "dtype", "encoding", "compute_dtype", "x_format", "outlier_threshold", "quant_storage",
     "index", "_dtype", "_original_dtype", "_encoding_text", "_side_parts", "_repetitions", "_keeps_floats", "_waits",
-    "_has_scales", "_replaces", "_is_transposed", "_unmerged",
+    "_has_scales", "_replaces", "_is_transposed", "_unmerged", "_is_plainly_called",
 }  # fmt: skip
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 from kernlet._encodings import Encoding
 from kernlet._matmul import Choices
@@ -11,11 +12,11 @@ from kernlet.torch._gradients import Weights, product
 from kernlet.torch._launches import embedding, plan_of_linear
 from kernlet.torch._plans import ALIGNMENT
 from kernlet.torch._quantized import gather_op, matmul_op
-from kernlet.torch._repetition import Repetition, count_dispatch_modes, has_autocast, is_jit_tracing, wants_gradient
+from kernlet.torch._repetition import Repetition, count_dispatch_modes, is_jit_tracing, wants_gradient
 from kernlet.torch._weights import QuantizedModule
 
 _PLAIN = (Tensor, nn.Parameter)
-_MOST_REPETITIONS = 8
+_MOST_REPETITIONS = 4
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -39,7 +40,8 @@ class Linear(QuantizedModule, nn.Linear):
         choices: Other fields of `kernlet.Encoding`, such as `block_size=128` or `nested=True`.
     """
 
-    _repetitions: dict[torch.Size, Repetition]  # The key is the input's shape. Setting any attribute empties it.
+    _repetitions: list[Repetition]  # The latest comes first. Setting any attribute empties the list.
+    _is_plainly_called: bool  # Apart from hooks, nn.Module.__call__ would do nothing but call `forward`.
 
     def __init__(
         self,
@@ -62,21 +64,38 @@ class Linear(QuantizedModule, nn.Linear):
         self._start(Encoding(format, **choices))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.__dict__["_repetitions"] = {}
+        self.__dict__["_repetitions"] = []
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        self._repetitions.clear()
+        self.__dict__["_repetitions"] = []
         super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_repetitions": {}}  # type: ignore[no-untyped-call]
+        return {**super().__getstate__(), "_repetitions": []}  # type: ignore[no-untyped-call]
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        """Repeats the latest call directly if no hook is set, because nn.Module.__call__ takes over a microsecond."""
+        if not _is_compiling() and len(arguments) == 1 and not named and type(self).forward is _own_forward:
+            state = self.__dict__
+            has_hooks = (
+                state["_forward_pre_hooks"] or every_module._global_forward_pre_hooks
+                or state["_forward_hooks"] or every_module._global_forward_hooks
+                or state["_backward_pre_hooks"] or every_module._global_backward_pre_hooks
+                or state["_backward_hooks"] or every_module._global_backward_hooks
+            )  # fmt: skip
+            if not has_hooks and (known := state["_repetitions"]) and state["_is_plainly_called"]:
+                y = known[0].run(arguments[0], state["_parameters"])
+                if y is not None:
+                    return y
+        return super().__call__(*arguments, **named)
 
     def forward(self, input: Tensor) -> Tensor:
         """Returns `input @ weight.T + bias` for an input of float32, float16 or bfloat16."""
-        known = None if _is_compiling() or type(input) is not Tensor else self._repetitions.get(input.shape)
-        if known is not None and (y := known.run(input, self._parameters)) is not None:
-            return y
+        for known in () if _is_compiling() else self._repetitions:
+            if (y := known.run(input, self._parameters)) is not None:
+                self._put_first(known)
+                return y
         if not input.is_floating_point():
             raise TypeError(f"the input is {input.dtype}; cast it to the layer's dtype, and not to its weight's")
         if self._holds_floats():
@@ -84,17 +103,24 @@ class Linear(QuantizedModule, nn.Linear):
             return nn.functional.linear(input, self.weight.to(input.dtype), bias)
         return self._multiply(input, self._parts())
 
+    def _put_first(self, latest: Repetition) -> None:
+        """Replaces the list and does not change it, because other threads may be reading it."""
+        known = self._repetitions
+        if not known or known[0] is not latest:
+            others = [each for each in known if each is not latest]
+            self.__dict__["_repetitions"] = [latest, *others[: _MOST_REPETITIONS - 1]]
+
     def _keep(self, x: Tensor, weights: Weights, bias: Tensor | None) -> None:
         """Keeps the plan for later inputs like `x`. A misaligned `x` is rare, so its plan would not suit them."""
-        is_plain = "weight" in self._parameters and "bias" in self._parameters and not has_autocast()
-        if not is_plain or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
+        is_plain = "weight" in self._parameters and "bias" in self._parameters
+        if not is_plain or torch._C._is_any_autocast_enabled() or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
             return
         if (plan := plan_of_linear(x, weights.parts, weights.encoding, weights.shape, bias, weights.choices)) is None:
             return
-        if len(self._repetitions) >= _MOST_REPETITIONS:
-            self._repetitions.clear()
+        is_patched = "forward" in self.__dict__ or self._compiled_call_impl is not None
+        self.__dict__["_is_plainly_called"] = not is_patched and super().__call__ == self._wrapped_call_impl
         parts = dict(zip(("codes", *self._side_parts), weights.parts, strict=True))
-        self._repetitions[x.shape] = Repetition(plan, x, parts, bias)
+        self._put_first(Repetition(plan, x, parts, bias))
 
     def _operands(self, input: Tensor, parts: list[Tensor]) -> tuple[Tensor, Weights]:
         """Returns the input, cast to the type that is multiplied, and the weight with its options."""
@@ -123,6 +149,9 @@ class Linear(QuantizedModule, nn.Linear):
     def extra_repr(self) -> str:
         """Adds the encoding to the layer's printed form."""
         return f"{super().extra_repr()}, {self._encoding_text}"
+
+
+_own_forward = Linear.forward  # A subclass or a patch may replace it.
 
 
 class Embedding(QuantizedModule, nn.Embedding):

@@ -4,6 +4,7 @@ In token-by-token decoding the host sets the pace, and `Repetition.run` executes
 property or method of a tensor that it uses costs about 0.1 us.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from kernlet._contexts import Settings
 from kernlet.torch._parameter import QuantizedWeight
 from kernlet.torch._plans import Plan
 
-has_autocast = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 _is_grad_enabled = torch.is_grad_enabled
@@ -23,24 +23,36 @@ def wants_gradient(x: Tensor, bias: Tensor | None) -> bool:
     return (x.requires_grad or (bias is not None and bias.requires_grad)) and _is_grad_enabled()
 
 
+def _guard_like(x: Tensor) -> Callable[[object], bool]:
+    """Returns torch.compile's check that an object is like `x`, which is one call of C++.
+
+    It compares the class, type, device, shape, strides and dispatch keys. The keys show a negated view and autocast,
+    but not a dispatch mode.
+    """
+    strides = [None if extent == 1 else stride for extent, stride in zip(x.shape, x.stride(), strict=True)]
+    guards: Any = torch._C._dynamo.guards
+    check: Callable[[object], bool]
+    check = guards.TensorGuards(x, dynamic_dims_sizes=[list(x.shape)], dynamic_dims_strides=[strides]).check
+    return check
+
+
 class Repetition:
-    """A layer's plan for one shape of input, and the operands that it is valid for. It keeps no tensor alive."""
+    """A layer's plan for one kind of input, and the operands that it is valid for. It keeps no tensor alive."""
 
     def __init__(self, plan: Plan, x: Tensor, parts: dict[str, Tensor], bias: Tensor | None) -> None:
         self.plan, (self._allocate_y,) = plan, plan.result_allocators
-        self._dtype, self._device = x.dtype, x.device
+        self._is_like_x = _guard_like(x)
         self._parts = [part.data_ptr() for part in parts.values()]
         (_, self._codes), *self._side_parts = zip(parts, self._parts, strict=True)
         self._bias = None if bias is None else bias.data_ptr()
         self._bias_dtype = None if bias is None else bias.dtype
 
     def run(self, x: Tensor, parameters: dict[str, Any]) -> Tensor | None:
-        """Returns the product for an `x` of the plan's shape, or None if anything else has changed."""
-        if x.dtype is not self._dtype or x.device != self._device or not x.is_contiguous() or x.is_neg():
+        """Returns the product, or None unless the input, the layer and the settings are as they were."""
+        plan = self.plan
+        if not self._is_like_x(x) or plan.settings != Settings.changes or count_dispatch_modes() or is_jit_tracing():
             return None
-        plan, weight, bias = self.plan, parameters["weight"], parameters["bias"]
-        if plan.settings != Settings.changes or has_autocast() or count_dispatch_modes() or is_jit_tracing():
-            return None
+        weight, bias = parameters["weight"], parameters["bias"]
         if _is_grad_enabled() and wants_gradient(x, bias):
             return None
 
