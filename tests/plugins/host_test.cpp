@@ -21,11 +21,12 @@ TEST_CASE("a format that only the CPU can encode is refused with that advice") {
 TEST_CASE("each driver call that loading and launching makes may fail") {
   const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F16, {64, 64}), {}));
   fail_each_driver_call([&] {
-    const Session session = session_on(fake::kL4);
-    quantize_on_host(session.context(), HostArray(KL_F16, {64}).tensor(), {.nested = true});
-    dequantize_on_host(session.context(), weights.view(), KL_F16);
-    multiply_on_host(session.context(), HostArray(KL_F16, {1, 64}), weights.view(), KL_F16);
-    kl::check(kl_context_swap(session.context(), "sm80"));
+    const kl::Context context = create_context(choice_of(fake::kL4));
+    const kl::Stream stream = kl::make_stream(context);
+    quantize_on_host(context.get(), HostArray(KL_F16, {64}).tensor(), {.nested = true});
+    dequantize_on_host(context.get(), weights.view(), KL_F16);
+    multiply_on_host(context.get(), HostArray(KL_F16, {1, 64}), weights.view(), KL_F16);
+    kl::check(kl_context_swap(context.get(), "sm80"));
   });
 }
 
