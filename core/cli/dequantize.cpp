@@ -66,7 +66,7 @@ class Dequantizer {
       HostArray whole(dtype, transposes ? shape : Shape{0});
       ErrorSum error;
       int64_t not_finite = 0;
-      for_each_decoded(context_.value().get(), q.view, [&](int64_t first, std::span<const float> exact) {
+      for_each_decoded(context_.get(), q.view, [&](int64_t first, std::span<const float> exact) {
         HostArray part = round_to(dtype, entry, first, exact, error);
         not_finite += std::ranges::count_if(exact, [](float value) { return !is_finite(value); });
         if (stored_dtype != dtype) part = converted(part.tensor(), stored_dtype);
@@ -103,7 +103,7 @@ class Dequantizer {
   const Options& options_;
   files::Checkpoint input_;
   Container container_;
-  std::optional<kl::Context> context_;
+  kl::Context context_ = kl::Context::adopt(nullptr);  // Made once the request has passed its checks.
 };
 
 }  // namespace

@@ -188,9 +188,9 @@ class Quantizer {
     if (transposes) transpose_into(stored.bytes, 0, entry.shape, turned);
     const kl_tensor values = transposes ? turned.tensor() : plain.emplace(entry.name, stored).view();
     try {
-      HostQuantized q = quantize_on_host(context_.value().get(), values, encoding);
+      HostQuantized q = quantize_on_host(context_.get(), values, encoding);
       ErrorSum error;
-      for_each_decoded(context_.value().get(), q.view(), [&](int64_t first, std::span<const float> decoded) {
+      for_each_decoded(context_.get(), q.view(), [&](int64_t first, std::span<const float> decoded) {
         with_float_type(values.dtype, [&]<class T>(T) {
           const T* original = static_cast<const T*>(values.data) + first;
           for (const float value : decoded) error.add(value, original++->widen());
@@ -207,7 +207,7 @@ class Quantizer {
   files::Checkpoint input_;
   Container container_;
   Layers layers_;
-  std::optional<kl::Context> context_;
+  kl::Context context_ = kl::Context::adopt(nullptr);  // Made once the request has passed its checks.
 };
 
 }  // namespace

@@ -40,10 +40,10 @@ std::optional<double> bench_first_result(ContextChoice choice) {
 
   choice.device = formatted("cuda:{}", *gpu);
   const CudaClient ready(*gpu);
-  std::optional<kl::Context> context;  // It is destroyed after the clock has stopped.
+  kl::Context context = kl::Context::adopt(nullptr);  // It is destroyed after the clock has stopped.
   const double seconds = host_seconds([&] {
     context = create_context(choice);
-    kl::check(kl_matmul(context->get(), &x, &w, &y, nullptr, nullptr));
+    kl::check(kl_matmul(context.get(), &x, &w, &y, nullptr, nullptr));
   });
   ExactProduct(input, dequantize_on_host(reference.get(), w, KL_F32), nullptr).expect_close(output);
   return seconds;

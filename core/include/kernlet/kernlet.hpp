@@ -34,7 +34,7 @@ class Context {
     context_.reset(context, kl_context_destroy);
   }
 
-  // Takes over a context that kl_context_create has made.
+  // Takes over a context that kl_context_create has made. With NULL it holds none.
   static Context adopt(kl_context* context) { return {context, Adopted{}}; }
 
   [[nodiscard]] kl_context* get() const { return context_.get(); }

@@ -49,7 +49,7 @@ TEST_CASE("a call works on a new thread, and leaves no context current") {
 }
 
 TEST_CASE("a forked child is told about the fork, and can use the CPU") {
-  std::optional<kl::Context> context = stub_context(fake::kH100);
+  kl::Context context = stub_context(fake::kH100);
   CHECK(holds_in_child([&] {
     const auto explains = [](kl_status status) {
       return status == KL_NO_BACKEND && outcome(status).find("forked") != std::string::npos;
@@ -58,11 +58,11 @@ TEST_CASE("a forked child is told about the fork, and can use the CPU") {
     options.device = "cuda";
     kl_context* another = nullptr;
     const bool explained =
-        explains(kl_synchronize(context->get(), nullptr)) && explains(kl_context_create(&options, &another));
-    context.reset();
+        explains(kl_synchronize(context.get(), nullptr)) && explains(kl_context_create(&options, &another));
+    context = kl::Context::adopt(nullptr);
     return explained && levels_of("nf4").at(15) == 1;
   }));
-  CHECK(outcome(kl_synchronize(context->get(), nullptr)) == "ok");
+  CHECK(outcome(kl_synchronize(context.get(), nullptr)) == "ok");
 }
 
 TEST_CASE("scratch comes from the caller or the pool, and all is returned") {
