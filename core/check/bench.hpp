@@ -1,4 +1,4 @@
-// Speed, measured as docs/performance.md describes. Every timed result is also checked.
+// Speed, measured as docs/reference/benchmarks.md describes. Every timed result is also checked.
 #pragma once
 
 #include <optional>

@@ -13,7 +13,7 @@ struct HostParameter {
 
   HostParameter(Random& random, int32_t dtype, int64_t count, int64_t rule, bool is_coded = true);
 
-  // From docs/training.md's definition of the maps, and not from the backends' tables.
+  // From docs/reference/optimizer-state.md's definition of the maps, and not from the backends' tables.
   [[nodiscard]] double moment(Role role, int64_t index) const;
   [[nodiscard]] kl_parameter view() const;
 

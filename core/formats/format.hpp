@@ -1,4 +1,4 @@
-// What every quantized format is made of. docs/formats.md gives the same arithmetic in words.
+// What every quantized format is made of. docs/reference/formats.md gives the same arithmetic in words.
 //
 // Values move in runs: up to 32 neighbours in a row, starting at a multiple of 32. A format is a struct with
 //   kId, kName, kRules            its number and name in the C API, and what a description of it may say

@@ -81,7 +81,7 @@ def docstring(module: str, node: ast.AST, name: str) -> str:
 def prose(text: str) -> str:
     """Turns a docstring into Markdown. The items under "Args:" and "Attributes:" become a list."""
     paragraphs = []
-    for paragraph in re.sub(r"docs/([\w-]+\.md)", r"[\1](\1)", text).split("\n\n"):
+    for paragraph in re.sub(r"docs/([\w/-]+\.md)", r"[\1](\1)", text).split("\n\n"):
         title, _, rest = paragraph.partition("\n")
         if title not in ("Args:", "Attributes:"):
             paragraphs.append(" ".join(paragraph.split()))

@@ -1,4 +1,4 @@
-"""Checks the command against the programs that people use its files with. docs/developing.md says how to run them."""
+"""Checks the command against the programs that people use its files with. See docs/contributing/developing.md."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-// Encodes tiles by the rules of docs/stream-format.md, in plain loops for the compiler to vectorize.
+// Encodes tiles by the rules of docs/reference/stream-format.md, in plain loops for the compiler to vectorize.
 #pragma once
 
 #include "core/cpu/compress/tile_residuals.hpp"

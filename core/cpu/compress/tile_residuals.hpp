@@ -1,4 +1,4 @@
-// Predicts a tile's integers and packs what is left, by the rules of docs/stream-format.md.
+// Predicts a tile's integers and packs what is left, by the rules of docs/reference/stream-format.md.
 #pragma once
 
 #include "core/cpu/compress/bit_packing.hpp"

@@ -1,4 +1,5 @@
-// The ways in which checkpoints spread a quantized tensor over stored ones. docs/files.md lists their keys.
+// The ways in which checkpoints spread a quantized tensor over stored ones. docs/reference/checkpoints.md lists
+// their keys.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
-// A compressed stream: a header, an index with the end of each chunk, and the chunks. docs/stream-format.md specifies
-// it.
+// A compressed stream: a header, an index with the end of each chunk, and the chunks. docs/reference/stream-format.md
+// specifies it.
 #pragma once
 
 #include "core/formats/compressed/arithmetic.hpp"

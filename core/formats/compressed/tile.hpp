@@ -1,4 +1,4 @@
-// How a tile of a compressed stream is described. docs/stream-format.md has the layout of its body.
+// How a tile of a compressed stream is described. docs/reference/stream-format.md has the layout of its body.
 #pragma once
 
 #include "core/formats/compressed/container.hpp"

@@ -1,4 +1,4 @@
-/* Quantized tensors. docs/formats.md gives each format's bytes and arithmetic. */
+/* Quantized tensors. docs/reference/formats.md gives each format's bytes and arithmetic. */
 #ifndef KERNLET_QUANTIZE_H
 #define KERNLET_QUANTIZE_H
 

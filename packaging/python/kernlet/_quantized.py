@@ -20,8 +20,8 @@ class Quantized:
         encoding: The format and its options, as an `Encoding`.
         shape: The shape of the values.
         dtype: The name of the type that the values had before they were quantized.
-        parts: The buffers by name, such as "codes" and "scales". Each is a vector of uint8, laid out as docs/formats.md
-            says.
+        parts: The buffers by name, such as "codes" and "scales". Each is a vector of uint8, laid out as
+            docs/reference/formats.md says.
     """
 
     encoding: Encoding

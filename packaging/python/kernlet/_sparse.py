@@ -20,9 +20,10 @@ _DEVICE_ALIGNMENT = 16
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sparse:
-    """A sparse matrix, as `to_sparse` returns it. It is plain data laid out as docs/sparse.md says, and can be pickled.
+    """A sparse matrix, as `to_sparse` returns it. It is plain data, and can be pickled.
 
     Each entry is one column of V neighbouring rows, so with V = 1 the layout is CSR. Without `offsets` it is 2:4.
+    docs/reference/sparse-layouts.md specifies both.
 
     Attributes:
         shape: The numbers of rows and columns.

@@ -1,4 +1,4 @@
-// What the API takes and refuses for each format, and layouts that docs/formats.md promises.
+// What the API takes and refuses for each format, and layouts that docs/reference/formats.md promises.
 #include <cstring>
 #include <fstream>
 #include <map>

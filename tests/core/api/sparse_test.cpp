@@ -1,4 +1,4 @@
-// Conversions, the layouts that docs/sparse.md promises, and what the sparse calls refuse.
+// Conversions, the layouts that docs/reference/sparse-layouts.md promises, and what the sparse calls refuse.
 #include <cmath>
 
 #include "core/check/sparse_data.hpp"

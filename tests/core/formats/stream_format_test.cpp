@@ -1,5 +1,5 @@
-// The frozen streams of version 1, and a decoder that follows docs/stream-format.md and shares no code with the
-// library's.
+// The frozen streams of version 1, and a decoder that follows docs/reference/stream-format.md and shares no code
+// with the library's.
 #include <bit>
 #include <cmath>
 #include <set>

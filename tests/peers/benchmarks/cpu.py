@@ -1,4 +1,4 @@
-"""Times the CPU backend beside its peers, in one process and on the same cores. See docs/performance.md.
+"""Times the CPU backend beside its peers, in one process and on the same cores. See docs/reference/benchmarks.md.
 
 The Python package must be installed. The contestants take turns, and every result is checked.
 """

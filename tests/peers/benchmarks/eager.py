@@ -1,4 +1,4 @@
-"""Times the host's share of an eager layer's call at one row of input, beside nn.Linear. See docs/performance.md.
+"""Times the host's share of an eager layer's call at one row of input, beside nn.Linear.
 
 The layers are so small that the GPU keeps up, and each round ends before its queue could fill. The layers take turns,
 and each figure is the median of the rounds. The last column includes the wait for the GPU at the end of a round.

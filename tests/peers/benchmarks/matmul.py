@@ -1,4 +1,4 @@
-"""Times kernlet's products beside its peers' in one process, checking every result. See docs/performance.md."""
+"""Times kernlet's products beside its peers' in one process, and checks them. See docs/reference/benchmarks.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Times kernlet's sparse products and attention beside its peers' in one process. See docs/performance.md."""
+"""Times kernlet's sparse products and attention beside its peers' in one process. See docs/reference/benchmarks.md."""
 
 import argparse
 import json

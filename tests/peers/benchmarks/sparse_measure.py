@@ -91,7 +91,7 @@ def vectors(library, every_kernel):
 
 
 def random_two_of_four(dtype, side):
-    """The values, the words of places as docs/sparse.md lays them out, and the dense matrix."""
+    """The values, the words of places as docs/reference/sparse-layouts.md lays them out, and the dense matrix."""
     pairs = torch.combinations(torch.arange(4, device="cuda"))
     places = pairs[torch.randint(len(pairs), (side, side // 4), device="cuda")]
     values = random_values(dtype, side, side // 2)

@@ -1,4 +1,4 @@
-"""The method that every contestant is timed by. docs/performance.md gives it in words."""
+"""The method that every contestant is timed by. docs/reference/benchmarks.md gives it in words."""
 
 import itertools
 import statistics

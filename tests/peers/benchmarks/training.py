@@ -1,6 +1,7 @@
-"""Times optimizers, QLoRA and compressed activations on a GPU, and trains a small Llama. See docs/performance.md.
+"""Times optimizers, QLoRA and compressed activations on a GPU, and trains a small Llama.
 
 The Python package must be installed. The contestants take turns, and each figure is the median of its rounds.
+See docs/reference/benchmarks.md.
 """
 
 import argparse

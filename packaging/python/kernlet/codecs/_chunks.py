@@ -1,6 +1,6 @@
 """A stored chunk: a stream, and corrections where the stream alone would lose or invent a missing value.
 
-docs/stream-format.md has the layout.
+docs/reference/stream-format.md has the layout.
 """
 
 import struct

@@ -1,6 +1,6 @@
-"""A quantized weight in a state_dict, under the keys of docs/files.md: bitsandbytes' for its formats, and else our own.
+"""A quantized weight in a state_dict, under bitsandbytes' keys for its formats, and else under our own.
 
-Keys here are within one module, as in "weight.absmax".
+docs/reference/checkpoints.md lists the keys. Those here are within one module, as in "weight.absmax".
 """
 
 import json

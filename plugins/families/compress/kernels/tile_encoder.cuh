@@ -1,5 +1,5 @@
-// A warp encodes a tile by the rules of docs/stream-format.md. Each lane keeps its 32 values in registers, where they
-// become integers and then residuals.
+// A warp encodes a tile by the rules of docs/reference/stream-format.md. Each lane keeps its 32 values in registers,
+// where they become integers and then residuals.
 #pragma once
 
 #include "plugins/families/compress/kernels/lane_bits.cuh"

@@ -1,4 +1,4 @@
-"""A parameter's moments, under bitsandbytes' keys. docs/training.md gives the format."""
+"""A parameter's moments, under bitsandbytes' keys. docs/reference/optimizer-state.md gives the format."""
 
 from collections.abc import Mapping
 from functools import cache
