@@ -75,7 +75,8 @@ void Backend::list_kernels() {
 
 int32_t Backend::find(const char* operation) const {
   const int32_t index = table_.find_operation(state_, operation);
-  if (index < 0) fail(KL_UNSUPPORTED, "the {} backend does not offer {}", name_, operation);
+  if (index < 0)
+    fail(KL_UNSUPPORTED, "the {} {} does not offer {}", name_, gpu_ != nullptr ? "plugin" : "backend", operation);
   return index;
 }
 
