@@ -1,7 +1,6 @@
 #include "core/runtime/call.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "core/base/error.hpp"
 #include "core/base/fork.hpp"
@@ -31,10 +30,6 @@ int64_t bytes_in(const Operands& operands) {
   return bytes;
 }
 
-bool matches(const char* wanted, const char* own) {
-  return wanted == nullptr || (own != nullptr && std::strcmp(wanted, own) == 0);
-}
-
 kl_call with_scratch(kl_buffer scratch) {
   auto settings = sized<kl_call>();
   settings.scratch = scratch;
@@ -42,34 +37,6 @@ kl_call with_scratch(kl_buffer scratch) {
 }
 
 }  // namespace
-
-// A piece as the backend takes it, and the backend's choice for it. The operands must outlive it.
-struct Call::Job {
-  Job(const Call& owner, const Step& step, const Piece& piece, const Operands& operands)
-      : operands(operands),
-        pointers(pointers_to(operands)),
-        options(step.options_of ? step.options_of(piece) : step.options),
-        call(owner.settings_),
-        operation(owner.backend_.find(step.operation)) {
-    job.operands = pointers.data();
-    job.operand_count = std::ssize(pointers);
-    job.options = options.data;
-    job.call = &call;
-    if (owner.forced_operation_ == step.operation) job.forced = {owner.forced_.kernel, owner.forced_.tile, 0};
-    if (owner.main_operation_ == step.operation) job.forced.split_k = owner.forced_.split_k;
-    for (size_t i = 0; i < piece.size(); ++i)
-      job.axes[i] = {step.axes[i].origin + piece[i].begin, piece[i].length(), step.axes[i].whole};
-    choice = owner.backend_.choose(operation, job);
-  }
-
-  const Operands& operands;
-  std::vector<const void*> pointers;
-  OptionsView options;
-  kl_call call;
-  int32_t operation;
-  kl_job job{};
-  kl_choice choice{};
-};
 
 kl_tensor Call::Temporary::vector(int64_t offset, int32_t dtype, int64_t count) const {
   return {advance(bytes.data, offset), bytes.device, bytes.device_id, dtype, 1, 0, {count}, {}};
@@ -82,7 +49,7 @@ Call::Call(Context& context, const Backend& backend, const kl_call& settings, co
       scope_(device_),
       backend_(backend),
       settings_(settings),
-      forced_(forced),
+      forcing_(forced),
       runs_(runs),
       recording_(recording),
       workspace_(device_, context.pool(), settings_, !runs) {}
@@ -97,8 +64,7 @@ Call::Call(Context& context, const Backend& backend) : Call(context, backend, wi
 
 void Call::begin(Operands operands, std::initializer_list<std::string_view> operations) {
   check_devices(operands, device_);
-  if (operations.size() > 0) main_operation_ = *operations.begin();
-  if (forced_.kernel != nullptr || forced_.tile != nullptr) find_forced_operation(operations);
+  forcing_.assign(backend_, operations, settings_.kernel != nullptr ? "call" : "plan_options");
   if (recording_ != nullptr) recording_->note_operands(operands, device_);
   if (!runs_) return;
   const auto on_host =
@@ -127,23 +93,6 @@ void Call::begin(Operands operands, std::initializer_list<std::string_view> oper
   if (staged_ && operations.size() > 0) device_.synchronize(settings_.stream);
   report_ = settings_.report;
   if (report_ == nullptr) report_ = blocks() ? &own_report_ : context_.report();
-}
-
-void Call::find_forced_operation(std::initializer_list<std::string_view> operations) {
-  for (const std::string_view operation : operations) {
-    for (const kl_kernel_info& kernel : backend_.kernels()) {
-      if (kernel.operation == nullptr || kernel.operation != operation || !matches(forced_.tile, kernel.tile)) continue;
-      if (!matches(forced_.kernel, kernel.name) && !matches(forced_.kernel, kernel.function)) continue;
-      forced_operation_ = kernel.operation;
-      return;
-    }
-  }
-  if (forced_.tile == nullptr) {
-    fail(KL_INVALID, "{}.kernel is \"{}\", which is none of the {} backend's kernels for this call",
-         settings_.kernel != nullptr ? "call" : "plan_options", forced_.kernel, backend_.name());
-  }
-  fail(KL_INVALID, "plan_options.tile is \"{}\", and the {} backend has no {} with that tile for this call",
-       forced_.tile, backend_.name(), forced_.kernel != nullptr ? forced_.kernel : "kernel");
 }
 
 bool Call::may_read_operands() {
@@ -175,7 +124,7 @@ void Call::zero(const kl_tensor& temporary) {
 bool Call::can_run(const Step& step) const {
   try {
     const Operands operands = step.operands(whole_of(step.axes));
-    const Job chosen(*this, step, whole_of(step.axes), operands);
+    const ChosenJob chosen(backend_, settings_, forcing_, step, whole_of(step.axes), operands);
     return true;
   } catch (const Error& error) {
     if (error.status() != KL_UNSUPPORTED) throw;
@@ -211,14 +160,14 @@ Workspace::Room Call::fit(const Step& step, const Axes& axes, const Cost& cost, 
 void Call::run_in_place(const Step& step, const Operands& whole) {
   const Piece all = whole_of(step.axes);
   Axes largest = step.axes;
-  std::optional<Job> uncut;  // Most calls are not cut, and choose only once.
+  std::optional<ChosenJob> uncut;  // Most calls are not cut, and choose only once.
   if (blocks() && settings_.progress != nullptr) {
     // An operand that no cut makes smaller must not lead to the finest.
     const auto cost = [&](const Piece& each) { return bytes_in(step.operands(each)); };
     const Piece piece = choose_first_piece(step.axes, kBytesBetweenProgress + cost(finest_piece(step.axes)), cost);
     for (size_t axis = 0; axis < largest.size(); ++axis) largest[axis].length = piece[axis].length();
-  } else if (uncut.emplace(*this, step, all, whole).choice.scratch_bytes == 0) {
-    run_job(step, *uncut, {}, report_);
+  } else if (uncut.emplace(backend_, settings_, forcing_, step, all, whole).choice.scratch_bytes == 0) {
+    run_job(*uncut, {}, report_);
     return;
   }
   if (step.shrink) uncut.reset();  // Shrinking changes the choice.
@@ -228,7 +177,7 @@ void Call::run_in_place(const Step& step, const Operands& whole) {
   };
   const Workspace::Room room = fit(step, largest, cost, Workspace::Use::kScratch);
   if (uncut && room.first == all) {
-    run_job(step, *uncut, room.memory, report_);
+    run_job(*uncut, room.memory, report_);
     return;
   }
   for_each_piece(step.axes, room.first, [&](const Piece& piece) {
@@ -277,25 +226,24 @@ int64_t Call::scratch_of_cut(const Step& step, const Piece& first,
                              const std::function<Operands(const Piece&)>& arrange) {
   uint64_t most = 0;  // A smaller piece may get a kernel that needs more.
   for_each_shape(step.axes, first, [&](const Piece& piece) {
-    most = std::max(most, Job(*this, step, piece, arrange(piece)).choice.scratch_bytes);
+    most = std::max(most, ChosenJob(backend_, settings_, forcing_, step, piece, arrange(piece)).choice.scratch_bytes);
   });
   return static_cast<int64_t>(most);
 }
 
 void Call::run_piece(const Step& step, const Piece& piece, const Operands& operands, kl_buffer scratch,
                      kl_report* report) {
-  Job job(*this, step, piece, operands);
-  run_job(step, job, scratch, report);
+  ChosenJob job(backend_, settings_, forcing_, step, piece, operands);
+  run_job(job, scratch, report);
 }
 
-void Call::run_job(const Step& step, Job& job, kl_buffer scratch, kl_report* report) {
+void Call::run_job(ChosenJob& job, kl_buffer scratch, kl_report* report) {
   if (job.choice.scratch_bytes > scratch.bytes) {
     fail(KL_INTERNAL, "the {} backend wants more scratch for one piece than for another of its shape", backend_.name());
   }
   job.call.scratch = scratch;
   job.call.report = report;
-  if (recording_ != nullptr)
-    recording_->note_step(step.operation, job.operation, job.operands, job.job, job.options, job.choice);
+  if (recording_ != nullptr) recording_->note_step(job);
   if (runs_) backend_.run(job.operation, job.job, job.choice);
 }
 

@@ -51,7 +51,7 @@ class Call {
   [[nodiscard]] bool is_on_gpu() const { return device_.type() != KL_CPU; }
   // After `begin`. The host may then read the operands that are in its memory.
   [[nodiscard]] bool is_staged() const { return staged_; }
-  [[nodiscard]] std::string_view forced_operation() const { return forced_operation_; }
+  [[nodiscard]] std::string_view forced_operation() const { return forcing_.operation(); }
   // An operation that would read an operand on the host asks this first. A plan then runs it whole at each launch.
   [[nodiscard]] bool may_read_operands();
   [[nodiscard]] const Backend& backend() const { return backend_; }
@@ -59,20 +59,17 @@ class Call {
   [[nodiscard]] uint64_t measured_scratch() const;
 
  private:
-  struct Job;
-
   Call(Context& context, const Backend& backend, const kl_call& settings, const kl_forced& forced, bool runs,
        Recording* recording);
 
   [[nodiscard]] bool blocks() const { return staged_ || device_.type() == KL_CPU; }
-  void find_forced_operation(std::initializer_list<std::string_view> operations);
   Workspace::Room fit(const Step& step, const Axes& axes, const Cost& cost, Workspace::Use use);
   void run_in_place(const Step& step, const Operands& whole);
   void run_staged(const Step& step);
   // The most scratch that any piece of the cut needs, with operands as `arrange` gives them.
   int64_t scratch_of_cut(const Step& step, const Piece& first, const std::function<Operands(const Piece&)>& arrange);
   void run_piece(const Step& step, const Piece& piece, const Operands& operands, kl_buffer scratch, kl_report* report);
-  void run_job(const Step& step, Job& job, kl_buffer scratch, kl_report* report);
+  void run_job(ChosenJob& job, kl_buffer scratch, kl_report* report);
   void report_progress(const Piece& piece);
 
   Context& context_;
@@ -80,13 +77,11 @@ class Call {
   DeviceScope scope_;
   const Backend& backend_;  // A swap does not reach a call that has begun.
   kl_call settings_;
-  kl_forced forced_;
+  Forcing forcing_;
   bool runs_;
   Recording* recording_;
   Workspace workspace_;
   bool staged_ = false;
-  std::string_view main_operation_;    // The one that a forced split is for.
-  std::string_view forced_operation_;  // The one that the forced kernel or tile serves.
   kl_report* report_ = nullptr;
   kl_report own_report_{};  // On the host.
   Workspace::Room temporary_{};

@@ -49,21 +49,20 @@ void Recording::note_operands(const Operands& operands, const Device& device) {
   }
 }
 
-void Recording::note_step(const char* name, int32_t operation, const Operands& operands, const kl_job& job,
-                          OptionsView options, const kl_choice& choice) {
-  backend_.load(static_cast<int32_t>(choice.kernel));
+void Recording::note_step(const ChosenJob& chosen) {
+  backend_.load(static_cast<int32_t>(chosen.choice.kernel));
   RecordedStep& step = steps_.emplace_back();
-  step.name = name;
-  step.operation = operation;
-  step.operands = operands;
+  step.name = chosen.name;
+  step.operation = chosen.operation;
+  step.operands = chosen.operands;
   step.pointers = pointers_to(step.operands);
-  step.options.resize(divide_up(options.bytes, sizeof(uint64_t)));
-  if (options.bytes > 0) std::memcpy(step.options.data(), options.data, options.bytes);
-  step.job = job;
+  step.options.resize(divide_up(chosen.options.bytes, sizeof(uint64_t)));
+  if (chosen.options.bytes > 0) std::memcpy(step.options.data(), chosen.options.data, chosen.options.bytes);
+  step.job = chosen.job;
   step.job.operands = step.pointers.data();
   step.job.forced = {};
-  step.choice = choice;
-  step.scratch = job.call->scratch;
+  step.choice = chosen.choice;
+  step.scratch = chosen.call.scratch;
   relocate(step.scratch.data);
   for (Operand& operand : step.operands) {
     if (operand.value.view.dtype == 0) continue;

@@ -7,9 +7,8 @@
 #include <list>
 #include <span>
 
-#include "core/runtime/backend.hpp"
+#include "core/runtime/job.hpp"
 #include "core/runtime/placement.hpp"
-#include "core/runtime/planner.hpp"
 
 namespace kernlet {
 
@@ -28,8 +27,7 @@ class Recording {
 
   // The call tells these as it goes.
   void note_operands(const Operands& operands, const Device& device);
-  void note_step(const char* name, int32_t operation, const Operands& operands, const kl_job& job, OptionsView options,
-                 const kl_choice& choice);
+  void note_step(const ChosenJob& chosen);
   void note_zeroing(void* data, int64_t bytes);
   void note_scratch(uint64_t used_bytes) { used_scratch_ = used_bytes; }
   // For a call that stages its operands, or reads them on the host.

@@ -46,6 +46,12 @@ class Build:
     is_portable: bool
     plugins: tuple[str, ...]
 
+    @property
+    def next_release(self) -> str:
+        """The first version whose core refuses these plugins."""
+        major, minor, _ = self.version.split(".")
+        return f"{major}.{int(minor) + 1}"
+
     @staticmethod
     def read(folder: Path) -> "Build":
         facts = dict(line.split("=", 1) for line in (folder / "release.txt").read_text().splitlines())

@@ -14,7 +14,7 @@ ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def control_of(build: Build, package: Package, files: Tree) -> Tree:
-    needs = [f"{name} (>= {build.version})" for name in package.needs]
+    needs = [f"{name} (>= {build.version}), {name} (<< {build.next_release})" for name in package.needs]
     runtime = ["libc6 (>= 2.28)"] if build.is_portable else ["libc6", "libstdc++6"]
     fields = {
         "Package": package.name,

@@ -53,9 +53,9 @@ def contents_of(builds: list[Build], package: Package) -> Tree:
 
 
 def write_nuget_packages(builds: list[Build], out: Path) -> None:
-    version = builds[0].version
+    version, next_release = builds[0].version, builds[0].next_release
     for package in builds[0].packages():
-        needs = "".join(f'<dependency id="{name}" version="{version}" />' for name in package.needs)
+        needs = "".join(f'<dependency id="{name}" version="[{version},{next_release})" />' for name in package.needs)
         files = contents_of(builds, package) | licences("")
         manifest = f"{package.name}.nuspec"
         files[manifest] = File(

@@ -35,7 +35,9 @@ def contents_of(build: Build, package: Package) -> Tree:
 
 def metadata_of(build: Build, package: Package) -> Tree:
     project = tomllib.loads((SOURCE / "pyproject.toml").read_text())["project"]
-    needs = [f"{name}>={build.version}" for name in package.needs] or project.get("dependencies", [])
+    needs = [f"{name}>={build.version},<{build.next_release}" for name in package.needs] or project.get(
+        "dependencies", []
+    )
     files = licences("licenses/")
     files["METADATA"] = lines(
         "Metadata-Version: 2.4",

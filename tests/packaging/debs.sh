@@ -20,6 +20,7 @@ root/usr/bin/kernlet demo --device cpu
 stop_without_plugin sm90
 test "$(advised_command root/usr/bin/kernlet)" = "sudo apt install ./$(basename "$(deb kernlet-sm90)")"
 dpkg-deb --field "$(deb kernlet)" Depends | grep kernlet-core | grep kernlet-sm90
+dpkg-deb --field "$(deb kernlet-sm90)" Depends | grep -F "kernlet-core (<< "
 
 in_root --install "$(deb kernlet-sm90)"
 test -z "$(in_root --verify kernlet-core kernlet-sm90)"

@@ -85,7 +85,7 @@ void format_cases(Suite& suite, const Session& session) {
        .output_dtype = KL_F32,
        .flags = KL_MATMUL_TRANSPOSE},
   };
-  // Rows that the copy engine can address, and rows that in most of GGUF's types it cannot.
+  // Rows that TMA can address, and rows that in most of GGUF's types it cannot.
   const ProductCase for_tensor_cores[] = {
       {.tokens = 2, .rows = 19, .columns = 4096, .place = {.exact = true}},
       {.tokens = 19, .rows = 35, .columns = 672, .place = {.exact = true}},
