@@ -21,7 +21,8 @@ struct Piece {
   // The number that a row of the piece has in the whole call, as a fault must report it.
   [[nodiscard]] KL_PORTABLE i64 row_in_whole(i64 row) const {
     const i64 matrix = row / count[2];
-    return ((first[0] + matrix / count[1]) * whole[1] + first[1] + matrix % count[1]) * whole[2] + first[2] + row % count[2];
+    return ((first[0] + matrix / count[1]) * whole[1] + first[1] + matrix % count[1]) * whole[2] + first[2] +
+           row % count[2];
   }
 };
 
@@ -40,7 +41,8 @@ struct Strided {
   template <class T>
   [[nodiscard]] KL_PORTABLE StridedRow<T> row(const Piece& piece, i64 index) const {
     const i64 matrix = index / piece.count[2];
-    const i64 offset = matrix / piece.count[1] * strides[0] + matrix % piece.count[1] * strides[1] + index % piece.count[2] * strides[2];
+    const i64 offset = matrix / piece.count[1] * strides[0] + matrix % piece.count[1] * strides[1] +
+                       index % piece.count[2] * strides[2];
     return {static_cast<T*>(data) + offset, strides[kLastAxis]};
   }
 };

@@ -108,10 +108,15 @@ void time_layer(const Session& session, const char* format, int64_t tokens) {
     }
   }
   session.synchronize();
-  for (std::vector<double>& each : times) std::ranges::sort(each);
-  const auto median = [&](size_t way) { return times[way][kRounds / 2]; };
-  say("{:13} M={:<4} driver {:.2f} us, plan {:+.2f}, kl_matmul {:+.2f}", format, tokens, median(0),
-      median(1) - median(0), median(2) - median(0));
+  // The host's speed drifts, so each round is compared with the driver's in the same round.
+  const auto median_beyond_driver = [&](size_t way) {
+    std::vector<double> own = times[way];
+    if (way > 0) std::ranges::transform(own, times[0], own.begin(), std::minus());
+    std::ranges::sort(own);
+    return own[kRounds / 2];
+  };
+  say("{:13} M={:<4} driver {:.2f} us, plan {:+.2f}, kl_matmul {:+.2f}", format, tokens, median_beyond_driver(0),
+      median_beyond_driver(1), median_beyond_driver(2));
 }
 
 }  // namespace

@@ -93,3 +93,18 @@ def test_shapes_that_take_turns_are_all_repeated(monkeypatch):
     for index in (0, 2, 2, 1, 3, 0):
         same(layer(inputs[index]), wanted[index])
     same(layer(inputs[1].as_strided((1, 64), (7, 1))), wanted[1])
+
+
+@torch.no_grad()
+def test_a_call_under_autocast_is_repeated_only_under_the_same(device, monkeypatch):
+    layer = kt.LinearNF4(64, 8, bias=False, compute_dtype=torch.float16).to(device)
+    x = 1e6 * torch.randn(2, 64, device=device).bfloat16()  # It overflows float16.
+    with torch.autocast(device, torch.bfloat16):
+        wanted = layer(x)
+        with monkeypatch.context() as patch:
+            patch.setattr(kt.Linear, "_multiply", None)
+            same(layer(x), wanted)
+    assert wanted.isfinite().all()
+    assert not layer(x).isfinite().any()
+    with torch.autocast(device, torch.float16):
+        assert layer(x).dtype == torch.float16

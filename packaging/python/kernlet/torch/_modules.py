@@ -16,7 +16,7 @@ from kernlet.torch._repetition import Repetition, count_dispatch_modes, is_jit_t
 from kernlet.torch._weights import QuantizedModule
 
 _PLAIN = (Tensor, nn.Parameter)
-_MOST_REPETITIONS = 4
+_MOST_REPETITIONS = 8
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -110,17 +110,18 @@ class Linear(QuantizedModule, nn.Linear):
             others = [each for each in known if each is not latest]
             self.__dict__["_repetitions"] = [latest, *others[: _MOST_REPETITIONS - 1]]
 
-    def _keep(self, x: Tensor, weights: Weights, bias: Tensor | None) -> None:
+    def _keep(self, x: Tensor, weights: Weights, bias: Tensor | None) -> Repetition | None:
         """Keeps the plan for later inputs like `x`. A misaligned `x` is rare, so its plan would not suit them."""
         is_plain = "weight" in self._parameters and "bias" in self._parameters
-        if not is_plain or torch._C._is_any_autocast_enabled() or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
-            return
+        if not is_plain or not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
+            return None
         if (plan := plan_of_linear(x, weights.parts, weights.encoding, weights.shape, bias, weights.choices)) is None:
-            return
+            return None
         is_patched = "forward" in self.__dict__ or self._compiled_call_impl is not None
         self.__dict__["_is_plainly_called"] = not is_patched and super().__call__ == self._wrapped_call_impl
         parts = dict(zip(("codes", *self._side_parts), weights.parts, strict=True))
-        self._put_first(Repetition(plan, x, parts, bias))
+        self._put_first(repetition := Repetition(plan, x, parts, bias))
+        return repetition
 
     def _operands(self, input: Tensor, parts: list[Tensor]) -> tuple[Tensor, Weights]:
         """Returns the input, cast to the type that is multiplied, and the weight with its options."""
@@ -142,9 +143,9 @@ class Linear(QuantizedModule, nn.Linear):
             return y
         if wants_gradient(x, bias):
             return product(x, bias, weights)
-        if x is input:
-            self._keep(x, weights, bias)
-        return weights.multiply(x, bias)
+        repetition = self._keep(x, weights, bias) if x is input else None
+        first = None if repetition is None else repetition.run(x, self._parameters)
+        return weights.multiply(x, bias) if first is None else first
 
     def extra_repr(self) -> str:
         """Adds the encoding to the layer's printed form."""

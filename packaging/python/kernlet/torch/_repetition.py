@@ -26,8 +26,8 @@ def wants_gradient(x: Tensor, bias: Tensor | None) -> bool:
 def _guard_like(x: Tensor) -> Callable[[object], bool]:
     """Returns torch.compile's check that an object is like `x`, which is one call of C++.
 
-    It compares the class, type, device, shape, strides and dispatch keys. The keys show a negated view and autocast,
-    but not a dispatch mode.
+    It compares the class, type, device, shape, strides and dispatch keys. The keys show a negated view and whether
+    autocast is on, but not its type, nor a dispatch mode.
     """
     strides = [None if extent == 1 else stride for extent, stride in zip(x.shape, x.stride(), strict=True)]
     guards: Any = torch._C._dynamo.guards
@@ -42,6 +42,7 @@ class Repetition:
     def __init__(self, plan: Plan, x: Tensor, parts: dict[str, Tensor], bias: Tensor | None) -> None:
         self.plan, (self._allocate_y,) = plan, plan.result_allocators
         self._is_like_x = _guard_like(x)
+        self._autocast_device = x.device.type if torch.is_autocast_enabled(x.device.type) else None
         self._parts = [part.data_ptr() for part in parts.values()]
         (_, self._codes), *self._side_parts = zip(parts, self._parts, strict=True)
         self._bias = None if bias is None else bias.data_ptr()
@@ -51,6 +52,8 @@ class Repetition:
         """Returns the product, or None unless the input, the layer and the settings are as they were."""
         plan = self.plan
         if not self._is_like_x(x) or plan.settings != Settings.changes or count_dispatch_modes() or is_jit_tracing():
+            return None
+        if self._autocast_device and torch.get_autocast_dtype(self._autocast_device) is not x.dtype:
             return None
         weight, bias = parameters["weight"], parameters["bias"]
         if _is_grad_enabled() and wants_gradient(x, bias):
