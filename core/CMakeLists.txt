@@ -70,13 +70,17 @@ target_link_libraries(kernlet_files PRIVATE kernlet_base PUBLIC kernlet)
 set_target_properties(kernlet_files PROPERTIES SOVERSION 0 EXPORT_NAME files INSTALL_RPATH $ORIGIN)
 kernlet_finish_library(kernlet_files)
 
-add_library(kernlet_check STATIC)
-kernlet_add_sources(kernlet_check check ${families}/check)
-target_link_libraries(kernlet_check PUBLIC kernlet_base)
-# The build for ASan is not optimized, since most code takes longer to compile than to run. This would crawl.
-target_compile_options(kernlet_check PRIVATE $<$<CONFIG:RelWithDebInfo>:-O1>)
-if(NOT KERNLET_SANITIZE_CHECKS)
-  target_compile_options(kernlet_check PRIVATE -fno-sanitize=all)
+if(KERNLET_CHECKS_FROM)
+  add_library(kernlet_check STATIC IMPORTED GLOBAL)
+  set_target_properties(kernlet_check PROPERTIES IMPORTED_LOCATION ${KERNLET_CHECKS_FROM}/core/libkernlet_check.a)
+  target_link_libraries(kernlet_check INTERFACE kernlet_base)
+else()
+  add_library(kernlet_check STATIC)
+  kernlet_add_sources(kernlet_check check ${families}/check)
+  target_link_libraries(kernlet_check PUBLIC kernlet_base)
+  # The build for ASan is not optimized, since most code takes longer to compile than to run. This would crawl.
+  target_compile_options(kernlet_check PRIVATE $<$<CONFIG:RelWithDebInfo>:-O1>)
+  kernlet_unify(kernlet_check)
 endif()
 
 add_executable(kernlet_cli)
@@ -92,6 +96,6 @@ target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s> $<$<BOOL:${WIN32
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(kernlet_cli PROPERTIES OUTPUT_NAME kernlet ARCHIVE_OUTPUT_NAME kernlet_cli INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
 
-foreach(target kernlet_base kernlet_objects kernlet_files_static kernlet_check kernlet_cli)
+foreach(target kernlet_base kernlet_objects kernlet_files_static kernlet_cli)
   kernlet_unify(${target})
 endforeach()

@@ -87,7 +87,7 @@ std::string describe_addon(const Machine& machine, const Settings& settings, con
 
 std::string describe_machine(const Machine& machine, const Settings& settings) {
   const PluginRequest request = request_for_base(settings);
-  const Survey base(machine, request, [&](size_t) { return request; });
+  const Survey base(machine, request, [&](size_t) { return request_for_base(settings); });
   std::vector<std::string> addons;
   for (const std::string& name : find_addons(request_for_addon(settings, "", "", settings.plugin)))
     addons.push_back(describe_addon(machine, settings, name, base));

@@ -66,9 +66,9 @@ const Provider& Context::addon(std::string_view name) {
   return held_->providers.open(name);
 }
 
-void Context::swap(const char* plugin) {
+void Context::swap_plugin(const char* plugin) {
   const DeviceScope scope(*device_);
-  held_->providers.swap(plugin);
+  held_->providers.swap_plugin(plugin);
 }
 
 void Context::warm() {

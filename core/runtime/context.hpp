@@ -29,7 +29,7 @@ class Context {
   // Opens it at the first use.
   const Provider& addon(std::string_view name);
   // See kl_context_swap and kl_context_warm.
-  void swap(const char* plugin);
+  void swap_plugin(const char* plugin);
   void warm();
 
   void* allocate(Memory kind, int64_t bytes);

@@ -71,8 +71,8 @@ Plan::TakenFrame Plan::take_frame() {
 void Plan::launch(void* const* addresses, int64_t count, const kl_call& call, const NewOptions& options) {
   const size_t expected = arguments_.addresses.size();
   if (count != static_cast<int64_t>(expected)) {
-    std::vector<std::string> names;
-    for (const PlanArguments::Address& each : arguments_.addresses) names.push_back(each.name);
+    std::vector<std::string> names(expected);
+    std::ranges::transform(arguments_.addresses, names.begin(), &PlanArguments::Address::name);
     fail(KL_INVALID, "count is {}; expected {}, for {}", count, expected, join(names, ", "));
   }
   if (addresses == nullptr && expected > 0) fail(KL_INVALID, "addresses is NULL");
@@ -103,6 +103,7 @@ uint64_t Plan::scratch_bytes() { return take_frame()->recording->scratch_bytes()
 std::string Plan::describe() {
   const TakenFrame frame = take_frame();
   std::vector<std::string> names;
+  names.reserve(arguments_.addresses.size());
   for (const PlanArguments::Address& each : arguments_.addresses) names.push_back(json_string(each.name));
   return json_object({{"addresses", json_array(names)},
                       {"backend", json_string(frame->recording->backend().name())},

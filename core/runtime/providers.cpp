@@ -47,7 +47,7 @@ Provider& Providers::open_locked(std::string_view addon) {
   return *addons_.back();
 }
 
-void Providers::swap(const char* plugin) {
+void Providers::swap_plugin(const char* plugin) {
   const std::lock_guard lock(changing_.get());
   const Gpu* gpu = base_.backend().gpu();
   if (gpu == nullptr) {
@@ -73,6 +73,7 @@ void Providers::swap(const char* plugin) {
   }
   const Backend* base = open_best(request);
   std::vector<const Backend*> chosen;
+  chosen.reserve(addons_.size());
   for (const auto& addon : addons_) chosen.push_back(open_best(request_for(*addon, *base)));
   base_.backend_.store(base, std::memory_order_release);
   for (size_t i = 0; i < addons_.size(); ++i) addons_[i]->backend_.store(chosen[i], std::memory_order_release);

@@ -45,7 +45,7 @@ class Providers {
   [[nodiscard]] const Provider* find(std::string_view addon) const;
   const Provider& open(std::string_view addon);
   // See kl_context_swap. If it throws, no backend changes.
-  void swap(const char* plugin);
+  void swap_plugin(const char* plugin);
 
  private:
   Provider& open_locked(std::string_view addon);

@@ -100,7 +100,8 @@ void time_layer(const Session& session, const char* format, int64_t tokens) {
 
   std::array<std::vector<double>, std::size(ways)> times;
   for (int round = 0; round < kRounds; ++round) {
-    for (size_t way = 0; way < times.size(); ++way) {
+    for (size_t turn = 0; turn < times.size(); ++turn) {
+      const size_t way = (turn + round) % times.size();  // Each way starts a round as often as the others.
       session.synchronize();
       times[way].push_back(1e6 / kCallsInRound * host_seconds([&] {
                              for (int i = 0; i < kCallsInRound; ++i) ways[way](i % 2);

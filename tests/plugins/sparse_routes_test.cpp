@@ -1,5 +1,6 @@
 // How the real plugins choose and launch sparse kernels, on the fake driver. No kernel runs here.
 #include "core/check/selftest.hpp"
+#include "core/check/selftest/suite.hpp"
 #include "tests/fake_driver/fake.hpp"
 #include "tests/plugins/sessions.hpp"
 #include "tests/support/support.hpp"
@@ -40,13 +41,19 @@ TEST_CASE("the conformance cases launch every sparse kernel within its GPU's lim
       CHECK_THAT(failure, has("; expected") || has("where nothing takes part"));
     const std::vector<fake::Launch> launches = fake::observe().launches;
     const check::Session session = session_on(gpu);
-    for (const char* operation : {"spmm", "sddmm", "sparse_softmax", "sparse_attention", "prepare_sparse"}) {
-      for (const std::string& kernel : session.kernels(operation)) {
-        INFO(kernel);
-        // Turing has no tiles for SDDMM.
-        CHECK((std::ranges::count(launches, kernel, &fake::Launch::kernel) > 0) !=
-              (gpu == fake::kT4 && kernel.starts_with("sample_panel")));
-      }
+    std::vector<std::string> kernels = session.kernels(check::kPrepares);  // Those of every family.
+    std::erase_if(kernels, [](const std::string& name) {
+      return !name.starts_with("arrange_lines") && !name.starts_with("expand_bands") &&
+             !name.starts_with("sample_panel");
+    });
+    REQUIRE(!kernels.empty());
+    for (const char* operation : {"spmm", "sddmm", "sparse_softmax", "sparse_attention"})
+      std::ranges::copy(session.kernels(operation), std::back_inserter(kernels));
+    for (const std::string& kernel : kernels) {
+      INFO(kernel);
+      // Turing has no tiles for SDDMM.
+      CHECK((std::ranges::count(launches, kernel, &fake::Launch::kernel) > 0) !=
+            (gpu == fake::kT4 && kernel.starts_with("sample_panel")));
     }
   }
 }

@@ -110,8 +110,8 @@ def test_a_launch_brings_the_stream_the_report_and_any_scratch(monkeypatch):
     product = _plans.Plan(dry_run(lambda: kernlet.matmul(x, q, x_format="int8"))._replace(results=()), 4)
     decoding = _plans.Plan(dry_run(lambda: kernlet.dequantize(q))._replace(results=()), 3)
 
-    product.launch([address_of(x), *parts, address_of(y)])
-    decoding.launch([*parts, address_of(y)])
+    product.launch(product.pack(address_of(x), *parts, address_of(y)))
+    decoding.launch(decoding.pack(*parts, address_of(y)))
     report = addressof(begin_call(place_like(x)).report)
     assert calls == [(stream.value, report, address_of(scratch), True), (stream.value, report, None, False)]
     with ThreadPoolExecutor(1) as other:
@@ -120,7 +120,7 @@ def test_a_launch_brings_the_stream_the_report_and_any_scratch(monkeypatch):
 
     leave_a_fault(1)
     with pytest.raises(kernlet.BadDataError, match="an earlier call on GPU 1"):
-        decoding.launch([*parts, address_of(y)])
+        decoding.launch(decoding.pack(*parts, address_of(y)))
     assert len(calls) == 3
 
 

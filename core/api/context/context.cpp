@@ -32,5 +32,5 @@ kl_status kl_report_take(kl_context* context, kl_report* report, void* stream) {
 }
 
 kl_status kl_context_swap(kl_context* context, const char* plugin) {
-  return guarded(__func__, [&] { context_of(context).swap(plugin); });
+  return guarded(__func__, [&] { context_of(context).swap_plugin(plugin); });
 }

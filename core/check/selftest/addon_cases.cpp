@@ -58,6 +58,7 @@ class PlacedCase {
   // Gives the bytes of all operands, so that two runs can be compared.
   [[nodiscard]] Bytes expect_right() const {
     std::vector<Bytes> after;
+    after.reserve(memory_.size());
     for (const GuardedBytes& memory : memory_) after.push_back(memory.read());
     std::vector<Bytes> others = after;  // With each output's elements put back as they were.
     for (size_t i = 0; i < declared_.size(); ++i) {
@@ -80,9 +81,8 @@ class PlacedCase {
     const char* name = declared_[operand].name;
     const int64_t size = element_bytes(original.dtype);
     const int64_t count = element_count(original);
-    expect(count == 0 || (given_.expected != nullptr && given_.expected[operand] != nullptr),
-           "the case has no expected values for {}", name);
-    const double* wanted = count > 0 ? given_.expected[operand] : nullptr;
+    const double* wanted = given_.expected != nullptr ? given_.expected[operand] : nullptr;
+    if (wanted == nullptr) return expect(count == 0, "the case has no expected values for {}", name);
     double largest = 0;
     for (int64_t i = 0; i < count; ++i) largest = std::max(largest, std::isfinite(wanted[i]) ? std::abs(wanted[i]) : 0);
     for (int64_t i = 0; i < count; ++i) {

@@ -36,8 +36,9 @@ TEST_CASE("a write outside an operand is caught") {
 TEST_CASE("a backend that computes nothing fails the suite") {
   const Folder folder;
   const std::string plugin = write_file(folder / "stub.so", stub_plugin("stub", "9.0"));
-  const auto result =
-      check::run_selftest({.device = formatted("cuda:{}", fake::kH100), .plugin = plugin}, check::Scope::kQuick);
+  // Under a sanitizer one family is enough, since the whole suite runs there on the CPU.
+  const auto result = check::run_selftest({.device = formatted("cuda:{}", fake::kH100), .plugin = plugin},
+                                          check::Scope::kQuick, KERNLET_SANITIZED ? "optimize" : "");
   CHECK(std::ssize(result.failures) > 5 * result.passed);
 }
 

@@ -71,7 +71,7 @@ class Plan:
         c.check(make(context_for(self._gpu), *by_reference(request.arguments), None, byref(handle)))
         # from_param converts an argument once, which ctypes would otherwise do in every launch.
         self._handle, self._count = c_void_p.from_param(handle.value), c_int64.from_param(address_count)
-        self._pointer_array = Struct(f"{address_count}P").pack
+        self.pack = Struct(f"{address_count}P").pack
         c.check(c.core().kl_plan_scratch(handle, byref(scratch)))
         self._scratch_bytes = scratch.value
         self._allocate_scratch = _allocator(self._gpu, (scratch.value,), (1,), torch.uint8)
@@ -82,8 +82,11 @@ class Plan:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
         return self
 
-    def launch(self, addresses: Sequence[int], step: c.OptimizeOptions | None = None) -> None:
-        """Runs the plan, or on a GPU queues it on the current stream. `step` has an optimizer's numbers."""
+    def launch(self, addresses: bytes, step: c.OptimizeOptions | None = None) -> None:
+        """Runs the plan, or on a GPU queues it on the current stream.
+
+        `addresses` is an array of pointers, as `pack` makes it. `step` has an optimizer's numbers.
+        """
         call = None
         if (claim := begin_call(self._place)) is not None:
             claim.call.stream = current_stream(self._gpu)
@@ -94,9 +97,9 @@ class Plan:
                 own.scratch = c.Buffer(scratch.data_ptr(), self._scratch_bytes)
                 call = byref(own)
         if step is None:
-            status = _launch(self._handle, self._pointer_array(*addresses), self._count, call)
+            status = _launch(self._handle, addresses, self._count, call)
         else:
-            status = _launch_step(self._handle, self._pointer_array(*addresses), self._count, byref(step), call)
+            status = _launch_step(self._handle, addresses, self._count, byref(step), call)
         if status:
             c.check(status)
 
@@ -174,5 +177,5 @@ def planned(work: Work, inputs: Operands, optional: Operands, *settings: Hashabl
     results = [allocate() for allocate in plan.result_allocators]
     at = len(addresses) - sum([each is not None for each in optional])
     addresses[at:at] = [each.data_ptr() for each in results]
-    plan.launch(addresses)
+    plan.launch(plan.pack(*addresses))
     return results

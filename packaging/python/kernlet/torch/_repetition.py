@@ -5,6 +5,7 @@ property or method of a tensor that it uses costs about 0.1 us.
 """
 
 from collections.abc import Callable
+from struct import Struct, pack
 from typing import Any
 
 import torch
@@ -43,10 +44,14 @@ class Repetition:
         self.plan, (self._allocate_y,) = plan, plan.result_allocators
         self._is_like_x = _guard_like(x)
         self._autocast_device = x.device.type if torch.is_autocast_enabled(x.device.type) else None
-        self._parts = [part.data_ptr() for part in parts.values()]
-        (_, self._codes), *self._side_parts = zip(parts, self._parts, strict=True)
+        addresses = [part.data_ptr() for part in parts.values()]
+        (_, self._codes), *self._side_parts = zip(parts, addresses, strict=True)
         self._bias = None if bias is None else bias.data_ptr()
         self._bias_dtype = None if bias is None else bias.dtype
+        # The plan's addresses are x, the parts, y and any bias. Only those of x and y change.
+        self._packed_parts = pack(f"{len(addresses)}P", *addresses)
+        self._packed_bias = b"" if bias is None else pack("P", self._bias)
+        self._pack = Struct(f"P{len(self._packed_parts)}sP{len(self._packed_bias)}s").pack
 
     def run(self, x: Tensor, parameters: dict[str, Any]) -> Tensor | None:
         """Returns the product, or None unless the input, the layer and the settings are as they were."""
@@ -67,12 +72,12 @@ class Repetition:
             if buffers[name].data_ptr() != address:
                 return None
 
-        if bias is None and self._bias is None:
-            y = self._allocate_y()
-            plan.launch((x.data_ptr(), *self._parts, y.data_ptr()))
-        elif bias is not None and bias.data_ptr() == self._bias and bias.dtype is self._bias_dtype:
-            y = self._allocate_y()
-            plan.launch((x.data_ptr(), *self._parts, y.data_ptr(), self._bias))
-        else:
+        if bias is None:
+            if self._bias is not None:
+                return None
+        elif bias.data_ptr() != self._bias or bias.dtype is not self._bias_dtype:
             return None
+
+        y = self._allocate_y()
+        plan.launch(self._pack(x.data_ptr(), self._packed_parts, y.data_ptr(), self._packed_bias))
         return y

@@ -50,4 +50,4 @@ def step_all(parameters: Sequence[Operands], options: c.OptimizeOptions, rate: T
     key = (options.rule, options.flags, *kinds)
     plan = cache.find(key, _make_plan, parameters, options, rate, skipped, len(addresses))
     assert plan is not None
-    plan.launch(addresses, options)
+    plan.launch(plan.pack(*addresses), options)
