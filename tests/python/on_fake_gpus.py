@@ -115,7 +115,7 @@ def test_a_launch_brings_the_stream_the_report_and_any_scratch(monkeypatch):
     report = addressof(begin_call(place_like(x)).report)
     assert calls == [(stream.value, report, address_of(scratch), True), (stream.value, report, None, False)]
     with ThreadPoolExecutor(1) as other:
-        other.submit(decoding.launch, [*parts, address_of(y)]).result()
+        other.submit(decoding.launch, decoding.pack(*parts, address_of(y))).result()
     assert calls[-1][1] not in (report, None)
 
     leave_a_fault(1)

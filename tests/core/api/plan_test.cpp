@@ -166,7 +166,8 @@ TEST_CASE("an optimizer's plan takes each step's numbers") {
   const kl::Context context = cpu_context();
   check::Random random(1);
   const check::HostParameter called(random, KL_BF16, 1000, KL_RULE_ADAMW);
-  check::HostParameter launched = called;
+  check::Random same(1);
+  const check::HostParameter launched(same, KL_BF16, 1000, KL_RULE_ADAMW);
   const kl_parameter called_view = called.view();
   const kl_parameter launched_view = launched.view();
   kl_optimize_options options = check::usual_options(KL_RULE_ADAMW);
