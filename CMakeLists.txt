@@ -22,7 +22,6 @@ option(KERNLET_FUZZ "With the tests, build the libFuzzer targets, which needs Cl
 option(KERNLET_WERROR "Treat warnings as errors" OFF)
 option(KERNLET_UNIFIED "Compile the sources of a folder as one file, which shortens a full build" ON)
 set(KERNLET_IMAGES_FROM "" CACHE PATH "Take the device images from this finished build, and do not run nvcc")
-set(KERNLET_CHECKS_FROM "" CACHE PATH "Take core/check from this finished build, since its float64 references crawl under a sanitizer")
 set(KERNLET_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
