@@ -25,20 +25,22 @@ class CudaDevice final : public Device {
 
   [[nodiscard]] bool belongs_to_this_process() const override { return !Driver::get().is_forked_child(); }
 
-  Entered enter() override {
+  Entered enter(Purpose purpose) override {
     if (!belongs_to_this_process()) throw Error(KL_NO_BACKEND, Driver::get().problem());
     Driver::get().throw_if_lost(gpu_);
     Handle current = nullptr;
     call(cuda_.cuCtxGetCurrent, &current);
     // In the relaxed mode, our allocating or waiting does not spoil a graph that another thread is capturing.
-    Entered entered{.has_pushed_context = current != context_, .capture_mode = cuda::kRelaxedCapture};
+    Entered entered{.has_pushed_context = current != context_,
+                    .has_relaxed_capture = purpose == Purpose::kAnything,
+                    .capture_mode = cuda::kRelaxedCapture};
     if (entered.has_pushed_context) call(cuda_.cuCtxPushCurrent, context_);
-    cuda_.cuThreadExchangeStreamCaptureMode(&entered.capture_mode);
+    if (entered.has_relaxed_capture) cuda_.cuThreadExchangeStreamCaptureMode(&entered.capture_mode);
     return entered;
   }
   void leave(Entered entered) noexcept override {
     Handle popped = nullptr;
-    cuda_.cuThreadExchangeStreamCaptureMode(&entered.capture_mode);
+    if (entered.has_relaxed_capture) cuda_.cuThreadExchangeStreamCaptureMode(&entered.capture_mode);
     if (entered.has_pushed_context) cuda_.cuCtxPopCurrent(&popped);
   }
 

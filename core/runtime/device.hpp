@@ -50,10 +50,13 @@ class Device {
   // What `leave` must undo.
   struct Entered {
     bool has_pushed_context = false;
+    bool has_relaxed_capture = false;
     int capture_mode = 0;
   };
+  // kQueueing promises not to allocate, load or wait, which saves two driver calls.
+  enum class Purpose : bool { kAnything, kQueueing };
   // The members after these two need the thread to have entered. DeviceScope does both.
-  virtual Entered enter() = 0;
+  virtual Entered enter(Purpose purpose) = 0;
   virtual void leave(Entered entered) noexcept = 0;
 
   virtual MemoryInfo memory_info() = 0;
@@ -90,7 +93,8 @@ std::unique_ptr<Device> make_cuda_device(const Gpu& gpu);
 
 class DeviceScope {
  public:
-  explicit DeviceScope(Device& device) : device_(device), entered_(device.enter()) {}
+  explicit DeviceScope(Device& device, Device::Purpose purpose = Device::Purpose::kAnything)
+      : device_(device), entered_(device.enter(purpose)) {}
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope() { device_.leave(entered_); }

@@ -15,7 +15,7 @@ class HostDevice : public Device {
   explicit HostDevice(int32_t type = KL_CPU) : Device(type, 0, "the host") {}
 
   [[nodiscard]] bool belongs_to_this_process() const override { return true; }
-  Entered enter() override { return {}; }
+  Entered enter(Purpose /*purpose*/) override { return {}; }
   void leave(Entered /*entered*/) noexcept override {}
 
   // The kernel gives up its caches on demand, so all of it counts as free.

@@ -86,7 +86,8 @@ void Plan::launch(void* const* addresses, int64_t count, const kl_call& call, co
   const TakenFrame frame = take_frame();
   Recording& recording = *frame->recording;
   Device& device = context_.device();
-  if (const DeviceScope scope(device); is_aligned_alike && recording.bind({addresses, expected}, call, device)) {
+  if (const DeviceScope scope(device, recording.purpose());
+      is_aligned_alike && recording.bind({addresses, expected}, call, device)) {
     kl_report own_report{};
     kl_call settings = call;
     if (call.report == nullptr) settings.report = device.type() == KL_CPU ? &own_report : context_.report();

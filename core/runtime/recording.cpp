@@ -141,6 +141,7 @@ void Recording::replay(kl_call call, Device& device, const void* options) {
     step.job.options = options != nullptr ? options : step.options.data();
     backend_.run(step.operation, step.job, step.choice);
   }
+  has_replayed_ = true;
 }
 
 }  // namespace kernlet

@@ -45,6 +45,10 @@ class Recording {
   [[nodiscard]] bool bind(std::span<void* const> addresses, const kl_call& call, Device& device);
   // `options`, if set, stand for those of every step.
   void replay(kl_call call, Device& device, const void* options);
+  // The first replay may still load helper kernels.
+  [[nodiscard]] Device::Purpose purpose() const {
+    return has_replayed_ ? Device::Purpose::kQueueing : Device::Purpose::kAnything;
+  }
 
  private:
   static constexpr int32_t kZeroing = -1;
@@ -77,6 +81,7 @@ class Recording {
   uint64_t used_scratch_ = 0;
   bool can_replay_ = true;
   bool has_asked_driver_ = false;
+  bool has_replayed_ = false;
   kl_report* checked_report_ = nullptr;
 };
 
