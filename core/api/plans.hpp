@@ -34,8 +34,8 @@ struct ArgumentOf : Argument {};
 inline ArgumentOf<kl_tensor> argument(const char* name, const kl_tensor* tensors, int64_t count = 1) {
   return {{name, tensors, Argument::Kind::kTensor, sizeof(kl_tensor), count, {}}};
 }
-inline ArgumentOf<kl_quantized> argument(const char* name, const kl_quantized* q) {
-  return {{name, q, Argument::Kind::kQuantized, sizeof(kl_quantized), 1, {}}};
+inline ArgumentOf<kl_quantized> argument(const char* name, const kl_quantized* q, int64_t count = 1) {
+  return {{name, q, Argument::Kind::kQuantized, sizeof(kl_quantized), count, {}}};
 }
 inline ArgumentOf<int64_t> argument(const char* name, const int64_t* numbers, int64_t count) {
   return {{name, numbers, Argument::Kind::kNumbers, sizeof(int64_t), count, {}}};

@@ -47,8 +47,9 @@ void check_block_size(const char* name, const Traits& format, int32_t size) {
   }
 }
 
-void check_block_rows(const char* name, const kl_quantized& q) {
-  if (q.block_rows < kWhole || (q.block_rows == kWhole && q.block_size != kWhole)) {
+void check_block_rows(const char* name, const Rules& rules, const kl_quantized& q) {
+  const bool may_be_whole = q.block_size == kWhole || rules.default_block_rows == kWhole;
+  if (q.block_rows < kWhole || (q.block_rows == kWhole && !may_be_whole)) {
     fail(KL_INVALID, "{}.block_rows is {}; expected a count, or KL_BLOCK_WHOLE if block_size is that too", name,
          q.block_rows);
   }
@@ -68,14 +69,14 @@ void check_choices(const char* name, const Traits& format, kl_quantized& q) {
   if ((foreign & kNested) != 0) refuse("has nested scales");
   if ((foreign & kZeroPoints) != 0) refuse("has zero points");
   if ((foreign & kReordered) != 0) refuse("has reordered columns");
-  if (q.block_rows != 0 && !rules.has_block_rows) refuse("sets block_rows");
+  if (q.block_rows != 0 && rules.default_block_rows == 0) refuse("sets block_rows");
   if (q.scale_dtype != 0 && !rules.has_scale_dtype) refuse("sets scale_dtype");
 
   if (q.block_size == 0) q.block_size = rules.default_block;
-  if (q.block_rows == 0 && rules.has_block_rows) q.block_rows = 1;
+  if (q.block_rows == 0) q.block_rows = rules.default_block_rows;
   if (q.scale_dtype == 0 && rules.has_scale_dtype) q.scale_dtype = KL_F16;
   check_block_size(name, format, q.block_size);
-  check_block_rows(name, q);
+  check_block_rows(name, rules, q);
   if (q.scale_dtype != 0 && !is_float_dtype(q.scale_dtype)) {
     fail(KL_INVALID, "{}.scale_dtype is {}; expected f32, f16 or bf16", name, dtype_name(q.scale_dtype));
   }

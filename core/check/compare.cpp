@@ -126,6 +126,8 @@ void ExactProduct::append(const HostArray& x, const HostArray& weights, const Ho
   }
 }
 
+double error_limit(int32_t dtype) { return precision_of(dtype).overall; }
+
 void ExactProduct::expect_close(const HostArray& y) const {
   expect(y.count() == std::ssize(values_), "y has {} values; expected {}", y.count(), values_.size());
   const Precision output = precision_of(y.dtype);

@@ -19,6 +19,9 @@ void expect_same_parts(const HostQuantized& got, const HostQuantized& wanted);
 double relative_error(const kl_tensor& got, const kl_tensor& wanted);
 double relative_error(const std::vector<double>& got, const std::vector<double>& wanted);
 
+// The relative error that a product with inputs of this type may have.
+double error_limit(int32_t dtype);
+
 // x times the decoded weights transposed, plus the bias, in float64.
 class ExactProduct {
  public:

@@ -60,6 +60,7 @@ std::vector<Encoding> usual_encodings() {
       {.format = "fp8_e4m3", .block_size = kWhole, .block_rows = kWhole},
       {.format = "fp8_e5m2", .block_size = 128, .block_rows = 128},
       {.format = "fp8_e5m2", .block_size = kWhole, .block_rows = kWhole},
+      {.format = "int3_grouped", .zero_points = true},
   };
   std::vector<Encoding> encodings;
   for (const FormatInfo& format : every_format()) {
@@ -82,6 +83,10 @@ std::vector<Encoding> awkward_encodings() {
                        {.format = "int8_grouped", .block_size = kWhole, .zero_points = true, .scale_dtype = KL_F32},
                        {.format = "fp8_e4m3", .block_size = 128},
                        {.format = "fp8_e5m2", .block_size = 96, .block_rows = 7},
+                       {.format = "mxfp8", .block_size = 128, .block_rows = 128},
+                       {.format = "nvfp4", .block_rows = 50},
+                       {.format = "int3_grouped", .block_size = 32, .reordered = true},
+                       {.format = "int2_grouped", .block_size = 64, .zero_points = true, .reordered = true},
                    });
   return encodings;
 }

@@ -22,7 +22,9 @@ struct Encoding {
   // Such as "nf4 (blocks of 64, nested)". Defaults are left out.
   [[nodiscard]] std::string text() const {
     std::vector<std::string> details;
-    if (block_rows == KL_BLOCK_WHOLE) {
+    if (format == "nvfp4") {
+      if (block_rows > 0) details.push_back(formatted("a global scale for {} rows", block_rows));
+    } else if (block_rows == KL_BLOCK_WHOLE) {
       details.emplace_back("one scale");
     } else if (block_size == KL_BLOCK_WHOLE) {
       details.push_back(block_rows > 1 ? formatted("blocks of {} rows", block_rows) : "by rows");

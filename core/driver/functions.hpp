@@ -69,7 +69,8 @@
   X(cuLaunchKernelEx, const LaunchConfig* config, Handle function, void** parameters, void** extra) \
   X(cuTensorMapEncodeTiled, void* map, int type, unsigned rank, void* data, const uint64_t* extents, \
     const uint64_t* strides, const unsigned* box, const unsigned* steps, int interleave, int swizzle, \
-    int l2_promotion, int fill)
+    int l2_promotion, int fill) \
+  X(cuTensorMapReplaceAddress, void* map, void* data)
 // clang-format on
 
 namespace kernlet::cuda {

@@ -15,21 +15,9 @@ constexpr GgufType kOtherGgufTypes[] = {{0, "F32", 1, 4, nullptr, 0},
                                         {25, "I16", 1, 2},
                                         {26, "I32", 1, 4},
                                         {27, "I64", 1, 8},
-                                        // These can be listed and copied, but not decoded.
-                                        {15, "Q8_K", 256, 292},
-                                        {16, "IQ2_XXS", 256, 66},
-                                        {17, "IQ2_XS", 256, 74},
-                                        {18, "IQ3_XXS", 256, 98},
-                                        {19, "IQ1_S", 256, 50},
-                                        {21, "IQ3_S", 256, 110},
-                                        {22, "IQ2_S", 256, 82},
-                                        {29, "IQ1_M", 256, 56},
-                                        {34, "TQ1_0", 256, 54},
-                                        {35, "TQ2_0", 256, 66},
-                                        {40, "NVFP4", 64, 36},
-                                        {41, "Q1_0", 128, 18}};
+                                        // This can be listed and copied, but not decoded.
+                                        {15, "Q8_K", 256, 292}};
 
-// The core's formats come first, so a type that gains a format is found as that.
 std::vector<GgufType> list_gguf_types() {
   std::vector<GgufType> types;
   for (const FormatInfo& format : every_format()) {

@@ -7,6 +7,7 @@
 //   cut_step(w)                   a piece of the tensor may start at any multiple of this many values
 //   kTableSize, level(w, code)    what its codes stand for, if it decodes through a table
 //   fetch(w, row, column, length) loads a run, whose at(table, i) is then value i
+//   kSubBlock                     only if the halves of a run may differ in scale
 //   kEncoder, limit(w)            how it is encoded, and the largest magnitude that it takes
 // Its header also gives it a word for recipes: an alias in kernlet::recipe, spelled as its name.
 #pragma once
@@ -33,7 +34,7 @@ struct Rules {
   Blocks blocks = Blocks::kFixed;
   int column_multiple = 1;
   u8 flags = 0;
-  bool has_block_rows = false;
+  int default_block_rows = 0;  // 0 if the format offers no such choice.
   bool has_scale_dtype = false;
 };
 
@@ -45,6 +46,9 @@ enum class Encoder : u8 {
   kScaled,
   // A run is a block that holds its own scale: encode_block(values, faulty, bytes).
   kWholeBlock,
+  // The scales are relative to the largest magnitude of the tensor, or of its block_rows:
+  //   encode_run(w, first, length, values, largest)
+  kTwoLevel,
   // A search, which only the CPU does.
   kSearch,
 };
@@ -111,13 +115,10 @@ KL_PORTABLE auto encode_run(const Scaling& scaling, const RunValues& values, con
   RunCodes<kBits> codes{};
   if (scaling.factor > 0) {
     KL_UNROLL
-    for (int i = 0; i < kRunLength; ++i) {
-      const int bit = Format::slot_of(i) * kBits;
-      codes.put(bit / 8, bit % 8, encode(values[i]));
-    }
+    for (int i = 0; i < kRunLength; ++i) codes.put_bits(Format::slot_of(i) * kBits, kBits, encode(values[i]));
   } else {
     KL_UNROLL
-    for (u32& word : codes.words) word = Format::blank_code(scaling) * (~0U / ((1U << kBits) - 1));
+    for (int i = 0; i < kRunLength; ++i) codes.put_bits(i * kBits, kBits, Format::blank_code(scaling));
   }
   return codes;
 }

@@ -4,14 +4,11 @@
 // encoder and decoder uses those names. The fields have ggml's names: d is the scale, and m or dmin the minimum.
 #pragma once
 
-#include "core/formats/format.hpp"
+#include "core/formats/runs.hpp"
 
 namespace kernlet::gguf {
 
-using Bytes32 = Packed<kRunLength>;
-
 constexpr int kF16Bytes = 2;
-constexpr int kRunNibbleBytes = kRunLength / 2;
 
 // How a GGUF file refers to a type.
 struct FileType {
@@ -22,6 +19,8 @@ struct FileType {
 
 // The base of a type with kValues values in each block of kBytes. The type adds kId, kName, kFileType, its offsets, and
 // unpack(block, index), which gives the block's run of that index.
+//
+// The block is a pointer, or a stand-in with `+`, `[]` and load<kBytes>(), for a kernel that has faster loads.
 template <class Type, int kValues, int kBytes>
 struct BlockFormat : FormatDefaults {
   static constexpr Rules kRules{.default_block = kValues, .column_multiple = kValues};
@@ -41,46 +40,26 @@ struct BlockFormat : FormatDefaults {
   }
 
  protected:
-  static KL_PORTABLE float half_at(const u8* at) { return reinterpret_cast<const F16*>(at)->widen(); }
-  static KL_PORTABLE Bytes32 bytes_at(const u8* at) { return Bytes32::load<kAlignment>(at); }
+  template <int kCount>
+  static KL_PORTABLE Packed<kCount> packed_at(auto at) {
+    if constexpr (requires { *at; }) {
+      return Packed<kCount>::template load<kAlignment>(at);
+    } else {
+      return at.template load<kCount>();
+    }
+  }
+  static KL_PORTABLE u32 u16_at(auto at) { return *reinterpret_cast<const u16*>(&at[0]); }
+  static KL_PORTABLE u32 u32_at(auto at) { return packed_at<4>(at).words[0]; }
+  static KL_PORTABLE float half_at(auto at) { return reinterpret_cast<const F16*>(&at[0])->widen(); }
+  static KL_PORTABLE Bytes32 bytes_at(auto at) { return packed_at<kRunLength>(at); }
 
   // Sixteen bytes hold values 0 to 15 in their low nibbles, and 16 to 31 in their high ones.
-  static KL_PORTABLE Bytes32 nibbles_at(const u8* at) {
-    const auto both = Packed<16>::load<kAlignment>(at);
+  static KL_PORTABLE Bytes32 nibbles_at(auto at) {
+    const auto both = packed_at<kRunNibbleBytes>(at);
     Bytes32 codes;
     KL_UNROLL
     for (int i = 0; i < Bytes32::kWords; ++i) codes.words[i] = (both.words[i % 4] >> (i / 4 * 4)) & (15 * kEachByte);
     return codes;
-  }
-};
-
-// The three kinds of unpacked run, with a byte for each code. Scales and offsets are for each half of the run.
-
-// A value is scale * (code - kZero).
-template <int kZero>
-struct CentredRun {
-  Bytes32 codes;
-  float scales[2];
-  [[nodiscard]] KL_PORTABLE float at(const float* /*table*/, int i) const {
-    return rounded_product(scales[i / 16], difference_of(codes.byte(i), kZero));
-  }
-};
-
-// A value is scale * code + offset.
-struct OffsetRun {
-  CentredRun<0> scaled;
-  float offsets[2];
-  [[nodiscard]] KL_PORTABLE float at(const float* table, int i) const {
-    return rounded_sum(scaled.at(table, i), offsets[i / 16]);
-  }
-};
-
-// A value is scale * table[code].
-struct TableRun {
-  Bytes32 codes;
-  float scale;
-  [[nodiscard]] KL_PORTABLE float at(const float* table, int i) const {
-    return rounded_product(scale, table[codes.byte(i)]);
   }
 };
 

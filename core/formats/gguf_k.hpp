@@ -17,7 +17,7 @@ template <class Type, int kBytes>
 struct KFormat : BlockFormat<Type, kSuperBlock, kBytes> {
  protected:
   // Run `index` of a field of two bits a value, where each 32 bytes hold four runs.
-  static KL_PORTABLE Bytes32 bit_pairs_at(const u8* at, int index) {
+  static KL_PORTABLE Bytes32 bit_pairs_at(auto at, int index) {
     return KFormat::bytes_at(at + (index / 4 << 5)).fields(index % 4 * 2, 2);
   }
   static KL_PORTABLE float times(float d, int scale) { return rounded_product(d, static_cast<float>(scale)); }
@@ -28,6 +28,8 @@ struct Q2K : KFormat<Q2K, 84> {
   static constexpr int kId = 21;
   static constexpr const char* kName = "q2_k";
   static constexpr FileType kFileType{.name = "Q2_K", .number = 10};
+  static constexpr int kSubBlock = kHalfRun;
+  static constexpr int kLargestCode = 3;
 
   static constexpr int kScalesAt = 0;  // A byte for each sub-block: the scale's nibble, and above it the minimum's.
   static constexpr int kCodesAt = kScalesAt + 16;
@@ -35,7 +37,7 @@ struct Q2K : KFormat<Q2K, 84> {
   static constexpr int kDminAt = kDAt + kF16Bytes;
   static_assert(kDminAt + kF16Bytes == kBlockBytes, "the fields must fill the block");
 
-  static KL_PORTABLE OffsetRun unpack(const u8* block, int index) {
+  static KL_PORTABLE OffsetRun unpack(auto block, int index) {
     OffsetRun run{{bit_pairs_at(block + kCodesAt, index), {}}, {}};
     KL_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -52,6 +54,7 @@ struct Q3K : KFormat<Q3K, 110> {
   static constexpr int kId = 22;
   static constexpr const char* kName = "q3_k";
   static constexpr FileType kFileType{.name = "Q3_K", .number = 11};
+  static constexpr int kSubBlock = kHalfRun;
 
   static constexpr int kHighAt = 0;                             // The codes' third bits.
   static constexpr int kLowAt = kHighAt + plane_bytes(1);       // Their low two bits.
@@ -60,7 +63,7 @@ struct Q3K : KFormat<Q3K, 110> {
   static constexpr int kDAt = kScalesHighAt + 4;
   static_assert(kDAt + kF16Bytes == kBlockBytes, "the fields must fill the block");
 
-  static KL_PORTABLE CentredRun<4> unpack(const u8* block, int index) {
+  static KL_PORTABLE CentredRun<4> unpack(auto block, int index) {
     CentredRun<4> run{bit_pairs_at(block + kLowAt, index).joined(bytes_at(block + kHighAt).fields(index, 1), 2), {}};
     KL_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -99,7 +102,7 @@ struct WithMinimums : KFormat<WithMinimums<kBits, kBytes>, kBytes> {
 
   static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p21F; }
 
-  static KL_PORTABLE OffsetRun unpack(const u8* block, int index) {
+  static KL_PORTABLE OffsetRun unpack(auto block, int index) {
     using Self = WithMinimums;
     Bytes32 codes = Self::bytes_at(block + kLowAt + (index / 2 << 5)).fields(index % 2 * 4, 4);
     if constexpr (kBits == 5) codes = codes.joined(Self::bytes_at(block + kHighAt).fields(index, 1), 4);
@@ -144,7 +147,7 @@ struct Q6K : KFormat<Q6K, 210> {
   static constexpr const char* kName = "q6_k";
   static constexpr FileType kFileType{.name = "Q6_K", .number = 14, .mostly = 18};
   static constexpr Encoder kEncoder = Encoder::kSearch;
-  static constexpr int kSubBlock = 16;
+  static constexpr int kSubBlock = kHalfRun;
   static constexpr int kZero = 32;
 
   // The codes' low nibbles. Each 64 bytes hold two runs in their low halves, and the next two in their high ones.
@@ -156,9 +159,9 @@ struct Q6K : KFormat<Q6K, 210> {
 
   static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p27F; }
 
-  static KL_PORTABLE CentredRun<kZero> unpack(const u8* block, int index) {
+  static KL_PORTABLE CentredRun<kZero> unpack(auto block, int index) {
     const Bytes32 low = bytes_at(block + kLowAt + (index / 4 << 6) + (index % 2 << 5)).fields(index / 2 % 2 * 4, 4);
-    const auto* scales = reinterpret_cast<const signed char*>(block + kScalesAt + (index << 1));
+    const auto* scales = reinterpret_cast<const signed char*>(&block[kScalesAt + (index << 1)]);
     const float d = half_at(block + kDAt);
     return {low.joined(bit_pairs_at(block + kHighAt, index), 4), {times(d, scales[0]), times(d, scales[1])}};
   }

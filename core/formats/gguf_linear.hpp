@@ -39,14 +39,11 @@ struct Nibbles : BlockFormat<Nibbles<kBits, kHasOffset, kBytes>, kRunLength, kBy
   static constexpr int kCodesAt = kHighAt + (kBits - 4) * kRunLength / 8;  // The low nibbles.
   static_assert(kCodesAt + kRunNibbleBytes == kBytes, "the fields must fill the block");
 
-  static KL_PORTABLE auto unpack(const u8* block, int /*index*/) {
+  static KL_PORTABLE auto unpack(auto block, int /*index*/) {
     Bytes32 codes = Nibbles::nibbles_at(block + kCodesAt);
     if constexpr (kBits == 5) {
-      const auto fifths = Packed<4>::load<2>(block + kHighAt);
-      KL_UNROLL
-      for (int i = 0; i < Bytes32::kWords; ++i) {
-        codes.words[i] |= ((fifths.nibble(i) * 0x00204081U) & kEachByte) << 4;  // Bit j goes to byte j.
-      }
+      const Packed<4> fifths{{Nibbles::u32_at(block + kHighAt)}};
+      codes = codes.joined(fifths.spread<1>(), 4);
     }
     const float step = Nibbles::half_at(block + kDAt);
     if constexpr (kHasOffset) {
@@ -132,7 +129,7 @@ struct Q80 : BlockFormat<Q80, kRunLength, 34> {
   static constexpr int kCodesAt = kDAt + kF16Bytes;
   static_assert(kCodesAt + kRunLength == kBlockBytes, "the fields must fill the block");
 
-  static KL_PORTABLE CentredRun<128> unpack(const u8* block, int /*index*/) {
+  static KL_PORTABLE CentredRun<128> unpack(auto block, int /*index*/) {
     Bytes32 codes = bytes_at(block + kCodesAt);
     KL_UNROLL
     for (u32& word : codes.words) word ^= 128 * kEachByte;

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "core/formats/gguf_k.hpp"
+#include "core/formats/minifloat.hpp"
 
 namespace kernlet::gguf {
 
 // ggml's table for IQ4_NL and IQ4_XS.
-KL_PORTABLE float iq4_level(u32 code) {
-  return Levels{{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}}.pick(code);
+KL_PORTABLE constexpr Levels iq4_levels() {
+  return {{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
 }
 
 // A value is d * level[code].
@@ -21,9 +22,10 @@ struct Iq4Nl : BlockFormat<Iq4Nl, kRunLength, 18> {
   static constexpr int kCodesAt = kDAt + kF16Bytes;
   static_assert(kCodesAt + kRunNibbleBytes == kBlockBytes, "the fields must fill the block");
 
-  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_level(code); }
-  static KL_PORTABLE TableRun unpack(const u8* block, int /*index*/) {
-    return {nibbles_at(block + kCodesAt), half_at(block + kDAt)};
+  static KL_PORTABLE constexpr Levels integer_levels() { return iq4_levels(); }
+  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_levels().pick(code); }
+  static KL_PORTABLE TableRun<kHalfRun> unpack(auto block, int /*index*/) {
+    return {packed_at<kRunNibbleBytes>(block + kCodesAt), {half_at(block + kDAt), half_at(block + kDAt)}};
   }
 };
 
@@ -40,11 +42,13 @@ struct Iq4Xs : KFormat<Iq4Xs, 136> {
   static constexpr int kCodesAt = kScalesLowAt + 4;       // The nibbles of each run in turn.
   static_assert(kCodesAt + plane_bytes(4) == kBlockBytes, "the fields must fill the block");
 
-  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_level(code); }
-  static KL_PORTABLE TableRun unpack(const u8* block, int index) {
+  static KL_PORTABLE constexpr Levels integer_levels() { return iq4_levels(); }
+  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_levels().pick(code); }
+  static KL_PORTABLE TableRun<kHalfRun> unpack(auto block, int index) {
     const int low = (block[kScalesLowAt + index / 2] >> (index % 2 * 4)) & 15;
     const int high = (block[kScalesHighAt + index / 4] >> (index % 4 * 2)) & 3;
-    return {nibbles_at(block + kCodesAt + (index << 4)), times(half_at(block + kDAt), low + 16 * high - 32)};
+    const float scale = times(half_at(block + kDAt), low + 16 * high - 32);
+    return {packed_at<kRunNibbleBytes>(block + kCodesAt + (index << 4)), {scale, scale}};
   }
 };
 
@@ -60,14 +64,36 @@ struct Mxfp4 : BlockFormat<Mxfp4, kRunLength, 17> {
   static constexpr int kCodesAt = kExponentAt + 1;
   static_assert(kCodesAt + kRunNibbleBytes == kBlockBytes, "the fields must fill the block");
 
-  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) {
-    return Levels{{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}}.pick(code);
-  }
-  static KL_PORTABLE TableRun unpack(const u8* block, int /*index*/) {
+  static KL_PORTABLE constexpr Levels integer_levels() { return doubled_e2m1(); }
+  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return doubled_e2m1().pick(code); }
+  static KL_PORTABLE TableRun<kHalfRun> unpack(auto block, int /*index*/) {
     const u32 exponent = block[kExponentAt];
     constexpr u32 kLowestScale = 0x00200000;  // The bits of 2^-128. The two lowest scales are subnormal.
-    return {nibbles_at(block + kCodesAt),
-            float_from_bits(exponent < 2 ? kLowestScale << exponent : (exponent - 1) << 23)};
+    const float scale = float_from_bits(exponent < 2 ? kLowestScale << exponent : (exponent - 1) << 23);
+    return {packed_at<kRunNibbleBytes>(block + kCodesAt), {scale, scale}};
+  }
+};
+
+// NVFP4 as ggml decodes it, without a global scale. A value is level[code] * scale / 2, in sub-blocks of 16.
+struct Nvfp4 : BlockFormat<Nvfp4, 2 * kRunLength, 36> {
+  static constexpr int kId = 40;
+  static constexpr const char* kName = "nvfp4_gguf";
+  static constexpr FileType kFileType{.name = "NVFP4", .number = 40};
+  static constexpr int kSubBlock = kHalfRun;
+  static constexpr int kTableSize = 16;
+
+  static constexpr int kScalesAt = 0;             // An E4M3 for each sub-block. Its sign is ignored, and 0x7F is 0.
+  static constexpr int kCodesAt = kScalesAt + 4;  // Eight bytes for each sub-block, low nibbles first.
+  static_assert(kCodesAt + 2 * kRunNibbleBytes == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE constexpr Levels integer_levels() { return doubled_e2m1(); }
+  static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return doubled_e2m1().pick(code); }
+  static KL_PORTABLE TableRun<kHalfRun / 2> unpack(auto block, int index) {
+    const auto scale = [&](int half) {
+      const u32 code = block[kScalesAt + 2 * index + half];
+      return code == 0x7F ? 0.0F : e4m3_magnitude(code) / 2;
+    };
+    return {packed_at<kRunNibbleBytes>(block + kCodesAt + (index << 4)), {scale(0), scale(1)}};
   }
 };
 
@@ -77,4 +103,5 @@ namespace kernlet::recipe {
 using iq4_nl = gguf::Iq4Nl;
 using iq4_xs = gguf::Iq4Xs;
 using mxfp4_gguf = gguf::Mxfp4;
+using nvfp4_gguf = gguf::Nvfp4;
 }  // namespace kernlet::recipe

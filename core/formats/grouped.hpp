@@ -1,7 +1,8 @@
 // Unsigned integers in groups along a row, which GPTQ and AWQ convert to. A value is scale * (code - zero).
 //
-// 4-bit rows are padded to whole runs. A run is four words in the order that tensor cores take: column 8p + 2t + h is
-// nibble p + 4h of word t, so one mask gives lane t a pair of neighbours.
+// Rows of fewer than 8 bits are padded to whole runs. A row of 2 or 3 bits is one stream, lowest bit first. A run of 4
+// bits is four words in the order that tensor cores take: column 8p + 2t + h is nibble p + 4h of word t, so one mask
+// gives lane t a pair of neighbours.
 #pragma once
 
 #include "core/formats/format.hpp"
@@ -10,8 +11,9 @@ namespace kernlet {
 
 template <int kBits>
 struct Grouped : FormatDefaults {
-  static constexpr int kId = kBits == 4 ? 5 : 6;
-  static constexpr const char* kName = kBits == 4 ? "int4_grouped" : "int8_grouped";
+  static constexpr int kId = kBits == 4 ? 5 : (kBits == 8 ? 6 : 10 + kBits);
+  static constexpr const char* kName =
+      kBits < 4 ? (kBits == 2 ? "int2_grouped" : "int3_grouped") : (kBits == 4 ? "int4_grouped" : "int8_grouped");
   static constexpr Rules kRules{
       .default_block = 128, .blocks = Blocks::kRuns, .flags = kZeroPoints | kReordered, .has_scale_dtype = true};
   static constexpr int kCodeBits = kBits;
@@ -39,7 +41,7 @@ struct Grouped : FormatDefaults {
   // Where a row holds the code of a column, counted in codes.
   template <class Index>
   static KL_PORTABLE constexpr Index slot_of(Index column) {
-    if (kBits == 8) return column;
+    if (kBits != 4) return column;
     return (column & ~Index{31}) | (column & 6) << 2 | (column & 1) << 2 | (column >> 3 & 3);
   }
 
@@ -65,7 +67,9 @@ struct Grouped : FormatDefaults {
     float scale;
     u32 zero;
     [[nodiscard]] KL_PORTABLE float at(const float* /*table*/, int i) const {
-      return rounded_product(scale, difference_of(kBits == 8 ? codes.byte(i) : codes.nibble(slot_of(i)), zero));
+      const u32 code =
+          kBits == 8 ? codes.byte(i) : (kBits == 4 ? codes.nibble(slot_of(i)) : codes.bits(i * kBits, kBits));
+      return rounded_product(scale, difference_of(code, zero));
     }
   };
 
@@ -78,7 +82,9 @@ struct Grouped : FormatDefaults {
 
   static KL_PORTABLE float value_at(const Weights& w, i64 row, i64 column) {
     const i64 slot = slot_of(column);
-    const u32 code = (*codes_of(w, row, slot) >> (slot * kBits % 8)) & kLargestCode;
+    const u8* bytes = codes_of(w, row, slot);
+    const auto shift = static_cast<int>(slot * kBits % 8);
+    const u32 code = ((bytes[0] | (kBits == 3 && shift > 8 - kBits ? bytes[1] << 8 : 0)) >> shift) & kLargestCode;
     const Group group = group_at(w, row, column / w.block_columns);
     return rounded_product(group.scale(w), difference_of(code, group.zero));
   }
@@ -123,13 +129,15 @@ struct Grouped : FormatDefaults {
   }
 
   static KL_PORTABLE u8* codes_of(const Weights& w, i64 row, i64 slot) {
-    return w.part<u8>(kCodes) + row * row_bytes(w.columns) + (kBits == 8 ? slot : slot >> 1);
+    return w.part<u8>(kCodes) + row * row_bytes(w.columns) + (slot * kBits >> 3);
   }
 };
 
 }  // namespace kernlet
 
 namespace kernlet::recipe {
+using int2_grouped = Grouped<2>;
+using int3_grouped = Grouped<3>;
 using int4_grouped = Grouped<4>;
 using int8_grouped = Grouped<8>;
 }  // namespace kernlet::recipe

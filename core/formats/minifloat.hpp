@@ -1,7 +1,7 @@
 // Floating-point numbers of 8 and 4 bits: a sign, an exponent and a mantissa, with subnormals.
 #pragma once
 
-#include "core/formats/numbers.hpp"
+#include "core/formats/format.hpp"
 
 namespace kernlet {
 
@@ -39,5 +39,21 @@ struct Minifloat {
 using E4m3 = Minifloat<4, 3, 0x7E>;
 using E5m2 = Minifloat<5, 2, 0x7B, true>;
 using E2m1 = Minifloat<2, 1, 7>;
+
+// Twice E2M1's levels, which are integers. Code 8 is +0.
+KL_PORTABLE constexpr Levels doubled_e2m1() { return {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}}; }
+
+// The low seven bits of an E4M3, with 480 in place of NaN. Shifted into f16's fields they give that over 256.
+KL_PORTABLE float e4m3_magnitude(u32 code) { return F16{static_cast<u16>((code & 0x7F) << 7)}.widen() * 256; }
+
+// E8M0, the scale of the MX formats: the byte e stands for 2^(e - 127), or for NaN if it is 255.
+struct E8m0 {
+  static KL_PORTABLE float decode(u32 exponent) {
+    if (exponent == 255) return float_from_bits(kNanBits);
+    return exponent == 0 ? 0x1p-127F : float_from_bits(exponent << 23);
+  }
+  // Takes what `decode` gives.
+  static KL_PORTABLE u8 encode(float scale) { return static_cast<u8>(bits_of(scale) >> 23); }
+};
 
 }  // namespace kernlet

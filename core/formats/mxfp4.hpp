@@ -1,9 +1,9 @@
 // The Open Compute Project's MXFP4, as safetensors checkpoints store it. Value 2i is the low nibble of byte i. Each 32
-// share a byte e, which stands for 2^(e - 127), or for NaN if it is 255.
+// share an E8M0 scale.
 #pragma once
 
-#include "core/formats/format.hpp"
 #include "core/formats/minifloat.hpp"
+#include "core/formats/runs.hpp"
 
 namespace kernlet {
 
@@ -22,33 +22,21 @@ struct Mxfp4 : FormatDefaults {
     return {.bytes = role == kCodes ? w.count / 2 : 0};
   }
 
-  static KL_PORTABLE float scale_of(u32 exponent) {
-    if (exponent == 255) return float_from_bits(kNanBits);
-    return exponent == 0 ? 0x1p-127F : float_from_bits(exponent << 23);
-  }
-
-  struct Run {
-    RunCodes<4> codes;
-    float scale;
-    [[nodiscard]] KL_PORTABLE float at(const float* table, int i) const {
-      return rounded_product(table[codes.nibble(i)], scale);
-    }
-  };
-
+  using Run = TableRun<1>;
   static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return E2m1::decode(code); }
   static KL_PORTABLE Run fetch(const Weights& w, i64 row, i64 column, int /*length*/) {
     const i64 index = w.index_of(row, column);
-    return {RunCodes<4>::load(w.part<u8>(kCodes) + (index >> 1), kRunBytes),
-            scale_of(w.part<u8>(kScales)[index / kRunLength])};
+    const float scale = E8m0::decode(w.part<u8>(kScales)[index / kRunLength]);
+    return {RunCodes<4>::load(w.part<u8>(kCodes) + (index >> 1), kRunBytes), {scale, scale}};
   }
 
   // The largest magnitude lands in [4, 8), and saturates at 6.
   static KL_PORTABLE Scaling scaling_for(const Weights& /*w*/, const Extremes& extremes) {
     const u32 exponent = extremes.largest() >> 23;
-    return Scaling::by(scale_of(exponent == 255 ? exponent : greater(exponent, 2U) - 2));
+    return Scaling::by(E8m0::decode(exponent == 255 ? exponent : greater(exponent, 2U) - 2));
   }
   static KL_PORTABLE void store_scaling(const Weights& w, i64 block, const Scaling& scaling) {
-    w.part<u8>(kScales)[block] = static_cast<u8>(bits_of(scaling.scale) >> 23);
+    w.part<u8>(kScales)[block] = E8m0::encode(scaling.scale);
   }
   static KL_PORTABLE u32 encode(const Scaling& scaling, const float* /*table*/, float value) {
     return E2m1::encode(rounded_product(value, scaling.factor));

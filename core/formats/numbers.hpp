@@ -9,12 +9,15 @@
 #endif
 
 // KL_UNROLL keeps the arrays that a loop indexes in a GPU's registers. KL_NO_UNROLL keeps a rare loop small.
+// KL_TABLE defines a constant that is indexed at run time, which a GPU keeps in global memory.
 #ifdef __CUDA_ARCH__
 #define KL_UNROLL _Pragma("unroll")
 #define KL_NO_UNROLL _Pragma("unroll 1")
+#define KL_TABLE __device__ constexpr
 #else
 #define KL_UNROLL
 #define KL_NO_UNROLL
+#define KL_TABLE inline constexpr
 #endif
 
 namespace kernlet {
@@ -60,6 +63,13 @@ KL_PORTABLE float rounded_product(float a, float b) { return a * b; }
 KL_PORTABLE float rounded_sum(float a, float b) { return a + b; }
 KL_PORTABLE float rounded_reciprocal(float value) { return 1.0F / value; }
 KL_PORTABLE float rounded_quotient(float a, float b) { return a / b; }
+#endif
+
+// 1 if an odd number of the bits are set.
+#ifdef __CUDA_ARCH__
+KL_PORTABLE u32 parity_of(u32 bits) { return __popc(bits) & 1; }
+#else
+KL_PORTABLE u32 parity_of(u32 bits) { return __builtin_parity(bits); }
 #endif
 
 constexpr u32 kSmallestNormalBits = 0x00800000;

@@ -28,6 +28,16 @@ struct RowSelection {
   }
 };
 
+// A router's choice for a token is an expert's index, or kNoExpert. Sorting the choices by expert gives each a place.
+// One without an expert has the place kNoExpert, and one that is out of range kBadExpert.
+constexpr int kNoExpert = -1;
+constexpr int kBadExpert = -2;
+
+KL_PORTABLE int expert_at(const void* indices, bool wide, i64 at, i64 experts) {
+  const i64 index = load_index(indices, wide, at);
+  return index < kNoExpert || index >= experts ? kBadExpert : static_cast<int>(index);
+}
+
 struct ExpertCounts {
   const void* counts;
   bool wide;  // The counts are 64-bit.
@@ -36,13 +46,13 @@ struct ExpertCounts {
   [[nodiscard]] KL_PORTABLE i64 of(i64 expert) const { return load_index(counts, wide, expert); }
 
   // The first expert whose count is impossible, or else the last if the counts do not add up, or else -1.
-  [[nodiscard]] KL_PORTABLE i64 first_fault(i64 tokens) const {
+  [[nodiscard]] KL_PORTABLE i64 first_fault(i64 tokens, bool may_fall_short) const {
     i64 left = tokens;
     for (i64 expert = 0; expert < experts; ++expert) {
       if (of(expert) < 0 || of(expert) > tokens) return expert;
       if (left >= 0) left -= of(expert);
     }
-    return left != 0 ? experts - 1 : -1;
+    return left < 0 || (left > 0 && !may_fall_short) ? experts - 1 : -1;
   }
 };
 

@@ -129,14 +129,14 @@ kl_quantized slice(const kl_quantized& q, Range range) {
   const Weights before = weights_of(part);
   part.view.shape[0] = range.length();
   const Weights inside = weights_of(part);
-  with_format(q.format, [&]<class Format>(Format) {
-    for (int role = 0; role < kPartCount; ++role) {
-      const PartLayout layout = Format::layout(inside, role);
-      if (layout.shared || q.parts[role].bytes == 0) continue;
-      part.parts[role] = {advance(q.parts[role].data, Format::layout(before, role).bytes),
-                          static_cast<uint64_t>(layout.bytes)};
-    }
-  });
+  PartLayout (*layout_of)(const Weights&, int role) = nullptr;
+  if (!with_format(q.format, [&]<class Format>(Format) { layout_of = Format::layout; })) return part;
+  for (int role = 0; role < kPartCount; ++role) {
+    const PartLayout layout = layout_of(inside, role);
+    if (layout.shared || q.parts[role].bytes == 0) continue;
+    part.parts[role] = {advance(q.parts[role].data, layout_of(before, role).bytes),
+                        static_cast<uint64_t>(layout.bytes)};
+  }
   return part;
 }
 

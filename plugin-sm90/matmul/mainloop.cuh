@@ -63,10 +63,18 @@ class MainloopBase {
     constexpr int kWeightChunks = kIsSame<W, Transposed> ? 16 * (kKTileBytes / 16) : kWgmmaChunks;
     ptx::fence_operand(acc);
     ptx::wgmma_fence();
+    if constexpr (kIsSame<X, SplitF32>) {
 #pragma unroll
-    for (int i = 0; i < kWgmmasPerKTile; ++i) {
-      ptx::wgmma<W, X>(acc, ptx::advance_descriptor(w, kWeightChunks * i), ptx::advance_descriptor(x, kWgmmaChunks * i),
-                       accumulates || i > 0);
+      for (int i = 0; i < X::kMmas; ++i) {
+        ptx::wgmma<W, F16>(acc, ptx::advance_descriptor(w, X::w_chunk(i)), ptx::advance_descriptor(x, X::x_chunk(i)),
+                           accumulates || i > 0);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kWgmmasPerKTile; ++i) {
+        ptx::wgmma<W, X>(acc, ptx::advance_descriptor(w, kWeightChunks * i),
+                         ptx::advance_descriptor(x, kWgmmaChunks * i), accumulates || i > 0);
+      }
     }
     ptx::wgmma_commit_group();
   }

@@ -1,20 +1,33 @@
-// The mixed-input mainloop of matmul_tiles, for quantized weights and f16 or bf16 x. Each warp decodes (dequantizes)
+// The mixed-input mainloop of matmul_tiles, for quantized weights and 16-bit or FP8 x. Each warp decodes (dequantizes)
 // its own slab from the side pipeline into A fragments in registers. With wgmma it decodes one k-tile while the tensor
 // cores multiply the one before.
 #pragma once
 
 #include "plugin-sm90/matmul/mainloop.cuh"
 #include "plugins/families/matmul/kernels/decoders/decoders.cuh"
+#include "plugins/families/matmul/kernels/decoders/to_fp8.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
+
+template <class Arch, class W, class X>
+struct DecoderFor {
+  using Type = Decoder<Arch, W, X>;
+};
+template <class Arch, class W>
+struct DecoderFor<Arch, W, Fp8E4m3> {
+  using Type = Fp8Decoder<W>;
+};
 
 template <class Arch, class W, class X, MatmulTile kTile>
   requires OperandKinds<W, X>::kDecodes
 class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
   using Base = MainloopBase<W, X, kTile>;
   using Layout = DecoderLayout<W>;
+  static constexpr bool kIsFp8 = OperandKinds<W, X>::kScaled;
 
  public:
+  using OwnDecoder = typename DecoderFor<Arch, W, X>::Type;
+
   __device__ __forceinline__ Mainloop(const Arguments& args, typename Base::Shared& shared, int warp)
       : Base(args, shared, warp),
         decoder_(args.matmul, shared.small.tables, shared.small.scratch[warp]),
@@ -27,6 +40,7 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
     scale_rows_ = {this->args_, first_row, tile.rows - this->row_};
     offset_ = static_cast<u32>(reinterpret_cast<u64>(this->args_.w.parts[kCodes]) + first_row * this->args_.w_pitch);
     decoder_.fetch_scales(scale_rows_, this->steps_.first + this->slice_);
+    if constexpr (kIsFp8) tokens_ = {static_cast<int>(tile.first_token), tile.tokens, 0};
   }
 
   __device__ __forceinline__ void run(typename Base::Accumulators& acc) {
@@ -40,6 +54,8 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
       if (lane_releases_packed_) ptx::mbarrier_arrive(side.empty[packed_stage]);
       if (!uses_wgmma(kTile)) this->consumer_release(previous_stage_);
     };
+    Partials partials;
+    if constexpr (kIsFp8) ptx::zero_accumulators(partials.sums);
     ptx::fence_operand(acc);
 #pragma unroll 1
     for (int step = first; step < this->steps_.end; step += kTile.k_slices, packed_state_.advance()) {
@@ -53,7 +69,9 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
       // Prepare this step's scales, and start to load the next step's.
       decoder_.prepare(packed, step);
       decoder_.fetch_scales(scale_rows_, step + kTile.k_slices);
-      if constexpr (uses_wgmma(kTile)) {
+      if constexpr (kIsFp8) {
+        fp8_step(packed, partials, acc, step > first);
+      } else if constexpr (uses_wgmma(kTile)) {
         wgmma_step(packed, acc, step > first);
       } else {
         mma_step(packed, acc);
@@ -62,13 +80,74 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
 
     // Drain. On mma a block computes one tile only, so no producer waits for its last stages.
     if constexpr (uses_wgmma(kTile)) {
-      ptx::wgmma_wait_group<0>(acc);
+      if constexpr (kIsFp8) {
+        ptx::wgmma_wait_group<0>(partials.sums);
+      } else {
+        ptx::wgmma_wait_group<0>(acc);
+      }
       this->consumer_release(previous_stage_);
       release_step();
+    }
+    if constexpr (kIsFp8) {
+      partials.promote(acc);
+      scale_by_tokens(acc);
     }
   }
 
  private:
+  // With FP8, the sums of the k-tile in flight, and the scales of its upper and lower rows.
+  struct Partials {
+    typename Base::Accumulators sums;
+    float scales[2] = {};
+
+    __device__ __forceinline__ void promote(typename Base::Accumulators& acc) const {
+#pragma unroll
+      for (int i = 0; i < kTile.tokens / 2; ++i) acc[i] = fmaf(sums[i], scales[i / 2 % 2], acc[i]);
+    }
+  };
+
+  // While one warpgroup promotes, the tensor cores serve the other.
+  __device__ __forceinline__ void fp8_step(const PackedStep<W>& packed, Partials& partials,
+                                           typename Base::Accumulators& acc, bool has_previous) {
+#pragma unroll
+    for (int k_tile = 0; k_tile < OperandKinds<W, X>::kStepKTiles; ++k_tile) {
+      Fp8Fragments weights;
+      decoder_.decode(packed, k_tile, weights);
+      ptx::fence_operand(weights.runs);
+      ptx::wgmma_wait_group<0>(partials.sums);
+      if (k_tile > 0 || has_previous) this->consumer_release(previous_stage_);
+      partials.promote(acc);
+      partials.scales[0] = weights.scales[0];
+      partials.scales[1] = weights.scales[1];
+
+      const u64 x = this->descriptor(0);
+      this->consumer_wait();
+      ptx::fence_operand(acc);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kWgmmasPerKTile; ++i) {
+        const u32(&run)[4] = weights.runs[i];
+        ptx::wgmma<X>(partials.sums, uint4{run[0], run[1], run[2], run[3]},
+                      ptx::advance_descriptor(x, kWgmmaChunks * i), i > 0);
+      }
+      ptx::wgmma_commit_group();
+      previous_stage_ = this->state_.stage;
+      this->state_.advance();
+    }
+  }
+
+  // A token outside the tile takes the last one's scale.
+  __device__ __forceinline__ void scale_by_tokens(typename Base::Accumulators& acc) const {
+    const ScaleGrid& grid = this->args_.x_scales;
+#pragma unroll
+    for (int i = 0; i < kTile.tokens / 4; ++i) {
+      const int token = min(i / 2 * kMmaTokens + ptx::lane_index() % 4 * 2 + i % 2, tokens_.tokens - 1);
+      const float scale = grid.values[static_cast<u32>(tokens_.first + token) * grid.per_row];
+      acc[i / 2 * 4 + i % 2] *= scale;
+      acc[i / 2 * 4 + i % 2 + 2] *= scale;
+    }
+  }
+
   // A stage of x is one k-tile. It is released once its wgmmas are done, which is during the next k-tile.
   __device__ __forceinline__ void wgmma_step(const PackedStep<W>& packed, typename Base::Accumulators& acc,
                                              bool has_previous) {
@@ -105,9 +184,10 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
     this->state_.advance();
   }
 
-  Decoder<Arch, W, X> decoder_;
+  OwnDecoder decoder_;
   ScaleRows scale_rows_;
-  u32 pitch_;  // The bytes between packed rows in shared memory.
+  TokenTile tokens_{};  // Only with FP8.
+  u32 pitch_;           // The bytes between packed rows in shared memory.
   bool lane_releases_packed_;
   u32 offset_ = 0;          // The low bits of the slab's address in global memory.
   int previous_stage_ = 0;  // The stage of x that was multiplied last and is not yet released.

@@ -1,6 +1,6 @@
 // The producer warpgroup of matmul_tiles. Its first warp fills the main pipeline by TMA, with x and with weights that
 // need no decoding. The other three, the copy warps, fill the side pipeline, with packed weights or with the scales of
-// 8-bit operands.
+// 8-bit or split operands.
 #pragma once
 
 #include "plugin-sm90/matmul/scheduler.cuh"
@@ -77,8 +77,8 @@ __device__ __forceinline__ void tma_load_k_tiles(const Arguments& args, TilesSha
     for (int i = 0; i < kKTiles; ++i)
       ptx::tma_load(rows[i * kTile.tokens], args.x[map], {0, token, column + i * kKTileColumns}, full);
   };
-  for_each_stage<kTile, TilesShared<W, X, kTile>::kStages, Operands::kDecodes ? kKTilesPerStep : 1, kKTiles>(
-      args, shared.small.main, fill);
+  for_each_stage<kTile, TilesShared<W, X, kTile>::kStages, Operands::kStepKTiles, kKTiles>(args, shared.small.main,
+                                                                                           fill);
 }
 
 // One thread fills the side pipeline with packed weights. Their tensor map counts 4-byte words, and a TMA box must
@@ -156,7 +156,7 @@ __device__ __forceinline__ void cp_async_packed(const Arguments& args, TilesShar
                                                                                kTeams > 1 ? thread / kThreads : 0);
 }
 
-// The copy warps fill the side pipeline with the scales of 8-bit operands. A stage holds one for each token and then
+// The copy warps fill the side pipeline with the operands' scales. A stage holds one for each token and then
 // one for each row. There is a stage for each k-tile if scales change along K, and otherwise one for the whole tile.
 template <class Arch, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void cp_async_scales(const Arguments& args, Shared& shared, int thread) {

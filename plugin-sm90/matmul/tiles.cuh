@@ -10,9 +10,9 @@
 
 #include "plugin-sm90/matmul/epilogue.cuh"
 #include "plugin-sm90/matmul/mainloop.cuh"
-#include "plugin-sm90/matmul/mainloop_8bit.cuh"
 #include "plugin-sm90/matmul/mainloop_decode.cuh"
 #include "plugin-sm90/matmul/mainloop_fp8_blocks.cuh"
+#include "plugin-sm90/matmul/mainloop_scaled.cuh"
 #include "plugin-sm90/matmul/producer.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
@@ -28,8 +28,8 @@ __device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X,
   u32 item = ptx::cluster_id();
   mainloop.prefetch(work_tile<kTile>(args, item));
   if constexpr (Shared::Operands::kDecodes) {
-    if constexpr (W::kTableSize > 0) {
-      Decoder<Arch, W, X>::fill_tables(args.matmul.w, shared.small.tables, kConsumerThreads);
+    if constexpr (W::kTableSize > 0 || Shared::Operands::kScaled) {
+      Mainloop<Arch, W, X, kTile>::OwnDecoder::fill_tables(args.matmul.w, shared.small.tables, kConsumerThreads);
       ptx::bar_sync<kConsumerThreads>(kConsumerBarrier);
     }
   }

@@ -91,41 +91,44 @@ __device__ __forceinline__ void setmaxnreg_inc() {
 // acc[64 x n] = w[64 x 32 bytes] times x[n x 32 bytes] transposed, plus acc if it `accumulates`. Warp i of the
 // warpgroup has rows 16i to 16i + 15, and each four of a lane's accumulators are an mma's C fragment for the next eight
 // columns. x is a descriptor. w is a descriptor too (the SS form), or an mma's A fragment in registers (the RS form).
-#define KL_DEFINE_WGMMA(n, count, i0, i1, i2, i3, i4, i5)                                                      \
-  template <class W, class X>                                                                                  \
-  __device__ __forceinline__ void wgmma(float(&acc)[count], u64 w, u64 x, bool accumulates) {                  \
-    using kernels::kIsSame;                                                                                    \
-    if constexpr (kIsSame<X, F16>) {                                                                           \
-      KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0, "%" #i2 ", %" #i1 ", p, 1, 1, %" #i3 ", 0", "l"(w),      \
-               "n"(kIsSame<W, kernels::Transposed> ? 1 : 0));                                                  \
-    } else if constexpr (kIsSame<X, Bf16>) {                                                                   \
-      KL_WGMMA(n, count, "+f", "k16.f32.bf16.bf16", i0, "%" #i2 ", %" #i1 ", p, 1, 1, %" #i3 ", 0", "l"(w),    \
-               "n"(kIsSame<W, kernels::Transposed> ? 1 : 0));                                                  \
-    } else if constexpr (kIsSame<W, Fp8E4m3> && kIsSame<X, Fp8E4m3>) {                                         \
-      KL_WGMMA(n, count, "+f", "k32.f32.e4m3.e4m3", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
-    } else if constexpr (kIsSame<W, Fp8E4m3>) {                                                                \
-      KL_WGMMA(n, count, "+f", "k32.f32.e4m3.e5m2", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
-    } else if constexpr (kIsSame<X, Fp8E4m3>) {                                                                \
-      KL_WGMMA(n, count, "+f", "k32.f32.e5m2.e4m3", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
-    } else {                                                                                                   \
-      KL_WGMMA(n, count, "+f", "k32.f32.e5m2.e5m2", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                \
-    }                                                                                                          \
-  }                                                                                                            \
-  template <class W, class X>                                                                                  \
-  __device__ __forceinline__ void wgmma(u32(&acc)[count], u64 w, u64 x, bool accumulates) {                    \
-    KL_WGMMA(n, count, "+r", "k32.s32.s8.s8", i0, "%" #i2 ", %" #i1 ", p", "l"(w));                            \
-  }                                                                                                            \
-  template <class X>                                                                                           \
-  __device__ __forceinline__ void wgmma(float(&acc)[count], const uint4& w, u64 x, bool accumulates) {         \
-    if constexpr (kernels::kIsSame<X, F16>) {                                                                  \
-      KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0,                                                          \
-               "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, 0", "r"(w.x), "r"(w.y), "r"(w.z), \
-               "r"(w.w));                                                                                      \
-    } else {                                                                                                   \
-      KL_WGMMA(n, count, "+f", "k16.f32.bf16.bf16", i0,                                                        \
-               "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, 0", "r"(w.x), "r"(w.y), "r"(w.z), \
-               "r"(w.w));                                                                                      \
-    }                                                                                                          \
+#define KL_DEFINE_WGMMA(n, count, i0, i1, i2, i3, i4, i5)                                                              \
+  template <class W, class X>                                                                                          \
+  __device__ __forceinline__ void wgmma(float(&acc)[count], u64 w, u64 x, bool accumulates) {                          \
+    using kernels::kIsSame;                                                                                            \
+    if constexpr (kIsSame<X, F16>) {                                                                                   \
+      KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0, "%" #i2 ", %" #i1 ", p, 1, 1, %" #i3 ", 0", "l"(w),              \
+               "n"(kIsSame<W, kernels::Transposed> ? 1 : 0));                                                          \
+    } else if constexpr (kIsSame<X, Bf16>) {                                                                           \
+      KL_WGMMA(n, count, "+f", "k16.f32.bf16.bf16", i0, "%" #i2 ", %" #i1 ", p, 1, 1, %" #i3 ", 0", "l"(w),            \
+               "n"(kIsSame<W, kernels::Transposed> ? 1 : 0));                                                          \
+    } else if constexpr (kIsSame<W, Fp8E4m3> && kIsSame<X, Fp8E4m3>) {                                                 \
+      KL_WGMMA(n, count, "+f", "k32.f32.e4m3.e4m3", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                        \
+    } else if constexpr (kIsSame<W, Fp8E4m3>) {                                                                        \
+      KL_WGMMA(n, count, "+f", "k32.f32.e4m3.e5m2", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                        \
+    } else if constexpr (kIsSame<X, Fp8E4m3>) {                                                                        \
+      KL_WGMMA(n, count, "+f", "k32.f32.e5m2.e4m3", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                        \
+    } else {                                                                                                           \
+      KL_WGMMA(n, count, "+f", "k32.f32.e5m2.e5m2", i0, "%" #i2 ", %" #i1 ", p, 1, 1", "l"(w));                        \
+    }                                                                                                                  \
+  }                                                                                                                    \
+  template <class W, class X>                                                                                          \
+  __device__ __forceinline__ void wgmma(u32(&acc)[count], u64 w, u64 x, bool accumulates) {                            \
+    KL_WGMMA(n, count, "+r", "k32.s32.s8.s8", i0, "%" #i2 ", %" #i1 ", p", "l"(w));                                    \
+  }                                                                                                                    \
+  template <class X>                                                                                                   \
+  __device__ __forceinline__ void wgmma(float(&acc)[count], const uint4& w, u64 x, bool accumulates) {                 \
+    if constexpr (kernels::kIsSame<X, F16>) {                                                                          \
+      KL_WGMMA(n, count, "+f", "k16.f32.f16.f16", i0,                                                                  \
+               "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, 0", "r"(w.x), "r"(w.y), "r"(w.z),         \
+               "r"(w.w));                                                                                              \
+    } else if constexpr (kernels::kIsSame<X, Fp8E4m3>) {                                                               \
+      KL_WGMMA(n, count, "+f", "k32.f32.e4m3.e4m3", i0, "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1", \
+               "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w));                                                                \
+    } else {                                                                                                           \
+      KL_WGMMA(n, count, "+f", "k16.f32.bf16.bf16", i0,                                                                \
+               "{%" #i2 ", %" #i3 ", %" #i4 ", %" #i5 "}, %" #i1 ", p, 1, 1, 0", "r"(w.x), "r"(w.y), "r"(w.z),         \
+               "r"(w.w));                                                                                              \
+    }                                                                                                                  \
   }
 
 KL_DEFINE_WGMMA(16, 8, 8, 9, 10, 11, 12, 13)

@@ -21,7 +21,8 @@ cuda::Functions driver_of(const kl_host& host) {
     }
   };
   require(driver.cuLibraryLoadData, driver.cuLibraryUnload, driver.cuLibraryGetKernel, driver.cuKernelGetFunction,
-          driver.cuFuncSetAttribute, driver.cuLaunchKernelEx, driver.cuTensorMapEncodeTiled);
+          driver.cuFuncSetAttribute, driver.cuLaunchKernelEx, driver.cuTensorMapEncodeTiled,
+          driver.cuTensorMapReplaceAddress);
   return driver;
 }
 
@@ -84,9 +85,9 @@ cuda::Handle Backend::load(uint32_t index) {
   cuda::Handle handle = nullptr;
   check(cuda_.cuLibraryGetKernel(&handle, load_module(kernel), kernel.name), "finding", kernel.name);
   check(cuda_.cuKernelGetFunction(&function, handle), "loading", kernel.name);
-  if (kernel.shared_bytes > 0) {  // A function belongs to one device, and so does this setting.
-    check(cuda_.cuFuncSetAttribute(function, cuda::function_attribute::kMaxDynamicSharedBytes,
-                                   static_cast<int>(kernel.shared_bytes)),
+  // A function belongs to one device, and so does this setting.
+  if (const u32 most = kernel.has_any_size ? shared_bytes() : kernel.shared_bytes; most > 0) {
+    check(cuda_.cuFuncSetAttribute(function, cuda::function_attribute::kMaxDynamicSharedBytes, static_cast<int>(most)),
           "reserving shared memory for", kernel.name);
   }
   functions_[index].store(function, std::memory_order_release);
@@ -113,13 +114,33 @@ void Backend::launch(uint32_t index, i64 blocks, const void* arguments, void* st
   if (how.use_pdl && recipe().has_pdl) attributes[count++] = {cuda::launch_attribute::kProgrammaticSerialization, {1}};
   if (how.cluster > 1) attributes[count++] = {cuda::launch_attribute::kClusterDimension, {how.cluster, 1, 1}};
   const cuda::LaunchConfig config{.grid = {static_cast<unsigned>(blocks), 1, 1},
-                                  .block = {static_cast<unsigned>(kernel.threads), 1, 1},
-                                  .shared_bytes = kernel.shared_bytes,
+                                  .block = {kernel.has_any_size ? how.threads : static_cast<u32>(kernel.threads), 1, 1},
+                                  .shared_bytes = kernel.has_any_size ? how.shared_bytes : kernel.shared_bytes,
                                   .stream = stream,
                                   .attributes = attributes,
                                   .attribute_count = count};
   void* parameters[] = {const_cast<void*>(arguments)};
   check(cuda_.cuLaunchKernelEx(&config, load(index), parameters, nullptr), "launching", kernel.name);
+}
+
+kernels::TensorMap Backend::tensor_map(const TmaMatrices& matrices, const TmaBox& box) const {
+  u64 hash = 0;
+  for (const i64 each : {matrices.rows, matrices.columns, i64{box.rows}}) hash = (hash + each) * 0x9E3779B97F4A7C15;
+  RecentMap& recent = recent_maps_[hash >> (64 - kRecentMapBits)];
+  if (recent.is_taken.test_and_set(std::memory_order_acquire)) return encode_tensor_map(matrices, box);
+  const auto give_back = [](RecentMap* taken) { taken->is_taken.clear(std::memory_order_release); };
+  const std::unique_ptr<RecentMap, decltype(give_back)> taken(&recent);
+
+  TmaMatrices moved = recent.matrices;
+  moved.data = matrices.data;
+  if (moved != matrices || recent.box != box) {
+    recent.map = encode_tensor_map(matrices, box);
+  } else if (recent.matrices.data != matrices.data) {
+    check(cuda_.cuTensorMapReplaceAddress(&recent.map, const_cast<void*>(matrices.data)), "moving", "a tensor map");
+  }
+  recent.matrices = matrices;
+  recent.box = box;
+  return recent.map;
 }
 
 kernels::TensorMap Backend::encode_tensor_map(const TmaMatrices& matrices, const TmaBox& box) const {

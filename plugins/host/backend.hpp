@@ -3,6 +3,7 @@
 
 #include <kernlet/plugin.h>
 
+#include <array>
 #include <atomic>
 #include <map>
 #include <mutex>
@@ -20,6 +21,9 @@ struct Launch {
   // anything that the previous one does.
   bool use_pdl = false;
   u32 cluster = 1;  // The blocks in a cluster.
+  // For a kernel that has any size.
+  u32 threads = 0;
+  u32 shared_bytes = 0;
 };
 
 // A stack of matrices in global memory. Each starts where the one before would have its next row.
@@ -31,6 +35,8 @@ struct TmaMatrices {
   i64 columns;
   i64 pitch;
   bool are_quantized = false;  // Quantized weights stream faster with a shorter L2 promotion.
+
+  bool operator==(const TmaMatrices&) const = default;
 };
 
 // What one TMA copy moves. Rows of 64 or 128 bytes can be swizzled.
@@ -38,6 +44,8 @@ struct TmaBox {
   int rows;
   int bytes = kernels::kKTileBytes;
   bool swizzles = true;
+
+  bool operator==(const TmaBox&) const = default;
 };
 constexpr i64 kLargestTmaPitch = (i64{1} << 40) - 16;
 
@@ -50,6 +58,9 @@ class Backend {
 
   [[nodiscard]] const kl_host& host() const { return host_; }
   [[nodiscard]] const Recipe& recipe() const { return code_->recipe(); }
+
+  // The most that a block may have, by the device and by the recipe.
+  [[nodiscard]] u32 shared_bytes() const { return lesser<u32>(host_.shared_bytes, recipe().shared_bytes); }
 
   // The recipe's kernels that fit this device. A kernel's index is its place here.
   [[nodiscard]] const std::vector<const KernelInfo*>& kernels() const { return kernels_; }
@@ -68,9 +79,19 @@ class Backend {
   // Once the kernel is loaded, this takes no lock and allocates nothing.
   void launch(uint32_t index, i64 blocks, const void* arguments, void* stream, const Launch& how = {});
 
-  [[nodiscard]] kernels::TensorMap encode_tensor_map(const TmaMatrices& matrices, const TmaBox& box) const;
+  // A map whose shape was encoded lately only gets its new address, which takes the driver less time.
+  [[nodiscard]] kernels::TensorMap tensor_map(const TmaMatrices& matrices, const TmaBox& box) const;
 
  private:
+  struct RecentMap {
+    kernels::TensorMap map{};
+    TmaMatrices matrices{};
+    TmaBox box{};
+    std::atomic_flag is_taken;
+  };
+  static constexpr int kRecentMapBits = 6;
+
+  [[nodiscard]] kernels::TensorMap encode_tensor_map(const TmaMatrices& matrices, const TmaBox& box) const;
   void check(cuda::Result result, const char* action, const char* subject) const {
     if (result != cuda::kSuccess) fail(result, action, subject);
   }
@@ -84,7 +105,8 @@ class Backend {
   std::map<std::string_view, std::vector<uint32_t>> by_operation_;  // The helpers are under "".
   std::vector<std::atomic<cuda::Handle>> functions_;
   std::mutex loading_;
-  std::map<const void*, cuda::Handle> libraries_;  // By their images.
+  std::map<const void*, cuda::Handle> libraries_;                   // By their images.
+  mutable std::array<RecentMap, 1 << kRecentMapBits> recent_maps_;  // By a hash of their shapes.
 };
 
 }  // namespace kernlet::plugin

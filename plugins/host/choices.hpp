@@ -24,7 +24,7 @@ class ChoiceKey {
   bool operator<(const ChoiceKey& other) const { return words_ < other.words_; }
 
  private:
-  std::array<i64, 36> words_{};
+  std::array<i64, 38> words_{};
   size_t length_ = 0;
 };
 

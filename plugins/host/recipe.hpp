@@ -17,9 +17,10 @@ constexpr const char* kHelper = nullptr;
 // gives the description of each of that function's rows.
 struct KernelInfo {
   const char* operation = kHelper;
-  u64 formats = 0;       // A bit for each format that the kernel takes.
-  int dtype = 0;         // Of the dense operand, or the format of an input of codes. 0: any float.
-  u32 shared_bytes = 0;  // Dynamic shared memory.
+  u64 formats = 0;            // A bit for each format that the kernel takes.
+  int dtype = 0;              // Of the dense operand, or the format of an input of codes. 0: any float.
+  u32 shared_bytes = 0;       // Dynamic shared memory.
+  bool has_any_size = false;  // Each launch says how much shared memory it takes, and may have fewer threads.
 
   // The row gives the rest.
   const char* name = nullptr;  // FUNCTION_DECODER_TYPE_TILE.

@@ -136,6 +136,10 @@ Symbols launch_symbols() {
          });
        })},
       {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode_map)},
+      {"cuTensorMapReplaceAddress", symbol([](void* /*map*/, void* data) {
+         return in_context(
+             [&](Gpu&) { return reinterpret_cast<uintptr_t>(data) % 16 == 0 ? kSuccess : kInvalidValue; });
+       })},
       {"cuLaunchKernelEx", reinterpret_cast<void*>(launch)},
   };
 }

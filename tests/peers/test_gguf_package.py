@@ -7,7 +7,8 @@ from safetensors.numpy import load_file
 
 Type = gguf.GGMLQuantizationType
 LINEAR = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
-DECODED = [*LINEAR, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+DECODED = [*LINEAR, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"]
+DECODED += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
 
 
 def write_gguf(path, tensors, raw_type=None):

@@ -34,11 +34,12 @@ Request request_for(const std::string& kernel) {
   for (const int32_t dtype : {KL_F32, KL_F16, KL_BF16}) {
     if (is_named(dtype_name(dtype))) request.dtype = dtype;
   }
+  if (is_named("gemv")) request.encoding.format = "q4_k";
   if (is_named("transposed")) request.flags = KL_MATMUL_TRANSPOSE;
   for (const FormatInfo& format : every_format()) {
     if (is_named(format.name + "_" + dtype_name(request.dtype))) request.encoding.format = format.name;
     for (const char* input : {"int8", "fp8_e4m3", "fp8_e5m2"}) {
-      if (!is_named(format.name + "_" + input) || is_named("grouped")) continue;
+      if (!is_named(format.name + "_" + input) || (format.name == "int8" && is_named("grouped"))) continue;
       request.encoding.format = format.name;
       request.x_format = describe_quantized(host_tensor(nullptr, KL_F32, {1}), {input}).format;
     }
@@ -91,7 +92,8 @@ TEST_CASE("a call's first launch is dependent only on the caller's promise, and 
     CHECK(launch_of(hopper, request).dependent);
     CHECK_FALSE(launch_of(session_on(fake::kA100), request).dependent);
     request.dtype = KL_F32;
-    CHECK_FALSE(launches_of(hopper, request).front().dependent);
+    const fake::Launch first = launches_of(hopper, request).front();
+    CHECK(first.dependent == first.kernel.starts_with("matmul_gemv"));
   }
 }
 

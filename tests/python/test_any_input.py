@@ -16,11 +16,23 @@ W, X = normal(8, 64), normal(4, 64)
 Q = kernlet.quantize(W, "int4_grouped", zero_points=True)
 A = kernlet.to_sparse(normal(4, 8), vector_length=2)
 STREAM = kernlet.compress(W, abs=0.1)
+EXPERTS, CHOICES = kernlet.quantize(normal(3, 8, 64), "q4_0"), np.arange(8).reshape(4, 2) % 3
 VALID = {
     kernlet.quantize: {"w": W, "format": "map8"},
     kernlet.dequantize: {"q": Q},
     kernlet.gather: {"q": Q, "indices": np.arange(3)},
     kernlet.matmul: {"x": X, "w": Q},
+    kernlet.matmul_many: {"x": X, "weights": [Q, W]},
+    kernlet.matmul_gated: {"x": X, "gate": Q},
+    kernlet.matmul_indexed: {"x": X, "indices": CHOICES, "w": EXPERTS},
+    kernlet.experts: {
+        "x": X,
+        "indices": CHOICES,
+        "routing": normal(4, 2),
+        "gate": EXPERTS,
+        "up": EXPERTS,
+        "down": normal(3, 5, 8),
+    },
     kernlet.compress: {"a": W, "abs": 0.1},
     kernlet.decompress: {"packed": STREAM},
     kernlet.worst_compressed_size: {"shape": (3, 4), "dtype": "float32"},

@@ -18,7 +18,7 @@ def test_every_format_encodes_decodes_gathers_and_multiplies(format, own):
     q = kernlet.quantize(own(w), format)
     decoded = wide(kernlet.dequantize(q))
     assert (q.format, q.shape) == (format, w.shape)
-    assert 0 < distance(decoded, w) < 0.15
+    assert 0 < distance(decoded, w) < {"int2_grouped": 0.56, "int3_grouped": 0.24}.get(format, 0.15)
     assert q.nbytes < w.nbytes / 3
     same(kernlet.gather(q, own(np.array([[5], [0]], "int32"))), decoded[[[5], [0]]])
     assert distance(kernlet.matmul(own(x), q, own(bias)), x @ decoded.T + bias) < 1e-5

@@ -53,15 +53,16 @@ Bytes GuardedBytes::read() const {
 }
 
 GuardedArray::GuardedArray(const Session& session, Place place, int32_t dtype, const Shape& shape, int64_t gap)
-    : rows_(shape.size() == 2 ? shape[0] : 1),
+    : rows_(element_count(Shape(shape.begin(), shape.end() - 1))),
       row_bytes_(shape.back() * element_bytes(dtype)),
       pitch_(row_bytes_ + gap * element_bytes(dtype)),
       memory_(session, place, rows_ == 0 ? 0 : (rows_ - 1) * pitch_ + row_bytes_, element_bytes(dtype)),
       tensor_(memory_.locate(host_tensor(nullptr, dtype, shape))) {
   if (gap == 0) return;
   tensor_.strided = 1;
-  tensor_.strides[0] = shape.back() + gap;
-  tensor_.strides[1] = 1;
+  tensor_.strides[shape.size() - 1] = 1;
+  for (int64_t axis = std::ssize(shape) - 2, stride = shape.back() + gap; axis >= 0; stride *= shape[axis--])
+    tensor_.strides[axis] = stride;
 }
 
 GuardedArray::GuardedArray(const Session& session, Place place, const HostArray& values, int64_t gap)

@@ -20,10 +20,15 @@ void Addresses::add(std::span<const kl_tensor> tensors) {
 }
 
 void Addresses::add(const kl_quantized* q) {
+  if (q == nullptr) return;
   if (q->format == KL_FORMAT_DENSE) add(&q->view);
   for (const kl_buffer& part : q->parts) {
     if (part.bytes > 0 && q->format != KL_FORMAT_DENSE) all.push_back(part.data);
   }
+}
+
+void Addresses::add(std::span<const kl_quantized> weights) {
+  for (const kl_quantized& each : weights) add(&each);
 }
 
 void Addresses::add(const kl_sparse* matrix) {
@@ -41,6 +46,10 @@ void Addresses::add(const kl_quantize_options* options) { add_fields(*this, opti
 
 void Addresses::add(const kl_matmul_options* options) {
   add_fields(*this, options, &kl_matmul_options::bias, &kl_matmul_options::expert_rows);
+}
+
+void Addresses::add(const kl_gated_options* options) {
+  add_fields(*this, options, &kl_gated_options::gate_bias, &kl_gated_options::up_bias, &kl_gated_options::down_bias);
 }
 
 void Addresses::add(const kl_compress_options* options) { add_fields(*this, options, &kl_compress_options::summary); }

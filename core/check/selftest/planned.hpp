@@ -12,10 +12,12 @@ struct Addresses {
   void add(const kl_tensor* tensor);
   void add(std::span<const kl_tensor> tensors);
   void add(const kl_quantized* q);
+  void add(std::span<const kl_quantized> weights);
   void add(const kl_sparse* matrix);
   void add(std::span<const kl_parameter> parameters);
   void add(const kl_quantize_options* options);
   void add(const kl_matmul_options* options);
+  void add(const kl_gated_options* options);
   void add(const kl_compress_options* options);
   void add(const kl_optimize_options* options);
   void add(const kl_spmm_options* options);

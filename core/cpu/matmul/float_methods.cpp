@@ -79,7 +79,7 @@ void pack_for_nibbles(const Batch& batch, int token) {
 void read_scales(const Batch& batch, i64 first, int count, float* scales) {
   const Weights& w = batch.op.w.weights();
   if (w.format == Mxfp4::kId) {
-    std::transform(w.part<u8>(kScales) + first, w.part<u8>(kScales) + first + count, scales, Mxfp4::scale_of);
+    std::transform(w.part<u8>(kScales) + first, w.part<u8>(kScales) + first + count, scales, E8m0::decode);
   } else if (w.has(kNested)) {
     const float* table = w.part<float>(kScaleTable);
     const float offset = *w.part<float>(kScaleOffset);

@@ -39,7 +39,8 @@ struct MatmulOperands {
       return;
     }
     const ExpertCounts counts{given.data, given.dtype == KL_I64, given.shape[0]};
-    if (const i64 faulty = counts.first_fault(job.axis(op::Matmul::kTokens).whole); faulty >= 0) {
+    const bool may_fall_short = job.options<op::Matmul>().counts_may_fall_short;
+    if (const i64 faulty = counts.first_fault(job.axis(op::Matmul::kTokens).whole, may_fall_short); faulty >= 0) {
       job.report(KL_CAUSE_BAD_COUNTS, faulty);
       for (i64 token = 0; token < y.shape[0]; ++token) {
         for (i64 row = 0; row < rows; ++row) store_poison(y.data, y.dtype, token * y.strides[0] + row);

@@ -75,8 +75,16 @@ void for_each_run(const Weights& w, i64 block, const Visitor& visit) {
   }
 }
 
-template <class Format>
-void encode_scaled_block(const Input& x, const Weights& w, const float* given, i64 block) {
+// What depends on the format, so that the loops around it are compiled once.
+struct ScaledEncoder {
+  Scaling (*scaling_of_block)(const Weights& w, Extremes extremes);
+  void (*store_scaling)(const Weights& w, i64 block, const Scaling& scaling);
+  void (*store_run)(const Weights& w, i64 row, i64 column, int length, const Scaling& scaling, const float* given,
+                    const RunValues& values);
+};
+
+[[gnu::noinline]] void encode_scaled_block(const ScaledEncoder& format, const Input& x, const Weights& w,
+                                           const float* given, i64 block) {
   RunValues values;
   Extremes extremes{};
   if (w.one_scale) {
@@ -88,15 +96,26 @@ void encode_scaled_block(const Input& x, const Weights& w, const float* given, i
       extremes.merge(Extremes::of(values));
     });
   }
-  const Scaling scaling = scaling_of_block<Format>(w, extremes);
-  if (!w.one_scale || block == 0) Format::store_scaling(w, block, scaling);
+  const Scaling scaling = format.scaling_of_block(w, extremes);
+  if (!w.one_scale || block == 0) format.store_scaling(w, block, scaling);
   for_each_run(w, block, [&](i64 row, i64 column, int length) {
     x.load(row, column, length, values);
     x.clear_outliers(column, true, values);
     if (x.is_fault(extremes)) x.report_fault(w.index_of(row, column), values);
-    const auto encode = [&](float value) { return Format::encode(scaling, given, value); };
-    Format::store_run(w, row, column, length, encode_run<Format>(scaling, values, encode));
+    format.store_run(w, row, column, length, scaling, given, values);
   });
+}
+
+template <class Format>
+void encode_scaled_run(const Weights& w, i64 row, i64 column, int length, const Scaling& scaling, const float* given,
+                       const RunValues& values) {
+  const auto encode = [&](float value) { return Format::encode(scaling, given, value); };
+  Format::store_run(w, row, column, length, encode_run<Format>(scaling, values, encode));
+}
+
+template <class Format>
+void encode_scaled_block(const Input& x, const Weights& w, const float* given, i64 block) {
+  encode_scaled_block({scaling_of_block<Format>, Format::store_scaling, encode_scaled_run<Format>}, x, w, given, block);
 }
 
 template <class Format>
@@ -144,6 +163,20 @@ using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i
                divide_up(divide_up(kValuesPerTask, w.block_rows), w.block_columns), encode_range);
 }
 
+template <class Format>
+void encode_two_level(const Job& job, const Weights& w, float largest) {
+  const Input x(job, Format::limit(w), w.columns, false);
+  parallel_for(job.threads, divide_up<i64>(w.count, kRunLength), kValuesPerTask / kRunLength, [&](i64 begin, i64 end) {
+    for (i64 first = begin * kRunLength; first < end * kRunLength; first += kRunLength) {
+      const auto length = static_cast<int>(std::min<i64>(kRunLength, w.count - first));
+      RunValues values;
+      x.load(0, first, length, values);
+      x.report_fault(first, values);
+      Format::encode_run(w, first, length, values, largest);
+    }
+  });
+}
+
 void quantize_by_blocks(const Job& job) {
   using Op = op::Quantize;
   Weights w = weights_of(job[Op::kQ]);
@@ -156,6 +189,8 @@ void quantize_by_blocks(const Job& job) {
   with_format(w.format, [&]<class Format>(Format) {
     if constexpr (Format::kEncoder == Encoder::kScaled) {
       encode_blocks(job, w, Format::limit(w), given, false, encode_scaled_block<Format>);
+    } else if constexpr (Format::kEncoder == Encoder::kTwoLevel) {
+      encode_two_level<Format>(job, w, *given);
     } else if constexpr (Format::kEncoder != Encoder::kNone) {
       encode_blocks(job, w, Format::limit(w), given, false, encode_gguf_block<Format>);
     }

@@ -5,12 +5,24 @@
 namespace kernlet::cpu {
 namespace {
 
+template <class Run>
+[[gnu::noinline]] void expand_run(const Run& run, const float* table, float* __restrict out) {
+  for (int i = 0; i < kRunLength; ++i) out[i] = run.at(table, i);
+}
+
 template <class Format>
 void decode_runs(const Weights& w, const float* table, i64 row, i64 column, i64 count, float* __restrict out) {
   for (i64 done = 0; done < count; done += kRunLength) {
-    const auto run = Format::fetch(w, row, column + done, static_cast<int>(lesser<i64>(kRunLength, count - done)));
-    for (int i = 0; i < kRunLength; ++i) out[done + i] = run.at(table, i);
+    expand_run(Format::fetch(w, row, column + done, static_cast<int>(lesser<i64>(kRunLength, count - done))), table,
+               out + done);
   }
+}
+
+// A GGUF type's rows are whole runs, so a variant never leaves any to this, and it may be compiled for size.
+template <class Format>
+[[gnu::cold]] void decode_blocks(const Weights& w, const float* table, i64 row, i64 column, i64 count, float* out) {
+  for (i64 done = 0; done < count; done += kRunLength)
+    expand_run(Format::fetch(w, row, column + done, kRunLength), table, out + done);
 }
 
 template <class T>
@@ -38,7 +50,11 @@ RowDecoder::RowDecoder(const Job& job, const kl_quantized& q) : w_(weights_of(q)
   }
   with_format(w_.format, [&]<class Format>(Format) {
     for (int code = 0; code < Format::kTableSize; ++code) table_[code] = Format::level(w_, code);
-    reference_ = decode_runs<Format>;
+    if constexpr (requires { Format::kBlockBytes; }) {
+      reference_ = decode_blocks<Format>;
+    } else {
+      reference_ = decode_runs<Format>;
+    }
     if constexpr ((Format::kRules.flags & kReordered) != 0) {
       if (w_.has(kReordered)) reference_ = decode_reordered<Format>;
     }

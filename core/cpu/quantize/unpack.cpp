@@ -22,24 +22,20 @@ struct Place {
 };
 
 template <int kZero>
-void put(const gguf::CentredRun<kZero>& run, const Place& to) {
+void put(const CentredRun<kZero>& run, const Place& to) {
   run.codes.store(to.codes(), kRunLength);
   to.set(Rule::kCentred, run.scales, {kZero, kZero});
 }
 
-void put(const gguf::OffsetRun& run, const Place& to) {
+void put(const OffsetRun& run, const Place& to) {
   run.scaled.codes.store(to.codes(), kRunLength);
   to.set(Rule::kOffset, run.scaled.scales, run.offsets);
 }
 
-void put(const gguf::TableRun& run, const Place& to) {
-  run.codes.store(to.codes(), kRunLength);
-  to.set(Rule::kOf16, {run.scale, run.scale});
-}
-
-void put(const Mxfp4::Run& run, const Place& to) {
-  NibbleOrder<Mxfp4>::unpack(run.codes.words, to.codes());
-  to.set(Rule::kOf16, {run.scale, run.scale});
+template <int kDistance>
+void put(const TableRun<kDistance>& run, const Place& to) {
+  NibbleOrder<TableRun<kDistance>>::unpack(run.nibbles.words, to.codes());
+  to.set(Rule::kOf16, run.scales);
 }
 
 void put(const Map8::Run& run, const Place& to) {
@@ -58,13 +54,15 @@ void put(const Fp8E4m3::Run& run, const Place& to) {
   to.set(Rule::kOf256, {run.scale, run.scale});
 }
 
-template <class Run>
-  requires std::is_same_v<Run, Grouped<4>::Run> || std::is_same_v<Run, Grouped<8>::Run>
+template <class Run, int kBits = sizeof(Run::codes) * 8 / kRunLength>
+  requires std::is_same_v<Run, typename Grouped<kBits>::Run>
 void put(const Run& run, const Place& to) {
-  if constexpr (sizeof(run.codes) < kRunLength) {
+  if constexpr (kBits == 4) {
     NibbleOrder<Grouped<4>>::unpack(run.codes.words, to.codes());
-  } else {
+  } else if constexpr (kBits == 8) {
     run.codes.store(to.codes(), kRunLength);
+  } else {
+    run.codes.template spread<kBits>().store(to.codes(), kRunLength);
   }
   to.set(Rule::kCentred, {run.scale, run.scale}, {static_cast<float>(run.zero), static_cast<float>(run.zero)});
 }

@@ -12,6 +12,7 @@
 #include <kernlet/addon.h>
 #include <kernlet/compress.h>
 #include <kernlet/context.h>
+#include <kernlet/layers.h>
 #include <kernlet/matmul.h>
 #include <kernlet/memory.h>
 #include <kernlet/optimize.h>

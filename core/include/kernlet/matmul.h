@@ -9,8 +9,9 @@ extern "C" {
 #endif
 
 enum {
-  KL_MATMUL_TRANSPOSE = 1, /* y[..., K] = x[..., N] times w[N, K], as a backward pass needs. */
-  KL_MATMUL_ACCUMULATE = 2 /* The product is added to what y holds. */
+  KL_MATMUL_TRANSPOSE = 1,  /* y[..., K] = x[..., N] times w[N, K], as a backward pass needs. */
+  KL_MATMUL_ACCUMULATE = 2, /* The product is added to what y holds. */
+  KL_MATMUL_ROUND_INPUT = 4 /* An f32 x may be rounded to bf16 where that is faster. */
 };
 
 typedef struct kl_matmul_options {
@@ -22,7 +23,8 @@ typedef struct kl_matmul_options {
   kl_tensor expert_rows;
   /* Quantizes x first, and multiplies 8 bits by 8: KL_FORMAT_INT8 for int8 weights, or an FP8 format for FP8 weights.
    * Each row of x gets a scale, or each block of it if w has blocks. 0: x is used as it is.
-   * KL_FORMAT_Q8_0 goes with any w, and allows x to be rounded to 8 bits in blocks of 32 where that is faster. */
+   * Two more choices only allow x to be rounded, where that is faster: KL_FORMAT_Q8_0 with any w, and
+   * KL_FORMAT_FP8_E4M3 with KL_FORMAT_INT4_GROUPED or KL_FORMAT_MXFP4. */
   int32_t x_format;
   /* LLM.int8, with KL_FORMAT_INT8: a column of x that holds a magnitude of at least this is not quantized. 0: none. */
   float outlier_threshold;

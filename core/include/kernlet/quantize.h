@@ -20,10 +20,15 @@ enum {
   /* What GPTQ and AWQ checkpoints convert to. */
   KL_FORMAT_INT4_GROUPED = 5,
   KL_FORMAT_INT8_GROUPED = 6,
+  KL_FORMAT_INT2_GROUPED = 12,
+  KL_FORMAT_INT3_GROUPED = 13,
   /* The Open Compute Project's. */
   KL_FORMAT_FP8_E4M3 = 7,
   KL_FORMAT_FP8_E5M2 = 8,
   KL_FORMAT_MXFP4 = 9,
+  KL_FORMAT_MXFP8 = 11, /* E4M3 with E8M0 scales. */
+  /* NVIDIA's. */
+  KL_FORMAT_NVFP4 = 10,
   /* GGUF's. */
   KL_FORMAT_Q4_0 = 16,
   KL_FORMAT_Q4_1 = 17,
@@ -37,7 +42,19 @@ enum {
   KL_FORMAT_Q6_K = 25,
   KL_FORMAT_IQ4_NL = 26,
   KL_FORMAT_IQ4_XS = 27,
-  KL_FORMAT_MXFP4_GGUF = 28
+  KL_FORMAT_MXFP4_GGUF = 28,
+  KL_FORMAT_IQ1_S = 29,
+  KL_FORMAT_IQ1_M = 30,
+  KL_FORMAT_IQ2_XXS = 31,
+  KL_FORMAT_IQ2_XS = 32,
+  KL_FORMAT_IQ2_S = 33,
+  KL_FORMAT_IQ3_XXS = 34,
+  KL_FORMAT_IQ3_S = 35,
+  KL_FORMAT_TQ1_0 = 36,
+  KL_FORMAT_TQ2_0 = 37,
+  KL_FORMAT_Q1_0 = 38,
+  KL_FORMAT_Q2_0 = 39,
+  KL_FORMAT_NVFP4_GGUF = 40
 };
 
 enum {
@@ -50,7 +67,7 @@ enum {
 enum {
   KL_PART_CODES = 0,
   KL_PART_SCALES = 1,
-  KL_PART_SCALE_SCALES = 2, /* Nested: an f32 for each 256 scales. */
+  KL_PART_SCALE_SCALES = 2, /* Nested: an f32 for each 256 scales. NVFP4: the f32 global scales. */
   KL_PART_SCALE_TABLE = 3,  /* Nested: 256 f32. */
   KL_PART_SCALE_OFFSET = 4, /* Nested: one f32. */
   KL_PART_TABLE = 5,        /* map8: 256 f32. */
@@ -64,12 +81,14 @@ enum { KL_BLOCK_WHOLE = -1 };
 /* Plain data: every backend reads the same bytes. The last axis is the columns, and the others together the rows. */
 typedef struct kl_quantized {
   uint32_t size;
-  uint32_t flags;      /* KL_QUANTIZED_ values. */
-  int32_t format;      /* A KL_FORMAT_ value. */
-  int32_t block_size;  /* Neighbours that share a scale, or KL_BLOCK_WHOLE for a row. 0: the format's default. */
-  int32_t block_rows;  /* FP8: rows that share it, by default 1. KL_BLOCK_WHOLE gives the tensor one scale. */
-  int32_t scale_dtype; /* Grouped: KL_F16 (the default), KL_BF16 or KL_F32. */
-  kl_tensor view;      /* Shape, device and original type. Its `data` and strides are not read. */
+  uint32_t flags;     /* KL_QUANTIZED_ values. */
+  int32_t format;     /* A KL_FORMAT_ value. */
+  int32_t block_size; /* Neighbours that share a scale, or KL_BLOCK_WHOLE for a row. 0: the format's default. */
+  /* FP8, MXFP8: rows that share it, by default 1. KL_BLOCK_WHOLE gives the tensor one scale.
+   * NVFP4: rows that share a global scale, by default all. */
+  int32_t block_rows;
+  int32_t scale_dtype;           /* Grouped: KL_F16 (the default), KL_BF16 or KL_F32. */
+  kl_tensor view;                /* Shape, device and original type. Its `data` and strides are not read. */
   kl_buffer parts[KL_MAX_PARTS]; /* By role, on the view's device. Those that the format lacks are empty. */
 } kl_quantized;
 

@@ -23,9 +23,10 @@ from kernlet._paths import install_prefix, library_path
 __all__ = [
     "WHOLE", "BadDataError", "Checkpoint", "DeviceError", "Encoding", "Entry", "InvalidArgumentError", "KernletError",
     "NoBackendError", "NoMemoryError", "Quantized", "Sparse", "StreamInfo", "UnsupportedError", "compress", "configure",
-    "decompress", "dequantize", "describe_system", "formats", "gather", "install_prefix", "library_path", "matmul",
-    "quantize", "replace_bitsandbytes", "sddmm", "sparse_attention", "sparse_softmax", "spmm", "stream_info",
-    "synchronize", "to_dense", "to_sparse", "worst_compressed_size",
+    "decompress", "dequantize", "describe_system", "experts", "formats", "gather", "install_prefix", "library_path",
+    "matmul", "matmul_gated", "matmul_indexed", "matmul_many", "quantize", "replace_bitsandbytes", "sddmm",
+    "sparse_attention", "sparse_softmax", "spmm", "stream_info", "synchronize", "to_dense", "to_sparse",
+    "worst_compressed_size",
 ]  # fmt: skip
 
 
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from kernlet._contexts import configure, describe_system, formats
     from kernlet._encodings import WHOLE, Encoding
     from kernlet._faults import synchronize
+    from kernlet._layers import experts, matmul_gated, matmul_indexed, matmul_many
     from kernlet._matmul import matmul
     from kernlet._quantized import Quantized, dequantize, gather, quantize
     from kernlet._sparse import Sparse, to_dense, to_sparse
@@ -52,7 +54,8 @@ if TYPE_CHECKING:
 else:
     # These load on first use: the command starts through this module, and must not need NumPy.
     _SOURCES = (
-        "checkpoints", "compress", "contexts", "encodings", "faults", "matmul", "quantized", "sparse", "sparse_products"
+        "checkpoints", "compress", "contexts", "encodings", "faults", "layers", "matmul", "quantized", "sparse",
+        "sparse_products",
     )  # fmt: skip
 
     def __getattr__(name: str) -> object:

@@ -30,7 +30,8 @@ CPU, CUDA = 1, 2
 MAX_RANK = 8
 MAX_PARTS = 12
 QUANTIZED_NESTED, QUANTIZED_ZERO_POINTS, QUANTIZED_REORDERED = 1, 2, 4
-MATMUL_TRANSPOSE = 1
+MATMUL_TRANSPOSE, MATMUL_ROUND_INPUT, GATED_INTERLEAVED = 1, 4, 8
+ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH, ACTIVATION_GPT_OSS = 0, 1, 2, 3
 COMPRESS_OF_RANGE, COMPRESS_OF_RMS, COMPRESS_FILL = 1, 2, 4
 LARGEST_STREAM_HEADER = 112
 SPARSE_2_OF_4 = 1
@@ -110,6 +111,15 @@ class QuantizeOptions(Sized):
 
 class MatmulOptions(Sized):
     _fields_ = (*_fields(Tensor, "bias expert_rows"), ("x_format", c_int32), ("outlier_threshold", c_float))
+
+
+class GatedOptions(Sized):
+    _fields_ = (
+        ("activation", c_int32),
+        *_fields(c_float, "alpha limit"),
+        ("x_format", c_int32),
+        *_fields(Tensor, "gate_bias up_bias down_bias"),
+    )
 
 
 class CompressOptions(Sized):

@@ -23,7 +23,8 @@ class Encoding(NamedTuple):
     Attributes:
         format: The format's name, such as "nf4" or "q4_k". docs/formats.md describes each.
         block_size: How many neighbouring values share a scale, or `WHOLE` for one scale in each row.
-        block_rows: For FP8, how many rows share a scale. `WHOLE` gives the tensor one scale.
+        block_rows: For FP8 and MXFP8, how many rows share a scale. `WHOLE` gives the tensor one scale. For NVFP4, how
+            many rows share a global scale, by default all.
         scale_dtype: For the grouped integer formats, the scales' type: "float16" (the default), "bfloat16" or
             "float32".
         nested: For NF4 and FP4, whether the scales are quantized to 8 bits too (double quantization).

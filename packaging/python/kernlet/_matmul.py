@@ -31,6 +31,22 @@ def product_shape(x: Sequence[int], w: Sequence[int], transpose: bool) -> Shape:
     return (*x[:-1], outputs)
 
 
+def read_weights(call: Call, name: str, w: Array | Quantized) -> c.Quantized:
+    if isinstance(w, Quantized):
+        return read_quantized(call, name, w)
+    return c.Quantized(view=call.view(name, w, FLOATS).tensor(name))
+
+
+def x_format_id(x_format: str | None) -> int:
+    if x_format is not None and str(x_format) not in _X_FORMATS:
+        raise InvalidArgumentError(f"x_format is {x_format!r}; expected {', '.join(_X_FORMATS)}")
+    return int(formats()[x_format]["id"]) if x_format else 0
+
+
+def rounding_flag(round_input: bool) -> int:
+    return c.MATMUL_ROUND_INPUT if c.flag("round_input", round_input) else 0
+
+
 def matmul(
     x: Array | Quantized,
     w: Array | Quantized,
@@ -40,6 +56,7 @@ def matmul(
     expert_rows: Array | None = None,
     x_format: str | None = None,
     outlier_threshold: float = 0.0,
+    round_input: bool = False,
     dtype: DType | None = None,
 ) -> Array:
     """Returns `x[..., K] @ w[N, K].T + bias`, as a linear layer does. Sums are in float32 or in exact integers.
@@ -51,10 +68,13 @@ def matmul(
         transpose: Compute `x[..., N] @ w[N, K]` instead, as a backward pass needs.
         expert_rows: For a mixture of experts `w[E, N, K]`, E counts of int32 or int64. The first expert multiplies that
             many rows of `x`, the second the next rows, and so on. Counts that do not add up raise `BadDataError`.
-        x_format: Quantize `x` first: "int8" for int8 weights, or "fp8_e4m3" or "fp8_e5m2" for FP8 weights. "q8_0" goes
-            with any weights, and lets the CPU round `x` to 8 bits where that is faster.
+        x_format: Quantize `x` first: "int8" for int8 weights, or "fp8_e4m3" or "fp8_e5m2" for FP8 weights. Two more
+            choices allow rounding only where it is faster: "q8_0" with any weights on the CPU, and "fp8_e4m3" with
+            "int4_grouped" or "mxfp4" weights on a GPU.
         outlier_threshold: With `x_format="int8"`, columns of `x` that reach this magnitude are not quantized, as in
             LLM.int8. 0 turns that off.
+        round_input: Let a GPU round a float32 `x` to 16 bits, which is much faster for many tokens. The result then
+            has bfloat16's error and range.
         dtype: The result's type. The default is the type of `x`.
     """
     call = Call(is_differentiable=True)
@@ -65,17 +85,12 @@ def matmul(
     else:
         view = call.view("x", x, FLOATS)
         inputs, shape, x_dtype = view.tensor("x"), view.shape, view.dtype
-    if isinstance(w, Quantized):
-        weights = read_quantized(call, "w", w)
-    else:
-        weights = c.Quantized(view=call.view("w", w, FLOATS).tensor("w"))
-    if x_format is not None and str(x_format) not in _X_FORMATS:
-        raise InvalidArgumentError(f"x_format is {x_format!r}; expected {', '.join(_X_FORMATS)}")
+    weights = read_weights(call, "w", w)
     options = c.MatmulOptions(
-        flags=c.MATMUL_TRANSPOSE if c.flag("transpose", transpose) else 0,
+        flags=(c.MATMUL_TRANSPOSE if c.flag("transpose", transpose) else 0) | rounding_flag(round_input),
         bias=call.optional("bias", bias, FLOATS),
         expert_rows=call.optional("expert_rows", expert_rows, INDICES),
-        x_format=formats()[x_format]["id"] if x_format else 0,
+        x_format=x_format_id(x_format),
         outlier_threshold=c.real("outlier_threshold", outlier_threshold),
     )
     dtype = x_dtype if dtype is None else dtype_name("dtype", dtype, FLOATS)

@@ -54,6 +54,13 @@ __device__ __forceinline__ u32 ld_global_or_zero(const u8* from, bool valid) {
   return value;
 }
 
+// A predicated load of 16 bytes of shared memory, which leaves `value` as it is unless `valid`.
+__device__ __forceinline__ void ld_shared_v4_if(uint4& value, const void* from, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+               : "r"(cvta_to_shared(from)), "r"(static_cast<u32>(valid)));
+}
+
 #if __CUDA_ARCH__ >= 750
 #define KL_LD_GLOBAL_128B "ld.global.L2::128B"
 #else
@@ -97,6 +104,19 @@ __device__ __forceinline__ void cp_async_cg_16(uint4* to, const void* from, bool
                  : "memory");
   } else {
     *to = valid ? __ldg(static_cast<const uint4*>(from)) : uint4{};
+  }
+}
+
+// The same, but it leaves shared memory as it is unless `valid`.
+template <class Arch>
+__device__ __forceinline__ void cp_async_cg_16_if(void* to, const void* from, bool valid) {
+  if constexpr (Arch::kAsyncCopy) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }" ::"r"(
+                     cvta_to_shared(to)),
+                 "l"(from), "r"(static_cast<u32>(valid))
+                 : "memory");
+  } else if (valid) {
+    *static_cast<uint4*>(to) = __ldg(static_cast<const uint4*>(from));
   }
 }
 

@@ -84,17 +84,25 @@ __device__ __forceinline__ u32 lop3_and_or(u32 bits, u32 mask, u32 others) {
   return bits;
 }
 
+// Byte i of the result is the byte of `low` and `high` that nibble i of `selector` names. Unlike __byte_perm, it does
+// not mask the selector, whose four nibbles must be below 8.
+__device__ __forceinline__ u32 prmt(u32 low, u32 high, u32 selector) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selector) : "r"(low), "r"(high));
+  return selector;
+}
+
 // Converts the lowest nibble of each half to T, less 8.
 template <class T>
 __device__ __forceinline__ u32 dequant_u4_minus_8(u32 bits) {
   return add_x2<T>(lop3_and_or(bits, 15 * kEachHalf, kMagic<T>), (kMagic<T> | kSignBits) + 8 * kEachHalf);
 }
 
-// Converts the lowest nibble of each half to T, less a zero point. `zero_terms` holds kMagicValue + 15 - zero, which
-// unlike kMagicValue + zero is exact in bf16 for any byte. The lop3 gives kMagicValue + 15 - nibble, to subtract.
-template <class T>
-__device__ __forceinline__ u32 dequant_u4_minus_zero(u32 bits, u32 zero_terms) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xAE;" : "+r"(bits) : "r"(15 * kEachHalf), "r"(kMagic<T>));
+// Converts the code in the lowest bits of each half to T, less a zero point. Each half of `zero_terms` holds
+// kMagicValue + kLargestCode - zero, which unlike kMagicValue + zero is exact in bf16 for any byte. The lop3 gives the
+// same with the code, to subtract.
+template <class T, u32 kLargestCode>
+__device__ __forceinline__ u32 dequant_minus_zero(u32 bits, u32 zero_terms) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xAE;" : "+r"(bits) : "r"(kLargestCode * kEachHalf), "r"(kMagic<T>));
   return fma_x2<T>(bits, kOnes<T> | kSignBits, zero_terms);
 }
 
@@ -126,6 +134,16 @@ __device__ __forceinline__ u32 cvt_f16x2_fp8x2(u32 bytes) {
     const u32 nans = (magnitudes + 0x80 * kEachHalf) & (0x4000 * kEachHalf);
     return mul_x2<F16>((high & kSignBits) | magnitudes | nans, 0x5C00 * kEachHalf);
   }
+}
+
+// Four bytes of E4M3, the first lowest. A finite value saturates. Only Ada and later have it.
+__device__ __forceinline__ u32 cvt_rn_e4m3x4(float first, float second, float third, float fourth) {
+  u32 bytes = 0;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(bytes)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return bytes;
 }
 
 // 1 / value, within 1 ulp. A subnormal input counts as 0.

@@ -83,7 +83,7 @@ TEST_CASE("a bad argument is named, and nothing is written") {
       {[](Product& p) { p.w.parts[9] = p.w.parts[0]; }, "w.parts[9] has 160 bytes"},
       {[](Product& p) { p.options.bias = p.dense.tensor(); }, "options.bias has shape [5, 64]; expected [5]"},
       {[](Product& p) { p.options.bias.data = p.x.data; }, "options.bias.dtype is 0x0"},
-      {[](Product& p) { p.options.flags = 4; }, "options.flags holds 0x4"},
+      {[](Product& p) { p.options.flags = 8; }, "options.flags holds 0x8"},
       {[](Product& p) { p.options.flags = KL_MATMUL_TRANSPOSE; },
        "expected [..., 5], since w has shape [5, 64] and is transposed"},
       {[](Product& p) { p.w.format = KL_FORMAT_DENSE; }, "w has flags or parts"},

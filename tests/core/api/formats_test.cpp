@@ -118,12 +118,16 @@ TEST_CASE("every encoder keeps zeros, constants and the largest values that it t
   const kl::Context cpu = cpu_context();
   for (const Encoding& encoding : check::awkward_encodings()) {
     if (!check::can_encode(encoding, false)) continue;
+    // The MX formats saturate, and a symmetric group's largest value is half a step from a code.
+    const std::map<std::string, double> coarse = {
+        {"mxfp4", 0.25}, {"mxfp8", 0.125}, {"int2_grouped", 1 / 2.99}, {"int3_grouped", 1 / 6.99}};
+    const double allowed = coarse.contains(encoding.format) ? coarse.at(encoding.format) : 0.07;
     for (const float value : {0.0F, 0.001F, -3.0F, 65504.0F, -65504.0F}) {
       INFO(formatted("{} of {}", encoding.text(), value));
       const HostArray row = row_of(std::vector(256, value));
       const HostArray back =
           dequantize_on_host(cpu.get(), quantize_on_host(cpu.get(), row.tensor(), encoding).view(), KL_F32);
-      CHECK(check::relative_error(back.tensor(), row.tensor()) <= (encoding.format == "mxfp4" ? 0.25 : 0.07));
+      CHECK(check::relative_error(back.tensor(), row.tensor()) <= allowed);
     }
   }
 }

@@ -163,7 +163,7 @@ TEST_CASE_METHOD(Workspace, "demo and bench report checked results") {
   const auto bench = succeed("bench --shape 40x64 --tokens 1,3 --dtype f16 --every-kernel --megabytes 1");
   CHECK(bench["compress"].size() == 2);
   CHECK(bench["matmul"].size() >= 6);
-  CHECK(bench["quantize"].size() == 28);
+  CHECK(bench["quantize"].size() == 35);
   for (const auto& row : bench["matmul"]) CHECK(row["error"] < 1e-3);
 }
 

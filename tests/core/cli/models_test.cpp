@@ -238,8 +238,9 @@ TEST_CASE_METHOD(Models, "GGUF gives GGUF, with its metadata") {
   CHECK(succeed("inspect back")["metadata"]["general.file_type"] == 1);
   CHECK(check::relative_error(load_array(folder / "back", "blk.0.ffn_up_exps.weight").tensor(), values.tensor()) <
         0.08);
-  check_failure(formatted("dequantize '{}' out", source.path), "IQ2_XXS is unsupported");
-  CHECK_THAT(run(formatted("inspect '{}'", source.path)).out, has("cannot be decoded: the GGUF type IQ2_XXS"));
+  check_failure(formatted("dequantize '{}' out", golden("gguf/q8_k.gguf")), "Q8_K is unsupported");
+  CHECK_THAT(run(formatted("inspect '{}'", golden("gguf/q8_k.gguf"))).out,
+             has("cannot be decoded: the GGUF type Q8_K"));
   CHECK_THAT(run(formatted("dequantize '{}' w.npy --tensor Q4_1.random", source.path)).err,
              has("stored as NaN or infinity"));
 }

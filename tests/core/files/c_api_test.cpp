@@ -141,7 +141,9 @@ TEST_CASE("the file API names a bad argument") {
   CHECK_THAT(outcome(kl_file_quantized(file.get(), "Q4_0.random", &q)), has("q.size is 0"));
   q.size = sizeof(q);
   CHECK_THAT(outcome(kl_file_quantized(file.get(), "input", &q)), has("is f16; kl_file_tensor gives it"));
-  CHECK_THAT(outcome(kl_file_quantized(file.get(), "IQ2_XXS.random", &q)), has("unsupported: kl_file_quantized"));
+  REQUIRE(kl_file_open(golden("gguf/q8_k.gguf").c_str(), nullptr, &other) == KL_OK);
+  CHECK_THAT(outcome(kl_file_quantized(other, "w", &q)), has("unsupported: kl_file_quantized"));
+  kl_file_close(other);
 }
 
 }  // namespace kernlet::test

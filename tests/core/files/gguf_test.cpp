@@ -38,8 +38,8 @@ TEST_CASE("random blocks of every GGUF type decode bit for bit") {
     CHECK_NOTHROW(
         check::expect_same_values(decoded(cases, type + ".random"), array_of(cases.find_plain(type + ".decoded"))));
   }
-  CHECK_THROWS_WITH(decoded(cases, "IQ2_XXS.random"),
-                    has("cases.gguf: tensor \"IQ2_XXS.random\"") && has("type IQ2_XXS is unsupported"));
+  CHECK_THROWS_WITH(decoded(files::Checkpoint(golden("gguf/q8_k.gguf")), "w"),
+                    has("q8_k.gguf: tensor \"w\"") && has("type Q8_K is unsupported"));
   CHECK_THAT(
       cases.metadata_json(2),
       has(R"("sample.words": ["a", "b\n\"c\""], "sample.half": 0.5, "sample.negative": -7, "sample.flag": true)"));

@@ -5,6 +5,7 @@ from ctypes import byref
 import torch
 
 from kernlet import _c as c
+from kernlet._calls import by_reference
 from kernlet._contexts import context_on
 from kernlet._places import place_of
 
@@ -36,15 +37,14 @@ class Stored:
 
 
 class Library:
-    def __init__(self):
+    def __init__(self, scratch_bytes=64_000_000):
         self.context = context_on("cuda")
-        self.scratch = torch.empty(64_000_000, dtype=torch.uint8, device="cuda")
+        self.scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device="cuda")
 
     def run(self, name, *arguments, flags=0, kernel=None):
         scratch = c.Buffer(self.scratch.data_ptr(), self.scratch.nbytes)
         call = c.Call(flags=flags, stream=torch.cuda.current_stream().cuda_stream, scratch=scratch, kernel=kernel)
-        pointers = (None if each is None else byref(each) for each in (*arguments, call))
-        c.check(getattr(c.core(), name)(self.context, *pointers))
+        c.check(getattr(c.core(), name)(self.context, *by_reference((*arguments, call))))
 
     def kernels(self, operation):
         described = c.read_json(c.core().kl_describe, self.context, b"context")

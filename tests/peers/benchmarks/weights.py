@@ -2,17 +2,9 @@
 
 import torch
 
-# The GPU has no encoder for these, so they get random bytes. Each has a block's size, and f16 values by their offset.
-RANDOM_BLOCKS = {
-    "q2_k": (84, {80: 2e-3, 82: 3e-3}),
-    "q3_k": (110, {108: 5e-4}),
-    "q4_k": (144, {0: 1e-4, 2: 7.5e-4}),
-    "q5_k": (176, {0: 6.2e-5, 2: 9.6e-4}),
-    "q6_k": (210, {208: 1.5e-5}),
-    "iq4_nl": (18, {0: 3e-4}),
-    "iq4_xs": (136, {0: 1.6e-5}),
-    "mxfp4_gguf": (17, {}),
-}
+import kernlet
+
+CANDIDATE_BLOCKS = 16384
 
 
 def normal(rows, columns, dtype, deviation=0.02):
@@ -20,13 +12,14 @@ def normal(rows, columns, dtype, deviation=0.02):
 
 
 def encode(library, values, name, **choices):
-    if name not in RANDOM_BLOCKS:
+    """A format that a GPU cannot encode gets random blocks instead, of those whose values are ordinary."""
+    if name == "dense" or kernlet.formats()[name]["encoder"] == "everywhere":
         return library.quantize(values, name, **choices)
-    block_bytes, halves = RANDOM_BLOCKS[name]
+    candidates = library.allocate(values.new_empty(CANDIDATE_BLOCKS, kernlet.formats()[name]["column_multiple"]), name)
+    blocks = candidates.parts[0].random_(256).view(CANDIDATE_BLOCKS, -1)
+    largest = library.dequantize(candidates).abs().amax(1)
+    ordinary = blocks[(largest > 0.02) & (largest < 0.2)]
     stored = library.allocate(values, name)
-    blocks = stored.parts[0].random_(256).view(-1, block_bytes)
-    for offset, value in halves.items():
-        blocks[:, offset : offset + 2] = torch.tensor([value], dtype=torch.float16, device="cuda").view(torch.uint8)
-    if not halves:
-        blocks[:, 0] = 120  # The exponent.
+    wanted = stored.parts[0].view(-1, blocks.shape[1])
+    torch.index_select(ordinary, 0, torch.randint(len(ordinary), (len(wanted),), device="cuda"), out=wanted)
     return stored

@@ -41,8 +41,9 @@ void run_step(Call& call, const MatmulProblem& problem, const kl_tensor& outlier
                      Axis{.length = problem.tokens(), .origin = problem.first_token, .whole = problem.all_tokens}},
             .operands = operands,
             .options = &options};
-  // These weights cannot be cut, so it is left to the plugin to take less of them at once.
-  if (!cuts_rows && !adds_outliers && call.is_on_gpu()) step.shrink = [&] { return shrink_scratch(options); };
+  // Where weights cannot be cut, or not finely enough, it is left to the plugin to take less of them at once.
+  if ((!cuts_rows || call.is_staged()) && !adds_outliers && call.is_on_gpu())
+    step.shrink = [&] { return shrink_scratch(options); };
   call.run(step);
 }
 
@@ -121,7 +122,7 @@ void run_expert_by_expert(Call& call, const MatmulProblem& problem, const kl_ten
   const kl_tensor counts = host_tensor(stored.data(), problem.counts.dtype, {experts});
   call.copy(region_of(problem.counts), region_of(counts));
   const ExpertCounts read{counts.data, counts.dtype == KL_I64, experts};
-  if (const i64 faulty = read.first_fault(problem.all_tokens); faulty >= 0) {
+  if (const i64 faulty = read.first_fault(problem.all_tokens, problem.options.counts_may_fall_short); faulty >= 0) {
     call.report(KL_CAUSE_BAD_COUNTS, faulty);
     call.poison(region_of(problem.y), problem.y.dtype);
     return;

@@ -28,6 +28,17 @@ struct MatmulProblem {
   [[nodiscard]] MatmulProblem of_tokens(Range range) const;
 };
 
+inline bool is_absent(const kl_tensor& tensor) { return tensor.dtype == 0 && tensor.data == nullptr; }
+
+// Whether the x_format is the one that these 4-bit weights may be multiplied by.
+bool allows_fp8_x(int32_t x_format, const kl_quantized& w);
+
+// With its leading axes merged.
+kl_quantized as_rows(const char* name, kl_quantized q);
+
+// As a matrix with a row for each expert. `experts` is 0 if there are none.
+kl_tensor read_bias(const char* name, const kl_tensor& given, int64_t experts, int64_t length);
+
 // x is dense, or 8-bit codes.
 MatmulProblem read_problem(const kl_tensor* x, const kl_quantized* w, const kl_tensor* y,
                            const kl_matmul_options* options);

@@ -7,6 +7,7 @@ void in_every_pass(Suite& suite, const Session& session) {
   matmul_cases(suite, session);
   eight_bit_cases(suite, session);
   expert_cases(suite, session);
+  layer_cases(suite, session);
 }
 
 void once(Suite& suite, const Session& session, const ContextChoice& choice, Scope scope) {

@@ -8,6 +8,7 @@ namespace kernlet::check {
 void matmul_cases(Suite& suite, const Session& session);
 void eight_bit_cases(Suite& suite, const Session& session);
 void expert_cases(Suite& suite, const Session& session);
+void layer_cases(Suite& suite, const Session& session);
 void rounding_cases(Suite& suite, const Session& session);
 void call_cases(Suite& suite, const Session& session);
 void plan_cases(Suite& suite, const Session& session);

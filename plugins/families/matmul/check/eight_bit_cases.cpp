@@ -1,4 +1,4 @@
-// Products of two 8-bit operands, and LLM.int8's outliers.
+// Products of two 8-bit operands or of 4 bits by FP8, and LLM.int8's outliers.
 #include <cmath>
 
 #include "plugins/families/matmul/check/product.hpp"
@@ -53,6 +53,36 @@ void pair_cases(Suite& suite, const Session& session) {
       each.x_encoding = pair.x;
       each.x_is_stored = pair.x_is_stored;
       if (each.dtype != KL_F16 && !pair.x_is_stored) each.input_size = 1e5F;
+      run_product_case(suite, session, each);
+    }
+  }
+}
+
+void four_bit_cases(Suite& suite, const Session& session) {
+  const Encoding encodings[] = {
+      {"mxfp4"},
+      {"int4_grouped"},
+      {.format = "int4_grouped", .block_size = 256, .zero_points = true, .scale_dtype = KL_BF16},
+      {.format = "int4_grouped", .block_size = kWhole, .zero_points = true, .scale_dtype = KL_F32},
+      {"int4_grouped", 64},
+  };
+  const ProductCase cases[] = {
+      {.tokens = 1, .rows = 1, .columns = 1, .place = {.exact = true}},
+      {.tokens = 17, .rows = 65, .columns = 301, .dtype = KL_F32, .gap = 3, .output_dtype = KL_F32, .input_size = 1e5F},
+      {.tokens = 3, .rows = 40, .columns = 2880, .dtype = KL_BF16, .flags = KL_MATMUL_ACCUMULATE},
+      {.tokens = 2, .rows = 32, .columns = 4096, .dtype = KL_BF16, .values = Values::kOutlierColumns},
+      {.tokens = 134, .rows = 24, .columns = 128, .place = {.exact = true}, .counts = {3, 0, 130, 1}},
+      {.tokens = session.is_gpu() ? 263 : 5,
+       .rows = 264,
+       .columns = 640,
+       .place = {.exact = true},
+       .output_dtype = KL_F16},
+  };
+  for (const Encoding& encoding : encodings) {
+    for (ProductCase each : cases) {
+      each.encoding = encoding;
+      each.columns = round_up(each.columns, format_named(encoding.format).column_multiple);
+      each.x_encoding = Encoding{"fp8_e4m3"};
       run_product_case(suite, session, each);
     }
   }
@@ -141,6 +171,7 @@ void bad_input_case(Suite& suite, const Session& session, const Encoding& encodi
 
 void eight_bit_cases(Suite& suite, const Session& session) {
   pair_cases(suite, session);
+  four_bit_cases(suite, session);
   outlier_cases(suite, session);
   if (!suite.pass().all_on_host) long_rows_case(suite, session);
   for (const Encoding& encoding : {Encoding{"int8"}, Encoding{"fp8_e4m3"}, Encoding{"fp8_e4m3", 128, false, 128},

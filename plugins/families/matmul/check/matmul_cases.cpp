@@ -96,7 +96,7 @@ void format_cases(Suite& suite, const Session& session) {
       run_product_case(suite, session, in_format(each, encoding, kFloatTypes[turn++ % 3]));
     if (!session.is_gpu()) continue;
     for (const ProductCase& each : for_tensor_cores) {
-      for (const int32_t dtype : {KL_F16, KL_BF16}) run_product_case(suite, session, in_format(each, encoding, dtype));
+      for (const int32_t dtype : kFloatTypes) run_product_case(suite, session, in_format(each, encoding, dtype));
     }
   }
   for (const char* format : {"int4_grouped", "mxfp4", "q4_0", "q4_k", "q6_k", "q8_0"}) {
@@ -106,6 +106,69 @@ void format_cases(Suite& suite, const Session& session) {
                            .place = {.exact = true},
                            .input_size = 3000};
     run_product_case(suite, session, in_format(many, {format}, turn++ % 2 == 0 ? KL_F16 : KL_BF16));
+  }
+}
+
+// Shapes for which matmul_gemv takes several passes, phases or waves, and inputs at both ends of their range.
+void gemv_cases(Suite& suite, const Session& session) {
+  const ProductCase cases[] = {
+      {.tokens = 1,
+       .rows = 1500,
+       .columns = 256,
+       .encoding = {"q6_k"},
+       .dtype = KL_F32,
+       .place = {.exact = true},
+       .input_size = 1e30F},
+      {.tokens = 1, .rows = 5, .columns = 66560, .encoding = {"q4_k"}, .dtype = KL_F32, .input_size = 1e-30F},
+      {.tokens = 16,
+       .rows = 300,
+       .columns = 5184,
+       .encoding = {.format = "int4_grouped", .zero_points = true},
+       .dtype = KL_BF16,
+       .output_dtype = KL_F32,
+       .input_size = 1e20F},
+      {.tokens = 7,
+       .rows = 23,
+       .columns = 9600,
+       .encoding = {"nvfp4"},
+       .dtype = KL_F32,
+       .gap = 4,
+       .output_dtype = KL_BF16},
+      {.tokens = 3,
+       .rows = 33,
+       .columns = 96,
+       .encoding = {"mxfp4_gguf"},
+       .place = {.misaligned = true, .exact = true},
+       .input_size = 1e-4F},
+  };
+  constexpr int64_t kTooLongForSmallLimit = 1 << 16;  // One row of x would not fit.
+  for (const ProductCase& each : cases) {
+    if (!suite.pass().all_on_host || each.columns < kTooLongForSmallLimit) run_product_case(suite, session, each);
+  }
+}
+
+// Values beyond f16's range must survive the rounding.
+void rounded_input_cases(Suite& suite, const Session& session) {
+  const ProductCase cases[] = {
+      {.tokens = 3, .rows = 40, .columns = 512, .encoding = {"q4_k"}, .output_dtype = KL_F32},
+      {.tokens = 70,
+       .rows = 33,
+       .columns = 133,
+       .encoding = {"nf4"},
+       .place = {.misaligned = true, .exact = true},
+       .gap = 1},
+      {.tokens = 9,
+       .rows = 24,
+       .columns = 64,
+       .encoding = {.format = "int4_grouped", .block_size = 32, .reordered = true}},
+      {.tokens = 21, .rows = 16, .columns = 72, .encoding = {"dense"}, .weight_dtype = KL_BF16, .counts = {1, 0, 20}},
+      {.tokens = 5, .rows = 64, .columns = 44, .encoding = {"q8_0"}, .flags = KL_MATMUL_TRANSPOSE},
+  };
+  for (ProductCase each : cases) {
+    each.dtype = KL_F32;
+    each.input_size = 1e6F;
+    each.flags |= KL_MATMUL_ROUND_INPUT;
+    run_product_case(suite, session, each);
   }
 }
 
@@ -145,6 +208,7 @@ void dense_cases(Suite& suite, const Session& session, int32_t dtype) {
        .gap = 8,
        .output_dtype = dtype,
        .input_size = dtype == KL_F16 ? 3000 : 1e5F},
+      {.tokens = 2, .rows = 33, .columns = 2100, .input_size = dtype == KL_F16 ? 1e-2F : 1e-32F},
       {.tokens = 4, .rows = 40, .columns = 48, .weight_dtype = dtype == KL_BF16 ? KL_F32 : KL_BF16},
   };
   for (ProductCase each : cases) {
@@ -197,6 +261,8 @@ void matmul_cases(Suite& suite, const Session& session) {
     nan_scale_case(suite, session, dtype);
   }
   format_cases(suite, session);
+  if (session.is_gpu()) gemv_cases(suite, session);
+  rounded_input_cases(suite, session);
   cpu_cases(suite, session);
 }
 

@@ -9,6 +9,7 @@ namespace {
 int64_t experts_of(const ProductCase& each) { return std::max<int64_t>(std::ssize(each.counts), 1); }
 int32_t output_dtype_of(const ProductCase& each) { return each.output_dtype != 0 ? each.output_dtype : each.dtype; }
 bool is_transposed(const ProductCase& each) { return (each.flags & KL_MATMUL_TRANSPOSE) != 0; }
+bool rounds_input(const ProductCase& each) { return (each.flags & KL_MATMUL_ROUND_INPUT) != 0; }
 
 // Rows and blocks differ in size, so that a scale from the wrong place shows.
 HostArray uneven(int32_t dtype, const Shape& shape, int64_t block, float size, Random& random) {
@@ -91,6 +92,9 @@ HostArray through_runs(const HostArray& x) {
 }
 
 bool asks_for_runs(const ProductCase& each) { return each.x_encoding && each.x_encoding->format == "q8_0"; }
+bool allows_fp8(const ProductCase& each) {
+  return each.x_encoding && each.x_encoding->format == "fp8_e4m3" && !each.encoding.format.starts_with("fp8");
+}
 
 }  // namespace
 
@@ -100,6 +104,7 @@ std::string ProductCase::text() const {
   if (threshold != 0) details.push_back(formatted("outliers from {}", threshold));
   if ((flags & KL_MATMUL_TRANSPOSE) != 0) details.emplace_back("transposed");
   if ((flags & KL_MATMUL_ACCUMULATE) != 0) details.emplace_back("accumulated");
+  if (rounds_input(*this)) details.emplace_back("x rounded");
   if (!counts.empty()) details.push_back(formatted("{} experts", counts.size()));
   constexpr const char* kValues[] = {"", "inputs of one sign", "outlier columns", "pruned weights"};
   if (values != Values::kEven) details.emplace_back(kValues[static_cast<int>(values)]);
@@ -164,13 +169,16 @@ PlacedProduct::PlacedProduct(Suite& suite, const Session& session, const Product
 
 std::vector<std::string> PlacedProduct::kernels() const {
   const std::string& format = case_.encoding.format;
-  const bool has_codes = case_.x_encoding && !asks_for_runs(case_);
+  const bool has_codes = case_.x_encoding && !asks_for_runs(case_) && !allows_fp8(case_);
   const std::string type = has_codes ? case_.x_encoding->format : dtype_name(case_.dtype);
   const std::string words[] = {format == "nf4" || format == "fp4" ? "table4" : format, "dense", "transposed"};
   std::vector<std::string> kernels = session_.kernels("matmul");
   std::erase_if(kernels, [&](const std::string& kernel) {
     const auto is_named = [&](const std::string& word) { return kernel.find("_" + word + "_") != std::string::npos; };
-    return session_.is_gpu() && (!is_named(type) || std::ranges::none_of(words, is_named));
+    const bool has_type = allows_fp8(case_) ? is_named("fp8_e4m3") && is_named(format)
+                                            : is_named(type) || (rounds_input(case_) && is_named("bf16"));
+    const bool takes_any_type = kernel.starts_with("matmul_gemv") && !has_codes;
+    return session_.is_gpu() && !takes_any_type && (!has_type || std::ranges::none_of(words, is_named));
   });
   if (has_codes && !case_.x_is_stored) {
     std::ranges::copy(kernels_for(session_, *case_.x_encoding, {"quantize_inputs"}), std::back_inserter(kernels));
@@ -202,6 +210,10 @@ void PlacedProduct::set_inputs(uint64_t seed) {
   } else if (case_.x_encoding->format == "int8" && !case_.x_is_stored) {
     expect_product_of(through_int8(inputs, case_.threshold));
   } else {
+    if (allows_fp8(case_)) {
+      expect_product_of(inputs);
+      unrounded_ = exact_;
+    }
     const HostQuantized codes = quantize_on_host(suite_.reference(), inputs.tensor(), *case_.x_encoding);
     if (codes_) codes_->write(codes);
     expect_product_of(dequantize_on_host(suite_.reference(), codes.view(), KL_F32));
@@ -212,8 +224,10 @@ void PlacedProduct::set_inputs(uint64_t seed) {
 void PlacedProduct::expect_product_of(const HostArray& inputs) {
   // 8-bit products are exact, but FP8 sums have few bits and the outliers are added to a rounded y.
   const bool is_exact = case_.x_encoding && case_.x_encoding->format == "int8" && case_.threshold == 0;
-  exact_ = ExactProduct(case_.x_encoding && !asks_for_runs(case_) ? (is_exact ? KL_F32 : before_.dtype) : case_.dtype,
-                        case_.rows, case_.values != Values::kEven);
+  const int32_t of_floats = rounds_input(case_) && case_.dtype == KL_F32 ? KL_BF16 : case_.dtype;
+  const int32_t of_codes = is_exact ? KL_F32 : (allows_fp8(case_) ? KL_BF16 : before_.dtype);
+  exact_ = ExactProduct(case_.x_encoding && !asks_for_runs(case_) ? of_codes : of_floats, case_.rows,
+                        case_.values != Values::kEven);
   int64_t first = 0;
   for (int64_t expert = 0; expert < experts_of(case_); ++expert) {
     const int64_t tokens = case_.counts.empty() ? case_.tokens : case_.counts[expert];
@@ -245,7 +259,10 @@ kl_status PlacedProduct::queue_split(const kl_call& call, int64_t split_k) const
                 : queue_planned<kl_matmul_plan>(session_, call, split_k, x_.tensor(), &w_, y_.tensor(), &options_);
 }
 
-void PlacedProduct::expect_right(const HostArray& y) const { exact_.expect_close(y); }
+void PlacedProduct::expect_right(const HostArray& y) const {
+  const bool is_unrounded = unrounded_ && unrounded_->relative_error(y) < exact_.relative_error(y);
+  (is_unrounded ? *unrounded_ : exact_).expect_close(y);
+}
 
 void run_product_case(Suite& suite, const Session& session, const ProductCase& each) {
   constexpr int64_t kSmall = 400000;  // Weights.

@@ -73,6 +73,7 @@ class PlacedProduct {
   kl_quantized w_;
   kl_matmul_options options_;
   ExactProduct exact_;
+  std::optional<ExactProduct> unrounded_;  // Where the call is free to leave x as it is.
 };
 
 // Checks it on the backend's own choice of kernel, and on every other that takes it.

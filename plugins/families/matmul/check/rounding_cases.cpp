@@ -16,7 +16,7 @@ void rounding_cases(Suite& suite, const Session& session) {
   for (const Values values : {Values::kOneSigned, Values::kOutlierColumns, Values::kPruned}) {
     ProductCase each{.tokens = 2, .rows = session.is_gpu() ? 96 : 16, .columns = 4096, .values = values};
     // A CPU decodes to f32 whatever the type of x.
-    for (const int32_t dtype : session.is_gpu() ? std::vector{+KL_F16, +KL_BF16} : std::vector{+KL_F32}) {
+    for (const int32_t dtype : session.is_gpu() ? std::vector{+KL_F32, +KL_F16, +KL_BF16} : std::vector{+KL_F32}) {
       each.dtype = dtype;
       for (const Encoding& encoding : encodings) {
         each.encoding = encoding;

@@ -7,30 +7,51 @@
 namespace kernlet::plugin {
 namespace {
 
-// A class of kernel, and then its estimate. The general kernel comes last, except that with no tensor cores
-// a few tokens do not pay for decoding panels.
+// A class of kernel, and then its estimate. The general kernel comes last, except that a few tokens do not pay for
+// split panels, nor with no tensor cores for decoded ones.
 using Rank = std::pair<int, double>;
 constexpr i64 kFewTokens = 32;
+constexpr i64 kMostUnsplitTokens = 8;  // For each expert.
 
 std::optional<Rank> rank_of(const Recipe& recipe, const MatmulKernel& kernel, const MatmulProblem& problem) {
   const std::optional<Route> route = Route::of(kernel, problem);
   if (!route) return std::nullopt;
+  if (kernel.form == XForm::kSplit && problem.whole.tokens <= kMostUnsplitTokens * problem.whole.experts)
+    return Rank{3, route->cycles};
   if (kernel.kind != MatmulKind::kGeneral) return Rank{0, route->cycles};
   if (route->has_panels) return Rank{2, 0};
   return Rank{!recipe.has_tensor_cores && problem.whole.tokens <= kFewTokens ? -1 : 1, 0};
 }
 
-uint32_t fastest_kernel(const Backend& backend, const Job& job, const MatmulProblem& problem) {
-  const Wanted wanted = wanted_for(job, problem.x_type);
-  const auto rank = [&](const MatmulKernel& kernel) { return rank_of(backend.recipe(), kernel, problem); };
-  if (const std::optional<uint32_t> index = cheapest_kernel<MatmulKernel>(backend, wanted, rank)) return *index;
+constexpr XForm kForms[] = {XForm::kAsGiven, XForm::kBf16, XForm::kFp8, XForm::kSplit};
 
+struct Fastest {
+  MatmulProblem problem;
+  uint32_t index;
+  Rank rank;
+};
+
+std::optional<Fastest> fastest_of(const Backend& backend, const Job& job, const MatmulProblem& given) {
+  std::optional<Fastest> fastest;
+  for (const XForm form : kForms) {
+    const std::optional<MatmulProblem> problem = given.through(form);
+    if (!problem) continue;
+    const auto rank = [&](const MatmulKernel& kernel) { return rank_of(backend.recipe(), kernel, *problem); };
+    const auto index = cheapest_kernel<MatmulKernel>(backend, wanted_for(job, problem->x_type), rank);
+    const std::optional<Rank> own = index ? rank(backend.kernel<MatmulKernel>(*index)) : std::nullopt;
+    if (index && own && (!fastest || *own < fastest->rank)) fastest.emplace(Fastest{*problem, *index, *own});
+  }
+  return fastest;
+}
+
+[[noreturn]] void refuse(const Backend& backend, const Job& job, const MatmulProblem& problem) {
   // Only the split may be at fault. The reason is then that of the kernel which could split K furthest.
   MatmulProblem unsplit = problem;
   unsplit.forced_split_k = 0;
-  const auto& kernel =
-      backend.kernel<MatmulKernel>(choose_kernel<MatmulKernel>(backend, wanted, [&](const MatmulKernel& each) {
-        return Route::of(each, unsplit) ? std::optional(-most_split_k(each, problem)) : std::nullopt;
+  const auto& kernel = backend.kernel<MatmulKernel>(choose_kernel<MatmulKernel>(
+      backend, wanted_for(job, problem.x_type), [&](const MatmulKernel& each) -> std::optional<i64> {
+        const std::optional<MatmulProblem> own = unsplit.through(each.form);
+        return own && Route::of(each, *own) ? std::optional(-most_split_k(each, *own)) : std::nullopt;
       }));
   std::string reason = std::string(kernel.name) + " cannot split K";
   if (kernel.kind == MatmulKind::kTiles) {
@@ -60,8 +81,11 @@ MatmulPlan plan_for(const Backend& backend, const MatmulKernel& kernel, const Ma
     }
   }
   if (problem.has_experts()) plan.list_tiles = backend.helper("list_tiles");
-  if (route.input != Route::Input::kAsItIs)
-    plan.copy_x = backend.helper(route.input == Route::Input::kReordered ? "reorder_inputs" : "align_rows");
+  if (route.input == Route::Input::kAligned) plan.copy_x = backend.helper("align_rows");
+  if (route.input == Route::Input::kReordered) plan.copy_x = backend.helper("reorder_inputs");
+  if (route.form == XForm::kBf16) plan.copy_x = backend.helper("round_rows");
+  if (route.form == XForm::kFp8) plan.copy_x = backend.helper("round_rows_to_fp8");
+  if (route.form == XForm::kSplit) plan.copy_x = backend.helper("split_rows");
   if (route.has_panels) {
     const i64 window_columns = a.transposed ? route.panel_rows : a.columns;
     plan.make_panel = decodes_panels(problem) ? choose_panel_decoder(backend, a.w, window_columns, problem.x_type)
@@ -84,13 +108,15 @@ void add_matmul_key(const Job& job, ChoiceKey& key) {
   }
   const Op::Options& options = job.options<Op>();
   key.add(job[Op::kExpertRows].dtype, job[Op::kExpertRows].shape[0], job.axis(Op::kTokens).whole, options.transposes,
-          options.accumulates, options.most_scratch);
+          options.accumulates, options.narrows_x, options.allows_fp8_x, options.most_scratch);
 }
 
 void choose_matmul(const Backend& backend, const Job& job, kl_choice& choice) {
   const MatmulProblem problem(backend, job);
-  choice.kernel = fastest_kernel(backend, job, problem);
-  const MatmulPlan plan = plan_for(backend, backend.kernel<MatmulKernel>(choice.kernel), problem);
+  const std::optional<Fastest> fastest = fastest_of(backend, job, problem);
+  if (!fastest) refuse(backend, job, problem);
+  choice.kernel = fastest->index;
+  const MatmulPlan plan = plan_for(backend, backend.kernel<MatmulKernel>(choice.kernel), fastest->problem);
   choice.split_k = plan.schedules[0][0].split_k;
   choice.scratch_bytes = plan.route.scratch_bytes();
   store_state(choice, plan);

@@ -12,8 +12,8 @@ struct MatmulPlan {
   Schedule schedules[2][2] = {};
   // Each helper kernel is set only if the route needs it.
   uint32_t list_tiles = 0;
-  uint32_t copy_x = 0;      // align_rows or reorder_inputs.
-  uint32_t make_panel = 0;  // A decoder, or align_rows.
+  uint32_t copy_x = 0;      // align_rows, reorder_inputs, or a kernel that converts.
+  uint32_t make_panel = 0;  // A decoder, or align_rows. split_rows is the same as for x.
 };
 
 // Whether the panels are decoded. Otherwise they are aligned copies.

@@ -5,20 +5,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plugins/families/matmul/host/gemv.hpp"
+
 namespace kernlet::plugin {
 namespace {
 
 // The bandwidth that one multiprocessor gets.
-constexpr double kMemoryBytesPerCycle = 16.3;
 constexpr double kCacheBytesPerCycle = 60;  // From the L2 cache, while all of them read.
 constexpr double kMostBytesPerCycle = 77;   // From the L2 cache, while it reads alone.
-
-// The time of things that run side by side: a little more than the longest, and more so the closer the others come.
-double overlapped(std::initializer_list<double> times) {
-  double sum = 0;
-  for (const double time : times) sum += time * time * time * time;
-  return std::sqrt(std::sqrt(sum));
-}
 
 // Two blocks fit the shared memory of an H100's multiprocessor only if each takes at most half.
 i64 resident_blocks(const MatmulKernel& kernel) {
@@ -33,7 +27,7 @@ double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem,
   constexpr double kCyclesPerSlab = 24;  // Per k-tile. Each token adds one more.
   const kernels::MatmulTile& tile = kernel.tile;
   const Grid grid = grid_of(kernel, problem, tokens, rows);
-  const i64 blocks_each = divide_up(grid.token_blocks * grid.row_blocks, problem.multiprocessors);
+  const i64 blocks_each = divide_up(grid.token_blocks * grid.row_blocks, problem.gpu.multiprocessors);
   const auto waves = static_cast<double>(divide_up(blocks_each, resident_blocks(kernel)));
   const auto slabs = static_cast<double>(divide_up<i64>(divide_up(rows, grid.row_blocks), kernels::kMmaRows));
   const auto own_tokens = static_cast<double>(std::min<i64>(tokens, tile.tokens));
@@ -41,13 +35,27 @@ double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem,
   const double k_tiles = static_cast<double>(blocks_each * round_columns) / kernels::kKTileColumns;
   const double round_cycles =
       waves * kCyclesPerRound + k_tiles * (slabs * (kCyclesPerSlab + tile.tokens) + own_tokens / 2);
-  const double streaming = static_cast<double>(rows * problem.whole.w_pitch) /
-                           (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
+  const double streaming = problem.gpu.streaming_cycles(static_cast<double>(rows * problem.whole.w_pitch));
   const double looping = static_cast<double>(divide_up(problem.whole.columns, round_columns)) * round_cycles;
   const bool scales_too_often = kernel.span < kernels::kKTileColumns && !problem.whole.scale_per_run;
   const double between = kernel.span < kernels::kKTileColumns && tile.warps > 8 ? (waves - 1) * kCyclesBetweenWaves : 0;
   const double starting = waves * (kCyclesToStartBlock + own_tokens * tile.rows) + between;
   return (scales_too_often ? 2 : 1) * (kCyclesToLaunch + overlapped({looping, streaming}) + starting);
+}
+
+TimedSchedule gemv_schedule(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens) {
+  kernels::MatmulArguments batch = problem.whole;
+  batch.tokens = tokens;
+  const kernels::GemvArguments a = gemv_arguments(kernel, problem, batch);
+  // Experts make between the fewest items and the most that any counts could give.
+  const i64 fewest = std::max(std::min<i64>(batch.experts, tokens), divide_up<i64>(tokens, a.item_tokens));
+  const i64 busy = (fewest + a.items) / 2;
+  const std::optional<TimedGemv> fastest = fastest_gemv(kernel, problem.gpu, a, busy);
+  if (!fastest) return {.cycles = INFINITY};
+  // The tiled kernels start faster than their estimates say, and lose less where calls do not overlap.
+  constexpr double kHandicap = 2600;
+  constexpr double kMargin = 1.1;
+  return {.cycles = kHandicap + kMargin * fastest->cycles, .schedule = {.gemv = fastest->schedule}};
 }
 
 // A cluster's blocks must be near each other, which leaves some multiprocessors without one. How many differs from
@@ -69,12 +77,13 @@ class Estimate {
  public:
   Estimate(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows, int experts)
       : tile_(kernel.tile),
-        multiprocessors_(problem.multiprocessors),
+        multiprocessors_(problem.gpu.multiprocessors),
         resident_(resident_blocks(kernel)),
         tma_store_(can_tma_store(kernel, problem, rows) && 4 * tokens > tile_.tokens) {
     const kernels::MatmulArguments& a = problem.whole;
     const bool decodes = problem.is_decoded_by(kernel);
-    const int step_k_tiles = decodes ? kernels::kKTilesPerStep : 1;
+    const auto step_k_tiles =
+        static_cast<int>(problem.step_columns(kernel) * problem.value_bytes() / kernels::kKTileBytes);
     steps_ = problem.steps_of(kernel);
     has_table_ = kernel.fills_pair_table;
 
@@ -90,6 +99,8 @@ class Estimate {
     const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(tile_);
     const double decoding = step_k_tiles * kernel.decode_cycles;
     mma_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken;
+    if (kernel.form == XForm::kSplit) mma_ *= kFactorOfSplit;
+    if (kernel.form == XForm::kFp8) mma_ *= kFactorOfDecodedFp8;
     if (is_wgmma && a.scale_per_k_tile && !kernel.swaps_operands)
       mma_ = mma_ * kFactorOfStagedScales + kCyclesToStageScales;
     issuing_ = groups * decoding + mma_ * (is_wgmma ? kShareOfWgmmaInIssuing : 1);
@@ -136,6 +147,8 @@ class Estimate {
 
  private:
   static constexpr double kCyclesPerToken = 1.72;  // The tensor cores' time for 64 rows of a k-tile.
+  static constexpr double kFactorOfSplit = 1.7;
+  static constexpr double kFactorOfDecodedFp8 = 1.6;
   static constexpr double kFactorOfStagedScales = 1.8;
   static constexpr double kCyclesToStageScales = 480;
   static constexpr double kShareOfWgmmaInIssuing = 0.664;
@@ -189,9 +202,16 @@ class Estimate {
 
 }  // namespace
 
+double overlapped(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time;
+  return std::sqrt(std::sqrt(sum));
+}
+
 bool can_tma_store(const MatmulKernel& kernel, const MatmulProblem& problem, i64 rows) {
   const kernels::MatmulArguments& a = problem.whole;
-  const bool has_type = problem.is_scaled() ? a.y_dtype != KL_F32 : a.y_dtype == problem.x_type;
+  const bool has_type =
+      problem.is_scaled() || problem.has_scaled_copy() ? a.y_dtype != KL_F32 : a.y_dtype == problem.x_type;
   // TMA writes whole chunks of 16 bytes.
   return kernel.kind == MatmulKind::kTiles && kernels::can_tma_store(kernel.tile) && has_type && !a.accumulates &&
          !problem.has_experts() && rows % 8 == 0 && a.y_stride % 8 == 0 && 2 * a.y_stride <= kLargestTmaPitch;
@@ -200,13 +220,14 @@ bool can_tma_store(const MatmulKernel& kernel, const MatmulProblem& problem, i64
 double copying_cycles(const MatmulProblem& problem, i64 values) {
   constexpr double kCyclesForAnotherKernel = 6790;
   const auto bytes = static_cast<double>(2 * values * problem.value_bytes());
-  return kCyclesForAnotherKernel + bytes / (kMemoryBytesPerCycle * static_cast<double>(problem.multiprocessors));
+  return kCyclesForAnotherKernel + problem.gpu.streaming_cycles(bytes);
 }
 
 TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows,
                             int experts) {
   constexpr double kFactorWithoutTma = 1.5;
   if (kernel.kind == MatmulKind::kGeneral) return {};
+  if (kernel.kind == MatmulKind::kGemv) return gemv_schedule(kernel, problem, tokens);
   if (kernel.kind == MatmulKind::kFewRows) return {.cycles = few_rows_cycles(kernel, problem, tokens, rows)};
   const Estimate estimate(kernel, problem, tokens, rows, experts);
   if (kernel.kind == MatmulKind::kWarpTiles) return {.cycles = kFactorWithoutTma * estimate.cycles(kSplits[0])};
@@ -215,7 +236,7 @@ TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& pro
   // Multicast ties two blocks to each other's pace, and pays only where the L2 cache is busy for long.
   const bool fills_tiles = tokens >= 2 * i64{kernel.tile.tokens} && divide_up<i64>(rows, kernel.tile.rows) % 2 == 0;
   const bool multicast_x = split.blocks == 1 && kernels::can_tma_store(kernel.tile) && fills_tiles &&
-                           !problem.has_experts() && estimate.tiles() > 2 * problem.multiprocessors;
+                           !problem.has_experts() && estimate.tiles() > 2 * problem.gpu.multiprocessors;
   return {.cycles = estimate.cycles(split), .schedule = {.split_k = split.blocks, .multicast_x = multicast_x}};
 }
 

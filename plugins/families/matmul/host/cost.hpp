@@ -1,17 +1,21 @@
 // Estimates of a kernel's time, for choosing among tiles and schedules.
 #pragma once
 
-#include "plugins/families/matmul/host/problem.hpp"
+#include "plugins/families/matmul/host/gemv_schedule.hpp"
 
 namespace kernlet::plugin {
 
 // The most blocks in a cluster that every Hopper GPU can launch.
 constexpr int kMostSplitK = 8;
 
-// How the blocks of a cluster share the work.
+// The time of things that run side by side: a little more than the longest, and more so the closer the others come.
+double overlapped(std::initializer_list<double> times);
+
+// How the blocks of a cluster share the work, or those of matmul_gemv.
 struct Schedule {
   u32 split_k = 1;
   bool multicast_x = false;
+  GemvSchedule gemv = {};
 };
 
 struct TimedSchedule {
@@ -19,7 +23,8 @@ struct TimedSchedule {
   Schedule schedule = {};
 };
 
-// The fastest schedule of one launch on `rows` rows of each of `experts` experts. It keeps to a forced split-K.
+// The fastest schedule of one launch on `rows` rows of each of `experts` experts. It keeps to a forced split-K. Its
+// time is infinite if there is none.
 TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows,
                             int experts);
 

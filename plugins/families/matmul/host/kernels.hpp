@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugins/families/matmul/kernels/few_rows_layout.hpp"
+#include "plugins/families/matmul/kernels/gemv/layout.hpp"
 #include "plugins/families/matmul/kernels/tiles_layout.hpp"
 #include "plugins/families/matmul/kernels/warp_tiles_layout.hpp"
 #include "plugins/families/matmul/operations.hpp"
@@ -11,6 +12,7 @@ namespace kernlet::plugin {
 
 enum class MatmulKind : u8 {
   kGeneral,    // On the CUDA cores, or no product at all.
+  kGemv,       // mma as dot products, for a few tokens of any type.
   kFewRows,    // mma for a few tokens of NF4 or FP4.
   kWarpTiles,  // mma, fed by the threads' own copies.
   kTiles,      // Fed by TMA, in clusters that can split K.
@@ -19,11 +21,18 @@ enum class MatmulKind : u8 {
 // The weights that a kernel takes: packed in one of its formats, or plain values in one orientation or either.
 enum class Takes : u8 { kPacked, kPlain, kTransposed, kEither };
 
+// How a kernel reads x: as it is given, or from a copy in bf16, in E4M3 or in the terms of SplitF32.
+enum class XForm : u8 { kAsGiven, kBf16, kFp8, kSplit };
+
+// The decode_cycles of a format that has no decoder of its own.
+constexpr int kCyclesOfGeneralDecoder = 320;
+
 struct MatmulKernel : KernelInfo {
   kernels::MatmulTile tile;
   MatmulKind kind = MatmulKind::kGeneral;
   Takes weights = Takes::kPacked;
-  bool swaps_operands = false;  // The tokens are wgmma's A operand, so a scale for each k-tile costs nothing.
+  XForm form = XForm::kAsGiven;  // A kernel for bf16 takes a copy as well.
+  bool swaps_operands = false;   // The tokens are wgmma's A operand, so a scale for each k-tile costs nothing.
   bool fills_pair_table = false;
   int span = 0;           // The columns that share a scale in matmul_few_rows.
   int tma_pitch = 0;      // The bytes of a row in a step of packed weights, as TMA leaves them.
@@ -36,16 +45,24 @@ namespace describe {
 
 KL_DESCRIBE(list_tiles, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(align_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(round_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(round_rows_to_fp8, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(split_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(reorder_inputs, MatmulKernel{kernel_of<Format, T>(kHelper, kernels::kMostReorderedBytes), kTile})
 KL_DESCRIBE(add_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
 KL_DESCRIBE(add_few_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
+KL_DESCRIBE(sort_choices, MatmulKernel{kernel_of<Format, T>(op::SortChoices::kName), kTile})
+KL_DESCRIBE(spread_rows, MatmulKernel{kernel_of<Format, T>(op::SpreadRows::kName), kTile})
+KL_DESCRIBE(apply_gate, MatmulKernel{kernel_of<Format, T>(op::ApplyGate::kName), kTile})
+KL_DESCRIBE(combine_rows, MatmulKernel{kernel_of<Format, T>(op::CombineRows::kName), kTile})
 
-// The times are fitted on an H100. A format without a decoder of its own takes the general one's.
+// The times are fitted on an H100.
 template <class Format>
 constexpr int decode_cycles() {
-  constexpr int kGeneralDecoder = 320;
   if constexpr (kernels::DecodedByRuns<Format> || std::is_same_v<Format, Map8>) {
-    return kGeneralDecoder;
+    return kCyclesOfGeneralDecoder;
+  } else if constexpr (kernels::GgufOfTable<Format>) {
+    return Format::kAlignment == 1 ? 175 : 145;
   } else if constexpr (kernels::BlocksOfGguf<Format>) {
     return kernels::DecoderLayout<Format>::kStepBytes * 8 / kernels::kStepColumns == 4 ? 113 : 145;
   } else {
@@ -65,11 +82,15 @@ constexpr MatmulKernel tiled(MatmulKind kind, size_t shared_bytes) {
   MatmulKernel kernel{kernel_of<W, X>(op::Matmul::kName, shared_bytes), kTile, kind};
   if (std::is_same_v<W, kernels::Dense>) kernel.weights = Takes::kPlain;
   if (std::is_same_v<W, kernels::Transposed>) kernel.weights = Takes::kTransposed;
-  if constexpr (kernels::OperandKinds<W, X>::kDecodes) {
-    kernel.accepts = kernels::DecoderLayout<W>::accepts;
+  if (std::is_same_v<X, kernels::SplitF32>) kernel.form = XForm::kSplit;
+  using Operands = kernels::OperandKinds<W, X>;
+  if constexpr (Operands::kDecodes) {
+    if (Operands::kScaled) kernel.form = XForm::kFp8;
+    kernel.accepts = Operands::Layout::accepts;
     kernel.tma_pitch = kernels::DecoderLayout<W>::kTmaPitch;
-    kernel.fills_pair_table = kernels::DecodedByPairTable<W>;
-    kernel.decode_cycles = decode_cycles<W>();
+    kernel.fills_pair_table = kernels::DecodedByPairTable<W> || Operands::kScaled;
+    constexpr int kCyclesToDecodeFp8 = std::is_same_v<W, Mxfp4> ? 200 : 150;
+    kernel.decode_cycles = Operands::kScaled ? kCyclesToDecodeFp8 : decode_cycles<W>();
   }
   return kernel;
 }
@@ -86,6 +107,14 @@ constexpr MatmulKernel matmul_tiles() {
     kernel.swaps_operands = true;
   }
   if (std::is_same_v<W, RowInt8>) kernel.most_columns = kernels::kMostInt32Columns;
+  return kernel;
+}
+
+template <class Format, class T, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_gemv() {
+  MatmulKernel kernel{kernel_of<Format, T>(op::Matmul::kName), kTile, MatmulKind::kGemv};
+  kernel.formats = kernels::GemvFormats::kMask;
+  kernel.has_any_size = true;
   return kernel;
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "plugins/families/matmul/host/gemv.hpp"
+
 namespace kernlet::plugin {
 namespace {
 
@@ -24,7 +26,7 @@ void encode_x_maps(const Backend& backend, const MatmulKernel& kernel, const Mat
     // With multicast each block loads half, in whole swizzle patterns of 8 rows.
     const int own = static_cast<int>(a.multicast_x ? round_up<i64>(divide_up<i64>(tokens, 2), 8) : tokens);
     const int x_rows = own * (a.multicast_x ? 2 : kernels::k_tiles_per_stage(kernel.tile));
-    a.x[which] = backend.encode_tensor_map(x, {.rows = own});
+    a.x[which] = backend.tensor_map(x, {.rows = own});
     a.tma_box_tokens[which] = own;
     a.expect_tx_bytes[which] = (x_rows + (problem.is_decoded_by(kernel) ? 0 : kernel.tile.rows)) * kernels::kKTileBytes;
   };
@@ -55,7 +57,7 @@ void encode_w_map(const Backend& backend, const MatmulKernel& kernel, const Matm
     box.bytes = kernel.tma_pitch;
     box.swizzles = box.bytes == kernels::kKTileBytes;
   }
-  a.w = backend.encode_tensor_map(w, box);
+  a.w = backend.tensor_map(w, box);
 }
 
 void launch_tiles(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
@@ -81,14 +83,15 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
   a.split_k = schedule.split_k;
   a.multicast_x = schedule.multicast_x;
   a.tma_store = schedule.split_k == 1 && can_tma_store(kernel, problem, part.rows) && is_aligned(part.y, 16);
-  a.clusters = a.tma_store ? static_cast<u32>(std::clamp<i64>(problem.multiprocessors / cluster, 1, a.items)) : a.items;
+  a.clusters =
+      a.tma_store ? static_cast<u32>(std::clamp<i64>(problem.gpu.multiprocessors / cluster, 1, a.items)) : a.items;
   a.steps = static_cast<int>(problem.steps_of(kernel));
   a.steps_per_split = divide_up(a.steps, static_cast<int>(schedule.split_k));
   a.reads_w_once = token_tiles == 1;
   encode_x_maps(backend, kernel, problem, a);
   encode_w_map(backend, kernel, problem, a);
   if (a.tma_store) {
-    a.y = backend.encode_tensor_map(
+    a.y = backend.tensor_map(
         {.data = part.y, .value_bytes = 2, .rows = part.tokens, .columns = part.rows, .pitch = 2 * part.y_stride},
         {.rows = kernels::kTmaStoreTokens});
   }
@@ -119,6 +122,11 @@ void launch_matmul(Backend& backend, const Job& job, uint32_t index, const Matmu
     launch_tiles(backend, job, index, problem, schedule, part);
     return;
   }
+  if (kernel.kind == MatmulKind::kGemv) {
+    kernels::GemvArguments a = gemv_arguments(kernel, problem, part);
+    launch_gemv(backend, job, index, schedule.gemv, part.weights_ready || problem.has_experts(), a);
+    return;
+  }
   MatmulArguments a = part;
   const Grid grid = set_grid(kernel, problem, a);
   // Among these kernels, only matmul_few_rows has a PDL wait.
@@ -140,6 +148,7 @@ const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uin
       .experts = whole.experts,
       .tile_tokens = tile_tokens,
       .wide_counts = problem.expert_rows.dtype == KL_I64,
+      .may_fall_short = problem.options.counts_may_fall_short,
       .y = static_cast<u8*>(whole.y) + first_token * whole.y_stride * bytes_of(whole.y_dtype),
       .y_stride = whole.y_stride,
       .rows = whole.rows,

@@ -4,6 +4,7 @@
 
 #include "plugins/families/matmul/host/choose.hpp"
 #include "plugins/families/matmul/host/launch.hpp"
+#include "plugins/families/matmul/host/layers.hpp"
 #include "plugins/families/quantize/host/decoding.hpp"
 
 namespace kernlet::plugin {
@@ -15,6 +16,15 @@ const u8* advanced(const void* data, i64 bytes) {
   return data != nullptr ? static_cast<const u8*>(data) + bytes : nullptr;
 }
 
+// The scale that ends each row of a copy.
+kernels::ScaleGrid scales_after_rows(const u8* rows, i64 pitch) {
+  return {.values = reinterpret_cast<const float*>(rows + pitch - kernels::kRowScaleBytes),
+          .first_row = 0,
+          .block_rows = 1,
+          .block_k_tiles = UINT32_MAX,
+          .per_row = static_cast<u32>(pitch / sizeof(float))};
+}
+
 class MatmulRun {
  public:
   MatmulRun(Backend& backend, const Job& job, const kl_choice& choice)
@@ -22,35 +32,41 @@ class MatmulRun {
         job_(job),
         index_(choice.kernel),
         plan_(state_of<MatmulPlan>(choice)),
-        problem_(backend, job) {}
+        problem_(backend, job) {
+    problem_.take_form(plan_.route.form);
+  }
 
   void run() const {
     const MatmulArguments& whole = problem_.whole;
     const Route& route = plan_.route;
     for (i64 token = 0; token < whole.tokens; token += route.batch_tokens) {
-      const MatmulArguments batch = prepare_batch(token);
+      MatmulArguments batch = prepare_batch(token);
       if (!route.has_panels) {
         launch(batch);
         continue;
       }
       for (int expert = 0; expert < whole.experts; expert += route.panel_experts) {
-        for (i64 row = 0; row < whole.rows; row += route.panel_rows) launch(prepare_panel(batch, expert, row));
+        for (i64 row = 0; row < whole.rows; row += route.panel_rows) {
+          MatmulArguments part = prepare_panel(batch, expert, row);
+          launch(part);
+        }
       }
     }
   }
 
  private:
-  void launch(const MatmulArguments& part) const {
+  void launch(MatmulArguments& part) const {
     const Route& route = plan_.route;
+    if (problem_.has_scaled_copy()) part.columns = round_up<i64>(part.columns, kRunLength);
     const int batch = part.tokens < route.batch_tokens ? 1 : 0;
     const int panel = part.rows < route.panel_rows || part.experts < route.panel_experts ? 1 : 0;
     launch_matmul(backend_, job_, index_, problem_, plan_.schedules[batch][panel], part);
   }
 
-  // A thread of align_rows copies a chunk of 16 bytes.
-  void align_rows(uint32_t kernel, const kernels::CopyArguments& a) const {
+  // A thread of align_rows or round_rows writes a chunk of 16 bytes.
+  void align_rows(uint32_t kernel, const kernels::CopyArguments& a, const Launch& how = {}) const {
     backend_.launch(kernel, divide_up<i64>(a.rows * a.to_pitch / 16, backend_.kernel(kernel).threads), &a,
-                    job_.stream());
+                    job_.stream(), how);
   }
 
   [[nodiscard]] MatmulArguments prepare_batch(i64 first) const {
@@ -66,18 +82,24 @@ class MatmulRun {
     if (route.input == Route::Input::kAsItIs) return a;
 
     const i64 size = problem_.value_bytes();
-    const kernels::CopyArguments copy{.from = advanced(a.x, first * a.x_stride * size),
+    const i64 from_pitch =
+        a.x_stride * (route.input == Route::Input::kConverted ? bytes_of(problem_.given_x_type) : size);
+    const kernels::CopyArguments copy{.from = advanced(a.x, first * from_pitch),
                                       .to = job_.scratch(route.list_bytes),
                                       .order = a.w.part<u32>(kColumnOrder),
                                       .report = job_.report(),
                                       .rows = a.tokens,
-                                      .row_bytes = a.columns * size,
-                                      .from_pitch = a.x_stride * size,
-                                      .to_pitch = route.x_pitch};
-    if (route.input == Route::Input::kReordered) {
+                                      .columns = a.columns,
+                                      .from_pitch = from_pitch,
+                                      .to_pitch = route.x_pitch,
+                                      .value_bytes = static_cast<int>(size),
+                                      .from_dtype = problem_.given_x_type,
+                                      .w_format = a.w.format};
+    if (problem_.has_scaled_copy()) a.x_scales = scales_after_rows(copy.to, route.x_pitch);
+    if (route.input == Route::Input::kReordered || problem_.has_scaled_copy()) {
       backend_.launch(plan_.copy_x, a.tokens, &copy, job_.stream(), {.use_pdl = a.weights_ready});
     } else {
-      align_rows(plan_.copy_x, copy);
+      align_rows(plan_.copy_x, copy, {.use_pdl = route.form == XForm::kBf16 && a.weights_ready});
     }
     a.x = copy.to;
     a.x_stride = route.x_pitch / size;
@@ -108,19 +130,29 @@ class MatmulRun {
                                                 .rows = a.experts * a.rows,
                                                 .first_column = 0,
                                                 .columns = a.columns};
+    kernels::CopyArguments copy{.from = panel,
+                                .to = panel,
+                                .order = nullptr,
+                                .report = nullptr,
+                                .rows = window.rows,
+                                .columns = window.columns,
+                                .from_pitch = a.w_pitch,
+                                .to_pitch = a.w_pitch,
+                                .value_bytes = static_cast<int>(size),
+                                .from_dtype = a.w_dtype,
+                                .w_format = 0};
     if (decodes_panels(problem_)) {
       launch_panel_decoder(backend_, job_, plan_.make_panel, batch.w, window,
                            {.data = panel, .dtype = a.w_dtype, .stride = a.w_pitch / size});
     } else {
-      const i64 offset = window.first_row * batch.w_pitch + window.first_column * size;
-      align_rows(plan_.make_panel, {.from = advanced(batch.w.parts[kCodes], offset),
-                                    .to = panel,
-                                    .order = nullptr,
-                                    .report = nullptr,
-                                    .rows = window.rows,
-                                    .row_bytes = window.columns * size,
-                                    .from_pitch = batch.w_pitch,
-                                    .to_pitch = a.w_pitch});
+      copy.from = advanced(batch.w.parts[kCodes], window.first_row * batch.w_pitch + window.first_column * size);
+      copy.from_pitch = batch.w_pitch;
+      copy.from_dtype = batch.w_dtype;
+      if (route.form != XForm::kSplit) align_rows(plan_.make_panel, copy);
+    }
+    if (route.form == XForm::kSplit) {
+      backend_.launch(plan_.copy_x, copy.rows, &copy, job_.stream(), {.use_pdl = true});
+      a.w_scales = scales_after_rows(panel, a.w_pitch);
     }
     return a;
   }
@@ -168,10 +200,13 @@ void add_outliers(Backend& backend, const Job& job, const kl_choice& choice) {
 }  // namespace
 
 Operations matmul_operations() {
-  return {
+  Operations all = {
       {.name = op::Matmul::kName, .choose = choose_matmul, .run = run_matmul, .key = add_matmul_key},
       {.name = op::AddOutliers::kName, .choose = choose_add_outliers, .run = add_outliers},
+      fused_operation(),
   };
+  std::ranges::copy(routing_operations(), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace kernlet::plugin

@@ -18,6 +18,10 @@ constexpr u64 with_flat_blocks(FormatList<Formats...> /*all*/) {
 }
 constexpr u64 kFlatFormats = with_flat_blocks(EveryFormat{});
 
+i64 runs_in(i64 group_columns) {
+  return std::min<i64>(divide_up<i64>(group_columns, kRunLength), kernels::kMostFusedColumns / kRunLength);
+}
+
 bool has_scale_per_k_tile(const Weights& q) { return q.block_columns < q.columns; }
 
 kernels::ScaleGrid scale_grid_of(const Weights& q) {
@@ -36,24 +40,25 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
     return;
   }
   a.w_pitch = static_cast<i64>(w.parts[kCodes].bytes) / std::max<i64>(a.w.rows, 1);
-  const i64 group_runs =
-      std::min<i64>(divide_up<i64>(a.w.block_columns, kRunLength), kernels::kMostFusedColumns / kRunLength);
-  a.group_multiplier = static_cast<u32>((i64{1} << 31) / group_runs + 1);
+  a.group_multiplier = group_multiplier_for(a.w.block_columns);
   const bool blocks_cross_rows = (kFlatFormats >> w.format & 1) != 0;
   a.scales_per_row =
       static_cast<u32>(blocks_cross_rows ? a.columns / kRunLength : (a.w.one_scale ? 0 : a.w.blocks_per_row));
   a.scale_per_run = blocks_cross_rows ? (a.w.block_columns | a.columns) % kernels::kKTileColumns != 0
-                                      : has_scale_per_k_tile(a.w) && group_runs % 2 != 0;
+                                      : has_scale_per_k_tile(a.w) && runs_in(a.w.block_columns) % 2 != 0;
 }
 
 }  // namespace
 
+u32 group_multiplier_for(i64 group_columns) { return static_cast<u32>((i64{1} << 31) / runs_in(group_columns) + 1); }
+
 MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
-    : expert_rows(job[Op::kExpertRows]),
+    : options(job.options<Op>()),
+      expert_rows(job[Op::kExpertRows]),
       first_token(job.axis(Op::kTokens).first),
       all_tokens(has_experts() ? job.axis(Op::kTokens).whole : job[Op::kY].shape[0]),
-      multiprocessors(backend.host().multiprocessors),
-      most_scratch(job.options<Op>().most_scratch != 0 ? job.options<Op>().most_scratch : INT64_MAX),
+      gpu(backend),
+      most_scratch(options.most_scratch != 0 ? options.most_scratch : INT64_MAX),
       forced_split_k(job.forced().split_k) {
   const kl_quantized& x = job[Op::kX];
   const kl_tensor& y = job[Op::kY];
@@ -68,19 +73,19 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
   a.bias = bias.dtype != 0 ? bias.data : nullptr;
   a.bias_dtype = bias.dtype;
   a.bias_stride = bias.rank == 2 ? bias.strides[0] : 0;
-  a.transposed = job.options<Op>().transposes;
-  a.accumulates = job.options<Op>().accumulates;
+  a.transposed = options.transposes;
+  a.accumulates = options.accumulates;
   a.weights_ready = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0 && !has_experts();
   a.experts = has_experts() ? static_cast<int>(expert_rows.shape[0]) : 1;
   describe_weights(job[Op::kW], a);
   if (std::max<i64>({a.tokens, a.w.rows, a.w.columns, expert_rows.shape[0]}) >= kLongestAxis)
     throw Failure{KL_UNSUPPORTED, "on a GPU, each axis of a matmul must be shorter than 2^30"};
 
-  x_type = x.format == kDenseFormat ? x.view.dtype : x.format;
+  x_type = given_x_type = x.format == kDenseFormat ? x.view.dtype : x.format;
   a.x = x.format == kDenseFormat ? x.view.data : x.parts[kCodes].data;
   a.x_stride = x.format == kDenseFormat ? x.view.strides[0] : a.columns;
   if (a.columns == 0) {  // Neither operand is read, so they may as well be plain.
-    x_type = a.w_dtype = is_scaled() ? KL_F32 : x_type;
+    x_type = given_x_type = a.w_dtype = is_scaled() ? KL_F32 : x_type;
     a.w = {};
   } else if (is_scaled()) {
     const Weights codes = weights_of(x);
@@ -89,6 +94,21 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
     a.scale_per_k_tile = has_scale_per_k_tile(codes) || has_scale_per_k_tile(a.w);
     a.scale_factor = x_type == RowInt8::kId ? 1 / (RowInt8::kLargestCode * RowInt8::kLargestCode) : 1;
   }
+}
+
+std::optional<MatmulProblem> MatmulProblem::through(XForm wanted) const {
+  const bool is_allowed[] = {true, options.narrows_x && x_type == KL_F32, options.allows_fp8_x, x_type == KL_F32};
+  if (!is_allowed[static_cast<int>(wanted)]) return std::nullopt;
+  std::optional<MatmulProblem> copy = *this;
+  copy->take_form(wanted);
+  return copy;
+}
+
+void MatmulProblem::take_form(XForm wanted) {
+  form = wanted;
+  if (form == XForm::kBf16) x_type = KL_BF16;
+  if (form == XForm::kFp8) x_type = Fp8E4m3::kId;
+  if (form == XForm::kSplit) whole.scale_factor = 1;
 }
 
 i64 MatmulProblem::token_tiles(i64 tokens, int tile_tokens) const {
@@ -101,7 +121,7 @@ Grid grid_of(const MatmulKernel& kernel, const MatmulProblem& problem, i64 token
   const Grid grid{problem.token_tiles(tokens, kernel.tile.tokens), divide_up<i64>(rows, kernel.tile.rows)};
   if (kernel.kind != MatmulKind::kFewRows) return grid;
   // The grid is whole waves of blocks, so that every multiprocessor streams the same number of rows.
-  const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.multiprocessors) / grid.token_blocks;
+  const i64 filled = round_up(grid.row_blocks * grid.token_blocks, problem.gpu.multiprocessors) / grid.token_blocks;
   return {grid.token_blocks, std::min(filled, divide_up<i64>(rows, kernels::kMmaRows))};
 }
 

@@ -6,31 +6,61 @@
 
 namespace kernlet::plugin {
 
+// The bandwidth of memory that one multiprocessor gets.
+constexpr double kMemoryBytesPerCycle = 16.3;
+
+struct GpuSize {
+  explicit GpuSize(const Backend& backend)
+      : multiprocessors(backend.host().multiprocessors), shared_bytes(backend.shared_bytes()) {}
+
+  // The time that the whole GPU takes to read or write so many bytes of memory.
+  [[nodiscard]] double streaming_cycles(double bytes) const {
+    return bytes / (kMemoryBytesPerCycle * static_cast<double>(multiprocessors));
+  }
+
+  i64 multiprocessors;
+  i64 shared_bytes;  // For one block.
+};
+
 struct MatmulProblem {
   MatmulProblem(const Backend& backend, const Job& job);
 
+  // The same product with x in that form. Nothing if the call does not allow it.
+  [[nodiscard]] std::optional<MatmulProblem> through(XForm wanted) const;
+  void take_form(XForm wanted);
+
   [[nodiscard]] bool has_experts() const { return expert_rows.dtype != 0; }
   // Whether both operands are 8-bit codes.
-  [[nodiscard]] bool is_scaled() const { return !is_float_dtype(x_type); }
+  [[nodiscard]] bool is_scaled() const { return !is_float_dtype(given_x_type); }
+  [[nodiscard]] bool has_scaled_copy() const { return form == XForm::kFp8 || form == XForm::kSplit; }
   [[nodiscard]] bool is_decoded_by(const MatmulKernel& kernel) const {
     return kernel.weights == Takes::kPacked && !is_scaled();
   }
-  [[nodiscard]] i64 value_bytes() const { return is_scaled() ? 1 : bytes_of(x_type); }
-  // The mainloop iterations that a tiled kernel takes for all of K.
+  [[nodiscard]] i64 value_bytes() const { return is_float_dtype(x_type) ? bytes_of(x_type) : 1; }
+  // The pitch of a copy of so many columns of x, or of weights that have x's type.
+  [[nodiscard]] i64 pitch_of_copy(i64 columns) const {
+    return has_scaled_copy() ? kernels::scaled_row_bytes(columns, value_bytes()) + kernels::kRowScaleBytes
+                             : round_up<i64>(columns * value_bytes(), 16);
+  }
+  // The columns of a tiled kernel's mainloop iteration, and the iterations for all of K.
+  [[nodiscard]] i64 step_columns(const MatmulKernel& kernel) const {
+    return is_decoded_by(kernel) ? kernels::kStepColumns : kernels::kKTileBytes / value_bytes();
+  }
   [[nodiscard]] i64 steps_of(const MatmulKernel& kernel) const {
-    const i64 bytes = whole.columns * value_bytes();
-    return is_decoded_by(kernel) ? divide_up<i64>(bytes, i64{kernels::kKTilesPerStep} * kernels::kKTileBytes)
-                                 : divide_up<i64>(bytes, kernels::kKTileBytes);
+    return divide_up(whole.columns, step_columns(kernel));
   }
   // The tiles that so many tokens make. With experts, that is the most that any counts could give.
   [[nodiscard]] i64 token_tiles(i64 tokens, int tile_tokens) const;
 
   kernels::MatmulArguments whole{};
-  int x_type = 0;  // The dtype of x, or the format of its codes.
+  int given_x_type = 0;  // The dtype of x, or the format of its codes.
+  int x_type = 0;        // The same as the kernel reads it.
+  XForm form = XForm::kAsGiven;
+  const op::Matmul::Options& options;
   const kl_tensor& expert_rows;
   i64 first_token;  // Where this piece starts among all the tokens that `expert_rows` counts.
   i64 all_tokens;
-  i64 multiprocessors;
+  GpuSize gpu;
   i64 most_scratch;
   i64 forced_split_k;  // 0 leaves split-K to the estimates.
 };
@@ -44,6 +74,9 @@ Grid grid_of(const MatmulKernel& kernel, const MatmulProblem& problem, i64 token
 
 // Tensor cores are fed in chunks of 16 bytes.
 inline bool has_aligned_rows(const void* data, i64 pitch) { return is_aligned(data, 16) && pitch % 16 == 0; }
+
+// See MatmulArguments::group_multiplier.
+u32 group_multiplier_for(i64 group_columns);
 
 // The scratch for the experts' tile list.
 i64 list_bytes(const MatmulProblem& problem, i64 tokens, int tile_tokens);

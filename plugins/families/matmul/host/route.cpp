@@ -1,6 +1,9 @@
 #include "plugins/families/matmul/host/route.hpp"
 
 #include <algorithm>
+#include <cmath>
+
+#include "plugins/families/matmul/host/gemv.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -24,9 +27,12 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   if (kernel.kind != MatmulKind::kGeneral && a.columns == 0) return false;
   if (problem.forced_split_k > most_split_k(kernel, problem)) return false;
+  if (kernel.form != (problem.has_scaled_copy() ? problem.form : XForm::kAsGiven)) return false;
+  const bool is_converted = problem.form != XForm::kAsGiven;
+  if (is_converted && (kernel.kind == MatmulKind::kGeneral || kernel.kind == MatmulKind::kGemv)) return false;
   if (kernel.weights == Takes::kEither) return true;
   if (kernel.weights != Takes::kPacked) {
-    const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type;
+    const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type && !problem.has_scaled_copy();
     return !has_other_type && a.transposed == (kernel.weights == Takes::kTransposed);
   }
   if (!has_format(kernel, a.w.format) || a.transposed) return false;
@@ -36,28 +42,32 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
     const bool is_too_coarse = kernel.kind == MatmulKind::kTiles && a.w.format != RowInt8::kId && a.y_dtype == KL_F32;
     return a.columns <= kernel.most_columns && !is_too_coarse;
   }
-  if (a.w.has(kReordered) && 2 * a.columns > kernels::kMostReorderedBytes) return false;
+  const bool has_16_bits = problem.x_type != KL_F32 && !is_converted;
+  if (a.w.has(kReordered) && (!has_16_bits || 2 * a.columns > kernels::kMostReorderedBytes)) return false;
+  if (kernel.kind == MatmulKind::kGemv) return gemv_matrix_of(a.w, a.rows, a.experts).has_value();
   return kernel.kind != MatmulKind::kFewRows || !problem.has_experts();
 }
 
 bool needs_panels(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   if (problem.is_decoded_by(kernel)) return false;
-  if (kernel.weights != Takes::kPacked && a.w.format != kDenseFormat) return true;
+  if (kernel.weights != Takes::kPacked && (a.w.format != kDenseFormat || problem.has_scaled_copy())) return true;
   return kernel.kind != MatmulKind::kGeneral && !suits_tma(a.w.parts[kCodes], a.w_pitch);
 }
 
 void plan_input(const MatmulKernel& kernel, const MatmulProblem& problem, Route& route) {
   const kernels::MatmulArguments& a = problem.whole;
   route.batch_tokens = a.tokens;
-  if (a.w.has(kReordered) && !route.has_panels) {
+  if (problem.form != XForm::kAsGiven) {
+    route.input = Route::Input::kConverted;
+  } else if (a.w.has(kReordered) && !route.has_panels) {
     route.input = Route::Input::kReordered;
   } else if (kernel.kind != MatmulKind::kGeneral && !suits_tma(a.x, a.x_stride * problem.value_bytes())) {
     route.input = Route::Input::kAligned;
   } else {
     return;
   }
-  route.x_pitch = round_up<i64>(a.columns * problem.value_bytes(), 16);
+  route.x_pitch = problem.pitch_of_copy(a.columns);
   const i64 room = room_left(problem, route) / (route.has_panels ? 2 : 1);
   route.batch_tokens = divide_up(a.tokens, divide_up(a.tokens, std::max<i64>(room / route.x_pitch, 1)));
   route.x_bytes = round_up(route.batch_tokens * route.x_pitch, kScratchAlignment);
@@ -74,7 +84,8 @@ double plan_panels(const MatmulKernel& kernel, const MatmulProblem& problem, Rou
   const i64 room = room_left(problem, route);
   const auto cycles_of = [&](i64 rows, int experts) {
     if (rows == 0) return 0.0;
-    return copying_cycles(problem, experts * rows * a.columns) +
+    const int copies = problem.has_scaled_copy() && a.w.format != kDenseFormat ? 2 : 1;
+    return copies * copying_cycles(problem, experts * rows * a.columns) +
            best_schedule(kernel, problem, route.batch_tokens, rows, experts).cycles;
   };
   if (const i64 each = panel_bytes(problem, a.rows); each <= room) {
@@ -83,7 +94,7 @@ double plan_panels(const MatmulKernel& kernel, const MatmulProblem& problem, Rou
   }
 
   constexpr int kTrials = 12;
-  const i64 fitting = room / (a.columns * problem.value_bytes() + 16);
+  const i64 fitting = room / std::max(a.columns * problem.value_bytes() + 16, problem.pitch_of_copy(a.columns));
   const i64 unit = fitting >= 256 ? 256 : (a.transposed || fitting >= kRunLength ? kRunLength : 1);
   double least = 0;
   route.panel_experts = 1;
@@ -106,13 +117,13 @@ i64 most_split_k(const MatmulKernel& kernel, const MatmulProblem& problem) {
 }
 
 i64 panel_pitch(const MatmulProblem& problem, i64 rows) {
-  return round_up<i64>((problem.whole.transposed ? rows : problem.whole.columns) * problem.value_bytes(), 16);
+  return problem.pitch_of_copy(problem.whole.transposed ? rows : problem.whole.columns);
 }
 
 std::optional<Route> Route::of(const MatmulKernel& kernel, const MatmulProblem& problem) {
   if (!is_suitable(kernel, problem)) return std::nullopt;
   const kernels::MatmulArguments& a = problem.whole;
-  Route route;
+  Route route{.form = problem.form};
   route.has_panels = needs_panels(kernel, problem);
   route.panel_rows = a.rows;
   route.panel_experts = a.experts;
@@ -120,6 +131,7 @@ std::optional<Route> Route::of(const MatmulKernel& kernel, const MatmulProblem& 
   plan_input(kernel, problem, route);
   const double batch = route.has_panels ? plan_panels(kernel, problem, route)
                                         : best_schedule(kernel, problem, route.batch_tokens, a.rows, a.experts).cycles;
+  if (std::isinf(batch)) return std::nullopt;
   route.cycles += batch * static_cast<double>(divide_up(a.tokens, route.batch_tokens));
   if (route.has_panels) route.panel_bytes = route.panel_experts * plugin::panel_bytes(problem, route.panel_rows);
   return route;

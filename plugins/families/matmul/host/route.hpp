@@ -13,7 +13,8 @@ struct Route {
 
   [[nodiscard]] i64 scratch_bytes() const { return list_bytes + x_bytes + panel_bytes; }
 
-  enum class Input : u8 { kAsItIs, kAligned, kReordered };
+  enum class Input : u8 { kAsItIs, kAligned, kReordered, kConverted };
+  XForm form = XForm::kAsGiven;
   Input input = Input::kAsItIs;
   i64 batch_tokens = 0;
   i64 x_pitch = 0;

@@ -6,7 +6,8 @@
 //   chunk   16 bytes: the unit of cp.async, ldmatrix and the swizzles
 //   run     32 consecutive values of a row. Most formats have at most one scale for it.
 //   k-tile  128 bytes of K of each token or row: 64 values of 16 bits, or 128 of 8
-//   step    the part of K in one mainloop iteration. In the tiled kernels, four k-tiles if w is decoded, or else one.
+//   step    the part of K in one mainloop iteration. In the tiled kernels, 256 columns if w is decoded, or else a
+//   k-tile.
 #pragma once
 
 #include "core/formats/floats.hpp"
@@ -26,7 +27,7 @@ struct TokenTile {
   int expert;
 };
 
-// The scales of an 8-bit operand, whose blocks are whole k-tiles wide.
+// The scales of an 8-bit or split operand, whose blocks are whole k-tiles wide.
 struct ScaleGrid {
   const float* values;
   u32 first_row;  // The operand's first row in the tensor that the scales belong to.
@@ -81,7 +82,7 @@ struct MatmulArguments {
   u32 group_multiplier;  // Divides by a group's length: a run's group is run * this / 2^31.
   bool scale_per_run;    // The two runs of a k-tile may differ in scale.
 
-  // For products of two 8-bit operands.
+  // For products of 8-bit or split operands.
   ScaleGrid x_scales;
   ScaleGrid w_scales;
   float scale_factor;       // A constant that multiplies both scales.
@@ -115,7 +116,8 @@ struct ListArguments {
   i64 capacity;  // The list's entries.
   int experts;
   int tile_tokens;
-  bool wide_counts;  // The counts have 64 bits.
+  bool wide_counts;     // The counts have 64 bits.
+  bool may_fall_short;  // Tokens may be left over, whose outputs stay as they are.
   // The listed tokens' outputs, which become NaN if the counts are faulty.
   void* y;
   i64 y_stride;
@@ -129,10 +131,19 @@ struct CopyArguments {
   const u32* order;  // For reorder_inputs: where each column is stored.
   Report* report;
   i64 rows;
-  i64 row_bytes;
+  i64 columns;
   i64 from_pitch;
   i64 to_pitch;
+  int value_bytes;  // For align_rows.
+  int from_dtype;   // For the kernels that convert.
+  int w_format;     // For round_rows_to_fp8: the format whose order of columns a run takes.
 };
+
+// A copy that has a scale for each row holds whole runs, and then the scale in a cache line of its own.
+KL_PORTABLE constexpr i64 scaled_row_bytes(i64 columns, i64 value_bytes) {
+  return round_up<i64>(round_up<i64>(columns, kRunLength) * value_bytes, kKTileBytes);
+}
+constexpr int kRowScaleBytes = 128;
 constexpr int kMostReorderedBytes = 60 * 1024;  // The longest row of x that reorder_inputs holds in shared memory.
 
 // The tile of y that one block computes. It may have no tokens.

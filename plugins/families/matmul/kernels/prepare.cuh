@@ -4,6 +4,7 @@
 #include "core/formats/poison.hpp"
 #include "core/formats/selection.hpp"
 #include "plugins/families/matmul/kernels/arguments.hpp"
+#include "plugins/families/matmul/kernels/octets.cuh"
 #include "plugins/kernels/ptx/memory.cuh"
 #include "plugins/kernels/ptx/warp.cuh"
 #include "plugins/kernels/report.cuh"
@@ -44,7 +45,8 @@ __device__ __forceinline__ void run(const Arguments& args) {
   }
 
   // The counts must add up to the tokens.
-  if (tokens_before != static_cast<u64>(args.all_tokens)) {
+  const auto all = static_cast<u64>(args.all_tokens);
+  if (tokens_before > all || (tokens_before < all && !args.may_fall_short)) {
     if (threadIdx.x == 0) report_fault(args.report, Report::kBadCounts, args.experts - 1);
     is_faulty = true;
   }
@@ -75,11 +77,33 @@ __device__ __forceinline__ void run(const Arguments& args) {
   const i64 row = byte / args.to_pitch;
   if (row >= args.rows) return;
   const i64 along = byte - row * args.to_pitch;
-  *reinterpret_cast<uint4*>(args.to + byte) = ptx::load_bytes(
-      args.from + row * args.from_pitch + along, static_cast<int>(lesser<i64>(args.row_bytes - along, 16)));
+  *reinterpret_cast<uint4*>(args.to + byte) =
+      ptx::load_bytes(args.from + row * args.from_pitch + along,
+                      static_cast<int>(lesser<i64>(args.columns * args.value_bytes - along, 16)));
 }
 
 }  // namespace align_rows
+
+// Rounds a matrix of f32 to bf16, in aligned rows. A finite value stays finite. A thread writes one chunk.
+namespace round_rows {
+
+using Arguments = CopyArguments;
+
+template <class Arch, class Format, class T, MatmulTile kTile>
+__device__ __forceinline__ void run(const Arguments& args) {
+  constexpr float kLargestBf16 = 0x1.fep127F;
+  ptx::griddep_wait<Arch>();
+  const i64 byte = (i64{blockIdx.x} * kTile.threads() + threadIdx.x) * 16;
+  const i64 row = byte / args.to_pitch;
+  if (row >= args.rows) return;
+  const i64 column = (byte - row * args.to_pitch) / 2;
+  Octet values = load_octet(args.from + row * args.from_pitch, F32::kDtype, column, args.columns - column);
+#pragma unroll
+  for (float& value : values.of) value = is_finite(value) ? greater(lesser(value, kLargestBf16), -kLargestBf16) : value;
+  *reinterpret_cast<uint4*>(args.to + byte) = narrow_octet<Arch, Bf16>(values);
+}
+
+}  // namespace round_rows
 
 // Puts the 16-bit columns of x in the order that the weights are stored in, a row for each block. If the order is no
 // permutation, some column stays NaN.
@@ -91,7 +115,7 @@ template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   auto* chunks = reinterpret_cast<uint4*>(shared_bytes);
-  const auto columns = static_cast<u32>(args.row_bytes / 2);
+  const auto columns = static_cast<u32>(args.columns);
   const auto chunk_count = static_cast<u32>(args.to_pitch / 16);
 
   // Fill the row in shared memory with NaN.

@@ -42,7 +42,7 @@ KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.t
 KL_PORTABLE constexpr int k_tiles_per_stage(const MatmulTile& tile) { return uses_wgmma(tile) ? 1 : kKTilesPerStep; }
 
 // Each K slice has two pipelines. The main one carries x, and weights that need no decoding. The side one carries
-// packed weights, or the scales of 8-bit operands.
+// packed weights, or the scales of the operands.
 template <class W, class X, MatmulTile kTile>
 struct TilesShared {
   using Operands = OperandKinds<W, X>;
@@ -62,7 +62,7 @@ struct TilesShared {
     alignas(16) float scales[Operands::kStagesScales ? kTile.stages : 1]
                             [Operands::kStagesScales ? kTile.tokens + kTile.rows : 4];
     PipelineBarriers<kTile.stages> main[kTile.k_slices];
-    PipelineBarriers<Operands::kScaled ? kTile.stages : kTile.packed_stages> side[kTile.k_slices];
+    PipelineBarriers<Operands::kDecodes ? kTile.packed_stages : kTile.stages> side[kTile.k_slices];
     typename Layout::Tables tables;
     typename Layout::Scratch scratch[kConsumerWarps];
   };
@@ -70,7 +70,8 @@ struct TilesShared {
   // An SM has 228 KiB of shared memory, of which the driver reserves 1 KiB for each block.
   static constexpr int kSmKibibytes = 228;
   static constexpr int kRoom = (kSmKibibytes / kTile.blocks_per_sm - 1) * 1024 - round_up<int>(sizeof(Small), 1024);
-  static constexpr int kStagesPerStep = kKTilesPerStep / k_tiles_per_stage(kTile);
+  static constexpr int kStagesPerStep =
+      (Operands::kDecodes ? Operands::kStepKTiles : kKTilesPerStep) / k_tiles_per_stage(kTile);
   static constexpr int kStageBytes = kTile.k_slices * sizeof(Stage);
   static constexpr int kPackedBytes = round_up<int>(kTile.k_slices * sizeof(PackedStage), 512);
   static constexpr int kStoreBytes = can_tma_store(kTile) ? kConsumerWarps / kWarpgroupWarps * sizeof(StoreBuffer) : 0;

@@ -18,6 +18,8 @@ using table4_by64 = kernels::NibbleLayout<64>;
 using long_int8 = kernels::LongInt8;
 using fp8_e4m3_blocks = kernels::Fp8Blocks;
 
+using f32_split = kernels::SplitF32;
+
 using kernels::MatmulTile;
 
 // For the kernels on the CUDA cores.
@@ -26,6 +28,10 @@ constexpr MatmulTile w32{.warps = 32};
 constexpr MatmulTile m64_n128_r4{.tokens = 64, .rows = 128, .blocks_per_sm = 4};
 constexpr MatmulTile m16_n128_k8{.tokens = 16, .rows = 128, .columns_per_step = 8, .warps = 4, .blocks_per_sm = 8};
 constexpr MatmulTile m8_n32{.tokens = 8, .rows = 32, .blocks_per_sm = 2};
+
+// For matmul_gemv. A launch may have fewer warps, and then two blocks may fit an SM.
+constexpr MatmulTile m1_w16{.tokens = 1, .warps = 16};
+constexpr MatmulTile m4_w16{.tokens = 4, .warps = 16};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
 constexpr MatmulTile m8_n32_w16{.tokens = 8, .rows = 32, .columns_per_step = 256, .warps = 16, .stages = 2};

@@ -1,5 +1,5 @@
-// Matmul by plain weights, or of two 8-bit operands, on mma or the CUDA cores. A block takes one tile, and each of
-// its warps 32 rows of weights by up to 64 tokens. All threads fill a multistage cp.async pipeline.
+// Matmul by plain weights, or of two 8-bit or split operands, on mma or the CUDA cores. A block takes one tile, and
+// each of its warps 32 rows of weights by up to 64 tokens. All threads fill a multistage cp.async pipeline.
 #pragma once
 
 #include "plugins/families/matmul/kernels/epilogue.cuh"
@@ -17,6 +17,7 @@ template <class Arch, class W, class X, MatmulTile kTile>
 class WarpMma {
   using Stage = typename WarpTilesShared<W, kTile>::Stage;
   static constexpr bool kScaled = OperandKinds<W, X>::kScaled;
+  static constexpr bool kIsSplit = kIsSame<X, SplitF32>;
   static constexpr int kRowWarps = kTile.rows / kWarpRows;
   static constexpr int kTokens = kTile.tokens * kRowWarps / kTile.warps;
   static constexpr int kSlabs = kWarpRows / kMmaRows;
@@ -27,16 +28,16 @@ class WarpMma {
  public:
   __device__ __forceinline__ WarpMma(const Arguments& args, const WorkTile& tile) : args_(args), tile_(tile) {}
 
-  // Multiplies one stage. 8-bit operands go to partial sums first, which are then promoted to the f32 accumulators. For
-  // FP8 that happens after every k-tile, since the tensor cores accumulate it with reduced precision. For int8 it
-  // happens only before int32 could overflow.
+  // Multiplies one stage. Scaled operands go to partial sums first, which are then promoted to the f32 accumulators.
+  // For floats that happens after every k-tile, since the tensor cores truncate their sums. For int8 it happens only
+  // before int32 could overflow.
   __device__ __forceinline__ void accumulate(const Stage& stage, int k_tile, bool is_last) {
     constexpr int kKTilesInInt32 = 512;  // 2^16 products of at most 2^14.
     if constexpr (!kScaled) {
       multiply<false>(stage, acc_);
     } else {
       // An f32 output would show the FP8 tensor cores' rounding, so it takes the f16 mma.
-      if (Arch::kFp8Mma && !kIsSame<W, RowInt8> && args_.y_dtype == F32::kDtype) {
+      if (Arch::kFp8Mma && !kIsOneOf<W, RowInt8, Dense> && args_.y_dtype == F32::kDtype) {
         multiply<true>(stage, partials_);
       } else {
         multiply<false>(stage, partials_);
@@ -94,7 +95,9 @@ class WarpMma {
     const auto chunk_of = [](const auto& from, int row, int chunk) { return from.chunks[from.swizzle(row, chunk)]; };
     // An mma takes two chunks of K. One ldmatrix loads the A fragment of a slab, or the B fragments of 16 tokens.
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+    for (int i = 0; i < (kIsSplit ? SplitF32::kMmas : kChunks / 2); ++i) {
+      const int chunk = kIsSplit ? SplitF32::w_chunk(i) : 2 * i;
+      const int x_chunk = kIsSplit ? SplitF32::x_chunk(i) : chunk;
       uint4 w[kSlabs];
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
@@ -109,7 +112,7 @@ class WarpMma {
 #pragma unroll
       for (int group = 0; group < kTokens / kMmaTokens; group += 2) {
         const uint4 x =
-            ptx::ldmatrix_x4(chunk_of(stage.x, token_ + (group + lane / 16) * 8 + lane % 8, chunk + lane / 8 % 2));
+            ptx::ldmatrix_x4(chunk_of(stage.x, token_ + (group + lane / 16) * 8 + lane % 8, x_chunk + lane / 8 % 2));
 #pragma unroll
         for (int slab = 0; slab < kSlabs; ++slab) {
           mma<kWidens>(acc[slab][group], w[slab], x.x, x.y);
@@ -123,6 +126,8 @@ class WarpMma {
   static __device__ __forceinline__ void mma(float4& acc, const uint4& w, u32 x0, u32 x1) {
     if constexpr (!kScaled) {
       ptx::mma<Arch, X>(acc, w, x0, x1);
+    } else if constexpr (kIsSplit) {
+      ptx::mma<Arch, F16>(acc, w, x0, x1);
     } else if constexpr (kIsSame<W, RowInt8>) {
       ptx::mma_int8<Arch>(acc, w, x0, x1);
     } else {
@@ -134,7 +139,7 @@ class WarpMma {
   static __device__ __forceinline__ float take(float& partial) {
     const float value = kIsSame<W, RowInt8> ? static_cast<float>(static_cast<int>(bits_of(partial))) : partial;
     partial = 0;
-    return value;
+    return kIsSplit ? value * SplitF32::kUnitOfProduct : value;
   }
 
   [[nodiscard]] __device__ __forceinline__ float scale(int token, int row, int k_tile) const {
@@ -173,7 +178,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
   using Shared = WarpTilesShared<W, kTile>;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
   static_assert(Arch::kAsyncCopy || kTile.stages == 2, "registers hold one stage");
-  constexpr int kValueBytes = OperandKinds<W, X>::kScaled ? 1 : 2;
+  constexpr int kValueBytes = OperandKinds<W, X>::kValueBytes;
   constexpr int kStageBytes = 2 * kTile.columns_per_step;
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);

@@ -97,15 +97,21 @@ void quantize_with_table(Call& call, const kl_tensor& x, const kl_quantized& q, 
   encode_values(call, x, q, {0, x.shape[0]}, {.given = own_table});
 }
 
-void quantize_with_one_scale(Call& call, const kl_tensor& x, const kl_quantized& q) {
+// A scale depends on the largest magnitude in the whole tensor, or in each block_rows of it.
+void quantize_by_largest(Call& call, const kl_tensor& x, const kl_quantized& q) {
   const kl_tensor largest = call.temporary({}, [](const Piece&) { return kAlignment; }).vector(0, KL_F32, 1);
-  call.expect_work(2 * x.shape[0]);
-  call.zero(largest);
-  using Op = op::FindLargest;
-  call.run({Op::kName, {Axis{x.shape[0], kRunLength}}, [&](const Piece& piece) {
-              return Operands{{Op::kX, slice(x, piece[0])}, {Op::kLargest, largest}};
-            }});
-  encode_values(call, x, q, {0, x.shape[0]}, {.given = largest});
+  const int64_t count = x.shape[0];
+  const int64_t together = q.block_rows == KL_BLOCK_WHOLE ? count : cut_step_in_values(q);
+  call.expect_work(2 * count);
+  for (int64_t first = 0; first < count; first += together) {
+    const Range values{first, std::min(first + together, count)};
+    call.zero(largest);
+    using Op = op::FindLargest;
+    call.run({Op::kName, {Axis{values.length(), kRunLength}}, [&](const Piece& piece) {
+                return Operands{{Op::kX, slice(slice(x, values), piece[0])}, {Op::kLargest, largest}};
+              }});
+    encode_values(call, x, q, values, {.given = largest});
+  }
 }
 
 void require_encoder(const Call& call, const kl_quantized& q) {
@@ -149,9 +155,9 @@ void quantize(Call& call, const kl_tensor* given_x, const kl_quantized* given_q,
   } else if (q.format == KL_FORMAT_MAP8) {
     call.begin(operands, {op::Quantize::kName, op::SetTable::kName});
     quantize_with_table(call, x, q, table);
-  } else if (q.block_rows == KL_BLOCK_WHOLE) {
+  } else if (q.block_rows == KL_BLOCK_WHOLE || q.format == KL_FORMAT_NVFP4) {
     call.begin(operands, {op::Quantize::kName, op::FindLargest::kName});
-    quantize_with_one_scale(call, x, q);
+    quantize_by_largest(call, x, q);
   } else {
     call.begin(operands, {op::Quantize::kName});
     encode_values(call, x, q, {0, x.shape[0]}, {});

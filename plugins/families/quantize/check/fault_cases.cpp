@@ -65,7 +65,7 @@ void encoder_case(Suite& suite, const Session& session, const Encoding& encoding
   expect_same_parts(q.read(), wanted);
   const HostArray decoded = dequantize_on_host(suite.reference(), host_q, KL_F32);
   expect(std::isnan(decoded.at(first_bad)), "the value decodes to {}; expected NaN", decoded.at(first_bad));
-  const bool is_spared = !encoding.nested && encoding.block_rows != KL_BLOCK_WHOLE;
+  const bool is_spared = !encoding.nested && host_q.block_rows != KL_BLOCK_WHOLE;
   expect(!is_spared || std::isfinite(decoded.at(0)), "a distant value decodes to {}", decoded.at(0));
 }
 

@@ -141,8 +141,9 @@ class QuantizeCase {
     if (can_encode(encoding_, session_.is_gpu())) quantize(values, encoded);
     suite_.run(formatted("the largest values of {} in {}", dtype_name(dtype_), encoding_.text()), [&] {
       const HostArray decoded = dequantize_on_host(suite_.reference(), encoded.view(), dtype_);
+      const double most = encoding_.format == "int2_grouped" ? 0.4 : 0.3;  // Half of its step is a third of the top.
       for (int64_t i = 0; i < values.count(); ++i) {
-        expect(std::abs(decoded.at(i) / top - values.at(i) / top) < 0.3, "value {} is {} and decodes to {}", i,
+        expect(std::abs(decoded.at(i) / top - values.at(i) / top) < most, "value {} is {} and decodes to {}", i,
                values.at(i), decoded.at(i));
       }
     });
@@ -181,7 +182,7 @@ class QuantizeCase {
       each_kernel("quantize", {"quantize", "sum_scales", "nest_scales"}, check);
     } else if (encoding_.format == "map8") {
       each_kernel("quantize", {"quantize", "set_table"}, check);
-    } else if (encoding_.block_rows == KL_BLOCK_WHOLE) {
+    } else if (encoding_.block_rows == KL_BLOCK_WHOLE || encoding_.format == "nvfp4") {
       each_kernel("quantize", {"quantize", "find_largest"}, check);
     } else {
       each_kernel("quantize", {"quantize"}, check);

@@ -61,6 +61,8 @@ void quantize(Backend& backend, const Job& job, const kl_choice& choice) {
   a.origin = job.axis(Op::kValues).first;
   if (job[Op::kScales].dtype != 0) a.q.parts[kScales] = job[Op::kScales].data;
   a.given = job.data<const float>(Op::kGiven);
+  if (a.q.format == Nvfp4::kId)
+    return launch_items(backend, job, choice.kernel, divide_up<i64>(a.q.count, kRunLength), &a);
   launch_teams(backend, job, choice.kernel, a);
 }
 

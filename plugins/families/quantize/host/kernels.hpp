@@ -21,6 +21,7 @@ namespace describe {
 
 KL_DESCRIBE(quantize, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
 KL_DESCRIBE(quantize_blocks, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
+KL_DESCRIBE(quantize_two_level, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
 KL_DESCRIBE(quantize_inputs, QuantizeKernel{kernel_of<Format, T>(op::QuantizeInputs::kName), kTile})
 KL_DESCRIBE(find_outliers, QuantizeKernel{kernel_of<Format, T>(op::FindOutliers::kName), kTile})
 KL_DESCRIBE(set_table, QuantizeKernel{kernel_of<Format, T>(op::SetTable::kName), kTile})

@@ -112,7 +112,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (block >= a.blocks) return;
 
   // Store the scale, and encode.
-  if (Format::kRules.has_block_rows && a.q.one_scale) extremes = {bits_of(*a.given), 0};
+  if (Format::kRules.default_block_rows != 0 && a.q.one_scale) extremes = {bits_of(*a.given), 0};
   const Scaling scaling = scaling_of_block<Format>(a.q, extremes);
   if (member == 0 && (!a.q.one_scale || block == 0)) Format::store_scaling(a.q, block, scaling);
   const bool is_faulty = extremes.is_fault(Format::limit(a.q), a.is_input);

@@ -137,7 +137,7 @@ class Launcher {
     if (uses_tma) {
       const bool is_sparse = kernel_.is_two_of_four;
       const auto map = [&](const kernels::Lines& lines, int box_rows, int box_bytes) {
-        return backend_.encode_tensor_map(
+        return backend_.tensor_map(
             {.data = lines.data, .value_bytes = 1, .rows = lines.count, .columns = lines.bytes, .pitch = lines.pitch},
             {.rows = box_rows, .bytes = box_bytes});
       };
@@ -145,14 +145,14 @@ class Launcher {
       a.maps[kernels::kMapOfB] = map(a.b, tile.b_rows / cluster, kernels::kKTileBytes);
       if (is_sparse) {
         a.maps[kernels::kMapOfMetadata] =
-            backend_.encode_tensor_map({.data = a.metadata,
-                                        .value_bytes = 4,
-                                        .rows = divide_up(a.a.count, kernels::kMmaRows),
-                                        .columns = a.slots,
-                                        .pitch = 4 * a.slots},
-                                       {.rows = tile.a_rows / kernels::kMmaRows,
-                                        .bytes = 2 * kernels::kKTileBytes * 8 / sparse::bits_in(kernel_.dtype),
-                                        .swizzles = false});
+            backend_.tensor_map({.data = a.metadata,
+                                 .value_bytes = 4,
+                                 .rows = divide_up(a.a.count, kernels::kMmaRows),
+                                 .columns = a.slots,
+                                 .pitch = 4 * a.slots},
+                                {.rows = tile.a_rows / kernels::kMmaRows,
+                                 .bytes = 2 * kernels::kKTileBytes * 8 / sparse::bits_in(kernel_.dtype),
+                                 .swizzles = false});
       }
       clusters = std::clamp<i64>(backend_.host().multiprocessors / cluster, 1, clusters);
     }

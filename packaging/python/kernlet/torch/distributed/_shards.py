@@ -12,7 +12,8 @@ from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._quantized import Quantized
 
 ROWS, COLUMNS = 0, 1
-_COLUMNS_OF_A_CODE = {"nf4": 2, "fp4": 2, "int4_grouped": 32}  # The fewest columns that fill whole bytes.
+# The fewest columns that fill whole bytes.
+_COLUMNS_OF_A_CODE = {"nf4": 2, "fp4": 2, "int2_grouped": 32, "int3_grouped": 32, "int4_grouped": 32}
 _SMALLEST_BLOCK = 32
 _NESTED_BLOCK = 256
 
@@ -80,5 +81,7 @@ def shard(q: Quantized, axis: int, start: int, stop: int) -> Quantized:
 
     code_columns = _COLUMNS_OF_A_CODE.get(q.format, formats()[q.format]["column_multiple"])
     cells = {"codes": (1, code_columns), "scales": _block_of(q), "zeros": _block_of(q)}
+    if q.format == "nvfp4":
+        cells |= {"scales": (1, code_columns), "scale_scales": (_block_of(q)[ROWS], WHOLE)}
     parts = {name: cut(part, cells.get(name, (WHOLE, WHOLE))) for name, part in q.parts.items()}
     return replace(q, shape=shape, parts=parts)

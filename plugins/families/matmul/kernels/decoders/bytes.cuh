@@ -47,7 +47,7 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
   [[nodiscard]] __device__ __forceinline__ float2 levels_of(u32 bytes, float zero) const {
     if constexpr (kIsSame<Format, Map8>) {
       return {this->tables_.levels[bytes & 255], this->tables_.levels[bytes >> 8]};
-    } else if constexpr (kIsOneOf<Format, Fp8E4m3, Fp8E5m2>) {
+    } else if constexpr (kIsOneOf<Format, Fp8E4m3, Fp8E5m2, Mxfp8>) {
       const u32 pair = ptx::cvt_f16x2_fp8x2<Arch, kIsSame<Format, Fp8E5m2>>(bytes);
       return {F16{static_cast<u16>(pair)}.widen(), F16{static_cast<u16>(pair >> 16)}.widen()};
     } else {

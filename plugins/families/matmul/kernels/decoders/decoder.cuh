@@ -51,11 +51,12 @@ __device__ __forceinline__ void mma_k_tile(const WeightFragments& weights, const
 // row's scales.
 struct ScaleRows {
   u32 first[2];
+  u32 index[2];  // The rows themselves.
 
   __device__ __forceinline__ ScaleRows(const MatmulArguments& args, i64 first_row, int rows) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 row = static_cast<u32>(first_row) + min(ptx::lane_index() / 4 + 8 * half, rows - 1);
+      const u32 row = index[half] = static_cast<u32>(first_row) + min(ptx::lane_index() / 4 + 8 * half, rows - 1);
       first[half] = (args.w.block_rows == 1 ? row : row / static_cast<u32>(args.w.block_rows)) * args.scales_per_row;
       ptx::keep_in_register(first[half]);
     }

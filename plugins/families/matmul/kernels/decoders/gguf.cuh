@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plugins/families/matmul/kernels/decoders/decoder.cuh"
+#include "plugins/families/matmul/kernels/decoders/pair_table.cuh"
 
 namespace kernlet::kernels {
 
@@ -53,20 +54,26 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
 
 // A super-block is a step. scale * code - minimum is taken as scale * (code - zero) + offset, where `zero` is the code
 // that stands nearest to 0. The offset, which must be rounded, is then no larger than any weight of the run.
-template <class Arch, class T>
-class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
- public:
-  using DecoderBase::DecoderBase;
+template <class Arch, class Format, class T>
+  requires kIsOneOf<Format, gguf::Q4K, gguf::Q5K>
+class Decoder<Arch, Format, T> : public DecoderBase<Format> {
+  using Base = DecoderBase<Format>;
+  using Base::own_k_tile;
+  using Base::own_word;
+  static constexpr int kLargestCode = Format::kLargestCode;
 
-  __device__ __forceinline__ void prepare(const Step& packed, int /*step*/) {
+ public:
+  using Base::Base;
+
+  __device__ __forceinline__ void prepare(const typename Base::Step& packed, int /*step*/) {
     const int shift = own_k_tile() % 2 * 16;
     ScaleVector<u32, 4> scalings;  // Scale and offset, indexed by run and half.
-    float zero_terms[2][2];        // Each has dequant_u4_minus_zero's operand in its low 16 bits.
+    float zero_terms[2][2];        // Each has dequant_minus_zero's operand in its low 16 bits.
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // header.x is the super-block's d and dmin. The other words hold a 6-bit scale and minimum for each run: those of
       // runs 0 to 3 whole, and those of runs 4 to 7 as a nibble of header.w below two spare bits of the others.
-      const uint4 header = *reinterpret_cast<const uint4*>(packed.own_row(half) + gguf::Q4K::kHeaderAt);
+      const uint4 header = *reinterpret_cast<const uint4*>(packed.own_row(half) + Format::kHeaderAt);
       const auto six_bits = [&](u32 word, u32 low_nibbles) {
         return (own_k_tile() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030)) >>
                shift;
@@ -78,10 +85,10 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
         const float scale = F16{static_cast<u16>(header.x)}.widen() * difference_of((scales >> (8 * run)) & 255, 0);
         const float minimum =
             F16{static_cast<u16>(header.x >> 16)}.widen() * difference_of((minimums >> (8 * run)) & 255, 0);
-        // zero = minimum / scale, clamped to the codes 0 to 15. From 2^23 on floats are integers, so the fma rounds it.
-        constexpr float kTermOfNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + 15;
-        const float share = __saturatef(minimum * ptx::rcp_approx(15 * scale));
-        zero_terms[run][half] = fmaf(share, -15, kTermOfNoZero);
+        // zero = minimum / scale, clamped to the codes. From 2^23 on floats are integers, so the fma rounds it.
+        constexpr float kTermOfNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + kLargestCode;
+        const float share = __saturatef(minimum * ptx::rcp_approx(kLargestCode * scale));
+        zero_terms[run][half] = fmaf(share, -kLargestCode, kTermOfNoZero);
         scalings.of[2 * run + half] =
             ptx::cvt_rn_x2<Arch, T>(scale, fmaf(scale, kTermOfNoZero - zero_terms[run][half], -minimum));
       }
@@ -89,29 +96,108 @@ class Decoder<Arch, gguf::Q4K, T> : public DecoderBase<gguf::Q4K> {
     const auto both_rows = [&](int run) {
       return __byte_perm(bits_of(zero_terms[run][0]), bits_of(zero_terms[run][1]), 0x5410);
     };
-    publish(scalings);
-    publish<sizeof(scalings)>(ScaleVector<u32, 2>{{both_rows(0), both_rows(1)}});
+    this->publish(scalings);
+    this->template publish<sizeof(scalings)>(ScaleVector<u32, 2>{{both_rows(0), both_rows(1)}});
   }
 
-  __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) const {
-    const auto scalings = scales_of<ScaleVector<u32, 4>>(k_tile);
-    const auto zero_terms = scales_of<ScaleVector<u32, 2>, sizeof(scalings)>(k_tile);
+  __device__ __forceinline__ void decode(const typename Base::Step& packed, int k_tile, WeightFragments& weights) {
+    const auto scalings = this->template scales_of<ScaleVector<u32, 4>>(k_tile);
+    const auto zero_terms = this->template scales_of<ScaleVector<u32, 2>, sizeof(scalings)>(k_tile);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u8* codes = packed.own_row(half) + gguf::Q4K::kLowAt + 32 * k_tile;
+      const u8* codes = packed.own_row(half) + Format::kLowAt + 32 * k_tile;
       const u32 words[] = {own_word(codes), own_word(codes + 16)};
+      if (kLargestCode > 15 && k_tile == 0) {
+        fifths_[half][0] = own_word(packed.own_row(half) + Format::kHighAt);
+        fifths_[half][1] = own_word(packed.own_row(half) + Format::kHighAt + 16);
+      }
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         const u32 scaling = scalings.of[2 * run + half];
 #pragma unroll
         for (int p = 0; p < 4; ++p) {
-          const u32 integers = ptx::dequant_u4_minus_zero<T>(words[p / 2] >> (p % 2 * 8 + run * 4),
-                                                             ptx::broadcast_half(zero_terms.of[run], half));
+          u32 bytes = words[p / 2] >> (run * 4);
+          if constexpr (kLargestCode > 15) {  // The run's fifth bits move to bit 4 of each byte.
+            const u32 fifths = fifths_[half][p / 2];
+            bytes = ptx::lop3_and_or(bytes, 15 * kEachByte,
+                                     __funnelshift_r(fifths, fifths, 2 * k_tile + run - 4) & (16 * kEachByte));
+          }
+          const u32 integers = ptx::dequant_minus_zero<T, kLargestCode>(bytes >> (p % 2 * 8),
+                                                                        ptx::broadcast_half(zero_terms.of[run], half));
           weights.pairs[half][4 * run + p] =
               ptx::fma_x2<T>(integers, ptx::broadcast_half(scaling, 0), ptx::broadcast_half(scaling, 1));
         }
       }
     }
+  }
+
+ private:
+  u32 fifths_[2][2];  // Q5_K's, which a whole step shares.
+};
+
+// IQ4_NL, IQ4_XS and MXFP4. A byte holds columns 16 apart, so the lane swaps nibbles until each byte is a pair of
+// neighbours for the pair table. In IQ4 the levels are divided by 128 and the scales multiplied by it, so that in f16 a
+// scale is subnormal only where its weights are.
+template <class Arch, GgufOfTable Format, class T>
+class Decoder<Arch, Format, T> : public DecoderBase<Format> {
+  using Base = DecoderBase<Format>;
+  static constexpr int kBlockRuns = Format::kRules.default_block / kRunLength;
+  static constexpr float kGain = kIsSame<Format, gguf::Mxfp4> ? 1 : 128;
+
+ public:
+  using Base::Base;
+
+  static __device__ __forceinline__ void fill_tables(const Weights& w, typename Base::Layout::Tables& tables,
+                                                     int threads) {
+    fill_pair_table<Format>(w, tables.pairs, threads, [](int /*copy*/, float first, float second) {
+      return ptx::cvt_rn_x2<Arch, T>(first / kGain, second / kGain);
+    });
+  }
+
+  __device__ __forceinline__ void prepare(const typename Base::Step& packed, int step) {
+    ScaleVector<u32, 2> runs;
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const u32 index = 2 * this->own_k_tile() + run;
+      const auto scale = [&](int half) {
+        return kGain *
+               Format::unpack(row_of(packed, half) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns)
+                   .scales[0];
+      };
+      const u32 scales = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
+      runs.of[run] = step * kStepColumns + index * kRunLength < static_cast<u32>(this->args_.columns) ? scales : 0;
+    }
+    this->publish(runs);
+  }
+
+  __device__ __forceinline__ void decode(const typename Base::Step& packed, int k_tile,
+                                         WeightFragments& weights) const {
+    constexpr int kRunPitch = kBlockRuns == 1 ? Format::kBlockBytes : kRunNibbleBytes;
+    const auto runs = this->template scales_of<ScaleVector<u32, 2>>(k_tile);
+    const u32 address = ptx::cvta_to_shared(&this->tables_.pairs[0][copy_for(0)]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int run = i / 2;
+      const int half = i % 2;
+      const u32 word = word_at(row_of(packed, half) + Format::kCodesAt + (2 * k_tile + run) * kRunPitch);
+      const u32 differences = (word ^ (word >> 12)) & 0xF0F0;
+      const u32 pairs = word ^ (differences * 0x1001);
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        weights.pairs[half][4 * run + p] =
+            ptx::mul_x2<T>(look_up_pair(address, pairs, p), ptx::broadcast_half(runs.of[run], half));
+      }
+    }
+  }
+
+ private:
+  // MXFP4's blocks have an odd size, so its rows may start anywhere.
+  static __device__ __forceinline__ const u8* row_of(const typename Base::Step& packed, int half) {
+    return Format::kAlignment == 1 ? packed.row(ptx::lane_index() / 4 + 8 * half) : packed.own_row(half);
+  }
+  static __device__ __forceinline__ u32 word_at(const u8* sixteen) {
+    const u8* own = sixteen + ptx::lane_index() % 4 * 2;
+    return Format::kAlignment > 1 ? Base::own_word(sixteen) : own[0] | own[8] << 8 | own[1] << 16 | own[9] << 24;
   }
 };
 

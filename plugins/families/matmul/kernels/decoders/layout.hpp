@@ -37,10 +37,13 @@ constexpr int kLongestDecodedNf4Block = 512;
 template <class Format>
 concept BlocksOfGguf = requires { Format::kBlockBytes; };
 template <class Format>
-concept DecodedByPairTable = kIsOneOf<Format, Table4, Mxfp4>;
+concept GgufOfTable = kIsOneOf<Format, gguf::Iq4Nl, gguf::Iq4Xs, gguf::Mxfp4>;
+template <class Format>
+concept DecodedByPairTable = kIsOneOf<Format, Table4, Mxfp4, Nvfp4> || GgufOfTable<Format>;
 // These GGUF formats have no decoder of their own, and use the general one in gguf.cuh.
 template <class Format>
-concept DecodedByRuns = BlocksOfGguf<Format> && !kIsOneOf<Format, gguf::Q40, gguf::Q80, gguf::Q4K, gguf::Q6K>;
+concept DecodedByRuns = BlocksOfGguf<Format> && !GgufOfTable<Format> &&
+                        !kIsOneOf<Format, gguf::Q40, gguf::Q80, gguf::Q4K, gguf::Q5K, gguf::Q6K>;
 
 // The packed bytes of one row in one step.
 template <class Format>
@@ -70,7 +73,8 @@ struct DecoderLayout {
   };
 
   // The most bytes of prepared scales that a lane publishes for a step.
-  static constexpr int kScaleBytes = kIsSame<Format, Grouped<8>> ? 32 : (kIsSame<Format, gguf::Q4K> ? 24 : 16);
+  static constexpr int kScaleBytes =
+      kIsSame<Format, Grouped<8>> ? 32 : (kIsOneOf<Format, gguf::Q4K, gguf::Q5K> ? 24 : 16);
   // A warp's scratch holds those, or else a decoded k-tile whose rows are padded by a chunk.
   struct alignas(16) Scratch {
     u8 bytes[DecodedByRuns<Format> ? kMmaRows * (2 * kKTileColumns + 16) : kKTilesPerStep * kScaleSlots * kScaleBytes];
@@ -86,10 +90,11 @@ struct DecoderLayout {
 
   // Whether the decoder can take this problem. The host asks before it chooses a kernel.
   static bool accepts(const MatmulArguments& args) {
-    const bool blocks_cross_runs = kIsOneOf<Format, Table4, Map8> && args.columns % kRunLength != 0;
+    const bool blocks_cross_runs = kIsOneOf<Format, Table4, Map8, Nvfp4> && args.columns % kRunLength != 0;
     const bool is_aligned = args.w_pitch % 16 == 0 && reinterpret_cast<u64>(args.w.parts[kCodes]) % 16 == 0;
     const bool has_short_indices = args.w.rows * divide_up<i64>(args.columns, kRunLength) < i64{1} << 31;
     if (args.w.format == Nf4::kId && args.w.block_columns > kLongestDecodedNf4Block) return false;
+    if (kIsSame<Format, Nvfp4> && reinterpret_cast<u64>(args.w.parts[kScales]) % 2 != 0) return false;
     return args.columns <= kMostFusedColumns && has_short_indices && !blocks_cross_runs && (is_aligned || !kAligned);
   }
 };

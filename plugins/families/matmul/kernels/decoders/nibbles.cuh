@@ -1,4 +1,4 @@
-// Decoders for grouped int4, NF4, FP4 and MXFP4.
+// Decoders for grouped int4, NF4, FP4, MXFP4 and NVFP4.
 #pragma once
 
 #include "plugins/families/matmul/kernels/decoders/pair_table.cuh"
@@ -33,7 +33,7 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2;
         const u32 integers =
-            ptx::dequant_u4_minus_zero<T>(words[run][half] >> (i / 2 * 4), ptx::broadcast_half(zero_terms, half));
+            ptx::dequant_minus_zero<T, 15>(words[run][half] >> (i / 2 * 4), ptx::broadcast_half(zero_terms, half));
         weights.pairs[half][4 * run + i / 2] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
       }
     }
@@ -42,12 +42,13 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
  private:
   struct RunScales {
     u32 scales;      // The upper and the lower row's.
-    u32 zero_terms;  // The same for dequant_u4_minus_zero.
+    u32 zero_terms;  // The same for dequant_minus_zero.
   };
 };
 
 // Each byte is one lookup in the pair table, which gives the levels of two neighbouring columns.
-template <class Arch, DecodedByPairTable Format, class T>
+template <class Arch, class Format, class T>
+  requires kIsOneOf<Format, Table4, Mxfp4>
 class Decoder<Arch, Format, T> : public SeparateScales<Format> {
   using Base = SeparateScales<Format>;
   static constexpr bool kHasFactors = kIsSame<Format, Table4>;  // MXFP4's levels and scales are exact.
@@ -115,6 +116,69 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
  private:
   u32 address_;  // The shared address of this step's copy of the pair table.
   u32 factor_;   // That copy's factor.
+};
+
+// The codes are as in MXFP4. The two scales of a run go from global memory to registers a step ahead, as one load.
+template <class Arch, class T>
+class Decoder<Arch, Nvfp4, T> : public DecoderBase<Nvfp4> {
+ public:
+  using DecoderBase::DecoderBase;
+
+  static __device__ __forceinline__ void fill_tables(const Weights& w, Layout::Tables& tables, int threads) {
+    fill_pair_table<Nvfp4>(w, tables.pairs, threads, [](int /*copy*/, float first, float second) {
+      return ptx::cvt_rn_x2<Arch, T>(first, second);
+    });
+  }
+
+  __device__ __forceinline__ void fetch_scales(const ScaleRows& rows, int step) {
+    const Weights& w = args_.w;
+    const u32 runs = static_cast<u32>(args_.columns) / kRunLength;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 row = rows.index[half];
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        const u32 own_run = min(static_cast<u32>(2 * (step * kKTilesPerStep + own_k_tile()) + run), runs - 1);
+        scales_[run][half] = ptx::ld_global_early(w.part<u16>(kScales) + (row * runs + own_run));
+      }
+      globals_[half] =
+          ptx::ld_global_early(w.part<u32>(kScaleScales) + (w.one_scale ? 0 : row / static_cast<u32>(w.block_rows)));
+    }
+  }
+
+  __device__ __forceinline__ void prepare(const Step& /*packed*/, int /*step*/) {
+    ScaleVector<u32, 4> groups;
+#pragma unroll
+    for (int group = 0; group < 4; ++group) {
+      const auto scale = [&](int half) {
+        const u32 both = ptx::cvt_f16x2_fp8x2<Arch, false>(scales_[group / 2][half]);
+        return F16{static_cast<u16>(both >> (group % 2 * 16))}.widen() * float_from_bits(globals_[half]);
+      };
+      groups.of[group] = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
+    }
+    publish(groups);
+  }
+
+  __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) const {
+    const auto groups = scales_of<ScaleVector<u32, 4>>(k_tile);
+    const u32 address = ptx::cvta_to_shared(&tables_.pairs[0][copy_for(0)]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int run = i / 2;
+      const int half = i % 2;
+      const uint4 codes = packed.chunk(ptx::lane_index() / 4, 2 * k_tile + run)[half * 8 * kKTileBytes / 16];
+      const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        weights.pairs[half][4 * run + p] = ptx::mul_x2<T>(look_up_pair(address, words[p], ptx::lane_index() % 4),
+                                                          ptx::broadcast_half(groups.of[2 * run + p / 2], half));
+      }
+    }
+  }
+
+ private:
+  u32 scales_[2][2];  // Indexed by run and half.
+  u32 globals_[2];
 };
 
 }  // namespace kernlet::kernels

@@ -1,4 +1,4 @@
-// The table that turns a byte of NF4, FP4 or MXFP4 into its two levels. Every bank has a copy of each entry, so
+// The table that turns a byte of a 4-bit table format into its two levels. Every bank has a copy of each entry, so
 // lookups have no bank conflicts.
 //
 // 16 bits do not hold NF4's levels. Rounded once for all, each would be off the same way all along K, and with inputs

@@ -68,7 +68,7 @@ class SeparateScales : public DecoderBase<Format> {
     if constexpr (kIsOneOf<Format, Table4, Map8>) index >>= w.block_shift - 5;  // From runs of 2^5 values to blocks.
     if constexpr (kIsGrouped) {
       fetched.scale = ptx::ld_global_early(upper_half_of(index));
-    } else if constexpr (kIsSame<Format, Mxfp4>) {
+    } else if constexpr (kIsOneOf<Format, Mxfp4, Mxfp8>) {
       fetched.scale = ptx::ld_global_early(w.part<u8>(kScales) + index);
     } else if (kIsSame<Format, Table4> && w.has(kNested)) {
       fetched.low_half = ptx::ld_global_early(w.part<u8>(kScales) + index);
@@ -95,8 +95,8 @@ class SeparateScales : public DecoderBase<Format> {
       const float wide = float_from_bits(__byte_perm(fetched.low_half, fetched.scale, 0x5410));
       return {w.scale_dtype == F16::kDtype ? F16{static_cast<u16>(fetched.scale)}.widen() : wide,
               difference_of(fetched.other, Format::kMiddle)};
-    } else if constexpr (kIsSame<Format, Mxfp4>) {
-      return {Mxfp4::scale_of(fetched.scale), 0};
+    } else if constexpr (kIsOneOf<Format, Mxfp4, Mxfp8>) {
+      return {E8m0::decode(fetched.scale), 0};
     } else if constexpr (kIsSame<Format, RowInt8>) {
       return {float_from_bits(fetched.scale) * (1 / RowInt8::kLargestCode), 0};
     } else {

@@ -1,7 +1,7 @@
-// The mainloop of matmul_tiles for two 8-bit operands, whose scales come through the side pipeline.
+// The mainloop of matmul_tiles for two 8-bit or split operands, whose scales come through the side pipeline.
 //
-// int8 accumulates in int32 over all of K, unless that could overflow. The tensor cores accumulate FP8 with reduced
-// precision, so after every k-tile its partial sums are promoted: added to f32 accumulators on the CUDA cores.
+// int8 accumulates in int32 over all of K, unless that could overflow. The tensor cores truncate sums of floats, and
+// those of FP8 early, so after every k-tile the partial sums are promoted: added to f32 accumulators on the CUDA cores.
 #pragma once
 
 #include "plugin-sm90/matmul/mainloop.cuh"
@@ -36,7 +36,9 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
 
  private:
   static __device__ __forceinline__ float to_float(u32 sum) { return static_cast<float>(static_cast<int>(sum)); }
-  static __device__ __forceinline__ float to_float(float sum) { return sum; }
+  static __device__ __forceinline__ float to_float(float sum) {
+    return kIsSame<X, SplitF32> ? sum * SplitF32::kUnitOfProduct : sum;
+  }
 
   template <class Partial>
   __device__ __forceinline__ void run_with_promotion(typename Base::Accumulators& acc) {

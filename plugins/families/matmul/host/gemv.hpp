@@ -1,0 +1,25 @@
+// Describes a launch of matmul_gemv, for a plain product or a fused one.
+#pragma once
+
+#include <optional>
+
+#include "plugins/families/matmul/host/gemv_schedule.hpp"
+
+namespace kernlet::plugin {
+
+// The weights of a matrix with `rows` rows of each expert in the product. Nothing if the kernel cannot read them.
+std::optional<kernels::GemvMatrix> gemv_matrix_of(const Weights& w, i64 rows, i64 experts);
+
+// Sets what the kernel reads of x, and how its tokens make items. `rows` are those of y. With choices, `a` has its
+// slots already.
+void set_gemv_input(const MatmulKernel& kernel, const void* x, int dtype, i64 stride, i64 columns, i64 rows,
+                    kernels::GemvArguments& a);
+
+// `part` is the whole problem or a batch of it, and its weights suit the kernel.
+kernels::GemvArguments gemv_arguments(const MatmulKernel& kernel, const MatmulProblem& problem,
+                                      const kernels::MatmulArguments& part);
+
+void launch_gemv(Backend& backend, const Job& job, uint32_t index, const GemvSchedule& schedule, bool use_pdl,
+                 kernels::GemvArguments& a);
+
+}  // namespace kernlet::plugin
