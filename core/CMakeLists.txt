@@ -73,11 +73,11 @@ kernlet_finish_library(kernlet_files)
 add_library(kernlet_check STATIC)
 kernlet_add_sources(kernlet_check check ${families}/check)
 target_link_libraries(kernlet_check PUBLIC kernlet_base)
-if(KERNLET_SANITIZE)
-  # The float64 references would crawl if they were instrumented or not optimized.
-  target_compile_options(kernlet_check PRIVATE -O1 -fno-sanitize=all)
+# The build for ASan is not optimized, since most code takes longer to compile than to run. This would crawl.
+target_compile_options(kernlet_check PRIVATE $<$<CONFIG:RelWithDebInfo>:-O1>)
+if(NOT KERNLET_SANITIZE_CHECKS)
+  target_compile_options(kernlet_check PRIVATE -fno-sanitize=all)
 endif()
-kernlet_unify(kernlet_check)
 
 add_executable(kernlet_cli)
 kernlet_add_sources(kernlet_cli cli)
@@ -92,6 +92,6 @@ target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s> $<$<BOOL:${WIN32
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(kernlet_cli PROPERTIES OUTPUT_NAME kernlet ARCHIVE_OUTPUT_NAME kernlet_cli INSTALL_RPATH "$ORIGIN/${lib_from_bin}")
 
-foreach(target kernlet_base kernlet_objects kernlet_files_static kernlet_cli)
+foreach(target kernlet_base kernlet_objects kernlet_files_static kernlet_check kernlet_cli)
   kernlet_unify(${target})
 endforeach()
