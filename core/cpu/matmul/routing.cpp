@@ -4,6 +4,7 @@
 #include <numeric>
 #include <span>
 
+#include "core/base/tensors.hpp"
 #include "core/cpu/kernels.hpp"
 #include "core/cpu/thread_pool.hpp"
 #include "core/formats/floats.hpp"
@@ -61,7 +62,7 @@ void spread_rows_reference(const Job& job) {
   const kl_tensor& x = job[Op::kFrom];
   const kl_tensor& sorted = job[Op::kTo];
   const i64 choices = job[Op::kPlaces].shape[0];
-  const i64 size = x.dtype == KL_F32 ? 4 : 2;
+  const i64 size = element_bytes(x.dtype);
   for (i64 choice = 0; choice < choices; ++choice) {
     const i64 place = job.data<const int>(Op::kPlaces)[choice];
     if (place < 0) continue;

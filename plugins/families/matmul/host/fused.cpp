@@ -103,8 +103,9 @@ double separate_cycles(const Backend& backend, const Job& job, const kernels::Ge
 
 void choose_fused(const Backend& backend, const Job& job, kl_choice& choice) {
   constexpr double kMargin = 1.1;  // One launch also saves the host's time.
+  if (!is_small(job)) throw wanted_for(job).refusal();
   std::optional<TimedGemv> fastest;
-  for (const uint32_t index : is_small(job) ? backend.kernels_of(op::Matmul::kName) : std::span<const uint32_t>()) {
+  for (const uint32_t index : backend.kernels_of(op::Matmul::kName)) {
     const auto& kernel = backend.kernel<MatmulKernel>(index);
     if (kernel.kind != MatmulKind::kGemv) continue;
     kernels::GemvArguments a{};
