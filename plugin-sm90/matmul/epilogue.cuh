@@ -1,13 +1,14 @@
-// The two epilogues of matmul_tiles. Accumulators are usually rows by tokens and y is tokens by rows, so both transpose
-// through shared memory.
+// The epilogues of matmul_tiles. Accumulators are usually rows by tokens and y is tokens by rows, so they transpose.
 //   epilogue_tma     converts to 16 bits and stores by TMA, while the consumers go on to their next tile
-//   epilogue_reduce  adds up sliced-K and split-K, and stores y of any type and alignment
+//   epilogue_direct  stores from registers, so it takes f32, few tokens, and tiles that end where an expert's tokens do
+//   epilogue_reduce  adds up sliced-K and split-K in shared memory, and stores y of any type and alignment
 #pragma once
 
 #include "plugin-sm90/matmul/scheduler.cuh"
 #include "plugin-sm90/ptx/tma.cuh"
 #include "plugin-sm90/ptx/wgmma.cuh"
 #include "plugins/families/matmul/kernels/epilogue.cuh"
+#include "plugins/kernels/ptx/mma.cuh"
 
 namespace kernlet::kernels::matmul_tiles {
 
@@ -56,6 +57,12 @@ struct StorePipeline {
   }
 };
 
+// The bias of the lane's upper or lower row.
+__device__ __forceinline__ float own_bias(const MatmulArguments& args, const WorkTile& tile, int warp, int half) {
+  const int row = warp * kMmaRows + ptx::lane_index() / 4 + 8 * half;
+  return row < tile.rows ? args.bias_at(tile.expert, tile.first_row + row) : 0.0F;
+}
+
 // A team is a warpgroup. One stmatrix writes a warp's 16 rows of 16 tokens, transposed.
 template <class Arch, class T, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shared, const WorkTile& tile, int warp,
@@ -63,8 +70,7 @@ __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shar
   const int lane = ptx::lane_index();
   const StorePipeline<Shared, kWarpgroupThreads, Shared::kStoreBuffers> pipeline{shared, warp / kWarpgroupWarps,
                                                                                  next_buffer};
-  const auto bias_at = [&](int row) { return row < tile.rows ? args.matmul.bias_at(0, tile.first_row + row) : 0.0F; };
-  const float biases[2] = {bias_at(warp * kMmaRows + lane / 4), bias_at(warp * kMmaRows + lane / 4 + 8)};
+  const float biases[2] = {own_bias(args.matmul, tile, warp, 0), own_bias(args.matmul, tile, warp, 1)};
   // The lane's 16-byte chunk of a token, in the 128-byte swizzle.
   const int chunk = (warp % kWarpgroupWarps * 2 + lane / 8 % 2) ^ (lane % 8);
 #pragma unroll
@@ -83,6 +89,24 @@ __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shar
   }
 }
 
+// Each lane loads one of 32 rows' bias, and shuffles give it those of its fragments' rows.
+template <MatmulTile kTile>
+__device__ __forceinline__ void add_bias(const MatmulArguments& args, const WorkTile& tile,
+                                         SwappedAccumulators<kTile>& acc) {
+  if (args.bias == nullptr) return;
+  const int lane = ptx::lane_index();
+#pragma unroll
+  for (int first = 0; first < kTile.rows; first += kWarpSize) {
+    const float loaded = first + lane < tile.rows ? args.bias_at(tile.expert, tile.first_row + first + lane) : 0.0F;
+#pragma unroll
+    for (int i = 0; i < kWarpSize / 2; ++i) {
+      const float bias = __shfl_sync(ptx::kFullMask, loaded, i / 4 * 8 + lane % 4 * 2 + i % 2);
+#pragma unroll
+      for (int pass = 0; pass < kTile.tokens / kTile.rows; ++pass) acc.of[pass][first / 2 + i] += bias;
+    }
+  }
+}
+
 // With swapped operands nothing is transposed, and a team is the two warps that hold a buffer's 32 tokens.
 template <class Arch, class T, MatmulTile kTile, class Shared>
 __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shared, const WorkTile& tile, int warp,
@@ -91,19 +115,7 @@ __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shar
   const int lane = ptx::lane_index();
   const StorePipeline<Shared, kWarpPairThreads, Shared::kStoreBuffers / 2> pipeline{shared, warp / 2, next_buffer};
 
-  // Add the bias. Each lane loads one of 32 rows', and shuffles give it those of its fragments' rows.
-  if (args.matmul.bias != nullptr) {
-#pragma unroll
-    for (int first = 0; first < kTile.rows; first += kWarpSize) {
-      const float loaded = first + lane < tile.rows ? args.matmul.bias_at(0, tile.first_row + first + lane) : 0.0F;
-#pragma unroll
-      for (int i = 0; i < kWarpSize / 2; ++i) {
-        const float bias = __shfl_sync(ptx::kFullMask, loaded, i / 4 * 8 + lane % 4 * 2 + i % 2);
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) acc.of[pass][first / 2 + i] += bias;
-      }
-    }
-  }
+  add_bias(args.matmul, tile, acc);
 
   // Convert, write to a buffer in the 128-byte swizzle, and store.
 #pragma unroll
@@ -118,6 +130,67 @@ __device__ __forceinline__ void epilogue_tma(const Arguments& args, Shared& shar
         ptx::stmatrix_x4(&of_token[((row / 8 + lane / 16) ^ (lane % 8)) * 8], {pair(0), pair(1), pair(2), pair(3)});
       }
       pipeline.store(args, tile.first_token + pass * kTile.rows + warp / 2 * kTmaStoreTokens, tile.first_row + first);
+    }
+  }
+}
+
+// Stores a token's 16 rows of 16 bits from a quad, whose lane t holds rows 2t and 2t + 1 of each eight. Neighbours swap
+// pairs, so that each stores four rows from quad_row() on, and the quad a whole sector.
+__device__ __forceinline__ int quad_row() { return static_cast<int>(threadIdx.x % 2 * 8 + threadIdx.x / 2 % 2 * 4); }
+__device__ __forceinline__ void store_from_quad(void* to, u32 upper, u32 lower, bool is_inside) {
+  const bool is_odd = threadIdx.x % 2 != 0;
+  const u32 other = __shfl_xor_sync(ptx::kFullMask, is_odd ? upper : lower, 1);
+  if (is_inside) *static_cast<uint2*>(to) = {is_odd ? other : upper, is_odd ? lower : other};
+}
+
+// y must be aligned for stores of four values, and its rows a multiple of four.
+template <class Arch, class T, MatmulTile kTile>
+__device__ __forceinline__ void epilogue_direct(const MatmulArguments& args, const WorkTile& tile, int warp,
+                                                const float (&acc)[kTile.tokens / 2]) {
+  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const float biases[2] = {own_bias(args, tile, warp, 0), own_bias(args, tile, warp, 1)};
+  const int token = sizeof(T) == 4 ? lane % 4 * 2 : lane / 4;
+  const int row = warp * kMmaRows + (sizeof(T) == 4 ? lane / 4 : quad_row());
+  T* to = static_cast<T*>(args.y) + (tile.first_token + token) * args.y_stride + tile.first_row + row;
+  // The tokens from the lane's first on, for each of its rows.
+  const int tokens[] = {row < tile.rows ? tile.tokens - token : 0, row + 8 < tile.rows ? tile.tokens - token : 0};
+#pragma unroll
+  for (int first = 0; first < kTile.tokens; first += kMmaTokens, to += kMmaTokens * args.y_stride) {
+    if (first == kShortTileTokens && tile.tokens <= first) return;
+    const auto output = [&](int i) { return acc[first / 2 + i] + biases[i / 2]; };
+    if constexpr (sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (first + i % 2 < tokens[i / 2]) to[i % 2 * args.y_stride + i / 2 * 8] = T::from(output(i));
+      }
+    } else {
+      const auto pair = [&](int i) { return ptx::movmatrix_trans(ptx::cvt_rn_x2<Arch, T>(output(i), output(i + 1))); };
+      const u32 upper = pair(0);
+      store_from_quad(to, upper, pair(2), first < tokens[0]);
+    }
+  }
+}
+
+// FP8 has no kernel of this kind for an output in f32.
+template <class Arch, class T, MatmulTile kTile>
+__device__ __forceinline__ void epilogue_direct(const MatmulArguments& args, const WorkTile& tile, int warp,
+                                                SwappedAccumulators<kTile>& acc) {
+  if constexpr (sizeof(T) == 2) {
+    add_bias(args, tile, acc);
+#pragma unroll
+    for (int pass = 0; pass < kTile.tokens / kTile.rows; ++pass) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int token = pass * kTile.rows + warp * kMmaRows + 8 * half + ptx::lane_index() / 4;
+        T* to = static_cast<T*>(args.y) + (tile.first_token + token) * args.y_stride + tile.first_row + quad_row();
+        const int rows = token < tile.tokens ? tile.rows - quad_row() : 0;
+#pragma unroll
+        for (int row = 0; row < kTile.rows; row += kMmaRows) {
+          const float* own = &acc.of[pass][row / 2 + 2 * half];
+          store_from_quad(to + row, ptx::cvt_rn_x2<Arch, T>(own[0], own[1]), ptx::cvt_rn_x2<Arch, T>(own[4], own[5]),
+                          row < rows);
+        }
+      }
     }
   }
 }

@@ -35,9 +35,18 @@ class MainloopBase {
     ptx::keep_in_register(lane_releases_);
   }
 
-  __device__ __forceinline__ void prefetch(const WorkTile& /*tile*/) {}
+  __device__ __forceinline__ void prefetch(const WorkTile& tile) { is_short_ = tile.tokens <= kShortTileTokens; }
 
  protected:
+  // Calls `run` with the accumulators, or for a tile of few tokens with only those tokens'.
+  template <class Accumulator, class Run>
+  __device__ __forceinline__ void with_own_tokens(Accumulator (&acc)[kTile.tokens / 2], const Run& run) const {
+    if constexpr (has_short_mainloop(kTile)) {
+      if (is_short_) return run(reinterpret_cast<Accumulator(&)[kShortTileTokens / 2]>(acc));
+    }
+    run(acc);
+  }
+
   // A row of the current stage, as an address or as a wgmma descriptor. The tokens come first, and then the weights.
   [[nodiscard]] __device__ __forceinline__ const u8* stage_row(int row) const {
     return shared_.buffers.stages[slice_][state_.stage].rows[row];
@@ -107,6 +116,7 @@ class MainloopBase {
   u32 lane_releases_;
   u32 empty_barriers_;  // Their address in the block that this lane releases to.
   PipelineState<Shared::kStages> state_;
+  bool is_short_ = false;
 };
 
 // The weights have x's type, so wgmma reads both operands from shared memory.
@@ -116,7 +126,9 @@ class Mainloop : public MainloopBase<W, X, kTile> {
 
  public:
   using Base::Base;
-  __device__ __forceinline__ void run(typename Base::Accumulators& acc) { this->accumulate_all_k_tiles(acc); }
+  __device__ __forceinline__ void run(typename Base::Accumulators& acc) {
+    this->with_own_tokens(acc, [&](auto& own) { this->accumulate_all_k_tiles(own); });
+  }
 };
 
 }  // namespace kernlet::kernels::matmul_tiles

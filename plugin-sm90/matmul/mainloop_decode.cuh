@@ -24,6 +24,7 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
   using Base = MainloopBase<W, X, kTile>;
   using Layout = DecoderLayout<W>;
   static constexpr bool kIsFp8 = OperandKinds<W, X>::kScaled;
+  static constexpr int kPassTokens = 128;  // With FP8, the tokens whose partial sums fit beside the accumulators.
 
  public:
   using OwnDecoder = typename DecoderFor<Arch, W, X>::Type;
@@ -36,6 +37,7 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
         lane_releases_packed_(ptx::lane_index() == 0 || side_uses_cp_async<W, X>(args)) {}
 
   __device__ __forceinline__ void prefetch(const WorkTile& tile) {
+    Base::prefetch(tile);
     const i64 first_row = tile.first_weight_row(this->args_) + this->row_;
     scale_rows_ = {this->args_, first_row, tile.rows - this->row_};
     offset_ = static_cast<u32>(reinterpret_cast<u64>(this->args_.w.parts[kCodes]) + first_row * this->args_.w_pitch);
@@ -44,6 +46,16 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
   }
 
   __device__ __forceinline__ void run(typename Base::Accumulators& acc) {
+    if constexpr (kIsFp8) {
+      run_steps(acc);
+    } else {
+      this->with_own_tokens(acc, [&](auto& own) { run_steps(own); });
+    }
+  }
+
+ private:
+  template <int kCount>
+  __device__ __forceinline__ void run_steps(float (&acc)[kCount]) {
     const int first = this->steps_.first + this->slice_;
     if (first >= this->steps_.end) return;
     auto& side = this->shared_.small.side[this->slice_];
@@ -54,8 +66,8 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
       if (lane_releases_packed_) ptx::mbarrier_arrive(side.empty[packed_stage]);
       if (!uses_wgmma(kTile)) this->consumer_release(previous_stage_);
     };
-    Partials partials;
-    if constexpr (kIsFp8) ptx::zero_accumulators(partials.sums);
+    [[maybe_unused]] float partial[kPassTokens / 2];
+    if constexpr (kIsFp8) ptx::zero_accumulators(partial);
     ptx::fence_operand(acc);
 #pragma unroll 1
     for (int step = first; step < this->steps_.end; step += kTile.k_slices, packed_state_.advance()) {
@@ -70,7 +82,7 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
       decoder_.prepare(packed, step);
       decoder_.fetch_scales(scale_rows_, step + kTile.k_slices);
       if constexpr (kIsFp8) {
-        fp8_step(packed, partials, acc, step > first);
+        fp8_step(packed, partial, acc);
       } else if constexpr (uses_wgmma(kTile)) {
         wgmma_step(packed, acc, step > first);
       } else {
@@ -79,60 +91,42 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
     }
 
     // Drain. On mma a block computes one tile only, so no producer waits for its last stages.
-    if constexpr (uses_wgmma(kTile)) {
-      if constexpr (kIsFp8) {
-        ptx::wgmma_wait_group<0>(partials.sums);
-      } else {
-        ptx::wgmma_wait_group<0>(acc);
-      }
+    if constexpr (uses_wgmma(kTile) && !kIsFp8) {
+      ptx::wgmma_wait_group<0>(acc);
       this->consumer_release(previous_stage_);
-      release_step();
     }
-    if constexpr (kIsFp8) {
-      partials.promote(acc);
-      scale_by_tokens(acc);
-    }
+    if constexpr (uses_wgmma(kTile)) release_step();
+    if constexpr (kIsFp8) scale_by_tokens(acc);
   }
 
- private:
-  // With FP8, the sums of the k-tile in flight, and the scales of its upper and lower rows.
-  struct Partials {
-    typename Base::Accumulators sums;
-    float scales[2] = {};
-
-    __device__ __forceinline__ void promote(typename Base::Accumulators& acc) const {
+  // While one warpgroup decodes or promotes, the tensor cores serve the other.
+  __device__ __forceinline__ void fp8_step(const PackedStep<W>& packed, float (&partial)[kPassTokens / 2], typename Base::Accumulators& acc) {
 #pragma unroll
-      for (int i = 0; i < kTile.tokens / 2; ++i) acc[i] = fmaf(sums[i], scales[i / 2 % 2], acc[i]);
-    }
-  };
-
-  // While one warpgroup promotes, the tensor cores serve the other.
-  __device__ __forceinline__ void fp8_step(const PackedStep<W>& packed, Partials& partials,
-                                           typename Base::Accumulators& acc, bool has_previous) {
-#pragma unroll
-    for (int k_tile = 0; k_tile < OperandKinds<W, X>::kStepKTiles; ++k_tile) {
+    for (int k_tile = 0; k_tile < OperandKinds<W, X>::kStepKTiles; ++k_tile, this->state_.advance()) {
       Fp8Fragments weights;
       decoder_.decode(packed, k_tile, weights);
-      ptx::fence_operand(weights.runs);
-      ptx::wgmma_wait_group<0>(partials.sums);
-      if (k_tile > 0 || has_previous) this->consumer_release(previous_stage_);
-      partials.promote(acc);
-      partials.scales[0] = weights.scales[0];
-      partials.scales[1] = weights.scales[1];
-
-      const u64 x = this->descriptor(0);
       this->consumer_wait();
-      ptx::fence_operand(acc);
-      ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kWgmmasPerKTile; ++i) {
-        const u32(&run)[4] = weights.runs[i];
-        ptx::wgmma<X>(partials.sums, uint4{run[0], run[1], run[2], run[3]},
-                      ptx::advance_descriptor(x, kWgmmaChunks * i), i > 0);
+      for (int token = 0; token < kTile.tokens; token += kPassTokens) {
+        if (token > 0 && tokens_.tokens <= token) break;
+        const u64 x = this->descriptor(token);
+        ptx::fence_operand(weights.runs);
+        ptx::fence_operand(partial);
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kWgmmasPerKTile; ++i) {
+          const u32(&run)[4] = weights.runs[i];
+          ptx::wgmma<X>(partial, uint4{run[0], run[1], run[2], run[3]}, ptx::advance_descriptor(x, kWgmmaChunks * i),
+                        i > 0);
+        }
+        ptx::wgmma_commit_group();
+        ptx::wgmma_wait_group<0>(partial);
+#pragma unroll
+        for (int i = 0; i < kPassTokens / 2; ++i)
+          acc[token / 2 + i] = fmaf(partial[i], weights.scales[i / 2 % 2], acc[token / 2 + i]);
+        ptx::fence_operand(acc);
       }
-      ptx::wgmma_commit_group();
-      previous_stage_ = this->state_.stage;
-      this->state_.advance();
+      this->consumer_release(this->state_.stage);
     }
   }
 
@@ -149,8 +143,8 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
   }
 
   // A stage of x is one k-tile. It is released once its wgmmas are done, which is during the next k-tile.
-  __device__ __forceinline__ void wgmma_step(const PackedStep<W>& packed, typename Base::Accumulators& acc,
-                                             bool has_previous) {
+  template <int kCount>
+  __device__ __forceinline__ void wgmma_step(const PackedStep<W>& packed, float (&acc)[kCount], bool has_previous) {
 #pragma unroll
     for (int k_tile = 0; k_tile < kKTilesPerStep; ++k_tile) {
       WeightFragments weights;

@@ -23,39 +23,45 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
   using Base::Base;
 
   __device__ __forceinline__ void prefetch(const WorkTile& tile) {
-    first_token_ = static_cast<u32>(tile.first_token);
-    tokens_ = tile.tokens;
-    w_scales_ = this->args_.w_scales.of_row(tile.rows > 0 ? static_cast<u32>(tile.first_weight_row(this->args_)) : 0);
+    const MatmulArguments& args = this->args_;
+    const int token = this->row_ + ptx::lane_index() / 4;
+    tokens_ = tile.tokens - this->row_ / kWgmmaRows * kWgmmaRows;
+    w_scales_ = args.w_scales.of_row(tile.rows > 0 ? static_cast<u32>(tile.first_weight_row(args)) : 0);
+    // A token past the end takes the last one's scale.
+#pragma unroll
+    for (int i = 0; i < 2 * kPasses; ++i) {
+      const int own = max(min(i / 2 * kTile.rows + token + i % 2 * 8, tile.tokens - 1), 0);
+      x_scales_[i] = static_cast<u32>(args.x_scales.of_row(tile.first_token + own) - args.x_scales.values);
+    }
   }
 
   __device__ __forceinline__ void run(Accumulators& acc) {
-    if (this->steps_.first >= this->steps_.end) return;
     float partial[kTile.rows / 2];
     ptx::zero_accumulators(partial);
-    float scales[2 * kPasses] = {};
     fetch_scales(this->steps_.first);
 #pragma unroll 1
-    for (int step = this->steps_.first; step < this->steps_.end; ++step, this->state_.advance()) {
-      const int source_lane = (step - this->steps_.first) % kQuad;
-      this->consumer_wait();
+    for (int first = this->steps_.first; first < this->steps_.end; first += kQuad) {
+      float scales[2 * kPasses];
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        issue_pass(partial, pass * kTile.rows + this->row_ / kWgmmaRows * kWgmmaRows);
+      for (int i = 0; i < 2 * kPasses; ++i) scales[i] = next_x_scales_[i] * next_w_scale_;
+      fetch_scales(first + kQuad);
+      const int steps = min(this->steps_.end - first, kQuad);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, this->state_.advance()) {
+        this->consumer_wait();
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if (pass * kTile.rows >= tokens_) break;
+          issue_pass(partial, pass * kTile.rows + this->row_ / kWgmmaRows * kWgmmaRows);
+          const float of_token[2] = {__shfl_sync(ptx::kFullMask, scales[2 * pass], step, kQuad),
+                                     __shfl_sync(ptx::kFullMask, scales[2 * pass + 1], step, kQuad)};
 
-        // While the wgmmas run, get this step's scales, and every fourth step fetch those of the next four.
-        if (pass == 0 && source_lane == 0) {
+          // Promote the partial sums to the accumulators.
+          ptx::wgmma_wait_group<0>(partial);
 #pragma unroll
-          for (int i = 0; i < 2 * kPasses; ++i) scales[i] = next_x_scales_[i] * next_w_scale_;
-          fetch_scales(step + kQuad);
+          for (int i = 0; i < kTile.rows / 2; ++i) acc.of[pass][i] += partial[i] * of_token[i / 2 % 2];
         }
-        const float of_token[2] = {__shfl_sync(ptx::kFullMask, scales[2 * pass], source_lane, kQuad),
-                                   __shfl_sync(ptx::kFullMask, scales[2 * pass + 1], source_lane, kQuad)};
-
-        // Promote the partial sums to the accumulators.
-        ptx::wgmma_wait_group<0>(partial);
-        if (pass == kPasses - 1) this->consumer_release(this->state_.stage);
-#pragma unroll
-        for (int i = 0; i < kTile.rows / 2; ++i) acc.of[pass][i] += partial[i] * of_token[i / 2 % 2];
+        this->consumer_release(this->state_.stage);
       }
     }
   }
@@ -74,21 +80,21 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
     ptx::wgmma_commit_group();
   }
 
-  // A step or token past the end takes the last one's scale.
+  // A step past the end takes the last one's scale.
   __device__ __forceinline__ void fetch_scales(int first_step) {
     const MatmulArguments& args = this->args_;
-    const auto k_tile = static_cast<u32>(min(first_step + ptx::lane_index() % kQuad, this->steps_.end - 1));
+    const auto k_tile = static_cast<u32>(min(first_step + static_cast<int>(threadIdx.x % kQuad), this->steps_.end - 1));
+    const auto load = [](const float* at) {
+      return float_from_bits(ptx::ld_global_early(reinterpret_cast<const u32*>(at)));
+    };
     const u32 column = args.x_scales.column_of(k_tile);
-    next_w_scale_ = w_scales_[args.w_scales.column_of(k_tile)];
+    next_w_scale_ = load(w_scales_ + args.w_scales.column_of(k_tile));
 #pragma unroll
-    for (int i = 0; i < 2 * kPasses; ++i) {
-      const int token = i / 2 * kTile.rows + this->row_ + i % 2 * 8 + ptx::lane_index() / 4;
-      next_x_scales_[i] = args.x_scales.of_row(first_token_ + min(token, tokens_ - 1))[column];
-    }
+    for (int i = 0; i < 2 * kPasses; ++i) next_x_scales_[i] = load(args.x_scales.values + (x_scales_[i] + column));
   }
 
-  u32 first_token_ = 0;
-  int tokens_ = 0;
+  int tokens_ = 0;                // From the warpgroup's first on.
+  u32 x_scales_[2 * kPasses] = {};  // Where those of the lane's tokens start.
   const float* w_scales_ = nullptr;
   float next_x_scales_[2 * kPasses];
   float next_w_scale_ = 0;

@@ -29,6 +29,7 @@ __device__ __forceinline__ void for_each_stage(const Arguments& args, Barriers (
 #pragma unroll 1
   for (u32 item = ptx::cluster_id(); item < args.items; item += args.clusters) {
     const WorkTile tile = work_tile<kTile>(args, item);
+    if (tile.tokens == 0) break;
 #pragma unroll 1
     for (int step = steps.first; step < steps.end; step += kTile.k_slices) {
 #pragma unroll 1
@@ -55,7 +56,7 @@ __device__ __forceinline__ void tma_load_k_tiles(const Arguments& args, TilesSha
     const int token = static_cast<int>(tile.first_token);
     [[maybe_unused]] const int row = static_cast<int>(tile.first_row);
     const int column = k_tile * Operands::kColumnsPerKTile;
-    const int map = tile.tokens < kTile.tokens ? 1 : 0;
+    const int map = tile.tokens <= args.few_tokens ? 1 : 0;
     ptx::mbarrier_arrive_expect_tx(full, args.expect_tx_bytes[map]);
 
     // The weights go after the tokens.
@@ -91,7 +92,7 @@ __device__ __forceinline__ void tma_load_packed(const Arguments& args, TilesShar
     // TMA serves requests in order. This pause keeps the first k-tiles of x from queueing behind every weight stage.
     if (stages_begun++ == kTile.k_slices) ptx::mbarrier_try_wait(shared.small.side[0].full[0], 0);
     u64& full = shared.small.side[slice].full[stage];
-    ptx::mbarrier_arrive_expect_tx(full, kTile.rows * Layout::kTmaPitch);
+    ptx::mbarrier_arrive_expect_tx(full, tile_rows<kTile>(args) * Layout::kTmaPitch);
     ptx::tma_load(shared.buffers.packed[slice][stage], args.w,
                   {tile.expert, static_cast<int>(tile.first_row), step * Layout::kStepBytes / 16 * 4}, full,
                   args.reads_w_once);
@@ -115,6 +116,7 @@ __device__ __forceinline__ void cp_async_packed(const Arguments& args, TilesShar
   const u8* const codes = args.matmul.w.part<u8>(kCodes);
   const auto pitch = static_cast<u32>(args.matmul.w_pitch);
   const u32 period_bytes = kPeriod * pitch;  // In global memory.
+  const int copies = tile_rows<kTile>(args) / kPeriod;
   const u8* const end = codes + args.matmul.w.rows * args.matmul.w_pitch;
   const auto fill = [&](const WorkTile& tile, int slice, int stage, int step) {
     const u8* first = codes + tile.first_weight_row(args.matmul) * pitch + step * Layout::kStepBytes;
@@ -127,8 +129,9 @@ __device__ __forceinline__ void cp_async_packed(const Arguments& args, TilesShar
       auto* to = reinterpret_cast<uint4*>(shared.buffers.packed[slice][stage][0].bytes + row * Layout::kPitch) + chunk;
       if (skips_bounds) {
 #pragma unroll
-        for (int i = 0; i < kCopiesPerSlot; ++i, from += period_bytes)
-          ptx::cp_async_cg_16<Arch>(to + i * kPeriodChunks, from, true);
+        for (int i = 0; i < kCopiesPerSlot; ++i, from += period_bytes) {
+          if (i < copies) ptx::cp_async_cg_16<Arch>(to + i * kPeriodChunks, from, true);
+        }
         return;
       }
       // Near the end of the matrix: the chunks that lie wholly inside it, and then one that crosses its end.
@@ -136,9 +139,9 @@ __device__ __forceinline__ void cp_async_packed(const Arguments& args, TilesShar
       const int whole = left < 16 ? 0 : static_cast<int>(static_cast<u32>(left - 16) / period_bytes) + 1;
 #pragma unroll
       for (int i = 0; i < kCopiesPerSlot; ++i) {
-        if (i < whole) ptx::cp_async_cg_16<Arch>(to + i * kPeriodChunks, from + i * period_bytes, true);
+        if (i < whole && i < copies) ptx::cp_async_cg_16<Arch>(to + i * kPeriodChunks, from + i * period_bytes, true);
       }
-      if (const int rest = left - whole * static_cast<int>(period_bytes); rest > 0 && whole < kCopiesPerSlot)
+      if (const int rest = left - whole * static_cast<int>(period_bytes); rest > 0 && whole < copies)
         ptx::copy_tail_bytes(to + whole * kPeriodChunks, from + whole * period_bytes, rest);
     };
     if (kTeams > 1 && is_inside) {  // Unrolling lets the compiler compute the slots' offsets once for all stages.
@@ -170,6 +173,7 @@ __device__ __forceinline__ void cp_async_scales(const Arguments& args, Shared& s
 #pragma unroll 1
   for (u32 item = ptx::cluster_id(); item < args.items; item += args.clusters) {
     const WorkTile tile = work_tile<kTile>(args, item);
+    if (tile.tokens == 0) break;
     // The outputs of a token or row outside its matrix are not stored, so it takes the first scale.
     const auto find = [](const ScaleGrid& grid, i64 first, int index, int count) {
       return index < count ? grid.of_row(static_cast<u32>(first) + index) : grid.values;

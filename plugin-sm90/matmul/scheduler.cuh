@@ -9,8 +9,13 @@ namespace kernlet::kernels::matmul_tiles {
 
 using Arguments = TilesArguments;
 
-// This block's tile of a work item. The result's `rows` counts to the end of the matrix, so it may exceed the tile's
-// rows, or be 0 or less.
+template <MatmulTile kTile>
+__device__ __forceinline__ int tile_rows(const Arguments& args) {
+  return may_lose_rows(kTile) ? args.tile_rows : kTile.rows;
+}
+
+// This block's tile of a work item. The result's `rows` may exceed the tile's, or be 0 or less. A tile without tokens
+// ends the block's work.
 template <MatmulTile kTile>
 __device__ __forceinline__ WorkTile work_tile(const Arguments& args, u32 item) {
   u32 token_tile = 0;
@@ -22,8 +27,10 @@ __device__ __forceinline__ WorkTile work_tile(const Arguments& args, u32 item) {
     row_tile = in_group / width;
     token_tile = group * args.group_tiles + in_group - row_tile * width;
   }
-  const int row = static_cast<int>(args.multicast_x ? 2 * row_tile + ptx::cluster_ctarank() : row_tile) * kTile.rows;
-  return {args.matmul, token_tile, kTile.tokens, row, static_cast<int>(args.matmul.rows) - row};
+  const int row =
+      static_cast<int>(args.multicast_x ? 2 * row_tile + ptx::cluster_ctarank() : row_tile) * tile_rows<kTile>(args);
+  const int rows = static_cast<int>(args.matmul.rows) - row;
+  return {args.matmul, token_tile, kTile.tokens, row, may_lose_rows(kTile) ? min(rows, args.tile_rows) : rows};
 }
 
 // The steps along K that split-K gives this block. Its K slices take them round-robin.

@@ -35,24 +35,38 @@ __device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X,
   }
   ptx::griddep_wait<Arch>();
 
-  // With the TMA epilogue the kernel is persistent. The other epilogue overwrites the stages, so it ends the loop.
+  // epilogue_reduce overwrites the stages, so it ends the loop. With the others the kernel is persistent.
   int next_buffer = 0;
+  bool has_tile = true;
 #pragma unroll 1
-  for (; item < args.items; item += args.clusters) {
+  for (; has_tile; item += args.clusters) {
     typename Mainloop<Arch, W, X, kTile>::Accumulators acc;
     zero_accumulators(acc);
-    mainloop.run(acc);
+    if (warp * kMmaRows % kTile.rows < tile_rows<kTile>(args)) mainloop.run(acc);
     const WorkTile tile = work_tile<kTile>(args, item);
-    if (!can_tma_store(kTile) || !args.tma_store) {
+    if (!can_persist(kTile) || args.epilogue == Epilogue::kReduce) {
       epilogue_reduce<Arch, kTile>(args, shared, tile, warp, acc);
       break;
     }
-    if constexpr (can_tma_store(kTile)) {
-      if (item + args.clusters < args.items) mainloop.prefetch(work_tile<kTile>(args, item + args.clusters));
-      if (Shared::Operands::kScaled ? args.matmul.y_dtype == F16::kDtype : kIsSame<X, F16>) {
-        epilogue_tma<Arch, F16, kTile>(args, shared, tile, warp, acc, next_buffer);
+    if constexpr (can_persist(kTile)) {
+      has_tile = item + args.clusters < args.items;
+      if (has_tile) {
+        const WorkTile next = work_tile<kTile>(args, item + args.clusters);
+        has_tile = next.tokens > 0;
+        mainloop.prefetch(next);
+      }
+      const auto store = [&]<class T>(T) {
+        if constexpr (can_tma_store(kTile) && sizeof(T) == 2) {
+          if (args.epilogue == Epilogue::kTma) return epilogue_tma<Arch, T, kTile>(args, shared, tile, warp, acc, next_buffer);
+        }
+        epilogue_direct<Arch, T, kTile>(args.matmul, tile, warp, acc);
+      };
+      if (args.matmul.y_dtype == F32::kDtype) {
+        store(F32{});
+      } else if (Shared::Operands::kScaled ? args.matmul.y_dtype == F16::kDtype : kIsSame<X, F16>) {
+        store(F16{});
       } else {
-        epilogue_tma<Arch, Bf16, kTile>(args, shared, tile, warp, acc, next_buffer);
+        store(Bf16{});
       }
     }
   }
@@ -83,17 +97,17 @@ __device__ __forceinline__ void run(const Arguments& args) {
 
   // Prefetch the tensor maps, each by the thread that will use it.
   if (threadIdx.x == kConsumerWarps * kWarpSize)
-    ptx::prefetch_tensormap(args.x[args.matmul.tokens < kTile.tokens ? 1 : 0]);
+    ptx::prefetch_tensormap(args.x[args.matmul.tokens <= args.few_tokens ? 1 : 0]);
   if (threadIdx.x == (kConsumerWarps + 1) * kWarpSize && args.tma_loads_w) ptx::prefetch_tensormap(args.w);
 
   // Initialize the mbarriers: the main pipelines' from warp 0 on, and the side pipelines' from warp 2 on. A multicast
   // stage is empty only when the consumers of both blocks have released it.
-  constexpr u32 kWarpsPerSlice = kTile.rows / kMmaRows;
-  init_pipelines(shared.small.main, threadIdx.x, 1, kWarpsPerSlice * (args.multicast_x ? 2 : 1));
+  const u32 slice_warps = tile_rows<kTile>(args) / kMmaRows;
+  init_pipelines(shared.small.main, threadIdx.x, 1, slice_warps * (args.multicast_x ? 2 : 1));
   if constexpr (Shared::Operands::kDecodes || Shared::Operands::kStagesScales) {
     const bool by_cp_async = side_uses_cp_async<W, X>(args);
     init_pipelines(shared.small.side, threadIdx.x - 2 * kWarpSize, by_cp_async ? kCopyTeamThreads<W, X, kTile> : 1,
-                   kWarpsPerSlice * (by_cp_async ? kWarpSize : 1));
+                   slice_warps * (by_cp_async ? kWarpSize : 1));
   }
   __syncthreads();
   if (args.multicast_x) ptx::cluster_sync_relaxed();  // A multicast signals the other block's mbarriers too.

@@ -20,6 +20,11 @@ class ChoiceKey {
   }
   // A choice may depend on an address only through its remainder by 16.
   static i64 offset_of(const void* data) { return static_cast<i64>(reinterpret_cast<uintptr_t>(data) % 16); }
+  void add_encoding(const kl_quantized& q) {
+    i64 offsets = 0;
+    for (const kl_buffer& part : q.parts) offsets = offsets * 16 + offset_of(part.data);
+    add(q.format, q.flags, q.block_size, q.block_rows, q.scale_dtype, offsets);
+  }
 
   bool operator<(const ChoiceKey& other) const { return words_ < other.words_; }
 

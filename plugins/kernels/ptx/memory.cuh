@@ -107,18 +107,47 @@ __device__ __forceinline__ void cp_async_cg_16(uint4* to, const void* from, bool
   }
 }
 
-// The same, but it leaves shared memory as it is unless `valid`.
+// The L2 cache policy for data that is read once. It lets a stream of weights run up to a tenth faster.
+__device__ __forceinline__ u64 createpolicy_evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// With a cache policy, ptxas 13.0 gives LDGSTS a wrong descriptor if it can add a uniform register to the shared
+// address. It cannot after this mask, which changes nothing.
+__device__ __forceinline__ u32 masked_chunk_address(const void* chunk) { return cvta_to_shared(chunk) & ~15U; }
+
+// cp_async_cg_16 for data that is read once.
 template <class Arch>
-__device__ __forceinline__ void cp_async_cg_16_if(void* to, const void* from, bool valid) {
+__device__ __forceinline__ void cp_async_16_once(uint4* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }" ::"r"(
-                     cvta_to_shared(to)),
-                 "l"(from), "r"(static_cast<u32>(valid))
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(masked_chunk_address(to)),
+                 "l"(from), "r"(valid ? 16 : 0), "l"(createpolicy_evict_first())
                  : "memory");
-  } else if (valid) {
-    *static_cast<uint4*>(to) = __ldg(static_cast<const uint4*>(from));
+  } else {
+    cp_async_cg_16<Arch>(to, from, valid);
   }
 }
+
+// The same for the first chunk of each of kLines lines of 128 bytes. It skips those that lie past `chunks`.
+template <class Arch, int kLines>
+__device__ __forceinline__ void cp_async_lines_once(void* to, const u8* from, int chunks) {
+#pragma unroll
+  for (int line = 0; line < kLines; ++line) {
+    if constexpr (Arch::kAsyncCopy) {
+      asm volatile(
+          "{ .reg .pred p; setp.gt.s32 p, %2, %3; "
+          "@p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %4; }" ::"r"(masked_chunk_address(to) + 128 * line),
+          "l"(from + 128 * line), "r"(chunks), "r"(8 * line), "l"(createpolicy_evict_first())
+          : "memory");
+    } else if (chunks > 8 * line) {
+      static_cast<uint4*>(to)[8 * line] = __ldg(reinterpret_cast<const uint4*>(from) + 8 * line);
+    }
+  }
+}
+
+__device__ __forceinline__ void prefetch_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 // Copies the first `bytes` of 16 and fills the rest with zeros. Unless `bytes` is 0, all 16 must lie in the allocation.
 __device__ __forceinline__ void cp_async_cg_partial(void* to, const void* from, int bytes) {

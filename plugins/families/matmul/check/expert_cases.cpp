@@ -22,6 +22,24 @@ void bad_counts_case(Suite& suite, const Session& session, const std::vector<int
   for (int64_t i = 0; i < y.count(); ++i) expect(std::isnan(y.at(i)), "y[{}] is {}; expected NaN", i, y.at(i));
 }
 
+// More tiles than the GPU has multiprocessors, so that a persistent block meets long, short and empty ones.
+void persistent_cases(Suite& suite, const Session& session) {
+  std::vector<int64_t> counts = {257, 0, 64, 65, 130, 0, 330};
+  for (int64_t i = 0; i < 70; ++i) counts.push_back(i % 5);
+  const ProductCase cases[] = {
+      {.rows = 260, .columns = 128, .encoding = {"int4_grouped"}, .dtype = KL_BF16, .output_dtype = KL_BF16},
+      {.rows = 132, .columns = 288, .encoding = {"q4_0"}, .output_dtype = KL_F32},
+      {.rows = 132, .columns = 72, .encoding = {"dense"}, .place = {.exact = true}},
+      {.rows = 256,
+       .columns = 128,
+       .encoding = {"fp8_e4m3", 128, false, 128},
+       .output_dtype = KL_F16,
+       .x_encoding = Encoding{"fp8_e4m3", 128}},
+      {.rows = 132, .columns = 128, .encoding = {"mxfp4"}, .dtype = KL_BF16, .x_encoding = Encoding{"fp8_e4m3"}},
+  };
+  for (const ProductCase& each : cases) run_product_case(suite, session, with_counts(each, counts));
+}
+
 }  // namespace
 
 void expert_cases(Suite& suite, const Session& session) {
@@ -44,6 +62,8 @@ void expert_cases(Suite& suite, const Session& session) {
   };
   for (const ProductCase& each : cases)
     run_product_case(suite, session, with_counts(each, {0, 3, 70, 0, 0, each.rows % 2 + 16, 1, 0}));
+
+  if (session.is_gpu() && !suite.pass().all_on_host) persistent_cases(suite, session);
 
   const ProductCase small{.rows = 8, .columns = 32, .encoding = {"q4_0"}};
   std::vector<int64_t> many(300);

@@ -109,7 +109,15 @@ void format_cases(Suite& suite, const Session& session) {
   }
 }
 
-// Shapes for which matmul_gemv takes several passes, phases or waves, and inputs at both ends of their range.
+// Heights at which a tile leaves some of its warps idle, so that the blocks fill the GPU.
+void tall_cases(Suite& suite, const Session& session) {
+  for (const int64_t rows : {6100, 10243, 18900}) {
+    for (const char* format : {"int4_grouped", "q8_0"})
+      run_product_case(suite, session, {.tokens = 9, .rows = rows, .columns = 64, .encoding = {format}, .place = {.exact = true}});
+  }
+}
+
+// Shapes for which matmul_gemv takes several slabs, rounds or waves, and inputs at both ends of their range.
 void gemv_cases(Suite& suite, const Session& session) {
   const ProductCase cases[] = {
       {.tokens = 1,
@@ -119,6 +127,7 @@ void gemv_cases(Suite& suite, const Session& session) {
        .dtype = KL_F32,
        .place = {.exact = true},
        .input_size = 1e30F},
+      {.tokens = 2, .rows = 4229, .columns = 32, .encoding = {"q5_0"}, .place = {.exact = true}, .output_dtype = KL_F32},
       {.tokens = 1, .rows = 5, .columns = 66560, .encoding = {"q4_k"}, .dtype = KL_F32, .input_size = 1e-30F},
       {.tokens = 16,
        .rows = 300,
@@ -261,7 +270,10 @@ void matmul_cases(Suite& suite, const Session& session) {
     nan_scale_case(suite, session, dtype);
   }
   format_cases(suite, session);
-  if (session.is_gpu()) gemv_cases(suite, session);
+  if (session.is_gpu()) {
+    tall_cases(suite, session);
+    gemv_cases(suite, session);
+  }
   rounded_input_cases(suite, session);
   cpu_cases(suite, session);
 }

@@ -101,11 +101,9 @@ void add_matmul_key(const Job& job, ChoiceKey& key) {
   using Op = op::Matmul;
   for (const kl_tensor* each : {&job[Op::kX].view, &job[Op::kW].view, &job[Op::kY]})
     key.add(each->shape[0], each->shape[1], each->strides[0], each->dtype, ChoiceKey::offset_of(each->data));
-  for (const kl_quantized* each : {&job[Op::kX], &job[Op::kW]}) {
-    i64 offsets = 0;
-    for (const kl_buffer& part : each->parts) offsets = offsets * 16 + ChoiceKey::offset_of(part.data);
-    key.add(each->format, each->flags, each->block_size, each->block_rows, each->scale_dtype, offsets);
-  }
+  key.add_encoding(job[Op::kX]);
+  key.add_encoding(job[Op::kW]);
+  key.add(getenv("KE") ? atoi(getenv("KE")) : 0);  // TRIAL
   const Op::Options& options = job.options<Op>();
   key.add(job[Op::kExpertRows].dtype, job[Op::kExpertRows].shape[0], job.axis(Op::kTokens).whole, options.transposes,
           options.accumulates, options.narrows_x, options.allows_fp8_x, options.most_scratch);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "plugins/families/matmul/host/gemv.hpp"
 
@@ -75,11 +76,12 @@ Split split_of(i64 blocks) {
 // The time of one launch of a tiled kernel.
 class Estimate {
  public:
-  Estimate(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows, int experts)
+  Estimate(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows, int experts, int tile_rows)
       : tile_(kernel.tile),
         multiprocessors_(problem.gpu.multiprocessors),
         resident_(resident_blocks(kernel)),
-        tma_store_(can_tma_store(kernel, problem, rows) && 4 * tokens > tile_.tokens) {
+        epilogue_(epilogue_for(kernel, problem, rows)) {
+    tile_.rows = tile_rows;
     const kernels::MatmulArguments& a = problem.whole;
     const bool decodes = problem.is_decoded_by(kernel);
     const auto step_k_tiles =
@@ -96,7 +98,7 @@ class Estimate {
     outputs_ = tile_tokens * tile_.rows;
 
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
-    const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(tile_);
+    const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(kernel.tile);
     const double decoding = step_k_tiles * kernel.decode_cycles;
     mma_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken;
     if (kernel.form == XForm::kSplit) mma_ *= kFactorOfSplit;
@@ -165,6 +167,7 @@ class Estimate {
   static constexpr double kReductionCyclesPerBlock = 371;
   static constexpr double kOutputsPerCycle = 3.34;
   static constexpr double kCyclesToStartPersistent = 1320;
+  static constexpr double kCyclesPerDirectTile = 600;
   static constexpr double kTmaOutputsPerCycle = 13;
 
   [[nodiscard]] bool is_worth_trying(const Split& split) const {
@@ -176,18 +179,20 @@ class Estimate {
 
   // The prologues and epilogues of all waves.
   [[nodiscard]] double prologue_and_epilogue(const Split& split, double waves) const {
-    if (tma_store_ && split.blocks == 1) return kCyclesToStartPersistent + waves * outputs_ / kTmaOutputsPerCycle;
+    if (epilogue_ == kernels::Epilogue::kTma && split.blocks == 1)
+      return kCyclesToStartPersistent + waves * outputs_ / kTmaOutputsPerCycle;
+    if (epilogue_ == kernels::Epilogue::kDirect && split.blocks == 1)
+      return kCyclesToStartBlock + waves * (kCyclesPerDirectTile + outputs_ / kTmaOutputsPerCycle);
     const double start = kCyclesToStartBlock + (has_table_ ? kCyclesToFillTable : 0) + tile_.warps * kCyclesToStartWarp;
     const double reduction = kReductionCycles + split.blocks * kReductionCyclesPerBlock;
     return waves * (start * (resident_ > 1 ? kShareOfStartShown : 1) + outputs_ / kOutputsPerCycle +
                     (split.blocks > 1 ? reduction : 0));
   }
 
-  const kernels::MatmulTile& tile_;
+  kernels::MatmulTile tile_;
   i64 multiprocessors_;
   i64 resident_;
-  // The epilogue stores y by TMA. That saves nothing if a quarter or less of the tile's tokens are in use.
-  bool tma_store_;
+  kernels::Epilogue epilogue_;
   bool has_table_;
   i64 steps_;
   i64 tiles_;
@@ -208,13 +213,18 @@ double overlapped(std::initializer_list<double> times) {
   return std::sqrt(std::sqrt(sum));
 }
 
-bool can_tma_store(const MatmulKernel& kernel, const MatmulProblem& problem, i64 rows) {
+kernels::Epilogue epilogue_for(const MatmulKernel& kernel, const MatmulProblem& problem, i64 rows) {
   const kernels::MatmulArguments& a = problem.whole;
-  const bool has_type =
-      problem.is_scaled() || problem.has_scaled_copy() ? a.y_dtype != KL_F32 : a.y_dtype == problem.x_type;
+  const bool is_any_type = problem.is_scaled() || problem.has_scaled_copy();
+  const bool has_type = a.y_dtype == KL_F32 || a.y_dtype == problem.x_type || is_any_type;
+  if (kernel.kind != MatmulKind::kTiles || !kernels::can_persist(kernel.tile) || !has_type || a.accumulates ||
+      (rows | a.y_stride) % 4 != 0)
+    return kernels::Epilogue::kReduce;
+  if (getenv("KE") && atoi(getenv("KE"))) return atoi(getenv("KE")) == 1 ? kernels::Epilogue::kReduce : kernels::Epilogue::kDirect;  // TRIAL
   // TMA writes whole chunks of 16 bytes.
-  return kernel.kind == MatmulKind::kTiles && kernels::can_tma_store(kernel.tile) && has_type && !a.accumulates &&
-         !problem.has_experts() && rows % 8 == 0 && a.y_stride % 8 == 0 && 2 * a.y_stride <= kLargestTmaPitch;
+  const bool suits_tma = a.y_dtype != KL_F32 && (rows | a.y_stride) % 8 == 0 && 2 * a.y_stride <= kLargestTmaPitch;
+  return kernels::can_tma_store(kernel.tile) && suits_tma && !problem.has_experts() ? kernels::Epilogue::kTma
+                                                                                    : kernels::Epilogue::kDirect;
 }
 
 double copying_cycles(const MatmulProblem& problem, i64 values) {
@@ -229,15 +239,25 @@ TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& pro
   if (kernel.kind == MatmulKind::kGeneral) return {};
   if (kernel.kind == MatmulKind::kGemv) return gemv_schedule(kernel, problem, tokens);
   if (kernel.kind == MatmulKind::kFewRows) return {.cycles = few_rows_cycles(kernel, problem, tokens, rows)};
-  const Estimate estimate(kernel, problem, tokens, rows, experts);
-  if (kernel.kind == MatmulKind::kWarpTiles) return {.cycles = kFactorWithoutTma * estimate.cycles(kSplits[0])};
+  if (kernel.kind == MatmulKind::kWarpTiles)
+    return {.cycles = kFactorWithoutTma * Estimate(kernel, problem, tokens, rows, experts, kernel.tile.rows).cycles(kSplits[0])};
 
-  const Split split = problem.forced_split_k != 0 ? split_of(problem.forced_split_k) : estimate.fastest_split();
-  // Multicast ties two blocks to each other's pace, and pays only where the L2 cache is busy for long.
-  const bool fills_tiles = tokens >= 2 * i64{kernel.tile.tokens} && divide_up<i64>(rows, kernel.tile.rows) % 2 == 0;
-  const bool multicast_x = split.blocks == 1 && kernels::can_tma_store(kernel.tile) && fills_tiles &&
-                           !problem.has_experts() && estimate.tiles() > 2 * problem.gpu.multiprocessors;
-  return {.cycles = estimate.cycles(split), .schedule = {.split_k = split.blocks, .multicast_x = multicast_x}};
+  TimedSchedule fastest{.cycles = INFINITY};
+  const int fewest_rows = kernels::may_lose_rows(kernel.tile) ? 3 * kernels::kMmaRows : kernel.tile.rows;
+  for (int tile_rows = kernel.tile.rows; tile_rows >= fewest_rows; tile_rows -= kernels::kMmaRows) {
+    if (const char* e = getenv("KR"); e && atoi(e) && atoi(e) != tile_rows) continue;  // TRIAL
+    const Estimate estimate(kernel, problem, tokens, rows, experts, tile_rows);
+    if (const char* e = getenv("KP"); e && atoi(e)) const_cast<i64&>(problem.forced_split_k) = atoi(e);  // TRIAL
+    const Split split = problem.forced_split_k != 0 ? split_of(problem.forced_split_k) : estimate.fastest_split();
+    const double cycles = estimate.cycles(split);
+    if (cycles >= fastest.cycles) continue;
+    // Multicast ties two blocks to each other's pace, and pays only where the L2 cache is busy for long.
+    const bool fills_tiles = tokens >= 2 * i64{kernel.tile.tokens} && divide_up<i64>(rows, tile_rows) % 2 == 0;
+    const bool multicast_x = split.blocks == 1 && kernels::can_tma_store(kernel.tile) && fills_tiles &&
+                             !problem.has_experts() && estimate.tiles() > 2 * problem.gpu.multiprocessors;
+    fastest = {cycles, {.split_k = split.blocks, .tile_rows = static_cast<u16>(tile_rows), .multicast_x = multicast_x}};
+  }
+  return fastest;
 }
 
 }  // namespace kernlet::plugin

@@ -14,6 +14,7 @@ double overlapped(std::initializer_list<double> times);
 // How the blocks of a cluster share the work, or those of matmul_gemv.
 struct Schedule {
   u32 split_k = 1;
+  u16 tile_rows = 0;
   bool multicast_x = false;
   GemvSchedule gemv = {};
 };
@@ -31,7 +32,7 @@ TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& pro
 // The time to write `values` values of a panel, or of a copy of x.
 double copying_cycles(const MatmulProblem& problem, i64 values);
 
-// Whether the epilogue can store y by TMA, provided that y's address is aligned.
-bool can_tma_store(const MatmulKernel& kernel, const MatmulProblem& problem, i64 rows);
+// The fastest epilogue without split-K, provided that y's address is aligned to a chunk.
+kernels::Epilogue epilogue_for(const MatmulKernel& kernel, const MatmulProblem& problem, i64 rows);
 
 }  // namespace kernlet::plugin

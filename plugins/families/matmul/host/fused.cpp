@@ -1,5 +1,8 @@
 // Serves op::FusedMatmul with matmul_gemv, and refuses it where separate products are faster.
+#include <algorithm>
 #include <cmath>
+#include <cstdlib>
+#include <span>
 
 #include "plugins/families/matmul/host/gemv.hpp"
 #include "plugins/families/matmul/host/layers.hpp"
@@ -20,15 +23,28 @@ std::optional<kernels::GemvMatrix> fused_matrix(const Job& job, int index) {
   const i64 rows = y.shape[1] * (options.has_gate && options.matrices == 1 ? 2 : 1);
   std::optional<kernels::GemvMatrix> matrix = gemv_matrix_of(w, rows, options.experts);
   if (!matrix || w.has(kReordered)) return std::nullopt;
-  matrix->first_row = index == 1 ? static_cast<u32>(options.first_up_row) : 0;
   matrix->outputs = static_cast<u32>(y.shape[1]);
-  matrix->bias = job.data<const void>(Fused::bias(index));
-  matrix->bias_stride = bias.strides[0];
-  matrix->bias_dtype = bias.dtype;
+  matrix->biases[0] = {job.data<const void>(Fused::bias(index)), bias.strides[0], bias.dtype};
   matrix->y = y.data;
   matrix->y_stride = y.strides[0];
   matrix->y_dtype = y.dtype;
   return matrix;
+}
+
+// With a gate, a slab's lower half is the up projection's.
+bool pair_halves(const Fused::Options& options, kernels::GemvArguments& a) {
+  kernels::GemvMatrix& first = a.matrices[0];
+  if (!options.has_gate) {
+    return std::ranges::all_of(std::span(a.matrices, options.matrices),
+                               [](kernels::GemvMatrix& w) { return set_lower_half(w, kernels::kHalfRows, 1, w); });
+  }
+  kernels::GemvBias& up_bias = first.biases[1] = a.matrices[options.matrices - 1].biases[0];
+  if (options.matrices == 1) {
+    if (up_bias.values != nullptr) up_bias.values = static_cast<const u8*>(up_bias.values) + bytes_of(up_bias.dtype);
+    return set_lower_half(first, 1, 2, first);
+  }
+  // Slabs that are eight rows apart must start alike in their chunks.
+  return first.layout.pitch % 2 == 0 && set_lower_half(a.matrices[1], options.first_up_row, 1, first);
 }
 
 // False if the kernel cannot read the operands.
@@ -39,9 +55,10 @@ bool describe_fused(const MatmulKernel& kernel, const Job& job, kernels::GemvArg
     if (!matrix) return false;
     a.matrices[index] = *matrix;
   }
-  a.matrix_count = options.matrices;
-  if (options.has_gate)
-    a.gating = options.matrices == 1 ? kernels::Gating::kAlternateRows : kernels::Gating::kTwoMatrices;
+  a.has_gate = options.has_gate;
+  a.matrix_count = options.has_gate ? 1 : options.matrices;
+  a.row_step = options.has_gate && options.matrices == 1 ? 2 : 1;
+  if (!pair_halves(options, a)) return false;
   a.gate = options.gate;
 
   const kl_tensor& x = job[Fused::kX];
@@ -60,8 +77,7 @@ bool describe_fused(const MatmulKernel& kernel, const Job& job, kernels::GemvArg
     a.x_repeats = static_cast<int>(indices.shape[0] / x.shape[0]);
   }
   set_gemv_input(kernel, x.data, x.dtype, x.strides[0], x.shape[1], rows, a);
-  const bool are_alike = a.gating != kernels::Gating::kTwoMatrices || a.matrices[0].layout == a.matrices[1].layout;
-  return are_alike && a.slots <= kernels::kMostSummedExperts && has_aligned_rows(a.x, x.shape[0] > 1 ? a.x_pitch : 0);
+  return has_aligned_rows(a.x, x.shape[0] > 1 ? a.x_pitch : 0);
 }
 
 // With more tokens or choices, separate products are faster even if matmul_gemv makes them.
@@ -91,10 +107,10 @@ double separate_cycles(const Backend& backend, const Job& job, const kernels::Ge
   // Sorted choices read each expert once. About this many are chosen if the routing is uniform.
   const double choices = static_cast<double>(a.items) * a.slots;
   const double experts = has_choices(job) ? kFactorOfExperts * choices / (1 + 0.62 * choices / a.experts) : 1;
-  double cycles = (a.gating != kernels::Gating::kNone ? kCyclesForGate : 0) + (has_choices(job) ? kCyclesToRoute : 0);
-  for (int i = 0; i < a.matrix_count; ++i) {
+  double cycles = (a.has_gate ? kCyclesForGate : 0) + (has_choices(job) ? kCyclesToRoute : 0);
+  for (int i = 0; i < job.options<Fused>().matrices; ++i) {
     const kernels::GemvMatrix& w = a.matrices[i];
-    const double rows = w.outputs * (a.gating == kernels::Gating::kAlternateRows ? 2.0 : 1.0);
+    const double rows = w.outputs * a.row_step;
     cycles += kCyclesPerProduct + tiled_factor(backend, job[Fused::w(i)].format, a.x_dtype) *
                                       GpuSize(backend).streaming_cycles(experts * rows * w.layout.pitch);
   }
@@ -104,20 +120,30 @@ double separate_cycles(const Backend& backend, const Job& job, const kernels::Ge
 void choose_fused(const Backend& backend, const Job& job, kl_choice& choice) {
   constexpr double kMargin = 1.1;  // One launch also saves the host's time.
   if (!is_small(job)) throw wanted_for(job).refusal();
-  std::optional<TimedGemv> fastest;
-  for (const uint32_t index : backend.kernels_of(op::Matmul::kName)) {
-    const auto& kernel = backend.kernel<MatmulKernel>(index);
-    if (kernel.kind != MatmulKind::kGemv) continue;
-    kernels::GemvArguments a{};
-    const auto own = describe_fused(kernel, job, a) ? fastest_gemv(kernel, GpuSize(backend), a, a.items) : std::nullopt;
-    if (!own || (fastest && fastest->cycles <= own->cycles)) continue;
-    if (own->cycles > kMargin * separate_cycles(backend, job, a)) continue;
-    fastest = own;
-    choice.kernel = index;
-    if (a.item_tokens == a.tokens || has_choices(job)) break;  // The recipe's next tile has only more room for tokens.
-  }
-  if (!fastest) throw wanted_for(job).refusal();
+  const auto is_gemv = [](const MatmulKernel& each) { return each.kind == MatmulKind::kGemv ? std::optional(0) : std::nullopt; };
+  const auto index = cheapest_kernel<MatmulKernel>(backend, Wanted{.operation = op::Matmul::kName}, is_gemv);
+  if (!index) throw wanted_for(job).refusal();
+  const auto& kernel = backend.kernel<MatmulKernel>(choice.kernel = *index);
+  kernels::GemvArguments a{};
+  if (!describe_fused(kernel, job, a)) throw wanted_for(job).refusal();
+  const std::optional<TimedGemv> fastest = fastest_gemv(kernel, GpuSize(backend), a, a.items);
+  const int trial = getenv("KF") ? atoi(getenv("KF")) : 0;  // TRIAL
+  if (trial == 2) throw wanted_for(job).refusal();  // TRIAL
+  if (trial == 1 && fastest) return store_state(choice, fastest->schedule);  // TRIAL
+  if (!fastest || fastest->cycles > kMargin * separate_cycles(backend, job, a)) throw wanted_for(job).refusal();
   store_state(choice, fastest->schedule);
+}
+
+void add_fused_key(const Job& job, ChoiceKey& key) {
+  const Fused::Options& options = job.options<Fused>();
+  const kl_tensor& x = job[Fused::kX];
+  key.add(x.shape[0], x.shape[1], x.strides[0], x.dtype, ChoiceKey::offset_of(x.data), job[Fused::y(0)].shape[0],
+          has_choices(job) ? job[Fused::kIndices].shape[0] : 0, options.matrices, options.experts, options.has_gate);
+  for (int index = 0; index < options.matrices; ++index) {
+    key.add(job[Fused::w(index)].view.shape[0], job[Fused::y(index)].shape[1]);
+    key.add_encoding(job[Fused::w(index)]);
+  }
+  key.add(getenv("KF") ? atoi(getenv("KF")) : 0, getenv("KS") ? atoi(getenv("KS")) : 0);  // TRIAL
 }
 
 void run_fused(Backend& backend, const Job& job, const kl_choice& choice) {
@@ -128,6 +154,6 @@ void run_fused(Backend& backend, const Job& job, const kl_choice& choice) {
 
 }  // namespace
 
-Operation fused_operation() { return {.name = Fused::kName, .choose = choose_fused, .run = run_fused}; }
+Operation fused_operation() { return {.name = Fused::kName, .choose = choose_fused, .run = run_fused, .key = add_fused_key}; }
 
 }  // namespace kernlet::plugin

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
+#include <ranges>
 #include <span>
 
 #include "plugins/families/matmul/host/cost.hpp"
@@ -9,44 +11,42 @@
 namespace kernlet::plugin {
 namespace {
 
-using kernels::Gating;
 using kernels::GemvArguments;
 using kernels::GemvMatrix;
 using kernels::kMmaRows;
 
-constexpr i64 kLeastBlockRows = 8;
-constexpr i64 kStepDigitBytes = kernels::kStepRuns * sizeof(kernels::DigitRun);
-
-// The matrices that have blocks of their own.
-std::span<GemvMatrix> with_blocks(GemvArguments& a) {
-  return {a.matrices, a.gating == Gating::kNone ? static_cast<size_t>(a.matrix_count) : 1};
+std::span<GemvMatrix> matrices_of(GemvArguments& a) { return {a.matrices, static_cast<size_t>(a.matrix_count)}; }
+i64 slabs_of(const GemvArguments& a, const GemvMatrix& w) { return divide_up<i64>(w.outputs, a.slab_outputs); }
+double bytes_of_matrix(const GemvArguments& a, const GemvMatrix& w) {
+  return static_cast<double>(slabs_of(a, w) * kMmaRows * w.layout.pitch);
 }
-i64 rows_per_output(const GemvArguments& a) { return a.gating == Gating::kNone ? 1 : 2; }
-i64 bytes_of_matrix(const GemvMatrix& w) { return i64{w.outputs} * w.layout.pitch; }
 
 struct RowBlocks {
   i64 count = 0;
   i64 most_slabs = 0;
 };
 
-// A later matrix takes its share of the blocks that the earlier ones have left.
+// The tallest block sets the time, so all are as short as `wanted` blocks allow. Each matrix has at least one.
 RowBlocks share_rows(i64 wanted, GemvArguments& a) {
-  double bytes_left = 0;
-  for (const GemvMatrix& w : with_blocks(a)) bytes_left += static_cast<double>(bytes_of_matrix(w));
-  for (GemvMatrix& w : a.matrices) w.first_block = UINT32_MAX;
+  const auto blocks_for = [&](i64 height) {
+    i64 count = 0;
+    for (const GemvMatrix& w : matrices_of(a)) count += divide_up(slabs_of(a, w), height);
+    return count;
+  };
+  const i64 most_blocks = std::max<i64>(wanted, a.matrix_count);
+  const i64 slabs = blocks_for(1);
+  const i64 height = *std::ranges::partition_point(std::views::iota(divide_up(slabs, most_blocks), slabs + 1),
+                                                   [&](i64 each) { return blocks_for(each) > most_blocks; });
+  std::ranges::fill(a.first_blocks, UINT32_MAX);
   RowBlocks blocks;
-  for (GemvMatrix& w : with_blocks(a)) {
-    const auto bytes = static_cast<double>(bytes_of_matrix(w));
-    const i64 share = std::llround(static_cast<double>(wanted - blocks.count) * bytes / bytes_left);
-    const i64 own = std::clamp<i64>(share, 1, divide_up<i64>(w.outputs, kLeastBlockRows));
-    w.first_block = static_cast<u32>(blocks.count);
-    w.block_outputs = static_cast<u32>(w.outputs / own);
-    w.taller_blocks = static_cast<u32>(w.outputs % own);
-    const i64 rows = divide_up<i64>(w.outputs, own) * (a.gating == Gating::kAlternateRows ? 2 : 1);
-    blocks.most_slabs =
-        std::max(blocks.most_slabs, divide_up<i64>(rows, kMmaRows) * (a.gating == Gating::kTwoMatrices ? 2 : 1));
+  for (int index = 0; index < a.matrix_count; ++index) {
+    GemvMatrix& w = a.matrices[index];
+    const i64 own = divide_up(slabs_of(a, w), height);
+    if (index > 0) a.first_blocks[index - 1] = static_cast<u32>(blocks.count);
+    w.block_slabs = static_cast<u32>(slabs_of(a, w) / own);
+    w.taller_blocks = static_cast<u32>(slabs_of(a, w) % own);
+    blocks.most_slabs = std::max(blocks.most_slabs, divide_up(slabs_of(a, w), own));
     blocks.count += own;
-    bytes_left -= bytes;
   }
   return blocks;
 }
@@ -55,23 +55,15 @@ RowBlocks share_rows(i64 wanted, GemvArguments& a) {
 i64 place_in_shared(const GemvSchedule& schedule, i64 slabs, GemvArguments& a) {
   a.words_at = 0;
   bool has_words = false;
-  for (const GemvMatrix& w : with_blocks(a)) {
+  for (const GemvMatrix& w : matrices_of(a)) {
     a.words_at = std::max(a.words_at, kMmaRows * w.layout.stage_pitch);
     has_words = has_words || w.layout.scale_bytes != 0;
   }
   a.stage_bytes = a.words_at + (has_words ? kernels::kWarpSize * sizeof(kernels::ScaleWords) : 0);
-  a.k_slices = schedule.k_slices;
-  a.slice_multiplier = (1U << 16) / schedule.k_slices + 1;
-  a.pass_slabs = static_cast<int>(std::min<i64>(schedule.warps / schedule.k_slices, slabs));
-  a.phase_steps = schedule.phase_steps;
-
-  a.token_pitch = static_cast<u32>(a.phase_steps * kStepDigitBytes);
-  const i64 partials_at = i64{a.item_tokens} * a.token_pitch;
-  const i64 stages_at =
-      round_up<i64>(partials_at + slabs * a.k_slices * a.item_tokens * kMmaRows * i64{sizeof(float)}, 128);
-  a.partials_at = static_cast<u32>(partials_at);
-  a.stages_at = static_cast<u32>(stages_at);
-  return stages_at + i64{2} * a.pass_slabs * a.k_slices * a.stage_bytes;
+  a.digits_at = 2 * a.stage_bytes + static_cast<u32>(a.item_tokens * kernels::kStepColumns * bytes_of(a.x_dtype));
+  a.warp_bytes = a.digits_at + a.item_tokens * kernels::kStepRuns * sizeof(kernels::DigitRun);
+  a.partials_at = schedule.k_slices * schedule.row_groups * a.warp_bytes;
+  return a.partials_at + slabs * schedule.k_slices * a.item_tokens * kMmaRows * i64{sizeof(float)};
 }
 
 // The work to fetch and unpack a step of a slab and multiply it by one token, in instructions. The figures are fitted,
@@ -98,8 +90,8 @@ class GemvEstimate {
   GemvEstimate(const GpuSize& gpu, GemvArguments& a, i64 busy_items)
       : a_(a), gpu_(gpu), busy_items_(busy_items), steps_(i64{a.row_steps} * a.slots) {
     double bytes = 0;
-    for (const GemvMatrix& w : with_blocks(a)) {
-      bytes += static_cast<double>(rows_per_output(a) * bytes_of_matrix(w) * a.slots);
+    for (const GemvMatrix& w : matrices_of(a)) {
+      bytes += bytes_of_matrix(a, w) * a.slots;
       instructions_ = std::max<double>(instructions_, kStepInstructions[w.layout.format_index]);
     }
     instructions_ += (a.item_tokens - 1) * kInstructionsPerToken;
@@ -109,37 +101,34 @@ class GemvEstimate {
 
   [[nodiscard]] double cycles(const RowBlocks& blocks, const GemvSchedule& schedule, i64 shared_bytes) const {
     const auto waves = static_cast<double>(divide_up(blocks.count * busy_items_, gpu_.multiprocessors));
-    const i64 passes = divide_up<i64>(blocks.most_slabs, schedule.warps / schedule.k_slices);
-    const i64 phases = divide_up<i64>(steps_, schedule.phase_steps);
-    const auto rounds = static_cast<double>(passes * divide_up<i64>(steps_, schedule.k_slices));
-    const i64 stagings = phases > 1 ? passes : 1;
-    const auto staging_rounds = static_cast<double>(stagings * divide_up<i64>(steps_ * a_.item_tokens, schedule.warps));
-    const double issuing = static_cast<double>(blocks.most_slabs * steps_) * instructions_ * kCyclesPerInstruction;
-    const double waiting = rounds * instructions_ * kLatencyPerInstruction;
+    const int warps = schedule.k_slices * schedule.row_groups;
+    const auto rounds = static_cast<double>(divide_up<i64>(steps_, schedule.k_slices));
+    const auto slabs = static_cast<double>(divide_up<i64>(blocks.most_slabs, schedule.row_groups));
+    const double of_warp = rounds * (slabs * instructions_ + kInstructionsPerRound + a_.item_tokens * kInstructionsToConvert);
+    const double issuing = of_warp * divide_up(warps, 4) * kCyclesPerInstruction;
+    const double waiting = of_warp * kLatencyPerInstruction;
     // The next block, or the next kernel's, can start early only if there is room for it.
-    const bool leaves_room = (schedule.warps <= kWarpsOfHalfTheRegisters && 2 * shared_bytes < gpu_.shared_bytes) ||
+    const bool leaves_room = (warps <= kWarpsOfHalfTheRegisters && 2 * shared_bytes < gpu_.shared_bytes) ||
                              2 * blocks.count * busy_items_ <= gpu_.multiprocessors;
-    const double fixed = (leaves_room ? 0 : kCyclesToStartLate) +
-                         static_cast<double>(stagings * phases) * kCyclesPerPhase +
-                         static_cast<double>(passes) * kCyclesPerPass + staging_rounds * kCyclesPerStaging;
-    // A warp has nothing to multiply until its first stages arrive.
-    const double filling = streaming_ * kShareOfFillingShown * std::min(1.0, 2 / (waves * rounds));
-    return waves * fixed + filling + overlapped({waves * issuing, waves * waiting, streaming_});
+    const double fixed = kCyclesPerBlock + (leaves_room ? 0 : kCyclesToStartLate);
+    // Few slices read short pieces of many rows, which memory serves less well.
+    const double streaming = streaming_ * (1 + kScatteredSlices / schedule.k_slices);
+    return waves * fixed + overlapped({waves * issuing, waves * waiting, streaming});
   }
 
  private:
   static constexpr int kWarpsOfHalfTheRegisters = 8;
-  static constexpr double kInstructionsPerToken = 157;
-  static constexpr double kCyclesPerInstruction = 0.33;
-  static constexpr double kLatencyPerInstruction = 2.67;
-  static constexpr double kFactorOfStreaming = 1.41;
-  static constexpr double kShareReadAgain =
-      0.68;  // Of weights that another item also reads. The L2 cache has the rest.
-  static constexpr double kShareOfFillingShown = 0.64;
-  static constexpr double kCyclesToStartLate = 2180;
-  static constexpr double kCyclesPerPhase = 1320;
-  static constexpr double kCyclesPerPass = 1670;
-  static constexpr double kCyclesPerStaging = 1170;
+  static constexpr double kInstructionsPerToken = 100;
+  static constexpr double kInstructionsPerRound = 130;
+  static constexpr double kInstructionsToConvert = 130;
+  static constexpr double kCyclesPerInstruction = 1.2;
+  static constexpr double kLatencyPerInstruction = 2.2;
+  static constexpr double kFactorOfStreaming = 1.1;
+  static constexpr double kScatteredSlices = 0.4;
+  // Of weights that another item also reads. The L2 cache has the rest.
+  static constexpr double kShareReadAgain = 0.68;
+  static constexpr double kCyclesPerBlock = 1500;
+  static constexpr double kCyclesToStartLate = 1000;
 
   const GemvArguments& a_;
   const GpuSize& gpu_;
@@ -152,6 +141,14 @@ class GemvEstimate {
 }  // namespace
 
 GemvGrid lay_out_gemv(const GemvSchedule& schedule, GemvArguments& a) {
+  a.k_slices = schedule.k_slices;
+  a.slice_multiplier = (1U << 16) / schedule.k_slices + 1;
+  a.row_groups = schedule.row_groups;
+  const u32 rows = a.row_groups * a.slab_outputs * a.row_step;
+  for (GemvMatrix& w : matrices_of(a)) {
+    w.slab_bytes = rows * w.layout.pitch;
+    w.slab_groups = rows * w.layout.scales_per_row;
+  }
   const RowBlocks blocks = share_rows(schedule.row_blocks, a);
   return {blocks.count, place_in_shared(schedule, blocks.most_slabs, a)};
 }
@@ -159,34 +156,26 @@ GemvGrid lay_out_gemv(const GemvSchedule& schedule, GemvArguments& a) {
 std::optional<TimedGemv> fastest_gemv(const MatmulKernel& kernel, const GpuSize& gpu, GemvArguments a, i64 busy_items) {
   const GemvEstimate estimate(gpu, a, busy_items);
   const i64 steps = i64{a.row_steps} * a.slots;
-  const i64 step_bytes = a.item_tokens * kStepDigitBytes;
   std::optional<TimedGemv> fastest;
-  // The phases are as few as fit, and as even as the slices allow.
-  const auto consider = [&](const RowBlocks& blocks, GemvSchedule schedule) {
-    const i64 without_digits = place_in_shared(schedule, blocks.most_slabs, a) + 128;
-    const i64 fitting = (gpu.shared_bytes - without_digits) / step_bytes;
-    const i64 longest = fitting >= steps ? steps : fitting / schedule.k_slices * schedule.k_slices;
-    if (longest <= 0 || blocks.count * a.items > INT32_MAX) return;
-    schedule.phase_steps = static_cast<u16>(
-        std::min(longest, round_up<i64>(divide_up(steps, divide_up(steps, longest)), schedule.k_slices)));
-    const double cycles = estimate.cycles(blocks, schedule, without_digits + schedule.phase_steps * step_bytes);
-    if (!fastest || cycles < fastest->cycles) fastest = {cycles, schedule};
-  };
 
   // The grid is whole waves of blocks. More waves make shorter blocks, with fewer partial sums.
   constexpr int kTrials = 3;
-  i64 previous = 0;
   for (i64 waves = divide_up(busy_items, gpu.multiprocessors), trials = 0; trials < kTrials; waves += 1 + waves / 4) {
     const i64 wanted = waves * gpu.multiprocessors / busy_items;
     const RowBlocks blocks = share_rows(wanted, a);
-    if (wanted > 2 * blocks.count && blocks.count == previous) break;
-    previous = blocks.count;
-    for (int warps = kernel.tile.warps; warps >= 4; warps -= 4) {
-      for (int slices = 1; slices <= std::min<i64>(warps, steps); ++slices) {
-        consider(blocks, {static_cast<u32>(wanted), 0, static_cast<u8>(slices), static_cast<u8>(warps)});
+    if (blocks.count * a.items > INT32_MAX) break;
+    for (i64 slices = divide_up<i64>(steps, kernels::kMostGemvRounds); slices <= std::min<i64>(kernel.tile.warps, steps);
+         ++slices) {
+      for (i64 groups = 1; groups <= std::min(kernel.tile.warps / slices, blocks.most_slabs); ++groups) {
+        const GemvSchedule schedule{static_cast<u32>(wanted), static_cast<u8>(slices), static_cast<u8>(groups)};
+        const i64 shared_bytes = place_in_shared(schedule, blocks.most_slabs, a);
+        if (shared_bytes > gpu.shared_bytes) break;
+        const double cycles = estimate.cycles(blocks, schedule, shared_bytes);
+        if (const char* e = getenv("KS"); e && atoi(e) && atoi(e) != waves * 10000 + slices * 100 + groups) continue;  // TRIAL
+        if (!fastest || cycles < fastest->cycles) fastest = {cycles, schedule};
       }
-      if (fastest && warps <= 8) break;  // Fewer are only for a GPU whose shared memory fits no more.
     }
+    if (blocks.most_slabs == 1) break;
     trials += fastest ? 1 : 0;
   }
   return fastest;

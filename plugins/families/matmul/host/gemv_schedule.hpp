@@ -9,9 +9,8 @@ namespace kernlet::plugin {
 
 struct GemvSchedule {
   u32 row_blocks = 0;  // For each item. The matrices share them by their bytes.
-  u16 phase_steps = 0;
   u8 k_slices = 0;
-  u8 warps = 0;
+  u8 row_groups = 0;
 };
 
 struct TimedGemv {

@@ -25,7 +25,7 @@ enum class Takes : u8 { kPacked, kPlain, kTransposed, kEither };
 enum class XForm : u8 { kAsGiven, kBf16, kFp8, kSplit };
 
 // The decode_cycles of a format that has no decoder of its own.
-constexpr int kCyclesOfGeneralDecoder = 320;
+constexpr int kCyclesOfGeneralDecoder = 250;
 
 struct MatmulKernel : KernelInfo {
   kernels::MatmulTile tile;

@@ -15,6 +15,10 @@ bool can_store_vectors(const MatmulArguments& a) {
   return a.y_stride % 4 == 0 && (a.y_dtype == KL_F32 ? is_aligned(a.y, 16) : is_aligned(a.y, 8));
 }
 
+int short_tokens_of(const MatmulKernel& kernel) {
+  return kernel.kind == MatmulKind::kTiles && kernels::has_short_mainloop(kernel.tile) ? kernels::kShortTileTokens : 0;
+}
+
 // Encodes the tensor map for full tiles of tokens and the one for the others, where there are such tiles.
 void encode_x_maps(const Backend& backend, const MatmulKernel& kernel, const MatmulProblem& problem,
                    TilesArguments& a) {
@@ -31,8 +35,10 @@ void encode_x_maps(const Backend& backend, const MatmulKernel& kernel, const Mat
     a.expect_tx_bytes[which] = (x_rows + (problem.is_decoded_by(kernel) ? 0 : kernel.tile.rows)) * kernels::kKTileBytes;
   };
   const i64 longest = std::min<i64>(kernel.tile.tokens, part.tokens);
-  if (longest == kernel.tile.tokens) encode(0, longest);
-  if (const i64 rest = problem.has_experts() ? longest : part.tokens % kernel.tile.tokens; rest > 0) encode(1, rest);
+  a.few_tokens = problem.has_experts() ? short_tokens_of(kernel) : kernel.tile.tokens - 1;
+  if (longest > a.few_tokens) encode(0, longest);
+  const i64 few = problem.has_experts() ? std::min<i64>(longest, a.few_tokens) : part.tokens % kernel.tile.tokens;
+  if (few > 0) encode(1, few);
 }
 
 void encode_w_map(const Backend& backend, const MatmulKernel& kernel, const MatmulProblem& problem, TilesArguments& a) {
@@ -43,7 +49,7 @@ void encode_w_map(const Backend& backend, const MatmulKernel& kernel, const Matm
                 .rows = part.rows,
                 .columns = part.columns,
                 .pitch = part.w_pitch};
-  TmaBox box{.rows = kernel.tile.rows};
+  TmaBox box{.rows = a.tile_rows};
   a.tma_loads_w = has_aligned_rows(w.data, w.pitch);
   if (kernel.weights == Takes::kTransposed) {
     std::swap(w.rows, w.columns);
@@ -66,7 +72,7 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
   const auto& kernel = backend.kernel<MatmulKernel>(index);
   const u32 cluster = schedule.multicast_x ? 2 : schedule.split_k;
   const i64 token_tiles = problem.token_tiles(part.tokens, kernel.tile.tokens);
-  const auto row_tiles = divide_up<i64>(part.rows, i64{kernel.tile.rows} * (schedule.multicast_x ? 2 : 1));
+  const auto row_tiles = divide_up<i64>(part.rows, i64{schedule.tile_rows} * (schedule.multicast_x ? 2 : 1));
   if (token_tiles * row_tiles * cluster > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
 
   TilesArguments a{};
@@ -82,15 +88,17 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
   a.items = static_cast<u32>(token_tiles * row_tiles);
   a.split_k = schedule.split_k;
   a.multicast_x = schedule.multicast_x;
-  a.tma_store = schedule.split_k == 1 && can_tma_store(kernel, problem, part.rows) && is_aligned(part.y, 16);
-  a.clusters =
-      a.tma_store ? static_cast<u32>(std::clamp<i64>(problem.gpu.multiprocessors / cluster, 1, a.items)) : a.items;
+  a.tile_rows = schedule.tile_rows;
+  if (schedule.split_k == 1 && is_aligned(part.y, 16)) a.epilogue = epilogue_for(kernel, problem, part.rows);
+  // The tiles of experts that a panel lacks look empty, and would end a persistent block.
+  const bool persists = a.epilogue != kernels::Epilogue::kReduce && part.experts == problem.whole.experts;
+  a.clusters = persists ? static_cast<u32>(std::clamp<i64>(problem.gpu.multiprocessors / cluster, 1, a.items)) : a.items;
   a.steps = static_cast<int>(problem.steps_of(kernel));
   a.steps_per_split = divide_up(a.steps, static_cast<int>(schedule.split_k));
-  a.reads_w_once = token_tiles == 1;
+  a.reads_w_once = divide_up<i64>(part.tokens, problem.whole.experts) <= kernel.tile.tokens;
   encode_x_maps(backend, kernel, problem, a);
   encode_w_map(backend, kernel, problem, a);
-  if (a.tma_store) {
+  if (a.epilogue == kernels::Epilogue::kTma) {
     a.y = backend.tensor_map(
         {.data = part.y, .value_bytes = 2, .rows = part.tokens, .columns = part.rows, .pitch = 2 * part.y_stride},
         {.rows = kernels::kTmaStoreTokens});
@@ -135,7 +143,7 @@ void launch_matmul(Backend& backend, const Job& job, uint32_t index, const Matmu
 }
 
 const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uint32_t index,
-                                           const MatmulProblem& problem, i64 first_token, i64 tokens, int tile_tokens) {
+                                           const MatmulProblem& problem, i64 first_token, i64 tokens, const MatmulKernel& kernel) {
   const MatmulArguments& whole = problem.whole;
   const kernels::ListArguments a{
       .counts = problem.expert_rows.data,
@@ -144,9 +152,10 @@ const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uin
       .all_tokens = problem.all_tokens,
       .first_token = problem.first_token + first_token,
       .tokens = tokens,
-      .capacity = problem.token_tiles(tokens, tile_tokens),
+      .capacity = problem.token_tiles(tokens, kernel.tile.tokens),
       .experts = whole.experts,
-      .tile_tokens = tile_tokens,
+      .tile_tokens = kernel.tile.tokens,
+      .short_tokens = short_tokens_of(kernel),
       .wide_counts = problem.expert_rows.dtype == KL_I64,
       .may_fall_short = problem.options.counts_may_fall_short,
       .y = static_cast<u8*>(whole.y) + first_token * whole.y_stride * bytes_of(whole.y_dtype),

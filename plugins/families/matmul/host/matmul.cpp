@@ -74,8 +74,8 @@ class MatmulRun {
     MatmulArguments a = problem_.whole;
     a.tokens = std::min(route.batch_tokens, a.tokens - first);
     if (problem_.has_experts()) {
-      const int tile_tokens = backend_.kernel<MatmulKernel>(index_).tile.tokens;
-      a.tile_list = launch_tile_list(backend_, job_, plan_.list_tiles, problem_, first, a.tokens, tile_tokens);
+      const auto& kernel = backend_.kernel<MatmulKernel>(index_);
+      a.tile_list = launch_tile_list(backend_, job_, plan_.list_tiles, problem_, first, a.tokens, kernel);
     }
     a.y = static_cast<u8*>(a.y) + first * a.y_stride * bytes_of(a.y_dtype);
     a.x_scales.first_row = static_cast<u32>(first);
@@ -190,7 +190,7 @@ void add_outliers(Backend& backend, const Job& job, const kl_choice& choice) {
   a.matmul.accumulates = true;
   if (problem.has_experts()) {
     a.matmul.tile_list = launch_tile_list(backend, job, state_of<OutlierPlan>(choice).list_tiles, problem, 0,
-                                          a.matmul.tokens, kernel.tile.tokens);
+                                          a.matmul.tokens, kernel);
   }
   const Grid grid = set_grid(kernel, problem, a.matmul);
   backend.launch(choice.kernel, grid.token_blocks * grid.row_blocks, &a, job.stream(),

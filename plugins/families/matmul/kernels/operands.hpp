@@ -21,7 +21,8 @@ struct Fp8Blocks {
   template <MatmulTile kTile>
   static KL_PORTABLE bool accepts(const MatmulArguments& args) {
     const bool is_aligned = (reinterpret_cast<u64>(args.w.parts[kCodes]) | args.w_pitch) % 16 == 0;
-    return is_aligned && args.w_scales.block_rows % kTile.rows == 0 &&
+    const bool has_short_indices = args.tokens * args.x_scales.per_row <= ~0U;
+    return is_aligned && has_short_indices && args.w_scales.block_rows % kTile.rows == 0 &&
            (args.experts == 1 || args.rows % kTile.rows == 0);
   }
 };

@@ -25,24 +25,31 @@ __device__ __forceinline__ void run(const Arguments& args) {
   u64 tokens_before = 0;
   u64 tiles_before = 0;
   bool is_faulty = false;
+  const auto list = [&](bool lists_short_tiles) {
+    tokens_before = 0;
 #pragma unroll 1
-  for (int first = 0; first < args.experts; first += kTile.threads()) {
-    const int expert = first + threadIdx.x;
-    i64 count = expert < args.experts ? load_index(args.counts, args.wide_counts, expert) : 0;
-    if (count < 0 || count > args.all_tokens) {
-      report_fault(args.report, Report::kBadCounts, expert);
-      is_faulty = true;
-      count = 0;
+    for (int first = 0; first < args.experts; first += kTile.threads()) {
+      const int expert = first + threadIdx.x;
+      i64 count = expert < args.experts ? load_index(args.counts, args.wide_counts, expert) : 0;
+      if (count < 0 || count > args.all_tokens) {
+        report_fault(args.report, Report::kBadCounts, expert);
+        is_faulty = true;
+        count = 0;
+      }
+      const i64 token =
+          static_cast<i64>(ptx::block_exclusive_sum<kTile.warps, u64>(count, tokens_before)) - args.first_token;
+      auto begin = static_cast<int>(lesser(greater<i64>(token, 0), args.tokens));
+      auto end = static_cast<int>(lesser(greater<i64>(token + count, 0), args.tokens));
+      const int rest = (end - begin) % args.tile_tokens;
+      (lists_short_tiles ? begin : end) = end - (rest <= args.short_tokens ? rest : 0);
+      const int tiles = divide_up(end - begin, args.tile_tokens);
+      const u64 tile = ptx::block_exclusive_sum<kTile.warps, u64>(tiles, tiles_before);
+      for (int i = 0, own = begin; i < tiles; ++i, own += args.tile_tokens)
+        args.list[tile + i] = {own, min(end - own, args.tile_tokens), expert};
     }
-    const i64 token =
-        static_cast<i64>(ptx::block_exclusive_sum<kTile.warps, u64>(count, tokens_before)) - args.first_token;
-    const auto begin = static_cast<int>(lesser(greater<i64>(token, 0), args.tokens));
-    const auto end = static_cast<int>(lesser(greater<i64>(token + count, 0), args.tokens));
-    const int tiles = divide_up(end - begin, args.tile_tokens);
-    const u64 tile = ptx::block_exclusive_sum<kTile.warps, u64>(tiles, tiles_before);
-    for (int i = 0, own = begin; i < tiles; ++i, own += args.tile_tokens)
-      args.list[tile + i] = {own, min(end - own, args.tile_tokens), expert};
-  }
+  };
+  list(false);
+  if (args.short_tokens > 0) list(true);
 
   // The counts must add up to the tokens.
   const auto all = static_cast<u64>(args.all_tokens);

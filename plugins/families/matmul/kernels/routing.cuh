@@ -56,17 +56,17 @@ __device__ __forceinline__ void run(const Arguments& args) {
 
 }  // namespace sort_choices
 
-// The octet of a thread.
+// The octet of a thread. A layer's batches keep their number far below 2^32.
 struct OwnOctet {
   i64 row;
   i64 column;
   i64 count;  // The columns from there on.
 
   __device__ __forceinline__ OwnOctet(const RowArguments& args, int threads) {
-    const i64 index = i64{blockIdx.x} * threads + threadIdx.x;
-    const i64 row_octets = divide_up<i64>(args.columns, kOctet);
+    const u32 index = blockIdx.x * threads + threadIdx.x;
+    const auto row_octets = static_cast<u32>(divide_up<u64>(args.columns, kOctet));
     row = index / row_octets;
-    column = (index - row * row_octets) * kOctet;
+    column = index % row_octets * i64{kOctet};
     count = args.columns - column;
   }
 
@@ -132,6 +132,12 @@ __device__ __forceinline__ void run(const Arguments& args) {
   const OwnOctet own(args, kTile.threads());
   ptx::griddep_wait<Arch>();
   if (own.row >= args.rows) return;
+  // The loop below waits for one row at a time.
+#pragma unroll 8
+  for (int slot = 0; slot < args.slots; ++slot) {
+    const i64 first = max(args.places[own.row * args.slots + slot], 0) * args.from.stride + own.column;
+    ptx::prefetch_l1(static_cast<const u8*>(args.from.data) + first * value_bytes(args.from.dtype));
+  }
   Octet sums = {};
 #pragma unroll 1
   for (i64 choice = own.row * args.slots; choice < (own.row + 1) * args.slots; ++choice) {

@@ -73,7 +73,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     const u8* codes = lane_codes_ + (first_row * row_bytes + static_cast<u32>(first_column) / 2);
 #pragma unroll
     for (int row = 0; row < kMmaRows; row += kWarpSize / kChunks) {
-      ptx::cp_async_cg_16<Arch>(chunk_at(stage, row * kChunks + lane), codes,
+      ptx::cp_async_16_once<Arch>(chunk_at(stage, row * kChunks + lane), codes,
                                 lane / kChunks < rows_left - row && lane % kChunks * kChunkColumns < columns_left);
       codes += kWarpSize / kChunks * row_bytes;
     }

@@ -7,10 +7,16 @@ namespace kernlet::kernels {
 
 constexpr int kTmaStoreTokens = 32;  // The tokens of one TMA store.
 
+// A tile of many tokens takes a shorter mainloop if it has no more than these.
+constexpr int kShortTileTokens = 64;
+
+// See plugin-sm90/matmul/epilogue.cuh.
+enum class Epilogue : u8 { kReduce, kTma, kDirect };
+
 // A cluster takes one work item at a time. With split-K that is one tile, whose K its blocks share. With multicast it
 // is two tiles of the same tokens and neighbouring rows.
 struct TilesArguments {
-  // x[0] loads full tiles of tokens and x[1] the others, since TMA is slow to zero-fill rows outside a matrix.
+  // x[1] loads the tiles that have no more than `few_tokens`, since TMA is slow to zero-fill rows outside a matrix.
   TensorMap x[2];
   TensorMap w;
   TensorMap y;
@@ -21,22 +27,29 @@ struct TilesArguments {
   u32 group_tiles;
   u32 group_items;  // The work items of a whole group.
   u32 items;
-  u32 clusters;  // With `tma_store` the kernel is persistent, and there may be fewer clusters than work items.
+  u32 clusters;  // Without Epilogue::kReduce the kernel is persistent, and they may be fewer than the work items.
   u32 split_k;   // The blocks that share a tile's K.
 
   u32 expect_tx_bytes[2];  // The bytes that a stage's full mbarrier expects, with each tensor map of x.
   int tma_box_tokens[2];   // The tokens of each map's TMA box.
+  int few_tokens;
+  int tile_rows;           // On mma it may be fewer than the tile has room for.
   int steps;               // In all of K.
   int steps_per_split;
-  bool reads_w_once;  // There is one tile of tokens, so the L2 cache need not keep the weights.
+  bool reads_w_once;  // An expert has about one tile of tokens, so the L2 cache need not keep the weights.
   bool multicast_x;
   bool tma_loads_w;  // Only packed weights with an unaligned pitch are loaded by cp.async instead.
-  bool tma_store;
+  Epilogue epilogue;
 };
 
 KL_PORTABLE constexpr bool uses_wgmma(const MatmulTile& tile) { return tile.rows % kWgmmaRows == 0; }
-// The TMA epilogue pays only for many tokens, and cannot add up K slices.
-KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.tokens >= 128 && tile.k_slices == 1; }
+// Only Epilogue::kReduce can add up K slices.
+KL_PORTABLE constexpr bool can_persist(const MatmulTile& tile) { return uses_wgmma(tile) && tile.k_slices == 1; }
+// The TMA epilogue pays only for many tokens.
+KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.tokens >= 128 && can_persist(tile); }
+KL_PORTABLE constexpr bool has_short_mainloop(const MatmulTile& tile) { return can_tma_store(tile); }
+// A launch may leave some of such a tile's warps idle, so that its blocks fill the GPU evenly.
+KL_PORTABLE constexpr bool may_lose_rows(const MatmulTile& tile) { return !uses_wgmma(tile) && tile.rows > 2 * kMmaRows; }
 
 // On mma, a stage holds a whole step.
 KL_PORTABLE constexpr int k_tiles_per_stage(const MatmulTile& tile) { return uses_wgmma(tile) ? 1 : kKTilesPerStep; }

@@ -30,7 +30,6 @@ constexpr MatmulTile m16_n128_k8{.tokens = 16, .rows = 128, .columns_per_step = 
 constexpr MatmulTile m8_n32{.tokens = 8, .rows = 32, .blocks_per_sm = 2};
 
 // For matmul_gemv. A launch may have fewer warps, and then two blocks may fit an SM.
-constexpr MatmulTile m1_w16{.tokens = 1, .warps = 16};
 constexpr MatmulTile m4_w16{.tokens = 4, .warps = 16};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
@@ -86,6 +85,7 @@ constexpr MatmulTile m8_n112_d2 = decoding_tile(8, 112, 2, 4);
 constexpr MatmulTile m8_n112_d1_r2 = decoding_tile(8, 112, 1, 4, 2);
 constexpr MatmulTile m16_n32_d4_r2 = decoding_tile(16, 32, 4, 3, 2);
 constexpr MatmulTile m16_n112_d2 = decoding_tile(16, 112, 2, 4);
+constexpr MatmulTile m16_n144_d2 = decoding_tile(16, 144, 2, 4);
 constexpr MatmulTile m16_n256_d1 = decoding_tile(16, 256, 1, 4);
 constexpr MatmulTile m32_n32_d2_r2 = decoding_tile(32, 32, 2, 3, 2);
 constexpr MatmulTile m32_n128_d2 = decoding_tile(32, 128, 2, 3);

@@ -1,6 +1,7 @@
 // Decoders for GGUF's types, whose layouts core/formats gives. The most used ones decode straight to fragments.
 #pragma once
 
+#include "plugins/families/matmul/kernels/byte_run.cuh"
 #include "plugins/families/matmul/kernels/decoders/decoder.cuh"
 #include "plugins/families/matmul/kernels/decoders/pair_table.cuh"
 
@@ -285,15 +286,13 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
     const int side = ptx::lane_index() / kMmaRows;
     // Past the end of the row, a lane decodes the step's first run again.
     const int index = 2 * k_tile + side < runs_left_ ? 2 * k_tile + side : 0;
-    const auto run = Format::unpack(packed.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns);
+    const ByteRun run = bytes_of_run<Format>(
+        Format::unpack(packed.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns));
     auto* chunks = reinterpret_cast<uint4*>(this->scratch_.bytes + row * (sizeof(this->scratch_.bytes) / kMmaRows));
     __syncwarp();
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
-      const auto pair = [&](int i) {
-        const float* levels = this->tables_.levels;
-        return ptx::cvt_rn_x2<Arch, T>(run.at(levels, 8 * chunk + 2 * i), run.at(levels, 8 * chunk + 2 * i + 1));
-      };
+      const auto pair = [&](int i) { return pair_of(run, 4 * chunk + i); };
       chunks[4 * side + chunk] = {pair(0), pair(1), pair(2), pair(3)};
     }
     __syncwarp();
@@ -308,6 +307,21 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
   }
 
  private:
+  // The zero point is subtracted exactly, before the scale. Wide codes are divided by a gain that the scale makes up for,
+  // so that in f16 a scale is subnormal only where its weights nearly are.
+  static __device__ __forceinline__ u32 pair_of(const ByteRun& run, int pair) {
+    const int half = pair / (kHalfRun / 2);
+    const float gain = ptx::kIsF16<T> && !kHasOffsets<Format> && run.zeros[0] >= 16 ? 8 : 1;
+    // bf16's mantissa holds seven bits. Codes around 128 stay within 63 of it.
+    const u32 lowered = !kHasOffsets<Format> && run.zeros[0] == 128 ? 64 : 0;
+    const u32 codes = __byte_perm(run.codes.words[pair / 2] - lowered * kEachByte, ptx::kMagic<T>, pair % 2 == 0 ? 0x5150 : 0x5352);
+    const float zero = (ptx::kMagicValue<T> + difference_of(run.zeros[half], lowered)) / -gain;
+    const u32 terms = ptx::cvt_rn_x2<Arch, T>(1 / gain, zero);
+    const u32 scaling = ptx::cvt_rn_x2<Arch, T>(run.scales[half] * gain, run.offsets[half]);
+    const u32 integers = ptx::fma_x2<T>(codes, ptx::broadcast_half(terms, 0), ptx::broadcast_half(terms, 1));
+    return ptx::fma_x2<T>(integers, ptx::broadcast_half(scaling, 0), ptx::broadcast_half(scaling, 1));
+  }
+
   int runs_left_;
 };
 

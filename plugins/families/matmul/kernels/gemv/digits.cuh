@@ -1,4 +1,4 @@
-// The block turns x into integers in shared memory, whatever its type.
+// A warp copies its step of x to shared memory, and turns it into integers there, whatever its type.
 //
 // Each run is scaled by a power of two that takes its largest magnitude to between 2^29 and 2^30, so the rounding is at
 // most 2^-30 of that. It is exact for an f32 within 2^6 of the largest, an f16 within 2^19, and a bf16 within 2^22.
@@ -29,28 +29,28 @@ __device__ __forceinline__ void store_digits(const Octet& values, float weight, 
 
   // With 128 added to each of the low bytes, and taken off again without a borrow, every byte is a signed digit.
   u32 words[kOctet];
-  u32 sum = 0;
-  int high = 0;
 #pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    const auto integer = static_cast<u32>(__float2int_rn(values.of[i] * factor));
-    words[i] = (integer + 0x808080) ^ 0x808080;
-    sum += integer;
-    high += static_cast<int>(integer + 0x8080) >> 16;
-  }
+  for (int i = 0; i < kOctet; ++i) words[i] = static_cast<u32>(__float2int_rn(values.of[i] * factor)) + 0x808080;
   const uint4 first = transposed_bytes(words);
   const uint4 second = transposed_bytes(words + 4);
-  const uint2 digits[] = {{first.x, second.x}, {first.y, second.y}, {first.z, second.z}, {first.w, second.w}};
+  const uint2 biased[] = {{first.x, second.x}, {first.y, second.y}, {first.z, second.z}, {first.w, second.w}};
+  int sums[4];
 #pragma unroll
-  for (int digit = 0; digit < 4; ++digit) reinterpret_cast<uint2*>(run.digits[digit])[part] = digits[digit];
+  for (int digit = 0; digit < 4; ++digit) {
+    const u32 bias = digit < 3 ? 128 * kEachByte : 0;
+    const int2 digits{static_cast<int>(biased[digit].x ^ bias), static_cast<int>(biased[digit].y ^ bias)};
+    reinterpret_cast<int2*>(run.digits[digit])[part] = digits;
+    sums[digit] = __dp4a(digits.x, int{kEachByte}, __dp4a(digits.y, int{kEachByte}, 0));
+  }
 
+  int low = sums[0] + 256 * sums[1];
+  int high = sums[2] + 256 * sums[3];
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2) {
     if (distance == 2 && by_half_runs) break;
-    sum += __shfl_xor_sync(ptx::kFullMask, sum, distance);
+    low += __shfl_xor_sync(ptx::kFullMask, low, distance);
     high += __shfl_xor_sync(ptx::kFullMask, high, distance);
   }
-  const auto low = static_cast<int>(sum - (static_cast<u32>(high) << 16));
   if (part % 2 == 0) {
     run.sums[part / 2] = {low, high};
     run.totals[part / 2] = fmaf(static_cast<float>(low), 0x1p-16F, static_cast<float>(high));
@@ -59,49 +59,52 @@ __device__ __forceinline__ void store_digits(const Octet& values, float weight, 
     run.scale = float_from_bits(exponent == 255 ? kNanBits : (exponent - kTopExponent + 16) << 23) * weight;
 }
 
-// A warp converts a step of a token at a time, and loads two at once. With `waits`, it makes the PDL wait just before
-// its first load.
+// The input of one warp. `stored` has a step of each token, with zeros past the end of the row.
 template <class Arch>
-__device__ __forceinline__ void stage_digits(const GemvArguments& args, const GemvWork& work, int first_step, int steps,
-                                             bool waits, u8* shared) {
-  const u32 lane = threadIdx.x % kWarpSize;
-  const u32 warps = blockDim.x / kWarpSize;
-  const u32 units = work.tokens * steps;
-  const bool by_half_runs = args.matrices[work.matrix].layout.by_half_runs;
-  u32 first = ptx::warp_index();
+struct WarpInput {
+  const GemvArguments& args;
+  const GemvWork& work;
+  const WarpRounds& rounds;
+  uint4* stored;
+  DigitRun* digits;
+
+  // Starts to copy the step of the first of these rounds, as a group of its own.
+  __device__ __forceinline__ void fetch(u32 rounds_left) const {
+    if (rounds_left != 0) {
+      const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+      const int size = value_bytes(args.x_dtype);
+      const int byte = WarpRounds::of(rounds.step, rounds_left) * kStepColumns * size + 16 * lane;
+      const u8* from = args.x + WarpRounds::of(rounds.x_row, rounds_left) * args.x_pitch + byte;
+      uint4* to = stored + lane;
 #pragma unroll 1
-  do {
-    struct {
-      const u8* from;
-      u32 choice;
-      u32 place;
-      bool is_inside;
-    } own[2];
-#pragma unroll
-    for (u32 i = 0; i < 2; ++i) {
-      const u32 unit = min(first + i * warps, units - 1);
-      const u32 token = work.tokens == 1 ? 0 : unit / steps;
-      const u32 step = unit - token * steps;
-      const GemvWork::Position at = work.position_of(args, first_step + step);
-      const u32 row = (args.x_repeats == 1 ? at.choice : at.choice / args.x_repeats) + token;
-      const u32 column = at.step * kStepColumns + lane * kOctet;
-      own[i] = {args.x + row * args.x_pitch + column * value_bytes(args.x_dtype), at.choice,
-                token * args.token_pitch + (step * kStepRuns + lane / 8 + lane / 4 % 2 * 4) * u32{sizeof(DigitRun)},
-                column < static_cast<u32>(args.columns) && first + i * warps < units};
+      for (int token = 0; token < work.tokens; ++token, from += args.x_pitch, to += token_chunks()) {
+        ptx::cp_async_cg_16<Arch>(to, from, byte < args.columns * size);
+        if (size == 4)
+          ptx::cp_async_cg_16<Arch>(to + kWarpSize, from + 16 * kWarpSize, byte + 16 * kWarpSize < args.columns * size);
+      }
     }
-    if (waits) ptx::griddep_wait<Arch>();
-    waits = false;
-    const StoredOctet stored[] = {StoredOctet::load(own[0].from, args.x_dtype, own[0].is_inside),
-                                  StoredOctet::load(own[1].from, args.x_dtype, own[1].is_inside)};
-#pragma unroll
-    for (u32 i = 0; i < 2; ++i) {
-      if (first + i * warps >= units) break;
-      const float weight = args.routing != nullptr ? load_float(args.routing, args.routing_dtype, own[i].choice) : 1;
-      store_digits(stored[i].widen(args.x_dtype), own[i].is_inside ? weight : 0, by_half_runs,
-                   *reinterpret_cast<DigitRun*>(shared + own[i].place));
+    ptx::cp_async_commit_group<Arch>();
+  }
+
+  // Converts that step once it has arrived.
+  __device__ __forceinline__ void convert(u32 rounds_left) const {
+    const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+    const bool is_inside = WarpRounds::of(rounds.step, rounds_left) * kStepColumns + lane * kOctet < args.columns;
+    const float weight = WarpRounds::of(rounds.weight, rounds_left);
+    const int lane_chunks = token_chunks() / kWarpSize;
+    const uint4* from = stored + lane * lane_chunks;
+#pragma unroll 1
+    for (int token = 0; token < work.tokens; ++token, from += token_chunks()) {
+      store_digits(StoredOctet{{from[0], from[lane_chunks - 1]}}.widen(args.x_dtype), is_inside ? weight : 0,
+                   args.matrices[work.matrix].layout.by_half_runs,
+                   digits[token * kStepRuns + lane / 8 + lane / 4 % 2 * 4]);
     }
-    first += 2 * warps;
-  } while (first < units);
-}
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ int token_chunks() const {
+    return kStepColumns / 16 * value_bytes(args.x_dtype);
+  }
+};
 
 }  // namespace kernlet::kernels

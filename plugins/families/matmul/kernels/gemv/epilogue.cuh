@@ -2,69 +2,93 @@
 #pragma once
 
 #include "plugins/families/matmul/kernels/gemv/work.cuh"
+#include "plugins/kernels/ptx/memory.cuh"
 
 namespace kernlet::kernels {
 
-// The partial sums are floats, indexed by slab, token, slice and row.
-__device__ __forceinline__ u32 partials_of(const GemvArguments& args, u32 slab, u32 token) {
-  return (slab * args.item_tokens + token) * args.k_slices * kMmaRows;
-}
+// The sums are indexed by slab, token, slice and row.
+struct BlockPartials {
+  const GemvArguments& args;
+  float* sums;
 
-// A quad adds up its four runs. Its even lanes end with the upper row's sum, and its odd lanes with the lower row's.
-template <int kTokens>
-__device__ __forceinline__ void store_partials(const GemvArguments& args, const float2 (&acc)[kTokens], int tokens,
-                                               int slab, int slice, float* partials) {
+  [[nodiscard]] __device__ __forceinline__ float* of(u32 slab, u32 token, u32 slice) const {
+    return sums + ((slab * args.item_tokens + token) * args.k_slices + slice) * kMmaRows;
+  }
+
+  // For a warp that has no rounds.
+  __device__ __forceinline__ void clear(const GemvWork& work, const WarpRounds& rounds) const {
+#pragma unroll 1
+    for (int slab = rounds.group; slab < work.slabs; slab += args.row_groups) {
+#pragma unroll 1
+      for (u32 i = threadIdx.x % kWarpSize; i < work.tokens * kMmaRows; i += kWarpSize)
+        of(slab, i / kMmaRows, rounds.slice)[i % kMmaRows] = 0;
+    }
+  }
+};
+
+// A quad adds up its lanes' sums. Its first lane keeps the upper row's, and its second the lower row's.
+__device__ __forceinline__ void add_to_partials(const float2& acc, bool is_first, float* partials) {
   const u32 lane = threadIdx.x % kWarpSize;
   const bool is_odd = lane % 2 != 0;
-#pragma unroll
-  for (int token = 0; token < kTokens; ++token) {
-    if (token > 0 && token >= tokens) break;
-    float sum = (is_odd ? acc[token].y : acc[token].x) +
-                __shfl_xor_sync(ptx::kFullMask, is_odd ? acc[token].x : acc[token].y, 1);
-    sum += __shfl_xor_sync(ptx::kFullMask, sum, 2);
-    if (lane % 4 < 2) partials[partials_of(args, slab, token) + slice * kMmaRows + lane / 4 + lane % 2 * 8] = sum;
-  }
+  float& own = partials[lane / 4 + lane % 2 * kHalfRows];
+  const float before = is_first || lane % 4 >= 2 ? 0 : own;
+  float sum = (is_odd ? acc.y : acc.x) + __shfl_xor_sync(ptx::kFullMask, is_odd ? acc.x : acc.y, 1);
+  sum += __shfl_xor_sync(ptx::kFullMask, sum, 2);
+  if (lane % 4 < 2) own = before + sum;
 }
 
-// The product of one of the block's rows, with its bias. `second` is 1 for a gate's second matrix. Whole warps must
-// call it.
-__device__ __forceinline__ float product_of(const GemvArguments& args, const GemvWork& work, const float* partials,
-                                            u32 second, u32 token, u32 row) {
-  const float* own = partials + partials_of(args, second * work.matrix_slabs + row / kMmaRows, token) + row % kMmaRows;
+__device__ __forceinline__ i64 bias_index(const GemvArguments& args, const GemvWork& work, const GemvBias& bias,
+                                          u32 expert, u32 output) {
+  return expert * bias.stride + (work.first_output + output) * args.row_step;
+}
+
+// The epilogue would otherwise wait for memory.
+__device__ __forceinline__ void prefetch_biases(const GemvArguments& args, const GemvWork& work) {
+  const GemvBias& bias = args.matrices[work.matrix].biases[0];
+  if (bias.values == nullptr || args.indices != nullptr || threadIdx.x >= work.outputs) return;
+  ptx::prefetch_l1(static_cast<const u8*>(bias.values) +
+                   bias_index(args, work, bias, work.expert, threadIdx.x) * (bias.dtype == F32::kDtype ? 4 : 2));
+}
+
+// With indices, it is the weighted sum of the chosen experts' biases.
+__device__ __forceinline__ float bias_of(const GemvArguments& args, const GemvWork& work, const GemvBias& bias,
+                                         u32 output) {
+  if (args.indices == nullptr)
+    return load_float(bias.values, bias.dtype, bias_index(args, work, bias, work.expert, output));
   float sum = 0;
 #pragma unroll 1
-  for (int first = 0; first < args.k_slices; first += 8) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum += first + i < args.k_slices ? own[(first + i) * kMmaRows] : 0;
-  }
-  const GemvMatrix& w = args.matrices[work.matrix + second];
-#pragma unroll 1
-  for (int i = 0; w.bias != nullptr && i < work.experts; ++i) {
-    const GemvWork::Position at = work.position_of(args, i * args.row_steps);
-    const float weight = args.routing != nullptr ? load_float(args.routing, args.routing_dtype, at.choice) : 1;
-    sum = fmaf(load_float(w.bias, w.bias_dtype, at.expert * w.bias_stride + work.first_row(args) + row), weight, sum);
+  for (u32 choice = work.first_token * args.slots; choice < (work.first_token + 1) * args.slots; ++choice) {
+    const int expert = expert_at(args.indices, args.wide_indices, choice, args.experts);
+    if (expert < 0) continue;
+    const float weight = args.routing != nullptr ? load_float(args.routing, args.routing_dtype, choice) : 1;
+    sum = fmaf(load_float(bias.values, bias.dtype, bias_index(args, work, bias, expert, output)), weight, sum);
   }
   return sum;
 }
 
-// A thread finishes an output. The loop keeps each warp whole, since its lanes hold the experts.
-__device__ __forceinline__ void finish_outputs(const GemvArguments& args, const GemvWork& work, const float* partials) {
+// A thread finishes an output.
+__device__ __forceinline__ void finish_outputs(const GemvArguments& args, const GemvWork& work,
+                                               const BlockPartials& partials, bool is_faulty) {
+  constexpr int kSlicesAtOnce = 16;
   const GemvMatrix& w = args.matrices[work.matrix];
-  const u32 count = work.tokens * work.outputs;
 #pragma unroll 1
-  for (u32 own = threadIdx.x; own - threadIdx.x % kWarpSize < count; own += blockDim.x) {
-    const u32 index = min(own, count - 1);
+  for (u32 index = threadIdx.x; index < work.tokens * work.outputs; index += blockDim.x) {
     const u32 token = work.tokens == 1 ? 0 : index / work.outputs;
     const u32 output = index - token * work.outputs;
-    const u32 in_turns = args.gating == Gating::kAlternateRows ? 1 : 0;
-    float value = product_of(args, work, partials, 0, token, output << in_turns);
-    if (args.gating != Gating::kNone)
-      value =
-          args.gate.of(value, product_of(args, work, partials, 1 - in_turns, token, (output << in_turns) + in_turns));
-    if (own >= count) continue;
+    const u32 slab = output >> (args.has_gate ? 3 : 4);
+    const auto product = [&](int half) {
+      const float* own = partials.of(slab, token, 0) + (output - slab * args.slab_outputs) + half * kHalfRows;
+      float sums[2] = {};
+#pragma unroll
+      for (int i = 0; i < kSlicesAtOnce; ++i) sums[i % 2] += i < args.k_slices ? own[i * kMmaRows] : 0;
+      const float sum = sums[0] + sums[1];
+      return w.biases[half].values != nullptr ? sum + bias_of(args, work, w.biases[half], output) : sum;
+    };
+    float value = product(0);
+    if (args.has_gate) value = args.gate.of(value, product(1));
     const i64 at = (work.first_token + token) * w.y_stride + work.first_output + output;
     if (args.accumulates) value += load_float(w.y, w.y_dtype, at);
-    store_float(w.y, w.y_dtype, at, work.is_faulty ? float_from_bits(kNanBits) : value);
+    store_float(w.y, w.y_dtype, at, is_faulty ? float_from_bits(kNanBits) : value);
   }
 }
 

@@ -6,170 +6,121 @@
 
 namespace kernlet::kernels {
 
-// What a lane must remember of a fetch until it unpacks the stage.
-struct Fetched {
-  u32 fields;
-
-  static __device__ __forceinline__ Fetched of(const u8* codes, u32 group) {
-    return {static_cast<u32>(reinterpret_cast<u64>(codes)) % 16 + 16 * group};
-  }
-  // The bytes by which a row's codes start after a chunk.
-  [[nodiscard]] __device__ __forceinline__ u32 offset(const GemvLayout& w, u32 row) const {
-    return (fields + row * w.pitch) % 16;
-  }
-  // The low bits of the index of the lane's first group. They are the same for both its rows.
-  [[nodiscard]] __device__ __forceinline__ u32 group() const { return fields / 16; }
-};
-
 __device__ __forceinline__ const u8* aligned_down(const u8* at, u32 bytes) {
   return reinterpret_cast<const u8*>(reinterpret_cast<u64>(at) & ~u64{bytes - 1});  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Walks over a warp's steps in the mainloop's order. Within one expert's slab, moving on takes only a few additions.
+// Walks over a warp's slabs and rounds in the mainloop's order. Within a round, moving on takes only a few additions.
 template <class Arch>
 class SlabFetcher {
  public:
-  __device__ __forceinline__ SlabFetcher(const GemvArguments& args, const GemvWork& work, int slab, int slice)
+  __device__ __forceinline__ SlabFetcher(const GemvArguments& args, const GemvWork& work, const WarpRounds& rounds)
       : args_(args),
+        w_(args.matrices[work.matrix]),
         work_(work),
-        w_(args.matrices[work.matrix].layout),
-        slab_(slab),
-        slice_(slice),
-        steps_before_(slice - row_step_) {}
+        rounds_(rounds),
+        rounds_left_(rounds.live),
+        slab_(work.slabs) {}
 
-  // After the last step it copies nothing.
-  __device__ __forceinline__ Fetched fetch_next(u8* stage) {
-    if (!is_in_row() && !seek()) return {};
-    if (room_ >= 0) {
-      fetch_codes<1>(stage, w_.chunks, w_.stage_pitch);
-    } else {
-      fetch_last_codes(stage);
+  // After the last slab it commits empty groups, which keeps the count of cp_async_wait_group right.
+  __device__ __forceinline__ void fetch_next(u8* stage) {
+    if (slab_ < work_.slabs || start_round()) {
+      if (slab_ < careful_slab_) {
+        fetch_codes(stage);
+      } else {
+        fetch_last_codes(stage);
+      }
+      if (w_.layout.scale_bytes != 0) fetch_scales(stage);
+      codes_ += w_.slab_bytes;
+      slab_ += args_.row_groups;
     }
-    return finish_fetch(stage, w_.scale_bytes != 0, w_.step_bytes);
-  }
-
-  // Whether the next step is simply further along the same rows.
-  [[nodiscard]] __device__ __forceinline__ bool goes_on() const { return is_in_row() && room_ >= 0; }
-
-  // fetch_next for such a step, with the sizes known when compiling.
-  template <class Format>
-  __device__ __forceinline__ Fetched fetch_on(u8* stage) {
-    static_assert(kGemvChunks<Format> <= 20, "fetch_codes makes two rounds of each kind");
-    fetch_codes<gemv_alignment<Format>()>(stage, kGemvChunks<Format>, stage_pitch_for(kGemvChunks<Format>));
-    return finish_fetch(stage, !BlocksOfGguf<Format>, step_bytes<Format>());
+    ptx::cp_async_commit_group<Arch>();
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ bool is_in_row() const { return row_step_ < args_.row_steps; }
-
-  __device__ __forceinline__ Fetched finish_fetch(u8* stage, bool has_scales_apart, u32 step_bytes) {
-    const Fetched fetched = Fetched::of(codes_, has_scales_apart ? fetch_scales(stage) : 0);
-    const u32 stride = args_.k_slices * step_bytes;
-    codes_ += stride;
-    room_ -= static_cast<int>(stride);
-    row_step_ += args_.k_slices;
-    return fetched;
-  }
-
-  // Enters the next expert or slab. False if there is none.
-  __device__ __forceinline__ bool seek() {
-    const int steps = work_.experts * args_.row_steps;
-    int step = steps_before_ + row_step_;
-    if (step >= steps) {
-      step = slice_;
-      slab_ += args_.pass_slabs;
-    }
-    if (slab_ >= work_.slabs || slice_ >= steps) return false;
-    const int second = slab_ >= work_.matrix_slabs ? 1 : 0;
-    const int row = (slab_ - second * work_.matrix_slabs) * kMmaRows;
-    const GemvWork::Position at = work_.position_of(args_, step);
-    matrix_ = work_.matrix + second;
-    const GemvMatrix& w = args_.matrices[matrix_];
-    const u32 first_row = at.expert * w.expert_rows + w.first_row + work_.first_row(args_) + row;
-    row_step_ = at.step;
-    steps_before_ = step - at.step;
-    rows_ = min(work_.rows - row, kMmaRows);
-    codes_ = w.codes + (u64{first_row} * w_.pitch + at.step * w_.step_bytes);
-    room_ = static_cast<int>(lesser<i64>(w.codes_end - codes_, 1 << 30)) - ((rows_ - 1) * w_.pitch + 16 * w_.chunks);
-    first_group_ = (first_row + threadIdx.x % kWarpSize / 4) * w_.scales_per_row;
-    global_ = first_row < w_.global_rows || w_.global_rows == 0 ? 0 : first_row / w_.global_rows;
+  __device__ __forceinline__ bool start_round() {
+    if (rounds_left_ == 0) return false;
+    const u32 lane = threadIdx.x % kWarpSize;
+    const SlabStep at = rounds_.first_slab(rounds_left_);
+    rounds_left_ &= rounds_left_ - 1;
+    slab_ = rounds_.group;
+    codes_ = at.codes_of(args_, w_.layout, w_.halves[0], lane / 8) + lane % 8 * 16;
+    const int last_row = static_cast<int>(at.row + (work_.slabs - slab_) * args_.slab_outputs * args_.row_step);
+    const bool may_pass_end = last_row > w_.careful_row && at.step + 2 >= args_.row_steps;
+    careful_slab_ = may_pass_end ? work_.slabs - 2 : work_.outputs >> (args_.has_gate ? 3 : 4);
+    if (w_.layout.scale_bytes == 0) return true;
+    groups_[0] = at.own_group(args_, w_.layout, w_.halves[0]);
+    groups_[1] = at.own_group(args_, w_.layout, w_.halves[1]);
+    has_columns_ = at.step * kStepColumns + static_cast<int>(lane % 4) * kKTileColumns < args_.columns;
     return true;
   }
 
-  // Eight lanes copy 128 bytes of a row at a time. The few chunks that are left take two lanes for each row.
-  template <int kAlignment>
-  __device__ __forceinline__ void fetch_codes(u8* stage, u32 most_chunks, u32 stage_pitch) const {
+  // Eight lanes copy 128 bytes of a row at a time.
+  template <int kUnrolled, class Copy>
+  __device__ __forceinline__ void for_each_row(u8* stage, const Copy& copy) const {
     const u32 lane = threadIdx.x % kWarpSize;
-    const u32 chunks = kAlignment == 16 ? most_chunks : w_.chunks;
-    const auto copy = [&](u32 row, u32 first, u32 chunk) {
-      const u8* from = codes_ + (row * w_.pitch + 16 * chunk);
-      ptx::cp_async_cg_16_if<Arch>(stage + (row * stage_pitch + 16 * (first + chunk)),
-                                   (kAlignment == 16 ? from : aligned_down(from, 16)) + 16 * first,
-                                   row < static_cast<u32>(rows_) && first + chunk < chunks);
-    };
-    u32 first = 0;
-#pragma unroll
-    for (int round = 0; round < 2; ++round) {
-      if (first + 4 >= most_chunks) break;
-#pragma unroll
-      for (u32 row = 0; row < kMmaRows; row += 4) copy(row + lane / 8, first, lane % 8);
-      first += 8;
-    }
-#pragma unroll
-    for (int round = 0; round < 2; ++round) {
-      if (first + 2 * round < most_chunks) copy(lane / 2, first + 2 * round, lane % 2);
+    const u32 pitch = w_.layout.stage_pitch;
+#pragma unroll kUnrolled
+    for (u32 i = 0; i < 4; ++i) {
+      copy(i / 2, i % 2 * 4 + lane / 8, stage + ((4 * i + lane / 8) * pitch + lane % 8 * 16),
+           aligned_down(codes_ + i / 2 * w_.to_lower_half + i % 2 * w_.four_rows_bytes, 16));
     }
   }
 
-  // For a step whose chunks would pass the end of the weights.
+  __device__ __forceinline__ void fetch_codes(u8* stage) const {
+    const int chunks = w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
+    for_each_row<4>(stage, [&](u32 /*half*/, u32 /*row*/, u8* to, const u8* from) {
+      ptx::cp_async_lines_once<Arch, 2>(to, from, chunks);
+    });
+    if (w_.layout.chunks <= 16) return;
+    for_each_row<4>(stage, [&](u32 /*half*/, u32 /*row*/, u8* to, const u8* from) {
+      ptx::cp_async_lines_once<Arch, 1>(to + 256, from + 256, chunks - 16);
+    });
+  }
+
+  // For a slab that lacks some rows, or whose chunks may pass the end of the weights.
   __device__ __forceinline__ void fetch_last_codes(u8* stage) const {
-    const u32 lane = threadIdx.x % kWarpSize;
-    const u32 row = lane % kMmaRows;
-#pragma unroll 1
-    for (u32 chunk = lane / kMmaRows; chunk < w_.chunks && row < static_cast<u32>(rows_); chunk += 2) {
-      const u8* from = aligned_down(codes_ + (row * w_.pitch + 16 * chunk), 16);
-      u8* to = stage + (row * w_.stage_pitch + 16 * chunk);
-      const auto left = static_cast<int>(lesser<i64>(args_.matrices[matrix_].codes_end - from, 16));
-      if (left > 0 && left < 16) ptx::copy_tail_bytes(to, from, left);
-      ptx::cp_async_cg_16_if<Arch>(to, from, left == 16);
-    }
+    for_each_row<1>(stage, [&](u32 half, u32 row, u8* to, const u8* from) {
+      const u8* end = w_.halves[half].codes + u64{w_.halves[half].rows} * w_.layout.pitch;
+      const int wanted = has_row(half, row) ? 16 * (w_.layout.chunks - static_cast<int>(threadIdx.x % 8)) : 0;
+      const auto bytes = static_cast<int>(lesser<i64>(end - from, wanted));
+      ptx::cp_async_lines_once<Arch, 3>(to, from, bytes >> 4);
+      if (bytes > 0 && bytes % 128 < 16 && bytes % 16 != 0)
+        ptx::copy_tail_bytes(to + bytes / 16 * 16, from + bytes / 16 * 16, bytes % 16);
+    });
   }
 
-  // Returns the index of the lane's first group.
-  __device__ __forceinline__ u32 fetch_scales(u8* stage) const {
-    const GemvMatrix& w = args_.matrices[matrix_];
+  __device__ __forceinline__ void fetch_scales(u8* stage) {
     const u32 lane = threadIdx.x % kWarpSize;
-    const u32 run = row_step_ * kStepRuns + lane % 4 * 2;
-    const u32 first = first_group_ + __umulhi(2 * run, w_.group_multiplier);
     ScaleWords& words = reinterpret_cast<ScaleWords*>(stage + args_.words_at)[lane];
+    const auto copy = [&](u32* to, const u8* GemvHalf::* part, u32 bytes) {
 #pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      const bool inside =
-          lane / 4 + 8 * half < static_cast<u32>(rows_) && run * kRunLength < static_cast<u32>(args_.columns);
-      const u32 group = first + 8 * half * w_.scales_per_row;
-      ptx::cp_async_ca_4<Arch>(&words.scales[half], w.scales + (group * w_.scale_bytes & ~3U), inside);
-      if (!w_.has_extras) continue;
-      ptx::cp_async_ca_4<Arch>(&words.extras[half], w.extras + (w_.global_rows != 0 ? 4 * global_ : group & ~3U),
-                               inside);
-    }
-    return first;
+      for (u32 half = 0; half < 2; ++half) {
+        ptx::cp_async_ca_4<Arch>(to + half, w_.halves[half].*part + (groups_[half] * bytes & ~3U),
+                                 has_columns_ && has_row(half, lane / 4));
+      }
+    };
+    copy(words.scales, &GemvHalf::scales, w_.layout.scale_bytes);
+    if (w_.layout.has_zeros) copy(words.zeros, &GemvHalf::extras, 1);
+    for (u32& group : groups_) group += w_.slab_groups;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool has_row(u32 half, u32 row) const {
+    return slab_ * args_.slab_outputs + half * (args_.slab_outputs - kHalfRows) + row < static_cast<u32>(work_.outputs);
   }
 
   const GemvArguments& args_;
+  const GemvMatrix& w_;
   const GemvWork& work_;
-  const GemvLayout& w_;
+  const WarpRounds& rounds_;
+  u32 rounds_left_;  // Those that have not started.
   int slab_;
-  int slice_;
 
-  // `seek` sets these.
-  int row_step_ = 1 << 30;
-  int steps_before_;  // Those of the earlier experts.
-  int matrix_ = 0;
-  int rows_ = 0;
-  const u8* codes_ = nullptr;  // The step of the slab's first row.
-  int room_ = 0;               // From the end of the step's last chunk to the end of the weights.
-  u32 first_group_ = 0;        // Of the lane's upper row.
-  u32 global_ = 0;
+  // `start_round` sets these.
+  const u8* codes_ = nullptr;  // The lane's first chunk of the slab.
+  int careful_slab_ = 0;       // The first that needs fetch_last_codes.
+  u32 groups_[2] = {};
+  bool has_columns_ = false;
 };
 
 }  // namespace kernlet::kernels

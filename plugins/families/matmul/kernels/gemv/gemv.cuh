@@ -7,9 +7,8 @@
 // digits of x for lane t's run, and zeros for the others. So the lane gets back the sums of its own run, whose scale it
 // has.
 //
-// A block takes a range of rows. Each slab has k_slices warps, which take its steps round-robin through their own
-// cp.async pipelines. Where there are more slabs than that, the warps make several passes. Where the digits of x do not
-// fit shared memory, a pass has several phases.
+// A block takes a range of rows. The warps of a row group take the steps along K round-robin (sliced-K), and each has
+// its own cp.async pipeline and its own digits of x. They meet only in the epilogue, to add their partial sums.
 #pragma once
 
 #include "plugins/families/matmul/kernels/gemv/digits.cuh"
@@ -62,106 +61,92 @@ __device__ __forceinline__ void multiply_run(const ByteRun (&rows)[2], const Dig
     acc = {fmaf(products[0], x.scale, acc.x), fmaf(products[1], x.scale, acc.y)};
 }
 
-// A warp's two stages, and the fetches into them, which run two steps ahead of the mainloop.
-struct Pipeline {
-  u8* stage;  // The one to be multiplied next, and then refilled.
-  int to_other;
-  Fetched pending[2] = {};
-
-  // Even a fetch of nothing makes a group, which keeps the count of cp_async_wait_group right.
-  template <class Arch>
-  __device__ __forceinline__ void commit(Fetched fetched) {
-    ptx::cp_async_commit_group<Arch>();
-    pending[0] = pending[1];
-    pending[1] = fetched;
-    stage += to_other;
-    to_other = -to_other;
-  }
-};
-
-// Multiplies steps until the phase ends at `end`, or until the fetcher must seek. It leaves the fetch after its last
-// step to the caller. `x` is the next step's digits.
-template <class Arch, class Format, int kTokens>
-__device__ __forceinline__ void multiply_steps(const Arguments& args, const GemvWork& work, SlabFetcher<Arch>& fetcher,
-                                               Pipeline& pipeline, const DigitRun*& x, const DigitRun* end,
-                                               float2 (&acc)[kTokens]) {
+// Multiplies a staged slab by each token's digits.
+template <class Arch, class Format>
+__device__ __forceinline__ void multiply_slab(const Arguments& args, const GemvWork& work, const u8* stage,
+                                              const OwnRow (&rows)[2], const DigitRun* digits,
+                                              float* partials, bool is_first) {
   // Every format has its own addresses for a lane. Hoisted out of the caller's loops, they would not fit the registers.
   const OwnLane lane = OwnLane::opaque();
-  const GemvLayout& w = args.matrices[work.matrix].layout;
-  uint4 b[2] = {};
-#pragma unroll 1
-  while (true) {
-    ptx::cp_async_wait_group<Arch, 1>();
-    __syncwarp();
-    // With one token a lane's two runs are unrolled, and share what they read.
-    constexpr int kUnrolledRuns = kTokens == 1 ? 2 : 1;
-#pragma unroll kUnrolledRuns
-    for (u32 run = 0; run < 2; ++run) {
-      const ByteRun rows[] = {unpack_own<Format>(args, w, pipeline.stage, pipeline.pending[0], lane, 0, run),
-                              unpack_own<Format>(args, w, pipeline.stage, pipeline.pending[0], lane, 1, run)};
-      const auto* own = reinterpret_cast<const u8*>(x + 4 * run + lane.t);
+  ByteRun runs[2][2];  // Indexed by run and half.
 #pragma unroll
-      for (int token = 0; token < kTokens; ++token) {
-        if (token > 0 && token >= work.tokens) break;
-        multiply_run<Arch, Format>(rows, *reinterpret_cast<const DigitRun*>(own + token * args.token_pitch), b,
-                                   acc[token]);
-      }
-    }
-    __syncwarp();  // Every lane has read the stage before it is refilled.
-    x += args.k_slices * kStepRuns;
-    if (x >= end || !fetcher.goes_on()) return;
-    pipeline.commit<Arch>(fetcher.template fetch_on<Format>(pipeline.stage));
-  }
+  for (int i = 0; i < 4; ++i)
+    runs[i / 2][i % 2] = unpack_own<Format>(args, args.matrices[work.matrix].layout, stage, rows, lane, i % 2, i / 2);
+  uint4 b[2][2] = {};
+  const DigitRun* x = digits + lane.t;
+  const DigitRun* const end = x + work.tokens * kStepRuns;
+#pragma unroll 1
+  do {
+    float2 acc = {};
+#pragma unroll
+    for (int run = 0; run < 2; ++run) multiply_run<Arch, Format>(runs[run], x[4 * run], b[run], acc);
+    add_to_partials(acc, is_first, partials);
+    partials += args.k_slices * kMmaRows;
+    x += kStepRuns;
+  } while (x < end);
 }
 
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
   u8* shared = reinterpret_cast<u8*>(ptx::dynamic_shared());
-  auto* partials = reinterpret_cast<float*>(shared + args.partials_at);
   if (!args.weights_ready) ptx::griddep_wait<Arch>();
   const GemvWork work(args);
   if (work.tokens == 0) return;
-  const int steps = work.experts * args.row_steps;
+  const GemvMatrix& w = args.matrices[work.matrix];
+  const u32 lane = threadIdx.x % kWarpSize;
   const int warp = ptx::warp_index();
-  const auto pass_slab = static_cast<int>(warp * args.slice_multiplier >> 16);
-  const int slice = warp - pass_slab * args.k_slices;
-  const int first_slab = pass_slab < args.pass_slabs ? pass_slab : work.slabs;
+  const WarpRounds rounds(args, work, warp);
+  const BlockPartials partials{args, reinterpret_cast<float*>(shared + args.partials_at)};
+  u8* stage = shared + warp * args.warp_bytes;
+  auto to_other_stage = static_cast<int>(args.stage_bytes);
+  const WarpInput<Arch> x{args, work, rounds, reinterpret_cast<uint4*>(stage + 2 * args.stage_bytes),
+                          reinterpret_cast<DigitRun*>(stage + args.digits_at)};
 
-  // Prologue: fill the pipeline.
-  SlabFetcher<Arch> fetcher(args, work, first_slab, slice);
-  Pipeline pipeline{shared + args.stages_at + warp * 2 * args.stage_bytes, static_cast<int>(args.stage_bytes)};
+  // Prologue. x comes from the L2 cache, so it goes first unless the weights can be fetched before the PDL wait.
+  SlabFetcher<Arch> fetcher(args, work, rounds);
+  if (!args.weights_ready) x.fetch(rounds.live);
 #pragma unroll 1
-  for (int i = 0; i < 2; ++i) pipeline.commit<Arch>(fetcher.fetch_next(pipeline.stage));
-  if (args.weights_ready && steps == 0) ptx::griddep_wait<Arch>();
-
-  // Mainloop. All warps make every pass and phase, since those have barriers.
-#pragma unroll 1
-  for (int pass = 0; pass < work.slabs; pass += args.pass_slabs) {
-    const int slab = pass + first_slab;
-    float2 acc[kTile.tokens] = {};
-#pragma unroll 1
-    for (int phase = 0; phase < steps; phase += args.phase_steps) {
-      const int phase_steps = min(args.phase_steps, steps - phase);
-      if (pass == 0 || steps > args.phase_steps) {
-        if (pass + phase > 0) __syncthreads();  // The previous phase's digits have had their last use.
-        stage_digits<Arch>(args, work, phase, phase_steps, args.weights_ready && pass + phase == 0, shared);
-        __syncthreads();
-      }
-      const DigitRun* x = reinterpret_cast<const DigitRun*>(shared) + slice * kStepRuns;
-      const DigitRun* end =
-          reinterpret_cast<const DigitRun*>(shared) + (slab < work.slabs ? phase_steps * kStepRuns : 0);
-#pragma unroll 1
-      while (x < end) {
-        with_gemv_format(args.matrices[work.matrix].layout.format_index, [&]<class Own>(Own) {
-          multiply_steps<Arch, Own>(args, work, fetcher, pipeline, x, end, acc);
-        });
-        pipeline.commit<Arch>(fetcher.fetch_next(pipeline.stage));
-      }
-    }
-    if (slab < work.slabs) store_partials(args, acc, work.tokens, slab, slice, partials);
+  for (int i = 0; i < 2; ++i) fetcher.fetch_next(stage + i * to_other_stage);
+  if (rounds.live == 0) partials.clear(work, rounds);
+  if (args.weights_ready) {
+    ptx::griddep_wait<Arch>();
+    x.fetch(rounds.live);
   }
-  __syncthreads();
-  finish_outputs(args, work, partials);
+  prefetch_biases(args, work);
+  if (args.weights_ready) ptx::cp_async_wait_group<Arch, 0>();
+  ptx::cp_async_wait_group<Arch, 2>();
+  __syncwarp();
+
+  // Mainloop. The fetches run two slabs and one round ahead of it.
+#pragma unroll 1
+  for (u32 left = rounds.live; left != 0; left &= left - 1) {
+    x.convert(left);
+    __syncwarp();
+    x.fetch(left & (left - 1));
+    const SlabStep first = rounds.first_slab(left);
+    const auto own_row = [&](int half) -> OwnRow {
+      const auto codes = reinterpret_cast<u64>(first.codes_of(args, w.layout, w.halves[half], lane / 4));
+      return {static_cast<u32>(codes) % 16, first.own_group(args, w.layout, w.halves[half]),
+              WarpRounds::of(rounds.globals[half], left)};
+    };
+    const OwnRow rows[] = {own_row(0), own_row(1)};
+    ptx::cp_async_wait_group<Arch, 2>();
+    __syncwarp();
+#pragma unroll 1
+    for (int slab = rounds.group; slab < work.slabs; slab += args.row_groups) {
+      with_gemv_format(w.layout.format_index, [&]<class Own>(Own) {
+        multiply_slab<Arch, Own>(args, work, stage, rows, x.digits, partials.of(slab, 0, rounds.slice),
+                                 left == rounds.live);
+      });
+      __syncwarp();  // Every lane has read the stage before it is refilled.
+      fetcher.fetch_next(stage);
+      stage += to_other_stage;
+      to_other_stage = -to_other_stage;
+      ptx::cp_async_wait_group<Arch, 1>();
+      __syncwarp();
+    }
+  }
+  finish_outputs(args, work, partials, __syncthreads_or(rounds.is_faulty) != 0);
 }
 
 }  // namespace kernlet::kernels::matmul_gemv

@@ -1,6 +1,7 @@
 // The arguments and the shared memory of matmul_gemv, which the host sizes for each launch. gemv.cuh has the method.
 //
-// Shared memory holds the digits of x for one phase, then the partial sums, and then each warp's stages.
+// In shared memory each warp has two stages, a step of x as it is stored, and that step's digits. The block's partial
+// sums follow.
 #pragma once
 
 #include "core/formats/gate.hpp"
@@ -25,8 +26,8 @@ KL_PORTABLE constexpr int gemv_alignment() {
 
 constexpr int kStepRuns = kStepColumns / kRunLength;
 constexpr int kMostGemvMatrices = 3;
-constexpr int kMostSummedExperts = kWarpSize;  // A lane holds each.
-constexpr int kExpertBits = 24;                // A lane holds the expert's slot above these.
+constexpr int kMostGemvRounds = kWarpSize;  // A lane describes each of its warp's rounds.
+constexpr int kHalfRows = kMmaRows / 2;
 
 // The chunks that cover a step of a row, wherever it may start.
 template <class Format>
@@ -52,100 +53,115 @@ struct alignas(16) DigitRun {
 };
 
 // A lane's scales, where those lie apart from the codes: for each of its two rows, the aligned word that holds the
-// scales of its two runs, and the word that holds their zero points or their global scale.
+// scales of its two runs, and the word that holds their zero points.
 struct alignas(16) ScaleWords {
   u32 scales[2];
-  u32 extras[2];
+  u32 zeros[2];
 };
 
 // All but the addresses. A gate's two matrices must agree in it.
 struct GemvLayout {
   int format_index;  // In GemvFormats.
-  int scale_dtype;
   u32 pitch;
   u32 step_bytes;
-  u32 chunks;  // The chunks that cover a step of these rows. It may be fewer than the format needs at most.
+  int chunks;  // The chunks that cover a step of these rows. It may be fewer than the format needs at most.
   u32 stage_pitch;
   u32 scale_bytes;  // For each group. 0 if the scales lie among the codes.
   u32 scales_per_row;
   u32 group_multiplier;  // As in MatmulArguments.
-  u32 global_rows;       // The rows that share a global scale, as a slab's must. 0 if the format has none.
+  u32 global_rows;       // The rows that share a global scale, as a block's must. 0 if the format has none.
+  int scale_dtype;
   bool by_half_runs;
-  bool has_extras;     // Zero points, or global scales.
+  bool has_zeros;
   bool scale_per_run;  // A lane's two runs have neighbouring scales, and not the same.
 
   bool operator==(const GemvLayout&) const = default;
 };
 
-struct GemvMatrix {
-  GemvLayout layout;
+// Where the upper or the lower eight rows of each slab come from. With a gate those are the gate's and the up
+// projection's rows for the same eight outputs.
+struct GemvHalf {
   const u8* codes;
-  const u8* codes_end;
   const u8* scales;
-  const u8* extras;
-
-  u32 first_row;    // Of each expert's rows, the first that this product takes.
-  u32 expert_rows;  // From one expert to the next.
-  const void* bias;
-  i64 bias_stride;
-  int bias_dtype;
-  int y_dtype;
-  void* y;
-  i64 y_stride;
-  u32 outputs;  // For each token.
-
-  // The row blocks from `first_block` on share the outputs. The first `taller_blocks` have one more than the others.
-  u32 first_block;
-  u32 block_outputs;
-  u32 taller_blocks;
+  const u8* extras;  // Zero points, or global scales.
+  u32 first_row;     // In each expert.
+  u32 rows;          // Of the whole tensor.
 };
 
-// Where the gated activation finds its two inputs.
-enum class Gating : u8 { kNone, kTwoMatrices, kAlternateRows };
+struct GemvBias {
+  const void* values;
+  i64 stride;
+  int dtype;
+};
+
+struct GemvMatrix {
+  // Its row blocks share the slabs. The first `taller_blocks` have one more than the others.
+  u32 block_slabs;
+  u32 taller_blocks;
+  u32 outputs;      // For each token.
+  u32 expert_rows;  // From one expert to the next.
+  int careful_row;  // The last chunks of a row from this one on may pass the end of the weights.
+  // From a slab of a warp to its next. Both keep the offsets within a chunk, or within a word of scales.
+  u32 slab_bytes;
+  u32 slab_groups;
+  u32 four_rows_bytes;
+  i64 to_lower_half;  // From a row of codes of the upper half.
+  GemvLayout layout;
+  GemvHalf halves[2];
+
+  void* y;
+  i64 y_stride;
+  int y_dtype;
+  GemvBias biases[2];  // The second is the up projection's.
+};
 
 // An item is some tokens and their experts. Block b takes item b % items, so that blocks that share weights run
-// together.
+// together. Each cache line of arguments that a kernel reads delays it, so those of a plain product come first.
 struct GemvArguments {
-  GemvMatrix matrices[kMostGemvMatrices];  // Each has its own y, unless there is a gate.
-  int matrix_count;
-  Gating gating;
-  Gate gate;
-  bool accumulates;
+  u32 items;
+  u32 first_blocks[kMostGemvMatrices - 1];  // The first row block of each matrix after the first.
+  int item_tokens;
+  u32 tokens;
   bool weights_ready;  // The weights and the choice of experts may be read before the PDL wait.
+  bool accumulates;
+  bool has_gate;
+  bool wide_indices;
+  u32 row_step;      // From one output's row to the next: 2 if gate and up rows come in turns, and otherwise 1.
+  int slab_outputs;  // 8 with a gate, and otherwise 16.
 
   const u8* x;
   i64 x_pitch;
   int x_dtype;
   int columns;
   int row_steps;
-  i64 tokens;
-  int item_tokens;
-  u32 items;
+  int slots;
+
+  // A row group is k_slices warps. The groups take the slabs round-robin.
+  int k_slices;
+  u32 slice_multiplier;  // A warp's index times this, over 2^16, is its index over k_slices.
+  int row_groups;
+  u32 stage_bytes;
+  u32 words_at;   // In a stage, after the codes.
+  u32 digits_at;  // In a warp's memory.
+  u32 warp_bytes;
+  u32 partials_at;
 
   // Without these, item i is the tokens from i * item_tokens on.
   const TokenTile* tile_list;
   // With these, item i is row i of y: the sum over `slots` choices, from choice i * slots on. Choice c multiplies row
   // c / x_repeats of x, times routing weight c if there are any.
   const void* indices;
+
+  GemvMatrix matrices[kMostGemvMatrices];
+
   const void* routing;
   Report* report;
   i64 first_choice;  // For reports.
   int experts;       // 0 without a list or indices.
-  int slots;
   int x_repeats;
   int routing_dtype;
-  bool wide_indices;
-
-  // A pass takes `pass_slabs` slabs, each with `k_slices` warps.
-  int k_slices;
-  u32 slice_multiplier;  // A warp's index times this, over 2^16, is its index over k_slices.
-  int pass_slabs;
-  int phase_steps;
-  u32 token_pitch;  // From one token's digits to the next.
-  u32 partials_at;
-  u32 stages_at;
-  u32 stage_bytes;
-  u32 words_at;  // In a stage, after the codes.
+  int matrix_count;
+  Gate gate;
 };
 
 }  // namespace kernlet::kernels

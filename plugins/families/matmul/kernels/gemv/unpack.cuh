@@ -2,27 +2,20 @@
 // on the format.
 #pragma once
 
-#include "plugins/families/matmul/kernels/byte_table.cuh"
+#include "plugins/families/matmul/kernels/byte_run.cuh"
 #include "plugins/families/matmul/kernels/gemv/fetch.cuh"
 
 namespace kernlet::kernels {
-
-// In each half of the run, a value is scale * (code - zero) + offset.
-struct ByteRun {
-  Bytes32 codes;
-  u32 zeros[2];
-  float scales[2];
-  float offsets[2] = {};
-};
 
 // Bytes in shared memory, which are read in whole words or chunks. The fields that are loaded have kAlignment, or that
 // of a word if they are short.
 template <int kAlignment>
 struct StagedBytes {
-  const u8* at;
+  const u8* first;  // A word.
+  u32 at;
 
-  __device__ __forceinline__ StagedBytes operator+(int bytes) const { return {at + bytes}; }
-  __device__ __forceinline__ const u8& operator[](int index) const { return at[index]; }
+  __device__ __forceinline__ StagedBytes operator+(int bytes) const { return {first, at + bytes}; }
+  __device__ __forceinline__ const u8& operator[](int index) const { return first[at + index]; }
 
   template <int kBytes>
   [[nodiscard]] __device__ __forceinline__ Packed<kBytes> load() const {
@@ -31,76 +24,27 @@ struct StagedBytes {
     if constexpr (kAlignment == 16 && kWords % 4 == 0) {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        const uint4 chunk = reinterpret_cast<const uint4*>(at)[i / 4];
+        const uint4 chunk = reinterpret_cast<const uint4*>(first + at)[i / 4];
         packed.words[i] = chunk.x;
         packed.words[i + 1] = chunk.y;
         packed.words[i + 2] = chunk.z;
         packed.words[i + 3] = chunk.w;
       }
     } else if constexpr (kAlignment >= 4) {
-      packed = Packed<kBytes>::template load<4>(at);
+      packed = Packed<kBytes>::template load<4>(first + at);
     } else {
-      // An aligned field reads its last word twice, so that no load passes its end.
-      const u32 address = ptx::cvta_to_shared(at);
-      const auto* words = reinterpret_cast<const u32*>(at - address % 4);
-      const u32 last = *reinterpret_cast<const u32*>(at + (-address % 4 + kBytes - 4));
+      const auto* words = reinterpret_cast<const u32*>(first + (at & ~3U));
 #pragma unroll
-      for (int i = 0; i < kWords; ++i)
-        packed.words[i] = __funnelshift_r(words[i], i + 1 < kWords ? words[i + 1] : last, 8 * address);
+      for (int i = 0; i < kWords; ++i) packed.words[i] = __funnelshift_r(words[i], words[i + 1], 8 * at);
     }
     return packed;
   }
 };
 
-template <class Format, int kZero>
-__device__ __forceinline__ ByteRun bytes_of_run(const CentredRun<kZero>& run) {
-  return {run.codes, {kZero, kZero}, {run.scales[0], run.scales[1]}};
-}
-
-// The zero is the code that stands nearest to 0. The offset is then no larger than any weight of the run, so its
-// product with x cancels nothing.
-template <class Format>
-__device__ __forceinline__ ByteRun bytes_of_run(const OffsetRun& run) {
-  ByteRun bytes = bytes_of_run<Format>(run.scaled);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float share = __saturatef(run.offsets[half] * ptx::rcp_approx(-Format::kLargestCode * bytes.scales[half]));
-    const float shifted = fmaf(share, Format::kLargestCode, 0x1p23F);  // From 2^23 on, floats are integers.
-    bytes.zeros[half] = bits_of(shifted) & 255;
-    bytes.offsets[half] = fmaf(bytes.scales[half], shifted - 0x1p23F, run.offsets[half]);
-  }
-  return bytes;
-}
-
-// The 16 levels, each plus 128, lie in four registers.
-template <class Format, int kDistance>
-__device__ __forceinline__ ByteRun bytes_of_run(const TableRun<kDistance>& run) {
-  constexpr auto kWord = [](int first) {
-    u32 word = 0;
-    for (int i = 0; i < 4; ++i) word |= static_cast<u32>(Format::integer_levels().of[first + i] + 128) << (8 * i);
-    return word;
-  };
-  constexpr u32 kTable[] = {kWord(0), kWord(4), kWord(8), kWord(12)};
-  ByteRun bytes{{}, {128, 128}, {run.scales[0], run.scales[1]}};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const auto [first, second] = look_up_nibbles({kTable[0], kTable[1], kTable[2], kTable[3]}, run.nibbles.words[i]);
-    if constexpr (kDistance == 1) {
-      bytes.codes.words[2 * i] = first;
-      bytes.codes.words[2 * i + 1] = second;
-    } else {
-      constexpr int kApart = kDistance / 4;  // The words between a byte's two values.
-      const int low = i / kApart * 2 * kApart + i % kApart;
-      bytes.codes.words[low] = __byte_perm(first, second, 0x6420);
-      bytes.codes.words[low + kApart] = __byte_perm(first, second, 0x7531);
-    }
-  }
-  return bytes;
-}
-
 // One row of a stage, as a lane sees it.
 struct StagedRow {
-  const u8* codes;
+  const u8* codes;  // The word that they start in.
+  u32 skipped;      // The bytes before them in that word.
   u32 scales;  // Those of the run are lowest.
   u32 extra;   // The run's zero point in the lowest byte, or the global scale.
 };
@@ -110,7 +54,7 @@ __device__ __forceinline__ ByteRun grouped_run(const GemvLayout& w, const Staged
                                                const RunCodes<kBits>& codes) {
   const float scale = w.scale_dtype == F16::kDtype ? F16{static_cast<u16>(row.scales)}.widen()
                                                    : float_from_bits(row.scales << (w.scale_bytes == 2 ? 16 : 0));
-  const u32 zero = w.has_extras ? row.extra & 255 : Grouped<kBits>::kMiddle;
+  const u32 zero = w.has_zeros ? row.extra & 255 : Grouped<kBits>::kMiddle;
   ByteRun bytes{{}, {zero, zero}, {scale, scale}};
   if constexpr (kBits == 8) {
     bytes.codes = codes;
@@ -135,7 +79,10 @@ struct DoubledE2m1 {
 // `run` counts in the step.
 template <class Format>
 __device__ __forceinline__ ByteRun unpack_run(const GemvLayout& w, const StagedRow& row, u32 run) {
-  const StagedBytes<gemv_alignment<Format>()> step{row.codes};
+  constexpr int kAlignment = gemv_alignment<Format>();
+  static_assert(kAlignment > 1 || step_bytes<Format>() + 15 + 4 <= stage_pitch_for(kGemvChunks<Format>),
+                "an unaligned field reads one word more");
+  const StagedBytes<kAlignment> step{row.codes, kAlignment > 1 ? 0 : row.skipped};
   if constexpr (BlocksOfGguf<Format>) {
     constexpr u32 kBlockRuns = Format::kRules.default_block / kRunLength;
     return bytes_of_run<Format>(Format::unpack(step + run / kBlockRuns * Format::kBlockBytes, run % kBlockRuns));
@@ -182,25 +129,29 @@ struct OwnLane {
   }
 };
 
+// What a lane needs of its upper or lower row, which is the same for all slabs of a round.
+struct OwnRow {
+  u32 offset;  // The bytes by which its codes start after a chunk.
+  u32 group;   // That of its first run. Only the low bits matter.
+  u32 global;  // NVFP4's global scale.
+};
+
 // Unpacks the first or second of a lane's runs, in its upper or lower row.
 template <class Format>
 __device__ __forceinline__ ByteRun unpack_own(const GemvArguments& args, const GemvLayout& w, const u8* stage,
-                                              Fetched fetched, OwnLane lane, int half, u32 own_run) {
-  const u32 own_row = lane.g + 8 * half;
-  StagedRow row{stage + own_row * stage_pitch_for(kGemvChunks<Format>) +
-                    (gemv_alignment<Format>() == 16 ? 0 : fetched.offset(w, own_row)),
-                0, 0};
+                                              const OwnRow (&rows)[2], OwnLane lane, int half, u32 own_run) {
+  const OwnRow& own = rows[half];
+  StagedRow row{stage + (lane.g + half * kHalfRows) * stage_pitch_for(kGemvChunks<Format>) +
+                    (gemv_alignment<Format>() == 16 ? 0 : own.offset & ~3U),
+                own.offset % 4, 0, own.global};
   if constexpr (!BlocksOfGguf<Format>) {
     const ScaleWords words = reinterpret_cast<const ScaleWords*>(stage + args.words_at)[4 * lane.g + lane.t];
-    const u32 group = fetched.group() + (w.scale_per_run ? own_run : 0);
+    const u32 group = own.group + (w.scale_per_run ? own_run : 0);
     row.scales = __funnelshift_r(words.scales[half], 0, 8 * group * w.scale_bytes);
-    row.extra = kIsSame<Format, Nvfp4> ? words.extras[half] : __funnelshift_r(words.extras[half], 0, 8 * group);
+    if (!kIsSame<Format, Nvfp4>) row.extra = __funnelshift_r(words.zeros[half], 0, 8 * group);
   }
   return unpack_run<Format>(w, row, 2 * lane.t + own_run);
 }
-
-template <class Format>
-constexpr bool kHasOffsets = kIsOneOf<Format, gguf::Q41, gguf::Q51, gguf::Q2K, gguf::Q4K, gguf::Q5K>;
 
 template <int kIndex, class First, class... Others>
 __device__ __forceinline__ auto format_at(FormatList<First, Others...> /*all*/) {
