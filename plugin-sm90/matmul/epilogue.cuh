@@ -147,7 +147,7 @@ __device__ __forceinline__ void store_from_quad(void* to, u32 upper, u32 lower, 
 template <class Arch, class T, MatmulTile kTile>
 __device__ __forceinline__ void epilogue_direct(const MatmulArguments& args, const WorkTile& tile, int warp,
                                                 const float (&acc)[kTile.tokens / 2]) {
-  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  const int lane = ptx::lane_index();
   const float biases[2] = {own_bias(args, tile, warp, 0), own_bias(args, tile, warp, 1)};
   const int token = sizeof(T) == 4 ? lane % 4 * 2 : lane / 4;
   const int row = warp * kMmaRows + (sizeof(T) == 4 ? lane / 4 : quad_row());

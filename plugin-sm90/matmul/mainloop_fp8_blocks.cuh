@@ -49,6 +49,7 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, this->state_.advance()) {
         this->consumer_wait();
+        if (tokens_ <= 0) this->consumer_release(this->state_.stage);
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
           if (pass * kTile.rows >= tokens_) break;
@@ -58,10 +59,10 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
 
           // Promote the partial sums to the accumulators.
           ptx::wgmma_wait_group<0>(partial);
+          if (pass == kPasses - 1 || (pass + 1) * kTile.rows >= tokens_) this->consumer_release(this->state_.stage);
 #pragma unroll
           for (int i = 0; i < kTile.rows / 2; ++i) acc.of[pass][i] += partial[i] * of_token[i / 2 % 2];
         }
-        this->consumer_release(this->state_.stage);
       }
     }
   }

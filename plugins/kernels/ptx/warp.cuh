@@ -7,11 +7,11 @@ namespace kernlet::ptx {
 
 constexpr u32 kFullMask = 0xFFFFFFFF;
 
-__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x) % kernels::kWarpSize; }
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kernels::kWarpSize); }
 
 // The shuffle shows the compiler that the index is warp-uniform, so that branches on it do not diverge.
 __device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kFullMask, static_cast<int>(threadIdx.x) / kernels::kWarpSize, 0);
+  return __shfl_sync(kFullMask, static_cast<int>(threadIdx.x / kernels::kWarpSize), 0);
 }
 
 // The largest value in each aligned group of `lanes` lanes, a power of two. More than a warp means the warp.

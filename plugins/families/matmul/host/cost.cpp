@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "plugins/families/matmul/host/gemv.hpp"
+#include "plugins/families/matmul/host/warp_steps.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -44,6 +45,10 @@ double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem,
   return (scales_too_often ? 2 : 1) * (kCyclesToLaunch + overlapped({looping, streaming}) + starting);
 }
 
+TimedSchedule timed(const std::optional<TimedStream>& fastest) {
+  return fastest ? TimedSchedule{fastest->cycles, {.stream = fastest->schedule}} : TimedSchedule{INFINITY};
+}
+
 TimedSchedule gemv_schedule(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens) {
   kernels::MatmulArguments batch = problem.whole;
   batch.tokens = tokens;
@@ -51,12 +56,7 @@ TimedSchedule gemv_schedule(const MatmulKernel& kernel, const MatmulProblem& pro
   // Experts make between the fewest items and the most that any counts could give.
   const i64 fewest = std::max(std::min<i64>(batch.experts, tokens), divide_up<i64>(tokens, a.item_tokens));
   const i64 busy = (fewest + a.items) / 2;
-  const std::optional<TimedGemv> fastest = fastest_gemv(kernel, problem.gpu, a, busy);
-  if (!fastest) return {.cycles = INFINITY};
-  // The tiled kernels start faster than their estimates say, and lose less where calls do not overlap.
-  constexpr double kHandicap = 2600;
-  constexpr double kMargin = 1.1;
-  return {.cycles = kHandicap + kMargin * fastest->cycles, .schedule = {.gemv = fastest->schedule}};
+  return timed(fastest_gemv(kernel, problem.gpu, a, busy));
 }
 
 // A cluster's blocks must be near each other, which leaves some multiprocessors without one. How many differs from
@@ -238,6 +238,7 @@ TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& pro
   constexpr double kFactorWithoutTma = 1.5;
   if (kernel.kind == MatmulKind::kGeneral) return {};
   if (kernel.kind == MatmulKind::kGemv) return gemv_schedule(kernel, problem, tokens);
+  if (kernel.kind == MatmulKind::kWarpSteps) return timed(fastest_warp_steps(kernel, problem, tokens));
   if (kernel.kind == MatmulKind::kFewRows) return {.cycles = few_rows_cycles(kernel, problem, tokens, rows)};
   if (kernel.kind == MatmulKind::kWarpTiles)
     return {.cycles = kFactorWithoutTma * Estimate(kernel, problem, tokens, rows, experts, kernel.tile.rows).cycles(kSplits[0])};

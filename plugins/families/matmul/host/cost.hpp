@@ -1,7 +1,7 @@
 // Estimates of a kernel's time, for choosing among tiles and schedules.
 #pragma once
 
-#include "plugins/families/matmul/host/gemv_schedule.hpp"
+#include "plugins/families/matmul/host/stream_schedule.hpp"
 
 namespace kernlet::plugin {
 
@@ -11,12 +11,12 @@ constexpr int kMostSplitK = 8;
 // The time of things that run side by side: a little more than the longest, and more so the closer the others come.
 double overlapped(std::initializer_list<double> times);
 
-// How the blocks of a cluster share the work, or those of matmul_gemv.
+// How the blocks of a cluster share the work, or the warps of a kernel that streams.
 struct Schedule {
   u32 split_k = 1;
   u16 tile_rows = 0;
   bool multicast_x = false;
-  GemvSchedule gemv = {};
+  StreamSchedule stream = {};
 };
 
 struct TimedSchedule {

@@ -126,7 +126,7 @@ void choose_fused(const Backend& backend, const Job& job, kl_choice& choice) {
   const auto& kernel = backend.kernel<MatmulKernel>(choice.kernel = *index);
   kernels::GemvArguments a{};
   if (!describe_fused(kernel, job, a)) throw wanted_for(job).refusal();
-  const std::optional<TimedGemv> fastest = fastest_gemv(kernel, GpuSize(backend), a, a.items);
+  const std::optional<TimedStream> fastest = fastest_gemv(kernel, GpuSize(backend), a, a.items);
   const int trial = getenv("KF") ? atoi(getenv("KF")) : 0;  // TRIAL
   if (trial == 2) throw wanted_for(job).refusal();  // TRIAL
   if (trial == 1 && fastest) return store_state(choice, fastest->schedule);  // TRIAL
@@ -149,7 +149,7 @@ void add_fused_key(const Job& job, ChoiceKey& key) {
 void run_fused(Backend& backend, const Job& job, const kl_choice& choice) {
   kernels::GemvArguments a{};
   describe_fused(backend.kernel<MatmulKernel>(choice.kernel), job, a);
-  launch_gemv(backend, job, choice.kernel, state_of<GemvSchedule>(choice), a.weights_ready || has_choices(job), a);
+  launch_gemv(backend, job, choice.kernel, state_of<StreamSchedule>(choice), a.weights_ready || has_choices(job), a);
 }
 
 }  // namespace

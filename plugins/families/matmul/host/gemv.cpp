@@ -133,13 +133,13 @@ GemvArguments gemv_arguments(const MatmulKernel& kernel, const MatmulProblem& pr
   return a;
 }
 
-void launch_gemv(Backend& backend, const Job& job, uint32_t index, const GemvSchedule& schedule, bool use_pdl,
+void launch_gemv(Backend& backend, const Job& job, uint32_t index, const StreamSchedule& schedule, bool use_pdl,
                  GemvArguments& a) {
   const GemvGrid grid = lay_out_gemv(schedule, a);
   a.report = job.report();
   backend.launch(index, grid.row_blocks * a.items, &a, job.stream(),
                  {.use_pdl = use_pdl,
-                  .threads = schedule.k_slices * schedule.row_groups * u32{kernels::kWarpSize},
+                  .threads = schedule.warps() * kernels::kWarpSize,
                   .shared_bytes = static_cast<u32>(grid.shared_bytes)});
 }
 

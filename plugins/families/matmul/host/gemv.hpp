@@ -23,7 +23,7 @@ void set_gemv_input(const MatmulKernel& kernel, const void* x, int dtype, i64 st
 kernels::GemvArguments gemv_arguments(const MatmulKernel& kernel, const MatmulProblem& problem,
                                       const kernels::MatmulArguments& part);
 
-void launch_gemv(Backend& backend, const Job& job, uint32_t index, const GemvSchedule& schedule, bool use_pdl,
+void launch_gemv(Backend& backend, const Job& job, uint32_t index, const StreamSchedule& schedule, bool use_pdl,
                  kernels::GemvArguments& a);
 
 }  // namespace kernlet::plugin

@@ -1,12 +1,8 @@
 #include "plugins/families/matmul/host/gemv_schedule.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <cstdlib>
 #include <ranges>
 #include <span>
-
-#include "plugins/families/matmul/host/cost.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -20,11 +16,6 @@ i64 slabs_of(const GemvArguments& a, const GemvMatrix& w) { return divide_up<i64
 double bytes_of_matrix(const GemvArguments& a, const GemvMatrix& w) {
   return static_cast<double>(slabs_of(a, w) * kMmaRows * w.layout.pitch);
 }
-
-struct RowBlocks {
-  i64 count = 0;
-  i64 most_slabs = 0;
-};
 
 // The tallest block sets the time, so all are as short as `wanted` blocks allow. Each matrix has at least one.
 RowBlocks share_rows(i64 wanted, GemvArguments& a) {
@@ -52,7 +43,7 @@ RowBlocks share_rows(i64 wanted, GemvArguments& a) {
 }
 
 // Gives the bytes of shared memory.
-i64 place_in_shared(const GemvSchedule& schedule, i64 slabs, GemvArguments& a) {
+i64 place_in_shared(const StreamSchedule& schedule, i64 slabs, GemvArguments& a) {
   a.words_at = 0;
   bool has_words = false;
   for (const GemvMatrix& w : matrices_of(a)) {
@@ -62,7 +53,7 @@ i64 place_in_shared(const GemvSchedule& schedule, i64 slabs, GemvArguments& a) {
   a.stage_bytes = a.words_at + (has_words ? kernels::kWarpSize * sizeof(kernels::ScaleWords) : 0);
   a.digits_at = 2 * a.stage_bytes + static_cast<u32>(a.item_tokens * kernels::kStepColumns * bytes_of(a.x_dtype));
   a.warp_bytes = a.digits_at + a.item_tokens * kernels::kStepRuns * sizeof(kernels::DigitRun);
-  a.partials_at = schedule.k_slices * schedule.row_groups * a.warp_bytes;
+  a.partials_at = schedule.warps() * a.warp_bytes;
   return a.partials_at + slabs * schedule.k_slices * a.item_tokens * kMmaRows * i64{sizeof(float)};
 }
 
@@ -71,12 +62,12 @@ i64 place_in_shared(const GemvSchedule& schedule, i64 slabs, GemvArguments& a) {
 template <class Format>
 constexpr int step_instructions() {
   using namespace gguf;
-  if constexpr (kernels::kIsOneOf<Format, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, Tq10>) return 780;
-  if constexpr (kernels::kIsOneOf<Format, Q6K, Q3K, Iq1S, Iq1M, Iq2Xxs, kernlet::Nvfp4>) return 660;
+  if constexpr (kernels::kIsOneOf<Format, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, Tq10>) return 800;
+  if constexpr (kernels::kIsOneOf<Format, Q6K, Q3K, Iq1S, Iq1M, Iq2Xxs, kernlet::Nvfp4>) return 680;
   if constexpr (kernels::kIsOneOf<Format, Q2K, Grouped<2>, Grouped<3>, Grouped<8>> || Format::kTableSize == 16)
-    return 500;
-  if constexpr (kernels::kIsOneOf<Format, Q5K, Q50, Q51, Q10, Q20, Tq20>) return 380;
-  return 300;
+    return 570;
+  if constexpr (kernels::kIsOneOf<Format, Q5K, Q50, Q51, Q10, Q20, Tq20>) return 520;
+  return 430;
 }
 template <class... Formats>
 constexpr std::array<int, sizeof...(Formats)> step_instructions(FormatList<Formats...> /*all*/) {
@@ -84,65 +75,11 @@ constexpr std::array<int, sizeof...(Formats)> step_instructions(FormatList<Forma
 }
 constexpr auto kStepInstructions = step_instructions(kernels::GemvFormats{});
 
-// The time of a launch, in the cycles of cost.cpp. It is fitted on an H100.
-class GemvEstimate {
- public:
-  GemvEstimate(const GpuSize& gpu, GemvArguments& a, i64 busy_items)
-      : a_(a), gpu_(gpu), busy_items_(busy_items), steps_(i64{a.row_steps} * a.slots) {
-    double bytes = 0;
-    for (const GemvMatrix& w : matrices_of(a)) {
-      bytes += bytes_of_matrix(a, w) * a.slots;
-      instructions_ = std::max<double>(instructions_, kStepInstructions[w.layout.format_index]);
-    }
-    instructions_ += (a.item_tokens - 1) * kInstructionsPerToken;
-    const double readings = 1 + static_cast<double>(busy_items - 1) * (a.experts == 0 ? kShareReadAgain : 1);
-    streaming_ = kFactorOfStreaming * gpu.streaming_cycles(bytes * readings);
-  }
-
-  [[nodiscard]] double cycles(const RowBlocks& blocks, const GemvSchedule& schedule, i64 shared_bytes) const {
-    const auto waves = static_cast<double>(divide_up(blocks.count * busy_items_, gpu_.multiprocessors));
-    const int warps = schedule.k_slices * schedule.row_groups;
-    const auto rounds = static_cast<double>(divide_up<i64>(steps_, schedule.k_slices));
-    const auto slabs = static_cast<double>(divide_up<i64>(blocks.most_slabs, schedule.row_groups));
-    const double of_warp = rounds * (slabs * instructions_ + kInstructionsPerRound + a_.item_tokens * kInstructionsToConvert);
-    const double issuing = of_warp * divide_up(warps, 4) * kCyclesPerInstruction;
-    const double waiting = of_warp * kLatencyPerInstruction;
-    // The next block, or the next kernel's, can start early only if there is room for it.
-    const bool leaves_room = (warps <= kWarpsOfHalfTheRegisters && 2 * shared_bytes < gpu_.shared_bytes) ||
-                             2 * blocks.count * busy_items_ <= gpu_.multiprocessors;
-    const double fixed = kCyclesPerBlock + (leaves_room ? 0 : kCyclesToStartLate);
-    // Few slices read short pieces of many rows, which memory serves less well.
-    const double streaming = streaming_ * (1 + kScatteredSlices / schedule.k_slices);
-    return waves * fixed + overlapped({waves * issuing, waves * waiting, streaming});
-  }
-
- private:
-  static constexpr int kWarpsOfHalfTheRegisters = 8;
-  static constexpr double kInstructionsPerToken = 100;
-  static constexpr double kInstructionsPerRound = 130;
-  static constexpr double kInstructionsToConvert = 130;
-  static constexpr double kCyclesPerInstruction = 1.2;
-  static constexpr double kLatencyPerInstruction = 2.2;
-  static constexpr double kFactorOfStreaming = 1.1;
-  static constexpr double kScatteredSlices = 0.4;
-  // Of weights that another item also reads. The L2 cache has the rest.
-  static constexpr double kShareReadAgain = 0.68;
-  static constexpr double kCyclesPerBlock = 1500;
-  static constexpr double kCyclesToStartLate = 1000;
-
-  const GemvArguments& a_;
-  const GpuSize& gpu_;
-  i64 busy_items_;
-  i64 steps_;
-  double instructions_ = 0;  // For a step of a slab.
-  double streaming_;
-};
-
 }  // namespace
 
-GemvGrid lay_out_gemv(const GemvSchedule& schedule, GemvArguments& a) {
+GemvGrid lay_out_gemv(const StreamSchedule& schedule, GemvArguments& a) {
   a.k_slices = schedule.k_slices;
-  a.slice_multiplier = (1U << 16) / schedule.k_slices + 1;
+  a.slice_multiplier = schedule.slice_multiplier();
   a.row_groups = schedule.row_groups;
   const u32 rows = a.row_groups * a.slab_outputs * a.row_step;
   for (GemvMatrix& w : matrices_of(a)) {
@@ -153,32 +90,30 @@ GemvGrid lay_out_gemv(const GemvSchedule& schedule, GemvArguments& a) {
   return {blocks.count, place_in_shared(schedule, blocks.most_slabs, a)};
 }
 
-std::optional<TimedGemv> fastest_gemv(const MatmulKernel& kernel, const GpuSize& gpu, GemvArguments a, i64 busy_items) {
-  const GemvEstimate estimate(gpu, a, busy_items);
-  const i64 steps = i64{a.row_steps} * a.slots;
-  std::optional<TimedGemv> fastest;
-
-  // The grid is whole waves of blocks. More waves make shorter blocks, with fewer partial sums.
-  constexpr int kTrials = 3;
-  for (i64 waves = divide_up(busy_items, gpu.multiprocessors), trials = 0; trials < kTrials; waves += 1 + waves / 4) {
-    const i64 wanted = waves * gpu.multiprocessors / busy_items;
-    const RowBlocks blocks = share_rows(wanted, a);
-    if (blocks.count * a.items > INT32_MAX) break;
-    for (i64 slices = divide_up<i64>(steps, kernels::kMostGemvRounds); slices <= std::min<i64>(kernel.tile.warps, steps);
-         ++slices) {
-      for (i64 groups = 1; groups <= std::min(kernel.tile.warps / slices, blocks.most_slabs); ++groups) {
-        const GemvSchedule schedule{static_cast<u32>(wanted), static_cast<u8>(slices), static_cast<u8>(groups)};
-        const i64 shared_bytes = place_in_shared(schedule, blocks.most_slabs, a);
-        if (shared_bytes > gpu.shared_bytes) break;
-        const double cycles = estimate.cycles(blocks, schedule, shared_bytes);
-        if (const char* e = getenv("KS"); e && atoi(e) && atoi(e) != waves * 10000 + slices * 100 + groups) continue;  // TRIAL
-        if (!fastest || cycles < fastest->cycles) fastest = {cycles, schedule};
-      }
-    }
-    if (blocks.most_slabs == 1) break;
-    trials += fastest ? 1 : 0;
+std::optional<TimedStream> fastest_gemv(const MatmulKernel& kernel, const GpuSize& gpu, GemvArguments a, i64 busy_items) {
+  constexpr double kInstructionsPerToken = 100;
+  constexpr double kInstructionsPerRound = 200;
+  constexpr double kInstructionsToConvert = 150;
+  constexpr double kCyclesPerBlock = 2000;
+  constexpr double kShareReadAgain = 0.68;  // Of weights that another item also reads. The L2 cache has the rest.
+  double bytes = 0;
+  int instructions = 0;
+  for (const GemvMatrix& w : matrices_of(a)) {
+    bytes += bytes_of_matrix(a, w) * a.slots;
+    instructions = std::max(instructions, kStepInstructions[w.layout.format_index]);
   }
-  return fastest;
+  const double readings = 1 + static_cast<double>(busy_items - 1) * (a.experts == 0 ? kShareReadAgain : 1);
+  return fastest_stream(gpu, {.steps = i64{a.row_steps} * a.slots,
+                              .items = a.items,
+                              .busy_items = busy_items,
+                              .most_warps = kernel.tile.warps,
+                              .most_rounds = kernels::kMostGemvRounds,
+                              .bytes = bytes * readings,
+                              .step_instructions = instructions + (a.item_tokens - 1) * kInstructionsPerToken,
+                              .round_instructions = kInstructionsPerRound + a.item_tokens * kInstructionsToConvert,
+                              .block_cycles = kCyclesPerBlock,
+                              .share_rows = [&](i64 wanted) { return share_rows(wanted, a); },
+                              .shared_bytes = [&](const StreamSchedule& schedule, i64 slabs) { return place_in_shared(schedule, slabs, a); }});
 }
 
 }  // namespace kernlet::plugin

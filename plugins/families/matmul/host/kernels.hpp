@@ -4,6 +4,7 @@
 #include "plugins/families/matmul/kernels/few_rows_layout.hpp"
 #include "plugins/families/matmul/kernels/gemv/layout.hpp"
 #include "plugins/families/matmul/kernels/tiles_layout.hpp"
+#include "plugins/families/matmul/kernels/warp_steps_layout.hpp"
 #include "plugins/families/matmul/kernels/warp_tiles_layout.hpp"
 #include "plugins/families/matmul/operations.hpp"
 #include "plugins/host/recipe.hpp"
@@ -13,6 +14,7 @@ namespace kernlet::plugin {
 enum class MatmulKind : u8 {
   kGeneral,    // On the CUDA cores, or no product at all.
   kGemv,       // mma as dot products, for a few tokens of any type.
+  kWarpSteps,  // mma for a few tokens of 16 bits.
   kFewRows,    // mma for a few tokens of NF4 or FP4.
   kWarpTiles,  // mma, fed by the threads' own copies.
   kTiles,      // Fed by TMA, in clusters that can split K.
@@ -37,6 +39,8 @@ struct MatmulKernel : KernelInfo {
   int span = 0;           // The columns that share a scale in matmul_few_rows.
   int tma_pitch = 0;      // The bytes of a row in a step of packed weights, as TMA leaves them.
   int decode_cycles = 0;  // The time to decode 64 rows of a k-tile.
+  u32 table_bytes = 0;  // In matmul_warp_steps: the block's tables, and a warp's stages and scratch.
+  u32 warp_bytes = 0;
   int most_columns = INT32_MAX;
   bool (*accepts)(const kernels::MatmulArguments& a) = nullptr;
 };
@@ -107,6 +111,15 @@ constexpr MatmulKernel matmul_tiles() {
     kernel.swaps_operands = true;
   }
   if (std::is_same_v<W, RowInt8>) kernel.most_columns = kernels::kMostInt32Columns;
+  return kernel;
+}
+
+template <class W, class X, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_warp_steps() {
+  MatmulKernel kernel = tiled<W, X, kTile>(MatmulKind::kWarpSteps, 0);
+  kernel.has_any_size = true;
+  kernel.table_bytes = sizeof(typename kernels::DecoderLayout<W>::Tables);
+  kernel.warp_bytes = sizeof(kernels::WarpStepsStages<W>);
   return kernel;
 }
 

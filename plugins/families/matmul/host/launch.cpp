@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plugins/families/matmul/host/gemv.hpp"
+#include "plugins/families/matmul/host/warp_steps.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -132,7 +133,11 @@ void launch_matmul(Backend& backend, const Job& job, uint32_t index, const Matmu
   }
   if (kernel.kind == MatmulKind::kGemv) {
     kernels::GemvArguments a = gemv_arguments(kernel, problem, part);
-    launch_gemv(backend, job, index, schedule.gemv, part.weights_ready || problem.has_experts(), a);
+    launch_gemv(backend, job, index, schedule.stream, part.weights_ready || problem.has_experts(), a);
+    return;
+  }
+  if (kernel.kind == MatmulKind::kWarpSteps) {
+    launch_warp_steps(backend, job, index, schedule.stream, part);
     return;
   }
   MatmulArguments a = part;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "plugins/families/matmul/host/gemv.hpp"
 
@@ -13,6 +14,7 @@ constexpr i64 kScratchAlignment = 256;
 // The scratch is at most 64 MB. Beside an 8-bit product's scratch, the core may hold the codes of x.
 i64 room_left(const MatmulProblem& problem, const Route& route) {
   const i64 most = std::min<i64>(problem.is_scaled() ? 47'000'000 : 63'000'000, problem.most_scratch);
+  if (const char* e = getenv("KM"); e && atoi(e)) return atoi(e) * 1000000LL;  // TRIAL
   return std::max(most - route.list_bytes - route.x_bytes, most / 4);
 }
 
@@ -45,6 +47,8 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const bool has_16_bits = problem.x_type != KL_F32 && !is_converted;
   if (a.w.has(kReordered) && (!has_16_bits || 2 * a.columns > kernels::kMostReorderedBytes)) return false;
   if (kernel.kind == MatmulKind::kGemv) return gemv_matrix_of(a.w, a.rows, a.experts).has_value();
+  if (kernel.kind == MatmulKind::kWarpSteps)
+    return a.tokens <= kernel.tile.tokens && a.columns % 8 == 0 && !problem.has_experts();
   return kernel.kind != MatmulKind::kFewRows || !problem.has_experts();
 }
 

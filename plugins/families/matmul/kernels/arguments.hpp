@@ -167,12 +167,22 @@ struct WorkTile {
     tokens = expert >= 0 && expert < args.experts ? entry.tokens : 0;
   }
 
+  KL_PORTABLE WorkTile(int tokens, i64 first_row, int rows)
+      : first_token(0), first_row(first_row), tokens(tokens), rows(rows) {}
+
   static KL_PORTABLE WorkTile of_block(const MatmulArguments& args, u32 block, int most_tokens) {
     const u32 row_block = args.token_blocks == 1 ? block : block / args.token_blocks;
     const bool taller = row_block < args.taller_blocks;
     const i64 first_row = i64{row_block} * args.block_rows + (taller ? row_block : args.taller_blocks);
     return {args, block - row_block * args.token_blocks, most_tokens, first_row,
             static_cast<int>(lesser<i64>(args.block_rows + (taller ? 1 : 0), args.rows - first_row))};
+  }
+
+  // For a kernel that takes all the tokens, and no experts.
+  static KL_PORTABLE WorkTile of_whole_rows(const MatmulArguments& args, u32 block) {
+    const u32 first_row = block * args.block_rows;
+    return {static_cast<int>(args.tokens), first_row,
+            static_cast<int>(lesser(args.block_rows, static_cast<u32>(args.rows) - first_row))};
   }
 
   [[nodiscard]] KL_PORTABLE i64 first_weight_row(const MatmulArguments& args) const {

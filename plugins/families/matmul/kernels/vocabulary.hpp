@@ -32,6 +32,10 @@ constexpr MatmulTile m8_n32{.tokens = 8, .rows = 32, .blocks_per_sm = 2};
 // For matmul_gemv. A launch may have fewer warps, and then two blocks may fit an SM.
 constexpr MatmulTile m4_w16{.tokens = 4, .warps = 16};
 
+// For matmul_warp_steps. A launch may have fewer warps.
+constexpr MatmulTile m8_w16{.tokens = 8, .warps = 16};
+constexpr MatmulTile m16_w12{.tokens = 16, .warps = 12};
+
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
 constexpr MatmulTile m8_n32_w16{.tokens = 8, .rows = 32, .columns_per_step = 256, .warps = 16, .stages = 2};
 constexpr MatmulTile m8_n112_w8{.tokens = 8, .rows = 112, .columns_per_step = 256, .warps = 8, .stages = 4};

@@ -67,7 +67,10 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
   using Base::Base;
 
   __device__ __forceinline__ void prepare(const typename Base::Step& packed, int /*step*/) {
-    const int shift = own_k_tile() % 2 * 16;
+    // A byte in the mantissa of 2^23 is added to it.
+    const auto of_run = [](u32 bytes, int run) {
+      return float_from_bits(ptx::prmt(bytes, bits_of(0x1p23F), 0x7440 + own_k_tile() % 2 * 2 + run)) - 0x1p23F;
+    };
     ScaleVector<u32, 4> scalings;  // Scale and offset, indexed by run and half.
     float zero_terms[2][2];        // Each has dequant_minus_zero's operand in its low 16 bits.
 #pragma unroll
@@ -76,16 +79,15 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
       // runs 0 to 3 whole, and those of runs 4 to 7 as a nibble of header.w below two spare bits of the others.
       const uint4 header = *reinterpret_cast<const uint4*>(packed.own_row(half) + Format::kHeaderAt);
       const auto six_bits = [&](u32 word, u32 low_nibbles) {
-        return (own_k_tile() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030)) >>
-               shift;
+        return own_k_tile() < 2 ? word & 0x3F3F3F3F : (low_nibbles & 0x0F0F0F0F) | ((word >> 2) & 0x30303030);
       };
       const u32 scales = six_bits(header.y, header.w);
       const u32 minimums = six_bits(header.z, header.w >> 4);
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        const float scale = F16{static_cast<u16>(header.x)}.widen() * difference_of((scales >> (8 * run)) & 255, 0);
+        const float scale = F16{static_cast<u16>(header.x)}.widen() * of_run(scales, run);
         const float minimum =
-            F16{static_cast<u16>(header.x >> 16)}.widen() * difference_of((minimums >> (8 * run)) & 255, 0);
+            F16{static_cast<u16>(header.x >> 16)}.widen() * of_run(minimums, run);
         // zero = minimum / scale, clamped to the codes. From 2^23 on floats are integers, so the fma rounds it.
         constexpr float kTermOfNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + kLargestCode;
         const float share = __saturatef(minimum * ptx::rcp_approx(kLargestCode * scale));

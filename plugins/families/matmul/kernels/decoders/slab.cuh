@@ -31,8 +31,8 @@ struct PackedStep {
   }
 };
 
-// One warp loads a slab by cp.async, or on Turing through registers.
-template <class Arch, class Format>
+// One warp loads a slab by cp.async, or on Turing through registers. With kManySlabs it serves a block's rows.
+template <class Arch, class Format, bool kManySlabs = false>
 class SlabLoader {
   using Layout = DecoderLayout<Format>;
   using Stage = typename Layout::Stage;
@@ -53,10 +53,10 @@ class SlabLoader {
     const u8* first = args.w.part<u8>(kCodes) + first_row * args.w_pitch;
     offset_ = Layout::kAligned ? 0 : static_cast<u32>(reinterpret_cast<u64>(first) % 16);
     base_ = first - offset_;
-    end_ = rows > 0 ? offset_ + lesser(rows, kMmaRows) * pitch_ : 0;
+    end_ = rows > 0 ? offset_ + (kManySlabs ? rows : lesser(rows, kMmaRows)) * pitch_ : 0;
     if constexpr (!Layout::kAligned) {  // Whole chunks are copied, except at the end of the matrix.
       const i64 left = offset_ + (args.w.rows - first_row) * args.w_pitch;
-      end_ = static_cast<u32>(lesser<i64>(round_up(end_, 16U), greater<i64>(left, 0)));
+      end_ = static_cast<u32>(lesser<i64>(round_up(end_, 16U) + (kManySlabs ? Layout::kPitch + 16 : 0), greater<i64>(left, 0)));
     }
     ptx::keep_in_register(base_);
   }
@@ -83,6 +83,34 @@ class SlabLoader {
         registers.chunks[index] = ptx::load_up_to_16(base_ + at, bytes);
       }
     });
+  }
+
+  // Fetches the slab from `first_row` on, which nothing else reads.
+  __device__ __forceinline__ void fetch_async(Stage& stage, int first_row, int step) const {
+    const u32 first = offset_ + first_row * pitch_ + step * Layout::kStepBytes;
+    const auto offset_of = [&](int row, int chunk) {
+      return (first + row * pitch_ + chunk * 16) & (Layout::kAligned ? ~0U : ~15U);
+    };
+    // Past the end of an aligned row a decoder expects zeros.
+    const int chunks = Layout::kAligned ? static_cast<int>(pitch_ - step * Layout::kStepBytes) / 16 : Layout::kChunks;
+    if (Layout::kAligned || offset_of(kMmaRows - 1, Layout::kChunks) <= end_) {
+      for_each_chunk([&](int /*index*/, int row, int chunk) {
+        const u32 at = offset_of(row, chunk);
+        ptx::cp_async_16_once<Arch>(chunk_at(stage, row, chunk), base_ + at, !Layout::kAligned || (at < end_ && chunk < chunks));
+      });
+      return;
+    }
+    const int row = ptx::lane_index() % kMmaRows;
+#pragma unroll 1
+    for (int chunk = ptx::lane_index() / kMmaRows; chunk < Layout::kChunks; chunk += 2) {
+      const u32 at = offset_of(row, chunk);
+      const int bytes = min(max(static_cast<int>(end_ - at), 0), 16);
+      if (bytes % 16 == 0) {
+        ptx::cp_async_16_once<Arch>(chunk_at(stage, row, chunk), base_ + at, bytes != 0);
+      } else {
+        ptx::copy_tail_bytes(chunk_at(stage, row, chunk), base_ + at, bytes);
+      }
+    }
   }
 
   // Completes a fetch that went through registers.

@@ -71,26 +71,25 @@ struct WarpInput {
   // Starts to copy the step of the first of these rounds, as a group of its own.
   __device__ __forceinline__ void fetch(u32 rounds_left) const {
     if (rounds_left != 0) {
-      const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+      const int lane = ptx::lane_index();
       const int size = value_bytes(args.x_dtype);
       const int byte = WarpRounds::of(rounds.step, rounds_left) * kStepColumns * size + 16 * lane;
       const u8* from = args.x + WarpRounds::of(rounds.x_row, rounds_left) * args.x_pitch + byte;
       uint4* to = stored + lane;
 #pragma unroll 1
       for (int token = 0; token < work.tokens; ++token, from += args.x_pitch, to += token_chunks()) {
-        ptx::cp_async_cg_16<Arch>(to, from, byte < args.columns * size);
+        ptx::cp_async_ca_16<Arch>(to, from, byte < args.columns * size);
         if (size == 4)
-          ptx::cp_async_cg_16<Arch>(to + kWarpSize, from + 16 * kWarpSize, byte + 16 * kWarpSize < args.columns * size);
+          ptx::cp_async_ca_16<Arch>(to + kWarpSize, from + 16 * kWarpSize, byte + 16 * kWarpSize < args.columns * size);
       }
     }
     ptx::cp_async_commit_group<Arch>();
   }
 
   // Converts that step once it has arrived.
-  __device__ __forceinline__ void convert(u32 rounds_left) const {
-    const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-    const bool is_inside = WarpRounds::of(rounds.step, rounds_left) * kStepColumns + lane * kOctet < args.columns;
-    const float weight = WarpRounds::of(rounds.weight, rounds_left);
+  __device__ __forceinline__ void convert(int step, float weight) const {
+    const int lane = ptx::lane_index();
+    const bool is_inside = step * kStepColumns + lane * kOctet < args.columns;
     const int lane_chunks = token_chunks() / kWarpSize;
     const uint4* from = stored + lane * lane_chunks;
 #pragma unroll 1

@@ -113,23 +113,26 @@ __device__ __forceinline__ void run(const Arguments& args) {
     x.fetch(rounds.live);
   }
   prefetch_biases(args, work);
-  if (args.weights_ready) ptx::cp_async_wait_group<Arch, 0>();
-  ptx::cp_async_wait_group<Arch, 2>();
-  __syncwarp();
 
   // Mainloop. The fetches run two slabs and one round ahead of it.
 #pragma unroll 1
   for (u32 left = rounds.live; left != 0; left &= left - 1) {
-    x.convert(left);
-    __syncwarp();
-    x.fetch(left & (left - 1));
     const SlabStep first = rounds.first_slab(left);
     const auto own_row = [&](int half) -> OwnRow {
       const auto codes = reinterpret_cast<u64>(first.codes_of(args, w.layout, w.halves[half], lane / 4));
       return {static_cast<u32>(codes) % 16, first.own_group(args, w.layout, w.halves[half]),
               WarpRounds::of(rounds.globals[half], left)};
     };
-    const OwnRow rows[] = {own_row(0), own_row(1)};
+    OwnRow rows[] = {own_row(0), own_row(1)};
+    for (OwnRow& row : rows) row.keep_in_registers();
+    if (left == rounds.live) {
+      if (args.weights_ready) ptx::cp_async_wait_group<Arch, 0>();
+      ptx::cp_async_wait_group<Arch, 2>();
+      __syncwarp();
+    }
+    x.convert(first.step, WarpRounds::of(rounds.weight, left));
+    __syncwarp();
+    x.fetch(left & (left - 1));
     ptx::cp_async_wait_group<Arch, 2>();
     __syncwarp();
 #pragma unroll 1

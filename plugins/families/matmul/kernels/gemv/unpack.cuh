@@ -134,6 +134,11 @@ struct OwnRow {
   u32 offset;  // The bytes by which its codes start after a chunk.
   u32 group;   // That of its first run. Only the low bits matter.
   u32 global;  // NVFP4's global scale.
+
+  __device__ __forceinline__ void keep_in_registers() {
+    ptx::keep_in_register(offset);
+    ptx::keep_in_register(group);
+  }
 };
 
 // Unpacks the first or second of a lane's runs, in its upper or lower row.

@@ -82,7 +82,7 @@ struct WarpRounds {
     const GemvMatrix& w = args.matrices[work.matrix];
     group = static_cast<int>(warp * args.slice_multiplier >> 16);
     slice = warp - group * args.k_slices;
-    step = slice + static_cast<int>(threadIdx.x % kWarpSize) * args.k_slices;
+    step = slice + ptx::lane_index() * args.k_slices;
     int expert = step < args.slots * args.row_steps ? static_cast<int>(work.expert) : kNoExpert;
     if (args.indices != nullptr && expert != kNoExpert) expert = read_choice(args, work);
     row = expert * w.expert_rows + (work.first_output + group * args.slab_outputs) * args.row_step;
