@@ -100,7 +100,8 @@ class Mainloop<Arch, W, X, kTile> : public MainloopBase<W, X, kTile> {
   }
 
   // While one warpgroup decodes or promotes, the tensor cores serve the other.
-  __device__ __forceinline__ void fp8_step(const PackedStep<W>& packed, float (&partial)[kPassTokens / 2], typename Base::Accumulators& acc) {
+  __device__ __forceinline__ void fp8_step(const PackedStep<W>& packed, float (&partial)[kPassTokens / 2],
+                                           typename Base::Accumulators& acc) {
 #pragma unroll
     for (int k_tile = 0; k_tile < OperandKinds<W, X>::kStepKTiles; ++k_tile, this->state_.advance()) {
       Fp8Fragments weights;

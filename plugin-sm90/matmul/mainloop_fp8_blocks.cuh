@@ -35,39 +35,59 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
     }
   }
 
+  // Whatever need not wait for a pass's wgmmas is done while they run.
   __device__ __forceinline__ void run(Accumulators& acc) {
+    const int end = this->steps_.end;
+    if (tokens_ <= 0) return skip_steps();
+    if (this->steps_.first >= end) return;
     float partial[kTile.rows / 2];
     ptx::zero_accumulators(partial);
     fetch_scales(this->steps_.first);
+    this->consumer_wait();
 #pragma unroll 1
-    for (int first = this->steps_.first; first < this->steps_.end; first += kQuad) {
+    for (int first = this->steps_.first; first < end; first += kQuad) {
       float scales[2 * kPasses];
 #pragma unroll
-      for (int i = 0; i < 2 * kPasses; ++i) scales[i] = next_x_scales_[i] * next_w_scale_;
-      fetch_scales(first + kQuad);
-      const int steps = min(this->steps_.end - first, kQuad);
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step, this->state_.advance()) {
-        this->consumer_wait();
-        if (tokens_ <= 0) this->consumer_release(this->state_.stage);
+      for (int step = 0; step < kQuad; ++step) {
+        if (step > 0 && first + step >= end) break;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass * kTile.rows >= tokens_) break;
+          const bool is_last = pass == kPasses - 1 || (pass + 1) * kTile.rows >= tokens_;
           issue_pass(partial, pass * kTile.rows + this->row_ / kWgmmaRows * kWgmmaRows);
+          if (step == 0 && pass == 0) {
+#pragma unroll
+            for (int i = 0; i < 2 * kPasses; ++i) scales[i] = next_x_scales_[i] * next_w_scale_;
+            fetch_scales(first + kQuad);
+          }
           const float of_token[2] = {__shfl_sync(ptx::kFullMask, scales[2 * pass], step, kQuad),
                                      __shfl_sync(ptx::kFullMask, scales[2 * pass + 1], step, kQuad)};
+          const int stage = this->state_.stage;
+          if (is_last) {
+            this->state_.advance();
+            if (first + step + 1 < end) this->consumer_wait();
+          }
 
           // Promote the partial sums to the accumulators.
           ptx::wgmma_wait_group<0>(partial);
-          if (pass == kPasses - 1 || (pass + 1) * kTile.rows >= tokens_) this->consumer_release(this->state_.stage);
+          if (is_last) this->consumer_release(stage);
 #pragma unroll
           for (int i = 0; i < kTile.rows / 2; ++i) acc.of[pass][i] += partial[i] * of_token[i / 2 % 2];
+          if (is_last) break;
         }
       }
     }
   }
 
  private:
+  // For a warpgroup that has no tokens.
+  __device__ __forceinline__ void skip_steps() {
+#pragma unroll 1
+    for (int step = this->steps_.first; step < this->steps_.end; ++step, this->state_.advance()) {
+      this->consumer_wait();
+      this->consumer_release(this->state_.stage);
+    }
+  }
+
   __device__ __forceinline__ void issue_pass(float (&partial)[kTile.rows / 2], int token) const {
     const u64 x = this->descriptor(token);
     const u64 w = this->descriptor(kTile.tokens);
@@ -94,7 +114,7 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
     for (int i = 0; i < 2 * kPasses; ++i) next_x_scales_[i] = load(args.x_scales.values + (x_scales_[i] + column));
   }
 
-  int tokens_ = 0;                // From the warpgroup's first on.
+  int tokens_ = 0;                  // From the warpgroup's first on.
   u32 x_scales_[2 * kPasses] = {};  // Where those of the lane's tokens start.
   const float* w_scales_ = nullptr;
   float next_x_scales_[2 * kPasses];

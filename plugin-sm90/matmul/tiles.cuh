@@ -57,7 +57,8 @@ __device__ __forceinline__ void consume(const Arguments& args, TilesShared<W, X,
       }
       const auto store = [&]<class T>(T) {
         if constexpr (can_tma_store(kTile) && sizeof(T) == 2) {
-          if (args.epilogue == Epilogue::kTma) return epilogue_tma<Arch, T, kTile>(args, shared, tile, warp, acc, next_buffer);
+          if (args.epilogue == Epilogue::kTma)
+            return epilogue_tma<Arch, T, kTile>(args, shared, tile, warp, acc, next_buffer);
         }
         epilogue_direct<Arch, T, kTile>(args.matmul, tile, warp, acc);
       };

@@ -24,6 +24,7 @@ void add_deep_cases(std::vector<ProductCase>& cases, int32_t dtype) {
   for (const FormatInfo& format : every_format()) add({format.name});
   if (dtype == KL_F16) return;
   add({"int8"}).x_encoding = Encoding{"int8"};
+  for (const char* format : {"int4_grouped", "mxfp4"}) add({format}).x_encoding = Encoding{"fp8_e4m3"};
   for (const char* x_format : {"fp8_e4m3", "fp8_e5m2"}) {
     for (const char* w_format : {"fp8_e4m3", "fp8_e5m2"}) {
       ProductCase& each = add({w_format, 128});
@@ -44,6 +45,7 @@ std::vector<ProductCase> other_cases() {
       {.tokens = 3, .rows = 19, .columns = 12320, .encoding = {"q4_0"}, .dtype = KL_BF16},
       {.tokens = 3, .rows = 19, .columns = 128, .encoding = {.format = "int8_grouped", .reordered = true}},
       {.tokens = 20, .rows = 19, .columns = 70, .encoding = {"dense"}, .counts = {3, 0, 17}},
+      {.tokens = 90, .rows = 260, .columns = 256, .encoding = {"q4_k"}, .output_dtype = KL_F32, .counts = {70, 0, 20}},
       {.tokens = 20, .rows = 131, .columns = 333, .encoding = {"int8"}, .x_encoding = Encoding{"int8"}, .threshold = 4},
   };
 }
@@ -77,12 +79,22 @@ void try_sparse_kernels(const Session& session) {
   say("All {} sparse kernels are right.", kernels.size());
 }
 
+void try_layers(const Session& session) {
+  Suite suite;
+  suite.begin({.small_only = true});
+  layer_cases(suite, session);
+  const SelftestResult result = suite.finish({}, false);
+  expect(result.failures.empty(), "{}", join(result.failures, "\n"));
+  say("All {} cases of fused layers are right.", result.passed);
+}
+
 }  // namespace
 
 void kernels_trial(const std::string& pattern) {
   const Session session(create_context({.device = "cuda", .multiprocessors = 1}));
   if (pattern.empty() || pattern == "sparse") try_sparse_kernels(session);
-  if (pattern == "sparse") return;
+  if (pattern.empty() || pattern == "layers") try_layers(session);
+  if (pattern == "sparse" || pattern == "layers") return;
   const std::regex wanted(pattern);
   Suite suite;
   for (const ProductCase& each : other_cases()) {

@@ -97,8 +97,8 @@ TEST_CASE("a forced split holds for every panel") {
 TEST_CASE("a split that no kernel can do is refused with the reason") {
   const check::Session hopper = session_on(fake::kH100);
   const Request request{.mnk = {1, 4096, 768}};
-  CHECK(launch_forced(hopper, request, {.tile = "m16_n112_d2", .split_k = 3}).outcome == "ok");
-  CHECK_THAT(launch_forced(hopper, request, {.tile = "m16_n112_d2", .split_k = 4}).outcome,
+  CHECK(launch_forced(hopper, request, {.tile = "m16_n144_d2", .split_k = 3}).outcome == "ok");
+  CHECK_THAT(launch_forced(hopper, request, {.tile = "m16_n144_d2", .split_k = 4}).outcome,
              has("unsupported") && has("K = 768 has steps for only 3"));
   // A kernel that takes decoded panels has shorter steps.
   CHECK_THAT(launch_forced(hopper, request, {.split_k = 4}).launches.at(1).kernel, has("matmul_tiles_dense"));

@@ -35,6 +35,7 @@ Request request_for(const std::string& kernel) {
     if (is_named(dtype_name(dtype))) request.dtype = dtype;
   }
   if (is_named("gemv")) request.encoding.format = "q4_k";
+  if (is_named("warp_steps")) request.mnk[0] = 8;
   if (is_named("transposed")) request.flags = KL_MATMUL_TRANSPOSE;
   for (const FormatInfo& format : every_format()) {
     if (is_named(format.name + "_" + dtype_name(request.dtype))) request.encoding.format = format.name;

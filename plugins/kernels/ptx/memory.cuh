@@ -122,9 +122,10 @@ __device__ __forceinline__ u32 masked_chunk_address(const void* chunk) { return 
 template <class Arch>
 __device__ __forceinline__ void cp_async_16_once(uint4* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(masked_chunk_address(to)),
-                 "l"(from), "r"(valid ? 16 : 0), "l"(createpolicy_evict_first())
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(masked_chunk_address(to)),
+        "l"(from), "r"(valid ? 16 : 0), "l"(createpolicy_evict_first())
+        : "memory");
   } else {
     cp_async_cg_16<Arch>(to, from, valid);
   }
@@ -138,7 +139,8 @@ __device__ __forceinline__ void cp_async_lines_once(void* to, const u8* from, in
     if constexpr (Arch::kAsyncCopy) {
       asm volatile(
           "{ .reg .pred p; setp.gt.s32 p, %2, %3; "
-          "@p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %4; }" ::"r"(masked_chunk_address(to) + 128 * line),
+          "@p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %4; }" ::"r"(masked_chunk_address(to) +
+                                                                                             128 * line),
           "l"(from + 128 * line), "r"(chunks), "r"(8 * line), "l"(createpolicy_evict_first())
           : "memory");
     } else if (chunks > 8 * line) {

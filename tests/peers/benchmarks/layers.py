@@ -10,6 +10,8 @@ from pathlib import Path
 from models import every_shape
 
 MAIN = ("int4_grouped", "nf4", "mxfp4", "nvfp4", "q4_0", "q4_k", "q5_k", "q6_k", "q8_0", "iq4_nl", "iq4_xs")
+PEERS = ("torch_int4", "humming_int4")
+MOST_TORCH_TOKENS = 16  # With more it is many times slower than the others.
 BYTES_PER_MICROSECOND = 3.15e6  # What an H100 reads at best.
 # By tokens: the share of that speed that a product should reach, and the microseconds that it may take besides.
 GOALS = {1: (0.85, 2), 16: (0.8, 3)}
@@ -29,14 +31,19 @@ def measure(arguments):
     for rows, columns in every_shape()[:: arguments.step]:
         weights = normal(rows, columns, torch.bfloat16)
         for name in arguments.formats:
-            if name != "torch_int4" and columns % kernlet.formats()[name]["column_multiple"]:
+            if name in PEERS:
+                contestant = getattr(make, name)(weights)
+            elif columns % kernlet.formats()[name]["column_multiple"]:
                 continue
-            contestant = make.torch_int4(weights) if name == "torch_int4" else make.ours(library, weights, name)
+            else:
+                contestant = make.ours(library, weights, name, rounds_input=arguments.round_input)
             for tokens, dtype in itertools.product(arguments.tokens, arguments.dtypes):
+                if name == "torch_int4" and tokens > MOST_TORCH_TOKENS:
+                    continue
                 cell = {"name": name, "dtype": dtype, "n": rows, "k": columns, "m": tokens}
                 cell["bytes"] = getattr(contestant.layers[0], "nbytes", 0)
                 x = normal(tokens, columns, getattr(torch, dtype), 1.0)
-                yield cell | time_cell(name, contestant, x, arguments.modes, samples=7)
+                yield cell | time_cell(name, contestant, x, arguments.modes, samples=5)
 
 
 def goal_of(cell):
@@ -61,6 +68,22 @@ def print_goals(cells):
         print(f"| {name} | {dtype} | {tokens} | {met} of {len(ratios)} | {mean:.2f} | {worst} |")
 
 
+def print_peers(cells):
+    """For each number of tokens, the best peer's time over that of int4, alone."""
+    peers = defaultdict(list)
+    for cell in cells:
+        if cell["name"] in PEERS:
+            peers[cell["n"], cell["k"], cell["m"]].append(cell["alone"])
+    groups = defaultdict(list)
+    for cell in cells:
+        if cell["name"] == "int4_grouped" and "alone" in cell and (own := peers.get((cell["n"], cell["k"], cell["m"]))):
+            groups[cell["m"]].append((min(own) / cell["alone"], cell["n"], cell["k"]))
+    print("| M | Layers lost by over 5% | Geometric mean | Worst |\n|---|---|---|---|")
+    for tokens, ratios in groups.items():
+        lost, mean = sum(each[0] < 1 / 1.05 for each in ratios), statistics.geometric_mean(each[0] for each in ratios)
+        print(f"| {tokens} | {lost} of {len(ratios)} | {mean:.2f} |", "{:.2f} at {} x {} |".format(*min(ratios)))
+
+
 def print_times(cells):
     """For each layer, the microseconds alone, and in brackets chained."""
     columns = list(dict.fromkeys((cell["name"], cell["dtype"], cell["m"]) for cell in cells))
@@ -82,10 +105,11 @@ def print_times(cells):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="a JSON line for each cell; measured unless it exists")
-    parser.add_argument("--formats", nargs="+", default=MAIN, help="ours, or torch_int4")
+    parser.add_argument("--formats", nargs="+", default=MAIN, help="ours, or " + " or ".join(PEERS))
     parser.add_argument("--tokens", nargs="+", type=int, default=tuple(GOALS))
     parser.add_argument("--dtypes", nargs="+", choices=("bfloat16", "float16", "float32"), default=("bfloat16",))
     parser.add_argument("--modes", nargs="+", choices=("alone", "chained"), default=("alone", "chained"))
+    parser.add_argument("--round-input", action="store_true", help="allow kernlet to round f32 to bf16")
     parser.add_argument("--step", type=int, default=1, help="take only every so many shapes, in order of size")
     arguments = parser.parse_args()
     if not arguments.results.exists():
@@ -96,6 +120,8 @@ def main():
     print_times(cells)
     print()
     print_goals(cells)
+    print()
+    print_peers(cells)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from cublas_lt import Int8Product
 from timing import copies_of
 from weights import encode
 
-from kernlet._c import MatmulOptions
+from kernlet._c import MATMUL_ROUND_INPUT, MatmulOptions
 
 GROUP = 128
 OUTLIER_THRESHOLD = 6.0
@@ -24,17 +24,18 @@ class Contestant:
     prepare: Callable
     capturable: bool = True
     allowed_error: float = 6e-3
+    rounds_input: bool = False
 
 
 def alone(multiply):
     return lambda x: (x, {"alone": lambda layer: multiply(x, layer)})
 
 
-def ours(library, weights, name, stored_input=False, outliers=False, **choices):
+def ours(library, weights, name, stored_input=False, outliers=False, rounds_input=False, **choices):
     stored = encode(library, weights, name, **choices)
-    options = (
-        MatmulOptions(x_format=stored.description.format, outlier_threshold=OUTLIER_THRESHOLD) if outliers else None
-    )
+    options = MatmulOptions(flags=MATMUL_ROUND_INPUT if rounds_input else 0)
+    if outliers:
+        options.x_format, options.outlier_threshold = stored.description.format, OUTLIER_THRESHOLD
 
     def prepare(x):
         y = x.new_full((len(x), len(weights)), torch.nan)
@@ -50,7 +51,7 @@ def ours(library, weights, name, stored_input=False, outliers=False, **choices):
 
     allowed = 2e-2 if outliers else 1e-3 if weights.dtype == torch.float16 else 6e-3
     return Contestant(
-        copies_of(stored, stored.nbytes, Stored.clone), library.dequantize(stored), prepare, True, allowed
+        copies_of(stored, stored.nbytes, Stored.clone), library.dequantize(stored), prepare, True, allowed, rounds_input
     )
 
 
@@ -122,14 +123,12 @@ def torch_int4(weights):
 def humming_int4(weights):
     from humming.layer import HummingLayer
 
-    def make_layer(_=None):
-        layer = HummingLayer(*weights.shape, {"dtype": "uint4", "group_size": GROUP}, torch_dtype=weights.dtype).cuda()
-        layer.load_from_unquantized(weights)
-        layer.transform()
-        return layer
-
+    scheme = {"dtype": "uint4", "group_size": GROUP}
+    first = HummingLayer(*weights.shape, scheme, pad_n_to_multiple=GROUP, torch_dtype=weights.dtype).cuda()
+    first.load_from_unquantized(weights)
+    first.transform()
+    layers = copies_of(first, weights.numel() * 33 // 64, copy.deepcopy)
     # Its own rounding of the weights is not at hand, so the check allows for 4 bits.
-    layers = copies_of(make_layer(), weights.numel() * 33 // 64, make_layer)
     return Contestant(layers, weights, alone(lambda x, layer: layer(x)), allowed_error=0.15)
 
 

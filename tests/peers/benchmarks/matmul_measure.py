@@ -78,7 +78,9 @@ def time_cell(name, contestant, x, modes, samples=11):
     for mode in functions.keys() & modes:
         times[mode] = microseconds(functions[mode], contestant.layers, count, samples, rest, contestant.capturable)
         error = relative_error(functions[mode](contestant.layers[-1]), exact)
-        if not error <= (1e-5 if x.dtype == torch.float32 else contestant.allowed_error):
+        if not error <= (
+            1e-5 if x.dtype == torch.float32 and not contestant.rounds_input else contestant.allowed_error
+        ):
             raise ArithmeticError(
                 f"{name} has an error of {error:.2g} at M={len(x)}, {tuple(contestant.decoded.shape)}"
             )

@@ -113,7 +113,8 @@ void format_cases(Suite& suite, const Session& session) {
 void tall_cases(Suite& suite, const Session& session) {
   for (const int64_t rows : {6100, 10243, 18900}) {
     for (const char* format : {"int4_grouped", "q8_0"})
-      run_product_case(suite, session, {.tokens = 9, .rows = rows, .columns = 64, .encoding = {format}, .place = {.exact = true}});
+      run_product_case(suite, session,
+                       {.tokens = 9, .rows = rows, .columns = 64, .encoding = {format}, .place = {.exact = true}});
   }
 }
 
@@ -127,7 +128,12 @@ void gemv_cases(Suite& suite, const Session& session) {
        .dtype = KL_F32,
        .place = {.exact = true},
        .input_size = 1e30F},
-      {.tokens = 2, .rows = 4229, .columns = 32, .encoding = {"q5_0"}, .place = {.exact = true}, .output_dtype = KL_F32},
+      {.tokens = 2,
+       .rows = 4229,
+       .columns = 32,
+       .encoding = {"q5_0"},
+       .place = {.exact = true},
+       .output_dtype = KL_F32},
       {.tokens = 1, .rows = 5, .columns = 66560, .encoding = {"q4_k"}, .dtype = KL_F32, .input_size = 1e-30F},
       {.tokens = 16,
        .rows = 300,

@@ -103,7 +103,6 @@ void add_matmul_key(const Job& job, ChoiceKey& key) {
     key.add(each->shape[0], each->shape[1], each->strides[0], each->dtype, ChoiceKey::offset_of(each->data));
   key.add_encoding(job[Op::kX]);
   key.add_encoding(job[Op::kW]);
-  key.add(getenv("KE") ? atoi(getenv("KE")) : 0);  // TRIAL
   const Op::Options& options = job.options<Op>();
   key.add(job[Op::kExpertRows].dtype, job[Op::kExpertRows].shape[0], job.axis(Op::kTokens).whole, options.transposes,
           options.accumulates, options.narrows_x, options.allows_fp8_x, options.most_scratch);

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "plugins/families/matmul/host/gemv.hpp"
 #include "plugins/families/matmul/host/warp_steps.hpp"
@@ -73,6 +72,40 @@ Split split_of(i64 blocks) {
   return {.blocks = static_cast<u32>(blocks), .usable_percent = larger.usable_percent};
 }
 
+// What a launch is expected to have along M.
+struct TokenTiles {
+  double experts;
+  double count;
+  double tokens;            // In each.
+  double share_multiplied;  // Of the tiles' room, since some take the short mainloop.
+};
+
+// The router's choices are taken to be uniform, and four counts stand for their spread. A batch has its share of the
+// experts, and so has a panel.
+TokenTiles expected_tiles(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, int experts) {
+  constexpr double kDeviations[] = {-1.15, -0.32, 0.32, 1.15};
+  constexpr double kShareOfShortMainloop = 0.5;
+  const double all_experts = problem.whole.experts;
+  const auto all_tokens = static_cast<double>(problem.all_tokens);
+  const double chosen = all_experts > 1 ? all_experts * (1 - std::exp(-all_tokens / all_experts)) : 1;
+  const double busy = std::max(chosen * static_cast<double>(tokens) / all_tokens, 1.0);
+  const double mean = static_cast<double>(tokens) / busy;
+  double tiles = 0;
+  double short_tiles = 0;
+  for (const double deviation : kDeviations) {
+    const double count = std::max(mean + (busy > 1 ? deviation * std::sqrt(mean) : 0), 1.0);
+    const double own = std::ceil(count / kernel.tile.tokens);
+    tiles += own;
+    short_tiles += count - (own - 1) * kernel.tile.tokens <= kernels::kShortTileTokens ? 1 : 0;
+  }
+  const double each = tiles / std::size(kDeviations);
+  const double served = std::max(busy * experts / all_experts, 1.0);
+  return {.experts = served,
+          .count = served * each,
+          .tokens = std::min<double>(busy > 1 ? mean / each : mean, kernel.tile.tokens),
+          .share_multiplied = kernel.has_short_mainloop ? 1 - (1 - kShareOfShortMainloop) * short_tiles / tiles : 1};
+}
+
 // The time of one launch of a tiled kernel.
 class Estimate {
  public:
@@ -89,18 +122,15 @@ class Estimate {
     steps_ = problem.steps_of(kernel);
     has_table_ = kernel.fills_pair_table;
 
-    // A batch has its share of the experts, and some of those have more than their share of its tokens.
-    const i64 busy = divide_up(std::min<i64>(a.experts, problem.all_tokens) * tokens, problem.all_tokens);
-    const i64 own_tokens = divide_up(tokens, busy) + (busy > 1 ? tokens / busy / 2 : 0);
-    const i64 served = divide_up<i64>(busy * experts, a.experts);
-    tiles_ = divide_up<i64>(own_tokens, tile_.tokens) * served * divide_up<i64>(rows, tile_.rows);
-    const auto tile_tokens = static_cast<double>(std::min<i64>(own_tokens, tile_.tokens));
+    const TokenTiles token_tiles = expected_tiles(kernel, problem, tokens, experts);
+    tiles_ = static_cast<i64>(std::ceil(token_tiles.count * static_cast<double>(divide_up<i64>(rows, tile_.rows))));
+    const double tile_tokens = token_tiles.tokens;
     outputs_ = tile_tokens * tile_.rows;
 
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
     const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(kernel.tile);
     const double decoding = step_k_tiles * kernel.decode_cycles;
-    mma_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken;
+    mma_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken * token_tiles.share_multiplied;
     if (kernel.form == XForm::kSplit) mma_ *= kFactorOfSplit;
     if (kernel.form == XForm::kFp8) mma_ *= kFactorOfDecodedFp8;
     if (is_wgmma && a.scale_per_k_tile && !kernel.swaps_operands)
@@ -118,7 +148,7 @@ class Estimate {
     loading_ = step_k_tiles * (kCyclesPerKTile + (w_factor * w_bytes + x_bytes) / kMostBytesPerCycle);
     if (is_wgmma && !decodes) loading_ = std::max(loading_, kLeastCyclesPerStage);
     streaming_ = k_tiles / static_cast<double>(multiprocessors_) *
-                 overlapped({static_cast<double>(rows * served) * row_bytes / kMemoryBytesPerCycle,
+                 overlapped({static_cast<double>(rows) * token_tiles.experts * row_bytes / kMemoryBytesPerCycle,
                              static_cast<double>(tiles_) * (w_bytes + x_bytes) / kCacheBytesPerCycle});
   }
 
@@ -150,7 +180,7 @@ class Estimate {
  private:
   static constexpr double kCyclesPerToken = 1.72;  // The tensor cores' time for 64 rows of a k-tile.
   static constexpr double kFactorOfSplit = 1.7;
-  static constexpr double kFactorOfDecodedFp8 = 1.6;
+  static constexpr double kFactorOfDecodedFp8 = 1.4;
   static constexpr double kFactorOfStagedScales = 1.8;
   static constexpr double kCyclesToStageScales = 480;
   static constexpr double kShareOfWgmmaInIssuing = 0.664;
@@ -167,8 +197,10 @@ class Estimate {
   static constexpr double kReductionCyclesPerBlock = 371;
   static constexpr double kOutputsPerCycle = 3.34;
   static constexpr double kCyclesToStartPersistent = 1320;
-  static constexpr double kCyclesPerDirectTile = 600;
   static constexpr double kTmaOutputsPerCycle = 13;
+  static constexpr double kCyclesToStartDirect = 3570;
+  static constexpr double kCyclesPerDirectTile = 690;
+  static constexpr double kDirectOutputsPerCycle = 10;
 
   [[nodiscard]] bool is_worth_trying(const Split& split) const {
     // Blocks that share a multiprocessor leave no room for the next kernel's, which short ones do not make up for.
@@ -182,7 +214,7 @@ class Estimate {
     if (epilogue_ == kernels::Epilogue::kTma && split.blocks == 1)
       return kCyclesToStartPersistent + waves * outputs_ / kTmaOutputsPerCycle;
     if (epilogue_ == kernels::Epilogue::kDirect && split.blocks == 1)
-      return kCyclesToStartBlock + waves * (kCyclesPerDirectTile + outputs_ / kTmaOutputsPerCycle);
+      return kCyclesToStartDirect + waves * (kCyclesPerDirectTile + outputs_ / kDirectOutputsPerCycle);
     const double start = kCyclesToStartBlock + (has_table_ ? kCyclesToFillTable : 0) + tile_.warps * kCyclesToStartWarp;
     const double reduction = kReductionCycles + split.blocks * kReductionCyclesPerBlock;
     return waves * (start * (resident_ > 1 ? kShareOfStartShown : 1) + outputs_ / kOutputsPerCycle +
@@ -220,7 +252,6 @@ kernels::Epilogue epilogue_for(const MatmulKernel& kernel, const MatmulProblem& 
   if (kernel.kind != MatmulKind::kTiles || !kernels::can_persist(kernel.tile) || !has_type || a.accumulates ||
       (rows | a.y_stride) % 4 != 0)
     return kernels::Epilogue::kReduce;
-  if (getenv("KE") && atoi(getenv("KE"))) return atoi(getenv("KE")) == 1 ? kernels::Epilogue::kReduce : kernels::Epilogue::kDirect;  // TRIAL
   // TMA writes whole chunks of 16 bytes.
   const bool suits_tma = a.y_dtype != KL_F32 && (rows | a.y_stride) % 8 == 0 && 2 * a.y_stride <= kLargestTmaPitch;
   return kernels::can_tma_store(kernel.tile) && suits_tma && !problem.has_experts() ? kernels::Epilogue::kTma
@@ -241,14 +272,13 @@ TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& pro
   if (kernel.kind == MatmulKind::kWarpSteps) return timed(fastest_warp_steps(kernel, problem, tokens));
   if (kernel.kind == MatmulKind::kFewRows) return {.cycles = few_rows_cycles(kernel, problem, tokens, rows)};
   if (kernel.kind == MatmulKind::kWarpTiles)
-    return {.cycles = kFactorWithoutTma * Estimate(kernel, problem, tokens, rows, experts, kernel.tile.rows).cycles(kSplits[0])};
+    return {.cycles = kFactorWithoutTma *
+                      Estimate(kernel, problem, tokens, rows, experts, kernel.tile.rows).cycles(kSplits[0])};
 
   TimedSchedule fastest{.cycles = INFINITY};
   const int fewest_rows = kernels::may_lose_rows(kernel.tile) ? 3 * kernels::kMmaRows : kernel.tile.rows;
   for (int tile_rows = kernel.tile.rows; tile_rows >= fewest_rows; tile_rows -= kernels::kMmaRows) {
-    if (const char* e = getenv("KR"); e && atoi(e) && atoi(e) != tile_rows) continue;  // TRIAL
     const Estimate estimate(kernel, problem, tokens, rows, experts, tile_rows);
-    if (const char* e = getenv("KP"); e && atoi(e)) const_cast<i64&>(problem.forced_split_k) = atoi(e);  // TRIAL
     const Split split = problem.forced_split_k != 0 ? split_of(problem.forced_split_k) : estimate.fastest_split();
     const double cycles = estimate.cycles(split);
     if (cycles >= fastest.cycles) continue;

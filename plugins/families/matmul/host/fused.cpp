@@ -1,7 +1,6 @@
 // Serves op::FusedMatmul with matmul_gemv, and refuses it where separate products are faster.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <span>
 
 #include "plugins/families/matmul/host/gemv.hpp"
@@ -100,7 +99,7 @@ double tiled_factor(const Backend& backend, int format, int dtype) {
 
 // A rough time of the launches that would take the job's place, fitted on an H100.
 double separate_cycles(const Backend& backend, const Job& job, const kernels::GemvArguments& a) {
-  constexpr double kCyclesPerProduct = 4400;
+  constexpr double kCyclesPerProduct = 3600;
   constexpr double kCyclesForGate = 3500;
   constexpr double kCyclesToRoute = 22000;
   constexpr double kFactorOfExperts = 1.3;
@@ -118,18 +117,17 @@ double separate_cycles(const Backend& backend, const Job& job, const kernels::Ge
 }
 
 void choose_fused(const Backend& backend, const Job& job, kl_choice& choice) {
-  constexpr double kMargin = 1.1;  // One launch also saves the host's time.
+  constexpr double kMargin = 1.05;  // One launch also saves the host's time.
   if (!is_small(job)) throw wanted_for(job).refusal();
-  const auto is_gemv = [](const MatmulKernel& each) { return each.kind == MatmulKind::kGemv ? std::optional(0) : std::nullopt; };
+  const auto is_gemv = [](const MatmulKernel& each) {
+    return each.kind == MatmulKind::kGemv ? std::optional(0) : std::nullopt;
+  };
   const auto index = cheapest_kernel<MatmulKernel>(backend, Wanted{.operation = op::Matmul::kName}, is_gemv);
   if (!index) throw wanted_for(job).refusal();
   const auto& kernel = backend.kernel<MatmulKernel>(choice.kernel = *index);
   kernels::GemvArguments a{};
   if (!describe_fused(kernel, job, a)) throw wanted_for(job).refusal();
   const std::optional<TimedStream> fastest = fastest_gemv(kernel, GpuSize(backend), a, a.items);
-  const int trial = getenv("KF") ? atoi(getenv("KF")) : 0;  // TRIAL
-  if (trial == 2) throw wanted_for(job).refusal();  // TRIAL
-  if (trial == 1 && fastest) return store_state(choice, fastest->schedule);  // TRIAL
   if (!fastest || fastest->cycles > kMargin * separate_cycles(backend, job, a)) throw wanted_for(job).refusal();
   store_state(choice, fastest->schedule);
 }
@@ -143,7 +141,6 @@ void add_fused_key(const Job& job, ChoiceKey& key) {
     key.add(job[Fused::w(index)].view.shape[0], job[Fused::y(index)].shape[1]);
     key.add_encoding(job[Fused::w(index)]);
   }
-  key.add(getenv("KF") ? atoi(getenv("KF")) : 0, getenv("KS") ? atoi(getenv("KS")) : 0);  // TRIAL
 }
 
 void run_fused(Backend& backend, const Job& job, const kl_choice& choice) {
@@ -154,6 +151,8 @@ void run_fused(Backend& backend, const Job& job, const kl_choice& choice) {
 
 }  // namespace
 
-Operation fused_operation() { return {.name = Fused::kName, .choose = choose_fused, .run = run_fused, .key = add_fused_key}; }
+Operation fused_operation() {
+  return {.name = Fused::kName, .choose = choose_fused, .run = run_fused, .key = add_fused_key};
+}
 
 }  // namespace kernlet::plugin

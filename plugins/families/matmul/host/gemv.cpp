@@ -70,7 +70,8 @@ std::optional<GemvMatrix> gemv_matrix_of(const Weights& w, i64 rows, i64 experts
   matrix.outputs = static_cast<u32>(rows);
 
   // Every step of every row starts at a multiple of the lowest bit here, and so at most 16 less that after a chunk.
-  const u32 bits = static_cast<u32>(reinterpret_cast<uintptr_t>(w.parts[kCodes])) | layout.pitch | layout.step_bytes | 16;
+  const u32 bits =
+      static_cast<u32>(reinterpret_cast<uintptr_t>(w.parts[kCodes])) | layout.pitch | layout.step_bytes | 16;
   layout.chunks = static_cast<int>(divide_up<u32>(layout.step_bytes + 16 - (bits & -bits), 16));
   layout.stage_pitch = kernels::stage_pitch_for(format->most_chunks);
   layout.by_half_runs = format->by_half_runs;
@@ -87,7 +88,8 @@ bool set_lower_half(const GemvMatrix& from, i64 first_row, u32 row_step, GemvMat
   matrix.to_lower_half = first_row * layout.pitch + static_cast<i64>(reinterpret_cast<uintptr_t>(lower.codes) -
                                                                      reinterpret_cast<uintptr_t>(upper.codes));
   // The last step's chunks reach this far into the rows after their own.
-  const i64 excess = (divide_up(layout.pitch, layout.step_bytes) - 1) * layout.step_bytes + 16 * layout.chunks - i64{layout.pitch};
+  const i64 excess =
+      (divide_up(layout.pitch, layout.step_bytes) - 1) * layout.step_bytes + 16 * layout.chunks - i64{layout.pitch};
   const i64 careful_row = std::min<i64>(upper.rows, lower.rows - first_row) - divide_up<i64>(excess, layout.pitch);
   matrix.careful_row = excess > 0 ? static_cast<int>(careful_row) : INT32_MAX;
   return layout == from.layout;

@@ -62,12 +62,11 @@ i64 place_in_shared(const StreamSchedule& schedule, i64 slabs, GemvArguments& a)
 template <class Format>
 constexpr int step_instructions() {
   using namespace gguf;
-  if constexpr (kernels::kIsOneOf<Format, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, Tq10>) return 800;
-  if constexpr (kernels::kIsOneOf<Format, Q6K, Q3K, Iq1S, Iq1M, Iq2Xxs, kernlet::Nvfp4>) return 680;
-  if constexpr (kernels::kIsOneOf<Format, Q2K, Grouped<2>, Grouped<3>, Grouped<8>> || Format::kTableSize == 16)
-    return 570;
-  if constexpr (kernels::kIsOneOf<Format, Q5K, Q50, Q51, Q10, Q20, Tq20>) return 520;
-  return 430;
+  if constexpr (kernels::kIsOneOf<Format, Q6K, Iq2Xs, Iq2S, Iq3Xxs, Iq3S, Tq10>) return 760;
+  if constexpr (kernels::kIsOneOf<Format, Q3K, Iq1S, Iq1M, Iq2Xxs>) return 660;
+  if constexpr (Format::kTableSize == 16) return 560;
+  if constexpr (kernels::kIsOneOf<Format, Q2K, Q5K, Q50, Q51, Grouped<2>, Grouped<3>, Grouped<8>>) return 500;
+  return 415;
 }
 template <class... Formats>
 constexpr std::array<int, sizeof...(Formats)> step_instructions(FormatList<Formats...> /*all*/) {
@@ -90,11 +89,11 @@ GemvGrid lay_out_gemv(const StreamSchedule& schedule, GemvArguments& a) {
   return {blocks.count, place_in_shared(schedule, blocks.most_slabs, a)};
 }
 
-std::optional<TimedStream> fastest_gemv(const MatmulKernel& kernel, const GpuSize& gpu, GemvArguments a, i64 busy_items) {
-  constexpr double kInstructionsPerToken = 100;
-  constexpr double kInstructionsPerRound = 200;
-  constexpr double kInstructionsToConvert = 150;
-  constexpr double kCyclesPerBlock = 2000;
+std::optional<TimedStream> fastest_gemv(const MatmulKernel& kernel, const GpuSize& gpu, GemvArguments a,
+                                        i64 busy_items) {
+  constexpr double kInstructionsPerToken = 116;
+  constexpr double kInstructionsPerRound = 143;
+  constexpr double kInstructionsToConvert = 145;
   constexpr double kShareReadAgain = 0.68;  // Of weights that another item also reads. The L2 cache has the rest.
   double bytes = 0;
   int instructions = 0;
@@ -104,6 +103,7 @@ std::optional<TimedStream> fastest_gemv(const MatmulKernel& kernel, const GpuSiz
   }
   const double readings = 1 + static_cast<double>(busy_items - 1) * (a.experts == 0 ? kShareReadAgain : 1);
   return fastest_stream(gpu, {.steps = i64{a.row_steps} * a.slots,
+                              .tokens = a.item_tokens,
                               .items = a.items,
                               .busy_items = busy_items,
                               .most_warps = kernel.tile.warps,
@@ -111,9 +111,9 @@ std::optional<TimedStream> fastest_gemv(const MatmulKernel& kernel, const GpuSiz
                               .bytes = bytes * readings,
                               .step_instructions = instructions + (a.item_tokens - 1) * kInstructionsPerToken,
                               .round_instructions = kInstructionsPerRound + a.item_tokens * kInstructionsToConvert,
-                              .block_cycles = kCyclesPerBlock,
                               .share_rows = [&](i64 wanted) { return share_rows(wanted, a); },
-                              .shared_bytes = [&](const StreamSchedule& schedule, i64 slabs) { return place_in_shared(schedule, slabs, a); }});
+                              .shared_bytes = [&](const StreamSchedule& schedule,
+                                                  i64 slabs) { return place_in_shared(schedule, slabs, a); }});
 }
 
 }  // namespace kernlet::plugin

@@ -36,10 +36,11 @@ struct MatmulKernel : KernelInfo {
   XForm form = XForm::kAsGiven;  // A kernel for bf16 takes a copy as well.
   bool swaps_operands = false;   // The tokens are wgmma's A operand, so a scale for each k-tile costs nothing.
   bool fills_pair_table = false;
-  int span = 0;           // The columns that share a scale in matmul_few_rows.
-  int tma_pitch = 0;      // The bytes of a row in a step of packed weights, as TMA leaves them.
-  int decode_cycles = 0;  // The time to decode 64 rows of a k-tile.
-  u32 table_bytes = 0;  // In matmul_warp_steps: the block's tables, and a warp's stages and scratch.
+  bool has_short_mainloop = false;  // For tiles of no more than kShortTileTokens.
+  int span = 0;                     // The columns that share a scale in matmul_few_rows.
+  int tma_pitch = 0;                // The bytes of a row in a step of packed weights, as TMA leaves them.
+  int decode_cycles = 0;            // The time to decode 64 rows of a k-tile.
+  u32 table_bytes = 0;              // In matmul_warp_steps: the block's tables, and a warp's stages and scratch.
   u32 warp_bytes = 0;
   int most_columns = INT32_MAX;
   bool (*accepts)(const kernels::MatmulArguments& a) = nullptr;
@@ -66,11 +67,11 @@ constexpr int decode_cycles() {
   if constexpr (kernels::DecodedByRuns<Format> || std::is_same_v<Format, Map8>) {
     return kCyclesOfGeneralDecoder;
   } else if constexpr (kernels::GgufOfTable<Format>) {
-    return Format::kAlignment == 1 ? 175 : 145;
+    return Format::kAlignment == 1 ? 165 : 138;
   } else if constexpr (kernels::BlocksOfGguf<Format>) {
     return kernels::DecoderLayout<Format>::kStepBytes * 8 / kernels::kStepColumns == 4 ? 113 : 145;
   } else {
-    return Format::kCodeBits == 4 ? 108 : 160;
+    return std::is_same_v<Format, Nvfp4> ? 125 : (Format::kCodeBits <= 4 ? 108 : 160);
   }
 }
 
@@ -106,6 +107,8 @@ KL_DESCRIBE(matmul_warp_slabs,
 template <class W, class X, kernels::MatmulTile kTile>
 constexpr MatmulKernel matmul_tiles() {
   MatmulKernel kernel = tiled<W, X, kTile>(MatmulKind::kTiles, sizeof(kernels::TilesShared<W, X, kTile>));
+  constexpr bool kSkipsTokens = !kernels::OperandKinds<W, X>::kScaled || std::is_same_v<W, kernels::Fp8Blocks>;
+  kernel.has_short_mainloop = kSkipsTokens && kernels::has_short_mainloop(kTile);
   if constexpr (std::is_same_v<W, kernels::Fp8Blocks>) {
     kernel.accepts = W::template accepts<kTile>;
     kernel.swaps_operands = true;

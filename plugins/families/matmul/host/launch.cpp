@@ -16,9 +16,7 @@ bool can_store_vectors(const MatmulArguments& a) {
   return a.y_stride % 4 == 0 && (a.y_dtype == KL_F32 ? is_aligned(a.y, 16) : is_aligned(a.y, 8));
 }
 
-int short_tokens_of(const MatmulKernel& kernel) {
-  return kernel.kind == MatmulKind::kTiles && kernels::has_short_mainloop(kernel.tile) ? kernels::kShortTileTokens : 0;
-}
+int short_tokens_of(const MatmulKernel& kernel) { return kernel.has_short_mainloop ? kernels::kShortTileTokens : 0; }
 
 // Encodes the tensor map for full tiles of tokens and the one for the others, where there are such tiles.
 void encode_x_maps(const Backend& backend, const MatmulKernel& kernel, const MatmulProblem& problem,
@@ -93,7 +91,8 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
   if (schedule.split_k == 1 && is_aligned(part.y, 16)) a.epilogue = epilogue_for(kernel, problem, part.rows);
   // The tiles of experts that a panel lacks look empty, and would end a persistent block.
   const bool persists = a.epilogue != kernels::Epilogue::kReduce && part.experts == problem.whole.experts;
-  a.clusters = persists ? static_cast<u32>(std::clamp<i64>(problem.gpu.multiprocessors / cluster, 1, a.items)) : a.items;
+  a.clusters =
+      persists ? static_cast<u32>(std::clamp<i64>(problem.gpu.multiprocessors / cluster, 1, a.items)) : a.items;
   a.steps = static_cast<int>(problem.steps_of(kernel));
   a.steps_per_split = divide_up(a.steps, static_cast<int>(schedule.split_k));
   a.reads_w_once = divide_up<i64>(part.tokens, problem.whole.experts) <= kernel.tile.tokens;
@@ -148,7 +147,8 @@ void launch_matmul(Backend& backend, const Job& job, uint32_t index, const Matmu
 }
 
 const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uint32_t index,
-                                           const MatmulProblem& problem, i64 first_token, i64 tokens, const MatmulKernel& kernel) {
+                                           const MatmulProblem& problem, i64 first_token, i64 tokens,
+                                           const MatmulKernel& kernel) {
   const MatmulArguments& whole = problem.whole;
   const kernels::ListArguments a{
       .counts = problem.expert_rows.data,

@@ -14,6 +14,7 @@ void launch_matmul(Backend& backend, const Job& job, uint32_t index, const Matmu
 
 // Queues list_tiles, which lists the experts' tiles of these tokens at the start of the scratch.
 const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uint32_t index,
-                                           const MatmulProblem& problem, i64 first_token, i64 tokens, const MatmulKernel& kernel);
+                                           const MatmulProblem& problem, i64 first_token, i64 tokens,
+                                           const MatmulKernel& kernel);
 
 }  // namespace kernlet::plugin

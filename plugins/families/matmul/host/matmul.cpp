@@ -189,8 +189,8 @@ void add_outliers(Backend& backend, const Job& job, const kl_choice& choice) {
       .matmul = problem.whole, .outliers = job.data<const u32>(op::AddOutliers::kOutliers), .x_dtype = problem.x_type};
   a.matmul.accumulates = true;
   if (problem.has_experts()) {
-    a.matmul.tile_list = launch_tile_list(backend, job, state_of<OutlierPlan>(choice).list_tiles, problem, 0,
-                                          a.matmul.tokens, kernel);
+    a.matmul.tile_list =
+        launch_tile_list(backend, job, state_of<OutlierPlan>(choice).list_tiles, problem, 0, a.matmul.tokens, kernel);
   }
   const Grid grid = set_grid(kernel, problem, a.matmul);
   backend.launch(choice.kernel, grid.token_blocks * grid.row_blocks, &a, job.stream(),

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "plugins/families/matmul/host/gemv.hpp"
 
@@ -14,7 +13,6 @@ constexpr i64 kScratchAlignment = 256;
 // The scratch is at most 64 MB. Beside an 8-bit product's scratch, the core may hold the codes of x.
 i64 room_left(const MatmulProblem& problem, const Route& route) {
   const i64 most = std::min<i64>(problem.is_scaled() ? 47'000'000 : 63'000'000, problem.most_scratch);
-  if (const char* e = getenv("KM"); e && atoi(e)) return atoi(e) * 1000000LL;  // TRIAL
   return std::max(most - route.list_bytes - route.x_bytes, most / 4);
 }
 

@@ -1,36 +1,50 @@
-// Times are in the cycles of cost.cpp, and fitted likewise.
+// Times are in the cycles of cost.cpp. The constants are fitted to timings of both kernels' schedules on an H200.
 #include "plugins/families/matmul/host/stream_schedule.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 
 #include "plugins/families/matmul/host/cost.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
-double cycles_of(const GpuSize& gpu, const StreamedWork& work, const RowBlocks& blocks, const StreamSchedule& schedule,
-                 i64 shared_bytes) {
-  // FIT
-  constexpr double kCyclesPerInstruction = 1.1;
-  constexpr double kLatencyPerInstruction = 2.6;
-  constexpr double kFactorOfStreaming = 1.1;
-  constexpr double kScatteredSlices = 0.4;
-  constexpr double kCyclesToStartLate = 300;
-  constexpr u32 kWarpsOfHalfTheRegisters = 8;
-  const auto waves = static_cast<double>(divide_up(blocks.count * work.busy_items, gpu.multiprocessors));
-  const auto rounds = static_cast<double>(divide_up<i64>(work.steps, schedule.k_slices));
-  const auto slabs = static_cast<double>(divide_up<i64>(blocks.most_slabs, schedule.row_groups));
-  const double of_warp = rounds * (slabs * work.step_instructions + work.round_instructions);
-  const double issuing = of_warp * divide_up(schedule.warps(), 4U) * kCyclesPerInstruction;
-  const double waiting = of_warp * kLatencyPerInstruction;
-  // The next block, or the next kernel's, can start early only if there is room for it.
-  const bool leaves_room = (schedule.warps() <= kWarpsOfHalfTheRegisters && 2 * shared_bytes < gpu.shared_bytes) ||
-                           2 * blocks.count * work.busy_items <= gpu.multiprocessors;
-  // Few slices read short pieces of many rows, which memory serves less well.
-  const double streaming = gpu.streaming_cycles(work.bytes) * (kFactorOfStreaming + kScatteredSlices / schedule.k_slices);
-  return waves * (work.block_cycles + (leaves_room ? 0 : kCyclesToStartLate)) +
-         overlapped({waves * issuing, waves * waiting, streaming});
+double cycles_of(const GpuSize& gpu, const StreamedWork& work, const RowBlocks& blocks,
+                 const StreamSchedule& schedule) {
+  constexpr double kCyclesToStream = 1720;
+  constexpr double kCyclesPerStoredSlab = 20;  // For each token.
+  constexpr double kCyclesPerInstruction = 1.45;
+  constexpr double kLatencyPerInstruction = 3.5;
+  constexpr double kShareOfSlowestWarp = 0.17;  // The others' idle time goes to their neighbours.
+  constexpr double kFactorOfStreaming = 1.05;
+  constexpr double kScatteredSlices =
+      0.46;  // Few slices read short pieces of many rows, which memory serves less well.
+  constexpr double kShareOfFillingShown = 0.88;
+  constexpr u32 kWarpsOfHalfTheRegisters = 8;  // Two such blocks run side by side.
+  const auto shared_by = [](i64 count, i64 warps, double rounding) {
+    const double even = static_cast<double>(count) / static_cast<double>(warps);
+    return even + rounding * (std::ceil(even) - even);
+  };
+  const auto instructions = [&](double rounding) {
+    return shared_by(work.steps, schedule.k_slices, rounding) *
+           (shared_by(blocks.most_slabs, schedule.row_groups, rounding) * work.step_instructions +
+            work.round_instructions);
+  };
+  const i64 all_blocks = blocks.count * work.busy_items;
+  const i64 waves = divide_up(all_blocks, gpu.multiprocessors);
+  const auto turns =
+      static_cast<double>(schedule.warps() <= kWarpsOfHalfTheRegisters ? divide_up<i64>(waves, 2) : waves);
+  const double issuing = static_cast<double>(waves * divide_up(schedule.warps(), 4U)) *
+                         instructions(kShareOfSlowestWarp) * kCyclesPerInstruction;
+  const double waiting = turns * instructions(1) * kLatencyPerInstruction;
+  const double streaming =
+      gpu.streaming_cycles(work.bytes) * (kFactorOfStreaming + kScatteredSlices / schedule.k_slices);
+  // A warp has nothing to multiply until its two stages arrive.
+  const double first_share = static_cast<double>(2 * std::min(all_blocks, gpu.multiprocessors) * schedule.warps()) /
+                             static_cast<double>(all_blocks * blocks.most_slabs * work.steps);
+  const double filling = kShareOfFillingShown * std::min(streaming, first_share * gpu.streaming_cycles(work.bytes));
+  const double storing = kCyclesPerStoredSlab * static_cast<double>(blocks.most_slabs * work.tokens);
+  return filling + turns * (kCyclesToStream + storing) + overlapped({issuing, waiting, streaming});
 }
 
 }  // namespace
@@ -39,17 +53,17 @@ double cycles_of(const GpuSize& gpu, const StreamedWork& work, const RowBlocks& 
 std::optional<TimedStream> fastest_stream(const GpuSize& gpu, const StreamedWork& work) {
   constexpr int kTrials = 3;
   std::optional<TimedStream> fastest;
-  for (i64 waves = divide_up(work.busy_items, gpu.multiprocessors), trials = 0; trials < kTrials; waves += 1 + waves / 4) {
+  for (i64 waves = divide_up(work.busy_items, gpu.multiprocessors), trials = 0; trials < kTrials;
+       waves += 1 + waves / 4) {
     const i64 wanted = waves * gpu.multiprocessors / work.busy_items;
     const RowBlocks blocks = work.share_rows(wanted);
     if (blocks.count * work.items > INT32_MAX) break;
-    for (i64 slices = divide_up(work.steps, work.most_rounds); slices <= std::min(work.most_warps, work.steps); ++slices) {
+    for (i64 slices = divide_up(work.steps, work.most_rounds); slices <= std::min(work.most_warps, work.steps);
+         ++slices) {
       for (i64 groups = 1; groups <= std::min(work.most_warps / slices, blocks.most_slabs); ++groups) {
         const StreamSchedule schedule{static_cast<u32>(wanted), static_cast<u8>(slices), static_cast<u8>(groups)};
-        const i64 shared_bytes = work.shared_bytes(schedule, blocks.most_slabs);
-        if (shared_bytes > gpu.shared_bytes) break;
-        const double cycles = cycles_of(gpu, work, blocks, schedule, shared_bytes);
-        if (const char* e = getenv("KS"); e && atoi(e) && atoi(e) != waves * 10000 + slices * 100 + groups) continue;  // TRIAL
+        if (work.shared_bytes(schedule, blocks.most_slabs) > gpu.shared_bytes) break;
+        const double cycles = cycles_of(gpu, work, blocks, schedule);
         if (!fastest || cycles < fastest->cycles) fastest = {cycles, schedule};
       }
     }

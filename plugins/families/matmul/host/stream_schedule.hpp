@@ -29,6 +29,7 @@ struct RowBlocks {
 
 struct StreamedWork {
   i64 steps;
+  i64 tokens;  // Of an item.
   i64 items = 1;
   i64 busy_items = 1;  // Those that are expected to have tokens.
   i64 most_warps;
@@ -37,7 +38,6 @@ struct StreamedWork {
   // A warp's instructions for a step of a slab, and for a round besides. The figures are fitted, so they count stalls.
   double step_instructions;
   double round_instructions;
-  double block_cycles;
   std::function<RowBlocks(i64 wanted)> share_rows;
   std::function<i64(const StreamSchedule& schedule, i64 slabs)> shared_bytes;
 };

@@ -24,24 +24,23 @@ i64 place_warp_steps(const MatmulKernel& kernel, const StreamSchedule& schedule,
 }  // namespace
 
 std::optional<TimedStream> fastest_warp_steps(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens) {
-  constexpr double kStepInstructionsPerDecodeCycle = 4.3;
-  constexpr double kStepInstructionsPerTileToken = 5;
-  constexpr double kInstructionsPerRound = 30;
-  constexpr double kRoundInstructionsPerToken = 30;
-  constexpr double kCyclesPerWarpStepsBlock = 1300;
+  constexpr double kStepInstructionsPerDecodeCycle = 4.1;
+  constexpr double kInstructionsPerRound = 58;
+  constexpr double kRoundInstructionsPerToken = 21;
   const kernels::MatmulArguments& whole = problem.whole;
-  return fastest_stream(problem.gpu,
-      {.steps = problem.steps_of(kernel),
-       .most_warps = kernel.tile.warps,
-       .bytes = static_cast<double>(whole.rows * whole.w_pitch),
-       .step_instructions = kernel.decode_cycles * kStepInstructionsPerDecodeCycle + kernel.tile.tokens * kStepInstructionsPerTileToken,
-       .round_instructions = kInstructionsPerRound + static_cast<double>(tokens) * kRoundInstructionsPerToken,
-       .block_cycles = kCyclesPerWarpStepsBlock,
-       .share_rows = [&](i64 wanted) { return blocks_of(whole, wanted); },
-       .shared_bytes = [&](const StreamSchedule& schedule, i64 slabs) {
-         kernels::WarpStepsArguments a{};
-         return place_warp_steps(kernel, schedule, tokens, slabs, a);
-       }});
+  return fastest_stream(problem.gpu, {.steps = problem.steps_of(kernel),
+                                      .tokens = tokens,
+                                      .most_warps = kernel.tile.warps,
+                                      .bytes = static_cast<double>(whole.rows * whole.w_pitch),
+                                      .step_instructions = kernel.decode_cycles * kStepInstructionsPerDecodeCycle,
+                                      .round_instructions = kInstructionsPerRound +
+                                                            static_cast<double>(tokens) * kRoundInstructionsPerToken,
+                                      .share_rows = [&](i64 wanted) { return blocks_of(whole, wanted); },
+                                      .shared_bytes =
+                                          [&](const StreamSchedule& schedule, i64 slabs) {
+                                            kernels::WarpStepsArguments a{};
+                                            return place_warp_steps(kernel, schedule, tokens, slabs, a);
+                                          }});
 }
 
 void launch_warp_steps(Backend& backend, const Job& job, uint32_t index, const StreamSchedule& schedule,
@@ -53,7 +52,8 @@ void launch_warp_steps(Backend& backend, const Job& job, uint32_t index, const S
   a.k_slices = schedule.k_slices;
   a.slice_multiplier = schedule.slice_multiplier();
   a.row_groups = schedule.row_groups;
-  const i64 shared_bytes = place_warp_steps(backend.kernel<MatmulKernel>(index), schedule, part.tokens, blocks.most_slabs, a);
+  const i64 shared_bytes =
+      place_warp_steps(backend.kernel<MatmulKernel>(index), schedule, part.tokens, blocks.most_slabs, a);
   backend.launch(index, blocks.count, &a, job.stream(),
                  {.use_pdl = part.weights_ready,
                   .threads = schedule.warps() * kernels::kWarpSize,

@@ -116,7 +116,7 @@ struct ListArguments {
   i64 capacity;  // The list's entries.
   int experts;
   int tile_tokens;
-  int short_tokens;  // Tiles with no more tokens come last, so that persistent blocks end together.
+  int short_tokens;     // Tiles with no more tokens come last, so that persistent blocks end together.
   bool wide_counts;     // The counts have 64 bits.
   bool may_fall_short;  // Tokens may be left over, whose outputs stay as they are.
   // The listed tokens' outputs, which become NaN if the counts are faulty.

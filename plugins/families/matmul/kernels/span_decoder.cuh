@@ -74,7 +74,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
 #pragma unroll
     for (int row = 0; row < kMmaRows; row += kWarpSize / kChunks) {
       ptx::cp_async_16_once<Arch>(chunk_at(stage, row * kChunks + lane), codes,
-                                lane / kChunks < rows_left - row && lane % kChunks * kChunkColumns < columns_left);
+                                  lane / kChunks < rows_left - row && lane % kChunks * kChunkColumns < columns_left);
       codes += kWarpSize / kChunks * row_bytes;
     }
     const auto for_each_scale = [&](const auto& copy) {

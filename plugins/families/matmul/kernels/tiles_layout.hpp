@@ -33,8 +33,8 @@ struct TilesArguments {
   u32 expect_tx_bytes[2];  // The bytes that a stage's full mbarrier expects, with each tensor map of x.
   int tma_box_tokens[2];   // The tokens of each map's TMA box.
   int few_tokens;
-  int tile_rows;           // On mma it may be fewer than the tile has room for.
-  int steps;               // In all of K.
+  int tile_rows;  // On mma it may be fewer than the tile has room for.
+  int steps;      // In all of K.
   int steps_per_split;
   bool reads_w_once;  // An expert has about one tile of tokens, so the L2 cache need not keep the weights.
   bool multicast_x;
@@ -49,7 +49,9 @@ KL_PORTABLE constexpr bool can_persist(const MatmulTile& tile) { return uses_wgm
 KL_PORTABLE constexpr bool can_tma_store(const MatmulTile& tile) { return tile.tokens >= 128 && can_persist(tile); }
 KL_PORTABLE constexpr bool has_short_mainloop(const MatmulTile& tile) { return can_tma_store(tile); }
 // A launch may leave some of such a tile's warps idle, so that its blocks fill the GPU evenly.
-KL_PORTABLE constexpr bool may_lose_rows(const MatmulTile& tile) { return !uses_wgmma(tile) && tile.rows > 2 * kMmaRows; }
+KL_PORTABLE constexpr bool may_lose_rows(const MatmulTile& tile) {
+  return !uses_wgmma(tile) && tile.rows > 2 * kMmaRows;
+}
 
 // On mma, a stage holds a whole step.
 KL_PORTABLE constexpr int k_tiles_per_stage(const MatmulTile& tile) { return uses_wgmma(tile) ? 1 : kKTilesPerStep; }

@@ -34,7 +34,6 @@ constexpr MatmulTile m4_w16{.tokens = 4, .warps = 16};
 
 // For matmul_warp_steps. A launch may have fewer warps.
 constexpr MatmulTile m8_w16{.tokens = 8, .warps = 16};
-constexpr MatmulTile m16_w12{.tokens = 16, .warps = 12};
 
 // For matmul_few_rows. These need more than 99 KiB of shared memory.
 constexpr MatmulTile m8_n32_w16{.tokens = 8, .rows = 32, .columns_per_step = 256, .warps = 16, .stages = 2};
@@ -88,7 +87,6 @@ constexpr MatmulTile m8_n32_d4_r2 = decoding_tile(8, 32, 4, 3, 2);
 constexpr MatmulTile m8_n112_d2 = decoding_tile(8, 112, 2, 4);
 constexpr MatmulTile m8_n112_d1_r2 = decoding_tile(8, 112, 1, 4, 2);
 constexpr MatmulTile m16_n32_d4_r2 = decoding_tile(16, 32, 4, 3, 2);
-constexpr MatmulTile m16_n112_d2 = decoding_tile(16, 112, 2, 4);
 constexpr MatmulTile m16_n144_d2 = decoding_tile(16, 144, 2, 4);
 constexpr MatmulTile m16_n256_d1 = decoding_tile(16, 256, 1, 4);
 constexpr MatmulTile m32_n32_d2_r2 = decoding_tile(32, 32, 2, 3, 2);

@@ -15,13 +15,12 @@ namespace kernlet::kernels::matmul_warp_steps {
 using Arguments = WarpStepsArguments;
 
 // A warp's step of x, on its way through shared memory to B fragments.
-template <class Arch, MatmulTile kTile>
+template <class Arch>
 struct XStep {
-  static constexpr int kGroups = kTile.tokens / kMmaTokens;
   const MatmulArguments& args;
   const WorkTile& tile;
   u8* staged;
-  uint4 fragments[kGroups][kStepColumns / kRunLength];
+  uint4 fragments[kStepColumns / kRunLength];
 
   // It makes a group of its own. Every block reads the same x, which is much faster through the L1 cache.
   __device__ __forceinline__ void fetch(int step) const {
@@ -38,12 +37,9 @@ struct XStep {
   // A token past the end repeats the last.
   __device__ __forceinline__ void read() {
     const int lane = ptx::lane_index();
+    const u8* own = staged + min(lane % 8, tile.tokens - 1) * kStagedTokenBytes + lane / 8 * 16;
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const u8* own = staged + min(group * kMmaTokens + lane % 8, tile.tokens - 1) * kStagedTokenBytes + lane / 8 * 16;
-#pragma unroll
-      for (int run = 0; run < kStepColumns / kRunLength; ++run) fragments[group][run] = ptx::ldmatrix_x4(own + 64 * run);
-    }
+    for (int run = 0; run < kStepColumns / kRunLength; ++run) fragments[run] = ptx::ldmatrix_x4(own + 64 * run);
   }
 };
 
@@ -78,6 +74,7 @@ __device__ __forceinline__ void epilogue(const Arguments& args, const WorkTile& 
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
   static_assert(Arch::kAsyncCopy, "without cp.async nothing would be fetched ahead");
+  static_assert(kTile.tokens == kMmaTokens, "x is one B fragment wide");
   using Layout = DecoderLayout<Format>;
   extern __shared__ __align__(128) u8 shared_bytes[];
   const MatmulArguments& matmul = args.matmul;
@@ -93,7 +90,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
   auto& tables = *reinterpret_cast<typename Layout::Tables*>(shared_bytes);
   auto& own = *reinterpret_cast<WarpStepsStages<Format>*>(shared_bytes + args.warps_at + warp * args.warp_bytes);
   auto* partials = reinterpret_cast<float4*>(shared_bytes + args.partials_at);
-  XStep<Arch, kTile> x{matmul, tile, reinterpret_cast<u8*>(&own + 1)};
+  XStep<Arch> x{matmul, tile, reinterpret_cast<u8*>(&own + 1)};
   const SlabLoader<Arch, Format, true> loader(matmul, tile.first_row, tile.rows);
   Decoder<Arch, Format, T> decoder(matmul, tables, own.scratch);
 
@@ -141,7 +138,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
     fetch_scales(next);
 
     // As much is decoded as the registers hold, while the first x may still be on its way.
-    constexpr int kEarlyKTiles = kKTilesPerStep - x.kGroups;
+    constexpr int kEarlyKTiles = kKTilesPerStep - 1;
     WeightFragments weights[kKTilesPerStep];
 #pragma unroll
     for (int k_tile = 0; k_tile < kEarlyKTiles; ++k_tile) {
@@ -155,26 +152,17 @@ __device__ __forceinline__ void run(const Arguments& args) {
       x.read();
     }
 
-    float4* sums = partials + partial_index(args, at.row / kMmaRows, slice, lane % 4, lane / 4);
-    float4 acc[x.kGroups][2] = {};  // Two chains of mmas hide each other's latency.
+    float4& sum = partials[partial_index(args, at.row / kMmaRows, slice, lane % 4, lane / 4)];
+    const bool has_tokens = lane % 4 < args.token_pairs;
+    float4 acc[2] = {has_tokens && at.step != slice ? sum : float4{}};  // Two chains of mmas hide each other's latency.
 #pragma unroll
-    for (int i = 0; i < x.kGroups; ++i) {
-      if (at.step != slice && 4 * i + lane % 4 < args.token_pairs) acc[i][0] = sums[i * kWarpSize];
+    for (int run = 0; run < kStepColumns / kRunLength; ++run) {
+      if (run == 2 * kEarlyKTiles) decoder.decode(packed, kEarlyKTiles, weights[kEarlyKTiles]);
+      const uint4& b = x.fragments[run];
+      ptx::mma<Arch, T>(acc[0], weights[run / 2].fragment(run % 2 * 2), b.x, b.y);
+      ptx::mma<Arch, T>(acc[1], weights[run / 2].fragment(run % 2 * 2 + 1), b.z, b.w);
     }
-#pragma unroll
-    for (int k_tile = 0; k_tile < kKTilesPerStep; ++k_tile) {
-      if (k_tile >= kEarlyKTiles) decoder.decode(packed, k_tile, weights[k_tile]);
-#pragma unroll
-      for (int i = 0; i < 2 * x.kGroups; ++i) {
-        const uint4& b = x.fragments[i / 2][2 * k_tile + i % 2];
-        ptx::mma<Arch, T>(acc[i / 2][0], weights[k_tile].fragment(i % 2 * 2), b.x, b.y);
-        ptx::mma<Arch, T>(acc[i / 2][1], weights[k_tile].fragment(i % 2 * 2 + 1), b.z, b.w);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < x.kGroups; ++i) {
-      if (4 * i + lane % 4 < args.token_pairs) sums[i * kWarpSize] = acc[i][0] + acc[i][1];
-    }
+    if (has_tokens) sum = acc[0] + acc[1];
     __syncwarp();  // Every lane has read the stage, the scratch and x before they are refilled.
     if (at.row == first_row) x.fetch(at.step + args.k_slices);
     fetch_next(stage);

@@ -86,8 +86,7 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         const float scale = F16{static_cast<u16>(header.x)}.widen() * of_run(scales, run);
-        const float minimum =
-            F16{static_cast<u16>(header.x >> 16)}.widen() * of_run(minimums, run);
+        const float minimum = F16{static_cast<u16>(header.x >> 16)}.widen() * of_run(minimums, run);
         // zero = minimum / scale, clamped to the codes. From 2^23 on floats are integers, so the fma rounds it.
         constexpr float kTermOfNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + kLargestCode;
         const float share = __saturatef(minimum * ptx::rcp_approx(kLargestCode * scale));
@@ -309,14 +308,15 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
   }
 
  private:
-  // The zero point is subtracted exactly, before the scale. Wide codes are divided by a gain that the scale makes up for,
-  // so that in f16 a scale is subnormal only where its weights nearly are.
+  // The zero point is subtracted exactly, before the scale. Wide codes are divided by a gain that the scale makes up
+  // for, so that in f16 a scale is subnormal only where its weights nearly are.
   static __device__ __forceinline__ u32 pair_of(const ByteRun& run, int pair) {
     const int half = pair / (kHalfRun / 2);
     const float gain = ptx::kIsF16<T> && !kHasOffsets<Format> && run.zeros[0] >= 16 ? 8 : 1;
     // bf16's mantissa holds seven bits. Codes around 128 stay within 63 of it.
     const u32 lowered = !kHasOffsets<Format> && run.zeros[0] == 128 ? 64 : 0;
-    const u32 codes = __byte_perm(run.codes.words[pair / 2] - lowered * kEachByte, ptx::kMagic<T>, pair % 2 == 0 ? 0x5150 : 0x5352);
+    const u32 codes =
+        __byte_perm(run.codes.words[pair / 2] - lowered * kEachByte, ptx::kMagic<T>, pair % 2 == 0 ? 0x5150 : 0x5352);
     const float zero = (ptx::kMagicValue<T> + difference_of(run.zeros[half], lowered)) / -gain;
     const u32 terms = ptx::cvt_rn_x2<Arch, T>(1 / gain, zero);
     const u32 scaling = ptx::cvt_rn_x2<Arch, T>(run.scales[half] * gain, run.offsets[half]);

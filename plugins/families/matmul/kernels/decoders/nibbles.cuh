@@ -1,4 +1,4 @@
-// Decoders for grouped int4, NF4, FP4, MXFP4 and NVFP4.
+// Decoders for grouped integers of 2 to 4 bits, NF4, FP4, MXFP4 and NVFP4.
 #pragma once
 
 #include "plugins/families/matmul/kernels/decoders/pair_table.cuh"
@@ -6,35 +6,38 @@
 
 namespace kernlet::kernels {
 
-// A run is stored in fragment order, so word t is lane t's. The zero point is subtracted exactly, before
-// the scale.
-template <class Arch, class T>
-class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
+// The zero point is subtracted exactly, before the scale.
+template <class Arch, int kBits, class T>
+  requires(kBits <= 4)
+class Decoder<Arch, Grouped<kBits>, T> : public SeparateScales<Grouped<kBits>> {
+  using Format = Grouped<kBits>;
+  using Base = SeparateScales<Format>;
+  using typename Base::Step;
+
  public:
-  using SeparateScales::SeparateScales;
+  using Base::Base;
 
   __device__ __forceinline__ void prepare(const Step& /*packed*/, int /*step*/) {
-    prepare_runs([](const Scale& upper, const Scale& lower) {
-      constexpr float kZeroTerm = ptx::kMagicValue<T> + Grouped<4>::kLargestCode - Grouped<4>::kMiddle;
+    this->prepare_runs([](const auto& upper, const auto& lower) {
+      constexpr float kZeroTerm = ptx::kMagicValue<T> + Format::kLargestCode - Format::kMiddle;
       return RunScales{ptx::cvt_rn_x2<Arch, T>(upper.factor, lower.factor),
                        ptx::cvt_rn_x2<Arch, T>(kZeroTerm - upper.zero, kZeroTerm - lower.zero)};
     });
   }
 
   __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) const {
-    const int lane = ptx::lane_index();
-    const uint4 loaded = ptx::ldmatrix_x4(packed.chunk(lane % kMmaRows, 2 * k_tile + lane / kMmaRows));
-    const u32 words[2][2] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
-    const auto runs = scales_of<ScaleVector<RunScales, 2>>(k_tile);
+    read_codes(packed, k_tile, weights);
+    const auto runs = this->template scales_of<ScaleVector<RunScales, 2>>(k_tile);
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
       const auto [scales, zero_terms] = runs.of[run];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int half = i % 2;
-        const u32 integers =
-            ptx::dequant_minus_zero<T, 15>(words[run][half] >> (i / 2 * 4), ptx::broadcast_half(zero_terms, half));
-        weights.pairs[half][4 * run + i / 2] = ptx::mul_x2<T>(integers, ptx::broadcast_half(scales, half));
+        u32& pair = weights.pairs[half][4 * run + i / 2];
+        pair = ptx::mul_x2<T>(
+            ptx::dequant_minus_zero<T, Format::kLargestCode>(pair, ptx::broadcast_half(zero_terms, half)),
+            ptx::broadcast_half(scales, half));
       }
     }
   }
@@ -44,6 +47,32 @@ class Decoder<Arch, Grouped<4>, T> : public SeparateScales<Grouped<4>> {
     u32 scales;      // The upper and the lower row's.
     u32 zero_terms;  // The same for dequant_minus_zero.
   };
+
+  // Leaves each pair's codes in the low bits of its halves.
+  static __device__ __forceinline__ void read_codes(const Step& packed, int k_tile, WeightFragments& weights) {
+    const int lane = ptx::lane_index();
+    if constexpr (kBits == 4) {  // A run is stored in fragment order, so word t is lane t's.
+      const uint4 loaded = ptx::ldmatrix_x4(packed.chunk(lane % kMmaRows, 2 * k_tile + lane / kMmaRows));
+      const u32 words[2][2] = {{loaded.x, loaded.y}, {loaded.z, loaded.w}};
+#pragma unroll
+      for (int i = 0; i < 16; ++i) weights.pairs[i % 2][i / 2] = words[i / 8][i % 2] >> (i / 2 % 4 * 4);
+    } else {  // The codes are a stream of bits. Shifted to the lane's first, its pairs start kBits bytes apart.
+      constexpr int kWords = 2 * kBits;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint2* words = reinterpret_cast<const uint2*>(packed.own_row(half)) + k_tile * kBits;
+        const auto word = [&](int i) { return i % 2 == 0 ? words[i / 2].x : words[i / 2].y; };
+#pragma unroll
+        for (int p = 0; p < kKTileColumns / 8; ++p) {
+          const int index = p * kBits / 4;
+          const auto from_code = [&](int code) {
+            return __funnelshift_r(word(index), word(min(index + 1, kWords - 1)), (lane % 4 * 2 + code) * kBits);
+          };
+          weights.pairs[half][p] = __byte_perm(from_code(0), from_code(1), 0x0400 + p * kBits % 4 * 0x0101);
+        }
+      }
+    }
+  }
 };
 
 // Each byte is one lookup in the pair table, which gives the levels of two neighbouring columns.

@@ -53,7 +53,7 @@ class SeparateScales : public DecoderBase<Format> {
   }
 
  private:
-  static constexpr bool kIsGrouped = kIsOneOf<Format, Grouped<4>, Grouped<8>>;
+  static constexpr bool kIsGrouped = kIsOneOf<Format, Grouped<2>, Grouped<3>, Grouped<4>, Grouped<8>>;
 
   // The raw bits of a scale. Converting them at once would stall on the loads. Each load has its own field, since two
   // that might write one register would wait for each other.

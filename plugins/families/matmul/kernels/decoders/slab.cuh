@@ -56,7 +56,8 @@ class SlabLoader {
     end_ = rows > 0 ? offset_ + (kManySlabs ? rows : lesser(rows, kMmaRows)) * pitch_ : 0;
     if constexpr (!Layout::kAligned) {  // Whole chunks are copied, except at the end of the matrix.
       const i64 left = offset_ + (args.w.rows - first_row) * args.w_pitch;
-      end_ = static_cast<u32>(lesser<i64>(round_up(end_, 16U) + (kManySlabs ? Layout::kPitch + 16 : 0), greater<i64>(left, 0)));
+      end_ = static_cast<u32>(
+          lesser<i64>(round_up(end_, 16U) + (kManySlabs ? Layout::kPitch + 16 : 0), greater<i64>(left, 0)));
     }
     ptx::keep_in_register(base_);
   }
@@ -96,7 +97,8 @@ class SlabLoader {
     if (Layout::kAligned || offset_of(kMmaRows - 1, Layout::kChunks) <= end_) {
       for_each_chunk([&](int /*index*/, int row, int chunk) {
         const u32 at = offset_of(row, chunk);
-        ptx::cp_async_16_once<Arch>(chunk_at(stage, row, chunk), base_ + at, !Layout::kAligned || (at < end_ && chunk < chunks));
+        ptx::cp_async_16_once<Arch>(chunk_at(stage, row, chunk), base_ + at,
+                                    !Layout::kAligned || (at < end_ && chunk < chunks));
       });
       return;
     }

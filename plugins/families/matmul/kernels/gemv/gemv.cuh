@@ -64,8 +64,8 @@ __device__ __forceinline__ void multiply_run(const ByteRun (&rows)[2], const Dig
 // Multiplies a staged slab by each token's digits.
 template <class Arch, class Format>
 __device__ __forceinline__ void multiply_slab(const Arguments& args, const GemvWork& work, const u8* stage,
-                                              const OwnRow (&rows)[2], const DigitRun* digits,
-                                              float* partials, bool is_first) {
+                                              const OwnRow (&rows)[2], const DigitRun* digits, float* partials,
+                                              bool is_first) {
   // Every format has its own addresses for a lane. Hoisted out of the caller's loops, they would not fit the registers.
   const OwnLane lane = OwnLane::opaque();
   ByteRun runs[2][2];  // Indexed by run and half.

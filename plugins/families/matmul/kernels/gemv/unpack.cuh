@@ -45,8 +45,8 @@ struct StagedBytes {
 struct StagedRow {
   const u8* codes;  // The word that they start in.
   u32 skipped;      // The bytes before them in that word.
-  u32 scales;  // Those of the run are lowest.
-  u32 extra;   // The run's zero point in the lowest byte, or the global scale.
+  u32 scales;       // Those of the run are lowest.
+  u32 extra;        // The run's zero point in the lowest byte, or the global scale.
 };
 
 template <int kBits>

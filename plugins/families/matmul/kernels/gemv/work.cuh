@@ -68,7 +68,7 @@ struct SlabStep {
 struct WarpRounds {
   int slice;
   int group;  // Also its first slab.
-  u32 live;          // A bit for each round that has a step and an expert.
+  u32 live;   // A bit for each round that has a step and an expert.
 
   u32 row;  // That of the warp's first slab, not counting the halves' own first_row.
   int step;
