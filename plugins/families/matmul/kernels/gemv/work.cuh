@@ -91,7 +91,8 @@ struct WarpRounds {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const GemvHalf& own = w.halves[half];
-      globals[half] = reinterpret_cast<const u32*>(own.extras)[(row + own.first_row) / w.layout.global_rows];
+      const u32 first = lesser(row + own.first_row, own.rows - 1);  // The last slab may have no lower half.
+      globals[half] = reinterpret_cast<const u32*>(own.extras)[first / w.layout.global_rows];
     }
   }
 
