@@ -79,22 +79,25 @@ void try_sparse_kernels(const Session& session) {
   say("All {} sparse kernels are right.", kernels.size());
 }
 
-void try_layers(const Session& session) {
+void try_cases(const Session& session, const Pass& pass, void (*cases)(Suite&, const Session&)) {
   Suite suite;
-  suite.begin({.small_only = true});
-  layer_cases(suite, session);
+  suite.begin(pass);
+  cases(suite, session);
   const SelftestResult result = suite.finish({}, false);
   expect(result.failures.empty(), "{}", join(result.failures, "\n"));
-  say("All {} cases of fused layers are right.", result.passed);
+  say("All {} cases are right.", result.passed);
 }
 
 }  // namespace
 
 void kernels_trial(const std::string& pattern) {
   const Session session(create_context({.device = "cuda", .multiprocessors = 1}));
-  if (pattern.empty() || pattern == "sparse") try_sparse_kernels(session);
-  if (pattern.empty() || pattern == "layers") try_layers(session);
-  if (pattern == "sparse" || pattern == "layers") return;
+  const auto asks_for = [&](const char* part) { return pattern.empty() || pattern == part; };
+  if (asks_for("sparse")) try_sparse_kernels(session);
+  if (asks_for("layers")) try_cases(session, {.small_only = true}, layer_cases);
+  if (asks_for("quantize"))
+    try_cases(session, {.small_only = true, .runs_of_each_kernel = 6}, kQuantizeCases.in_every_pass);
+  if (pattern == "sparse" || pattern == "layers" || pattern == "quantize") return;
   const std::regex wanted(pattern);
   Suite suite;
   for (const ProductCase& each : other_cases()) {

@@ -10,6 +10,7 @@ from cublas_lt import Int8Product
 from timing import copies_of
 from weights import encode
 
+import kernlet
 from kernlet._c import MATMUL_ROUND_INPUT, MatmulOptions
 
 GROUP = 128
@@ -31,11 +32,13 @@ def alone(multiply):
     return lambda x: (x, {"alone": lambda layer: multiply(x, layer)})
 
 
-def ours(library, weights, name, stored_input=False, outliers=False, rounds_input=False, **choices):
+def ours(library, weights, name, stored_input=False, outliers=False, rounds_input=False, allows_fp8=False, **choices):
     stored = encode(library, weights, name, **choices)
     options = MatmulOptions(flags=MATMUL_ROUND_INPUT if rounds_input else 0)
     if outliers:
         options.x_format, options.outlier_threshold = stored.description.format, OUTLIER_THRESHOLD
+    if allows_fp8:
+        options.x_format = kernlet.formats()["fp8_e4m3"]["id"]
 
     def prepare(x):
         y = x.new_full((len(x), len(weights)), torch.nan)
@@ -49,7 +52,7 @@ def ours(library, weights, name, stored_input=False, outliers=False, rounds_inpu
             "alone": multiply(0),
         }
 
-    allowed = 2e-2 if outliers else 1e-3 if weights.dtype == torch.float16 else 6e-3
+    allowed = 4e-2 if allows_fp8 else 2e-2 if outliers else 1e-3 if weights.dtype == torch.float16 else 6e-3
     return Contestant(
         copies_of(stored, stored.nbytes, Stored.clone), library.dequantize(stored), prepare, True, allowed, rounds_input
     )

@@ -62,6 +62,7 @@ def entries(library, dtype):
         partial(ours, name="fp8_e4m3", stored_input=True, block_size=128, block_rows=128),
         (16, 4096),
     )
+    yield "int4_grouped by FP8", partial(ours, name="int4_grouped", allows_fp8=True), (256, 4096)
     yield "torch int4", make.torch_int4, TOKENS[:-1]
     yield "bitsandbytes NF4", make.bitsandbytes_nf4, TOKENS
     yield "humming int4", make.humming_int4, TOKENS

@@ -44,8 +44,13 @@ double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem,
   return (scales_too_often ? 2 : 1) * (kCyclesToLaunch + overlapped({looping, streaming}) + starting);
 }
 
+// The estimates are for chained calls. Alone, a tiled kernel still overlaps its prologue with the previous kernel, and
+// a streaming one does not. One choice serves both, so that they give the same bits.
 TimedSchedule timed(const std::optional<TimedStream>& fastest) {
-  return fastest ? TimedSchedule{fastest->cycles, {.stream = fastest->schedule}} : TimedSchedule{INFINITY};
+  constexpr double kFactorAlone = 1.04;
+  constexpr double kCyclesAlone = 150;
+  if (!fastest) return {INFINITY};
+  return {kFactorAlone * fastest->cycles + kCyclesAlone, {.stream = fastest->schedule}};
 }
 
 TimedSchedule gemv_schedule(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens) {
@@ -126,6 +131,7 @@ class Estimate {
     tiles_ = static_cast<i64>(std::ceil(token_tiles.count * static_cast<double>(divide_up<i64>(rows, tile_.rows))));
     const double tile_tokens = token_tiles.tokens;
     outputs_ = tile_tokens * tile_.rows;
+    scaling_ = kernel.form == XForm::kFp8 ? tile_.tokens * kCyclesToScaleToken : 0;
 
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
     const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(kernel.tile);
@@ -174,13 +180,14 @@ class Estimate {
     const auto steps = static_cast<double>(std::max(divide_up(tiles_ * split.blocks, usable), waves) * own_steps);
     const auto rounds = static_cast<double>(waves * divide_up<i64>(own_steps, tile_.k_slices));
     return overlapped({steps * mma_, steps * issuing_ + rounds * waiting_, steps * loading_, streaming_}) +
-           prologue_and_epilogue(split, static_cast<double>(waves));
+           prologue_and_epilogue(split, static_cast<double>(waves)) + static_cast<double>(waves) * scaling_;
   }
 
  private:
   static constexpr double kCyclesPerToken = 1.72;  // The tensor cores' time for 64 rows of a k-tile.
   static constexpr double kFactorOfSplit = 1.7;
   static constexpr double kFactorOfDecodedFp8 = 1.4;
+  static constexpr double kCyclesToScaleToken = 12;
   static constexpr double kFactorOfStagedScales = 1.8;
   static constexpr double kCyclesToStageScales = 480;
   static constexpr double kShareOfWgmmaInIssuing = 0.664;
@@ -229,6 +236,7 @@ class Estimate {
   i64 steps_;
   i64 tiles_;
   double outputs_;
+  double scaling_;  // The cycles in which a tile of FP8 by 4 bits applies its tokens' scales.
   // The cycles of one step: on the tensor cores, issuing instructions, waiting for the decoder, and loading.
   double mma_;
   double issuing_;
