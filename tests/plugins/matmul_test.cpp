@@ -165,6 +165,26 @@ TEST_CASE("Hopper splits a long K, keeps its blocks for many tiles, and copies w
              has("reorder_inputs"));
 }
 
+TEST_CASE("a few tokens by plain weights take small tiles, and split a long K") {
+  const Session hopper = session_on(fake::kH100);
+  for (const Request& kind : {Request{.mnk = {}, .encoding = {"dense"}},
+                              Request{.mnk = {}, .encoding = {"int8"}, .x_format = KL_FORMAT_INT8}}) {
+    for (const auto& [rows, columns] : {std::pair{4096, 4096}, {14336, 4096}, {4096, 14336}}) {
+      Request request = kind;
+      request.mnk = {16, rows, columns};
+      const fake::Launch launch = launches_of(hopper, request).back();
+      CHECK_THAT(launch.kernel, has("_m16_"));
+      CHECK((launch.cluster > 1) == (columns > rows));
+    }
+  }
+}
+
+TEST_CASE("one token streams a small layer, and takes tiles on a large one") {
+  const Session hopper = session_on(fake::kH100);
+  CHECK_THAT(launch_of(hopper, {.mnk = {1, 1024, 4096}, .encoding = {"int4_grouped"}}).kernel, has("warp_steps"));
+  CHECK_THAT(launch_of(hopper, {.mnk = {1, 4096, 4096}, .encoding = {"int4_grouped"}}).kernel, has("matmul_tiles"));
+}
+
 TEST_CASE("NF4 whose blocks cross its rows takes the widest blocks only in one wave") {
   const Session hopper = session_on(fake::kH100);
   for (const int64_t tokens : {1, 8}) {

@@ -77,6 +77,11 @@ Split split_of(i64 blocks) {
   return {.blocks = static_cast<u32>(blocks), .usable_percent = larger.usable_percent};
 }
 
+// One matrix, whose values the tensor cores take as they are.
+bool is_plain_product(const MatmulKernel& kernel, const MatmulProblem& problem) {
+  return !problem.is_decoded_by(kernel) && !problem.has_experts() && kernel.form != XForm::kSplit;
+}
+
 // What a launch is expected to have along M.
 struct TokenTiles {
   double experts;
@@ -131,12 +136,19 @@ class Estimate {
     tiles_ = static_cast<i64>(std::ceil(token_tiles.count * static_cast<double>(divide_up<i64>(rows, tile_.rows))));
     const double tile_tokens = token_tiles.tokens;
     outputs_ = tile_tokens * tile_.rows;
+    // A plain product waits for its weights, so it gains nothing from the short mainloop, and from the direct epilogue
+    // only over several waves of full tiles. No product gains by persisting if its large tiles are mostly empty.
+    const bool is_plain = is_plain_product(kernel, problem);
+    const bool has_full_waves = tiles_ > multiprocessors_ && tokens >= tile_.tokens;
+    if ((is_plain && epilogue_ == kernels::Epilogue::kDirect && !has_full_waves) ||
+        (kernels::can_tma_store(tile_) && 4 * tokens <= tile_.tokens))
+      epilogue_ = kernels::Epilogue::kReduce;
     scaling_ = kernel.form == XForm::kFp8 ? tile_.tokens * kCyclesToScaleToken : 0;
 
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
     const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(kernel.tile);
     const double decoding = step_k_tiles * kernel.decode_cycles;
-    mma_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken * token_tiles.share_multiplied;
+    mma_ = step_k_tiles * groups * tile_.tokens * kCyclesPerToken * (is_plain ? 1 : token_tiles.share_multiplied);
     if (kernel.form == XForm::kSplit) mma_ *= kFactorOfSplit;
     if (kernel.form == XForm::kFp8) mma_ *= kFactorOfDecodedFp8;
     if (is_wgmma && a.scale_per_k_tile && !kernel.swaps_operands)
@@ -260,6 +272,8 @@ kernels::Epilogue epilogue_for(const MatmulKernel& kernel, const MatmulProblem& 
   if (kernel.kind != MatmulKind::kTiles || !kernels::can_persist(kernel.tile) || !has_type || a.accumulates ||
       (rows | a.y_stride) % 4 != 0)
     return kernels::Epilogue::kReduce;
+  // A plain product's small tiles are bound by memory, and gain nothing by persisting.
+  if (!kernels::can_tma_store(kernel.tile) && is_plain_product(kernel, problem)) return kernels::Epilogue::kReduce;
   // TMA writes whole chunks of 16 bytes.
   const bool suits_tma = a.y_dtype != KL_F32 && (rows | a.y_stride) % 8 == 0 && 2 * a.y_stride <= kLargestTmaPitch;
   return kernels::can_tma_store(kernel.tile) && suits_tma && !problem.has_experts() ? kernels::Epilogue::kTma
