@@ -17,6 +17,7 @@
 // clang-format off
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(8) int2 { int x, y; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 
@@ -43,6 +44,7 @@ __device__ unsigned __byte_perm(unsigned, unsigned, unsigned);
 __host__ __device__ float fabsf(float);
 __host__ __device__ double fabs(double);
 __host__ __device__ float __fdiv_rn(float, float);
+__host__ __device__ float __fdividef(float, float);
 __device__ unsigned __ballot_sync(unsigned, bool);
 __device__ int __all_sync(unsigned, int);
 __device__ int __any_sync(unsigned, int);

@@ -55,8 +55,7 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
           const bool is_last = pass == kPasses - 1 || (pass + 1) * kTile.rows >= tokens_;
           issue_pass(partial, pass * kTile.rows + this->row_ / kWgmmaRows * kWgmmaRows);
           if (step == 0 && pass == 0) {
-#pragma unroll
-            for (int i = 0; i < 2 * kPasses; ++i) scales[i] = next_x_scales_[i] * next_w_scale_;
+            combine_scales(scales);
             fetch_scales(first + kQuad);
           }
           const float of_token[2] = {__shfl_sync(ptx::kFullMask, scales[2 * pass], step, kQuad),
@@ -99,6 +98,11 @@ class Mainloop<Arch, Fp8Blocks, X, kTile> : public MainloopBase<Fp8Blocks, X, kT
                              ptx::advance_descriptor(w, kWgmmaChunks * i), i > 0);
     }
     ptx::wgmma_commit_group();
+  }
+
+  __device__ __forceinline__ void combine_scales(float (&scales)[2 * kPasses]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kPasses; ++i) scales[i] = next_x_scales_[i] * next_w_scale_;
   }
 
   // A step past the end takes the last one's scale.

@@ -100,6 +100,15 @@ __device__ __forceinline__ void tma_load_packed(const Arguments& args, TilesShar
   for_each_stage<kTile, TilesShared<W, X, kTile>::kPackedStages, 1, 1>(args, shared.small.side, fill);
 }
 
+// Copies chunks that are `from_stride` bytes apart to chunks that are kToStride apart.
+template <class Arch, int kMostCopies, int kToStride>
+__device__ __forceinline__ void cp_async_strided(uint4* to, const u8* from, u32 from_stride, int copies) {
+#pragma unroll
+  for (int i = 0; i < kMostCopies; ++i, from += from_stride) {
+    if (i < copies) ptx::cp_async_cg_16<Arch>(to + i * kToStride, from, true);
+  }
+}
+
 // The copy warps fill the side pipeline with packed weights whose pitch is no multiple of 16 bytes, which TMA cannot
 // address. Rows that are kPeriod apart start at the same offset in a 16-byte chunk. So a thread takes a slot, one chunk
 // of one of the first kPeriod rows, and copies that chunk of every kPeriod-th row. Nothing past the matrix is read.
@@ -127,13 +136,7 @@ __device__ __forceinline__ void cp_async_packed(const Arguments& args, TilesShar
       const u8* from = first + (row * pitch + chunk * 16);
       from -= reinterpret_cast<u64>(from) % 16;
       auto* to = reinterpret_cast<uint4*>(shared.buffers.packed[slice][stage][0].bytes + row * Layout::kPitch) + chunk;
-      if (skips_bounds) {
-#pragma unroll
-        for (int i = 0; i < kCopiesPerSlot; ++i, from += period_bytes) {
-          if (i < copies) ptx::cp_async_cg_16<Arch>(to + i * kPeriodChunks, from, true);
-        }
-        return;
-      }
+      if (skips_bounds) return cp_async_strided<Arch, kCopiesPerSlot, kPeriodChunks>(to, from, period_bytes, copies);
       // Near the end of the matrix: the chunks that lie wholly inside it, and then one that crosses its end.
       const int left = static_cast<int>(end - from);
       const int whole = left < 16 ? 0 : static_cast<int>(static_cast<u32>(left - 16) / period_bytes) + 1;

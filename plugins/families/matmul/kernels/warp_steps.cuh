@@ -64,7 +64,8 @@ __device__ __forceinline__ void epilogue(const Arguments& args, const WorkTile& 
     }
     const auto row = static_cast<int>(slab * kMmaRows + index % 8);
 #pragma unroll 1
-    for (int token = 2 * pair; token < min(2 * pair + 2, tile.tokens); ++token, sum = {sum.y, 0, sum.w, 0}) {
+    for (int token = 2 * pair; token < min(2 * pair + 2, static_cast<u32>(tile.tokens));
+         ++token, sum = {sum.y, 0, sum.w, 0}) {
       if (row < tile.rows) tile.store_output(args.matmul, token, row, sum.x);
       if (row + 8 < tile.rows) tile.store_output(args.matmul, token, row + 8, sum.z);
     }
