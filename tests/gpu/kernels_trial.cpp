@@ -66,26 +66,26 @@ void run_case(Suite& suite, const Session& session, const ProductCase& each, con
   say("{}", each.text());
 }
 
-void try_sparse_kernels(const Session& session) {
-  Suite suite;
-  suite.begin({.small_only = true, .runs_of_each_kernel = 2});
-  sparse_product_cases(suite, session);
-  sparse_attention_cases(suite, session);
-  std::vector<std::string> kernels;
-  for (const char* operation : {"spmm", "sddmm", "sparse_softmax", "sparse_attention"})
-    std::ranges::copy(session.kernels(operation), std::back_inserter(kernels));
-  const SelftestResult result = suite.finish(kernels, true);
-  expect(result.failures.empty(), "{}", join(result.failures, "\n"));
-  say("All {} sparse kernels are right.", kernels.size());
-}
-
-void try_cases(const Session& session, const Pass& pass, void (*cases)(Suite&, const Session&)) {
+// Each of `kernels` must have run.
+void try_cases(const Session& session, const Pass& pass, void (*cases)(Suite&, const Session&),
+               const std::vector<std::string>& kernels = {}) {
   Suite suite;
   suite.begin(pass);
   cases(suite, session);
-  const SelftestResult result = suite.finish({}, false);
+  const SelftestResult result = suite.finish(kernels, true);
   expect(result.failures.empty(), "{}", join(result.failures, "\n"));
   say("All {} cases are right.", result.passed);
+}
+
+void try_sparse_kernels(const Session& session) {
+  const auto cases = [](Suite& suite, const Session& own) {
+    sparse_product_cases(suite, own);
+    sparse_attention_cases(suite, own);
+  };
+  std::vector<std::string> kernels;
+  for (const char* operation : {"spmm", "sddmm", "sparse_softmax", "sparse_attention"})
+    std::ranges::copy(session.kernels(operation), std::back_inserter(kernels));
+  try_cases(session, {.small_only = true, .runs_of_each_kernel = 2}, cases, kernels);
 }
 
 }  // namespace

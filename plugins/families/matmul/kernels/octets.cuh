@@ -16,10 +16,9 @@ struct Octet {
 struct StoredOctet {
   uint4 chunks[2];
 
-  // `from` is aligned to 16 bytes. Unless `valid`, the values are 0.
-  static __device__ __forceinline__ StoredOctet load(const u8* from, int dtype, bool valid) {
-    return {
-        {ptx::ld_global_v4_or_zero(from, valid), ptx::ld_global_v4_or_zero(from + 16, valid && dtype == F32::kDtype)}};
+  // `from` is aligned to 16 bytes.
+  static __device__ __forceinline__ StoredOctet load(const u8* from, int dtype) {
+    return {{ptx::ld_global_v4_or_zero(from, true), ptx::ld_global_v4_or_zero(from + 16, dtype == F32::kDtype)}};
   }
 
   [[nodiscard]] __device__ __forceinline__ Octet widen(int dtype) const {
@@ -51,8 +50,7 @@ __device__ __forceinline__ int value_bytes(int dtype) { return dtype == F32::kDt
 // Reads at most `count` values from `first` on, at any alignment. The others are 0.
 __device__ __forceinline__ Octet load_octet(const void* data, int dtype, i64 first, i64 count) {
   const u8* from = static_cast<const u8*>(data) + first * value_bytes(dtype);
-  if (count >= kOctet && reinterpret_cast<u64>(from) % 16 == 0)
-    return StoredOctet::load(from, dtype, true).widen(dtype);
+  if (count >= kOctet && reinterpret_cast<u64>(from) % 16 == 0) return StoredOctet::load(from, dtype).widen(dtype);
   const int bytes = static_cast<int>(lesser<i64>(count, kOctet)) * value_bytes(dtype);
   return StoredOctet{{ptx::load_bytes(from, min(bytes, 16)), ptx::load_bytes(from + 16, bytes - 16)}}.widen(dtype);
 }

@@ -8,6 +8,7 @@
 
 #include "plugins/families/matmul/kernels/decoders/decoders.cuh"
 #include "plugins/families/matmul/kernels/epilogue.cuh"
+#include "plugins/families/matmul/kernels/octets.cuh"
 #include "plugins/families/matmul/kernels/warp_steps_layout.hpp"
 
 namespace kernlet::kernels::matmul_warp_steps {
@@ -124,7 +125,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
   if (matmul.weights_ready) x.fetch(slice);
   if (matmul.bias != nullptr && threadIdx.x < tile.rows)
     ptx::prefetch_l1(static_cast<const u8*>(matmul.bias) +
-                     (tile.first_row + threadIdx.x) * (matmul.bias_dtype == F32::kDtype ? 4 : 2));
+                     (tile.first_row + threadIdx.x) * value_bytes(matmul.bias_dtype));
   if constexpr (Format::kTableSize > 0) __syncthreads();
 
   // Mainloop.

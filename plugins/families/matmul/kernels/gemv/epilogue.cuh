@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plugins/families/matmul/kernels/gemv/work.cuh"
-#include "plugins/kernels/ptx/memory.cuh"
+#include "plugins/families/matmul/kernels/octets.cuh"
 
 namespace kernlet::kernels {
 
@@ -47,7 +47,7 @@ __device__ __forceinline__ void prefetch_biases(const GemvArguments& args, const
   const GemvBias& bias = args.matrices[work.matrix].biases[0];
   if (bias.values == nullptr || args.indices != nullptr || threadIdx.x >= work.outputs) return;
   ptx::prefetch_l1(static_cast<const u8*>(bias.values) +
-                   bias_index(args, work, bias, work.expert, threadIdx.x) * (bias.dtype == F32::kDtype ? 4 : 2));
+                   bias_index(args, work, bias, work.expert, threadIdx.x) * value_bytes(bias.dtype));
 }
 
 // With indices, it is the weighted sum of the chosen experts' biases.
