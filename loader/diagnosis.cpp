@@ -21,6 +21,7 @@ std::string describe_gpu(const Gpu& gpu, const Choice& choice, const std::vector
   }
   return json_object({{"id", std::to_string(gpu.id)},
                       {"name", json_string(gpu.name)},
+                      {"pci_address", json_string_or_null(gpu.pci_address)},
                       {"compute_capability", json_string(formatted("{}.{}", gpu.major, gpu.minor))},
                       {"plugin", json_string_or_null(winner != nullptr ? winner->record.name : "")},
                       {"plugin_path", json_string_or_null(winner != nullptr ? winner->path : "")},

@@ -114,6 +114,9 @@ void Driver::list_gpus() {
     gpu.major = attribute(cuda::device_attribute::kMajor);
     gpu.minor = attribute(cuda::device_attribute::kMinor);
     gpu.integrated = attribute(cuda::device_attribute::kIntegrated) != 0;
+    gpu.pci_address =
+        formatted("{:04x}:{:02x}:{:02x}.0", attribute(cuda::device_attribute::kPciDomain),
+                  attribute(cuda::device_attribute::kPciBus), attribute(cuda::device_attribute::kPciDevice));
     if (version_ >= cuda::kSymbolVersion) {  // Older drivers may not know these, and no plugin runs on them.
       gpu.multiprocessors = attribute(cuda::device_attribute::kMultiprocessors);
       // Before Volta there is nothing to opt in to.

@@ -16,6 +16,7 @@ struct Gpu {
   int id = 0;
   int handle = 0;  // The CUdevice.
   std::string name;
+  std::string pci_address;  // As "0000:c1:00.0".
   int major = 0;
   int minor = 0;
   bool integrated = false;

@@ -47,6 +47,9 @@ constexpr bool is_sticky(Result result) {
 namespace device_attribute {
 constexpr int kMultiprocessors = 16;
 constexpr int kIntegrated = 18;
+constexpr int kPciBus = 33;
+constexpr int kPciDevice = 34;
+constexpr int kPciDomain = 50;
 constexpr int kMajor = 75;
 constexpr int kMinor = 76;
 constexpr int kSharedBytesOptIn = 97;

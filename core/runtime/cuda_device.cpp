@@ -137,7 +137,29 @@ class CudaDevice final : public Device {
       }
     }
   }
-  void zero(void* data, int64_t bytes, void* stream) override { call(cuda_.cuMemsetD8Async, data, 0, bytes, stream); }
+  void fill(void* data, uint8_t value, int64_t bytes, void* stream) override {
+    call(cuda_.cuMemsetD8Async, data, value, bytes, stream);
+  }
+
+  void* capture(void* stream, const std::function<void()>& queue) override {
+    if (stream == nullptr) fail(KL_INVALID, "stream is the default one, which cannot be captured");
+    Handle graph = nullptr;
+    call(cuda_.cuStreamBeginCapture, stream, cuda::kRelaxedCapture);
+    try {
+      queue();
+    } catch (...) {
+      if (cuda_.cuStreamEndCapture(stream, &graph) == cuda::kSuccess) cuda_.cuGraphDestroy(graph);
+      throw;
+    }
+    call(cuda_.cuStreamEndCapture, stream, &graph);
+    Handle executable = nullptr;
+    const cuda::Result result = cuda_.cuGraphInstantiateWithFlags(&executable, graph, 0);
+    cuda_.cuGraphDestroy(graph);
+    check(cuda_.cuGraphInstantiateWithFlags, result);
+    return executable;
+  }
+  void launch_graph(void* graph, void* stream) override { call(cuda_.cuGraphLaunch, graph, stream); }
+  void destroy_graph(void* graph) noexcept override { cuda_.cuGraphExecDestroy(graph); }
 
  private:
   template <class Function, class... Args>

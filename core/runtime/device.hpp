@@ -3,6 +3,7 @@
 
 #include <kernlet/kernlet.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -81,7 +82,13 @@ class Device {
 
   // Both are queued. The regions of a copy are one plane of the same rows, and each is on the host or on the device.
   virtual void copy(const Region& from, const Region& to, void* stream) = 0;
-  virtual void zero(void* data, int64_t bytes, void* stream) = 0;
+  virtual void fill(void* data, uint8_t value, int64_t bytes, void* stream) = 0;
+  void zero(void* data, int64_t bytes, void* stream) { fill(data, 0, bytes, stream); }
+
+  // A graph of what `queue` puts on the stream.
+  virtual void* capture(void* stream, const std::function<void()>& queue) = 0;
+  virtual void launch_graph(void* graph, void* stream) = 0;
+  virtual void destroy_graph(void* graph) noexcept = 0;
 
  private:
   int32_t type_;

@@ -51,7 +51,14 @@ class HostDevice : public Device {
       std::memcpy(advance(to.data, row * to.pitch), advance(from.data, row * from.pitch), from.row_bytes);
     }
   }
-  void zero(void* data, int64_t bytes, void* /*stream*/) override { std::memset(data, 0, bytes); }
+  void fill(void* data, uint8_t value, int64_t bytes, void* /*stream*/) override { std::memset(data, value, bytes); }
+
+  void* capture(void* /*stream*/, const std::function<void()>& /*queue*/) override { refuse_graphs(); }
+  void launch_graph(void* /*graph*/, void* /*stream*/) override { refuse_graphs(); }
+  void destroy_graph(void* /*graph*/) noexcept override {}
+
+ private:
+  [[noreturn]] static void refuse_graphs() { fail(KL_UNSUPPORTED, "the context is on the CPU, which has no graphs"); }
 };
 
 }  // namespace kernlet

@@ -172,6 +172,7 @@ void set(const Controls& controls) {
   state().controls = controls;
   state().observed.calls = 0;
   state().observed.launches.clear();
+  state().observed.graph_launches = 0;
   state().observed.peak_memory_bytes = state().observed.memory_bytes;
 }
 
@@ -231,6 +232,9 @@ Result cuDeviceGetAttribute(int* value, int attribute, int device) {
     const Gpu& gpu = state().gpus.at(device);
     const std::map<int, int> values = {{kMultiprocessors, gpu.major == 9 ? 132 : 40},
                                        {kIntegrated, gpu.integrated},
+                                       {kPciDomain, 0},
+                                       {kPciBus, 0xC1 + gpu.id},
+                                       {kPciDevice, 0},
                                        {kMajor, gpu.major},
                                        {kMinor, gpu.minor},
                                        {kSharedBytesOptIn, gpu.shared_bytes()},
@@ -247,6 +251,7 @@ Result cuGetProcAddress_v2(const char* name, void** function, int version, uint6
     Symbols& all = *new Symbols(context_symbols());
     all.merge(memory_symbols());
     all.merge(launch_symbols());
+    all.merge(graph_symbols());
     return all;
   }();
   const std::lock_guard lock(state().mutex);

@@ -47,10 +47,11 @@ struct Controls {
 
 struct Observed {
   std::vector<Launch> launches;
+  int64_t graph_launches = 0;  // Their kernels are among the launches too.
   int64_t calls = 0;
   int64_t memory_bytes = 0;
   int64_t peak_memory_bytes = 0;
-  int64_t live_objects = 0;  // Allocations, streams, events, libraries and retained contexts.
+  int64_t live_objects = 0;  // Allocations, streams, events, libraries, graphs and retained contexts.
   int highest_symbol_version = 0;
 };
 

@@ -34,7 +34,7 @@ struct Gpu {
 
 // A handle that the driver has given out.
 struct Object {
-  enum class Kind : uint8_t { kStream, kEvent, kLibrary };
+  enum class Kind : uint8_t { kStream, kEvent, kLibrary, kGraph };
   Kind kind;
   int device;
 };
@@ -69,6 +69,7 @@ bool is_stream_of(const Gpu& gpu, Handle stream);
 using Symbols = std::map<std::string, void*>;
 Symbols memory_symbols();
 Symbols launch_symbols();
+Symbols graph_symbols();
 
 // A function without captures, as a symbol.
 template <class Lambda>

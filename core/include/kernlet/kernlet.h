@@ -18,6 +18,7 @@
 #include <kernlet/optimize.h>
 #include <kernlet/plan.h>
 #include <kernlet/quantize.h>
+#include <kernlet/queue.h>
 #include <kernlet/sparse.h>
 #include <kernlet/status.h>
 #include <kernlet/tensor.h>

@@ -96,6 +96,9 @@ static_assert(device_attribute::kIntegrated == CU_DEVICE_ATTRIBUTE_INTEGRATED);
 static_assert(device_attribute::kMajor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
 static_assert(device_attribute::kMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(device_attribute::kSharedBytesOptIn == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+static_assert(device_attribute::kPciBus == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID);
+static_assert(device_attribute::kPciDevice == CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID);
+static_assert(device_attribute::kPciDomain == CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID);
 static_assert(device_attribute::kHasPools == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
 
 static_assert(pointer_attribute::kMemoryType == CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
