@@ -12,3 +12,6 @@ endif()
 set(KERNLET_BUILT_PLUGINS ${plugins} PARENT_SCOPE)
 kernlet_usual_twins("${plugins}" twins)
 kernlet_add_plugins(base VERSION ${PROJECT_VERSION} FAMILIES ${families} PLUGINS ${plugins} TWINS ${twins})
+
+set(KERNLET_PLUGINS "${plugins}")  # The add-ons are built for the same GPUs.
+add_subdirectory(addons/llm)

@@ -101,11 +101,27 @@ class PlacedCase {
   std::vector<size_t> holders_;  // Of each operand, the first that shares its buffer.
 };
 
+// Whether the smallest piece of a case leaves room under the small limit. One head's keys, for example, are never cut.
+bool suits_small_limit(const kl_declaration& operation, const kl_case& given) {
+  constexpr size_t kMostBytes = 96 << 10;
+  size_t bytes = 0;
+  for (uint32_t i = 0; i < operation.operand_count; ++i) {
+    const kl_tensor& tensor = given.operands[i];
+    const uint32_t whole_axes = operation.operands[i].own_axes | operation.uncut_axes;
+    size_t least = tensor.dtype != 0 ? element_bytes(tensor.dtype) : 0;
+    for (int axis = 0; axis < tensor.rank; ++axis)
+      least *= (whole_axes >> (KL_MAX_AXES - tensor.rank + axis) & 1) != 0 ? tensor.shape[axis] : 1;
+    bytes += least;
+  }
+  return bytes <= kMostBytes;
+}
+
 struct AddonRun {
   void run(const kl_case& given) const {
     const std::span all(declarations->operations, declarations->operation_count);
     const auto operation = std::ranges::find(all, std::string_view(given.operation), &kl_declaration::name);
     const std::string name = formatted("{}.{}", addon, given.operation);
+    if (suite.pass().all_on_host && operation != all.end() && !suits_small_limit(*operation, given)) return;
     const auto body = [&](const std::string& kernel) {
       expect(operation != all.end(), "the add-on declares no such operation");
       const PlacedCase placed(session, suite.place({.exact = true}), *operation, given);

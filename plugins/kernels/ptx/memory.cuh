@@ -151,6 +151,8 @@ __device__ __forceinline__ void cp_async_lines_once(void* to, const u8* from, in
 
 __device__ __forceinline__ void prefetch_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
+__device__ __forceinline__ void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // Copies the first `bytes` of 16 and fills the rest with zeros. Unless `bytes` is 0, all 16 must lie in the allocation.
 __device__ __forceinline__ void cp_async_cg_partial(void* to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cvta_to_shared(to)), "l"(from), "r"(bytes)
@@ -216,6 +218,16 @@ __device__ __forceinline__ void griddep_wait() {
   if constexpr (Arch::kDependentLaunch) {
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
+  }
+}
+
+// PDL for a short kernel, in the other order: the next kernel may launch before the earlier ones have ended, and fetch
+// its weights meanwhile. It still waits for them, since this one does.
+template <class Arch>
+__device__ __forceinline__ void griddep_launch_and_wait() {
+  if constexpr (Arch::kDependentLaunch) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
   }
 }
 
