@@ -1,4 +1,5 @@
 include(CMakePackageConfigHelpers)
+add_subdirectory(ggml)
 
 # A wheel holds no links, so there a linker script stands in for each.
 set(links "")

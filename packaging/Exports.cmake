@@ -1,6 +1,8 @@
-# Makes a shared library export only the C API's names: the standard library's templates ignore hidden visibility.
+# Makes a shared library export only the C API's names, or those of a version script that follows the target: the
+# standard library's templates ignore hidden visibility.
 function(kernlet_finish_library target)
-  set(exports ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
+  set(exports ${ARGN} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/exports.map)
+  list(GET exports 0 exports)
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports} $<$<CONFIG:Release>:-s>)
   set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${exports})
   get_target_property(type ${target} TYPE)

@@ -34,6 +34,9 @@ uint32_t usable_cores();
 // Null if it does not load, and `library_error` then says why.
 void* open_library(const std::string& path);
 std::string library_error();
+// A library that the process has loaded already, from any folder and of any version. `stem` has no "lib" and no suffix.
+// Null if there is none.
+void* loaded_library(const char* stem) noexcept;
 void close_library(void* library);
 void* symbol_in(void* library, const char* name);
 

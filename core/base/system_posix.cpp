@@ -51,6 +51,26 @@ std::string library_error() {
   return text != nullptr ? text : "";
 }
 
+void* loaded_library(const char* stem) noexcept {
+  struct Search {
+    std::string_view stem;
+    const char* path = nullptr;
+  } search{stem};
+  // A wheel's copy has a hash after a dash, as in libname-0a1b2c3d.so.0.
+  const auto visit = [](dl_phdr_info* library, size_t /*size*/, void* own) {
+    Search& wanted = *static_cast<Search*>(own);
+    std::string_view name = library->dlpi_name;
+    name.remove_prefix(folder_length(name));
+    if (!name.starts_with("lib") || !name.substr(3).starts_with(wanted.stem)) return 0;
+    name.remove_prefix(3 + wanted.stem.size());
+    const bool has_hash = name.starts_with('-') && name.find_first_not_of("0123456789abcdef", 1) == 9;
+    if (name.substr(has_hash ? 9 : 0).starts_with(".so")) wanted.path = library->dlpi_name;
+    return wanted.path != nullptr ? 1 : 0;
+  };
+  dl_iterate_phdr(visit, &search);
+  return search.path != nullptr ? dlopen(search.path, RTLD_NOW | RTLD_NOLOAD) : nullptr;
+}
+
 void close_library(void* library) { dlclose(library); }
 void* symbol_in(void* library, const char* name) { return dlsym(library, name); }
 

@@ -123,6 +123,8 @@ std::string library_error() {
   return error == ERROR_MOD_NOT_FOUND ? "the library was not found" : "Windows error " + std::to_string(error);
 }
 
+void* loaded_library(const char* stem) noexcept { return GetModuleHandleA(stem); }
+
 void close_library(void* library) { FreeLibrary(static_cast<HMODULE>(library)); }
 
 void* symbol_in(void* library, const char* name) {

@@ -70,7 +70,7 @@ std::optional<Schedule> best_schedule(const Backend& backend, const AttentionKer
                            partial_bytes / kMemoryBytesPerCycle / static_cast<double>(multiprocessors);
     const double cycles =
         turns * (kCyclesToBeginAndEnd + kCyclesPerTileRow * tile.rows()) + (splits > 1 ? merging : 0) +
-        std::max({turns * own_tiles * alone, static_cast<double>(waves) * own_tiles * multiplying, streaming});
+        std::hypot(own_tiles * std::max(turns * alone, static_cast<double>(waves) * multiplying), streaming);
     if (!best || cycles < best->cycles) best = {cycles, static_cast<u32>(splits)};
   }
   return best;
