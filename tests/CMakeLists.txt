@@ -185,6 +185,11 @@ kernlet_test(python sh ${CMAKE_CURRENT_SOURCE_DIR}/python/run.sh ${dist} ${fake_
 set_tests_properties(python/environment PROPERTIES FIXTURES_SETUP python TIMEOUT 3600 COST 1000)
 set_tests_properties(python PROPERTIES FIXTURES_REQUIRED "dist;python" RESOURCE_LOCK gpu COST 998)
 
+kernlet_test(ggml/environment sh ${CMAKE_CURRENT_SOURCE_DIR}/ggml/environment.sh)
+kernlet_test(ggml sh ${CMAKE_CURRENT_SOURCE_DIR}/ggml/run.sh ${dist} ${fake_driver_folder} -q)
+set_tests_properties(ggml/environment PROPERTIES FIXTURES_SETUP llama.cpp)
+set_tests_properties(ggml PROPERTIES FIXTURES_REQUIRED "dist;python;llama.cpp" COST 997)
+
 # These compile a few kernels. .ci/check-release compiles all of each recipe.
 if(TARGET kernlet-jit)
   set(with_jit sh ${CMAKE_CURRENT_SOURCE_DIR}/plugins/compile_with_jit.sh ${command} ${fake_driver_folder})

@@ -63,6 +63,7 @@ void print_addon(const Json& addon) {
   for (const Json& gpu : addon["devices"]) {
     if (!gpu["plugin"].is_null()) continue;
     print_line(formatted("  no plugin for GPU {}: {}", gpu["id"].get<int>(), text_of(gpu["advice"])));
+    if (gpu["install"].is_string()) print_line(formatted("    to install it: {}", text_of(gpu["install"])));
   }
   for (const Json& plugin : addon["plugins"]) print_plugin(plugin, addon["devices"]);
 }
@@ -77,6 +78,8 @@ void print_system(const Json& system) {
                        system["plugins"].empty() ? " none" : ""));
   for (const Json& plugin : system["plugins"]) print_plugin(plugin, system["devices"]);
   for (const Json& addon : system["addons"]) print_addon(addon);
+  if (system["ggml_backend"].is_string())
+    print_line("To use it in llama.cpp: " + command_to_set("GGML_BACKEND_PATH", system["ggml_backend"]));
   if (std::ranges::none_of(system["devices"], has_plugin)) {
     print_line("No GPU can be used. Everything works on the CPU.");
   }
@@ -119,10 +122,16 @@ int doctor(const Options& options) {
   const bool imagined = !options.gpus.empty();
   Json system =
       Json::parse(imagined ? coverage_of(join(options.gpus, ","), options.driver) : describe(nullptr, "system"));
+  const std::string core_folder = text_of(system["core_folder"]);
+  const auto add_remedy = [&](Json& gpu) {
+    gpu["install"] = lacks_package(gpu) ? Json(install_command(core_folder, gpu["package"])) : Json();
+  };
+  const std::string backend = ggml_backend_in(core_folder);
+  system["ggml_backend"] = backend.empty() ? Json() : Json(backend);
+  for (Json& addon : system["addons"]) std::ranges::for_each(addon["devices"], add_remedy);
   size_t failed = 0;
   for (Json& gpu : system["devices"]) {
-    gpu["install"] =
-        lacks_package(gpu) ? Json(install_command(text_of(system["core_folder"]), gpu["package"])) : Json();
+    add_remedy(gpu);
     const auto warm = [&](kl_context* context) {
       open_addons(context, system["addons"], gpu["id"]);
       kl::check(kl_context_warm(context));

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "core/base/paths.hpp"
+#include "core/base/system.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -33,13 +34,29 @@ std::string install_command(const std::string& core_folder, const std::string& p
   const fs::path folder = path_from(core_folder).parent_path();
   std::string command;
   if (!std::getline(std::ifstream(folder / kCommandFile), command)) command = kInBuildTree;
-  const std::pair<std::string_view, std::string> words[] = {{"{plugin}", package.substr(package.find('-') + 1)},
+  // A build from source names only the architecture, and makes the add-ons for it too.
+  const size_t dash = command.find("kernlet-{plugin}") != std::string::npos ? package.find('-') : package.rfind('-');
+  const std::pair<std::string_view, std::string> words[] = {{"{plugin}", package.substr(dash + 1)},
                                                             {"{prefix}", shell_word(path_text(folder.parent_path()))}};
   for (const auto& [word, meaning] : words) {
     for (size_t at = command.find(word); at != std::string::npos; at = command.find(word, at + meaning.size()))
       command.replace(at, word.size(), meaning);
   }
   return command;
+}
+
+std::string ggml_backend_in(const std::string& core_folder) {
+  const std::string name = system::kLibrarySuffix == ".dll" ? "ggml-kernlet.dll" : "libggml-kernlet.so";
+  const std::string path = path_text(path_from(core_folder).parent_path() / name);
+  return system::status_of(path).kind == system::FileKind::kRegular ? path : "";
+}
+
+std::string command_to_set(const std::string& variable, const std::string& value) {
+#ifdef _WIN32
+  return "set \"" + variable + "=" + value + '"';
+#else
+  return "export " + variable + "=" + shell_word(value);
+#endif
 }
 
 }  // namespace kernlet::cli

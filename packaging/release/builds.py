@@ -34,6 +34,7 @@ class Package:
     summary: str
     component: str = ""  # Without one it only depends on others.
     needs: tuple[str, ...] = ()
+    has_archive: bool = False  # Without a component, its archive holds all that it needs.
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,30 @@ class Build:
     def packages(self) -> list[Package]:
         core = Package("kernlet-core", self.summary, "core")
         plugins = [Package(f"kernlet-{name}", f"kernlet's {name} plugin", name, (core.name,)) for name in self.plugins]
-        aliases = [
-            Package(f"kernlet-{alias}", f"Another name for kernlet-{name}", needs=(f"kernlet-{name}",))
+        everything = tuple(package.name for package in (core, *plugins))
+        whole = Package("kernlet", "kernlet with every plugin", needs=everything, has_archive=True)
+        return [core, *plugins, whole, *self.llama_cpp_packages(), *self.aliases()]
+
+    def llama_cpp_packages(self) -> list[Package]:
+        packages = [
+            Package("kernlet-llm", "kernlet's add-on for transformers", "llm", ("kernlet-core",)),
+            Package("kernlet-ggml", "kernlet as a backend of llama.cpp", "ggml", ("kernlet-llm",)),
+        ]
+        for name in self.plugins:
+            needs = ("kernlet-llm", f"kernlet-{name}")
+            plugin = Package(f"kernlet-llm-{name}", f"The {name} plugin of kernlet-llm", f"llm-{name}", needs)
+            summary = f"All that llama.cpp needs to run on kernlet's {name} plugin"
+            bundle = Package(f"kernlet-ggml-{name}", summary, needs=("kernlet-ggml", plugin.name), has_archive=True)
+            packages += [plugin, bundle]
+        return packages
+
+    def aliases(self) -> list[Package]:
+        return [
+            Package(stem + alias, f"Another name for {stem}{name}", needs=(stem + name,))
             for alias, name in ALIASES.items()
             if name in self.plugins
+            for stem in ("kernlet-", "kernlet-llm-", "kernlet-ggml-")
         ]
-        everything = tuple(package.name for package in (core, *plugins))
-        return [core, *plugins, *aliases, Package("kernlet", "kernlet with every plugin", needs=everything)]
 
     def files_of(self, component: str, install_command: str) -> Tree:
         """`install_command` is what `kernlet doctor` will print, with {plugin} and {prefix} filled in."""

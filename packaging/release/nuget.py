@@ -22,14 +22,14 @@ def runtime_of(build: Build) -> str:
     return f"{'win' if build.is_windows else 'linux'}-{'x64' if build.processor == 'x86_64' else 'arm64'}"
 
 
-def needing_the_unversioned_core(library: File) -> File:
+def needing_the_unversioned_core(name: str, library: File) -> File:
     """The package has the core only as libkernlet.so: it holds no links, and a copy would load as a second core.
 
     The name that the library needs is shortened where it stands in its table of strings.
     """
     versioned = b"\0libkernlet.so.0\0"
     if library.data.count(versioned) != 1:
-        raise ValueError("libkernlet_files.so does not name libkernlet.so.0 exactly once")
+        raise ValueError(f"{name} does not name libkernlet.so.0 exactly once")
     return File(library.data.replace(versioned, b"\0libkernlet.so".ljust(len(versioned), b"\0")))
 
 
@@ -44,9 +44,11 @@ def contents_of(builds: list[Build], package: Package) -> Tree:
                 files[name] = file
             if file.link or not name.endswith((".so", ".dll")):
                 continue
-            path = f"plugins/{runtime}/{name}" if package.needs else f"runtimes/{runtime}/native/{name}"
-            files[path] = needing_the_unversioned_core(file) if name == "libkernlet_files.so" else file
-            copies += COPY_PLUGIN.format(runtime=runtime, path=path, name=name) if package.needs else ""
+            is_plugin = PurePosixPath(installed).parent.name == "kernlet"
+            path = f"plugins/{runtime}/{name}" if is_plugin else f"runtimes/{runtime}/native/{name}"
+            links_core = name in ("libkernlet_files.so", "libggml-kernlet.so")
+            files[path] = needing_the_unversioned_core(name, file) if links_core else file
+            copies += COPY_PLUGIN.format(runtime=runtime, path=path, name=name) if is_plugin else ""
     if copies:
         files[f"buildTransitive/{package.name}.targets"] = File(f"<Project>\n{copies}</Project>\n".encode())
     return files

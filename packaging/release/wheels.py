@@ -27,8 +27,8 @@ def contents_of(build: Build, package: Package) -> Tree:
         for path, file in build.files_of(package.component, command).items()
     }
     python = SOURCE / "packaging/python"
-    for path in sorted((python / "kernlet").rglob("*")) if package.component == "core" else ():
-        if path.suffix in (".py", ".typed"):
+    for path in sorted((python / "kernlet").rglob("*")):
+        if path.suffix in (".py", ".typed") and package.component == ("ggml" if path.name == "ggml.py" else "core"):
             files[path.relative_to(python).as_posix()] = File(path.read_bytes())
     return files
 

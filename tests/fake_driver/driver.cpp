@@ -111,6 +111,8 @@ State::State() : settings{{"driver", 13000}, {"init", 0}, {"load", 0}, {"watch",
     const std::string value = field.substr(key.size() + 1);
     if (key == "gpus") {
       list = value;
+    } else if (key == "memory") {
+      controls.memory_bytes = std::stoll(value);
     } else {
       settings.at(key) = std::stoi(value);
     }
@@ -262,6 +264,10 @@ Result cuGetProcAddress_v2(const char* name, void** function, int version, uint6
   if (version >= 13000) *function = reinterpret_cast<void*>(std::abort);
   return kSuccess;
 }
+
+// For tests that are not written in C++.
+int64_t fake_live_objects() { return observe().live_objects; }
+int64_t fake_graph_launches() { return observe().graph_launches; }
 
 }  // extern "C"
 // NOLINTEND(readability-identifier-naming)

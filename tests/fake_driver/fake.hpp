@@ -6,6 +6,7 @@
 //   gpus     compute capabilities; "i" marks an integrated one, and "p" one without memory pools
 //   init     what cuInit returns; with 34, the toolkit's stub, every call does
 //   load     what loading code returns
+//   memory   the bytes past which allocations fail
 //   watch=1  end the process if it makes a context
 // Without it the GPUs are those below.
 #pragma once

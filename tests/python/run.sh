@@ -12,7 +12,8 @@ export PYTHONPATH KERNLET_FAKE_DRIVER
 # Several tests start processes that import PyTorch. Without a bytecode cache each of them compiles it from source.
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX="$tools/../bytecode"
-"$tools/pip" install --quiet --disable-pip-version-check --no-index --find-links "$packages" --prefix "$PYTHONPATH/prefix" kernlet
+"$tools/pip" install --quiet --disable-pip-version-check --no-index --find-links "$packages" --prefix "$PYTHONPATH/prefix" \
+  kernlet kernlet-ggml
 mv "$PYTHONPATH"/prefix/lib*/python*/site-packages/* "$PYTHONPATH"
 cd "$here"
 "$tools/python" -m pytest -p no:cacheprovider "$@"

@@ -17,14 +17,19 @@ using Json = nlohmann::json;
 
 constexpr const char* kAddon = "llm";
 
-// Empty if the GPU can be used.
+// Empty if the GPU can be used. The loader's advice names a plugin's own package, which would leave out the rest.
 std::string problem_of(const Json& gpu, const Json* addon) {
-  const Json& with_addon = addon != nullptr ? addon->at("devices").at(gpu["id"].get<size_t>()) : gpu;
-  const Json& lacking = gpu["plugin"].is_null() ? gpu : with_addon;
-  if (addon != nullptr && !lacking["plugin"].is_null()) return "";
-  const std::string advice = lacking["advice"].is_string() ? lacking["advice"] : "the llm add-on is missing";
-  return formatted("{} cannot be used: {}. `kernlet doctor` shows what to install", gpu["name"].get<std::string>(),
-                   advice);
+  const bool has_addon = addon != nullptr && addon->at("devices").at(gpu["id"].get<size_t>())["plugin"].is_string();
+  if (has_addon && gpu["plugin"].is_string()) return "";
+  std::string advice = "the llm add-on is missing";
+  if (gpu["plugin"].is_null()) {
+    advice = gpu["advice"];
+  } else if (addon != nullptr) {
+    advice = addon->at("devices").at(gpu["id"].get<size_t>())["advice"];
+  }
+  const std::string package = gpu["package"].is_string() ? gpu["package"] : "kernlet-jit";
+  return formatted("{} is not used: {}. The package kernlet-ggml{} has all that llama.cpp needs for it",
+                   gpu["name"].get<std::string>(), advice, package.substr(package.rfind('-')));
 }
 
 }  // namespace

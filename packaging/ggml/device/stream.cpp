@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/base/format.hpp"
 #include "packaging/ggml/host/host.hpp"
 #include "packaging/ggml/lower/lowering.hpp"
 
@@ -61,6 +62,8 @@ Stream::Known& Stream::learn(const Cgraph& graph, uint64_t fingerprint) {
     arena_bytes_ = round_up(bytes, kArenaGranule);
   }
   program.use_arena(static_cast<std::byte*>(arena_.get()));
+  log_debug(formatted("a graph of {} nodes takes {} calls, with {} bytes of its own", graph.node_count, program.size(),
+                      arena_bytes_));
 
   size_t steps = 0;
   const auto is_too_old = [&](const Known& each) {

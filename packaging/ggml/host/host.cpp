@@ -17,6 +17,19 @@ constexpr std::array kFirstUnknownVersion = {1, 1, 0};
 
 void* base_library() { return system::loaded_library("ggml-base"); }
 
+constexpr int32_t kDebugLevel = 1;
+constexpr int32_t kErrorLevel = 4;
+
+void log_line(int32_t level, const std::string& text) noexcept {
+  constexpr const char* kLine = "kernlet: %s\n";
+  void* library = base_library();
+  if (void* log = library != nullptr ? system::symbol_in(library, "ggml_log_internal") : nullptr) {
+    reinterpret_cast<void (*)(int32_t, const char*, ...)>(log)(level, kLine, text.c_str());
+  } else {
+    std::fprintf(stderr, kLine, text.c_str());
+  }
+}
+
 // A table whose function i returns i, and notes it for a caller that returns nothing.
 thread_local int called_slot = -1;
 template <int kSlot>
@@ -143,15 +156,7 @@ int use_count(const Cgraph& graph, const Tensor& tensor) {
   return kUncounted;
 }
 
-void log_error(const std::string& text) noexcept {
-  constexpr int32_t kErrorLevel = 4;
-  constexpr const char* kLine = "kernlet: %s\n";
-  void* library = base_library();
-  if (void* log = library != nullptr ? system::symbol_in(library, "ggml_log_internal") : nullptr) {
-    reinterpret_cast<void (*)(int32_t, const char*, ...)>(log)(kErrorLevel, kLine, text.c_str());
-  } else {
-    std::fprintf(stderr, kLine, text.c_str());
-  }
-}
+void log_error(const std::string& text) noexcept { log_line(kErrorLevel, text); }
+void log_debug(const std::string& text) noexcept { log_line(kDebugLevel, text); }
 
 }  // namespace kernlet::ggml

@@ -70,5 +70,6 @@ int use_count(const Cgraph& graph, const Tensor& tensor);
 
 // One line in ggml's log, or on stderr if there is no ggml.
 void log_error(const std::string& text) noexcept;
+void log_debug(const std::string& text) noexcept;
 
 }  // namespace kernlet::ggml

@@ -1,0 +1,75 @@
+"""Tiny models through llama.cpp's own programs, on kernlet's CPU reference."""
+
+import re
+
+import pytest
+
+FAMILIES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "gemma3", "phi3", "gpt-oss"]
+TEXT = "A model of random weights reads any text alike, so long as it is the same each time. " * 4
+
+DEVICE = ("--device", "KERNLET0")  # A build with its CPU backend linked in loads no other unless it is asked for one.
+
+
+@pytest.fixture
+def divergence(host, tmp_path):
+    """Gives the mean KL divergence from the logits of llama.cpp's CPU backend, and the log."""
+
+    def measure(model, *options, batch=32):
+        (tmp_path / "text").write_text(TEXT)
+        common = ("-m", model, "-c", 208, "-b", 208, "--chunks", 1, "--no-warmup", "-fit", "off", *options)
+        base = ("--kl-divergence-base", tmp_path / "logits")
+        if not base[1].exists():
+            host.run("llama-perplexity", *common, "-f", tmp_path / "text", *base, device=None)
+        log = host.run("llama-perplexity", *common, *DEVICE, "-ub", batch, "-v", *base, "--kl-divergence")
+        assert "KERNLET0 compute buffer" in log
+        return float(re.search(r"Mean +KLD: +(\S+)", log)[1]), log
+
+    return measure
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_runs_whole_and_gives_the_logits_of_the_cpu(model, divergence, family, flash):
+    for batch in (32, 1):
+        mean, log = divergence(model(family), "-fa", flash, batch=batch)
+        assert set(re.findall(r"graph splits = (\d+)|splits = (\d+)", log)[0]) == {"2", ""}
+        # The CPU backend rounds activations to 8 bits, which is most of this. One wrong operation gives over 0.02.
+        assert mean < 2e-3
+
+
+@pytest.mark.parametrize("cache", ["bf16", "q8_0", "q4_0", "iq4_nl"])
+def test_a_cache_may_be_encoded(model, divergence, cache):
+    mean, log = divergence(model(), "-fa", "on", "-ctk", cache, "-ctv", cache)
+    assert "splits = 2" in log
+    assert mean < 2e-3
+
+
+@pytest.mark.parametrize("options", [("-ngl", 1), ("-ncmoe", 1), ("-nkvo",)])
+def test_a_model_may_stay_partly_on_the_host(model, divergence, options):
+    for batch in (32, 1):
+        assert divergence(model("qwen3moe"), *options, batch=batch)[0] < 2e-3
+
+
+def test_plain_weights_give_almost_the_same_logits(model, divergence):
+    assert divergence(model("llama", "f16"))[0] < 2e-5
+
+
+@pytest.mark.parametrize(("family", "most_in_layer"), [("llama", 8), ("qwen2", 8), ("qwen3moe", 9), ("gpt-oss", 9)])
+def test_a_layer_is_fused_into_few_calls(host, model, family, most_in_layer):
+    log = host.run("llama-bench", "-m", model(family), "-p", 8, "-n", 1, "-r", 1, "-fa", 1, "-v")
+    calls = [int(each) for each in re.findall(r"nodes takes (\d+) calls", log)]
+    # Besides two layers there are two masks' casts, two gathers of the last token, the last norm and the head.
+    assert max(calls) <= 2 * most_in_layer + 6
+
+
+def test_a_watched_node_has_its_sources(host, model, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    (tmp_path / "text").write_text(TEXT)
+    sums = []
+    for device in (None, "cpu"):
+        out = tmp_path / f"{device}.gguf"
+        options = ("-f", tmp_path / "text", "-c", 64, "--chunks", 1, "-o", out, "-fit", "off")
+        host.run("llama-imatrix", "-m", model("qwen3moe"), *options, *(DEVICE if device else ()), device=device)
+        sums.append({each.name: each.data.sum() for each in gguf.GGUFReader(out).tensors})
+    assert len(sums[0]) > 20
+    assert sums[1] == pytest.approx(sums[0], rel=0.05)
