@@ -41,6 +41,7 @@ string(COMPARE NOTEQUAL "${KERNLET_SANITIZE}" "" sanitized)
 add_library(test_support STATIC support/main.cpp support/support.cpp)
 set_source_files_properties(support/main.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)  # It is Catch2's own code.
 target_link_libraries(test_support PUBLIC Catch2::Catch2 kernlet_check)
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR}/plugins/addons/llm/include)
 target_compile_definitions(test_support PUBLIC
   KERNLET_CATCH_VERSION=${Catch2_VERSION_MAJOR}
   KERNLET_SANITIZED=${sanitized}
@@ -58,7 +59,7 @@ target_compile_definitions(test_support PUBLIC
 file(GLOB_RECURSE test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cpp)
 add_executable(kernlet_tests)
 target_link_libraries(kernlet_tests PRIVATE test_support kernlet_objects fake_driver)
-add_dependencies(kernlet_tests stub_plugin stub_nvrtc kernlet-example)
+add_dependencies(kernlet_tests stub_plugin stub_nvrtc kernlet-example kernlet-llm)
 if(KERNLET_SANITIZE STREQUAL thread)
   list(FILTER test_files INCLUDE REGEX "/(swap|plan|memory_pool|thread_pool|cuda_device|selftest)_test")
 else()
@@ -90,7 +91,7 @@ foreach(file IN LISTS test_files)
   if(file MATCHES "^plugins/" AND missing_plugins)
     kernlet_skipped_test(${name} "it needs the usual plugins")
   elseif(tag STREQUAL selftest_test)  # Under a sanitizer it is the longest, so its parts run side by side.
-    foreach(family matmul quantize compress sparse optimize)
+    foreach(family matmul quantize compress sparse optimize llm)
       kernlet_test(${name}/${family} kernlet_tests "the CPU passes the conformance suite for ${family}")
     endforeach()
   else()

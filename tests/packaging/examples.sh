@@ -4,7 +4,7 @@
 . "$(dirname "$0")/common.sh"
 part=$3 release=${4:-}
 
-unpack() { tar -xf "$dist"/kernlet-"$1"-*-linux-"$(uname -m)".tar.gz -C prefix; }
+unpack() { tar -xf "$dist"/kernlet-"$1"-[0-9]*-linux-"$(uname -m)".tar.gz -C prefix; }
 mkdir prefix
 unpack core
 export PKG_CONFIG_PATH="$work/prefix/lib/pkgconfig"
@@ -26,6 +26,11 @@ try_cpu() {
   if [ -z "$release" ] || [ -f "$examples/plan.c" ]; then
     compile plan
     test "$(KERNLET_DEVICE=cpu ./plan)" = "y[42] = 42, 84, 126"
+  fi
+  if [ -z "$release" ] || [ -f "$examples/norm.c" ]; then
+    unpack llm
+    compile norm
+    test "$(KERNLET_DEVICE=cpu ./norm)" = "The first row is 2, 14"
   fi
   test "$(./pruned)" = "128 vectors, and c[0][3] = 96"
   test "$(echo work | KERNLET_DEVICE=cpu ./deploy)" = "served by cpu"

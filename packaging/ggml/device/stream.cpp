@@ -114,8 +114,8 @@ void Stream::compute(const Cgraph& graph) {
   Known& known = recall(graph);
   if (known.captured) return kl::check(kl_graph_launch(context_.get(), known.captured.get(), ready()));
   known.program.queue(ready(), report());
-  if (known.runs < 2 && ++known.runs == 2 && device_.is_gpu() && known.program.size() >= kFewestCapturedSteps)
-    capture(known);
+  ++known.runs;
+  if (known.runs == 2 && device_.is_gpu() && known.program.size() >= kFewestCapturedSteps) capture(known);
 }
 
 }  // namespace kernlet::ggml

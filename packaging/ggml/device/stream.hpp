@@ -33,7 +33,7 @@ class Stream {
     uint64_t fingerprint;
     uint64_t uid = 0;
     Program program;
-    int runs = 0;
+    int64_t runs = 0;
     std::shared_ptr<void> captured;
   };
 

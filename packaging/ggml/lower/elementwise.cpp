@@ -180,12 +180,12 @@ kl_llm_map_options gate_of(const Tensor& node) {
           node.real(3)};
 }
 
-const Rule kCopyRule{[](const Tensor& node) { return conversion_of(*node.src[0], node) != Conversion::kNone; },
-                     lower_copy};
-const Rule kConcatRule{accepts_concat, lower_concat};
-const Rule kRepeatRule{accepts_repeat, lower_repeat};
-const Rule kFunctionRule{are_floats, lower_function};
-const Rule kArithmeticRule{accepts_arithmetic, lower_arithmetic};
-const Rule kGateRule{accepts_gate, lower_gate};
+constexpr Rule kCopyRule{[](const Tensor& node) { return conversion_of(*node.src[0], node) != Conversion::kNone; },
+                         lower_copy};
+constexpr Rule kConcatRule{accepts_concat, lower_concat};
+constexpr Rule kRepeatRule{accepts_repeat, lower_repeat};
+constexpr Rule kFunctionRule{are_floats, lower_function};
+constexpr Rule kArithmeticRule{accepts_arithmetic, lower_arithmetic};
+constexpr Rule kGateRule{accepts_gate, lower_gate};
 
 }  // namespace kernlet::ggml

@@ -122,6 +122,6 @@ void lower_indexed(Lowering& lowering, const Tensor& node) {
 
 }  // namespace
 
-const Rule kMulMatIdRule{accepts_indexed, lower_indexed};
+constexpr Rule kMulMatIdRule{accepts_indexed, lower_indexed};
 
 }  // namespace kernlet::ggml

@@ -60,16 +60,16 @@ class Lowering {
   void end();
   void add(Step step);
   template <class Options>
-  void add(const char* operation, std::vector<Operand> operands, Options options,
-           std::vector<std::pair<int, int>> in_place = {}) {
+  void add(const char* operation, const std::vector<Operand>& operands, Options options,
+           const std::vector<std::pair<int, int>>& in_place = {}) {
     options.size = sizeof(options);
     const auto run = [=](const Arguments& a) {
       return a.pass<kl_run, kl_run_scratch>(operation, std::ssize(a.tensors()), a[0], &options);
     };
-    add({.operands = std::move(operands),
+    add({.operands = operands,
          .run = run,
          .may_need_scratch = operation == std::string_view(KL_LLM_ATTENTION),
-         .in_place = std::move(in_place)});
+         .in_place = in_place});
   }
 
  private:

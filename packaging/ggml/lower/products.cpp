@@ -15,9 +15,10 @@ Route route_of(const Tensor& node) {
   const Tensor& w = *node.src[0];
   const Tensor& x = *node.src[1];
   if (!is_f32(node) || !is_float(x) || w.ne[2] * w.ne[3] == 0) return Route::kNone;
-  // kl_matmul has no kernel for a few tokens by f32, such as a router's.
-  const bool is_small_f32 = is_f32(w) && (x.rows() <= kFewTokens || node.count() <= kFewOutputs);
-  if (are_weights(w) && w.ne[2] * w.ne[3] == 1 && !is_small_f32) return Route::kMatmul;
+  // kl_matmul has no fast kernel for a few tokens of f32 by weights of f32, such as a router's, or of f16.
+  const bool is_small =
+      (is_f32(w) || type_of(w).dtype == KL_F16) && (x.rows() <= kFewTokens || node.count() <= kFewOutputs);
+  if (are_weights(w) && w.ne[2] * w.ne[3] == 1 && !is_small) return Route::kMatmul;
   if (type_of(w).is_for_caches()) return Route::kBatched;
   return are_weights(w) && x.ne[2] * x.ne[3] <= kMostMatrices ? Route::kEachMatrix : Route::kNone;
 }
@@ -129,7 +130,7 @@ void add_siblings(Lowering& lowering, const Tensor& node, std::vector<Projection
   std::ranges::sort(siblings, std::less(), [](const Projection& each) { return each.product().src[0]->data; });
   std::vector<Operand> operands = {read_matrix(lowering, lowering.read_x(node))};
   for (auto first = siblings.begin(), end = first; first != siblings.end(); first = end) {
-    for (++end; end != siblings.end() && !getenv("NOJOIN") && continues(flow, end[-1], *end);) ++end;
+    for (++end; end != siblings.end() && continues(flow, end[-1], *end);) ++end;
     append_joined(lowering, {first, end}, operands);
   }
   add_matmuls(lowering, operands, flags_of(node),
@@ -207,6 +208,6 @@ bool takes_bf16(const Tensor& node) {
   return (dtype == 0 || dtype == KL_BF16) && may_round_x(node);
 }
 
-const Rule kMulMatRule{[](const Tensor& node) { return route_of(node) != Route::kNone; }, lower_product};
+constexpr Rule kMulMatRule{[](const Tensor& node) { return route_of(node) != Route::kNone; }, lower_product};
 
 }  // namespace kernlet::ggml

@@ -209,6 +209,6 @@ bool lower_rope(Lowering& lowering, const Tensor& first) {
   return true;
 }
 
-const Rule kRopeRule{accepts_rope, [](Lowering& lowering, const Tensor& node) { lower_rope(lowering, node); }};
+constexpr Rule kRopeRule{accepts_rope, [](Lowering& lowering, const Tensor& node) { lower_rope(lowering, node); }};
 
 }  // namespace kernlet::ggml

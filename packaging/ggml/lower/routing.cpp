@@ -134,6 +134,6 @@ bool lower_router(Lowering& lowering, const Tensor& node) {
   return true;
 }
 
-const Rule kSortRule{accepts_sort, lower_sort};
+constexpr Rule kSortRule{accepts_sort, lower_sort};
 
 }  // namespace kernlet::ggml

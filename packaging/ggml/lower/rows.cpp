@@ -166,11 +166,11 @@ bool lower_sum_and_norm(Lowering& lowering, const Tensor& add) {
   return true;
 }
 
-const Rule kNormRule{accepts_norm, lower_norm};
-const Rule kSumRule{accepts_sum, lower_sum};
-const Rule kSoftmaxRule{accepts_softmax, lower_softmax};
-const Rule kGetRowsRule{accepts_get_rows, lower_get_rows};
-const Rule kSetRowsRule{accepts_set_rows, lower_set_rows};
-const Rule kAddIdRule{accepts_add_id, lower_add_id};
+constexpr Rule kNormRule{accepts_norm, lower_norm};
+constexpr Rule kSumRule{accepts_sum, lower_sum};
+constexpr Rule kSoftmaxRule{accepts_softmax, lower_softmax};
+constexpr Rule kGetRowsRule{accepts_get_rows, lower_get_rows};
+constexpr Rule kSetRowsRule{accepts_set_rows, lower_set_rows};
+constexpr Rule kAddIdRule{accepts_add_id, lower_add_id};
 
 }  // namespace kernlet::ggml

@@ -96,8 +96,8 @@ void lower_delta_net(Lowering& lowering, const Tensor& node) {
 
 }  // namespace
 
-const Rule kAttentionRule{accepts_attention, lower_attention};
-const Rule kConvolveRule{accepts_convolution, lower_convolution};
-const Rule kDeltaNetRule{accepts_delta_net, lower_delta_net};
+constexpr Rule kAttentionRule{accepts_attention, lower_attention};
+constexpr Rule kConvolveRule{accepts_convolution, lower_convolution};
+constexpr Rule kDeltaNetRule{accepts_delta_net, lower_delta_net};
 
 }  // namespace kernlet::ggml

@@ -204,20 +204,17 @@ inline RopeArguments rope_of(const Operands& job) {
                     .to = job.array(to),
                     .rows = {job.array(rows), job.length(to, 1)}};
   };
-  RopeArguments a{.batches = job.length(0, 0),
-                  .tokens = job.length(0, 1),
-                  .heads = 0,
-                  .epsilon = options.epsilon,
-                  .rotation = rotation_of(options, pairing.turned),
-                  .positions = job.array(KL_LLM_ROPE_POSITIONS),
-                  .factors = job.array(KL_LLM_ROPE_FACTORS),
-                  .parts = {part(KL_LLM_ROPE_Q, KL_LLM_ROPE_Q_WEIGHT, KL_LLM_ROPE_Y, kAbsent),
-                            part(KL_LLM_ROPE_K, KL_LLM_ROPE_K_WEIGHT, KL_LLM_ROPE_K_CACHE, KL_LLM_ROPE_K_ROWS),
-                            part(KL_LLM_ROPE_V, kAbsent, KL_LLM_ROPE_V_CACHE, KL_LLM_ROPE_V_ROWS)},
-                  .report = job.report(),
-                  .piece = job.piece()};
-  for (const RopePart& each : a.parts) a.heads += each.heads;
-  return a;
+  return {.batches = job.length(0, 0),
+          .tokens = job.length(0, 1),
+          .epsilon = options.epsilon,
+          .rotation = rotation_of(options, pairing.turned),
+          .positions = job.array(KL_LLM_ROPE_POSITIONS),
+          .factors = job.array(KL_LLM_ROPE_FACTORS),
+          .parts = {part(KL_LLM_ROPE_Q, KL_LLM_ROPE_Q_WEIGHT, KL_LLM_ROPE_Y, kAbsent),
+                    part(KL_LLM_ROPE_K, KL_LLM_ROPE_K_WEIGHT, KL_LLM_ROPE_K_CACHE, KL_LLM_ROPE_K_ROWS),
+                    part(KL_LLM_ROPE_V, kAbsent, KL_LLM_ROPE_V_CACHE, KL_LLM_ROPE_V_ROWS)},
+          .report = job.report(),
+          .piece = job.piece()};
 }
 
 // With one split, and one tile of rows.

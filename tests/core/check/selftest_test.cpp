@@ -6,7 +6,8 @@ namespace kernlet::test {
 namespace {
 
 void check_family(const char* family, int64_t least = 1000) {
-  const check::SelftestResult result = check::run_selftest({.device = "cpu"}, check::Scope::kUsual, family);
+  const check::SelftestResult result =
+      check::run_selftest({.device = "cpu", .plugin_path = KERNLET_PLUGIN_FOLDER}, check::Scope::kUsual, family);
   CHECK(result.failures == std::vector<std::string>{});
   CHECK(result.passed > least);
 }
@@ -18,5 +19,6 @@ TEST_CASE("the CPU passes the conformance suite for quantize") { check_family("q
 TEST_CASE("the CPU passes the conformance suite for compress") { check_family("compress"); }
 TEST_CASE("the CPU passes the conformance suite for sparse") { check_family("sparse"); }
 TEST_CASE("the CPU passes the conformance suite for optimize") { check_family("optimize", 50); }
+TEST_CASE("the CPU passes the conformance suite for llm") { check_family("llm", 500); }
 
 }  // namespace kernlet::test

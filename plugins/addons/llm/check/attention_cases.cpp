@@ -30,10 +30,10 @@ Sample mask_of(const Attention& shape) {
   const Index size = {shape.batches, shape.mask == Mask::kBiases ? shape.heads : 1, shape.tokens, shape.keys};
   return {size, {KL_F16}, [&](const Index& at) -> double {
             const i64 distance = shape.keys - shape.unused_keys - 5 * at[0] - shape.tokens + at[2] - at[3];
-            if (shape.mask == Mask::kBiases) return uniform(1, -3, 0)(at) < -2.5 ? -INFINITY : uniform(2, -4, 4)(at);
+            if (shape.mask == Mask::kBiases) return uniform(1, -3, 0)(at) < -2.5 ? -HUGE_VAL : uniform(2, -4, 4)(at);
             // Each token has its own part of the cache, and the last has none.
-            if (shape.mask == Mask::kSequences) return at[3] / 150 == at[2] && at[2] + 1 < shape.tokens ? 0 : -INFINITY;
-            if (distance < 0 || (shape.mask == Mask::kWindow && distance >= 100)) return -INFINITY;
+            if (shape.mask == Mask::kSequences) return at[3] / 150 == at[2] && at[2] + 1 < shape.tokens ? 0 : -HUGE_VAL;
+            if (distance < 0 || (shape.mask == Mask::kWindow && distance >= 100)) return -HUGE_VAL;
             return shape.max_bias != 0 ? -static_cast<double>(distance) : 0;
           }};
 }
@@ -60,7 +60,7 @@ void attention_case(const RunCase& run, const Attention& shape) {
   for_each_index({shape.batches, shape.heads, shape.tokens, 1}, [&](const Index& at) {
     const i64 kv_head = at[1] / (shape.heads / shape.kv_heads);
     std::vector<double> row(shape.value_width);
-    double sum = std::exp(sinks.at(at, -INFINITY));
+    double sum = std::exp(sinks.at(at, -HUGE_VAL));
     for (i64 key = 0; key < shape.keys; ++key) {
       const double bias = mask.at({at[0], at[1], at[2], key}) * alibi_slope(shape.max_bias, at[1], shape.heads);
       if (std::isinf(bias)) continue;

@@ -110,7 +110,7 @@ void rope_case(const RunCase& run, const char* name, i64 head, int32_t dtype, kl
                   Sample({1, 19, 1, options.mode >= KL_LLM_ROPE_SECTIONS ? 4 : 1},
                          {.dtype = KL_I32, .order = {3, 0, 1, 2}}, uniform(3, -9, kLastPosition)),
                   has_factors ? Sample({1, 1, 1, head / 2}, {}, uniform(4, 1, 8)) : Sample()};
-  const Sample q({2, 19, 5, head}, {.dtype = dtype, .gap = 6}, activations(5));
+  const Sample q({2, 19, 9, head}, {.dtype = dtype, .gap = dtype == KL_F32 ? 8 : 6}, activations(5));
   std::vector<const Sample*> operands = {&q, nullptr, &rope.positions, &rope.factors, &q};
   operands.resize(KL_LLM_ROPE_OPERANDS);
   run({name,
@@ -131,7 +131,7 @@ void mode_cases(const RunCase& run) {
   options.flags = KL_LLM_ROPE_BACKWARDS;
   rope_case(run, "backwards, of some columns", 80, KL_F16, options);
   options.mode = KL_LLM_ROPE_HALVES;
-  rope_case(run, "halves of some columns", 256, KL_BF16, options);
+  for (const int32_t dtype : {KL_BF16, KL_F32}) rope_case(run, "halves of some columns", 256, dtype, options);
 
   options = {};
   options.mode = KL_LLM_ROPE_HALVES;
@@ -161,7 +161,8 @@ void caching_case(const RunCase& run, i64 head, int32_t cache_dtype, bool normal
   const Sample k({1, kTokens, 2, head}, {.gap = 4}, activations(8));
   const Sample v({1, kTokens, 2, head / 2}, {}, activations(9));
   const Sample q_weight = normalizes ? Sample({1, 1, 1, head}, {}, uniform(10, 0.5, 2)) : Sample();
-  const Sample k_weight = normalizes ? Sample({1, 1, 2, head}, {KL_F16}, uniform(11, 0.5, 2)) : Sample();
+  const int32_t weight_dtype = cache_dtype == KL_F32 ? KL_F16 : KL_F32;
+  const Sample k_weight = normalizes ? Sample({1, 1, 2, head}, {weight_dtype}, uniform(11, 0.5, 2)) : Sample();
   const Sample rows({1, kTokens, 1, 1}, {KL_I64}, [](const Index& at) { return row_of({0, 0, at[1], 0}); });
   const Sample y(q.shape(), {});
   const Sample k_cache({1, kTableRows, 2, head}, {cache_dtype});
@@ -203,6 +204,7 @@ void cache_cases(const RunCase& run) {
   bad_index_cases(run);
   mode_cases(run);
   caching_case(run, 64, KL_F16, false);
+  caching_case(run, 256, KL_F16, true);
   caching_case(run, 128, KL_F32, true);
   caching_case(run, 256, KL_BF16, true);
   caching_case(run, 320, KL_F32, true);

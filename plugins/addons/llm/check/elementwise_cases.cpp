@@ -13,7 +13,7 @@ double combined(int combination, double a, double b) {
 void map_case(const RunCase& run, const std::string& name, const Sample& y, const Sample& x, const Sample& b,
               kl_llm_map_options options, double tolerance) {
   options.size = sizeof(options);
-  const double limit = options.limit != 0 ? options.limit : INFINITY;
+  const double limit = options.limit != 0 ? options.limit : HUGE_VAL;
   const auto wanted = [&](const Index& at) {
     const double value = activation_of(options.function, options.alpha, options.beta, std::min(x.at(at), limit));
     const double result =

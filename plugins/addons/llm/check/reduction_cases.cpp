@@ -108,7 +108,7 @@ void softmax_cases(const RunCase& run, const Index& shape, const std::string& si
   const Sample x(shape, {}, activations(7, 10));
   // The first row is masked throughout.
   const Sample mask({shape[0], 1, shape[2], shape[3]}, {KL_F16}, [&](const Index& at) {
-    return at[3] * shape[2] >= at[2] * shape[3] ? -INFINITY : -0.01 * static_cast<double>(at[3]);
+    return at[3] * shape[2] >= at[2] * shape[3] ? -HUGE_VAL : -0.01 * static_cast<double>(at[3]);
   });
   const Sample sinks({1, shape[1], 1, 1}, {}, uniform(8, -3, 30));
   const Sample none;
@@ -119,7 +119,7 @@ void softmax_cases(const RunCase& run, const Index& shape, const std::string& si
       return x.at(at) / 8 + alibi_slope(max_bias, at[1], shape[1]) * own_mask.at(at);
     };
     const Values wanted = by_rows(shape, score, [&](const Index& at, const Values& row) {
-      return softmax_with(row, own_sinks.at(at, -INFINITY));
+      return softmax_with(row, own_sinks.at(at, -HUGE_VAL));
     });
     run({name + size, "softmax", {&x, &own_mask, &own_sinks, &y}, &options, {{KL_LLM_SOFTMAX_Y, wanted}}, 1e-5});
   };
@@ -134,7 +134,7 @@ void top_k_case(const RunCase& run, const std::string& name, const Sample& x, co
   const Values indices = by_rows(
       x.shape(), [&](const Index& at) { return x.at(at); },
       [&](const Index& at, Values scores) {
-        if (options.scoring == KL_LLM_BY_SOFTMAX) scores = softmax_with(scores, -INFINITY);
+        if (options.scoring == KL_LLM_BY_SOFTMAX) scores = softmax_with(scores, -HUGE_VAL);
         for (double& score : scores)
           score = activation_of(options.scoring == KL_LLM_BY_SIGMOID ? KL_LLM_SIGMOID : 0, 0, 0, score);
         std::vector<i64> order(scores.size());
@@ -145,7 +145,7 @@ void top_k_case(const RunCase& run, const std::string& name, const Sample& x, co
         order.resize(count);
         Values chosen(count);
         std::ranges::transform(order, chosen.begin(), [&](i64 i) { return scores[i]; });
-        if (options.weighting == KL_LLM_BY_SOFTMAX) chosen = softmax_with(chosen, -INFINITY);
+        if (options.weighting == KL_LLM_BY_SOFTMAX) chosen = softmax_with(chosen, -HUGE_VAL);
         const double divisor =
             options.weighting == KL_LLM_BY_SUM ? std::max<double>(total_of(chosen), options.least_sum) : 1;
         for (const double score : chosen) weights.push_back(score / divisor * (options.scale != 0 ? options.scale : 1));

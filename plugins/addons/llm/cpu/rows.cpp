@@ -147,7 +147,7 @@ void scatter(const Cpu& cpu, const RowsArguments& a) {
 }
 
 void run(const Cpu& cpu, const RopeArguments& a) {
-  cpu.for_each(i64{a.batches} * a.tokens, i64{a.heads} * a.parts[0].length, [&](u32 token) {
+  cpu.for_each(i64{a.batches} * a.tokens, i64{a.groups_of(1)} * a.parts[0].length, [&](u32 token) {
     for (const RopePart& part : a.parts) {
       Place at{token / a.tokens, token % a.tokens, 0};
       const bool is_cached = part.rows.indices.exists();

@@ -30,17 +30,18 @@ struct Schedule {
   bool operator<(const Schedule& other) const { return cycles < other.cycles; }
 };
 
-// The figures are an H100's, for a mask that lets everything through.
+// The figures are estimates for an H100, and for a mask that lets everything through.
 std::optional<Schedule> best_schedule(const Backend& backend, const AttentionKernel& kernel,
                                       const AttentionArguments& a, i64 forced_splits) {
   constexpr double kCyclesToBeginAndEnd = 3000;
   constexpr double kCyclesPerTileRow = 40;  // To load its query and store its output.
   constexpr double kCyclesToMerge = 3500;
   constexpr double kCyclesPerMergedSplit = 90;
-  constexpr double kCyclesOfBarriers = 300;    // For each tile of keys, as one block sees it.
-  constexpr double kLoneBytesPerCycle = 55;    // What one block can fetch.
-  constexpr double kMemoryBytesPerCycle = 12;  // For each multiprocessor.
-  constexpr double kSlownessAlone = 1.5;       // A lone block cannot overlap its softmax with its products.
+  constexpr double kCyclesOfBarriers = 300;   // For each tile of keys, as one block sees it.
+  constexpr double kLoneBytesPerCycle = 40;   // What one block can fetch.
+  constexpr double kCacheBytesPerCycle = 33;  // These two are for each multiprocessor, when all of them fetch.
+  constexpr double kMemoryBytesPerCycle = 12;
+  constexpr double kSlownessAlone = 1.5;  // A lone block cannot overlap its softmax with its products.
   constexpr u32 kMostSplits = 64;
   if (a.keys == 0 && kernel.uses_mma) return std::nullopt;
   const kernels::AttentionTile& tile = kernel.tile;
@@ -49,6 +50,7 @@ std::optional<Schedule> best_schedule(const Backend& backend, const AttentionKer
   const double multiplying = (kernel.decodes ? 1.1 : 1) * tile.rows() * tile.keys() * width / fmas_per_cycle;
   const double tile_bytes = 2.0 * tile.keys() * (a.key_width + a.value_width);
   const double alone = kCyclesOfBarriers + std::max(kSlownessAlone * multiplying, tile_bytes / kLoneBytesPerCycle);
+  const double crowded = std::max(multiplying, tile_bytes / kCacheBytesPerCycle);
 
   const i64 multiprocessors = backend.host().multiprocessors;
   const i64 resident = std::clamp<i64>(backend.shared_bytes() / (kernel.shared_bytes + 1), 1, tile.blocks_per_sm);
@@ -70,7 +72,7 @@ std::optional<Schedule> best_schedule(const Backend& backend, const AttentionKer
                            partial_bytes / kMemoryBytesPerCycle / static_cast<double>(multiprocessors);
     const double cycles =
         turns * (kCyclesToBeginAndEnd + kCyclesPerTileRow * tile.rows()) + (splits > 1 ? merging : 0) +
-        std::hypot(own_tiles * std::max(turns * alone, static_cast<double>(waves) * multiplying), streaming);
+        std::hypot(own_tiles * std::max(turns * alone, static_cast<double>(waves) * crowded), streaming);
     if (!best || cycles < best->cycles) best = {cycles, static_cast<u32>(splits)};
   }
   return best;

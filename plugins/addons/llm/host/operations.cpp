@@ -56,9 +56,17 @@ struct Scatter : AnyKernel {
   }
 };
 
-struct Rope : AnyKernel {
+struct Rope {
+  // Groups of heads pay once there are more heads than a large GPU has warps for.
+  static std::optional<i64> cost(const RowKernel& kernel, const RopeArguments& a) {
+    constexpr i64 kManyHeads = 4096;
+    if (!kernel.needs_quads) return INT64_MAX;
+    const auto is_dense = [&](const RopePart& part) { return are_quads({part.from, part.weight, a.factors}, {}); };
+    if (!std::ranges::all_of(a.parts, is_dense)) return std::nullopt;
+    return i64{a.batches} * a.tokens * a.groups_of(1) > kManyHeads ? -kernel.tile.heads : kernel.tile.heads;
+  }
   static i64 blocks(const RowKernel& kernel, const RopeArguments& a) {
-    return blocks_for_teams(kernel, i64{a.batches} * a.tokens * a.heads);
+    return blocks_for_teams(kernel, i64{a.batches} * a.tokens * a.groups_of(kernel.tile.heads));
   }
 };
 

@@ -107,7 +107,6 @@ struct RopeArguments {
 
   u32 batches;
   u32 tokens;
-  u32 heads;  // Of all the parts.
   float epsilon;
   Rotation rotation;
   Array positions, factors;
@@ -115,6 +114,12 @@ struct RopeArguments {
   Report* report;
   Piece piece;
 
+  // A token's groups of so many heads. Each lies in one part.
+  [[nodiscard]] KL_PORTABLE u32 groups_of(u32 heads) const {
+    u32 groups = 0;
+    for (const RopePart& part : parts) groups += divide_up<u32>(part.heads, heads);
+    return groups;
+  }
   [[nodiscard]] KL_PORTABLE i64 token_in_whole(const Place& at) const {
     return (piece.first[0] + at.outer) * piece.whole[1] + piece.first[1] + at.middle;
   }

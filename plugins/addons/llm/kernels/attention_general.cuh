@@ -121,7 +121,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   for (int row = 0; row < kGeneralRows; ++row) shared.outputs[row][threadIdx.x] = acc[row];
   __syncthreads();
 #pragma unroll 1
-  for (u32 item = threadIdx.x; item < min(a.rows - work.first_row, kGeneralRows) * quads; item += kKeys) {
+  for (u32 item = threadIdx.x; item < min(a.rows - work.first_row, u32{kGeneralRows}) * quads; item += kKeys) {
     Attended own{shared.totals[item / quads]};
     for (u32 each = 0; each < sharers; ++each) {
       const Quad part = shared.outputs[item / quads][each * quads + item % quads];

@@ -28,15 +28,19 @@ __device__ __noinline__ inline void store_values(Row row, u32 column, u32 length
   }
 }
 
+// The type is f16 or bf16.
+__device__ __forceinline__ Quad widen_quad(int type, const uint2& pairs) {
+  return quad_of([&](int i) {
+    const auto bits = static_cast<u16>((i < 2 ? pairs.x : pairs.y) >> (i % 2 * 16));
+    return type == F16::kDtype ? F16{bits}.widen() : Bf16{bits}.widen();
+  });
+}
+
 // `column` is a multiple of 4 below `length`. Values past the end are 0.
 __device__ __forceinline__ Quad load_quad(const Row& row, u32 column, u32 length) {
   if (!row.in_quads) return load_values(row, column, length);
   if (row.type == F32::kDtype) return *reinterpret_cast<const Quad*>(row.data + i64{column} * 4);
-  const uint2 pairs = *reinterpret_cast<const uint2*>(row.data + i64{column} * 2);
-  return quad_of([&](int i) {
-    const auto bits = static_cast<u16>((i < 2 ? pairs.x : pairs.y) >> (i % 2 * 16));
-    return row.type == F16::kDtype ? F16{bits}.widen() : Bf16{bits}.widen();
-  });
+  return widen_quad(row.type, *reinterpret_cast<const uint2*>(row.data + i64{column} * 2));
 }
 
 template <class Arch, class T>
@@ -56,7 +60,7 @@ __device__ __forceinline__ void store_quad(const Row& row, u32 column, u32 lengt
   }
 }
 
-// Loads the quads from `first` on, `step` columns apart. Those past the end are 0. For f32 the loads are in flight
+// Loads the quads from `first` on, `step` columns apart. Those past the end are 0. For quads the loads are in flight
 // together, whereas each load_quad waits for its data.
 template <int kCount>
 __device__ __forceinline__ void load_quads(const Row& row, u32 first, u32 step, u32 length, Quad (&quads)[kCount]) {
@@ -65,10 +69,18 @@ __device__ __forceinline__ void load_quads(const Row& row, u32 first, u32 step, 
     for (int i = 0; i < kCount; ++i)
       quads[i] =
           first + i * step < length ? *reinterpret_cast<const Quad*>(row.data + i64{first + i * step} * 4) : Quad{};
+  } else if (row.in_quads) {
+    uint2 pairs[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      pairs[i] =
+          first + i * step < length ? *reinterpret_cast<const uint2*>(row.data + i64{first + i * step} * 2) : uint2{};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) quads[i] = widen_quad(row.type, pairs[i]);
   } else {
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      quads[i] = first + i * step < length ? load_quad(row, first + i * step, length) : Quad{};
+      quads[i] = first + i * step < length ? load_values(row, first + i * step, length) : Quad{};
   }
 }
 

@@ -1,4 +1,5 @@
-// RoPE, a head of a token for each warp. The heads of the queries, the keys and the values follow each other.
+// RoPE. A warp takes a group of a token's heads, which share their angles. The groups of the queries, the keys and the
+// values follow each other.
 #pragma once
 
 #include "plugins/addons/llm/kernels/team.cuh"
@@ -9,6 +10,7 @@ namespace kernlet::kernels::rope {
 using Arguments = RopeArguments;
 
 constexpr int kPairsAtOnce = 2;  // For each lane, so that a head of 128 is loaded in one go.
+constexpr u32 kPairsInPass = kPairsAtOnce * kWarpSize;
 using Pairs = float2[kPairsAtOnce];
 
 // Loads a lane's pairs from `first` on. Those past the end are 0.
@@ -28,74 +30,132 @@ __device__ __forceinline__ void load_pairs(const RopePart& part, const Row& row,
   }
 }
 
-// The hardware's sine is accurate only within a turn, so whole turns are taken off first, with 2 pi in two parts.
-__device__ __forceinline__ float2 turned(const float2& pair, float angle, float magnitude) {
-  const float turns = rintf(angle * 0.159154943F);
-  angle = fmaf(turns, 1.74845553e-7F, fmaf(turns, -6.28318548F, angle));
-  const float cosine = __cosf(angle) * magnitude;
-  const float sine = __sinf(angle) * magnitude;
-  return {pair.x * cosine - pair.y * sine, pair.x * sine + pair.y * cosine};
+template <class Arch>
+__device__ __forceinline__ void store_pairs(const RopePart& part, const Row& row, u32 first, const Pairs& pairs) {
+#pragma unroll
+  for (u32 i = 0; i < kPairsAtOnce; ++i) {
+    if (first + i * kWarpSize >= part.length / 2) break;
+    const Pairing::Columns columns = part.pairing.columns_of(first + i * kWarpSize);
+    u8* left = row.data + columns.first * row.stride;
+    u8* right = row.data + columns.second * row.stride;
+    if (row.type == F32::kDtype) {
+      *reinterpret_cast<float*>(left) = pairs[i].x;
+      *reinterpret_cast<float*>(right) = pairs[i].y;
+    } else {
+      const u32 both = row.type == F16::kDtype ? ptx::cvt_rn_x2<Arch, F16>(pairs[i].x, pairs[i].y)
+                                               : ptx::cvt_rn_x2<Arch, Bf16>(pairs[i].x, pairs[i].y);
+      *reinterpret_cast<u16*>(left) = static_cast<u16>(both);
+      *reinterpret_cast<u16*>(right) = static_cast<u16>(both >> 16);
+    }
+  }
+}
+
+// The cosines and sines of a lane's pairs from `first` on. The hardware's are accurate only within a turn, so whole
+// turns are taken off first, with 2 pi in two parts.
+template <class Format>
+__device__ __forceinline__ void find_turns(const Arguments& a, const RopePart& part, const Place& at, u32 first,
+                                           Pairs& turns) {
+  const Row factors = a.factors.exists() ? input_row<Format>(a.factors, at) : Row{};
+#pragma unroll 1
+  for (u32 pair = first; pair < min(part.pairing.turned, first + kPairsInPass); pair += kWarpSize) {
+    float angle = a.rotation.angle_of(pair, a.positions[at], factors);
+    const float whole = rintf(angle * 0.159154943F);
+    angle = fmaf(whole, 1.74845553e-7F, fmaf(whole, -6.28318548F, angle));
+    turns[1] = {__cosf(angle) * a.rotation.magnitude, __sinf(angle) * a.rotation.magnitude};
+    if (pair == first) turns[0] = turns[1];
+  }
+}
+
+// What normalizes a head. `pairs` are a lane's first ones, and the rest of a longer head is read here.
+template <class Own>
+__device__ __forceinline__ float norm_factor(const Arguments& a, const RopePart& part, const Row& head,
+                                             const Pairs& pairs) {
+  float squares = 0;
+  for (const float2& pair : pairs) squares += pair.x * pair.x + pair.y * pair.y;
+#pragma unroll 1
+  for (u32 first = Own::member() + kPairsInPass; first < part.length / 2; first += kPairsInPass) {
+    Pairs later;
+    load_pairs(part, head, first, later);
+    for (const float2& pair : later) squares += pair.x * pair.x + pair.y * pair.y;
+  }
+  return rsqrtf(Own::sum(squares) / static_cast<float>(part.length) + a.epsilon);
+}
+
+__device__ __forceinline__ void weigh_and_turn(const RopePart& part, u32 first, float factor, const Pairs& weights,
+                                               const Pairs& turns, Pairs& pairs) {
+#pragma unroll
+  for (u32 i = 0; i < kPairsAtOnce; ++i) {
+    float2& pair = pairs[i];
+    if (part.weight.exists()) pair = {pair.x * factor * weights[i].x, pair.y * factor * weights[i].y};
+    if (first + i * kWarpSize < part.pairing.turned)
+      pair = {pair.x * turns[i].x - pair.y * turns[i].y, pair.x * turns[i].y + pair.y * turns[i].x};
+  }
 }
 
 template <class Arch, class Format, class T, RowTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Own = Team<kTile>;
   static_assert(kTile.team_warps == 1);
-  const u32 token = Own::index() / a.heads;
-  Place at{token / a.tokens, token % a.tokens, Own::index() % a.heads};
+  const u32 groups = a.groups_of(kTile.heads);
+  const u32 token = Own::index() / groups;
+  u32 group = Own::index() % groups;
   int index = 0;
-  while (at.inner >= a.parts[index].heads) at.inner -= a.parts[index++].heads;
+  while (group * kTile.heads >= a.parts[index].heads) group -= divide_up<u32>(a.parts[index++].heads, kTile.heads);
   const RopePart& part = a.parts[index];
-  const u32 count = part.length / 2;
-  if (at.outer < a.batches) prefetch_column(part.weight[at], Own::member() * kQuad, part.length);
+  Place at{token / a.tokens, token % a.tokens, group * kTile.heads};
+  const bool is_cached = part.rows.indices.exists();
+
+  // A layer's weights push these small operands out of the L2 cache.
+  if (at.outer < a.batches) {
+    prefetch_column(part.weight[at], Own::member() * kQuad, part.length);
+    prefetch_column(a.factors[at], Own::member() * kQuad, part.pairing.turned);
+    ptx::prefetch_l2(a.positions[at].data);
+    if (is_cached) ptx::prefetch_l2(part.rows.indices[at].data);
+  }
   ptx::griddep_launch_and_wait<Arch>();
   if (at.outer >= a.batches) return;
 
-  // Load. A head that the warp cannot hold is read twice if it is normalized.
-  const bool is_cached = part.rows.indices.exists();
-  const Row positions = a.positions[at];
-  ptx::prefetch_l1(positions.data);
+  // All that the first head needs is on its way before any of it is used.
+  ptx::prefetch_l1(a.positions[at].data);
+  if (const Row factors = a.factors[at]; factors.in_quads && Own::member() * kQuad < part.pairing.turned)
+    ptx::prefetch_l1(factors.data + Own::member() * kQuad * factors.stride);
   Pairs pairs;
   Pairs weights;
-  load_pairs(part, part.from[at], Own::member(), pairs);
-  if (part.weight.exists()) load_pairs(part, part.weight[at], Own::member(), weights);
+  load_pairs(part, input_row<Format>(part.from, at), Own::member(), pairs);
+  if (part.weight.exists()) load_pairs(part, input_row<Format>(part.weight, at), Own::member(), weights);
   const i64 row = is_cached ? part.rows.at(at) : 0;
   if (row == RowIndices::kFaulty && at.inner + Own::member() == 0)
     report_fault(a.report, Report::kBadIndex, a.token_in_whole(at));
   if (row < 0) return;
 
-  float factor = 1;
-  if (part.weight.exists()) {
-    float squares = 0;
-    for (const float2& pair : pairs) squares += pair.x * pair.x + pair.y * pair.y;
+  const u32 count = part.length / 2;
+  const u32 end = min(at.inner + kTile.heads, part.heads);
+  Pairs turns = {};
 #pragma unroll 1
-    for (u32 pair = Own::member() + kPairsAtOnce * kWarpSize; pair < count; pair += kPairsAtOnce * kWarpSize) {
-      Pairs later;
-      load_pairs(part, part.from[at], pair, later);
-      for (const float2& each : later) squares += each.x * each.x + each.y * each.y;
-    }
-    factor = rsqrtf(Own::sum(squares) / static_cast<float>(part.length) + a.epsilon);
-  }
+  for (bool has_turns = false;; has_turns = count <= kPairsInPass) {
+    const Place next_at{at.outer, at.middle, at.inner + 1};
+    const bool is_last = kTile.heads == 1 || next_at.inner == end;
+    Pairs next;
+    if (!is_last) load_pairs(part, input_row<Format>(part.from, next_at), Own::member(), next);
 
-  // Turn and store.
-  const Row to = part.to[is_cached ? Place{0, static_cast<u32>(row), at.inner} : at];
+    const float factor = part.weight.exists() ? norm_factor<Own>(a, part, input_row<Format>(part.from, at), pairs) : 1;
+    const Row to = part.to[is_cached ? Place{0, static_cast<u32>(row), at.inner} : at];
 #pragma unroll 1
-  for (u32 pair = Own::member(); pair < count; pair += kWarpSize) {
-    const bool is_second = pair / kWarpSize % kPairsAtOnce != 0;
-    if (!is_second && pair >= kWarpSize) {
-      load_pairs(part, part.from[at], pair, pairs);
-      if (part.weight.exists()) load_pairs(part, part.weight[at], pair, weights);
+    for (u32 first = Own::member(); first < count; first += kPairsInPass) {
+      if (first >= kPairsInPass) {
+        load_pairs(part, input_row<Format>(part.from, at), first, pairs);
+        if (part.weight.exists()) load_pairs(part, input_row<Format>(part.weight, at), first, weights);
+      }
+      if (!has_turns) find_turns<Format>(a, part, at, first, turns);
+      weigh_and_turn(part, first, factor, weights, turns, pairs);
+      store_pairs<Arch>(part, to, first, pairs);
     }
-    float2 values = is_second ? pairs[1] : pairs[0];
-    if (part.weight.exists()) {
-      const float2 weight = is_second ? weights[1] : weights[0];
-      values = {values.x * factor * weight.x, values.y * factor * weight.y};
-    }
-    if (pair < part.pairing.turned)
-      values = turned(values, a.rotation.angle_of(pair, positions, a.factors[at]), a.rotation.magnitude);
-    const Pairing::Columns columns = part.pairing.columns_of(pair);
-    store_float(to.data + columns.first * to.stride, to.type, 0, values.x);
-    store_float(to.data + columns.second * to.stride, to.type, 0, values.y);
+
+    if (is_last) break;
+    at = next_at;
+#pragma unroll
+    for (u32 i = 0; i < kPairsAtOnce; ++i) pairs[i] = next[i];
+    if (part.weight.exists()) load_pairs(part, input_row<Format>(part.weight, at), Own::member(), weights);
   }
 }
 

@@ -12,6 +12,7 @@ struct RowTile {
   int blocks_per_sm;
   int team_warps = 1;  // The warps that share a row, in a kernel that reduces rows: one, or the whole block.
   int columns = 0;     // The most that a state of the delta net may have.
+  int heads = 1;       // For each warp of RoPE.
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
   [[nodiscard]] KL_PORTABLE constexpr int team_threads() const { return team_warps * kWarpSize; }
@@ -34,6 +35,7 @@ constexpr int kGeneralRows = 8;
 namespace kernlet::recipe {
 
 constexpr kernels::RowTile w4{.warps = 4, .blocks_per_sm = 4};
+constexpr kernels::RowTile w4_h8{.warps = 4, .blocks_per_sm = 6, .heads = 8};
 constexpr kernels::RowTile w8{.warps = 8, .blocks_per_sm = 3};
 constexpr kernels::RowTile t4{.warps = 4, .blocks_per_sm = 4, .team_warps = 4};
 constexpr kernels::RowTile t8{.warps = 8, .blocks_per_sm = 2, .team_warps = 8};
