@@ -118,15 +118,18 @@ void lower_sort(Lowering& lowering, const Tensor& node) {
 
 }  // namespace
 
-// The choices are written packed, as the products take them, in place of the whole sorted order.
+// Only the choices are written, and not the whole sorted order. For products they are packed, as those take them.
 bool lower_router(Lowering& lowering, const Tensor& node) {
   std::optional<Router> router = match_choice(lowering.flow(), node);
   if (!router || !lowering.can_fuse(router->group)) return false;
   take_weighting(lowering, *router);
   lowering.begin(router->group);
   const Lengths shape = shape_of(*router->choices);
-  const Operand choices = lowering.temporary(View::packed(KL_I32, shape), {home_of(router->choices->root())});
-  lowering.replace(*router->choices, choices);
+  const bool has_products = reader_of(lowering.flow(), *router->choices, Op::kMulMatId) != nullptr;
+  const Operand choices = has_products
+                              ? lowering.temporary(View::packed(KL_I32, shape), {home_of(router->choices->root())})
+                              : lowering.write(*router->choices);
+  if (has_products) lowering.replace(*router->choices, choices);
   lowering.add(KL_LLM_TOP_K,
                {lowering.read(router->x), lowering.read(router->bias), choices,
                 lowering.write(router->group.last()).as(View::packed(KL_F32, shape))},
