@@ -22,7 +22,7 @@ option(KERNLET_FUZZ "With the tests, build the libFuzzer targets, which needs Cl
 option(KERNLET_WERROR "Treat warnings as errors" OFF)
 option(KERNLET_UNIFIED "Compile the sources of a folder as one file, which shortens a full build" ON)
 set(KERNLET_IMAGES_FROM "" CACHE PATH "Take the device images from this finished build, and do not run nvcc")
-option(KERNLET_SANITIZE_CHECKS "Sanitize core/check too, whose float64 references then take most of the time" ON)
+option(KERNLET_SANITIZE_CHECKS "Sanitize the conformance cases too, whose float64 references then take most of the time" ON)
 set(KERNLET_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -1,6 +1,10 @@
-file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp check/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.cpp)
+file(GLOB cases CONFIGURE_DEPENDS check/*.cpp)
+if(NOT KERNLET_SANITIZE_CHECKS)
+  set_source_files_properties(${cases} PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+endif()
 # The header is installed with the add-on. Everything that is built from here on finds it as a program would.
 include_directories(include)
-kernlet_add_addon(llm VERSION ${PROJECT_VERSION} HOST_SOURCES ${sources} FAMILY .)
+kernlet_add_addon(llm VERSION ${PROJECT_VERSION} HOST_SOURCES ${sources} ${cases} FAMILY .)
 kernlet_unify(kernlet-llm-host)
 install(DIRECTORY include/kernlet TYPE INCLUDE COMPONENT llm)

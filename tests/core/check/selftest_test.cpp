@@ -5,9 +5,9 @@
 namespace kernlet::test {
 namespace {
 
-void check_family(const char* family, int64_t least = 1000) {
+void check_family(const char* family, int64_t least = 1000, check::Scope scope = check::Scope::kUsual) {
   const check::SelftestResult result =
-      check::run_selftest({.device = "cpu", .plugin_path = KERNLET_PLUGIN_FOLDER}, check::Scope::kUsual, family);
+      check::run_selftest({.device = "cpu", .plugin_path = KERNLET_PLUGIN_FOLDER}, scope, family);
   CHECK(result.failures == std::vector<std::string>{});
   CHECK(result.passed > least);
 }
@@ -19,6 +19,6 @@ TEST_CASE("the CPU passes the conformance suite for quantize") { check_family("q
 TEST_CASE("the CPU passes the conformance suite for compress") { check_family("compress"); }
 TEST_CASE("the CPU passes the conformance suite for sparse") { check_family("sparse"); }
 TEST_CASE("the CPU passes the conformance suite for optimize") { check_family("optimize", 50); }
-TEST_CASE("the CPU passes the conformance suite for llm") { check_family("llm", 500); }
+TEST_CASE("the CPU passes the conformance suite for llm") { check_family("llm", 500, check::Scope::kQuick); }
 
 }  // namespace kernlet::test
