@@ -2,27 +2,40 @@
 
 import re
 
+import numpy as np
 import pytest
 
 FAMILIES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "gemma3", "phi3", "gpt-oss"]
-TEXT = "A model of random weights reads any text alike, so long as it is the same each time. " * 4
+TEXT = "A model of random weights reads any text alike, so long as it is the same each time. " * 2
 
+MOST_DIVERGENCE = 5e-5  # The CPU backend rounds activations to 8 bits, which gives up to 2e-5.
 DEVICE = ("--device", "KERNLET0")  # A build with its CPU backend linked in loads no other unless it is asked for one.
+
+
+def log_probabilities(path):
+    """Reads what llama-perplexity saves: a header, the tokens, and rows of a scale, a floor and 16-bit levels."""
+    context, vocabulary, chunks = np.fromfile(path, np.int32, 3, offset=8)
+    row = np.dtype([("scale", np.float32), ("floor", np.float32), ("levels", np.uint16, vocabulary)])
+    rows = np.fromfile(path, row, offset=20 + 4 * context * chunks)
+    assert len(rows) == chunks * (context // 2 - 1)
+    return rows["levels"] * rows["scale"][:, None].astype(np.float64) + rows["floor"][:, None]
 
 
 @pytest.fixture
 def divergence(host, tmp_path):
     """Gives the mean KL divergence from the logits of llama.cpp's CPU backend, and the log."""
 
+    # The program can compare them itself, but on a busy machine it exits before its last lines are printed.
     def measure(model, *options, batch=32):
-        (tmp_path / "text").write_text(TEXT)
-        common = ("-m", model, "-c", 208, "-b", 208, "--chunks", 1, "--no-warmup", "-fit", "off", *options)
-        base = ("--kl-divergence-base", tmp_path / "logits")
-        if not base[1].exists():
-            host.run("llama-perplexity", *common, "-f", tmp_path / "text", *base, device=None)
-        log = host.run("llama-perplexity", *common, *DEVICE, "-ub", batch, "-v", *base, "--kl-divergence")
+        text, base, own = (tmp_path / name for name in ("text", "base", "own"))
+        text.write_text(TEXT)
+        common = ("-m", model, "-f", text, "-c", 64, "-b", 64, "--chunks", 1, "--no-warmup", "-fit", "off", *options)
+        if not base.exists():
+            host.run("llama-perplexity", *common, "--save-all-logits", base, device=None)
+        log = host.run("llama-perplexity", *common, *DEVICE, "-ub", batch, "-v", "--save-all-logits", own)
         assert "KERNLET0 compute buffer" in log
-        return float(re.search(r"Mean +KLD: +(\S+)", log)[1]), log
+        wanted, got = log_probabilities(base), log_probabilities(own)
+        return (np.exp(wanted) * (wanted - got)).sum(axis=1).mean(), log
 
     return measure
 
@@ -32,26 +45,30 @@ def divergence(host, tmp_path):
 def test_a_family_runs_whole_and_gives_the_logits_of_the_cpu(model, divergence, family, flash):
     for batch in (32, 1):
         mean, log = divergence(model(family), "-fa", flash, batch=batch)
-        assert set(re.findall(r"graph splits = (\d+)|splits = (\d+)", log)[0]) == {"2", ""}
-        # The CPU backend rounds activations to 8 bits, which is most of this. One wrong operation gives over 0.02.
-        assert mean < 2e-3
+        assert re.search(r"splits = 2(,|$)", log, re.MULTILINE)
+        assert mean < MOST_DIVERGENCE
+
+
+def test_a_wrong_rope_would_show(model, divergence):
+    assert divergence(model())[0] < MOST_DIVERGENCE
+    assert divergence(model(), "--rope-freq-base", 500)[0] > 5 * MOST_DIVERGENCE
 
 
 @pytest.mark.parametrize("cache", ["bf16", "q8_0", "q4_0", "iq4_nl"])
 def test_a_cache_may_be_encoded(model, divergence, cache):
     mean, log = divergence(model(), "-fa", "on", "-ctk", cache, "-ctv", cache)
     assert "splits = 2" in log
-    assert mean < 2e-3
+    assert mean < MOST_DIVERGENCE
 
 
 @pytest.mark.parametrize("options", [("-ngl", 1), ("-ncmoe", 1), ("-nkvo",)])
 def test_a_model_may_stay_partly_on_the_host(model, divergence, options):
     for batch in (32, 1):
-        assert divergence(model("qwen3moe"), *options, batch=batch)[0] < 2e-3
+        assert divergence(model("qwen3moe"), *options, batch=batch)[0] < MOST_DIVERGENCE
 
 
 def test_plain_weights_give_almost_the_same_logits(model, divergence):
-    assert divergence(model("llama", "f16"))[0] < 2e-5
+    assert divergence(model("llama", "f16"))[0] < 2e-6
 
 
 @pytest.mark.parametrize(("family", "most_in_layer"), [("llama", 8), ("qwen2", 8), ("qwen3moe", 9), ("gpt-oss", 9)])
