@@ -82,7 +82,7 @@ std::optional<Gated> gated_with(const Dataflow& flow, const Projection& first) {
   const Projection second = projection_of(flow, *other);
   if (&second.group.last() != other_result) return std::nullopt;
   Group group = first.group.beside(second.group).then(gate);
-  group.results = {gate};
+  group.results = Nodes{gate};
   return Gated{group, is_gate ? first : second, is_gate ? second : first, *options};
 }
 
