@@ -1,4 +1,4 @@
-// Graphs and events, which the C API leaves to its caller.
+// What the C API's graphs and events leave out: capture in the strictest mode, and timing.
 #pragma once
 
 #include <functional>

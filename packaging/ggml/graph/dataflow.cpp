@@ -16,11 +16,6 @@ void add_once(Nodes& nodes, const Tensor* node) {
   if (nodes.empty() || nodes.back() != node) nodes.push_back(node);
 }
 
-bool overlap(const Tensor& a, const Tensor& b) {
-  const auto start = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data); };
-  return start(a) < start(b) + bytes_of(b) && start(b) < start(a) + bytes_of(a);
-}
-
 }  // namespace
 
 Dataflow::Dataflow(const Cgraph& graph) {
@@ -94,7 +89,7 @@ bool Dataflow::can_write_early(const Tensor* result, const Nodes& group) const {
   if (!follows(result, memory.writers, group) || !follows(result, memory.all_readers, group)) return false;
   if (memory.is_private) return true;
   const auto is_in_the_way = [&](const Tensor* tensor) {
-    return tensor != nullptr && tensor != result && !is_private(*tensor) && overlap(*tensor, *result) &&
+    return tensor != nullptr && tensor != result && !is_private(*tensor) && home_of(*tensor).meets(home_of(*result)) &&
            (result->view_src == nullptr || &tensor->root() != result->view_src);
   };
   int last = 0;

@@ -54,4 +54,16 @@ struct View {
 // merges those that it can. False if more than four remain.
 bool repeat_alike(std::span<View* const> views);
 
+struct Range {
+  std::byte* data;
+  size_t bytes;
+
+  [[nodiscard]] bool meets(const Range& other) const {
+    return std::less()(data, other.data + other.bytes) && std::less()(other.data, data + bytes);
+  }
+};
+
+// The memory that ggml gave the tensor.
+inline Range home_of(const Tensor& tensor) { return {static_cast<std::byte*>(tensor.data), bytes_of(tensor)}; }
+
 }  // namespace kernlet::ggml

@@ -9,15 +9,6 @@
 
 namespace kernlet::ggml {
 
-struct Range {
-  std::byte* data;
-  size_t bytes;
-
-  [[nodiscard]] bool meets(const Range& other) const {
-    return std::less()(data, other.data + other.bytes) && std::less()(other.data, data + bytes);
-  }
-};
-
 // A stretch of memory that holds one thing from its first step to its last.
 struct Value {
   size_t bytes;

@@ -85,8 +85,6 @@ class Lowering {
   std::vector<Range> spare_;
 };
 
-inline Range home_of(const Tensor& tensor) { return {static_cast<std::byte*>(tensor.data), bytes_of(tensor)}; }
-
 // The source of a node of two that is not all of `tensor`. Null if neither is.
 const Tensor* other_source(const Tensor& node, const Tensor& tensor);
 
