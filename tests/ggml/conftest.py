@@ -31,6 +31,8 @@ class Host:
     def environment(self, device="cpu", gpus=None, **more):
         """With `gpus`, the fake driver plays those. Without a device, kernlet is left out."""
         variables = {name: value for name, value in os.environ.items() if not name.startswith(("KERNLET", "GGML"))}
+        # llama.cpp's threads spin while they wait for each other, and so crawl on a busy machine.
+        variables |= dict.fromkeys(("LLAMA_ARG_THREADS", "OMP_NUM_THREADS", "OMP_THREAD_LIMIT"), "1")
         if device:
             variables |= {"GGML_BACKEND_PATH": self.backend, "KERNLET_DEVICE": "auto" if gpus else device}
         if gpus:
