@@ -11,14 +11,14 @@ macro(kernlet_read_architecture name)
   set(plugin_sm87 plugin-sm80 87 8.7 12000)
   set(plugin_sm89 plugin-sm89 89 8.9 12000)
   set(plugin_sm90 plugin-sm90 90a 9.0 12000)
-  set(plugin_sm100 plugin-sm80 100 10.0+ 12080)
-  set(plugin_sm120 plugin-sm89 120 12.0+ 12080)
+  set(plugin_sm100 plugins/blackwell 100 10.0+ 12080)
+  set(plugin_sm120 plugins/blackwell 120 12.0+ 12080)
   list(POP_FRONT plugin_${name} recipe arch gpus driver)
 endmacro()
 
 # Every recipe, as the jit plugin holds them.
 function(kernlet_recipes result)
-  set(${result} plugins/cuda_cores plugin-sm75 plugin-sm80 plugin-sm89 plugin-sm90 PARENT_SCOPE)
+  set(${result} plugins/cuda_cores plugin-sm75 plugin-sm80 plugin-sm89 plugin-sm90 plugins/blackwell PARENT_SCOPE)
 endfunction()
 
 # 0 if KERNLET_NVCC gives none.
@@ -86,7 +86,7 @@ endfunction()
 
 # Those of the plugins that KERNLET_TWINS builds again for sm_90.
 function(kernlet_usual_twins plugins result)
-  list(FILTER plugins INCLUDE REGEX "^sm(61|75|80|89)$")
+  list(FILTER plugins INCLUDE REGEX "^sm(61|75|80|89|120)$")
   if(NOT KERNLET_TWINS)
     set(plugins "")
   endif()

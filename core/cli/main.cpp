@@ -5,6 +5,7 @@
 #include "core/base/text.hpp"
 #include "core/check/encodings.hpp"
 #include "core/check/selftest.hpp"
+#include "core/check/tune.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/output.hpp"
 #include "core/cli/values.hpp"
@@ -152,9 +153,8 @@ class Parser {
 
   void add_force(CLI::App& sub) { sub.add_flag("--force", options_.force, "Replace the output if it exists"); }
 
-  CLI::Option* add_encoding(CLI::App& sub, bool to_store) {
+  CLI::Option* add_encoding(CLI::App& sub, bool to_store, std::vector<std::string> names = {}) {
     Encoding& encoding = options_.encoding;
-    std::vector<std::string> names;
     for (const FormatInfo& format : every_format()) {
       if (!to_store || !format.encoder.empty()) names.push_back(format.name);
     }
@@ -172,7 +172,9 @@ class Parser {
     sub.add_flag("--nested", encoding.nested, "nf4, fp4: quantize the scales too (double quantization)")->needs(format);
     sub.add_flag("--zero-points", encoding.zero_points, "Grouped formats: give each group a zero of its own")
         ->needs(format);
-    sub.parse_complete_callback([&encoding] { check_encoding(encoding); });
+    sub.parse_complete_callback([&encoding] {
+      if (encoding.format != check::kDenseName) check_encoding(encoding);
+    });
     return format;
   }
 
@@ -256,7 +258,8 @@ class Parser {
     add_list(sub, "--tokens", options_.tokens, "Rows of input, M (default: the powers of two up to 4096)")
         ->check(CLI::Range(1, 1 << 20));
     add_dtype(sub, "Only this type of input");
-    add_encoding(sub, false)->description("The format of those weights, or of a model's that are not quantized");
+    add_encoding(sub, false, {check::kDenseName})
+        ->description("The format of those weights, or of a model's that are not quantized");
     sub.add_option("--seconds", options_.seconds, "The time to spend (default 60)")->check(CLI::NonNegativeNumber);
     sub.add_flag("--every-kernel", options_.every_kernel, "Also time the choices that are unlikely to win");
     sub.add_option("--output", options_.output, "The folder for the tuning file (default: the user's cache)");

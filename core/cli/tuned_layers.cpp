@@ -16,16 +16,25 @@ class LayerList {
 
   // `plain_dtype` is that of weights which are not quantized.
   void add(const Shape& shape, const Encoding& encoding, int32_t plain_dtype = 0) {
-    const TunedLayer layer{shape, encoding, types_for(encoding, plain_dtype)};
-    const auto is_same = [&](const TunedLayer& other) {
-      return other.text() == layer.text() && other.types == layer.types;
-    };
-    if (element_count(shape) > 0 && std::ranges::none_of(all, is_same)) all.push_back(layer);
+    if (encoding.format == check::kDenseName && plain_dtype == 0) {
+      for (const int32_t dtype : {KL_BF16, KL_F16, KL_F32}) {
+        if (dtype_ != 0 ? dtype == dtype_ : dtype != KL_F32) add_new({shape, encoding, {{dtype, dtype}}});
+      }
+    } else {
+      add_new({shape, encoding, types_for(encoding, plain_dtype)});
+    }
   }
 
   std::vector<TunedLayer> all;
 
  private:
+  void add_new(const TunedLayer& layer) {
+    const auto is_same = [&](const TunedLayer& other) {
+      return other.text() == layer.text() && other.types == layer.types;
+    };
+    if (element_count(layer.shape) > 0 && std::ranges::none_of(all, is_same)) all.push_back(layer);
+  }
+
   // llama.cpp multiplies GGUF's formats by bf16, into either type. Other programs keep to one type of 16 bits.
   [[nodiscard]] std::vector<check::ProductTypes> types_for(const Encoding& encoding, int32_t plain_dtype) const {
     if (plain_dtype != 0) return {{plain_dtype, plain_dtype}, {plain_dtype, KL_F32}};
@@ -40,7 +49,7 @@ class LayerList {
 };
 
 bool fits_blocks(const Shape& shape, const Encoding& encoding) {
-  return shape.back() % format_named(encoding.format).column_multiple == 0;
+  return encoding.format == check::kDenseName || shape.back() % format_named(encoding.format).column_multiple == 0;
 }
 
 // The layers of Llama-3-8B, which Mistral-7B and many others share. llama.cpp joins the last three of q4_k.

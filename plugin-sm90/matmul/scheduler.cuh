@@ -18,15 +18,7 @@ __device__ __forceinline__ int tile_rows(const Arguments& args) {
 // ends the block's work.
 template <MatmulTile kTile>
 __device__ __forceinline__ WorkTile work_tile(const Arguments& args, u32 item) {
-  u32 token_tile = 0;
-  u32 row_tile = item;
-  if (args.token_tiles > 1) {  // Grouped rasterization. The last group may be narrower.
-    const u32 group = item / args.group_items;
-    const u32 in_group = item - group * args.group_items;
-    const u32 width = lesser(args.group_tiles, args.token_tiles - group * args.group_tiles);
-    row_tile = in_group / width;
-    token_tile = group * args.group_tiles + in_group - row_tile * width;
-  }
+  const auto [token_tile, row_tile] = args.order.place_of(item);
   const int row =
       static_cast<int>(args.multicast_x ? 2 * row_tile + ptx::cluster_ctarank() : row_tile) * tile_rows<kTile>(args);
   const int rows = static_cast<int>(args.matmul.rows) - row;

@@ -1,7 +1,8 @@
-// Named barriers, cluster barriers and distributed shared memory.
+// Cluster barriers and distributed shared memory.
 #pragma once
 
 #include "plugins/kernels/ptx/mbarrier.cuh"
+#include "plugins/kernels/ptx/warp.cuh"
 
 namespace kernlet::ptx {
 
@@ -39,12 +40,6 @@ __device__ __forceinline__ void cluster_sync() {
 // cluster_sync without the ordering of writes.
 __device__ __forceinline__ void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-// A named barrier for kThreads threads of the block. `barrier` is from 1 to 15, since __syncthreads uses 0.
-template <int kThreads>
-__device__ __forceinline__ void bar_sync(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 // A block that was launched alone is its own cluster.

@@ -40,6 +40,8 @@ struct Recipe {
   std::span<const KernelTable* const> families;
   u32 shared_bytes;
   bool has_tensor_cores;
+  bool has_bf16;
+  bool has_bulk_copy;
   bool has_pdl;  // From the recipe, never from the device: only then do the kernels wait for each other.
 };
 

@@ -13,12 +13,12 @@ constexpr unsigned kMostCompilers = 16;  // Each holds some hundreds of MB.
 
 const Recipe& recipe_for(const Contents& contents, const kl_host& host) {
   const int gpu = host.compute_capability;
-  // Ampere's recipe has the larger tiles, and Ada's the mma for FP8.
-  const std::string_view name = gpu < 75                  ? "cuda_cores"
-                                : gpu == 75               ? "sm75"
-                                : gpu == 90               ? "sm90"
-                                : gpu == 89 || gpu >= 120 ? "sm89"
-                                                          : "sm80";
+  const std::string_view name = gpu < 75    ? "cuda_cores"
+                                : gpu == 75 ? "sm75"
+                                : gpu < 89  ? "sm80"
+                                : gpu == 90 ? "sm90"
+                                : gpu == 89 ? "sm89"
+                                            : "blackwell";
   return *std::ranges::find(contents.recipes, name, &Recipe::name);
 }
 

@@ -5,14 +5,17 @@
 
 namespace kernlet::kernels {
 
-// The whole block must call it.
-template <class Format>
+// The whole block must call it, with at least kThreads threads.
+template <class Format, int kThreads = 256>
 __device__ __forceinline__ const float* share_table(const Weights& w) {
   if constexpr (Format::kTableSize == 0) {
     return nullptr;
   } else {
     __shared__ float table[Format::kTableSize];
-    if (threadIdx.x < Format::kTableSize) table[threadIdx.x] = Format::level(w, threadIdx.x);
+#pragma unroll
+    for (int first = 0; first < Format::kTableSize; first += kThreads) {
+      if (const u32 code = first + threadIdx.x; code < Format::kTableSize) table[code] = Format::level(w, code);
+    }
     __syncthreads();
     return table;
   }

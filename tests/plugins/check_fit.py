@@ -16,7 +16,7 @@ sys.path[:0] = [str(ROOT / "packaging/python"), str(ROOT / "plugins/families/mat
 import fit_costs as script  # noqa: E402
 
 build = Path(sys.argv[1])
-wanted = {"decoding_factor": 2.0, "helper_start": 0.4}
+wanted = {"warp_decoding_factor": 2.0, "helper_start": 0.4}
 
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
@@ -42,5 +42,5 @@ with tempfile.TemporaryDirectory() as name:
     spread = [np.std(times.errors(model.estimates(each), 1)) for each in ({}, factors)]
     print(factors, spread)
     assert spread[1] < 0.02 < 0.1 < spread[0]
-    assert factors["decoding_factor"] > 1.2
+    assert factors["warp_decoding_factor"] > 1.2
     assert "persistent_start" not in factors  # No kernel of this recipe has it.

@@ -1,6 +1,8 @@
 // How a GPU's own figures shape the launches, on the fake driver. No kernel runs here.
 #include <kernlet/llm.h>
 
+#include <numeric>
+
 #include "tests/plugins/products.hpp"
 #include "tests/support/machine.hpp"
 
@@ -22,10 +24,24 @@ double estimate_on(const std::string& gpu, const std::string& options, const std
   return (*found)["estimate"];
 }
 
-int64_t blocks_of(const std::vector<fake::Launch>& launches) {
-  int64_t blocks = 0;
-  for (const fake::Launch& launch : launches) blocks += launch.blocks;
-  return blocks;
+int64_t count_of(const std::vector<fake::Launch>& launches, const std::string& function) {
+  return std::ranges::count_if(launches, [&](const auto& each) { return each.kernel.starts_with(function); });
+}
+
+// The share of the multiprocessors' time that a product's blocks fill. Only the tiles of the last wave are split, and
+// where their number is in doubt this takes the worst.
+double fill_of(const PlannedLaunch& planned, int64_t multiprocessors) {
+  const int64_t blocks = product_among(planned.launches).blocks;
+  const int64_t split_k =
+      count_of(std::vector{planned.launches.back()}, "add_splits") > 0 ? planned.described_split_k : 1;
+  double worst = 1;
+  for (int64_t parts = split_k; parts <= std::min(blocks, split_k * multiprocessors); parts += split_k) {
+    const int64_t whole = blocks - parts;
+    if (whole % multiprocessors != 0) continue;
+    worst = std::min(worst, static_cast<double>(whole * split_k + parts) /
+                                static_cast<double>(whole * split_k + round_up(parts, multiprocessors)));
+  }
+  return worst;
 }
 
 }  // namespace
@@ -36,12 +52,34 @@ TEST_CASE("the estimates follow the GPU's bandwidth, L2 cache and tensor cores")
   };
   CHECK(streaming("gpus=8.6;gbps=150") > 1.8 * streaming("gpus=8.6;gbps=300"));
   const auto tiled = [](const std::string& gpu) {
-    return estimate_on(gpu, "--format q4_0 --shape 4096x4096 --tokens 2048",
-                       "matmul_warp_slabs_q4_0_f16_m64_n128_d1_s4");
+    return estimate_on(gpu, "--format dense --shape 8192x8192 --tokens 2048",
+                       "matmul_warp_tiles_dense_f16_m128_n256_k32_s4");
   };
-  const double cached = tiled("gpus=8.6;l2=40000000");
-  CHECK(tiled("gpus=8.6;l2=2000000") > 1.05 * cached);
-  CHECK(tiled("gpus=8.0;l2=40000000") < 0.8 * cached);
+  const double cached = tiled("gpus=8.6;l2=80000000");
+  CHECK(tiled("gpus=8.6;l2=2000000;gbps=100") > 1.05 * tiled("gpus=8.6;l2=80000000;gbps=100"));
+  CHECK(tiled("gpus=8.0;l2=80000000") < 0.8 * cached);
+}
+
+// A smaller layer ends before a split of K could pay for its second launch. A few tokens wait for the
+// memory, which half of these multiprocessors can keep busy.
+TEST_CASE("no product of a real layer leaves much of a card idle") {
+  const int gpu = GENERATE(fake::kT4, fake::kA100, fake::kA10, fake::kL4);
+  ContextChoice choice = choice_of(gpu);
+  choice.multiprocessors = GENERATE(40, 58, 84, 108, 128);
+  const check::Session session(create_context(choice));
+  std::vector<double> fills;
+  for (const auto& [rows, columns] :
+       {std::pair{2560, 9728}, {3584, 3584}, {4096, 4096}, {14336, 4096}, {4096, 14336}, {5120, 8192}, {18944, 3584}}) {
+    for (const char* format : {"int4_grouped", "nf4", "q6_k", "dense"}) {
+      for (const int64_t tokens : {1, 8, 16, 48, 128, 512, 2000}) {
+        const PlannedLaunch planned = launch_forced(session, {{tokens, rows, columns}, KL_F16, {format}}, {});
+        INFO(product_among(planned.launches).kernel << " at " << shape_text(Shape{tokens, rows, columns}) << " on "
+                                                    << choice.multiprocessors);
+        CHECK(fills.emplace_back(fill_of(planned, choice.multiprocessors)) > (tokens < 64 ? 0.5 : 0.7));
+      }
+    }
+  }
+  CHECK(std::accumulate(fills.begin(), fills.end(), 0.0) > 0.9 * static_cast<double>(fills.size()));
 }
 
 TEST_CASE("the driver's occupancy overrules the one that was assumed") {
@@ -69,11 +107,10 @@ TEST_CASE("a GPU that drives a display gets long work in several launches") {
 
   SECTION("matmul") {
     const Request usual{.mnk = {2048, 8192, 4096}, .encoding = {"dense"}};
-    CHECK(launches_of(desktop, usual).size() == 1);
+    CHECK(count_of(launches_of(desktop, usual), "matmul") == 1);
     const Request huge{.mnk = {32768, 8192, 4096}, .encoding = {"dense"}};
-    const std::vector<fake::Launch> pieces = launches_of(desktop, huge);
-    CHECK(pieces.size() == 8);
-    CHECK(blocks_of(pieces) == launch_of(headless, huge).blocks);
+    CHECK(count_of(launches_of(desktop, huge), "matmul") == 8);
+    CHECK(count_of(launches_of(headless, huge), "matmul") == 1);
   }
 
   SECTION("attention") {
@@ -84,8 +121,7 @@ TEST_CASE("a GPU that drives a display gets long work in several launches") {
       kl_tensor operands[KL_LLM_ATTENTION_OPERANDS] = {q.tensor, cache.tensor, cache.tensor, {}, {}, y.tensor};
       fake::set({});
       kl::check(kl_run(session.context(), KL_LLM_ATTENTION, std::size(operands), operands, nullptr, nullptr));
-      return std::ranges::count_if(fake::observe().launches,
-                                   [](const auto& each) { return each.kernel.starts_with("att"); });
+      return count_of(fake::observe().launches, "attention");
     };
     CHECK(launches_on(headless) == 1);
     CHECK(launches_on(desktop) == 4);

@@ -1,48 +1,10 @@
 // Plans that force a matmul's kernel, tile or split-K, on the fake driver. No kernel runs here.
-#include <nlohmann/json.hpp>
-
 #include "tests/fake_driver/fake.hpp"
 #include "tests/plugins/products.hpp"
 #include "tests/support/support.hpp"
 
 namespace kernlet::test {
 namespace {
-
-struct Forced {
-  const char* kernel = nullptr;
-  const char* tile = nullptr;
-  int64_t split_k = 0;
-};
-
-struct PlannedLaunch {
-  std::string outcome;
-  int64_t described_split_k = 0;
-  std::vector<fake::Launch> launches = {};
-};
-
-PlannedLaunch launch_forced(const check::Session& session, const Request& request, const Forced& forced) {
-  Described product(session, request);
-  const std::vector<void*> addresses = product.give_memory(session);
-  kl_plan_options options = sized<kl_plan_options>();
-  options.kernel = forced.kernel;
-  options.tile = forced.tile;
-  options.split_k = forced.split_k;
-  kl_plan* plan = nullptr;
-  PlannedLaunch result{outcome(
-      kl_matmul_plan(session.context(), &product.x, &product.w, &product.y, &product.options, &options, &plan))};
-  if (plan == nullptr) return result;
-  const std::unique_ptr<kl_plan, decltype(&kl_plan_destroy)> owner(plan, kl_plan_destroy);
-
-  char json[4096];
-  uint64_t needed = 0;
-  kl::check(kl_plan_describe(plan, json, sizeof(json), &needed));
-  result.described_split_k = nlohmann::json::parse(json)["steps"].back()["split_k"];
-  const kl_call call = session.call();
-  fake::set({});
-  kl::check(kl_plan_launch(plan, addresses.data(), std::ssize(addresses), &call));
-  result.launches = fake::observe().launches;
-  return result;
-}
 
 fake::Launch only_launch(const check::Session& session, const Request& request, const Forced& forced) {
   const PlannedLaunch planned = launch_forced(session, request, forced);
@@ -107,8 +69,27 @@ TEST_CASE("a split that no kernel can do is refused with the reason") {
   CHECK_THAT(launch_forced(hopper, request, {.kernel = "matmul_few_rows", .split_k = 2}).outcome,
              has("unsupported") && has("cannot split K"));
   const check::Session ampere = session_on(fake::kA100);
-  CHECK(launch_forced(ampere, request, {.split_k = 1}).outcome == "ok");
-  CHECK_THAT(launch_forced(ampere, request, {.split_k = 2}).outcome, has("unsupported") && has("cannot split K"));
+  CHECK_THAT(launch_forced(ampere, request, {.tile = "m16_n64_w8", .split_k = 4}).outcome,
+             has("unsupported") && has("with K = 768 it takes at most 3"));
+  CHECK_THAT(launch_forced(ampere, {.mnk = {128, 5120, 4096}}, {.tile = "m128_n128_w4", .split_k = 9}).outcome,
+             has("unsupported") && has("it takes at most 8"));
+}
+
+TEST_CASE("without clusters, only the tiles of the last wave are split, and a second kernel adds their parts") {
+  ContextChoice choice = choice_of(fake::kA100);
+  choice.multiprocessors = 108;
+  const check::Session ampere(create_context(choice));
+  const auto planned = [&](int64_t tiles, int64_t split_k) {
+    return launch_forced(ampere, {.mnk = {128, 256 * tiles, 4096}, .encoding = {"dense"}},
+                         {.tile = "m128_n256_s3", .split_k = split_k});
+  };
+  CHECK(planned(112, 1).launches.size() == 1);
+  const std::vector<fake::Launch> launches = planned(112, 8).launches;
+  REQUIRE(launches.size() == 2);
+  CHECK(launches[0].blocks == 108 + 4 * 8);
+  CHECK_THAT(launches[1].kernel, has("add_splits"));
+  CHECK(planned(20, 5).launches.at(0).blocks == 100);
+  CHECK_THAT(planned(100, 8).outcome, has("unsupported") && has("would not fit the scratch"));
 }
 
 }  // namespace kernlet::test

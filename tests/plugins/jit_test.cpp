@@ -134,11 +134,11 @@ TEST_CASE("jit says why it has no compiler") {
 }
 
 TEST_CASE("with no tensor cores, NF4 is decoded in panels only for many tokens") {
-  for (const int tokens : {1, 32, 33}) {
+  for (const int tokens : {1, 4, 512}) {
     const JitMachine machine("gpus=6.1");
     const std::string log = machine.multiply("cuda", machine.variables(), tokens).err;
-    CHECK_THAT(log, has(tokens <= 32 ? "compiling matmul_general_table4" : "compiling matmul_warp_tiles"));
-    CHECK((log.find("dequantize") != std::string::npos) == (tokens > 32));
+    CHECK_THAT(log, has(tokens <= 4 ? "compiling matmul_dots_table4" : "compiling matmul_warp_tiles"));
+    CHECK((log.find("dequantize") != std::string::npos) == (tokens > 4));
   }
 }
 

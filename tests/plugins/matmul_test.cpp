@@ -20,6 +20,8 @@ Request request_for(const std::string& kernel) {
     if (is_named(dtype_name(dtype))) request.dtype = dtype;
   }
   if (is_named("gemv")) request.encoding.format = "q4_k";
+  if (is_named("dots_dense")) request.encoding.format = "dense";
+  if (is_named("table8")) request.encoding.format = "map8";
   if (is_named("warp_steps")) request.mnk[0] = 8;
   if (is_named("transposed")) request.flags = KL_MATMUL_TRANSPOSE;
   for (const FormatInfo& format : every_format()) {
@@ -53,7 +55,7 @@ TEST_CASE("every listed kernel launches within its GPU's limits, with all the GP
     CHECK(outcome(kl_context_warm(session.context())) == "ok");
     for (const std::string& kernel : session.kernels("matmul")) {
       INFO(kernel);
-      const fake::Launch launch = launches_of(session, request_for(kernel)).back();
+      const fake::Launch launch = product_among(launches_of(session, request_for(kernel)));
       CHECK((launch.kernel == kernel && launch.device == gpu));
     }
   }
@@ -66,7 +68,7 @@ TEST_CASE("sm80 offers its tallest tiles only on a GPU with the shared memory fo
   const Request request{.mnk = {16, 28672, 1024}, .kernel = "matmul_few_rows_table4_by64_bf16_m16_n112_w8"};
   CHECK(launch_of(session_on(fake::kA100), request).shared_bytes > 99 * 1024);
   CHECK_THROWS(launches_of(session_on(fake::kA10), request));
-  CHECK_THAT(launch_of(session_on(fake::kA10), {request.mnk}).kernel, has("few_rows"));
+  CHECK_THAT(launch_of(session_on(fake::kA10), {request.mnk}).kernel, has("_table4_"));
 }
 
 TEST_CASE("a call's first launch is dependent only on the caller's promise, and only if the kernel waits") {
@@ -90,9 +92,21 @@ TEST_CASE("NF4 with few tokens takes whole waves") {
   CHECK(launch_of(hopper, {{1, 4096, 4096}}).blocks == 132);
   CHECK(launch_of(hopper, {{1, 28672, 8192}}).blocks == 264);
   CHECK_THAT(launch_of(hopper, {{16, 576, 128256}}).kernel, has("matmul_tiles"));  // Which can split K.
+}
+
+TEST_CASE("Turing multiplies bf16 on its tensor cores, as scaled copies in f16") {
   const Session turing = session_on(fake::kT4);
-  CHECK_THAT(launch_of(turing, {{1, 64, 64}, KL_F16}).kernel, has("few_rows"));
-  CHECK_THAT(launch_of(turing, {{1, 64, 64}}).kernel, has("general"));
+  const auto functions_for = [&](const char* format, uint32_t flags = 0) {
+    std::vector<std::string> names;
+    for (const fake::Launch& launch : launches_of(turing, {{128, 2560, 1024}, KL_BF16, {format}, flags})) {
+      if (!launch.kernel.starts_with("add_splits"))
+        names.push_back(launch.kernel.substr(0, launch.kernel.find("_each")));
+    }
+    return join(names, " ");
+  };
+  CHECK_THAT(functions_for("q4_k"), has("scale_rows matmul_warp_slabs_q4_k_f16"));
+  CHECK_THAT(functions_for("dense"), has("scale_rows scale_rows matmul_warp_tiles_dense_f16"));
+  CHECK_THAT(functions_for("nf4", KL_MATMUL_TRANSPOSE), has("scale_columns matmul_warp_tiles_transposed_f16"));
 }
 
 TEST_CASE("every format is fused for few tokens") {
@@ -101,6 +115,7 @@ TEST_CASE("every format is fused for few tokens") {
     for (const FormatInfo& format : every_format()) {
       INFO(format.name);
       CHECK(Described(session, {{4, 4096, 4096}, KL_F16, {format.name}}).scratch(session) == 0);
+      CHECK_THAT(product_among(launches_of(session, {{16, 4096, 4096}, KL_F16, {format.name}})).kernel, !has("dense"));
     }
   }
 }
@@ -110,7 +125,7 @@ TEST_CASE("FP8 by FP8 leaves wgmma only for an output in f32") {
   Request request{.mnk = {16, 4096, 4096}, .encoding = {"fp8_e4m3"}, .x_format = KL_FORMAT_FP8_E4M3};
   CHECK_THAT(launches_of(hopper, request).back().kernel, has("matmul_tiles"));
   request.dtype = KL_F32;
-  CHECK_THAT(launches_of(hopper, request).back().kernel, has("matmul_warp_tiles"));
+  CHECK_THAT(product_among(launches_of(hopper, request)).kernel, has("matmul_warp_tiles"));
 }
 
 TEST_CASE("FP8 blocks change the operands' sides only where a tile lies in one block") {

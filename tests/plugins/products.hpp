@@ -1,6 +1,8 @@
 // Matmuls for the real plugins to choose kernels for.
 #pragma once
 
+#include <nlohmann/json.hpp>
+
 #include "tests/fake_driver/fake.hpp"
 #include "tests/plugins/sessions.hpp"
 #include "tests/support/support.hpp"
@@ -68,6 +70,50 @@ inline std::vector<fake::Launch> launches_of(const check::Session& session, cons
   const fake::Observed observed = fake::observe();
   fake::set({});
   return observed.launches;
+}
+
+struct Forced {
+  const char* kernel = nullptr;
+  const char* tile = nullptr;
+  int64_t split_k = 0;
+};
+
+struct PlannedLaunch {
+  std::string outcome;
+  int64_t described_split_k = 0;
+  std::vector<fake::Launch> launches = {};
+};
+
+inline PlannedLaunch launch_forced(const check::Session& session, const Request& request, const Forced& forced) {
+  Described product(session, request);
+  const std::vector<void*> addresses = product.give_memory(session);
+  kl_plan_options options = sized<kl_plan_options>();
+  options.kernel = forced.kernel;
+  options.tile = forced.tile;
+  options.split_k = forced.split_k;
+  kl_plan* plan = nullptr;
+  PlannedLaunch result{outcome(
+      kl_matmul_plan(session.context(), &product.x, &product.w, &product.y, &product.options, &options, &plan))};
+  if (plan == nullptr) return result;
+  const std::unique_ptr<kl_plan, decltype(&kl_plan_destroy)> owner(plan, kl_plan_destroy);
+
+  char json[4096];
+  uint64_t needed = 0;
+  kl::check(kl_plan_describe(plan, json, sizeof(json), &needed));
+  result.described_split_k = nlohmann::json::parse(json)["steps"].back()["split_k"];
+  const kl_call call = session.call();
+  fake::set({});
+  kl::check(kl_plan_launch(plan, addresses.data(), std::ssize(addresses), &call));
+  result.launches = fake::observe().launches;
+  return result;
+}
+
+// The last launch that multiplies, without the helpers around it.
+inline fake::Launch product_among(const std::vector<fake::Launch>& launches) {
+  const auto found = std::find_if(launches.rbegin(), launches.rend(),
+                                  [](const auto& each) { return each.kernel.starts_with("matmul_"); });
+  REQUIRE(found != launches.rend());
+  return *found;
 }
 
 inline fake::Launch launch_of(const check::Session& session, const Request& request,

@@ -99,8 +99,10 @@ class Contest {
     std::map<std::string, int> splits;
     std::vector<Contender> kept;
     for (Contender& each : contenders_) {
-      const bool is_likely = kept.size() < kMostContenders && ++splits[each.choice.kernel] <= kMostSplitsOfKernel;
-      if (each.choice.estimate <= slowest && (every_kernel || is_likely)) kept.push_back(std::move(each));
+      const bool is_good_split = ++splits[each.choice.kernel] <= kMostSplitsOfKernel;
+      const bool is_kept =
+          every_kernel ? is_good_split || each.choice.split_k == 1 : is_good_split && kept.size() < kMostContenders;
+      if (each.choice.estimate <= slowest && is_kept) kept.push_back(std::move(each));
     }
     contenders_ = std::move(kept);
   }

@@ -152,6 +152,9 @@ def main() -> None:
     if any((run["gpu"], run["backend"]) != (runs[0]["gpu"], runs[0]["backend"]) for run in runs):
         raise SystemExit("the timings are of several GPUs or plugins")
     trials = [trial for run in runs for trial in run["trials"]]
+    for trial in trials:  # The general kernel is the last resort, whatever its estimate.
+        trial["choices"] = [choice for choice in trial["choices"] if "matmul_general" not in choice["kernel"]]
+    trials = [trial for trial in trials if trial["choices"]]
     times = Times(
         np.array([choice["us"] for trial in trials for choice in trial["choices"]]),
         np.repeat(np.arange(len(trials)), [len(trial["choices"]) for trial in trials]),

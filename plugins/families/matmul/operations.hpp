@@ -16,6 +16,7 @@ struct Matmul {
   static constexpr TensorSlot kBias{3, "options.bias"};
   static constexpr TensorSlot kExpertRows{4, "options.expert_rows"};
   enum Axis : uint8_t { kRows, kTokens };
+  static constexpr int64_t kMostScratch = 63'000'000;  // With its padding it stays within the 64 MB of the docs.
 
   struct Options {
     bool transposes = false;
@@ -24,7 +25,7 @@ struct Matmul {
     bool narrows_x = false;              // An f32 x may be rounded to 16 bits.
     bool allows_fp8_x = false;           // x may be rounded to E4M3, with a scale for each token.
     bool counts_may_fall_short = false;  // The tokens after the last expert's then keep what they have in y.
-    uint32_t most_scratch = 0;           // If not 0, the bytes to stay within, as far as the backend can.
+    uint32_t most_scratch = 0;           // If not 0, fewer bytes to stay within, as far as the backend can.
   };
 };
 

@@ -95,13 +95,21 @@ __device__ __forceinline__ uint4 load_up_to_16(const u8* from, int bytes) {
   return bytes % 16 != 0 ? load_bytes(from, bytes) : ld_global_v4_or_zero(from, bytes == 16);
 }
 
-// Copies 16 bytes from global to shared memory, or zeros unless `valid`. Without cp.async the copy is synchronous.
+__device__ __forceinline__ void st_shared_v4(u32 to, const uint4& value) {
+  *static_cast<uint4*>(__cvta_shared_to_generic(to)) = value;
+}
+
+// Copies 16 bytes from global memory to a shared address, or zeros unless `valid`.
+__device__ __forceinline__ void cp_async_cg_16(u32 to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same for any GPU. Without cp.async the copy is synchronous.
 template <class Arch>
 __device__ __forceinline__ void cp_async_cg_16(uint4* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(cvta_to_shared(to)), "l"(from),
-                 "r"(valid ? 16 : 0)
-                 : "memory");
+    cp_async_cg_16(cvta_to_shared(to), from, valid);
   } else {
     *to = valid ? __ldg(static_cast<const uint4*>(from)) : uint4{};
   }
@@ -114,16 +122,41 @@ __device__ __forceinline__ u64 createpolicy_evict_first() {
   return policy;
 }
 
+#if __CUDA_ARCH__ >= 750
+#define KL_LD_GLOBAL_STREAM "ld.global.L1::no_allocate.L2::128B"
+#else
+#define KL_LD_GLOBAL_STREAM "ld.global.cg"
+#endif
+
+// A predicated load of 16 bytes of weights, which pass by the L1 cache. It leaves `value` as it is unless `valid`. Only
+// Ampere and later have the policy.
+template <bool kEvictsFirst = false>
+__device__ __forceinline__ void ld_global_stream_if(uint4& value, const void* from, bool valid) {
+  if constexpr (kEvictsFirst) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; "
+        "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6; }"
+        : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+        : "l"(from), "r"(static_cast<u32>(valid)), "l"(createpolicy_evict_first()));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p " KL_LD_GLOBAL_STREAM ".v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+                 : "l"(from), "r"(static_cast<u32>(valid)));
+  }
+}
+#undef KL_LD_GLOBAL_STREAM
+
 // With a cache policy, ptxas 13.0 gives LDGSTS a wrong descriptor if it can add a uniform register to the shared
-// address. It cannot after this mask, which changes nothing.
-__device__ __forceinline__ u32 masked_chunk_address(const void* chunk) { return cvta_to_shared(chunk) & ~15U; }
+// address, and the kernel traps. It cannot after this product, since it does not know that every grid is one block
+// high.
+__device__ __forceinline__ u32 opaque_chunk_address(const void* chunk) { return cvta_to_shared(chunk) * gridDim.y; }
 
 // cp_async_cg_16 for data that is read once.
 template <class Arch>
 __device__ __forceinline__ void cp_async_16_once(uint4* to, const void* from, bool valid) {
   if constexpr (Arch::kAsyncCopy) {
     asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(masked_chunk_address(to)),
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(opaque_chunk_address(to)),
         "l"(from), "r"(valid ? 16 : 0), "l"(createpolicy_evict_first())
         : "memory");
   } else {
@@ -139,7 +172,7 @@ __device__ __forceinline__ void cp_async_lines_once(void* to, const u8* from, in
     if constexpr (Arch::kAsyncCopy) {
       asm volatile(
           "{ .reg .pred p; setp.gt.s32 p, %2, %3; "
-          "@p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %4; }" ::"r"(masked_chunk_address(to) +
+          "@p cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %4; }" ::"r"(opaque_chunk_address(to) +
                                                                                              128 * line),
           "l"(from + 128 * line), "r"(chunks), "r"(8 * line), "l"(createpolicy_evict_first())
           : "memory");

@@ -8,24 +8,26 @@ namespace kernlet::ptx {
 
 // Loads four matrices of 8 rows by 16 bytes from shared memory. Lane l gives the address of row l % 8 of matrix l / 8,
 // and receives word l % 4 of row l / 4 of each matrix.
-__device__ __forceinline__ uint4 ldmatrix_x4(const void* row) {
+__device__ __forceinline__ uint4 ldmatrix_x4(u32 row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(cvta_to_shared(row))
+               : "r"(row)
                : "memory");
   return words;
 }
+__device__ __forceinline__ uint4 ldmatrix_x4(const void* row) { return ldmatrix_x4(cvta_to_shared(row)); }
 
 // ldmatrix_x4, with each matrix of 16-bit values transposed.
-__device__ __forceinline__ uint4 ldmatrix_x4_trans(const void* row) {
+__device__ __forceinline__ uint4 ldmatrix_x4_trans(u32 row) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(cvta_to_shared(row))
+               : "r"(row)
                : "memory");
   return words;
 }
+__device__ __forceinline__ uint4 ldmatrix_x4_trans(const void* row) { return ldmatrix_x4_trans(cvta_to_shared(row)); }
 
 // c[16 x 8] += a[16 x 16] * b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane's fragments are
 //   a.x, a.z: two pairs of row g; a.y, a.w: the same of row g + 8; b0, b1: the matching pairs of column g

@@ -91,6 +91,12 @@ __device__ __forceinline__ u32 prmt(u32 low, u32 high, u32 selector) {
   return selector;
 }
 
+// Adds the products of four unsigned bytes and four signed ones to the bits of an int32.
+__device__ __forceinline__ u32 dp4a_u8_s8(u32 unsigned_bytes, u32 signed_bytes, u32 sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
+  return sum;
+}
+
 // Converts the lowest nibble of each half to T, less 8.
 template <class T>
 __device__ __forceinline__ u32 dequant_u4_minus_8(u32 bits) {

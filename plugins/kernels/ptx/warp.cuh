@@ -14,6 +14,12 @@ __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kFullMask, static_cast<int>(threadIdx.x / kernels::kWarpSize), 0);
 }
 
+// A named barrier for kThreads threads of the block. `barrier` is from 1 to 15, since __syncthreads uses 0.
+template <int kThreads>
+__device__ __forceinline__ void bar_sync(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
 // The largest value in each aligned group of `lanes` lanes, a power of two. More than a warp means the warp.
 __device__ __forceinline__ u32 shfl_reduce_max(u32 value, int lanes) {
 #pragma unroll

@@ -22,6 +22,7 @@ struct Attention {
   float max_bias = 0;
   double softcap = 0;
   double query_size = 1;
+  double cache_size = 1;
   int32_t y_dtype = KL_F32;
 };
 
@@ -41,18 +42,19 @@ Sample mask_of(const Attention& shape) {
 void attention_case(const RunCase& run, const Attention& shape) {
   const Sample q({shape.batches, shape.heads, shape.tokens, shape.width}, {.order = kHeadsInsideTokens},
                  uniform(3, -shape.query_size, shape.query_size));
-  const Sample k({shape.batches, shape.kv_heads, shape.keys, shape.width}, shape.k, activations(4));
-  const Sample v({shape.batches, shape.kv_heads, shape.keys, shape.value_width}, shape.v, uniform(5, -1, 2));
+  const Sample k({shape.batches, shape.kv_heads, shape.keys, shape.width}, shape.k, activations(4, shape.cache_size));
+  const Sample v({shape.batches, shape.kv_heads, shape.keys, shape.value_width}, shape.v,
+                 uniform(5, -shape.cache_size, 2 * shape.cache_size));
   const Sample mask = mask_of(shape);
   const Sample sinks = shape.has_sinks ? Sample({1, shape.heads, 1, 1}, {}, uniform(6, -2, 8)) : Sample();
   const Sample y({shape.batches, shape.heads, shape.tokens, shape.value_width},
                  {.dtype = shape.y_dtype, .order = kHeadsInsideTokens});
-  const double scale = 1 / std::sqrt(shape.width) / shape.query_size;
+  const double scale = 1 / std::sqrt(shape.width) / shape.query_size / shape.cache_size;
   const kl_llm_attention_options options{sizeof(options),
                                          0,
                                          shape.k.format,
                                          shape.v.format,
-                                         shape.query_size != 1 ? static_cast<float>(scale) : 0,
+                                         shape.query_size * shape.cache_size != 1 ? static_cast<float>(scale) : 0,
                                          shape.max_bias,
                                          shape.softcap};
 
@@ -143,6 +145,14 @@ void attention_cases(const RunCase& run) {
   attention_case(run, {.name = "a softcap", .tokens = 11, .keys = 128, .width = 192, .value_width = 128, .softcap = 3});
   attention_case(run, {.name = "queries past f16's range", .tokens = 6, .keys = 64, .width = 128, .query_size = 1e6});
   attention_case(run, {.name = "queries below f16's range", .tokens = 6, .keys = 64, .width = 128, .query_size = 1e-9});
+  for (const double size : {1e-12, 1e12}) {
+    attention_case(run, {.name = "a cache outside f16's range",
+                         .tokens = 6,
+                         .keys = 400,
+                         .width = 128,
+                         .k = cache_of(KL_BF16),
+                         .cache_size = size});
+  }
   attention_case(run, {.name = "f16 and q8_0", .tokens = 2, .keys = 96, .width = 96, .v = cache_of(0, KL_FORMAT_Q8_0)});
   attention_case(run, {.name = "q5_1 and iq4_nl",
                        .tokens = 3,

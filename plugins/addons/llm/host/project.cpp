@@ -160,8 +160,8 @@ void choose_project(const Backend& backend, const Job& job, kl_choice& choice) {
   const u32 groups =
       streams_long ? most_groups : std::min(most_groups, divide_up(kUsualThreads, schedule.group_threads));
   const u32 all = backend.shared_bytes();
-  const u32 share =
-      fit_block(multiprocessors, groups, streams_long && !a.indices.exists() ? all : half_of(all), all, !has_pdl, a);
+  const u32 share = fit_block(multiprocessors, groups, streams_long && !a.indices.exists() ? all : half_of(all), all,
+                              !backend.recipe().has_bulk_copy, a);
   if (share == 0) throw wanted_for(job).refusal();
   ProjectChoice chosen{schedule,
                        {a.matrices[0], a.matrices[1], a.matrices[2]},

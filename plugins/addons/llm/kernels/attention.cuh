@@ -55,6 +55,12 @@ class WarpAttention {
     }
   }
 
+  __device__ __forceinline__ void scale_by_keys(const float* scales) {
+    for_each_row([&](int, const auto& for_each_score, int, int) {
+      for_each_score([&](float& score, int key) { score *= scales[own_key() + key]; });
+    });
+  }
+
   __device__ __forceinline__ void scale(const Arguments& a, const Header& header) {
     for_each_row([&](int row, const auto& for_each_score, int, int) {
       const float factor = header.factors[row];
@@ -73,7 +79,7 @@ class WarpAttention {
   // It also masks the keys past the end. kByPairs needs an even number of keys, and a mask that can be scanned.
   template <bool kByPairs>
   __device__ __forceinline__ void mask(const Arguments& a, const Header& header, u32 tile_key) {
-    const u32 first = tile_key + first_key_ + lane_ % 4 * 2;
+    const u32 first = tile_key + own_key();
     const int inside = static_cast<int>(a.keys - first);
     const int readable = a.mask.exists() ? inside : 0;
     const i64 stride = kByPairs ? sizeof(F16) : a.mask.strides[kLastAxis];
@@ -96,24 +102,35 @@ class WarpAttention {
   }
 
   // The online softmax: turns the scores into weights, and scales what came before to the new highest score. A row's
-  // sum is spread over its four lanes until the end.
-  __device__ __forceinline__ void weigh() {
+  // sum is spread over its four lanes until the end. The scales of the values, if they have any, go into the weights.
+  // Those must fit f16, so they and the outputs then count in units of the row's largest weight so far.
+  template <bool kScalesValues>
+  __device__ __forceinline__ void weigh(const float* scales = nullptr) {
     for_each_row([&](int, const auto& for_each_score, int slab, int half) {
       Total& total = totals_[slab][half];
       float highest = total.highest;
       for_each_score([&](float& score, int) { highest = fmaxf(highest, score); });
-      highest = fmaxf(highest, __shfl_xor_sync(ptx::kFullMask, highest, 1));
-      highest = fmaxf(highest, __shfl_xor_sync(ptx::kFullMask, highest, 2));
+      highest = largest_in_quad(highest);
       const float base = base_of(highest);
-      const float kept = ptx::ex2_approx(total.highest - base);
+      float kept = ptx::ex2_approx(total.highest - base);
       total = {highest, total.sum * kept};
       for_each_score([&](float& score, int) { total.sum += score = ptx::ex2_approx(score - base); });
-#pragma unroll
-      for (float4& outputs : outputs_[slab]) {
-        (half == 0 ? outputs.x : outputs.z) *= kept;
-        (half == 0 ? outputs.y : outputs.w) *= kept;
+      if constexpr (kScalesValues) {
+        float& unit = units_[slab][half];
+        kept *= unit;
+        unit = fmaxf(kept, 0x1p-126F);
+        for_each_score([&](float& score, int key) { unit = fmaxf(unit, score *= scales[own_key() + key]); });
+        unit = largest_in_quad(unit);
+        const float inverse = ptx::rcp_approx(unit);
+        for_each_score([&](float& score, int) { score *= inverse; });
+        kept *= inverse;
       }
+      scale_outputs(slab, half, kept);
     });
+  }
+
+  __device__ __forceinline__ void leave_units() {
+    for_each_row([&](int, const auto&, int slab, int half) { scale_outputs(slab, half, units_[slab][half]); });
   }
 
   // Adds the weights times a stage of values. Two C fragments of weights are one A fragment.
@@ -160,6 +177,21 @@ class WarpAttention {
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ int own_key() const { return first_key_ + lane_ % 4 * 2; }
+
+  static __device__ __forceinline__ float largest_in_quad(float value) {
+    value = fmaxf(value, __shfl_xor_sync(ptx::kFullMask, value, 1));
+    return fmaxf(value, __shfl_xor_sync(ptx::kFullMask, value, 2));
+  }
+
+  __device__ __forceinline__ void scale_outputs(int slab, int half, float factor) {
+#pragma unroll
+    for (float4& outputs : outputs_[slab]) {
+      (half == 0 ? outputs.x : outputs.z) *= factor;
+      (half == 0 ? outputs.y : outputs.w) *= factor;
+    }
+  }
+
   // Where the lane's row has chunk `even + odd`. Every row that a lane gives ldmatrix is lane % 8 past a multiple of 8.
   [[nodiscard]] __device__ __forceinline__ int swizzled(int even, int odd) const {
     return (even & ~7) + ((even & 7) ^ (odd ^ lane_ % 8));
@@ -189,6 +221,7 @@ class WarpAttention {
   float4 scores_[kSlabs][kKeyFragments];
   float4 outputs_[kSlabs][kValueFragments] = {};
   Total totals_[kSlabs][2];
+  float units_[kSlabs][2] = {};
 };
 
 // Slab by slab, the warps leave their outputs in shared memory, and then a thread finishes each quad.
@@ -232,6 +265,7 @@ __device__ __forceinline__ void attend(const Arguments& a, const AttentionWork& 
                                        const AttentionLoads<Arch, Format, T, kTile>& loads,
                                        AttentionHeader<kTile.rows(), kTile.warps()>& header, bool stores) {
   constexpr u32 kStageChunks = kTile.keys() * kTile.row_chunks();
+  constexpr bool kIsScaled = kIsSame<Format, Bf16>;
   uint4* queries = reinterpret_cast<uint4*>(&header + 1);
   uint4* ring = queries + kTile.rows() * kTile.row_chunks();
 
@@ -256,25 +290,31 @@ __device__ __forceinline__ void attend(const Arguments& a, const AttentionWork& 
     __syncthreads();
     loads.fetch(true, fetched, ring + (stage + kTile.stages - 1) % kTile.stages * kStageChunks);
     own.score(queries, ring + stage * kStageChunks);
+    if constexpr (kIsScaled) own.scale_by_keys(loads.cache_scales(false));
 
     ptx::cp_async_wait_group<Arch, kTile.stages - 2>();
     __syncthreads();
     loads.fetch(false, fetched = loads.live_from(fetched + 1), ring + stage * kStageChunks);
     own.scale(a, header);
     if (loads.is_masked(tile)) own.template mask<kIsSame<Format, Dense>>(a, header, loads.first_key(tile));
-    own.weigh();
+    if constexpr (kIsScaled) {
+      own.template weigh<true>(loads.cache_scales(true));
+    } else {
+      own.template weigh<false>();
+    }
     own.accumulate(ring + (stage + 1) * kStageChunks);
     if (!stores) break;
   }
 
+  if constexpr (kIsScaled) own.leave_units();
   ptx::cp_async_wait_group<Arch, 0>();
   epilogue(a, work, own, header, reinterpret_cast<float*>(queries), stores);
 }
 
-// Format is Dense for a cache of T whose mask is read by pairs. Otherwise the mask may have any strides, and each of
-// the keys and the values may also be Q8_0 or Q4_0.
+// Format is Dense for a cache of T whose mask is read by pairs. Otherwise the mask may have any strides. The cache is
+// then of Format if that is Bf16, or else each of the keys and the values may also be Q8_0 or Q4_0.
 template <class Arch, class Format, class T, AttentionTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
+__device__ __forceinline__ void run_as(const Arguments& a) {
   using Loads = AttentionLoads<Arch, Format, T, kTile>;
   auto& header = *reinterpret_cast<typename Loads::Header*>(ptx::dynamic_shared());
   const AttentionWork work(a, kTile.rows());
@@ -291,6 +331,15 @@ __device__ __forceinline__ void run(const Arguments& a) {
   } else {
     ptx::griddep_wait<Arch>();
     attend(a, work, loads, header, true);
+  }
+}
+
+template <class Arch, class Format, class T, AttentionTile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  if constexpr (kIsSame<T, Bf16> && !Arch::kBf16) {
+    run_as<Arch, Bf16, F16, kTile>(a);
+  } else {
+    run_as<Arch, Format, T, kTile>(a);
   }
 }
 

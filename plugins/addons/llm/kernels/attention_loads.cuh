@@ -109,10 +109,9 @@ class AttentionLoads {
     __syncthreads();
   }
 
-  // Eight lanes take a row, and scale it by a power of two that brings its largest magnitude just below 2^14.
+  // Eight lanes take a row.
   __device__ __forceinline__ void load_queries(uint4* to) const {
     constexpr u32 kLanes = 8;
-    constexpr u32 kTopExponent = 13;
     constexpr int kQuads = kTile.head / kQuad / kLanes;
     const u32 lane = threadIdx.x % kLanes;
 #pragma unroll 2
@@ -122,15 +121,15 @@ class AttentionLoads {
       u32 largest = 0;
 #pragma unroll
       for (int i = 0; i < kQuads * kQuad; ++i) largest = max(largest, magnitude_bits(quads[i / kQuad].of[i % kQuad]));
-      const u32 exponent = min(max(ptx::shfl_reduce_max(largest, kLanes) >> 23, kTopExponent + 1), 254U);
-      const float factor = float_from_bits((2 * 127 + kTopExponent - exponent) << 23);
+      const RowScaling scaling(largest, kLanes);
+      const float factor = scaling.factor();
 #pragma unroll
       for (u32 i = 0; i < kQuads; ++i) {
         const u32 quad = lane + i * kLanes;
         reinterpret_cast<uint2*>(to + chunk_at(row, quad / 2))[quad % 2] =
             narrow_quad<Arch, T>(quad_of([&](int j) { return quads[i].of[j] * factor; }));
       }
-      if (lane == 0) header_.factors[row] = a_.scale * kLog2E * float_from_bits((exponent - kTopExponent) << 23);
+      if (lane == 0) header_.factors[row] = a_.scale * kLog2E * scaling.inverse();
     }
   }
 
@@ -141,7 +140,9 @@ class AttentionLoads {
       const u32 width = of_values ? a_.value_width : a_.key_width;
       const u8* first = cache[{work_.batch, work_.kv_head, first_key(tile)}].data;
       const u32 keys = a_.keys - first_key(tile);
-      if (kIsSame<Format, Dense> || cache.type == T::kDtype) {
+      if constexpr (kIsSame<Format, Bf16>) {
+        scale_tile(first, cache.strides[2], keys, width, stage, cache_scales(of_values));
+      } else if (kIsSame<Format, Dense> || cache.type == T::kDtype) {
         copy_tile(first, cache.strides[2], keys, width, stage);
       } else if (cache.type == gguf::Q80::kId) {
         decode_tile<gguf::Q80>(first, cache.strides[2], keys, width, stage);
@@ -152,8 +153,31 @@ class AttentionLoads {
     ptx::cp_async_commit_group<Arch>();
   }
 
+  // For a cache of bf16 that becomes f16: a power of two for each of the tile's keys or values. They take the place of
+  // the totals, which only the epilogue uses.
+  [[nodiscard]] __device__ __forceinline__ float* cache_scales(bool of_values) const {
+    static_assert(kTile.stages == 2 && 2 * kKeys * sizeof(float) <= sizeof(header_.totals),
+                  "there is one tile of each");
+    return reinterpret_cast<float*>(header_.totals) + (of_values ? kKeys : 0);
+  }
+
  private:
-  // Both fill what lies past the keys or the width with zeros.
+  // The lanes of a row scale it by a power of two that brings its largest magnitude just below 2^14.
+  struct RowScaling {
+    static constexpr u32 kTopExponent = 13;
+    u32 exponent;
+
+    __device__ __forceinline__ RowScaling(u32 own_largest, int lanes)
+        : exponent(min(max(ptx::shfl_reduce_max(own_largest, lanes) >> 23, kTopExponent + 1), 254U)) {}
+    [[nodiscard]] __device__ __forceinline__ float factor() const {
+      return float_from_bits((2 * 127 + kTopExponent - exponent) << 23);
+    }
+    [[nodiscard]] __device__ __forceinline__ float inverse() const {
+      return float_from_bits((exponent - kTopExponent) << 23);
+    }
+  };
+
+  // These three fill what lies past the keys or the width with zeros.
   static __device__ __forceinline__ void copy_tile(const u8* first, i64 pitch, u32 keys, u32 width, uint4* stage) {
     constexpr u32 kRowsAtOnce = kThreads / kChunks;
     const u32 chunk = threadIdx.x % kChunks;
@@ -163,6 +187,37 @@ class AttentionLoads {
 #pragma unroll
     for (u32 i = 0; i < kKeys; i += kRowsAtOnce, from += kRowsAtOnce * pitch)
       ptx::cp_async_cg_16<Arch>(stage + chunk_at(row + i, chunk), from, row + i < own_keys);
+  }
+
+  static __device__ __forceinline__ void scale_tile(const u8* first, i64 pitch, u32 keys, u32 width, uint4* stage,
+                                                    float* scales) {
+    constexpr u32 kRowsAtOnce = kThreads / kChunks;
+    constexpr u32 kRounds = lesser(kKeys / kRowsAtOnce, 4U);  // So many loads are in flight.
+    const u32 chunk = threadIdx.x % kChunks;
+#pragma unroll 1
+    for (u32 row = threadIdx.x / kChunks; row < kKeys;) {
+      uint4 loaded[kRounds];
+#pragma unroll
+      for (u32 i = 0; i < kRounds; ++i) {
+        const u32 own = row + i * kRowsAtOnce;
+        loaded[i] = ptx::ld_global_v4_or_zero(first + own * pitch + chunk * 16, own < keys && chunk * 8 < width);
+      }
+#pragma unroll
+      for (const uint4& each : loaded) {
+        const u32 pairs[] = {each.x, each.y, each.z, each.w};
+        const auto value = [&](int i) { return Bf16{static_cast<u16>(pairs[i / 2] >> i % 2 * 16)}.widen(); };
+        u32 largest = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) largest = max(largest, magnitude_bits(value(i)));
+        const RowScaling scaling(largest, kChunks);
+        const auto pair = [&](int i) {
+          return ptx::cvt_rn_x2<Arch, T>(value(2 * i) * scaling.factor(), value(2 * i + 1) * scaling.factor());
+        };
+        stage[chunk_at(row, chunk)] = {pair(0), pair(1), pair(2), pair(3)};
+        if (chunk == 0) scales[row] = scaling.inverse();
+        row += kRowsAtOnce;
+      }
+    }
   }
 
   // A thread decodes a run.

@@ -9,11 +9,11 @@
 namespace kernlet {
 namespace {
 
-// Halves the scratch that the plugin may decode weights into. False once that is too small to matter.
+// Halves the scratch that the plugin may use. False once that is too small to matter.
 bool shrink_scratch(op::Matmul::Options& options) {
   constexpr uint32_t kFirst = 32 << 20;
   constexpr uint32_t kLast = 32 << 10;
-  if (options.most_scratch == kLast) return false;
+  if (options.most_scratch != 0 && options.most_scratch <= kLast) return false;
   options.most_scratch = options.most_scratch == 0 ? kFirst : options.most_scratch / 2;
   return true;
 }
@@ -42,9 +42,8 @@ void run_step(Call& call, const MatmulProblem& problem, const kl_tensor& outlier
             .operands = operands,
             .options = &options,
             .depth = problem.x.view.shape[1]};
-  // Where weights cannot be cut, or not finely enough, it is left to the plugin to take less of them at once.
-  if ((!cuts_rows || call.is_staged()) && !adds_outliers && call.is_on_gpu())
-    step.shrink = [&] { return shrink_scratch(options); };
+  // The plugin can take less of the weights at once, and do without split-K.
+  if (!adds_outliers && call.is_on_gpu()) step.shrink = [&] { return shrink_scratch(options); };
   call.run(step);
 }
 

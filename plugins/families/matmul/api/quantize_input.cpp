@@ -9,6 +9,7 @@ namespace kernlet {
 namespace {
 
 constexpr int64_t kMostCodeBytes = 62'000'000;
+constexpr int64_t kLeastLeft = 1'000'000;  // For the plugin, where one token's codes take more than those.
 
 // The codes of some tokens, without memory.
 kl_quantized describe_codes(const MatmulProblem& problem, int64_t tokens) {
@@ -58,6 +59,8 @@ void quantize_and_multiply(Call& call, const MatmulProblem& problem) {
   for (int64_t first = 0; first < tokens; first += temporary.length) {
     MatmulProblem part = problem.of_tokens({first, std::min(first + temporary.length, tokens)});
     MatmulProblem quantized = part;
+    quantized.options.most_scratch =
+        static_cast<uint32_t>(std::max(op::Matmul::kMostScratch - bytes_for(batch.length), kLeastLeft));
     kl_quantized& codes = quantized.x = describe_codes(problem, part.tokens());
     codes.view.device = temporary.bytes.device;
     codes.view.device_id = temporary.bytes.device_id;

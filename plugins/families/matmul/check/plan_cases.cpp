@@ -91,10 +91,33 @@ void plan_cases(Suite& suite, const Session& session) {
   // The shorter K has fewer steps than some splits have blocks, and the longer does not divide evenly.
   for (const int64_t columns : {512, 2304}) {
     const ProductCase plain{.tokens = 9, .rows = 136, .columns = columns, .encoding = {"dense"}};
-    std::vector<ProductCase> kinds(4, plain);
+    std::vector<ProductCase> kinds(8, plain);
     kinds[1].encoding = {"int4_grouped"};
     kinds[2].encoding = {"nf4"};
     kinds[3].x_encoding = kinds[3].encoding = {.format = "fp8_e4m3", .block_size = 128};
+    kinds[4].x_encoding = kinds[4].encoding = {"int8"};
+    kinds[5] = {.tokens = 70,
+                .rows = 133,
+                .columns = columns,
+                .encoding = {"q6_k"},
+                .dtype = KL_BF16,
+                .output_dtype = KL_F32,
+                .counts = {3, 0, 67}};
+    kinds[6] = {.tokens = 9,
+                .rows = 133,
+                .columns = columns + 3,
+                .encoding = {"dense"},
+                .place = {.exact = true},
+                .gap = 5,
+                .output_dtype = KL_F16,
+                .flags = KL_MATMUL_ACCUMULATE};
+    kinds[7] = {.tokens = 9,
+                .rows = 133,
+                .columns = columns + 3,
+                .encoding = {"dense"},
+                .place = {.exact = true},
+                .gap = 3,
+                .flags = KL_MATMUL_TRANSPOSE};
     for (const ProductCase& each : kinds) split_cases(suite, session, each);
   }
 }

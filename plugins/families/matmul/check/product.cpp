@@ -24,7 +24,14 @@ HostArray uneven(int32_t dtype, const Shape& shape, int64_t block, float size, R
 
 constexpr int64_t kOutlierStep = 128;
 
-HostArray weights_like_a_models(int32_t dtype, const Shape& shape, Values kind, Random& random) {
+HostArray weights_like_a_models(int32_t dtype, const Shape& shape, const ProductCase& each, Random& random) {
+  const Values kind = each.values;
+  if (kind == Values::kGrowing) {
+    HostArray w = random.normals(dtype, shape, each.weight_size);
+    for (int64_t i = 0; i < w.count(); ++i)
+      w.set(i, std::ldexp(w.at(i), static_cast<int>(13 * (i % shape[1]) / shape[1]) - 12));
+    return w;
+  }
   HostArray w = random.normals(dtype, shape, kind == Values::kOneSigned ? 3e-4F : 0.02F);
   for (int64_t i = 0; i < w.count() && kind != Values::kOneSigned; ++i) {
     if (i % shape[1] % kOutlierStep == 0) {
@@ -106,7 +113,7 @@ std::string ProductCase::text() const {
   if ((flags & KL_MATMUL_ACCUMULATE) != 0) details.emplace_back("accumulated");
   if (rounds_input(*this)) details.emplace_back("x rounded");
   if (!counts.empty()) details.push_back(formatted("{} experts", counts.size()));
-  constexpr const char* kValues[] = {"", "inputs of one sign", "outlier columns", "pruned weights"};
+  constexpr const char* kValues[] = {"", "inputs of one sign", "outlier columns", "growing weights", "pruned weights"};
   if (values != Values::kEven) details.emplace_back(kValues[static_cast<int>(values)]);
   return formatted("matmul of {} by {} with {}", dtype_name(dtype), encoding.text(), join(details, ", "));
 }
@@ -132,7 +139,7 @@ PlacedProduct::PlacedProduct(Suite& suite, const Session& session, const Product
   const Shape shape = {experts_of(given) * matrix[0], matrix[1]};
   const HostArray values = given.values == Values::kEven
                                ? uneven(dtype, shape, given.encoding.block_size, 0.01F, random)
-                               : weights_like_a_models(dtype, shape, given.values, random);
+                               : weights_like_a_models(dtype, shape, given, random);
   if (is_dense) {
     w_.view = *dense_.emplace(session, suite.place(given.place), values, given.gap).tensor();
     weights_ = as_multiplied(values, given);
@@ -171,12 +178,16 @@ std::vector<std::string> PlacedProduct::kernels() const {
   const std::string& format = case_.encoding.format;
   const bool has_codes = case_.x_encoding && !asks_for_runs(case_) && !allows_fp8(case_);
   const std::string type = has_codes ? case_.x_encoding->format : dtype_name(case_.dtype);
-  const std::string words[] = {format == "nf4" || format == "fp4" ? "table4" : format, "dense", "transposed"};
+  const std::string words[] = {format == "nf4" || format == "fp4" ? "table4" : format, "dense", "transposed",
+                               format == "map8" || format.find("fp8") != std::string::npos ? "table8" : format};
+  // A GPU that lacks bf16 multiplies it as f16.
+  const bool may_take_f16 = !has_codes && (case_.dtype == KL_BF16 || rounds_input(case_));
   std::vector<std::string> kernels = session_.kernels("matmul");
   std::erase_if(kernels, [&](const std::string& kernel) {
     const auto is_named = [&](const std::string& word) { return kernel.find("_" + word + "_") != std::string::npos; };
     const bool has_type = allows_fp8(case_) ? is_named("fp8_e4m3") && is_named(format)
-                                            : is_named(type) || (rounds_input(case_) && is_named("bf16"));
+                                            : is_named(type) || (rounds_input(case_) && is_named("bf16")) ||
+                                                  (may_take_f16 && is_named("f16"));
     const bool takes_any_type = kernel.starts_with("matmul_gemv") && !has_codes;
     return session_.is_gpu() && !takes_any_type && (!has_type || std::ranges::none_of(words, is_named));
   });

@@ -12,6 +12,7 @@ enum class Values : uint8_t {
   kEven,            // Normal, of either sign.
   kOneSigned,       // The weights are normal, and small.
   kOutlierColumns,  // Each 128th column of w is 40 times as large, and that of x is nearly 0.
+  kGrowing,         // Along K the weights grow by 2^12, up to `weight_size`.
   kPruned           // Those columns of x are 0, and most other weights are too. In every fourth row, all are.
 };
 
@@ -32,6 +33,7 @@ struct ProductCase {
   bool x_is_stored = false;  // In that encoding, and not quantized by the call.
   float threshold = 0;
   Values values = Values::kEven;
+  float weight_size = 1;
 
   [[nodiscard]] std::string text() const;
 };

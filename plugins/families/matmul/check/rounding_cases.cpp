@@ -2,6 +2,27 @@
 #include "plugins/families/matmul/check/product.hpp"
 
 namespace kernlet::check {
+namespace {
+
+// bf16 has f32's range, also on a GPU that multiplies it as f16. GGUF's scales are f16, so its weights cannot be tiny.
+void range_cases(Suite& suite, const Session& session) {
+  ProductCase each{.tokens = 5, .rows = 32, .columns = 3072, .dtype = KL_BF16, .values = Values::kGrowing};
+  const auto run = [&](const Encoding& encoding, float size, uint32_t flags = 0) {
+    each.encoding = encoding;
+    each.weight_size = size;
+    each.flags = flags;
+    run_product_case(suite, session, each);
+  };
+  for (const char* format : {"q4_0", "q5_0", "q3_k", "q4_k", "q6_k", "q8_0", "iq4_xs"}) run({format}, 5e4F);
+  for (const float size : {1e-20F, 1e20F}) {
+    for (const char* format : {"nf4", "mxfp4", "nvfp4", "fp8_e4m3", "dense"}) run({format}, size);
+    run({.format = "int4_grouped", .scale_dtype = KL_F32}, size);
+    run({"fp8_e5m2", 128}, size);
+    for (const char* format : {"mxfp4", "dense"}) run({format}, size, KL_MATMUL_TRANSPOSE);
+  }
+}
+
+}  // namespace
 
 void rounding_cases(Suite& suite, const Session& session) {
   std::vector<Encoding> encodings = usual_encodings();
@@ -29,6 +50,7 @@ void rounding_cases(Suite& suite, const Session& session) {
       }
     }
   }
+  range_cases(suite, session);
   // Beside outliers, nesting gives a long row's other blocks only a few scales between them.
   run_product_case(suite, session,
                    {.tokens = 2,

@@ -2,28 +2,27 @@
 
 #include <utility>
 
+#include "plugins/families/matmul/host/warp_tiles.hpp"
 #include "plugins/families/quantize/host/decoding.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
 // A class of kernel, and then its estimate. The general kernel comes last, except that a few tokens do not pay for
-// split panels, nor with no tensor cores for decoded ones.
+// split panels.
 using Rank = std::pair<int, double>;
-constexpr i64 kFewTokens = 32;
 constexpr i64 kMostUnsplitTokens = 8;  // For each expert.
 
-std::optional<Rank> rank_of(const Recipe& recipe, const MatmulKernel& kernel, const MatmulProblem& problem) {
+std::optional<Rank> rank_of(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const std::optional<Route> route = Route::of(kernel, problem);
   if (!route) return std::nullopt;
   if (kernel.form == XForm::kSplit && problem.whole.tokens <= kMostUnsplitTokens * problem.whole.experts)
     return Rank{3, route->cycles};
   if (kernel.kind != MatmulKind::kGeneral) return Rank{0, route->cycles};
-  if (route->has_panels) return Rank{2, 0};
-  return Rank{!recipe.has_tensor_cores && problem.whole.tokens <= kFewTokens ? -1 : 1, 0};
+  return Rank{route->has_panels ? 2 : 1, 0};
 }
 
-constexpr XForm kForms[] = {XForm::kAsGiven, XForm::kBf16, XForm::kFp8, XForm::kSplit};
+constexpr XForm kForms[] = {XForm::kAsGiven, XForm::kBf16, XForm::kFp8, XForm::kSplit, XForm::kF16};
 
 struct Fastest {
   MatmulProblem problem;
@@ -36,7 +35,7 @@ std::optional<Fastest> best_ranked(const Backend& backend, const kl_forced& forc
   for (const XForm form : kForms) {
     const std::optional<MatmulProblem> problem = given.through(form);
     if (!problem) continue;
-    const auto rank = [&](const MatmulKernel& kernel) { return rank_of(backend.recipe(), kernel, *problem); };
+    const auto rank = [&](const MatmulKernel& kernel) { return rank_of(kernel, *problem); };
     const Wanted wanted{.operation = op::Matmul::kName, .forced = forced, .dtype = problem->x_type};
     const auto index = cheapest_kernel<MatmulKernel>(backend, wanted, rank);
     const std::optional<Rank> own = index ? rank(backend.kernel<MatmulKernel>(*index)) : std::nullopt;
@@ -62,6 +61,12 @@ std::optional<Fastest> best_ranked(const Backend& backend, const kl_forced& forc
                   ? "a cluster has at most "
                   : "K = " + std::to_string(problem.whole.columns) + " has steps for only ";
     reason += std::to_string(most);
+  } else if (kernel.kind == MatmulKind::kWarpTiles) {
+    reason += " among " + std::to_string(problem.forced_split_k) + " blocks: ";
+    const i64 most = most_split_k(kernel, problem);
+    reason += problem.forced_split_k <= most
+                  ? "their partial sums would not fit the scratch"
+                  : "with K = " + std::to_string(problem.whole.columns) + " it takes at most " + std::to_string(most);
   }
   throw Failure{KL_UNSUPPORTED, reason};
 }
@@ -72,14 +77,17 @@ i64 last_of(i64 whole, i64 each) { return whole - (divide_up(whole, each) - 1) *
 MatmulPlan plan_for(const Backend& backend, const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   MatmulPlan plan{.route = Route::of(kernel, problem).value_or(Route{})};
-  const Route& route = plan.route;
+  Route& route = plan.route;
   for (const bool is_last_batch : {false, true}) {
     for (const bool is_last_panel : {false, true}) {
       const i64 tokens = is_last_batch ? last_of(a.tokens, route.batch_tokens) : route.batch_tokens;
       const i64 rows = is_last_panel ? last_of(a.rows, route.panel_rows) : route.panel_rows;
       const i64 experts = is_last_panel ? last_of(a.experts, route.panel_experts) : route.panel_experts;
-      plan.schedules[is_last_batch ? 1 : 0][is_last_panel ? 1 : 0] =
-          best_schedule(kernel, problem, tokens, rows, static_cast<int>(experts)).schedule;
+      const Schedule schedule = best_schedule(kernel, problem, tokens, rows, static_cast<int>(experts)).schedule;
+      plan.schedules[is_last_batch ? 1 : 0][is_last_panel ? 1 : 0] = schedule;
+      if (kernel.kind == MatmulKind::kWarpTiles)
+        route.partial_bytes =
+            std::max(route.partial_bytes, WarpGrid(kernel, problem, tokens, rows, schedule).partial_bytes());
     }
   }
   if (problem.has_experts()) plan.list_tiles = backend.helper("list_tiles");
@@ -88,10 +96,14 @@ MatmulPlan plan_for(const Backend& backend, const MatmulKernel& kernel, const Ma
   if (route.form == XForm::kBf16) plan.copy_x = backend.helper("round_rows");
   if (route.form == XForm::kFp8) plan.copy_x = backend.helper("round_rows_to_fp8");
   if (route.form == XForm::kSplit) plan.copy_x = backend.helper("split_rows");
+  if (route.form == XForm::kF16) plan.copy_x = backend.helper("scale_rows");
+  if (route.partial_bytes > 0) plan.add_splits = backend.helper("add_splits");
   if (route.has_panels) {
     const i64 window_columns = a.transposed ? route.panel_rows : a.columns;
-    plan.make_panel = decodes_panels(problem) ? choose_panel_decoder(backend, a.w, window_columns, problem.x_type)
-                                              : backend.helper("align_rows");
+    plan.make_panel = decodes_panels(problem)
+                          ? choose_panel_decoder(backend, a.w, window_columns, decoded_type(problem))
+                          : backend.helper("align_rows");
+    plan.scale_panel = a.transposed && problem.has_scaled_panels() ? backend.helper("scale_columns") : plan.copy_x;
   }
   return plan;
 }

@@ -6,6 +6,7 @@
 
 #include "plugins/families/matmul/host/gemv.hpp"
 #include "plugins/families/matmul/host/warp_steps.hpp"
+#include "plugins/families/matmul/host/warp_tiles.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -15,6 +16,24 @@ double general_cycles(const MatmulKernel& kernel, const MatmulProblem& problem, 
   const double terms = static_cast<double>(problem.token_tiles(tokens, kernel.tile.tokens) * kernel.tile.tokens) *
                        static_cast<double>(rows * problem.whole.columns);
   return costs.general_start + terms / (costs.general_terms_per_cycle * static_cast<double>(problem.multiprocessors));
+}
+
+double dots_cycles(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows, int experts) {
+  const GpuModel& gpu = *problem.gpu;
+  const Costs& costs = gpu.costs;
+  const kernels::MatmulTile& tile = kernel.tile;
+  const TokenTiles expected = expected_tiles(kernel, problem, tokens, experts);
+  const double blocks = std::ceil(expected.count * static_cast<double>(divide_up<i64>(rows, tile.rows)) /
+                                  static_cast<double>(gpu.multiprocessors));
+  const auto row_bytes = static_cast<double>(problem.whole.w_pitch);
+  const double per_weight = (kernel.weights == Takes::kPlain ? costs.dots_per_value : costs.dots_per_code) +
+                            tile.tokens * costs.dots_per_term;
+  const double block_cycles = static_cast<double>(problem.whole.columns * tile.rows) * per_weight;
+  const double waiting =
+      std::ceil(row_bytes / (16 * kernels::kWarpSize)) * costs.dots_latency + block_cycles * costs.dots_alone_factor;
+  const double readings = expected.experts + (expected.count - expected.experts) * costs.gemv_share_read_again;
+  return costs.dots_start + overlapped({blocks * block_cycles, std::ceil(blocks / tile.blocks_per_sm) * waiting,
+                                        gpu.streaming_cycles(readings * static_cast<double>(rows) * row_bytes)});
 }
 
 double few_rows_cycles(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows) {
@@ -74,41 +93,7 @@ bool is_plain_product(const MatmulKernel& kernel, const MatmulProblem& problem) 
   return !problem.is_decoded_by(kernel) && !problem.has_experts() && kernel.form != XForm::kSplit;
 }
 
-// What a launch is expected to have along M.
-struct TokenTiles {
-  double experts;
-  double count;
-  double tokens;            // In each.
-  double share_multiplied;  // Of the tiles' room, since some take the short mainloop.
-};
-
-// The router's choices are taken to be uniform, and four counts stand for their spread. A batch has its share of the
-// experts, and so has a panel.
-TokenTiles expected_tiles(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, int experts) {
-  constexpr double kDeviations[] = {-1.15, -0.32, 0.32, 1.15};
-  constexpr double kShareOfShortMainloop = 0.5;
-  const double all_experts = problem.whole.experts;
-  const auto all_tokens = static_cast<double>(problem.all_tokens);
-  const double chosen = all_experts > 1 ? all_experts * (1 - std::exp(-all_tokens / all_experts)) : 1;
-  const double busy = std::max(chosen * static_cast<double>(tokens) / all_tokens, 1.0);
-  const double mean = static_cast<double>(tokens) / busy;
-  double tiles = 0;
-  double short_tiles = 0;
-  for (const double deviation : kDeviations) {
-    const double count = std::max(mean + (busy > 1 ? deviation * std::sqrt(mean) : 0), 1.0);
-    const double own = std::ceil(count / kernel.tile.tokens);
-    tiles += own;
-    short_tiles += count - (own - 1) * kernel.tile.tokens <= kernels::kShortTileTokens ? 1 : 0;
-  }
-  const double each = tiles / std::size(kDeviations);
-  const double served = std::max(busy * experts / all_experts, 1.0);
-  return {.experts = served,
-          .count = served * each,
-          .tokens = std::min<double>(busy > 1 ? mean / each : mean, kernel.tile.tokens),
-          .share_multiplied = kernel.has_short_mainloop ? 1 - (1 - kShareOfShortMainloop) * short_tiles / tiles : 1};
-}
-
-// The time of one launch of a tiled kernel.
+// The time of one launch of matmul_tiles.
 class Estimate {
  public:
   Estimate(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows, int experts, int tile_rows)
@@ -139,10 +124,9 @@ class Estimate {
     scaling_ = kernel.form == XForm::kFp8 ? tile_.tokens * costs_.scale_per_token : 0;
 
     const double groups = tile_.rows / double{kernels::kWgmmaRows};
-    const bool is_wgmma = kernel.kind == MatmulKind::kTiles && kernels::uses_wgmma(kernel.tile);
+    const bool is_wgmma = kernels::uses_wgmma(kernel.tile);
     const double decoding = step_k_tiles * kernel.decode_cycles * costs_.decoding_factor;
     mma_ = step_k_tiles * groups * tile_.tokens * costs_.mma_per_token * (is_plain ? 1 : token_tiles.share_multiplied);
-    mma_ *= problem.gpu->mma_slowness;
     if (kernel.form == XForm::kSplit) mma_ *= costs_.split_f32_factor;
     if (kernel.form == XForm::kFp8) mma_ *= costs_.decoded_fp8_factor;
     if (is_wgmma && a.scale_per_k_tile && !kernel.swaps_operands)
@@ -159,8 +143,7 @@ class Estimate {
     if (uses_cp_async) issuing_ += step_k_tiles * w_bytes / costs_.copied_bytes_per_issue;
     loading_ = step_k_tiles * (costs_.load_per_k_tile + (w_factor * w_bytes + x_bytes) / costs_.lone_bytes_per_cycle);
     if (is_wgmma && !decodes) loading_ = std::max(loading_, costs_.least_per_stage);
-    const double memory_bytes = static_cast<double>(rows) * token_tiles.experts * row_bytes +
-                                (kernel.kind == MatmulKind::kWarpTiles ? x_read_again(problem, token_tiles) : 0);
+    const double memory_bytes = static_cast<double>(rows) * token_tiles.experts * row_bytes;
     streaming_ = k_tiles / static_cast<double>(multiprocessors_) *
                  overlapped({memory_bytes / costs_.memory_bytes_per_cycle,
                              static_cast<double>(tiles_) * (w_bytes + x_bytes) / costs_.l2_bytes_per_cycle});
@@ -192,17 +175,6 @@ class Estimate {
   }
 
  private:
-  // Without groups of tiles, each wave of blocks reads x anew. These are the bytes of a k-tile that the L2 cache has
-  // lost by then.
-  [[nodiscard]] double x_read_again(const MatmulProblem& problem, const TokenTiles& token_tiles) const {
-    const auto wave = static_cast<double>(multiprocessors_ * resident_);
-    const double tokens = token_tiles.count * token_tiles.tokens;
-    const double all_bytes = tokens * static_cast<double>(problem.whole.columns * problem.value_bytes());
-    const double readings = static_cast<double>(tiles_) / std::max(wave, token_tiles.count);
-    return std::max(readings - 1, 0.0) * std::max(1 - problem.gpu->l2_bytes / all_bytes, 0.0) * tokens *
-           kernels::kKTileBytes;
-  }
-
   [[nodiscard]] bool is_worth_trying(const Split& split) const {
     // Blocks that share a multiprocessor leave no room for the next kernel's, which short ones do not make up for.
     const bool is_crowded = tiles_ * split.blocks > multiprocessors_;
@@ -242,6 +214,32 @@ class Estimate {
 
 }  // namespace
 
+// The router's choices are taken to be uniform, and four counts stand for their spread. A batch has its share of the
+// experts, and so has a panel.
+TokenTiles expected_tiles(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, int experts) {
+  constexpr double kDeviations[] = {-1.15, -0.32, 0.32, 1.15};
+  constexpr double kShareOfShortMainloop = 0.5;
+  const double all_experts = problem.whole.experts;
+  const auto all_tokens = static_cast<double>(problem.all_tokens);
+  const double chosen = all_experts > 1 ? all_experts * (1 - std::exp(-all_tokens / all_experts)) : 1;
+  const double busy = std::max(chosen * static_cast<double>(tokens) / all_tokens, 1.0);
+  const double mean = static_cast<double>(tokens) / busy;
+  double tiles = 0;
+  double short_tiles = 0;
+  for (const double deviation : kDeviations) {
+    const double count = std::max(mean + (busy > 1 ? deviation * std::sqrt(mean) : 0), 1.0);
+    const double own = std::ceil(count / kernel.tile.tokens);
+    tiles += own;
+    short_tiles += count - (own - 1) * kernel.tile.tokens <= kernels::kShortTileTokens ? 1 : 0;
+  }
+  const double each = tiles / std::size(kDeviations);
+  const double served = std::max(busy * experts / all_experts, 1.0);
+  return {.experts = served,
+          .count = served * each,
+          .tokens = std::min<double>(busy > 1 ? mean / each : mean, kernel.tile.tokens),
+          .share_multiplied = kernel.has_short_mainloop ? 1 - (1 - kShareOfShortMainloop) * short_tiles / tiles : 1};
+}
+
 double overlapped(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time;
@@ -252,8 +250,7 @@ kernels::Epilogue epilogue_for(const MatmulKernel& kernel, const MatmulProblem& 
   const kernels::MatmulArguments& a = problem.whole;
   const bool is_any_type = problem.is_scaled() || problem.has_scaled_copy();
   const bool has_type = a.y_dtype == KL_F32 || a.y_dtype == problem.x_type || is_any_type;
-  if (kernel.kind != MatmulKind::kTiles || !kernels::can_persist(kernel.tile) || !has_type || a.accumulates ||
-      (rows | a.y_stride) % 4 != 0)
+  if (!kernels::can_persist(kernel.tile) || !has_type || a.accumulates || (rows | a.y_stride) % 4 != 0)
     return kernels::Epilogue::kReduce;
   // A plain product's small tiles are bound by memory, and gain nothing by persisting.
   if (!kernels::can_tma_store(kernel.tile) && is_plain_product(kernel, problem)) return kernels::Epilogue::kReduce;
@@ -275,9 +272,8 @@ TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& pro
   if (kernel.kind == MatmulKind::kWarpSteps)
     return timed(problem.gpu->costs, fastest_warp_steps(kernel, problem, tokens));
   if (kernel.kind == MatmulKind::kFewRows) return {.cycles = few_rows_cycles(kernel, problem, tokens, rows)};
-  if (kernel.kind == MatmulKind::kWarpTiles)
-    return {.cycles = problem.gpu->costs.without_tma_factor *
-                      Estimate(kernel, problem, tokens, rows, experts, kernel.tile.rows).cycles(kSplits[0])};
+  if (kernel.kind == MatmulKind::kDots) return {.cycles = dots_cycles(kernel, problem, tokens, rows, experts)};
+  if (kernel.kind == MatmulKind::kWarpTiles) return fastest_warp_tiles(kernel, problem, tokens, rows, experts);
 
   TimedSchedule fastest{.cycles = INFINITY};
   const int largest_cluster = problem.gpu->occupancy_of(kernel).cluster;

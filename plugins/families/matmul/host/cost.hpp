@@ -26,6 +26,16 @@ struct TimedSchedule {
 TimedSchedule best_schedule(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, i64 rows,
                             int experts);
 
+// What a launch is expected to have along M.
+struct TokenTiles {
+  double experts;
+  double count;
+  double tokens;            // In each.
+  double share_multiplied;  // Of the tiles' room, since some take the short mainloop.
+};
+
+TokenTiles expected_tiles(const MatmulKernel& kernel, const MatmulProblem& problem, i64 tokens, int experts);
+
 // The time to write `values` values of a panel, or of a copy of x.
 double copying_cycles(const MatmulProblem& problem, i64 values);
 

@@ -99,6 +99,7 @@ void set_gemv_input(const MatmulKernel& kernel, const void* x, int dtype, i64 st
                     GemvArguments& a) {
   a.x = static_cast<const u8*>(x);
   a.x_dtype = dtype;
+  a.stages = kernel.tile.stages;
   a.x_pitch = stride * bytes_of(dtype);
   a.columns = static_cast<int>(columns);
   a.row_steps = divide_up(a.columns, kernels::kStepColumns);

@@ -51,7 +51,8 @@ i64 place_in_shared(const StreamSchedule& schedule, i64 slabs, GemvArguments& a)
     has_words = has_words || w.layout.scale_bytes != 0;
   }
   a.stage_bytes = a.words_at + (has_words ? kernels::kWarpSize * sizeof(kernels::ScaleWords) : 0);
-  a.digits_at = 2 * a.stage_bytes + static_cast<u32>(bytes_of(a.x_dtype) * kernels::kStepColumns * a.item_tokens);
+  a.digits_at =
+      a.stages * a.stage_bytes + static_cast<u32>(bytes_of(a.x_dtype) * kernels::kStepColumns * a.item_tokens);
   a.warp_bytes = a.digits_at + sizeof(kernels::DigitRun) * kernels::kStepRuns * a.item_tokens;
   a.partials_at = schedule.warps() * a.warp_bytes;
   return a.partials_at + slabs * schedule.k_slices * a.item_tokens * kMmaRows * i64{sizeof(float)};

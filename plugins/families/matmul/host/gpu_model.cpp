@@ -6,9 +6,9 @@
 namespace kernlet::plugin {
 namespace {
 
-// An H100 SXM has 3352 GB/s for 132 multiprocessors at 1980 MHz, and its mma reaches two thirds of wgmma's rate.
+// An H100 SXM has 3352 GB/s for 132 multiprocessors at 1980 MHz, and its mma reaches 63% of wgmma's rate.
 constexpr double kFittedBytesPerCycle = 1e3 * 3352 / 1980 / 132;
-constexpr double kFittedMmaRate = 1365;
+constexpr double kFittedMmaRate = 1290;
 
 // A multiprocessor's multiply-adds of 16 bits in a cycle. A GeForce sums in f32 at half of this, but the driver does
 // not tell it from its professional twin.
@@ -20,9 +20,9 @@ double mma_rate_of(int compute_capability) {
 constexpr Costs costs_of(std::string_view recipe) {
   Costs costs;
 #define KL_COST(name, value) costs.name = value;
-  if (recipe == "sm90") {  // NOLINT(bugprone-branch-clone): a recipe that has not been fitted includes another's.
+  if (recipe == "sm90") {  // NOLINT(bugprone-branch-clone): one recipe may include another's costs.
 #include "plugin-sm90/costs.def"
-  } else if (recipe == "sm89") {
+  } else if (recipe == "sm89" || recipe == "blackwell") {
 #include "plugin-sm89/costs.def"
   } else if (recipe == "sm80") {
 #include "plugin-sm80/costs.def"

@@ -1,6 +1,7 @@
 // What the host knows of each matmul kernel.
 #pragma once
 
+#include "plugins/families/matmul/kernels/dots_layout.hpp"
 #include "plugins/families/matmul/kernels/few_rows_layout.hpp"
 #include "plugins/families/matmul/kernels/gemv/layout.hpp"
 #include "plugins/families/matmul/kernels/tiles_layout.hpp"
@@ -13,18 +14,20 @@ namespace kernlet::plugin {
 
 enum class MatmulKind : u8 {
   kGeneral,    // On the CUDA cores, or no product at all.
-  kGemv,       // mma as dot products, for a few tokens of any type.
+  kDots,       // On the CUDA cores, for a few tokens of any type.
+  kGemv,       // mma or dp4a as integer dot products, for a few tokens of any type.
   kWarpSteps,  // mma for a few tokens of 16 bits.
   kFewRows,    // mma for a few tokens of NF4 or FP4.
-  kWarpTiles,  // mma, fed by the threads' own copies.
+  kWarpTiles,  // mma, fed by the threads' own copies. It splits K through the scratch.
   kTiles,      // Fed by TMA, in clusters that can split K.
 };
 
 // The weights that a kernel takes: packed in one of its formats, or plain values in one orientation or either.
 enum class Takes : u8 { kPacked, kPlain, kTransposed, kEither };
 
-// How a kernel reads x: as it is given, or from a copy in bf16, in E4M3 or in the terms of SplitF32.
-enum class XForm : u8 { kAsGiven, kBf16, kFp8, kSplit };
+// How a kernel reads x: as it is given, or from a copy in bf16, in E4M3, in the terms of SplitF32, or in f16 with a
+// scale for each row.
+enum class XForm : u8 { kAsGiven, kBf16, kFp8, kSplit, kF16 };
 
 // The decode_cycles of a format that has no decoder of its own.
 constexpr int kCyclesOfGeneralDecoder = 250;
@@ -33,14 +36,17 @@ struct MatmulKernel : KernelInfo {
   kernels::MatmulTile tile;
   MatmulKind kind = MatmulKind::kGeneral;
   Takes weights = Takes::kPacked;
-  XForm form = XForm::kAsGiven;  // A kernel for bf16 takes a copy as well.
+  XForm form = XForm::kAsGiven;  // A kernel for 16 bits takes a copy as well.
   bool swaps_operands = false;   // The tokens are wgmma's A operand, so a scale for each k-tile costs nothing.
   bool fills_pair_table = false;
   bool has_short_mainloop = false;  // For tiles of no more than kShortTileTokens.
-  int span = 0;                     // The columns that share a scale in matmul_few_rows.
-  int tma_pitch = 0;                // The bytes of a row in a step of packed weights, as TMA leaves them.
-  int decode_cycles = 0;            // The time to decode 64 rows of a k-tile.
-  u32 table_bytes = 0;              // In matmul_warp_steps: the block's tables, and a warp's stages and scratch.
+  bool promotes_often = false;      // In matmul_warp_tiles: after every k-tile.
+  int stage_columns = 0;            // In matmul_warp_slabs: the pipeline of x.
+  int x_stages = 0;
+  int span = 0;           // The columns that share a scale in matmul_few_rows.
+  int tma_pitch = 0;      // The bytes of a row in a step of packed weights, as TMA leaves them.
+  int decode_cycles = 0;  // The time to decode 64 rows of a k-tile.
+  u32 table_bytes = 0;    // In matmul_warp_steps: the block's tables, and a warp's stages and scratch.
   u32 warp_bytes = 0;
   int most_columns = INT32_MAX;
   bool (*accepts)(const kernels::MatmulArguments& a) = nullptr;
@@ -52,6 +58,9 @@ KL_DESCRIBE(list_tiles, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(align_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(round_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(round_rows_to_fp8, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(scale_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(scale_columns, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
+KL_DESCRIBE(add_splits, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(split_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(reorder_inputs, MatmulKernel{kernel_of<Format, T>(kHelper, kernels::kMostReorderedBytes), kTile})
 KL_DESCRIBE(add_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
@@ -99,10 +108,32 @@ constexpr MatmulKernel tiled(MatmulKind kind, size_t shared_bytes) {
   }
   return kernel;
 }
-KL_DESCRIBE(matmul_warp_tiles,
-            tiled<Format, T, kTile>(MatmulKind::kWarpTiles, sizeof(kernels::WarpTilesShared<Format, kTile>)))
-KL_DESCRIBE(matmul_warp_slabs,
-            tiled<Format, T, kTile>(MatmulKind::kWarpTiles, sizeof(kernels::WarpSlabsShared<Format, kTile>)))
+
+template <class W, class X, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_warp_tiles() {
+  MatmulKernel kernel = tiled<W, X, kTile>(MatmulKind::kWarpTiles, sizeof(kernels::WarpTilesShared<W, kTile>));
+  kernel.promotes_often = kernels::OperandKinds<W, X>::kScaled && !std::is_same_v<W, RowInt8>;
+  if (!kernels::can_promote(kTile)) kernel.most_columns = kernels::kMostInt32Columns;
+  return kernel;
+}
+
+template <class W, class X, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_warp_slabs() {
+  using Shared = kernels::WarpSlabsShared<W, kTile>;
+  MatmulKernel kernel = tiled<W, X, kTile>(MatmulKind::kWarpTiles, sizeof(Shared));
+  kernel.stage_columns = Shared::kStageColumns;
+  kernel.x_stages = Shared::kStages;
+  return kernel;
+}
+
+template <class W, class X, kernels::MatmulTile kTile>
+constexpr MatmulKernel matmul_dots() {
+  MatmulKernel kernel{kernel_of<W, X>(op::Matmul::kName), kTile, MatmulKind::kDots};
+  if (std::is_same_v<W, kernels::Dense>) kernel.weights = Takes::kPlain;
+  if (std::is_same_v<W, kernels::Table8>) kernel.formats = kernels::Table8::Formats::kMask;
+  kernel.accepts = kernels::dots_accept<W>;
+  return kernel;
+}
 
 template <class W, class X, kernels::MatmulTile kTile>
 constexpr MatmulKernel matmul_tiles() {

@@ -11,11 +11,6 @@ namespace {
 using kernels::MatmulArguments;
 using kernels::TilesArguments;
 
-// Whether y is aligned for stores of four values.
-bool can_store_vectors(const MatmulArguments& a) {
-  return a.y_stride % 4 == 0 && (a.y_dtype == KL_F32 ? is_aligned(a.y, 16) : is_aligned(a.y, 8));
-}
-
 int short_tokens_of(const MatmulKernel& kernel) { return kernel.has_short_mainloop ? kernels::kShortTileTokens : 0; }
 
 // Encodes the tensor map for full tiles of tokens and the one for the others, where there are such tiles.
@@ -76,14 +71,11 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
 
   TilesArguments a{};
   a.matmul = part;
-  a.matmul.vector_stores = can_store_vectors(part);
   a.matmul.slab_has_one_scale =
       part.scale_per_k_tile && (part.w_scales.block_rows | part.w_scales.first_row) % kernels::kMmaRows == 0;
-  a.token_tiles = static_cast<u32>(token_tiles);
   // The empty tiles of a list are its last, and so start last.
-  a.group_tiles =
-      static_cast<u32>(problem.has_experts() ? 1 : std::min(kGroupTokens / kernel.tile.tokens, token_tiles));
-  a.group_items = static_cast<u32>(a.group_tiles * row_tiles);
+  const i64 group_tiles = problem.has_experts() ? 1 : std::min(kGroupTokens / kernel.tile.tokens, token_tiles);
+  a.order = {static_cast<u32>(token_tiles), static_cast<u32>(group_tiles), static_cast<u32>(group_tiles * row_tiles)};
   a.items = static_cast<u32>(token_tiles * row_tiles);
   a.split_k = schedule.split_k;
   a.multicast_x = schedule.multicast_x;
@@ -102,18 +94,24 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
         {.data = part.y, .value_bytes = 2, .rows = part.tokens, .columns = part.rows, .pitch = 2 * part.y_stride},
         {.rows = kernels::kTmaStoreTokens});
   }
-  // Unless the weights are ready the kernel waits before it reads anything, so it may use PDL after any helper kernel.
-  const bool follows_helper =
-      part.x != problem.whole.x || part.w.parts[kCodes] != problem.whole.w.parts[kCodes] || problem.has_experts();
-  const bool use_pdl = follows_helper || (job.call().flags & KL_CALL_WEIGHTS_READY) != 0;
-  backend.launch(index, i64{a.clusters} * cluster, &a, job.stream(), {.use_pdl = use_pdl, .cluster = cluster});
+  backend.launch(index, i64{a.clusters} * cluster, &a, job.stream(),
+                 {.use_pdl = may_overlap(job, problem, part), .cluster = cluster});
 }
 
 }  // namespace
 
+bool can_store_vectors(const MatmulArguments& a) {
+  return a.y_stride % 4 == 0 && (a.y_dtype == KL_F32 ? is_aligned(a.y, 16) : is_aligned(a.y, 8));
+}
+
+bool may_overlap(const Job& job, const MatmulProblem& problem, const MatmulArguments& part) {
+  const bool follows_helper =
+      part.x != problem.whole.x || part.w.parts[kCodes] != problem.whole.w.parts[kCodes] || problem.has_experts();
+  return follows_helper || (job.call().flags & KL_CALL_WEIGHTS_READY) != 0;
+}
+
 Grid set_grid(const MatmulKernel& kernel, const MatmulProblem& problem, MatmulArguments& part) {
   const Grid grid = grid_of(kernel, problem, part.tokens, part.rows);
-  part.vector_stores = can_store_vectors(part);
   part.token_blocks = static_cast<u32>(grid.token_blocks);
   part.block_rows = kernel.tile.rows;
   if (kernel.kind != MatmulKind::kFewRows) return grid;
@@ -140,9 +138,8 @@ void launch_matmul(Backend& backend, const Job& job, uint32_t index, const Matmu
   }
   MatmulArguments a = part;
   const Grid grid = set_grid(kernel, problem, a);
-  // Among these kernels, only matmul_few_rows has a PDL wait.
   backend.launch(index, grid.token_blocks * grid.row_blocks, &a, job.stream(),
-                 {.use_pdl = kernel.kind == MatmulKind::kFewRows && a.weights_ready});
+                 {.use_pdl = kernel.kind != MatmulKind::kGeneral && a.weights_ready});  // That one has no PDL wait.
 }
 
 const kernels::TokenTile* launch_tile_list(Backend& backend, const Job& job, uint32_t index,

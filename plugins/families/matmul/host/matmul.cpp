@@ -5,6 +5,7 @@
 #include "plugins/families/matmul/host/choose.hpp"
 #include "plugins/families/matmul/host/launch.hpp"
 #include "plugins/families/matmul/host/layers.hpp"
+#include "plugins/families/matmul/host/warp_tiles.hpp"
 #include "plugins/families/quantize/host/decoding.hpp"
 
 namespace kernlet::plugin {
@@ -15,6 +16,8 @@ using kernels::MatmulArguments;
 const u8* advanced(const void* data, i64 bytes) {
   return data != nullptr ? static_cast<const u8*>(data) + bytes : nullptr;
 }
+
+constexpr float kUnitOfScaledCopy = 1.0F / (1 << kernels::SplitF32::kTopExponent);
 
 // The scale that ends each row of a copy.
 kernels::ScaleGrid scales_after_rows(const u8* rows, i64 pitch) {
@@ -57,10 +60,18 @@ class MatmulRun {
  private:
   void launch(MatmulArguments& part) const {
     const Route& route = plan_.route;
-    if (problem_.has_scaled_copy()) part.columns = round_up<i64>(part.columns, kRunLength);
+    if (route.form == XForm::kFp8 || route.form == XForm::kSplit)
+      part.columns = round_up<i64>(part.columns, kRunLength);
     const int batch = part.tokens < route.batch_tokens ? 1 : 0;
     const int panel = part.rows < route.panel_rows || part.experts < route.panel_experts ? 1 : 0;
-    launch_matmul(backend_, job_, index_, problem_, plan_.schedules[batch][panel], part);
+    const Schedule& schedule = plan_.schedules[batch][panel];
+    part.vector_stores = can_store_vectors(part);
+    if (backend_.kernel<MatmulKernel>(index_).kind == MatmulKind::kWarpTiles) {
+      launch_warp_tiles(backend_, job_, index_, problem_, schedule, part, plan_.add_splits,
+                        job_.scratch<float>(route.partials_at()));
+    } else {
+      launch_matmul(backend_, job_, index_, problem_, schedule, part);
+    }
   }
 
   // A thread of align_rows or round_rows writes a chunk of 16 bytes.
@@ -96,6 +107,7 @@ class MatmulRun {
                                       .from_dtype = problem_.given_x_type,
                                       .w_format = a.w.format};
     if (problem_.has_scaled_copy()) a.x_scales = scales_after_rows(copy.to, route.x_pitch);
+    if (route.form == XForm::kF16) a.scale_factor = kUnitOfScaledCopy;
     if (route.input == Route::Input::kReordered || problem_.has_scaled_copy()) {
       backend_.launch(plan_.copy_x, a.tokens, &copy, job_.stream(), {.use_pdl = a.weights_ready});
     } else {
@@ -139,22 +151,31 @@ class MatmulRun {
                                 .from_pitch = a.w_pitch,
                                 .to_pitch = a.w_pitch,
                                 .value_bytes = static_cast<int>(size),
-                                .from_dtype = a.w_dtype,
-                                .w_format = 0};
+                                .from_dtype = decoded_type(problem_),
+                                .w_format = 0,
+                                .expert_rows = a.columns};
     if (decodes_panels(problem_)) {
       launch_panel_decoder(backend_, job_, plan_.make_panel, batch.w, window,
-                           {.data = panel, .dtype = a.w_dtype, .stride = a.w_pitch / size});
+                           {.data = panel, .dtype = copy.from_dtype, .stride = a.w_pitch / size});
     } else {
       copy.from = advanced(batch.w.parts[kCodes], window.first_row * batch.w_pitch + window.first_column * size);
       copy.from_pitch = batch.w_pitch;
       copy.from_dtype = batch.w_dtype;
-      if (route.form != XForm::kSplit) align_rows(plan_.make_panel, copy);
+      if (!problem_.has_scaled_panels()) align_rows(plan_.make_panel, copy);
     }
-    if (route.form == XForm::kSplit) {
-      backend_.launch(plan_.copy_x, copy.rows, &copy, job_.stream(), {.use_pdl = true});
-      a.w_scales = scales_after_rows(panel, a.w_pitch);
-    }
+    if (problem_.has_scaled_panels()) scale_panel(copy, a);
     return a;
+  }
+
+  void scale_panel(const kernels::CopyArguments& copy, MatmulArguments& a) const {
+    const i64 blocks = a.transposed ? a.experts * divide_up<i64>(a.rows, kernels::kWarpSize) : copy.rows;
+    backend_.launch(plan_.scale_panel, blocks, &copy, job_.stream(), {.use_pdl = true});
+    a.w_scales = scales_after_rows(copy.to, a.w_pitch);
+    if (a.transposed) {
+      a.w_scales.values = reinterpret_cast<const float*>(copy.to + copy.rows * a.w_pitch);
+      a.w_scales.per_row = 1;
+    }
+    if (plan_.route.form == XForm::kF16) a.scale_factor *= kUnitOfScaledCopy;
   }
 
   Backend& backend_;
@@ -188,6 +209,7 @@ void add_outliers(Backend& backend, const Job& job, const kl_choice& choice) {
   kernels::OutlierArguments a{
       .matmul = problem.whole, .outliers = job.data<const u32>(op::AddOutliers::kOutliers), .x_dtype = problem.x_type};
   a.matmul.accumulates = true;
+  a.matmul.vector_stores = can_store_vectors(a.matmul);
   if (problem.has_experts()) {
     a.matmul.tile_list =
         launch_tile_list(backend, job, state_of<OutlierPlan>(choice).list_tiles, problem, 0, a.matmul.tokens, kernel);

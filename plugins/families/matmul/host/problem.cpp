@@ -60,7 +60,8 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
       first_token(job.axis(Op::kTokens).first),
       all_tokens(has_experts() ? job.axis(Op::kTokens).whole : job[Op::kY].shape[0]),
       multiprocessors(backend.host().multiprocessors),
-      most_scratch(options.most_scratch != 0 ? options.most_scratch : INT64_MAX),
+      l2_bytes(backend.host().l2_bytes),
+      lacks_bf16_mma(backend.recipe().has_tensor_cores && !backend.recipe().has_bf16),
       forced_split_k(job.forced().split_k) {
   const kl_quantized& x = job[Op::kX];
   const kl_tensor& y = job[Op::kY];
@@ -75,6 +76,7 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
   a.bias = bias.dtype != 0 ? bias.data : nullptr;
   a.bias_dtype = bias.dtype;
   a.bias_stride = bias.rank == 2 ? bias.strides[0] : 0;
+  a.scale_factor = 1;
   a.transposed = options.transposes;
   a.accumulates = options.accumulates;
   a.weights_ready = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0 && !has_experts();
@@ -94,12 +96,14 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
     a.x_scales = scale_grid_of(codes);
     a.w_scales = scale_grid_of(a.w);
     a.scale_per_k_tile = has_scale_per_k_tile(codes) || has_scale_per_k_tile(a.w);
-    a.scale_factor = x_type == RowInt8::kId ? 1 / (RowInt8::kLargestCode * RowInt8::kLargestCode) : 1;
+    if (x_type == RowInt8::kId) a.scale_factor = 1 / (RowInt8::kLargestCode * RowInt8::kLargestCode);
   }
 }
 
 std::optional<MatmulProblem> MatmulProblem::through(XForm wanted) const {
-  const bool is_allowed[] = {true, options.narrows_x && x_type == KL_F32, options.allows_fp8_x, x_type == KL_F32};
+  const bool may_narrow = options.narrows_x && x_type == KL_F32;
+  const bool is_allowed[] = {true, may_narrow, options.allows_fp8_x, x_type == KL_F32,
+                             lacks_bf16_mma && (may_narrow || x_type == KL_BF16)};
   if (!is_allowed[static_cast<int>(wanted)]) return std::nullopt;
   std::optional<MatmulProblem> copy = *this;
   copy->take_form(wanted);
@@ -110,7 +114,7 @@ void MatmulProblem::take_form(XForm wanted) {
   form = wanted;
   if (form == XForm::kBf16) x_type = KL_BF16;
   if (form == XForm::kFp8) x_type = Fp8E4m3::kId;
-  if (form == XForm::kSplit) whole.scale_factor = 1;
+  if (form == XForm::kF16) x_type = KL_F16;
 }
 
 i64 MatmulProblem::token_tiles(i64 tokens, int tile_tokens) const {

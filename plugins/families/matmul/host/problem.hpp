@@ -18,7 +18,11 @@ struct MatmulProblem {
   [[nodiscard]] bool has_experts() const { return expert_rows.dtype != 0; }
   // Whether both operands are 8-bit codes.
   [[nodiscard]] bool is_scaled() const { return !is_float_dtype(given_x_type); }
-  [[nodiscard]] bool has_scaled_copy() const { return form == XForm::kFp8 || form == XForm::kSplit; }
+  [[nodiscard]] bool has_scaled_copy() const { return form != XForm::kAsGiven && form != XForm::kBf16; }
+  // Whether panels are scaled copies too. Weights of f16 need none.
+  [[nodiscard]] bool has_scaled_panels() const {
+    return form == XForm::kSplit || (form == XForm::kF16 && whole.w_dtype != KL_F16);
+  }
   [[nodiscard]] bool is_decoded_by(const MatmulKernel& kernel) const {
     return kernel.weights == Takes::kPacked && !is_scaled();
   }
@@ -30,13 +34,21 @@ struct MatmulProblem {
   }
   // The columns of a tiled kernel's mainloop iteration, and the iterations for all of K.
   [[nodiscard]] i64 step_columns(const MatmulKernel& kernel) const {
-    return is_decoded_by(kernel) ? kernels::kStepColumns : kernels::kKTileBytes / value_bytes();
+    if (is_decoded_by(kernel)) return kernels::kStepColumns;
+    return (kernel.kind == MatmulKind::kTiles ? kernels::kKTileBytes : 2 * kernel.tile.columns_per_step) /
+           value_bytes();
   }
   [[nodiscard]] i64 steps_of(const MatmulKernel& kernel) const {
     return divide_up(whole.columns, step_columns(kernel));
   }
   // The tiles that so many tokens make. With experts, that is the most that any counts could give.
   [[nodiscard]] i64 token_tiles(i64 tokens, int tile_tokens) const;
+
+  [[nodiscard]] i64 most_scratch() const {
+    return options.most_scratch != 0 ? options.most_scratch : op::Matmul::kMostScratch;
+  }
+  // The share of that which is kept for the partial sums of split-K.
+  [[nodiscard]] i64 most_partial_bytes() const { return most_scratch() / 3; }
 
   // What a tuning file knows the product by.
   [[nodiscard]] u64 layer() const;
@@ -50,9 +62,10 @@ struct MatmulProblem {
   i64 first_token;  // Where this piece starts among all the tokens that `expert_rows` counts.
   i64 all_tokens;
   i64 multiprocessors;
+  i64 l2_bytes;
+  bool lacks_bf16_mma;            // The GPU has tensor cores, but only for f16.
   const GpuModel* gpu = nullptr;  // Only while the kernel is being chosen.
-  i64 most_scratch;
-  i64 forced_split_k;  // 0 leaves split-K to the estimates.
+  i64 forced_split_k;             // 0 leaves split-K to the estimates.
 };
 
 // The blocks of a kernel that has no clusters.

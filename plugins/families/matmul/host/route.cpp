@@ -10,13 +10,15 @@ namespace {
 
 constexpr i64 kScratchAlignment = 256;
 
-// The scratch is at most 64 MB. Beside an 8-bit product's scratch, the core may hold the codes of x.
-i64 room_left(const MatmulProblem& problem, const Route& route) {
-  const i64 most = std::min<i64>(problem.is_scaled() ? 47'000'000 : 63'000'000, problem.most_scratch);
+i64 room_left(const MatmulKernel& kernel, const MatmulProblem& problem, const Route& route) {
+  const i64 most = problem.most_scratch() - (kernel.kind == MatmulKind::kWarpTiles ? problem.most_partial_bytes() : 0);
   return std::max(most - route.list_bytes - route.x_bytes, most / 4);
 }
 
-bool suits_tma(const void* data, i64 pitch) { return has_aligned_rows(data, pitch) && pitch <= kLargestTmaPitch; }
+bool can_read(const MatmulKernel& kernel, const void* data, i64 pitch) {
+  return has_aligned_rows(data, pitch) &&
+         pitch <= (kernel.kind == MatmulKind::kWarpTiles ? UINT32_MAX : kLargestTmaPitch);
+}
 
 bool has_format(const MatmulKernel& kernel, int format) {
   return format != kDenseFormat && (kernel.formats >> format & 1) != 0;
@@ -27,9 +29,17 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   if (kernel.kind != MatmulKind::kGeneral && a.columns == 0) return false;
   if (problem.forced_split_k > most_split_k(kernel, problem)) return false;
-  if (kernel.form != (problem.has_scaled_copy() ? problem.form : XForm::kAsGiven)) return false;
+  if (problem.form == XForm::kF16) {
+    if (kernel.kind != MatmulKind::kWarpTiles) return false;
+  } else if (kernel.form != (problem.has_scaled_copy() ? problem.form : XForm::kAsGiven)) {
+    return false;
+  }
   const bool is_converted = problem.form != XForm::kAsGiven;
-  if (is_converted && (kernel.kind == MatmulKind::kGeneral || kernel.kind == MatmulKind::kGemv)) return false;
+  const bool takes_f32 =
+      kernel.kind == MatmulKind::kGeneral || kernel.kind == MatmulKind::kGemv || kernel.kind == MatmulKind::kDots;
+  if (is_converted && takes_f32) return false;
+  if (kernel.kind == MatmulKind::kDots && kernel.weights == Takes::kPlain)
+    return a.w.format == kDenseFormat && !a.transposed && kernel.accepts(a);
   if (kernel.weights == Takes::kEither) return true;
   if (kernel.weights != Takes::kPacked) {
     const bool has_other_type = a.w.format == kDenseFormat && a.w_dtype != problem.x_type && !problem.has_scaled_copy();
@@ -45,6 +55,7 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const bool has_16_bits = problem.x_type != KL_F32 && !is_converted;
   if (a.w.has(kReordered) && (!has_16_bits || 2 * a.columns > kernels::kMostReorderedBytes)) return false;
   if (kernel.kind == MatmulKind::kGemv) return gemv_matrix_of(a.w, a.rows, a.experts).has_value();
+  if (kernel.kind == MatmulKind::kWarpTiles) return a.columns % 8 == 0;
   if (kernel.kind == MatmulKind::kWarpSteps)
     return a.tokens <= kernel.tile.tokens && a.columns % 8 == 0 && !problem.has_experts();
   return kernel.kind != MatmulKind::kFewRows || !problem.has_experts();
@@ -53,8 +64,8 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
 bool needs_panels(const MatmulKernel& kernel, const MatmulProblem& problem) {
   const kernels::MatmulArguments& a = problem.whole;
   if (problem.is_decoded_by(kernel)) return false;
-  if (kernel.weights != Takes::kPacked && (a.w.format != kDenseFormat || problem.has_scaled_copy())) return true;
-  return kernel.kind != MatmulKind::kGeneral && !suits_tma(a.w.parts[kCodes], a.w_pitch);
+  if (kernel.weights != Takes::kPacked && (a.w.format != kDenseFormat || problem.has_scaled_panels())) return true;
+  return kernel.kind != MatmulKind::kGeneral && !can_read(kernel, a.w.parts[kCodes], a.w_pitch);
 }
 
 void plan_input(const MatmulKernel& kernel, const MatmulProblem& problem, Route& route) {
@@ -64,29 +75,31 @@ void plan_input(const MatmulKernel& kernel, const MatmulProblem& problem, Route&
     route.input = Route::Input::kConverted;
   } else if (a.w.has(kReordered) && !route.has_panels) {
     route.input = Route::Input::kReordered;
-  } else if (kernel.kind != MatmulKind::kGeneral && !suits_tma(a.x, a.x_stride * problem.value_bytes())) {
+  } else if (kernel.kind != MatmulKind::kGeneral && !can_read(kernel, a.x, a.x_stride * problem.value_bytes())) {
     route.input = Route::Input::kAligned;
   } else {
     return;
   }
   route.x_pitch = problem.pitch_of_copy(a.columns);
-  const i64 room = room_left(problem, route) / (route.has_panels ? 2 : 1);
+  const i64 room = room_left(kernel, problem, route) / (route.has_panels ? 2 : 1);
   route.batch_tokens = divide_up(a.tokens, divide_up(a.tokens, std::max<i64>(room / route.x_pitch, 1)));
   route.x_bytes = round_up(route.batch_tokens * route.x_pitch, kScratchAlignment);
   route.cycles += copying_cycles(problem, a.tokens * a.columns);
 }
 
+// The scales of a transposed panel take two more of its rows.
 i64 panel_bytes(const MatmulProblem& problem, i64 rows) {
-  return panel_pitch(problem, rows) * (problem.whole.transposed ? problem.whole.columns : rows);
+  const kernels::MatmulArguments& a = problem.whole;
+  return panel_pitch(problem, rows) * (a.transposed ? a.columns + (problem.has_scaled_panels() ? 2 : 0) : rows);
 }
 
 // A panel's last wave of tiles may be nearly empty, so the tallest panel is not always the best.
 double plan_panels(const MatmulKernel& kernel, const MatmulProblem& problem, Route& route) {
   const kernels::MatmulArguments& a = problem.whole;
-  const i64 room = room_left(problem, route);
+  const i64 room = room_left(kernel, problem, route);
   const auto cycles_of = [&](i64 rows, int experts) {
     if (rows == 0) return 0.0;
-    const int copies = problem.has_scaled_copy() && a.w.format != kDenseFormat ? 2 : 1;
+    const int copies = problem.has_scaled_panels() && a.w.format != kDenseFormat ? 2 : 1;
     return copies * copying_cycles(problem, experts * rows * a.columns) +
            best_schedule(kernel, problem, route.batch_tokens, rows, experts).cycles;
   };
@@ -115,8 +128,9 @@ double plan_panels(const MatmulKernel& kernel, const MatmulProblem& problem, Rou
 
 // Rounding can still leave a cluster's last blocks without steps. Those skip the mainloop, and add zeros.
 i64 most_split_k(const MatmulKernel& kernel, const MatmulProblem& problem) {
-  return kernel.has_clusters ? std::clamp<i64>(problem.steps_of(kernel), 1, problem.gpu->occupancy_of(kernel).cluster)
-                             : 1;
+  if (!kernel.has_clusters && kernel.kind != MatmulKind::kWarpTiles) return 1;
+  const int most = kernel.has_clusters ? problem.gpu->occupancy_of(kernel).cluster : kernels::kMostSplitK;
+  return std::clamp<i64>(problem.steps_of(kernel), 1, most);
 }
 
 i64 panel_pitch(const MatmulProblem& problem, i64 rows) {
@@ -136,7 +150,8 @@ std::optional<Route> Route::of(const MatmulKernel& kernel, const MatmulProblem& 
                                         : best_schedule(kernel, problem, route.batch_tokens, a.rows, a.experts).cycles;
   if (std::isinf(batch)) return std::nullopt;
   route.cycles += batch * static_cast<double>(divide_up(a.tokens, route.batch_tokens));
-  if (route.has_panels) route.panel_bytes = route.panel_experts * plugin::panel_bytes(problem, route.panel_rows);
+  if (route.has_panels)
+    route.panel_bytes = round_up<i64>(route.panel_experts * plugin::panel_bytes(problem, route.panel_rows), 16);
   return route;
 }
 

@@ -1,6 +1,7 @@
 // How a kernel serves a product: on the operands as they are, or on copies in the scratch.
 //
-// The scratch holds the experts' tile list, then a batch of x, then a panel of the weights.
+// The scratch holds the experts' tile list, then a batch of x, then a panel of the weights, then the partial
+// sums of split-K.
 #pragma once
 
 #include "plugins/families/matmul/host/cost.hpp"
@@ -11,7 +12,8 @@ struct Route {
   // Gives nothing if the kernel cannot take the problem.
   static std::optional<Route> of(const MatmulKernel& kernel, const MatmulProblem& problem);
 
-  [[nodiscard]] i64 scratch_bytes() const { return list_bytes + x_bytes + panel_bytes; }
+  [[nodiscard]] i64 scratch_bytes() const { return partials_at() + partial_bytes; }
+  [[nodiscard]] i64 partials_at() const { return list_bytes + x_bytes + panel_bytes; }
 
   enum class Input : u8 { kAsItIs, kAligned, kReordered, kConverted };
   XForm form = XForm::kAsGiven;
@@ -27,6 +29,7 @@ struct Route {
   i64 list_bytes = 0;
   i64 x_bytes = 0;
   i64 panel_bytes = 0;
+  i64 partial_bytes = 0;  // Only a plan knows these.
   double cycles = 0;
 };
 

@@ -8,8 +8,8 @@
 namespace kernlet::plugin {
 namespace {
 
-double cycles_of(const GpuModel& gpu, const StreamedWork& work, const RowBlocks& blocks,
-                 const StreamSchedule& schedule) {
+double cycles_of(const GpuModel& gpu, const StreamedWork& work, const RowBlocks& blocks, const StreamSchedule& schedule,
+                 i64 shared_bytes) {
   const Costs& costs = gpu.costs;
   constexpr u32 kWarpsOfHalfTheRegisters = 8;  // Two such blocks run side by side.
   const auto shared_by = [](i64 count, i64 warps, double rounding) {
@@ -23,8 +23,8 @@ double cycles_of(const GpuModel& gpu, const StreamedWork& work, const RowBlocks&
   };
   const i64 all_blocks = blocks.count * work.busy_items;
   const i64 waves = divide_up(all_blocks, gpu.multiprocessors);
-  const auto turns =
-      static_cast<double>(schedule.warps() <= kWarpsOfHalfTheRegisters ? divide_up<i64>(waves, 2) : waves);
+  const bool fit_in_pairs = schedule.warps() <= kWarpsOfHalfTheRegisters && gpu.backend.blocks_with(shared_bytes) > 1;
+  const auto turns = static_cast<double>(fit_in_pairs ? divide_up<i64>(waves, 2) : waves);
   const double issuing = static_cast<double>(waves * divide_up(schedule.warps(), 4U)) *
                          instructions(costs.stream_slowest_warp_share) * costs.stream_per_instruction;
   const double waiting = turns * instructions(1) * costs.stream_latency_per_instruction;
@@ -54,8 +54,9 @@ std::optional<TimedStream> fastest_stream(const GpuModel& gpu, const StreamedWor
          ++slices) {
       for (i64 groups = 1; groups <= std::min(work.most_warps / slices, blocks.most_slabs); ++groups) {
         const StreamSchedule schedule{static_cast<u32>(wanted), static_cast<u8>(slices), static_cast<u8>(groups)};
-        if (work.shared_bytes(schedule, blocks.most_slabs) > gpu.backend.shared_bytes()) break;
-        const double cycles = cycles_of(gpu, work, blocks, schedule);
+        const i64 shared_bytes = work.shared_bytes(schedule, blocks.most_slabs);
+        if (shared_bytes > gpu.backend.shared_bytes()) break;
+        const double cycles = cycles_of(gpu, work, blocks, schedule, shared_bytes);
         if (!fastest || cycles < fastest->cycles) fastest = {cycles, schedule};
       }
     }

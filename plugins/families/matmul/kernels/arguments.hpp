@@ -135,9 +135,10 @@ struct CopyArguments {
   i64 columns;
   i64 from_pitch;
   i64 to_pitch;
-  int value_bytes;  // For align_rows.
-  int from_dtype;   // For the kernels that convert.
-  int w_format;     // For round_rows_to_fp8: the format whose order of columns a run takes.
+  int value_bytes;      // For align_rows.
+  int from_dtype;       // For the kernels that convert.
+  int w_format;         // For round_rows_to_fp8: the format whose order of columns a run takes.
+  i64 expert_rows = 0;  // For scale_columns.
 };
 
 // A copy that has a scale for each row holds whole runs, and then the scale in a cache line of its own.
@@ -146,6 +147,27 @@ KL_PORTABLE constexpr i64 scaled_row_bytes(i64 columns, i64 value_bytes) {
 }
 constexpr int kRowScaleBytes = 128;
 constexpr int kMostReorderedBytes = 60 * 1024;  // The longest row of x that reorder_inputs holds in shared memory.
+
+// The order of a grid's tiles, for reuse in the L2 cache. A group is some tiles of tokens, which vary fastest, by all
+// tiles of rows. The last group may be narrower.
+struct Rasterization {
+  u32 token_tiles;
+  u32 group_tiles;
+  u32 group_items;  // The work items of a whole group.
+
+  struct Place {
+    u32 token_tile;
+    u32 row_tile;
+  };
+  [[nodiscard]] KL_PORTABLE Place place_of(u32 item) const {
+    if (token_tiles <= 1) return {0, item};
+    const u32 group = item / group_items;
+    const u32 in_group = item - group * group_items;
+    const u32 width = lesser(group_tiles, token_tiles - group * group_tiles);
+    const u32 row_tile = in_group / width;
+    return {group * group_tiles + in_group - row_tile * width, row_tile};
+  }
+};
 
 // The tile of y that one block computes. It may have no tokens.
 struct WorkTile {

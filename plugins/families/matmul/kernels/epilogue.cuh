@@ -31,6 +31,27 @@ __device__ __forceinline__ void store_transposed(float (*tokens)[kLength], int f
     store_transposed(tokens + 2 * i, first_row, float4{acc[i], acc[i + 1], acc[i + 2], acc[i + 3]});
 }
 
+__device__ __forceinline__ float4 load_x4(const void* data, int dtype, i64 index) {
+  return with_float_type(dtype, [&]<class T>(T) {
+    const T* four = static_cast<const T*>(data) + index;
+    return float4{four[0].widen(), four[1].widen(), four[2].widen(), four[3].widen()};
+  });
+}
+
+// The four values are aligned as a whole.
+template <class Arch>
+__device__ __forceinline__ void store_x4(void* data, int dtype, i64 index, const float4& values) {
+  with_float_type(dtype, [&]<class T>(T) {
+    T* to = static_cast<T*>(data) + index;
+    if constexpr (sizeof(T) == 4) {
+      *reinterpret_cast<float4*>(to) = values;
+    } else {
+      *reinterpret_cast<uint2*>(to) = {ptx::cvt_rn_x2<Arch, T>(values.x, values.y),
+                                       ptx::cvt_rn_x2<Arch, T>(values.z, values.w)};
+    }
+  });
+}
+
 // Adds the bias, and y if the call accumulates, to four neighbouring rows of one token, and stores them. `token` and
 // `row` count from the tile's first. Rows past the tile's end are skipped.
 template <class Arch>
@@ -43,22 +64,26 @@ __device__ __forceinline__ void store_output_x4(const MatmulArguments& args, con
     return;
   }
   const i64 at = (tile.first_token + token) * args.y_stride + tile.first_row + row;
-  const auto add = [&](const void* data, int dtype, i64 index) {
-    with_float_type(dtype, [&]<class T>(T) {
-      const T* four = static_cast<const T*>(data) + index;
-      acc = acc + float4{four[0].widen(), four[1].widen(), four[2].widen(), four[3].widen()};
-    });
-  };
-  if (args.bias != nullptr) add(args.bias, args.bias_dtype, tile.expert * args.bias_stride + tile.first_row + row);
-  if (args.accumulates) add(args.y, args.y_dtype, at);
-  with_float_type(args.y_dtype, [&]<class T>(T) {
-    T* to = static_cast<T*>(args.y) + at;
-    if constexpr (sizeof(T) == 4) {
-      *reinterpret_cast<float4*>(to) = acc;
-    } else {
-      *reinterpret_cast<uint2*>(to) = {ptx::cvt_rn_x2<Arch, T>(acc.x, acc.y), ptx::cvt_rn_x2<Arch, T>(acc.z, acc.w)};
-    }
-  });
+  if (args.bias != nullptr)
+    acc = acc + load_x4(args.bias, args.bias_dtype, tile.expert * args.bias_stride + tile.first_row + row);
+  if (args.accumulates) acc = acc + load_x4(args.y, args.y_dtype, at);
+  store_x4<Arch>(args.y, args.y_dtype, at, acc);
+}
+
+// Adds up each of a warp's sums over its lanes, and leaves it with one lane to store.
+template <int kRows, int kTokens>
+__device__ __forceinline__ void store_lane_sums(const MatmulArguments& args, const WorkTile& tile, int first_row,
+                                                const float (&acc)[kRows][kTokens]) {
+  static_assert(kRows * kTokens <= kWarpSize, "a lane for each of the warp's outputs");
+  float own = 0;
+#pragma unroll
+  for (int output = 0; output < kRows * kTokens; ++output) {
+    const float sum = ptx::shfl_reduce_add(acc[output % kRows][output / kRows]);
+    if (ptx::lane_index() == output) own = sum;
+  }
+  const int row = first_row + ptx::lane_index() % kRows;
+  const int token = ptx::lane_index() / kRows;
+  if (row < tile.rows && token < tile.tokens) tile.store_output(args, token, row, own);
 }
 
 }  // namespace kernlet::kernels

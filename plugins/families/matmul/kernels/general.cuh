@@ -3,8 +3,7 @@
 #pragma once
 
 #include "core/formats/table4.hpp"
-#include "plugins/families/matmul/kernels/arguments.hpp"
-#include "plugins/kernels/ptx/warp.cuh"
+#include "plugins/families/matmul/kernels/epilogue.cuh"
 #include "plugins/kernels/table.cuh"
 
 namespace kernlet::kernels::matmul_general {
@@ -31,7 +30,6 @@ __device__ __forceinline__ auto reader_of(Table4 /*format*/, const Arguments& ar
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
   constexpr int kRows = kTile.rows / kTile.warps;
-  static_assert(kRows * kTile.tokens <= kWarpSize, "a lane for each of the warp's outputs");
   const auto weight_at = reader_of(Format{}, args);
   const WorkTile tile = WorkTile::of_block(args, blockIdx.x, kTile.tokens);
   const int first_row = ptx::warp_index() * kRows;
@@ -54,17 +52,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
       for (int r = 0; r < kRows; ++r) acc[r][t] = fmaf(input, weights[r], acc[r][t]);
     }
   }
-
-  // Epilogue: reduce over the lanes, and leave each output with one lane to store.
-  float own = 0;
-#pragma unroll
-  for (int output = 0; output < kRows * kTile.tokens; ++output) {
-    const float sum = ptx::shfl_reduce_add(acc[output % kRows][output / kRows]);
-    if (ptx::lane_index() == output) own = sum;
-  }
-  const int row = first_row + ptx::lane_index() % kRows;
-  const int token = ptx::lane_index() / kRows;
-  if (row < tile.rows && token < tile.tokens) tile.store_output(args, token, row, own);
+  store_lane_sums(args, tile, first_row, acc);
 }
 
 }  // namespace kernlet::kernels::matmul_general

@@ -53,7 +53,79 @@ class RowCopy {
   const CopyArguments& args_;
 };
 
-// Writes the terms of SplitF32, perhaps over the f32 that it reads. NaN or infinity makes the row's scale NaN.
+struct ScalingToF16 {
+  float scale;  // It leaves out 2^-kTopExponent. NaN or infinity makes it NaN.
+  float factor;
+};
+__device__ __forceinline__ ScalingToF16 scaling_to_f16(u32 largest) {
+  const u32 exponent = max(largest >> 23, SplitF32::kTopExponent);
+  return {float_from_bits(exponent == 255 ? kNanBits : exponent << 23),
+          float_from_bits((2 * 127 + SplitF32::kTopExponent - exponent) << 23)};
+}
+
+// Writes f16, perhaps over the bf16 that it reads. A bf16 within 2^31 of its row's largest stays exact.
+namespace scale_rows {
+
+using Arguments = CopyArguments;
+
+template <class Arch, class Format, class T, MatmulTile kTile>
+__device__ __forceinline__ void run(const Arguments& args) {
+  const RowCopy<Arch, kTile.warps> row(args);
+  const ScalingToF16 scaling = scaling_to_f16(row.largest());
+  row.store_scale(scaling.scale);
+  row.for_each_octet([&](Octet values, u32 octet, bool is_inside) {
+#pragma unroll
+    for (float& value : values.of) value *= scaling.factor;
+    if (is_inside) row.template to<uint4>()[octet] = narrow_octet<Arch, F16>(values);
+  });
+}
+
+}  // namespace scale_rows
+
+// The same for a transposed panel, which needs a scale for each column of each expert. Those follow the panel. A block
+// takes 32 columns of an expert, and its warps take the rows round-robin.
+namespace scale_columns {
+
+using Arguments = CopyArguments;
+
+template <class Arch, class Format, class T, MatmulTile kTile>
+__device__ __forceinline__ void run(const Arguments& args) {
+  __shared__ u32 of_warps[kTile.warps][kWarpSize];
+  const u32 strips = divide_up<u32>(args.columns, kWarpSize);
+  const u32 expert = blockIdx.x / strips;
+  const u32 column = blockIdx.x % strips * kWarpSize + ptx::lane_index();
+  const i64 first_row = expert * args.expert_rows + threadIdx.x / kWarpSize;
+  const i64 end_row = column < args.columns ? (expert + 1) * args.expert_rows : 0;
+  const auto value_at = [&](i64 row) { return load_float(args.from + row * args.from_pitch, args.from_dtype, column); };
+  u32 largest = 0;
+#pragma unroll 8
+  for (i64 row = first_row; row < end_row; row += kTile.warps) largest = max(largest, magnitude_bits(value_at(row)));
+  of_warps[threadIdx.x / kWarpSize][ptx::lane_index()] = largest;
+  __syncthreads();
+#pragma unroll
+  for (const auto& each : of_warps) largest = max(largest, each[ptx::lane_index()]);
+
+  const ScalingToF16 scaling = scaling_to_f16(largest);
+  if (threadIdx.x < kWarpSize && column < args.columns)
+    reinterpret_cast<float*>(args.to + args.rows * args.to_pitch)[expert * args.columns + column] = scaling.scale;
+  // The copy may be in place, so the loads of a batch come before its stores.
+  constexpr int kBatch = 8;
+#pragma unroll 1
+  for (i64 row = first_row; row < end_row; row += kBatch * kTile.warps) {
+    float values[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) values[i] = row + i * kTile.warps < end_row ? value_at(row + i * kTile.warps) : 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (const i64 own = row + i * kTile.warps; own < end_row)
+        reinterpret_cast<F16*>(args.to + own * args.to_pitch)[column] = F16::from(values[i] * scaling.factor);
+    }
+  }
+}
+
+}  // namespace scale_columns
+
+// Writes the terms of SplitF32, perhaps over the f32 that it reads.
 namespace split_rows {
 
 using Arguments = CopyArguments;
@@ -62,9 +134,8 @@ template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
   ptx::griddep_wait<Arch>();
   const RowCopy<Arch, kTile.warps> row(args);
-  const u32 exponent = max(row.largest() >> 23, SplitF32::kTopExponent);
-  const float factor = float_from_bits((2 * 127 + SplitF32::kTopExponent - exponent) << 23);
-  row.store_scale(float_from_bits(exponent == 255 ? kNanBits : exponent << 23));
+  const auto [scale, factor] = scaling_to_f16(row.largest());
+  row.store_scale(scale);
   row.for_each_octet([&](Octet values, u32 octet, bool is_inside) {
 #pragma unroll
     for (float& value : values.of) value *= factor;

@@ -1,5 +1,6 @@
-// Copies tiles of a matrix to shared memory with all of a block's threads. Without cp.async the copy goes through
-// registers: `fetch` loads them before a stage is multiplied, and `store` writes them after.
+// Copies a matrix to shared memory, one tile after another along K, with kThreads neighbouring threads. It has no
+// branch, so that its instructions can go between a mainloop's mmas. Without cp.async the copy goes through registers:
+// `fetch` loads them before a stage is multiplied, and `store` writes them after.
 #pragma once
 
 #include "plugins/families/matmul/kernels/warp_tiles_layout.hpp"
@@ -7,67 +8,104 @@
 
 namespace kernlet::kernels {
 
-template <class Arch, int kThreads, class SharedTile>
-class TileCopier {
-  static constexpr int kRows = sizeof(SharedTile::chunks) / 16 / SharedTile::kChunks;
-  static constexpr int kRowsAtOnce = kThreads / SharedTile::kChunks;
-  static constexpr int kRounds = divide_up(kRows, kRowsAtOnce);
+// A matrix from some tile on. Whatever lies outside it is copied as zeros.
+struct CopiedMatrix {
+  const u8* first;
+  u32 pitch;
+  int rows;
+  int bytes;
 
+  [[nodiscard]] __device__ __forceinline__ CopiedMatrix from(int row, int byte) const {
+    return {first + i64{row} * pitch + byte, pitch, rows - row, bytes - byte};
+  }
+};
+
+// A lane's row and chunk of a shared tile, for ldmatrix. Other places are a constant away, or an XOR with one.
+template <class SharedTile>
+class LaneAddress {
  public:
-  struct Registers {
-    uint4 chunks[kRounds];
-  };
-
-  // The matrix starts at `first`, and has `rows` rows of `bytes` bytes. Whatever lies outside is copied as zeros.
-  __device__ __forceinline__ TileCopier(const void* first, i64 pitch, int rows, int bytes)
-      : from_(static_cast<const u8*>(first) + row() * pitch + chunk() * 16),
-        pitch_(pitch),
-        rows_(rows - row()),
-        bytes_(bytes - chunk() * 16) {}
-
-  __device__ __forceinline__ void fetch(SharedTile& tile, int first_row, int first_byte, Registers& registers) const {
-    const int length = min(max(bytes_ - first_byte, 0), 16);
-    // The allocation may end inside the last row's last chunk, which cp.async therefore must not read.
-    const int short_row = length % 16 != 0 ? rows_ - 1 : -1;
-    for_each_round([&](int round, int index) {
-      const int own_row = first_row + round * kRowsAtOnce;
-      const u8* from = from_ + own_row * pitch_ + first_byte;
-      if constexpr (Arch::kAsyncCopy) {
-        if (own_row != short_row) ptx::cp_async_cg_partial(tile.chunks[index], from, own_row < rows_ ? length : 0);
-      } else {
-        registers.chunks[round] = ptx::load_up_to_16(from, own_row < rows_ ? length : 0);
-      }
-    });
-    const int down = short_row - first_row;
-    if (Arch::kAsyncCopy && down >= 0 && down % kRowsAtOnce == 0 && row() + down < kRows) {
-      ptx::copy_tail_bytes(tile.chunks[SharedTile::swizzle(row() + down, chunk())],
-                           from_ + short_row * pitch_ + first_byte, length);
-    }
+  __device__ __forceinline__ LaneAddress(const SharedTile& stages, int row, int chunk)
+      : address_(ptx::cvta_to_shared(stages.chunks[SharedTile::swizzle(row, chunk)])) {
+    ptx::keep_in_register(address_);
   }
 
-  __device__ __forceinline__ void store(SharedTile& tile, const Registers& registers) const {
-    if constexpr (!Arch::kAsyncCopy)
-      for_each_round(
-          [&](int round, int index) { *reinterpret_cast<uint4*>(tile.chunks[index]) = registers.chunks[round]; });
+  // `rows` is a multiple of 8, and `chunks` shares no bit with the lane's own chunk.
+  [[nodiscard]] __device__ __forceinline__ u32 at(u32 offset, int rows, int chunks) const {
+    return ((address_ + offset) ^ chunks % 8 * 16) + (rows * SharedTile::kChunks + chunks / 8 * 8) * 16;
   }
 
  private:
-  static __device__ __forceinline__ int row() { return threadIdx.x / SharedTile::kChunks; }
-  static __device__ __forceinline__ int chunk() { return threadIdx.x % SharedTile::kChunks; }
+  u32 address_;
+};
 
-  template <class Visitor>
-  static __device__ __forceinline__ void for_each_round(const Visitor& visit) {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const int own_row = row() + round * kRowsAtOnce;
-      if (kRows % kRowsAtOnce == 0 || own_row < kRows) visit(round, SharedTile::swizzle(own_row, chunk()));
+// With kGoesDown the tiles lie below each other, and otherwise side by side.
+template <class Arch, int kThreads, class SharedTile, bool kGoesDown = false>
+class TileCopier {
+  static constexpr int kChunks = SharedTile::kChunks;
+  static constexpr int kRows = sizeof(SharedTile::chunks) / 16 / kChunks;
+  static constexpr int kRowsAtOnce = kThreads / kChunks;
+  static constexpr int kRounds = divide_up(kRows, kRowsAtOnce);
+
+ public:
+  // `stages` is the first of the shared tiles that it fills.
+  __device__ __forceinline__ TileCopier(const CopiedMatrix& matrix, SharedTile& stages)
+      : own_(matrix.from(row(), chunk() * 16)),
+        to_(ptx::cvta_to_shared(stages.chunks[SharedTile::swizzle(row(), chunk())])) {
+    ptx::keep_in_register(to_);
+    ptx::keep_in_register(own_.first);
+    ptx::keep_in_register(reinterpret_cast<u32&>(own_.rows));
+  }
+
+  // Starts to copy the next tile to `offset` bytes after the first stage, and moves on by `distance` rows or bytes. A
+  // chunk that a row ends in is left to `mend` in the last tile, where the allocation may end in it too. Before that
+  // only the transposed weights have those, and whatever follows them reaches no output.
+  __device__ __forceinline__ void fetch(u32 offset, int distance) {
+    const bool is_whole = own_.bytes >= 16 || (kGoesDown && own_.bytes > 0 && own_.rows + row() > kRows);
+    const int rows = is_whole ? own_.rows : 0;
+    for_each_round(offset, [&](int round, u32 to) {
+      const u8* from = own_.first + u64{own_.pitch} * (round * kRowsAtOnce);
+      if constexpr (Arch::kAsyncCopy) {
+        ptx::cp_async_cg_16(to, from, round * kRowsAtOnce < rows);
+      } else {
+        chunks_[round] = ptx::ld_global_v4_or_zero(from, round * kRowsAtOnce < rows);
+      }
+    });
+    own_ = own_.from(kGoesDown ? distance : 0, kGoesDown ? 0 : distance);
+  }
+
+  __device__ __forceinline__ void store(u32 offset) const {
+    if constexpr (!Arch::kAsyncCopy)
+      for_each_round(offset, [&](int round, u32 to) { ptx::st_shared_v4(to, chunks_[round]); });
+  }
+
+  // Completes the last tile, once this thread's copies of it have. `matrix` starts at that tile.
+  static __device__ __forceinline__ void mend(const CopiedMatrix& matrix, SharedTile& tile) {
+    if (matrix.bytes % 16 == 0 || chunk() != matrix.bytes / 16) return;
+#pragma unroll 1
+    for (int own = row(); own < min(matrix.rows, kRows); own += kRowsAtOnce) {
+      ptx::copy_tail_bytes(tile.chunks[SharedTile::swizzle(own, chunk())], matrix.from(own, chunk() * 16).first,
+                           matrix.bytes % 16);
     }
   }
 
-  const u8* from_;
-  i64 pitch_;
-  int rows_;
-  int bytes_;
+ private:
+  static __device__ __forceinline__ int row() { return threadIdx.x % kThreads / kChunks; }
+  static __device__ __forceinline__ int chunk() { return threadIdx.x % kChunks; }
+
+  // A thread's first row is below kRowsAtOnce, so the swizzle of a later one is that of the first XOR a constant.
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_round(u32 offset, const Visitor& visit) const {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int below = round * kRowsAtOnce;
+      if (kRows % kRowsAtOnce == 0 || row() + below < kRows)
+        visit(round, ((to_ + offset) ^ SharedTile::swizzle(below, 0) % kChunks * 16) + below * kChunks * 16);
+    }
+  }
+
+  CopiedMatrix own_;  // From this thread's first chunk of the next tile on.
+  u32 to_;
+  uint4 chunks_[kRounds];
 };
 
 }  // namespace kernlet::kernels

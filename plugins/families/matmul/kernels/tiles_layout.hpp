@@ -21,11 +21,7 @@ struct TilesArguments {
   TensorMap w;
   TensorMap y;
   MatmulArguments matmul;
-  u32 token_tiles;
-  // Work items are rasterized in groups, for reuse in the L2 cache. A group is this many tiles of tokens, which vary
-  // fastest, by all tiles of rows.
-  u32 group_tiles;
-  u32 group_items;  // The work items of a whole group.
+  Rasterization order;
   u32 items;
   u32 clusters;  // Without Epilogue::kReduce the kernel is persistent, and they may be fewer than the work items.
   u32 split_k;   // The blocks that share a tile's K.

@@ -4,6 +4,7 @@
 // w (warps), d (k_slices), s (stages) and r (blocks_per_sm).
 #pragma once
 
+#include "plugins/families/matmul/kernels/dots_layout.hpp"
 #include "plugins/families/matmul/kernels/few_rows_layout.hpp"
 #include "plugins/families/matmul/kernels/tiles_layout.hpp"
 #include "plugins/kernels/vocabulary.hpp"
@@ -15,6 +16,8 @@ namespace kernlet::recipe {
 using table4_by32 = kernels::NibbleLayout<32>;
 using table4_by64 = kernels::NibbleLayout<64>;
 
+using table8 = kernels::Table8;
+
 using long_int8 = kernels::LongInt8;
 using fp8_e4m3_blocks = kernels::Fp8Blocks;
 
@@ -24,13 +27,19 @@ using kernels::MatmulTile;
 
 // For the kernels on the CUDA cores.
 constexpr MatmulTile w8{.warps = 8, .blocks_per_sm = 4};
+constexpr MatmulTile w16{.warps = 16, .blocks_per_sm = 2};
 constexpr MatmulTile w32{.warps = 32};
 constexpr MatmulTile m64_n128_r4{.tokens = 64, .rows = 128, .blocks_per_sm = 4};
 constexpr MatmulTile m16_n128_k8{.tokens = 16, .rows = 128, .columns_per_step = 8, .warps = 4, .blocks_per_sm = 8};
 constexpr MatmulTile m8_n32{.tokens = 8, .rows = 32, .blocks_per_sm = 2};
 
 // For matmul_gemv. A launch may have fewer warps, and then two blocks may fit an SM.
-constexpr MatmulTile m4_w16{.tokens = 4, .warps = 16};
+constexpr MatmulTile m4_w16{.tokens = 4, .warps = 16, .stages = 2};
+constexpr MatmulTile m4_w16_s1{.tokens = 4, .warps = 16};
+
+// For matmul_dots.
+constexpr MatmulTile m1_n16{.tokens = 1, .rows = 16, .warps = 4, .blocks_per_sm = 4};
+constexpr MatmulTile m4_n16{.tokens = 4, .rows = 16, .warps = 4, .blocks_per_sm = 3};
 
 // For matmul_warp_steps. A launch may have fewer warps.
 constexpr MatmulTile m8_w16{.tokens = 8, .warps = 16};
@@ -49,28 +58,70 @@ constexpr MatmulTile m8_n64_k128{
 constexpr MatmulTile m16_n64_k128{
     .tokens = 16, .rows = 64, .columns_per_step = 128, .warps = 8, .stages = 5, .blocks_per_sm = 2};
 
-// These fit 64 KiB. Without cp.async more stages gain nothing.
-constexpr MatmulTile m8_n64_w8_s1{.tokens = 8, .rows = 64, .columns_per_step = 256, .warps = 8, .stages = 1};
-constexpr MatmulTile m16_n48_w8_s1{.tokens = 16, .rows = 48, .columns_per_step = 128, .warps = 8, .stages = 1};
+// For matmul_warp_tiles. `columns` is a K slice's part of a step.
+KL_PORTABLE constexpr MatmulTile plain_tile(int tokens, int rows, int warps, int warp_rows, int k_slices, int columns,
+                                            int stages, int blocks_per_sm) {
+  return {.tokens = tokens,
+          .rows = rows,
+          .columns_per_step = k_slices * columns,
+          .warps = warps,
+          .stages = stages,
+          .blocks_per_sm = blocks_per_sm,
+          .k_slices = k_slices,
+          .warp_rows = warp_rows};
+}
+// These fit 99 KiB, but for the last.
+constexpr MatmulTile m16_n32_d4_s4 = plain_tile(16, 32, 4, 32, 4, 64, 4, 2);
+constexpr MatmulTile m16_n64_d2_s4 = plain_tile(16, 64, 4, 32, 2, 64, 4, 2);
+constexpr MatmulTile m32_n64_d2_s4 = plain_tile(32, 64, 4, 32, 2, 64, 4, 2);
+constexpr MatmulTile m64_n64_d2_s3 = plain_tile(64, 64, 4, 32, 2, 64, 3, 2);
+constexpr MatmulTile m64_n128_s4 = plain_tile(64, 128, 8, 32, 1, 64, 4, 1);
+constexpr MatmulTile m128_n128_s3 = plain_tile(128, 128, 8, 32, 1, 64, 3, 1);
+constexpr MatmulTile m128_n128_w4_s3 = plain_tile(128, 128, 4, 64, 1, 64, 3, 2);
+constexpr MatmulTile m128_n256_k32_s4 = plain_tile(128, 256, 8, 64, 1, 32, 4, 1);
+constexpr MatmulTile m128_n256_s3 = plain_tile(128, 256, 8, 64, 1, 64, 3, 1);
+// These fit 64 KiB, and the last two 48. Without cp.async more stages gain nothing.
+constexpr MatmulTile m16_n32_d4_s2 = plain_tile(16, 32, 4, 32, 4, 64, 2, 3);
+constexpr MatmulTile m16_n64_d2_s2 = plain_tile(16, 64, 4, 32, 2, 64, 2, 3);
+constexpr MatmulTile m64_n64_d2_s2 = plain_tile(64, 64, 8, 32, 2, 64, 2, 1);
+constexpr MatmulTile m64_n128_s2 = plain_tile(64, 128, 8, 32, 1, 64, 2, 1);
+constexpr MatmulTile m128_n128_s2 = plain_tile(128, 128, 8, 32, 1, 64, 2, 1);
+constexpr MatmulTile m32_n64_s2 = plain_tile(32, 64, 4, 32, 1, 64, 2, 3);
+constexpr MatmulTile m128_n128_s2_k32 = plain_tile(128, 128, 8, 32, 1, 32, 2, 1);
 
-// For matmul_warp_tiles. The first four fit 99 KiB, and the others 64.
-constexpr MatmulTile m128_n128_s3{
-    .tokens = 128, .rows = 128, .columns_per_step = 64, .warps = 8, .stages = 3, .blocks_per_sm = 2};
-constexpr MatmulTile m64_n128_s4{.tokens = 64, .rows = 128, .columns_per_step = 64, .warps = 8, .stages = 4};
-constexpr MatmulTile m64_n64_s4{.tokens = 64, .rows = 64, .columns_per_step = 64, .warps = 4, .stages = 4};
-constexpr MatmulTile m16_n64_s8{.tokens = 16, .rows = 64, .columns_per_step = 64, .warps = 2, .stages = 8};
-constexpr MatmulTile m128_n128_s2{
-    .tokens = 128, .rows = 128, .columns_per_step = 32, .warps = 8, .stages = 2, .blocks_per_sm = 2};
-constexpr MatmulTile m64_n128_s2{.tokens = 64, .rows = 128, .columns_per_step = 64, .warps = 8, .stages = 2};
-constexpr MatmulTile m128_n128_s2_k32{.tokens = 128, .rows = 128, .columns_per_step = 32, .stages = 2};
-constexpr MatmulTile m32_n64_s2{.tokens = 32, .rows = 64, .columns_per_step = 64, .warps = 4, .stages = 2};
+// For matmul_warp_slabs. `columns` is the most in a stage of x.
+KL_PORTABLE constexpr MatmulTile slabs_tile(int tokens, int rows, int warp_rows, int k_slices, int columns,
+                                            int blocks_per_sm) {
+  return {.tokens = tokens,
+          .rows = rows,
+          .columns_per_step = columns,
+          .warps = rows / warp_rows * k_slices,
+          .stages = columns == kernels::kStepColumns ? 2 : 3,
+          .blocks_per_sm = blocks_per_sm,
+          .k_slices = k_slices,
+          .warp_rows = warp_rows};
+}
+constexpr MatmulTile m16_n16_w8 = slabs_tile(16, 16, 16, 8, 128, 2);
+constexpr MatmulTile m16_n32_w8 = slabs_tile(16, 32, 16, 4, 128, 2);
+constexpr MatmulTile m16_n64_w8 = slabs_tile(16, 64, 16, 2, 256, 2);
+constexpr MatmulTile m32_n64_w8 = slabs_tile(32, 64, 16, 2, 128, 2);
+constexpr MatmulTile m64_n128_w4 = slabs_tile(64, 128, 32, 1, 64, 2);
+constexpr MatmulTile m64_n128_w8 = slabs_tile(64, 128, 32, 2, 64, 1);
+constexpr MatmulTile m128_n128_w4 = slabs_tile(128, 128, 32, 1, 64, 2);
+constexpr MatmulTile m128_n256_w8 = slabs_tile(128, 256, 32, 1, 64, 1);
 
-// For matmul_warp_slabs. The first three fit 99 KiB, and the others 64.
-constexpr MatmulTile m16_n32_d4_s4{.tokens = 16, .rows = 32, .stages = 4, .k_slices = 4};
-constexpr MatmulTile m32_n64_d2_s4{.tokens = 32, .rows = 64, .stages = 4, .k_slices = 2};
-constexpr MatmulTile m64_n128_d1_s4{.tokens = 64, .rows = 128, .stages = 4};
-constexpr MatmulTile m8_n32_d4_s2{.tokens = 8, .rows = 32, .stages = 2, .k_slices = 4, .packed_stages = 1};
-constexpr MatmulTile m32_n128_d1_s2{.tokens = 32, .rows = 128, .stages = 2, .packed_stages = 1};
+KL_PORTABLE constexpr MatmulTile for_turing(MatmulTile tile) {
+  tile.stages = 2;
+  tile.shared_kibibytes = 64;
+  return tile;
+}
+constexpr MatmulTile m16_n16_w4_s2 = for_turing(slabs_tile(16, 16, 16, 4, 64, 2));
+constexpr MatmulTile m16_n64_w4_s2 = for_turing(slabs_tile(16, 64, 16, 1, 128, 3));
+constexpr MatmulTile m16_n32_w8_s2 = for_turing(m16_n32_w8);
+constexpr MatmulTile m16_n64_w8_s2 = for_turing(m16_n64_w8);
+constexpr MatmulTile m32_n128_w8_s2 = for_turing(slabs_tile(32, 128, 16, 1, 64, 2));
+constexpr MatmulTile m64_n64_w4_s2 = for_turing(slabs_tile(64, 64, 16, 1, 64, 2));
+constexpr MatmulTile m64_n128_w4_s2 = for_turing(m64_n128_w4);
 
 // For matmul_tiles with a decoder. Each pipeline holds at most `steps` steps.
 KL_PORTABLE constexpr MatmulTile decoding_tile(int tokens, int rows, int k_slices, int steps, int blocks_per_sm = 1) {

@@ -1,125 +1,225 @@
-// Matmul by quantized weights on the mma of Turing, Ampere and Ada. Each warp loads and decodes a slab of its own, 16
-// rows, and multiplies it by all of the tile's tokens. The whole block loads x, a k-tile at a time, through a
-// multistage cp.async pipeline. Groups of warps may take the steps along K round-robin (sliced-K).
+// Matmul by quantized weights on the mma of Turing, Ampere and Ada. Each warp loads and decodes one or two slabs of its
+// own, and multiplies them by all of the tile's tokens. The K slices take the steps round-robin. Each has its own
+// pipeline of x and its own barrier, so they meet only in the epilogue.
+//
+// cp.async completes in order, so weights that share it with x could be no further ahead than x is. Their next step
+// therefore waits in registers. A tile of many tokens has none to spare, but its last mmas of a step take long enough
+// to refill the weights' one stage.
 #pragma once
 
 #include "plugins/families/matmul/kernels/decoders/decoders.cuh"
-#include "plugins/families/matmul/kernels/epilogue.cuh"
 #include "plugins/families/matmul/kernels/tile_copier.cuh"
+#include "plugins/families/matmul/kernels/warp_epilogue.cuh"
+#include "plugins/families/matmul/kernels/warp_scales.cuh"
 
 namespace kernlet::kernels::matmul_warp_slabs {
 
-using Arguments = MatmulArguments;
+using Arguments = WarpTilesArguments;
 
-// Adds the K slices' accumulators in a fixed order, and stores y.
-template <class Arch, MatmulTile kTile, class Shared>
-__device__ __forceinline__ void epilogue(const Arguments& args, const WorkTile& tile, Shared& shared, int slice,
-                                         int row, const float (&acc)[kTile.tokens / 2]) {
-  constexpr int kVectorsPerToken = kTile.rows / 4;
-  __syncthreads();  // The partial sums overwrite the stages.
-  store_transposed(shared.partials[slice], row, acc);
-  __syncthreads();
+// A K slice's stages of x.
+template <class Arch, class Shared, MatmulTile kTile>
+class XPipeline {
+  using Stage = typename Shared::XStage;
+  static constexpr int kStages = Shared::kStages;
+  static constexpr int kThreads = kTile.threads() / kTile.k_slices;
+  static_assert(Arch::kAsyncCopy || kStages == 2, "registers hold one stage");
+
+ public:
+  static constexpr int kKTiles = Shared::kStageColumns / kKTileColumns;
+
+  __device__ __forceinline__ XPipeline(const MatmulArguments& args, const BlockWork& work, int slice, Shared& shared)
+      : copier_(CopiedMatrix{static_cast<const u8*>(args.x) + 2 * work.tile.first_token * args.x_stride,
+                             static_cast<u32>(2 * args.x_stride), work.tile.tokens,
+                             2 * min(static_cast<int>(args.columns), work.end_step * kStepColumns)}
+                    .from(0, 2 * (work.first_step + slice) * kStepColumns),
+                shared.buffers.x[slice][0]),
+        address_(shared.buffers.x[slice][0], ptx::lane_index() / 16 * 8 + ptx::lane_index() % 8,
+                 ptx::lane_index() / 8 % 2),
+        slice_(slice) {}
+
+  // Starts all stages but one.
+  __device__ __forceinline__ void start() {
 #pragma unroll 1
-  for (int i = threadIdx.x; i < tile.tokens * kVectorsPerToken; i += kTile.threads()) {
-    float4 total = {};
-#pragma unroll
-    for (const auto& each : shared.partials)
-      total = total + reinterpret_cast<const float4*>(each[i / kVectorsPerToken])[i % kVectorsPerToken];
-    store_output_x4<Arch>(args, tile, i / kVectorsPerToken, i % kVectorsPerToken * 4, total);
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      free_ = stage * sizeof(Stage);
+      fetch(stage);
+    }
   }
-}
+
+  // Waits for the stage that has this k-tile of a step, and refills the one that the slice has finished with.
+  __device__ __forceinline__ void advance_to(int k_tile) {
+    copier_.store(free_);
+    ptx::cp_async_wait_group<Arch, kStages - 2>();
+    ptx::bar_sync<kThreads>(1 + slice_);
+    free_ = offset_;
+    offset_ = offset_ == kLast ? 0 : offset_ + sizeof(Stage);
+    fetch(k_tile / kKTiles + kStages - 1);
+  }
+
+  // Multiplies a k-tile of the step. One ldmatrix loads the B fragments of 16 tokens for one mma's depth.
+  template <class T, int kSlabs, int kGroups>
+  __device__ __forceinline__ void multiply(int k_tile, const WeightFragments (&weights)[kSlabs],
+                                           float4 (&acc)[kSlabs][kGroups]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const int depth = i / (kGroups / 2);
+      const int group = i % (kGroups / 2) * 2;
+      const uint4 b =
+          ptx::ldmatrix_x4(address_.at(offset_ + k_tile % kKTiles * kKTileBytes, group * kMmaTokens, 2 * depth));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        ptx::mma<Arch, T>(acc[slab][group], weights[slab].fragment(depth), b.x, b.y);
+        ptx::mma<Arch, T>(acc[slab][group + 1], weights[slab].fragment(depth), b.z, b.w);
+      }
+    }
+  }
+
+ private:
+  static constexpr u32 kLast = (kStages - 1) * sizeof(Stage);
+
+  // After a step's last stage come the steps of the other slices.
+  __device__ __forceinline__ void fetch(int stage) {
+    const bool ends_step = (stage + 1) * kKTiles % kKTilesPerStep == 0;
+    copier_.fetch(free_, 2 * (Shared::kStageColumns + (ends_step ? (kTile.k_slices - 1) * kStepColumns : 0)));
+    ptx::cp_async_commit_group<Arch>();
+  }
+
+  TileCopier<Arch, kThreads, Stage> copier_;
+  LaneAddress<Stage> address_;
+  int slice_;
+  u32 offset_ = kLast;
+  u32 free_ = 0;
+};
+
+// One of a warp's slabs, on its way from global memory to A fragments.
+template <class Arch, class Format, class T, MatmulTile kTile>
+struct Slab {
+  using Loader = SlabLoader<Arch, Format>;
+
+  ScaleRows scale_rows;
+  Decoder<Arch, Format, T> decoder;
+  typename Loader::Registers registers = {};
+
+  template <class Decoding>
+  __device__ __forceinline__ Slab(const MatmulArguments& args, const WorkTile& tile, const WarpPlace<kTile>& place,
+                                  int index, Decoding& shared)
+      : scale_rows(args, tile.first_weight_row(args) + place.row + index * kMmaRows,
+                   tile.rows - place.row - index * kMmaRows),
+        decoder(args, shared.tables, shared.scratch[place.warp][index % WarpPlace<kTile>::kSlabs]) {}
+
+  // Works out a step's scales. If they need another gain, the sums so far follow it.
+  template <int kGroups>
+  __device__ __forceinline__ void prepare(const PackedStep<Format>& packed, int step, float4 (&acc)[kGroups]) {
+#pragma unroll 1
+    for (bool may_change = !Arch::kBf16;; may_change = false) {
+      decoder.prepare(packed, step);
+      if (!may_change || decoder.gains.are_right()) return;
+      const float2 change = decoder.gains.lower();
+#pragma unroll
+      for (float4& sums : acc) sums = sums * float4{change.x, change.x, change.y, change.y};
+    }
+  }
+};
 
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
   using Shared = WarpSlabsShared<Format, kTile>;
-  constexpr int kStages = Shared::kStages;
+  using Place = WarpPlace<kTile>;
+  constexpr int kSlabs = Place::kSlabs;
+  constexpr bool kIsLarge = kTile.tokens >= 64;
+  constexpr bool kInRegisters = !kIsLarge || !Arch::kAsyncCopy;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
-  static_assert(kTile.warps == kTile.rows / kMmaRows * kTile.k_slices, "a warp for each slab and K slice");
-  static_assert(kStages >= 2 && kStages <= kKTilesPerStep, "a step's weights must arrive during the step before");
-  static_assert(Arch::kAsyncCopy ? kTile.packed_stages == 2 : kTile.packed_stages == 1 && kStages == 2,
-                "without cp.async, registers hold the next stage");
+  static_assert(token_warps(kTile) == 1 && kSlabs <= 2, "a warp takes all tokens, and one or two slabs");
+  static_assert(kInRegisters || Shared::kStageColumns == kKTileColumns, "the weights join the last group of x");
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const WorkTile tile = WorkTile::of_block(args, blockIdx.x, kTile.tokens);
+  const MatmulArguments& matmul = args.matmul;
+  if (!matmul.weights_ready) ptx::griddep_wait<Arch>();
+  const BlockWork work(args, blockIdx.x);
+  const WorkTile& tile = work.tile;
   if (tile.tokens == 0) return;
 
-  const int columns = static_cast<int>(args.columns);
-  const int steps = divide_up(columns, kStepColumns);
-  const int warp = ptx::warp_index();
-  const int slice = warp * kMmaRows / kTile.rows;
-  const int row = warp * kMmaRows % kTile.rows;
-  auto& packed_stages = shared.buffers.decoding.slabs[warp];
-  const SlabLoader<Arch, Format> slab(args, tile.first_weight_row(args) + row, tile.rows - row);
-  const ScaleRows scale_rows(args, tile.first_weight_row(args) + row, tile.rows - row);
-  Decoder<Arch, Format, T> decoder(args, shared.buffers.decoding.tables, shared.buffers.decoding.scratch[warp]);
-  typename SlabLoader<Arch, Format>::Registers slab_registers;
-
-  // A stage of x has one k-tile for each K slice.
-  using Copier = TileCopier<Arch, kTile.threads(), SwizzledTile<kTile.tokens, kKTileBytes>>;
-  const Copier x(static_cast<const T*>(args.x) + tile.first_token * args.x_stride, 2 * args.x_stride, tile.tokens,
-                 2 * columns);
-  typename Copier::Registers x_registers[kTile.k_slices];
-  int next_k_tile = 0;
-  const auto fetch_x = [&](int stage) {
-    const int first = next_k_tile / kKTilesPerStep * kKTilesPerStep * kTile.k_slices + next_k_tile % kKTilesPerStep;
+  const Place place;
+  auto& decoding = shared.buffers.decoding;
+  auto& packed = decoding.packed[place.warp];
+  const SlabLoader<Arch, Format> loader(matmul, tile.first_weight_row(matmul) + place.row,
+                                        min(tile.rows - place.row, kTile.warp_rows));
+  Slab<Arch, Format, T, kTile> slabs[] = {{matmul, tile, place, 0, decoding}, {matmul, tile, place, 1, decoding}};
+  XPipeline<Arch, Shared, kTile> x(matmul, work, place.slice, shared);
+  const int first_step = work.first_step + place.slice;
+  const auto fetch_codes = [&](int step) {
 #pragma unroll
-    for (int each = 0; each < kTile.k_slices; ++each)
-      x.fetch(shared.buffers.x[stage][each], 0, (first + each * kKTilesPerStep) * kKTileBytes, x_registers[each]);
-    ptx::cp_async_commit_group<Arch>();
-    ++next_k_tile;
+    for (int i = 0; i < kSlabs; ++i) {
+      if constexpr (kInRegisters) {
+        loader.template fetch<kTile.tokens == 16>(slabs[i].registers, i * kMmaRows, step, step < work.end_step);
+      } else {
+        loader.template fetch<false>(packed[i], i * kMmaRows, step, step < work.end_step);
+      }
+    }
   };
-  const auto store_x = [&](int stage) {
+  const auto fetch_scales = [&](int step) {
 #pragma unroll
-    for (int each = 0; each < kTile.k_slices; ++each) x.store(shared.buffers.x[stage][each], x_registers[each]);
+    for (int i = 0; i < kSlabs; ++i) slabs[i].decoder.fetch_scales(slabs[i].scale_rows, step);
   };
 
-  // Prologue: start the first step of weights and all but one stage of x, and fill the tables.
-  slab.fetch(packed_stages[0], slice, slab_registers);
-  decoder.fetch_scales(scale_rows, slice);
-#pragma unroll 1
-  for (int stage = 0; stage < kStages - 1; ++stage) {
-    fetch_x(stage);
-    store_x(stage);
+  // Prologue: start the first steps, and fill the tables.
+  fetch_codes(first_step);
+  fetch_scales(first_step);
+  if (matmul.weights_ready) ptx::griddep_wait<Arch>();
+  x.start();
+  if constexpr (Format::kTableSize > 0) {
+    slabs[0].decoder.fill_tables(matmul.w, decoding.tables, kTile.threads());
+    __syncthreads();
   }
-  decoder.fill_tables(args.w, shared.buffers.decoding.tables, kTile.threads());
 
-  // Mainloop. Every slice makes the same number of rounds, since all warps load x and pass the barriers.
-  float acc[kTile.tokens / 2] = {};
-  int stage = 0;
-  int free_stage = kStages - 1;
-  int packed_stage = 0;
+  // Mainloop. A warp without rows only helps to copy x.
+  typename Place::Accumulators acc = {};
 #pragma unroll 1
-  for (int step = slice; step - slice < steps;
-       step += kTile.k_slices, packed_stage = (packed_stage + 1) % kTile.packed_stages) {
+  for (int step = first_step; step < work.end_step; step += kTile.k_slices) {
+    if (place.row >= tile.rows) {
+#pragma unroll 1
+      for (int k_tile = 0; k_tile < kKTilesPerStep; k_tile += x.kKTiles) x.advance_to(k_tile);
+      continue;
+    }
+    if constexpr (kInRegisters) {
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) loader.store(packed[i], slabs[i].registers);
+      fetch_codes(step + kTile.k_slices);
+    } else {
+      ptx::cp_async_wait_group<Arch, 0>();
+    }
+    loader.mend(packed, 0, kTile.warp_rows, step);
     __syncwarp();
-    slab.store(packed_stages[packed_stage], slab_registers);
-    const auto packed = slab.packed(packed_stages[packed_stage], step);
-#pragma unroll 1
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) slabs[i].prepare(loader.packed(packed[i], step), step, acc[i]);
+    fetch_scales(step + kTile.k_slices);
+
+#pragma unroll
     for (int k_tile = 0; k_tile < kKTilesPerStep; ++k_tile) {
-      ptx::cp_async_wait_group<Arch, kStages - 2>();
-      __syncthreads();  // `stage` is complete, and every warp has finished with `free_stage`.
-      if (k_tile == 0) {
-        decoder.prepare(packed, step);
-        if (step + kTile.k_slices < steps) {
-          slab.fetch(packed_stages[(packed_stage + 1) % kTile.packed_stages], step + kTile.k_slices, slab_registers);
-          decoder.fetch_scales(scale_rows, step + kTile.k_slices);
-        }
+      WeightFragments weights[kSlabs];
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) slabs[i].decoder.decode(loader.packed(packed[i], step), k_tile, weights[i]);
+      if (k_tile + 1 == kKTilesPerStep) {
+        __syncwarp();  // Every lane has read the stage and the scratch before they are refilled.
+        if (!kInRegisters) fetch_codes(step + kTile.k_slices);
       }
-      fetch_x(free_stage);
-      if (step < steps) {
-        WeightFragments weights;
-        decoder.decode(packed, k_tile, weights);
-        mma_k_tile<Arch, T>(weights, shared.buffers.x[stage][slice], acc);
-      }
-      store_x(free_stage);
-      free_stage = stage;
-      stage = stage + 1 == kStages ? 0 : stage + 1;
+      if (k_tile % x.kKTiles == 0) x.advance_to(k_tile);
+      x.template multiply<T>(k_tile, weights, acc);
     }
   }
 
-  // Epilogue. No copy may be in flight when it reuses the shared memory.
-  ptx::cp_async_wait_group<Arch, 0>();
-  epilogue<Arch, kTile>(args, tile, shared, slice, row, acc);
+  // Epilogue. Without bf16 the weights have gains, and x may be a scaled copy.
+  const BlockWork last = kIsLarge ? BlockWork::again(args) : work;
+  if constexpr (!Arch::kBf16) {
+    float2 rows[kSlabs];
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) rows[i] = slabs[i].decoder.gains.inverses();
+    TokenScales<kTile> tokens(matmul, last.tile, place);
+    tokens.load(0);
+    tokens.for_each_fragment(
+        rows, [&](int i, int group, const float4& own) { acc[i][group] = acc[i][group] * matmul.scale_factor * own; });
+  }
+  warp_epilogue<Arch>(args, last, place, acc, shared.epilogue);
 }
 
 }  // namespace kernlet::kernels::matmul_warp_slabs

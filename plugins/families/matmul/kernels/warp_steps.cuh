@@ -93,7 +93,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
   auto& own = *reinterpret_cast<WarpStepsStages<Format>*>(shared_bytes + args.warps_at + warp * args.warp_bytes);
   auto* partials = reinterpret_cast<float4*>(shared_bytes + args.partials_at);
   XStep<Arch> x{matmul, tile, reinterpret_cast<u8*>(&own + 1)};
-  const SlabLoader<Arch, Format, true> loader(matmul, tile.first_row, tile.rows);
+  const SlabLoader<Arch, Format> loader(matmul, tile.first_row, tile.rows);
   Decoder<Arch, Format, T> decoder(matmul, tables, own.scratch);
 
   // The fetches run two slabs ahead of the mainloop, and the scales that lie apart one. Past the end they commit empty
@@ -107,7 +107,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
                                            : Position{first_row, at.step + args.k_slices};
   };
   const auto fetch_next = [&](int stage) {
-    if (ahead.step < steps) loader.fetch_async(own.stages[stage], ahead.row, ahead.step);
+    if (ahead.step < steps) loader.template fetch<true>(own.stages[stage], ahead.row, ahead.step, true);
     ptx::cp_async_commit_group<Arch>();
     ahead = next_of(ahead);
   };
@@ -133,6 +133,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
 #pragma unroll 1
   for (Position at{first_row, slice}; at.step < steps; stage ^= 1) {
     ptx::cp_async_wait_group<Arch, 1>();
+    loader.mend(&own.stages[stage], at.row, kMmaRows, at.step);
     __syncwarp();
     const auto packed = loader.packed(own.stages[stage], at.step);
     decoder.prepare(packed, at.step);

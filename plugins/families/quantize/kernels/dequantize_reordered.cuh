@@ -73,7 +73,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     // This keeps the compiler from unpacking the offsets ahead of the loop, where they would not fit the registers.
 #pragma unroll
     for (u32& both : offsets) ptx::keep_in_register(both);
-    u16* y = static_cast<u16*>(a.y) + (first + own_row) * columns;
+    u16* y = static_cast<u16*>(a.y) + (first + own_row) * a.y_stride;
     const auto pair_at = [&](u32 both) {
       return __byte_perm(*reinterpret_cast<const u16*>(shared_bytes + (both & 0xFFFF)),
                          *reinterpret_cast<const u16*>(shared_bytes + (both >> 16)), 0x5410);

@@ -58,7 +58,7 @@ class EncodedUnit {
         runs_[1] = window[min(unit - first, units - 1) + units];
         for (IntegerRun& run : runs_) run.scale *= routing;
       }
-      if (Arch::kDependentLaunch || first + units == schedule.units) return;
+      if (Arch::kBulkCopy || first + units == schedule.units) return;
       __syncthreads();
     }
   }

@@ -7,8 +7,8 @@ namespace kernlet::kernels {
 
 template <class Arch, class Format, class T>
   requires(Format::kCodeBits == 8)
-class Decoder<Arch, Format, T> : public SeparateScales<Format> {
-  using Base = SeparateScales<Format>;
+class Decoder<Arch, Format, T> : public SeparateScales<Arch, Format> {
+  using Base = SeparateScales<Arch, Format>;
   static constexpr bool kHasZeros = kIsSame<Format, Grouped<8>>;
   using RunScales = ScaleVector<float, kHasZeros ? 4 : 2>;  // The scales of both rows, and then their zero points.
 

@@ -12,6 +12,7 @@
 // block shares, as of a rounded offset, adds up when the inputs have one sign. So 0 decodes to 0.
 #pragma once
 
+#include "plugins/families/matmul/kernels/decoders/gains.cuh"
 #include "plugins/families/matmul/kernels/decoders/slab.cuh"
 
 namespace kernlet::kernels {
@@ -73,7 +74,7 @@ template <class Arch, class Format, class T>
 class Decoder;
 
 // The defaults and the helper functions of every decoder.
-template <class Format>
+template <class Arch, class Format>
 class DecoderBase {
  public:
   using Layout = DecoderLayout<Format>;
@@ -91,7 +92,17 @@ class DecoderBase {
   }
   __device__ __forceinline__ void fetch_scales(const ScaleRows& /*rows*/, int /*step*/) {}
 
+  RowGains<Arch, Format> gains;
+
  protected:
+  // The upper and the lower row's scale as a pair. Past the end of the row they may be anything, and become 0.
+  template <class T>
+  __device__ __forceinline__ u32 narrow_scales(float upper, float lower, bool is_inside = true) {
+    const auto gained = [&](float scale, int half) { return gains.apply(Arch::kBf16 || is_inside ? scale : 0, half); };
+    const u32 pair = ptx::cvt_rn_x2<Arch, T>(gained(upper, 0), gained(lower, 1));
+    return is_inside ? pair : 0;
+  }
+
   // The k-tile of each step whose scales this lane prepares.
   static __device__ __forceinline__ int own_k_tile() { return ptx::lane_index() % 4; }
 

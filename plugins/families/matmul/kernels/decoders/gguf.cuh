@@ -12,8 +12,8 @@ __device__ __forceinline__ float half_at(const u8* at) { return reinterpret_cast
 // A block is a run, and starts with its scale.
 template <class Arch, class Format, class T>
   requires kIsOneOf<Format, gguf::Q40, gguf::Q80>
-class Decoder<Arch, Format, T> : public DecoderBase<Format> {
-  using Base = DecoderBase<Format>;
+class Decoder<Arch, Format, T> : public DecoderBase<Arch, Format> {
+  using Base = DecoderBase<Arch, Format>;
 
  public:
   using Base::Base;
@@ -26,8 +26,8 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
       const auto scale = [&](int half) {
         return half_at(packed.own_row(half) + block * Format::kBlockBytes + Format::kDAt);
       };
-      const u32 scales = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
-      runs.of[run] = step * kStepColumns + block * kRunLength < static_cast<int>(this->args_.columns) ? scales : 0;
+      const bool is_inside = step * kStepColumns + block * kRunLength < static_cast<int>(this->args_.columns);
+      runs.of[run] = this->template narrow_scales<T>(scale(0), scale(1), is_inside);
     }
     this->publish(runs);
   }
@@ -57,8 +57,8 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
 // that stands nearest to 0. The offset, which must be rounded, is then no larger than any weight of the run.
 template <class Arch, class Format, class T>
   requires kIsOneOf<Format, gguf::Q4K, gguf::Q5K>
-class Decoder<Arch, Format, T> : public DecoderBase<Format> {
-  using Base = DecoderBase<Format>;
+class Decoder<Arch, Format, T> : public DecoderBase<Arch, Format> {
+  using Base = DecoderBase<Arch, Format>;
   using Base::own_k_tile;
   using Base::own_word;
   static constexpr int kLargestCode = Format::kLargestCode;
@@ -85,8 +85,9 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
       const u32 minimums = six_bits(header.z, header.w >> 4);
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        const float scale = F16{static_cast<u16>(header.x)}.widen() * of_run(scales, run);
-        const float minimum = F16{static_cast<u16>(header.x >> 16)}.widen() * of_run(minimums, run);
+        const float scale = this->gains.apply(F16{static_cast<u16>(header.x)}.widen() * of_run(scales, run), half);
+        const float minimum =
+            this->gains.apply(F16{static_cast<u16>(header.x >> 16)}.widen() * of_run(minimums, run), half);
         // zero = minimum / scale, clamped to the codes. From 2^23 on floats are integers, so the fma rounds it.
         constexpr float kTermOfNoZero = 0x1p23F + (ptx::kMagic<T> & 0xFFFF) + kLargestCode;
         const float share = __saturatef(minimum * ptx::rcp_approx(kLargestCode * scale));
@@ -141,8 +142,8 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
 // neighbours for the pair table. In IQ4 the levels are divided by 128 and the scales multiplied by it, so that in f16 a
 // scale is subnormal only where its weights are.
 template <class Arch, GgufOfTable Format, class T>
-class Decoder<Arch, Format, T> : public DecoderBase<Format> {
-  using Base = DecoderBase<Format>;
+class Decoder<Arch, Format, T> : public DecoderBase<Arch, Format> {
+  using Base = DecoderBase<Arch, Format>;
   static constexpr int kBlockRuns = Format::kRules.default_block / kRunLength;
   static constexpr float kGain = kIsSame<Format, gguf::Mxfp4> ? 1 : 128;
 
@@ -166,8 +167,8 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
                Format::unpack(row_of(packed, half) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns)
                    .scales[0];
       };
-      const u32 scales = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
-      runs.of[run] = step * kStepColumns + index * kRunLength < static_cast<u32>(this->args_.columns) ? scales : 0;
+      const bool is_inside = step * kStepColumns + index * kRunLength < static_cast<u32>(this->args_.columns);
+      runs.of[run] = this->template narrow_scales<T>(scale(0), scale(1), is_inside);
     }
     this->publish(runs);
   }
@@ -206,9 +207,14 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
 // A super-block is a step, with a scale for each 16 columns. In f16 the codes are divided by 16 and the scales
 // multiplied by it, so that a scale is subnormal only where its weights are.
 template <class Arch, class T>
-class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
+class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<Arch, gguf::Q6K> {
+  using Base = DecoderBase<Arch, gguf::Q6K>;
+  using Base::own_k_tile;
+  using Base::own_word;
+  using typename Base::Step;
+
  public:
-  using DecoderBase::DecoderBase;
+  using Base::Base;
 
   __device__ __forceinline__ void prepare(const Step& packed, int /*step*/) {
     ScaleVector<u32, 4> groups;
@@ -220,14 +226,14 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
         return half_at(block + gguf::Q6K::kDAt) * (ptx::kIsF16<T> ? 16 : 1) *
                difference_of(block[gguf::Q6K::kScalesAt + 4 * own_k_tile() + group] ^ 128, 128);
       };
-      groups.of[group] = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
+      groups.of[group] = this->template narrow_scales<T>(scale(0), scale(1));
     }
-    publish(groups);
+    this->publish(groups);
   }
 
   __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) {
     if (k_tile % 2 == 0) read_codes(packed, k_tile / 2);
-    const auto groups = scales_of<ScaleVector<u32, 4>>(k_tile);
+    const auto groups = this->template scales_of<ScaleVector<u32, 4>>(k_tile);
 #pragma unroll
     for (int group = 0; group < 4; ++group) {
       const u32 scales = groups.of[group];
@@ -270,25 +276,32 @@ class Decoder<Arch, gguf::Q6K, T> : public DecoderBase<gguf::Q6K> {
 
 // Any other type: each lane decodes a run with the format's own code, and the warp rearranges them in shared memory.
 template <class Arch, DecodedByRuns Format, class T>
-class Decoder<Arch, Format, T> : public DecoderBase<Format> {
-  using Base = DecoderBase<Format>;
+class Decoder<Arch, Format, T> : public DecoderBase<Arch, Format> {
+  using Base = DecoderBase<Arch, Format>;
   static constexpr int kBlockRuns = Format::kRules.default_block / kRunLength;
 
  public:
   using Base::Base;
 
-  __device__ __forceinline__ void prepare(const typename Base::Step& /*packed*/, int step) {
+  __device__ __forceinline__ void prepare(const typename Base::Step& packed, int step) {
     runs_left_ = static_cast<int>(this->args_.columns) / kRunLength - step * 2 * kKTilesPerStep;
+    if constexpr (!Arch::kBf16) {  // The gains must see the step's scales before any is decoded.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const ByteRun run = run_at(packed, ptx::lane_index() / 4 + i % 2 * 8, 2 * this->own_k_tile() + i / 2);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          this->gains.apply(fmaxf(fabsf(run.scales[half]), fabsf(run.offsets[half])), i % 2);
+      }
+      row_gain_ = this->gains.of_row(ptx::lane_index() % kMmaRows);
+    }
   }
 
   __device__ __forceinline__ void decode(const typename Base::Step& packed, int k_tile,
                                          WeightFragments& weights) const {
     const int row = ptx::lane_index() % kMmaRows;
     const int side = ptx::lane_index() / kMmaRows;
-    // Past the end of the row, a lane decodes the step's first run again.
-    const int index = 2 * k_tile + side < runs_left_ ? 2 * k_tile + side : 0;
-    const ByteRun run = bytes_of_run<Format>(
-        Format::unpack(packed.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns));
+    const ByteRun run = run_at(packed, row, 2 * k_tile + side);
     auto* chunks = reinterpret_cast<uint4*>(this->scratch_.bytes + row * (sizeof(this->scratch_.bytes) / kMmaRows));
     __syncwarp();
 #pragma unroll
@@ -308,9 +321,16 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
   }
 
  private:
+  // Past the end of the row, it gives the step's first run again.
+  [[nodiscard]] __device__ __forceinline__ ByteRun run_at(const typename Base::Step& packed, int row, int index) const {
+    if (index >= runs_left_) index = 0;
+    return bytes_of_run<Format>(
+        Format::unpack(packed.row(row) + index / kBlockRuns * Format::kBlockBytes, index % kBlockRuns));
+  }
+
   // The zero point is subtracted exactly, before the scale. Wide codes are divided by a gain that the scale makes up
   // for, so that in f16 a scale is subnormal only where its weights nearly are.
-  static __device__ __forceinline__ u32 pair_of(const ByteRun& run, int pair) {
+  [[nodiscard]] __device__ __forceinline__ u32 pair_of(const ByteRun& run, int pair) const {
     const int half = pair / (kHalfRun / 2);
     const float gain = ptx::kIsF16<T> && !kHasOffsets<Format> && run.zeros[0] >= 16 ? 8 : 1;
     // bf16's mantissa holds seven bits. Codes around 128 stay within 63 of it.
@@ -319,12 +339,13 @@ class Decoder<Arch, Format, T> : public DecoderBase<Format> {
         __byte_perm(run.codes.words[pair / 2] - lowered * kEachByte, ptx::kMagic<T>, pair % 2 == 0 ? 0x5150 : 0x5352);
     const float zero = (ptx::kMagicValue<T> + difference_of(run.zeros[half], lowered)) / -gain;
     const u32 terms = ptx::cvt_rn_x2<Arch, T>(1 / gain, zero);
-    const u32 scaling = ptx::cvt_rn_x2<Arch, T>(run.scales[half] * gain, run.offsets[half]);
+    const u32 scaling = ptx::cvt_rn_x2<Arch, T>(run.scales[half] * gain * row_gain_, run.offsets[half] * row_gain_);
     const u32 integers = ptx::fma_x2<T>(codes, ptx::broadcast_half(terms, 0), ptx::broadcast_half(terms, 1));
     return ptx::fma_x2<T>(integers, ptx::broadcast_half(scaling, 0), ptx::broadcast_half(scaling, 1));
   }
 
   int runs_left_;
+  float row_gain_ = 1;
 };
 
 }  // namespace kernlet::kernels

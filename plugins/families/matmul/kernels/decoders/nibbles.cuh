@@ -9,9 +9,9 @@ namespace kernlet::kernels {
 // The zero point is subtracted exactly, before the scale.
 template <class Arch, int kBits, class T>
   requires(kBits <= 4)
-class Decoder<Arch, Grouped<kBits>, T> : public SeparateScales<Grouped<kBits>> {
+class Decoder<Arch, Grouped<kBits>, T> : public SeparateScales<Arch, Grouped<kBits>> {
   using Format = Grouped<kBits>;
-  using Base = SeparateScales<Format>;
+  using Base = SeparateScales<Arch, Format>;
   using typename Base::Step;
 
  public:
@@ -78,8 +78,8 @@ class Decoder<Arch, Grouped<kBits>, T> : public SeparateScales<Grouped<kBits>> {
 // Each byte is one lookup in the pair table, which gives the levels of two neighbouring columns.
 template <class Arch, class Format, class T>
   requires kIsOneOf<Format, Table4, Mxfp4>
-class Decoder<Arch, Format, T> : public SeparateScales<Format> {
-  using Base = SeparateScales<Format>;
+class Decoder<Arch, Format, T> : public SeparateScales<Arch, Format> {
+  using Base = SeparateScales<Arch, Format>;
   static constexpr bool kHasFactors = kIsSame<Format, Table4>;  // MXFP4's levels and scales are exact.
   // The first pair is the scales of both rows. With factors (see factor_of_copy), a second is their rounding error, so
   // that scale times factor is in effect rounded only once. For so small a term the mean factor is close enough.
@@ -149,25 +149,29 @@ class Decoder<Arch, Format, T> : public SeparateScales<Format> {
 
 // The codes are as in MXFP4. The two scales of a run go from global memory to registers a step ahead, as one load.
 template <class Arch, class T>
-class Decoder<Arch, Nvfp4, T> : public DecoderBase<Nvfp4> {
- public:
-  using DecoderBase::DecoderBase;
+class Decoder<Arch, Nvfp4, T> : public DecoderBase<Arch, Nvfp4> {
+  using Base = DecoderBase<Arch, Nvfp4>;
+  using typename Base::Step;
 
-  static __device__ __forceinline__ void fill_tables(const Weights& w, Layout::Tables& tables, int threads) {
+ public:
+  using Base::Base;
+
+  static __device__ __forceinline__ void fill_tables(const Weights& w, typename Base::Layout::Tables& tables,
+                                                     int threads) {
     fill_pair_table<Nvfp4>(w, tables.pairs, threads, [](int /*copy*/, float first, float second) {
       return ptx::cvt_rn_x2<Arch, T>(first, second);
     });
   }
 
   __device__ __forceinline__ void fetch_scales(const ScaleRows& rows, int step) {
-    const Weights& w = args_.w;
-    const u32 runs = static_cast<u32>(args_.columns) / kRunLength;
+    const Weights& w = this->args_.w;
+    const u32 runs = static_cast<u32>(this->args_.columns) / kRunLength;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const u32 row = rows.index[half];
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        const u32 own_run = min(static_cast<u32>(2 * (step * kKTilesPerStep + own_k_tile()) + run), runs - 1);
+        const u32 own_run = min(static_cast<u32>(2 * (step * kKTilesPerStep + this->own_k_tile()) + run), runs - 1);
         scales_[run][half] = ptx::ld_global_early(w.part<u16>(kScales) + (row * runs + own_run));
       }
       globals_[half] =
@@ -183,14 +187,14 @@ class Decoder<Arch, Nvfp4, T> : public DecoderBase<Nvfp4> {
         const u32 both = ptx::cvt_f16x2_fp8x2<Arch, false>(scales_[group / 2][half]);
         return F16{static_cast<u16>(both >> (group % 2 * 16))}.widen() * float_from_bits(globals_[half]);
       };
-      groups.of[group] = ptx::cvt_rn_x2<Arch, T>(scale(0), scale(1));
+      groups.of[group] = this->template narrow_scales<T>(scale(0), scale(1));
     }
-    publish(groups);
+    this->publish(groups);
   }
 
   __device__ __forceinline__ void decode(const Step& packed, int k_tile, WeightFragments& weights) const {
-    const auto groups = scales_of<ScaleVector<u32, 4>>(k_tile);
-    const u32 address = ptx::cvta_to_shared(&tables_.pairs[0][copy_for(0)]);
+    const auto groups = this->template scales_of<ScaleVector<u32, 4>>(k_tile);
+    const u32 address = ptx::cvta_to_shared(&this->tables_.pairs[0][copy_for(0)]);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int run = i / 2;

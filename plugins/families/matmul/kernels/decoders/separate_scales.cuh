@@ -6,13 +6,13 @@
 
 namespace kernlet::kernels {
 
-template <class Format>
-class SeparateScales : public DecoderBase<Format> {
+template <class Arch, class Format>
+class SeparateScales : public DecoderBase<Arch, Format> {
  public:
   __device__ __forceinline__ SeparateScales(const MatmulArguments& args,
                                             const typename DecoderLayout<Format>::Tables& tables,
                                             typename DecoderLayout<Format>::Scratch& scratch)
-      : DecoderBase<Format>(args, tables, scratch) {
+      : DecoderBase<Arch, Format>(args, tables, scratch) {
     if (kIsSame<Format, Table4> && args.w.has(kNested)) nested_offset_ = __ldg(args.w.part<float>(kScaleOffset));
     // nvcc 13.0 applies members' own initializers only to the first row of a nested array.
     for (auto& [upper, lower] : fetched_) upper.other = lower.other = 1U << (Format::kCodeBits - 1);
@@ -45,10 +45,14 @@ class SeparateScales : public DecoderBase<Format> {
 
   // Publishes make(upper, lower) for both runs of the lane's k-tile. The arguments are its two rows' Scale.
   template <class Make>
-  __device__ __forceinline__ void prepare_runs(const Make& make) const {
-    const auto first = make(scale_of(fetched_[0][0]), scale_of(fetched_[0][1]));
+  __device__ __forceinline__ void prepare_runs(const Make& make) {
+    const auto gained = [&](int run, int half) {
+      const Scale scale = scale_of(fetched_[run][half]);
+      return Scale{this->gains.apply(scale.factor, half), scale.zero};
+    };
+    const auto first = make(gained(0, 0), gained(0, 1));
     ScaleVector<decltype(make(Scale{}, Scale{})), 2> runs = {{first, first}};
-    if (this->args_.scale_per_run) runs.of[1] = make(scale_of(fetched_[1][0]), scale_of(fetched_[1][1]));
+    if (this->args_.scale_per_run) runs.of[1] = make(gained(1, 0), gained(1, 1));
     this->publish(runs);
   }
 

@@ -31,8 +31,8 @@ struct PackedStep {
   }
 };
 
-// One warp loads a slab by cp.async, or on Turing through registers. With kManySlabs it serves a block's rows.
-template <class Arch, class Format, bool kManySlabs = false>
+// One warp loads the slabs of some rows, by cp.async or through registers.
+template <class Arch, class Format>
 class SlabLoader {
   using Layout = DecoderLayout<Format>;
   using Stage = typename Layout::Stage;
@@ -42,84 +42,58 @@ class SlabLoader {
   static constexpr bool kHasRest = Layout::kChunks > 8 * kWideRounds;
 
  public:
-  // Without cp.async, these registers hold a step between `fetch` and `store`.
+  // These hold a step between `fetch` and `store`.
   struct Registers {
     uint4 chunks[4 * kWideRounds + (kHasRest ? 1 : 0)];
   };
 
-  // `rows` may exceed 16, or be 0 or less.
+  // `rows` may be 0 or less.
   __device__ __forceinline__ SlabLoader(const MatmulArguments& args, i64 first_row, int rows)
       : pitch_(static_cast<u32>(args.w_pitch)) {
     const u8* first = args.w.part<u8>(kCodes) + first_row * args.w_pitch;
     offset_ = Layout::kAligned ? 0 : static_cast<u32>(reinterpret_cast<u64>(first) % 16);
     base_ = first - offset_;
-    end_ = rows > 0 ? offset_ + (kManySlabs ? rows : lesser(rows, kMmaRows)) * pitch_ : 0;
+    end_ = rows > 0 ? offset_ + rows * pitch_ : 0;
     if constexpr (!Layout::kAligned) {  // Whole chunks are copied, except at the end of the matrix.
       const i64 left = offset_ + (args.w.rows - first_row) * args.w_pitch;
-      end_ = static_cast<u32>(
-          lesser<i64>(round_up(end_, 16U) + (kManySlabs ? Layout::kPitch + 16 : 0), greater<i64>(left, 0)));
+      end_ = static_cast<u32>(lesser<i64>(round_up(end_, 16U) + Layout::kPitch + 16, greater<i64>(left, 0)));
     }
     ptx::keep_in_register(base_);
+    ptx::keep_in_register(lane_from_ += offset_);
+    ptx::keep_in_register(lane_to_);
   }
 
-  __device__ __forceinline__ void fetch(Stage& stage, int step, Registers& registers) const {
-    for_each_chunk([&](int index, int row, int chunk) {
-      const u32 along = step * Layout::kStepBytes + chunk * 16;
-      const u32 at = (offset_ + row * pitch_ + along) & (Layout::kAligned ? ~0U : ~15U);
-      uint4* to = chunk_at(stage, row, chunk);
-      if constexpr (Layout::kAligned) {
-        const bool inside = at < end_ && along < pitch_;
-        if constexpr (Arch::kAsyncCopy) {
-          ptx::cp_async_cg_16<Arch>(to, base_ + at, inside);
-        } else {
-          registers.chunks[index] = ptx::ld_global_v4_or_zero(base_ + at, inside);
-        }
-      } else if constexpr (const int bytes = min(max(static_cast<int>(end_ - at), 0), 16); Arch::kAsyncCopy) {
-        if (bytes % 16 == 0) {
-          ptx::cp_async_cg_16<Arch>(to, base_ + at, bytes != 0);
-        } else {
-          ptx::copy_tail_bytes(to, base_ + at, bytes);
-        }
-      } else {
-        registers.chunks[index] = ptx::load_up_to_16(base_ + at, bytes);
-      }
+  // These two fetch the slab from `first_row` on, and have no branch. They leave a chunk that the matrix ends in to
+  // `mend`. Outside the matrix the registers keep the row's earlier codes, which do as well as zeros.
+  template <bool kIsReadOnce>
+  __device__ __forceinline__ void fetch(Registers& registers, int first_row, int step, bool is_wanted) const {
+    for_each_source(first_row, step, is_wanted, [&](int index, u32 /*to*/, const u8* from, bool is_inside) {
+      ptx::ld_global_stream_if<kIsReadOnce && Arch::kAsyncCopy>(registers.chunks[index], from, is_inside);
+    });
+  }
+  template <bool kIsReadOnce>
+  __device__ __forceinline__ void fetch(Stage& stage, int first_row, int step, bool is_wanted) const {
+    for_each_source(first_row, step, is_wanted, [&](int /*index*/, u32 to, const u8* from, bool is_inside) {
+      auto* chunk = reinterpret_cast<uint4*>(stage.bytes + to);
+      if (kIsReadOnce) return ptx::cp_async_16_once<Arch>(chunk, from, is_inside);
+      ptx::cp_async_cg_16<Arch>(chunk, from, is_inside);
     });
   }
 
-  // Fetches the slab from `first_row` on, which nothing else reads.
-  __device__ __forceinline__ void fetch_async(Stage& stage, int first_row, int step) const {
-    const u32 first = offset_ + first_row * pitch_ + step * Layout::kStepBytes;
-    const auto offset_of = [&](int row, int chunk) {
-      return (first + row * pitch_ + chunk * 16) & (Layout::kAligned ? ~0U : ~15U);
-    };
-    // Past the end of an aligned row a decoder expects zeros.
-    const int chunks = Layout::kAligned ? static_cast<int>(pitch_ - step * Layout::kStepBytes) / 16 : Layout::kChunks;
-    if (Layout::kAligned || offset_of(kMmaRows - 1, Layout::kChunks) <= end_) {
-      for_each_chunk([&](int /*index*/, int row, int chunk) {
-        const u32 at = offset_of(row, chunk);
-        ptx::cp_async_16_once<Arch>(chunk_at(stage, row, chunk), base_ + at,
-                                    !Layout::kAligned || (at < end_ && chunk < chunks));
-      });
-      return;
-    }
-    const int row = ptx::lane_index() % kMmaRows;
-#pragma unroll 1
-    for (int chunk = ptx::lane_index() / kMmaRows; chunk < Layout::kChunks; chunk += 2) {
-      const u32 at = offset_of(row, chunk);
-      const int bytes = min(max(static_cast<int>(end_ - at), 0), 16);
-      if (bytes % 16 == 0) {
-        ptx::cp_async_16_once<Arch>(chunk_at(stage, row, chunk), base_ + at, bytes != 0);
-      } else {
-        ptx::copy_tail_bytes(chunk_at(stage, row, chunk), base_ + at, bytes);
-      }
-    }
+  __device__ __forceinline__ void store(Stage& stage, const Registers& registers) const {
+    for_each_source(0, 0, true, [&](int index, u32 to, const u8* /*from*/, bool /*is_inside*/) {
+      *reinterpret_cast<uint4*>(stage.bytes + to) = registers.chunks[index];
+    });
   }
 
-  // Completes a fetch that went through registers.
-  __device__ __forceinline__ void store(Stage& stage, const Registers& registers) const {
-    if constexpr (!Arch::kAsyncCopy) {
-      for_each_chunk([&](int index, int row, int chunk) { *chunk_at(stage, row, chunk) = registers.chunks[index]; });
-    }
+  // Completes the slabs of `rows` rows, once this lane's copies of them have. The warp must then synchronize.
+  __device__ __forceinline__ void mend(Stage* slabs, int first_row, int rows, int step) const {
+    if (Layout::kAligned || end_ % 16 == 0) return;
+    __syncwarp();
+    const int row = ptx::lane_index();
+    const u32 chunk = (end_ - offset_of(first_row + row, step, 0)) / 16;
+    if (row < rows && chunk < Layout::kChunks)
+      ptx::copy_tail_bytes(chunk_at(slabs[row / kMmaRows], row % kMmaRows, chunk), base_ + (end_ & ~15U), end_ % 16);
   }
 
   [[nodiscard]] __device__ __forceinline__ PackedStep<Format> packed(const Stage& stage, int step) const {
@@ -127,9 +101,19 @@ class SlabLoader {
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ u32 offset_of(int row, int step, int chunk) const {
+    return (offset_ + step * Layout::kStepBytes + row * pitch_ + chunk * 16) & (Layout::kAligned ? ~0U : ~15U);
+  }
+  // Past the end of an aligned row a decoder expects zeros.
+  [[nodiscard]] __device__ __forceinline__ int chunks_in(int step) const {
+    return static_cast<int>(pitch_ - step * Layout::kStepBytes) / 16;
+  }
+
+  static __device__ __forceinline__ u32 place_of(int row, int chunk) {
+    return row * Layout::kPitch + (Layout::kSwizzled ? chunk ^ (row % 8) : chunk) * 16;
+  }
   static __device__ __forceinline__ uint4* chunk_at(Stage& stage, int row, int chunk) {
-    return reinterpret_cast<uint4*>(stage.bytes + row * Layout::kPitch) +
-           (Layout::kSwizzled ? chunk ^ (row % 8) : chunk);
+    return reinterpret_cast<uint4*>(stage.bytes + place_of(row, chunk));
   }
 
   template <class Visitor>
@@ -146,10 +130,32 @@ class SlabLoader {
     }
   }
 
+  // Calls visit(index, to, from, is_inside) for this lane's chunks. In the wide rounds all follow from the first.
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_source(int first_row, int step, bool is_wanted, const Visitor& visit) const {
+    const u32 end = is_wanted ? end_ & ~15U : 0;
+    const int chunks = chunks_in(step);
+    for_each_chunk([&](int index, int row, int chunk) {
+      const int below = index / kWideRounds * 4;
+      const int along = index % kWideRounds * 128;
+      const bool is_wide = index < 4 * kWideRounds;
+      const u32 at = is_wide ? (lane_from_ + step * Layout::kStepBytes + (first_row + below) * pitch_ + along) &
+                                   (Layout::kAligned ? ~0U : ~15U)
+                             : offset_of(first_row + row, step, chunk);
+      const u32 to = is_wide ? (lane_to_ ^ (Layout::kSwizzled ? below % 8 * 16 : 0)) + below * Layout::kPitch + along
+                             : place_of(row, chunk);
+      const bool may_pass_row = Layout::kAligned && Format::kRules.column_multiple < kStepColumns;
+      visit(index, to, base_ + at, at < (may_pass_row && chunk >= chunks ? 0 : end));
+    });
+  }
+
   const u8* base_;  // The chunk that the first row starts in.
   u32 offset_;      // The first row's offset in that chunk.
   u32 pitch_;
   u32 end_;  // The bytes from `base_` on that may be read.
+  // The lane's first chunk of a slab: from `base_`, and in a stage.
+  u32 lane_from_ = ptx::lane_index() / 8 * pitch_ + ptx::lane_index() % 8 * 16;
+  u32 lane_to_ = place_of(ptx::lane_index() / 8, ptx::lane_index() % 8);
 };
 
 }  // namespace kernlet::kernels

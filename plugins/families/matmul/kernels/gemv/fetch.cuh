@@ -25,12 +25,22 @@ class SlabFetcher {
   // After the last slab it commits empty groups, which keeps the count of cp_async_wait_group right.
   __device__ __forceinline__ void fetch_next(u8* stage) {
     if (slab_ < work_.slabs || start_round()) {
+      // Without cp.async, the scales wait in registers so that their loads overlap those of the codes.
+      ScaleWords loaded{};
+      ScaleWords& words = reinterpret_cast<ScaleWords*>(stage + args_.words_at)[threadIdx.x % kWarpSize];
+      if (!Arch::kAsyncCopy && w_.layout.scale_bytes != 0) fetch_scales(loaded);
       if (slab_ < careful_slab_) {
         fetch_codes(stage);
       } else {
         fetch_last_codes(stage);
       }
-      if (w_.layout.scale_bytes != 0) fetch_scales(stage);
+      if (w_.layout.scale_bytes != 0) {
+        if constexpr (Arch::kAsyncCopy) {
+          fetch_scales(words);
+        } else {
+          words = loaded;
+        }
+      }
       codes_ += w_.slab_bytes;
       slab_ += args_.row_groups;
     }
@@ -57,7 +67,7 @@ class SlabFetcher {
 
   // Eight lanes copy 128 bytes of a row at a time.
   template <int kUnrolled, class Copy>
-  __device__ __forceinline__ void for_each_row(u8* stage, const Copy& copy) const {
+  __device__ __forceinline__ void for_each_row(u8* stage, Copy copy) const {
     const u32 lane = threadIdx.x % kWarpSize;
     const u32 pitch = w_.layout.stage_pitch;
 #pragma unroll kUnrolled
@@ -67,7 +77,30 @@ class SlabFetcher {
     }
   }
 
-  __device__ __forceinline__ void fetch_codes(u8* stage) const {
+  // All loads come before the first store, which waits for them.
+  __device__ __forceinline__ void fetch_codes(u8* stage) const
+    requires(!Arch::kAsyncCopy)
+  {
+    const int chunks = w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
+    uint4 loaded[4][3] = {};
+    for_each_row<4>(stage, [&, i = 0](u32 /*half*/, u32 /*row*/, u8* /*to*/, const u8* from) mutable {
+#pragma unroll
+      for (int line = 0; line < 3; ++line)
+        ptx::ld_global_stream_if(loaded[i][line], from + 128 * line, chunks > 8 * line);
+      ++i;
+    });
+    for_each_row<4>(stage, [&, i = 0](u32 /*half*/, u32 /*row*/, u8* to, const u8* /*from*/) mutable {
+#pragma unroll
+      for (int line = 0; line < 3; ++line) {
+        if (chunks > 8 * line) reinterpret_cast<uint4*>(to)[8 * line] = loaded[i][line];
+      }
+      ++i;
+    });
+  }
+
+  __device__ __forceinline__ void fetch_codes(u8* stage) const
+    requires(Arch::kAsyncCopy)
+  {
     const int chunks = w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
     for_each_row<4>(stage, [&](u32 /*half*/, u32 /*row*/, u8* to, const u8* from) {
       ptx::cp_async_lines_once<Arch, 2>(to, from, chunks);
@@ -90,9 +123,8 @@ class SlabFetcher {
     });
   }
 
-  __device__ __forceinline__ void fetch_scales(u8* stage) {
+  __device__ __forceinline__ void fetch_scales(ScaleWords& words) {
     const u32 lane = threadIdx.x % kWarpSize;
-    ScaleWords& words = reinterpret_cast<ScaleWords*>(stage + args_.words_at)[lane];
     const auto copy = [&](u32* to, const u8* GemvHalf::* part, u32 bytes) {
 #pragma unroll
       for (u32 half = 0; half < 2; ++half) {

@@ -7,6 +7,8 @@
 // digits of x for lane t's run, and zeros for the others. So the lane gets back the sums of its own run, whose scale it
 // has.
 //
+// Without tensor cores, the lane makes the same sums with dp4a.
+//
 // A block takes a range of rows. The warps of a row group take the steps along K round-robin (sliced-K), and each has
 // its own cp.async pipeline and its own digits of x. They meet only in the epilogue, to add their partial sums.
 #pragma once
@@ -20,24 +22,41 @@ namespace kernlet::kernels::matmul_gemv {
 
 using Arguments = GemvArguments;
 
-// Adds the products of a lane's run of both its rows with that run of one token. `b` is zeros in the lanes that hold no
-// column of B for their own run, and stays so.
+// Adds to the integer sums of both rows by two digits, in the order of a C fragment. `b` is zeros in the lanes that
+// hold no column of B for their own run, and stays so.
+template <class Arch>
+__device__ __forceinline__ void multiply_half_run(const ByteRun (&rows)[2], const DigitRun& x, int half, int level,
+                                                  uint4& b, float4& sums) {
+  if constexpr (Arch::kMmaDepth > 0) {
+    const u32 lane = threadIdx.x % kWarpSize;
+    ptx::ld_shared_v4_if(b, &x.digits[2 * level + lane / 4 % 2][4 * half], lane / 8 == lane % 4);
+    const auto a = [&](int word) -> uint4 {
+      return {rows[0].codes.words[word], rows[1].codes.words[word], rows[0].codes.words[word + 1],
+              rows[1].codes.words[word + 1]};
+    };
+    ptx::mma_int8<Arch, false>(sums, a(4 * half), b.x, b.y);
+    ptx::mma_int8<Arch, false>(sums, a(4 * half + 2), b.z, b.w);
+  } else {
+    const auto dot = [&](int row, int digit, float sum) {
+      const uint4 digits = reinterpret_cast<const uint4*>(x.digits[2 * level + digit])[half];
+      const u32* codes = rows[row].codes.words + 4 * half;
+      const u32 first = ptx::dp4a_u8_s8(codes[1], digits.y, ptx::dp4a_u8_s8(codes[0], digits.x, bits_of(sum)));
+      return float_from_bits(ptx::dp4a_u8_s8(codes[3], digits.w, ptx::dp4a_u8_s8(codes[2], digits.z, first)));
+    };
+    sums = {dot(0, 0, sums.x), dot(0, 1, sums.y), dot(1, 0, sums.z), dot(1, 1, sums.w)};
+  }
+}
+
+// Adds the products of a lane's run of both its rows with that run of one token.
 template <class Arch, class Format>
 __device__ __forceinline__ void multiply_run(const ByteRun (&rows)[2], const DigitRun& x, uint4 (&b)[2], float2& acc) {
   constexpr int kParts = ScaledByHalfRuns<Format> ? 2 : 1;
-  const u32 lane = threadIdx.x % kWarpSize;
   float4 sums[kParts][2] = {};  // Of the low and of the high two digits.
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
     for (int level = 0; level < 2; ++level) {
-      ptx::ld_shared_v4_if(b[level], &x.digits[2 * level + lane / 4 % 2][4 * half], lane / 8 == lane % 4);
-      const auto a = [&](int word) -> uint4 {
-        return {rows[0].codes.words[word], rows[1].codes.words[word], rows[0].codes.words[word + 1],
-                rows[1].codes.words[word + 1]};
-      };
-      ptx::mma_int8<Arch, false>(sums[half % kParts][level], a(4 * half), b[level].x, b[level].y);
-      ptx::mma_int8<Arch, false>(sums[half % kParts][level], a(4 * half + 2), b[level].z, b[level].w);
+      multiply_half_run<Arch>(rows, x, half, level, b[level], sums[half % kParts][level]);
     }
   }
 
@@ -88,6 +107,7 @@ __device__ __forceinline__ void multiply_slab(const Arguments& args, const GemvW
 
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
+  static_assert(kTile.stages == (Arch::kAsyncCopy ? 2 : 1), "without cp.async, only other warps hide a fetch");
   u8* shared = reinterpret_cast<u8*>(ptx::dynamic_shared());
   if (!args.weights_ready) ptx::griddep_wait<Arch>();
   const GemvWork work(args);
@@ -98,15 +118,15 @@ __device__ __forceinline__ void run(const Arguments& args) {
   const WarpRounds rounds(args, work, warp);
   const BlockPartials partials{args, reinterpret_cast<float*>(shared + args.partials_at)};
   u8* stage = shared + warp * args.warp_bytes;
-  auto to_other_stage = static_cast<int>(args.stage_bytes);
-  const WarpInput<Arch> x{args, work, rounds, reinterpret_cast<uint4*>(stage + 2 * args.stage_bytes),
+  auto to_other_stage = static_cast<int>((kTile.stages - 1) * args.stage_bytes);
+  const WarpInput<Arch> x{args, work, rounds, reinterpret_cast<uint4*>(stage + kTile.stages * args.stage_bytes),
                           reinterpret_cast<DigitRun*>(stage + args.digits_at)};
 
   // Prologue. x comes from the L2 cache, so it goes first unless the weights can be fetched before the PDL wait.
   SlabFetcher<Arch> fetcher(args, work, rounds);
   if (!args.weights_ready) x.fetch(rounds.live);
 #pragma unroll 1
-  for (int i = 0; i < 2; ++i) fetcher.fetch_next(stage + i * to_other_stage);
+  for (int i = 0; i < kTile.stages; ++i) fetcher.fetch_next(stage + i * to_other_stage);
   if (rounds.live == 0) partials.clear(work, rounds);
   if (args.weights_ready) {
     ptx::griddep_wait<Arch>();

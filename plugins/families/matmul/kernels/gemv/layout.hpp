@@ -1,6 +1,6 @@
 // The arguments and the shared memory of matmul_gemv, which the host sizes for each launch. gemv.cuh has the method.
 //
-// In shared memory each warp has two stages, a step of x as it is stored, and that step's digits. The block's partial
+// In shared memory each warp has its stages, a step of x as it is stored, and that step's digits. The block's partial
 // sums follow.
 #pragma once
 
@@ -140,6 +140,7 @@ struct GemvArguments {
   int k_slices;
   u32 slice_multiplier;  // A warp's index times this, over 2^16, is its index over k_slices.
   int row_groups;
+  u32 stages;
   u32 stage_bytes;
   u32 words_at;   // In a stage, after the codes.
   u32 digits_at;  // In a warp's memory.
