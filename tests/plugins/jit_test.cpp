@@ -134,7 +134,7 @@ TEST_CASE("jit says why it has no compiler") {
 }
 
 TEST_CASE("with no tensor cores, NF4 is decoded in panels only for many tokens") {
-  for (const int tokens : {1, 4, 512}) {
+  for (const int tokens : {1, 4, 16384}) {
     const JitMachine machine("gpus=6.1");
     const std::string log = machine.multiply("cuda", machine.variables(), tokens).err;
     CHECK_THAT(log, has(tokens <= 4 ? "compiling matmul_dots_table4" : "compiling matmul_warp_tiles"));

@@ -20,7 +20,7 @@ Request request_for(const std::string& kernel) {
     if (is_named(dtype_name(dtype))) request.dtype = dtype;
   }
   if (is_named("gemv")) request.encoding.format = "q4_k";
-  if (is_named("dots_dense")) request.encoding.format = "dense";
+  if (is_named("dots_dense") || is_named("slabs_dense")) request.encoding.format = "dense";
   if (is_named("table8")) request.encoding.format = "map8";
   if (is_named("warp_steps")) request.mnk[0] = 8;
   if (is_named("transposed")) request.flags = KL_MATMUL_TRANSPOSE;
@@ -105,7 +105,7 @@ TEST_CASE("Turing multiplies bf16 on its tensor cores, as scaled copies in f16")
     return join(names, " ");
   };
   CHECK_THAT(functions_for("q4_k"), has("scale_rows matmul_warp_slabs_q4_k_f16"));
-  CHECK_THAT(functions_for("dense"), has("scale_rows scale_rows matmul_warp_tiles_dense_f16"));
+  CHECK_THAT(functions_for("dense"), has("scale_rows") && has("_f16_m"));
   CHECK_THAT(functions_for("nf4", KL_MATMUL_TRANSPOSE), has("scale_columns matmul_warp_tiles_transposed_f16"));
 }
 

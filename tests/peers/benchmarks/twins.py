@@ -74,7 +74,9 @@ def print_times(times):
     for (plugin, name, *_, tokens), own in times.items():
         rows[plugin, name].setdefault(tokens, []).append(f"{own:.1f}")
     counts = sorted({key[-1] for key in times})
-    print("| Plugin | Weights |", " | ".join(f"M = {count}" for count in counts), "|\n" + "|---" * (len(counts) + 2) + "|")
+    print(
+        "| Plugin | Weights |", " | ".join(f"M = {count}" for count in counts), "|\n" + "|---" * (len(counts) + 2) + "|"
+    )
     for (plugin, name), own in sorted(rows.items()):
         print(f"| {plugin} | {name} |", " | ".join(" / ".join(own.get(count, ())) for count in counts), "|")
 

@@ -224,6 +224,7 @@ void dense_cases(Suite& suite, const Session& session, int32_t dtype) {
        .output_dtype = dtype,
        .input_size = dtype == KL_F16 ? 3000 : 1e5F},
       {.tokens = 2, .rows = 33, .columns = 2100, .input_size = dtype == KL_F16 ? 1e-2F : 1e-32F},
+      {.tokens = 19, .rows = 70, .columns = 1064, .place = {.exact = true}, .weight_dtype = KL_BF16},
       {.tokens = 4, .rows = 40, .columns = 48, .weight_dtype = dtype == KL_BF16 ? KL_F32 : KL_BF16},
   };
   for (ProductCase each : cases) {

@@ -20,7 +20,8 @@ double mma_rate_of(int compute_capability) {
 constexpr Costs costs_of(std::string_view recipe) {
   Costs costs;
 #define KL_COST(name, value) costs.name = value;
-  if (recipe == "sm90") {  // NOLINT(bugprone-branch-clone): one recipe may include another's costs.
+  // NOLINTBEGIN(bugprone-branch-clone): one recipe may include another's costs.
+  if (recipe == "sm90") {
 #include "plugin-sm90/costs.def"
   } else if (recipe == "sm89" || recipe == "blackwell") {
 #include "plugin-sm89/costs.def"
@@ -31,6 +32,7 @@ constexpr Costs costs_of(std::string_view recipe) {
   } else {
 #include "plugins/cuda_cores/costs.def"
   }
+  // NOLINTEND(bugprone-branch-clone)
 #undef KL_COST
   return costs;
 }

@@ -62,7 +62,6 @@ KL_DESCRIBE(scale_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(scale_columns, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(add_splits, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(split_rows, MatmulKernel{kernel_of<Format, T>(kHelper), kTile})
-KL_DESCRIBE(reorder_inputs, MatmulKernel{kernel_of<Format, T>(kHelper, kernels::kMostReorderedBytes), kTile})
 KL_DESCRIBE(add_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
 KL_DESCRIBE(add_few_outliers, MatmulKernel{kernel_of<Format, T>(op::AddOutliers::kName), kTile})
 KL_DESCRIBE(sort_choices, MatmulKernel{kernel_of<Format, T>(op::SortChoices::kName), kTile})
@@ -70,11 +69,20 @@ KL_DESCRIBE(spread_rows, MatmulKernel{kernel_of<Format, T>(op::SpreadRows::kName
 KL_DESCRIBE(apply_gate, MatmulKernel{kernel_of<Format, T>(op::ApplyGate::kName), kTile})
 KL_DESCRIBE(combine_rows, MatmulKernel{kernel_of<Format, T>(op::CombineRows::kName), kTile})
 
+template <class Format, class T, kernels::MatmulTile kTile>
+constexpr MatmulKernel reorder_inputs() {
+  MatmulKernel kernel{kernel_of<Format, T>(kHelper), kTile};
+  kernel.has_any_size = true;
+  return kernel;
+}
+
 // The times are fitted on an H100, and a recipe's costs may scale them.
 template <class Format>
 constexpr int decode_cycles() {
   if constexpr (kernels::DecodedByRuns<Format> || std::is_same_v<Format, Map8>) {
     return kCyclesOfGeneralDecoder;
+  } else if constexpr (std::is_same_v<Format, kernels::PlainBf16>) {
+    return 200;
   } else if constexpr (kernels::GgufOfTable<Format>) {
     return Format::kAlignment == 1 ? 165 : 138;
   } else if constexpr (kernels::BlocksOfGguf<Format>) {
@@ -123,6 +131,7 @@ constexpr MatmulKernel matmul_warp_slabs() {
   MatmulKernel kernel = tiled<W, X, kTile>(MatmulKind::kWarpTiles, sizeof(Shared));
   kernel.stage_columns = Shared::kStageColumns;
   kernel.x_stages = Shared::kStages;
+  if (std::is_same_v<W, kernels::PlainBf16>) kernel.formats = u64{1} << kDenseFormat;
   return kernel;
 }
 

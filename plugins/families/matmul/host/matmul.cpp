@@ -109,7 +109,10 @@ class MatmulRun {
     if (problem_.has_scaled_copy()) a.x_scales = scales_after_rows(copy.to, route.x_pitch);
     if (route.form == XForm::kF16) a.scale_factor = kUnitOfScaledCopy;
     if (route.input == Route::Input::kReordered || problem_.has_scaled_copy()) {
-      backend_.launch(plan_.copy_x, a.tokens, &copy, job_.stream(), {.use_pdl = a.weights_ready});
+      const Launch how{.use_pdl = a.weights_ready,
+                       .threads = static_cast<u32>(backend_.kernel(plan_.copy_x).threads),
+                       .shared_bytes = static_cast<u32>(route.x_pitch)};  // Only reorder_inputs takes those.
+      backend_.launch(plan_.copy_x, a.tokens, &copy, job_.stream(), how);
     } else {
       align_rows(plan_.copy_x, copy, {.use_pdl = route.form == XForm::kBf16 && a.weights_ready});
     }

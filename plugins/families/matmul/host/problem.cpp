@@ -13,6 +13,8 @@ using Op = op::Matmul;
 // Every kernel counts tokens, rows and bytes of a row in 32 bits.
 constexpr i64 kLongestAxis = i64{1} << 30;
 
+constexpr i64 kMostReorderedBytes = 60 << 10;
+
 // The formats whose blocks run over the flattened tensor, and so may cross the end of a row.
 template <class... Formats>
 constexpr u64 with_flat_blocks(FormatList<Formats...> /*all*/) {
@@ -61,6 +63,7 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
       all_tokens(has_experts() ? job.axis(Op::kTokens).whole : job[Op::kY].shape[0]),
       multiprocessors(backend.host().multiprocessors),
       l2_bytes(backend.host().l2_bytes),
+      most_reordered_bytes(std::min<i64>(backend.shared_bytes(), kMostReorderedBytes)),
       lacks_bf16_mma(backend.recipe().has_tensor_cores && !backend.recipe().has_bf16),
       forced_split_k(job.forced().split_k) {
   const kl_quantized& x = job[Op::kX];

@@ -63,6 +63,7 @@ struct MatmulProblem {
   i64 all_tokens;
   i64 multiprocessors;
   i64 l2_bytes;
+  i64 most_reordered_bytes;       // The longest row of x that reorder_inputs holds in shared memory.
   bool lacks_bf16_mma;            // The GPU has tensor cores, but only for f16.
   const GpuModel* gpu = nullptr;  // Only while the kernel is being chosen.
   i64 forced_split_k;             // 0 leaves split-K to the estimates.

@@ -20,9 +20,7 @@ bool can_read(const MatmulKernel& kernel, const void* data, i64 pitch) {
          pitch <= (kernel.kind == MatmulKind::kWarpTiles ? UINT32_MAX : kLargestTmaPitch);
 }
 
-bool has_format(const MatmulKernel& kernel, int format) {
-  return format != kDenseFormat && (kernel.formats >> format & 1) != 0;
-}
+bool has_format(const MatmulKernel& kernel, int format) { return (kernel.formats >> format & 1) != 0; }
 
 // Whether the kernel's arithmetic is right for the product, whatever the operands' layout.
 bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
@@ -53,7 +51,7 @@ bool is_suitable(const MatmulKernel& kernel, const MatmulProblem& problem) {
     return a.columns <= kernel.most_columns && !is_too_coarse;
   }
   const bool has_16_bits = problem.x_type != KL_F32 && !is_converted;
-  if (a.w.has(kReordered) && (!has_16_bits || 2 * a.columns > kernels::kMostReorderedBytes)) return false;
+  if (a.w.has(kReordered) && (!has_16_bits || 2 * a.columns > problem.most_reordered_bytes)) return false;
   if (kernel.kind == MatmulKind::kGemv) return gemv_matrix_of(a.w, a.rows, a.experts).has_value();
   if (kernel.kind == MatmulKind::kWarpTiles) return a.columns % 8 == 0;
   if (kernel.kind == MatmulKind::kWarpSteps)

@@ -146,7 +146,6 @@ KL_PORTABLE constexpr i64 scaled_row_bytes(i64 columns, i64 value_bytes) {
   return round_up<i64>(round_up<i64>(columns, kRunLength) * value_bytes, kKTileBytes);
 }
 constexpr int kRowScaleBytes = 128;
-constexpr int kMostReorderedBytes = 60 * 1024;  // The longest row of x that reorder_inputs holds in shared memory.
 
 // The order of a grid's tiles, for reuse in the L2 cache. A group is some tiles of tokens, which vary fastest, by all
 // tiles of rows. The last group may be narrower.

@@ -16,6 +16,7 @@ namespace kernlet::recipe {
 using table4_by32 = kernels::NibbleLayout<32>;
 using table4_by64 = kernels::NibbleLayout<64>;
 
+using dense_bf16 = kernels::PlainBf16;
 using table8 = kernels::Table8;
 
 using long_int8 = kernels::LongInt8;

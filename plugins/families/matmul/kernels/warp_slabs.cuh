@@ -56,6 +56,12 @@ class XPipeline {
     fetch(k_tile / kKTiles + kStages - 1);
   }
 
+  // A warp without rows only helps to copy x.
+  __device__ __forceinline__ void skip_step() {
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < kKTilesPerStep; k_tile += kKTiles) advance_to(k_tile);
+  }
+
   // Multiplies a k-tile of the step. One ldmatrix loads the B fragments of 16 tokens for one mma's depth.
   template <class T, int kSlabs, int kGroups>
   __device__ __forceinline__ void multiply(int k_tile, const WeightFragments (&weights)[kSlabs],
@@ -95,6 +101,7 @@ class XPipeline {
 template <class Arch, class Format, class T, MatmulTile kTile>
 struct Slab {
   using Loader = SlabLoader<Arch, Format>;
+  static constexpr bool kInRegisters = kTile.tokens < 64 || !Arch::kAsyncCopy;
 
   ScaleRows scale_rows;
   Decoder<Arch, Format, T> decoder;
@@ -106,6 +113,16 @@ struct Slab {
       : scale_rows(args, tile.first_weight_row(args) + place.row + index * kMmaRows,
                    tile.rows - place.row - index * kMmaRows),
         decoder(args, shared.tables, shared.scratch[place.warp][index % WarpPlace<kTile>::kSlabs]) {}
+
+  // Starts a step's codes towards the registers, or towards the stage itself.
+  template <class Stage>
+  __device__ __forceinline__ void fetch_codes(const Loader& loader, Stage& stage, int row, int step, bool is_wanted) {
+    if constexpr (kInRegisters) {
+      loader.template fetch<kTile.tokens == 16>(registers, row, step, is_wanted);
+    } else {
+      loader.template fetch<false>(stage, row, step, is_wanted);
+    }
+  }
 
   // Works out a step's scales. If they need another gain, the sums so far follow it.
   template <int kGroups>
@@ -121,13 +138,27 @@ struct Slab {
   }
 };
 
+// Without bf16 the weights have gains, and x may be a scaled copy.
+template <MatmulTile kTile, class Slabs>
+__device__ __forceinline__ void undo_gains(const MatmulArguments& args, const WorkTile& tile,
+                                           const WarpPlace<kTile>& place, const Slabs& slabs,
+                                           typename WarpPlace<kTile>::Accumulators& acc) {
+  float2 rows[WarpPlace<kTile>::kSlabs];
+#pragma unroll
+  for (int i = 0; i < WarpPlace<kTile>::kSlabs; ++i) rows[i] = slabs[i].decoder.gains.inverses();
+  TokenScales<kTile> tokens(args, tile, place);
+  tokens.load(0);
+  tokens.for_each_fragment(
+      rows, [&](int i, int group, const float4& own) { acc[i][group] = acc[i][group] * args.scale_factor * own; });
+}
+
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
   using Shared = WarpSlabsShared<Format, kTile>;
   using Place = WarpPlace<kTile>;
   constexpr int kSlabs = Place::kSlabs;
   constexpr bool kIsLarge = kTile.tokens >= 64;
-  constexpr bool kInRegisters = !kIsLarge || !Arch::kAsyncCopy;
+  constexpr bool kInRegisters = Slab<Arch, Format, T, kTile>::kInRegisters;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
   static_assert(token_warps(kTile) == 1 && kSlabs <= 2, "a warp takes all tokens, and one or two slabs");
   static_assert(kInRegisters || Shared::kStageColumns == kKTileColumns, "the weights join the last group of x");
@@ -149,13 +180,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
   const int first_step = work.first_step + place.slice;
   const auto fetch_codes = [&](int step) {
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i) {
-      if constexpr (kInRegisters) {
-        loader.template fetch<kTile.tokens == 16>(slabs[i].registers, i * kMmaRows, step, step < work.end_step);
-      } else {
-        loader.template fetch<false>(packed[i], i * kMmaRows, step, step < work.end_step);
-      }
-    }
+    for (int i = 0; i < kSlabs; ++i) slabs[i].fetch_codes(loader, packed[i], i * kMmaRows, step, step < work.end_step);
   };
   const auto fetch_scales = [&](int step) {
 #pragma unroll
@@ -172,13 +197,12 @@ __device__ __forceinline__ void run(const Arguments& args) {
     __syncthreads();
   }
 
-  // Mainloop. A warp without rows only helps to copy x.
+  // Mainloop.
   typename Place::Accumulators acc = {};
 #pragma unroll 1
   for (int step = first_step; step < work.end_step; step += kTile.k_slices) {
     if (place.row >= tile.rows) {
-#pragma unroll 1
-      for (int k_tile = 0; k_tile < kKTilesPerStep; k_tile += x.kKTiles) x.advance_to(k_tile);
+      x.skip_step();
       continue;
     }
     if constexpr (kInRegisters) {
@@ -208,17 +232,9 @@ __device__ __forceinline__ void run(const Arguments& args) {
     }
   }
 
-  // Epilogue. Without bf16 the weights have gains, and x may be a scaled copy.
+  // Epilogue.
   const BlockWork last = kIsLarge ? BlockWork::again(args) : work;
-  if constexpr (!Arch::kBf16) {
-    float2 rows[kSlabs];
-#pragma unroll
-    for (int i = 0; i < kSlabs; ++i) rows[i] = slabs[i].decoder.gains.inverses();
-    TokenScales<kTile> tokens(matmul, last.tile, place);
-    tokens.load(0);
-    tokens.for_each_fragment(
-        rows, [&](int i, int group, const float4& own) { acc[i][group] = acc[i][group] * matmul.scale_factor * own; });
-  }
+  if constexpr (!Arch::kBf16) undo_gains(matmul, last.tile, place, slabs, acc);
   warp_epilogue<Arch>(args, last, place, acc, shared.epilogue);
 }
 

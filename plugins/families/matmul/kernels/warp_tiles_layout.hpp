@@ -39,7 +39,7 @@ KL_PORTABLE constexpr bool can_promote(const MatmulTile& tile) { return tile.war
 template <MatmulTile kTile, int kRoom>
 struct EpilogueShared {
   using Token = float[kTile.rows + kBankPadding];
-  static constexpr int kFitting = kRoom / (kTile.k_slices * token_warps(kTile) * sizeof(Token));
+  static constexpr int kFitting = kRoom / (kTile.k_slices * token_warps(kTile) * int{sizeof(Token)});
   static constexpr int kTokens = lesser(warp_tokens(kTile), kFitting >= 64 ? 64 : (kFitting >= 32 ? 32 : 16));
   Token sums[kTile.k_slices][token_warps(kTile) * kTokens];
 };

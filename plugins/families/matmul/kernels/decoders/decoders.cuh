@@ -4,3 +4,4 @@
 #include "plugins/families/matmul/kernels/decoders/bytes.cuh"
 #include "plugins/families/matmul/kernels/decoders/gguf.cuh"
 #include "plugins/families/matmul/kernels/decoders/nibbles.cuh"
+#include "plugins/families/matmul/kernels/decoders/plain.cuh"

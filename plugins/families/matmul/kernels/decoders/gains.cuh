@@ -1,6 +1,6 @@
 // On a GPU without bf16, weights of any magnitude must be decoded to f16. So each of a lane's two rows has a gain, a
 // power of two that takes its largest scale so far into a range where the weights neither overflow nor lose bits. The
-// gain only falls along K, as an online softmax's does. The decoder passes every scale through `apply`.
+// gain only falls along K, as an online softmax's does. The decoder lets it notice every scale.
 #pragma once
 
 #include "plugins/families/matmul/kernels/decoders/layout.hpp"
@@ -10,16 +10,20 @@ namespace kernlet::kernels {
 
 template <class Arch, class Format>
 class RowGains {
-  // A scale stays below 2^7, and multiplies a level below 2^9, or 2^16 in E5M2. A new gain leaves room to grow.
-  static constexpr int kLimitExponent = kIsSame<Format, Fp8E5m2> ? 0 : 7;
+  // A scale's limit leaves room for its levels: up to 448 in most formats. A new gain also leaves room to grow.
+  static constexpr int kLimitExponent = kIsSame<Format, Fp8E5m2> ? 0 : (kIsSame<Format, PlainBf16> ? 15 : 7);
   static constexpr int kNewExponent = kLimitExponent - 4;
 
  public:
   __device__ __forceinline__ float apply(float scale, int half) {
     if constexpr (Arch::kBf16) return scale;
-    largest_[half] = fmaxf(largest_[half], fabsf(scale));
+    notice(scale, half);
     return scale * gains_[half];
   }
+  __device__ __forceinline__ void notice(float scale, int half) {
+    largest_[half] = fmaxf(largest_[half], fabsf(scale));
+  }
+  [[nodiscard]] __device__ __forceinline__ float of_half(int half) const { return gains_[half]; }
 
   // The gain of any row of the slab. The whole warp must ask.
   [[nodiscard]] __device__ __forceinline__ float of_row(int row) const {
@@ -30,8 +34,8 @@ class RowGains {
 
   // Whether all of the warp's scales were within the limit.
   [[nodiscard]] __device__ __forceinline__ bool are_right() const {
-    return __all_sync(ptx::kFullMask, fmaxf(largest_[0] * gains_[0], largest_[1] * gains_[1]) < 1 << kLimitExponent) !=
-           0;
+    const bool fits = fmaxf(largest_[0] * gains_[0], largest_[1] * gains_[1]) < 1 << kLimitExponent;
+    return __all_sync(ptx::kFullMask, fits ? 1 : 0) != 0;
   }
 
   // Suits the gains to those scales, and returns the factors by which they changed.

@@ -291,7 +291,7 @@ class Decoder<Arch, Format, T> : public DecoderBase<Arch, Format> {
         const ByteRun run = run_at(packed, ptx::lane_index() / 4 + i % 2 * 8, 2 * this->own_k_tile() + i / 2);
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          this->gains.apply(fmaxf(fabsf(run.scales[half]), fabsf(run.offsets[half])), i % 2);
+          this->gains.notice(fmaxf(fabsf(run.scales[half]), fabsf(run.offsets[half])), i % 2);
       }
       row_gain_ = this->gains.of_row(ptx::lane_index() % kMmaRows);
     }

@@ -33,6 +33,13 @@ KL_PORTABLE constexpr float factor_of_copy(int copy) {
 // In a longer block too many weights share each of those roundings to stay within the limits of docs/matmul.md.
 constexpr int kLongestDecodedNf4Block = 512;
 
+// Stands for plain bf16 weights that become f16.
+struct PlainBf16 {
+  static constexpr Rules kRules{};
+  static constexpr int kCodeBits = 16;
+  static constexpr int kTableSize = 0;
+};
+
 // A GGUF format keeps its scales among its codes.
 template <class Format>
 concept BlocksOfGguf = requires { Format::kBlockBytes; };
@@ -94,6 +101,7 @@ struct DecoderLayout {
     const bool is_aligned = args.w_pitch % 16 == 0 && reinterpret_cast<u64>(args.w.parts[kCodes]) % 16 == 0;
     const bool has_short_indices = args.w.rows * divide_up<i64>(args.columns, kRunLength) < i64{1} << 31;
     if (args.w.format == Nf4::kId && args.w.block_columns > kLongestDecodedNf4Block) return false;
+    if (kIsSame<Format, PlainBf16> && (args.w_dtype != Bf16::kDtype || args.w_pitch != 2 * args.columns)) return false;
     if (kIsSame<Format, Nvfp4> && reinterpret_cast<u64>(args.w.parts[kScales]) % 2 != 0) return false;
     return args.columns <= kMostFusedColumns && has_short_indices && !blocks_cross_runs && (is_aligned || !kAligned);
   }

@@ -34,6 +34,7 @@ class SlabFetcher {
       } else {
         fetch_last_codes(stage);
       }
+      if (!Arch::kAsyncCopy) prefetch_next(stage);
       if (w_.layout.scale_bytes != 0) {
         if constexpr (Arch::kAsyncCopy) {
           fetch_scales(words);
@@ -58,6 +59,7 @@ class SlabFetcher {
     const int last_row = static_cast<int>(at.row + (work_.slabs - slab_) * args_.slab_outputs * args_.row_step);
     const bool may_pass_end = last_row > w_.careful_row && at.step + 2 >= args_.row_steps;
     careful_slab_ = may_pass_end ? work_.slabs - 2 : work_.outputs >> (args_.has_gate ? 3 : 4);
+    goes_on_ = args_.indices == nullptr && at.step + args_.k_slices + 1 < args_.row_steps && slab_ < careful_slab_;
     if (w_.layout.scale_bytes == 0) return true;
     groups_[0] = at.own_group(args_, w_.layout, w_.halves[0]);
     groups_[1] = at.own_group(args_, w_.layout, w_.halves[1]);
@@ -111,6 +113,20 @@ class SlabFetcher {
     });
   }
 
+  // Brings the next slab to the L2 cache, where that is sure to lie within the same matrix.
+  __device__ __forceinline__ void prefetch_next(u8* stage) const {
+    const bool ends_round = slab_ + args_.row_groups >= work_.slabs;
+    if (ends_round ? !goes_on_ : slab_ + args_.row_groups >= careful_slab_) return;
+    const u32 rows_back = (slab_ - rounds_.group) * args_.slab_outputs * args_.row_step;
+    const i64 distance =
+        ends_round ? args_.k_slices * w_.layout.step_bytes - i64{rows_back} * w_.layout.pitch : w_.slab_bytes;
+    const int chunks = w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
+    for_each_row<4>(stage, [&](u32 /*half*/, u32 /*row*/, u8* /*to*/, const u8* from) {
+      if (chunks > 0) ptx::prefetch_l2(from + distance);
+      if (chunks > 8) ptx::prefetch_l2(from + distance + 128);
+    });
+  }
+
   // For a slab that lacks some rows, or whose chunks may pass the end of the weights.
   __device__ __forceinline__ void fetch_last_codes(u8* stage) const {
     for_each_row<1>(stage, [&](u32 half, u32 row, u8* to, const u8* from) {
@@ -151,6 +167,7 @@ class SlabFetcher {
   // `start_round` sets these.
   const u8* codes_ = nullptr;  // The lane's first chunk of the slab.
   int careful_slab_ = 0;       // The first that needs fetch_last_codes.
+  bool goes_on_ = false;       // The next round lies well within the same rows.
   u32 groups_[2] = {};
   bool has_columns_ = false;
 };
