@@ -30,10 +30,7 @@ int64_t count_of(const std::vector<fake::Launch>& launches, const std::string& f
 
 // The share of the multiprocessors' time that a product's blocks fill. Only the tiles of the last wave are split, and
 // where their number is in doubt this takes the worst.
-double fill_of(const PlannedLaunch& planned, int64_t multiprocessors) {
-  const int64_t blocks = product_among(planned.launches).blocks;
-  const int64_t split_k =
-      count_of(std::vector{planned.launches.back()}, "add_splits") > 0 ? planned.described_split_k : 1;
+double fill_of(int64_t blocks, int64_t split_k, int64_t multiprocessors) {
   double worst = 1;
   for (int64_t parts = split_k; parts <= std::min(blocks, split_k * multiprocessors); parts += split_k) {
     const int64_t whole = blocks - parts;
@@ -42,6 +39,18 @@ double fill_of(const PlannedLaunch& planned, int64_t multiprocessors) {
                                 static_cast<double>(whole * split_k + round_up(parts, multiprocessors)));
   }
   return worst;
+}
+
+// The worst of the first product and the last. A plan describes only the first's split, so the last is judged
+// only if it has none.
+double fill_of(const PlannedLaunch& planned, int64_t multiprocessors) {
+  const auto& launches = planned.launches;
+  const auto first =
+      std::ranges::find_if(launches, [](const auto& each) { return each.kernel.starts_with("matmul_"); });
+  REQUIRE(first != launches.end());
+  const bool ends_split = launches.back().kernel.starts_with("add_splits");
+  return std::min(fill_of(first->blocks, planned.described_split_k, multiprocessors),
+                  ends_split ? 1 : fill_of(product_among(launches).blocks, 1, multiprocessors));
 }
 
 }  // namespace

@@ -134,9 +134,16 @@ TEST_CASE("jit says why it has no compiler") {
 }
 
 TEST_CASE("with no tensor cores, NF4 is decoded in panels only for many tokens") {
-  for (const int tokens : {1, 4, 16384}) {
+  const Folder folder;
+  const std::string weights = folder / "w.safetensors";
+  const std::string floats = save_npy(folder / "w.npy", HostArray(KL_F16, {2048, 1024}));
+  REQUIRE(run_command(formatted("quantize '{}' '{}' --format nf4 --device cpu", floats, weights)).code == 0);
+  for (const int tokens : {1, 4, 128}) {
     const JitMachine machine("gpus=6.1");
-    const std::string log = machine.multiply("cuda", machine.variables(), tokens).err;
+    const std::string x = save_npy(folder / "x.npy", HostArray(KL_F16, {tokens, 1024}));
+    const std::string arguments =
+        formatted("matmul '{}' --input '{}' --output '{}' --force --device cuda", weights, x, folder / "y.npy");
+    const std::string log = machine.run(arguments, machine.variables()).err;
     CHECK_THAT(log, has(tokens <= 4 ? "compiling matmul_dots_table4" : "compiling matmul_warp_tiles"));
     CHECK((log.find("dequantize") != std::string::npos) == (tokens > 4));
   }

@@ -1,4 +1,5 @@
 // How the real plugins choose and launch matmul kernels, on the fake driver. No kernel runs here.
+#include <deque>
 #include <nlohmann/json.hpp>
 
 #include "core/check/encodings.hpp"
@@ -69,6 +70,37 @@ TEST_CASE("sm80 offers its tallest tiles only on a GPU with the shared memory fo
   CHECK(launch_of(session_on(fake::kA100), request).shared_bytes > 99 * 1024);
   CHECK_THROWS(launches_of(session_on(fake::kA10), request));
   CHECK_THAT(launch_of(session_on(fake::kA10), {request.mnk}).kernel, has("_table4_"));
+}
+
+TEST_CASE("Q, K and V of a few tokens are one launch that fills the GPU") {
+  const Session hopper = session_on(fake::kH100);
+  const auto launches = [&](int64_t tokens, const std::vector<Encoding>& encodings) {
+    std::deque<Described> products;
+    std::vector<kl_quantized> w;
+    std::vector<kl_tensor> y;
+    for (const Encoding& encoding : encodings) {
+      const Request request{.mnk = {tokens, w.empty() ? 4096 : 1024, 4096}, .encoding = encoding};
+      products.emplace_back(hopper, request).give_memory(hopper);
+      w.push_back(products.back().w);
+      y.push_back(products.back().y);
+    }
+    const kl_call call = hopper.call();
+    fake::set({});
+    kl::check(
+        kl_matmul_many(hopper.context(), &products[0].x, w.data(), nullptr, y.data(), std::ssize(w), nullptr, &call));
+    return fake::observe().launches;
+  };
+  for (const Encoding& each : {Encoding{"nf4"}, Encoding{"nf4", 64, true}, Encoding{"fp4", 32}, Encoding{"q4_k"}}) {
+    for (const int64_t tokens : {1, each.format == "q4_k" ? 2 : 16}) {
+      CAPTURE(each.text(), tokens);
+      const std::vector<fake::Launch> joint = launches(tokens, {each, each, each});
+      REQUIRE(joint.size() == 1);
+      CHECK(joint[0].blocks >= 120);
+    }
+  }
+  CHECK(launches(1, {{"nf4"}, {"nf4", 128}, {"nf4"}}).size() == 3);
+  CHECK(launches(1, {{"nf4"}, {"nf4"}, {"nf4", 64, true}}).size() == 3);
+  CHECK(launches(64, {{"nf4"}, {"nf4"}, {"nf4"}}).size() == 3);
 }
 
 TEST_CASE("a call's first launch is dependent only on the caller's promise, and only if the kernel waits") {

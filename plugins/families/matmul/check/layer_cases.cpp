@@ -153,6 +153,9 @@ void layer_cases(Suite& suite, const Session& session) {
   many_case(suite, session, 7, KL_BF16, {{"int4_grouped"}, {"q8_0"}, {"iq4_xs"}, {"nvfp4"}, {"tq1_0"}});
   many_case(suite, session, 2, KL_F16, {{"q4_0"}, {"nf4"}, {"dense"}, {"q4_0"}});
   many_case(suite, session, 20, KL_BF16, {{"q5_k"}, {"mxfp4"}});
+  many_case(suite, session, 1, KL_BF16, {{"nf4", 64, true}, {"nf4", 64, true}, {"fp4", 64, true}});
+  many_case(suite, session, 13, KL_F16, {{"fp4", 32}, {"nf4", 32}, {"nf4", 32}, {"nf4"}, {"nf4", 256}});
+  many_case(suite, session, 3, KL_F16, {{"nf4"}, {"nf4"}});
   gate_cases(suite, session);
   routed_cases(suite, session);
 }

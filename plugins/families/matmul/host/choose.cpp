@@ -1,5 +1,6 @@
 #include "plugins/families/matmul/host/choose.hpp"
 
+#include <cmath>
 #include <utility>
 
 #include "plugins/families/matmul/host/warp_tiles.hpp"
@@ -140,6 +141,11 @@ std::optional<Chosen> tuned_over(const Chosen& untuned, GpuModel& gpu, const Mat
 }
 
 }  // namespace
+
+double fastest_cycles(const MatmulProblem& problem) {
+  const std::optional<Fastest> fastest = best_ranked(problem.gpu->backend, {}, problem);
+  return fastest && fastest->rank.first == 0 ? fastest->rank.second : INFINITY;
+}
 
 // The choice depends on the whole job but its bias.
 void add_matmul_key(const Job& job, ChoiceKey& key) {

@@ -26,6 +26,9 @@ inline bool decodes_panels(const MatmulProblem& problem) {
 // The type that a panel is decoded to. Only bf16 has the range for one that is then scaled to f16.
 inline int decoded_type(const MatmulProblem& problem) { return problem.form == XForm::kF16 ? KL_BF16 : problem.x_type; }
 
+// The lowest estimate of any kernel, without tuning. Infinite if only a fallback takes the product.
+double fastest_cycles(const MatmulProblem& problem);
+
 void add_matmul_key(const Job& job, ChoiceKey& key);
 void choose_matmul(const Backend& backend, const Job& job, kl_choice& choice);
 

@@ -1,8 +1,9 @@
-// Serves op::FusedMatmul with matmul_gemv, and refuses it where separate products are faster.
+// Serves op::FusedMatmul with matmul_gemv or matmul_few_rows, and refuses it where separate products are faster.
 #include <algorithm>
 #include <cmath>
 #include <span>
 
+#include "plugins/families/matmul/host/few_rows.hpp"
 #include "plugins/families/matmul/host/gemv.hpp"
 #include "plugins/families/matmul/host/layers.hpp"
 
@@ -117,6 +118,10 @@ double separate_cycles(const GpuModel& gpu, const Job& job, const kernels::GemvA
 
 void choose_fused(const Backend& backend, const Job& job, kl_choice& choice) {
   constexpr double kMargin = 1.05;  // One launch also saves the host's time.
+  if (const std::optional<uint32_t> few_rows = choose_fused_few_rows(backend, job)) {
+    choice.kernel = *few_rows;
+    return;
+  }
   if (!is_small(job)) throw wanted_for(job).refusal();
   const auto is_gemv = [](const MatmulKernel& each) {
     return each.kind == MatmulKind::kGemv ? std::optional(0) : std::nullopt;
@@ -144,6 +149,10 @@ void add_fused_key(const Job& job, ChoiceKey& key) {
 }
 
 void run_fused(Backend& backend, const Job& job, const kl_choice& choice) {
+  if (backend.kernel<MatmulKernel>(choice.kernel).kind == MatmulKind::kFewRows) {
+    launch_fused_few_rows(backend, job, choice.kernel);
+    return;
+  }
   kernels::GemvArguments a{};
   describe_fused(backend.kernel<MatmulKernel>(choice.kernel), job, a);
   launch_gemv(backend, job, choice.kernel, state_of<StreamSchedule>(choice), a.weights_ready || has_choices(job), a);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plugins/families/matmul/host/few_rows.hpp"
 #include "plugins/families/matmul/host/gemv.hpp"
 #include "plugins/families/matmul/host/warp_steps.hpp"
 
@@ -114,9 +115,6 @@ Grid set_grid(const MatmulKernel& kernel, const MatmulProblem& problem, MatmulAr
   const Grid grid = grid_of(kernel, problem, part.tokens, part.rows);
   part.token_blocks = static_cast<u32>(grid.token_blocks);
   part.block_rows = kernel.tile.rows;
-  if (kernel.kind != MatmulKind::kFewRows) return grid;
-  part.block_rows = static_cast<u32>(part.rows / grid.row_blocks);
-  part.taller_blocks = static_cast<u32>(part.rows % grid.row_blocks);
   return grid;
 }
 
@@ -134,6 +132,10 @@ void launch_matmul(Backend& backend, const Job& job, uint32_t index, const Matmu
   }
   if (kernel.kind == MatmulKind::kWarpSteps) {
     launch_warp_steps(backend, job, index, schedule.stream, part);
+    return;
+  }
+  if (kernel.kind == MatmulKind::kFewRows) {
+    launch_few_rows(backend, job, index, problem, part);
     return;
   }
   MatmulArguments a = part;

@@ -10,9 +10,6 @@ namespace {
 using kernels::MatmulArguments;
 using Op = op::Matmul;
 
-// Every kernel counts tokens, rows and bytes of a row in 32 bits.
-constexpr i64 kLongestAxis = i64{1} << 30;
-
 constexpr i64 kMostReorderedBytes = 60 << 10;
 
 // The formats whose blocks run over the flattened tensor, and so may cross the end of a row.
@@ -56,23 +53,21 @@ void describe_weights(const kl_quantized& w, MatmulArguments& a) {
 
 u32 group_multiplier_for(i64 group_columns) { return static_cast<u32>((i64{1} << 31) / runs_in(group_columns) + 1); }
 
-MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
-    : options(job.options<Op>()),
-      expert_rows(job[Op::kExpertRows]),
-      first_token(job.axis(Op::kTokens).first),
-      all_tokens(has_experts() ? job.axis(Op::kTokens).whole : job[Op::kY].shape[0]),
+MatmulProblem::MatmulProblem(const Backend& backend, const kl_tensor& x, const kl_quantized& w, const kl_tensor& y,
+                             const kl_tensor& bias)
+    : given_x_type(x.dtype),
+      x_type(x.dtype),
+      all_tokens(y.shape[0]),
       multiprocessors(backend.host().multiprocessors),
       l2_bytes(backend.host().l2_bytes),
       most_reordered_bytes(std::min<i64>(backend.shared_bytes(), kMostReorderedBytes)),
-      lacks_bf16_mma(backend.recipe().has_tensor_cores && !backend.recipe().has_bf16),
-      forced_split_k(job.forced().split_k) {
-  const kl_quantized& x = job[Op::kX];
-  const kl_tensor& y = job[Op::kY];
-  const kl_tensor& bias = job[Op::kBias];
+      lacks_bf16_mma(backend.recipe().has_tensor_cores && !backend.recipe().has_bf16) {
   MatmulArguments& a = whole;
   a.tokens = y.shape[0];
   a.rows = y.shape[1];
-  a.columns = x.view.shape[1];
+  a.columns = x.shape[1];
+  a.x = x.data;
+  a.x_stride = x.strides[0];
   a.y = y.data;
   a.y_stride = y.strides[0];
   a.y_dtype = y.dtype;
@@ -80,17 +75,33 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
   a.bias_dtype = bias.dtype;
   a.bias_stride = bias.rank == 2 ? bias.strides[0] : 0;
   a.scale_factor = 1;
+  a.experts = 1;
+  describe_weights(w, a);
+}
+
+MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
+    : MatmulProblem(backend, job[Op::kX].view, job[Op::kW], job[Op::kY], job[Op::kBias]) {
+  options = job.options<Op>();
+  expert_rows = job[Op::kExpertRows];
+  first_token = job.axis(Op::kTokens).first;
+  forced_split_k = job.forced().split_k;
+  MatmulArguments& a = whole;
   a.transposed = options.transposes;
   a.accumulates = options.accumulates;
   a.weights_ready = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0 && !has_experts();
-  a.experts = has_experts() ? static_cast<int>(expert_rows.shape[0]) : 1;
-  describe_weights(job[Op::kW], a);
+  if (has_experts()) {
+    all_tokens = job.axis(Op::kTokens).whole;
+    a.experts = static_cast<int>(expert_rows.shape[0]);
+  }
   if (std::max<i64>({a.tokens, a.w.rows, a.w.columns, expert_rows.shape[0]}) >= kLongestAxis)
     throw Failure{KL_UNSUPPORTED, "on a GPU, each axis of a matmul must be shorter than 2^30"};
 
-  x_type = given_x_type = x.format == kDenseFormat ? x.view.dtype : x.format;
-  a.x = x.format == kDenseFormat ? x.view.data : x.parts[kCodes].data;
-  a.x_stride = x.format == kDenseFormat ? x.view.strides[0] : a.columns;
+  const kl_quantized& x = job[Op::kX];
+  if (x.format != kDenseFormat) {
+    x_type = given_x_type = x.format;
+    a.x = x.parts[kCodes].data;
+    a.x_stride = a.columns;
+  }
   if (a.columns == 0) {  // Neither operand is read, so they may as well be plain.
     x_type = given_x_type = a.w_dtype = is_scaled() ? KL_F32 : x_type;
     a.w = {};

@@ -8,8 +8,14 @@ namespace kernlet::plugin {
 
 class GpuModel;
 
+// Every kernel counts tokens, rows and bytes of a row in 32 bits.
+constexpr i64 kLongestAxis = i64{1} << 30;
+
 struct MatmulProblem {
   MatmulProblem(const Backend& backend, const Job& job);
+  // A product without experts or options.
+  MatmulProblem(const Backend& backend, const kl_tensor& x, const kl_quantized& w, const kl_tensor& y,
+                const kl_tensor& bias);
 
   // The same product with x in that form. Nothing if the call does not allow it.
   [[nodiscard]] std::optional<MatmulProblem> through(XForm wanted) const;
@@ -57,16 +63,16 @@ struct MatmulProblem {
   int given_x_type = 0;  // The dtype of x, or the format of its codes.
   int x_type = 0;        // The same as the kernel reads it.
   XForm form = XForm::kAsGiven;
-  const op::Matmul::Options& options;
-  const kl_tensor& expert_rows;
-  i64 first_token;  // Where this piece starts among all the tokens that `expert_rows` counts.
+  op::Matmul::Options options = {};
+  kl_tensor expert_rows = {};
+  i64 first_token = 0;  // Where this piece starts among all the tokens that `expert_rows` counts.
   i64 all_tokens;
   i64 multiprocessors;
   i64 l2_bytes;
   i64 most_reordered_bytes;       // The longest row of x that reorder_inputs holds in shared memory.
   bool lacks_bf16_mma;            // The GPU has tensor cores, but only for f16.
   const GpuModel* gpu = nullptr;  // Only while the kernel is being chosen.
-  i64 forced_split_k;             // 0 leaves split-K to the estimates.
+  i64 forced_split_k = 0;         // 0 leaves split-K to the estimates.
 };
 
 // The blocks of a kernel that has no clusters.

@@ -84,7 +84,7 @@ class WarpEstimate {
     const double adding =
         costs_.split_start + partials * costs_.split_per_partial / static_cast<double>(gpu_.multiprocessors);
     // The costs are of another card, so a close call goes to the grid that leaves less of this one idle.
-    constexpr double kDoubt = 0.1;
+    constexpr double kDoubt = 0.15;
     const i64 places = round_up(tiles - split_tiles, gpu_.multiprocessors) * grid.split_k +
                        round_up(split_tiles * grid.split_k, gpu_.multiprocessors);
     const double idle = 1 - static_cast<double>(tiles * grid.split_k) / static_cast<double>(places);

@@ -18,7 +18,7 @@
 
 namespace kernlet::kernels::matmul_few_rows {
 
-using Arguments = MatmulArguments;
+using Arguments = FewRowsArguments;
 
 // A warp's B fragments for one step. Lane (g, t) holds columns 8t to 8t + 7 of each chunk for token g of each group.
 // The order of k inside an mma is free as long as both operands agree, so these need no shuffling.
@@ -27,7 +27,7 @@ struct XFragments {
   static constexpr int kGroups = kTile.tokens / kMmaTokens;
   static constexpr int kChunks = kTile.columns_per_step / kChunkColumns;
 
-  __device__ __forceinline__ XFragments(const Arguments& args, const WorkTile& tile) {
+  __device__ __forceinline__ XFragments(const MatmulArguments& args, const WorkTile& tile) {
     const int token = ptx::lane_index() / 4;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -87,7 +87,7 @@ __device__ __forceinline__ void mma_slab(const SlabDecoder& decoder, const typen
 
 // Each warp writes its accumulators over its own stages, and then one thread reduces each output over the warps.
 template <MatmulTile kTile, class Warp>
-__device__ __forceinline__ void epilogue(const Arguments& args, const WorkTile& tile, Warp* warps, Warp& own,
+__device__ __forceinline__ void epilogue(const MatmulArguments& args, const WorkTile& tile, Warp* warps, Warp& own,
                                          const float4 (&acc)[kTile.rows / kMmaRows][kTile.tokens / kMmaTokens]) {
 #pragma unroll
   for (int slab = 0; slab < kTile.rows / kMmaRows; ++slab) {
@@ -108,7 +108,7 @@ __device__ __forceinline__ void epilogue(const Arguments& args, const WorkTile& 
 }
 
 template <class Arch, class Layout, class T, MatmulTile kTile>
-__device__ __forceinline__ void run(const Arguments& args) {
+__device__ __forceinline__ void run(const Arguments& all) {
   using Shared = FewRowsShared<Layout, kTile>;
   static_assert(sizeof(Shared) <= Arch::kSharedBytes, "the tile does not fit this architecture's shared memory");
   constexpr int kSlabs = kTile.rows / kMmaRows;
@@ -116,12 +116,15 @@ __device__ __forceinline__ void run(const Arguments& args) {
   extern __shared__ __align__(128) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
 
-  const WorkTile tile = WorkTile::of_block(args, blockIdx.x, kTile.tokens);
+  const int matrix = blockIdx.x < all.first_blocks[1] ? 0 : (blockIdx.x < all.first_blocks[2] ? 1 : 2);
+  const MatmulArguments& args = all.matrices[0];
+  const MatmulArguments& product = all.matrices[matrix];
+  const WorkTile tile = WorkTile::of_block(product, blockIdx.x - all.first_blocks[matrix], kTile.tokens);
   const int columns = static_cast<int>(args.columns);
   const int last_slab_row = (tile.rows - 1) / kMmaRows * kMmaRows;
   const int warp = ptx::warp_index();
   auto& own = shared.warps[warp];
-  SpanDecoder<Arch, Layout, T, kTile> decoder(args, tile, shared.tables);
+  SpanDecoder<Arch, Layout, T, kTile> decoder(args, product.w, tile, shared.tables);
 
   // Prologue: fill the pipeline and the tables. Fetches run `stages` slabs ahead of the mainloop, in its order. Past
   // the end of K they commit empty groups, which keeps the count of cp_async_wait_group right.
@@ -163,7 +166,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
       });
     }
   }
-  epilogue<kTile>(args, tile, shared.warps, own, acc);
+  epilogue<kTile>(product, tile, shared.warps, own, acc);
 }
 
 }  // namespace kernlet::kernels::matmul_few_rows

@@ -1,4 +1,4 @@
-// The shared memory of matmul_few_rows, which the host must size.
+// The arguments of matmul_few_rows, and its shared memory, which the host must size.
 #pragma once
 
 #include "plugins/families/matmul/kernels/decoders/layout.hpp"
@@ -6,6 +6,14 @@
 namespace kernlet::kernels {
 
 constexpr int kChunkColumns = 32;  // The 4-bit codes in a 16-byte chunk.
+
+// Up to three products of one x, whose weights have the same block size and are all nested or not. Their thread blocks
+// follow one another in the grid.
+struct FewRowsArguments {
+  static constexpr int kMostMatrices = 3;
+  u32 first_blocks[kMostMatrices] = {0, ~0U, ~0U};
+  MatmulArguments matrices[kMostMatrices] = {};
+};
 
 // NF4 or FP4, whose sums are scaled after each span of columns. The span must divide both K and the block size.
 template <int kSpanColumns>

@@ -32,19 +32,20 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     } scales[2];
   };
 
-  __device__ __forceinline__ SpanDecoder(const MatmulArguments& args, const WorkTile& tile, Tables& tables)
-      : w_(args.w), tables_(tables), columns_(static_cast<int>(args.columns)), rows_(tile.rows) {
+  __device__ __forceinline__ SpanDecoder(const MatmulArguments& args, const Weights& w, const WorkTile& tile,
+                                         Tables& tables)
+      : first_(args.w), w_(w), tables_(tables), columns_(static_cast<int>(args.columns)), rows_(tile.rows) {
     // Indices count from the start of the group of scales that holds the block's first value, so they fit 32 bits.
     const i64 first = tile.first_row * args.columns;
-    const i64 group = first >> (w_.block_shift + nested::kGroupShift);
+    const i64 group = first >> (first_.block_shift + nested::kGroupShift);
     const i64 first_scale = group << nested::kGroupShift;
     const int lane = ptx::lane_index();
-    lane_scale_value_ =
-        static_cast<u32>(first - (first_scale << w_.block_shift)) + lane / kSpans * columns_ + lane % kSpans * kSpan;
+    lane_scale_value_ = static_cast<u32>(first - (first_scale << first_.block_shift)) + lane / kSpans * columns_ +
+                        lane % kSpans * kSpan;
     lane_codes_ = w_.part<u8>(kCodes) + (first >> 1) + (lane / kChunks * (columns_ >> 1) + lane % kChunks * 16);
-    scales_ = w_.part<u8>(kScales) + first_scale * (w_.has(kNested) ? 1 : 4);
+    scales_ = w_.part<u8>(kScales) + first_scale * (first_.has(kNested) ? 1 : 4);
     group_scales_ = w_.part<float>(kScaleScales) + group;
-    const i64 last_scale = (first + rows_ * args.columns - 1) >> w_.block_shift;
+    const i64 last_scale = (first + rows_ * args.columns - 1) >> first_.block_shift;
     ends_inside_word_ = (last_scale | 3) >= w_.flat_blocks();
     ptx::keep_in_register(lane_scale_value_);
     ptx::keep_in_register(lane_codes_);
@@ -52,9 +53,9 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
 
   __device__ __forceinline__ void fill_tables() {
     static_assert(kTile.threads() >= nested::kTableSize, "a thread for each entry of the scale table");
-    const bool has_entry = w_.has(kNested) && threadIdx.x < nested::kTableSize;
+    const bool has_entry = first_.has(kNested) && threadIdx.x < nested::kTableSize;
     const float entry = has_entry ? __ldg(w_.part<float>(kScaleTable) + threadIdx.x) : 0.0F;  // Used last.
-    if (w_.has(kNested)) offset_ = __ldg(w_.part<float>(kScaleOffset));
+    if (first_.has(kNested)) offset_ = __ldg(w_.part<float>(kScaleOffset));
     // The 64 halves of an entry's copies are dithered. 27/64 is near the golden ratio, so any eight neighbours, and any
     // eight that are eight apart, spread evenly.
     fill_pair_table<Table4>(w_, tables_.pairs, kTile.threads(), [](int i, float first, float second) {
@@ -84,7 +85,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
              lane / kSpans < rows_left - i * kWarpSize / kSpans && lane % kSpans * kSpan < columns_left);
       }
     };
-    if (!w_.has(kNested)) {
+    if (!first_.has(kNested)) {
       for_each_scale([&](int slot, u32 index, bool inside) {
         ptx::cp_async_ca_4<Arch>(&stage.scales[slot], reinterpret_cast<const float*>(scales_) + index, inside);
       });
@@ -107,7 +108,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
 
   __device__ __forceinline__ Slab read(Stage& stage, int first_row, int first_column) const {
     const int lane = ptx::lane_index();
-    if (w_.has(kNested)) {  // Each lane decodes, in place, the scales that it fetched.
+    if (first_.has(kNested)) {  // Each lane decodes, in place, the scales that it fetched.
 #pragma unroll
       for (int i = 0; i < kScalesPerLane; ++i) {
         const int slot = i * kWarpSize + lane;
@@ -151,7 +152,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
 
   // The index in global memory of the lane's i-th scale of a slab.
   __device__ __forceinline__ u32 scale_index(int i, int first_row, int first_column) const {
-    return (lane_scale_value_ + (first_row + i * kWarpSize / kSpans) * columns_ + first_column) >> w_.block_shift;
+    return (lane_scale_value_ + (first_row + i * kWarpSize / kSpans) * columns_ + first_column) >> first_.block_shift;
   }
 
   // The warps take the steps round-robin, so a warp's index can choose the table's copy in place of the step's.
@@ -160,6 +161,7 @@ class SpanDecoder<Arch, NibbleLayout<kSpan>, T, kTile> {
     return look_up_pair(ptx::cvta_to_shared(&tables_.pairs[0][copy_for(threadIdx.x / kWarpSize)]), codes, byte);
   }
 
+  const Weights& first_;  // The launch's first matrix. Its fields are at fixed addresses, so they need no registers.
   const Weights& w_;
   Tables& tables_;
   int columns_;
