@@ -82,20 +82,23 @@ class Plan:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
         return self
 
-    def launch(self, addresses: bytes, step: c.OptimizeOptions | None = None) -> None:
+    def launch(self, addresses: bytes, step: c.OptimizeOptions | None = None, flags: int = 0) -> None:
         """Runs the plan, or on a GPU queues it on the current stream.
 
-        `addresses` is an array of pointers, as `pack` makes it. `step` has an optimizer's numbers.
+        `addresses` is an array of pointers, as `pack` makes it. `step` has an optimizer's numbers, and `flags` are
+        those of a kl_call.
         """
         call = None
         if (claim := begin_call(self._place)) is not None:
             claim.call.stream = current_stream(self._gpu)
             call = claim.call_reference
-            if self._scratch_bytes:
-                # PyTorch reuses this memory only for later work on the same stream, so it may be freed on return.
-                scratch, own = self._allocate_scratch(), c.Call.from_buffer_copy(claim.call)
-                own.scratch = c.Buffer(scratch.data_ptr(), self._scratch_bytes)
-                call = byref(own)
+            if self._scratch_bytes or flags:
+                own = c.Call.from_buffer_copy(claim.call)
+                own.flags, call = flags, byref(own)
+                if self._scratch_bytes:
+                    # PyTorch reuses this memory only for later work on the same stream, so it may be freed on return.
+                    scratch = self._allocate_scratch()
+                    own.scratch = c.Buffer(scratch.data_ptr(), self._scratch_bytes)
         if step is None:
             status = _launch(self._handle, addresses, self._count, call)
         else:
@@ -164,7 +167,7 @@ def find_plan(work: Work, inputs: Operands, optional: Operands, *settings: Hasha
     return cache.find(tuple(key), _make_plan, work, (inputs, optional, *settings), addresses), addresses
 
 
-def planned(work: Work, inputs: Operands, optional: Operands, *settings: Hashable) -> list[Tensor]:
+def planned(work: Work, inputs: Operands, optional: Operands, *settings: Hashable, flags: int = 0) -> list[Tensor]:
     """Returns the results of `work(inputs, optional, *settings)`, from a plan where one can serve.
 
     `work` makes one plain call of the core, and depends on nothing but its arguments. That call's buffers must come in
@@ -177,5 +180,5 @@ def planned(work: Work, inputs: Operands, optional: Operands, *settings: Hashabl
     results = [allocate() for allocate in plan.result_allocators]
     at = len(addresses) - sum([each is not None for each in optional])
     addresses[at:at] = [each.data_ptr() for each in results]
-    plan.launch(plan.pack(*addresses))
+    plan.launch(plan.pack(*addresses), None, flags)
     return results

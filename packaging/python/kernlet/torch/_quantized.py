@@ -14,6 +14,7 @@ from kernlet._encodings import PARTS, Encoding, lay_out, parse, part_sizes
 from kernlet._errors import UnsupportedError
 from kernlet._quantized import Quantized
 from kernlet.torch._gradients import bias_gradient
+from kernlet.torch._joining import register_with_inductor
 from kernlet.torch._launches import DENSE, decoded, embedding, linear
 from kernlet.torch._operators import name_of, operator, type_named
 from kernlet.torch._plans import planned
@@ -103,6 +104,7 @@ def _(
     outlier_threshold: float,
     dtype: torch.dtype,
 ) -> Tensor:
+    register_with_inductor()
     return x.new_empty(_matmul.product_shape(x.shape, shape, transpose), dtype=dtype)
 
 
