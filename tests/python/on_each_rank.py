@@ -226,7 +226,8 @@ def run(rank, ranks, backend, device, store):
 
 if __name__ == "__main__":
     ranks = int(sys.argv[1])
-    processes = [get_context("fork").Process(target=run, args=(rank, ranks, *sys.argv[2:])) for rank in range(ranks)]
+    context = get_context("fork" if sys.argv[3] == "cpu" else "spawn")  # The imports may have started CUDA.
+    processes = [context.Process(target=run, args=(rank, ranks, *sys.argv[2:])) for rank in range(ranks)]
     for process in processes:
         process.start()
     for process in processes:

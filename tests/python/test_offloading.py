@@ -66,7 +66,7 @@ def test_a_device_map_offloads(kind, config, spread, device, tmp_path):
         assert_survives_saving(model, tmp_path / "again", device)
         with pytest.raises(kernlet.UnsupportedError, match="offloaded"):
             model.dequantize()
-    assert not [each for each in spread["offload_folder"].iterdir() if "quantized" in each.name]
+    assert not list(spread["offload_folder"].glob("*quantized*"))
 
 
 def test_the_automatic_map_counts_quantized_sizes(tmp_path):
@@ -122,6 +122,28 @@ def test_accelerate_fills_an_empty_model_from_floats(format, spread, device):
     for _ in range(2):
         same(logits(model), wanted)
     assert_rests_off_the_device(model, spread)
+
+
+def test_a_layer_that_its_hook_moves_is_quantized_once(spread, device, monkeypatch):
+    """accelerate does this to a Linear8bitLt whenever it computes on a GPU."""
+    put = accelerate.hooks.set_module_tensor_to_device
+
+    def put_and_move(module, name, place, *arguments, **named):
+        put(module, name, place, *arguments, **named)
+        if isinstance(module, kt.Linear8bitLt) and place != "meta":
+            module.to(place)
+
+    monkeypatch.setattr(accelerate.hooks, "set_module_tensor_to_device", put_and_move)
+    test_accelerate_fills_an_empty_model_from_floats("int8", spread, device)
+
+
+@pytest.mark.parametrize("config", [peft.LoraConfig, peft.LoHaConfig])
+def test_an_adapter_goes_to_where_its_layer_computes(config, spread):
+    model = offloaded(from_pretrained, GOLDEN / "tiny_llama_nf4", spread)
+    for layer in model.model.layers:
+        layer.self_attn.q_proj._hf_hook.execution_device = "meta"  # It differs from the CPU on any machine.
+    model = peft.get_peft_model(model, config(target_modules=["q_proj"]))
+    assert {each.device.type for each in model.parameters() if each.requires_grad} == {"meta"}
 
 
 def test_int8_codes_are_never_taken_for_values(spread, device):

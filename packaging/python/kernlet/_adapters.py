@@ -15,6 +15,7 @@ from torch import nn
 
 from kernlet._errors import BadDataError
 from kernlet.torch._experts import Stack
+from kernlet.torch._hooks import execution_device
 from kernlet.torch._models import dequantize_model, follow_casts, make_plain, quantized_layers
 from kernlet.torch._weights import QuantizedModule
 
@@ -146,6 +147,18 @@ def _passing_stacks(method: Method) -> Method:
     return create
 
 
+def _moving_to_where_it_computes(method: Method) -> Method:
+    """An offloaded weight rests on the CPU, where PEFT would put its adapter."""
+
+    @wraps(method)
+    def move(adapter: Any, adapter_name: str, device: Any = None) -> Any:
+        if device is None and isinstance(layer := adapter.get_base_layer(), QuantizedModule):
+            device = execution_device(layer)
+        return method(adapter, adapter_name, device)
+
+    return move
+
+
 def _preparing(prepare: Method) -> Method:
     """PEFT turns gradient checkpointing on only for the quantizers that it knows."""
 
@@ -181,6 +194,7 @@ def _wrap(base: type, name: str, wrapper: Callable[[Method], Method]) -> None:
 def register() -> None:
     _wrap(BaseTunerLayer, "merge", _merging)
     _wrap(BaseTunerLayer, "unmerge", _merging)
+    _wrap(BaseTunerLayer, "_move_adapter_to_device_of_base_layer", _moving_to_where_it_computes)
     _wrap(BaseTuner, "inject_adapter", _in_the_models_type)
     _wrap(BaseTuner, "inject_adapter", _as_plain_layers)
     _wrap(BaseTuner, "_inject_parameters", _decoding_experts)

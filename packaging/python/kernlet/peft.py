@@ -11,7 +11,6 @@ from torch.autograd.function import once_differentiable
 from kernlet import _adapters
 from kernlet._errors import UnsupportedError
 from kernlet.torch._gradients import Weights, bias_gradient, kept_weights
-from kernlet.torch._hooks import execution_device
 from kernlet.torch._models import check_encoder
 from kernlet.torch._modules import Linear, is_traced
 from kernlet.torch._weights import QuantizedModule
@@ -100,10 +99,6 @@ class LoraLinear(lora.Linear):  # type: ignore[misc]
         finally:
             if not layer.is_quantized:
                 layer.weight = before
-
-    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: Any = None) -> None:
-        device = execution_device(self.get_base_layer()) if device is None else device
-        super()._move_adapter_to_device_of_base_layer(adapter_name, device)
 
     def forward(self, x: Tensor, *arguments: Any, **named: Any) -> Any:
         """Returns the layer's output plus the adapters'.

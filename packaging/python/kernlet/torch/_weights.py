@@ -298,7 +298,8 @@ class QuantizedModule(nn.Module):
         after = fn(before)
         is_cast = after.device == before.device and after.dtype != before.dtype
         waits = self._waits and "weight" in self._parameters and not self._keeps_floats
-        if waits and not (is_cast or before.is_meta or after.is_meta):
+        # On a GPU, accelerate's hook moves a Linear8bitLt before each call. That call then quantizes it.
+        if waits and not (is_cast or before.is_meta or after.is_meta or offloading_hook(self)):
             self._encode(self.weight.to(after.device))
         self.dtype = after.dtype if after.is_floating_point() else self.dtype
         if self._unmerged is not None:
