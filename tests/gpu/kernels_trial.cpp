@@ -18,7 +18,7 @@ void add_deep_cases(std::vector<ProductCase>& cases, int32_t dtype) {
   add({"dense"});
   add({"dense"}).flags = KL_MATMUL_TRANSPOSE;
   if (dtype == KL_F32) {
-    add({"nf4"});
+    for (const char* format : {"nf4", "map8"}) add({format});
     return;
   }
   for (const FormatInfo& format : every_format()) add({format.name});
