@@ -138,12 +138,20 @@ def test_a_layer_that_its_hook_moves_is_quantized_once(spread, device, monkeypat
 
 
 @pytest.mark.parametrize("config", [peft.LoraConfig, peft.LoHaConfig])
-def test_an_adapter_goes_to_where_its_layer_computes(config, spread):
+def test_an_adapter_goes_to_where_its_layer_computes(config, spread, monkeypatch):
     model = offloaded(from_pretrained, GOLDEN / "tiny_llama_nf4", spread)
     for layer in model.model.layers:
-        layer.self_attn.q_proj._hf_hook.execution_device = "meta"  # It differs from the CPU on any machine.
+        layer.self_attn.q_proj._hf_hook.execution_device = "cuda:3"
+    places = {}
+
+    def note_move(module, device, **_):
+        places.update(dict.fromkeys(module.parameters(), str(device)))
+        return module
+
+    monkeypatch.setattr(torch.nn.Module, "to", note_move)
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device, **_: places.update({tensor: str(device)}) or tensor)
     model = peft.get_peft_model(model, config(target_modules=["q_proj"]))
-    assert {each.device.type for each in model.parameters() if each.requires_grad} == {"meta"}
+    assert {places[each] for each in model.parameters() if each.requires_grad} == {"cuda:3"}
 
 
 def test_int8_codes_are_never_taken_for_values(spread, device):

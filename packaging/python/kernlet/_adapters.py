@@ -159,6 +159,20 @@ def _moving_to_where_it_computes(method: Method) -> Method:
     return move
 
 
+def _moving_back(method: Method) -> Method:
+    """PEFT moves a new layer's adapters to its weight once more, as it puts the layer in the model."""
+
+    @wraps(method)
+    def replace(tuner: Any, parent: nn.Module, child_name: str, new_module: Any, child: nn.Module) -> None:
+        method(tuner, parent, child_name, new_module, child)
+        layer = new_module.get_base_layer() if isinstance(new_module, BaseTunerLayer) else None
+        if isinstance(layer, QuantizedModule) and execution_device(layer) is not None:
+            for name in new_module._get_available_adapters():
+                new_module._move_adapter_to_device_of_base_layer(name)
+
+    return replace
+
+
 def _preparing(prepare: Method) -> Method:
     """PEFT turns gradient checkpointing on only for the quantizers that it knows."""
 
@@ -199,6 +213,7 @@ def register() -> None:
     _wrap(BaseTuner, "inject_adapter", _as_plain_layers)
     _wrap(BaseTuner, "_inject_parameters", _decoding_experts)
     _wrap(BaseTuner, "_create_and_replace", _passing_stacks)
+    _wrap(BaseTuner, "_replace_module", _moving_back)
     _wrap(BaseTuner, "merge_adapter", _in_the_models_type)
     _wrap(BaseTuner, "_unload_and_optionally_merge", _unloading)
     _wrap(other.ModulesToSaveWrapper, "update", _training_a_copy)
