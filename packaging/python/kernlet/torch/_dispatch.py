@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernlet._errors import UnsupportedError
 from kernlet.torch._askers import is_asked_by_fsdp, is_asked_of_the_memory
 from kernlet.torch._decoded import HOW_TO_GET_FLOATS, call_and_watch
+from kernlet.torch._dtensors import let_fsdp_shard_codes
 from kernlet.torch._launches import DENSE
 
 # These sets say, by its name, what a PyTorch function is applied to. Every other function gets the decoded values.
@@ -38,7 +39,9 @@ def apply(kind: Any, function: Any, arguments: tuple[Any, ...], named: dict[str,
     if is_method and _is_of_the_codes(name, arguments[1:], named):
         with DisableTorchFunctionSubclass():
             return function(*arguments, **named)
-    if _takes_codes(kind, function, arguments) or (name not in _CONVERSIONS and is_asked_by_fsdp()):
+    if is_sharded := name not in _CONVERSIONS and is_asked_by_fsdp():
+        let_fsdp_shard_codes()
+    if is_sharded or _takes_codes(kind, function, arguments):
         arguments, named = tree_map_only(kind, lambda each: each.codes, (arguments, named))
         return function(*arguments, **named)
     if is_dynamo_compiling() and _only_reads(name, named):

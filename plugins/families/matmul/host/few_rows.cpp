@@ -21,12 +21,8 @@ void share_rows(MatmulArguments& a, const Grid& grid) {
   a.taller_blocks = static_cast<u32>(a.rows % grid.row_blocks);
 }
 
-std::vector<MatmulProblem> products_of(const Backend& backend, const Job& job) {
-  std::vector<MatmulProblem> products;
-  products.reserve(Fused::kMostMatrices);
-  for (int i = 0; i < job.options<Fused>().matrices; ++i)
-    products.emplace_back(backend, job[Fused::kX], job[Fused::w(i)], job[Fused::y(i)], job[Fused::bias(i)]);
-  return products;
+MatmulProblem product_of(const Backend& backend, const Job& job, int index) {
+  return {backend, job[Fused::kX], job[Fused::w(index)], job[Fused::y(index)], job[Fused::bias(index)]};
 }
 
 // A block takes rows of only one matrix.
@@ -39,6 +35,14 @@ i64 blocks_of(Products products, i64 height) {
 // The rows of one matrix that would take as many waves of blocks as these.
 i64 joint_rows(const MatmulKernel& kernel, Products products) {
   return std::max(blocks_of(products, 1), (blocks_of(products, kernel.tile.rows) - 1) * kernel.tile.rows + 1);
+}
+
+// The fewest rows for a block that leave the products within those waves.
+i64 joint_height(const MatmulKernel& kernel, Products products) {
+  const i64 blocks = grid_of(kernel, products[0], products[0].whole.tokens, joint_rows(kernel, products)).row_blocks;
+  i64 height = divide_up(blocks_of(products, 1), blocks);
+  while (blocks_of(products, height) > blocks) ++height;
+  return height;
 }
 
 std::optional<double> joint_cycles(const MatmulKernel& kernel, Products products) {
@@ -62,44 +66,43 @@ void launch_few_rows(Backend& backend, const Job& job, uint32_t index, const Mat
   backend.launch(index, grid.token_blocks * grid.row_blocks, &a, job.stream(), {.use_pdl = part.weights_ready});
 }
 
-std::optional<uint32_t> choose_fused_few_rows(const Backend& backend, const Job& job) {
-  if (job.options<Fused>().has_gate || job[Fused::kIndices].dtype != 0) return std::nullopt;
+bool choose_fused_few_rows(const Backend& backend, const Job& job, kl_choice& choice) {
+  if (job.options<Fused>().has_gate || job[Fused::kIndices].dtype != 0) return false;
   const GpuModel gpu(backend);
-  std::vector<MatmulProblem> products = products_of(backend, job);
-  for (MatmulProblem& each : products) {
-    if (each.whole.rows == 0 || each.whole.rows >= kLongestAxis / Fused::kMostMatrices) return std::nullopt;
+  std::vector<MatmulProblem> products;
+  for (int i = 0; i < job.options<Fused>().matrices; ++i) {
+    MatmulProblem& each = products.emplace_back(product_of(backend, job, i));
+    if (each.whole.rows == 0 || each.whole.rows >= kLongestAxis / Fused::kMostMatrices) return false;
     const Weights& first = products[0].whole.w;
     if (each.whole.w.block_columns != first.block_columns || each.whole.w.has(kNested) != first.has(kNested))
-      return std::nullopt;
+      return false;
     each.gpu = &gpu;
   }
   const auto cycles = [&](const MatmulKernel& kernel) { return joint_cycles(kernel, products); };
   const Wanted wanted{.operation = op::Matmul::kName, .dtype = products[0].x_type};
   const std::optional<uint32_t> index = cheapest_kernel<MatmulKernel>(backend, wanted, cycles);
-  if (!index) return std::nullopt;
+  if (!index) return false;
+  const auto& kernel = backend.kernel<MatmulKernel>(*index);
   double separate = 0;
   for (const MatmulProblem& each : products) separate += fastest_cycles(each);
-  return cycles(backend.kernel<MatmulKernel>(*index)) <= separate ? index : std::nullopt;
+  if (cycles(kernel) > separate) return false;
+  choice.kernel = *index;
+  store_state(choice, joint_height(kernel, products));
+  return true;
 }
 
-void launch_fused_few_rows(Backend& backend, const Job& job, uint32_t index) {
-  const auto& kernel = backend.kernel<MatmulKernel>(index);
-  const std::vector<MatmulProblem> products = products_of(backend, job);
-  const i64 rows = joint_rows(kernel, products);
-  const i64 most_blocks = grid_of(kernel, products[0], products[0].whole.tokens, rows).row_blocks;
-  i64 height = divide_up(blocks_of(products, 1), most_blocks);
-  while (blocks_of(products, height) > most_blocks) ++height;
-
+void launch_fused_few_rows(Backend& backend, const Job& job, const kl_choice& choice) {
   FewRowsArguments a;
   u32 blocks = 0;
-  for (size_t i = 0; i < products.size(); ++i) {
-    const Grid grid{1, divide_up(products[i].whole.rows, height)};
-    a.matrices[i] = products[i].whole;
+  for (int i = 0; i < job.options<Fused>().matrices; ++i) {
+    a.matrices[i] = product_of(backend, job, i).whole;
+    const Grid grid{1, divide_up(a.matrices[i].rows, state_of<i64>(choice))};
     share_rows(a.matrices[i], grid);
     a.first_blocks[i] = blocks;
     blocks += static_cast<u32>(grid.row_blocks);
   }
-  backend.launch(index, blocks, &a, job.stream(), {.use_pdl = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0});
+  const bool weights_ready = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0;
+  backend.launch(choice.kernel, blocks, &a, job.stream(), {.use_pdl = weights_ready});
 }
 
 }  // namespace kernlet::plugin

@@ -8,8 +8,8 @@ namespace kernlet::plugin {
 void launch_few_rows(Backend& backend, const Job& job, uint32_t index, const MatmulProblem& problem,
                      const kernels::MatmulArguments& part);
 
-// The kernel for a job of op::FusedMatmul, if one launch of it should beat separate products.
-std::optional<uint32_t> choose_fused_few_rows(const Backend& backend, const Job& job);
-void launch_fused_few_rows(Backend& backend, const Job& job, uint32_t index);
+// For a job of op::FusedMatmul. False unless one launch should beat separate products.
+bool choose_fused_few_rows(const Backend& backend, const Job& job, kl_choice& choice);
+void launch_fused_few_rows(Backend& backend, const Job& job, const kl_choice& choice);
 
 }  // namespace kernlet::plugin

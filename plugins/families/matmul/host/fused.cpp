@@ -118,10 +118,7 @@ double separate_cycles(const GpuModel& gpu, const Job& job, const kernels::GemvA
 
 void choose_fused(const Backend& backend, const Job& job, kl_choice& choice) {
   constexpr double kMargin = 1.05;  // One launch also saves the host's time.
-  if (const std::optional<uint32_t> few_rows = choose_fused_few_rows(backend, job)) {
-    choice.kernel = *few_rows;
-    return;
-  }
+  if (choose_fused_few_rows(backend, job, choice)) return;
   if (!is_small(job)) throw wanted_for(job).refusal();
   const auto is_gemv = [](const MatmulKernel& each) {
     return each.kind == MatmulKind::kGemv ? std::optional(0) : std::nullopt;
@@ -150,7 +147,7 @@ void add_fused_key(const Job& job, ChoiceKey& key) {
 
 void run_fused(Backend& backend, const Job& job, const kl_choice& choice) {
   if (backend.kernel<MatmulKernel>(choice.kernel).kind == MatmulKind::kFewRows) {
-    launch_fused_few_rows(backend, job, choice.kernel);
+    launch_fused_few_rows(backend, job, choice);
     return;
   }
   kernels::GemvArguments a{};

@@ -36,7 +36,7 @@ constexpr MatmulTile m8_n32{.tokens = 8, .rows = 32, .blocks_per_sm = 2};
 
 // For matmul_gemv. A launch may have fewer warps, and then two blocks may fit an SM.
 constexpr MatmulTile m4_w16{.tokens = 4, .warps = 16, .stages = 2};
-constexpr MatmulTile m4_w16_s1{.tokens = 4, .warps = 16};
+constexpr MatmulTile m4_w12_s1{.tokens = 4, .warps = 12};  // Its registers hold a slab.
 
 // For matmul_dots.
 constexpr MatmulTile m1_n16{.tokens = 1, .rows = 16, .warps = 4, .blocks_per_sm = 4};

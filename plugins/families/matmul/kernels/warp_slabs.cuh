@@ -56,7 +56,7 @@ class XPipeline {
     fetch(k_tile / kKTiles + kStages - 1);
   }
 
-  // A warp without rows only helps to copy x.
+  // A warp without rows or columns only helps to copy x.
   __device__ __forceinline__ void skip_step() {
 #pragma unroll 1
     for (int k_tile = 0; k_tile < kKTilesPerStep; k_tile += kKTiles) advance_to(k_tile);
@@ -197,11 +197,11 @@ __device__ __forceinline__ void run(const Arguments& args) {
     __syncthreads();
   }
 
-  // Mainloop.
+  // Mainloop. All slices make the same number of rounds, without which racecheck misses the epilogue's barriers.
   typename Place::Accumulators acc = {};
 #pragma unroll 1
-  for (int step = first_step; step < work.end_step; step += kTile.k_slices) {
-    if (place.row >= tile.rows) {
+  for (int step = first_step; step - place.slice < work.end_step; step += kTile.k_slices) {
+    if (place.row >= tile.rows || (kTile.k_slices > 1 && step >= work.end_step)) {
       x.skip_step();
       continue;
     }

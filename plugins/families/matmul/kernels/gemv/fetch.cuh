@@ -22,24 +22,36 @@ class SlabFetcher {
         rounds_left_(rounds.live),
         slab_(work.slabs) {}
 
+  // Without cp.async, the next slab waits in registers while the warp multiplies the one in its only stage.
+  __device__ __forceinline__ void load_next() {
+    if constexpr (!Arch::kAsyncCopy) {
+      held_ = {};
+      if (slab_ >= work_.slabs && !start_round()) return;
+      if (w_.layout.scale_bytes != 0) fetch_scales(held_.words);
+      const int chunks = slab_ < careful_slab_ ? own_chunks() : 0;
+      for_each_row<4>(nullptr, [&, i = 0](u32 /*half*/, u32 /*row*/, u8* /*to*/, const u8* from) mutable {
+#pragma unroll
+        for (int line = 0; line < 2; ++line)
+          ptx::ld_global_stream_if(held_.codes[i][line], from + 128 * line, chunks > 8 * line);
+        ++i;
+      });
+    }
+  }
+
   // After the last slab it commits empty groups, which keeps the count of cp_async_wait_group right.
   __device__ __forceinline__ void fetch_next(u8* stage) {
-    if (slab_ < work_.slabs || start_round()) {
-      // Without cp.async, the scales wait in registers so that their loads overlap those of the codes.
-      ScaleWords loaded{};
-      ScaleWords& words = reinterpret_cast<ScaleWords*>(stage + args_.words_at)[threadIdx.x % kWarpSize];
-      if (!Arch::kAsyncCopy && w_.layout.scale_bytes != 0) fetch_scales(loaded);
+    if (slab_ < work_.slabs || (Arch::kAsyncCopy && start_round())) {
       if (slab_ < careful_slab_) {
         fetch_codes(stage);
       } else {
         fetch_last_codes(stage);
       }
-      if (!Arch::kAsyncCopy) prefetch_next(stage);
       if (w_.layout.scale_bytes != 0) {
+        ScaleWords& words = reinterpret_cast<ScaleWords*>(stage + args_.words_at)[threadIdx.x % kWarpSize];
         if constexpr (Arch::kAsyncCopy) {
           fetch_scales(words);
         } else {
-          words = loaded;
+          words = held_.words;
         }
       }
       codes_ += w_.slab_bytes;
@@ -59,7 +71,6 @@ class SlabFetcher {
     const int last_row = static_cast<int>(at.row + (work_.slabs - slab_) * args_.slab_outputs * args_.row_step);
     const bool may_pass_end = last_row > w_.careful_row && at.step + 2 >= args_.row_steps;
     careful_slab_ = may_pass_end ? work_.slabs - 2 : work_.outputs >> (args_.has_gate ? 3 : 4);
-    goes_on_ = args_.indices == nullptr && at.step + args_.k_slices + 1 < args_.row_steps && slab_ < careful_slab_;
     if (w_.layout.scale_bytes == 0) return true;
     groups_[0] = at.own_group(args_, w_.layout, w_.halves[0]);
     groups_[1] = at.own_group(args_, w_.layout, w_.halves[1]);
@@ -79,22 +90,25 @@ class SlabFetcher {
     }
   }
 
-  // All loads come before the first store, which waits for them.
+  [[nodiscard]] __device__ __forceinline__ int own_chunks() const {
+    return w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
+  }
+
+  // Only formats of 8 bits have a third line, for which the registers have no room.
   __device__ __forceinline__ void fetch_codes(u8* stage) const
     requires(!Arch::kAsyncCopy)
   {
-    const int chunks = w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
-    uint4 loaded[4][3] = {};
-    for_each_row<4>(stage, [&, i = 0](u32 /*half*/, u32 /*row*/, u8* /*to*/, const u8* from) mutable {
-#pragma unroll
-      for (int line = 0; line < 3; ++line)
-        ptx::ld_global_stream_if(loaded[i][line], from + 128 * line, chunks > 8 * line);
-      ++i;
-    });
+    const int chunks = own_chunks();
+    uint4 third[4] = {};
+    if (w_.layout.chunks > 16) {
+      for_each_row<4>(stage, [&, i = 0](u32 /*half*/, u32 /*row*/, u8* /*to*/, const u8* from) mutable {
+        ptx::ld_global_stream_if(third[i++], from + 256, chunks > 16);
+      });
+    }
     for_each_row<4>(stage, [&, i = 0](u32 /*half*/, u32 /*row*/, u8* to, const u8* /*from*/) mutable {
 #pragma unroll
       for (int line = 0; line < 3; ++line) {
-        if (chunks > 8 * line) reinterpret_cast<uint4*>(to)[8 * line] = loaded[i][line];
+        if (chunks > 8 * line) reinterpret_cast<uint4*>(to)[8 * line] = line < 2 ? held_.codes[i][line % 2] : third[i];
       }
       ++i;
     });
@@ -103,7 +117,7 @@ class SlabFetcher {
   __device__ __forceinline__ void fetch_codes(u8* stage) const
     requires(Arch::kAsyncCopy)
   {
-    const int chunks = w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
+    const int chunks = own_chunks();
     for_each_row<4>(stage, [&](u32 /*half*/, u32 /*row*/, u8* to, const u8* from) {
       ptx::cp_async_lines_once<Arch, 2>(to, from, chunks);
     });
@@ -113,25 +127,11 @@ class SlabFetcher {
     });
   }
 
-  // Brings the next slab to the L2 cache, where that is sure to lie within the same matrix.
-  __device__ __forceinline__ void prefetch_next(u8* stage) const {
-    const bool ends_round = slab_ + args_.row_groups >= work_.slabs;
-    if (ends_round ? !goes_on_ : slab_ + args_.row_groups >= careful_slab_) return;
-    const u32 rows_back = (slab_ - rounds_.group) * args_.slab_outputs * args_.row_step;
-    const i64 distance =
-        ends_round ? args_.k_slices * w_.layout.step_bytes - i64{rows_back} * w_.layout.pitch : w_.slab_bytes;
-    const int chunks = w_.layout.chunks - static_cast<int>(threadIdx.x % 8);
-    for_each_row<4>(stage, [&](u32 /*half*/, u32 /*row*/, u8* /*to*/, const u8* from) {
-      if (chunks > 0) ptx::prefetch_l2(from + distance);
-      if (chunks > 8) ptx::prefetch_l2(from + distance + 128);
-    });
-  }
-
   // For a slab that lacks some rows, or whose chunks may pass the end of the weights.
   __device__ __forceinline__ void fetch_last_codes(u8* stage) const {
     for_each_row<1>(stage, [&](u32 half, u32 row, u8* to, const u8* from) {
       const u8* end = w_.halves[half].codes + u64{w_.halves[half].rows} * w_.layout.pitch;
-      const int wanted = has_row(half, row) ? 16 * (w_.layout.chunks - static_cast<int>(threadIdx.x % 8)) : 0;
+      const int wanted = has_row(half, row) ? 16 * own_chunks() : 0;
       const auto bytes = static_cast<int>(lesser<i64>(end - from, wanted));
       ptx::cp_async_lines_once<Arch, 3>(to, from, bytes >> 4);
       if (bytes > 0 && bytes % 128 < 16 && bytes % 16 != 0)
@@ -167,9 +167,13 @@ class SlabFetcher {
   // `start_round` sets these.
   const u8* codes_ = nullptr;  // The lane's first chunk of the slab.
   int careful_slab_ = 0;       // The first that needs fetch_last_codes.
-  bool goes_on_ = false;       // The next round lies well within the same rows.
   u32 groups_[2] = {};
   bool has_columns_ = false;
+
+  struct Held {
+    uint4 codes[4][2];
+    ScaleWords words;
+  } held_ = {};
 };
 
 }  // namespace kernlet::kernels

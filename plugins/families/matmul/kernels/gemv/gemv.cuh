@@ -107,7 +107,7 @@ __device__ __forceinline__ void multiply_slab(const Arguments& args, const GemvW
 
 template <class Arch, class Format, class T, MatmulTile kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
-  static_assert(kTile.stages == (Arch::kAsyncCopy ? 2 : 1), "without cp.async, only other warps hide a fetch");
+  static_assert(kTile.stages == (Arch::kAsyncCopy ? 2 : 1), "without cp.async, the registers are the second stage");
   u8* shared = reinterpret_cast<u8*>(ptx::dynamic_shared());
   if (!args.weights_ready) ptx::griddep_wait<Arch>();
   const GemvWork work(args);
@@ -124,9 +124,11 @@ __device__ __forceinline__ void run(const Arguments& args) {
 
   // Prologue. x comes from the L2 cache, so it goes first unless the weights can be fetched before the PDL wait.
   SlabFetcher<Arch> fetcher(args, work, rounds);
+  fetcher.load_next();
   if (!args.weights_ready) x.fetch(rounds.live);
 #pragma unroll 1
   for (int i = 0; i < kTile.stages; ++i) fetcher.fetch_next(stage + i * to_other_stage);
+  fetcher.load_next();
   if (rounds.live == 0) partials.clear(work, rounds);
   if (args.weights_ready) {
     ptx::griddep_wait<Arch>();
@@ -163,6 +165,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
       });
       __syncwarp();  // Every lane has read the stage before it is refilled.
       fetcher.fetch_next(stage);
+      fetcher.load_next();
       stage += to_other_stage;
       to_other_stage = -to_other_stage;
       ptx::cp_async_wait_group<Arch, 1>();
