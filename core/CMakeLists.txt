@@ -42,7 +42,8 @@ set_source_files_properties(${variants} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
 list(REMOVE_ITEM cpu_kernels ${variants})
 set_property(SOURCE ${cpu_kernels} PROPERTY COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O1>)
-set_source_files_properties(cpu/quantize/k_search.cpp cpu/quantize/unpack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+set_source_files_properties(cpu/quantize/search.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-ftree-vectorize")
+set_source_files_properties(cpu/quantize/unpack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
 if(KERNLET_FUZZ)
   file(GLOB stream_readers ../plugins/families/compress/api/*.cpp cpu/compress/*.cpp cpu/variants/*.cpp)

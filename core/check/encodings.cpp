@@ -41,10 +41,8 @@ void fill_with_ordinary_blocks(kl_context* cpu, HostQuantized& q, const Encoding
 
 }  // namespace
 
-bool can_encode(const Encoding& encoding, bool on_gpu) {
-  const std::string& encoder = format_named(encoding.format).encoder;
-  return !encoding.reordered && (on_gpu ? encoder == "everywhere" : !encoder.empty());
-}
+bool can_encode(const Encoding& encoding) { return !encoding.reordered && format_named(encoding.format).has_encoder; }
+bool can_search(const Encoding& encoding) { return !encoding.reordered && format_named(encoding.format).has_search; }
 
 std::vector<Encoding> usual_encodings() {
   const Encoding others[] = {
@@ -95,7 +93,8 @@ HostQuantized sample_weights(kl_context* cpu, const HostArray& values, const Enc
   HostQuantized q(describe_quantized(values.tensor(), encoding));
   Encoding in_order = encoding;
   in_order.reordered = false;
-  if (!can_encode(in_order, false)) {
+  // The search of a grid is too slow for large weights.
+  if (!can_encode(in_order) || encoding.format.starts_with("iq3")) {
     fill_with_ordinary_blocks(cpu, q, encoding, random);
     return q;
   }

@@ -7,7 +7,8 @@
 
 namespace kernlet::check {
 
-bool can_encode(const Encoding& encoding, bool on_gpu);
+bool can_encode(const Encoding& encoding);
+bool can_search(const Encoding& encoding);
 
 // Every format, in the forms that checkpoints have.
 std::vector<Encoding> usual_encodings();

@@ -46,9 +46,10 @@ void transpose_into(std::span<const std::byte> part, int64_t first, const Shape&
   });
 }
 
+constexpr int64_t kValuesAtOnce = 1 << 21;
+
 void for_each_decoded(kl_context* context, const kl_quantized& q,
                       const std::function<void(int64_t first, std::span<const float> values)>& visit) {
-  constexpr int64_t kValuesAtOnce = 1 << 21;
   const int64_t count = element_count(q.view);
   if (count == 0) return;
   const int64_t columns = q.view.rank == 0 ? 1 : q.view.shape[q.view.rank - 1];
@@ -64,6 +65,29 @@ void for_each_decoded(kl_context* context, const kl_quantized& q,
     kl::check(kl_gather(context, &matrix, &indices, &y, nullptr, nullptr));
     visit(first, std::span(values).first(length));
   }
+}
+
+double relative_error_of(kl_context* context, const kl_quantized& q, const kl_tensor& values) {
+  const int64_t count = element_count(q.view);
+  const int64_t columns = q.view.rank == 0 ? 1 : q.view.shape[q.view.rank - 1];
+  if (count == 0) return 0;
+  kl_quantized matrix = q;
+  matrix.view = host_tensor(nullptr, q.view.dtype, {count / columns, columns});
+  std::vector<int64_t> rows(std::clamp<int64_t>(kValuesAtOnce / columns, 1, count / columns));
+  for (int64_t i = 0; i < std::ssize(rows); ++i) rows[i] = i * (count / columns) / std::ssize(rows);
+  const HostArray decoded(KL_F32, {std::ssize(rows), columns});
+  const kl_tensor indices = host_tensor(rows.data(), KL_I64, {std::ssize(rows)});
+  const kl_tensor y = decoded.tensor();
+  kl::check(kl_gather(context, &matrix, &indices, &y, nullptr, nullptr));
+  ErrorSum error;
+  with_float_type(values.dtype, [&]<class T>(T) {
+    const auto* got = static_cast<const float*>(y.data);
+    for (const int64_t row : rows) {
+      for (const T& wanted : std::span(static_cast<const T*>(values.data) + row * columns, columns))
+        error.add(*got++, wanted.widen());
+    }
+  });
+  return error.relative();
 }
 
 double ErrorSum::relative() const { return misses_ == 0 ? 0 : std::sqrt(misses_ / squares_); }

@@ -21,6 +21,9 @@ void transpose_into(std::span<const std::byte> part, int64_t first, const Shape&
 void for_each_decoded(kl_context* context, const kl_quantized& q,
                       const std::function<void(int64_t first, std::span<const float> values)>& visit);
 
+// That of q from the values that it encodes. Past a few million values it is measured on evenly spaced rows.
+double relative_error_of(kl_context* context, const kl_quantized& q, const kl_tensor& values);
+
 // The relative error in the Frobenius norm, over the values that are finite in both.
 class ErrorSum {
  public:

@@ -34,6 +34,14 @@ struct Options {
   Encoding encoding = {.format = ""};
   std::vector<std::string> include;
   std::vector<std::string> exclude;
+  bool no_search = false;
+  std::string imatrix;
+  std::string calibration;
+  std::string model;
+  int64_t calibration_tokens = int64_t{128} * 2048;
+  int64_t size = 0;
+  double bits = 0;
+  std::string chart;
 
   std::optional<Shape> shape;
   std::optional<double> bound;

@@ -4,7 +4,8 @@
 #include <set>
 
 #include "core/base/paths.hpp"
-#include "core/cli/output.hpp"
+#include "core/base/system.hpp"
+#include "core/cli/losses.hpp"
 #include "core/files/folder.hpp"
 #include "core/files/inputs.hpp"
 #include "core/files/npy.hpp"
@@ -19,6 +20,13 @@ namespace {
 constexpr std::string_view kWeightSuffixes[] = {".safetensors", ".index.json", ".bin",    ".pt",      ".pth",
                                                 ".ckpt",        ".gguf",       ".h5",     ".msgpack", ".onnx",
                                                 ".onnx_data",   ".ot",         ".tflite", ".npz"};
+
+bool is_copied(const std::string& path, const std::string& name) {
+  std::error_code ignored;
+  return fs::is_regular_file(path_from(path), ignored) && std::ranges::count(files::kQuantizationFiles, name) == 0 &&
+         std::ranges::none_of(kWeightSuffixes,
+                              [&](std::string_view suffix) { return files::has_suffix(name, suffix); });
+}
 
 struct Outcome {
   uint64_t bytes = 0;
@@ -38,19 +46,22 @@ class Converter {
   }
 
   void write() {
-    uint64_t total = 0;
-    for (const Task& task : conversion_.tasks) total += input_.stored_bytes(*task.entry);
-    ProgressBar progress(total);
+    std::optional<files::OutputFile> chart;
+    if (!options_.chart.empty()) chart.emplace(options_.chart, options_.force);
     if (conversion_.container == Container::kFolder) {
-      write_folder(progress);
-      return;
+      write_folder();
+    } else {
+      if (input_.file.kind != "folder" && input_.file.shards.size() == 1 && options_.tensor.empty() &&
+          (conversion_.container != Container::kNpy || input_.entries.size() == 1))
+        files::allow_in_place(options_.input, options_.output);
+      files::OutputFile output(options_.output, options_.force);
+      ProgressBar progress = start();
+      write_file(output, conversion_.tasks, progress);
+      output.commit();
     }
-    if (input_.file.kind != "folder" && input_.file.shards.size() == 1 && options_.tensor.empty() &&
-        (conversion_.container != Container::kNpy || input_.entries.size() == 1))
-      files::allow_in_place(options_.input, options_.output);
-    files::OutputFile output(options_.output, options_.force);
-    write_file(output, conversion_.tasks, progress);
-    output.commit();
+    if (!chart) return;
+    chart->write(0, losses_.chart());
+    chart->commit();
   }
 
   void print() {
@@ -77,15 +88,18 @@ class Converter {
                             : formatted("error {:.2f}%{}{}", 100 * error, task.note.empty() ? "" : "; ", task.note)});
     }
     if (options_.json) {
-      print_json({{"output", options_.output},
-                  {"bytes_before", input_.file.bytes()},
-                  {"bytes_after", output_bytes_},
-                  {"tensors", list},
-                  {"copied", copied_},
-                  {"not_copied", not_copied_}});
+      Json result = {{"output", options_.output},
+                     {"bytes_before", input_.file.bytes()},
+                     {"bytes_after", output_bytes_},
+                     {"tensors", list},
+                     {"copied", copied_},
+                     {"not_copied", not_copied_}};
+      if (conversion_.tells_losses) losses_.add_to(result);
+      print_json(result);
       return;
     }
     print_table(table);
+    losses_.print();
     if (!copied_.empty()) print_line(formatted("Copied: {}", join(copied_, ", ")));
     if (!not_copied_.empty()) print_line(formatted("Not copied: {}", join(not_copied_, ", ")));
     print_line(formatted("Wrote {}: {} from {}, with {} of {} tensors converted.", options_.output,
@@ -94,12 +108,19 @@ class Converter {
   }
 
  private:
+  ProgressBar start() {
+    if (conversion_.prepare) losses_.set_calibration(conversion_.prepare());
+    uint64_t total = 0;
+    for (const Task& task : conversion_.tasks) total += input_.stored_bytes(*task.entry);
+    return ProgressBar(total);
+  }
+
   void write_file(files::OutputFile& output, std::span<const Task> tasks, ProgressBar& progress) {
     std::vector<files::PlannedTensor> plan;
     for (const Task& task : tasks) plan.insert(plan.end(), task.outputs.begin(), task.outputs.end());
     std::unique_ptr<files::TensorWriter> writer;
     if (conversion_.container == Container::kGguf) {
-      writer = files::gguf_writer(output, plan, input_.file, *conversion_.main_type);
+      writer = files::gguf_writer(output, plan, input_.file, conversion_.file_type);
     } else if (conversion_.container == Container::kNpy) {
       writer = files::npy_writer(output, plan.at(0));
     } else {
@@ -111,6 +132,7 @@ class Converter {
     for (const Task& task : tasks) {
       Outcome& outcome = outcomes_[task.entry->name];
       outcome.error = task.run(*writer);
+      if (task.kept_because.empty()) losses_.add(task.entry->name, element_count(task.entry->shape), outcome.error);
       input_.stored(*task.entry).file.require_unchanged();
       for (const files::PlannedTensor& tensor : task.outputs) outcome.bytes += writer->bytes_of(tensor.name);
       progress.advance(input_.stored_bytes(*task.entry));
@@ -119,7 +141,7 @@ class Converter {
   }
 
   // A shard for each of the input's.
-  void write_folder(ProgressBar& progress) {
+  void write_folder() {
     if (std::error_code ignored; fs::equivalent(path_from(input_.file.path), path_from(options_.output), ignored)) {
       fail(KL_INVALID, "{}: it is the input's own folder; name another", options_.output);
     }
@@ -128,6 +150,7 @@ class Converter {
     copy_other_files(output);
     output.add(files::kConfigName, permissions).write(0, conversion_.config);
 
+    ProgressBar progress = start();
     std::vector<std::span<const Task>> shards;
     const auto shard_of = [&](const Task& task) -> const std::string& {
       return input_.stored(*task.entry).file.path();
@@ -167,10 +190,7 @@ class Converter {
       const bool is_rewritten =
           name == files::kConfigName || files::has_suffix(name, files::kIndexSuffix) || shards.contains(path);
       if (name.starts_with('.') || is_rewritten) continue;
-      if (std::error_code ignored;
-          !fs::is_regular_file(path_from(path), ignored) || std::ranges::count(files::kQuantizationFiles, name) > 0 ||
-          std::ranges::any_of(kWeightSuffixes,
-                              [&](std::string_view suffix) { return files::has_suffix(name, suffix); })) {
+      if (!is_copied(path, name)) {
         not_copied_.push_back(name);
         continue;
       }
@@ -188,6 +208,7 @@ class Converter {
   const files::Checkpoint& input_;
   Conversion conversion_;
   std::map<std::string, Outcome> outcomes_;
+  Losses losses_;
   std::vector<std::string> copied_;
   std::vector<std::string> not_copied_;
   uint64_t output_bytes_ = 0;
@@ -209,6 +230,28 @@ Container container_for(const Options& options, const files::Checkpoint& input) 
   if (!input.config.file)
     input.file.refuse("it has no config.json, so it makes no model's folder; write a .safetensors file");
   return Container::kFolder;
+}
+
+int64_t most_bytes_beside_tensors(const files::Checkpoint& input, Container container) {
+  // A quantized tensor has up to four records, here and in a folder's index.
+  constexpr int64_t kRecordBytes = 160;
+  int64_t bytes = 0;
+  if (container == Container::kGguf) {
+    for (const files::GgufValue& value : input.file.gguf_metadata)
+      bytes += std::ssize(value.key) + std::ssize(value.bytes) + 12;
+    for (const auto& [name, entry] : input.entries) bytes += std::ssize(name) + 24 + 8 * std::ssize(entry.shape);
+    return bytes + 128 + files::gguf_alignment(input.file);
+  }
+  for (const auto& [key, value] : input.file.metadata) bytes += 6 * (std::ssize(key) + std::ssize(value) + 1);
+  for (const auto& [name, entry] : input.entries)
+    bytes += (entry.shape.size() < 2 ? 2 : 8) * (kRecordBytes + std::ssize(name));
+  if (container != Container::kFolder) return bytes + kRecordBytes;
+  for (const std::string& name : files::names_in(input.file.path)) {
+    const std::string path = path_in(input.file.path, name);
+    // The config is written anew, perhaps with more spaces.
+    if (is_copied(path, name)) bytes += system::status_of(path).size * (name == files::kConfigName ? 3 : 1);
+  }
+  return bytes + kRecordBytes * (1 + std::ssize(input.file.shards));
 }
 
 Task keep(const files::Checkpoint& input, const files::Entry& entry, const std::string& reason) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/cli/commands.hpp"
+#include "core/cli/output.hpp"
 #include "core/files/checkpoint.hpp"
 #include "core/files/gguf.hpp"
 
@@ -13,6 +14,9 @@ enum class Container : uint8_t { kSafetensors, kGguf, kNpy, kFolder };
 
 // By the output's suffix, and otherwise as the input is.
 Container container_for(const Options& options, const files::Checkpoint& input);
+
+// Of all that the output holds but its tensors' bytes and GGUF's padding after each.
+int64_t most_bytes_beside_tensors(const files::Checkpoint& input, Container container);
 
 struct Task {
   const files::Entry* entry;
@@ -30,8 +34,11 @@ Task keep(const files::Checkpoint& input, const files::Entry& entry, const std::
 struct Conversion {
   Container container;
   std::vector<Task> tasks = {};
-  std::string config = {};                     // For a folder.
-  const files::GgufType* main_type = nullptr;  // For GGUF.
+  std::string config = {};  // For a folder.
+  int file_type = 0;        // For GGUF.
+  // Work that the tasks need, which starts only once the output is known to be writable. It gives calibration's report.
+  std::function<Json()> prepare = {};
+  bool tells_losses = false;
 };
 
 // Runs the tasks in the order of the input's bytes, commits the output, and prints what became of each tensor.

@@ -25,7 +25,8 @@ class Dequantizer {
         conversion.tasks.push_back(entry.is_quantized() ? task_for(entry) : keep(input_, entry, "not quantized"));
       }
     }
-    conversion.main_type = files::gguf_type_named(files::type_of(options_.dtype != 0 ? options_.dtype : KL_F32));
+    conversion.file_type =
+        files::gguf_type_named(files::type_of(options_.dtype != 0 ? options_.dtype : KL_F32))->file_type;
     if (const auto& config = input_.config.file; config && container_ == Container::kFolder) {
       conversion.config = files::without_quantization(*config, options_.dtype);
     }

@@ -37,6 +37,7 @@ constexpr Rule kRules[] = {{"*embed*", kEmbedding},
 constexpr Rule kTransformersRules[] = {{"*DenseReluDense.wo.weight", "a layer that transformers holds in f32"}};
 
 constexpr const char* kSmall = "a small matrix that llama.cpp keeps in floats";
+constexpr const char* kPositions = "a table of positions";
 // A rule without a reason is an exception to a later one.
 constexpr Rule kGgufRules[] = {{"*shortconv.*_proj.weight", ""},
                                {"*conv*", "a convolution"},
@@ -49,7 +50,22 @@ constexpr Rule kGgufRules[] = {{"*shortconv.*_proj.weight", ""},
                                {"*attn_rel_b.*", "a bias"},
                                {"*altup*", kSmall},
                                {"*laurel*", kSmall},
-                               {"per_layer_model_proj.*", kSmall}};
+                               {"per_layer_model_proj.*", kSmall},
+                               {"*indexer.k_proj.weight", kSmall},
+                               {"*indexer.q_proj.weight", kSmall},
+                               {"*.hc_*", kSmall},
+                               {"*engram_gate.weight", kSmall},
+                               {"*_norm.weight", "a norm"},
+                               {"*ffn_gate_inp.weight", kRouter},
+                               {"*position_embd*", kPositions},
+                               {"*pos_embd*", kPositions},
+                               {"*.rel_pos*", kPositions},
+                               {"token_types.weight", kSmall},
+                               {"*.patch_embd*", kSmall},
+                               {"*.patch_merger*", kSmall},
+                               {"*sam.ne*", kSmall},
+                               {"*codebook*", kSmall},
+                               {"*code_embd*", kSmall}};
 
 // These are made of GPT-2's Conv1D, which holds [inputs, outputs].
 constexpr const char* kConv1dModels[] = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"};
@@ -82,10 +98,6 @@ std::string first_match(std::span<const Rule> rules, const std::string& name) {
   return found != rules.end() ? found->second : "";
 }
 
-bool is_narrow_float(const std::pair<const std::string, files::StoredTensor>& named) {
-  return named.second.type == "F16" || named.second.type == "BF16";
-}
-
 }  // namespace
 
 std::string module_of(const std::string& name) {
@@ -104,14 +116,10 @@ std::string stack_of(const files::Entry& entry) {
 }
 
 Layers::Layers(const files::Checkpoint& input, Container container)
-    : input_(input),
-      container_(container),
-      architecture_(input.config),
-      has_narrow_floats_(std::ranges::any_of(input.file.tensors, is_narrow_float)) {}
+    : input_(input), container_(container), architecture_(input.config) {}
 
 std::string Layers::reason_in_gguf(const files::Entry& entry) const {
   if (!entry.name.ends_with("weight")) return "not a layer's weights";
-  if (input_.stored(entry).type == "F32" && has_narrow_floats_) return "left in f32 by the model's converter";
   return first_match(kGgufRules, entry.name);
 }
 
@@ -128,6 +136,10 @@ std::string Layers::reason_in_folder(const files::Entry& entry) const {
 }
 
 std::string Layers::reason_not_a_layer(const files::Entry& entry) const {
+  if (container_ == Container::kGguf) {
+    const bool has_rows = !entry.shape.empty() && element_count(entry.shape) > entry.shape.back();
+    return has_rows ? reason_in_gguf(entry) : "not a matrix";
+  }
   const bool is_gguf = input_.file.kind == "gguf";
   const bool holds_experts = entry.shape.size() == 3 && matches(is_gguf ? "*_exps*" : "*expert*", entry.name);
   if (entry.shape.size() != 2 && !holds_experts) return "not a matrix";

@@ -34,7 +34,6 @@ class Layers {
   const files::Checkpoint& input_;
   Container container_;
   Architecture architecture_;
-  bool has_narrow_floats_;
 };
 
 // Whether that reason is an embedding's or the head's, which nobody expects to be quantized.

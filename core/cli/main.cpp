@@ -7,6 +7,7 @@
 #include "core/check/selftest.hpp"
 #include "core/check/tune.hpp"
 #include "core/cli/commands.hpp"
+#include "core/cli/mixes.hpp"
 #include "core/cli/output.hpp"
 #include "core/cli/values.hpp"
 #include "core/files/inputs.hpp"
@@ -34,7 +35,9 @@ CLI::Validator accepted_by(const Check& check) {
 void check_encoding(const Encoding& encoding) {
   if (encoding.format.empty()) return;
   try {
-    describe_quantized(host_tensor(nullptr, KL_F32, {0}), encoding);
+    Encoding own = encoding;
+    if (std::ranges::count(names_of_mixes(), own.format) > 0) own.format = "q4_k";  // A mix has no choices either.
+    describe_quantized(host_tensor(nullptr, KL_F32, {0}), own);
   } catch (const Error& error) {
     throw CLI::ValidationError("--format " + encoding.text(), error.what());
   }
@@ -153,13 +156,15 @@ class Parser {
 
   void add_force(CLI::App& sub) { sub.add_flag("--force", options_.force, "Replace the output if it exists"); }
 
-  CLI::Option* add_encoding(CLI::App& sub, bool to_store, std::vector<std::string> names = {}) {
+  CLI::Option* add_encoding(CLI::App& sub, bool to_store, std::vector<std::string> names = {},
+                            CLI::App* group = nullptr) {
     Encoding& encoding = options_.encoding;
     for (const FormatInfo& format : every_format()) {
-      if (!to_store || !format.encoder.empty()) names.push_back(format.name);
+      if (!to_store || format.has_encoder) names.push_back(format.name);
     }
     CLI::Option* format =
-        sub.add_option("--format", encoding.format, to_store ? "The format to write" : "Only this format")
+        (group != nullptr ? *group : sub)
+            .add_option("--format", encoding.format, to_store ? "The format to write" : "Only this format")
             ->transform(CLI::IsMember(names, CLI::ignore_case));
     sub.add_option_function<std::string>(
            "--block-size", [&encoding](const std::string& text) { parse_block(text, encoding); },
@@ -269,7 +274,27 @@ class Parser {
     CLI::App& sub = add("quantize", "Quantize the layers of a model", quantize);
     sub.add_option("IN", options_.input, "A model's folder, or a safetensors, GGUF or npy file")->required();
     sub.add_option("OUT", options_.output, "What to write: safetensors if it ends so, or else as IN is")->required();
-    add_encoding(sub, true)->required();
+    CLI::App& goal = *sub.add_option_group("Goal")->require_option(1);
+    add_encoding(sub, true, names_of_mixes(), &goal)
+        ->description("The format to write, or for GGUF a mix such as q4_k_m");
+    add_parsed(goal, "--size", options_.size, parse_size, "Choose each tensor's format so that OUT fits, as in 4.5GB");
+    add_parsed(goal, "--bits", options_.bits, parse_bits_per_weight,
+               "The same, for a mean number of bits for each weight");
+    CLI::Option* imatrix = sub.add_option("--imatrix", options_.imatrix, "An importance file of llama.cpp's");
+    CLI::Option* text = sub.add_option("--calibration", options_.calibration,
+                                       "A UTF-8 text to run the model on, for the least loss (needs PyTorch)")
+                            ->excludes(imatrix);
+    sub.add_option("--calibration-tokens", options_.calibration_tokens, "The most tokens of it to use (default 262144)")
+        ->check(CLI::Range(int64_t{256}, int64_t{1} << 24))
+        ->needs(text);
+    sub.add_option("--model", options_.model, "Run this folder on the text, if IN is not a model that kernlet can run")
+        ->needs(text);
+    sub.add_flag("--no-search", options_.no_search,
+                 "Round plainly, which gives bitsandbytes' and llama.cpp's own bytes")
+        ->excludes(imatrix)
+        ->excludes(text)
+        ->needs(goal.get_option("--format"));
+    sub.add_option("--chart", options_.chart, "Draw the error by layer in this SVG file");
     sub.add_option("--include", options_.include,
                    "Also quantize the tensors that match this pattern, such as '*embed*'")
         ->allow_extra_args(false);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/base/settings.hpp"
+
 namespace kernlet::cli {
 
 Shape parse_shape(const std::string& text) {
@@ -47,6 +49,20 @@ double parse_bound(const std::string& text) {
   if (!std::isfinite(bound) || bound < 0)
     fail(KL_INVALID, "the bound is {}; expected a finite number that is not negative", text);
   return bound;
+}
+
+int64_t parse_size(const std::string& text) {
+  try {
+    if (const int64_t bytes = parse_memory_limit("it", text).bytes; bytes > 0) return bytes;
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its message offers a percentage.
+  }
+  fail(KL_INVALID, "\"{}\" is not a size above zero, such as 4.5GB or 700MiB", text);
+}
+
+double parse_bits_per_weight(const std::string& text) {
+  const double bits = parse_real(text);
+  if (!(bits > 0 && bits <= 32)) fail(KL_INVALID, "it is {}; expected more than 0 bits, and at most 32", text);
+  return bits;
 }
 
 std::pair<int64_t, std::optional<int64_t>> parse_range(const std::string& text) {

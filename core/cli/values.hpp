@@ -15,6 +15,10 @@ void parse_block(const std::string& text, Encoding& encoding);
 double parse_real(const std::string& text);
 double parse_bound(const std::string& text);
 
+// Such as "4.5GB" or "700MiB".
+int64_t parse_size(const std::string& text);
+double parse_bits_per_weight(const std::string& text);
+
 // "8", or "16x8" for the sparse operand's and the dense one's. The second also takes "f16", "bf16", "f32" and "f64".
 SparseTypes parse_bits(const std::string& text);
 SparseTypes parse_sparse_types(const std::string& text);

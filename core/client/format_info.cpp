@@ -23,7 +23,8 @@ std::vector<FormatInfo> read_formats() {
     formats.push_back({.name = format["name"],
                        .id = format["id"],
                        .column_multiple = format["column_multiple"],
-                       .encoder = format["encoder"].is_null() ? "" : format["encoder"],
+                       .has_encoder = !format["encoder"].is_null(),
+                       .has_search = format["has_search"],
                        .code_alignment = format["code_alignment"],
                        .scale_bytes = format["scale_bytes"],
                        .gguf = read_gguf_type(format["gguf"])});

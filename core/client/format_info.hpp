@@ -21,7 +21,8 @@ struct FormatInfo {
   std::string name;
   int32_t id;
   int64_t column_multiple;
-  std::string encoder;  // "everywhere", "cpu" or empty.
+  bool has_encoder;
+  bool has_search;
   int code_alignment;
   int scale_bytes;  // With the default choices. 0 if the scales lie among the codes.
   std::optional<Gguf> gguf;

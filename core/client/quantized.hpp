@@ -81,11 +81,25 @@ inline uint64_t stored_bytes(const kl_quantized& q) {
   return bytes;
 }
 
-inline HostQuantized quantize_on_host(kl_context* context, const kl_tensor& x, const Encoding& encoding) {
+inline HostQuantized quantize_on_host(kl_context* context, const kl_tensor& x, const Encoding& encoding,
+                                      const kl_quantize_options* options = nullptr) {
   HostQuantized result(describe_quantized(x, encoding));
   const kl_quantized q = result.view();
-  kl::check(kl_quantize(context, &x, &q, nullptr, nullptr));
+  kl::check(kl_quantize(context, &x, &q, options, nullptr));
   return result;
+}
+
+// `importance` is empty, or has a row for each matrix of x.
+inline HostQuantized search_on_host(kl_context* context, const kl_tensor& x, const Encoding& encoding,
+                                    std::span<const float> importance = {}) {
+  auto options = sized<kl_quantize_options>();
+  options.flags = KL_QUANTIZE_SEARCH;
+  if (!importance.empty()) {
+    Shape shape = extents_of(x);
+    if (shape.size() > 1) shape.erase(shape.end() - 2);
+    options.importance = host_tensor(const_cast<float*>(importance.data()), KL_F32, shape);
+  }
+  return quantize_on_host(context, x, encoding, &options);
 }
 
 inline HostArray dequantize_on_host(kl_context* context, const kl_quantized& q, int32_t dtype) {

@@ -93,18 +93,6 @@ class HeaderReader {
   uint64_t position_ = 0;
 };
 
-uint32_t alignment_of(const TensorFile& file) {
-  const auto found = std::ranges::find(file.gguf_metadata, "general.alignment", &GgufValue::key);
-  if (found == file.gguf_metadata.end()) return kDefaultAlignment;
-  std::string_view bytes = found->bytes;
-  const uint32_t alignment = found->type == kU32 ? take_number<uint32_t>(bytes) : 0;
-  if (!std::has_single_bit(alignment) || alignment > kLargestAlignment) {
-    file.refuse("general.alignment is {}; expected a u32 power of two up to {}", gguf_json(*found, 4),
-                kLargestAlignment);
-  }
-  return alignment;
-}
-
 struct Record {
   std::string name;
   Shape shape;
@@ -183,8 +171,7 @@ std::string take_json(std::string_view& bytes, uint32_t type) {
 
 class GgufWriter final : public TensorWriter {
  public:
-  GgufWriter(OutputFile& file, const std::vector<PlannedTensor>& tensors, const TensorFile& source,
-             const GgufType& main_type)
+  GgufWriter(OutputFile& file, const std::vector<PlannedTensor>& tensors, const TensorFile& source, int file_type)
       : TensorWriter(file), header_(kGgufMagic) {
     constexpr uint32_t kVersion = 3;
     constexpr uint32_t kQuantizationVersion = 2;
@@ -198,10 +185,10 @@ class GgufWriter final : public TensorWriter {
       put(value.type);
       header_ += value.bytes;
     }
-    put_entry(kFileTypeKey, main_type.file_type);
+    put_entry(kFileTypeKey, file_type);
     put_entry(kVersionKey, kQuantizationVersion);
 
-    const int64_t alignment = alignment_of(source);
+    const int64_t alignment = gguf_alignment(source);
     for (const PlannedTensor& tensor : tensors) {
       const GgufType& type = *gguf_type_named(tensor.type);
       put_name(tensor.name);
@@ -235,6 +222,18 @@ class GgufWriter final : public TensorWriter {
 
 }  // namespace
 
+uint32_t gguf_alignment(const TensorFile& file) {
+  const auto found = std::ranges::find(file.gguf_metadata, "general.alignment", &GgufValue::key);
+  if (found == file.gguf_metadata.end()) return kDefaultAlignment;
+  std::string_view bytes = found->bytes;
+  const uint32_t alignment = found->type == kU32 ? take_number<uint32_t>(bytes) : 0;
+  if (!std::has_single_bit(alignment) || alignment > kLargestAlignment) {
+    file.refuse("general.alignment is {}; expected a u32 power of two up to {}", gguf_json(*found, 4),
+                kLargestAlignment);
+  }
+  return alignment;
+}
+
 bool is_gguf(const MappedFile& file) { return file.text().starts_with(kGgufMagic); }
 
 TensorFile read_gguf(const MappedFile& file) {
@@ -254,7 +253,7 @@ TensorFile read_gguf(const MappedFile& file) {
   }
   std::vector<Record> records;
   while (records.size() < tensor_count) records.push_back(read_record(file, header));
-  const uint32_t alignment = alignment_of(result);
+  const uint32_t alignment = gguf_alignment(result);
   const auto data_start = round_up<uint64_t>(header.position(), alignment);
   std::set<uint64_t> offsets = {file.bytes().size() - std::min<uint64_t>(file.bytes().size(), data_start)};
   for (const Record& record : records) offsets.insert(record.offset);
@@ -275,8 +274,8 @@ std::string gguf_json(const GgufValue& value, uint64_t most) {
 }
 
 std::unique_ptr<TensorWriter> gguf_writer(OutputFile& file, const std::vector<PlannedTensor>& tensors,
-                                          const TensorFile& source, const GgufType& main_type) {
-  return std::make_unique<GgufWriter>(file, tensors, source, main_type);
+                                          const TensorFile& source, int file_type) {
+  return std::make_unique<GgufWriter>(file, tensors, source, file_type);
 }
 
 }  // namespace kernlet::files

@@ -27,12 +27,14 @@ const GgufType* gguf_type_numbered(uint32_t id);
 
 bool is_gguf(const MappedFile& file);
 TensorFile read_gguf(const MappedFile& file);
+uint32_t gguf_alignment(const TensorFile& file);
 
 // The value as JSON. An array of more than `most` elements becomes a string that gives its length.
 std::string gguf_json(const GgufValue& value, uint64_t most = UINT64_MAX);
 
-// It keeps the metadata, but for the entries that say how the model is quantized: it is now mostly of `main_type`.
+// It keeps the metadata, but for the entries that say how the model is quantized: general.file_type is now the one
+// given.
 std::unique_ptr<TensorWriter> gguf_writer(OutputFile& file, const std::vector<PlannedTensor>& tensors,
-                                          const TensorFile& source, const GgufType& main_type);
+                                          const TensorFile& source, int file_type);
 
 }  // namespace kernlet::files

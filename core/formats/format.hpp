@@ -49,7 +49,7 @@ enum class Encoder : u8 {
   // The scales are relative to the largest magnitude of the tensor, or of its block_rows:
   //   encode_run(w, first, length, values, largest)
   kTwoLevel,
-  // A search, which only the CPU does.
+  // Only by the search in core/formats/search, which some of the others have too.
   kSearch,
 };
 

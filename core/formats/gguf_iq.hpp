@@ -109,13 +109,16 @@ struct Iq2S : GridFormat<Iq2S, 82> {
 struct Iq3Xxs : GridFormat<Iq3Xxs, 98> {
   static constexpr int kId = 34;
   static constexpr const char* kName = "iq3_xxs";
-  static constexpr FileType kFileType{.name = "IQ3_XXS", .number = 18};
+  static constexpr FileType kFileType{.name = "IQ3_XXS", .number = 18, .mostly = 23};
+  static constexpr Encoder kEncoder = Encoder::kSearch;
 
   static constexpr int kDAt = 0;
   static constexpr int kIndicesAt = kDAt + kF16Bytes;  // A byte for each four values.
   // A word for each run: seven signs for each octet, below the scale's nibble.
   static constexpr int kSignsAt = kIndicesAt + 2 * kSuperBlockOctets;
   static_assert(kSignsAt + 4 * kSuperBlockRuns == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p24F; }
 
   static KL_PORTABLE SignedRun unpack(auto block, int index) {
     const Packed<8> indices = packed_at<8>(block + (kIndicesAt + 8 * index));
@@ -133,7 +136,8 @@ struct Iq3Xxs : GridFormat<Iq3Xxs, 98> {
 struct Iq3S : GridFormat<Iq3S, 110> {
   static constexpr int kId = 35;
   static constexpr const char* kName = "iq3_s";
-  static constexpr FileType kFileType{.name = "IQ3_S", .number = 21};
+  static constexpr FileType kFileType{.name = "IQ3_S", .number = 21, .mostly = 26};
+  static constexpr Encoder kEncoder = Encoder::kSearch;
 
   static constexpr int kDAt = 0;
   static constexpr int kLowAt = kDAt + kF16Bytes;                 // The low byte of the index of each four values.
@@ -141,6 +145,8 @@ struct Iq3S : GridFormat<Iq3S, 110> {
   static constexpr int kSignsAt = kHighAt + kSuperBlockRuns;
   static constexpr int kScalesAt = kSignsAt + plane_bytes(1);  // A nibble for each run.
   static_assert(kScalesAt + kSuperBlockRuns / 2 == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p24F; }
 
   static KL_PORTABLE SignedRun unpack(auto block, int index) {
     const Packed<8> low = packed_at<8>(block + (kLowAt + 8 * index));

@@ -1,6 +1,5 @@
 // GGUF's K-quants. A super-block holds 256 values in sub-blocks of 16 or 32. Each sub-block has a small integer scale,
 // which the f16 super-block scale d multiplies, and some have a minimum, which dmin multiplies.
-// core/cpu/quantize/k_search.cpp chooses the scales and codes, and stores them with the put_ functions here.
 #pragma once
 
 #include "core/formats/gguf_blocks.hpp"
@@ -27,7 +26,8 @@ struct KFormat : BlockFormat<Type, kSuperBlock, kBytes> {
 struct Q2K : KFormat<Q2K, 84> {
   static constexpr int kId = 21;
   static constexpr const char* kName = "q2_k";
-  static constexpr FileType kFileType{.name = "Q2_K", .number = 10};
+  static constexpr FileType kFileType{.name = "Q2_K", .number = 10, .mostly = 10};
+  static constexpr Encoder kEncoder = Encoder::kSearch;
   static constexpr int kSubBlock = kHalfRun;
   static constexpr int kLargestCode = 3;
 
@@ -36,6 +36,8 @@ struct Q2K : KFormat<Q2K, 84> {
   static constexpr int kDAt = kCodesAt + plane_bytes(2);
   static constexpr int kDminAt = kDAt + kF16Bytes;
   static_assert(kDminAt + kF16Bytes == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p19F; }
 
   static KL_PORTABLE OffsetRun unpack(auto block, int index) {
     OffsetRun run{{bit_pairs_at(block + kCodesAt, index), {}}, {}};
@@ -53,7 +55,8 @@ struct Q2K : KFormat<Q2K, 84> {
 struct Q3K : KFormat<Q3K, 110> {
   static constexpr int kId = 22;
   static constexpr const char* kName = "q3_k";
-  static constexpr FileType kFileType{.name = "Q3_K", .number = 11};
+  static constexpr FileType kFileType{.name = "Q3_K", .number = 11, .mostly = 11};
+  static constexpr Encoder kEncoder = Encoder::kSearch;
   static constexpr int kSubBlock = kHalfRun;
 
   static constexpr int kHighAt = 0;                             // The codes' third bits.
@@ -62,6 +65,8 @@ struct Q3K : KFormat<Q3K, 110> {
   static constexpr int kScalesHighAt = kScalesLowAt + 8;        // Their high two bits.
   static constexpr int kDAt = kScalesHighAt + 4;
   static_assert(kDAt + kF16Bytes == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p22F; }
 
   static KL_PORTABLE CentredRun<4> unpack(auto block, int index) {
     CentredRun<4> run{bit_pairs_at(block + kLowAt, index).joined(bytes_at(block + kHighAt).fields(index, 1), 2), {}};
@@ -81,7 +86,6 @@ template <int kBits, int kBytes>
 struct WithMinimums : KFormat<WithMinimums<kBits, kBytes>, kBytes> {
   static constexpr Encoder kEncoder = Encoder::kSearch;
   static constexpr int kLargestCode = (1 << kBits) - 1;
-  static constexpr int kLargestScale = 63;  // And the largest minimum.
 
   static constexpr int kDAt = 0;
   static constexpr int kDminAt = kDAt + kF16Bytes;
@@ -106,26 +110,27 @@ struct WithMinimums : KFormat<WithMinimums<kBits, kBytes>, kBytes> {
     using Self = WithMinimums;
     Bytes32 codes = Self::bytes_at(block + kLowAt + (index / 2 << 5)).fields(index % 2 * 4, 4);
     if constexpr (kBits == 5) codes = codes.joined(Self::bytes_at(block + kHighAt).fields(index, 1), 4);
-    const int scales = block[kScalesAt + index % 4];
-    const int minimums = block[kMinimumsAt + index % 4];
-    const int late = block[kLateNibblesAt + index % 4];
-    const float scale =
-        Self::times(Self::half_at(block + kDAt), index < 4 ? scales & 63 : (late & 15) | scales >> 6 << 4);
-    const float offset =
-        -Self::times(Self::half_at(block + kDminAt), index < 4 ? minimums & 63 : late >> 4 | minimums >> 6 << 4);
+    const float scale = Self::times(Self::half_at(block + kDAt), scale_of(block, index));
+    const float offset = -Self::times(Self::half_at(block + kDminAt), minimum_of(block, index));
     return {{codes, {scale, scale}}, {offset, offset}};
   }
 
-  // Both write into a block that starts as zeros.
+  static KL_PORTABLE int scale_of(auto block, int run) {
+    const int early = block[kScalesAt + run % 4];
+    const int late = block[kLateNibblesAt + run % 4];
+    return run < 4 ? early & 63 : (late & 15) | early >> 6 << 4;
+  }
+  static KL_PORTABLE int minimum_of(auto block, int run) {
+    const int early = block[kMinimumsAt + run % 4];
+    const int late = block[kLateNibblesAt + run % 4];
+    return run < 4 ? early & 63 : late >> 4 | early >> 6 << 4;
+  }
+  // The block must start as zeros.
   static KL_PORTABLE void put_scale(u8* block, int run, int scale, int minimum) {
     const bool is_late = run >= 4;
     block[kScalesAt + run % 4] |= is_late ? scale >> 4 << 6 : scale;
     block[kMinimumsAt + run % 4] |= is_late ? minimum >> 4 << 6 : minimum;
     if (is_late) block[kLateNibblesAt + run % 4] = (scale & 15) | (minimum & 15) << 4;
-  }
-  static KL_PORTABLE void put_code(u8* block, int run, int i, int code) {
-    block[kLowAt + run / 2 * kRunLength + i] |= (code & 15) << (run % 2 * 4);
-    if constexpr (kBits == 5) block[kHighAt + i] |= code >> 4 << run;
   }
 };
 
@@ -164,12 +169,6 @@ struct Q6K : KFormat<Q6K, 210> {
     const auto* scales = reinterpret_cast<const signed char*>(&block[kScalesAt + (index << 1)]);
     const float d = half_at(block + kDAt);
     return {low.joined(bit_pairs_at(block + kHighAt, index), 4), {times(d, scales[0]), times(d, scales[1])}};
-  }
-
-  // Writes the code of value `at` into a block that starts as zeros.
-  static KL_PORTABLE void put_code(u8* block, int at, int code) {
-    block[kLowAt + at / 128 * 64 + at % 64] |= (code & 15) << (at / 64 % 2 * 4);
-    block[kHighAt + at / 128 * 32 + at % 32] |= code >> 4 << (at / 32 % 4 * 2);
   }
 };
 

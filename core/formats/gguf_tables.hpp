@@ -15,12 +15,15 @@ KL_PORTABLE constexpr Levels iq4_levels() {
 struct Iq4Nl : BlockFormat<Iq4Nl, kRunLength, 18> {
   static constexpr int kId = 26;
   static constexpr const char* kName = "iq4_nl";
-  static constexpr FileType kFileType{.name = "IQ4_NL", .number = 20};
+  static constexpr FileType kFileType{.name = "IQ4_NL", .number = 20, .mostly = 25};
+  static constexpr Encoder kEncoder = Encoder::kSearch;
   static constexpr int kTableSize = 16;
 
   static constexpr int kDAt = 0;
   static constexpr int kCodesAt = kDAt + kF16Bytes;
   static_assert(kCodesAt + kRunNibbleBytes == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p22F; }
 
   static KL_PORTABLE constexpr Levels integer_levels() { return iq4_levels(); }
   static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_levels().pick(code); }
@@ -33,7 +36,8 @@ struct Iq4Nl : BlockFormat<Iq4Nl, kRunLength, 18> {
 struct Iq4Xs : KFormat<Iq4Xs, 136> {
   static constexpr int kId = 27;
   static constexpr const char* kName = "iq4_xs";
-  static constexpr FileType kFileType{.name = "IQ4_XS", .number = 23};
+  static constexpr FileType kFileType{.name = "IQ4_XS", .number = 23, .mostly = 30};
+  static constexpr Encoder kEncoder = Encoder::kSearch;
   static constexpr int kTableSize = 16;
 
   static constexpr int kDAt = 0;
@@ -41,6 +45,8 @@ struct Iq4Xs : KFormat<Iq4Xs, 136> {
   static constexpr int kScalesLowAt = kScalesHighAt + 2;  // Their low nibbles.
   static constexpr int kCodesAt = kScalesLowAt + 4;       // The nibbles of each run in turn.
   static_assert(kCodesAt + plane_bytes(4) == kBlockBytes, "the fields must fill the block");
+
+  static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p27F; }
 
   static KL_PORTABLE constexpr Levels integer_levels() { return iq4_levels(); }
   static KL_PORTABLE float level(const Weights& /*w*/, u32 code) { return iq4_levels().pick(code); }

@@ -41,11 +41,15 @@ struct Nvfp4 : FormatDefaults {
 
   static KL_PORTABLE float limit(const Weights& /*w*/) { return 0x1p127F; }
 
-  // `w` has one global scale, and `first` counts its values. The largest magnitude takes the top code and the top
-  // scale.
-  static KL_PORTABLE void encode_run(const Weights& w, i64 first, int length, const RunValues& values, float largest) {
+  // The largest magnitude takes the top code and the top scale.
+  static KL_PORTABLE float global_scale(float largest) {
     const float top = rounded_quotient(largest, E2m1::largest() * E4m3::largest());
-    const float global = scale_of_block(bits_of(largest) > bits_of(limit(w)) ? kNanBits : magnitude_bits(top));
+    return scale_of_block(bits_of(largest) > bits_of(limit({})) ? kNanBits : magnitude_bits(top));
+  }
+
+  // `w` has one global scale, and `first` counts its values.
+  static KL_PORTABLE void encode_run(const Weights& w, i64 first, int length, const RunValues& values, float largest) {
+    const float global = global_scale(largest);
     if (first == 0) *w.part<float>(kScaleScales) = global;
     RunCodes<4> codes{};
     KL_UNROLL

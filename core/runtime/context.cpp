@@ -183,6 +183,7 @@ void throw_if_reported(const kl_report& report) {
     case KL_CAUSE_TOO_LARGE:
       fail(status, "element {} of the tensor to quantize is too large for the format's scale", at);
     case KL_CAUSE_BAD_TABLE: fail(status, "entry {} of the table is below the one before, or outside -1 to 1", at);
+    case KL_CAUSE_BAD_IMPORTANCE: fail(status, "element {} of the importance is negative, NaN or infinite", at);
     case KL_CAUSE_BAD_INDEX: fail(status, "element {} of the indices is out of range", at);
     case KL_CAUSE_BAD_ORDER: fail(status, "entry {} of the column order is out of range", at);
     case KL_CAUSE_BAD_COUNTS:

@@ -12,6 +12,7 @@
 #include "core/files/cuszp.hpp"
 #include "core/files/folder.hpp"
 #include "core/files/gguf.hpp"
+#include "core/files/imatrix.hpp"
 #include "core/files/model_config.hpp"
 #include "core/files/npy.hpp"
 #include "core/files/safetensors.hpp"
@@ -62,6 +63,8 @@ void try_config(const MappedFile& file) {
 void try_gguf(const MappedFile& file) {
   if (is_gguf(file)) use_every_tensor({read_gguf(file), {}});
 }
+
+void try_imatrix(const MappedFile& file) { read_imatrix(file); }
 
 void try_matrix_market(const MappedFile& file) { use_matrix(read_matrix_market(file)); }
 
@@ -138,6 +141,7 @@ using Parser = void (*)(const MappedFile&);
 Parser chosen_parser() {
   constexpr std::pair<std::string_view, Parser> kParsers[] = {{"config", try_config},
                                                               {"gguf", try_gguf},
+                                                              {"imatrix", try_imatrix},
                                                               {"matrix_market", try_matrix_market},
                                                               {"npy", try_npy},
                                                               {"piped_streams", try_piped_streams},

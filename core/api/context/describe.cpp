@@ -1,6 +1,6 @@
 #include "core/api/boundary.hpp"
 #include "core/base/json.hpp"
-#include "core/formats/formats.hpp"
+#include "core/formats/search/schemes.hpp"
 #include "loader/diagnosis.hpp"
 
 using namespace kernlet;
@@ -34,12 +34,12 @@ std::string describe_format(const FormatFacts& format) {
   one_block.view.shape[0] = std::max(format.rules.default_block, 1);
   const Weights w = weights_of(one_block);
   const PartLayout codes = format.layout(w, kCodes);
-  const char* encoder = format.encoder == Encoder::kSearch ? "cpu" : "everywhere";
   return json_object(
       {{"name", json_string(format.name)},
        {"id", std::to_string(format.id)},
        {"column_multiple", std::to_string(format.rules.column_multiple)},
-       {"encoder", format.encoder == Encoder::kNone ? "null" : json_string(encoder)},
+       {"encoder", format.encoder == Encoder::kNone ? "null" : json_string("everywhere")},
+       {"has_search", search::is_searched(format.id) ? "true" : "false"},
        {"blocks_cross_rows", format.rules.blocks == Blocks::kPowerOfTwo ? "true" : "false"},
        {"code_alignment", std::to_string(codes.alignment)},
        {"scale_bytes", std::to_string(format.layout(w, kScales).bytes)},

@@ -41,7 +41,7 @@ CodecRates bench_codec(const Session& session, int32_t dtype, const Shape& shape
 
   CodecRates rates;
   HostQuantized wanted(describe_quantized(host_tensor(nullptr, dtype, shape), encoding));
-  if (can_encode(encoding, true)) {
+  if (can_encode(encoding)) {
     dense.fill(session, random.normals(dtype, {std::min(kPeriod, count)}, 0.02F));
     HostArray values = dense.download(session, 0, count);
     values.shape = shape;

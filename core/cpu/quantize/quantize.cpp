@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "core/cpu/kernels.hpp"
-#include "core/cpu/quantize/k_search.hpp"
 #include "core/cpu/thread_pool.hpp"
 #include "core/cpu/variants/variant.hpp"
 #include "core/formats/formats.hpp"
@@ -120,20 +119,10 @@ void encode_scaled_block(const Input& x, const Weights& w, const float* given, i
 
 template <class Format>
 void encode_gguf_block(const Input& x, const Weights& w, const float* /*given*/, i64 block) {
-  constexpr int kRuns = Format::kRules.default_block / kRunLength;
-  RunValues values[kRuns];
-  bool faulty = false;
-  for (int run = 0; run < kRuns; ++run) {
-    const i64 first = (block * kRuns + run) * kRunLength;
-    x.load(0, first, kRunLength, values[run]);
-    faulty = x.report_fault(first, values[run]) || faulty;
-  }
-  u8* bytes = w.part<u8>(kCodes) + block * Format::kBlockBytes;
-  if constexpr (Format::kEncoder == Encoder::kSearch) {
-    search_block(Format{}, values, faulty, bytes);
-  } else {
-    Format::encode_block(values[0], faulty, bytes);
-  }
+  RunValues values;
+  x.load(0, block * kRunLength, kRunLength, values);
+  Format::encode_block(values, x.report_fault(block * kRunLength, values),
+                       w.part<u8>(kCodes) + block * Format::kBlockBytes);
 }
 
 using EncodeBlock = void (*)(const Input&, const Weights&, const float* given, i64 block);
@@ -191,7 +180,7 @@ void quantize_by_blocks(const Job& job) {
       encode_blocks(job, w, Format::limit(w), given, false, encode_scaled_block<Format>);
     } else if constexpr (Format::kEncoder == Encoder::kTwoLevel) {
       encode_two_level<Format>(job, w, *given);
-    } else if constexpr (Format::kEncoder != Encoder::kNone) {
+    } else if constexpr (Format::kEncoder == Encoder::kWholeBlock) {
       encode_blocks(job, w, Format::limit(w), given, false, encode_gguf_block<Format>);
     }
   });

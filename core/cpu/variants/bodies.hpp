@@ -8,12 +8,14 @@
 #include "core/cpu/quantize/encode_kernel.hpp"
 #include "core/cpu/quantize/expand_kernel.hpp"
 #include "core/cpu/sparse/row_kernels.hpp"
+#include "core/formats/search/lanes.hpp"
 
 namespace kernlet::cpu {
 
 // `Integers` is the layer for the products of bytes.
 template <class V, InstructionSet kNeeds, class Integers = V>
 consteval Variant variant_of(const char* name) {
+  using Lanes = search::Lanes<V>;
   Variant variant{.name = name,
                   .needs = kNeeds,
                   .lanes = V::kLanes,
@@ -21,6 +23,7 @@ consteval Variant variant_of(const char* name) {
                   .narrow = Conversions<V>::narrow,
                   .expand = ExpandKernel<V>::expand,
                   .encoder_for = nullptr,
+                  .search = {Lanes::add_sums, Lanes::solve, Lanes::round_run, Lanes::find_points},
                   .floats = FloatKernels<V>::kLoops,
                   .integer_loops_for = nullptr,
                   .codec = ChunkKernel<V>::kCodec,

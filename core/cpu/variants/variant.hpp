@@ -6,6 +6,7 @@
 #include "core/cpu/optimize/loops.hpp"
 #include "core/cpu/quantize/loops.hpp"
 #include "core/cpu/sparse/loops.hpp"
+#include "core/formats/search/lines.hpp"
 
 namespace kernlet::cpu {
 
@@ -18,6 +19,7 @@ struct Variant {
   void (*narrow)(const float* from, i64 count, void* to, int dtype);
   ExpandRuns expand;
   BlockEncoder (*encoder_for)(int format, bool is_input);
+  search::Loops search;
   FloatLoops floats;
   const IntegerLoops* (*integer_loops_for)(int format);
   ChunkCodec codec;

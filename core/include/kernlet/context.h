@@ -76,7 +76,9 @@ enum {
   KL_CAUSE_OTHER_ARRAY = 12, /* It is sound, but has another type or length than the output, or lacks the range. */
   /* Of the sparse calls. */
   KL_CAUSE_BAD_OFFSETS = 13, /* They fall, or do not run from 0 to the number of entries. */
-  KL_CAUSE_OVERFLOW = 14     /* An exact sum does not fit its i32. */
+  KL_CAUSE_OVERFLOW = 14,    /* An exact sum does not fit its i32. */
+  /* An entry of the importance to quantize with is negative, NaN or infinite. */
+  KL_CAUSE_BAD_IMPORTANCE = 15
 };
 
 /* Receives faults in data. The caller zeroes it; the library only sets it. This struct never grows. */

@@ -96,15 +96,24 @@ typedef struct kl_quantized {
  * The caller then points each non-empty part's `data` at memory of that size. */
 KL_API kl_status kl_quantized_init(kl_quantized* q, const char* format);
 
+enum {
+  /* Search for the scales of least squared error. kl_describe's "formats" says which have a search. The others ignore
+   * this, and GGUF's K and IQ types always search. */
+  KL_QUANTIZE_SEARCH = 1
+};
+
 typedef struct kl_quantize_options {
   uint32_t size;
-  uint32_t flags;  /* None yet. */
+  uint32_t flags;  /* KL_QUANTIZE_ values. */
   kl_tensor table; /* For map8: 256 f32 in rising order, from -1 to 1 at most. By default the signed dynamic map. */
+  /* Optional, f32: what each column's squared error counts for, such as the mean square of its input. It implies
+   * KL_QUANTIZE_SEARCH. For x[..., N, K] it is [K], or [..., K] with a row for each matrix. */
+  kl_tensor importance;
 } kl_quantize_options;
 
 /* Encodes `x` (f32, f16 or bf16; packed; of q's shape) into q's parts, with the same bytes on every backend.
  * A value that is NaN, infinite or too large for the format is reported as KL_BAD_DATA, and its block decodes to NaN.
- * kl_describe's "formats" says which have an encoder, and which need a CPU context. */
+ * kl_describe's "formats" says which have an encoder. */
 KL_API kl_status kl_quantize(kl_context* context, const kl_tensor* x, const kl_quantized* q,
                              const kl_quantize_options* options, const kl_call* call);
 
@@ -117,6 +126,30 @@ KL_API kl_status kl_quantize_scratch(kl_context* context, const kl_tensor* x, co
 KL_API kl_status kl_quantize_plan(kl_context* context, const kl_tensor* x, const kl_quantized* q,
                                   const kl_quantize_options* options, const kl_plan_options* plan_options,
                                   kl_plan** plan);
+
+typedef struct kl_round_options {
+  uint32_t size;
+  uint32_t flags; /* None yet. */
+} kl_round_options;
+
+/* Error feedback, as in GPTQ. It gives C columns of q[N, K] new codes, in the order of the i32 `columns`[C], and keeps
+ * the scales. Column j of y[N, C] becomes the value that q can hold nearest to
+ *   x[:, j] + the sum over i < j of (x[:, i] - y[:, i]) * feedback[i, j].
+ * x, feedback[C, C] and y are f32 and packed, and the format must have a search. IQ3 types round eight columns at once:
+ * they must be an aligned group in rising order, and feedback's diagonal gives their importance.
+ * A bad column, or a sum that is not finite, is reported as KL_BAD_DATA. It keeps its code, and y gets NaN. */
+KL_API kl_status kl_round_columns(kl_context* context, const kl_tensor* x, const kl_tensor* columns,
+                                  const kl_tensor* feedback, const kl_quantized* q, const kl_tensor* y,
+                                  const kl_round_options* options, const kl_call* call);
+
+KL_API kl_status kl_round_columns_scratch(kl_context* context, const kl_tensor* x, const kl_tensor* columns,
+                                          const kl_tensor* feedback, const kl_quantized* q, const kl_tensor* y,
+                                          const kl_round_options* options, uint64_t* bytes);
+
+KL_API kl_status kl_round_columns_plan(kl_context* context, const kl_tensor* x, const kl_tensor* columns,
+                                       const kl_tensor* feedback, const kl_quantized* q, const kl_tensor* y,
+                                       const kl_round_options* options, const kl_plan_options* plan_options,
+                                       kl_plan** plan);
 
 typedef struct kl_dequantize_options {
   uint32_t size;

@@ -116,12 +116,12 @@ class Call:
         self._results.append(self.place.empty(shape, dtype))
         return self._results[-1]
 
-    def run(self, function: str, *arguments: Any, can_fault: bool = True, on_the_cpu: bool = False) -> None:
+    def run(self, function: str, *arguments: Any, can_fault: bool = True) -> None:
         """Calls the core's function. `arguments` are those between the context and the kl_call."""
         if (requests := _dry_run.get()) is not None:
             requests.append(Request(function, self.place, arguments, self._held, self._results))
             return
-        context = context_on("cpu") if on_the_cpu else context_for(self.place.gpu)
+        context = context_for(self.place.gpu)
         settings = c.Call(stream=self.place.stream())
         if (claim := begin_call(self.place)) is not None:
             settings.report = claim.call.report

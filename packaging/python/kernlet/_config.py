@@ -13,6 +13,7 @@ from torch import nn
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from kernlet._c import flag
 from kernlet._encodings import Encoding, lay_out
 from kernlet._errors import UnsupportedError
 from kernlet._schemes import method_of
@@ -48,6 +49,8 @@ class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
     model's head. `quant_method` is there for transformers, which passes it when it reads a saved config.
     """
 
+    search = False  # For a config that was pickled without it.
+
     def __init__(
         self,
         format: str = "nf4",
@@ -61,6 +64,7 @@ class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
         compute_dtype: torch.dtype | str | None = None,
         x_format: str | None = None,
         outlier_threshold: float = OUTLIER_THRESHOLD,
+        search: bool = True,
         quant_method: str = METHOD,
     ) -> None:
         self.quant_method = quant_method
@@ -74,6 +78,7 @@ class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
         self.compute_dtype = None if compute_dtype is None else dtype_name("compute_dtype", compute_dtype, FLOATS)
         self.x_format = x_format
         self.outlier_threshold = outlier_threshold
+        self.search = flag("search", search)
         lay_out("weight", self.encoding(), (0, 0))
         register_with_diffusers()
 
@@ -94,7 +99,9 @@ class KernletConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     def layer_like(self, layer: nn.Module, encoding: Encoding) -> Linear:
         """Returns a layer in `encoding`, with this config's settings, to replace `layer`. The loader calls it."""
-        return layer_like(layer, encoding, compute_type_of(self), self.x_format, self.outlier_threshold)
+        new = layer_like(layer, encoding, compute_type_of(self), self.x_format, self.outlier_threshold)
+        new.search = self.search
+        return new
 
     def settings_for(self, format: str) -> dict[str, Any]:
         """Returns the `compute_dtype`, `x_format` and `outlier_threshold` that a layer in `format` gets."""
@@ -158,6 +165,7 @@ def config_for(theirs: dict[str, Any]) -> KernletConfig:
             theirs.get("bnb_4bit_quant_type", "fp4"),
             nested=theirs.get("bnb_4bit_use_double_quant", False),
             compute_dtype=theirs.get("bnb_4bit_compute_dtype"),
+            search=False,
         )
     if theirs.get("load_in_8bit"):
         return KernletConfig("int8", outlier_threshold=theirs.get("llm_int8_threshold", OUTLIER_THRESHOLD))

@@ -136,6 +136,7 @@ class FromFloats(ConversionOps):  # type: ignore[misc]
             )
         module, config = self._stacks[key], self._config
         stack = stack_like(module, values.to(empty.dtype), config.encoding(), compute_type_of(config))
+        stack.search = config.search
         stack._quantize_as(key)
         put_stack(module, key.rpartition(".")[2], stack)
         return stack

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from kernlet import _c as c
-from kernlet._calls import Call, from_the_host, moved, on_the_host
-from kernlet._contexts import formats
+from kernlet._calls import Call, moved
 from kernlet._encodings import PARTS, Encoding, encoding_of, lay_out, part_sizes
 from kernlet._errors import InvalidArgumentError
 from kernlet._places import HOST, Like, place_like
@@ -73,23 +72,33 @@ def decoded_type(call: Call, q: Quantized, dtype: DType | None) -> str:
     return "float32" if original == "bfloat16" and call.place is HOST else original
 
 
-def encode(w: Array, encoding: Encoding, table: Array | None) -> Quantized:
+def encode(
+    w: Array, encoding: Encoding, table: Array | None = None, *, search: bool = False, importance: Array | None = None
+) -> Quantized:
     call = Call()
     values = call.view("w", w, FLOATS)
     layout = lay_out("w", encoding, values.shape, values.dtype)
-    options = c.QuantizeOptions(table=call.optional("table", table, ["float32"]))
-    home = call.place
-    on_the_cpu = formats()[encoding.format]["encoder"] == "cpu"
-    if on_the_cpu and home.gpu is not None:
-        values, call.place = on_the_host(values, home), HOST
-
+    options = c.QuantizeOptions(
+        flags=c.QUANTIZE_SEARCH if c.flag("search", search) else 0,
+        table=call.optional("table", table, ["float32"]),
+        importance=call.optional("importance", importance, ["float32"]),
+    )
     parts = {part: call.result((size,), "uint8") for part, size in part_sizes(layout).items()}
     for part, view in parts.items():
         layout.parts[PARTS.index(part)].data = view.address
     layout.view = values.tensor("w")
-    call.run("kl_quantize", layout.view, layout, options, on_the_cpu=on_the_cpu)
-    arrays = {part: view.array if call.place is home else from_the_host(view, home) for part, view in parts.items()}
-    return Quantized(encoding_of(layout), values.shape, values.dtype, arrays)
+    call.run("kl_quantize", layout.view, layout, options)
+    return Quantized(encoding_of(layout), values.shape, values.dtype, {part: view.array for part, view in parts.items()})
+
+
+def round_columns(q: Quantized, x: Array, columns: Array, feedback: Array) -> Array:
+    """Runs kl_round_columns, which changes the codes of `q` in place, and returns its y."""
+    call = Call()
+    values = call.view("x", x, ["float32"])
+    inputs = (call.view("columns", columns, ["int32"]), call.view("feedback", feedback, ["float32"]))
+    layout, y = read_quantized(call, "q", q), call.result(values.shape, "float32")
+    call.run("kl_round_columns", *(each.tensor() for each in (values, *inputs)), layout, y.tensor(), None)
+    return y.array
 
 
 def quantize(
@@ -102,14 +111,23 @@ def quantize(
     nested: bool = False,
     zero_points: bool = False,
     table: Array | None = None,
+    search: bool = False,
+    importance: Array | None = None,
 ) -> Quantized:
     """Quantizes `w`, an array of float32, float16 or bfloat16, and returns a `Quantized` on the same device.
 
     `format` is a name from `formats()`, such as "nf4" or "q4_k". Blocks run along the last axis. `table` is for "map8"
     alone: 256 rising float32 levels between -1 and 1, in place of the default ones. `Encoding` describes the other
     options. Raises `BadDataError` if a value is NaN, infinite or too large for the format.
+
+    Args:
+        search: Search for the scales of least squared error, if the format has a search. The bytes are then no longer
+            those of bitsandbytes or llama.cpp. GGUF's K and IQ types always search.
+        importance: What each column's squared error counts for in that search, as float32. For `w[..., N, K]` it is
+            `[K]`, or `[..., K]` with a row for each matrix. It implies `search`.
     """
-    return encode(w, Encoding(format, block_size, block_rows, scale_dtype, nested, zero_points), table)
+    encoding = Encoding(format, block_size, block_rows, scale_dtype, nested, zero_points)
+    return encode(w, encoding, table, search=search, importance=importance)
 
 
 def dequantize(q: Quantized, dtype: DType | None = None) -> Array:

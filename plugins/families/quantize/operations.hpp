@@ -18,6 +18,29 @@ struct Quantize {
   enum Axis : uint8_t { kValues };
 };
 
+// The same by a search for each block's scales.
+struct Search : Quantize {
+  static constexpr const char* kName = "search";
+  static constexpr TensorSlot kImportance{4, "options.importance"};  // Optional. Every piece gets the whole vector.
+
+  // Of the caller's tensor: the length of a row, and the values for each row of the importance.
+  struct Options {
+    int64_t columns = 1;
+    int64_t matrix_values = 1;
+  };
+};
+
+// As kl_round_columns, for some rows. x, y and the feedback are vectors.
+struct RoundColumns {
+  static constexpr const char* kName = "round_columns";
+  static constexpr TensorSlot kX{0, "x"};
+  static constexpr TensorSlot kColumns{1, "columns"};
+  static constexpr TensorSlot kFeedback{2, "feedback"};
+  static constexpr QuantizedSlot kQ{3, "q", Access::kUpdate};
+  static constexpr TensorSlot kY{4, "y", Access::kWrite};
+  enum Axis : uint8_t { kRows };
+};
+
 // Checks and copies the 256 f32 given, or writes the dynamic map. A faulty table becomes NaN.
 struct SetTable {
   static constexpr const char* kName = "set_table";
@@ -86,7 +109,7 @@ struct QuantizeInputs {
   using Options = FindOutliers::Options;
 };
 
-using QuantizeOperations = OperationList<Quantize, SetTable, FindLargest, SumScales, NestScales, Dequantize,
-                                         GatherPlain, FindOutliers, QuantizeInputs>;
+using QuantizeOperations = OperationList<Quantize, Search, RoundColumns, SetTable, FindLargest, SumScales, NestScales,
+                                         Dequantize, GatherPlain, FindOutliers, QuantizeInputs>;
 
 }  // namespace kernlet::op

@@ -117,7 +117,7 @@ TEST_CASE("MXFP4 follows the standard at its extremes") {
 TEST_CASE("every encoder keeps zeros, constants and the largest values that it takes") {
   const kl::Context cpu = cpu_context();
   for (const Encoding& encoding : check::awkward_encodings()) {
-    if (!check::can_encode(encoding, false)) continue;
+    if (!check::can_encode(encoding)) continue;
     // The MX formats saturate, and a symmetric group's largest value is half a step from a code.
     const std::map<std::string, double> coarse = {
         {"mxfp4", 0.25}, {"mxfp8", 0.125}, {"int2_grouped", 1 / 2.99}, {"int3_grouped", 1 / 6.99}};

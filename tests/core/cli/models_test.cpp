@@ -247,7 +247,7 @@ TEST_CASE_METHOD(Models, "GGUF gives GGUF, with its metadata") {
         {"blk.0.attn_k.weight", "F16", {32, 64}},         {"blk.0.attn_v.weight", "F16", {128, 16}},
         {"blk.0.ffn_up_exps.weight", "F16", {2, 4, 256}}, {"blk.0.attn_norm.weight", "F16", {2048}}};
     files::OutputFile file(folder / "f16", false);
-    const auto writer = files::gguf_writer(file, plan, source, *files::gguf_type_named("F16"));
+    const auto writer = files::gguf_writer(file, plan, source, 1);
     for (const files::PlannedTensor& tensor : plan) writer->append(tensor.name, values.bytes);
     writer->finish();
     file.commit();

@@ -1,11 +1,12 @@
 """Quantizing the linear layers of a model, and making them plain again."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from kernlet._c import flag
 from kernlet._contexts import formats
 from kernlet._encodings import Encoding, lay_out
 from kernlet._errors import UnsupportedError
@@ -24,6 +25,12 @@ def check_encoder(encoding: Encoding) -> None:
     lay_out("weight", encoding, (1, _LONGEST_BLOCK))
     if formats()[encoding.format]["encoder"] is None or encoding.reordered:
         raise UnsupportedError(f"kernlet reads {encoding.text()}, but cannot quantize to it")
+
+
+def require_search(encoding: Encoding) -> None:
+    check_encoder(encoding)
+    if not formats()[encoding.format]["has_search"]:
+        raise UnsupportedError(f"{encoding.format} has no search, so it cannot use calibration; choose a format that has")
 
 
 def _is_loaded(module: nn.Module) -> bool:
@@ -46,6 +53,47 @@ def _refuse_offloaded(model: nn.Module) -> None:
             raise UnsupportedError(f"accelerate has offloaded {name or 'the model'}; remove its hooks first")
 
 
+class Selection:
+    """The layers and the stacks of experts that are to be quantized, by name."""
+
+    def __init__(self, model: nn.Module, encoding: Encoding, skip: Iterable[str]) -> None:
+        check_encoder(encoding)
+        if is_linear(model):
+            raise UnsupportedError("model is itself a layer, which cannot be replaced in place; wrap it in nn.Sequential")
+        _refuse_offloaded(model)
+        self._model, self._encoding = model, encoding
+        self._skipped = named_by(model, skip) | _new_heads(model)
+        self._layers = layers_to_quantize(model, encoding.format, self._skipped.__contains__)
+        self.stacks: dict[str, Any] = stacks_to_quantize(model, encoding.format, self._skipped.__contains__)
+
+    def unique_layers(self) -> dict[str, Any]:
+        """Returns each layer under the first of its names."""
+        names = {layer: name for name, layer in reversed(self._layers.items())}
+        return {name: layer for name, layer in self._layers.items() if names[layer] == name}
+
+    def replace(
+        self,
+        fill: Callable[[str, QuantizedModule], object],
+        compute_dtype: torch.dtype | None = None,
+        x_format: str | None = None,
+        outlier_threshold: float = OUTLIER_THRESHOLD,
+    ) -> None:
+        """`fill` quantizes each new module. The model changes only once all have been."""
+        made: dict[nn.Module, nn.Module] = {}
+        for name, layer in self.unique_layers().items():
+            new = made[layer] = layer_like(layer, self._encoding, compute_dtype, x_format, outlier_threshold)
+            fill(name, new)
+        stacks = []
+        for key, module in self.stacks.items():
+            stack = stack_like(module, self._model.get_parameter(key), self._encoding, compute_dtype)
+            fill(key, stack)
+            stacks.append((module, key.rpartition(".")[2], stack))
+        replace_modules(self._model, made)
+        for each in stacks:
+            put_stack(*each)
+        warn_of_unquantized(self._model, self._skipped)
+
+
 def quantize_model(
     model: Model,
     format: str,
@@ -54,6 +102,7 @@ def quantize_model(
     compute_dtype: torch.dtype | None = None,
     x_format: str | None = None,
     outlier_threshold: float = OUTLIER_THRESHOLD,
+    search: bool = True,
     **choices: Any,
 ) -> Model:
     """Replaces the model's linear layers and transformers' experts by quantized ones, in place. Returns the model.
@@ -67,30 +116,16 @@ def quantize_model(
         compute_dtype: A 16-bit type to cast each layer's input to.
         x_format: Quantize the inputs too, as in `kernlet.matmul`. The format "int8" always does.
         outlier_threshold: For the format "int8", input columns that reach this magnitude are not quantized.
+        search: Search for the scales, as in `kernlet.quantize`. Without it, the bytes are bitsandbytes' or llama.cpp's.
         choices: Other fields of `kernlet.Encoding`, such as `block_size=128` or `nested=True`.
     """
-    encoding = Encoding(format, **choices)
-    check_encoder(encoding)
-    if is_linear(model):
-        raise UnsupportedError("model is itself a layer, which cannot be replaced in place; wrap it in nn.Sequential")
-    _refuse_offloaded(model)
-    skipped = named_by(model, skip) | _new_heads(model)
-    made: dict[nn.Module, nn.Module] = {}
-    for name, layer in layers_to_quantize(model, format, skipped.__contains__).items():
-        if layer not in made:
-            new = made[layer] = layer_like(layer, encoding, compute_dtype, x_format, outlier_threshold)
-            if not new.weight.is_meta:
-                new._quantize_as(name)
-    stacks = []
-    for key, module in stacks_to_quantize(model, format, skipped.__contains__).items():
-        stack = stack_like(module, model.get_parameter(key), encoding, compute_dtype)
-        if not stack.weight.is_meta:
-            stack._quantize_as(key)
-        stacks.append((module, key.rpartition(".")[2], stack))
-    replace_modules(model, made)
-    for each in stacks:
-        put_stack(*each)
-    warn_of_unquantized(model, skipped)
+
+    def fill(name: str, layer: QuantizedModule) -> None:
+        layer.search = flag("search", search)
+        if not layer.weight.is_meta:
+            layer._quantize_as(name)
+
+    Selection(model, Encoding(format, **choices), skip).replace(fill, compute_dtype, x_format, outlier_threshold)
     return model
 
 

@@ -54,6 +54,7 @@ class QuantizedModule(nn.Module):
 
     encoding: Encoding
     _dtype: torch.dtype
+    search = False  # Floats are quantized with a search for their scales.
     _keeps_floats = False  # The weight stays in floats, and every call quantizes it anew.
     _waits = False  # The weight holds floats that the first move or call will quantize.
     _has_scales = False  # The encoding and the buffers belong to the codes, even if those are a plain tensor.
@@ -232,14 +233,14 @@ class QuantizedModule(nn.Module):
     def _encode(self, values: Tensor) -> None:
         self._check_fit(values)
         with torch.inference_mode(False):  # The weight outlives that mode, and autograd may save it.
-            self.set_quantized(encode(values, self.encoding._replace(reordered=False), None))
+            self.set_quantized(encode(values, self.encoding._replace(reordered=False), search=self.search))
 
     def quantized(self) -> Quantized:
         """Returns the weight as a `Quantized` that shares its memory. After `dequantize()` it is an encoded copy."""
         if self._waits:
             self.quantize()
         if not self.is_quantized:
-            return encode(self.weight.detach(), self.encoding._replace(reordered=False), None)
+            return encode(self.weight.detach(), self.encoding._replace(reordered=False), search=self.search)
         parts = dict(zip(("codes", *self._side_parts), map(bytes_in, self._parts()), strict=True))
         return Quantized(self.encoding, self.weight_shape, self._original_dtype, parts)
 

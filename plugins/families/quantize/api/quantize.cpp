@@ -1,6 +1,6 @@
 #include "core/api/arguments.hpp"
 #include "core/api/plans.hpp"
-#include "core/formats/formats.hpp"
+#include "core/formats/search/schemes.hpp"
 #include "plugins/families/quantize/operations.hpp"
 
 namespace kernlet {
@@ -17,9 +17,23 @@ struct Extras {
   kl_tensor given = {};   // Read: map8's table, or the largest magnitude of a tensor with one scale.
 };
 
+// The values to encode, as a vector, and how.
+struct Source : kl_tensor {
+  bool is_searched = false;
+  kl_tensor importance = {};
+  op::Search::Options options = {};
+
+  [[nodiscard]] const char* operation() const { return is_searched ? op::Search::kName : op::Quantize::kName; }
+};
+
+// The multiply-adds that a search takes for each value, roughly.
+int64_t search_depth(const kl_quantized& q) {
+  return q.format == KL_FORMAT_IQ3_XXS || q.format == KL_FORMAT_IQ3_S ? 50000 : 5000;
+}
+
 // Encodes a range of x.
-void encode_values(Call& call, const kl_tensor& x, kl_quantized q, Range values, const Extras& extras) {
-  using Op = op::Quantize;
+void encode_values(Call& call, const Source& x, kl_quantized q, Range values, const Extras& extras) {
+  using Op = op::Search;
   q.parts[KL_PART_TABLE] = {};
   if (extras.scales.dtype != 0) {
     q.flags &= ~uint32_t{KL_QUANTIZED_NESTED};
@@ -31,10 +45,14 @@ void encode_values(Call& call, const kl_tensor& x, kl_quantized q, Range values,
     return Operands{{Op::kX, slice(x, own)},
                     {Op::kQ, slice_values(q, own)},
                     {Op::kScales, slice(extras.scales, blocks)},
-                    {Op::kGiven, extras.given}};
+                    {Op::kGiven, extras.given},
+                    {Op::kImportance, x.importance}};
   };
-  call.run(
-      {Op::kName, {Axis{.length = values.length(), .step = cut_step_in_values(q), .origin = values.begin}}, operands});
+  call.run({.operation = x.operation(),
+            .axes = {Axis{.length = values.length(), .step = cut_step_in_values(q), .origin = values.begin}},
+            .operands = operands,
+            .options = &x.options,
+            .depth = x.is_searched ? search_depth(q) : 0});
 }
 
 void sum_scales(Call& call, const kl_tensor& scales, const kl_tensor& sums) {
@@ -60,7 +78,7 @@ void nest_scales(Call& call, const kl_tensor& scales, const kl_tensor& sums, kl_
 
 // No scale can be nested before the mean of all is known. If they do not all fit the temporary, the second pass
 // computes each batch again.
-void quantize_nested(Call& call, const kl_tensor& x, const kl_quantized& q) {
+void quantize_nested(Call& call, const Source& x, const kl_quantized& q) {
   constexpr auto kSumsBytes = round_up<int64_t>(nested::kSumEntries * sizeof(u64), kAlignment);
   const int64_t count = x.shape[0];
   const auto blocks = divide_up<int64_t>(count, q.block_size);
@@ -89,7 +107,7 @@ void quantize_nested(Call& call, const kl_tensor& x, const kl_quantized& q) {
   });
 }
 
-void quantize_with_table(Call& call, const kl_tensor& x, const kl_quantized& q, const kl_tensor& table) {
+void quantize_with_table(Call& call, const Source& x, const kl_quantized& q, const kl_tensor& table) {
   const kl_tensor own_table = floats_of(q, KL_PART_TABLE);
   call.expect_work(1 + x.shape[0]);
   using Op = op::SetTable;
@@ -98,7 +116,7 @@ void quantize_with_table(Call& call, const kl_tensor& x, const kl_quantized& q, 
 }
 
 // A scale depends on the largest magnitude in the whole tensor, or in each block_rows of it.
-void quantize_by_largest(Call& call, const kl_tensor& x, const kl_quantized& q) {
+void quantize_by_largest(Call& call, const Source& x, const kl_quantized& q) {
   const kl_tensor largest = call.temporary({}, [](const Piece&) { return kAlignment; }).vector(0, KL_F32, 1);
   const int64_t count = x.shape[0];
   const int64_t together = q.block_rows == KL_BLOCK_WHOLE ? count : cut_step_in_values(q);
@@ -114,17 +132,41 @@ void quantize_by_largest(Call& call, const kl_tensor& x, const kl_quantized& q) 
   }
 }
 
-void require_encoder(const Call& call, const kl_quantized& q) {
+Encoder encoder_of(const kl_quantized& q) {
+  Encoder encoder = Encoder::kNone;
+  const char* name = "";
   with_format(q.format, [&]<class Format>(Format) {
-    if (Format::kEncoder == Encoder::kNone)
-      fail(KL_UNSUPPORTED, "{} can be decoded, but has no encoder", Format::kName);
-    if (Format::kEncoder == Encoder::kSearch && call.is_on_gpu()) {
-      fail(KL_UNSUPPORTED, "{} is encoded by a search that only the CPU does; use a cpu context", Format::kName);
-    }
+    encoder = Format::kEncoder;
+    name = Format::kName;
   });
+  if (encoder == Encoder::kNone) fail(KL_UNSUPPORTED, "{} can be decoded, but has no encoder", name);
   if ((q.flags & KL_QUANTIZED_REORDERED) != 0) {
     fail(KL_UNSUPPORTED, "q.flags has KL_QUANTIZED_REORDERED, which can be decoded but not encoded");
   }
+  return encoder;
+}
+
+Source read_source(const kl_tensor& x, const kl_quantized& q, const kl_quantize_options& options) {
+  const bool has_importance = options.importance.dtype != 0 || options.importance.data != nullptr;
+  const bool is_asked = has_importance || (options.flags & KL_QUANTIZE_SEARCH) != 0;
+  const bool is_searched = encoder_of(q) == Encoder::kSearch || (is_asked && search::is_searched(q.format));
+  if (is_searched && x.rank > 0 && x.shape[x.rank - 1] > search::kLongestRow && q.scale_dtype != 0)
+    fail(KL_UNSUPPORTED, "x has rows of {}, and the search takes at most {}", x.shape[x.rank - 1], search::kLongestRow);
+  Source source{as_vector("x", x), is_searched};
+  if (!has_importance) return source;
+  const kl_tensor importance = read_tensor("options.importance", &options.importance);
+  const int64_t columns = x.rank == 0 ? 1 : x.shape[x.rank - 1];
+  const bool is_by_matrix = importance.rank > 1 && importance.rank == x.rank - 1 &&
+                            std::equal(x.shape, x.shape + x.rank - 2, importance.shape);
+  if (importance.dtype != KL_F32 || (importance.rank != 1 && !is_by_matrix) ||
+      importance.shape[importance.rank - 1] != columns) {
+    fail(KL_INVALID, "options.importance is {} of shape {}; expected f32 of shape [{}], or such a row for each matrix",
+         dtype_name(importance.dtype), shape_text(shape_of(importance)), columns);
+  }
+  if (!is_searched) return source;
+  source.importance = as_vector("options.importance", importance);
+  source.options = {columns, is_by_matrix ? x.shape[x.rank - 2] * columns : source.shape[0]};
+  return source;
 }
 
 kl_tensor read_table(const kl_tensor& given, const kl_quantized& q) {
@@ -139,27 +181,29 @@ kl_tensor read_table(const kl_tensor& given, const kl_quantized& q) {
 }
 
 void quantize(Call& call, const kl_tensor* given_x, const kl_quantized* given_q, const kl_quantize_options* options) {
-  const kl_tensor given_table = read_struct("options", options).table;
+  const kl_quantize_options chosen = read_struct("options", options, KL_QUANTIZE_SEARCH);
   const kl_tensor shaped_x = read_float_tensor("x", given_x);
   const kl_quantized shaped_q = read_quantized("q", given_q);
   require_same_shape("x", shaped_x, "q", shaped_q.view);
-  require_encoder(call, shaped_q);
-  const kl_tensor x = as_vector("x", shaped_x);
+  const Source x = read_source(shaped_x, shaped_q, chosen);
   const kl_quantized q = flattened(shaped_q);
-  const kl_tensor table = read_table(given_table, q);
-  const Operands operands = {{op::Quantize::kX, x}, {op::Quantize::kQ, q}, {op::SetTable::kGiven, table}};
+  const kl_tensor table = read_table(chosen.table, q);
+  const Operands operands = {{op::Quantize::kX, x},
+                             {op::Quantize::kQ, q},
+                             {op::SetTable::kGiven, table},
+                             {op::Search::kImportance, x.importance}};
 
   if ((q.flags & KL_QUANTIZED_NESTED) != 0) {
-    call.begin(operands, {op::Quantize::kName, op::SumScales::kName, op::NestScales::kName});
+    call.begin(operands, {x.operation(), op::SumScales::kName, op::NestScales::kName});
     quantize_nested(call, x, q);
   } else if (q.format == KL_FORMAT_MAP8) {
-    call.begin(operands, {op::Quantize::kName, op::SetTable::kName});
+    call.begin(operands, {x.operation(), op::SetTable::kName});
     quantize_with_table(call, x, q, table);
   } else if (q.block_rows == KL_BLOCK_WHOLE || q.format == KL_FORMAT_NVFP4) {
-    call.begin(operands, {op::Quantize::kName, op::FindLargest::kName});
+    call.begin(operands, {x.operation(), op::FindLargest::kName});
     quantize_by_largest(call, x, q);
   } else {
-    call.begin(operands, {op::Quantize::kName});
+    call.begin(operands, {x.operation()});
     encode_values(call, x, q, {0, x.shape[0]}, {});
   }
 }
@@ -181,7 +225,8 @@ kl_status kl_quantize_scratch(kl_context* context, const kl_tensor* x, const kl_
 
 kl_status kl_quantize_plan(kl_context* context, const kl_tensor* x, const kl_quantized* q,
                            const kl_quantize_options* options, const kl_plan_options* plan_options, kl_plan** plan) {
-  static constexpr TensorField kInOptions[] = {KL_TENSOR_FIELD(kl_quantize_options, table)};
+  static constexpr TensorField kInOptions[] = {KL_TENSOR_FIELD(kl_quantize_options, table),
+                                               KL_TENSOR_FIELD(kl_quantize_options, importance)};
   return plan_operation({__func__, context, plan_options, plan}, &quantize, argument("x", x), argument("q", q),
                         growable("options", options, kInOptions));
 }

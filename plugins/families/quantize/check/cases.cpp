@@ -5,6 +5,7 @@ namespace {
 
 void in_every_pass(Suite& suite, const Session& session) {
   quantize_cases(suite, session);
+  search_cases(suite, session);
   fault_cases(suite, session);
   gather_cases(suite, session);
 }

@@ -6,6 +6,7 @@
 namespace kernlet::check {
 
 void quantize_cases(Suite& suite, const Session& session);
+void search_cases(Suite& suite, const Session& session);
 void fault_cases(Suite& suite, const Session& session);
 void gather_cases(Suite& suite, const Session& session);
 

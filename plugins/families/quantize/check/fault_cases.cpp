@@ -44,7 +44,10 @@ void not_finite_case(Suite& suite, const Session& session, int32_t dtype, float 
 }
 
 // `first` is the fault to find. One of the other kind follows it in every later row.
-void encoder_case(Suite& suite, const Session& session, const Encoding& encoding, float first, float later) {
+void encoder_case(Suite& suite, const Session& session, const Encoding& encoding, float first, float later,
+                  uint32_t flags) {
+  auto options = sized<kl_quantize_options>();
+  options.flags = flags;
   const int64_t columns = round_up<int64_t>(128, format_named(encoding.format).column_multiple);
   const int64_t first_bad = 129 * columns + 77;
   HostArray values = Random(8).normals(KL_BF16, {200, columns});
@@ -54,13 +57,13 @@ void encoder_case(Suite& suite, const Session& session, const Encoding& encoding
   const GuardedQuantized q(session, suite.place({}), describe_quantized(values.tensor(), encoding));
   expect_report(session, std::isfinite(first) ? KL_CAUSE_TOO_LARGE : KL_CAUSE_NOT_FINITE, first_bad,
                 [&](const kl_call& call) {
-                  return queue<kl_quantize, kl_quantize_plan>(session, call, x.tensor(), q.view(), nullptr);
+                  return queue<kl_quantize, kl_quantize_plan>(session, call, x.tensor(), q.view(), &options);
                 });
 
   const HostQuantized wanted(describe_quantized(values.tensor(), encoding));
   const kl_tensor host_x = values.tensor();
   const kl_quantized host_q = wanted.view();
-  expect(kl_quantize(suite.reference(), &host_x, &host_q, nullptr, nullptr) == KL_BAD_DATA,
+  expect(kl_quantize(suite.reference(), &host_x, &host_q, &options, nullptr) == KL_BAD_DATA,
          "the reference found no fault");
   expect_same_parts(q.read(), wanted);
   const HostArray decoded = dequantize_on_host(suite.reference(), host_q, KL_F32);
@@ -71,7 +74,8 @@ void encoder_case(Suite& suite, const Session& session, const Encoding& encoding
 
 bool has_half_scales(const Encoding& encoding) {
   const bool is_grouped = encoding.format.ends_with("_grouped");
-  return encoding.format == "int8" || encoding.format.starts_with('q') || (is_grouped && encoding.scale_dtype == 0);
+  return encoding.format == "int8" || encoding.format.starts_with('q') || encoding.format.starts_with("iq") ||
+         (is_grouped && encoding.scale_dtype == 0);
 }
 
 // A table with repeats and no negative entry, and then with a fault.
@@ -144,10 +148,13 @@ void fault_cases(Suite& suite, const Session& session) {
                       [&](const std::string& kernel) { bad_order_case(suite, session, dtype, kernel); });
   }
   for (const Encoding& encoding : awkward_encodings()) {
-    if (!can_encode(encoding, session.is_gpu())) continue;
-    suite.run("quantize NaN to " + encoding.text(), [&] { encoder_case(suite, session, encoding, -kNan, 1e30F); });
-    if (!has_half_scales(encoding)) continue;
-    suite.run("quantize 2e8 to " + encoding.text(), [&] { encoder_case(suite, session, encoding, -2e8F, kInfinity); });
+    if (!can_encode(encoding)) continue;
+    for (uint32_t flags = 0; flags <= (can_search(encoding) ? uint32_t{KL_QUANTIZE_SEARCH} : 0); ++flags) {
+      const std::string target = formatted("{}{}", encoding.text(), flags != 0 ? " with a search" : "");
+      suite.run("quantize NaN to " + target, [&] { encoder_case(suite, session, encoding, -kNan, 1e30F, flags); });
+      if (!has_half_scales(encoding)) continue;
+      suite.run("quantize 2e8 to " + target, [&] { encoder_case(suite, session, encoding, -2e8F, kInfinity, flags); });
+    }
   }
   suite.run("quantize with the caller's table", [&] { own_table_case(suite, session); });
 }

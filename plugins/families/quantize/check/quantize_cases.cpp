@@ -50,6 +50,10 @@ constexpr struct {
     {1, 17001},  // Longer than a thread block holds.
 };
 
+bool always_searches(const Encoding& encoding) {
+  return encoding.format.ends_with("_k") || encoding.format.starts_with("iq");
+}
+
 // What the codes of a table format stand for, in rising order. Other formats get some of their ties from halves.
 std::vector<float> sorted_levels(const Encoding& encoding) {
   HostArray table(KL_F32, {256});
@@ -123,6 +127,11 @@ class QuantizeCase {
         place_(suite.place(place)),
         random_(element_count(shape) + dtype) {}
 
+  QuantizeCase& with_search() {
+    options_.flags = KL_QUANTIZE_SEARCH;
+    return *this;
+  }
+
   // Up to the largest number of the type, each block from a range of its own. All must decode to finite values.
   void run_at_the_top(float top) {
     HostArray values(dtype_, shape_);
@@ -137,8 +146,7 @@ class QuantizeCase {
       const float part = i % 32 < 2 ? static_cast<float>(i % 32) : share();
       values.set(i, part * highest + (1 - part) * lowest);
     }
-    const HostQuantized encoded = quantize_on_host(suite_.reference(), values.tensor(), encoding_);
-    if (can_encode(encoding_, session_.is_gpu())) quantize(values, encoded);
+    const HostQuantized encoded = quantize(values);
     suite_.run(formatted("the largest values of {} in {}", dtype_name(dtype_), encoding_.text()), [&] {
       const HostArray decoded = dequantize_on_host(suite_.reference(), encoded.view(), dtype_);
       const double most = encoding_.format == "int2_grouped" ? 0.4 : 0.3;  // Half of its step is a third of the top.
@@ -151,10 +159,10 @@ class QuantizeCase {
 
   void run(int highest_exponent) {
     const HostArray values = awkward_values(dtype_, shape_, encoding_, highest_exponent, random_);
-    const HostQuantized encoded = sample_weights(suite_.reference(), values, encoding_, random_);
-    if (can_encode(encoding_, session_.is_gpu())) quantize(values, encoded);
-    dequantize("dequantize", encoded);
-    if (values.count() > 0) dequantize("dequantize random bytes as", random_bytes(shape_, encoding_, random_));
+    dequantize("dequantize", can_encode(encoding_) ? quantize(values)
+                                                   : sample_weights(suite_.reference(), values, encoding_, random_));
+    if (values.count() > 0 && options_.flags == 0)
+      dequantize("dequantize random bytes as", random_bytes(shape_, encoding_, random_));
   }
 
  private:
@@ -167,18 +175,23 @@ class QuantizeCase {
                        [&](const std::string& kernel) { body(session_.call(kernel)); });
   }
 
-  void quantize(const HostArray& values, const HostQuantized& wanted) {
+  // Gives the reference's result.
+  HostQuantized quantize(const HostArray& values) {
+    HostQuantized wanted = quantize_on_host(suite_.reference(), values.tensor(), encoding_, &options_);
+    const bool searches = options_.flags != 0 || always_searches(encoding_);
     const auto check = [&](const kl_call& call) {
       const GuardedArray x(session_, place_, values);
       const GuardedQuantized q(session_, place_, wanted.description);
-      kl::check(queue<kl_quantize, kl_quantize_plan>(session_, call, x.tensor(), q.view(), nullptr));
+      kl::check(queue<kl_quantize, kl_quantize_plan>(session_, call, x.tensor(), q.view(), &options_));
       session_.synchronize();
       const HostQuantized result = q.read();
       expect_same_parts(result, wanted);
-      if (encoding_.format != "nf4" || encoding_.nested) return;
+      if (encoding_.format != "nf4" || encoding_.nested || searches) return;
       expect_within_a_step(values, dequantize_on_host(suite_.reference(), result.view(), KL_F32), q.view()->block_size);
     };
-    if (encoding_.nested) {
+    if (searches) {
+      each_kernel("search", {"search"}, check);
+    } else if (encoding_.nested) {
       each_kernel("quantize", {"quantize", "sum_scales", "nest_scales"}, check);
     } else if (encoding_.format == "map8") {
       each_kernel("quantize", {"quantize", "set_table"}, check);
@@ -187,6 +200,7 @@ class QuantizeCase {
     } else {
       each_kernel("quantize", {"quantize"}, check);
     }
+    return wanted;
   }
 
   void dequantize(const char* action, const HostQuantized& encoded) {
@@ -206,6 +220,7 @@ class QuantizeCase {
   Shape shape_;
   Place place_;
   Random random_;
+  kl_quantize_options options_ = sized<kl_quantize_options>();
 };
 
 }  // namespace
@@ -225,9 +240,15 @@ void quantize_cases(Suite& suite, const Session& session) {
       const Shape shape = {rows, round_up(columns, format_named(encoding.format).column_multiple)};
       QuantizeCase(suite, session, encoding, kFloatTypes[turn++ % 3], shape, place).run(kEveryFormatTakes);
     }
-    if (can_encode(encoding, false))
-      QuantizeCase(suite, session, encoding, KL_F16, {96, 256}, {}).run_at_the_top(65504);
+    if (can_encode(encoding)) QuantizeCase(suite, session, encoding, KL_F16, {96, 256}, {}).run_at_the_top(65504);
     if (encoding.nested) QuantizeCase(suite, session, encoding, KL_BF16, {96, 256}, {}).run_at_the_top(0x1.fep127F);
+    if (can_search(encoding) && !always_searches(encoding)) {
+      const Shape shape = {9, round_up<int64_t>(1057, format_named(encoding.format).column_multiple)};
+      QuantizeCase(suite, session, encoding, kFloatTypes[turn++ % 3], shape, {.misaligned = true, .exact = true})
+          .with_search()
+          .run(kEveryFormatTakes);
+      QuantizeCase(suite, session, encoding, KL_F16, {48, 256}, {}).with_search().run_at_the_top(65504);
+    }
     // Each type has its own kernel for these.
     for (const int32_t dtype : kFloatTypes) {
       if (encoding.reordered)

@@ -3,6 +3,8 @@
 #include <bit>
 
 #include "plugins/families/quantize/host/operations.hpp"
+#include "plugins/families/quantize/jobs.hpp"
+#include "plugins/families/quantize/kernels/search_arguments.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -66,6 +68,16 @@ void quantize(Backend& backend, const Job& job, const kl_choice& choice) {
   launch_teams(backend, job, choice.kernel, a);
 }
 
+void search_blocks(Backend& backend, const Job& job, const kl_choice& choice) {
+  const kernels::SearchArguments<search::BlocksJob> a{search::blocks_job_of(job), job.report()};
+  launch_items(backend, job, choice.kernel, a.job.blocks(), &a);
+}
+
+void round_columns(Backend& backend, const Job& job, const kl_choice& choice) {
+  const kernels::SearchArguments<search::ColumnsJob> a{search::columns_job_of(job), job.report()};
+  launch_items(backend, job, choice.kernel, a.job.q.rows * kernels::kWarpSize, &a);
+}
+
 void quantize_inputs(Backend& backend, const Job& job, const kl_choice& choice) {
   using Op = op::QuantizeInputs;
   QuantizeArguments a = input_of(job, job[Op::kX]);
@@ -127,6 +139,8 @@ Operations encoding_operations() {
   using namespace op;
   return {
       {.name = Quantize::kName, .choose = choose_by_format<Quantize::kX, Quantize::kQ>, .run = quantize},
+      {.name = Search::kName, .choose = choose_by_type<Search::kX>, .run = search_blocks},
+      {.name = RoundColumns::kName, .choose = choose_by_type<RoundColumns::kX>, .run = round_columns},
       {.name = QuantizeInputs::kName,
        .choose = choose_by_format<QuantizeInputs::kX, QuantizeInputs::kQ>,
        .run = quantize_inputs},

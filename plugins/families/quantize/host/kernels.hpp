@@ -22,6 +22,8 @@ namespace describe {
 KL_DESCRIBE(quantize, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
 KL_DESCRIBE(quantize_blocks, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
 KL_DESCRIBE(quantize_two_level, QuantizeKernel{kernel_of<Format, T>(op::Quantize::kName), kTile})
+KL_DESCRIBE(search_blocks, QuantizeKernel{kernel_of<Format, T>(op::Search::kName), kTile})
+KL_DESCRIBE(round_columns, QuantizeKernel{kernel_of<Format, T>(op::RoundColumns::kName), kTile})
 KL_DESCRIBE(quantize_inputs, QuantizeKernel{kernel_of<Format, T>(op::QuantizeInputs::kName), kTile})
 KL_DESCRIBE(find_outliers, QuantizeKernel{kernel_of<Format, T>(op::FindOutliers::kName), kTile})
 KL_DESCRIBE(set_table, QuantizeKernel{kernel_of<Format, T>(op::SetTable::kName), kTile})

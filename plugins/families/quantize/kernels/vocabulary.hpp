@@ -8,6 +8,7 @@
 namespace kernlet::recipe {
 
 using kernels::QuantizeTile;
+constexpr QuantizeTile w4{.warps = 4, .blocks_per_sm = 4};
 constexpr QuantizeTile w8{.warps = 8, .blocks_per_sm = 4};
 constexpr QuantizeTile w16{.warps = 16, .blocks_per_sm = 2};
 constexpr QuantizeTile w32{.warps = 32};

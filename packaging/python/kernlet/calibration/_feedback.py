@@ -1,0 +1,149 @@
+"""Quantizes a weight from the statistics of its input: a search for its scales, and then GPTQ in activation order."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernlet._contexts import formats
+from kernlet._encodings import Encoding
+from kernlet._quantized import Quantized, encode, round_columns
+from kernlet.torch._operators import name_of
+from kernlet.torch.distributed._shards import ROWS, shard
+
+_PANEL = 128  # The columns that are rounded in one call.
+_STRIP = 1024  # The Hessian is symmetric, so it is summed in strips that start at the diagonal.
+_OCTET = 8
+_IN_OCTETS = ("iq3_xxs", "iq3_s")
+# A column's own share of the damping grows where there are few tokens for each column. The common share keeps a column
+# that the text hardly excites from being thrown away.
+_OWN_DAMPING = 0.1
+_SPARSE_DAMPING = 0.5
+_COMMON_DAMPING = 0.1
+
+
+@contextmanager
+def _on_tensor_cores() -> Iterator[None]:
+    """The products of 16-bit inputs stay exact, and the sums f32."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+class Factor(NamedTuple):
+    """With its columns in this order, the damped Hessian is U D U^T. `upper` is U, with D on its diagonal."""
+
+    order: Tensor
+    upper: Tensor
+
+
+class Statistics:
+    """Sums over the tokens of an input x: the Hessian x^T x, and the drift (x0 - x)^T x from the original model's x0."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.tokens = 0
+        self._hessian = x.new_zeros((x.shape[1],) * 2, dtype=torch.float32)
+        self._drift: Tensor | None = None
+        self._factors: dict[int, Factor] = {}
+
+    def add(self, x: Tensor, original: Tensor | None = None) -> None:
+        self.tokens += len(x)
+        wide = x.float()
+        with _on_tensor_cores():
+            for at in range(0, x.shape[1], _STRIP):
+                self._hessian[at : at + _STRIP, at:].addmm_(wide[:, at : at + _STRIP].T, wide[:, at:])
+        if original is not None:
+            narrow = x.bfloat16() if x.dtype == torch.float16 else x
+            drift = (original - x).to(narrow.dtype).T @ narrow
+            self._drift = drift.float() if self._drift is None else self._drift.add_(drift)
+
+    def is_finite(self) -> bool:
+        return bool(self._hessian.diagonal().isfinite().all() and (self._drift is None or self._drift.isfinite().all()))
+
+    def is_excited(self) -> bool:
+        return bool(self._hessian.diagonal().mean() > 1e-30)
+
+    @cached_property
+    def importance(self) -> Tensor:
+        squares = self._hessian.diagonal()
+        return squares + _COMMON_DAMPING * squares.sort().values[len(squares) // 2] + 1e-6 * squares.mean()
+
+    def factor(self, together: int) -> Factor:
+        """Orders the columns, in groups of `together`, from the most important."""
+        if together not in self._factors:
+            groups = self.importance.view(-1, together).sum(1).argsort(descending=True, stable=True)
+            order = (groups[:, None] * together + torch.arange(together, device=groups.device)).flatten()
+            # Cholesky's lower triangle of the reversed matrix is the upper one that is wanted.
+            back = order.flip(0)
+            lengths = self.importance[back].sqrt()
+            above = self._hessian.triu(1)
+            matrix = above[back[:, None], back]
+            del above
+            matrix = (matrix + matrix.T).div_(lengths).div_(lengths[:, None])
+            matrix.diagonal().fill_(1 + _OWN_DAMPING + _SPARSE_DAMPING * len(order) / self.tokens)
+            matrix = torch.linalg.cholesky(matrix).mul_(lengths[:, None])
+            roots = matrix.diagonal().clone()
+            matrix.div_(roots).diagonal().copy_(roots.square())
+            self._factors[together] = Factor(order, matrix.flip(0, 1))
+        return self._factors[together]
+
+    def forget_factors(self) -> None:
+        self._factors.clear()
+
+    def target(self, matrix: Tensor, factor: Factor) -> Tensor:
+        """Returns the weights that best give the original model's outputs from these inputs."""
+        if self._drift is None:
+            return matrix.float()
+        order, upper = factor
+        with _on_tensor_cores():
+            change = (matrix.float() @ self._drift)[:, order]
+        change = torch.linalg.solve_triangular(upper.T, change, upper=False, left=False, unitriangular=True)
+        change = change.div_(upper.diagonal())
+        change = torch.linalg.solve_triangular(upper, change, upper=True, left=False, unitriangular=True)
+        return change[:, order.argsort()].add_(matrix)
+
+
+def _feed_back(q: Quantized, matrix: Tensor, factor: Factor) -> None:
+    order, upper = factor
+    errors = matrix[:, order].float()  # A column holds its values until it is rounded.
+    for at in range(0, len(order), _PANEL):
+        panel = slice(at, at + _PANEL)
+        inner = upper[panel, panel].contiguous()
+        with _on_tensor_cores():
+            fed = errors[:, :at] @ upper[:at, panel]
+        fed = torch.linalg.solve_triangular(inner, fed, upper=True, left=False, unitriangular=True)
+        errors[:, panel] -= round_columns(q, errors[:, panel] + fed, order[panel].int(), inner)
+
+
+def quantize_with(values: Tensor, encoding: Encoding, inputs: Sequence[Statistics | None]) -> Quantized:
+    """`inputs` has an entry for each matrix of `values`. One that is None is only searched."""
+    inputs = [each if each is not None and each.is_excited() else None for each in inputs]
+    if not any(inputs) or not formats()[encoding.format]["has_search"]:
+        return encode(values, encoding, search=True)
+    rows, columns = values.shape[-2:]
+    together = _OCTET if encoding.format in _IN_OCTETS else 1
+    importance = torch.stack([values.new_ones(columns).float() if each is None else each.importance for each in inputs])
+    dtype = name_of(values.dtype)
+    if values.dim() == 2 and inputs[0] is not None:
+        values = inputs[0].target(values, inputs[0].factor(together))
+    q = encode(values, encoding, importance=importance.view(*values.shape[:-2], columns))
+
+    block = q.encoding.block_size if formats()[encoding.format]["blocks_cross_rows"] else 1
+    if block > 1 and (columns % 2 or (len(inputs) > 1 and rows * columns % block)):
+        return replace(q, dtype=dtype)  # Its rows share bytes, or its matrices share blocks.
+    flat = replace(q, shape=(len(inputs) * rows, columns))
+    for index, (matrix, statistics) in enumerate(zip(values.view(-1, rows, columns), inputs, strict=True)):
+        if statistics is not None:
+            own = flat if len(inputs) == 1 else shard(flat, ROWS, index * rows, (index + 1) * rows)
+            _feed_back(own, matrix, statistics.factor(together))
+            q.parts["codes"].view(len(inputs), -1)[index] = own.parts["codes"]
+            if len(inputs) > 1:
+                statistics.forget_factors()
+    return replace(q, dtype=dtype)
