@@ -26,7 +26,8 @@ void search_blocks(const Job& job) {
   const SearchBackend backend{job.variant->search, job};
   parallel_for(job.threads, blocks.blocks(), divide_up(kSearchedPerTask, blocks.q.block_columns),
                [&](i64 begin, i64 end) {
-                 for (i64 index = begin; index < end; ++index) search::BlockSearch(backend, blocks, index).run();
+                 search::Lines lines{};
+                 for (i64 index = begin; index < end; ++index) search::BlockSearch(backend, blocks, index, lines).run();
                });
 }
 

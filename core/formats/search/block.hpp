@@ -15,8 +15,12 @@ namespace kernlet::search {
 template <class Backend>
 class BlockSearch {
  public:
-  KL_PORTABLE BlockSearch(const Backend& backend, const BlocksJob& job, i64 index)
-      : backend_(backend), job_(job), s_(job.scheme), block_(StoredBlock::numbered(job.scheme, job.q, index)) {}
+  KL_PORTABLE BlockSearch(const Backend& backend, const BlocksJob& job, i64 index, Lines& scratch)
+      : backend_(backend),
+        job_(job),
+        s_(job.scheme),
+        block_(StoredBlock::numbered(job.scheme, job.q, index)),
+        lines_(scratch) {}
 
   KL_PORTABLE void run() {
     block_.clear();
@@ -191,15 +195,17 @@ class BlockSearch {
   KL_PORTABLE Scale choose(int from, int length, const Scale& whole, const Line& fitted) {
     const bool is_float = s_.scales == Scales::kFloat;
     const Scale below = is_float ? whole : multiples_below(s_, whole, fitted, unit_);
-    Scale candidates[kLines];
+    Line before[kLines];  // Half the size of the candidates, which a GPU's stack has no room for.
+    const auto candidate = [&](int i) {
+      const Scale own = is_float ? stored_line(s_, before[i], unit_) : neighbour_of(s_, below, i);
+      return ceiling_ > 0 ? held_under(s_, own, ceiling_) : own;
+    };
     KL_NO_UNROLL
     for (int i = 0; i < kLines; ++i) {
-      const Scale own =
-          is_float ? stored_line(s_, {lines_.scales[i], lines_.zeros[i]}, unit_) : neighbour_of(s_, below, i);
-      candidates[i] = ceiling_ > 0 ? held_under(s_, own, ceiling_) : own;
-      set_line(i, line_of(s_, candidates[i], inverse_unit_));
+      before[i] = {lines_.scales[i], lines_.zeros[i]};
+      set_line(i, line_of(s_, candidate(i), inverse_unit_));
     }
-    return candidates[try_lines(from, length, Freedom::kNone)];
+    return candidate(try_lines(from, length, Freedom::kNone));
   }
 
   KL_PORTABLE void put_codes(int from, int length, const Line& line) {
@@ -224,6 +230,7 @@ class BlockSearch {
   const BlocksJob& job_;
   const Scheme& s_;
   StoredBlock block_;
+  Lines& lines_;
   float unit_ = 1;  // A power of two near the block's largest magnitude.
   float inverse_unit_ = 1;
   float inverse_weight_ = 1;
@@ -233,7 +240,6 @@ class BlockSearch {
   int held_count_ = 0;
   float values_[kHeld + kHalfRun];  // Zeros follow those that are held, since whole runs are rounded.
   float weights_[kHeld];
-  Lines lines_;
 };
 
 }  // namespace kernlet::search

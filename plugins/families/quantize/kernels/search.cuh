@@ -57,7 +57,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const search::BlocksJob& job = in_shared_memory(a.job);
   const i64 index = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
   const SearchBackend backend{a.report};
-  if (index < job.blocks()) search::BlockSearch<SearchBackend>(backend, job, index).run();
+  // On the stack these would pass the driver's 1 KiB, and it would then reserve more for every thread of the GPU.
+  __shared__ search::Lines lines[kTile.threads()];
+  static_assert(sizeof(search::Lines) / 4 % 2 == 1, "a warp's threads must start in different banks");
+  if (index < job.blocks()) search::BlockSearch<SearchBackend>(backend, job, index, lines[threadIdx.x]).run();
 }
 
 }  // namespace search_blocks

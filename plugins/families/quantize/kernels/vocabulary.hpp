@@ -8,6 +8,7 @@
 namespace kernlet::recipe {
 
 using kernels::QuantizeTile;
+constexpr QuantizeTile w2{.warps = 2, .blocks_per_sm = 7};
 constexpr QuantizeTile w4{.warps = 4, .blocks_per_sm = 4};
 constexpr QuantizeTile w8{.warps = 8, .blocks_per_sm = 4};
 constexpr QuantizeTile w16{.warps = 16, .blocks_per_sm = 2};
