@@ -69,7 +69,9 @@ def test_calibration_beats_the_search_on_other_text(name, format, device):
 
 def test_experts_that_the_text_never_reaches_are_searched():
     original, model = model_of("experts"), calibrated(model_of("experts"), text="a" * 2000)
-    assert divergence(model, original) < 3 * divergence(kt.quantize_model(model_of("experts"), "int4_grouped"), original)
+    assert divergence(model, original) < 3 * divergence(
+        kt.quantize_model(model_of("experts"), "int4_grouped"), original
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "experts"])

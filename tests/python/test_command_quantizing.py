@@ -108,7 +108,9 @@ def test_a_split_model_gives_the_file_of_a_whole_one(work):
     assert {t.name: t.data.tobytes() for t in joined.tensors} == {t.name: t.data.tobytes() for t in whole.tensors}
 
 
-@pytest.mark.parametrize(("arguments", "output"), [("in.gguf {} --format q3_k_m", "o.gguf"), ("in {} --format nf4", "o")])
+@pytest.mark.parametrize(
+    ("arguments", "output"), [("in.gguf {} --format q3_k_m", "o.gguf"), ("in {} --format nf4", "o")]
+)
 def test_each_method_loses_less_than_the_one_before(work, arguments, output):
     work.save_importance(work.importance())
     losses = []
@@ -194,7 +196,7 @@ def test_more_bits_give_a_closer_folder(work):
     values, losses = sum(each.numel() for each in work.model.parameters()), []
     for bits in (7, 8, 10):
         assert len(set(types_in(work.quantize(f"in out --bits {bits}")).values())) > 1
-        stored = sum(each.nbytes for each in kernlet.Checkpoint(work.folder / "out").entries.values())
+        stored = sum(each.nbytes for each in kernlet.Checkpoint(work.folder / "out").values())
         assert 0.95 * bits < 8 * stored / values <= bits
         losses.append(work.divergence("out"))
     assert losses == sorted(losses, reverse=True)

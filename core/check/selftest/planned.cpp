@@ -42,7 +42,9 @@ void Addresses::add(std::span<const kl_parameter> parameters) {
   }
 }
 
-void Addresses::add(const kl_quantize_options* options) { add_fields(*this, options, &kl_quantize_options::table); }
+void Addresses::add(const kl_quantize_options* options) {
+  add_fields(*this, options, &kl_quantize_options::table, &kl_quantize_options::importance);
+}
 
 void Addresses::add(const kl_matmul_options* options) {
   add_fields(*this, options, &kl_matmul_options::bias, &kl_matmul_options::expert_rows);

@@ -88,7 +88,9 @@ def encode(
         layout.parts[PARTS.index(part)].data = view.address
     layout.view = values.tensor("w")
     call.run("kl_quantize", layout.view, layout, options)
-    return Quantized(encoding_of(layout), values.shape, values.dtype, {part: view.array for part, view in parts.items()})
+    return Quantized(
+        encoding_of(layout), values.shape, values.dtype, {part: view.array for part, view in parts.items()}
+    )
 
 
 def round_columns(q: Quantized, x: Array, columns: Array, feedback: Array) -> Array:

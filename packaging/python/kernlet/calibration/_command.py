@@ -81,7 +81,9 @@ def _load(path: str, dtype: torch.dtype) -> tuple[Any, Any]:
         try:
             model = from_pretrained(folder, dtype=dtype, **file)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{error}. To calibrate it, name the folder that it came from with --model") from None
+            raise UnsupportedError(
+                f"{error}. To calibrate it, name the folder that it came from with --model"
+            ) from None
     else:
         config = AutoConfig.from_pretrained(path, **local)
         kind = getattr(transformers, (config.architectures or [""])[0], AutoModel)
@@ -101,7 +103,12 @@ def _weights_of(request: dict[str, Any], checkpoint: Checkpoint, model: Any) -> 
         return values.mT.contiguous() if transposes else values
 
     weights = [
-        Weight(name := each["name"], Encoding(**each["encoding"]), tuple(each["shape"]), partial(read, name, each["transposes"]))
+        Weight(
+            name := each["name"],
+            Encoding(**each["encoding"]),
+            tuple(each["shape"]),
+            partial(read, name, each["transposes"]),
+        )
         for each in request["tensors"]
     ]
     matrices = [each for each in weights if len(each.shape) in (2, 3)]
@@ -109,7 +116,10 @@ def _weights_of(request: dict[str, Any], checkpoint: Checkpoint, model: Any) -> 
     if not any(each.sites() for each in weights):
         raise BadDataError("the model that calibration runs has none of the weights to quantize")
     if lost := [each.name for each in matrices if not each.sites()]:
-        warnings.warn(f"{len(lost)} tensors, such as {lost[0]!a}, are not in the model as it runs, so they are only searched", stacklevel=1)
+        warnings.warn(
+            f"{len(lost)} tensors, such as {lost[0]!a}, are not in the model as it runs, so they are only searched",
+            stacklevel=1,
+        )
     return weights
 
 
@@ -138,4 +148,6 @@ def serve(folder: Path) -> dict[str, Any]:
     # The command knows a block by the name of any of its tensors.
     names = {name: own[0].name for unit, name in walk.units.items() if (own := walk.weights_in(unit))}
     errors = {names[name]: error for name, error in report.pop("layer_errors").items() if math.isfinite(error)}
-    return {key: value if value is None or math.isfinite(value) else None for key, value in report.items()} | {"layer_errors": errors}
+    return {key: value if value is None or math.isfinite(value) else None for key, value in report.items()} | {
+        "layer_errors": errors
+    }

@@ -77,7 +77,9 @@ def measure(walk: Walk, batches: Sequence[Batch], calibration_tokens: int) -> Re
 
     model: Any = walk.model
     is_causal = sums["tokens"] and model.can_generate() and not model.config.is_encoder_decoder
-    before, after = (math.exp(sums[each] / sums["predicted"]) if is_causal else None for each in ("original", "quantized"))
+    before, after = (
+        math.exp(sums[each] / sums["predicted"]) if is_causal else None for each in ("original", "quantized")
+    )
     return Report(
         calibration_tokens,
         sum(each["input_ids"].numel() for each in batches),

@@ -71,7 +71,9 @@ class Call(NamedTuple):
             output = self.forward(*arguments, **named)
         for name, shared in self.named.items():  # Some blocks leave their keys and values there for later ones.
             if isinstance(shared, dict):
-                shared.update(moved({key: each for key, each in named[name].items() if key not in shared}, first.device))
+                shared.update(
+                    moved({key: each for key, each in named[name].items() if key not in shared}, first.device)
+                )
         return moved(output, first.device)
 
 

@@ -30,7 +30,9 @@ def check_encoder(encoding: Encoding) -> None:
 def require_search(encoding: Encoding) -> None:
     check_encoder(encoding)
     if not formats()[encoding.format]["has_search"]:
-        raise UnsupportedError(f"{encoding.format} has no search, so it cannot use calibration; choose a format that has")
+        raise UnsupportedError(
+            f"{encoding.format} has no search, so it cannot use calibration; choose a format that has"
+        )
 
 
 def _is_loaded(module: nn.Module) -> bool:
@@ -59,7 +61,9 @@ class Selection:
     def __init__(self, model: nn.Module, encoding: Encoding, skip: Iterable[str]) -> None:
         check_encoder(encoding)
         if is_linear(model):
-            raise UnsupportedError("model is itself a layer, which cannot be replaced in place; wrap it in nn.Sequential")
+            raise UnsupportedError(
+                "model is itself a layer, which cannot be replaced in place; wrap it in nn.Sequential"
+            )
         _refuse_offloaded(model)
         self._model, self._encoding = model, encoding
         self._skipped = named_by(model, skip) | _new_heads(model)
