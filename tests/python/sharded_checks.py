@@ -141,7 +141,9 @@ def check_resuming_on_fewer_ranks(rank, ranks, device):
         model = trainable(0, device)
         train(sharded(model, model, device), optimizer := optimizer_for(kind, model), range(3), device)
         dcp.save(states_of(model, optimizer), checkpoint_id=folder)
-        saved, start = get_optimizer_state_dict(model, optimizer, options=WHOLE)["state"], trained_values(model)
+        # With one rank the whole state is the optimizer's own.
+        saved = copy.deepcopy(get_optimizer_state_dict(model, optimizer, options=WHOLE)["state"])
+        start = trained_values(model)
         train(model, optimizer, range(3, 5), device)
         wanted = trained_values(model) - start
         if rank >= max(ranks - 1, 1):
