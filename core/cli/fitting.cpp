@@ -10,14 +10,21 @@ namespace kernlet::cli {
 namespace {
 
 // The divergence that a relative squared error of 1 would cause, by Role. These are medians of what calibration
-// measures in SmolLM2. A layer's figure is shared among all layers.
-constexpr double kSensitivities[] = {1, 5, 3, 3, 10, 5, 5, 5, 5, 5};
+// measures in SmolLM2-135M. A layer's figure is shared among all layers.
+constexpr double kSensitivities[] = {1.1, 10.5, 1.4, 1.6, 3.4, 0.9, 2.4, 3.1, 3.2, 2};
+// The MLPs of the first and the last layer matter at least so many times more.
+constexpr double kFirstMlp = 2.5;
+constexpr double kLastMlp = 5;
 
 std::vector<float> usual_sensitivity(const Source& source, const std::vector<float>* importance, int64_t layers) {
   Role role = role_of(source.entry.name);
   if (role == Role::kEmbedding && !source.input.entries.contains("output.weight")) role = Role::kHead;
   const bool is_outer = role == Role::kEmbedding || role == Role::kHead;
-  const double whole = kSensitivities[static_cast<int>(role)] / static_cast<double>(is_outer ? 1 : layers);
+  double whole = kSensitivities[static_cast<int>(role)] / static_cast<double>(is_outer ? 1 : layers);
+  if (role == Role::kGate || role == Role::kUp || role == Role::kDown) {
+    const int64_t layer = layer_number_of(source.entry.name);
+    whole *= layer == layers - 1 ? kLastMlp : (layer == 0 ? kFirstMlp : 1);
+  }
   std::vector<float> own =
       importance != nullptr ? *importance : std::vector<float>(source.matrices() * source.columns(), 1);
   const double factor = whole * static_cast<double>(source.columns()) / std::accumulate(own.begin(), own.end(), 0.0);
@@ -51,7 +58,7 @@ Sample sample_of(const kl_tensor& values, const Source& source, const std::vecto
 
 double loss_of(kl_context* context, const Sample& sample, const Encoding& encoding, bool is_weighted) {
   const int64_t columns = sample.values.shape.back();
-  const std::vector<float> importance = is_weighted ? with_floor(sample.sensitivity, columns) : std::vector<float>();
+  const std::vector<float> importance = is_weighted ? tempered(sample.sensitivity, columns) : std::vector<float>();
   const HostQuantized q = search_on_host(context, sample.values.tensor(), encoding, importance);
   const HostArray decoded = dequantize_on_host(context, q.view(), KL_F32);
   double misses = 0;

@@ -54,7 +54,7 @@ Importance importance_from(const std::string& path, const std::vector<Source>& s
     }
     const int64_t wanted = source.matrices() * source.columns();
     if (std::ssize(found->second) == wanted) {
-      ours[name] = with_floor(found->second, source.columns());
+      ours[name] = tempered(found->second, source.columns());
     } else if (role_of(name) != Role::kEmbedding) {
       file.refuse("it is of another model: it has {} values for \"{}\", which needs {}", found->second.size(), name,
                   wanted);
@@ -73,13 +73,14 @@ Importance importance_from(const std::string& path, const std::vector<Source>& s
   return ours;
 }
 
-std::vector<float> with_floor(std::vector<float> importance, int64_t columns) {
+std::vector<float> tempered(std::vector<float> importance, int64_t columns) {
   for (auto first = importance.begin(); first != importance.end(); first += columns) {
     const std::span<float> row(first, first + columns);
     std::vector<float> sorted(row.begin(), row.end());
     std::ranges::nth_element(sorted, sorted.begin() + columns / 2);
     const float largest = std::ranges::max(row);
-    for (float& each : row) each = largest > 0 ? each / largest + sorted[columns / 2] / largest / 10 + 1e-8F : 1;
+    const float least = sorted[columns / 2] / largest / 10 + 1e-8F;
+    for (float& each : row) each = largest > 0 ? std::min(each / largest + least, 1e4F * least) : 1;
   }
   return importance;
 }

@@ -26,7 +26,8 @@ struct Source {
 // Reads an importance file of llama.cpp's for these tensors, and warns of those that it lacks.
 Importance importance_from(const std::string& path, const std::vector<Source>& sources);
 
-// Raises a column that the text hardly excited, so that it is not thrown away. A matrix without any becomes uniform.
-std::vector<float> with_floor(std::vector<float> importance, int64_t columns);
+// Keeps importance from a tenth of its median to a thousand times that median, so that no column is thrown away for the
+// sake of another. A matrix that the text never excited becomes uniform.
+std::vector<float> tempered(std::vector<float> importance, int64_t columns);
 
 }  // namespace kernlet::cli

@@ -41,7 +41,12 @@ def test_linear_encoders_give_the_same_bytes(kernlet, tmp_path, name):
     weights[:100] = random.integers(-254, 255, (100, 256)) / 2  # Ties.
     weights[100] = 0
     kernlet(
-        "quantize", write_gguf(tmp_path / "in.gguf", {"w.weight": weights}), tmp_path / "out.gguf", "--format", name
+        "quantize",
+        write_gguf(tmp_path / "in.gguf", {"w.weight": weights}),
+        tmp_path / "out.gguf",
+        "--format",
+        name,
+        "--no-search",
     )
     (tensor,) = gguf.GGUFReader(tmp_path / "out.gguf").tensors
     assert tensor.tensor_type == Type[name]

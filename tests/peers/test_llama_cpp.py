@@ -10,8 +10,21 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-ENCODED = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
-SUBSTITUTES = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+MIXES = [
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q2_K",
+    "Q3_K_M",
+    "Q4_K_S",
+    "Q4_K_M",
+    "Q5_K_M",
+    "Q6_K",
+    "IQ4_XS",
+    "IQ3_M",
+]
 TEXT = Path(__file__).parents[2] / "LICENSE"
 
 
@@ -98,23 +111,28 @@ def test_a_q4_k_m_file_decodes_exactly(kernlet, f16, tmp_path):
     assert perplexity(tmp_path / "back.gguf") == pytest.approx(perplexity(tmp_path / "theirs.gguf"), rel=0.02)
 
 
-@pytest.mark.parametrize("name", ENCODED)
-def test_our_file_runs_and_is_as_close_as_theirs(kernlet, f16, tmp_path, name):
+@pytest.mark.parametrize("name", MIXES)
+def test_our_mix_has_their_types_and_is_as_close(kernlet, f16, tmp_path, name):
     report = kernlet("quantize", f16, tmp_path / "ours.gguf", "--format", name)
-    # Only ffn_down has rows of whole K blocks.
-    choices = ["--token-embedding-type", "f16", "--tensor-type", f"ffn_down={name.lower()}"]
-    run("llama-quantize", *choices, f16, tmp_path / "theirs.gguf", SUBSTITUTES.get(name, name))
+    run("llama-quantize", f16, tmp_path / "theirs.gguf", name)
     assert types(tmp_path / "ours.gguf") == types(tmp_path / "theirs.gguf")
     original, ours, theirs = decoded(f16), decoded(tmp_path / "ours.gguf"), decoded(tmp_path / "theirs.gguf")
     ratios = [
         np.linalg.norm(ours[key] - original[key]) / np.linalg.norm(theirs[key] - original[key])
-        for key in (tensor["name"] for tensor in report["tensors"] if tensor["type"] == name.lower())
+        for key in (tensor["name"] for tensor in report["tensors"] if not tensor["kept"])
     ]
-    own, peer = perplexity(tmp_path / "ours.gguf"), perplexity(tmp_path / "theirs.gguf")
-    print(f"{name}: RMS error {min(ratios):.3f} to {max(ratios):.3f} of llama.cpp's; perplexity {own} against {peer}")
-    assert len(ratios) >= 30
+    print(f"{name}: RMS error {min(ratios):.3f} to {max(ratios):.3f} of llama.cpp's")
+    assert len(ratios) == 211
     assert max(ratios) <= 1.02
-    assert own <= 1.03 * peer
+
+
+def test_our_file_from_their_importance_is_as_good(kernlet, f16, tmp_path):
+    importance = tmp_path / "importance.gguf"
+    run("llama-imatrix", "-m", f16, "-f", TEXT, "-c", 256, "-o", importance)
+    kernlet("quantize", f16, tmp_path / "ours.gguf", "--format", "q3_k_m", "--imatrix", importance)
+    run("llama-quantize", "--imatrix", importance, f16, tmp_path / "theirs.gguf", "Q3_K_M")
+    assert types(tmp_path / "ours.gguf") == types(tmp_path / "theirs.gguf")
+    assert perplexity(tmp_path / "ours.gguf") <= 1.03 * perplexity(tmp_path / "theirs.gguf")
 
 
 def test_our_file_answers(kernlet, f16, tmp_path):

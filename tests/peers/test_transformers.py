@@ -36,7 +36,7 @@ def distance(got, wanted):
 
 @pytest.mark.parametrize(("name", "nested"), [("nf4", False), ("nf4", True), ("fp4", False), ("int8", False)])
 def test_our_folder_gives_the_logits_of_their_own(kernlet, smollm, tmp_path, name, nested):
-    kernlet("quantize", smollm, tmp_path / "ours", "--format", name, *(["--nested"] if nested else []))
+    kernlet("quantize", smollm, tmp_path / "ours", "--format", name, "--no-search", *(["--nested"] if nested else []))
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "ours")
     assert tokenizer.chat_template
     tokens = tokenizer("The quick brown fox jumps over the lazy dog, and runs home.", return_tensors="pt").input_ids

@@ -68,7 +68,7 @@ TEST_CASE_METHOD(Models, "quantize writes the folder that transformers writes") 
   fs::create_directory(in + "/onnx");
   for (const std::string format : {"nf4", "int8"}) {
     const auto report =
-        succeed(formatted("quantize in {0}/ --format {0} {1}", format, format == "nf4" ? "--nested" : ""));
+        succeed(formatted("quantize in {0}/ --format {0} --no-search {1}", format, format == "nf4" ? "--nested" : ""));
     for (const auto& [name, tensor] : by_name(report))
       CHECK(tensor["kept"].is_null() == name.ends_with("_proj.weight"));
     CHECK(report["not_copied"] == nlohmann::json{"onnx", "pytorch_model.bin"});
@@ -93,7 +93,7 @@ TEST_CASE_METHOD(Models, "quantize writes the folder that transformers writes") 
 
 TEST_CASE_METHOD(Models, "shards give shards, and what is included or excluded reaches the config") {
   split_into_shards();
-  succeed("quantize in out --format nf4 --nested");
+  succeed("quantize in out --format nf4 --nested --no-search");
   check_same_tensors("out", "bitsandbytes/tiny_llama_nf4");
   CHECK(succeed(formatted("inspect out{}", kIndex))["shards"] == 2);
 
@@ -254,7 +254,7 @@ TEST_CASE_METHOD(Models, "GGUF gives GGUF, with its metadata") {
   }
   std::vector<std::string> types;
   for (const auto& [name, tensor] : by_name(succeed("quantize f16 q --format q4_k"))) types.push_back(tensor["type"]);
-  CHECK(types == std::vector<std::string>{"q5_0", "f16", "q4_k", "f16", "q4_k", "f16"});
+  CHECK(types == std::vector<std::string>{"q5_0", "f16", "q4_k", "f16", "q4_k", "q6_k"});
   const auto metadata = succeed("inspect q")["metadata"];
   CHECK((metadata["general.file_type"] == 14 && metadata["sample.negative"] == -7));
   check_failure("quantize q again --format q8_0", "quantized already");

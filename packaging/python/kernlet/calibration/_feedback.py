@@ -24,6 +24,8 @@ _IN_OCTETS = ("iq3_xxs", "iq3_s")
 _OWN_DAMPING = 0.1
 _SPARSE_DAMPING = 0.5
 _COMMON_DAMPING = 0.1
+# Times the median. For a column with massive activations, the search would otherwise give up the rest of its block.
+_MOST_IMPORTANCE = 1e3
 
 
 @contextmanager
@@ -130,6 +132,7 @@ def quantize_with(values: Tensor, encoding: Encoding, inputs: Sequence[Statistic
     rows, columns = values.shape[-2:]
     together = _OCTET if encoding.format in _IN_OCTETS else 1
     importance = torch.stack([values.new_ones(columns).float() if each is None else each.importance for each in inputs])
+    importance = importance.clamp(max=_MOST_IMPORTANCE * importance.sort().values[:, columns // 2, None])
     dtype = name_of(values.dtype)
     if values.dim() == 2 and inputs[0] is not None:
         values = inputs[0].target(values, inputs[0].factor(together))

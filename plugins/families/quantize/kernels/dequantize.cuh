@@ -22,8 +22,8 @@ __device__ __forceinline__ int swizzled(int thread, int chunk) {
   return thread * kChunks + (chunk ^ (thread / 2 % kChunks));
 }
 
-// A block of NF4 repeats a few uneven levels many times, so rounding to nearest would bias a product's sums. Its panels
-// are dithered, by a sequence that spreads evenly along both rows and columns.
+// A block of NF4 or Q2_K repeats a few uneven levels many times, so rounding to nearest would bias a product's sums.
+// Their panels are dithered, by a sequence that spreads evenly along both rows and columns.
 template <class Arch, class Format>
 __device__ __forceinline__ void narrow(const Arguments& a, i64 row, i64 column, const RunValues& values, Words& words) {
   // The R2 low-discrepancy sequence: 2^32 over the plastic number, and over its square.
@@ -34,7 +34,7 @@ __device__ __forceinline__ void narrow(const Arguments& a, i64 row, i64 column, 
     return is_finite(values[i]) ? place : 0;
   };
   const auto pack = [&]<class T>(T) {
-    if (kIsSame<Format, Table4> && a.is_panel) {
+    if (kIsOneOf<Format, Table4, gguf::Q2K> && a.is_panel) {
 #pragma unroll
       for (int i = 0; i < kRunLength; i += 2)
         words[i / 2] = ptx::cvt_dithered_x2<Arch, T>(values[i], dither(i), values[i + 1], dither(i + 1));

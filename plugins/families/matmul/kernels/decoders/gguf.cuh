@@ -306,7 +306,10 @@ class Decoder<Arch, Format, T> : public DecoderBase<Arch, Format> {
     __syncwarp();
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
-      const auto pair = [&](int i) { return pair_of(run, 4 * chunk + i); };
+      const auto pair = [&](int i) {
+        return kIsSame<Format, gguf::Q2K> ? dithered_pair_of(run, 2 * k_tile + side, 4 * chunk + i)
+                                          : pair_of(run, 4 * chunk + i);
+      };
       chunks[4 * side + chunk] = {pair(0), pair(1), pair(2), pair(3)};
     }
     __syncwarp();
@@ -342,6 +345,19 @@ class Decoder<Arch, Format, T> : public DecoderBase<Arch, Format> {
     const u32 scaling = ptx::cvt_rn_x2<Arch, T>(run.scales[half] * gain * row_gain_, run.offsets[half] * row_gain_);
     const u32 integers = ptx::fma_x2<T>(codes, ptx::broadcast_half(terms, 0), ptx::broadcast_half(terms, 1));
     return ptx::fma_x2<T>(integers, ptx::broadcast_half(scaling, 0), ptx::broadcast_half(scaling, 1));
+  }
+
+  // Beside an outlier, Q2_K's groups share the same four levels, whose rounding errors would add up. So each group of a
+  // super-block rounds them with a dither of its own, and the codes pick among them.
+  [[nodiscard]] __device__ __forceinline__ u32 dithered_pair_of(const ByteRun& run, int index, int pair) const {
+    const int half = pair / (kHalfRun / 2);
+    const auto level = [&](int code) {
+      return fmaf(run.scales[half], difference_of(code, run.zeros[half]), run.offsets[half]) * row_gain_;
+    };
+    const u32 dither = is_finite(level(0)) ? (2 * index + half) * (7U << 28) + (1U << 27) : 0;
+    const u32 selectors = run.codes.words[pair / 2] * 0x22 + 0x10 * kEachByte;  // Code c picks bytes 2c and 2c + 1.
+    return ptx::prmt(ptx::cvt_dithered_x2<Arch, T>(level(0), dither, level(1), dither),
+                     ptx::cvt_dithered_x2<Arch, T>(level(2), dither, level(3), dither), selectors >> (pair % 2 * 16));
   }
 
   int runs_left_;
