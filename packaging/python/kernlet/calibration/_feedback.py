@@ -24,8 +24,9 @@ _IN_OCTETS = ("iq3_xxs", "iq3_s")
 _OWN_DAMPING = 0.1
 _SPARSE_DAMPING = 0.5
 _COMMON_DAMPING = 0.1
-# Times the median. For a column with massive activations, the search would otherwise give up the rest of its block.
-_MOST_IMPORTANCE = 1e3
+# Times the median. A column with massive activations counts as if it were only this large, or else the other columns
+# would be ruined to make up for its error.
+_MOST_IMPORTANCE = 1e4
 
 
 @contextmanager
@@ -73,9 +74,13 @@ class Statistics:
         return bool(self._hessian.diagonal().mean() > 1e-30)
 
     @cached_property
-    def importance(self) -> Tensor:
+    def _squares(self) -> Tensor:
         squares = self._hessian.diagonal()
         return squares + _COMMON_DAMPING * squares.sort().values[len(squares) // 2] + 1e-6 * squares.mean()
+
+    @cached_property
+    def importance(self) -> Tensor:
+        return self._squares.clamp(max=_MOST_IMPORTANCE * self._squares.sort().values[len(self._squares) // 2])
 
     def factor(self, together: int) -> Factor:
         """Orders the columns, in groups of `together`, from the most important."""
@@ -84,13 +89,13 @@ class Statistics:
             order = (groups[:, None] * together + torch.arange(together, device=groups.device)).flatten()
             # Cholesky's lower triangle of the reversed matrix is the upper one that is wanted.
             back = order.flip(0)
-            lengths = self.importance[back].sqrt()
+            lengths = self._squares[back].sqrt()
             above = self._hessian.triu(1)
             matrix = above[back[:, None], back]
             del above
             matrix = (matrix + matrix.T).div_(lengths).div_(lengths[:, None])
             matrix.diagonal().fill_(1 + _OWN_DAMPING + _SPARSE_DAMPING * len(order) / self.tokens)
-            matrix = torch.linalg.cholesky(matrix).mul_(lengths[:, None])
+            matrix = torch.linalg.cholesky(matrix).mul_(self.importance[back, None].sqrt())
             roots = matrix.diagonal().clone()
             matrix.div_(roots).diagonal().copy_(roots.square())
             self._factors[together] = Factor(order, matrix.flip(0, 1))
@@ -104,8 +109,9 @@ class Statistics:
         if self._drift is None:
             return matrix.float()
         order, upper = factor
+        shrunk = (self.importance / self._squares).sqrt()
         with _on_tensor_cores():
-            change = (matrix.float() @ self._drift)[:, order]
+            change = ((matrix * shrunk) @ self._drift).mul_(shrunk)[:, order]
         change = torch.linalg.solve_triangular(upper.T, change, upper=False, left=False, unitriangular=True)
         change = change.div_(upper.diagonal())
         change = torch.linalg.solve_triangular(upper, change, upper=True, left=False, unitriangular=True)
@@ -132,7 +138,6 @@ def quantize_with(values: Tensor, encoding: Encoding, inputs: Sequence[Statistic
     rows, columns = values.shape[-2:]
     together = _OCTET if encoding.format in _IN_OCTETS else 1
     importance = torch.stack([values.new_ones(columns).float() if each is None else each.importance for each in inputs])
-    importance = importance.clamp(max=_MOST_IMPORTANCE * importance.sort().values[:, columns // 2, None])
     dtype = name_of(values.dtype)
     if values.dim() == 2 and inputs[0] is not None:
         values = inputs[0].target(values, inputs[0].factor(together))
