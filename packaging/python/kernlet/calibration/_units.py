@@ -32,7 +32,14 @@ def units_of(module: nn.Module, wanted: set[int], name: str = "") -> dict[nn.Mod
 
 
 def moved(tree: Any, device: torch.device) -> Any:
-    return tree_map_only(Tensor, lambda each: each.to(device), tree)
+    """Hidden states leave a GPU for pinned memory, since they go back several times for each block."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if not tensor.is_cuda or device.type != "cpu" or tensor.requires_grad:
+            return tensor.to(device)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+    return tree_map_only(Tensor, move, tree)
 
 
 def copies_on(unit: nn.Module, device: torch.device) -> dict[int, Tensor]:
