@@ -98,7 +98,7 @@ def describe_system() -> dict[str, Any]:
 def formats() -> Mapping[str, Mapping[str, Any]]:
     """Returns a mapping from each quantized format's name to its properties.
 
-    A tensor's last axis must be a multiple of the format's "column_multiple". Its "encoder" is "everywhere", or None for
-    a format that kernlet only reads. "has_search" says whether `quantize` can search for its scales.
+    A tensor's last axis must be a multiple of the format's "column_multiple". Its "encoder" is "everywhere", or None
+    for a format that kernlet only reads. "has_search" says whether `quantize` can search for its scales.
     """
     return {each["name"]: each for each in c.read_json(c.core().kl_describe, None, b"formats")["formats"]}

@@ -25,6 +25,7 @@ struct Matmul {
     bool narrows_x = false;              // An f32 x may be rounded to 16 bits.
     bool allows_fp8_x = false;           // x may be rounded to E4M3, with a scale for each token.
     bool counts_may_fall_short = false;  // The tokens after the last expert's then keep what they have in y.
+    bool follows_sibling = false;        // The call's last launch was a product too, so the weights are ready.
     uint32_t most_scratch = 0;           // If not 0, fewer bytes to stay within, as far as the backend can.
   };
 };

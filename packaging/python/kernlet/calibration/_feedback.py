@@ -48,7 +48,7 @@ class Factor(NamedTuple):
 
 
 class Statistics:
-    """Sums over the tokens of an input x: the Hessian x^T x, and the drift (x0 - x)^T x from the original model's x0."""
+    """Sums over an input's tokens: the Hessian x^T x, and the drift (x0 - x)^T x from the original model's x0."""
 
     def __init__(self, x: Tensor) -> None:
         self.tokens = 0
@@ -111,7 +111,7 @@ class Statistics:
         order, upper = factor
         shrunk = (self.importance / self._squares).sqrt()
         with _on_tensor_cores():
-            change = ((matrix * shrunk) @ self._drift).mul_(shrunk)[:, order]
+            change: Tensor = ((matrix * shrunk) @ self._drift).mul_(shrunk)[:, order]
         change = torch.linalg.solve_triangular(upper.T, change, upper=False, left=False, unitriangular=True)
         change = change.div_(upper.diagonal())
         change = torch.linalg.solve_triangular(upper, change, upper=True, left=False, unitriangular=True)

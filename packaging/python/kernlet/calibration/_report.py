@@ -1,7 +1,7 @@
 """Measures what the quantized model has lost, on text that calibration has not seen."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,10 +45,10 @@ class Report:
         return "\n".join(f"{name:{width}}  {text}" for name, text in rows.items())
 
 
-def _add_logits(sums: Counter[Any], tokens: Tensor, logits: Sequence[Tensor], device: torch.device) -> None:
+def _add_logits(sums: dict[Any, float], tokens: Tensor, logits: Sequence[Tensor], device: torch.device) -> None:
     following = tokens.roll(-1, 1).index_fill(1, tokens.new_tensor([-1]), -1).flatten()
-    pieces = [each.flatten(0, 1).split(_TOKENS_AT_ONCE) for each in logits]
-    for wanted, *both in zip(following.to(device).split(_TOKENS_AT_ONCE), *pieces, strict=True):
+    pieces = [torch.split(each.flatten(0, 1), _TOKENS_AT_ONCE) for each in logits]
+    for wanted, *both in zip(torch.split(following.to(device), _TOKENS_AT_ONCE), *pieces, strict=True):
         original, quantized = (each.to(device).float().log_softmax(-1) for each in both)
         sums["divergence"] += float((original.exp() * (original - quantized)).nan_to_num(0).sum())
         for name, own in (("original", original), ("quantized", quantized)):
@@ -58,7 +58,7 @@ def _add_logits(sums: Counter[Any], tokens: Tensor, logits: Sequence[Tensor], de
 
 
 def measure(walk: Walk, batches: Sequence[Batch], calibration_tokens: int) -> Report:
-    sums: Counter[Any] = Counter()
+    sums: dict[Any, float] = defaultdict(float)
     names: dict[str, None] = {}
     with walk.pairs(batches) as pairs:
         for unit, waiting in walk.steps(pairs):

@@ -43,7 +43,7 @@ class _Sums:
             for sums, shares in self._users[site]:
                 sums += (squares @ shares.to(squares.device)).cpu() @ x.float().square()
 
-        return lambda output: output.requires_grad and output.register_hook(add)
+        return lambda output: output.requires_grad and output.register_hook(add)  # type: ignore[no-untyped-call]
 
     def after_lookup(self, table: nn.Embedding, tokens: Tensor, output: Tensor) -> None:
         def add(gradient: Tensor) -> None:

@@ -63,4 +63,4 @@ def sequences_of(text: str, tokenizer: Any, model: Any, most_tokens: int) -> Seq
 def batches_of(rows: torch.Tensor, model: Any, most_tokens: int = _BATCH_TOKENS) -> list[Batch]:
     names = ("input_ids", "decoder_input_ids") if model.config.is_encoder_decoder else ("input_ids",)
     rows = rows.to(model.device)
-    return [dict.fromkeys(names, each) for each in rows.split(max(most_tokens // rows.shape[1], 1))]
+    return [dict.fromkeys(names, each) for each in torch.split(rows, max(most_tokens // rows.shape[1], 1))]

@@ -102,4 +102,4 @@ class _Owners:
 
     def of(self, key: Tensor) -> list[_Rows]:
         first, end = (int(torch.searchsorted(self._keys, key, right=right)) for right in (False, True))
-        return [self._sites[each] for each in self._owners[first:end].unique().tolist()]
+        return [self._sites[each] for each in sorted(set(self._owners[first:end].tolist()))]

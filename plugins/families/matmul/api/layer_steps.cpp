@@ -265,7 +265,12 @@ void run_many(Call& call, std::span<const MatmulProblem> products) {
     if (group.size() > 1 && group[0].tokens() > 0 && may_fuse(call) && call.can_run(fused.step())) {
       call.run(fused.step());
     } else {
-      for (const MatmulProblem& each : group) multiply(call, each);
+      bool has_launched = false;
+      for (MatmulProblem each : group) {
+        each.options.follows_sibling = has_launched && !call.is_staged();
+        multiply(call, each);
+        has_launched = has_launched || each.y.shape[1] > 0;
+      }
     }
   }
 }

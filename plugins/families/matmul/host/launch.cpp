@@ -96,7 +96,7 @@ void launch_tiles(Backend& backend, const Job& job, uint32_t index, const Matmul
         {.rows = kernels::kTmaStoreTokens});
   }
   backend.launch(index, i64{a.clusters} * cluster, &a, job.stream(),
-                 {.use_pdl = may_overlap(job, problem, part), .cluster = cluster});
+                 {.use_pdl = may_overlap(problem, part), .cluster = cluster});
 }
 
 }  // namespace
@@ -105,10 +105,10 @@ bool can_store_vectors(const MatmulArguments& a) {
   return a.y_stride % 4 == 0 && (a.y_dtype == KL_F32 ? is_aligned(a.y, 16) : is_aligned(a.y, 8));
 }
 
-bool may_overlap(const Job& job, const MatmulProblem& problem, const MatmulArguments& part) {
+bool may_overlap(const MatmulProblem& problem, const MatmulArguments& part) {
   const bool follows_helper =
       part.x != problem.whole.x || part.w.parts[kCodes] != problem.whole.w.parts[kCodes] || problem.has_experts();
-  return follows_helper || (job.call().flags & KL_CALL_WEIGHTS_READY) != 0;
+  return follows_helper || problem.whole.weights_ready;
 }
 
 Grid set_grid(const MatmulKernel& kernel, const MatmulProblem& problem, MatmulArguments& part) {

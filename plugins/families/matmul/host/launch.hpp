@@ -10,7 +10,7 @@ bool can_store_vectors(const kernels::MatmulArguments& a);
 
 // Whether a tiled kernel may use PDL. Unless the weights are ready it waits before it reads anything, so it may after
 // any helper kernel.
-bool may_overlap(const Job& job, const MatmulProblem& problem, const kernels::MatmulArguments& part);
+bool may_overlap(const MatmulProblem& problem, const kernels::MatmulArguments& part);
 
 // Returns the grid of a kernel without clusters, and sets the arguments that tell each block its tile.
 Grid set_grid(const MatmulKernel& kernel, const MatmulProblem& problem, kernels::MatmulArguments& part);

@@ -88,7 +88,7 @@ MatmulProblem::MatmulProblem(const Backend& backend, const Job& job)
   MatmulArguments& a = whole;
   a.transposed = options.transposes;
   a.accumulates = options.accumulates;
-  a.weights_ready = (job.call().flags & KL_CALL_WEIGHTS_READY) != 0 && !has_experts();
+  a.weights_ready = (options.follows_sibling || (job.call().flags & KL_CALL_WEIGHTS_READY) != 0) && !has_experts();
   if (has_experts()) {
     all_tokens = job.axis(Op::kTokens).whole;
     a.experts = static_cast<int>(expert_rows.shape[0]);

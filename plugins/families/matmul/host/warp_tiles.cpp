@@ -211,7 +211,7 @@ void launch_warp_tiles(Backend& backend, const Job& job, uint32_t index, const M
                                       .steps = static_cast<u32>(problem.steps_of(kernel)),
                                       .partials = partials,
                                       .matmul = part};
-  backend.launch(index, grid.blocks(), &a, job.stream(), {.use_pdl = may_overlap(job, problem, part)});
+  backend.launch(index, grid.blocks(), &a, job.stream(), {.use_pdl = may_overlap(problem, part)});
   if (grid.split_tiles == 0) return;
   const i64 tile_blocks = divide_up<i64>(grid.tile_tokens * grid.tile_rows / 4, backend.kernel(add_splits).threads);
   backend.launch(add_splits, grid.split_tiles * tile_blocks, &a, job.stream(), {.use_pdl = true});
