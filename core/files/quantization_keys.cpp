@@ -49,7 +49,7 @@ constexpr std::string_view kAnyValue =
     "load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_quant_type bnb_4bit_use_double_quant "
     "bnb_4bit_compute_dtype bnb_4bit_quant_storage llm_int8_threshold llm_int8_skip_modules "
     "llm_int8_has_fp16_weight llm_int8_enable_fp32_cpu_offload block_size block_rows nested zero_points skip "
-    "compute_dtype x_format outlier_threshold";
+    "compute_dtype x_format outlier_threshold search";
 
 constexpr std::string_view kMethods =
     "gptq awq auto-round intel/auto-round bitsandbytes kernlet fp8 mxfp8 fbgemm_fp8 w4afp8 mxfp4 compressed-tensors "
