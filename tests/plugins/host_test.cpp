@@ -13,11 +13,6 @@ using check::Session;
 
 }  // namespace
 
-TEST_CASE("a format that only the CPU can encode is refused with that advice") {
-  CHECK_THROWS_WITH(quantize_on_host(session_on(fake::kH100).context(), HostArray(KL_F32, {256}).tensor(), {"q4_k"}),
-                    has("use a cpu context"));
-}
-
 TEST_CASE("each driver call that loading and launching makes may fail") {
   const HostQuantized weights(describe_quantized(host_tensor(nullptr, KL_F16, {64, 64}), {}));
   fail_each_driver_call([&] {

@@ -82,7 +82,7 @@ TEST_CASE("a choice that the format lacks is refused by name") {
       {{2, 64}, {.format = "fp8_e4m3", .scale_dtype = KL_F16}, "sets scale_dtype"},
       {{2, 64}, {.format = "fp8_e4m3", .block_size = 32, .block_rows = KL_BLOCK_WHOLE}, "block_rows is -1"},
       {{2, 100, 64}, {.format = "fp8_e4m3", .block_rows = 128}, "would lie in two of its matrices"},
-      {{1, 256}, {"q3_k"}, "q3_k can be decoded, but has no encoder"},
+      {{1, 256}, {"iq2_s"}, "iq2_s can be decoded, but has no encoder"},
       {{1, 64}, {.format = "int4_grouped", .reordered = true}, "can be decoded but not encoded"}};
   for (const auto& [shape, encoding, message] : cases) {
     CHECK_THROWS_WITH(quantize_on_host(cpu_context().get(), HostArray(KL_F32, shape).tensor(), encoding), has(message));
@@ -127,7 +127,10 @@ TEST_CASE("every encoder keeps zeros, constants and the largest values that it t
       const HostArray row = row_of(std::vector(256, value));
       const HostArray back =
           dequantize_on_host(cpu.get(), quantize_on_host(cpu.get(), row.tensor(), encoding).view(), KL_F32);
-      CHECK(check::relative_error(back.tensor(), row.tensor()) <= allowed);
+      // IQ3's grids have no point of four large levels, and a scale that could decode beyond f16 is not taken.
+      const double of_grid = std::abs(value) == 65504 ? 0.42 : 0.18;
+      CHECK(check::relative_error(back.tensor(), row.tensor()) <=
+            (encoding.format.starts_with("iq3") ? of_grid : allowed));
     }
   }
 }

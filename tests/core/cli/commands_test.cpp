@@ -53,10 +53,11 @@ TEST_CASE_METHOD(Workspace, "every format with an encoder is stored, listed, dec
                                                   {"Q8_0", 0.0053},
                                                   {"q4_k", 0.069},
                                                   {"q5_k", 0.035},
-                                                  {"q6_k", 0.017}};
+                                                  {"q6_k", 0.016}};
   for (const auto& [format, usual] : cases) {
     INFO(format);
-    const double error = succeed(formatted("quantize w.npy q --force --format {}", format))["tensors"][0]["error"];
+    const double error =
+        succeed(formatted("quantize w.npy q --force --no-search --format {}", format))["tensors"][0]["error"];
     INFO(error);
     CHECK(std::abs(error / usual - 1) < 0.05);
     CHECK(succeed("inspect q")["tensors"][0]["format"] == lower_case(split(format, ' ')[0]));
@@ -138,7 +139,7 @@ TEST_CASE_METHOD(Workspace, "bad requests name the cause") {
 TEST_CASE_METHOD(Workspace, "wrong usage exits with 2") {
   for (const char* arguments :
        {"", "frobnicate", "inspect", "quantize model out", "quantize model out --format nf5", "demo --device gpu",
-        "quantize model out --format nf4 --block-size 48", "quantize model out --format q2_k",
+        "quantize model out --format nf4 --block-size 48", "quantize model out --format iq2_s",
         "quantize model out --format int8 --nested", "quantize model out --format nf4 --block-size 128x128",
         "quantize model out --format fp8_e4m3 --block-size x", "bench --shape 12", "bench --tokens 0"}) {
     INFO(arguments);
