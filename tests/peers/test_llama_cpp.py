@@ -132,7 +132,11 @@ def test_our_file_from_their_importance_is_as_good(kernlet, f16, tmp_path):
     kernlet("quantize", f16, tmp_path / "ours.gguf", "--format", "q3_k_m", "--imatrix", importance)
     run("llama-quantize", "--imatrix", importance, f16, tmp_path / "theirs.gguf", "Q3_K_M")
     assert types(tmp_path / "ours.gguf") == types(tmp_path / "theirs.gguf")
-    assert perplexity(tmp_path / "ours.gguf") <= 1.03 * perplexity(tmp_path / "theirs.gguf")
+    size = (tmp_path / "theirs.gguf").stat().st_size
+    kernlet("quantize", f16, tmp_path / "fitted.gguf", "--size", size, "--imatrix", importance)
+    ours, fitted, theirs = (perplexity(tmp_path / f"{name}.gguf") for name in ("ours", "fitted", "theirs"))
+    assert ours <= 1.03 * theirs
+    assert fitted <= theirs
 
 
 def test_our_file_answers(kernlet, f16, tmp_path):

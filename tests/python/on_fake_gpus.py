@@ -38,11 +38,6 @@ def test_tensors_move_between_the_host_and_the_gpus():
     same(kernlet.decompress(stream.to(on(0)).parts["codes"], like=HOST), normal(99))
 
 
-def test_a_format_that_only_the_cpu_encodes_comes_back_to_the_gpu():
-    values = kernlet.to_sparse(normal(1, 256)).to(on(1)).values
-    same(kernlet.quantize(values, "q4_k").to(HOST).parts["codes"], kernlet.quantize(normal(256), "q4_k").parts["codes"])
-
-
 def test_results_and_scratch_come_from_the_arrays_library():
     x, q = on(1, (300, 512)), kernlet.quantize(on(1, (256, 512)), "int8")
     fake_cupy.allocations.clear()

@@ -98,7 +98,7 @@ def test_the_commands_files_load(format, tmp_path):
     command("quantize", tmp_path / "in.safetensors", tmp_path / "out.safetensors", "--format", format)
     model = nn.Sequential(kt.Linear(256, 24, False))
     model.load_state_dict(load_file(tmp_path / "out.safetensors"))
-    same(kernlet.dequantize(model[0].quantized()), kernlet.dequantize(kernlet.quantize(w, format)))
+    same(kernlet.dequantize(model[0].quantized()), kernlet.dequantize(kernlet.quantize(w, format, search=True)))
 
 
 @pytest.mark.parametrize("format", [name for name, each in kernlet.formats().items() if each["encoder"]])
@@ -311,5 +311,5 @@ def test_a_failure_leaves_the_model_as_it_was():
     with pytest.raises(kernlet.BadDataError, match=r"blocks\.3: .*NaN"):
         kt.quantize_model(model, "nf4")
     with pytest.raises(kernlet.UnsupportedError, match="cannot quantize"):
-        kt.quantize_model(model, "q2_k")
+        kt.quantize_model(model, "iq2_s")
     assert not any(isinstance(each, kt.Linear) for each in model.modules())

@@ -18,7 +18,8 @@ def test_every_format_encodes_decodes_gathers_and_multiplies(format, own):
     q = kernlet.quantize(own(w), format)
     decoded = wide(kernlet.dequantize(q))
     assert (q.format, q.shape) == (format, w.shape)
-    assert 0 < distance(decoded, w) < {"int2_grouped": 0.56, "int3_grouped": 0.24}.get(format, 0.15)
+    coarse = {"int2_grouped": 0.56, "int3_grouped": 0.24, "q2_k": 0.28, "iq3_xxs": 0.19}
+    assert 0 < distance(decoded, w) < coarse.get(format, 0.15)
     assert q.nbytes < w.nbytes / 3
     same(kernlet.gather(q, own(np.array([[5], [0]], "int32"))), decoded[[[5], [0]]])
     assert distance(kernlet.matmul(own(x), q, own(bias)), x @ decoded.T + bias) < 1e-5
@@ -84,7 +85,7 @@ def test_faults_in_data_carry_the_cores_message(own):
         ("nf4\0", {}, "NUL"),
         (4, {}, "format is 4"),
         ("q4_k", {}, "multiple of 256"),
-        ("iq4_nl", {}, "iq4_nl"),
+        ("mxfp4_gguf", {}, "mxfp4_gguf"),
         ("nf4", {"block_size": 48}, "block_size is 48"),
         ("nf4", {"block_size": 2**32 + 64}, "too large"),
         ("nf4", {"block_size": 64.0}, "expected an integer"),
