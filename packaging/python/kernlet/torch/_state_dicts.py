@@ -80,7 +80,7 @@ def _load(module: "QuantizedModule", found: Quantized | Tensor, assigns: bool) -
     codes = found if isinstance(found, Tensor) else found.parts["codes"]
     device = codes.device if assigns or module.weight.is_meta else module.weight.device
     if isinstance(found, Tensor) and module.is_quantized:
-        found = encode(found.to(device), module.encoding._replace(reordered=False), None)
+        found = encode(found.to(device), module.encoding._replace(reordered=False), search=module.search)
     # The weight is loaded in place where possible, because a captured graph holds its addresses.
     in_place = not assigns and not module.weight.is_meta
     if isinstance(found, Tensor):
