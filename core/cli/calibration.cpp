@@ -69,6 +69,7 @@ Calibration::Calibration(const Options& options, const files::Checkpoint& input,
 }
 
 // It removes only its own files, since the folder may have been there before.
+// NOLINTNEXTLINE(bugprone-exception-escape): these paths have been converted before.
 Calibration::~Calibration() {
   const std::vector<std::string> names = system::names_in(folder_);
   const bool may_resume =

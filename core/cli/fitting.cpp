@@ -97,15 +97,16 @@ std::vector<Encoding> encodings_to_fit(Container container) {
 Fitting::Fitting(const Options& options, const std::vector<Source>& sources, Container container) {
   const files::Checkpoint& input = sources[0].input;
   const int64_t alignment = container == Container::kGguf ? files::gguf_alignment(input.file) : 1;
+  const auto padded = [&](uint64_t bytes) { return round_up(static_cast<int64_t>(bytes), alignment); };
   int64_t values = 0;
   int64_t least = 0;
   for (const auto& [name, entry] : input.entries) {
     values += element_count(entry.shape);
-    least += round_up<int64_t>(input.stored_bytes(entry), alignment);
+    least += padded(input.stored_bytes(entry));
   }
   for (const Source& source : sources) {
     choices_[group_of(source.entry.name, container)].sources.push_back(source);
-    least -= round_up<int64_t>(input.stored_bytes(source.entry), alignment);
+    least -= padded(input.stored_bytes(source.entry));
   }
   for (auto& [name, choice] : choices_) {
     for (const Encoding& encoding : encodings_to_fit(container)) {
@@ -113,8 +114,7 @@ Fitting::Fitting(const Options& options, const std::vector<Source>& sources, Con
       if (std::ranges::any_of(choice.sources, [&](const Source& each) { return each.columns() % multiple != 0; }))
         continue;
       Candidate& candidate = choice.candidates.emplace_back(Candidate{encoding});
-      for (const Source& source : choice.sources)
-        candidate.bytes += round_up<int64_t>(stored_bytes(source.layout(encoding)), alignment);
+      for (const Source& source : choice.sources) candidate.bytes += padded(stored_bytes(source.layout(encoding)));
     }
     least += std::ranges::min(choice.candidates, {}, &Candidate::bytes).bytes;
   }

@@ -50,7 +50,8 @@ class Quantizer {
       conversion.file_type = mix_ ? mix_->file_type() : files::gguf_type_of_format(main.format)->file_type;
     if (const auto& config = input_.config.file; config && container_ == Container::kFolder)
       conversion.config = config_for(*config, tasks, *first->entry, main);
-    if (calibration_) conversion.prepare = [this, sources = sources_of(tasks)] { return calibrate(sources); };
+    if (calibration_)
+      conversion.prepare = [this, &own = *calibration_, all = sources_of(tasks)] { return calibrate(own, all); };
 
     std::vector<std::string> warnings = selection_.large_shares_kept(tasks);
     if (method_ == Method::kKernlet) {
@@ -196,12 +197,12 @@ class Quantizer {
     return {std::ranges::max_element(bytes, {}, [](const auto& each) { return each.second; })->first};
   }
 
-  Json calibrate(const std::vector<Source>& sources) {
+  Json calibrate(Calibration& calibration, const std::vector<Source>& sources) {
     for (const Source& source : sources) {
       Planned& planned = planned_.at(source.entry.name);
-      planned.number = calibration_->add(source, planned.encoding);
+      planned.number = calibration.add(source, planned.encoding);
     }
-    return calibration_->run();
+    return calibration.run();
   }
 
   Task quantizing(const files::Entry& entry, Encoding encoding) {

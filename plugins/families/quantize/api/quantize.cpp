@@ -150,12 +150,12 @@ Source read_source(const kl_tensor& x, const kl_quantized& q, const kl_quantize_
   const bool has_importance = options.importance.dtype != 0 || options.importance.data != nullptr;
   const bool is_asked = has_importance || (options.flags & KL_QUANTIZE_SEARCH) != 0;
   const bool is_searched = encoder_of(q) == Encoder::kSearch || (is_asked && search::is_searched(q.format));
-  if (is_searched && x.rank > 0 && x.shape[x.rank - 1] > search::kLongestRow && q.scale_dtype != 0)
-    fail(KL_UNSUPPORTED, "x has rows of {}, and the search takes at most {}", x.shape[x.rank - 1], search::kLongestRow);
+  const int64_t columns = x.rank > 0 ? x.shape[x.rank - 1] : 1;
+  if (is_searched && columns > search::kLongestRow && q.scale_dtype != 0)
+    fail(KL_UNSUPPORTED, "x has rows of {}, and the search takes at most {}", columns, search::kLongestRow);
   Source source{as_vector("x", x), is_searched};
   if (!has_importance) return source;
   const kl_tensor importance = read_tensor("options.importance", &options.importance);
-  const int64_t columns = x.rank == 0 ? 1 : x.shape[x.rank - 1];
   const bool is_by_matrix = importance.rank > 1 && importance.rank == x.rank - 1 &&
                             std::equal(x.shape, x.shape + x.rank - 2, importance.shape);
   if (importance.dtype != KL_F32 || (importance.rank != 1 && !is_by_matrix) ||
