@@ -127,7 +127,7 @@ KL_PORTABLE Scale held_under(const Scheme& s, Scale stored, float ceiling) {
     };
     if (s.zeros == Zeros::kMultiple && exceeds(0)) {
       --stored.minimum;
-    } else if (!exceeds(s.book.lowest) && !exceeds(s.book.highest)) {
+    } else if (!exceeds(s.book.lowest) && !exceeds(s.book.highest)) {  // NOLINT(bugprone-branch-clone)
       return stored;
     } else if (s.scales == Scales::kFloat) {
       stored.d = storable_scale(s, rounded_product(stored.d, 1 - 0x1p-7F));

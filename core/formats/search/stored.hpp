@@ -33,6 +33,7 @@ class StoredBlock {
       const i64 group = static_cast<u32>(column) / static_cast<u32>(w.block_columns);
       const i64 start = group * w.block_columns;
       const int bits = s.codes.low.bits;
+      // NOLINTNEXTLINE(bugprone-implicit-widening-of-multiplication-result): the bytes of one run.
       const i64 row_bytes = bits == 8 ? w.columns : divide_up<i64>(w.columns, kRunLength) * (kRunLength / 8 * bits);
       index_ = row * w.blocks_per_row + group;
       first = w.index_of(row, start);
