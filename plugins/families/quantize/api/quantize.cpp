@@ -156,8 +156,8 @@ Source read_source(const kl_tensor& x, const kl_quantized& q, const kl_quantize_
   Source source{as_vector("x", x), is_searched};
   if (!has_importance) return source;
   const kl_tensor importance = read_tensor("options.importance", &options.importance);
-  const bool is_by_matrix = importance.rank > 1 && importance.rank == x.rank - 1 &&
-                            std::equal(x.shape, x.shape + x.rank - 2, importance.shape);
+  const bool is_by_matrix =
+      x.rank > 2 && importance.rank == x.rank - 1 && std::equal(x.shape, x.shape + x.rank - 2, importance.shape);
   if (importance.dtype != KL_F32 || (importance.rank != 1 && !is_by_matrix) ||
       importance.shape[importance.rank - 1] != columns) {
     fail(KL_INVALID, "options.importance is {} of shape {}; expected f32 of shape [{}], or such a row for each matrix",
