@@ -27,7 +27,7 @@ def perplexity(model, folder, tokens=512):
 
 
 def test_nf4_has_their_perplexity_and_generates(smollm):
-    ours = load(smollm, KernletConfig("nf4"))
+    ours = load(smollm, KernletConfig("nf4", search=False))
     found = [perplexity(model, smollm) for model in (ours, load(smollm, THEIRS), load(smollm))]
     print("perplexity: kernlet {:.4f}, bitsandbytes {:.4f}, bf16 {:.4f}".format(*found))
     assert found[0] == pytest.approx(found[1], rel=0.01)
