@@ -25,10 +25,17 @@ std::vector<float> usual_sensitivity(const Source& source, const std::vector<flo
     const int64_t layer = layer_number_of(source.entry.name);
     whole *= layer == layers - 1 ? kLastMlp : (layer == 0 ? kFirstMlp : 1);
   }
-  std::vector<float> own =
-      importance != nullptr ? *importance : std::vector<float>(source.matrices() * source.columns(), 1);
-  const double factor = whole * static_cast<double>(source.columns()) / std::accumulate(own.begin(), own.end(), 0.0);
-  for (float& each : own) each = static_cast<float>(each * factor);
+  const int64_t columns = source.columns();
+  const std::vector<float> seen =
+      importance != nullptr ? *importance : std::vector<float>(source.matrices() * columns, 1);
+  std::vector<float> own = tempered(seen, columns);
+  const double factor = whole * static_cast<double>(columns) / std::accumulate(own.begin(), own.end(), 0.0);
+  // The usual figure is for the tempered columns. One with massive activations costs its full importance beyond that.
+  for (int64_t first = 0; first < std::ssize(own); first += columns) {
+    const double largest = std::max(std::ranges::max(std::span(seen).subspan(first, columns)), 1e-37F);
+    for (int64_t i = first; i < first + columns; ++i)
+      own[i] = static_cast<float>(std::max<double>(own[i], seen[i] / largest) * factor);
+  }
   return own;
 }
 

@@ -264,8 +264,9 @@ class Quantizer {
     if (calibration_) return calibration_->result(number, source.layout(encoding));
     if (options_.no_search) return quantize_on_host(context_.get(), values, encoding);
     const auto found = importance_.find(source.entry.name);
-    return search_on_host(context_.get(), values, encoding,
-                          found != importance_.end() ? found->second : std::span<const float>());
+    return search_on_host(
+        context_.get(), values, encoding,
+        found != importance_.end() ? tempered(found->second, source.columns()) : std::vector<float>());
   }
 
   struct Planned {

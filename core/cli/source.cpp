@@ -54,7 +54,7 @@ Importance importance_from(const std::string& path, const std::vector<Source>& s
     }
     const int64_t wanted = source.matrices() * source.columns();
     if (std::ssize(found->second) == wanted) {
-      ours[name] = tempered(found->second, source.columns());
+      ours[name] = found->second;
     } else if (role_of(name) != Role::kEmbedding) {
       file.refuse("it is of another model: it has {} values for \"{}\", which needs {}", found->second.size(), name,
                   wanted);

@@ -194,6 +194,16 @@ def test_a_size_is_filled_and_not_passed(work, method, rival):
     assert work.divergence("out.gguf") < work.divergence(f"{rival}.gguf")
 
 
+def test_a_tensor_with_massive_activations_gets_more_bits(work):
+    sums, sizes = work.importance(), []
+    for factor in (1e3, 1e7):
+        sums["blk.0.ffn_down.weight"][5] = factor * np.median(sums["blk.0.ffn_down.weight"])
+        work.save_importance(sums)
+        work.quantize("in.gguf out.gguf --bits 4 --imatrix new")
+        sizes.append(kernlet.Checkpoint(work.folder / "out.gguf").entries["blk.0.ffn_down.weight"].nbytes)
+    assert sizes[1] > 1.2 * sizes[0]
+
+
 def test_more_bits_give_a_closer_folder(work):
     values, losses = sum(each.numel() for each in work.model.parameters()), []
     for bits in (7, 8, 10):
