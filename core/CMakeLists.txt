@@ -74,6 +74,7 @@ kernlet_finish_library(kernlet_files)
 add_library(kernlet_check STATIC)
 kernlet_add_sources(kernlet_check check ${families}/check)
 target_link_libraries(kernlet_check PUBLIC kernlet_base)
+target_include_directories(kernlet_check PUBLIC ../plugins/addons/msm/include)  # The command calls that add-on.
 # The build for ASan is not optimized, since most code takes longer to compile than to run. This would crawl.
 target_compile_options(kernlet_check PRIVATE $<$<CONFIG:RelWithDebInfo>:-O1>)
 if(NOT KERNLET_SANITIZE_CHECKS)

@@ -15,3 +15,4 @@ kernlet_add_plugins(base VERSION ${PROJECT_VERSION} FAMILIES ${families} PLUGINS
 
 set(KERNLET_PLUGINS "${plugins}")  # The add-ons are built for the same GPUs.
 add_subdirectory(addons/llm)
+add_subdirectory(addons/msm)

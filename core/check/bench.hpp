@@ -1,6 +1,8 @@
 // Speed, measured as docs/reference/benchmarks.md describes. Every timed result is also checked.
 #pragma once
 
+#include <kernlet/msm.h>
+
 #include <optional>
 
 #include "core/check/session.hpp"
@@ -98,5 +100,9 @@ HostRates bench_host(const Session& session, bool pinned, int64_t bytes);
 // From a ready driver context to the first product on the host: finding and loading the plugin, staging, the kernel.
 // It must come before any other use of a GPU in the process. Nothing if `choice` does not lead to a GPU.
 std::optional<double> bench_first_result(ContextChoice choice);
+
+// The seconds for `rows` sums over the same points, with random scalars. It checks the last sum. Empty if the operands
+// do not fit.
+std::optional<double> bench_msm(const Session& session, const kl_msm_options& options, int64_t rows, int64_t terms);
 
 }  // namespace kernlet::check

@@ -5,6 +5,7 @@
 #include "core/check/encodings.hpp"
 #include "core/check/fields.hpp"
 #include "core/cli/bench_sparse.hpp"
+#include "core/cli/msm.hpp"
 #include "core/files/array_source.hpp"
 
 namespace kernlet::cli {
@@ -221,6 +222,27 @@ void Benchmarks::add_host(const Options& options) {
   print("2 GiB of bf16 in host memory; GB/s counts that tensor", table);
 }
 
+void Benchmarks::add_msm(const Options& options) {
+  const kl_status opened = kl_addon_open(session_.context(), "msm", nullptr);
+  if (opened == KL_NO_BACKEND && options.family.empty()) return;
+  kl::check(opened);
+  const std::vector<int64_t> usual = session_.is_gpu() ? std::vector<int64_t>{1 << 16, 1 << 20} : std::vector<int64_t>{1 << 12};
+  Table table = {{"curve", "terms", "ms"}};
+  for (const std::string& curve : options.curves.empty() ? kCurves : options.curves) {
+    for (const int64_t terms : options.terms.empty() ? usual : options.terms) {
+      const std::optional<double> seconds = check::bench_msm(session_, msm_options(curve, options.group), options.batch, terms);
+      if (!seconds) {
+        note(formatted("Left out sums of {} terms on {}, which do not fit the memory.", terms, curve));
+        continue;
+      }
+      json_["msm"].push_back(
+          {{"curve", curve}, {"group", options.group}, {"batch", options.batch}, {"terms", terms}, {"ms", *seconds * 1e3}});
+      table.push_back({curve, std::to_string(terms), formatted("{:.2f}", *seconds * 1e3)});
+    }
+  }
+  print(formatted("Multi-scalar multiplication in {}, {} at once", options.group, options.batch), table);
+}
+
 std::string Benchmarks::share_text(double rate) const { return formatted("{:.0f}%", 100 * rate / copy_rate_); }
 
 void Benchmarks::print(const std::string& title, const Table& table) const {
@@ -237,6 +259,7 @@ bool Benchmarks::run(const Options& options) {
   const bool read_all = !wanted("sparse") || add_sparse(options);
   if (wanted("optimize")) add_optimize();
   if (wanted("host")) add_host(options);
+  if (wanted("msm")) add_msm(options);
   return read_all;
 }
 

@@ -29,6 +29,7 @@ class Benchmarks {
   bool add_sparse(const Options& options);
   void add_optimize();
   void add_host(const Options& options);
+  void add_msm(const Options& options);
 
   void note(const std::string& text) { json_["notes"].push_back(text); }
   [[nodiscard]] std::string share_text(double rate) const;

@@ -71,6 +71,14 @@ struct Options {
   std::vector<int64_t> lengths;
   std::vector<double> sparsities;
   bool csv = false;
+
+  std::string scalars;
+  std::vector<std::string> curves;
+  std::string group = "g1";
+  std::string point_encoding = "gnark";
+  bool trusted = false;
+  std::vector<int64_t> terms;
+  int64_t batch = 1;
 };
 
 // kl_describe_coverage.
@@ -91,5 +99,6 @@ int matmul(const Options& options);
 int spmm(const Options& options);
 int compress(const Options& options);
 int decompress(const Options& options);
+int msm(const Options& options);
 
 }  // namespace kernlet::cli

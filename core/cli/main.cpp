@@ -8,6 +8,7 @@
 #include "core/check/tune.hpp"
 #include "core/cli/commands.hpp"
 #include "core/cli/mixes.hpp"
+#include "core/cli/msm.hpp"
 #include "core/cli/output.hpp"
 #include "core/cli/values.hpp"
 #include "core/files/inputs.hpp"
@@ -68,6 +69,7 @@ class Parser {
     add_spmm();
     add_compress();
     add_decompress();
+    add_msm();
   }
 
   int run(int argc, char** argv) {
@@ -183,6 +185,12 @@ class Parser {
     return format;
   }
 
+  static CLI::IsMember curve_names() { return CLI::IsMember(kCurves, CLI::ignore_case); }
+
+  void add_group(CLI::App& sub, const std::string& meaning) {
+    sub.add_option("--group", options_.group, meaning)->transform(CLI::IsMember({"g1", "g2"}, CLI::ignore_case));
+  }
+
   void add_doctor() {
     CLI::App& sub = add("doctor", "Show the driver, the GPUs, the plugins and what to install", doctor);
     CLI::Option* check = sub.add_flag("--check", options_.check, "Run a kernel on each GPU, and fail if one cannot");
@@ -216,7 +224,7 @@ class Parser {
   void add_bench() {
     CLI::App& sub = add("bench", "Measure speed beside the device's ceiling", bench);
     sub.add_option("FAMILY", options_.family, "By default, all")
-        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse", "optimize", "host"}));
+        ->check(CLI::IsMember({"matmul", "quantize", "compress", "sparse", "optimize", "host", "msm"}));
     sub.add_option("MATRICES", options_.input,
                    "For sparse: an mtx or smtx file, or a folder of them (default: random patterns)");
     add_parsed_list(sub, "--shape", options_.shapes, parse_matrix_shape, "Weights, as NxK");
@@ -240,6 +248,10 @@ class Parser {
     add_list(sub, "--sparsity", options_.sparsities, "For sparse: of the random patterns (default 0.7,0.9,0.98)")
         ->check(CLI::Range(0.0, 1.0))
         ->excludes("MATRICES");
+    add_list(sub, "--curve", options_.curves, "For msm: the curve (default: all)")->transform(curve_names());
+    add_group(sub, "For msm: g1 (the default) or g2");
+    add_list(sub, "--terms", options_.terms, "For msm: the length of a sum")->check(CLI::Range(1, 1 << 28));
+    sub.add_option("--batch", options_.batch, "For msm: the sums that share their points")->check(CLI::Range(1, 1 << 20));
     sub.add_flag("--csv", options_.csv, "For sparse: print CSV")->excludes("--json");
     sub.add_option("--report", options_.output, "Write a page of results and selftest to send us (kernlet-report.txt)")
         ->expected(0, 1)
@@ -248,8 +260,8 @@ class Parser {
     add_force(sub);
     sub.parse_complete_callback([this] {
       check_encoding(options_.encoding);
-      if (!options_.output.empty() && options_.family == "host")
-        throw CLI::ValidationError("--report does not cover the family host");
+      if (!options_.output.empty() && (options_.family == "host" || options_.family == "msm"))
+        throw CLI::ValidationError("--report does not cover the family " + options_.family);
       if ((options_.csv || !options_.input.empty()) && options_.family != "sparse")
         throw CLI::ValidationError("MATRICES and --csv need the family sparse");
     });
@@ -381,6 +393,17 @@ class Parser {
       from->needs(fact);
     }
     add_force(sub);
+  }
+
+  void add_msm() {
+    CLI::App& sub = add("msm", "Sum scalars times points of a curve (needs the add-on kernlet-msm)", msm);
+    sub.add_option("POINTS", options_.input, "Compressed points, one after another")->required();
+    sub.add_option("SCALARS", options_.scalars, "As many big-endian scalars of 32 bytes")->required();
+    sub.add_option("--curve", options_.curves)->transform(curve_names())->required()->expected(1)->allow_extra_args(false);
+    add_group(sub, "g1 (the default) or g2");
+    sub.add_option("--encoding", options_.point_encoding, "Of the points and the sum (default gnark, which is Zcash's on BLS curves)")
+        ->transform(CLI::IsMember({"gnark", "zcash", "arkworks"}, CLI::ignore_case));
+    sub.add_flag("--trusted", options_.trusted, "Do not check that the points are in the subgroup");
   }
 
   CLI::App app_{"Quantization, quantized and sparse products and error-bounded compression, on the CPU or a GPU.",

@@ -21,6 +21,7 @@ Backend::Backend(const cpu::Config& config, const kl_addon* addon)
       cpu_config_(config),
       state_(&cpu_config_) {
   lend_services();
+  host_.multiprocessors = config.threads;
   if (addon != nullptr) {
     addon_kernels_ = std::make_unique<cpu::AddonKernels>(*addon, host_);
     state_ = addon_kernels_.get();

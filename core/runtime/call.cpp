@@ -110,13 +110,14 @@ uint64_t Call::measured_scratch() const {
   return workspace_.used_scratch() == 0 ? 0 : workspace_.used_scratch() + kAlignment;
 }
 
+Call::Temporary Call::temporary_on_device(Axis axis, const Cost& cost) {
+  temporary_ = workspace_.fit({axis}, cost, Workspace::Use::kTemporary);
+  return {bytes_on(device_, temporary_.memory.data, cost(temporary_.first)), temporary_.first[0].length()};
+}
+
 Call::Temporary Call::temporary(Axis axis, const Cost& cost) {
-  const Axes axes = {axis};
-  if (!staged_) {
-    temporary_ = workspace_.fit(axes, cost, Workspace::Use::kTemporary);
-    return {bytes_on(device_, temporary_.memory.data, cost(temporary_.first)), temporary_.first[0].length()};
-  }
-  const Piece first = choose_first_piece(axes, kMostHostTemporary, cost);
+  if (!staged_) return temporary_on_device(axis, cost);
+  const Piece first = choose_first_piece({axis}, kMostHostTemporary, cost);
   host_temporary_ = allocate(host_device(), Memory::kDevice, cost(first));
   return {bytes_on(host_device(), host_temporary_.get(), cost(first)), first[0].length()};
 }
@@ -124,7 +125,7 @@ Call::Temporary Call::temporary(Axis axis, const Cost& cost) {
 void Call::zero(const kl_tensor& temporary) {
   const int64_t bytes = temporary.shape[0] * element_bytes(temporary.dtype);
   if (recording_ != nullptr) recording_->note_zeroing(temporary.data, bytes);
-  if (runs_) (staged_ ? host_device() : device_).zero(temporary.data, bytes, settings_.stream);
+  if (runs_) (temporary.device == device_.type() ? device_ : host_device()).zero(temporary.data, bytes, settings_.stream);
 }
 
 bool Call::can_run(const Step& step) const {
@@ -142,14 +143,23 @@ void Call::run(const Step& step) {
   const Piece whole = whole_of(step.axes);
   if (size_of(whole) == 0) return;
   if (total_work_ == 0) total_work_ = size_of(whole);
-  const int64_t most = most_in_launch(step.depth);
-  const Axes largest =
-      size_of(whole) <= most ? step.axes : shortened_to(step.axes, choose_first_piece(step.axes, most, size_of));
+  const Axes largest = largest_piece(step);
   if (staged_) {
     run_staged(step, largest);
   } else {
     run_in_place(step, largest, step.operands(whole));
   }
+}
+
+Axes Call::largest_piece(const Step& step) {
+  Axes largest = step.axes;
+  const auto keep_within = [&](int64_t most, const Cost& cost) {
+    if (cost(whole_of(largest)) > most) largest = shortened_to(largest, choose_first_piece(largest, most, cost));
+  };
+  if (step.depth != 0) keep_within(most_in_launch(step.depth), size_of);
+  if (step.most_scratch != 0)
+    keep_within(step.most_scratch, [&](const Piece& first) { return scratch_of_cut(step, first, step.operands); });
+  return largest;
 }
 
 // Windows ends a launch after 2 s. The slowest dense kernels, on the CUDA cores, take a quarter of that for so much
@@ -170,12 +180,12 @@ Workspace::Room Call::fit(const Step& step, const Axes& axes, const Cost& cost, 
   for (Axis& axis : uncut) axis.step = axis.length;
   for (bool can_shrink = static_cast<bool>(step.shrink); can_shrink; can_shrink = step.shrink()) {
     try {
-      return workspace_.fit(staged_ ? axes : uncut, cost, use);
+      return workspace_.fit(staged_ ? axes : uncut, cost, use, step.most_scratch);
     } catch (const Error& error) {
       if (error.status() != KL_NO_MEMORY) throw;
     }
   }
-  return workspace_.fit(axes, cost, use);
+  return workspace_.fit(axes, cost, use, step.most_scratch);
 }
 
 void Call::run_in_place(const Step& step, Axes largest, const Operands& whole) {

@@ -32,6 +32,8 @@ class Call {
 
   // At most one for a call. `cost` gives the bytes needed for a piece of the axis.
   Temporary temporary(Axis axis, const Cost& cost);
+  // The same, on the device even if operands are staged.
+  Temporary temporary_on_device(Axis axis, const Cost& cost);
   void zero(const kl_tensor& temporary);
 
   // For progress, an operation of several steps gives the sum of their sizes.
@@ -66,6 +68,8 @@ class Call {
 
   [[nodiscard]] bool blocks() const { return staged_ || device_.type() == KL_CPU; }
   Workspace::Room fit(const Step& step, const Axes& axes, const Cost& cost, Workspace::Use use);
+  // The axes of the largest piece that the watchdog and the step's most scratch allow.
+  Axes largest_piece(const Step& step);
   // No piece is longer than `largest` along any axis.
   void run_in_place(const Step& step, Axes largest, const Operands& whole);
   void run_staged(const Step& step, const Axes& largest);

@@ -1,5 +1,6 @@
 #include "core/runtime/context.hpp"
 
+#include "core/runtime/declarations.hpp"
 #include "core/base/error.hpp"
 #include "core/base/json.hpp"
 #include "core/base/log.hpp"
@@ -201,7 +202,7 @@ void throw_if_reported(const kl_report& report) {
     case KL_CAUSE_BAD_OFFSETS:
       fail(status, "the offsets must rise from 0 to the number of entries, and element {} does not", at);
     case KL_CAUSE_OVERFLOW: fail(status, "element {} of the product does not fit i32; ask for i64", at);
-    default: fail(status, "a kernel found a fault of kind {} at element {}", report.cause, at);
+    default: throw Error(status, text_of_addon_fault(report.cause, at));
   }
 }
 

@@ -1,8 +1,11 @@
 #include "core/runtime/declarations.hpp"
 
+#include <algorithm>
 #include <span>
+#include <vector>
 
 #include "core/base/c_interface.hpp"
+#include "core/base/fork.hpp"
 
 namespace kernlet {
 namespace {
@@ -32,15 +35,41 @@ const char* fault_in(const kl_declaration& operation) {
   for (const kl_operand_declaration& operand : std::span(operation.operands, operation.operand_count)) {
     if (const char* fault = fault_in(operand, operation)) return fault;
   }
+  if (operation.total_bytes != nullptr) {
+    const std::span operands(operation.operands, operation.operand_count);
+    if (operands.size() == kMostDeclaredOperands || operands.back().access != KL_WRITE ||
+        operands.back().own_axes != kEveryAxis || operands.back().flags != 0 ||
+        std::ranges::count(operands, KL_READ, &kl_operand_declaration::access) != std::ssize(operands) - 1)
+      return "a sum has up to 30 inputs, and then one output with every axis its own";
+  }
   return nullptr;
 }
 
+// Of every add-on that the process has opened. A report does not say whose call it is from.
+std::vector<decltype(kl_declaration::fault_text)>& fault_texts() {
+  return made_once([] { return new std::vector<decltype(kl_declaration::fault_text)>; });
+}
+
 }  // namespace
+
+std::string text_of_addon_fault(int32_t cause, uint64_t index) {
+  const auto lock = hold_off_forks();
+  std::vector<std::string> claims;
+  for (const auto text_of : fault_texts()) {
+    if (const char* text = text_of(cause)) claims.emplace_back(text);
+  }
+  if (claims.size() != 1) return formatted("a kernel found a fault of kind {} at element {}", cause, index);
+  const size_t mark = claims[0].find('#');
+  return mark == std::string::npos ? claims[0] : claims[0].replace(mark, 1, std::to_string(index));
+}
 
 void check_declarations(const std::string& path, const kl_addon& addon) {
   for (int64_t index = 0; index < addon.operation_count; ++index) {
     if (const char* fault = fault_in(addon.operations[index]))
       fail(KL_NO_BACKEND, "{} declares its operation {} wrongly: {}", path, index, fault);
+    const auto text_of = addon.operations[index].fault_text;
+    const auto lock = hold_off_forks();
+    if (text_of != nullptr && std::ranges::count(fault_texts(), text_of) == 0) fault_texts().push_back(text_of);
   }
 }
 

@@ -20,18 +20,18 @@ int64_t largest_within(int64_t limit) {
 
 int64_t MemoryPool::limit_for(int64_t bytes) { return round_up(bytes, bytes > kPage / 2 ? kPage : kSmallStep); }
 
-int64_t MemoryPool::room_for(int64_t wanted) {
-  if (limit_) return std::min(wanted, largest_within(*limit_));
+int64_t MemoryPool::room_for(int64_t wanted, int64_t held) {
+  if (limit_) return std::min(wanted, largest_within(*limit_ - held));
   const std::lock_guard lock(mutex_);
   if (std::ranges::any_of(blocks_, [&](const Block& block) { return block.bytes >= wanted; })) return wanted;
   // The rest is left for loading kernels, and for the program.
   return std::min(wanted, largest_within(std::max(kPage / 2, usage_.current + device_.memory_info().free / 4 * 3)));
 }
 
-MemoryPool::Block* MemoryPool::find_idle(int64_t bytes, void* stream, bool without_waiting) {
+MemoryPool::Block* MemoryPool::find_idle(int64_t bytes, int64_t most, void* stream, bool without_waiting) {
   Block* best = nullptr;
   for (Block& block : blocks_) {
-    if (block.leased || block.bytes < bytes || (best != nullptr && best->bytes <= block.bytes)) continue;
+    if (block.leased || block.bytes < bytes || block.bytes > most || (best != nullptr && best->bytes <= block.bytes)) continue;
     if (!without_waiting || block.stream == stream || device_.has_happened(block.returned.get())) best = &block;
   }
   return best;
@@ -51,17 +51,22 @@ MemoryPool::Block* MemoryPool::grow(int64_t bytes) {
   }
 }
 
-MemoryPool::Lease MemoryPool::acquire(int64_t bytes, void* stream, Wait wait) {
+MemoryPool::Lease MemoryPool::acquire(int64_t bytes, void* stream, Wait wait, bool leaves_room) {
   bytes = limit_for(bytes);
+  const int64_t most = leaves_room ? bytes + bytes / 4 : INT64_MAX;
   std::unique_lock turn(turnstile_, std::defer_lock);
   if (wait != Wait::kNever) turn.lock();
   std::unique_lock lock(mutex_);
   for (;;) {
-    Block* block = find_idle(bytes, stream, true);
+    Block* block = find_idle(bytes, most, stream, true);
     if (block == nullptr) free_idle_below(bytes);  // The new block can serve whatever those did.
     const bool within_limit = !limit_ || usage_.current + bytes <= *limit_;
     if (block == nullptr && within_limit) block = grow(bytes);
-    if (block == nullptr) block = find_idle(bytes, stream, false);
+    if (block == nullptr) block = find_idle(bytes, most, stream, false);
+    if (block == nullptr && !std::ranges::all_of(blocks_, &Block::leased)) {
+      free_idle_below(INT64_MAX);  // They are too large, and in the way.
+      continue;
+    }
     if (block != nullptr) {
       device_.queue_wait(stream, block->returned.get());
       block->leased = true;

@@ -42,20 +42,21 @@ class MemoryPool {
   MemoryPool(Device& device, std::optional<int64_t> limit) : device_(device), limit_(limit) {}
 
   [[nodiscard]] std::optional<int64_t> limit() const { return limit_; }
-  // As much of `wanted` as one lease can have.
-  int64_t room_for(int64_t wanted);
+  // As much of `wanted` as one lease can have, beside the bytes that its caller holds.
+  int64_t room_for(int64_t wanted, int64_t held = 0);
   // A limit under which one lease can have this much.
   static int64_t limit_for(int64_t bytes);
 
-  // Throws KL_NO_MEMORY if the limit or the device has no room.
-  Lease acquire(int64_t bytes, void* stream, Wait wait);
+  // Throws KL_NO_MEMORY if the limit or the device has no room. A caller that will ask for more `leaves_room`, and
+  // gets no block that is much larger than it needs.
+  Lease acquire(int64_t bytes, void* stream, Wait wait, bool leaves_room = false);
 
   [[nodiscard]] Usage usage();
   // Frees what no call is using, and restarts the peak.
   void trim();
 
  private:
-  Block* find_idle(int64_t bytes, void* stream, bool without_waiting);
+  Block* find_idle(int64_t bytes, int64_t most, void* stream, bool without_waiting);
   Block* grow(int64_t bytes);
   void free_idle_below(int64_t bytes) noexcept;
   void give_back(Block& block) noexcept;

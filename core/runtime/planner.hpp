@@ -48,6 +48,8 @@ struct Step {
   std::function<bool()> shrink = {};
   // The multiply-adds for each element of the space, for an operation that can run for seconds.
   int64_t depth = 0;
+  // If it gains from larger pieces than usual: the most scratch for one, whoever gives it.
+  int64_t most_scratch = 0;
 };
 
 Piece whole_of(const Axes& axes);

@@ -25,14 +25,15 @@ class Workspace {
   Workspace(Device& device, MemoryPool& pool, const kl_call& settings, bool measuring);
 
   // Cuts until `cost` of the first piece fits. Throws, with a size that would do, if the smallest piece does not.
-  Room fit(const Axes& axes, const Cost& cost, Use use);
+  // `most_scratch` is the step's.
+  Room fit(const Axes& axes, const Cost& cost, Use use, int64_t most_scratch = 0);
 
   // The most of the caller's scratch that has been in use.
   [[nodiscard]] uint64_t used_scratch() const { return scratch_peak_; }
 
  private:
   Room in_scratch(const Piece& first, int64_t bytes, Use use);
-  Room in_pool(const Axes& axes, const Cost& cost, int64_t budget);
+  Room in_pool(const Axes& axes, const Cost& cost, int64_t budget, Use use);
   [[noreturn]] void refuse_limit(int64_t bytes) const;
 
   Device& device_;

@@ -13,8 +13,8 @@ SOURCES = Path(__file__).parent
 PAGE = SOURCES.parents[1] / "docs/python-reference.md"
 MODULES = (
     "kernlet", "kernlet.torch", "kernlet.torch.optim", "kernlet.torch.distributed", "kernlet.transformers",
-    "kernlet.calibration", "kernlet.peft", "kernlet.ggml", "kernlet.codecs", "kernlet.codecs.zarr",
-    "kernlet.codecs.numcodecs",
+    "kernlet.calibration", "kernlet.peft", "kernlet.ggml", "kernlet.msm", "kernlet.codecs",
+    "kernlet.codecs.zarr", "kernlet.codecs.numcodecs",
 )  # fmt: skip
 # Only other libraries call these methods. They need a docstring, but the page leaves them out.
 HOOKS = {

@@ -76,7 +76,7 @@ class Build:
         plugins = [Package(f"kernlet-{name}", f"kernlet's {name} plugin", name, (core.name,)) for name in self.plugins]
         everything = tuple(package.name for package in (core, *plugins))
         whole = Package("kernlet", "kernlet with every plugin", needs=everything, has_archive=True)
-        return [core, *plugins, whole, *self.llama_cpp_packages(), *self.aliases()]
+        return [core, *plugins, whole, *self.llama_cpp_packages(), *self.msm_packages(), *self.aliases()]
 
     def llama_cpp_packages(self) -> list[Package]:
         packages = [
@@ -91,12 +91,19 @@ class Build:
             packages += [plugin, bundle]
         return packages
 
+    def msm_packages(self) -> list[Package]:
+        host = Package("kernlet-msm", "kernlet's add-on for multi-scalar multiplication", "msm", ("kernlet-core",))
+        return [host] + [
+            Package(f"{host.name}-{name}", f"The {name} plugin of {host.name}", f"msm-{name}", (host.name, f"kernlet-{name}"))
+            for name in self.plugins
+        ]
+
     def aliases(self) -> list[Package]:
         return [
             Package(stem + alias, f"Another name for {stem}{name}", needs=(stem + name,))
             for alias, name in ALIASES.items()
             if name in self.plugins
-            for stem in ("kernlet-", "kernlet-llm-", "kernlet-ggml-")
+            for stem in ("kernlet-", "kernlet-llm-", "kernlet-ggml-", "kernlet-msm-")
         ]
 
     def files_of(self, component: str, install_command: str) -> Tree:

@@ -28,7 +28,8 @@ def contents_of(build: Build, package: Package) -> Tree:
     }
     python = SOURCE / "packaging/python"
     for path in sorted((python / "kernlet").rglob("*")):
-        if path.suffix in (".py", ".typed") and package.component == ("ggml" if path.name == "ggml.py" else "core"):
+        component = path.stem if path.name in ("ggml.py", "msm.py") else "core"
+        if path.suffix in (".py", ".typed") and package.component == component:
             files[path.relative_to(python).as_posix()] = File(path.read_bytes())
     return files
 

@@ -69,8 +69,8 @@ TEST_CASE("a file that is no usable plugin is refused without being run") {
       {"<html>404</html>", "not a shared library"},
       {foreign, "another kind of processor"},
       {read_file(KERNLET_LIBRARY), "not a kernlet plugin"},
-      {stub_plugin("sm90", "9.0", "abi=1\n"), "plugin ABI 1 and this core has ABI 3; upgrade the plugin"},
-      {stub_plugin("sm90", "9.0", "abi=4\n"), "plugin ABI 4 and this core has ABI 3; upgrade the core"},
+      {stub_plugin("sm90", "9.0", "abi=1\n"), "plugin ABI 1 and this core has ABI 4; upgrade the plugin"},
+      {stub_plugin("sm90", "9.0", "abi=5\n"), "plugin ABI 5 and this core has ABI 4; upgrade the core"},
       {stub_plugin("sm90", "9.0", "version=7.1.0\n"), "it is of version 7.1.0 and the core of"},
       {stub_plugin("sm90", "9.0", "min_driver=soon\n"), "record is damaged"}};
   for (const auto& [contents, cause] : cases) {
@@ -83,7 +83,7 @@ TEST_CASE("a file that is no usable plugin is refused without being run") {
 TEST_CASE("a plugin that fails to open gives way to the next") {
   const Machine machine("gpus=8.9");
   machine.install("kernlet-sm89.so", stub_plugin("sm89", "8.9", "test=other_abi\n"));
-  machine.check_refusal("does not offer plugin ABI 3", "from one release");
+  machine.check_refusal("does not offer plugin ABI 4", "from one release");
   machine.install("kernlet-sm89.so", stub_plugin("sm89", "8.9", "test=refuse\n"));
   machine.install("kernlet-sm80.so", stub_plugin("sm80", "8.0+"));
   const Finished finished = machine.multiply("cuda");

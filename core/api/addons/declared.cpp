@@ -1,5 +1,6 @@
 #include "core/api/addons/declared.hpp"
 
+#include "core/api/addons/sum.hpp"
 #include "core/api/arguments.hpp"
 #include "core/api/boundary.hpp"
 #include "core/base/text.hpp"
@@ -69,7 +70,8 @@ class DeclaredCall {
       }
       if (each.access == KL_READ) continue;
       require_distinct_elements(each.name, view);
-      if (each.access != KL_UPDATE || each.own_axes != kEveryAxis) uncut_axes_ |= each.own_axes;
+      const bool is_total = (each.access == KL_UPDATE && each.own_axes == kEveryAxis) || operation.total_bytes != nullptr;
+      if (!is_total) uncut_axes_ |= each.own_axes;
     }
     for (Operand& operand : operands_) operand.in_place = alike_among(declared_[operand.index].in_place, operand);
   }
@@ -128,8 +130,8 @@ class DeclaredCall {
   Operands operands_;
 };
 
-// Runs the declaration's own functions on the whole job. Gives the depth.
-int64_t check_whole(const kl_declaration& operation, const kl_host& host, const Step& step) {
+// Runs the declaration's own functions on the whole job. Sets the step's depth, and gives a sum's bytes for each row.
+int64_t check_whole(const kl_declaration& operation, const kl_host& host, Step& step) {
   const Operands operands = step.operands(whole_of(step.axes));
   const std::vector<const void*> pointers = pointers_to(operands);
   const auto settings = sized<kl_call>();
@@ -137,7 +139,8 @@ int64_t check_whole(const kl_declaration& operation, const kl_host& host, const 
   for (int axis = 0; axis < KL_MAX_AXES; ++axis) job.axes[axis] = {0, step.axes[axis].length, step.axes[axis].length};
   if (const kl_status status = operation.check != nullptr ? operation.check(&host, &job) : KL_OK; status != KL_OK)
     throw Error(status, Backend::take_reason());
-  return operation.depth != nullptr ? operation.depth(&job) : 0;
+  step.depth = operation.depth != nullptr ? operation.depth(&job) : 0;
+  return operation.total_bytes != nullptr ? static_cast<int64_t>(operation.total_bytes(&job)) : 0;
 }
 
 }  // namespace
@@ -162,10 +165,16 @@ void run_declared(Call& call, const kl_declaration& operation, int64_t count, co
   Step step{.operation = operation.name,
             .axes = declared.axes(),
             .operands = [&](const Piece& piece) { return declared.part(piece); },
-            .options = {own_options.data(), own_options.size()}};
-  step.depth = check_whole(operation, call.backend().host(), step);
+            .options = {own_options.data(), own_options.size()},
+            .most_scratch = static_cast<int64_t>(operation.most_scratch)};
+  if (operation.total_bytes != nullptr) check_sum(declared.whole(), operands[0], operands[count - 1]);
+  const int64_t total_bytes = check_whole(operation, call.backend().host(), step);
   call.begin(declared.whole(), {operation.name});
-  call.run(step);
+  if (total_bytes > 0) {
+    run_sum(call, step, total_bytes);
+  } else {
+    call.run(step);
+  }
 }
 
 }  // namespace kernlet

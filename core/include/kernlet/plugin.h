@@ -12,7 +12,7 @@ extern "C" {
 #endif
 
 /* It rises with every change to this file's structs. */
-#define KL_PLUGIN_ABI 3
+#define KL_PLUGIN_ABI 4
 
 /* The section of a plugin's file that holds its record: lines of key=value, read without running the file.
  *   provides     "base", or the name of an add-on
@@ -48,7 +48,7 @@ typedef struct kl_host {
   const char* cache_path; /* The context's settings of these names, or empty. */
   const char* nvrtc;
   const char* tuning;         /* For a base plugin: the entries of its tuning file, a line each, or empty. */
-  uint32_t multiprocessors;   /* To size launches for. */
+  uint32_t multiprocessors;   /* To size launches for. On the CPU, the context's threads. */
   uint32_t shared_bytes;      /* The most shared memory that the device gives a block. */
   int32_t compute_capability; /* Such as 86. */
   int32_t driver_version;     /* As cuDriverGetVersion gives it. */
@@ -163,6 +163,16 @@ typedef struct kl_declaration {
   /* Optional, for an operation that can run for seconds: its multiply-adds for each element of the work. On a GPU that
    * drives a display, the core then cuts the work into launches that the watchdog allows. */
   int64_t (*depth)(const kl_job* whole);
+  /* Optional, for a sum of many terms. The work then has the shape [1, rows, terms, width], and the last operand is the
+   * only one that is written: [rows, any width], with every axis its own. For each row the core keeps this many bytes
+   * on the device, which start as zeros, and gives them to every job as one more operand. The jobs that add terms to
+   * these totals lack the last operand. Then jobs that have no other declared operand finish the rows. */
+  uint64_t (*total_bytes)(const kl_job* whole);
+  /* Optional, for an operation that gains from larger pieces than the core makes. No piece gets more scratch. */
+  uint64_t most_scratch;
+  /* Optional, for the message of a blocking call. Text such as "point # is not on the curve", with the index in the place
+   * of the #. NULL if the cause is not the add-on's. */
+  const char* (*fault_text)(int32_t cause);
 } kl_declaration;
 
 /* A conformance case, which `kernlet selftest` runs on every kernel of its operation. */

@@ -75,9 +75,19 @@ class Call:
         self._is_differentiable = is_differentiable
 
     def view(
-        self, name: str, array: Array, types: Collection[str] = NUMBERS, *, by_columns: bool = False, alignment: int = 1
+        self,
+        name: str,
+        array: Array,
+        types: Collection[str] = NUMBERS,
+        *,
+        by_columns: bool = False,
+        by_rows: bool = False,
+        alignment: int = 1,
     ) -> View:
-        """Views an input. It is copied unless it is contiguous (or, if allowed, column-major) and on a GPU aligned."""
+        """Views an input. It is copied unless it is contiguous and on a GPU aligned.
+
+        `by_columns` also allows column-major order, and `by_rows` contiguous rows at any strides that are not negative.
+        """
         place = place_of(name, array)
         self._join(name, place)
         view = place.view(name, array)
@@ -86,7 +96,7 @@ class Call:
             raise InvalidArgumentError(
                 f"{name} requires a gradient, which would be lost; detach it, or use kernlet.torch"
             )
-        is_packed = view.is_packed or (by_columns and view.is_packed_by_columns)
+        is_packed = view.is_packed or (by_columns and view.is_packed_by_columns) or (by_rows and view.has_packed_rows)
         if not is_packed or (view.gpu is not None and view.address % alignment):
             view = place.view(name, place.packed_copy(view.array))
         self._held.append(view)
@@ -116,8 +126,11 @@ class Call:
         self._results.append(self.place.empty(shape, dtype))
         return self._results[-1]
 
-    def run(self, function: str, *arguments: Any, can_fault: bool = True) -> None:
-        """Calls the core's function. `arguments` are those between the context and the kl_call."""
+    def run(self, function: str, *arguments: Any, can_fault: bool = True, lends_scratch: bool = True) -> None:
+        """Calls the core's function. `arguments` are those between the context and the kl_call.
+
+        Scratch on a GPU comes from the operands' library, or without `lends_scratch` from the core, within its limit.
+        """
         if (requests := _dry_run.get()) is not None:
             requests.append(Request(function, self.place, arguments, self._held, self._results))
             return
@@ -125,7 +138,7 @@ class Call:
         settings = c.Call(stream=self.place.stream())
         if (claim := begin_call(self.place)) is not None:
             settings.report = claim.call.report
-            if needed := _scratch_of(function, context, *arguments):
+            if lends_scratch and (needed := _scratch_of(function, context, *arguments)):
                 self._held.append(self.place.empty((needed,), "uint8"))
                 settings.scratch = c.Buffer(self._held[-1].address, needed)
         c.check(getattr(c.core(), function)(context, *by_reference(arguments), byref(settings)))

@@ -93,6 +93,10 @@ class View(NamedTuple):
             return False
         return _is_packed(*((*each[:-2], each[-1], each[-2]) for each in (self.shape, self.strides)))
 
+    @property
+    def has_packed_rows(self) -> bool:
+        return self.strides is None or (self.strides[-1] == 1 and min(self.strides) >= 0)
+
     def as_bytes(self) -> "View":
         return self._replace(dtype="uint8", shape=(self.nbytes,), strides=None)
 

@@ -19,11 +19,12 @@ _PANEL = 128  # The columns that are rounded in one call.
 _STRIP = 1024  # The Hessian is symmetric, so it is summed in strips that start at the diagonal.
 _OCTET = 8
 _IN_OCTETS = ("iq3_xxs", "iq3_s")
-# A column's own share of the damping grows where there are few tokens for each column. The common share keeps a column
-# that the text hardly excites from being thrown away.
-_OWN_DAMPING = 0.1
-_SPARSE_DAMPING = 0.5
-_COMMON_DAMPING = 0.1
+# Each of these is a + b * columns / tokens, since a fit to few tokens does harm on other text. A column's own share of
+# the damping is of its importance. The common share is of the median, and keeps a column that the text hardly excites
+# from being thrown away. The correction of the drift is divided by the third.
+_OWN_DAMPING = (0.1, 1.0)
+_COMMON_DAMPING = (0.2, 1.5)
+_DRIFT_DIVISOR = (1.0, 2.5)
 # Times the median. A column with massive activations counts as if it were only this large, or else the other columns
 # would be ruined to make up for its error.
 _MOST_IMPORTANCE = 1e4
@@ -73,10 +74,14 @@ class Statistics:
     def is_excited(self) -> bool:
         return bool(self._hessian.diagonal().mean() > 1e-30)
 
+    def _for_tokens(self, line: tuple[float, float]) -> float:
+        return line[0] + line[1] * len(self._hessian) / self.tokens
+
     @cached_property
     def _squares(self) -> Tensor:
         squares = self._hessian.diagonal()
-        return squares + _COMMON_DAMPING * squares.sort().values[len(squares) // 2] + 1e-6 * squares.mean()
+        common = min(self._for_tokens(_COMMON_DAMPING), 1.0) * squares.sort().values[len(squares) // 2]
+        return squares + common + 1e-6 * squares.mean()
 
     @cached_property
     def importance(self) -> Tensor:
@@ -94,7 +99,7 @@ class Statistics:
             matrix = above[back[:, None], back]
             del above
             matrix = (matrix + matrix.T).div_(lengths).div_(lengths[:, None])
-            matrix.diagonal().fill_(1 + _OWN_DAMPING + _SPARSE_DAMPING * len(order) / self.tokens)
+            matrix.diagonal().fill_(1 + self._for_tokens(_OWN_DAMPING))
             matrix = torch.linalg.cholesky(matrix).mul_(self.importance[back, None].sqrt())
             roots = matrix.diagonal().clone()
             matrix.div_(roots).diagonal().copy_(roots.square())
@@ -113,7 +118,7 @@ class Statistics:
         with _on_tensor_cores():
             change: Tensor = ((matrix * shrunk) @ self._drift).mul_(shrunk)[:, order]
         change = torch.linalg.solve_triangular(upper.T, change, upper=False, left=False, unitriangular=True)
-        change = change.div_(upper.diagonal())
+        change = change.div_(upper.diagonal() * self._for_tokens(_DRIFT_DIVISOR))
         change = torch.linalg.solve_triangular(upper, change, upper=True, left=False, unitriangular=True)
         return change[:, order.argsort()].add_(matrix)
 

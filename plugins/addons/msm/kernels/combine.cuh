@@ -1,0 +1,98 @@
+// The trees that take the buckets to a row's total.
+#pragma once
+
+#include "plugins/addons/msm/kernels/arguments.hpp"
+#include "plugins/addons/msm/kernels/math/points.hpp"
+#include "plugins/addons/msm/kernels/warp_team.cuh"
+
+namespace kernlet::kernels {
+
+// *to += *from, if `to` is set. The whole warp calls it.
+template <class Team, class Point>
+__device__ __forceinline__ void add_in_memory(Point* to, const Point* from) {
+  bool is_idle = to == nullptr || from->is_infinity();
+  if (!is_idle && to->is_infinity()) {
+    *to = *from;
+    is_idle = true;
+  }
+  if (!Team::any(!is_idle)) return;
+  Point sum{};
+  Point other{};
+  if (!is_idle) sum = *to, other = *from;
+  msm::add_finite<Team>(sum, other, is_idle);
+  if (!is_idle) *to = sum;
+}
+
+// Adds leftovers to their owners. Those of one owner are neighbours, and a block sums them in a tree. If they began in
+// the block before, their sum is this block's own leftover, for the next launch.
+namespace merge {
+
+using Arguments = msm::MergeArguments;
+
+template <class Arch, class G, class T, auto kTile>
+__device__ __forceinline__ void run(const Arguments& args) {
+  using Point = msm::Xyzz<typename G::Field>;
+  constexpr u32 kThreads = kTile.threads();
+  const u32 index = grid_thread();
+  const auto owner_at = [&](u32 at) { return at < args.leftovers.count ? args.leftovers.owners[at] : msm::kNoKey; };
+  const u32 owner = owner_at(index);
+  u32 rank = 0;  // Among the block's leftovers of this owner.
+  for (u32 step = kThreads / 2; step > 0; step /= 2) {
+    if (rank + step <= threadIdx.x && owner_at(index - rank - step) == owner) rank += step;
+  }
+  const bool passes_on = threadIdx.x == 0 && owner != msm::kNoKey && index > 0 && owner_at(index - 1) == owner;
+  if (threadIdx.x == 0) args.next.owners[blockIdx.x] = passes_on ? owner : msm::kNoKey;
+
+  Point* own = reinterpret_cast<Point*>(args.leftovers.points) + index;
+  bool is_last = false;
+  for (u32 step = 1; !is_last; step *= 2) {
+    const bool has_partner = owner != msm::kNoKey && rank % (2 * step) == 0 && threadIdx.x + step < kThreads &&
+                             owner_at(index + step) == owner;
+    is_last = __syncthreads_or(has_partner) == 0;
+    Point* to = has_partner ? own : nullptr;
+    if (is_last && owner != msm::kNoKey && rank == 0 && !passes_on) to = reinterpret_cast<Point*>(args.buckets) + owner;
+    add_in_memory<msm::WarpTeam<Arch, false>>(to, is_last ? own : own + step);
+  }
+  if (passes_on) reinterpret_cast<Point*>(args.next.points)[blockIdx.x] = *own;
+}
+
+}  // namespace merge
+
+// One level of the tree that weighs a set's buckets, with two additions for each bucket in all and no doubling.
+//
+// After level k, each node of 2^(k + 1) buckets has their sum in its first. In its bucket 2^j it has the sum of those
+// whose index has bit j set. The set's first node needs no sum, so bucket 0 keeps its own point, which weighs the most.
+// The last level adds these sums, one for each bit of the window, to the total.
+namespace fold {
+
+using Arguments = msm::FoldArguments;
+
+template <class Arch, class G, class T, auto kTile>
+__device__ __forceinline__ void run(const Arguments& args) {
+  using Point = msm::Xyzz<typename G::Field>;
+  const msm::Windows& windows = args.windows;
+  auto* const buckets = reinterpret_cast<Point*>(args.buckets);
+  const u32 node = grid_thread() / (args.level + 1);
+  const int bit = grid_thread() % (args.level + 1);
+  const u32 offset = bit == args.level ? 0 : 1U << bit;
+  const bool exists = grid_thread() < args.additions;
+  const bool is_last = args.level == windows.bits - 1;
+  const u32 first = is_last ? node << args.level : node << (args.level + 1);
+
+  for (u32 bucket = first; exists && args.level == 0 && bucket < first + (is_last ? 1 : 2); ++bucket) {
+    if (args.ends[bucket] == (bucket == 0 ? 0 : args.ends[bucket - 1])) buckets[bucket].zz = {};
+  }
+  Point* to = nullptr;
+  const Point* from = buckets + first + offset;
+  if (is_last) {
+    const int slot = node % windows.sets * windows.bits + bit;
+    if (exists && slot < msm::kDigitBits) to = &args.totals.of<Point>(node / windows.sets).slots[slot];
+  } else {
+    if (exists && (first + offset) % windows.buckets() != 0) to = buckets + first + offset;
+    from += 1U << args.level;
+  }
+  add_in_memory<msm::WarpTeam<Arch, false>>(to, from);
+}
+
+}  // namespace fold
+}  // namespace kernlet::kernels

@@ -1,0 +1,140 @@
+// The group law, for every pair of points of the curve: equal, opposite, infinite, or outside the subgroup.
+#pragma once
+
+#include "plugins/addons/msm/kernels/math/curves.hpp"
+#include "plugins/addons/msm/kernels/math/roots.hpp"
+
+namespace kernlet::msm {
+
+// Its coordinates are reduced. Infinity is (0, 0), which is on none of the curves.
+template <class Field>
+struct Affine {
+  Field x;
+  Field y;
+
+  [[nodiscard]] KL_INLINE bool is_infinity() const { return y.is_zero() && x.is_zero(); }
+};
+
+// The point (x / zz, y / zzz), where zz^3 = zzz^2. It is infinity if zz is 0.
+template <class Field>
+struct Xyzz {
+  Field x;
+  Field y;
+  Field zz;
+  Field zzz;
+
+  static KL_INLINE Xyzz of_finite(const Affine<Field>& point) { return {point.x, point.y, Field::one(), Field::one()}; }
+  [[nodiscard]] KL_INLINE bool is_infinity() const { return zz.is_zero(); }
+};
+
+// Adds the point that has these x and y over the sum's own zz and zzz. Both are finite, unless the thread `is_idle`.
+template <class Team, class Field>
+KL_INLINE void add_rescaled(Xyzz<Field>& sum, const Field& x, const Field& y, bool is_idle) {
+  // The slope is rise / run. For opposite points the run is 0, and so is the new zz.
+  Field run = x - sum.x;
+  Field rise = y - sum.y;
+  const bool is_tangent = !is_idle && run.is_zero() && rise.is_zero();
+  if (Team::any(is_tangent)) {
+    const Field xx = square<typename Team::Rare>(sum.x);
+    if (is_tangent) {
+      run = sum.y + sum.y;
+      rise = xx + xx + xx;
+    }
+  }
+  const Field run_squared = square<Team>(run);
+  const Field run_cubed = product<Team>(run, run_squared);
+  const Field first_x = product<Team>(sum.x, run_squared);
+  sum.zz = product<Team>(sum.zz, run_squared);
+  sum.zzz = product<Team>(sum.zzz, run_cubed);
+  sum.x = square<Team>(rise) - (first_x + first_x);
+  if (!is_tangent) sum.x = sum.x - run_cubed;
+  sum.y = cross<Team>(rise, first_x - sum.x, sum.y, run_cubed);
+}
+
+template <class Team = Alone, class Field>
+KL_INLINE void add_finite(Xyzz<Field>& sum, const Affine<Field>& point, bool is_idle = false) {
+  const Field x = product<Team>(point.x, sum.zz);
+  add_rescaled<Team>(sum, x, product<Team>(point.y, sum.zzz), is_idle);
+}
+
+template <class Team = Alone, class Field>
+KL_INLINE void add_finite(Xyzz<Field>& sum, const Xyzz<Field>& point, bool is_idle = false) {
+  sum.x = product<Team>(sum.x, point.zz);
+  const Field x = product<Team>(point.x, sum.zz);
+  sum.zz = product<Team>(sum.zz, point.zz);
+  sum.y = product<Team>(sum.y, point.zzz);
+  const Field y = product<Team>(point.y, sum.zzz);
+  sum.zzz = product<Team>(sum.zzz, point.zzz);
+  add_rescaled<Team>(sum, x, y, is_idle);
+}
+
+template <class Field>
+KL_CALLED void add_to(Xyzz<Field>& sum, const Affine<Field>& point) {
+  if (point.is_infinity()) return;
+  if (!sum.is_infinity()) return add_finite(sum, point);
+  sum = Xyzz<Field>::of_finite(point);
+}
+
+template <class Field>
+KL_CALLED void add_to(Xyzz<Field>& sum, const Xyzz<Field>& point) {
+  if (point.is_infinity()) return;
+  if (!sum.is_infinity()) return add_finite(sum, point);
+  sum = point;
+}
+
+// Multiplies by 2^times.
+template <class Field>
+KL_CALLED void double_point(Xyzz<Field>& point, int times = 1) {
+  KL_NO_UNROLL
+  for (; times > 0 && !point.is_infinity(); --times) {
+    const Field run = point.y + point.y;
+    const Field xx = square(point.x);
+    const Field rise = xx + xx + xx;
+    const Field run_squared = square(run);
+    const Field run_cubed = run * run_squared;
+    const Field first_x = point.x * run_squared;
+    const Field x = square(rise) - (first_x + first_x);
+    point = {x, cross(rise, first_x - x, point.y, run_cubed), point.zz * run_squared, point.zzz * run_cubed};
+  }
+}
+
+template <class Field>
+KL_CALLED Affine<Field> to_affine(const Xyzz<Field>& point) {
+  if (point.is_infinity()) return {};
+  const Field over_zzz = inverse(point.zzz);
+  return {(point.x * square(point.zz * over_zzz)).reduced(), (point.y * over_zzz).reduced()};
+}
+
+template <class Field, int kBits>
+KL_INLINE Xyzz<Field> multiple_of(const Affine<Field>& point, const Natural<kBits>& factor) {
+  Xyzz<Field> sum{};
+  KL_NO_UNROLL
+  for (int bit = factor.bit_length() - 1; bit >= 0; --bit) {
+    double_point(sum);
+    if (factor.bit(bit)) add_to(sum, point);
+  }
+  return sum;
+}
+
+template <class G>
+KL_INLINE Affine<typename G::Field> generator() {
+  constexpr auto kData = G::kData;
+  return {G::element(kData.x).reduced(), G::element(kData.y).reduced()};
+}
+
+template <class G>
+KL_INLINE typename G::Field y_squared_at(const typename G::Field& x) {
+  return square(x) * x + G::b();
+}
+
+// Of a finite point of the curve.
+template <class G>
+KL_CALLED bool is_in_subgroup(const Affine<typename G::Field>& point) {
+  constexpr auto kData = G::kData;
+  if constexpr (kData.eigenvalue == Natural<128>{}) return true;
+  const auto multiple = multiple_of(point, kData.eigenvalue);
+  return !multiple.is_infinity() && multiple.x == G::element(kData.map_x) * conjugate(point.x) * multiple.zz &&
+         multiple.y == G::element(kData.map_y) * conjugate(point.y) * multiple.zzz;
+}
+
+}  // namespace kernlet::msm
