@@ -9,7 +9,8 @@ case "${1:-}" in
   dist) wanted="$wanted python3" ;;
   windows) wanted="$wanted python3 g++-mingw-w64-x86-64-posix llvm-19" ;;
   test) wanted="$wanted $for_tests" ;;
-  lint) wanted="$wanted $for_tests ccache clang-format-19 clang-tidy-22 clang-22 libclang-rt-22-dev abigail-tools mono-mcs" ;;
+  lint) wanted="$wanted $for_tests ccache clang-format-19 clang-tidy-22 clang-22 libclang-rt-22-dev abigail-tools mono-mcs"
+    command -v cargo > /dev/null || wanted="$wanted cargo" ;;
   emulators) wanted="$wanted $for_tests qemu-user wine wine64 clang-22 lld-22" ;;
   *) echo "usage: $0 build|dist|windows|test|lint|emulators" >&2; exit 2 ;;
 esac

@@ -226,17 +226,22 @@ void Benchmarks::add_msm(const Options& options) {
   const kl_status opened = kl_addon_open(session_.context(), "msm", nullptr);
   if (opened == KL_NO_BACKEND && options.family.empty()) return;
   kl::check(opened);
-  const std::vector<int64_t> usual = session_.is_gpu() ? std::vector<int64_t>{1 << 16, 1 << 20} : std::vector<int64_t>{1 << 12};
+  const std::vector<int64_t> usual =
+      session_.is_gpu() ? std::vector<int64_t>{1 << 16, 1 << 20} : std::vector<int64_t>{1 << 12};
   Table table = {{"curve", "terms", "ms"}};
   for (const std::string& curve : options.curves.empty() ? kCurves : options.curves) {
     for (const int64_t terms : options.terms.empty() ? usual : options.terms) {
-      const std::optional<double> seconds = check::bench_msm(session_, msm_options(curve, options.group), options.batch, terms);
+      const std::optional<double> seconds =
+          check::bench_msm(session_, msm_options(curve, options.group), options.batch, terms);
       if (!seconds) {
         note(formatted("Left out sums of {} terms on {}, which do not fit the memory.", terms, curve));
         continue;
       }
-      json_["msm"].push_back(
-          {{"curve", curve}, {"group", options.group}, {"batch", options.batch}, {"terms", terms}, {"ms", *seconds * 1e3}});
+      json_["msm"].push_back({{"curve", curve},
+                              {"group", options.group},
+                              {"batch", options.batch},
+                              {"terms", terms},
+                              {"ms", *seconds * 1e3}});
       table.push_back({curve, std::to_string(terms), formatted("{:.2f}", *seconds * 1e3)});
     }
   }

@@ -251,7 +251,8 @@ class Parser {
     add_list(sub, "--curve", options_.curves, "For msm: the curve (default: all)")->transform(curve_names());
     add_group(sub, "For msm: g1 (the default) or g2");
     add_list(sub, "--terms", options_.terms, "For msm: the length of a sum")->check(CLI::Range(1, 1 << 28));
-    sub.add_option("--batch", options_.batch, "For msm: the sums that share their points")->check(CLI::Range(1, 1 << 20));
+    sub.add_option("--batch", options_.batch, "For msm: the sums that share their points")
+        ->check(CLI::Range(1, 1 << 20));
     sub.add_flag("--csv", options_.csv, "For sparse: print CSV")->excludes("--json");
     sub.add_option("--report", options_.output, "Write a page of results and selftest to send us (kernlet-report.txt)")
         ->expected(0, 1)
@@ -399,9 +400,14 @@ class Parser {
     CLI::App& sub = add("msm", "Sum scalars times points of a curve (needs the add-on kernlet-msm)", msm);
     sub.add_option("POINTS", options_.input, "Compressed points, one after another")->required();
     sub.add_option("SCALARS", options_.scalars, "As many big-endian scalars of 32 bytes")->required();
-    sub.add_option("--curve", options_.curves)->transform(curve_names())->required()->expected(1)->allow_extra_args(false);
+    sub.add_option("--curve", options_.curves)
+        ->transform(curve_names())
+        ->required()
+        ->expected(1)
+        ->allow_extra_args(false);
     add_group(sub, "g1 (the default) or g2");
-    sub.add_option("--encoding", options_.point_encoding, "Of the points and the sum (default gnark, which is Zcash's on BLS curves)")
+    sub.add_option("--encoding", options_.point_encoding,
+                   "Of the points and the sum (default gnark, which is Zcash's on BLS curves)")
         ->transform(CLI::IsMember({"gnark", "zcash", "arkworks"}, CLI::ignore_case));
     sub.add_flag("--trusted", options_.trusted, "Do not check that the points are in the subgroup");
   }

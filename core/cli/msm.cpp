@@ -59,7 +59,8 @@ int msm(const Options& options) {
       return 0;
     };
     const kl_status status = kl_run(context.get(), KL_MSM_SUM, KL_MSM_SUM_OPERANDS, operands, &settings, &call);
-    if (const std::string_view error = kl_last_error(); status == KL_BAD_DATA) points.refuse("{}", error.substr(error.find(' ') + 1));
+    if (const std::string_view error = kl_last_error(); status == KL_BAD_DATA)
+      points.refuse("{}", error.substr(error.find(' ') + 1));
     kl::check(status);
   }
   std::string hex;
@@ -67,7 +68,11 @@ int msm(const Options& options) {
   files::require_inputs_unchanged();
   if (options.json) {
     const Json used = Json::parse(describe(context.get(), "context"));
-    print_json({{"curve", options.curves[0]}, {"group", options.group}, {"terms", terms}, {"sum", hex}, {"device", used["device"]}});
+    print_json({{"curve", options.curves[0]},
+                {"group", options.group},
+                {"terms", terms},
+                {"sum", hex},
+                {"device", used["device"]}});
   } else {
     print_line(hex);
   }

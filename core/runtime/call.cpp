@@ -125,7 +125,8 @@ Call::Temporary Call::temporary(Axis axis, const Cost& cost) {
 void Call::zero(const kl_tensor& temporary) {
   const int64_t bytes = temporary.shape[0] * element_bytes(temporary.dtype);
   if (recording_ != nullptr) recording_->note_zeroing(temporary.data, bytes);
-  if (runs_) (temporary.device == device_.type() ? device_ : host_device()).zero(temporary.data, bytes, settings_.stream);
+  if (runs_)
+    (temporary.device == device_.type() ? device_ : host_device()).zero(temporary.data, bytes, settings_.stream);
 }
 
 bool Call::can_run(const Step& step) const {

@@ -1,9 +1,9 @@
 #include "core/runtime/context.hpp"
 
-#include "core/runtime/declarations.hpp"
 #include "core/base/error.hpp"
 #include "core/base/json.hpp"
 #include "core/base/log.hpp"
+#include "core/runtime/declarations.hpp"
 #include "loader/driver.hpp"
 
 namespace kernlet {

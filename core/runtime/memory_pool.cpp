@@ -31,7 +31,8 @@ int64_t MemoryPool::room_for(int64_t wanted, int64_t held) {
 MemoryPool::Block* MemoryPool::find_idle(int64_t bytes, int64_t most, void* stream, bool without_waiting) {
   Block* best = nullptr;
   for (Block& block : blocks_) {
-    if (block.leased || block.bytes < bytes || block.bytes > most || (best != nullptr && best->bytes <= block.bytes)) continue;
+    if (block.leased || block.bytes < bytes || block.bytes > most || (best != nullptr && best->bytes <= block.bytes))
+      continue;
     if (!without_waiting || block.stream == stream || device_.has_happened(block.returned.get())) best = &block;
   }
   return best;

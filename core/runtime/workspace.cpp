@@ -29,7 +29,8 @@ Workspace::Room Workspace::fit(const Axes& axes, const Cost& cost, Use use, int6
   const Piece whole = whole_of(axes);
   const int64_t wanted = cost(whole);
   if (wanted == 0) return {whole};
-  if (use == Use::kStaging) return in_pool(axes, cost, std::min(wanted, std::max(kMostStaging, most_scratch / kStagedShare)), use);
+  if (use == Use::kStaging)
+    return in_pool(axes, cost, std::min(wanted, std::max(kMostStaging, most_scratch / kStagedShare)), use);
 
   const int64_t available = static_cast<int64_t>(settings_.scratch.bytes) - scratch_used_;
   if (measuring_ || wanted <= available) return in_scratch(whole, wanted, use);
@@ -80,7 +81,8 @@ Workspace::Room Workspace::in_pool(const Axes& axes, const Cost& cost, int64_t b
         room.in_graph = allocate(device_, Memory::kGraph, bytes, settings_.stream);
       } else {
         const Wait patience = finest ? Wait::kForLimitOrDevice : Wait::kForLimit;
-        room.lease = pool_.acquire(bytes, settings_.stream, leased_bytes_ > 0 ? Wait::kNever : patience, use == Use::kTemporary);
+        room.lease =
+            pool_.acquire(bytes, settings_.stream, leased_bytes_ > 0 ? Wait::kNever : patience, use == Use::kTemporary);
       }
       room.memory = {capturing ? room.in_graph.get() : room.lease->memory.get(), static_cast<uint64_t>(bytes)};
       return room;

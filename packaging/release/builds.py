@@ -94,7 +94,12 @@ class Build:
     def msm_packages(self) -> list[Package]:
         host = Package("kernlet-msm", "kernlet's add-on for multi-scalar multiplication", "msm", ("kernlet-core",))
         return [host] + [
-            Package(f"{host.name}-{name}", f"The {name} plugin of {host.name}", f"msm-{name}", (host.name, f"kernlet-{name}"))
+            Package(
+                f"{host.name}-{name}",
+                f"The {name} plugin of {host.name}",
+                f"msm-{name}",
+                (host.name, f"kernlet-{name}"),
+            )
             for name in self.plugins
         ]
 

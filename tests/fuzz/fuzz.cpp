@@ -1,5 +1,6 @@
 // The libFuzzer target. KERNLET_FUZZ_PARSER names the parser, as does its folder of seeds. A file may be refused, and
 // nothing worse may happen.
+#include <kernlet/msm.h>
 #include <sys/mman.h>
 
 #include <cstdio>
@@ -136,6 +137,27 @@ void try_stream(const MappedFile& file) {
     std::abort();
 }
 
+// Two bytes choose the group and the encoding. A point that is accepted must be written as the same bytes, but for the
+// sign that arkworks also puts on one that is not compressed.
+void try_points(const MappedFile& file) {
+  if (file.bytes().size() < 2) return;
+  const auto choice = std::to_integer<int>(file.bytes()[0]);
+  auto options = sized<kl_msm_options>();
+  options.curve = KL_MSM_BN254 + choice % 4 % 3;
+  options.flags = choice >> 2 & (KL_MSM_G2 | KL_MSM_TRUSTED);
+  options.points = options.output = std::to_integer<int>(file.bytes()[1]) % (KL_MSM_EIP + 1);
+  Bytes point(file.bytes().begin() + 2, file.bytes().end());
+  Bytes again(point.size());
+  const auto row_of = [](Bytes& bytes) { return host_tensor(bytes.data(), KL_U8, {1, std::ssize(bytes)}); };
+  const kl_tensor operands[] = {row_of(point), row_of(again)};
+  const kl_status status = kl_run(cpu(), KL_MSM_CONVERT, KL_MSM_CONVERT_OPERANDS, operands, &options, nullptr);
+  if (status == KL_INVALID) return;
+  kl::check(status);
+  if (options.points == KL_MSM_ARKWORKS && std::ssize(point) > kl_msm_coordinate_bytes(&options))
+    point.back() |= std::byte{0x80}, again.back() |= std::byte{0x80};
+  if (point != again && options.points != KL_MSM_FLAGGED) std::abort();
+}
+
 using Parser = void (*)(const MappedFile&);
 
 Parser chosen_parser() {
@@ -145,6 +167,7 @@ Parser chosen_parser() {
                                                               {"matrix_market", try_matrix_market},
                                                               {"npy", try_npy},
                                                               {"piped_streams", try_piped_streams},
+                                                              {"points", try_points},
                                                               {"safetensors", try_safetensors},
                                                               {"shard_index", try_shard_index},
                                                               {"smtx", try_smtx},

@@ -13,7 +13,7 @@ export PYTHONPATH KERNLET_FAKE_DRIVER
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX="$tools/../bytecode"
 "$tools/pip" install --quiet --disable-pip-version-check --no-index --find-links "$packages" --prefix "$PYTHONPATH/prefix" \
-  kernlet kernlet-ggml
+  kernlet kernlet-ggml kernlet-msm $(find "$packages" -name 'kernlet_msm_sm*.whl')
 mv "$PYTHONPATH"/prefix/lib*/python*/site-packages/* "$PYTHONPATH"
 cd "$here"
 "$tools/python" -m pytest -p no:cacheprovider "$@"

@@ -70,7 +70,8 @@ class DeclaredCall {
       }
       if (each.access == KL_READ) continue;
       require_distinct_elements(each.name, view);
-      const bool is_total = (each.access == KL_UPDATE && each.own_axes == kEveryAxis) || operation.total_bytes != nullptr;
+      const bool is_total =
+          (each.access == KL_UPDATE && each.own_axes == kEveryAxis) || operation.total_bytes != nullptr;
       if (!is_total) uncut_axes_ |= each.own_axes;
     }
     for (Operand& operand : operands_) operand.in_place = alike_among(declared_[operand.index].in_place, operand);

@@ -44,7 +44,8 @@ Step stage_of(const Step& whole, Range rows, const kl_tensor& totals, bool finis
 void check_sum(const Operands& whole, const kl_tensor& work, const kl_tensor& result) {
   const int64_t* terms = whole.front().value.view.shape;
   const int64_t* sums = whole.back().value.view.shape;
-  if (terms[0] != 1) fail(KL_INVALID, "{} has shape {}; expected at most 3 axes", whole.front().name, shape_text(shape_of(work)));
+  if (terms[0] != 1)
+    fail(KL_INVALID, "{} has shape {}; expected at most 3 axes", whole.front().name, shape_text(shape_of(work)));
   if (sums[0] != 1 || sums[1] != 1 || sums[kResultRows] != terms[kRows]) {
     fail(KL_INVALID, "{} has shape {}; expected {} rows, since {} has shape {}", whole.back().name,
          shape_text(shape_of(result)), terms[kRows], whole.front().name, shape_text(shape_of(work)));
@@ -61,8 +62,14 @@ void run_sum(Call& call, const Step& whole, int64_t total_bytes) {
   ++work[kTerms].length;  // For finishing.
   call.expect_work(size_of(whole_of(work)));
 
-  kl_tensor totals{memory.bytes.data, memory.bytes.device, memory.bytes.device_id, KL_U8, KL_MAX_AXES, 1,
-                   {1, 1, memory.length, total_bytes}, {0, 0, total_bytes, 1}};
+  kl_tensor totals{memory.bytes.data,
+                   memory.bytes.device,
+                   memory.bytes.device_id,
+                   KL_U8,
+                   KL_MAX_AXES,
+                   1,
+                   {1, 1, memory.length, total_bytes},
+                   {0, 0, total_bytes, 1}};
   for (int64_t first = 0; first < rows; first += memory.length) {
     call.zero(memory.bytes);
     for (const bool finishes : {false, true})

@@ -61,7 +61,8 @@ std::optional<double> bench_msm(const Session& session, const kl_msm_options& op
   const double seconds = median_seconds(session, Replay::kEager, [&] {
     run_msm(session.context(), KL_MSM_SUM, {own_scalars.tensor, points.tensor, sums.tensor}, options, &call);
   });
-  if (sums.download(session, (rows - 1) * point_bytes, point_bytes).bytes != expected_sum(options, scalars, factors).bytes)
+  if (sums.download(session, (rows - 1) * point_bytes, point_bytes).bytes !=
+      expected_sum(options, scalars, factors).bytes)
     fail(KL_INTERNAL, "a sum of {} terms is wrong; run kernlet selftest msm, and report it", terms);
   return seconds;
 }

@@ -170,8 +170,8 @@ typedef struct kl_declaration {
   uint64_t (*total_bytes)(const kl_job* whole);
   /* Optional, for an operation that gains from larger pieces than the core makes. No piece gets more scratch. */
   uint64_t most_scratch;
-  /* Optional, for the message of a blocking call. Text such as "point # is not on the curve", with the index in the place
-   * of the #. NULL if the cause is not the add-on's. */
+  /* Optional: a fault's message, such as "point # is not on the curve", with # for its index. It is asked about every
+   * add-on's faults, so choose unusual numbers for your causes, and give NULL for the others. */
   const char* (*fault_text)(int32_t cause);
 } kl_declaration;
 

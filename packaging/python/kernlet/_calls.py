@@ -86,7 +86,7 @@ class Call:
     ) -> View:
         """Views an input. It is copied unless it is contiguous and on a GPU aligned.
 
-        `by_columns` also allows column-major order, and `by_rows` contiguous rows at any strides that are not negative.
+        `by_columns` also allows column-major order, and `by_rows` contiguous rows that are apart.
         """
         place = place_of(name, array)
         self._join(name, place)

@@ -95,7 +95,7 @@ class View(NamedTuple):
 
     @property
     def has_packed_rows(self) -> bool:
-        return self.strides is None or (self.strides[-1] == 1 and min(self.strides) >= 0)
+        return self.strides is None or (self.strides[-1] == 1 and min(self.strides[-2:]) > 0 and min(self.strides) >= 0)
 
     def as_bytes(self) -> "View":
         return self._replace(dtype="uint8", shape=(self.nbytes,), strides=None)

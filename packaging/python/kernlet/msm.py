@@ -107,7 +107,9 @@ class _Call(Call):
     def finish(self, operation: str, inputs: Sequence[View], shape: Shape) -> Array:
         output = self.result(shape, "uint8")
         operands = (c.Tensor * (len(inputs) + 1))(*(each.tensor() for each in (*inputs, output)))
-        self.run("kl_run", f"msm.{operation}".encode(), c_int64(len(operands)), operands, self.options, lends_scratch=False)
+        self.run(
+            "kl_run", f"msm.{operation}".encode(), c_int64(len(operands)), operands, self.options, lends_scratch=False
+        )
         return output.array
 
 
@@ -116,7 +118,9 @@ def _from_integers(scalars: Sequence[object]) -> Array:
     data = bytearray()
     for place, number in enumerate(numbers.flat):
         if not hasattr(number, "__index__"):
-            raise TypeError(f"scalar {place} is of type {type(number).__name__}; expected integers, in rows of one length")
+            raise TypeError(
+                f"scalar {place} is of type {type(number).__name__}; expected integers, in rows of one length"
+            )
         if not 0 <= index(number) < 1 << 256:
             raise InvalidArgumentError(f"scalar {place} is negative or has more than 256 bits")
         data += index(number).to_bytes(_SCALAR_BYTES, "little")

@@ -36,7 +36,9 @@ inline Table table_of(const kl_tensor& tensor) {
 
 inline bool is_aligned_to(const Table& table, i64 bytes) {
   return (static_cast<i64>(reinterpret_cast<uintptr_t>(table.data) % 16) | table.copy_stride | table.row_stride |
-          table.term_stride) % bytes == 0;
+          table.term_stride) %
+             bytes ==
+         0;
 }
 
 class MsmJob {
@@ -48,7 +50,10 @@ class MsmJob {
 
   [[nodiscard]] const kl_tensor& operand(int index) const { return job_[TensorSlot{index, ""}]; }
   [[nodiscard]] bool has_every_term() const { return terms == job_.axis(kTerms).whole; }
-  [[nodiscard]] int group() const { return with_group(options, []<class G>() { return G::kId; }); }
+  [[nodiscard]] bool is_whole() const { return has_every_term() && rows == job_.axis(kRows).whole; }
+  [[nodiscard]] int group() const {
+    return with_group(options, []<class G>() { return G::kId; });
+  }
   [[nodiscard]] int affine_bytes() const { return 2 * static_cast<int>(kl_msm_coordinate_bytes(&options)); }
   [[nodiscard]] ScalarEncoding scalar_encoding() const { return static_cast<ScalarEncoding>(options.scalars); }
   [[nodiscard]] Form form_of(int index, int32_t encoding) const {
@@ -150,18 +155,17 @@ class SumJob : public MsmJob {
     return converted;
   }
 
-  // `cost` takes the windows, and how many of them a reduced scalar has digits in.
   template <class Cost>
   [[nodiscard]] Windows cheapest_windows(const Cost& cost) const {
-    const int scalar_bits = with_group(options, []<class G>() { return Modulus<typename G::Curve::Order>::kBitLength; });
+    const int scalar_bits =
+        with_group(options, []<class G>() { return Modulus<typename G::Curve::Order>::kBitLength; });
     Windows best{};
     double least = 0;
     for (int step = 1; step <= table_copies(); ++step) {
       for (int bits = 1; bits <= kMostWindowBits; ++bits) {
         if (options.window_bits != 0 && has_every_term() && bits != options.window_bits) continue;
-        const Windows each = Windows::of(bits, table_copies(), step);
-        const int filled = scalar_bits / each.copy_bits * each.sets + scalar_bits % each.copy_bits / bits + 1;
-        if (const double own = cost(each, filled); best.bits == 0 || own < least) best = each, least = own;
+        const Windows each = Windows::of(bits, table_copies(), step, scalar_bits + 1);
+        if (const double own = cost(each); best.bits == 0 || own < least) best = each, least = own;
       }
     }
     return best;

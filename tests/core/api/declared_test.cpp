@@ -35,8 +35,39 @@ constexpr kl_operand_declaration kEndsOperands[] = {{"x", KL_READ, 0, 0, 0, {KL_
                                                     {"table", KL_READ, KL_OPERAND_BROADCAST, 1 << 3, 0, {KL_I32}},
                                                     {"y", KL_WRITE, 0, 0, 1 << kInput, {KL_I32}},
                                                     {"total", KL_UPDATE, 0, kEveryAxis, 0, {KL_I32}}};
-constexpr kl_declaration kAddEnds{"add_ends", kEndsOperands, 4, 0, 0, 0, nullptr, add_ends, nullptr, nullptr};
+constexpr kl_declaration kAddEnds{"add_ends", kEndsOperands, 4,       0,       0, 0,      nullptr,
+                                  add_ends,   nullptr,       nullptr, nullptr, 0, nullptr};
 constexpr kl_addon kEndsAddon{&kAddEnds, 1, nullptr};
+
+// y[row] = the sum of x[row].
+kl_status sum_rows(const kl_host* /*host*/, const kl_job* job) {
+  const auto operand = [&](int index) { return *static_cast<const kl_tensor*>(job->operands[index]); };
+  const kl_tensor totals = operand(2);
+  for (int64_t row = 0; row < job->axes[1].count; ++row) {
+    auto& total = *static_cast<int32_t*>(advance(totals.data, row * totals.strides[2]));
+    const int64_t count = operand(0).dtype != 0 ? job->axes[2].count * job->axes[3].count : 0;
+    for (int64_t i = 0; i < count; ++i) total += element_of(operand(0), row * count + i);
+    if (operand(1).dtype != 0) element_of(operand(1), row) = total;
+  }
+  return KL_OK;
+}
+
+constexpr kl_operand_declaration kSumOperands[] = {{"x", KL_READ, 0, 0, 0, {KL_I32}},
+                                                   {"y", KL_WRITE, 0, kEveryAxis, 0, {KL_I32}}};
+constexpr kl_declaration kSumRows{"sum_rows",
+                                  kSumOperands,
+                                  2,
+                                  1 << 3,
+                                  0,
+                                  0,
+                                  nullptr,
+                                  sum_rows,
+                                  nullptr,
+                                  nullptr,
+                                  [](const kl_job*) { return uint64_t{512}; },
+                                  0,
+                                  nullptr};
+constexpr kl_addon kSumAddon{&kSumRows, 1, nullptr};
 
 // The axes in any order, with gaps. For an input the strides may also make elements share their memory.
 struct RandomView {
@@ -100,6 +131,31 @@ TEST_CASE("a declared operation gives the same bytes however its strided operand
     CHECK((written.memory == wanted.memory));
     CHECK(total == wanted_total);
   }
+}
+
+TEST_CASE("a sum is the same however its rows and terms are cut, and whatever the pool holds from earlier calls") {
+  const Backend backend(cpu::configure({}), &kSumAddon);
+  check::Random random(1);
+  Settings settings;
+  settings.memory_limit = parse_memory_limit("it", "12KiB");
+  const kl::Context small = small_context(1 << 20, true, settings);
+  Context& context = *reinterpret_cast<Context*>(small.get());
+  for (int trial = 0; trial < 40; ++trial) {
+    const Shape shape = {1, 1 + random.below(40), random.below(4) * random.below(300), 1 + random.below(3)};
+    RandomView x(random, {1, shape[1], shape[2] + 1, shape[3]}, true);
+    x.tensor.shape[2] = shape[2];
+    std::vector<int32_t> sums(shape[1], -1);
+    std::vector<int32_t> wanted(shape[1]);
+    for (int64_t i = 0; i < element_count(shape); ++i) wanted[i / (shape[2] * shape[3])] += element_of(x.view(), i);
+    if (trial % 2 == 0) context.pool().acquire(12 << 10, nullptr, MemoryPool::Wait::kNever);
+
+    const kl_tensor operands[] = {x.view(), host_tensor(sums.data(), KL_I32, {shape[1], 1})};
+    Call call(context, backend, sized<kl_call>(), {});
+    run_declared(call, kSumRows, 2, operands, nullptr);
+    INFO(formatted("trial {}, shape {}", trial, shape_text(shape)));
+    CHECK(sums == wanted);
+  }
+  CHECK(memory_of(small.get()).peak <= 12 << 10);
 }
 
 TEST_CASE("declarations that the core cannot honour are refused") {

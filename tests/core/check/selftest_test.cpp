@@ -20,5 +20,6 @@ TEST_CASE("the CPU passes the conformance suite for compress") { check_family("c
 TEST_CASE("the CPU passes the conformance suite for sparse") { check_family("sparse"); }
 TEST_CASE("the CPU passes the conformance suite for optimize") { check_family("optimize", 50); }
 TEST_CASE("the CPU passes the conformance suite for llm") { check_family("llm", 500, check::Scope::kQuick); }
+TEST_CASE("the CPU passes the conformance suite for msm") { check_family("msm", 400, check::Scope::kQuick); }
 
 }  // namespace kernlet::test

@@ -34,7 +34,9 @@ class Problem:
     def expected(self, scalars):
         columns = [(scalars[..., byte].cuda() * self.factors).sum(1).tolist() for byte in range(32)]
         totals = [sum(each << 8 * byte for byte, each in enumerate(row)) for row in zip(*columns, strict=True)]
-        return torch.from_numpy(msm.generate([each % ORDERS[self.curve] for each in totals], self.curve, group=self.group))
+        return torch.from_numpy(
+            msm.generate([each % ORDERS[self.curve] for each in totals], self.curve, group=self.group)
+        )
 
     def milliseconds(self, scalars=None, points=None, runs=5):
         scalars = self.scalars if scalars is None else scalars
@@ -62,14 +64,23 @@ def prepared():
         start = time.perf_counter()
         points = msm.prepare(problem.points, "bls12-377", budget=budget)
         seconds = time.perf_counter() - start
-        print(f"prepared {terms}: {points.table.numel() >> 20} MiB in {seconds:.2f} s, {problem.milliseconds(points=points):.2f}")
+        print(
+            f"prepared {terms}: {points.table.numel() >> 20} MiB in {seconds:.2f} s, {problem.milliseconds(points=points):.2f}"
+        )
 
 
 def from_the_host():
-    for rows, terms, limit in ((128, 1 << 16, "64MiB"), (1, 1 << 24, "256MiB"), (1, 1 << 24, None), (1, 1 << 20, "1MiB")):
+    for rows, terms, limit in (
+        (128, 1 << 16, "64MiB"),
+        (1, 1 << 24, "256MiB"),
+        (1, 1 << 24, None),
+        (1, 1 << 20, "1MiB"),
+    ):
         problem = Problem("bls12-377", "g1", rows, terms)
         kernlet.configure(device="cuda", memory_limit=limit)
-        print(f"host {rows} x {terms} under {limit}: {problem.milliseconds(problem.scalars.cpu(), problem.points.cpu(), 3):.1f}")
+        print(
+            f"host {rows} x {terms} under {limit}: {problem.milliseconds(problem.scalars.cpu(), problem.points.cpu(), 3):.1f}"
+        )
         kernlet.configure()
 
 
@@ -79,8 +90,15 @@ def skewed():
         uniform, places = problem.scalars, torch.arange(terms, device="cuda")
         unreduced = torch.randint_like(uniform, 256)
         kinds = {f"{count} values": unreduced[:, places % count] for count in (1, 3, 64, 5000)}
-        kinds |= {"unreduced": unreduced, "all ones": torch.full_like(uniform, 255), "0x55": torch.full_like(uniform, 0x55)}
-        kinds |= {"even bytes": uniform & 0xEE, "half equal": torch.where(places[:, None] % 2 == 0, uniform, uniform[:, :1])}
+        kinds |= {
+            "unreduced": unreduced,
+            "all ones": torch.full_like(uniform, 255),
+            "0x55": torch.full_like(uniform, 0x55),
+        }
+        kinds |= {
+            "even bytes": uniform & 0xEE,
+            "half equal": torch.where(places[:, None] % 2 == 0, uniform, uniform[:, :1]),
+        }
         base = problem.milliseconds()
         print(curve, terms, *(f"{name}: {problem.milliseconds(each) / base:.2f}," for name, each in kinds.items()))
 

@@ -57,9 +57,8 @@ class GroupCases {
         options_(options),
         name_(name),
         coordinate_(static_cast<int>(kl_msm_coordinate_bytes(&options))),
-        reference_(with_group(options, []<class G>() -> std::unique_ptr<Reference> {
-          return std::make_unique<ReferenceOf<G>>();
-        })) {}
+        reference_(with_group(
+            options, []<class G>() -> std::unique_ptr<Reference> { return std::make_unique<ReferenceOf<G>>(); })) {}
 
   void sum(const SumShape& shape) {
     kl_msm_options options = options_;
@@ -98,8 +97,10 @@ class GroupCases {
     kl_tensor table = bytes_as(points, {shape.copies, point_rows, shape.terms, form.bytes});
     const i64 stride = form.bytes + shape.padding;
     table.strided = 1;
-    std::ranges::copy(std::array<i64, 4>{point_rows * shape.terms * stride, shape.terms * stride, stride, 1}, table.strides);
-    run("sum", shape.name, {bytes_as(scalars, {shape.rows, shape.terms, Scalar::kBytes}), table}, {shape.rows, form.bytes}, sums, options);
+    std::ranges::copy(std::array<i64, 4>{point_rows * shape.terms * stride, shape.terms * stride, stride, 1},
+                      table.strides);
+    run("sum", shape.name, {bytes_as(scalars, {shape.rows, shape.terms, Scalar::kBytes}), table},
+        {shape.rows, form.bytes}, sums, options);
   }
 
   void convert(Form from, Form to, int copies = 1) {
@@ -113,7 +114,9 @@ class GroupCases {
     kl_msm_options options = options_;
     options.points = static_cast<int32_t>(from.encoding);
     options.output = static_cast<int32_t>(to.encoding);
-    const auto text = [](Form form) { return std::to_string(static_cast<int>(form.encoding)) + " in " + std::to_string(form.bytes); };
+    const auto text = [](Form form) {
+      return std::to_string(static_cast<int>(form.encoding)) + " in " + std::to_string(form.bytes);
+    };
     run("convert", "encoding " + text(from) + " to " + text(to), {bytes_as(points, {std::ssize(kFactors), from.bytes})},
         {copies, 1, std::ssize(kFactors), to.bytes}, expected, options);
   }
@@ -156,8 +159,10 @@ class GroupCases {
     const Form form = usual_form(KL_MSM_MONTGOMERY);
     Bytes expected;
     for (i64 i = 0; i < kCount; ++i)
-      append(expected, reference_->multiple(false, widened(load_little_endian<256>(&scalars[i * Scalar::kBytes])), {}, form));
-    run("generate", "extreme scalars", {bytes_as(scalars, {kCount, Scalar::kBytes})}, {kCount, form.bytes}, expected, options_);
+      append(expected,
+             reference_->multiple(false, widened(load_little_endian<256>(&scalars[i * Scalar::kBytes])), {}, form));
+    run("generate", "extreme scalars", {bytes_as(scalars, {kCount, Scalar::kBytes})}, {kCount, form.bytes}, expected,
+        options_);
   }
 
  private:
@@ -188,7 +193,8 @@ class GroupCases {
     Bytes bytes(count * Scalar::kBytes);
     Scalar scalar{};
     for (i64 i = 0; i < count; ++i) {
-      const bool repeats = (draw == Draw::kEqual && i > 0) || (in_pairs && i % 2 != 0) || (draw == Draw::kFew && i % 97 != 0);
+      const bool repeats =
+          (draw == Draw::kEqual && i > 0) || (in_pairs && i % 2 != 0) || (draw == Draw::kFew && i % 97 != 0);
       if (!repeats && draw != Draw::kZero) std::ranges::generate(scalar.limbs, std::ref(random_));
       if (draw == Draw::kExtreme) scalar = extremes[i % std::ssize(extremes)];
       store_little_endian(&bytes[i * Scalar::kBytes], scalar);
@@ -229,8 +235,17 @@ constexpr SumShape kSums[] = {
     {.name = "equal scalars and few points", .terms = 300, .scalars = Draw::kEqual, .most_multiple = 1},
     {.name = "a sum that is infinity", .terms = 20, .cancels = true, .encoding = KL_MSM_GNARK},
     {.name = "points outside the subgroup", .terms = 12, .is_stray = true, .padding = 16},
-    {.name = "a batch that shares its points", .rows = 3, .terms = 11, .scalar_encoding = KL_MSM_MONTGOMERY_SCALARS, .encoding = KL_MSM_FLAGGED},
-    {.name = "a batch with its own points", .rows = 3, .terms = 7, .shares_points = false, .scalar_encoding = KL_MSM_BIG_ENDIAN, .padding = 3},
+    {.name = "a batch that shares its points",
+     .rows = 3,
+     .terms = 11,
+     .scalar_encoding = KL_MSM_MONTGOMERY_SCALARS,
+     .encoding = KL_MSM_FLAGGED},
+    {.name = "a batch with its own points",
+     .rows = 3,
+     .terms = 7,
+     .shares_points = false,
+     .scalar_encoding = KL_MSM_BIG_ENDIAN,
+     .padding = 3},
     {.name = "prepared points", .rows = 2, .terms = 30, .most_multiple = 2, .shares_points = false, .copies = 5},
     {.name = "prepared points that are not aligned", .terms = 9, .most_multiple = 2, .copies = 5, .padding = 1},
     {.name = "windows of one bit", .terms = 5, .window_bits = 1},

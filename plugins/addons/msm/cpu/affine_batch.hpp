@@ -14,7 +14,7 @@ struct AffineBatch {
     int first;
     enum : u8 { kChord, kTangent, kOpposite } kind;
   };
-  static constexpr u32 kGone = 0;         // No bucket has this magnitude.
+  static constexpr u32 kGone = 0;          // No bucket has this magnitude.
   static constexpr int kFewestPairs = 24;  // That pay for an inversion.
 
   Affine<Field>* points;
@@ -64,11 +64,7 @@ struct AffineBatch {
         magnitudes[pair->first] = kGone;
         continue;
       }
-      Field rise = two[1].y - two[0].y;
-      if (pair->kind == Pair::kTangent) {
-        const Field xx = square(two[0].x);
-        rise = xx + xx + xx;
-      }
+      const Field rise = pair->kind == Pair::kTangent ? tangent_rise<Field>(two[0].x) : two[1].y - two[0].y;
       const Field slope = rise * (over_runs * pair->earlier);
       over_runs = over_runs * pair->run;
       const Field x = square(slope) - two[0].x - two[1].x;

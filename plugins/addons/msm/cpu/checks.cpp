@@ -21,7 +21,8 @@ class Checker {
     in_range("options.window_bits", options_.window_bits, 0, kMostWindowBits, "0 to " + to_string(kMostWindowBits));
     in_range("options.reserved", options_.reserved, 0, 0, "0");
     constexpr uint32_t kContrary = KL_MSM_TRUSTED | KL_MSM_CHECK_SUBGROUP;
-    if ((options_.flags & kContrary) == kContrary) refuse("options.flags has KL_MSM_TRUSTED and KL_MSM_CHECK_SUBGROUP; expected at most one");
+    if ((options_.flags & kContrary) == kContrary)
+      refuse("options.flags has KL_MSM_TRUSTED and KL_MSM_CHECK_SUBGROUP; expected at most one");
   }
 
   Checker& scalars(int index) {
@@ -32,6 +33,8 @@ class Checker {
 
   Checker& input(int index, bool may_have_copies) {
     points("points", index, options_.points, false);
+    if (job_.terms > 1 && job_.operand(index).strides[kTerms] == 0)
+      refuse("points has one point for " + to_string(job_.terms) + " terms; expected one for each");
     return copies("points", index, may_have_copies && options_.points == KL_MSM_PREPARED);
   }
 
@@ -67,8 +70,10 @@ class Checker {
   }
 
   Checker& copies(const std::string& name, int index, bool is_prepared) {
-    in_range("the first of four axes of " + name, job_.operand(index).shape[kCopies], 1, is_prepared ? KL_MSM_MOST_COPIES : 1,
-             is_prepared ? "1 to " + to_string(KL_MSM_MOST_COPIES) + " copies" : "1, since only prepared points for a sum have copies");
+    in_range("the first of four axes of " + name, job_.operand(index).shape[kCopies], 1,
+             is_prepared ? KL_MSM_MOST_COPIES : 1,
+             is_prepared ? "1 to " + to_string(KL_MSM_MOST_COPIES) + " copies"
+                         : "1, since only prepared points for a sum have copies");
     return *this;
   }
 
@@ -78,10 +83,12 @@ class Checker {
     const i64 bytes = job_.operand(index).shape[kBytes];
     const auto one_of = [&](i64 first, i64 second) {
       const std::string lengths = to_string(first) + (second != first ? " or " + to_string(second) : "");
-      if (bytes != second) in_range("the last axis of " + name, bytes, first, first, lengths + " bytes for this group and encoding");
+      if (bytes != second)
+        in_range("the last axis of " + name, bytes, first, first, lengths + " bytes for this group and encoding");
     };
     if (encoding == KL_MSM_ZCASH && options_.curve == KL_MSM_BN254)
-      refuse("Zcash's encoding of " + name + " needs three spare bits, and BN254 has two; expected gnark's, arkworks' or the EIPs'");
+      refuse("Zcash's encoding of " + name +
+             " needs three spare bits, and BN254 has two; expected gnark's, arkworks' or the EIPs'");
     if (encoding == KL_MSM_FLAGGED) {
       in_range("the last axis of " + name, bytes, 2 * one + 1, 2 * one + 16,
                to_string(2 * one + 1) + " to " + to_string(2 * one + 16) + " bytes for this group and encoding");
@@ -103,7 +110,11 @@ class Checker {
 }  // namespace
 
 kl_status check_sum(const kl_host* host, const kl_job* whole) {
-  return Checker(*whole).scalars(KL_MSM_SUM_SCALARS).input(KL_MSM_SUM_POINTS, true).output(KL_MSM_SUM_OUTPUT).status(*host);
+  return Checker(*whole)
+      .scalars(KL_MSM_SUM_SCALARS)
+      .input(KL_MSM_SUM_POINTS, true)
+      .output(KL_MSM_SUM_OUTPUT)
+      .status(*host);
 }
 
 kl_status check_convert(const kl_host* host, const kl_job* whole) {

@@ -17,10 +17,13 @@ constexpr kl_operand_declaration bytes_named(const char* name, uint32_t access =
 constexpr kl_operand_declaration kSumOperands[] = {bytes_named("scalars"),
                                                    bytes_named("points", KL_READ, kOwnForm, KL_OPERAND_BROADCAST),
                                                    bytes_named("output", KL_WRITE, kEveryAxis)};
-constexpr kl_operand_declaration kConvertOperands[] = {bytes_named("points"), bytes_named("output", KL_WRITE, kOwnForm)};
-constexpr kl_operand_declaration kGenerateOperands[] = {bytes_named("scalars"), bytes_named("output", KL_WRITE, kOwnForm)};
+constexpr kl_operand_declaration kConvertOperands[] = {bytes_named("points"),
+                                                       bytes_named("output", KL_WRITE, kOwnForm)};
+constexpr kl_operand_declaration kGenerateOperands[] = {bytes_named("scalars"),
+                                                        bytes_named("output", KL_WRITE, kOwnForm)};
 
-// For the watchdog. `products` are for each point, which is as many elements of the work as its first operand has bytes.
+// For the watchdog. `products` are for each point, which is as many elements of the work as its first operand has
+// bytes.
 int64_t depth_of(const kl_job& whole, int64_t products) {
   const MsmJob job{JobView(whole)};
   const int64_t limbs = job.affine_bytes() / 8;
@@ -65,9 +68,10 @@ constexpr kl_declaration declared_sum() {
                                 [](const kl_job* whole) { return depth_of(*whole, 240 + products_to_read(*whole)); });
   sum.scratch = scratch_of_sum;
   sum.total_bytes = [](const kl_job* whole) -> uint64_t {
-    return with_group(MsmJob(JobView(*whole)).options, []<class G>() { return sizeof(Total<Xyzz<typename G::Field>>); });
+    return with_group(MsmJob(JobView(*whole)).options,
+                      []<class G>() { return sizeof(Total<Xyzz<typename G::Field>>); });
   };
-  sum.most_scratch = uint64_t{4} << 30;  // It holds 2^24 terms, and keeps a piece's counts within 32 bits.
+  sum.most_scratch = uint64_t{8} << 30;  // It holds 2^24 terms, and keeps a piece's counts within 32 bits.
   return sum;
 }
 

@@ -19,18 +19,19 @@ struct CpuPlan {
   CpuPlan(const kl_host& host, const SumJob& sum) {
     const i64 threads = std::max<i64>(host.multiprocessors, 1);
     // In products, for the thread that gets the most tasks.
-    const auto cost_with = [&](const Windows& each, int filled, i64 cuts) {
+    const auto cost_with = [&](const Windows& each, i64 cuts) {
       constexpr double kAddition = 7;
       constexpr double kBucket = 19;
-      const i64 sets = std::min(filled, each.sets);
-      const double additions = static_cast<double>(filled * sum.terms) / static_cast<double>(sets * cuts);
-      return static_cast<double>(divide_up(sum.rows * sets * cuts, threads)) * (kAddition * additions + kBucket * each.buckets());
+      const i64 sets = each.usual_sets;
+      const double additions = static_cast<double>(each.usual_digits * sum.terms) / static_cast<double>(sets * cuts);
+      return static_cast<double>(divide_up(sum.rows * sets * cuts, threads)) *
+             (kAddition * additions + kBucket * each.usual_buckets() / each.usual_sets);
     };
     double least = 0;
     for (i64 cuts = 1; cuts <= std::min(2 * threads, sum.terms); cuts += divide_up<i64>(cuts, 4)) {
       double own = 0;
-      const Windows best = sum.cheapest_windows([&](const Windows& each, int filled) {
-        const double cost = cost_with(each, filled, cuts);
+      const Windows best = sum.cheapest_windows([&](const Windows& each) {
+        const double cost = cost_with(each, cuts);
         own = own == 0 ? cost : std::min(own, cost);
         return cost;
       });
@@ -79,7 +80,8 @@ class Worker {
         points_(points),
         ends_(reinterpret_cast<u32*>(scratch + plan.ends)),
         entries_(reinterpret_cast<u32*>(scratch + plan.entries)),
-        batch_{reinterpret_cast<Affine<Field>*>(scratch + plan.batch), reinterpret_cast<u32*>(scratch + plan.magnitudes),
+        batch_{reinterpret_cast<Affine<Field>*>(scratch + plan.batch),
+               reinterpret_cast<u32*>(scratch + plan.magnitudes),
                reinterpret_cast<typename AffineBatch<Field>::Pair*>(scratch + plan.pairs)} {}
 
   Point sum_of(i64 row, int set, i64 first, i64 count) {
@@ -100,7 +102,7 @@ class Worker {
         for (size_t offset = 0; offset <= sizeof(Affine<Field>); offset += 48) __builtin_prefetch(ahead + offset);
         const auto& point = *reinterpret_cast<const Affine<Field>*>(point_of(entry));
         if (point.is_infinity()) continue;
-        batch_.points[batch_.count] = {point.x, select(entry % 2 != 0, -point.y, point.y)};
+        batch_.points[batch_.count] = {point.x, select(entry % 2 != 0, negated(point.y), point.y)};
         batch_.magnitudes[batch_.count++] = magnitude;
       }
       batch_.shrink();
@@ -126,7 +128,8 @@ class Worker {
         const Scalar scalar = read_scalar<G>(scalars_.at(row, first + term), encoding_);
         for (int copy = 0; copy < windows_.copies; ++copy) {
           const int digit = windows_.digit(scalar, copy, set);
-          if (digit != 0) visit(ends_[std::abs(digit)], static_cast<u32>(term << kTermShift | 2 * copy | (digit < 0 ? 1 : 0)));
+          if (digit != 0)
+            visit(ends_[std::abs(digit)], static_cast<u32>(term << kTermShift | 2 * copy | (digit < 0 ? 1 : 0)));
         }
       }
     };
@@ -176,7 +179,7 @@ void add_terms(const kl_host& host, const kl_job& job, const SumJob& sum) {
       const i64 row = task / plan.parts / plan.windows.sets;
       const Point own = worker.sum_of(row, set, first, std::min(plan.task_terms, sum.terms - first));
       const std::lock_guard lock(adding);
-      add_to(sum.totals().of<Point>(row).slots[set * plan.windows.bits], own);
+      add_to(sum.totals().of<Point>(row).slots[plan.windows.first_bit(set)], own);
     }
   });
 }
@@ -191,7 +194,7 @@ void finish_rows(const kl_host& host, const SumJob& sum) {
       double_point(whole);
       add_to(whole, args.totals.of<Point>(row).slots[slot]);
     }
-    write_sum<G>(args, row, whole);
+    write_sum<G>(args, row, to_affine(whole));
   });
 }
 
@@ -204,7 +207,8 @@ uint64_t scratch_of_sum(const kl_host* host, const kl_job* job) {
 
 kl_status run_sum(const kl_host* host, const kl_job* job) {
   const SumJob sum{JobView(*job)};
-  with_group(sum.options, [&]<class G>() { sum.finishes() ? finish_rows<G>(*host, sum) : add_terms<G>(*host, *job, sum); });
+  with_group(sum.options,
+             [&]<class G>() { sum.finishes() ? finish_rows<G>(*host, sum) : add_terms<G>(*host, *job, sum); });
   return KL_OK;
 }
 

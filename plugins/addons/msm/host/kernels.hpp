@@ -23,6 +23,7 @@ constexpr MsmKernel msm_kernel(const char* operation = kHelper) {
 }
 
 KL_DESCRIBE(accumulate, msm_kernel<Format>("sum"))
+KL_DESCRIBE(pair_up, msm_kernel<Format>("sum"))
 KL_DESCRIBE(convert, msm_kernel<Format>("convert"))
 KL_DESCRIBE(generate, msm_kernel<Format>("generate"))
 KL_DESCRIBE(digits, msm_kernel<Format>())

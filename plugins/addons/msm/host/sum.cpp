@@ -1,67 +1,69 @@
-// A piece of a sum is: digits, a sort by bucket, accumulate, merge the leftovers, and fold the buckets into the totals.
+// A piece of a sum is: digits, a sort by bucket, perhaps rounds of affine additions, accumulate, merge
+// the leftovers, and fold the buckets into the totals.
 #include "plugins/addons/msm/host/sum.hpp"
+
+#include "plugins/addons/msm/host/method.hpp"
 
 namespace kernlet::plugin {
 namespace {
 
+using msm::kEntryUnit;
 using msm::ScanArguments;
 using msm::SortArguments;
 
 constexpr i64 kLeastRun = 16;  // Of a thread's entries. Shorter ones only make more leftovers.
-constexpr i64 kEntryUnit = 8;  // An entry counts its point's offset in these bytes, and is even but for the sign.
-constexpr i64 kMostExtent = kEntryUnit << 32;
+constexpr i64 kLongRun = 100;  // From there on, more waves of blocks even out the warps' speeds.
+constexpr i64 kMostWaves = 8;
+constexpr i64 kMostExtent = i64{kEntryUnit} << 32;
 
 struct SumState {
   struct {
-    uint32_t convert, digits, count_bins, scatter_bins, sum_tiles, scan_tiles, merge, fold, finish;
+    u16 convert, digits, count_bins, scatter_bins, sum_tiles, scan_tiles, pair_up, accumulate, merge, fold, finish;
   } kernels;
   msm::Windows windows;
   u32 digit_count;
   u32 bucket_count;
   u32 runs;
+  int rounds;
+  u32 pair_threads;
+  u32 most_groups;
   int fine_bits;  // That a second pass of the sort takes. 0 if there is one pass.
   bool converts;
 
-  // Offsets in scratch. Until the buckets are written, the sort has their place.
-  i64 ends, coarse_ends, tile_sums, entries, buckets, leftovers[2], owners[2], points;
+  // Offsets in scratch. Until the buckets are written, the sort and then pair_up have their place.
+  i64 ends, coarse_ends, tickets, tile_sums, entries, buckets, sums, leftovers[2], owners[2], points;
 };
 
-uint32_t kernel_named(const Backend& backend, std::string_view function, int group) {
-  for (uint32_t index = 0; index < backend.kernels().size(); ++index) {
+u16 kernel_named(const Backend& backend, std::string_view function, int group) {
+  for (size_t index = 0; index < backend.kernels().size(); ++index) {
     const auto& kernel = backend.kernel<MsmKernel>(index);
-    if ((kernel.group == group || kernel.group == MsmKernel::kEveryGroup) && kernel.function == function) return index;
+    if ((kernel.group == group || kernel.group == MsmKernel::kEveryGroup) && kernel.function == function)
+      return static_cast<u16>(index);
   }
   throw Failure{KL_INTERNAL, "the recipe has no kernel of " + std::string(function)};
 }
 
-// In additions of a point to a bucket. Folding one takes two that are dearer, and an empty one only its memory.
-double cost_of(const msm::Windows& windows, int filled, i64 terms) {
-  constexpr double kFullBucket = 3.6;
-  constexpr double kEmptyBucket = 0.5;
-  const int full = std::min(filled, windows.sets);
-  return static_cast<double>(filled * terms) + (full * kFullBucket + (windows.sets - full) * kEmptyBucket) * windows.buckets();
-}
-
 i64 extent_of(const msm::SumJob& sum) {
   const msm::Table points = sum.given_points();
-  return (sum.table_copies() - 1) * points.copy_stride + (sum.rows - 1) * points.row_stride + sum.terms * points.term_stride;
+  return (sum.table_copies() - 1) * points.copy_stride + (sum.rows - 1) * points.row_stride +
+         sum.terms * points.term_stride;
 }
 
 class SumLauncher {
  public:
   SumLauncher(Backend& backend, const Job& job, const kl_choice& choice)
-      : backend_(backend), job_(job), sum_(job), state_(state_of<SumState>(choice)), accumulate_(choice.kernel) {}
+      : backend_(backend), job_(job), sum_(job), state_(state_of<SumState>(choice)) {}
 
   void run() const {
     if (sum_.finishes()) {
       const msm::FinishArguments args = sum_.finishing();
       return backend_.launch(state_.kernels.finish, sum_.rows, &args, job_.stream());
     }
-    const msm::Table points = sum_.usable_points(state_.windows, state_.converts ? job_.scratch(state_.points) : nullptr,
-                                                 [&](msm::ConvertArguments args) {
-                                                   args.report = job_.report();
-                                                   launch(state_.kernels.convert, args.rows * args.terms, args);
-                                                 });
+    const msm::Table points = sum_.usable_points(
+        state_.windows, state_.converts ? job_.scratch(state_.points) : nullptr, [&](msm::ConvertArguments args) {
+          args.report = job_.report();
+          launch(state_.kernels.convert, args.rows * args.terms, args);
+        });
     sort(points);
     accumulate(points);
     fold();
@@ -78,10 +80,10 @@ class SumLauncher {
     return static_cast<u32>(blocks);
   }
 
-  void sort_pass(const SortArguments& args, u32 bins) const {
+  void sort_pass(const SortArguments& args, u32 bins, int rounds) const {
     const i64 threads = divide_up<i64>(state_.digit_count, SortArguments::kItems);
     launch(state_.kernels.count_bins, threads, args);
-    const ScanArguments scan{args.bins, bins, words(state_.tile_sums)};
+    const ScanArguments scan{args.bins, bins, words(state_.tile_sums), rounds, args.entries};
     const i64 scanning = divide_up<i64>(bins, ScanArguments::kItems);
     if (scanning > backend_.kernel(state_.kernels.scan_tiles).threads) launch(state_.kernels.sum_tiles, scanning, scan);
     launch(state_.kernels.scan_tiles, scanning, scan);
@@ -116,7 +118,7 @@ class SumLauncher {
                        .term_stride = static_cast<u32>(points.term_stride / kEntryUnit)};
     if (has_two_passes) {
       const u32 coarse_bins = state_.bucket_count >> state_.fine_bits;
-      sort_pass(args, coarse_bins);
+      sort_pass(args, coarse_bins, 0);
       args.keys = nullptr;
       args.pairs = args.sorted_pairs;
       args.pair_count = args.bins + coarse_bins - 1;
@@ -124,7 +126,7 @@ class SumLauncher {
     args.shift = 1;
     args.bins = words(state_.ends);
     args.sorted_pairs = nullptr;
-    sort_pass(args, state_.bucket_count);
+    sort_pass(args, state_.bucket_count, state_.rounds);
   }
 
   void accumulate(const msm::Table& points) const {
@@ -132,20 +134,29 @@ class SumLauncher {
       return msm::Leftovers{job_.scratch(state_.leftovers[side]), words(state_.owners[side]), count};
     };
     u8* buckets = job_.scratch(state_.buckets);
-    launch(accumulate_, state_.runs,
-           msm::AccumulateArguments{points.data, words(state_.entries), words(state_.ends), state_.bucket_count, buckets,
-                                    leftovers(0, state_.runs)});
+    msm::AccumulateArguments args{
+        points.data, words(state_.entries),    words(state_.ends), state_.rounds, state_.bucket_count,
+        buckets,     leftovers(0, state_.runs)};
+    if (state_.rounds > 0) {
+      launch(state_.kernels.pair_up, state_.pair_threads,
+             msm::PairArguments{args.points, args.entries, args.ends + args.bucket_count - 1, args.rounds,
+                                state_.most_groups, buckets, job_.scratch(state_.sums), words(state_.tickets)});
+      args.points = job_.scratch(state_.sums);
+      args.entries = nullptr;
+    }
+    launch(state_.kernels.accumulate, state_.runs, args);
     // The first leftover never has an owner.
     int side = 0;
     for (u32 count = state_.runs; count > 1; side = 1 - side)
-      count = launch(state_.kernels.merge, count, msm::MergeArguments{buckets, leftovers(side, count), leftovers(1 - side, 0)});
+      count = launch(state_.kernels.merge, count,
+                     msm::MergeArguments{buckets, leftovers(side, count), leftovers(1 - side, 0)});
   }
 
   void fold() const {
     for (int level = 0; level < state_.windows.bits; ++level) {
       const u32 nodes = state_.bucket_count >> std::min(level + 1, state_.windows.bits - 1);
       const msm::FoldArguments args{job_.scratch(state_.buckets), words(state_.ends), state_.windows, level,
-                                    nodes * (level + 1), sum_.totals()};
+                                    nodes * (level + 1),          sum_.totals()};
       launch(state_.kernels.fold, args.additions, args);
     }
   }
@@ -154,7 +165,6 @@ class SumLauncher {
   const Job& job_;
   msm::SumJob sum_;
   SumState state_;
-  uint32_t accumulate_;
 };
 
 }  // namespace
@@ -163,21 +173,41 @@ class SumLauncher {
 void choose_sum(const Backend& backend, const Job& job, kl_choice& choice) {
   const msm::SumJob sum(job);
   choice.kernel = choose_for_group(backend, job);
-  const auto named = [&, group = sum.group()](std::string_view function) { return kernel_named(backend, function, group); };
+  const auto named = [&, group = sum.group()](std::string_view function) {
+    return kernel_named(backend, function, group);
+  };
   SumState state{};
-  state.kernels = {named("convert"),    named("digits"), named("count_bins"), named("scatter_bins"), named("sum_tiles"),
-                   named("scan_tiles"), named("merge"),  named("fold"),       named("finish")};
+  state.kernels = {named("convert"),   named("digits"),     named("count_bins"), named("scatter_bins"),
+                   named("sum_tiles"), named("scan_tiles"), named("pair_up"),    named("accumulate"),
+                   named("merge"),     named("fold"),       named("finish")};
   if (sum.finishes()) return store_state(choice, state);
 
-  state.windows = sum.cheapest_windows([&](const msm::Windows& each, int filled) { return cost_of(each, filled, sum.terms); });
-  const i64 digits = sum.rows * sum.terms * state.windows.count();
-  const i64 buckets = sum.rows * state.windows.sets * state.windows.buckets();
-  const KernelInfo& accumulate = backend.kernel(choice.kernel);
-  const i64 wave = i64{backend.host().multiprocessors} * accumulate.blocks_per_sm * accumulate.threads;
+  const auto wave_of = [&](uint32_t index) {
+    return i64{backend.host().multiprocessors} * backend.kernel(index).blocks_per_sm * backend.kernel(index).threads;
+  };
+  const bool is_forced = job.forced().kernel != nullptr;
+  const bool must_pair = is_forced && choice.kernel == state.kernels.pair_up;
+  const int fewest_rounds = must_pair ? SumMethod::kUsualRounds : 0;
+  const auto [windows, rounds] = cheapest_method(backend.host(), sum, wave_of(state.kernels.pair_up), fewest_rounds,
+                                                 is_forced && !must_pair ? 0 : SumMethod::kUsualRounds);
+  choice.kernel = rounds > 0 ? state.kernels.pair_up : state.kernels.accumulate;
+  const i64 digits = sum.rows * sum.terms * windows.count();
+  const i64 buckets = sum.rows * windows.sets * windows.buckets();
+  const i64 groups = (digits + std::min(digits, buckets) * ((1 << rounds) - 1)) >> rounds;
+  state.windows = windows;
+  state.rounds = rounds;
   state.digit_count = static_cast<u32>(digits);
   state.bucket_count = static_cast<u32>(buckets);
-  state.runs = static_cast<u32>(std::min(wave, divide_up(digits, kLeastRun)));
-  state.fine_bits = state.windows.bits - 1 > SortArguments::kBinBits ? state.windows.bits / 2 : 0;
+  const i64 wave = wave_of(state.kernels.accumulate);
+  state.runs = static_cast<u32>(
+      std::min(wave * std::clamp<i64>(groups / wave / kLongRun, 1, kMostWaves), divide_up(groups, kLeastRun)));
+  if (rounds > 0) {
+    const i64 threads = std::min(wave_of(choice.kernel),
+                                 round_up<i64>(divide_up(groups, kLeastRun), backend.kernel(choice.kernel).threads));
+    state.pair_threads = static_cast<u32>(threads);
+    state.most_groups = static_cast<u32>(std::min(SumMethod::kMostAtOnce >> rounds, divide_up(groups, threads)));
+  }
+  state.fine_bits = windows.bits - 1 > SortArguments::kBinBits ? windows.bits / 2 : 0;
   state.converts = !sum.can_read_in_place(16) || extent_of(sum) > kMostExtent;
 
   const i64 point_bytes = i64{2} * sum.affine_bytes();
@@ -185,9 +215,12 @@ void choose_sum(const Backend& backend, const Job& job, kl_choice& choice) {
   msm::ScratchLayout scratch;
   state.ends = scratch.take(4 * buckets);
   state.coarse_ends = scratch.take(state.fine_bits > 0 ? 4 * (buckets >> state.fine_bits) : 0);
+  state.tickets = scratch.take(4);
   state.tile_sums = scratch.take(4 * divide_up(buckets, scan_tile));
-  state.entries = scratch.take(4 * digits);
-  state.buckets = scratch.take(std::max(buckets * point_bytes, digits * (state.fine_bits > 0 ? 8 : 4)));
+  state.entries = scratch.take(4 * (groups << rounds));
+  const i64 pairing = i64{state.pair_threads} * (state.most_groups << rounds) * 3 / 4 * sum.affine_bytes();
+  state.buckets = scratch.take(std::max({buckets * point_bytes, digits * (state.fine_bits > 0 ? 8 : 4), pairing}));
+  state.sums = scratch.take(rounds > 0 ? groups * sum.affine_bytes() : 0);
   for (const int side : {0, 1}) {
     const i64 count = side == 0 ? state.runs : divide_up<i64>(state.runs, backend.kernel(state.kernels.merge).threads);
     state.leftovers[side] = scratch.take(count * point_bytes);

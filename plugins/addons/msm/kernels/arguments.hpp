@@ -60,8 +60,8 @@ struct ConvertArguments {
   i64 terms;
   i64 first_index;  // In the whole call, for a fault.
   i64 whole_terms;
-  Totals totals;      // Of a sum, if this is a part of one.
-  i64 sharing_rows;   // Of that sum, for each row here.
+  Totals totals;     // Of a sum, if this is a part of one.
+  i64 sharing_rows;  // Of that sum, for each row here.
   kernels::Report* report;
 };
 
@@ -82,8 +82,9 @@ struct FinishArguments {
 // The rest is for GPUs. A piece's buckets are numbered through [rows, sets, buckets], and its digits through
 // [rows, sets, copies, terms]. Magnitude m has bucket m % buckets of its set.
 //
-// A digit's key is twice its bucket, plus 1 if it is negative. Its entry is twice its point's offset in units of 16
-// bytes, plus the same.
+// A digit's key is twice its bucket, plus 1 if it is negative. Its entry is its point's offset in kEntryUnit, which
+// is even, plus the same.
+constexpr int kEntryUnit = 8;
 constexpr u32 kNoKey = ~0U;
 
 struct DigitsArguments {
@@ -104,15 +105,15 @@ struct alignas(8) KeyedEntry {
 
 // One pass of a counting sort, by key >> shift.
 struct SortArguments {
-  static constexpr int kItems = 16;  // For each thread.
-  static constexpr int kBinBits = 12;  // A block counts 2^this neighbouring bins in shared memory.
+  static constexpr int kItems = 16;    // For each thread.
+  static constexpr int kBinBits = 11;  // A block counts 2^this neighbouring bins in shared memory.
 
   const u32* keys;          // The first pass reads these,
   const KeyedEntry* pairs;  // and a second these.
   u32 count;                // Of keys.
   const u32* pair_count;
   int shift;
-  u32* bins;  // Their counts, then their starts, and after scattering their ends.
+  u32* bins;                 // Their counts, then their starts, and after scattering their ends.
   KeyedEntry* sorted_pairs;  // If a second pass follows.
   u32* entries;
 
@@ -131,6 +132,20 @@ struct ScanArguments {
   u32* bins;
   u32 count;
   u32* tile_sums;
+  int rounds;    // Each bin is padded to a multiple of 2^this,
+  u32* entries;  // with kNoKey at its start here.
+};
+
+// Sums each group of 2^rounds sorted entries to an affine point.
+struct PairArguments {
+  const u8* points;
+  const u32* entries;
+  const u32* entry_count;
+  int rounds;
+  u32 most_groups;  // Of a thread at once.
+  u8* room;         // For each thread, 3/4 of a point for each entry of those groups.
+  u8* sums;
+  u32* tickets;  // It starts at 0.
 };
 
 // Each thread sums an equal run of the sorted entries. If its first bucket began in an earlier run, that part of the
@@ -143,8 +158,9 @@ struct Leftovers {
 
 struct AccumulateArguments {
   const u8* points;
-  const u32* entries;
-  const u32* ends;  // Of each bucket's entries.
+  const u32* entries;  // Without them, the points are the sums of groups, in their order.
+  const u32* ends;     // Of each bucket's entries.
+  int rounds;
   u32 bucket_count;
   u8* buckets;
   Leftovers leftovers;

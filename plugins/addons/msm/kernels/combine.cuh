@@ -3,24 +3,20 @@
 
 #include "plugins/addons/msm/kernels/arguments.hpp"
 #include "plugins/addons/msm/kernels/math/points.hpp"
-#include "plugins/addons/msm/kernels/warp_team.cuh"
 
 namespace kernlet::kernels {
 
-// *to += *from, if `to` is set. The whole warp calls it.
-template <class Team, class Point>
+template <class Point>
 __device__ __forceinline__ void add_in_memory(Point* to, const Point* from) {
-  bool is_idle = to == nullptr || from->is_infinity();
-  if (!is_idle && to->is_infinity()) {
-    *to = *from;
-    is_idle = true;
+  if (to == nullptr || from->is_infinity()) return;
+  const Point other = *from;
+  Point sum = *to;
+  if (sum.is_infinity()) {
+    sum = other;
+  } else {
+    msm::add_finite(sum, other);
   }
-  if (!Team::any(!is_idle)) return;
-  Point sum{};
-  Point other{};
-  if (!is_idle) sum = *to, other = *from;
-  msm::add_finite<Team>(sum, other, is_idle);
-  if (!is_idle) *to = sum;
+  *to = sum;
 }
 
 // Adds leftovers to their owners. Those of one owner are neighbours, and a block sums them in a tree. If they began in
@@ -51,7 +47,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
     is_last = __syncthreads_or(has_partner) == 0;
     Point* to = has_partner ? own : nullptr;
     if (is_last && owner != msm::kNoKey && rank == 0 && !passes_on) to = reinterpret_cast<Point*>(args.buckets) + owner;
-    add_in_memory<msm::WarpTeam<Arch, false>>(to, is_last ? own : own + step);
+    add_in_memory(to, is_last ? own : own + step);
   }
   if (passes_on) reinterpret_cast<Point*>(args.next.points)[blockIdx.x] = *own;
 }
@@ -85,13 +81,14 @@ __device__ __forceinline__ void run(const Arguments& args) {
   Point* to = nullptr;
   const Point* from = buckets + first + offset;
   if (is_last) {
-    const int slot = node % windows.sets * windows.bits + bit;
-    if (exists && slot < msm::kDigitBits) to = &args.totals.of<Point>(node / windows.sets).slots[slot];
+    const int slot = windows.first_bit(node % windows.sets) + bit;
+    const int end = min(windows.first_bit(node % windows.sets + 1), msm::kDigitBits);
+    if (exists && slot < end) to = &args.totals.of<Point>(node / windows.sets).slots[slot];
   } else {
     if (exists && (first + offset) % windows.buckets() != 0) to = buckets + first + offset;
     from += 1U << args.level;
   }
-  add_in_memory<msm::WarpTeam<Arch, false>>(to, from);
+  add_in_memory(to, from);
 }
 
 }  // namespace fold

@@ -2,22 +2,12 @@
 #pragma once
 
 #include "plugins/addons/msm/kernels/arguments.hpp"
+#include "plugins/addons/msm/kernels/block_sum.cuh"
 
 namespace kernlet::kernels {
 
-// The sum over the threads up to this one. Between two calls, the block must synchronize.
-template <int kWarps>
-__device__ __forceinline__ u32 inclusive_sum(u32 own) {
-  __shared__ u32 of_warps[kWarps];
-  const int lane = threadIdx.x % kWarpSize;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const u32 before = __shfl_up_sync(~0U, own, distance);
-    if (lane >= distance) own += before;
-  }
-  if (lane == kWarpSize - 1) of_warps[threadIdx.x / kWarpSize] = own;
-  __syncthreads();
-  for (u32 warp = 0; warp < threadIdx.x / kWarpSize; ++warp) own += of_warps[warp];
-  return own;
+__device__ __forceinline__ u32 padded(const msm::ScanArguments& args, u32 count) {
+  return (count + (1U << args.rounds) - 1) >> args.rounds << args.rounds;
 }
 
 // A thread's neighbouring counters.
@@ -30,7 +20,7 @@ struct ScanItems {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       quads[i] = exists ? place[i] : uint4{};
-      sum += quads[i].x + quads[i].y + quads[i].z + quads[i].w;
+      sum += padded(args, quads[i].x) + padded(args, quads[i].y) + padded(args, quads[i].z) + padded(args, quads[i].w);
     }
   }
 
@@ -67,12 +57,17 @@ __device__ __forceinline__ void run(const Arguments& args) {
   __syncthreads();
   u32 start = before_tile + inclusive_sum<kTile.warps>(items.sum) - items.sum;
   if (!items.exists) return;
+  const auto place = [&](u32 count) {
+    const u32 first = start + padded(args, count) - count;
+#pragma unroll 1
+    for (; start < first; ++start) args.entries[start] = msm::kNoKey;
+    start += count;
+    return first;
+  };
 #pragma unroll
-  for (int i = 0; i < ScanItems::kQuads; ++i) {
-    const uint4 own = items.quads[i];
-    items.place[i] = {start, start + own.x, start + own.x + own.y, start + own.x + own.y + own.z};
-    start += own.x + own.y + own.z + own.w;
-  }
+  for (int i = 0; i < ScanItems::kQuads; ++i)
+    items.place[i] = {place(items.quads[i].x), place(items.quads[i].y), place(items.quads[i].z),
+                      place(items.quads[i].w)};
 }
 
 }  // namespace scan_tiles

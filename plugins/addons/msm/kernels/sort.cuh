@@ -6,6 +6,7 @@
 #pragma once
 
 #include "plugins/addons/msm/kernels/arguments.hpp"
+#include "plugins/addons/msm/kernels/block_sum.cuh"
 
 namespace kernlet::kernels {
 
@@ -55,13 +56,15 @@ class SortTile {
     return (blockIdx.x * kItems + item) * kThreads + threadIdx.x;
   }
   // Counted from the first.
-  [[nodiscard]] __device__ __forceinline__ u32 bin_of(int item) const { return (keys[item] >> args_.shift) - first_bin; }
+  [[nodiscard]] __device__ __forceinline__ u32 bin_of(int item) const {
+    return (keys[item] >> args_.shift) - first_bin;
+  }
 
-  [[nodiscard]] __device__ __forceinline__ u32 entry_of(int item) const {
+  [[nodiscard]] __device__ __forceinline__ u32 entry_of(int item, u32 sign) const {
     if (args_.keys == nullptr) return args_.pairs[index(item)].entry;
     const u32 window = index(item) / args_.terms;
     const u32 term = index(item) - window * args_.terms;
-    u32 entry = term * args_.term_stride + keys[item] % 2;
+    u32 entry = term * args_.term_stride + sign;
     if (args_.copies > 1) entry += window % args_.copies * args_.copy_stride;
     if (args_.row_stride != 0) entry += window / (args_.copies * args_.sets) * args_.row_stride;
     return entry;
@@ -102,38 +105,80 @@ __device__ __forceinline__ void run(const Arguments& args) {
 
 }  // namespace count_bins
 
+// The block sorts its tile in shared memory first, so that it writes each bin's share in one run.
 namespace scatter_bins {
 
 using Arguments = msm::SortArguments;
 
 template <class Arch, class Format, class T, auto kTile>
 __device__ __forceinline__ void run(const Arguments& args) {
-  using Tile = SortTile<kTile.threads()>;
+  constexpr int kThreads = kTile.threads();
+  using Tile = SortTile<kThreads>;
+  constexpr int kOwnBins = Tile::kBins / kThreads;
   __shared__ typename Tile::Shared shared;
+  __shared__ u32 staged[kThreads * Tile::kItems];
+  __shared__ u32 staged_count;
   const Tile tile(args, shared);
   u32* global = args.bins + tile.first_bin;
+  const auto write = [&](u32 place, u32 key, u32 entry) {
+    if (args.sorted_pairs != nullptr) {
+      args.sorted_pairs[place] = {key, entry};
+    } else {
+      args.entries[place] = entry;
+    }
+  };
+
   u32 places[Tile::kItems];
 #pragma unroll
   for (int i = 0; i < Tile::kItems; ++i) {
+    places[i] = msm::kNoKey;
     if (tile.keys[i] == msm::kNoKey) continue;
-    const u32 bin = tile.bin_of(i);
-    places[i] = bin < Tile::kBins ? atomicAdd(&shared.counts[bin], 1U) : atomicAdd(&global[bin], 1U);
+    if (const u32 bin = tile.bin_of(i); bin < Tile::kBins) {
+      places[i] = atomicAdd(&shared.counts[bin], 1U);
+    } else {
+      write(atomicAdd(&global[bin], 1U), tile.keys[i], tile.entry_of(i, tile.keys[i] % 2));
+    }
   }
   __syncthreads();
-  for (u32 bin = threadIdx.x; bin < tile.bins; bin += kTile.threads()) {
-    if (shared.counts[bin] != 0) shared.counts[bin] = atomicAdd(&global[bin], shared.counts[bin]);
+
+  // The counts become the bins' starts in the tile, and later how far each bin is from there to its global place.
+  u32* own = shared.counts + threadIdx.x * kOwnBins;
+  u32 moves[kOwnBins];
+  u32 start = 0;
+#pragma unroll
+  for (int i = 0; i < kOwnBins; ++i) {
+    moves[i] = own[i] != 0 ? atomicAdd(&global[threadIdx.x * kOwnBins + i], own[i]) : 0;
+    start += own[i];
+  }
+  start = inclusive_sum<kTile.warps>(start);
+  if (threadIdx.x == kThreads - 1) staged_count = start;
+#pragma unroll
+  for (int i = kOwnBins - 1; i >= 0; --i) own[i] = start -= own[i];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < Tile::kItems; ++i) {
+    if (places[i] == msm::kNoKey) continue;
+    places[i] += shared.counts[tile.bin_of(i)];
+    staged[places[i]] = tile.keys[i];
+    places[i] = 2 * places[i] + tile.keys[i] % 2;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kOwnBins; ++i) own[i] = moves[i] - own[i];
+  u32 sorted_keys[Tile::kItems];
+#pragma unroll
+  for (int i = 0; i < Tile::kItems; ++i) sorted_keys[i] = staged[i * kThreads + threadIdx.x];
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < Tile::kItems; ++i) {
+    if (places[i] != msm::kNoKey) staged[places[i] / 2] = tile.entry_of(i, places[i] % 2);
   }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < Tile::kItems; ++i) {
-    if (tile.keys[i] == msm::kNoKey) continue;
-    const u32 bin = tile.bin_of(i);
-    const u32 place = places[i] + (bin < Tile::kBins ? shared.counts[bin] : 0);
-    if (args.sorted_pairs != nullptr) {
-      args.sorted_pairs[place] = {tile.keys[i], tile.entry_of(i)};
-    } else {
-      args.entries[place] = tile.entry_of(i);
-    }
+    const u32 at = i * kThreads + threadIdx.x;
+    if (at < staged_count)
+      write(at + shared.counts[(sorted_keys[i] >> args.shift) - tile.first_bin], sorted_keys[i], staged[at]);
   }
 }
 

@@ -10,6 +10,7 @@ namespace kernlet::kernels {
 struct MsmTile {
   int warps;
   int blocks_per_sm;
+  bool inlines = false;  // Its loop's products, if they fit the instruction cache.
 
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };
@@ -32,10 +33,13 @@ using bls12_377_g1 = msm::Group<msm::Fp<msm::Bls377>>;
 using bls12_377_g2 = msm::Group<msm::Fp2<msm::Bls377>>;
 
 // The warps of a block, and the blocks of a multiprocessor, which decide a thread's registers.
-constexpr kernels::MsmTile w4x1{4, 1};
+constexpr kernels::MsmTile w2x4{2, 4};
 constexpr kernels::MsmTile w4x2{4, 2};
 constexpr kernels::MsmTile w4x3{4, 3};
 constexpr kernels::MsmTile w4x4{4, 4};
+constexpr kernels::MsmTile w4x3_inlined{4, 3, true};
+constexpr kernels::MsmTile w4x4_inlined{4, 4, true};
+constexpr kernels::MsmTile w8x1{8, 1};
 constexpr kernels::MsmTile w8x4{8, 4};
 constexpr kernels::MsmTile w16x2{16, 2};
 

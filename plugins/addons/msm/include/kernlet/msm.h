@@ -21,7 +21,7 @@ enum {
    * (0, 1, 0). */
   KL_MSM_MONTGOMERY = 0, /* gnark, blst, arkworks from 0.6, snarkjs's keys, and ICICLE's Montgomery option. */
   KL_MSM_PLAIN = 1,      /* ICICLE. */
-  KL_MSM_FLAGGED = 2,    /* arkworks to 0.5: as the first, then a byte that is 1 for infinity. 2F + 1 to 2F + 16 bytes. */
+  KL_MSM_FLAGGED = 2, /* arkworks to 0.5: as the first, then a byte that is 1 for infinity. 2F + 1 to 2F + 16 bytes. */
   /* What convert wrote in this encoding: as the first, and never checked again. Only it may have copies. */
   KL_MSM_PREPARED = 3,
 
@@ -49,7 +49,7 @@ enum {
  * no point in any encoding. */
 enum {
   KL_MSM_CAUSE_BAD_FLAGS = 0x4D00, /* Or padding, or an infinity with other bits set. */
-  KL_MSM_CAUSE_NOT_REDUCED,                      /* A coordinate is not below the modulus. */
+  KL_MSM_CAUSE_NOT_REDUCED,        /* A coordinate is not below the modulus. */
   KL_MSM_CAUSE_NOT_ON_CURVE,
   KL_MSM_CAUSE_NOT_IN_SUBGROUP
 };

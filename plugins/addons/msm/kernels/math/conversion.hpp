@@ -31,8 +31,7 @@ KL_INLINE void generate_point(const GenerateArguments& args, i64 row, i64 term) 
 }
 
 template <class G>
-KL_INLINE void write_sum(const FinishArguments& args, i64 row, const Xyzz<typename G::Field>& sum) {
-  const auto point = to_affine(sum);
+KL_INLINE void write_sum(const FinishArguments& args, i64 row, const Affine<typename G::Field>& point) {
   const bool has_fault = args.totals.of<Xyzz<typename G::Field>>(row).has_fault != 0;
   write_point<G>(args.output.at(0, row), args.form, has_fault ? nullptr : &point);
 }

@@ -33,15 +33,16 @@ struct Fp {
   }
   KL_INLINE Fp& part(int /*index*/) { return *this; }
 
-  friend KL_INLINE Fp operator+(const Fp& a, const Fp& b) { return {less_if_possible(a.number + b.number, P::twice())}; }
-  friend KL_INLINE Fp operator-(Fp a, const Fp& b) {
-    const Limb is_negative = subtract_from(a.number, b.number);
-    Number lift = P::twice();
-    KL_EACH_LIMB
-    for (int i = 0; i < lift.kLimbs; ++i) lift[i] &= is_negative;
-    return {a.number + lift};
+  friend KL_INLINE Fp operator+(const Fp& a, const Fp& b) {
+    return {less_if_possible(a.number + b.number, P::twice())};
   }
-  friend KL_INLINE Fp select(bool takes_first, const Fp& a, const Fp& b) { return {select(takes_first, a.number, b.number)}; }
+  friend KL_INLINE Fp operator-(Fp a, const Fp& b) {
+    const bool is_negative = subtract_from(a.number, b.number) != 0;
+    return {plus_if(is_negative, a.number, P::twice())};
+  }
+  friend KL_INLINE Fp select(bool takes_first, const Fp& a, const Fp& b) {
+    return {select(takes_first, a.number, b.number)};
+  }
 };
 
 // c0 + c1 u, where u^2 is the prime's kNonResidue.
@@ -89,6 +90,18 @@ KL_INLINE Field operator-(const Field& a) {
   return Field{} - a;
 }
 
+// As -a, in a third of the instructions. It takes 0 to p, so `a` must be reduced.
+template <IsField Field>
+KL_INLINE Field negated(Field a) {
+  KL_EACH_LIMB
+  for (int i = 0; i < Field::kDegree; ++i) {
+    auto number = Field::Base::P::value();
+    subtract_from(number, a.part(i).number);
+    a.part(i).number = number;
+  }
+  return a;
+}
+
 template <IsField Field>
 KL_INLINE bool operator==(const Field& a, const Field& b) {
   return (a - b).is_zero();
@@ -104,68 +117,67 @@ KL_INLINE Fp2<Prime> conjugate(const Fp2<Prime>& a) {
   return {a.c0, -a.c1};
 }
 
-// A team is the threads that multiply together, and so must take the same branches: `any` asks all of them. It has the
-// prime field's `product`, `square` and `cross`, which is a b - c d. `Rare` is the same team, with less code.
-// In this one, a thread works alone.
-struct Alone {
-  using Rare = Alone;
-
-  static KL_INLINE bool any(bool condition) { return condition; }
+// A way to get the prime field's `product`, `square` and `cross`, which is a b - c d. This one makes little code.
+struct Called {
   template <class Prime>
   static KL_INLINE Fp<Prime> product(const Fp<Prime>& a, const Fp<Prime>& b) {
     return {montgomery_product<Prime>(a.number, b.number)};
   }
   template <class Prime>
   static KL_INLINE Fp<Prime> square(const Fp<Prime>& a) {
-    return product(a, a);
+    return {montgomery_square<Prime>(a.number)};
   }
   template <class Prime>
   static KL_INLINE Fp<Prime> cross(const Fp<Prime>& a, const Fp<Prime>& b, const Fp<Prime>& c, const Fp<Prime>& d) {
+#ifdef __CUDACC__
+    return {montgomery_cross<Prime>(a.number, b.number, c.number, d.number)};
+#else
     return product(a, b) - product(c, d);
+#endif
   }
 };
 
-template <class Team, class Prime>
+template <class Products, class Prime>
 KL_CALLED Fp2<Prime> karatsuba_product(Passed<Fp2<Prime>> a, Passed<Fp2<Prime>> b) {
-  const auto both = Team::product(a.c0 + a.c1, b.c0 + b.c1);
-  const auto low = Team::product(a.c0, b.c0);
-  const auto high = Team::product(a.c1, b.c1);
+  const auto both = Products::product(a.c0 + a.c1, b.c0 + b.c1);
+  const auto low = Products::product(a.c0, b.c0);
+  const auto high = Products::product(a.c1, b.c1);
   return {low - Fp2<Prime>::times_negated_u_squared(high), both - (low + high)};
 }
 
-template <class Team, class Prime>
+template <class Products, class Prime>
 KL_CALLED Fp2<Prime> complex_square(Passed<Fp2<Prime>> a) {
-  const auto mixed = Team::product(a.c0, a.c1);
+  const auto mixed = Products::product(a.c0, a.c1);
   const auto twice = mixed + mixed;
-  const auto real = Team::product(a.c0 + a.c1, a.c0 - Fp2<Prime>::times_negated_u_squared(a.c1));
+  const auto real = Products::product(a.c0 + a.c1, a.c0 - Fp2<Prime>::times_negated_u_squared(a.c1));
   if constexpr (Prime::kNonResidue == -1) return {real, twice};
   return {real + twice + twice, twice};
 }
 
-template <class Team = Alone, IsField Field>
+template <class Products = Called, IsField Field>
 KL_INLINE Field product(const Field& a, const Field& b) {
   if constexpr (Field::kDegree == 1) {
-    return Team::product(a, b);
+    return Products::product(a, b);
   } else {
-    return karatsuba_product<Team, typename Field::Prime>(a, b);
+    return karatsuba_product<Products, typename Field::Prime>(a, b);
   }
 }
 
-template <class Team = Alone, IsField Field>
+template <class Products = Called, IsField Field>
 KL_INLINE Field square(const Field& a) {
   if constexpr (Field::kDegree == 1) {
-    return Team::square(a);
+    return Products::square(a);
   } else {
-    return complex_square<Team, typename Field::Prime>(a);
+    return complex_square<Products, typename Field::Prime>(a);
   }
 }
 
-template <class Team = Alone, IsField Field>
+template <class Products = Called, IsField Field>
 KL_INLINE Field cross(const Field& a, const Field& b, const Field& c, const Field& d) {
   if constexpr (Field::kDegree == 1) {
-    return Team::cross(a, b, c, d);
+    return Products::cross(a, b, c, d);
   } else {
-    return product<Team>(a, b) - product<Team>(c, d);
+    return product<Products>(a, b) - product<Products>(c, d);
   }
 }
 

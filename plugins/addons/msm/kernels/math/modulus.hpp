@@ -17,10 +17,10 @@ struct Modulus {
   static constexpr Limb kNegativeInverse = constants::negative_inverse(kValue[0]);
   static constexpr int kBitLength = kValue.bit_length();
 
-#define KL_COPY_OF(function, constant)      \
-  static KL_INLINE Number function() {      \
-    constexpr Number kCopy = constant;      \
-    return kCopy;                           \
+#define KL_COPY_OF(function, constant) \
+  static KL_INLINE Number function() { \
+    constexpr Number kCopy = constant; \
+    return kCopy;                      \
   }
   KL_COPY_OF(value, kValue)
   KL_COPY_OF(twice, kTwice)

@@ -185,6 +185,18 @@ KL_INLINE Natural<kBits> select(bool takes_first, Natural<kBits> a, const Natura
   return a;
 }
 
+template <int kBits>
+KL_INLINE Natural<kBits> plus_if(bool adds, Natural<kBits> a, const Natural<kBits>& b) {
+#ifdef __CUDACC__
+  ptx::add_cc_if(adds, a[0], b[0]);
+  KL_EACH_LIMB
+  for (int i = 1; i < a.kLimbs; ++i) ptx::addc_cc_if(adds, a[i], b[i]);
+  return a;
+#else
+  return a + select(adds, b, {});
+#endif
+}
+
 // a - b, or a if that is smaller.
 template <int kBits>
 KL_INLINE Natural<kBits> less_if_possible(const Natural<kBits>& a, const Natural<kBits>& b) {

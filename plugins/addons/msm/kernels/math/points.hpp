@@ -6,7 +6,7 @@
 
 namespace kernlet::msm {
 
-// Its coordinates are reduced. Infinity is (0, 0), which is on none of the curves.
+// Infinity is (0, 0), which is on none of the curves.
 template <class Field>
 struct Affine {
   Field x;
@@ -27,45 +27,49 @@ struct Xyzz {
   [[nodiscard]] KL_INLINE bool is_infinity() const { return zz.is_zero(); }
 };
 
-// Adds the point that has these x and y over the sum's own zz and zzz. Both are finite, unless the thread `is_idle`.
-template <class Team, class Field>
-KL_INLINE void add_rescaled(Xyzz<Field>& sum, const Field& x, const Field& y, bool is_idle) {
+// 3 x^2, the numerator of a tangent's slope.
+template <class Field>
+KL_CALLED Field tangent_rise(Passed<Field> x) {
+  const Field xx = square(x);
+  return xx + xx + xx;
+}
+
+// Adds the point that has these x and y over the sum's own zz and zzz. Both are finite.
+template <class Products, class Field>
+KL_INLINE void add_rescaled(Xyzz<Field>& sum, const Field& x, const Field& y) {
   // The slope is rise / run. For opposite points the run is 0, and so is the new zz.
   Field run = x - sum.x;
   Field rise = y - sum.y;
-  const bool is_tangent = !is_idle && run.is_zero() && rise.is_zero();
-  if (Team::any(is_tangent)) {
-    const Field xx = square<typename Team::Rare>(sum.x);
-    if (is_tangent) {
-      run = sum.y + sum.y;
-      rise = xx + xx + xx;
-    }
+  const bool is_tangent = run.is_zero() && rise.is_zero();
+  if (is_tangent) {
+    run = sum.y + sum.y;
+    rise = tangent_rise<Field>(sum.x);
   }
-  const Field run_squared = square<Team>(run);
-  const Field run_cubed = product<Team>(run, run_squared);
-  const Field first_x = product<Team>(sum.x, run_squared);
-  sum.zz = product<Team>(sum.zz, run_squared);
-  sum.zzz = product<Team>(sum.zzz, run_cubed);
-  sum.x = square<Team>(rise) - (first_x + first_x);
+  const Field run_squared = square<Products>(run);
+  const Field run_cubed = product<Products>(run, run_squared);
+  const Field first_x = product<Products>(sum.x, run_squared);
+  sum.zz = product<Products>(sum.zz, run_squared);
+  sum.zzz = product<Products>(sum.zzz, run_cubed);
+  sum.x = square<Products>(rise) - (first_x + first_x);
   if (!is_tangent) sum.x = sum.x - run_cubed;
-  sum.y = cross<Team>(rise, first_x - sum.x, sum.y, run_cubed);
+  sum.y = cross<Products>(rise, first_x - sum.x, sum.y, run_cubed);
 }
 
-template <class Team = Alone, class Field>
-KL_INLINE void add_finite(Xyzz<Field>& sum, const Affine<Field>& point, bool is_idle = false) {
-  const Field x = product<Team>(point.x, sum.zz);
-  add_rescaled<Team>(sum, x, product<Team>(point.y, sum.zzz), is_idle);
+template <class Products = Called, class Field>
+KL_INLINE void add_finite(Xyzz<Field>& sum, const Affine<Field>& point) {
+  const Field x = product<Products>(point.x, sum.zz);
+  add_rescaled<Products>(sum, x, product<Products>(point.y, sum.zzz));
 }
 
-template <class Team = Alone, class Field>
-KL_INLINE void add_finite(Xyzz<Field>& sum, const Xyzz<Field>& point, bool is_idle = false) {
-  sum.x = product<Team>(sum.x, point.zz);
-  const Field x = product<Team>(point.x, sum.zz);
-  sum.zz = product<Team>(sum.zz, point.zz);
-  sum.y = product<Team>(sum.y, point.zzz);
-  const Field y = product<Team>(point.y, sum.zzz);
-  sum.zzz = product<Team>(sum.zzz, point.zzz);
-  add_rescaled<Team>(sum, x, y, is_idle);
+template <class Products = Called, class Field>
+KL_INLINE void add_finite(Xyzz<Field>& sum, const Xyzz<Field>& point) {
+  sum.x = product<Products>(sum.x, point.zz);
+  const Field x = product<Products>(point.x, sum.zz);
+  sum.zz = product<Products>(sum.zz, point.zz);
+  sum.y = product<Products>(sum.y, point.zzz);
+  const Field y = product<Products>(point.y, sum.zzz);
+  sum.zzz = product<Products>(sum.zzz, point.zzz);
+  add_rescaled<Products>(sum, x, y);
 }
 
 template <class Field>
@@ -88,8 +92,7 @@ KL_CALLED void double_point(Xyzz<Field>& point, int times = 1) {
   KL_NO_UNROLL
   for (; times > 0 && !point.is_infinity(); --times) {
     const Field run = point.y + point.y;
-    const Field xx = square(point.x);
-    const Field rise = xx + xx + xx;
+    const Field rise = tangent_rise<Field>(point.x);
     const Field run_squared = square(run);
     const Field run_cubed = run * run_squared;
     const Field first_x = point.x * run_squared;

@@ -101,7 +101,8 @@ KL_CALLED Fp2<Prime> square_root(Fp2<Prime> a) {
   KL_NO_UNROLL
   for (int sign = 0; sign < 2; ++sign) {
     const Base twice = a.c0 + select(sign == 0, root_of_norm, -root_of_norm);
-    const Base half{(twice.number + select(twice.number.bit(0), Modulus<Prime>::value(), typename Base::Number{})) >> 1};
+    const Base half{(twice.number + select(twice.number.bit(0), Modulus<Prime>::value(), typename Base::Number{})) >>
+                    1};
     const Base c0 = square_root(half);
     if (!c0.is_zero() && square(c0) == half) return {c0, a.c1 * inverse(c0 + c0)};
   }
