@@ -32,6 +32,12 @@ try_cpu() {
     compile norm
     test "$(KERNLET_DEVICE=cpu ./norm)" = "The first row is 2, 14"
   fi
+  if [ -z "$release" ] || [ -f "$examples/msm.c" ]; then
+    unpack msm
+    compile msm
+    # arkworks gives this for 38 times the generator.
+    test "$(KERNLET_DEVICE=cpu ./msm)" = 82d333a47c24d4958e5b07be4abe85234c5ad1b685719a1f02131a612022ce0c726e58d52a53cf80b4a8afb21667dee1
+  fi
   test "$(./pruned)" = "128 vectors, and c[0][3] = 96"
   test "$(echo work | KERNLET_DEVICE=cpu ./deploy)" = "served by cpu"
   model=$source/tests/data/gguf/cases.gguf

@@ -1,4 +1,4 @@
-"""Quantizes a weight from the statistics of its input: a search for its scales, and then GPTQ in activation order."""
+"""Quantizes a weight from the statistics of its input: a search for scales, GPTQ, and a sweep of coordinate descent."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +19,7 @@ _PANEL = 128  # The columns that are rounded in one call.
 _STRIP = 1024  # The Hessian is symmetric, so it is summed in strips that start at the diagonal.
 _OCTET = 8
 _IN_OCTETS = ("iq3_xxs", "iq3_s")
+_COARSE = ("q2_k", "q3_k")  # Feedback moves their values so far that a second search for the scales pays.
 # Each of these is a + b * columns / tokens, since a fit to few tokens does harm on other text. A column's own share of
 # the damping is of its importance. The common share is of the median, and keeps a column that the text hardly excites
 # from being thrown away. The correction of the drift is divided by the third.
@@ -42,10 +43,14 @@ def _on_tensor_cores() -> Iterator[None]:
 
 
 class Factor(NamedTuple):
-    """With its columns in this order, the damped Hessian is U D U^T. `upper` is U, with D on its diagonal."""
+    """With its columns in this order, the damped Hessian is U D U^T. `upper` is U, with D on its diagonal.
+
+    `coupling` is that Hessian in bfloat16, with each column divided by its diagonal entry.
+    """
 
     order: Tensor
     upper: Tensor
+    coupling: Tensor
 
 
 class Statistics:
@@ -99,11 +104,14 @@ class Statistics:
             matrix = above[back[:, None], back]
             del above
             matrix = (matrix + matrix.T).div_(lengths).div_(lengths[:, None])
-            matrix.diagonal().fill_(1 + self._for_tokens(_OWN_DAMPING))
-            matrix = torch.linalg.cholesky(matrix).mul_(self.importance[back, None].sqrt())
+            damped = 1 + self._for_tokens(_OWN_DAMPING)
+            matrix.diagonal().fill_(damped)
+            sizes = self.importance[back, None].sqrt()
+            coupling = (matrix * sizes).div_(sizes.T * damped).bfloat16().flip(0, 1)
+            matrix = torch.linalg.cholesky(matrix).mul_(sizes)
             roots = matrix.diagonal().clone()
             matrix.div_(roots).diagonal().copy_(roots.square())
-            self._factors[together] = Factor(order, matrix.flip(0, 1))
+            self._factors[together] = Factor(order, matrix.flip(0, 1), coupling)
         return self._factors[together]
 
     def forget_factors(self) -> None:
@@ -113,7 +121,7 @@ class Statistics:
         """Returns the weights that best give the original model's outputs from these inputs."""
         if self._drift is None:
             return matrix.float()
-        order, upper = factor
+        order, upper, _ = factor
         shrunk = (self.importance / self._squares).sqrt()
         with _on_tensor_cores():
             change: Tensor = ((matrix * shrunk) @ self._drift).mul_(shrunk)[:, order]
@@ -123,16 +131,46 @@ class Statistics:
         return change[:, order.argsort()].add_(matrix)
 
 
-def _feed_back(q: Quantized, matrix: Tensor, factor: Factor) -> None:
-    order, upper = factor
+def _round_panel(q: Quantized, values: Tensor, fed: Tensor, columns: Tensor, inner: Tensor) -> Tensor:
+    """Rounds each column after adding `fed`, and `inner` times the errors before it. Returns the errors."""
+    fed = torch.linalg.solve_triangular(inner, fed, upper=True, left=False, unitriangular=True)
+    errors: Tensor = values - round_columns(q, values + fed, columns.int(), inner)
+    return errors
+
+
+def _feed_back(q: Quantized, matrix: Tensor, factor: Factor) -> Tensor:
+    """Returns the errors, in the factor's order."""
+    order, upper, _ = factor
     errors = matrix[:, order].float()  # A column holds its values until it is rounded.
     for at in range(0, len(order), _PANEL):
         panel = slice(at, at + _PANEL)
-        inner = upper[panel, panel].contiguous()
         with _on_tensor_cores():
             fed = errors[:, :at] @ upper[:at, panel]
-        fed = torch.linalg.solve_triangular(inner, fed, upper=True, left=False, unitriangular=True)
-        errors[:, panel] -= round_columns(q, errors[:, panel] + fed, order[panel].int(), inner)
+        errors[:, panel] = _round_panel(q, errors[:, panel], fed, order[panel], upper[panel, panel].contiguous())
+    return errors
+
+
+def _descend(q: Quantized, matrix: Tensor, errors: Tensor, factor: Factor) -> None:
+    """Rounds each column again, now that the errors of the later ones are known too."""
+    order, _, coupling = factor
+    for at in range(0, len(order), _PANEL):
+        panel = slice(at, at + _PANEL)
+        others = coupling[:, panel].float()
+        inner = others[panel].triu()
+        others[panel] -= inner
+        with _on_tensor_cores():
+            fed = errors @ others
+        errors[:, panel] = _round_panel(q, matrix[:, order[panel]].float(), fed, order[panel], inner)
+
+
+def _with_scales_for_feedback(q: Quantized, matrix: Tensor, factor: Factor) -> Quantized:
+    """Searches again, on the values that were really rounded."""
+    order, upper, _ = factor
+    errors = _feed_back(q, matrix, factor)
+    with _on_tensor_cores():
+        fed = errors @ upper.triu(1)
+    back = order.argsort()
+    return encode(fed[:, back].add_(matrix), q.encoding, importance=upper.diagonal()[back])
 
 
 def quantize_with(values: Tensor, encoding: Encoding, inputs: Sequence[Statistics | None]) -> Quantized:
@@ -147,6 +185,8 @@ def quantize_with(values: Tensor, encoding: Encoding, inputs: Sequence[Statistic
     if values.dim() == 2 and inputs[0] is not None:
         values = inputs[0].target(values, inputs[0].factor(together))
     q = encode(values, encoding, importance=importance.view(*values.shape[:-2], columns))
+    if values.dim() == 2 and inputs[0] is not None and encoding.format in _COARSE:
+        q = _with_scales_for_feedback(q, values, inputs[0].factor(together))
 
     block = q.encoding.block_size if formats()[encoding.format]["blocks_cross_rows"] else 1
     if block > 1 and (columns % 2 or (len(inputs) > 1 and rows * columns % block)):
@@ -155,7 +195,9 @@ def quantize_with(values: Tensor, encoding: Encoding, inputs: Sequence[Statistic
     for index, (matrix, statistics) in enumerate(zip(values.view(-1, rows, columns), inputs, strict=True)):
         if statistics is not None:
             own = flat if len(inputs) == 1 else shard(flat, ROWS, index * rows, (index + 1) * rows)
-            _feed_back(own, matrix, statistics.factor(together))
+            errors = _feed_back(own, matrix, statistics.factor(together))
+            if together == 1:
+                _descend(own, matrix, errors, statistics.factor(together))
             q.parts["codes"].view(len(inputs), -1)[index] = own.parts["codes"]
             if len(inputs) > 1:
                 statistics.forget_factors()

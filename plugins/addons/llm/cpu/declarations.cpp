@@ -153,8 +153,19 @@ constexpr kl_declaration declare(const char* name, uint32_t uncut_axes, uint32_t
     kRun(Cpu(*host), kArguments(Operands(JobView(*job))));
     return KL_OK;
   };
-  return {name,    kOperands, std::size(kOperands), uncut_axes, options_bytes, flags, check<kOperands, kCheck>, run_job,
-          nullptr, nullptr};
+  return {name,
+          kOperands,
+          std::size(kOperands),
+          uncut_axes,
+          options_bytes,
+          flags,
+          check<kOperands, kCheck>,
+          run_job,
+          nullptr,
+          nullptr,
+          nullptr,
+          0,
+          nullptr};
 }
 
 // For an operation that takes kTerms multiply-adds for each element along one axis of an operand.
