@@ -47,7 +47,8 @@ Workspace::Room Workspace::fit(const Axes& axes, const Cost& cost, Use use, int6
   }
   int64_t budget = std::min(wanted, std::max(kMostScratch, most_scratch));
   if (is_temporary) {
-    if (const int64_t most = pool_.room_for(budget); most < budget) budget = most / 2;
+    const int64_t asked = pool_.limit() ? 2 * budget : budget;  // Under a limit, so does one that would only just fit.
+    if (const int64_t most = pool_.room_for(asked); most < asked) budget = most / 2;
   }
   Room room = in_pool(axes, cost, budget, use);
   if (is_temporary && room.lease) leased_bytes_ += room.lease->bytes;

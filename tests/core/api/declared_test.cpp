@@ -141,7 +141,7 @@ TEST_CASE("a sum is the same however its rows and terms are cut, and whatever th
   const kl::Context small = small_context(1 << 20, true, settings);
   Context& context = *reinterpret_cast<Context*>(small.get());
   for (int trial = 0; trial < 40; ++trial) {
-    const Shape shape = {1, 1 + random.below(40), random.below(4) * random.below(300), 1 + random.below(3)};
+    const Shape shape = {1, 1 + trial, random.below(4) * random.below(300), 1 + random.below(3)};
     RandomView x(random, {1, shape[1], shape[2] + 1, shape[3]}, true);
     x.tensor.shape[2] = shape[2];
     std::vector<int32_t> sums(shape[1], -1);

@@ -12,7 +12,7 @@ struct Costs {
     const bool is_g2 = (sum.options.flags & KL_MSM_G2) != 0;
     const double limbs = sum.affine_bytes() / (is_g2 ? 16.0 : 8.0);
     const double prime_product = (host.compute_capability >= 70 ? 8.7 : 22) * limbs * limbs;
-    const double product = prime_product * (is_g2 ? 3.6 : 1);
+    const double product = prime_product * (is_g2 ? 3.2 : 1);
     // Four warps share a multiprocessor's bandwidth, of which scattered points get about two thirds.
     const double byte =
         4 * kernels::kWarpSize / (0.66 * (host.memory_bytes_per_cycle > 0 ? host.memory_bytes_per_cycle : 4));
@@ -21,13 +21,11 @@ struct Costs {
     inversion = 35 * prime_product;
     full_bucket = 28 * product;
     // Where the work is cut, memory is short, and fewer buckets leave room for larger pieces.
-    any_bucket = sum.affine_bytes() * byte + (sum.is_whole() ? 0 : 10 * product);
+    any_bucket = sum.affine_bytes() * byte + (sum.is_whole() ? 0 : 20 * product);
     sorting = 40 * byte;
-    // A level of the fold takes the time of an addition even if it has few.
-    level = 20 * product * 4 * kernels::kWarpSize * host.multiprocessors;
   }
 
-  double addition, affine_addition, inversion, full_bucket, any_bucket, sorting, level;
+  double addition, affine_addition, inversion, full_bucket, any_bucket, sorting;
 };
 
 }  // namespace
@@ -42,8 +40,7 @@ SumMethod cheapest_method(const kl_host& host, const msm::SumJob& sum, i64 threa
     const double digits = rows * static_cast<double>(windows.usual_digits * sum.terms);
     const double full = std::min(digits, rows * windows.usual_buckets());
     const double rest = digits * costs.sorting + rows * windows.usual_buckets() * costs.full_bucket +
-                        rows * windows.sets * windows.buckets() * costs.any_bucket - full * costs.addition / 2 +
-                        windows.bits * costs.level;
+                        rows * windows.sets * windows.buckets() * costs.any_bucket - full * costs.addition / 2;
     const int most = digits / static_cast<double>(threads) < kFewestForRounds ? fewest_rounds : most_rounds;
     std::pair<double, int> best{HUGE_VAL, 0};
     for (int rounds = fewest_rounds; rounds <= most; ++rounds) {

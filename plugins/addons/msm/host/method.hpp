@@ -7,7 +7,7 @@ namespace kernlet::plugin {
 
 struct SumMethod {
   static constexpr int kUsualRounds = 3;   // With more, the padding costs what they save.
-  static constexpr i64 kMostAtOnce = 512;  // Of a thread's entries in pair_up. More would save little, and take memory.
+  static constexpr i64 kMostAtOnce = 512;  // Of a thread's entries in pair_up. More would share the work less evenly.
 
   msm::Windows windows;
   int rounds;

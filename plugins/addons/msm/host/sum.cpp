@@ -14,6 +14,7 @@ using msm::SortArguments;
 constexpr i64 kLeastRun = 16;  // Of a thread's entries. Shorter ones only make more leftovers.
 constexpr i64 kLongRun = 100;  // From there on, more waves of blocks even out the warps' speeds.
 constexpr i64 kMostWaves = 8;
+constexpr i64 kMostForTeams = 48;  // Of a level's additions, for each multiprocessor.
 constexpr i64 kMostExtent = i64{kEntryUnit} << 32;
 
 struct SumState {
@@ -155,9 +156,11 @@ class SumLauncher {
   void fold() const {
     for (int level = 0; level < state_.windows.bits; ++level) {
       const u32 nodes = state_.bucket_count >> std::min(level + 1, state_.windows.bits - 1);
-      const msm::FoldArguments args{job_.scratch(state_.buckets), words(state_.ends), state_.windows, level,
-                                    nodes * (level + 1),          sum_.totals()};
-      launch(state_.kernels.fold, args.additions, args);
+      const u32 additions = nodes * (level + 1);
+      const bool is_in_teams = level > 0 && additions <= kMostForTeams * backend_.host().multiprocessors;
+      launch(state_.kernels.fold, i64{additions} * (is_in_teams ? msm::kTeam : 1),
+             msm::FoldArguments{job_.scratch(state_.buckets), words(state_.ends), state_.windows, level, additions,
+                                is_in_teams, sum_.totals()});
     }
   }
 

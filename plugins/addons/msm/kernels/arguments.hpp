@@ -172,12 +172,15 @@ struct MergeArguments {
   Leftovers next;  // One for each block.
 };
 
+constexpr int kTeam = 8;  // The lanes that share an addition.
+
 struct FoldArguments {
   u8* buckets;
   const u32* ends;
   Windows windows;
   int level;  // From 0 to windows.bits - 1, which adds to the totals.
   u32 additions;
+  bool is_in_teams;  // Never at level 0, which also clears the empty buckets.
   Totals totals;
 };
 

@@ -1,8 +1,7 @@
 // The trees that take the buckets to a row's total.
 #pragma once
 
-#include "plugins/addons/msm/kernels/arguments.hpp"
-#include "plugins/addons/msm/kernels/math/points.hpp"
+#include "plugins/addons/msm/kernels/team.cuh"
 
 namespace kernlet::kernels {
 
@@ -33,7 +32,8 @@ __device__ __forceinline__ void run(const Arguments& args) {
   const auto owner_at = [&](u32 at) { return at < args.leftovers.count ? args.leftovers.owners[at] : msm::kNoKey; };
   const u32 owner = owner_at(index);
   u32 rank = 0;  // Among the block's leftovers of this owner.
-  for (u32 step = kThreads / 2; step > 0; step /= 2) {
+  static_assert(kThreads <= 512);
+  for (u32 step = 256; step > 0; step /= 2) {
     if (rank + step <= threadIdx.x && owner_at(index - rank - step) == owner) rank += step;
   }
   const bool passes_on = threadIdx.x == 0 && owner != msm::kNoKey && index > 0 && owner_at(index - 1) == owner;
@@ -68,10 +68,11 @@ __device__ __forceinline__ void run(const Arguments& args) {
   using Point = msm::Xyzz<typename G::Field>;
   const msm::Windows& windows = args.windows;
   auto* const buckets = reinterpret_cast<Point*>(args.buckets);
-  const u32 node = grid_thread() / (args.level + 1);
-  const int bit = grid_thread() % (args.level + 1);
+  const u32 index = args.is_in_teams ? grid_thread() / kTeam : grid_thread();
+  const u32 node = index / (args.level + 1);
+  const int bit = index % (args.level + 1);
   const u32 offset = bit == args.level ? 0 : 1U << bit;
-  const bool exists = grid_thread() < args.additions;
+  const bool exists = index < args.additions;
   const bool is_last = args.level == windows.bits - 1;
   const u32 first = is_last ? node << args.level : node << (args.level + 1);
 
@@ -88,7 +89,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
     if (exists && (first + offset) % windows.buckets() != 0) to = buckets + first + offset;
     from += 1U << args.level;
   }
-  add_in_memory(to, from);
+  args.is_in_teams ? add_in_teams(to, from) : add_in_memory(to, from);
 }
 
 }  // namespace fold

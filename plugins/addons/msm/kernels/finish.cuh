@@ -1,43 +1,21 @@
-// Turns a row's total into its point. That takes 256 doublings in a row, so what counts is the latency of one. A team
-// of lanes holds one point, and each of them makes another of a formula's products. In projective coordinates a
-// doubling is then two rounds of products, and an addition four.
+// Turns a row's total into its point. That takes 256 doublings in a row, so teams make them. In projective coordinates
+// a doubling is two rounds of products, and an addition four.
 #pragma once
 
 #include "plugins/addons/msm/kernels/math/conversion.hpp"
+#include "plugins/addons/msm/kernels/team.cuh"
 
 namespace kernlet::kernels::finish {
 
 using Arguments = msm::FinishArguments;
 
-constexpr int kTeam = 8;
-
-// The point (x / z, y / z), or infinity if z is 0. The whole warp calls each function.
+// The point (x / z, y / z), or infinity if z is 0.
 template <class Field>
 struct Projective {
   Field x;
   Field y;
   Field z;
 };
-
-template <class Field>
-__device__ __forceinline__ Field of_lane(Field value, int lane) {
-#pragma unroll
-  for (int part = 0; part < Field::kDegree; ++part) {
-#pragma unroll
-    for (u32& limb : value.part(part).number.limbs) limb = __shfl_sync(~0U, limb, lane, kTeam);
-  }
-  return value;
-}
-
-// Lane i gets argument i, and the later lanes the last.
-template <int kLane = 0, class Field, class... Rest>
-__device__ __forceinline__ Field by_lane(const Field& first, const Rest&... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return first;
-  } else {
-    return select(threadIdx.x % kTeam == kLane, first, by_lane<kLane + 1>(rest...));
-  }
-}
 
 template <class Field>
 __device__ __forceinline__ Projective<Field> projective(const msm::Xyzz<Field>& point) {
@@ -73,7 +51,7 @@ __device__ __noinline__ void double_in_teams(Projective<Field>& point, int times
 }
 
 template <class G, class Field>
-__device__ __forceinline__ void add_in_teams(Projective<Field>& sum, const Projective<Field>& point) {
+__device__ __forceinline__ void add_projective(Projective<Field>& sum, const Projective<Field>& point) {
   const bool are_finite = !sum.z.is_zero() && !point.z.is_zero();
   if (sum.z.is_zero()) sum = point;
   if (__any_sync(~0U, are_finite) == 0) return;
@@ -129,7 +107,7 @@ __device__ __forceinline__ void run(const Arguments& args) {
       __syncthreads();
     }
     if (__any_sync(~0U, !sum.z.is_zero()) != 0) double_in_teams<G>(sum, doublings);
-    add_in_teams<G>(sum, lower);
+    add_projective<G>(sum, lower);
   }
   if (threadIdx.x != 0) return;
   const Field over_z = inverse(sum.z);

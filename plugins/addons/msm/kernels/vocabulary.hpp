@@ -41,6 +41,8 @@ constexpr kernels::MsmTile w4x3_inlined{4, 3, true};
 constexpr kernels::MsmTile w4x4_inlined{4, 4, true};
 constexpr kernels::MsmTile w8x1{8, 1};
 constexpr kernels::MsmTile w8x4{8, 4};
+constexpr kernels::MsmTile w12x1{12, 1};
+constexpr kernels::MsmTile w16x1{16, 1};
 constexpr kernels::MsmTile w16x2{16, 2};
 
 }  // namespace kernlet::recipe

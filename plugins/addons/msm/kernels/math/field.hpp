@@ -137,19 +137,24 @@ struct Called {
   }
 };
 
-template <class Products, class Prime>
-KL_CALLED Fp2<Prime> karatsuba_product(Passed<Fp2<Prime>> a, Passed<Fp2<Prime>> b) {
-  const auto both = Products::product(a.c0 + a.c1, b.c0 + b.c1);
-  const auto low = Products::product(a.c0, b.c0);
-  const auto high = Products::product(a.c1, b.c1);
-  return {low - Fp2<Prime>::times_negated_u_squared(high), both - (low + high)};
+template <class Prime>
+KL_CALLED Fp2<Prime> complex_product(Passed<Fp2<Prime>> a, Passed<Fp2<Prime>> b) {
+#ifdef __CUDACC__
+  // Four products and two reductions multiply as much as Karatsuba's three of each, and add less.
+  return {{inlined_cross<Prime, -Prime::kNonResidue>(a.c0.number, b.c0.number, a.c1.number, b.c1.number)},
+          {inlined_dot<Prime>(a.c0.number, b.c1.number, a.c1.number, b.c0.number)}};
+#else
+  const auto low = Called::product(a.c0, b.c0);
+  const auto high = Called::product(a.c1, b.c1);
+  return {low - Fp2<Prime>::times_negated_u_squared(high), Called::product(a.c0 + a.c1, b.c0 + b.c1) - (low + high)};
+#endif
 }
 
-template <class Products, class Prime>
+template <class Prime>
 KL_CALLED Fp2<Prime> complex_square(Passed<Fp2<Prime>> a) {
-  const auto mixed = Products::product(a.c0, a.c1);
+  const auto mixed = Called::product(a.c0, a.c1);
   const auto twice = mixed + mixed;
-  const auto real = Products::product(a.c0 + a.c1, a.c0 - Fp2<Prime>::times_negated_u_squared(a.c1));
+  const auto real = Called::product(a.c0 + a.c1, a.c0 - Fp2<Prime>::times_negated_u_squared(a.c1));
   if constexpr (Prime::kNonResidue == -1) return {real, twice};
   return {real + twice + twice, twice};
 }
@@ -159,7 +164,7 @@ KL_INLINE Field product(const Field& a, const Field& b) {
   if constexpr (Field::kDegree == 1) {
     return Products::product(a, b);
   } else {
-    return karatsuba_product<Products, typename Field::Prime>(a, b);
+    return complex_product<typename Field::Prime>(a, b);
   }
 }
 
@@ -168,7 +173,7 @@ KL_INLINE Field square(const Field& a) {
   if constexpr (Field::kDegree == 1) {
     return Products::square(a);
   } else {
-    return complex_square<Products, typename Field::Prime>(a);
+    return complex_square<typename Field::Prime>(a);
   }
 }
 
@@ -177,7 +182,7 @@ KL_INLINE Field cross(const Field& a, const Field& b, const Field& c, const Fiel
   if constexpr (Field::kDegree == 1) {
     return Products::cross(a, b, c, d);
   } else {
-    return product<Products>(a, b) - product<Products>(c, d);
+    return product(a, b) - product(c, d);
   }
 }
 

@@ -107,22 +107,30 @@ KL_INLINE Natural<kBits> inlined_square(const Natural<kBits>& a) {
   return sum.result();
 }
 
-// (a b - c d) / R, below 2p, with one reduction.
+// (a b + c d) / R with one reduction, and below 2p.
 template <class Prime, int kBits>
-KL_INLINE Natural<kBits> inlined_cross(const Natural<kBits>& a, const Natural<kBits>& b, const Natural<kBits>& c,
-                                       const Natural<kBits>& d) {
-  Natural<kBits> negated = Modulus<Prime>::twice();
-  subtract_from(negated, c);
+KL_INLINE Natural<kBits> inlined_dot(const Natural<kBits>& a, const Natural<kBits>& b, const Natural<kBits>& c,
+                                     const Natural<kBits>& d) {
   MontgomerySum<Prime> sum;
   KL_EACH_LIMB
   for (int row = 0; row < a.kLimbs; ++row) {
     sum.add(row, a, b[row]);
-    sum.add(row, negated, d[row]);
+    sum.add(row, c, d[row]);
     sum.reduce(row);
   }
   // That is at most p + 8 p^2 / R.
   if constexpr (Modulus<Prime>::kBitLength <= kBits - 3) return sum.result();
   return less_if_possible(sum.result(), Modulus<Prime>::twice());
+}
+
+// The same for a b - kTimes c d.
+template <class Prime, int kTimes = 1, int kBits>
+KL_INLINE Natural<kBits> inlined_cross(const Natural<kBits>& a, const Natural<kBits>& b, const Natural<kBits>& c,
+                                       const Natural<kBits>& d) {
+  static_assert(kTimes == 1 || (kTimes == 5 && Modulus<Prime>::kBitLength <= kBits - 5), "24 p must be below R");
+  Natural<kBits> negated = Modulus<Prime>::twice();
+  subtract_from(negated, c);
+  return inlined_dot<Prime>(a, b, kTimes == 5 ? (negated << 2) + negated : negated, d);
 }
 
 template <class Prime, int kBits>
