@@ -32,8 +32,9 @@ struct Costs {
 
 SumMethod cheapest_method(const kl_host& host, const msm::SumJob& sum, i64 threads, int fewest_rounds,
                           int most_rounds) {
-  // Below so many entries for each thread, the rounds gain too little for their memory.
-  constexpr double kFewestForRounds = 200;
+  // Below so many entries for each thread, the rounds gain too little for their memory. Where that is short, it is better
+  // spent on larger pieces.
+  const double fewest_for_rounds = sum.is_whole() ? 200 : 1200;
   const Costs costs(host, sum);
   const auto rows = static_cast<double>(sum.rows);
   const auto best_rounds = [&](const msm::Windows& windows) {
@@ -41,7 +42,7 @@ SumMethod cheapest_method(const kl_host& host, const msm::SumJob& sum, i64 threa
     const double full = std::min(digits, rows * windows.usual_buckets());
     const double rest = digits * costs.sorting + rows * windows.usual_buckets() * costs.full_bucket +
                         rows * windows.sets * windows.buckets() * costs.any_bucket - full * costs.addition / 2;
-    const int most = digits / static_cast<double>(threads) < kFewestForRounds ? fewest_rounds : most_rounds;
+    const int most = digits / static_cast<double>(threads) < fewest_for_rounds ? fewest_rounds : most_rounds;
     std::pair<double, int> best{HUGE_VAL, 0};
     for (int rounds = fewest_rounds; rounds <= most; ++rounds) {
       const double entries = digits + full * ((1 << rounds) - 1) / 2;
