@@ -7,6 +7,7 @@
 #define __device__ __attribute__((device))
 #define __global__ __attribute__((global))
 #define __shared__ __attribute__((shared))
+#define __constant__ __attribute__((constant))
 #define __forceinline__ inline
 #define __grid_constant__
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -32,6 +33,7 @@ template <class T> __device__ T atomicOr(T*, T);
 template <class T> __device__ T atomicAdd(T*, T);
 template <class T> __device__ T atomicExch(T*, T);
 template <class T> __device__ T atomicMax(T*, T);
+template <class T> __device__ T atomicMin(T*, T);
 template <class T> __device__ T __reduce_add_sync(unsigned, T);
 template <class T> __device__ T __reduce_max_sync(unsigned, T);
 template <class T> __device__ T __reduce_or_sync(unsigned, T);

@@ -43,12 +43,12 @@ _INTEGERS = [name for name in c.DTYPES if "int" in name and not name.endswith("i
 
 
 class _Options(c.Sized):
-    _fields_ = [(name, c_int32) for name in ("curve", "scalars", "points", "output", "window_bits", "reserved")]
+    _fields_ = tuple((name, c_int32) for name in ("curve", "scalars", "points", "output", "window_bits", "reserved"))
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """Checked points with some of their multiples, as `prepare` makes them. `table` is [copies, batch or 1, n, bytes]."""
+    """Checked points and some of their multiples, from `prepare`. `table` is [copies, batch or 1, n, bytes]."""
 
     table: Array
     curve: str

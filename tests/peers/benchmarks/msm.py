@@ -1,4 +1,4 @@
-"""Times the msm add-on on a GPU, for docs/reference/benchmarks.md. Every timed result is checked first.
+"""Times what `kernlet bench msm` does not, on a GPU, for docs/reference/benchmarks.md. Each result is checked first.
 
 Point i is k[i] times the generator, so a sum is one multiple of the generator, which Python's integers give.
 """
@@ -17,7 +17,6 @@ ORDERS = {
     "bls12-381": 0x73EDA753299D7D483339D80809A1D80553BDA402FFFE5BFEFFFFFFFF00000001,
     "bn254": 0x30644E72E131A029B85045B68181585D2833E84879B9709143E1F593F0000001,
 }
-SHAPES = [(1, 1 << 16), (1, 1 << 20), (1, 1 << 22), (1, 1 << 24), (128, 1 << 16)]
 
 
 class Problem:
@@ -52,21 +51,14 @@ class Problem:
         return statistics.median(run()[0] for _ in range(runs))
 
 
-def on_the_device():
-    for group in ("g1", "g2"):
-        for curve in ORDERS:
-            print(curve, group, *(f"{Problem(curve, group, *each).milliseconds():.2f}" for each in SHAPES), flush=True)
-
-
 def prepared():
     for terms, budget in ((1 << 16, 1 << 30), (1 << 20, 2 << 30), (1 << 24, 10 << 30), (1 << 24, 20 << 30)):
         problem = Problem("bls12-377", "g1", 1, terms)
         start = time.perf_counter()
         points = msm.prepare(problem.points, "bls12-377", budget=budget)
         seconds = time.perf_counter() - start
-        print(
-            f"prepared {terms}: {points.table.numel() >> 20} MiB in {seconds:.2f} s, {problem.milliseconds(points=points):.2f}"
-        )
+        milliseconds = problem.milliseconds(points=points)
+        print(f"prepared {terms}: {points.table.numel() >> 20} MiB in {seconds:.2f} s, {milliseconds:.2f}")
 
 
 def from_the_host():
@@ -78,9 +70,8 @@ def from_the_host():
     ):
         problem = Problem("bls12-377", "g1", rows, terms)
         kernlet.configure(device="cuda", memory_limit=limit)
-        print(
-            f"host {rows} x {terms} under {limit}: {problem.milliseconds(problem.scalars.cpu(), problem.points.cpu(), 3):.1f}"
-        )
+        milliseconds = problem.milliseconds(problem.scalars.cpu(), problem.points.cpu(), 3)
+        print(f"host {rows} x {terms} under {limit}: {milliseconds:.1f}")
         kernlet.configure()
 
 
@@ -103,7 +94,7 @@ def skewed():
         print(curve, terms, *(f"{name}: {problem.milliseconds(each) / base:.2f}," for name, each in kinds.items()))
 
 
-PARTS = {"device": on_the_device, "prepared": prepared, "host": from_the_host, "skewed": skewed}
+PARTS = {"prepared": prepared, "host": from_the_host, "skewed": skewed}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

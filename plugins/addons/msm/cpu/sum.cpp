@@ -88,7 +88,7 @@ class Worker {
     constexpr u32 kAhead = 12;
     sort(row, set, first, count);
     const auto point_of = [&](u32 entry) {
-      return points_.at(row, first + (entry >> kTermShift), entry / 2 % KL_MSM_MOST_COPIES);
+      return points_.at(row, first + (entry >> kTermShift), static_cast<int>(entry / 2 % KL_MSM_MOST_COPIES));
     };
     Point running{};
     Point total{};
@@ -129,7 +129,7 @@ class Worker {
         for (int copy = 0; copy < windows_.copies; ++copy) {
           const int digit = windows_.digit(scalar, copy, set);
           if (digit != 0)
-            visit(ends_[std::abs(digit)], static_cast<u32>(term << kTermShift | 2 * copy | (digit < 0 ? 1 : 0)));
+            visit(ends_[std::abs(digit)], static_cast<u32>(term) << kTermShift | copy << 1 | (digit < 0 ? 1 : 0));
         }
       }
     };

@@ -32,8 +32,8 @@ struct Costs {
 
 SumMethod cheapest_method(const kl_host& host, const msm::SumJob& sum, i64 threads, int fewest_rounds,
                           int most_rounds) {
-  // Below so many entries for each thread, the rounds gain too little for their memory. Where that is short, it is better
-  // spent on larger pieces.
+  // Below so many entries for each thread, the rounds gain too little for their memory. Where that is short, it is
+  // better spent on larger pieces.
   const double fewest_for_rounds = sum.is_whole() ? 200 : 1200;
   const Costs costs(host, sum);
   const auto rows = static_cast<double>(sum.rows);

@@ -34,9 +34,9 @@ class SortTile {
     }
     u32 most = 0;
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) {
-      least = min(least, keys[i]);
-      most = max(most, keys[i] + 1);
+    for (const u32 key : keys) {
+      least = min(least, key);
+      most = max(most, key + 1);
     }
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
       least = min(least, __shfl_xor_sync(~0U, least, distance));

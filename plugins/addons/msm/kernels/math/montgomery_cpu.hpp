@@ -23,7 +23,7 @@ struct PortableRow {
 #ifdef __x86_64__
 // With one chain of carries for the products' low limbs, and another for the high ones. No compiler writes that.
 struct AdxRow {
-  static bool is_supported() {
+  static bool is_supported() noexcept {
     constexpr u32 kBmi2AndAdx = 1U << 8 | 1U << 19;
     const auto cpuid = [](u32 leaf, u32& b) {
       u32 subleaf = 0;

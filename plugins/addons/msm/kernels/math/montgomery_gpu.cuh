@@ -7,7 +7,7 @@ namespace kernlet::msm {
 
 // With a factor that it knows, ptxas splits a wide product in two.
 template <class Prime>
-__constant__ typename Modulus<Prime>::Number modulus_in_memory = Prime::value();
+__constant__ typename Modulus<Prime>::Number modulus_in_memory = Modulus<Prime>::kValue;
 template <class Prime>
 __constant__ u32 negative_inverse_in_memory = Modulus<Prime>::kNegativeInverse;
 
