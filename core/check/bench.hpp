@@ -101,8 +101,12 @@ HostRates bench_host(const Session& session, bool pinned, int64_t bytes);
 // It must come before any other use of a GPU in the process. Nothing if `choice` does not lead to a GPU.
 std::optional<double> bench_first_result(ContextChoice choice);
 
-// The seconds for `rows` sums over the same points, with random scalars. It checks the last sum. Empty if the operands
-// do not fit.
-std::optional<double> bench_msm(const Session& session, const kl_msm_options& options, int64_t rows, int64_t terms);
+struct MsmTiming {
+  double seconds;
+  bool is_from_host;  // The operands do not fit the device's memory, or its limit.
+};
+
+// `rows` sums over the same points, with random scalars. It checks the last sum.
+MsmTiming bench_msm(const Session& session, const kl_msm_options& options, int64_t rows, int64_t terms);
 
 }  // namespace kernlet::check

@@ -228,21 +228,19 @@ void Benchmarks::add_msm(const Options& options) {
   kl::check(opened);
   const std::vector<int64_t> usual =
       session_.is_gpu() ? std::vector<int64_t>{1 << 16, 1 << 20} : std::vector<int64_t>{1 << 12};
-  Table table = {{"curve", "terms", "ms"}};
+  Table table = {{"curve", "terms", "ms", "operands"}};
   for (const std::string& curve : options.curves.empty() ? kCurves : options.curves) {
     for (const int64_t terms : options.terms.empty() ? usual : options.terms) {
-      const std::optional<double> seconds =
+      const auto [seconds, is_from_host] =
           check::bench_msm(session_, msm_options(curve, options.group), options.batch, terms);
-      if (!seconds) {
-        note(formatted("Left out sums of {} terms on {}, which do not fit the memory.", terms, curve));
-        continue;
-      }
+      const char* place = is_from_host || !session_.is_gpu() ? "host" : "device";
       json_["msm"].push_back({{"curve", curve},
                               {"group", options.group},
                               {"batch", options.batch},
                               {"terms", terms},
-                              {"ms", *seconds * 1e3}});
-      table.push_back({curve, std::to_string(terms), formatted("{:.2f}", *seconds * 1e3)});
+                              {"operands", place},
+                              {"ms", seconds * 1e3}});
+      table.push_back({curve, std::to_string(terms), formatted("{:.2f}", seconds * 1e3), place});
     }
   }
   print(formatted("Multi-scalar multiplication in {}, {} at once", options.group, options.batch), table);

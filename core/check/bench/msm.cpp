@@ -39,9 +39,8 @@ HostArray expected_sum(const kl_msm_options& options, HostArray& scalars, HostAr
 
 }  // namespace
 
-std::optional<double> bench_msm(const Session& session, const kl_msm_options& options, int64_t rows, int64_t terms) {
+MsmTiming bench_msm(const Session& session, const kl_msm_options& options, int64_t rows, int64_t terms) {
   const int64_t point_bytes = 2 * kl_msm_coordinate_bytes(&options);
-  if (terms * (rows * KL_MSM_SCALAR_BYTES + point_bytes) > bench_room(session)) return std::nullopt;
   // Scalars are uniform below the power of two that is next above the group's order.
   const uint32_t top_mask = ~0U >> (options.curve == KL_MSM_BLS12_381 ? 1 : options.curve == KL_MSM_BN254 ? 2 : 3);
   Random random(1);
@@ -53,18 +52,25 @@ std::optional<double> bench_msm(const Session& session, const kl_msm_options& op
     words_of(scalars, i)[kScalarWords - 1] &= top_mask;
   }
 
-  const DeviceArray own_scalars(session, scalars);
-  const DeviceArray points(session, KL_U8, {terms, point_bytes});
-  const DeviceArray sums(session, KL_U8, {rows, point_bytes});
+  const HostArray points(KL_U8, {terms, point_bytes});
+  HostArray sums(KL_U8, {rows, point_bytes});
   const kl_call call = session.call();
-  run_msm(session.context(), KL_MSM_GENERATE, {factors.tensor(), points.tensor}, options, &call);
-  const double seconds = median_seconds(session, Replay::kEager, [&] {
-    run_msm(session.context(), KL_MSM_SUM, {own_scalars.tensor, points.tensor, sums.tensor}, options, &call);
-  });
-  if (sums.download(session, (rows - 1) * point_bytes, point_bytes).bytes !=
-      expected_sum(options, scalars, factors).bytes)
+  run_msm(session.context(), KL_MSM_GENERATE, {factors.tensor(), points.tensor()}, options, &call);
+  const auto seconds_with = [&](const std::vector<kl_tensor>& operands) {
+    return median_seconds(session, Replay::kEager,
+                          [&] { run_msm(session.context(), KL_MSM_SUM, operands, options, &call); });
+  };
+  MsmTiming timing{0, session.is_gpu() && std::ssize(scalars.bytes) + std::ssize(points.bytes) > bench_room(session)};
+  if (timing.is_from_host || !session.is_gpu()) {
+    timing.seconds = seconds_with({scalars.tensor(), points.tensor(), sums.tensor()});
+  } else {
+    const DeviceArray own[] = {{session, scalars}, {session, points}, {session, sums}};
+    timing.seconds = seconds_with({own[0].tensor, own[1].tensor, own[2].tensor});
+    session.copy(own[2].tensor, sums.tensor());
+  }
+  if (!std::ranges::equal(std::span(sums.bytes).last(point_bytes), expected_sum(options, scalars, factors).bytes))
     fail(KL_INTERNAL, "a sum of {} terms is wrong; run kernlet selftest msm, and report it", terms);
-  return seconds;
+  return timing;
 }
 
 }  // namespace kernlet::check

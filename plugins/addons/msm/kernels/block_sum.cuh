@@ -8,7 +8,7 @@ namespace kernlet::kernels {
 // The sum over the threads up to this one. Between two calls, the block must synchronize.
 template <int kWarps>
 __device__ __forceinline__ u32 inclusive_sum(u32 own) {
-  __shared__ u32 of_warps[kWarps];
+  __shared__ __align__(16) u32 of_warps[kWarps];  // So that a vector load reads nothing else.
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
