@@ -12,6 +12,7 @@ import kernlet.torch as kt
 from kernlet._encodings import Encoding
 from kernlet.calibration import quantize_model
 from kernlet.calibration._feedback import Statistics, quantize_with
+from kernlet.calibration._text import sequences_of
 
 SEARCHED = [name for name, each in kernlet.formats().items() if each["has_search"]]
 
@@ -37,6 +38,16 @@ def test_feedback_lowers_the_error_of_a_layers_output(name, device):
     assert errors[0] < 0.6 * errors[1]
 
 
+def test_a_drift_that_is_only_noise_does_little_harm_with_few_tokens(device):
+    w, x, noise = (
+        torch.tensor(normal(rows, 512, seed=seed), device=device) for seed, rows in enumerate((64, 1024, 1024))
+    )
+    statistics = Statistics(x)
+    statistics.add(x, x + 0.5 * noise)
+    with_drift, without = (quantize_with(w, Encoding("q4_k"), [each]) for each in (statistics, statistics_of(x)))
+    assert (kernlet.dequantize(with_drift) - w).norm() < 1.5 * (kernlet.dequantize(without) - w).norm()
+
+
 @pytest.mark.parametrize("name", ["int4_grouped", "nf4", "q4_k"])
 @pytest.mark.parametrize("kind", ["one token", "dead columns", "zeros", "huge column"])
 def test_a_singular_hessian_leaves_every_column_near_its_values(name, kind, device):
@@ -55,9 +66,11 @@ def test_calibration_beats_the_search_on_other_text(name, format, device):
     original, model = model_of(name), model_of(name)
     steps = []
     report = quantize_model(model, format, TEXT, tokenizer(), device=device, progress=lambda *at: steps.append(at))
-    own = divergence(model, original)
-    assert own < 0.5 * divergence(kt.quantize_model(model_of(name), format), original)
-    assert own / 3 < report.kl_divergence < 3 * own
+    assert divergence(model, original) < 0.5 * divergence(kt.quantize_model(model_of(name), format), original)
+    held_out = sequences_of(TEXT, tokenizer(), original, len(TEXT)).held_out
+    with torch.no_grad():
+        got, wanted = (each(held_out).logits.log_softmax(-1) for each in (model, original))
+    assert report.kl_divergence == pytest.approx(float((wanted.exp() * (wanted - got)).sum(-1).mean()), rel=0.1)
     assert report.perplexity == pytest.approx(report.original_perplexity, rel=0.1)
     assert (report.calibration_tokens, report.held_out_tokens) == (4096, 512)
     assert len(report.layer_errors) == 2
