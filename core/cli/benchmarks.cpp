@@ -229,7 +229,7 @@ void Benchmarks::add_msm(const Options& options) {
   const std::vector<int64_t> usual =
       session_.is_gpu() ? std::vector<int64_t>{1 << 16, 1 << 20} : std::vector<int64_t>{1 << 12};
   Table table = {{"curve", "terms", "ms", "operands"}};
-  for (const std::string& curve : options.curves.empty() ? kCurves : options.curves) {
+  for (const std::string& curve : options.curves.empty() ? every_curve() : options.curves) {
     for (const int64_t terms : options.terms.empty() ? usual : options.terms) {
       const auto [seconds, is_from_host] =
           check::bench_msm(session_, msm_options(curve, options.group), options.batch, terms);

@@ -185,7 +185,7 @@ class Parser {
     return format;
   }
 
-  static CLI::IsMember curve_names() { return CLI::IsMember(kCurves, CLI::ignore_case); }
+  static CLI::IsMember curve_names() { return CLI::IsMember(every_curve(), CLI::ignore_case); }
 
   void add_group(CLI::App& sub, const std::string& meaning) {
     sub.add_option("--group", options_.group, meaning)->transform(CLI::IsMember({"g1", "g2"}, CLI::ignore_case));

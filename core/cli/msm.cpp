@@ -18,8 +18,9 @@ kl_tensor records_of(const files::MappedFile& file, int64_t bytes, const std::st
 }  // namespace
 
 kl_msm_options msm_options(const std::string& curve, const std::string& group) {
+  const std::vector<std::string> curves = every_curve();
   auto settings = sized<kl_msm_options>();
-  settings.curve = KL_MSM_BN254 + static_cast<int32_t>(std::ranges::find(kCurves, curve) - kCurves.begin());
+  settings.curve = KL_MSM_BN254 + static_cast<int32_t>(std::ranges::find(curves, curve) - curves.begin());
   settings.flags = group == "g2" ? KL_MSM_G2 : 0;
   return settings;
 }

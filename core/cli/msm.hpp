@@ -8,7 +8,7 @@
 namespace kernlet::cli {
 
 // In the order of their numbers.
-inline const std::vector<std::string> kCurves = {"bn254", "bls12-381", "bls12-377"};
+inline std::vector<std::string> every_curve() { return {"bn254", "bls12-381", "bls12-377"}; }
 
 kl_msm_options msm_options(const std::string& curve, const std::string& group);
 

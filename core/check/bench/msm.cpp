@@ -25,7 +25,8 @@ HostArray expected_sum(const kl_msm_options& options, HostArray& scalars, HostAr
   for (int word = 0; word < kScalarWords; ++word) {
     __uint128_t weight = 0;
     const uint32_t* last_row = words_of(scalars, (scalars.shape[0] - 1) * terms);
-    for (int64_t i = 0; i < terms; ++i) weight += uint64_t{last_row[i * kScalarWords + word]} * *words_of(factors, i);
+    for (int64_t i = 0; i < terms; ++i)
+      weight += __uint128_t{last_row[i * kScalarWords + word]} * *words_of(factors, i);
     std::memcpy(words_of(weights, word), &weight, sizeof(weight));
     words_of(powers, word)[word] = 1;
   }
