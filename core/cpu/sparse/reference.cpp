@@ -25,7 +25,7 @@ void multiply_panel(const Product& p, i64 batch, i64 band, i64 first, sparse::Fa
     Sum inputs[kReferenceColumns];
     for (int i = 0; i < columns; ++i) inputs[i] = p.b.at<Value>(batch, source, first + i);
     for (int row = 0; row < rows; ++row) {
-      const Sum weight = p.a.at<Value>(batch, p.pattern.value_line(band, entry), p.pattern.value_place(entry, row));
+      const Sum weight = p.value_of<Value>(batch, band, entry, row);
       for (int i = 0; i < columns; ++i) sums[row][i] += weight * inputs[i];
     }
   }

@@ -195,7 +195,8 @@ class Panel {
     for (int i = 0; i < entries.count; ++i) {
       const i64 entry = entries.first + (entries.are_all ? i : entries.positions[i]);
       entries.weights[i] =
-          number_at<Real>(p_.a, batch_, pattern.value_line(band, entry), pattern.value_place(entry, row));
+          number_at<Real>(p_.a, batch_, pattern.value_line(band, entry), pattern.value_place(entry, row)) *
+          p_.block_scale(batch_, band, entry);
     }
     return entries.weights;
   }

@@ -36,7 +36,7 @@ KL_PORTABLE Sum load_operand(const u8* line, int dtype, i64 index) {
   } else if constexpr (sizeof(Sum) == 8) {
     return reinterpret_cast<const double*>(line)[index];
   } else {
-    return load_float(line, dtype, index);
+    return is_integer(dtype) ? static_cast<float>(load_integer(line, dtype, index)) : load_float(line, dtype, index);
   }
 }
 

@@ -39,10 +39,13 @@ namespace two_of_four {
 
 constexpr int kColumnMultiple = 128;
 constexpr int kBlockRows = 16;
+constexpr int kScaledSlots = 128;      // 4-bit values have a scale for each block of so many in a row.
 constexpr u32 kFirstTwo = 0x44444444;  // Metadata that keeps the first two of every four columns.
 
 // The values that a row keeps. A block of 16 rows has as many metadata words.
 KL_PORTABLE constexpr i64 slots_for(i64 columns) { return round_up<i64>(columns, kColumnMultiple) / 2; }
+
+KL_PORTABLE constexpr i64 scales_for(i64 columns) { return divide_up<i64>(slots_for(columns), kScaledSlots); }
 
 KL_PORTABLE constexpr i64 word_of(i64 row, i64 slot, i64 slots) {
   return row / kBlockRows * slots + slot / 32 * 32 + row % 8 * 4 + slot / 8 % 4;

@@ -59,6 +59,22 @@ struct Product {
   Output c;
   i64 batches;
   i64 length;  // The axis that the sparse matrix lacks: N of SpMM, or K of SDDMM.
+  const float* block_scales = nullptr;  // For 2:4 with 4-bit values: two_of_four::scales_for in each row.
+  i64 block_scales_stride = 0;          // Between the matrices of a batch.
+
+  // The factor of one of SpMM's values.
+  [[nodiscard]] KL_PORTABLE float block_scale(i64 batch, i64 row, i64 slot) const {
+    if (block_scales == nullptr) return 1;
+    return block_scales[batch * block_scales_stride + row * two_of_four::scales_for(pattern.columns.whole) +
+                        slot / two_of_four::kScaledSlots];
+  }
+
+  // One of SpMM's values, with that factor.
+  template <class Sum>
+  [[nodiscard]] KL_PORTABLE Sum value_of(i64 batch, i64 band, i64 entry, int row_in_band) const {
+    const Sum value = a.at<Sum>(batch, pattern.value_line(band, entry), pattern.value_place(entry, row_in_band));
+    return block_scales == nullptr ? value : value * static_cast<Sum>(block_scale(batch, band, entry));
+  }
 
   // Writes one value of SDDMM. The rows that pad the last band get zeros.
   template <class Sum>

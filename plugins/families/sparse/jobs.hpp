@@ -13,12 +13,18 @@ class Unpacker {
   [[nodiscard]] Product spmm() const {
     using Op = op::Spmm;
     const Matrices c = dense(Op::kC, piece_.rows.count, piece_.length.count);
-    return {pattern(),
-            values(Op::kValues),
-            dense(Op::kB, piece_.columns.count, piece_.length.count),
-            output<Op>(c, piece_.rows, piece_.length),
-            piece_.batches.count,
-            piece_.length.count};
+    Product p{pattern(),
+              values(Op::kValues),
+              dense(Op::kB, piece_.columns.count, piece_.length.count),
+              output<Op>(c, piece_.rows, piece_.length),
+              piece_.batches.count,
+              piece_.length.count};
+    if (is_two_of_four() && bits_in(p.a.dtype) == 4) {
+      p.block_scales = p.c.row_scales.values;
+      p.block_scales_stride = p.c.row_scales.batch_stride;
+      p.c.row_scales = {};
+    }
+    return p;
   }
 
   [[nodiscard]] Product sddmm() const {

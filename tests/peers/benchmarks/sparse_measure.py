@@ -11,8 +11,8 @@ from kernlet._c import SPARSE_2_OF_4, Sparse, SparseAttentionOptions
 
 SPARSITIES = (0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
 SUMS = {torch.int8: torch.int32, torch.float16: torch.float16}
-NAMES = {torch.int8: "int8", torch.float16: "f16", torch.bfloat16: "bf16"}
-ALLOWED = {torch.int8: 0, torch.float16: 1e-3, torch.bfloat16: 6e-3}
+NAMES = {torch.int8: "int8", torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
+ALLOWED = {torch.int8: 0, torch.float16: 1e-3, torch.bfloat16: 6e-3, torch.float32: 1e-5, torch.float64: 1e-13}
 
 
 def random_values(dtype, *shape):
@@ -27,7 +27,7 @@ def cell(case, name, call, exact, allowed, graph=True):
     assert error <= allowed, f"{name} has an error of {error} in {case}"
     once = microseconds(lambda _: call(), [None], 1, samples=1, graph=False)
     count = 20 if once < 150 else 4 if once < 2000 else 1
-    time = microseconds(lambda _: call(), [None], count, rest=0.1, graph=graph)
+    time = microseconds(lambda _: call(), [None], count, rest=0.1 if once > 50 else 0, graph=graph)
     return {"case": case, "name": name, "us": time, "error": error}
 
 

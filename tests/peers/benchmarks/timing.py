@@ -46,7 +46,8 @@ def microseconds(multiply, layers, count, samples=11, rest=0.0, graph=True):
 
 def checked_rows(matrix):
     """An even sample of the tokens, with the first and the last."""
-    return matrix[torch.linspace(0, len(matrix) - 1, min(len(matrix), CHECKED_TOKENS)).round().long()]
+    places = torch.linspace(0, len(matrix) - 1, min(len(matrix), CHECKED_TOKENS), dtype=torch.float64)
+    return matrix[places.round().long()]
 
 
 def exact_product(x, weights):

@@ -142,7 +142,7 @@ SparseMatrix read_sparse(const SparseNames& names, const kl_sparse* given) {
                          sparse::two_of_four::slots_for(a.columns)};
     matrix.indices = read_indices(names.indices, a.indices, {KL_U32}, words);
     require_device_alignment(names.indices, matrix.indices);
-    require_type(names.values, a.values.dtype, {KL_F16, KL_BF16, KL_I8, KL_U8});
+    require_type(names.values, a.values.dtype, {KL_F16, KL_BF16, KL_I8, KL_U8, KL_I4});
   } else {
     matrix.offsets = read_indices(names.offsets, a.offsets, {KL_I32, KL_I64}, {matrix.bands() + 1});
     matrix.indices = read_indices(names.indices, a.indices, {KL_I32, KL_I64}, {-1});
@@ -151,7 +151,13 @@ SparseMatrix read_sparse(const SparseNames& names, const kl_sparse* given) {
       fail(KL_INVALID, "{} has {} entries, but no rows", names.whole, matrix.entries);
   }
   matrix.values = read_values(names.values, a.values, matrix);
-  matrix.scales = read_scales(names.scales, a.scales, a.rows);
+  if (matrix.has_block_scales() && a.scales.dtype != 0) {
+    const int64_t in_row = sparse::two_of_four::scales_for(a.columns);
+    require_type(names.scales, a.scales.dtype, {KL_F32});
+    matrix.scales = read_runs(names.scales, a.scales, {a.rows, in_row}, in_row * int64_t{sizeof(float)});
+  } else {
+    matrix.scales = read_scales(names.scales, a.scales, a.rows);
+  }
   return matrix;
 }
 

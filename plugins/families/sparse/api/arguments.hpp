@@ -23,7 +23,7 @@ struct Runs {
   kl_tensor matrix{};  // A row of bytes for each. Type 0 marks them as absent.
   Shape batch = {};
   int32_t dtype = 0;
-  int64_t item_bytes = 0;  // Of what `part` counts in: a vector, a row of 2:4, or a scale.
+  int64_t item_bytes = 0;  // Of what `part` counts in: a vector, a row of 2:4, or a row's scales.
 
   [[nodiscard]] bool exists() const { return dtype != 0; }
   [[nodiscard]] kl_tensor part(Range batches, Range items) const;
@@ -72,6 +72,12 @@ struct SparseMatrix {
   Runs scales;
 
   [[nodiscard]] bool is_two_of_four() const { return layout == KL_SPARSE_2_OF_4; }
+  [[nodiscard]] bool has_block_scales() const { return is_two_of_four() && values.dtype == KL_I4; }
+  // The place in `scales` of the factor for one of a row's entries.
+  [[nodiscard]] int64_t scale_index(int64_t row, int64_t entry) const {
+    namespace layout = sparse::two_of_four;
+    return has_block_scales() ? row * layout::scales_for(columns) + entry / layout::kScaledSlots : row;
+  }
   [[nodiscard]] int64_t bands() const { return divide_up<int64_t>(rows, vector_length); }
   [[nodiscard]] sparse::Pattern pattern() const;
   // The offsets, the indices and the values.

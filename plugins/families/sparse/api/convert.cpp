@@ -86,6 +86,7 @@ void init(const kl_sparse_source& source, kl_sparse& given) {
     a.offsets = {};
     a.indices = describe(KL_U32, {divide_up<int64_t>(a.rows, two_of_four::kBlockRows), slots});
     a.values = describe(dtype, {a.rows, slots});
+    if (dtype == KL_I4 && source.bits != 0) a.scales = describe(KL_F32, {a.rows, two_of_four::scales_for(a.columns)});
   }
   read_sparse(KL_SPARSE_NAMES("a"), &a);
   a.size = given.size;
@@ -93,7 +94,7 @@ void init(const kl_sparse_source& source, kl_sparse& given) {
 }
 
 // Its largest magnitude gets the highest code.
-float scale_of_row(int64_t row, int inside, const Vectors& vectors, double highest) {
+float scale_of(int64_t row, int inside, std::span<const Vector> vectors, double highest) {
   double largest = 0;
   for (const Vector& vector : vectors) {
     const double value = vector.values[inside];
@@ -105,15 +106,16 @@ float scale_of_row(int64_t row, int inside, const Vectors& vectors, double highe
   return largest == 0 ? 0 : std::max(static_cast<float>(largest / highest), FLT_MIN);
 }
 
-void write_values(const SparseMatrix& a, int64_t band, int64_t first, const Vectors& vectors, int64_t bits) {
+// Writes values that share their rows' scales.
+void write_values(const SparseMatrix& a, int64_t band, int64_t first, std::span<const Vector> vectors, int64_t bits) {
   const sparse::Pattern pattern = a.pattern();
   const int32_t dtype = a.values.dtype;
   for (int inside = 0; inside < pattern.rows_in(band); ++inside) {
     const int64_t row = band * a.vector_length + inside;
     float scale = 0;
     if (bits != 0) {
-      scale = scale_of_row(row, inside, vectors, (1 << (bits - (sparse::is_signed(dtype) ? 1 : 0))) - 1);
-      static_cast<float*>(a.scales.matrix.data)[row] = scale;
+      scale = scale_of(row, inside, vectors, (1 << (bits - (sparse::is_signed(dtype) ? 1 : 0))) - 1);
+      static_cast<float*>(a.scales.matrix.data)[a.scale_index(row, first)] = scale;
     }
     for (int64_t entry = first; const Vector& vector : vectors) {
       const double value = vector.values[inside];
@@ -163,7 +165,15 @@ void convert(const kl_sparse_source& source, const kl_sparse* given) {
         store_index(a.indices, a.names.indices, entry, vectors[entry - first].column);
       store_index(a.offsets, a.names.offsets, band + 1, entries);
     }
-    if (a.values.exists()) write_values(a, band, first, vectors, source.bits);
+    if (a.has_block_scales()) {
+      for (std::span<const Vector> left = vectors; !left.empty();) {
+        const size_t count = std::min<size_t>(left.size(), two_of_four::kScaledSlots);
+        write_values(a, band, left.data() - vectors.data(), left.first(count), source.bits);
+        left = left.subspan(count);
+      }
+    } else if (a.values.exists()) {
+      write_values(a, band, first, vectors, source.bits);
+    }
   });
   if (!a.is_two_of_four() && entries != a.entries)
     fail(KL_INVALID, "a has {} entries, and the source gives {}; call kl_sparse_init", a.entries, entries);

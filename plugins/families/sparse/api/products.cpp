@@ -10,17 +10,20 @@ struct Typed {
   int32_t dtype;
 };
 
-void require_types(const Typed& a, const Typed& b, const Typed& c, bool is_scaled) {
+// Whether these are a pruned layer's types: floats by weights that are narrower.
+bool are_mixed(int32_t of_a, int32_t of_b) {
+  const int widest = sparse::is_integer(of_a) ? 8 : of_b == KL_F32 ? 16 : 0;
+  return is_float_dtype(of_b) && sparse::bits_in(of_a) <= widest;
+}
+
+void require_types(const Typed& a, const Typed& b, const Typed& c, bool is_scaled, bool may_mix) {
   const auto integers = {+KL_I4, +KL_U4, +KL_I8, +KL_U8, +KL_I16, +KL_U16};
   require_type(a.name, a.dtype, {KL_I4, KL_U4, KL_I8, KL_U8, KL_I16, KL_U16, KL_F16, KL_BF16, KL_F32, KL_F64});
-  if (!sparse::is_integer(a.dtype)) {
-    require_type(b.name, b.dtype, {a.dtype});
-  } else {
-    require_type(b.name, b.dtype, integers);
-  }
-  if (a.dtype == KL_F64) {
+  if (!may_mix || !are_mixed(a.dtype, b.dtype))
+    require_type(b.name, b.dtype, sparse::is_integer(a.dtype) ? integers : std::initializer_list{a.dtype});
+  if (b.dtype == KL_F64) {
     require_type(c.name, c.dtype, {KL_F64});
-  } else if (!sparse::is_integer(a.dtype)) {
+  } else if (!sparse::is_integer(b.dtype)) {
     require_type(c.name, c.dtype, {KL_F32, KL_F16, KL_BF16});
   } else {
     require_type(c.name, c.dtype, {KL_I32, KL_I64, KL_F32, KL_F16, KL_BF16});
@@ -51,8 +54,9 @@ SparseWork spmm_work(const SparseMatrix& a, const DenseMatrices& b, const DenseM
   c.require_shape(a.rows, b.columns);
   const Runs b_scales = read_scales("options.b_scales", options.b_scales, b.columns);
   const double scale = read_scale(options.scale);
+  if (a.has_block_scales()) require_type(b.name, b.dtype, {KL_F32, KL_F16, KL_BF16});
   require_types({a.values.name, a.values.dtype}, {b.name, b.dtype}, {c.name, c.dtype},
-                a.scales.exists() || b_scales.exists() || scale != 1);
+                a.scales.exists() || b_scales.exists() || scale != 1, true);
   require_batch(b.name, b.batch, c.name, c.batch);
   for (const Runs* runs : {&a.values, &a.scales, &b_scales}) require_batch(runs->name, runs->batch, c.name, c.batch);
 
@@ -81,7 +85,7 @@ SparseWork sddmm_work(const DenseMatrices& a, const DenseMatrices& b, const Spar
   const Runs b_scales = read_scales("options.b_scales", options.b_scales, b.rows);
   const double scale = read_scale(options.scale);
   require_types({a.name, a.dtype}, {b.name, b.dtype}, {c.values.name, c.values.dtype},
-                a_scales.exists() || b_scales.exists() || scale != 1);
+                a_scales.exists() || b_scales.exists() || scale != 1, false);
   for (const DenseMatrices* dense : {&a, &b}) require_batch(dense->name, dense->batch, c.values.name, c.values.batch);
   for (const Runs* runs : {&a_scales, &b_scales}) require_batch(runs->name, runs->batch, c.values.name, c.values.batch);
 

@@ -88,7 +88,8 @@ void RowSource::read_sparse_row(const SparseMatrix& matrix, int64_t row, Cells& 
   }
   cells.resize(kept);
   if (!matrix.scales.exists()) return;
-  for (Cell& cell : cells) cell.value *= static_cast<const float*>(matrix.scales.matrix.data)[row];
+  const auto* scales = static_cast<const float*>(matrix.scales.matrix.data);
+  for (Cell& cell : cells) cell.value *= scales[matrix.scale_index(row, cell.column / 2)];
 }
 
 void RowSource::read(int64_t row, Cells& cells) const {

@@ -1,7 +1,7 @@
 // SpMM and SDDMM, on every kernel that takes each case.
 #include <cmath>
 
-#include "core/formats/sparse/elements.hpp"
+#include "core/formats/sparse/pattern.hpp"
 #include "plugins/families/sparse/check/operands.hpp"
 
 namespace kernlet::check {
@@ -20,6 +20,10 @@ constexpr Types kTypes[] = {{KL_I8, KL_I8},   {KL_U8, KL_I8},     {KL_I8, KL_U8}
                             {KL_I8, KL_I16},  {KL_I4, KL_U16},    {KL_I16, KL_I16}, {KL_U16, KL_U16}, {KL_U16, KL_I16},
                             {KL_F16, KL_F16}, {KL_BF16, KL_BF16}, {KL_F32, KL_F32}, {KL_F64, KL_F64}};
 
+// A pruned layer's types, which only SpMM takes.
+constexpr Types kMixedTypes[] = {{KL_I4, KL_F16}, {KL_I4, KL_BF16}, {KL_I8, KL_F16}, {KL_I8, KL_BF16}, {KL_U8, KL_BF16},
+                                 {KL_U4, KL_F16}, {KL_I4, KL_F32},  {KL_I8, KL_F32}, {KL_BF16, KL_F32}};
+
 enum Trait : uint16_t {
   kScaled = 1,
   kDisordered = 2,  // Columns are out of order, and some come twice.
@@ -30,7 +34,8 @@ enum Trait : uint16_t {
   kSharedB = 64,
   kLarge = 128,        // It is left out of quick runs.
   kIndivisible = 256,  // No piece of it fits a small limit.
-  kWideSums = 512
+  kWideSums = 512,
+  kSkewed = 1024,  // One row is full, and the rows after it are empty.
 };
 
 struct SparseCase {
@@ -105,9 +110,39 @@ const std::vector<SparseCase>& cases_of_one_column() {
   return cases;
 }
 
+// CSR whose rows cross the groups, tiles and runs of the kernels that share out entries.
+const std::vector<SparseCase>& cases_of_csr() {
+  static const std::vector<SparseCase> cases = {
+      {90, 70, 32, 1, 0.2, kNotFinite, {.exact = true}},
+      {45, 300, 136, 1, 0.3, kScaled | kWideIndices | kDisordered, {.exact = true}, {}, {}, {2}},
+      {50, 40, 41, 1, 0.3, 0, {.misaligned = true, .exact = true}},
+      {37, 45, 19, 1, 0.3, kSharedA, {.exact = true}, {.by_columns = true}, {.by_columns = true}, {2}},
+      {5000, 7000, 8, 1, 0.0003, kSkewed | kIndivisible, {.exact = true}},
+      {5000, 7000, 1, 1, 0.0003, kSkewed | kIndivisible | kWideIndices, {.exact = true}},
+      {3000, 6, 3, 1, 0.2},
+      {12, 5000, 16, 1, 0.3, kLarge | kIndivisible},
+      {20, 0, 8, 1, 0.5},
+  };
+  return cases;
+}
+
+// A layer's operands: b and c are stored by columns, and K is more than one block's or one slab's.
+const std::vector<SparseCase>& cases_of_layers() {
+  constexpr Storage kByColumns{.by_columns = true};
+  static const std::vector<SparseCase> cases = {
+      {40, 384, 1, kTwoOfFour, 0.5, kScaled, {.exact = true}, kByColumns, kByColumns},
+      {300, 256, 19, kTwoOfFour, 0.5, kScaled | kNotFinite, {.exact = true}, kByColumns, kByColumns},
+      {19, 4480, 5, kTwoOfFour, 0.5, kScaled | kIndivisible, {.exact = true}, kByColumns, kByColumns},
+      {128, 128, 256, kTwoOfFour, 0.5, kScaled, {.exact = true}, kByColumns, kByColumns},
+      {270, 2100, 72, 8, 0.04, kScaled | kIndivisible, {.exact = true}, kByColumns, kByColumns},
+      {2400, 2048, 16, kTwoOfFour, 0.5, kScaled | kLarge | kIndivisible, {}, kByColumns, kByColumns},
+  };
+  return cases;
+}
+
 int32_t output_type(const SparseCase& each, const Types& types, size_t turn) {
   if (types.a == KL_F64) return KL_F64;
-  if (each.has(kScaled) || !sparse::is_integer(types.a)) return kFloatTypes[turn % 3];
+  if (each.has(kScaled) || !sparse::is_integer(types.b)) return kFloatTypes[turn % 3];
   return each.has(kWideSums) || sparse::bits_in(types.a) + sparse::bits_in(types.b) > 20 ? KL_I64 : KL_I32;
 }
 
@@ -122,6 +157,11 @@ Numbers random_operand(Random& random, const SparseCase& each, int32_t dtype, co
 }
 
 Entries entries_for(Random& random, const SparseCase& each) {
+  if (each.has(kSkewed)) {
+    return random_entries(random, each.rows, each.columns, each.vector_length, [&](int64_t band) {
+      return band == each.rows / 3 ? 1 : band > each.rows / 3 && band < each.rows * 5 / 6 ? 0 : each.density;
+    });
+  }
   Entries entries = uneven_entries(random, each.rows, each.columns, std::max(each.vector_length, 1), each.density);
   for (int64_t entry = 0; each.has(kDisordered) && entry < entries.count() / 2; entry += 3)
     entries.indices[entry] = random.below(each.columns);
@@ -157,11 +197,15 @@ class PlacedSparseProduct {
       const auto size_for = [](int32_t dtype) {
         return sparse::is_integer(dtype) ? 1 / std::abs(largest_magnitude(dtype)) : 1;
       };
-      numbers_.row_scales = random_scales(random_, each.rows, size_for(types.a));
-      numbers_.column_scales = random_scales(random_, element_count(of_columns), size_for(types.b));
       numbers_.scale = -0.75;
-      row_scales_ = keep(place, KL_F32, {each.rows}, numbers_.row_scales);
-      column_scales_ = keep(place, KL_F32, of_columns, numbers_.column_scales);
+      if (row_scales_.dtype == 0) {
+        numbers_.row_scales = random_scales(random_, each.rows, size_for(types.a));
+        row_scales_ = keep(place, KL_F32, {each.rows}, numbers_.row_scales);
+      }
+      if (sparse::is_integer(types.b) || !each.other.by_columns) {  // A layer's floats have none.
+        numbers_.column_scales = random_scales(random_, element_count(of_columns), size_for(types.b));
+        column_scales_ = keep(place, KL_F32, of_columns, numbers_.column_scales);
+      }
     }
     output_ =
         std::make_unique<GuardedNumbers>(session, is_sampled ? aligned(place) : place, output_dtype,
@@ -204,7 +248,16 @@ class PlacedSparseProduct {
     const Shape shape = {each.rows, each.columns};
     const HostArray dense = array_of(dtype, shape, random_operand(random_, each, dtype, shape));
     const HostSparse pruned = convert_on_host(source_of(dense.tensor(), KL_CONVERT_PRUNE), {KL_SPARSE_2_OF_4});
-    const kl_sparse packed = pruned.view();
+    kl_sparse packed = pruned.view();
+    // The blocks' scales have so few bits that bf16 holds their products with the values.
+    const Shape of_scales = {each.rows, sparse::two_of_four::scales_for(each.columns)};
+    Numbers scales(element_count(of_scales));
+    for (double& scale : scales) scale = static_cast<double>(1 + random_.below(15)) / 64;
+    const HostArray block_scales = array_of(KL_F32, of_scales, scales);
+    if (dtype == KL_I4 && each.has(kScaled)) {
+      packed.scales = block_scales.tensor();
+      row_scales_ = keep(place, KL_F32, of_scales, scales);
+    }
     const HostSparse csr = convert_on_host(source_of(&packed), {.dtype = KL_F64});
     entries_ = entries_of(csr.view());
     numbers_.a = numbers_of(csr.part(2));
@@ -237,7 +290,8 @@ std::string name_of(const SparseCase& each, const Types& types, int32_t output_d
 
 void run_case(Suite& suite, const Session& session, const SparseCase& each, const Types& types, int32_t output_dtype,
               bool is_sampled) {
-  const bool packs = sparse::bits_in(types.a) == 8 || types.a == KL_F16 || types.a == KL_BF16;
+  const bool packs = sparse::bits_in(types.a) == 8 || types.a == KL_F16 || types.a == KL_BF16 ||
+                     (types.a == KL_I4 && !sparse::is_integer(types.b));
   if (each.vector_length == kTwoOfFour && (is_sampled || !packs)) return;
   if ((each.has(kLarge) && suite.pass().small_only) || (each.has(kIndivisible) && suite.pass().all_on_host)) return;
   const Place place = suite.place(each.place);
@@ -248,7 +302,7 @@ void run_case(Suite& suite, const Session& session, const SparseCase& each, cons
                     [&](const std::string& kernel) {
                       kl::check(product.queue(entries, session.call(kernel)));
                       session.synchronize();
-                      exact.expect_close(product.output().take(), types.a, output_dtype);
+                      exact.expect_close(product.output().take(), types.b, output_dtype);
                     });
 }
 
@@ -262,7 +316,7 @@ using Queue = std::function<kl_status(const GuardedEntries&, const kl_call&)>;
 void run_faulty_case(Suite& suite, const Session& session, const char* fault, const SparseCase& each,
                      const Types& types, bool is_sampled,
                      const std::function<void(const PlacedSparseProduct&, const Queue&)>& check) {
-  const int32_t output_dtype = sparse::is_integer(types.a) ? KL_I32 : KL_F32;
+  const int32_t output_dtype = sparse::is_integer(types.b) ? KL_I32 : KL_F32;
   const PlacedSparseProduct product(session, suite.place(each.place), each, types, output_dtype, is_sampled);
   suite.run_on_each(session.kernels(operation_of(is_sampled)),
                     name_of(each, types, output_dtype, is_sampled) + ", with " + fault, [&](const std::string& kernel) {
@@ -289,8 +343,11 @@ void faulty_cases(Suite& suite, const Session& session, bool is_sampled) {
   for (const Types types : {Types{KL_I8, KL_I8}, Types{KL_F16, KL_F16}}) {
     const int32_t index_dtype = types.a == KL_I8 ? KL_I32 : KL_I64;
     spoil_entries({45, 100, 32, 8, 0.3, 0, place}, types, index_dtype);
-    if (is_sampled) continue;
     spoil_entries({45, 100, 1, 1, 0.3, 0, place}, {KL_F32, KL_F32}, index_dtype);
+    spoil_entries({45, 400, 8, 1, 0.3, 0, place}, {KL_F16, KL_F16}, index_dtype);
+  }
+  for (const Types types : {Types{KL_I8, KL_I8}, Types{KL_F16, KL_F16}, Types{KL_I4, KL_BF16}, Types{KL_I8, KL_F16}}) {
+    if (is_sampled) break;
     run_faulty_case(suite, session, "a faulty place", {40, 256, 16, kTwoOfFour, 0.5, 0, place}, types, false,
                     [&](const auto& product, const Queue& queue) {
                       constexpr int64_t kWord = 229;
@@ -329,7 +386,20 @@ void sparse_product_cases(Suite& suite, const Session& session) {
     for (const Types types : {Types{KL_F32, KL_F32}, Types{KL_F64, KL_F64}}) {
       for (const SparseCase& each : cases_of_one_column()) run_case(suite, session, each, types, types.a, is_sampled);
     }
+    for (const int32_t dtype : {KL_F32, KL_F64, KL_F16, KL_BF16}) {
+      for (const SparseCase& each : cases_of_csr())
+        run_case(suite, session, each, {dtype, dtype}, each.has(kScaled) && dtype != KL_F64 ? KL_F32 : dtype, is_sampled);
+    }
     faulty_cases(suite, session, is_sampled);
+  }
+  for (const Types& types : kMixedTypes) {
+    for (const SparseCase& each : cases_for_all_types())
+      run_case(suite, session, each, types, output_type(each, types, turn++), false);
+  }
+  for (const Types types : {Types{KL_I4, KL_BF16}, Types{KL_I4, KL_F16}, Types{KL_I8, KL_BF16}, Types{KL_I8, KL_F16},
+                            Types{KL_BF16, KL_BF16}, Types{KL_I8, KL_I8}}) {
+    for (const SparseCase& each : cases_of_layers())
+      run_case(suite, session, each, types, sparse::is_integer(types.b) ? KL_F16 : types.b, false);
   }
 }
 

@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plugins/families/sparse/host/route.hpp"
+#include "plugins/families/sparse/host/csr.hpp"
+#include "plugins/families/sparse/host/slabs.hpp"
+#include "plugins/families/sparse/host/stream.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -140,6 +142,9 @@ double estimate(const SparseKernel& kernel, const SparseProblem& problem, const 
   };
   double time = (route.copies_a ? copying(panels, work.rows, route.panel.rows) : 0) +
                 (route.copies_b ? copying(stripes, work.columns, route.panel.columns) : 0);
+  if (kernel.kind == SparseKind::kRows || kernel.kind == SparseKind::kRuns) return time + 2;
+  if (kernel.kind == SparseKind::kSlabs) return time + 10000;
+  if (kernel.kind == SparseKind::kStream) return time + 10000;
   if (!is_tiled(kernel)) return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(kernel, work);
   // sample_panel and expand_bands take some picoseconds for each entry, and more for each of its values.
   const double all_entries = kPicosecond * work.entries / work.share;

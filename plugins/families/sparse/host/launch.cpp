@@ -1,7 +1,12 @@
 #include "plugins/families/sparse/host/launch.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+
+#include "plugins/families/sparse/host/csr.hpp"
+#include "plugins/families/sparse/host/slabs.hpp"
+#include "plugins/families/sparse/host/stream.hpp"
 
 namespace kernlet::plugin {
 namespace {
@@ -46,35 +51,45 @@ class Launcher {
     if (route.copies_a && has_new_a) {
       a_ = part.is_sampled
                ? arrange(backend_, job_, plan_.arrange_lines, p.a, false, p.batches, shape.rows, p.length, scratch)
-               : expand(backend_, job_, plan_.expand_bands, p, scratch, rest);
+           : kernel_.is_two_of_four ? widen(backend_, job_, plan_.helper, p, scratch)
+                                    : expand(backend_, job_, plan_.helper, p, scratch, rest);
     }
     if (route.copies_a) p.a = a_;
     if (route.copies_b) p.b = b_;
 
-    if (!is_tiled(kernel_)) {
-      launch_by_bands(index_, p, parts_for(p, part.is_sampled),
-                      !part.is_sampled && kernel_.kind == SparseKind::kGeneral);
-    } else if (part.is_sampled) {
-      // The dense product is computed transposed, so that a band's results for one column are neighbours.
-      const sparse::Matrices dense_product{rest, round_up<i64>(shape.rows, 8) * 4, 0,
-                                           sparse::is_integer(p.b.dtype) ? KL_I32 : KL_F32, false};
-      PanelArguments a{};
-      a.a = lines_of(p.b, shape.columns, p.length);
-      a.b = lines_of(p.a, shape.rows, p.length);
-      a.c = {dense_product, {}, {}, 1, 0, 0, 0};
-      launch_tiles(a);
-      p.b = dense_product;
-      launch_by_bands(plan_.sample_panel, p, warps_per_band(p, kernels::kWarpSize), false);
-    } else {
-      multiply_tiles(p, rest);
-      constexpr i64 kThreadsPerMarkedBand = 128;
-      if (route.copies_a) launch_by_bands(plan_.general, part.whole, kThreadsPerMarkedBand, true, rest);
+    const PanelLaunch launch{backend_, job_, index_, plan_.helper, {p, part.is_sampled}, route.panel, rest};
+    switch (kernel_.kind) {
+      case SparseKind::kGeneral:
+      case SparseKind::kGather: launch_by_bands(index_, p, parts_for(p, part.is_sampled), is_general_spmm(part)); break;
+      case SparseKind::kRows: launch_rows(launch); break;
+      case SparseKind::kRuns: launch_runs(launch); break;
+      case SparseKind::kSlabs: launch_slabs(launch); break;
+      case SparseKind::kStream: launch_stream(launch); break;
+      default: part.is_sampled ? sample_tiles(p, shape, rest) : multiply_tiles(p, rest);
     }
+    constexpr i64 kThreadsPerMarkedBand = 128;
+    if (marks_bands(kernel_, part)) launch_by_bands(plan_.general, part.whole, kThreadsPerMarkedBand, true, rest);
+  }
+
+  [[nodiscard]] bool is_general_spmm(const SparseProblem& part) const {
+    return kernel_.kind == SparseKind::kGeneral && !part.is_sampled;
+  }
+
+  // The dense product is computed transposed, so that a band's results for one column are neighbours.
+  void sample_tiles(Product p, const PanelShape& shape, u8* room) {
+    const sparse::Matrices dense_product{room, round_up<i64>(shape.rows, 8) * 4, 0,
+                                         sparse::is_integer(p.b.dtype) ? KL_I32 : KL_F32, false};
+    PanelArguments a{};
+    a.a = lines_of(p.b, shape.columns, p.length);
+    a.b = lines_of(p.a, shape.rows, p.length);
+    a.c = {dense_product, {}, {}, 1, 0, 0, 0};
+    launch_tiles(a);
+    p.b = dense_product;
+    launch_by_bands(plan_.helper, p, warps_per_band(p, kernels::kWarpSize), false);
   }
 
   // The warps that share a band's entries in SDDMM. They fill the GPU several times, but each gets at least `least`
-  // entries
-  // of an average band.
+  // entries of an average band.
   [[nodiscard]] i64 warps_per_band(const Product& p, int least) const {
     // Short rows leave a warp too little work to pay for its start.
     const i64 warps_per_sm = is_tiled(kernel_) || sparse::bytes_for(p.b.dtype, p.length) > 512 ? 128 : 32;
@@ -97,9 +112,12 @@ class Launcher {
   void launch_by_bands(uint32_t kernel, const Product& p, i64 parts, bool parts_are_threads,
                        const u8* marked = nullptr) {
     const int threads = backend_.kernel(kernel).threads;
-    const kernels::SparseArguments a{.product = p, .report = job_.report(), .parts = parts, .marked = marked};
+    // With few columns, the rest of a warp's lanes share the entries.
+    const i64 ways = parts_are_threads ? std::min(kernels::kWarpSize / parts, static_cast<i64>(mean_entries(p.pattern) / 2)) : 1;
+    const kernels::SparseArguments a{.product = p, .report = job_.report(), .parts = parts, .marked = marked,
+                                     .ways = static_cast<int>(std::bit_floor<u64>(std::max<i64>(ways, 1)))};
     const i64 blocks = parts_are_threads
-                           ? divide_up<i64>(p.batches * p.pattern.bands() * parts, threads)
+                           ? divide_up<i64>(p.batches * p.pattern.bands() * parts * a.ways, threads)
                            : p.batches * parts * divide_up<i64>(p.pattern.bands(), threads / kernels::kWarpSize);
     backend_.launch(kernel, blocks, &a, job_.stream(), {.use_pdl = true});
   }

@@ -33,6 +33,8 @@ SparseProblem SparseProblem::part(Span batches, Span rows, Span columns) const {
                               4 * sparse::two_of_four::word_of(rows.begin, 0, sparse::two_of_four::slots_for(depth())));
   }
   shift(p.a, batches.begin, is_sampled || pattern.is_two_of_four ? rows.begin : 0, 0);
+  p.block_scales = shifted(p.block_scales, (batches.begin * p.block_scales_stride +
+                                            rows.begin * sparse::two_of_four::scales_for(depth())) * i64{sizeof(float)});
   shift(p.c.row_scales, batches.begin, rows.begin);
   shift(p.c.column_scales, batches.begin, columns.begin);
   p.c.first_position += batches.begin * p.c.batch_positions;
@@ -81,16 +83,24 @@ sparse::Matrices arrange(Backend& backend, const Job& job, uint32_t kernel, cons
   return {to, a.pitch, batches > 1 ? lines * a.pitch : 0, arranged_type(from.dtype), by_columns};
 }
 
+int expanded_type(const sparse::Product& product) {
+  return sparse::is_integer(product.b.dtype) ? arranged_type(product.a.dtype) : product.b.dtype;
+}
+
 sparse::Matrices expand(Backend& backend, const Job& job, uint32_t kernel, const sparse::Product& product, u8* to,
                         u8* marks) {
-  const kernels::ExpandArguments a{.pattern = product.pattern,
-                                   .values = product.a,
-                                   .to = to,
-                                   .pitch = arranged_pitch(product.a.dtype, product.pattern.columns.count),
-                                   .marks = marks,
-                                   .report = job.report()};
+  const int dtype = expanded_type(product);
+  const kernels::ExpandArguments a{product, to, arranged_pitch(dtype, product.pattern.columns.count), marks, job.report()};
   backend.launch(kernel, product.pattern.bands(), &a, job.stream(), {.use_pdl = true});
-  return {to, a.pitch, 0, arranged_type(product.a.dtype), false};
+  return {to, a.pitch, 0, dtype, false};
+}
+
+sparse::Matrices widen(Backend& backend, const Job& job, uint32_t kernel, const sparse::Product& product, u8* to) {
+  const i64 pitch = arranged_pitch(product.b.dtype, sparse::two_of_four::slots_for(product.pattern.columns.whole));
+  const kernels::ExpandArguments a{product, to, pitch, nullptr, nullptr};
+  const i64 chunks = product.pattern.rows.count * pitch / kernels::kChunkBytes;
+  backend.launch(kernel, divide_up<i64>(chunks, backend.kernel(kernel).threads), &a, job.stream(), {.use_pdl = true});
+  return {to, pitch, 0, product.b.dtype, false};
 }
 
 }  // namespace kernlet::plugin

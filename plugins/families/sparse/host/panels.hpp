@@ -41,6 +41,12 @@ bool is_arranged(const sparse::Matrices& matrices, bool by_columns, i64 length);
 sparse::Matrices arrange(Backend& backend, const Job& job, uint32_t kernel, const sparse::Matrices& from,
                          bool by_columns, i64 batches, i64 lines, i64 length, u8* to);
 
+// The type in which the tiled kernels take SpMM's values.
+int expanded_type(const sparse::Product& product);
+
+// Queues the helper kernel widen_values, which converts the integers of 2:4 to b's floats.
+sparse::Matrices widen(Backend& backend, const Job& job, uint32_t kernel, const sparse::Product& product, u8* to);
+
 // Queues the helper kernel expand_bands, which writes the rows of SpMM's sparse matrix in full.
 sparse::Matrices expand(Backend& backend, const Job& job, uint32_t kernel, const sparse::Product& product, u8* to,
                         u8* marks);

@@ -28,6 +28,22 @@ uint32_t general_spmm_for(const Backend& backend, const SparseProblem& problem) 
   });
 }
 
+uint32_t helper_for(const Backend& backend, const SparseKernel& kernel, const SparseProblem& problem,
+                    const SparseRoute& route) {
+  const auto of_type = [&](std::string_view function, int dtype) {
+    return choose_kernel(backend, {.operation = "", .dtype = dtype}, [&](const KernelInfo& each) {
+      return each.function == function ? std::optional(0) : std::nullopt;
+    });
+  };
+  if (kernel.kind == SparseKind::kRuns) return of_type("join_runs", kernel.dtype == KL_F64 ? KL_F64 : KL_F32);
+  if (kernel.kind == SparseKind::kSlabs) return backend.helper("pack_bands");
+  if (kernel.kind == SparseKind::kStream) return backend.helper("add_parts");
+  if (!is_tiled(kernel)) return 0;
+  if (problem.is_sampled) return backend.helper("sample_panel");
+  if (!route.copies_a) return 0;
+  return kernel.is_two_of_four ? of_type("widen_values", kernel.dtype) : backend.helper("expand_bands");
+}
+
 template <class Op>
 void choose_product(const Backend& backend, const Job& job, kl_choice& choice) {
   const SparseProblem problem = problem_of<Op>(job);
@@ -39,11 +55,8 @@ void choose_product(const Backend& backend, const Job& job, kl_choice& choice) {
   const auto& kernel = backend.kernel<SparseKernel>(choice.kernel);
   SparsePlan plan{.route = route_for(kernel, problem).value_or(SparseRoute{})};
   if (plan.route.copies_a || plan.route.copies_b) plan.arrange_lines = backend.helper("arrange_lines");
-  if (problem.is_sampled && is_tiled(kernel)) plan.sample_panel = backend.helper("sample_panel");
-  if (!problem.is_sampled && plan.route.copies_a) {
-    plan.expand_bands = backend.helper("expand_bands");
-    plan.general = general_spmm_for(backend, problem);
-  }
+  plan.helper = helper_for(backend, kernel, problem, plan.route);
+  if (marks_bands(kernel, problem)) plan.general = general_spmm_for(backend, problem);
   choice.scratch_bytes = plan.route.scratch_bytes;
   store_state(choice, plan);
 }

@@ -1,5 +1,9 @@
 #include "plugins/families/sparse/host/route.hpp"
 
+#include "plugins/families/sparse/host/csr.hpp"
+#include "plugins/families/sparse/host/slabs.hpp"
+#include "plugins/families/sparse/host/stream.hpp"
+
 namespace kernlet::plugin {
 namespace {
 
@@ -19,6 +23,42 @@ bool takes_on_cuda_cores(const SparseKernel& kernel, int dtype) {
   return kernel.dtype == (sparse::is_integer(dtype) ? KL_I16 : dtype == KL_F64 ? KL_F64 : KL_F32);
 }
 
+// Whether the tensor cores can take SpMM's values in this type. 16-bit floats hold every integer of up to 8 bits.
+bool widens_to(const sparse::Product& p, int dtype) {
+  return sparse::is_integer(p.a.dtype) == sparse::is_integer(dtype) ? word_of(arranged_type(p.a.dtype)) == dtype
+                                                                    : !sparse::is_integer(dtype) && dtype == p.b.dtype;
+}
+
+std::optional<SparseRoute> csr_route(const SparseKernel& kernel, const SparseProblem& problem) {
+  const sparse::Product& p = problem.whole;
+  const sparse::Pattern& pattern = p.pattern;
+  if (pattern.is_two_of_four || pattern.vector_shift > 0 || p.a.dtype != kernel.dtype || p.b.dtype != kernel.dtype ||
+      pattern.columns.whole > INT32_MAX || (problem.is_sampled && pattern.rows.count > INT32_MAX))
+    return {};
+  if (std::get<kernels::CsrTile>(kernel.tile).has_chunks) {
+    return SparseRoute{.copies_a = problem.is_sampled && !is_arranged(p.a, false, p.length),
+                       .copies_b = !is_arranged(p.b, false, p.length)};
+  }
+  return std::max(p.a.pitch, p.b.pitch) <= UINT32_MAX ? std::optional(SparseRoute{}) : std::nullopt;
+}
+
+std::optional<SparseRoute> slab_route(const SparseKernel& kernel, const SparseProblem& problem) {
+  const sparse::Product& p = problem.whole;
+  const i64 most_depth = i64{kernels::PackedBands::kMostSlabs} * std::get<kernels::SlabTile>(kernel.tile).rows;
+  if (p.pattern.is_two_of_four || problem.depth() == 0 || problem.depth() > most_depth || !widens_to(p, kernel.dtype) ||
+      word_of(arranged_type(p.b.dtype)) != kernel.dtype)
+    return {};
+  return SparseRoute{.copies_b = sparse::bits_in(p.b.dtype) == 4 || !is_arranged(p.b, false, p.length)};
+}
+
+std::optional<SparseRoute> stream_route(const SparseKernel& kernel, const SparseProblem& problem) {
+  const sparse::Product& p = problem.whole;
+  if (!p.pattern.is_two_of_four || p.a.dtype != kernel.sparse_dtype || p.b.dtype != kernel.dtype ||
+      problem.depth() == 0 || problem.depth() > kMostExtent / 2)
+    return {};
+  return SparseRoute{.copies_b = !is_arranged(p.b, true, problem.depth()), .b_by_columns = true};
+}
+
 std::optional<SparseRoute> gather_route(const SparseKernel& kernel, const SparseProblem& problem) {
   const sparse::Product& p = problem.whole;
   if (p.pattern.is_two_of_four || p.pattern.columns.whole > INT32_MAX) return {};
@@ -31,7 +71,7 @@ std::optional<SparseRoute> gather_route(const SparseKernel& kernel, const Sparse
     route.copies_a |= widens && sparse::bits_in(p.a.dtype) == 4;
     route.copies_b |= widens && sparse::bits_in(p.b.dtype) == 4;
     if (word_of(route.copies_a ? arranged_type(p.a.dtype) : p.a.dtype) != kernel.dtype) return {};
-  } else if (word_of(arranged_type(p.a.dtype)) != kernel.sparse_dtype) {
+  } else if (!widens_to(p, kernel.sparse_dtype)) {
     return {};
   }
   if (word_of(route.copies_b ? arranged_type(p.b.dtype) : p.b.dtype) != kernel.dtype) return {};
@@ -43,7 +83,7 @@ std::optional<SparseRoute> tiled_route(const SparseKernel& kernel, const SparseP
   const i64 depth = problem.depth();
   const bool is_sparse = kernel.is_two_of_four;
   if (is_sparse && !p.pattern.is_two_of_four) return {};
-  if (word_of(arranged_type(p.a.dtype)) != kernel.dtype || word_of(arranged_type(p.b.dtype)) != kernel.dtype) return {};
+  if (!widens_to(p, kernel.dtype) || word_of(arranged_type(p.b.dtype)) != kernel.dtype) return {};
   if (depth == 0 || depth > kMostExtent / 2 || p.pattern.columns.whole > INT32_MAX || problem.shape().columns == 0)
     return {};
   if (sparse::is_integer(p.b.dtype)) {
@@ -53,29 +93,52 @@ std::optional<SparseRoute> tiled_route(const SparseKernel& kernel, const SparseP
   const auto needs_copy = [&](const sparse::Matrices& dense, bool by_columns) {
     return sparse::bits_in(dense.dtype) == 4 || !is_arranged(dense, by_columns, depth);
   };
-  return SparseRoute{.copies_a = problem.is_sampled ? needs_copy(p.a, false) : !is_sparse,
+  return SparseRoute{.copies_a = problem.is_sampled ? needs_copy(p.a, false) : !is_sparse || expanded_type(p) != p.a.dtype,
                      .copies_b = needs_copy(p.b, !problem.is_sampled),
                      .b_by_columns = !problem.is_sampled};
+}
+
+std::optional<SparseRoute> copies_for(const SparseKernel& kernel, const SparseProblem& problem) {
+  switch (kernel.kind) {
+    case SparseKind::kGeneral:
+      return takes_on_cuda_cores(kernel, problem.whole.b.dtype) ? std::optional(SparseRoute{}) : std::nullopt;
+    case SparseKind::kRows:
+    case SparseKind::kRuns: return csr_route(kernel, problem);
+    case SparseKind::kGather: return gather_route(kernel, problem);
+    case SparseKind::kSlabs: return slab_route(kernel, problem);
+    case SparseKind::kStream: return stream_route(kernel, problem);
+    default: return tiled_route(kernel, problem);
+  }
+}
+
+i64 rest_bytes(const SparseKernel& kernel, const SparseProblem& problem, const PanelShape& panel) {
+  if (kernel.kind == SparseKind::kRuns) return problem.is_sampled ? 0 : merge_scratch(problem.whole, panel);
+  if (kernel.kind == SparseKind::kSlabs) return slab_scratch(kernel, problem.whole, panel);
+  if (kernel.kind == SparseKind::kStream) return stream_scratch(kernel, problem.whole, panel);
+  if (!is_tiled(kernel) || kernel.is_two_of_four) return 0;
+  // SDDMM's dense product, or the marks of SpMM's bands.
+  return problem.is_sampled ? panel.columns * round_up<i64>(panel.rows, 8) * 4 : panel.rows;
 }
 
 SparseRoute with_panel(SparseRoute route, const SparseKernel& kernel, const SparseProblem& problem,
                        const PanelShape& panel) {
   const sparse::Product& p = problem.whole;
-  const auto aligned = [](i64 bytes) { return round_up<i64>(bytes, 256); };
-  const auto copy_bytes = [&](const sparse::Matrices& from, i64 lines, i64 length) {
-    return aligned((from.batch_pitch != 0 ? panel.batches : 1) * lines * arranged_pitch(from.dtype, length));
+  const i64 depth = problem.depth();
+  const auto copy_bytes = [&](const sparse::Matrices& from, int dtype, i64 lines, i64 length) {
+    return round_up<i64>((from.batch_pitch != 0 ? panel.batches : 1) * lines * arranged_pitch(dtype, length), 256);
   };
   route.panel = panel;
-  route.b_offset = route.copies_a ? copy_bytes(p.a, panel.rows, problem.depth()) : 0;
+  if (route.copies_a) {
+    route.b_offset = copy_bytes(p.a, problem.is_sampled ? p.a.dtype : expanded_type(p), panel.rows,
+                                kernel.is_two_of_four ? sparse::two_of_four::slots_for(depth) : depth);
+  }
   route.rest_offset = route.b_offset;
   if (route.copies_b) {
     const bool is_k_major = problem.is_sampled || route.b_by_columns;
     route.rest_offset +=
-        is_k_major ? copy_bytes(p.b, panel.columns, problem.depth()) : copy_bytes(p.b, problem.depth(), panel.columns);
+        is_k_major ? copy_bytes(p.b, p.b.dtype, panel.columns, depth) : copy_bytes(p.b, p.b.dtype, depth, panel.columns);
   }
-  route.scratch_bytes = route.rest_offset;
-  if (is_tiled(kernel) && problem.is_sampled) route.scratch_bytes += panel.columns * round_up<i64>(panel.rows, 8) * 4;
-  if (is_tiled(kernel) && !problem.is_sampled && route.copies_a) route.scratch_bytes += panel.rows;
+  route.scratch_bytes = route.rest_offset + rest_bytes(kernel, problem, panel);
   return route;
 }
 
@@ -87,16 +150,12 @@ i64 halved(i64 extent) {
 }  // namespace
 
 std::optional<SparseRoute> route_for(const SparseKernel& kernel, const SparseProblem& problem) {
-  if (kernel.kind == SparseKind::kGeneral) {
-    return takes_on_cuda_cores(kernel, problem.whole.b.dtype) ? std::optional(SparseRoute{.panel = problem.shape()})
-                                                              : std::nullopt;
-  }
-  const std::optional<SparseRoute> copies =
-      is_tiled(kernel) ? tiled_route(kernel, problem) : gather_route(kernel, problem);
+  const std::optional<SparseRoute> copies = copies_for(kernel, problem);
   if (!copies) return {};
   const auto with = [&](const PanelShape& panel) { return with_panel(*copies, kernel, problem, panel); };
   PanelShape panel = problem.shape();
-  if (is_tiled(kernel)) panel = {1, std::min(panel.rows, kMostExtent), std::min(panel.columns, kMostExtent)};
+  if (is_tiled(kernel) || kernel.kind == SparseKind::kSlabs || kernel.kind == SparseKind::kStream)
+    panel = {1, std::min(panel.rows, kMostExtent), std::min(panel.columns, kMostExtent)};
   while (with(panel).scratch_bytes > kMostScratch) {
     const PanelShape shorter{1, halved(panel.rows), panel.columns};
     const PanelShape narrower{1, panel.rows, halved(panel.columns)};

@@ -6,18 +6,34 @@
 namespace kernlet::plugin {
 
 struct SparseRoute {
-  bool copies_a = false;  // SpMM's copy of a is its expansion.
+  bool copies_a = false;  // SpMM's copy of a is its expansion, or for 2:4 its values in b's type.
   bool copies_b = false;
   bool b_by_columns = false;  // The kernel takes b by columns.
   PanelShape panel = {};
   // Offsets in the scratch, which begins with the copy of a.
   i64 b_offset = 0;
-  i64 rest_offset = 0;  // SpMM's marks, or the dense product that SDDMM samples.
+  i64 rest_offset = 0;  // What the kernel and its helper pass between them.
   i64 scratch_bytes = 0;
+};
+
+// One panel of a product, once its operands have been copied.
+struct PanelLaunch {
+  Backend& backend;
+  const Job& job;
+  uint32_t kernel;
+  uint32_t helper;  // The one that this kind of kernel needs, if any.
+  SparseProblem problem;
+  PanelShape room;  // The largest panel, for which `rest` was sized.
+  u8* rest;
 };
 
 inline bool is_tiled(const SparseKernel& kernel) {
   return kernel.kind == SparseKind::kTiles || kernel.kind == SparseKind::kWarpTiles;
+}
+
+// Whether the kernel leaves some bands to spmm_general.
+inline bool marks_bands(const SparseKernel& kernel, const SparseProblem& problem) {
+  return kernel.kind == SparseKind::kSlabs || (is_tiled(kernel) && !kernel.is_two_of_four && !problem.is_sampled);
 }
 
 // Returns nothing if the kernel cannot take the problem.

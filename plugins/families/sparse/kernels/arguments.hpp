@@ -31,6 +31,90 @@ struct SparseArguments {
   i64 parts;
   // If this is set, spmm_general computes only the bands that it marks.
   const u8* marked;
+  int ways;  // The lanes of spmm_general that share an output, and take turns with its entries.
+};
+
+constexpr int kGroupLanes = 8;       // The lanes that share an entry, where the kernel fixes their number.
+constexpr int kEntriesInFlight = 8;  // The rows of b that a lane of a CSR kernel loads before it uses the first.
+
+// A slice is the columns of b that one group of lanes takes.
+struct RowsArguments {
+  static constexpr int kWarpBytes = kGroupLanes * 2 * kChunkBytes;  // The shared memory for a warp's sums.
+
+  sparse::Product product;
+  Report* report;
+  u32 row_blocks;
+  u32 slices;
+  int team_shift;  // The logarithm of the threads that share a row.
+};
+
+// The merge path lists each row and then its entries. It is cut into equal runs, one for each block.
+struct MergeArguments {
+  static constexpr int kTileItems = 2048;  // The part of a run that a block holds in shared memory at a time.
+  static constexpr int kJoinedColumns = 8;  // The most columns that a warp of join_runs takes.
+
+  sparse::Product product;
+  Report* report;
+  u32 runs;
+  u32 slices;
+  int group_shift;  // The logarithm of the lanes that share an entry.
+  // Each run's sums for the row that an earlier run began, and for the row that a later one ends. Both are
+  // [batches, runs, length].
+  u8* heads;
+  u8* tails;
+  i64* head_rows;  // [runs]. It is -1 if no such row ends in the run.
+};
+
+// pack_bands sorts each band's entries by slab, and writes them as steps of 32 for spmm_slabs. A step has the lanes'
+// mma fragments of the values, and then a u16 for each entry: its row's first chunk in the stage, in 16-byte units.
+struct PackedBands {
+  static constexpr int kMostSlabs = kWarpSize;
+  static constexpr int kMostSlots = 1024;  // A band with more entries in one slab is left to spmm_general.
+  static constexpr int kBoxRows = 64;      // The rows of b that one TMA copy moves.
+  static constexpr int kBanks = 8;         // A row's chunks are in the banks that its number modulo this decides.
+
+  u8* steps;
+  u8* counts;  // [bands, kMostSlabs]: the steps in each slab.
+  u8* marks;   // [bands]
+  int slabs;
+  int slab_rows;
+  int zero_row;  // From this row of a stage on there are kBanks rows of zeros, which pad a step.
+
+  static KL_PORTABLE constexpr int fragment_bytes(int dtype) { return sparse::is_integer(dtype) ? 8 : 16; }
+  static KL_PORTABLE constexpr int step_bytes(int dtype) { return kWarpSize * (fragment_bytes(dtype) + 2); }
+  // Each slab may add one step that is not full.
+  [[nodiscard]] KL_PORTABLE i64 first_step(i64 band, i64 first_entry) const {
+    return first_entry / kWarpSize + band * slabs;
+  }
+};
+
+struct PackArguments {
+  sparse::Product product;
+  PackedBands packed;
+};
+
+struct SlabArguments {
+  TensorMap b_map;
+  sparse::Product product;
+  PackedBands packed;
+  Report* report;
+  u32 band_tiles;  // Counts pairs of tiles, which a cluster takes together.
+  u32 column_tiles;
+  u32 clusters;
+};
+
+// The grid of spmm_stream is [passes over b's columns, parts of K, row_blocks].
+struct StreamArguments {
+  static constexpr int kWarpDepth = 2 * sparse::two_of_four::kScaledSlots;  // The columns of a that a warp takes.
+
+  sparse::Product product;
+  Report* report;
+  float* partials;  // [parts, length, rows], if there are several parts.
+  u32 row_blocks;
+  u32 parts;
+  int tiles_per_round;  // The tiles whose warps' sums fit the shared memory together.
+  int warp_bytes;       // Each warp's share of that memory.
+  int prefetched_tiles;
 };
 
 struct SoftmaxArguments {
@@ -56,15 +140,14 @@ struct ArrangeArguments {
   u32 blocks_along;   // The blocks along a line.
   u32 blocks_across;  // The blocks across a matrix's lines.
 
-  [[nodiscard]] KL_PORTABLE int value_bytes() const { return sparse::bits_in(from.dtype) == 16 ? 2 : 1; }
+  [[nodiscard]] KL_PORTABLE int value_bytes() const { return greater(sparse::bits_in(from.dtype) / 8, 1); }
   [[nodiscard]] KL_PORTABLE int block_lines() const { return from.by_columns ? kSide / value_bytes() : 32; }
 };
 
-// expand_bands writes a sparse matrix as dense rows of that form. It marks each band that is faulty, or whose
-// columns do not rise.
+// expand_bands writes a sparse matrix as dense rows of that form, and in b's type if that is a float. It marks each
+// band that is faulty, or whose columns do not rise. widen_values only converts the values of 2:4.
 struct ExpandArguments {
-  sparse::Pattern pattern;
-  sparse::Matrices values;
+  sparse::Product product;
   u8* to;
   i64 pitch;
   u8* marks;

@@ -10,10 +10,11 @@ namespace kernlet::kernels {
 template <class T>
 using GeneralAccumulator = Choice<sparse::is_integer(T::kDtype), i64, Choice<kIsSame<T, F64>, double, float>>;
 
-// One thread computes one column of a band's outputs.
+// Computes one column of a band's outputs. `ways` neighbouring lanes, a power of two, take turns with its entries.
 template <class Acc>
 __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 batch, i64 band, i64 column,
-                                                sparse::Fault& fault) {
+                                                sparse::Fault& fault, int ways = 1) {
+  const int way = ptx::lane_index() & (ways - 1);
   const int rows = p.pattern.rows_in(band);
   const sparse::Span span = p.pattern.entries_of(band, fault);
   Acc acc[sparse::kLongestVector];
@@ -22,10 +23,11 @@ __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 ba
 
   // Mainloop.
 #pragma unroll 1
-  for (i64 entry = span.begin; entry < span.end; ++entry) {
+  for (i64 entry = span.begin + way; entry < span.end; entry += ways) {
     const i64 source = p.pattern.column_of(band, entry, fault);
     if (source < 0) continue;
-    const Acc input = p.b.at<Acc>(batch, source, column);
+    Acc input = p.b.at<Acc>(batch, source, column);
+    if constexpr (kIsSame<Acc, float>) input *= p.block_scale(batch, band, entry);
     const u8* values = p.a.line(batch, p.pattern.value_line(band, entry));
 #pragma unroll
     for (int row = 0; row < sparse::kLongestVector; ++row) {
@@ -33,6 +35,16 @@ __device__ __forceinline__ void multiply_column(const sparse::Product& p, i64 ba
       acc[row] += sparse::load_operand<Acc>(values, p.a.dtype, p.pattern.value_place(entry, row)) * input;
     }
   }
+
+  // Every lane gets the sums, and learns of a fault that another has seen.
+  const u32 lanes = ptx::kFullMask >> (kWarpSize - ways) << (ptx::lane_index() - way);
+#pragma unroll 1
+  for (int distance = 1; distance < ways; distance *= 2) {
+#pragma unroll
+    for (Acc& sum : acc) sum += __shfl_xor_sync(lanes, sum, distance);
+    fault.key = lesser(fault.key, __shfl_xor_sync(lanes, fault.key, distance));
+  }
+  if (way > 0) return;
 
   // Epilogue. The accumulators shift down, so that the rolled loop indexes no register array.
 #pragma unroll 1
@@ -47,18 +59,19 @@ namespace spmm_general {
 
 using Arguments = SparseArguments;
 
-// `parts` threads share a band, and stride over the columns of b.
+// `parts` sets of `ways` threads share a band, and stride over the columns of b.
 template <class Arch, class A, class B, BandTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   const sparse::Product& p = a.product;
-  const i64 thread = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
+  const i64 thread = (i64{blockIdx.x} * kTile.threads() + threadIdx.x) >> (__ffs(a.ways) - 1);
   const i64 batch = thread / a.parts / p.pattern.bands();
   const i64 band = thread / a.parts % p.pattern.bands();
   ptx::griddep_wait<Arch>();
   if (batch >= p.batches || (a.marked != nullptr && a.marked[band] == 0)) return;
   sparse::Fault fault;
   for (i64 column = thread % a.parts; column < p.length; column += a.parts)
-    multiply_column<GeneralAccumulator<B>>(p, batch, band, column, fault);
+    multiply_column<GeneralAccumulator<B>>(p, batch, band, column, fault, a.ways);
+  if ((threadIdx.x & (a.ways - 1)) != 0) return;
   if (fault.exists()) sparse::poison_rows(p.pattern, band, p.c.to, batch, {thread % a.parts, p.length}, a.parts);
   report_if_any(a.report, fault);
 }

@@ -52,6 +52,17 @@ union GatherShared {
   EpilogueTile<AccumulatorOf<A, B>, sparse::kLongestVector, kColumns> staging;
 };
 
+// The shared memory of spmm_slabs. A stage's rows are in the 128-byte swizzle.
+template <SlabTile kTile>
+struct SlabShared {
+  alignas(1024) u8 stages[kTile.stages][kTile.rows + PackedBands::kBanks][kKTileBytes];
+  PipelineBarriers<kTile.stages> barriers[1];
+};
+
+// A warp of spmm_stream passes eight columns of b through its shared memory, and then keeps its tiles' sums there.
+constexpr int kStreamPitch = 2 * StreamArguments::kWarpDepth + kChunkBytes;
+constexpr int kLeastStreamBytes = 8 * kStreamPitch;
+
 // One pipeline stage of a tiled product: a k-tile of b, and the part of a that multiplies it. The 128-byte swizzle
 // repeats every 1024 bytes.
 template <class A, class B, PanelTile kTile>

@@ -20,6 +20,25 @@ __device__ __forceinline__ u32 raised_nibbles(u32 word, int half) {
   return (half == 0 ? word << 4 : word) & 0xF0F0F0F0;
 }
 
+// Widens four 4-bit values to bytes. A sign bit times 30 is 0xF0, which extends it.
+__device__ __forceinline__ u32 widen_nibbles(u32 nibbles, bool is_signed) {
+  const u32 bytes = __byte_perm(nibbles & 0x0F0F, nibbles >> 4 & 0x0F0F, 0x5140);
+  return is_signed ? bytes | (bytes & 0x08080808) * 30 : bytes;
+}
+
+// Converts eight integers of 4 or 8 bits to T, which holds them exactly.
+template <class T>
+__device__ __forceinline__ uint4 floats_of_integers(uint2 packed, int dtype) {
+  const bool is_signed = sparse::is_signed(dtype);
+  if (sparse::bits_in(dtype) == 4)
+    packed = {widen_nibbles(packed.x, is_signed), widen_nibbles(packed.x >> 16, is_signed)};
+  // An unsigned byte is read as 128 less.
+  const u32 flip = is_signed ? 0 : 0x8080;
+  const u32 offset = is_signed ? 0 : T::from(128).bits * ptx::kEachHalf;
+  const auto pair = [&](u32 bytes) { return ptx::add_x2<T>(ptx::dequant_s8<T>(bytes ^ flip), offset); };
+  return {pair(packed.x), pair(packed.x >> 16), pair(packed.y), pair(packed.y >> 16)};
+}
+
 // Calls `visit` with the two operands' signedness as template arguments. Floats have one case.
 template <class T, class Visit>
 __device__ __forceinline__ void with_signs(bool first, bool second, const Visit& visit) {

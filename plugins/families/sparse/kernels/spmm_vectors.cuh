@@ -1,14 +1,12 @@
 // SpMM on the tensor cores, which gathers the rows of b that a band's entries name.
 //
 // A warp takes a band and a tile of b's columns, and shares nothing with other warps. It runs a cp.async pipeline
-// of its own, with 32 entries in a stage. The columns are on the 16-row side of the mma, so the gathered rows are
-// read with ldmatrix.trans. That moves 16-bit units: a lane gets a unit from entries 2t and 2t + 1 of each eight,
-// and picks the bytes apart. The vectors are widened to 16 bits and read in the same way, so both sides have the
-// entries in the same order. As in PTX's fragment layouts, g is lane / 4 and t is lane % 4.
+// of its own, with 32 entries in a stage. The vectors are widened to 16 bits and read with ldmatrix.trans, as the
+// gathered rows are, so both sides have the entries in the same order.
 #pragma once
 
+#include "plugins/families/sparse/kernels/band_product.cuh"
 #include "plugins/families/sparse/kernels/general.cuh"
-#include "plugins/families/sparse/kernels/planes.cuh"
 
 namespace kernlet::kernels::spmm_vectors {
 
@@ -33,10 +31,13 @@ struct Entry {
     for (int i = 0; i < 2; ++i) bytes[i] = ptx::ld_global_or_zero(vector + i, size > i && size < 4);
   }
 
-  // The vector with 16 bits for each value. For values of at most 8 bits, the high bytes do not matter.
+  // The vector with 16 bits for each value. For integers of at most 8 bits, the high bytes do not matter.
   [[nodiscard]] __device__ __forceinline__ uint4 widened(int dtype) const {
     const u32 first = words[0] | bytes[0] | bytes[1] << 8;
     if constexpr (kWords == 4) {
+      if constexpr (!sparse::is_integer(A::kDtype)) {
+        if (dtype != A::kDtype) return floats_of_integers<A>({first, words[1]}, dtype);
+      }
       return {first, words[1], words[2], words[3]};
     } else if (sparse::bits_in(dtype) == 8) {
       return {__byte_perm(first, 0, 0x1100), __byte_perm(first, 0, 0x3322), __byte_perm(words[1], 0, 0x1100),
@@ -54,10 +55,9 @@ template <class Arch, class A, class B, SpmmTile kTile>
 struct WarpTile {
   using Shared = GatherShared<A, B, kTile>;
   using Stage = typename Shared::Stage;
-  static constexpr int kBits = sparse::bits_in(B::kDtype);
   static constexpr int kChunks = Shared::kChunks;
-  static constexpr int kTiles = Shared::kColumns / 16;
-  using Accumulators = PlaneAccumulators<Arch, A, B, kTiles>;
+  using Tile = BandProduct<Arch, A, B, kChunks>;
+  using Accumulators = typename Tile::Accumulators;
 
   // A lane's two offsets into the first stage, from the start of shared memory: where its cp.async writes the first
   // row of its group, and where its ldmatrix reads its own row's first chunk.
@@ -97,89 +97,15 @@ struct WarpTile {
 
   static __device__ __forceinline__ void mma_stage(int slot, const LaneOffsets& offsets, Stage& stage,
                                                    Accumulators& acc) {
-    const auto load = [&](int chunk) { return ptx::ldmatrix_x4_trans(chunk_at(slot, offsets.to_read, 0, chunk)); };
-    const auto plane = [](const uint4& units, int which) {
-      return uint2{plane_of(units.x, units.y, which), plane_of(units.z, units.w, which)};
-    };
     const uint4 vectors = ptx::ldmatrix_x4_trans(stage.vectors[ptx::lane_index()]);
-    typename Accumulators::DenseTiles tiles;
-    if constexpr (!sparse::is_integer(B::kDtype)) {
-      typename Accumulators::DenseTiles later;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const uint4 top = load(2 * tile);
-        const uint4 bottom = load(2 * tile + 1);
-        tiles[tile][0] = {top.x, bottom.x, top.y, bottom.y};
-        later[tile][0] = {top.z, bottom.z, top.w, bottom.w};
-      }
-      acc.mma(tiles, {{vectors.x, vectors.y}});
-      acc.mma(later, {{vectors.z, vectors.w}});
-    } else {
-      const auto tile_of = [](const uint2& top, const uint2& bottom) {
-        return uint4{top.x, bottom.x, top.y, bottom.y};
-      };
-      const auto raised = [](const uint2& bytes, int half) {
-        return uint2{raised_nibbles(bytes.x, half), raised_nibbles(bytes.y, half)};
-      };
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += kPlanes<B>) {
-        const uint4 units = load(chunk);
-        const uint4 next = kBits == 16 ? load(chunk + 1) : units;
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if constexpr (kBits == 4)
-            tiles[2 * chunk + i][0] = tile_of(raised(plane(units, i), 0), raised(plane(units, i), 1));
-          if constexpr (kBits == 8) tiles[chunk][0] = tile_of(plane(units, 0), plane(units, 1));
-          if constexpr (kBits == 16) tiles[chunk / 2][i] = tile_of(plane(units, i), plane(next, i));
-        }
-      }
+    const auto load = [&](int chunk) { return ptx::ldmatrix_x4_trans(chunk_at(slot, offsets.to_read, 0, chunk)); };
+    if constexpr (sparse::is_integer(B::kDtype)) {
       typename Accumulators::VectorTile planes;
 #pragma unroll
-      for (int i = 0; i < kPlanes<A>; ++i) planes[i] = plane(vectors, i);
-      acc.mma(tiles, planes);
-    }
-  }
-
-  // The column that an mma tile has in its row g, or g + 8 if `half` is 1.
-  static __device__ __forceinline__ int column_of(int tile, int g, int half) {
-    if constexpr (kBits == 4) return tile / 2 * 32 + 4 * g + tile % 2 * 2 + half;
-    return 16 * tile + (kBits == 8 ? 2 * g + half : g + 8 * half);
-  }
-
-  // A lane's accumulators for neighbouring columns of row 2t + i. With 16-bit values it has to exchange for them.
-  static constexpr int kNeighbours = kBits == 4 ? 4 : 2;
-  static __device__ __forceinline__ AlignedArray<typename Accumulators::Acc, kNeighbours> neighbours_of(
-      const Accumulators& acc, int group, int i) {
-    AlignedArray<typename Accumulators::Acc, kNeighbours> own;
-#pragma unroll
-    for (int j = 0; j < kNeighbours; ++j) own.values[j] = acc.at(group * kNeighbours / 2 + j / 2, j % 2 * 2 + i);
-    if constexpr (kBits == 16) exchange_with_lane(own.values[0], own.values[1], 4);
-    return own;
-  }
-
-  // The fast epilogue, for a whole tile of aligned rows. It stores whole sectors straight from the fragments.
-  template <class T>
-  static __device__ __forceinline__ void write_rows(const Accumulators& acc, const sparse::Output& c, const Window& w,
-                                                    sparse::Fault& fault) {
-    const int g = ptx::lane_index() / 4;
-    const i64 first = w.column + (kBits == 16 ? g / 2 * 2 + g % 2 * 8 : kNeighbours * g);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int inside = ptx::lane_index() % 4 * 2 + i;
-      const i64 row = w.row + inside;
-      T* to = reinterpret_cast<T*>(c.to.line(w.batch, row)) + first;
-      const float of_row = inside < w.rows ? c.row_factor(w.batch, row) : 0;
-      int overflowed = -1;
-#pragma unroll
-      for (int group = 2 * kTiles / kNeighbours - 1; group >= 0; --group) {
-        const auto values = neighbours_of(acc, group, i);
-        const int offset = 8 * kNeighbours * group;
-        if (inside >= w.rows) continue;
-        const int own = store_array<Arch>(
-            to + offset, values, [&](int j) { return of_row * c.column_scales.at(w.batch, first + offset + j); });
-        overflowed = own >= 0 ? offset + own : overflowed;
-      }
-      if (overflowed >= 0) c.note_overflow(w.batch, {row, first + overflowed}, fault);
+      for (int i = 0; i < kPlanes<A>; ++i) planes[i] = Tile::plane(vectors, i);
+      Tile::mma_integers(acc, load, planes);
+    } else {
+      Tile::mma_floats(acc, load, vectors);
     }
   }
 };
@@ -197,7 +123,7 @@ __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Wi
   const auto count = static_cast<int>(span.end - span.begin);
   const int byte = lane % Warp::kChunks * kChunkBytes;
   const u8* from =
-      byte * 8 < window.columns * Warp::kBits ? p.b.line(batch, 0) + window.column * Warp::kBits / 8 + byte : nullptr;
+      byte * 8 < window.columns * Warp::Tile::kBits ? p.b.line(batch, 0) + window.column * Warp::Tile::kBits / 8 + byte : nullptr;
   auto pitch = static_cast<u32>(p.b.pitch);
   const u32* index_words = PrefetchedIndex::words_of(p.pattern, span.begin + lane);
   const u8* vector = p.a.line(batch, span.begin + lane);
@@ -242,12 +168,12 @@ __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Wi
   // Epilogue.
   if (p.c.has_aligned_rows() && window.columns == Warp::Shared::kColumns) {
     with_output_type<typename Warp::Accumulators::Acc>(
-        p.c.to.dtype, [&]<class T>(T) { Warp::template write_rows<T>(acc, p.c, window, fault); });
+        p.c.to.dtype, [&]<class T>(T) { Warp::Tile::template write_rows<T>(acc, p.c, window, fault); });
     return;
   }
 #pragma unroll
-  for (int i = 0; i < 4 * Warp::kTiles; ++i)
-    shared.staging.at(p.c.to.by_columns, lane % 4 * 2 + i % 2, Warp::column_of(i / 4, lane / 4, i / 2 % 2)) =
+  for (int i = 0; i < 4 * Warp::Tile::kTiles; ++i)
+    shared.staging.at(p.c.to.by_columns, lane % 4 * 2 + i % 2, Warp::Tile::column_of(i / 4, lane / 4, i / 2 % 2)) =
         acc.at(i / 4, i % 4);
   write_epilogue_tile<Arch>(shared.staging, p.c, window, fault);
 }

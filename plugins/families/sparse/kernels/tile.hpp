@@ -24,6 +24,37 @@ struct SpmmTile {
   [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
 };
 
+// For the CSR kernels. A group of lanes reads one entry's row of b.
+struct CsrTile {
+  bool has_chunks = true;  // A lane loads 16 aligned bytes of the row, or else one value at any stride.
+  int warps = 8;
+  int blocks_per_sm = 4;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+};
+
+// For spmm_slabs, which holds a slab of b's rows in each stage.
+struct SlabTile {
+  int rows = 896;
+  int stages = 2;
+  int bands_per_warp = 2;
+  int warps = 20;  // The last four are the producer.
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+  [[nodiscard]] KL_PORTABLE constexpr int bands() const { return (warps - 4) * bands_per_warp; }
+};
+
+// For spmm_stream.
+struct StreamTile {
+  int columns = 8;          // Of b, which are a layer's tokens.
+  int tiles_in_flight = 2;  // The tiles of 16 rows that a warp has asked for and not yet multiplied.
+  int warps = 16;           // The most. A launch has as many as its part of K needs.
+  int blocks_per_sm = 1;
+
+  [[nodiscard]] KL_PORTABLE constexpr int threads() const { return warps * kWarpSize; }
+};
+
 // For sddmm_vectors.
 struct SddmmTile {
   int entries_per_warp = 32;

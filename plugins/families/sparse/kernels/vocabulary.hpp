@@ -14,11 +14,27 @@ using i16 = kernels::Integers<16>;
 using expanded = kernels::Expanded;
 using two_of_four = kernels::TwoOfFour;
 
-using kernels::AttentionTile, kernels::BandTile, kernels::PanelTile, kernels::SddmmTile, kernels::SoftmaxTile,
-    kernels::SpmmTile;
+using kernels::AttentionTile, kernels::BandTile, kernels::CsrTile, kernels::PanelTile, kernels::SddmmTile,
+    kernels::SlabTile, kernels::SoftmaxTile, kernels::SpmmTile, kernels::StreamTile;
 
 constexpr BandTile w4{.warps = 4};
 constexpr BandTile w8{.warps = 8, .blocks_per_sm = 4};
+
+// A lane loads 16 bytes, or one value.
+constexpr CsrTile b16{.has_chunks = true};
+constexpr CsrTile b16_w32{.has_chunks = true, .warps = 32, .blocks_per_sm = 1};
+constexpr CsrTile b16_r3{.has_chunks = true, .blocks_per_sm = 3};
+constexpr CsrTile b16_r2{.has_chunks = true, .blocks_per_sm = 2};
+constexpr CsrTile e1{.has_chunks = false};
+constexpr CsrTile e1_r6{.has_chunks = false, .blocks_per_sm = 6};
+
+constexpr SlabTile k896_s2{.rows = 896, .stages = 2};
+constexpr SlabTile k576_s3{.rows = 576, .stages = 3};
+
+constexpr StreamTile m8_s4{.columns = 8, .tiles_in_flight = 4};
+constexpr StreamTile m8_s3{.columns = 8, .tiles_in_flight = 3};
+constexpr StreamTile m16_s2{.columns = 16, .tiles_in_flight = 2};
+constexpr StreamTile m16_s1{.columns = 16, .tiles_in_flight = 1};
 
 // The last two fit 64 KiB of shared memory.
 constexpr SpmmTile b128_w8_s2{.column_bytes = 128, .stages = 2, .warps = 8, .blocks_per_sm = 2};
