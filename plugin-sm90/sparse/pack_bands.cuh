@@ -4,7 +4,7 @@
 // modulo 8. So the r-th entry of each bank goes to octet r, and those for which no octet is left fill the gaps.
 #pragma once
 
-#include "plugins/families/sparse/kernels/bands.cuh"
+#include "plugins/families/sparse/kernels/general.cuh"
 #include "plugins/families/sparse/kernels/planes.cuh"
 
 namespace kernlet::kernels::pack_bands {
@@ -12,50 +12,32 @@ namespace kernlet::kernels::pack_bands {
 using Arguments = PackArguments;
 constexpr int kBanks = PackedBands::kBanks;
 
-// The entries of one slab in each bank.
-struct BankCounts {
-  int of[kBanks];
-
-  [[nodiscard]] __device__ __forceinline__ int total() const {
-    int sum = 0;
-#pragma unroll
-    for (const int count : of) sum += count;
-    return sum;
-  }
-
-  // The slot of a bank's entry of this rank. The gaps are filled from the last octet, by rank and then by bank.
-  [[nodiscard]] __device__ __forceinline__ int slot_of(int bank, int rank, int octets) const {
-    if (rank < octets) return rank * kBanks + bank;
-    int before = 0;
-#pragma unroll
-    for (int other = 0; other < kBanks; ++other) before += max(min(of[other], rank + (other < bank ? 1 : 0)) - octets, 0);
-#pragma unroll 1
-    for (int octet = octets - 1;; --octet) {
-#pragma unroll
-      for (int other = 0; other < kBanks; ++other) {
-        if (of[other] <= octet && before-- == 0) return octet * kBanks + other;
-      }
-    }
-  }
+// A slab's entries: their number, and the stretch of the band that they are in.
+struct SlabEntries {
+  int count;
+  int begin;
+  int end;
 };
 
 constexpr int kNoEntry = -1;
 
-// One warp's work: it gives each of the slab's entries a slot.
-__device__ __forceinline__ void assign_slots(const Arguments& a, const sparse::Span& span, int first_column,
-                                             const BankCounts& counts, int steps, int* slots) {
+// One warp's work: it gives each of the slab's entries a slot. Those that are left over wait at the end of `slots`,
+// and then fill the gaps from the last octet, which has the most.
+__device__ __forceinline__ void assign_slots(const Arguments& a, const u32* words, sparse::Span among, int first_column,
+                                             int steps, short* slots) {
   const int lane = ptx::lane_index();
   for (int step = 0; step < steps; ++step) slots[step * kWarpSize + lane] = kNoEntry;
   __syncwarp();
+  short* left_over = slots + PackedBands::kMostSlots;
+  int left = 0;
   int seen = 0;  // Lane i counts the entries of bank i.
-  const auto entries = static_cast<int>(span.end - span.begin);
-#pragma unroll 2
-  for (int entry = lane; entry - lane < entries; entry += kWarpSize) {
-    const u32 row = entry < entries ? static_cast<u32>(a.product.pattern.index_of(span.begin + entry)) - first_column : ~0U;
-    const u32 taken = __ballot_sync(ptx::kFullMask, row < static_cast<u32>(a.packed.slab_rows));
-    if (taken == 0) continue;
-    u32 of_own_bank = taken;
-    u32 of_counted_bank = taken;
+  const int stride = a.product.pattern.wide_indices ? 2 : 1;
+#pragma unroll 1
+  for (auto entry = static_cast<int>(among.begin) + lane; entry - lane < among.end; entry += kWarpSize) {
+    const u32 row = entry < among.end ? words[entry * stride] - first_column : ~0U;
+    const bool is_taken = row < static_cast<u32>(a.packed.slab_rows);
+    u32 of_own_bank = __ballot_sync(ptx::kFullMask, is_taken);
+    u32 of_counted_bank = of_own_bank;
 #pragma unroll
     for (int bit = 1; bit < kBanks; bit *= 2) {
       const u32 with_bit = __ballot_sync(ptx::kFullMask, (row & bit) != 0);
@@ -64,7 +46,17 @@ __device__ __forceinline__ void assign_slots(const Arguments& a, const sparse::S
     }
     const int rank = __shfl_sync(ptx::kFullMask, seen, row % kBanks) + ptx::rank_among(of_own_bank);
     seen += __popc(of_counted_bank);
-    if ((taken >> lane & 1) != 0) slots[counts.slot_of(row % kBanks, rank, steps * kWarpSize / kBanks)] = entry;
+    const bool has_octet = rank < steps * kWarpSize / kBanks;
+    const u32 waiting = __ballot_sync(ptx::kFullMask, is_taken && !has_octet);
+    if (is_taken) (has_octet ? slots[rank * kBanks + row % kBanks] : left_over[left + ptx::rank_among(waiting)]) = entry;
+    left += __popc(waiting);
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int slot = steps * kWarpSize - 1 - lane; left > 0; slot -= kWarpSize) {
+    const u32 gaps = __ballot_sync(ptx::kFullMask, slots[slot] == kNoEntry);
+    if (const int own = left - 1 - ptx::rank_among(gaps); (gaps >> lane & 1) != 0 && own >= 0) slots[slot] = left_over[own];
+    left -= __popc(gaps);
   }
   __syncwarp();
 }
@@ -93,7 +85,7 @@ __device__ __forceinline__ void write_step(const Arguments& a, const sparse::Spa
                                            uint4* room, u8* to) {
   const sparse::Product& p = a.product;
   const int lane = ptx::lane_index();
-  const int row = entry == kNoEntry ? a.packed.zero_row + lane % kBanks
+  const int row = entry == kNoEntry ? a.packed.slab_rows + lane % kBanks
                                     : static_cast<int>(p.pattern.index_of(span.begin + entry)) - first_column;
   room[lane] = load_vector(p, span.begin + entry, entry != kNoEntry);
   __syncwarp();
@@ -104,53 +96,74 @@ __device__ __forceinline__ void write_step(const Arguments& a, const sparse::Spa
   } else {
     reinterpret_cast<uint4*>(to)[lane] = fragment;
   }
-  reinterpret_cast<u16*>(to + kWarpSize * PackedBands::fragment_bytes(p.b.dtype))[lane] = row * kBanks + row % kBanks;
+  reinterpret_cast<u16*>(to + kWarpSize * PackedBands::fragment_bytes(p.b.dtype))[PackedBands::place_of(lane)] = row * kBanks + row % kBanks;
+}
+
+// The fallback for a band that is faulty, or too full.
+template <class Acc>
+__device__ __noinline__ void multiply_band(const Arguments& a) {
+  const sparse::Product& p = a.product;
+  sparse::Fault fault;
+  for (i64 column = threadIdx.x; column < p.length; column += blockDim.x) multiply_column<Acc>(p, 0, blockIdx.x, column, fault);
+  if (fault.exists()) sparse::poison_rows(p.pattern, blockIdx.x, p.c.to, 0, {threadIdx.x, p.length}, blockDim.x);
+  report_if_any(a.report, fault);
 }
 
 // A block takes a band, and its warps take turns with the slabs.
 template <class Arch, class A, class B, BandTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
-  __shared__ BankCounts counts[PackedBands::kMostSlabs];
-  __shared__ int slots[kTile.warps][PackedBands::kMostSlots];
+  constexpr int kMostEntries = 0x7FFF;
+  __shared__ SlabEntries of_slabs[PackedBands::kMostSlabs];
+  __shared__ short slots[kTile.warps][2 * PackedBands::kMostSlots];
   __shared__ uint4 rooms[kTile.warps][kWarpSize];
-  static_assert(kTile.threads() == PackedBands::kMostSlabs * kBanks, "a thread clears each count");
-  const sparse::Pattern& pattern = a.product.pattern;
+  const sparse::Product& p = a.product;
   const PackedBands& packed = a.packed;
   const int warp = ptx::warp_index();
   const int lane = ptx::lane_index();
-  counts[threadIdx.x / kBanks].of[threadIdx.x % kBanks] = 0;
+  if (warp == 0) of_slabs[lane] = {0, kMostEntries, 0};
   __syncthreads();
   ptx::griddep_wait<Arch>();
 
-  // Count. spmm_general reports a faulty band, and computes one that is too full.
+  // Count.
   sparse::Fault fault;
-  const sparse::Span span = pattern.vectors_of(blockIdx.x, fault);
-  const bool is_too_long = span.end - span.begin > packed.slabs * PackedBands::kMostSlots;
+  const sparse::Span span = p.pattern.vectors_of(blockIdx.x, fault);
+  const bool is_too_long = span.end - span.begin > kMostEntries;
+  const int entries = is_too_long ? 0 : static_cast<int>(span.end - span.begin);
 #pragma unroll 2
-  for (i64 entry = span.begin + threadIdx.x; entry < span.end && !is_too_long; entry += kTile.threads()) {
-    if (const auto column = static_cast<int>(pattern.checked_column(entry, pattern.index_of(entry), fault)); column >= 0)
-      atomicAdd(&counts[column / packed.slab_rows].of[column % kBanks], 1);
+  for (int entry = threadIdx.x; entry - lane < entries; entry += kTile.threads()) {
+    if (entry < entries) ptx::prefetch_l1(p.a.line(0, span.begin + entry));
+    const i64 index = entry < entries ? p.pattern.index_of(span.begin + entry) : 0;
+    const auto column = static_cast<int>(p.pattern.checked_column(span.begin + entry, index, fault));
+    const int slab = entry < entries && column >= 0 ? column / packed.slab_rows : -1;
+    const u32 alike = __match_any_sync(ptx::kFullMask, slab);
+    if (slab < 0 || ptx::rank_among(alike) != 0) continue;
+    atomicAdd(&of_slabs[slab].count, __popc(alike));
+    atomicMin(&of_slabs[slab].begin, entry);
+    atomicMax(&of_slabs[slab].end, entry - lane + ptx::bit_width(alike));
   }
   const bool is_faulty = __syncthreads_or(fault.exists() ? 1 : 0) != 0;
-  const int in_own_slab = counts[lane].total();
-  const bool is_marked = is_faulty || is_too_long || __any_sync(ptx::kFullMask, in_own_slab > PackedBands::kMostSlots) != 0;
-  const int own_steps = is_marked ? 0 : divide_up(in_own_slab, kWarpSize);
+  const int in_own_slab = of_slabs[lane].count;
+  const bool is_unfit = is_faulty || is_too_long || __any_sync(ptx::kFullMask, in_own_slab > PackedBands::kMostSlots) != 0;
+  const int own_steps = is_unfit ? 0 : divide_up(in_own_slab, kWarpSize);
+  const auto first_step = static_cast<u32>(packed.first_step(blockIdx.x, span.begin));
   if (warp == 0) packed.counts[i64{blockIdx.x} * PackedBands::kMostSlabs + lane] = own_steps;
-  if (threadIdx.x == 0) packed.marks[blockIdx.x] = is_marked ? 1 : 0;
+  if (threadIdx.x == 0) packed.first_steps[blockIdx.x] = is_unfit ? PackedBands::kDone : first_step;
+  if (is_unfit) return sparse::is_integer(p.b.dtype) ? multiply_band<i64>(a) : multiply_band<float>(a);
 
   // Sort and write.
   const int steps_before = ptx::warp_inclusive_sum(own_steps) - own_steps;
-  const int step_bytes = PackedBands::step_bytes(a.product.b.dtype);
+  const int step_bytes = PackedBands::step_bytes(p.b.dtype);
 #pragma unroll 1
   for (int slab = warp; slab < packed.slabs; slab += kTile.warps) {
     const int steps = __shfl_sync(ptx::kFullMask, own_steps, slab);
-    const i64 first = packed.first_step(blockIdx.x, span.begin) + __shfl_sync(ptx::kFullMask, steps_before, slab);
+    const u32 first = first_step + __shfl_sync(ptx::kFullMask, steps_before, slab);
     if (steps == 0) continue;
-    assign_slots(a, span, slab * packed.slab_rows, BankCounts(counts[slab]), steps, slots[warp]);
+    assign_slots(a, PrefetchedIndex::words_of(p.pattern, span.begin), {of_slabs[slab].begin, of_slabs[slab].end},
+                 slab * packed.slab_rows, steps, slots[warp]);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       write_step(a, span, slab * packed.slab_rows, slots[warp][step * kWarpSize + lane], rooms[warp],
-                 packed.steps + (first + step) * step_bytes);
+                 packed.steps + u64{first + step} * step_bytes);
     }
   }
 }

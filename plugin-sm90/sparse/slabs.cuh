@@ -15,34 +15,47 @@ namespace kernlet::kernels::spmm_slabs {
 
 using Arguments = SlabArguments;
 
-// `visit` gets the first band of each of the block's tiles, and its first byte in b's rows.
-template <SlabTile kTile, class Visit>
-__device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& visit) {
-#pragma unroll 1
-  for (u32 index = ptx::cluster_id(); index < a.band_tiles * a.column_tiles; index += a.clusters) {
-    visit(static_cast<int>(2 * (index % a.band_tiles) + ptx::cluster_ctarank()) * kTile.bands(),
-          static_cast<int>(index / a.band_tiles) * kKTileBytes);
-  }
+// The first band of one of the block's tiles, and the tile's first byte in b's rows.
+template <SlabTile kTile>
+__device__ __forceinline__ int first_band_of(const Arguments& a, u32 tile) {
+  return static_cast<int>(2 * (tile % a.band_tiles) + ptx::cluster_ctarank()) * kTile.bands();
 }
+__device__ __forceinline__ int first_byte_of(const Arguments& a, u32 tile) {
+  return static_cast<int>(tile / a.band_tiles) * kKTileBytes;
+}
+
+// A position in a pipeline whose depth the launch decides.
+template <SlabTile kTile>
+struct SlabState : PipelineState<kTile.most_stages> {
+  __device__ __forceinline__ void advance(const Arguments& a) {
+    if (this->stage + 1 == a.packed.stages) this->stage = kTile.most_stages - 1;
+    PipelineState<kTile.most_stages>::advance();
+  }
+  [[nodiscard]] __device__ __forceinline__ int first_row(const Arguments& a) const {
+    return this->stage * (a.packed.slab_rows + PackedBands::kBanks);
+  }
+};
 
 // The two blocks' producers take turns with the boxes of a slab.
 template <SlabTile kTile>
 __device__ __forceinline__ void produce(const Arguments& a, SlabShared<kTile>& shared) {
   constexpr int kBoxRows = PackedBands::kBoxRows;
   const auto depth = static_cast<int>(a.product.pattern.columns.count);
-  PipelineState<kTile.stages> state;
-  for_each_tile<kTile>(a, [&](int, int byte) {
+  SlabState<kTile> state;
 #pragma unroll 1
-    for (int first = 0; first < depth; first += a.packed.slab_rows, state.advance()) {
+  for (u32 tile = ptx::cluster_id(); tile < a.band_tiles * a.column_tiles; tile += a.clusters) {
+    const int byte = first_byte_of(a, tile);
+#pragma unroll 1
+    for (int first = 0; first < depth; first += a.packed.slab_rows, state.advance(a)) {
       const int rows = round_up(min(a.packed.slab_rows, depth - first), kBoxRows);
       u64& full = shared.barriers[0].full[state.stage];
       state.producer_acquire(shared.barriers[0]);
       ptx::mbarrier_arrive_expect_tx(full, rows * kKTileBytes);
 #pragma unroll 1
       for (int row = static_cast<int>(ptx::cluster_ctarank()) * kBoxRows; row < rows; row += 2 * kBoxRows)
-        ptx::tma_load_multicast(shared.stages[state.stage][row], a.b_map, {0, first + row, byte}, full);
+        ptx::tma_load_multicast(shared.rows[state.first_row(a) + row], a.b_map, {0, first + row, byte}, full);
     }
-  });
+  }
 }
 
 // One band's steps, of which the next is always in flight.
@@ -52,17 +65,21 @@ class Steps {
   using Fragment = Choice<sparse::is_integer(B::kDtype), uint2, uint4>;
   struct Step {
     Fragment values;
-    u32 first_chunk;
+    u32 chunks;  // The first chunk of the row whose address the lane gives to ldmatrix. Floats have two, 16 entries apart.
   };
 
-  __device__ __forceinline__ void start(const Arguments& a, int band) {
-    const sparse::Pattern& pattern = a.product.pattern;
-    const bool exists = band < pattern.bands();
-    sparse::Fault unused;  // pack_bands has marked such a band, and given it no steps.
+  // What `start` needs. A band past the last has no steps.
+  __device__ __forceinline__ void look_up(const Arguments& a, int band) {
+    const bool exists = band < a.product.pattern.bands();
     counts_ = exists ? a.packed.counts[band * PackedBands::kMostSlabs + ptx::lane_index()] : 0;
-    const i64 first = exists ? a.packed.first_step(band, pattern.vectors_of(band, unused).begin) : 0;
-    offset_ = static_cast<u32>(first) * kStepBytes;
-    static_cast<void>(next(a));
+    step_ = exists ? a.packed.first_steps[band] : PackedBands::kDone;
+  }
+
+  // Returns whether the band's outputs are to be written.
+  __device__ __forceinline__ bool start(const Arguments& a) {
+    const bool is_wanted = step_ != PackedBands::kDone;
+    if (is_wanted) static_cast<void>(next(a));
+    return is_wanted;
   }
 
   [[nodiscard]] __device__ __forceinline__ int count(int slab) const { return __shfl_sync(ptx::kFullMask, counts_, slab); }
@@ -70,10 +87,12 @@ class Steps {
   // The scratch has room for one step past the last.
   __device__ __forceinline__ Step next(const Arguments& a) {
     const Step step = ahead_;
-    const u8* from = a.packed.steps + offset_;
+    const u8* from = a.packed.steps + u64{step_++} * kStepBytes;
     ahead_.values = __ldcg(reinterpret_cast<const Fragment*>(from) + ptx::lane_index());
-    ahead_.first_chunk = __ldcg(reinterpret_cast<const u16*>(from + kWarpSize * sizeof(Fragment)) + ptx::lane_index());
-    offset_ += kStepBytes;
+    const auto* pairs = reinterpret_cast<const u32*>(from + kWarpSize * sizeof(Fragment));
+    const int lane = ptx::lane_index();
+    ahead_.chunks = sparse::is_integer(B::kDtype) ? __ldcg(reinterpret_cast<const u16*>(pairs) + PackedBands::place_of(lane))
+                                                  : __ldcg(pairs + lane / 16 * 8 + lane % 8);
     return step;
   }
 
@@ -81,7 +100,7 @@ class Steps {
   static constexpr int kStepBytes = PackedBands::step_bytes(B::kDtype);
 
   Step ahead_{};
-  u32 offset_;
+  u32 step_;
   int counts_;  // Lane i has those of slab i.
 };
 
@@ -93,23 +112,34 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     sparse::Fault fault;
-    for_each_tile<kTile>(a_, [&](int first_band, int byte) {
-      const int band = first_band + warp_ * kBands;
-      Steps<B> steps[kBands];
+    const auto band_in = [&](u32 tile) { return first_band_of<kTile>(a_, tile) + warp_ * kBands; };
+    Steps<B> steps[kBands];
+    const auto prepare = [&](u32 tile) {
 #pragma unroll
-      for (int i = 0; i < kBands; ++i) steps[i].start(a_, band + i);
+      for (int i = 0; i < kBands; ++i) steps[i].look_up(a_, band_in(tile) + i);
+      u32 wanted = 0;
+#pragma unroll
+      for (int i = 0; i < kBands; ++i) wanted |= steps[i].start(a_) ? 1 << i : 0;
+      return wanted;
+    };
+    u32 wanted_next = prepare(ptx::cluster_id());  // A bit for each band.
+#pragma unroll 1
+    for (u32 tile = ptx::cluster_id(); tile < a_.band_tiles * a_.column_tiles; tile += a_.clusters) {
       const Accumulators zeros(a_.product.a.dtype, a_.product.b.dtype);
       static_assert(kBands == 2, "the accumulators are listed");
       Accumulators acc[kBands] = {zeros, zeros};
-      mainloop(steps, acc);
+      with_signs<B>(sparse::is_signed(a_.product.b.dtype), sparse::is_signed(a_.product.a.dtype),
+                    [&]<bool kDenseSign, bool kVectorSign> { mainloop<kDenseSign, kVectorSign>(steps, acc); });
+      u32 wanted = wanted_next;
+      wanted_next = prepare(tile + a_.clusters);  // These loads would have to wait behind the stores.
 
       // Epilogue. The accumulators shift down, so that the rolled loop indexes no register array.
 #pragma unroll 1
-      for (int own = band; own < min(band + kBands, static_cast<int>(a_.product.pattern.bands())); ++own) {
-        write(acc[0], own, byte * 8 / Tile::kBits, fault);
+      for (int band = band_in(tile); wanted != 0; ++band, wanted >>= 1) {
+        if (wanted % 2 != 0) write(acc[0], band, first_byte_of(a_, tile) * 8 / Tile::kBits, fault);
         acc[0] = acc[1];
       }
-    });
+    }
     report_if_any(a_.report, fault);
   }
 
@@ -118,27 +148,39 @@ class Consumer {
   using Tile = BandProduct<Arch, B, B, kKTileBytes / kChunkBytes>;
   using Accumulators = typename Tile::Accumulators;
 
+  template <bool kDenseSign, bool kVectorSign>
+  static __device__ __forceinline__ void multiply(Accumulators& acc, const typename Steps<B>::Step& step, u32 stage) {
+    typename Accumulators::DenseTiles tiles;
+    if constexpr (sparse::is_integer(B::kDtype)) {
+      const u32 row = stage + step.chunks * kChunkBytes;
+      Tile::load_integers(tiles, [&](int chunk) { return ptx::ldmatrix_x4_trans(row ^ chunk * kChunkBytes); });
+      acc.template mma_with<kDenseSign, kVectorSign>(tiles, {step.values});
+    } else {
+      // One ldmatrix gives a whole fragment: two chunks of 16 entries.
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const u32 row = stage + ((step.chunks >> 16 * half & 0xFFFF) ^ ptx::lane_index() / 8 % 2) * kChunkBytes;
+#pragma unroll
+        for (int tile = 0; tile < Tile::kTiles; ++tile) tiles[tile][0] = ptx::ldmatrix_x4_trans(row ^ 2 * tile * kChunkBytes);
+        acc.mma(tiles, {half == 0 ? uint2{step.values.x, step.values.y} : uint2{step.values.z, step.values.w}});
+      }
+    }
+  }
+
+  template <bool kDenseSign, bool kVectorSign>
   __device__ __forceinline__ void mainloop(Steps<B> (&steps)[kBands], Accumulators (&acc)[kBands]) {
 #pragma unroll 1
-    for (int slab = 0; slab < a_.packed.slabs; ++slab, state_.advance()) {
-      const u32 stage = ptx::cvta_to_shared(shared_.stages[state_.stage]);
+    for (int slab = 0; slab < a_.packed.slabs; ++slab, state_.advance(a_)) {
+      const u32 stage = ptx::cvta_to_shared(shared_.rows[state_.first_row(a_)]);
       int left[kBands];
 #pragma unroll
       for (int i = 0; i < kBands; ++i) left[i] = steps[i].count(slab);
       state_.consumer_wait(shared_.barriers[0]);
-#pragma unroll 1
-      while (left[0] > 0 || left[1] > 0) {
 #pragma unroll
-        for (int i = 0; i < kBands; ++i) {
-          if (left[i]-- <= 0) continue;
-          const auto step = steps[i].next(a_);
-          const u32 row = stage + step.first_chunk * kChunkBytes;
-          const auto load = [&](int chunk) { return ptx::ldmatrix_x4_trans(row ^ chunk * kChunkBytes); };
-          if constexpr (sparse::is_integer(B::kDtype)) {
-            Tile::mma_integers(acc[i], load, {step.values});
-          } else {
-            Tile::mma_floats(acc[i], load, step.values);
-          }
+      for (int i = 0; i < kBands; ++i) {
+#pragma unroll 1
+        for (; left[i] > 0; --left[i]) {
+          multiply<kDenseSign, kVectorSign>(acc[i], steps[i].next(a_), stage);
         }
       }
       __syncwarp();
@@ -163,7 +205,7 @@ class Consumer {
   const Arguments& a_;
   SlabShared<kTile>& shared_;
   int warp_;
-  PipelineState<kTile.stages> state_;
+  SlabState<kTile> state_;
 };
 
 template <class Arch, class A, class B, SlabTile kTile>
@@ -181,8 +223,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
 
   // Both blocks of the cluster must have initialized their mbarriers before either multicasts.
   if (is_producer) ptx::prefetch_tensormap(a.b_map);
-  if (threadIdx.x < kTile.stages * kZeroChunks)
-    reinterpret_cast<uint4*>(shared.stages[threadIdx.x / kZeroChunks][kTile.rows])[threadIdx.x % kZeroChunks] = {};
+  if (const int stage = static_cast<int>(threadIdx.x) / kZeroChunks; stage < a.packed.stages) {
+    const int row = (stage + 1) * (a.packed.slab_rows + PackedBands::kBanks) - PackedBands::kBanks;
+    reinterpret_cast<uint4*>(shared.rows[row])[threadIdx.x % kZeroChunks] = {};
+  }
   init_pipelines(shared.barriers, threadIdx.x, 1, 2 * kConsumerWarps);
   __syncthreads();
   ptx::cluster_sync_relaxed();

@@ -14,14 +14,15 @@ namespace kernlet::kernels::spmm_tiles {
 
 using Arguments = PanelArguments;
 
-// `visit` gets the first row and column of each of the block's tiles.
+// `visit` gets the first row and column of each of the block's tiles. TMA is slow to fill rows past the end with zeros,
+// so the last tile of the columns overlaps the one before.
 template <PanelTile kTile, class Visit>
 __device__ __forceinline__ void for_each_tile(const Arguments& a, const Visit& visit) {
 #pragma unroll 1
   for (u32 index = ptx::cluster_id(); index < a.row_tiles * a.column_tiles; index += a.clusters) {
     const TileIndex tile(a, index);
     visit(static_cast<int>(multicasts_b(kTile) ? 2 * tile.row + ptx::cluster_ctarank() : tile.row) * kTile.a_rows,
-          static_cast<int>(tile.column) * kTile.b_rows);
+          min(static_cast<int>(tile.column) * kTile.b_rows, round_up(max(a.b.count - kTile.b_rows, 0), 8)));
   }
 }
 

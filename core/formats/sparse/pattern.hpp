@@ -52,11 +52,9 @@ KL_PORTABLE constexpr i64 word_of(i64 row, i64 slot, i64 slots) {
 }
 KL_PORTABLE constexpr int shift_of(i64 row, i64 slot) { return static_cast<int>(row / 8 % 2 * 16 + slot % 8 * 2); }
 
-// Whether a metadata word is valid: in each four bits, the second position must be after the first.
-KL_PORTABLE constexpr bool is_rising(u32 word) {
-  constexpr u32 kEach = 0x11111111;
-  return (((word >> 2 & 3 * kEach) + (~word & 3 * kEach)) & 4 * kEach) == 4 * kEach;
-}
+// In each four bits of a metadata word, the second position must be after the first. This has bit 2 set where it is.
+KL_PORTABLE constexpr u32 rising_bits(u32 word) { return (word >> 2 & 0x33333333) + (~word & 0x33333333); }
+KL_PORTABLE constexpr bool is_rising(u32 word) { return (rising_bits(word) & 0x44444444) == 0x44444444; }
 
 }  // namespace two_of_four
 

@@ -66,8 +66,58 @@ double on_cuda_cores(const Work& work, bool is_sampled) {
   constexpr double kColumnsInFlight = 64;  // An SDDMM warp loads two for each lane.
   const double throughput =
       work.entries * work.vector_length * (work.length + kProductsPerEntryRead) / (kCudaCoreProducts * work.share);
-  const double chain = is_sampled ? work.vector_length * work.length / kColumnsInFlight : work.in_band;
-  return 4 * kLaunch + std::max(throughput, 2 * kLoadLatency * chain);
+  const double chain = is_sampled ? work.vector_length * work.length / kColumnsInFlight
+                                  : work.in_band * std::min(work.length / kernels::kWarpSize, 1.0);
+  return 10 * kLaunch + std::max(throughput, 2 * kLoadLatency * chain);
+}
+
+// The CSR kernels take a time for each entry and each row, in each slice of 128 bytes or 32 values.
+double by_rows(const SparseKernel& kernel, const sparse::Product& p, const Work& work, i64 multiprocessors) {
+  constexpr double kMostEvenColumns = 50'000;  // With more, it is likely a graph, whose rows are far from equal.
+  const RowTeams teams(kernel, p, multiprocessors);
+  const int chunks = std::get<kernels::CsrTile>(kernel.tile).chunks;
+  const double slices = static_cast<double>(teams.slices) * std::max(chunks, 1);
+  const bool is_cached = work.in_band >= 0.01 * work.depth;
+  const double of_entry = chunks == 0 ? 3.5 : is_cached ? 9.5 : 14;
+  const double of_row = chunks == 0 ? 50 : 70;
+  // Two chunks save instructions, unless the team must grow so large that a block holds few rows.
+  const double saving = chunks < 2 ? 1 : teams.team <= 16 && work.rows * work.length >= 2e5 ? 0.9 : 1.1;
+  const double time = 2 * kLaunch + saving * kPicosecond * slices * (of_entry * work.entries + of_row * work.bands) / work.share;
+  return work.depth > kMostEvenColumns && work.entries > kMostEvenColumns ? 4 * time + 10 * kLaunch : time;
+}
+
+double by_runs(const SparseKernel& kernel, const sparse::Product& p, const Work& work) {
+  const MergeGroups groups(kernel, p);
+  const auto lanes = static_cast<double>(groups.lanes);
+  const double of_entry = kernel.kind == SparseKind::kWarpRuns                ? 5
+                          : std::get<kernels::CsrTile>(kernel.tile).chunks > 0 ? 1.8 * std::max(lanes, 6.0)
+                                                                               : 10 + 0.4 * lanes;
+  return 8 * kLaunch + kPicosecond * static_cast<double>(groups.slices) * of_entry * (work.entries + 4 * work.bands) / work.share;
+}
+
+double sampling_entries(const SparseKernel& kernel, const Work& work) {
+  const bool has_chunks = std::get<kernels::CsrTile>(kernel.tile).chunks > 0;
+  const double steps = std::ceil(has_chunks ? work.length * sparse::bits_in(kernel.dtype) / 8 / 128 : work.length / 8);
+  return 3.5 * kLaunch + kPicosecond * work.entries * (6 + (has_chunks ? 15 : 8) * steps) / work.share;
+}
+
+// A tile takes as long as b's slabs take to come, or as its gathers take to share the memory with them.
+double from_slabs(const SparseKernel& kernel, const Work& work, const PanelShape& panel) {
+  const double bands = std::ceil(static_cast<double>(panel.rows) / work.vector_length);
+  const double tiles = 2 * std::ceil(bands / 2 / std::get<kernels::SlabTile>(kernel.tile).bands()) *
+                       pieces(sparse::bytes_for(kernel.dtype, panel.columns), kernels::kKTileBytes);
+  const double each = 3.5 + std::max(0.0019 * work.depth, 0.00105 * work.depth + 0.0232 * work.in_band);
+  const double packing = 4 * kLaunch + 24 * kPicosecond * bands * work.in_band / work.share;
+  return packing + each * std::ceil(tiles / (kMultiprocessors * work.share));
+}
+
+// Each pass over some columns of b decodes the values again.
+double streaming(const SparseKernel& kernel, const sparse::Product& p, const Work& work) {
+  const int columns = std::get<kernels::StreamTile>(kernel.tile).columns;
+  const int bits = sparse::bits_in(kernel.sparse_dtype);
+  const double of_value = kPicosecond * (0.14 + 0.005 * columns + 0.02 * bits);
+  const double decoding = work.entries * of_value * std::ceil(work.columns / columns) / work.share;
+  return (stream_parts(kernel, p) > 1 ? 6 : 4.5) * kLaunch + decoding + 0.1 * work.entries * (bits + 2) / 8 / kDramBytes;
 }
 
 double gathering_for_spmm(const SparseKernel& kernel, const Work& work) {
@@ -109,11 +159,15 @@ double one_tiled_panel(const SparseKernel& kernel, const Work& work, const Panel
   const double bytes = work.depth * sparse::bits_in(kernel.dtype) / 8;
   const double rate = (kernel.kind == SparseKind::kTiles ? kWgmmaBytePairs : kMmaBytePairs) / kMultiprocessors;
   const double multiplying = saving * tile.a_rows * tile.b_rows * bytes / rate;
-  const double loading = (saving * tile.a_rows + tile.b_rows * (kernels::multicasts_b(tile) ? 0.5 : 1)) * bytes /
-                         (kL2Bytes / kMultiprocessors);
+  const double tiles = pieces(panel.rows, tile.a_rows) * pieces(panel.columns, tile.b_rows);
+  // A multiprocessor loads faster while others are idle. TMA is slow to fill the rows that b lacks with zeros.
+  const double loaders = kernel.is_two_of_four ? std::clamp(tiles, 0.7 * kMultiprocessors, kMultiprocessors) : kMultiprocessors;
+  const double missing = kernel.kind == SparseKind::kTiles ? static_cast<double>(std::max<i64>(tile.b_rows - panel.columns, 0)) : 0;
+  const double loading = (saving * tile.a_rows + tile.b_rows * (kernels::multicasts_b(tile) ? 0.5 : 1) + 1.5 * missing) * bytes /
+                         (kL2Bytes / loaders);
   const double epilogue = kOutputBytes * tile.a_rows * tile.b_rows / (kDramBytes / kMultiprocessors);
   const double waves =
-      std::ceil(pieces(panel.rows, tile.a_rows) * pieces(panel.columns, tile.b_rows) / (kMultiprocessors * work.share));
+ std::ceil(tiles / (kMultiprocessors * work.share));
   return 1.5 * kLaunch + waves * (std::max(multiplying, loading) + epilogue);
 }
 
@@ -140,16 +194,22 @@ double estimate(const SparseKernel& kernel, const SparseProblem& problem, const 
                          work.depth * sparse::bits_in(kernel.dtype) / 8;
     return times * (kLaunch + 1.5 * bytes / (kDramBytes * work.share));
   };
-  double time = (route.copies_a ? copying(panels, work.rows, route.panel.rows) : 0) +
+  double time = (route.copies_a ? copying(panels, work.rows, route.panel.rows) / (kernel.is_two_of_four ? 2 : 1) : 0) +
                 (route.copies_b ? copying(stripes, work.columns, route.panel.columns) : 0);
-  if (kernel.kind == SparseKind::kRows || kernel.kind == SparseKind::kRuns) return time + 2;
-  if (kernel.kind == SparseKind::kSlabs) return time + 10000;
-  if (kernel.kind == SparseKind::kStream) return time + 10000;
-  if (!is_tiled(kernel)) return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(kernel, work);
+  const sparse::Product& p = problem.whole;
+  switch (kernel.kind) {
+    case SparseKind::kRows: return time + by_rows(kernel, p, work, multiprocessors);
+    case SparseKind::kRuns:
+    case SparseKind::kWarpRuns: return time + (problem.is_sampled ? sampling_entries(kernel, work) : by_runs(kernel, p, work));
+    case SparseKind::kGather: return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(kernel, work);
+    case SparseKind::kSlabs: return time + panels * from_slabs(kernel, work, route.panel);
+    case SparseKind::kStream: return time + streaming(kernel, p, work);
+    default: break;
+  }
   // sample_panel and expand_bands take some picoseconds for each entry, and more for each of its values.
   const double all_entries = kPicosecond * work.entries / work.share;
   if (problem.is_sampled) time += 2 * kLaunch * panels + all_entries * (21 + 1.5 * work.vector_length);
-  if (!problem.is_sampled && route.copies_a) time += kLaunch * panels + all_entries * (10 + work.vector_length);
+  if (marks_bands(kernel, problem)) time += kLaunch * panels + all_entries * (10 + work.vector_length);
   return time + panels * one_tiled_panel(kernel, work, route.panel);
 }
 

@@ -14,7 +14,7 @@ i64 knob(const char* name, i64 otherwise) { const char* v = std::getenv(name); r
 i64 power_of_two(i64 at_least, i64 at_most) { return std::bit_ceil<u64>(std::clamp<i64>(at_least, 1, at_most)); }
 int shift_of(i64 power) { return std::countr_zero<u64>(power); }
 
-bool has_chunks(const SparseKernel& kernel) { return std::get<kernels::CsrTile>(kernel.tile).has_chunks; }
+bool has_chunks(const SparseKernel& kernel) { return std::get<kernels::CsrTile>(kernel.tile).chunks > 0; }
 
 // The lanes that would hold a whole row of b.
 i64 lanes_in_row(const SparseKernel& kernel, const sparse::Product& p) {
@@ -25,30 +25,36 @@ i64 sums_bytes(const sparse::Product& p, const PanelShape& panel) {
   return panel.batches * panel.columns * (p.b.dtype == KL_F64 ? 8 : 4);
 }
 
-// A run is one tile, unless the partial sums would take too much scratch. Under a memory limit, pieces of one shape
-// must need the same scratch, so this takes the rows to be equally full.
-i64 merge_runs(const sparse::Product& p, const PanelShape& panel) {
+bool is_plain(const SparseKernel& kernel, const sparse::Product& p) {
+  const sparse::Matrices& c = p.c.to;
+  return c.dtype == kernel.dtype && !p.c.is_scaled() && !c.by_columns && c.pitch <= UINT32_MAX &&
+         (!has_chunks(kernel) || is_arranged(c, false, p.length));
+}
+
+i64 usual_run_items(const SparseKernel& kernel) {
+  return knob("K_ITEMS", kernel.kind == SparseKind::kWarpRuns ? 1024 : MergeArguments::kTileItems);
+}
+
+// Under a memory limit, pieces of one shape must need the same scratch. So this allows for rows that are fuller than
+// the average. The runs of a still fuller piece are longer, as are all if the partial sums would take too much room.
+i64 most_runs(const SparseKernel& kernel, const sparse::Product& p, const PanelShape& panel) {
   constexpr i64 kMostBytes = 32'000'000;
-  const double items = static_cast<double>(panel.rows) * (1 + mean_entries(p.pattern));
-  const i64 tiles = static_cast<i64>(items / static_cast<double>(knob("K_ITEMS", MergeArguments::kTileItems))) + 1;
-  const i64 most = std::max<i64>(kMostBytes / (2 * sums_bytes(p, panel) + i64{sizeof(i64)}), 1);
-  return divide_up(tiles, divide_up(tiles, most));
+  const double entries = std::min(4 * static_cast<double>(panel.rows) * mean_entries(p.pattern),
+                                  static_cast<double>(p.pattern.entries.whole));
+  return std::clamp<i64>(kMostBytes / (2 * sums_bytes(p, panel) + i64{sizeof(i64)}), 1,
+                         divide_up(panel.rows + static_cast<i64>(entries), usual_run_items(kernel)));
 }
 
 // Longer runs spread the search for their rows over more entries, but there must be enough to fill the GPU.
-i64 sampling_runs(const sparse::Product& p, i64 threads, i64 multiprocessors) {
+i64 sampled_run_entries(const sparse::Product& p, i64 in_turn, i64 multiprocessors) {
   constexpr i64 kMostTurns = 8;
-  const auto turns = static_cast<i64>(static_cast<double>(p.pattern.rows.count) * mean_entries(p.pattern)) / threads + 1;
-  return divide_up(turns, std::clamp<i64>(turns * p.batches / (16 * multiprocessors), 1, kMostTurns));
+  return in_turn * std::clamp<i64>(p.pattern.entries.count / in_turn * p.batches / (16 * multiprocessors), 1, kMostTurns);
 }
 
-void launch_join(const PanelLaunch& launch, MergeArguments a) {
-  constexpr i64 kRowsPerThread = 16;
+void launch_join(const PanelLaunch& launch, const MergeArguments& a) {
+  constexpr i64 kRowsPerThread = 8;
   const sparse::Product& p = a.product;
-  const i64 lanes = power_of_two(p.length, MergeArguments::kJoinedColumns);
-  a.group_shift = shift_of(lanes);
-  a.slices = static_cast<u32>(divide_up(p.length, lanes));
-  const i64 joining = a.heads != nullptr ? p.batches * a.runs * a.slices * kWarpSize : 0;
+  const i64 joining = a.heads != nullptr ? p.batches * a.runs * p.length : 0;
   const i64 threads = std::max(joining, divide_up(p.pattern.rows.count, kRowsPerThread));
   launch.backend.launch(launch.helper, divide_up<i64>(threads, launch.backend.kernel(launch.helper).threads), &a,
                         launch.job.stream(), {.use_pdl = true});
@@ -58,43 +64,54 @@ void launch_join(const PanelLaunch& launch, MergeArguments a) {
 
 RowTeams::RowTeams(const SparseKernel& kernel, const sparse::Product& p, i64 multiprocessors) {
   constexpr i64 kResidentThreads = 1024;
-  constexpr i64 kLargestTeam = 256;
+  constexpr i64 kUsualThreads = 256;
+  const double mean = mean_entries(p.pattern);
   const i64 group = has_chunks(kernel) ? kernels::kGroupLanes : 1;
-  const i64 in_lane = has_chunks(kernel) ? 1 : kernels::kEntriesInFlight / 2;
-  slices = std::max<i64>(divide_up(lanes_in_row(kernel, p), group), 1);
+  in_lane = has_chunks(kernel) ? 1 : kernels::kEntriesInFlight / 2;
+  slices = divide_up(lanes_in_row(kernel, p), group * std::max(std::get<kernels::CsrTile>(kernel.tile).chunks, 1));
   const i64 tasks = p.batches * slices * p.pattern.rows.count;
 
-  // A team grows until the GPU is full, or an average row takes it one round. SpMV reads whole sectors of the entries.
-  const auto useful = static_cast<i64>(mean_entries(p.pattern)) / in_lane;
-  const i64 filling = std::max<i64>(multiprocessors * kResidentThreads / tasks, has_chunks(kernel) ? 1 : kWarpSize);
-  team = knob("K_TEAM", std::max(power_of_two(std::min(useful, filling), kLargestTeam), group));
-  round_entries = team * in_lane;
+  // A team grows until one wave fills the GPU, or an average row takes it one round. In SpMV it is also large enough
+  // to read whole sectors of a long row's entries.
+  i64 filling = multiprocessors * kResidentThreads / tasks;
+  if (!has_chunks(kernel)) filling = std::max(filling, std::clamp<i64>(static_cast<i64>(mean) / 8, 2, 16));
+  const i64 useful = power_of_two(static_cast<i64>(mean) / in_lane, kUsualThreads);
+  team = std::max(std::min<i64>(std::bit_floor<u64>(filling), useful), group);
 
-  // The rows of a large block share more of b, if there are enough blocks to go round.
-  threads = kernel.threads;
-  while (threads > std::max<i64>(team, 128) && tasks * team < 2 * threads * multiprocessors) threads /= 2;
-  threads = std::max(team, knob("K_THREADS", threads));
+  // The rows of a large block share more of b, if they are dense enough to share any.
+  const bool shares = mean >= std::max(16.0, 0.01 * static_cast<double>(p.pattern.columns.count));
+  const bool fills = 4 * tasks * team >= 3 * multiprocessors * kResidentThreads;
+  threads = shares && fills ? kernel.threads : kUsualThreads;
+  longest_row = std::max(4 * static_cast<i64>(mean), 8 * team * in_lane);
 }
 
-// Narrow slices keep more of b's rows in the L2 cache, since the blocks take one slice after the other.
-MergeGroups::MergeGroups(const SparseKernel& kernel, const sparse::Product& p)
-    : lanes(knob("K_LANES", power_of_two(lanes_in_row(kernel, p), has_chunks(kernel) ? kernels::kGroupLanes : kWarpSize))),
-      slices(divide_up(lanes_in_row(kernel, p), lanes)) {}
+// The blocks take one slice after the other, so narrow ones keep more of b's rows in the L2 cache. If they do not fit
+// it anyway, DRAM is faster with wider ones.
+MergeGroups::MergeGroups(const SparseKernel& kernel, const sparse::Product& p) {
+  constexpr i64 kCachedRows = 250'000;
+  const i64 most = kernel.kind == SparseKind::kWarpRuns ? 1
+                   : !has_chunks(kernel)                ? kWarpSize
+                   : p.pattern.columns.count <= kCachedRows ? kernels::kGroupLanes
+                                                                                                : 2 * kernels::kGroupLanes;
+  lanes = power_of_two(lanes_in_row(kernel, p), most);
+  slices = divide_up(lanes_in_row(kernel, p), lanes);
+}
 
-i64 merge_scratch(const sparse::Product& p, const PanelShape& panel) {
-  return merge_runs(p, panel) * (2 * sums_bytes(p, panel) + i64{sizeof(i64)});
+i64 merge_scratch(const SparseKernel& kernel, const sparse::Product& p, const PanelShape& panel) {
+  return most_runs(kernel, p, panel) * (2 * sums_bytes(p, panel) + i64{sizeof(i64)});
 }
 
 void launch_rows(const PanelLaunch& launch) {
   const sparse::Product& p = launch.problem.whole;
-  const RowTeams teams(launch.backend.kernel<SparseKernel>(launch.kernel), p, launch.backend.host().multiprocessors);
+  const auto& kernel = launch.backend.kernel<SparseKernel>(launch.kernel);
+  const RowTeams teams(kernel, p, launch.backend.host().multiprocessors);
   const i64 row_blocks = divide_up(p.pattern.rows.count * teams.team, teams.threads);
   const kernels::RowsArguments a{.product = p,
                                  .report = launch.job.report(),
                                  .row_blocks = static_cast<u32>(row_blocks),
                                  .slices = static_cast<u32>(teams.slices),
-                                 .team_shift = shift_of(teams.team)};
-  const i64 shared_bytes = teams.team > kWarpSize ? teams.threads / kWarpSize * kernels::RowsArguments::kWarpBytes : 0;
+                                 .longest_row = static_cast<u32>(std::min<i64>(teams.longest_row, INT32_MAX)), .team_shift = shift_of(teams.team), .is_plain = is_plain(kernel, p)};
+  const i64 shared_bytes = kernels::RowsArguments::shared_bytes(static_cast<int>(teams.threads));
   launch.backend.launch(
       launch.kernel, p.batches * teams.slices * row_blocks, &a, launch.job.stream(),
       {.use_pdl = true, .threads = static_cast<u32>(teams.threads), .shared_bytes = static_cast<u32>(shared_bytes)});
@@ -107,18 +124,28 @@ void launch_runs(const PanelLaunch& launch) {
   a.product = p;
   a.report = launch.job.report();
   a.slices = 1;
+  i64 items = p.pattern.entries.count;
   if (launch.problem.is_sampled) {
-    a.runs = static_cast<u32>(sampling_runs(p, kernel.threads, launch.backend.host().multiprocessors));
+    const i64 lanes = lanes_in_row(kernel, p) >= 2 * kWarpSize ? kWarpSize : kernels::kGroupLanes;
+    a.group_shift = shift_of(lanes);
+    a.run_items = sampled_run_entries(p, kernel.threads / lanes * kernels::kGroupLanes, launch.backend.host().multiprocessors);
   } else {
     const MergeGroups groups(kernel, p);
-    a.runs = static_cast<u32>(merge_runs(p, launch.room));
+    const i64 most = most_runs(kernel, p, launch.room);
+    items += p.pattern.rows.count;
+    a.run_items = round_up(divide_up(items, most), usual_run_items(kernel));
     a.slices = static_cast<u32>(groups.slices);
     a.group_shift = shift_of(groups.lanes);
+    a.is_plain = is_plain(kernel, p);
     a.head_rows = reinterpret_cast<i64*>(launch.rest);
-    a.heads = launch.rest + a.runs * sizeof(i64);
-    a.tails = a.heads + a.runs * sums_bytes(p, launch.room);
+    a.heads = launch.rest + most * sizeof(i64);
+    a.tails = a.heads + most * sums_bytes(p, launch.room);
   }
-  launch.backend.launch(launch.kernel, p.batches * a.slices * a.runs, &a, launch.job.stream(), {.use_pdl = true});
+  const i64 runs = std::max<i64>(divide_up(items, a.run_items), 1);
+  a.runs = static_cast<u32>(runs);
+  if (p.pattern.rows.count < p.pattern.rows.whole) a.run_items = 0;
+  const i64 blocks = kernel.kind == SparseKind::kWarpRuns ? divide_up<i64>(runs, kernel.threads / kWarpSize) : runs;
+  launch.backend.launch(launch.kernel, p.batches * a.slices * blocks, &a, launch.job.stream(), {.use_pdl = true});
   launch_join(launch, a);
 }
 

@@ -13,6 +13,7 @@ enum class SparseKind : u8 {
   kGeneral,    // On the CUDA cores, for any operands. Or no product at all.
   kRows,       // CSR, with a team of threads for each row.
   kRuns,       // CSR, with equal runs of entries for the blocks.
+  kWarpRuns,   // The same for the warps, for one column of b at a time.
   kGather,     // mma on the rows that the entries name.
   kSlabs,      // The same from slabs of b in shared memory.
   kStream,     // mma on 2:4 integers, for a few columns of floats.
@@ -45,6 +46,7 @@ KL_DESCRIBE(sample_panel, SparseKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(sddmm_vectors, SparseKernel{kernel_of<Format, T>(op::Sddmm::kName), kTile, SparseKind::kGather})
 KL_DESCRIBE(sddmm_entries, SparseKernel{kernel_of<Format, T>(op::Sddmm::kName), kTile, SparseKind::kRuns})
 KL_DESCRIBE(spmm_merge, SparseKernel{kernel_of<Format, T>(op::Spmm::kName), kTile, SparseKind::kRuns})
+KL_DESCRIBE(spmv_merge, SparseKernel{kernel_of<Format, T>(op::Spmm::kName), kTile, SparseKind::kWarpRuns})
 KL_DESCRIBE(spmm_slabs, SparseKernel{kernel_of<Format, T>(op::Spmm::kName, sizeof(kernels::SlabShared<kTile>)), kTile,
                                      SparseKind::kSlabs})
 

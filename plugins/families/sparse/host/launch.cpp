@@ -62,7 +62,8 @@ class Launcher {
       case SparseKind::kGeneral:
       case SparseKind::kGather: launch_by_bands(index_, p, parts_for(p, part.is_sampled), is_general_spmm(part)); break;
       case SparseKind::kRows: launch_rows(launch); break;
-      case SparseKind::kRuns: launch_runs(launch); break;
+      case SparseKind::kRuns:
+      case SparseKind::kWarpRuns: launch_runs(launch); break;
       case SparseKind::kSlabs: launch_slabs(launch); break;
       case SparseKind::kStream: launch_stream(launch); break;
       default: part.is_sampled ? sample_tiles(p, shape, rest) : multiply_tiles(p, rest);

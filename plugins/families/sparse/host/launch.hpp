@@ -10,7 +10,7 @@ struct SparsePlan {
   SparseRoute route;
   uint32_t arrange_lines = 0;
   uint32_t helper = 0;   // The one that this kind of kernel needs, if any.
-  uint32_t general = 0;  // After SpMM on an expansion or on slabs, this kernel redoes the bands that were marked.
+  uint32_t general = 0;  // After SpMM on an expansion, this kernel redoes the bands that were marked.
 };
 
 void launch_sparse_product(Backend& backend, const Job& job, uint32_t kernel, const SparsePlan& plan,

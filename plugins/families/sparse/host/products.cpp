@@ -9,7 +9,13 @@ template <class Op>
 SparseProblem problem_of(const Job& job) {
   constexpr bool kIsSampled = std::is_same_v<Op, op::Sddmm>;
   const sparse::Unpacker unpacker(job);
-  return {.whole = kIsSampled ? unpacker.sddmm() : unpacker.spmm(), .is_sampled = kIsSampled};
+  sparse::Product p = kIsSampled ? unpacker.sddmm() : unpacker.spmm();
+  // The kernels for 2:4 take b by columns, and one packed column is that too.
+  if (p.pattern.is_two_of_four && p.length == 1 && !p.b.by_columns && 8 * p.b.pitch == sparse::bits_in(p.b.dtype)) {
+    p.b.by_columns = true;
+    p.b.pitch *= p.pattern.columns.count;
+  }
+  return {.whole = p, .is_sampled = kIsSampled};
 }
 
 template <class Op>
@@ -35,7 +41,7 @@ uint32_t helper_for(const Backend& backend, const SparseKernel& kernel, const Sp
       return each.function == function ? std::optional(0) : std::nullopt;
     });
   };
-  if (kernel.kind == SparseKind::kRuns) return of_type("join_runs", kernel.dtype == KL_F64 ? KL_F64 : KL_F32);
+  if (has_runs(kernel)) return of_type("join_runs", kernel.dtype == KL_F64 ? KL_F64 : KL_F32);
   if (kernel.kind == SparseKind::kSlabs) return backend.helper("pack_bands");
   if (kernel.kind == SparseKind::kStream) return backend.helper("add_parts");
   if (!is_tiled(kernel)) return 0;

@@ -9,6 +9,7 @@ namespace {
 
 constexpr i64 kMostScratch = 64'000'000;
 constexpr i64 kMostExtent = 1 << 30;  // The tiled kernels count in int.
+constexpr i64 kMostCsrExtent = INT32_MAX - (1 << 16);  // The CSR kernels count a little past the end.
 
 // The type as a row of the recipe names it: integers are signed there.
 int word_of(int dtype) {
@@ -33,9 +34,11 @@ std::optional<SparseRoute> csr_route(const SparseKernel& kernel, const SparsePro
   const sparse::Product& p = problem.whole;
   const sparse::Pattern& pattern = p.pattern;
   if (pattern.is_two_of_four || pattern.vector_shift > 0 || p.a.dtype != kernel.dtype || p.b.dtype != kernel.dtype ||
-      pattern.columns.whole > INT32_MAX || (problem.is_sampled && pattern.rows.count > INT32_MAX))
+      pattern.columns.whole == 0 || pattern.columns.whole > INT32_MAX || pattern.rows.count > kMostCsrExtent ||
+      p.length > kMostCsrExtent)
     return {};
-  if (std::get<kernels::CsrTile>(kernel.tile).has_chunks) {
+  if (kernel.kind == SparseKind::kRows && std::max(pattern.entries.whole, pattern.rows.whole) > kMostCsrExtent) return {};
+  if (std::get<kernels::CsrTile>(kernel.tile).chunks > 0) {
     return SparseRoute{.copies_a = problem.is_sampled && !is_arranged(p.a, false, p.length),
                        .copies_b = !is_arranged(p.b, false, p.length)};
   }
@@ -44,8 +47,7 @@ std::optional<SparseRoute> csr_route(const SparseKernel& kernel, const SparsePro
 
 std::optional<SparseRoute> slab_route(const SparseKernel& kernel, const SparseProblem& problem) {
   const sparse::Product& p = problem.whole;
-  const i64 most_depth = i64{kernels::PackedBands::kMostSlabs} * std::get<kernels::SlabTile>(kernel.tile).rows;
-  if (p.pattern.is_two_of_four || problem.depth() == 0 || problem.depth() > most_depth || !widens_to(p, kernel.dtype) ||
+  if (p.pattern.is_two_of_four || problem.depth() == 0 || problem.depth() > most_slab_depth(kernel) || !widens_to(p, kernel.dtype) ||
       word_of(arranged_type(p.b.dtype)) != kernel.dtype)
     return {};
   return SparseRoute{.copies_b = sparse::bits_in(p.b.dtype) == 4 || !is_arranged(p.b, false, p.length)};
@@ -103,7 +105,8 @@ std::optional<SparseRoute> copies_for(const SparseKernel& kernel, const SparsePr
     case SparseKind::kGeneral:
       return takes_on_cuda_cores(kernel, problem.whole.b.dtype) ? std::optional(SparseRoute{}) : std::nullopt;
     case SparseKind::kRows:
-    case SparseKind::kRuns: return csr_route(kernel, problem);
+    case SparseKind::kRuns:
+    case SparseKind::kWarpRuns: return csr_route(kernel, problem);
     case SparseKind::kGather: return gather_route(kernel, problem);
     case SparseKind::kSlabs: return slab_route(kernel, problem);
     case SparseKind::kStream: return stream_route(kernel, problem);
@@ -112,7 +115,7 @@ std::optional<SparseRoute> copies_for(const SparseKernel& kernel, const SparsePr
 }
 
 i64 rest_bytes(const SparseKernel& kernel, const SparseProblem& problem, const PanelShape& panel) {
-  if (kernel.kind == SparseKind::kRuns) return problem.is_sampled ? 0 : merge_scratch(problem.whole, panel);
+  if (has_runs(kernel)) return problem.is_sampled ? 0 : merge_scratch(kernel, problem.whole, panel);
   if (kernel.kind == SparseKind::kSlabs) return slab_scratch(kernel, problem.whole, panel);
   if (kernel.kind == SparseKind::kStream) return stream_scratch(kernel, problem.whole, panel);
   if (!is_tiled(kernel) || kernel.is_two_of_four) return 0;

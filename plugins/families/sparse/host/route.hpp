@@ -31,9 +31,13 @@ inline bool is_tiled(const SparseKernel& kernel) {
   return kernel.kind == SparseKind::kTiles || kernel.kind == SparseKind::kWarpTiles;
 }
 
+inline bool has_runs(const SparseKernel& kernel) {
+  return kernel.kind == SparseKind::kRuns || kernel.kind == SparseKind::kWarpRuns;
+}
+
 // Whether the kernel leaves some bands to spmm_general.
 inline bool marks_bands(const SparseKernel& kernel, const SparseProblem& problem) {
-  return kernel.kind == SparseKind::kSlabs || (is_tiled(kernel) && !kernel.is_two_of_four && !problem.is_sampled);
+  return is_tiled(kernel) && !kernel.is_two_of_four && !problem.is_sampled;
 }
 
 // Returns nothing if the kernel cannot take the problem.

@@ -5,10 +5,13 @@
 
 namespace kernlet::plugin {
 
+// The most rows of b that the kernel takes.
+i64 most_slab_depth(const SparseKernel& kernel);
+
 // The slabs into which the kernel cuts b's rows, without the addresses.
 kernels::PackedBands slabs_of(const SparseKernel& kernel, const sparse::Product& p);
 
-// It begins with the marks of the bands that are left to spmm_general.
+// The packed bands.
 i64 slab_scratch(const SparseKernel& kernel, const sparse::Product& p, const PanelShape& panel);
 
 void launch_slabs(const PanelLaunch& launch);

@@ -39,25 +39,32 @@ constexpr int kEntriesInFlight = 8;  // The rows of b that a lane of a CSR kerne
 
 // A slice is the columns of b that one group of lanes takes.
 struct RowsArguments {
-  static constexpr int kWarpBytes = kGroupLanes * 2 * kChunkBytes;  // The shared memory for a warp's sums.
+  // The shared memory has each warp's sums, and then the number of long rows and a list of them.
+  static constexpr int kWarpBytes = kGroupLanes * 2 * kChunkBytes;
+  static KL_PORTABLE constexpr int sums_bytes(int threads) { return threads / kWarpSize * kWarpBytes; }
+  static KL_PORTABLE constexpr int shared_bytes(int threads) { return sums_bytes(threads) + 2 * (threads + 2); }
 
   sparse::Product product;
   Report* report;
   u32 row_blocks;
   u32 slices;
+  u32 longest_row;  // That a team takes.
   int team_shift;  // The logarithm of the threads that share a row.
+  bool is_plain;   // c has b's type and no scales, and takes each lane's sums in one store.
 };
 
-// The merge path lists each row and then its entries. It is cut into equal runs, one for each block.
+// The merge path lists each row and then its entries. It is cut into equal runs, one for each block of
+// spmm_merge or each warp of spmv_merge.
 struct MergeArguments {
   static constexpr int kTileItems = 2048;  // The part of a run that a block holds in shared memory at a time.
-  static constexpr int kJoinedColumns = 8;  // The most columns that a warp of join_runs takes.
 
   sparse::Product product;
   Report* report;
+  i64 run_items;  // 0 if only the offsets tell how many entries the piece has.
   u32 runs;
   u32 slices;
   int group_shift;  // The logarithm of the lanes that share an entry.
+  bool is_plain;    // As in RowsArguments.
   // Each run's sums for the row that an earlier run began, and for the row that a later one ends. Both are
   // [batches, runs, length].
   u8* heads;
@@ -69,19 +76,23 @@ struct MergeArguments {
 // mma fragments of the values, and then a u16 for each entry: its row's first chunk in the stage, in 16-byte units.
 struct PackedBands {
   static constexpr int kMostSlabs = kWarpSize;
-  static constexpr int kMostSlots = 1024;  // A band with more entries in one slab is left to spmm_general.
+  static constexpr int kMostSlots = 1024;  // pack_bands itself multiplies a band with more entries in one slab.
   static constexpr int kBoxRows = 64;      // The rows of b that one TMA copy moves.
   static constexpr int kBanks = 8;         // A row's chunks are in the banks that its number modulo this decides.
 
+  static constexpr u32 kDone = ~0U;
+
   u8* steps;
   u8* counts;  // [bands, kMostSlabs]: the steps in each slab.
-  u8* marks;   // [bands]
+  u32* first_steps;  // [bands]. It is kDone for a band that pack_bands has multiplied.
   int slabs;
-  int slab_rows;
-  int zero_row;  // From this row of a stage on there are kBanks rows of zeros, which pad a step.
+  int slab_rows;  // After them a stage has kBanks rows of zeros, which pad a step.
+  int stages;
 
   static KL_PORTABLE constexpr int fragment_bytes(int dtype) { return sparse::is_integer(dtype) ? 8 : 16; }
   static KL_PORTABLE constexpr int step_bytes(int dtype) { return kWarpSize * (fragment_bytes(dtype) + 2); }
+  // Entries i and i + 16 have their u16 in one word.
+  static KL_PORTABLE constexpr int place_of(int entry) { return entry % 16 * 2 + entry / 16; }
   // Each slab may add one step that is not full.
   [[nodiscard]] KL_PORTABLE i64 first_step(i64 band, i64 first_entry) const {
     return first_entry / kWarpSize + band * slabs;
@@ -91,6 +102,7 @@ struct PackedBands {
 struct PackArguments {
   sparse::Product product;
   PackedBands packed;
+  Report* report;
 };
 
 struct SlabArguments {
@@ -110,11 +122,12 @@ struct StreamArguments {
   sparse::Product product;
   Report* report;
   float* partials;  // [parts, length, rows], if there are several parts.
+  i64 output_steps[2];  // The bytes from one row of c to the next, and from one column to the next.
   u32 row_blocks;
   u32 parts;
   int tiles_per_round;  // The tiles whose warps' sums fit the shared memory together.
   int warp_bytes;       // Each warp's share of that memory.
-  int prefetched_tiles;
+  int block_tiles;      // The tiles of one of the row blocks.
 };
 
 struct SoftmaxArguments {

@@ -10,7 +10,6 @@
 
 namespace kernlet::kernels {
 
-// `load(chunk)` is the ldmatrix of one 16-byte chunk of the 32 rows.
 template <class Arch, class A, class B, int kChunks>
 struct BandProduct {
   static constexpr int kBits = sparse::bits_in(B::kDtype);
@@ -21,25 +20,9 @@ struct BandProduct {
     return {plane_of(units.x, units.y, which), plane_of(units.z, units.w, which)};
   }
 
+  // `load(chunk)` is the ldmatrix of one 16-byte chunk of the 32 rows.
   template <class Load>
-  static __device__ __forceinline__ void mma_floats(Accumulators& acc, const Load& load, const uint4& vectors) {
-    typename Accumulators::DenseTiles tiles;
-    typename Accumulators::DenseTiles later;
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const uint4 top = load(2 * tile);
-      const uint4 bottom = load(2 * tile + 1);
-      tiles[tile][0] = {top.x, bottom.x, top.y, bottom.y};
-      later[tile][0] = {top.z, bottom.z, top.w, bottom.w};
-    }
-    acc.mma(tiles, {{vectors.x, vectors.y}});
-    acc.mma(later, {{vectors.z, vectors.w}});
-  }
-
-  template <class Load>
-  static __device__ __forceinline__ void mma_integers(Accumulators& acc, const Load& load,
-                                                      const typename Accumulators::VectorTile& planes) {
-    typename Accumulators::DenseTiles tiles;
+  static __device__ __forceinline__ void load_integers(typename Accumulators::DenseTiles& tiles, const Load& load) {
       const auto tile_of = [](const uint2& top, const uint2& bottom) {
         return uint4{top.x, bottom.x, top.y, bottom.y};
       };
@@ -58,7 +41,6 @@ struct BandProduct {
           if constexpr (kBits == 16) tiles[chunk / 2][i] = tile_of(plane(units, i), plane(next, i));
         }
       }
-    acc.mma(tiles, planes);
   }
 
   // The column that an mma tile has in its row g, or g + 8 if `half` is 1.

@@ -29,6 +29,12 @@ struct alignas(lesser<int>(sizeof(T) * kCount, kChunkBytes)) AlignedArray {
   T values[kCount];
 };
 
+template <class Acc, int kCount>
+__device__ __forceinline__ void add_to(AlignedArray<Acc, kCount>& sums, const AlignedArray<Acc, kCount>& others) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums.values[i] += others.values[i];
+}
+
 // Transposes 2 x 2 between two lanes `distance` apart: the lower gets both firsts, and the higher both seconds.
 template <class T>
 __device__ __forceinline__ void exchange_with_lane(T& first, T& second, int distance) {

@@ -52,11 +52,11 @@ union GatherShared {
   EpilogueTile<AccumulatorOf<A, B>, sparse::kLongestVector, kColumns> staging;
 };
 
-// The shared memory of spmm_slabs. A stage's rows are in the 128-byte swizzle.
+// The shared memory of spmm_slabs. A stage is a slab's rows and then its zeros, in the 128-byte swizzle.
 template <SlabTile kTile>
 struct SlabShared {
-  alignas(1024) u8 stages[kTile.stages][kTile.rows + PackedBands::kBanks][kKTileBytes];
-  PipelineBarriers<kTile.stages> barriers[1];
+  alignas(1024) u8 rows[kTile.rows][kKTileBytes];
+  PipelineBarriers<kTile.most_stages> barriers[1];
 };
 
 // A warp of spmm_stream passes eight columns of b through its shared memory, and then keeps its tiles' sums there.

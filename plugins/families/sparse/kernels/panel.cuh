@@ -81,10 +81,10 @@ __device__ __forceinline__ void write_unscaled(const sparse::Matrices& c, int ro
   }
 }
 
-// The fast epilogue for a whole tile of 16-bit floats that are stored by columns, as a layer's output is. movmatrix
+// The fast epilogue for 16 whole rows of 16-bit floats that are stored by columns, as a layer's output is. movmatrix
 // transposes the fragments, and a quad then stores a sector of one column.
 template <class Arch, class T, int kColumns, class AccAt>
-__device__ __forceinline__ void write_by_columns(const sparse::Output& c, int row, int column, const AccAt& acc_at) {
+__device__ __forceinline__ void write_by_columns(const sparse::Output& c, int row, int column, int columns, const AccAt& acc_at) {
   const int g = ptx::lane_index() / 4;
   const int t = ptx::lane_index() % 4;
   const float factors[] = {c.row_factor(0, row + g), c.row_factor(0, row + g + 8)};
@@ -97,7 +97,7 @@ __device__ __forceinline__ void write_by_columns(const sparse::Output& c, int ro
     };
     uint2 four{transposed(0), transposed(1)};
     exchange_with_lane(four.x, four.y, 1);
-    *reinterpret_cast<uint2*>(to) = four;
+    if (2 * i + g < columns) *reinterpret_cast<uint2*>(to) = four;
   }
 }
 
@@ -126,14 +126,14 @@ __device__ __forceinline__ void panel_epilogue(const PanelArguments& a, Epilogue
   if constexpr (!sparse::kIsExact<Acc>) {
     if (a.marks != nullptr) mark_unless_finite<kColumns>(a, row + g, acc_at);
   }
-  const bool is_whole = row + kMmaRows <= a.a.count && column + kColumns <= a.b.count;
+  const bool has_all_rows = row + kMmaRows <= a.a.count;
   if constexpr (!sparse::kIsExact<Acc>) {
     const sparse::Matrices& to = a.c.to;
-    if (is_whole && to.by_columns && to.dtype == B::kDtype && a.c.column_scales.values == nullptr &&
+    if (has_all_rows && to.by_columns && to.dtype == B::kDtype && a.c.column_scales.values == nullptr &&
         (reinterpret_cast<u64>(to.data) | to.pitch) % 8 == 0)
-      return write_by_columns<Arch, B, kColumns>(a.c, row, column, acc_at);
+      return write_by_columns<Arch, B, kColumns>(a.c, row, column, a.b.count - column, acc_at);
   }
-  if (is_whole && a.c.has_aligned_rows() && !a.c.is_scaled()) {
+  if (has_all_rows && column + kColumns <= a.b.count && a.c.has_aligned_rows() && !a.c.is_scaled()) {
     if constexpr (sparse::kIsExact<Acc>) {
       if (a.c.to.dtype == sparse::kI32) return write_unscaled<Arch, int, kColumns>(a.c.to, row, column, acc_at);
     } else {

@@ -26,6 +26,14 @@ __device__ __forceinline__ u32 widen_nibbles(u32 nibbles, bool is_signed) {
   return is_signed ? bytes | (bytes & 0x08080808) * 30 : bytes;
 }
 
+// Converts the signed nibble at the bottom of each half to T. The XOR makes it 8 more, and sets the magic number.
+template <class T>
+__device__ __forceinline__ u32 floats_of_nibbles(u32 bits) {
+  constexpr u32 kEight = ptx::kMagic<T> + 8 * ptx::kEachHalf;
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(bits) : "r"(15 * ptx::kEachHalf), "r"(kEight));
+  return ptx::add_x2<T>(bits, kEight | ptx::kSignBits);
+}
+
 // Converts eight integers of 4 or 8 bits to T, which holds them exactly.
 template <class T>
 __device__ __forceinline__ uint4 floats_of_integers(uint2 packed, int dtype) {
@@ -67,6 +75,12 @@ class PlaneAccumulators {
   __device__ __forceinline__ void mma(const DenseTiles& dense, const VectorTile& vectors) {
     with_signs<Dense>(sparse::is_signed(dense_type_), sparse::is_signed(vector_type_),
                       [&]<bool kDenseSign, bool kVectorSign> { mma_pair<0, kDenseSign, kVectorSign>(dense, vectors); });
+  }
+
+  // The same, for a caller that has told the signs apart outside its loop.
+  template <bool kDenseSign, bool kVectorSign>
+  __device__ __forceinline__ void mma_with(const DenseTiles& dense, const VectorTile& vectors) {
+    mma_pair<0, kDenseSign, kVectorSign>(dense, vectors);
   }
 
   // Element `i` of a tile's accumulator fragment, with the planes added up.

@@ -1,4 +1,4 @@
-// SpMM and SpMV on CSR by the merge path, which takes the same time however the entries are spread over the rows.
+// SpMM on CSR by the merge path, which takes the same time however the entries are spread over the rows.
 //
 // A block takes one run of the path and one slice of b's columns. It stages a tile of its run in shared memory, and its
 // groups of lanes take equal shares of the tile's entries. A row's sum may then be in parts: those of a tile's groups
@@ -9,25 +9,7 @@
 
 #include "plugins/families/sparse/kernels/csr.cuh"
 
-namespace kernlet::kernels {
-
-// Row r is item r + offsets[r] of the path, and its entries follow it.
-struct MergePath {
-  sparse::Span entries;
-  i64 items;
-  i64 run_items;
-
-  __device__ __forceinline__ explicit MergePath(const MergeArguments& a)
-      : entries(entries_of_piece(a.product.pattern)),
-        items(a.product.pattern.rows.count + entries.end - entries.begin),
-        run_items(divide_up<i64>(items, a.runs)) {}
-
-  [[nodiscard]] __device__ __forceinline__ i64 item_of(const sparse::Pattern& pattern, i64 row) const {
-    return row + clamped_offset(pattern, row) - entries.begin;
-  }
-};
-
-namespace spmm_merge {
+namespace kernlet::kernels::spmm_merge {
 
 using Arguments = MergeArguments;
 
@@ -49,7 +31,7 @@ class Run {
     Sums heads[kThreads];
     Sums tails[kWarpSize + kThreads];
     bool has_ended_row[kThreads];
-    i64 rows_before[2];
+    PathPart tile;
     int empty_rows;
   };
 
@@ -58,13 +40,12 @@ class Run {
         shared_(shared),
         run_(blockIdx.x % a.runs),
         batch_(blockIdx.x / a.runs / a.slices),
-        column_(((i64{blockIdx.x / a.runs % a.slices} << a.group_shift) + (threadIdx.x & (lanes() - 1))) *
+        column_((((blockIdx.x / a.runs % a.slices) << a.group_shift) + (threadIdx.x & (lanes() - 1))) *
                 Columns::kCount) {}
 
   __device__ __forceinline__ void multiply() {
     const MergePath path(a_);
-    const i64 begin = lesser(run_ * path.run_items, path.items);
-    const i64 end = lesser(begin + path.run_items, path.items);
+    const auto [begin, end] = path.items_of(run_);
     const bool is_first_group = threadIdx.x < lanes();
     if (is_first_group) carry() = {};
     if (blockIdx.x == run_ && threadIdx.x == 0) a_.head_rows[run_] = -1;
@@ -72,7 +53,7 @@ class Run {
     for (i64 first = begin; first < end; first += kItems) {
       const int entries = stage_tile(path, first, lesser(first + kItems, end));
       if (first == begin) head_row_ = base_row_;
-      join_groups(sum_entries(entries));
+      join_groups(sum_entries(entries), entries);
     }
     if (is_first_group) keep(a_.tails, carry());
   }
@@ -98,48 +79,41 @@ class Run {
   // Returns the number of the tile's entries.
   __device__ __forceinline__ int stage_tile(const MergePath& path, i64 first_item, i64 end_item) {
     const sparse::Pattern& pattern = a_.product.pattern;
-    if (const int warp = ptx::warp_index(); warp < 2) {
-      const i64 item = warp == 0 ? first_item : end_item;
-      const i64 rows = partition_point(pattern.rows.count, [&](i64 row) { return path.item_of(pattern, row) < item; });
-      if (ptx::lane_index() == 0) shared_.rows_before[warp] = rows;
+    if (ptx::warp_index() == 0) {
+      const PathPart found = path.part(pattern, first_item, end_item);
+      if (threadIdx.x == 0) shared_.tile = found;
     }
     if (threadIdx.x == 0) shared_.empty_rows = 0;
     static_assert(kThreads * kEntriesInFlight == kItems, "a thread clears one round's marks");
     reinterpret_cast<uint4&>(shared_.ended_rows[threadIdx.x]) = {~0U, ~0U, ~0U, ~0U};
     __syncthreads();
 
-    // The clamps change nothing unless the offsets are faulty.
-    const i64 first_row = shared_.rows_before[0];
-    const auto rows = static_cast<int>(lesser(greater<i64>(shared_.rows_before[1] - first_row, 0), end_item - first_item));
-    const i64 first_entry = lesser(path.entries.begin + greater<i64>(first_item - first_row, 0), path.entries.end);
-    const auto entries = static_cast<int>(lesser(end_item - first_item - rows, path.entries.end - first_entry));
-    base_row_ = first_row - 1;
-
-    PrefetchedEntry<T> loaded[kEntriesInFlight];
-    const auto own = [](int turn) { return turn * kThreads + static_cast<int>(threadIdx.x); };
-#pragma unroll
-    for (int i = 0; i < kEntriesInFlight; ++i)
-      loaded[i] = PrefetchedEntry<T>::load(a_.product, batch_, first_entry + own(i), own(i) < entries);
+    const PathPart tile = shared_.tile;
+    const auto entries = static_cast<int>(tile.entries);
+    const auto thread = static_cast<int>(threadIdx.x);
+    base_row_ = static_cast<int>(tile.first_row) - 1;
+    LaneEntries<T, kEntriesInFlight> own;
+    own.load(a_.product, reinterpret_cast<const T*>(a_.product.a.line(batch_, 0)), tile.first_entry + thread,
+             entries - thread, kThreads);
 
     // Row 0 of the tile began in an earlier one.
 #pragma unroll 1
-    for (int row = own(0) + (first_row == 0 ? 1 : 0); row <= rows; row += kThreads) {
-      const i64 end = clamped_offset(pattern, base_row_ + row + 1) - first_entry;
-      if (row > 0 && clamped_offset(pattern, base_row_ + row) - first_entry >= end) {
+    for (int row = thread + (tile.first_row == 0 ? 1 : 0); row <= tile.rows; row += kThreads) {
+      const int end = offset_from(pattern, base_row_ + row + 1, tile.first_entry, entries + 1);
+      if (row > 0 && offset_from(pattern, base_row_ + row, tile.first_entry, entries + 1) >= end) {
         empty_row(atomicAdd(&shared_.empty_rows, 1)) = row;
       } else if (end > 0 && end <= entries) {
         reinterpret_cast<short*>(shared_.ended_rows)[end - 1] = static_cast<short>(row);
       }
     }
-    sparse::Fault fault;
+    own.check(pattern, a_.report, tile.first_entry + thread, entries - thread, kThreads);
 #pragma unroll
     for (int i = 0; i < kEntriesInFlight; ++i) {
-      const CsrEntry<T> entry = loaded[i].checked(pattern, first_entry + own(i), own(i) < entries, fault);
-      if (own(i) >= round_up(entries, kEntriesInFlight)) continue;
-      reinterpret_cast<int*>(shared_.columns)[own(i)] = entry.column;
-      reinterpret_cast<CsrAccumulator<T>*>(shared_.weights)[own(i)] = entry.weight;
+      const int at = i * kThreads + thread;
+      if (at >= round_up(entries, kEntriesInFlight)) continue;
+      reinterpret_cast<int*>(shared_.columns)[at] = at < entries ? static_cast<int>(own.column(i)) : -1;
+      reinterpret_cast<CsrAccumulator<T>*>(shared_.weights)[at] = own.weight(i);
     }
-    report_if_any(a_.report, fault);
     __syncthreads();
     return entries;
   }
@@ -151,7 +125,7 @@ class Run {
     const int rounds = divide_up(entries, kEntriesInFlight);
     const int share = divide_up(rounds << a_.group_shift, kThreads);
     const Columns b(a_.product.b, batch_, column_, a_.product.length);
-    const LaneOutput<Arch, T, kTile> output(a_.product, batch_, column_);
+    const LaneOutput<Arch, T, kTile> output(a_, batch_, base_row_, column_);
     Sums sums{};
     int first_ended = kNoRow;
 #pragma unroll 1
@@ -159,7 +133,7 @@ class Run {
       const auto columns = shared_.columns[round];
       typename Columns::Values rows[kEntriesInFlight];
 #pragma unroll
-      for (int i = 0; i < kEntriesInFlight; ++i) rows[i] = b.load(columns.values[i]);
+      for (int i = 0; i < kEntriesInFlight; ++i) rows[i] = b.load_or_zero(columns.values[i]);
       const auto weights = shared_.weights[round];
       const auto ended = shared_.ended_rows[round];
 #pragma unroll
@@ -170,7 +144,7 @@ class Run {
           first_ended = ended.values[i];
           shared_.heads[threadIdx.x] = sums;
         } else {
-          output.write(base_row_ + ended.values[i], sums);
+          output.write(ended.values[i], sums);
         }
         sums = {};
       }
@@ -178,7 +152,7 @@ class Run {
     tail_of(threadIdx.x) = sums;
     if (threadIdx.x % lanes() == 0) shared_.has_ended_row[group] = first_ended != kNoRow;
 #pragma unroll 1
-    for (int i = group; i < shared_.empty_rows; i += groups) output.write(base_row_ + empty_row(i), {});
+    for (int i = group; i < shared_.empty_rows; i += groups) output.write(empty_row(i), {});
     return first_ended;
   }
 
@@ -192,20 +166,20 @@ class Run {
     return sums;
   }
 
-  __device__ __forceinline__ void join_groups(int first_ended) {
+  __device__ __forceinline__ void join_groups(int first_ended, int entries) {
     __syncthreads();
     if (first_ended != kNoRow) {
       Sums sums = tails_before(threadIdx.x);
       add_to(sums, shared_.heads[threadIdx.x]);
-      if (const i64 row = base_row_ + first_ended; row != head_row_) {
-        LaneOutput<Arch, T, kTile>(a_.product, batch_, column_).write(row, sums);
+      if (const int row = base_row_ + first_ended; row != head_row_) {
+        LaneOutput<Arch, T, kTile>(a_, batch_, 0, column_).write(row, sums);
       } else {
         keep(a_.heads, sums);
         if (blockIdx.x == run_ && column_ == 0) a_.head_rows[run_] = row;
       }
     }
     const bool is_first_group = threadIdx.x < lanes();
-    const Sums unfinished = is_first_group ? tails_before(kThreads + threadIdx.x) : Sums{};
+    const Sums unfinished = is_first_group ? tails_before(min(divide_up(entries, kEntriesInFlight) << a_.group_shift, kThreads) + threadIdx.x) : Sums{};
     __syncthreads();
     if (is_first_group) carry() = unfinished;
   }
@@ -214,9 +188,9 @@ class Run {
   Shared& shared_;
   u32 run_;
   u32 batch_;
-  i64 column_;
-  i64 base_row_ = 0;  // The tile's rows count from this one.
-  i64 head_row_ = 0;  // The last row that began before the run.
+  u32 column_;
+  int base_row_ = 0;  // The tile's rows count from this one.
+  int head_row_ = 0;  // The last row that began before the run.
 };
 
 template <class Arch, class A, class T, CsrTile kTile>
@@ -227,5 +201,4 @@ __device__ __forceinline__ void run(const Arguments& a) {
   own.multiply();
 }
 
-}  // namespace spmm_merge
-}  // namespace kernlet::kernels
+}  // namespace kernlet::kernels::spmm_merge

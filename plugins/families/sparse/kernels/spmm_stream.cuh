@@ -10,6 +10,7 @@
 #pragma once
 
 #include "plugins/families/sparse/kernels/bands.cuh"
+#include "plugins/families/sparse/kernels/planes.cuh"
 #include "plugins/kernels/ptx/sparse_mma.cuh"
 
 namespace kernlet::kernels {
@@ -42,45 +43,53 @@ class Warp {
     float scales[2];
   };
 
+  // A region past the end of the rows stands in for the last one. b is zero there.
   __device__ __forceinline__ Warp(const Arguments& a, int first_column)
-      : a_(a),
-        first_column_(first_column),
-        slots_(static_cast<int>(layout::slots_for(a.product.pattern.columns.whole))) {}
-
-  __device__ __forceinline__ void load(Tile& tile, int index, bool exists) const {
-    const sparse::Product& p = a_.product;
-    const int g = ptx::lane_index() / 4;
-    const auto rows = static_cast<int>(p.pattern.rows.count);
+      : a_(a), first_column_(first_column), slots_(static_cast<u32>(layout::slots_for(a.product.pattern.columns.whole))) {
+    const sparse::Product& p = a.product;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int slot = own_slot(i);
-      const bool has_slot = exists && slot < slots_;
+      const u32 slot = min((first_column + (4 * i + ptx::lane_index() % 4) * kRegion) / 2U, slots_ - kRegion / 2);
+      ptx::keep_in_register(value_bytes_[i] = slot * kBits / 8);
+      ptx::keep_in_register(words_[i] = slot / 32 * 32 + ptx::lane_index() / 4 * 4 + slot / 8 % 4);
+    }
+    scales_ = p.block_scales + min(first_column / 2U, slots_ - 1) / layout::kScaledSlots;
+  }
+
+  // A row past the last stands in for that, and its sums are not used.
+  __device__ __forceinline__ void load(Tile& tile, u32 index) const {
+    const sparse::Product& p = a_.product;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = index * kMmaRows + 8 * half + g;
-        tile.values[i][half] = {};
-        ptx::ld_global_stream_if(tile.values[i][half], p.a.line(0, row) + slot * kBits / 8, has_slot && row < rows);
-        if (i == 0) tile.scales[half] = kBits == 4 && exists && row < rows && has_columns() ? p.block_scale(0, row, first_column_ / 2) : 1;
-      }
+    for (int half = 0; half < 2; ++half) {
+      const u32 row = min(index * kMmaRows + 8 * half + ptx::lane_index() / 4, static_cast<u32>(p.pattern.rows.count) - 1);
+      const u8* line = p.a.data + u64{row} * static_cast<u32>(p.a.pitch);
 #pragma unroll
-      for (u32& word : tile.metadata[i].values) word = layout::kFirstTwo;
-      if (has_slot) {
-        tile.metadata[i] = *reinterpret_cast<const AlignedArray<u32, kWords>*>(
-            static_cast<const u32*>(p.pattern.indices) + word_of(index, i));
-      }
+      for (int i = 0; i < kLoads; ++i) ptx::ld_global_stream_if(tile.values[i][half], line + value_bytes_[i], true);
+      tile.scales[half] = kBits == 4 && p.block_scales != nullptr ? scales_[u64{row} * divide_up<u32>(slots_, layout::kScaledSlots)] : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      tile.metadata[i] = *reinterpret_cast<const AlignedArray<u32, kWords>*>(
+          static_cast<const u32*>(p.pattern.indices) + u64{index} * slots_ + words_[i]);
     }
   }
 
-  // The same chunk of two neighbouring regions is in the same banks, so every other region swaps its chunks' halves.
-  __device__ __forceinline__ void load_b(int first, u8* room) {
+  // A lane gets one chunk of each of the columns from `first` on.
+  using Chunks = uint4[kTile.columns];
+  __device__ __forceinline__ void load_b(Chunks& chunks, int first) const {
     const sparse::Product& p = a_.product;
-    const int lane = ptx::lane_index();
-    const int own = first_column_ + 8 * lane;
-    uint4 chunks[kTile.columns];
+    const int own = first_column_ + 8 * ptx::lane_index();
+    const u8* from = p.b.line(0, first) + 2 * own;
+    const int count = own < static_cast<int>(p.pattern.columns.count) ? static_cast<int>(p.length) - first : 0;
 #pragma unroll
     for (int i = 0; i < kTile.columns; ++i)
-      chunks[i] = ptx::ld_global_v4_or_zero(p.b.line(0, first + i) + 2 * own, first + i < p.length && own < p.pattern.columns.count);
-    const bool swaps = 8 * lane / kRegion % 2 != 0;
+      chunks[i] = ptx::ld_global_v4_or_zero(from + u64{static_cast<u32>(p.b.pitch)} * i, i < count);
+  }
+
+  // The same chunk of two neighbouring regions is in the same banks, so every other region swaps its chunks' halves.
+  __device__ __forceinline__ void arrange_b(const Chunks& chunks, u8* room) {
+    const int lane = ptx::lane_index();
+    const int swaps = 8 * lane / kRegion % 2;
     const int odd_region = lane % 4 / 2;
     const auto* words = reinterpret_cast<const u32*>(room + lane / 4 * kStreamPitch) + odd_region * kRegion / 2 + lane % 2;
 #pragma unroll
@@ -88,7 +97,9 @@ class Warp {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const uint4& c = chunks[8 * octet + i];
-        reinterpret_cast<uint4*>(room + i * kStreamPitch)[lane] = swaps ? uint4{c.z, c.w, c.x, c.y} : c;
+        auto* halves = reinterpret_cast<uint2*>(room + i * kStreamPitch);
+        halves[2 * lane + swaps] = {c.x, c.y};
+        halves[2 * lane + 1 - swaps] = {c.z, c.w};
       }
       __syncwarp();
 #pragma unroll
@@ -130,69 +141,71 @@ class Warp {
  private:
   static constexpr int kMmas = Arguments::kWarpDepth / 32;
 
-  [[nodiscard]] __device__ __forceinline__ bool has_columns() const { return first_column_ / 2 < slots_; }
-  [[nodiscard]] __device__ __forceinline__ int own_slot(int region) const {
-    return (first_column_ + (4 * region + ptx::lane_index() % 4) * kRegion) / 2;
-  }
-  [[nodiscard]] __device__ __forceinline__ i64 word_of(int index, int region) const {
-    const auto slot = static_cast<u32>(own_slot(region));
-    return i64{index} * slots_ + (slot / 32 * 32 + ptx::lane_index() / 4 * 4 + slot / 8 % 4);
-  }
-
   // The two values of a group of four columns.
   static __device__ __forceinline__ u32 decode(const uint4& chunk, int group) {
     const int at = group * kBits / 16;
     const u32 word = at == 0 ? chunk.x : at == 1 ? chunk.y : at == 2 ? chunk.z : chunk.w;
     if constexpr (kBits == 8) return ptx::dequant_s8<T>(word >> group % 2 * 16);
-    const u32 offset = word ^ 0x88888888;
-    return ptx::dequant_u4_minus_8<T>(__byte_perm(offset, offset >> 4, 0x4400 + 0x1111 * (group % 4)));
+    return floats_of_nibbles<T>(__byte_perm(word, word >> 4, 0x4400 + 0x1111 * (group % 4)));
   }
 
   // Invalid metadata is undefined behaviour in the mma, so it is replaced. A scale of NaN poisons its rows.
   __device__ __forceinline__ void check(Tile& tile, int index, sparse::Fault& fault) const {
-    int invalid = -1;
+    u32 rising = ~0U;
+#pragma unroll
+    for (int i = 0; i < kLoads * kWords; ++i) rising &= layout::rising_bits(tile.metadata[i / kWords].values[i % kWords]);
+    const u32 lanes = __ballot_sync(ptx::kFullMask, (~rising & 0x44444444) != 0);
+    if (lanes == 0) return;
+    u32 invalid = ~0U;
 #pragma unroll
     for (int i = kLoads * kWords - 1; i >= 0; --i) {
       u32& word = tile.metadata[i / kWords].values[i % kWords];
       if (layout::is_rising(word)) continue;
       word = layout::kFirstTwo;
-      invalid = i;
+      invalid = words_[i / kWords] + i % kWords;
     }
-    const u32 lanes = __ballot_sync(ptx::kFullMask, invalid >= 0);
-    if (lanes == 0) return;
     const sparse::Pattern& pattern = a_.product.pattern;
-    if (invalid >= 0 && index * kMmaRows + ptx::lane_index() / 4 < pattern.rows.count)
-      fault.note(sparse::kBadIndex, layout::word_of(pattern.rows.first, 0, slots_) + word_of(index, invalid / kWords) + invalid % kWords);
+    if (invalid != ~0U && index * kMmaRows + ptx::lane_index() / 4 < pattern.rows.count)
+      fault.note(sparse::kBadIndex, (pattern.rows.first / kMmaRows + index) * slots_ + invalid);
     if ((lanes >> (ptx::lane_index() & ~3) & 15) != 0) tile.scales[0] = tile.scales[1] = float_from_bits(~0U);
   }
 
   const Arguments& a_;
   int first_column_;
-  int slots_;
+  u32 slots_;
+  u32 value_bytes_[kLoads];  // Where the lane's regions start in a row, and in the metadata of a tile.
+  u32 words_[kLoads];
+  const float* scales_;
   uint4 b_[kOctets][kMmas];
 };
 
 // The whole block adds up its warps' sums for the tiles from `first` to `end`.
 template <StreamTile kTile>
 __device__ __forceinline__ void add_warps(const Arguments& a, int first, int end, int first_column, u32 part) {
-  constexpr int kSums = kMmaRows * kTile.columns;
+  constexpr int kFragments = kTile.columns / 8 * kWarpSize;
   const sparse::Product& p = a.product;
-  sparse::Fault unused;  // Only integers overflow.
+  const auto rows = static_cast<u32>(p.pattern.rows.count);
   __syncthreads();
 #pragma unroll 1
-  for (int item = threadIdx.x; item < (end - first) * kSums; item += blockDim.x) {
-    const int lane = item / 4 % kWarpSize;
-    const int row = (first + item / kSums) * kMmaRows + item / 2 % 2 * 8 + lane / 4;
-    const int column = first_column + item % kSums / 128 * 8 + lane % 4 * 2 + item % 2;
-    if (row >= p.pattern.rows.count || column >= p.length) continue;
-    float sum = 0;
+  for (u32 item = threadIdx.x; item < (end - first) * kFragments; item += blockDim.x) {
+    const u32 top = (first + item / kFragments) * kMmaRows + item % kWarpSize / 4;
+    const u32 left = first_column + item % kFragments / kWarpSize * 8 + item % 4 * 2;
+    if (left >= p.length) continue;
+    AlignedArray<float, 4> sums{};
+    const auto* own = reinterpret_cast<const AlignedArray<float, 4>*>(ptx::dynamic_shared()) + item;
 #pragma unroll 4
-    for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp)
-      sum += reinterpret_cast<const float*>(ptx::dynamic_shared())[warp * a.warp_bytes / 4 + item];
-    if (a.parts == 1) {
-      p.c.write(0, row, column, {row, column}, sum, unused);
-    } else {
-      a.partials[(part * p.length + column) * p.pattern.rows.count + row] = sum;
+    for (u32 warp = 0; warp < blockDim.x / kWarpSize; ++warp, own += a.warp_bytes / sizeof(sums)) add_to(sums, *own);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 row = top + i / 2 * 8;
+      const u32 column = left + i % 2;
+      if (row >= rows || column >= p.length) continue;
+      if (a.parts > 1) {
+        a.partials[(part * static_cast<u32>(p.length) + column) * rows + row] = sums.values[i];
+      } else {
+        u8* to = p.c.to.data + row * a.output_steps[0] + column * a.output_steps[1];
+        store_float(to, p.c.to.dtype, 0, sums.values[i] * p.c.factor_at(0, row, column));
+      }
     }
   }
   __syncthreads();
@@ -206,25 +219,22 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const u32 row_block = blockIdx.x % a.row_blocks;
   const u32 part = blockIdx.x / a.row_blocks % a.parts;
   const auto first_column = static_cast<int>(blockIdx.x / a.row_blocks / a.parts) * kTile.columns;
-  const u64 tiles = divide_up<i64>(p.pattern.rows.count, kMmaRows);
-  const auto begin = static_cast<int>(tiles * row_block / a.row_blocks);
-  const auto end = static_cast<int>(tiles * (row_block + 1) / a.row_blocks);
+  const auto begin = static_cast<int>(row_block) * a.block_tiles;
+  const int end = min(begin + a.block_tiles, divide_up(static_cast<int>(p.pattern.rows.count), kMmaRows));
   const int warp = ptx::warp_index();
   u8* room = reinterpret_cast<u8*>(ptx::dynamic_shared()) + warp * a.warp_bytes;
   Own own(a, static_cast<int>(part * blockDim.x / kWarpSize + warp) * Arguments::kWarpDepth);
   ptx::griddep_wait<Arch>();
 
-  // Prologue. The L2 cache fetches the block's first tiles while b comes.
-  typename Own::Tile ring[kInFlight];
+  // Prologue. b comes first, or it would arrive only after all the tiles.
+  typename Own::Chunks chunks;
+  own.load_b(chunks, first_column);
+  typename Own::Tile ring[kInFlight] = {};
 #pragma unroll
-  for (int i = 0; i < kInFlight; ++i) own.load(ring[i], begin + i, begin + i < end);
-  if (const int index = begin + kInFlight + warp; warp < a.prefetched_tiles && index < end && ptx::lane_index() == 0) {
-    const i64 slots = layout::slots_for(p.pattern.columns.whole);
-    const i64 rows = lesser<i64>(kMmaRows, p.pattern.rows.count - index * kMmaRows);
-    ptx::cp_async_bulk_prefetch_l2<Arch>(p.a.line(0, index * kMmaRows), rows * p.a.pitch);
-    ptx::cp_async_bulk_prefetch_l2<Arch>(static_cast<const u8*>(p.pattern.indices) + 4 * index * slots, 4 * slots);
+  for (int i = 0; i < kInFlight; ++i) {
+    if (begin + i < end) own.load(ring[i], begin + i);
   }
-  own.load_b(first_column, room);
+  own.arrange_b(chunks, room);
 
   // Mainloop. A round is a multiple of the ring.
   sparse::Fault fault;
@@ -238,7 +248,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
         const int index = first + i;
         if (index >= last) break;
         own.multiply(ring[i], index, reinterpret_cast<float4*>(room) + (index - round) * Own::kOctets * kWarpSize, fault);
-        own.load(ring[i], index + kInFlight, index + kInFlight < end);
+        if (index + kInFlight < end) own.load(ring[i], index + kInFlight);
       }
     }
     add_warps<kTile>(a, round, last, first_column, part);

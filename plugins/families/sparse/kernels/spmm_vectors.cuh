@@ -103,9 +103,21 @@ struct WarpTile {
       typename Accumulators::VectorTile planes;
 #pragma unroll
       for (int i = 0; i < kPlanes<A>; ++i) planes[i] = Tile::plane(vectors, i);
-      Tile::mma_integers(acc, load, planes);
+      typename Accumulators::DenseTiles tiles;
+      Tile::load_integers(tiles, load);
+      acc.mma(tiles, planes);
     } else {
-      Tile::mma_floats(acc, load, vectors);
+      typename Accumulators::DenseTiles early;
+      typename Accumulators::DenseTiles late;
+#pragma unroll
+      for (int tile = 0; tile < Tile::kTiles; ++tile) {
+        const uint4 top = load(2 * tile);
+        const uint4 bottom = load(2 * tile + 1);
+        early[tile][0] = {top.x, bottom.x, top.y, bottom.y};
+        late[tile][0] = {top.z, bottom.z, top.w, bottom.w};
+      }
+      acc.mma(early, {{vectors.x, vectors.y}});
+      acc.mma(late, {{vectors.z, vectors.w}});
     }
   }
 };

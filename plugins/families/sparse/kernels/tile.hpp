@@ -26,7 +26,7 @@ struct SpmmTile {
 
 // For the CSR kernels. A group of lanes reads one entry's row of b.
 struct CsrTile {
-  bool has_chunks = true;  // A lane loads 16 aligned bytes of the row, or else one value at any stride.
+  int chunks = 1;  // The chunks of 16 aligned bytes that a lane loads of the row. With 0 it loads one value, at any stride.
   int warps = 8;
   int blocks_per_sm = 4;
 
@@ -35,8 +35,8 @@ struct CsrTile {
 
 // For spmm_slabs, which holds a slab of b's rows in each stage.
 struct SlabTile {
-  int rows = 896;
-  int stages = 2;
+  int rows = 1808;  // Of all stages together. The launch decides their number.
+  int most_stages = 3;
   int bands_per_warp = 2;
   int warps = 20;  // The last four are the producer.
   int blocks_per_sm = 1;

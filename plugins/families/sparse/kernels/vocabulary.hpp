@@ -20,19 +20,17 @@ using kernels::AttentionTile, kernels::BandTile, kernels::CsrTile, kernels::Pane
 constexpr BandTile w4{.warps = 4};
 constexpr BandTile w8{.warps = 8, .blocks_per_sm = 4};
 
-// A lane loads 16 bytes, or one value.
-constexpr CsrTile b16{.has_chunks = true};
-constexpr CsrTile b16_w32{.has_chunks = true, .warps = 32, .blocks_per_sm = 1};
-constexpr CsrTile b16_r3{.has_chunks = true, .blocks_per_sm = 3};
-constexpr CsrTile b16_r2{.has_chunks = true, .blocks_per_sm = 2};
-constexpr CsrTile e1{.has_chunks = false};
-constexpr CsrTile e1_r6{.has_chunks = false, .blocks_per_sm = 6};
+// A lane loads 16 or 32 bytes, or one value.
+constexpr CsrTile b16{.chunks = 1};
+constexpr CsrTile b16_r3{.chunks = 1, .blocks_per_sm = 3};
+constexpr CsrTile b16_w32{.chunks = 1, .warps = 32, .blocks_per_sm = 1};
+constexpr CsrTile b32_w32{.chunks = 2, .warps = 32, .blocks_per_sm = 1};
+constexpr CsrTile e1{.chunks = 0};
+constexpr CsrTile e1_w4{.chunks = 0, .warps = 4, .blocks_per_sm = 8};
 
-constexpr SlabTile k896_s2{.rows = 896, .stages = 2};
-constexpr SlabTile k576_s3{.rows = 576, .stages = 3};
+constexpr SlabTile b128_n256{};
 
-constexpr StreamTile m8_s4{.columns = 8, .tiles_in_flight = 4};
-constexpr StreamTile m8_s3{.columns = 8, .tiles_in_flight = 3};
+constexpr StreamTile m8_s2{.columns = 8, .tiles_in_flight = 2};
 constexpr StreamTile m16_s2{.columns = 16, .tiles_in_flight = 2};
 constexpr StreamTile m16_s1{.columns = 16, .tiles_in_flight = 1};
 
