@@ -37,6 +37,7 @@ class Dequantizer {
  private:
   // The output would pass for a plain model.
   void refuse_unknown_layers() const {
+    input_.refuse_sparse();
     const std::string& method = input_.config.quantization.method;
     const auto refuse = [&](const files::Entry& entry) {
       input_.stored(entry).file.refuse("tensor \"{}\" is {}, in a layout that kernlet does not read{}", entry.name,

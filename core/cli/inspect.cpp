@@ -10,12 +10,25 @@ namespace {
 constexpr uint64_t kLongestArray = 16;
 constexpr size_t kLongestValue = 100;
 
+double sparsity_of(const kl_sparse& a) {
+  if (a.layout == KL_SPARSE_2_OF_4) return 0.5;
+  const double places = static_cast<double>(divide_up<int64_t>(a.rows, a.vector_length)) * static_cast<double>(a.columns);
+  return places > 0 ? 1 - static_cast<double>(a.indices.shape[0]) / places : 0;
+}
+
 Json json_of(const files::Checkpoint& checkpoint, const files::Entry& entry) {
   Json tensor = {{"name", entry.name},
                  {"dtype", entry.is_quantized() ? dtype_name(entry.dtype) : checkpoint.type_name(entry)},
                  {"shape", entry.shape},
                  {"bytes", checkpoint.stored_bytes(entry)},
                  {"format", nullptr}};
+  if (entry.sparse) {
+    const kl_sparse a = checkpoint.sparse_layout_of(entry);
+    tensor.update({{"dtype", dtype_name(a.values.dtype)},
+                   {"layout", a.layout == KL_SPARSE_2_OF_4 ? "2:4" : "vectors"},
+                   {"vector_length", a.vector_length},
+                   {"sparsity", sparsity_of(a)}});
+  }
   if (!entry.is_quantized()) return tensor;
   Encoding encoding = entry.encoding;
   if (entry.problem.empty()) {
@@ -35,6 +48,8 @@ Json json_of(const files::Checkpoint& checkpoint, const files::Entry& entry) {
 }
 
 std::string type_text(const files::Checkpoint& checkpoint, const files::Entry& entry) {
+  if (entry.sparse)
+    return formatted("{}, {:.0f}% sparse", checkpoint.type_name(entry), 100 * sparsity_of(checkpoint.sparse_layout_of(entry)));
   if (!entry.is_quantized()) return checkpoint.type_name(entry);
   const bool is_converted = entry.encoding.format.ends_with("_grouped") && entry.convention != "kernlet";
   return entry.encoding.text() + (is_converted ? " from " + entry.convention : "");
@@ -88,12 +103,14 @@ int inspect(const Options& options) {
   Json list = Json::array();
   Table table = {{"tensor", "shape", "type", "size", ""}};
   size_t quantized = 0;
+  size_t pruned = 0;
   for (const auto& [name, entry] : checkpoint.entries) {
     list.push_back(json_of(checkpoint, entry));
     table.push_back({name, shape_text(entry.shape), type_text(checkpoint, entry),
                      size_text(checkpoint.stored_bytes(entry)),
                      entry.problem.empty() ? "" : "cannot be decoded: " + entry.problem});
     quantized += entry.is_quantized() ? 1 : 0;
+    pruned += entry.sparse ? 1 : 0;
   }
   // Sorted, since an object that keeps its order takes quadratic time to fill.
   const auto metadata = nlohmann::json::parse(checkpoint.metadata_json(kLongestArray));
@@ -109,9 +126,9 @@ int inspect(const Options& options) {
                 {"tensors", list}});
     return 0;
   }
-  print_line(formatted("{}: {}{}, {}, {} of {} tensors quantized", options.input, file.kind,
+  print_line(formatted("{}: {}{}, {}, {} of {} tensors quantized{}", options.input, file.kind,
                        file.shards.size() > 1 ? formatted(" of {} shards", file.shards.size()) : "",
-                       size_text(file.bytes()), quantized, list.size()));
+                       size_text(file.bytes()), quantized, list.size(), pruned > 0 ? formatted(" and {} pruned", pruned) : ""));
   if (!checkpoint.config.model_type.empty()) print_line("model type: " + checkpoint.config.model_type);
   for (const auto& [key, value] : metadata.items()) {
     print_line(

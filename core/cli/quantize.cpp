@@ -113,6 +113,7 @@ class Quantizer {
     const std::string& output = options_.output;
     if (container_ == Container::kNpy)
       fail(KL_INVALID, "{}: npy cannot hold a quantized tensor; write a .safetensors file", output);
+    input_.refuse_sparse();
     for (const auto& [name, entry] : input_.entries) {
       if (entry.is_quantized())
         input_.file.refuse("it is quantized already: tensor \"{}\" is {}", name, entry.encoding.format);

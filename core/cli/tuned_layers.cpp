@@ -72,6 +72,7 @@ bool is_multiplied(const files::Checkpoint& model, const Layers& layers, const f
   const bool is_gguf = model.file.kind == "gguf";
   if (is_gguf && entry.name == (model.entries.contains("output.weight") ? "output.weight" : "token_embd.weight"))
     return entry.shape.size() == 2;
+  if (entry.sparse) return false;
   if (entry.is_quantized() && entry.shape.size() == 2 && !is_gguf) return !matches("*embed*", entry.name);
   const bool holds_weights = entry.is_quantized() || (files::float_dtype(model.stored(entry).type) != 0 &&
                                                       (entry.shape.size() == 3 || entry.name.ends_with("weight")));

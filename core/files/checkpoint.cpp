@@ -9,6 +9,7 @@
 #include "core/files/gguf.hpp"
 #include "core/files/gguf_parts.hpp"
 #include "core/files/json_text.hpp"
+#include "core/formats/sparse/elements.hpp"
 
 namespace kernlet::files {
 namespace {
@@ -58,7 +59,7 @@ void Checkpoint::find_entries() {
       std::ranges::any_of(file.tensors, [](const auto& named) { return named.first.ends_with("g_idx"); });
   const auto finders = file.kind == "gguf"
                            ? std::vector{find_gguf}
-                           : std::vector{find_native,      find_bitsandbytes, find_gptq_or_awq, find_scaled_integers,
+                           : std::vector{find_native, find_pruned,      find_bitsandbytes, find_gptq_or_awq, find_scaled_integers,
                                          find_microscaled, find_fp8,          find_mxfp4};
   std::set<std::string> claimed;
   const auto add = [&](Entry entry) {
@@ -91,6 +92,7 @@ const Entry& Checkpoint::find_quantized(const std::string& name) const {
   if (!name.empty()) {
     const Entry& entry = find(name);
     if (entry.is_quantized()) return entry;
+    if (entry.sparse) file.refuse("tensor \"{}\" is pruned, as {}; expected a quantized one", name, type_name(entry));
     file.refuse("tensor \"{}\" is plain {}, not quantized; kernlet quantize makes such tensors", name,
                 type_name(entry));
   }
@@ -108,7 +110,8 @@ const Entry& Checkpoint::find_quantized(const std::string& name) const {
 
 const StoredTensor& Checkpoint::find_plain(const std::string& name) const {
   const Entry& entry = find(name);
-  if (entry.is_quantized()) file.refuse("tensor \"{}\" is quantized, as {}", name, type_name(entry));
+  if (entry.is_quantized() || entry.sparse)
+    file.refuse("tensor \"{}\" is {}, as {}", name, entry.sparse ? "pruned" : "quantized", type_name(entry));
   return stored(entry);
 }
 
@@ -167,6 +170,12 @@ uint64_t Checkpoint::stored_bytes(const Entry& entry) const {
 }
 
 std::string Checkpoint::type_name(const Entry& entry) const {
+  if (const auto& form = entry.sparse) {
+    const std::string values = sparse::bits_in(form->dtype) == 4 ? dtype_name(form->dtype) : lower_case(stored(entry).type);
+    return form->vector_length == 0   ? "2:4 " + values
+           : form->vector_length == 1 ? "csr " + values
+                                      : formatted("{}x1 {}", form->vector_length, values);
+  }
   return entry.is_quantized() ? entry.encoding.format : lower_case(stored(entry).type);
 }
 

@@ -27,12 +27,24 @@ struct LoadedQuantized {
   }
 };
 
+// A pruned weight on the host, likewise.
+struct LoadedSparse {
+  kl_sparse view{};
+  std::array<Bytes, 4> copies;
+};
+
+// What a pruned weight's description says, beside its shape.
+struct SparseForm {
+  int32_t vector_length;  // 0 for 2:4.
+  int32_t dtype;
+};
+
 struct Entry {
   std::string name;
   Shape shape;
   std::vector<std::string> keys;  // The stored tensors that make it up, its values or codes first.
 
-  // The rest is for quantized tensors.
+  // These are for quantized tensors.
   std::string convention = {};  // Whose layout it is, such as "gptq".
   Encoding encoding = {};
   int32_t dtype = 0;         // That it decodes to by default.
@@ -41,6 +53,8 @@ struct Entry {
   // other keys.
   std::map<int, std::string> parts = {};
   std::function<void(const TensorFile&, LoadedQuantized&)> convert = {};
+
+  std::optional<SparseForm> sparse = {};
 
   [[nodiscard]] bool is_quantized() const { return !convention.empty(); }
 };
@@ -66,6 +80,12 @@ class Checkpoint {
   void require_decodable(const Entry& entry) const;
   [[nodiscard]] kl_quantized layout_of(const Entry& entry) const;
   [[nodiscard]] LoadedQuantized load(const Entry& entry) const;
+
+  // For an entry that is sparse. The first is without data. Neither reads the offsets or indices.
+  [[nodiscard]] kl_sparse sparse_layout_of(const Entry& entry) const;
+  [[nodiscard]] LoadedSparse load_sparse(const Entry& entry) const;
+  // For the commands that would take its parts for plain tensors.
+  void refuse_sparse() const;
 
   // Its values or codes.
   [[nodiscard]] const StoredTensor& stored(const Entry& entry) const { return file.tensors.at(entry.keys[0]); }

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/base/system.hpp"
+#include "core/files/gzip.hpp"
 #include "core/files/text_lines.hpp"
 
 namespace kernlet::files {
@@ -10,8 +11,7 @@ namespace {
 
 using Reader = SparseFile (*)(const MappedFile&);
 
-// Null if it is neither.
-Reader reader_for(const MappedFile& file) {
+Reader reader_for_text(const MappedFile& file) {
   constexpr size_t kLookedAt = 4096;
   const MappedFile start(file.path(), file.text().substr(0, kLookedAt));
   TextLines lines(start, " \t,%");
@@ -23,10 +23,44 @@ Reader reader_for(const MappedFile& file) {
 
   const std::string name = lower_case(file.path());
   if (!name.ends_with("mtx") && !name.ends_with("mtx.gz")) return nullptr;
-  if (file.text().starts_with("\x1F\x8B")) file.refuse("it is compressed; gunzip unpacks it");
   if (file.text().starts_with("\xFF\xFE") || file.text().starts_with("\xFE\xFF"))
     file.refuse("it is UTF-16; save it as UTF-8");
   return name.ends_with(".smtx") ? read_smtx : name.ends_with(".mtx") ? read_matrix_market : nullptr;
+}
+
+// SuiteSparse's archives have NAME.mtx, and beside it NAME_b.mtx and the like.
+TarMember matrix_among(const MappedFile& archive, std::vector<TarMember> members) {
+  std::erase_if(members, [](const TarMember& each) { return !has_suffix(each.name, "mtx") || each.name.starts_with("._"); });
+  if (members.empty()) archive.refuse("its archive has no Matrix Market or smtx file");
+  const TarMember& main = *std::ranges::min_element(members, {}, [](const TarMember& each) { return each.name.size(); });
+  const std::string stem = std::string(main.name.substr(0, main.name.rfind('.'))) + "_";
+  for (const TarMember& each : members) {
+    if (&each != &main && !each.name.starts_with(stem)) {
+      archive.refuse("its archive has several matrices, such as \"{}\" and \"{}\"; unpack it with tar, and name one",
+                     printable(main.name), printable(each.name));
+    }
+  }
+  return main;
+}
+
+SparseFile read_gzip(const MappedFile& file) {
+  const std::string bytes = gunzip(file);
+  const MappedFile unpacked(file.path(), bytes);
+  const std::vector<TarMember> members = tar_members(unpacked);
+  const MappedFile text(file.path(), members.empty() ? std::string_view(bytes) : matrix_among(unpacked, members).contents);
+  const Reader read = reader_for_text(text);
+  if (read == nullptr) file.refuse("it is compressed, and holds no Matrix Market or smtx file; gunzip unpacks it");
+  SparseFile matrix = read(text);
+  matrix.bytes = file.text().size();
+  return matrix;
+}
+
+// Null if it is neither.
+Reader reader_for(const MappedFile& file) {
+  const auto is_named = [&](const char* suffix) { return has_suffix(file.path(), suffix); };
+  // A safetensors file may start with gzip's two bytes.
+  const bool is_packed = is_gzip(file) && std::ranges::any_of(std::array{"mtx", ".gz", ".tgz"}, is_named);
+  return is_packed ? read_gzip : reader_for_text(file);
 }
 
 }  // namespace

@@ -1,7 +1,11 @@
 import dataclasses
+import gzip
+import io
+import tarfile
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 import scipy.special
 import torch
@@ -107,3 +111,93 @@ def test_bad_matrices(own):
         kernlet.spmm(own(A), b)
     with pytest.raises(ValueError, match="scale is 0"):
         kernlet.spmm(a, b, scale=0)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"two_of_four": True, "sparsity": 0.5}, {"vector_length": 8, "sparsity": 0.8}, {"sparsity": 0.9}],
+    ids=["2:4", "vectors", "csr"],
+)
+@pytest.mark.parametrize("values", [{}, {"bits": 8}, {"bits": 4}, {"bits": 4, "dtype": "int4"}])
+def test_matmul_takes_a_sparse_weight(layout, values, own):
+    w = kernlet.to_sparse(own(normal(37, 600, dtype="float16")), **layout, **values)
+    dense, bias = wide(kernlet.to_dense(w)), normal(37, seed=2)
+    for x in (normal(600, dtype="float16"), normal(2, 3, 600, dtype="float16"), normal(40, 600)):
+        y = kernlet.matmul(own(x), w, own(bias))
+        assert y.dtype == own(x).dtype
+        assert distance(y, wide(x) @ dense.T + bias) < 1e-3
+    assert kernlet.matmul(own(normal(0, 600)), w).shape == (0, 37)
+    with pytest.raises(kernlet.UnsupportedError, match="takes no transpose"):
+        kernlet.matmul(own(x), w, transpose=True)
+    with pytest.raises(ValueError, match="end in 600"):
+        kernlet.matmul(own(x[:, :9]), w)
+
+
+def test_an_outlier_spoils_only_its_block_of_4_bit_values():
+    w = normal(3, 700)
+    w[:, 300] = 1000
+    a = kernlet.to_sparse(w, two_of_four=True, sparsity=0.5, bits=4, dtype="int4")
+    assert (a.values.shape, a.scales.shape) == ((3, 192), (3, 3))
+    got, wanted = kernlet.to_dense(a), kernlet.to_dense(kernlet.to_sparse(w, two_of_four=True, sparsity=0.5, dtype="float16"))
+    assert max(distance(got[:, part], wanted[:, part]) for part in (slice(256), slice(256, 512), slice(512, 700))) < 0.12
+    with pytest.raises(ValueError, match="b.dtype is i8"):
+        kernlet.spmm(a, np.ones((700, 2), "int8"))
+
+
+def test_a_transpose_follows_new_values(own):
+    a = kernlet.Sparse((3, 4), *map(own, (np.int32([0, 3, 3, 5]), np.int32([2, 0, 2, 3, 0]), normal(5))))
+    turned = kernlet.transpose_sparse(a)
+    same(turned.pattern.offsets, [0, 2, 2, 4, 5])
+    same(turned.pattern.indices, [0, 2, 0, 0, 2])
+    for values in (a.values, own(normal(5, seed=3))):
+        wanted = wide(kernlet.to_dense(dataclasses.replace(a, values=values))).T @ normal(3, 2)
+        assert distance(kernlet.spmm(turned.with_values(values), own(normal(3, 2))), wanted) < 1e-6
+    with pytest.raises(kernlet.BadDataError):
+        kernlet.transpose_sparse(dataclasses.replace(a, indices=a.indices + 1))
+    with pytest.raises(ValueError, match="expected CSR"):
+        kernlet.transpose_sparse(kernlet.to_sparse(own(A), vector_length=2))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(601, 601), (3, 70), (0, 5)])
+@pytest.mark.parametrize("sizes", [(17, 0, 0), (0, 50, 0), (0, 0, 3), (5, 32, 9)])
+def test_attention_masks(sizes, queries, keys, causal):
+    window, block, first = sizes
+    mask = kernlet.attention_mask(queries, keys, window=window, block=block, global_tokens=first, causal=causal)
+    i, j = np.ogrid[keys - queries : keys, :keys]
+    wanted = (abs(i - j) < window) | (i < first) | (j < first) | (i // block == j // block if block else False)
+    same(kernlet.to_dense(mask), wanted & ((j <= i) | (not causal)))
+    assert mask.values.any(1).all()
+
+
+def test_a_mask_needs_a_pattern_or_causality():
+    same(kernlet.to_dense(kernlet.attention_mask(9, causal=True)), np.tri(9))
+    with pytest.raises(ValueError, match="pattern is empty"):
+        kernlet.attention_mask(9)
+    with pytest.raises(ValueError, match="window is -1"):
+        kernlet.attention_mask(9, window=-1)
+
+
+def test_packed_matrix_market_files(tmp_path):
+    text = io.BytesIO()
+    scipy.io.mmwrite(text, scipy.sparse.coo_array(A))
+    text = text.getvalue()
+
+    def archive(name, *members):
+        with tarfile.open(tmp_path / name, "w:gz") as packed:
+            for member in members:
+                header = tarfile.TarInfo(member)
+                header.size = len(contents := text if member.endswith(("a.mtx", "c.mtx")) else b"other")
+                packed.addfile(header, io.BytesIO(contents))
+        return tmp_path / name
+
+    packed = gzip.compress(text)
+    (tmp_path / "a.mtx.gz").write_bytes(packed)
+    for path in (tmp_path / "a.mtx.gz", archive("a.tar.gz", "a/a_b.mtx", "a/notes.txt", "a/a.mtx")):
+        assert distance(kernlet.to_dense(kernlet.Checkpoint(path)["weight"]), A) < 1e-7
+    with pytest.raises(kernlet.BadDataError, match="several matrices"):
+        kernlet.Checkpoint(archive("two.tgz", "a.mtx", "c.mtx"))
+    for damaged in (packed[:-9], packed[:-6] + b"xx" + packed[-4:]):
+        (tmp_path / "b.mtx.gz").write_bytes(damaged)
+        with pytest.raises(kernlet.BadDataError, match="gzip data is damaged"):
+            kernlet.Checkpoint(tmp_path / "b.mtx.gz")

@@ -24,7 +24,7 @@ struct kl_file {
   }
 
   [[nodiscard]] uint32_t flags_of(const files::Entry& entry) const {
-    return sparse ? KL_FILE_SPARSE : entry.is_quantized() ? KL_FILE_QUANTIZED : 0;
+    return sparse || entry.sparse ? KL_FILE_SPARSE : entry.is_quantized() ? KL_FILE_QUANTIZED : 0;
   }
 
   // The file is a sparse matrix, and then the checkpoint is empty.
@@ -36,6 +36,7 @@ struct kl_file {
   std::map<std::string, std::unique_ptr<files::PlainTensor>> plain;
   std::map<std::string, std::unique_ptr<files::LoadedQuantized>> quantized;
   std::map<std::string, std::unique_ptr<HostSparse>> csr;
+  std::map<std::string, std::unique_ptr<files::LoadedSparse>> pruned;
 };
 
 namespace {
@@ -77,7 +78,7 @@ const files::Entry& entry_named(const kl_file& file, const char* name, uint32_t 
   if (file.flags_of(entry) != flags) {
     fail(KL_INVALID, "{}: tensor \"{}\" is {}; {} gives it", file.checkpoint.file.path, name,
          file.sparse ? "sparse" : file.checkpoint.type_name(entry),
-         file.sparse            ? "kl_file_sparse"
+         file.sparse || entry.sparse ? "kl_file_sparse"
          : entry.is_quantized() ? "kl_file_quantized"
                                 : "kl_file_tensor");
   }
@@ -141,9 +142,12 @@ kl_status kl_file_quantized(kl_file* file, const char* name, kl_quantized* q) {
 
 kl_status kl_file_sparse(kl_file* file, const char* name, kl_sparse* a) {
   return guarded(__func__, [&] {
-    entry_named(required("file", file), name, KL_FILE_SPARSE);
-    if (const auto& matrix = file->sparse)
+    const files::Entry& entry = entry_named(required("file", file), name, KL_FILE_SPARSE);
+    if (const auto& matrix = file->sparse) {
       give_struct("a", a, held_or_made(file->csr, name, [&matrix = *matrix] { return matrix.csr(); }).view());
+    } else {
+      give_struct("a", a, held_or_made(file->pruned, name, [&] { return file->checkpoint.load_sparse(entry); }).view);
+    }
   });
 }
 
@@ -169,6 +173,7 @@ kl_status kl_file_release(kl_file* file, const char* name) {
     file->plain.erase(entry.name);
     file->quantized.erase(entry.name);
     file->csr.erase(entry.name);
+    file->pruned.erase(entry.name);
   });
 }
 

@@ -26,6 +26,7 @@ struct Search {
 // Each is shown every stored tensor, and answers to one of each quantized tensor's.
 std::optional<Entry> find_gguf(Search& search, const std::string& key, const StoredTensor& tensor);
 std::optional<Entry> find_native(Search& search, const std::string& key, const StoredTensor& tensor);
+std::optional<Entry> find_pruned(Search& search, const std::string& key, const StoredTensor& tensor);
 std::optional<Entry> find_bitsandbytes(Search& search, const std::string& key, const StoredTensor& tensor);
 std::optional<Entry> find_gptq_or_awq(Search& search, const std::string& key, const StoredTensor& tensor);
 std::optional<Entry> find_scaled_integers(Search& search, const std::string& key, const StoredTensor& tensor);

@@ -25,11 +25,7 @@ bool flag_in(const State& state, const char* field) {
 std::optional<Entry> find_native(Search& search, const std::string& key, const StoredTensor& tensor) {
   if (!key.ends_with(kStateSuffix)) return std::nullopt;
   const State state(key, tensor);
-  for (const auto& [field, value] : state.json().items()) {
-    if (std::ranges::count(kFields, field) == 0 || state.integer("version", 1) != kVersion) {
-      tensor.file.refuse("tensor \"{}\" was written by a newer kernlet, or is damaged; update kernlet", key);
-    }
-  }
+  state.require_known(kFields, kVersion);
   Entry entry{key.substr(0, key.size() - kStateSuffix.size()), state.shape(), {}, "kernlet"};
   entry.dtype = state.dtype("dtype");
   entry.encoding = {.format = string_in(state.json(), "format"),

@@ -1,4 +1,4 @@
-// The JSON that describes a quantized tensor, stored as a tensor of bytes.
+// The JSON that describes a quantized or pruned tensor, stored as a tensor of bytes.
 #pragma once
 
 #include "core/files/json_input.hpp"
@@ -20,6 +20,13 @@ class State {
 
   void require(bool valid, const char* field) const {
     if (!valid) file_.refuse("{} lacks a valid {}", what_, field);
+  }
+
+  void require_known(std::span<const char* const> fields, int version) const {
+    for (const auto& [field, value] : json_.items()) {
+      if (std::ranges::count(fields, field) == 0 || integer("version", 1) != version)
+        file_.refuse("{} was written by a newer kernlet, or is damaged; update kernlet", what_);
+    }
   }
 
   [[nodiscard]] int32_t integer(const char* field, int32_t lowest) const {

@@ -40,7 +40,7 @@ typedef struct kl_file_entry {
   uint32_t size;
   uint32_t flags; /* KL_FILE_ values. */
   const char* name;
-  const char* type;     /* Such as "bf16", or a format's name such as "q4_k". */
+  const char* type;     /* Such as "bf16", a format's name such as "q4_k", or for a pruned weight "2:4 i4". */
   const int64_t* shape; /* In row-major order, whatever the file's. */
   int64_t rank;
   uint64_t bytes; /* As stored. */
@@ -50,7 +50,8 @@ typedef struct kl_file_entry {
 KL_API kl_status kl_file_list(kl_file* file, uint64_t index, kl_file_entry* entry);
 
 /* These give read-only host memory. It is the mapping itself where the file's bytes serve as they are, and otherwise
- * a converted copy that the file keeps. For `q` and `a`, the caller sets the `size`. `a` is CSR, of f64. */
+ * a converted copy that the file keeps. For `q` and `a`, the caller sets the `size`. A Matrix Market or smtx file
+ * gives CSR of f64, and a pruned weight has the layout that it was saved in. */
 KL_API kl_status kl_file_tensor(kl_file* file, const char* name, kl_tensor* tensor);
 KL_API kl_status kl_file_quantized(kl_file* file, const char* name, kl_quantized* q);
 KL_API kl_status kl_file_sparse(kl_file* file, const char* name, kl_sparse* a);

@@ -15,7 +15,7 @@ extern "C" {
 enum {
   KL_SPARSE_VECTORS =
       0,               /* Each entry is a column of `vector_length` neighbouring rows. With a length of 1 it is CSR. */
-  KL_SPARSE_2_OF_4 = 1 /* Two values in each four columns, of f16, bf16, i8 or u8. */
+  KL_SPARSE_2_OF_4 = 1 /* Two values in each four columns, of f16, bf16, i8, u8 or i4. */
 };
 
 /* Plain data: every backend reads the same bytes. Its tensors are packed, and all on one device. In a GPU's memory the
@@ -30,7 +30,7 @@ typedef struct kl_sparse {
   kl_tensor offsets; /* i32 or i64 [ceil(rows / V) + 1]: where the entries of each V rows start. 2:4: absent. */
   kl_tensor indices; /* i32 or i64 [entries]: their columns. 2:4: u32 [ceil(rows / 16), P / 2]. */
   kl_tensor values;  /* [..., entries, V], or [entries] if V is 1. Absent in a pattern. 2:4: [rows, P / 2]. */
-  kl_tensor scales;  /* Optional, f32 [..., rows]: a factor for each row. */
+  kl_tensor scales;  /* Optional, f32 [..., rows]: a factor for each row. 2:4 of i4 has one for each 256 columns: [rows, ceil(P / 256)]. */
 } kl_sparse;
 
 enum {
@@ -54,14 +54,20 @@ typedef struct kl_sparse_source {
 
 /* Given a's `size`, `layout` and `vector_length`, describes its tensors, on the host and without data. The caller then
  * points each at memory. `a->values.dtype` may choose the type, which is otherwise the source's, or with `bits` the
- * smallest signed one. */
+ * smallest signed one. 2:4 has i4 only if it is chosen. */
 KL_API kl_status kl_sparse_init(const kl_sparse_source* source, kl_sparse* a);
 
-/* Fills them. These three calls run on the caller's thread. */
+/* Fills them. These four calls run on the caller's thread. */
 KL_API kl_status kl_sparse_convert(const kl_sparse_source* source, const kl_sparse* a);
 
 /* Writes all of `dense` [rows, columns], with a's scales applied. */
 KL_API kl_status kl_sparse_expand(const kl_sparse* a, const kl_tensor* dense);
+
+/* Writes the pattern of the transpose of a CSR matrix, for the product that a backward pass needs. The caller makes
+ * room in host memory: `transposed` is CSR with a's rows and columns exchanged and as many entries, and `order` is i32
+ * or i64 [entries]. Entry e of the transpose has the value of a's entry order[e], so kl_gather can follow new values on
+ * any device. No values or scales are read or written. */
+KL_API kl_status kl_sparse_transpose(const kl_sparse* a, const kl_sparse* transposed, const kl_tensor* order);
 
 /* Scales need a floating-point output. */
 typedef struct kl_spmm_options {
@@ -73,7 +79,7 @@ typedef struct kl_spmm_options {
 
 /* c[..., M, N] = a[..., M, K] times b[..., K, N]. Both hold integers of 4, 8 or 16 bits, or one floating-point type.
  * Integer sums are exact. c is then i64, or i32 with a sum that does not fit reported as KL_CAUSE_OVERFLOW, or floats.
- */
+ * For a pruned layer, b of f16, bf16 or f32 also takes integers of 4 or 8 bits in a, and f32 takes 16-bit floats. */
 KL_API kl_status kl_spmm(kl_context* context, const kl_sparse* a, const kl_tensor* b, const kl_tensor* c,
                          const kl_spmm_options* options, const kl_call* call);
 
@@ -91,8 +97,8 @@ typedef struct kl_sddmm_options {
   kl_tensor b_scales; /* Optional, f32 [..., N]: one for each row of b. */
 } kl_sddmm_options;
 
-/* Writes c's values: those of a[..., M, K] times b[..., N, K] transposed at its entries. The types are kl_spmm's.
- * c has vectors, and no scales. */
+/* Writes c's values: those of a[..., M, K] times b[..., N, K] transposed at its entries. The types are kl_spmm's,
+ * but not mixed. c has vectors, and no scales. */
 KL_API kl_status kl_sddmm(kl_context* context, const kl_tensor* a, const kl_tensor* b, const kl_sparse* c,
                           const kl_sddmm_options* options, const kl_call* call);
 

@@ -22,11 +22,12 @@ from kernlet._paths import install_prefix, library_path
 
 __all__ = [
     "WHOLE", "BadDataError", "Checkpoint", "DeviceError", "Encoding", "Entry", "InvalidArgumentError", "KernletError",
-    "NoBackendError", "NoMemoryError", "Quantized", "Sparse", "StreamInfo", "UnsupportedError", "compress", "configure",
+    "NoBackendError", "NoMemoryError", "Quantized", "Sparse", "StreamInfo", "Transposed", "UnsupportedError", "attention_mask",
+    "compress", "configure",
     "decompress", "dequantize", "describe_system", "experts", "formats", "gather", "install_prefix", "library_path",
     "matmul", "matmul_gated", "matmul_indexed", "matmul_many", "quantize", "replace_bitsandbytes", "sddmm",
     "sparse_attention", "sparse_softmax", "spmm", "stream_info", "synchronize", "to_dense", "to_sparse",
-    "worst_compressed_size",
+    "transpose_sparse", "worst_compressed_size",
 ]  # fmt: skip
 
 
@@ -41,6 +42,7 @@ def replace_bitsandbytes() -> None:
 
 
 if TYPE_CHECKING:
+    from kernlet._attention_masks import attention_mask
     from kernlet._checkpoints import Checkpoint, Entry
     from kernlet._compress import StreamInfo, compress, decompress, stream_info, worst_compressed_size
     from kernlet._contexts import configure, describe_system, formats
@@ -49,13 +51,13 @@ if TYPE_CHECKING:
     from kernlet._layers import experts, matmul_gated, matmul_indexed, matmul_many
     from kernlet._matmul import matmul
     from kernlet._quantized import Quantized, dequantize, gather, quantize
-    from kernlet._sparse import Sparse, to_dense, to_sparse
+    from kernlet._sparse import Sparse, Transposed, to_dense, to_sparse, transpose_sparse
     from kernlet._sparse_products import sddmm, sparse_attention, sparse_softmax, spmm
 else:
     # These load on first use: the command starts through this module, and must not need NumPy.
     _SOURCES = (
         "checkpoints", "compress", "contexts", "encodings", "faults", "layers", "matmul", "quantized", "sparse",
-        "sparse_products",
+        "sparse_products", "attention_masks",
     )  # fmt: skip
 
     def __getattr__(name: str) -> object:

@@ -18,7 +18,7 @@ from kernlet._encodings import PARTS, encoding_of, part_sizes
 from kernlet._errors import InvalidArgumentError
 from kernlet._places import HOST, Like, Place, place_like
 from kernlet._quantized import Quantized
-from kernlet._sparse import Sparse
+from kernlet._sparse import sparse_of
 from kernlet._views import Array, Shape, View, host_buffer, shape_of
 
 Path = str | bytes | os.PathLike[str]
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
     """Describes one tensor of a `Checkpoint` without reading it.
 
     Attributes:
-        type: The stored type, such as "bf16", or the name of a quantized format.
+        type: The stored type, such as "bf16", the name of a quantized format, or for a pruned weight "2:4 i4".
         shape: The shape of the values.
         nbytes: The size in the file.
         is_quantized: Whether reading it gives a `Quantized`.
@@ -190,8 +190,7 @@ class Checkpoint(Mapping[str, Any]):
         if entry.is_sparse:
             a = c.Sparse()
             c.check(c.files().kl_file_sparse(file.handle, key, byref(a)))
-            offsets, indices, values = (lease.array(_view_of(each)) for each in (a.offsets, a.indices, a.values))
-            return Sparse((a.rows, a.columns), offsets, indices, values)
+            return sparse_of(a, lease.array)
         tensor = c.Tensor()
         c.check(c.files().kl_file_tensor(file.handle, key, byref(tensor)))
         return lease.array(_view_of(tensor))

@@ -30,6 +30,7 @@ from kernlet._errors import BadDataError, InvalidArgumentError, UnsupportedError
 from kernlet._expert_loading import StoredExperts
 from kernlet._gguf_models import GgufModel
 from kernlet._placement import Placement, place
+from kernlet._pruned_loading import StoredPruned
 from kernlet._schemes import input_type, method_of, with_input_type
 from kernlet.torch._conversion import is_linear, is_replaceable, matrix_of, replace_modules
 from kernlet.torch._experts import QuantizedExperts, Stack, matrices_of, put_stack, stack_like
@@ -166,6 +167,7 @@ class FromCheckpoint:
         else:
             raise UnsupportedError("kernlet loads a quantized model from its files, and not from a state_dict")
         self._experts = StoredExperts(model, self._checkpoint)
+        self._pruned = StoredPruned(model, self._checkpoint)
         self._stored: dict[str, str] = {}  # Maps a layer's name to its weight's name in the checkpoint.
         self._renamings = [WeightRenaming(rf"\.{each}$", ".weight") for each in _PACKED_CODES]
 
@@ -173,9 +175,8 @@ class FromCheckpoint:
         name, _, field = key.rpartition(".")
         if field == "weight" and name in self._experts.stacks:
             return self._experts.bytes_of(name)
-        return (
-            self._checkpoint.entries[self._stored[name]].nbytes if field == "weight" and name in self._stored else None
-        )
+        stored = self._stored.get(name, self._pruned.stored.get(name))
+        return self._checkpoint.entries[stored].nbytes if field == "weight" and stored is not None else None
 
     def with_conversions(self, conversions: list[Any]) -> list[Any]:
         """Replaces the model's layers. This is the first hook at which transformers' renaming of keys is known."""
@@ -189,7 +190,7 @@ class FromCheckpoint:
             key, converter = rename_source_key(stored, renamings, converters, model.base_model_prefix, expected)
             return (stored, None) if key not in expected and stored in expected else (key, converter)
 
-        made: dict[nn.Module, nn.Module] = {}
+        made = self._pruned.make_layers(key_of, expected)
         for stored, entry in entries.items():
             if stored.endswith(".scales"):
                 raise UnsupportedError(f"{stored} scales an activation, which kernlet cannot load")
@@ -274,6 +275,7 @@ class FromCheckpoint:
             if wanted := input_type(self._stored_config, names, self._checkpoint, stack.encoding.format):
                 unserved[name] = wanted
         layers |= self._experts.stacks
+        self._pruned.finish()
         self._warn_of_floats(unserved)
         if self._is_foreign:
             ((self._config.format, _),) = Counter(each.encoding.format for each in layers.values()).most_common(1)

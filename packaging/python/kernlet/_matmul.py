@@ -1,14 +1,16 @@
-"""Products with quantized or plain weights."""
+"""Products with quantized, sparse or plain weights."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernlet import _c as c
-from kernlet._calls import Call
+from kernlet._calls import Call, moved
 from kernlet._contexts import formats
-from kernlet._errors import InvalidArgumentError
+from kernlet._errors import InvalidArgumentError, UnsupportedError
+from kernlet._places import place_of
 from kernlet._quantized import Quantized, decoded_type, read_quantized
-from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, shape_of
+from kernlet._sparse import Sparse
+from kernlet._sparse_products import layer_product
+from kernlet._views import FLOATS, INDICES, Array, DType, dtype_name, product_shape, shape_of
 
 _X_FORMATS = ("int8", "fp8_e4m3", "fp8_e5m2", "q8_0")
 
@@ -20,15 +22,6 @@ class Choices(NamedTuple):
     x_format: str | None = None
     outlier_threshold: float = 0.0
     dtype: DType | None = None
-
-
-def product_shape(x: Sequence[int], w: Sequence[int], transpose: bool) -> Shape:
-    if len(w) < 2:
-        raise InvalidArgumentError(f"w has shape {tuple(w)}; expected a matrix, or one for each expert")
-    outputs, inputs = (w[-1], w[-2]) if transpose else (w[-2], w[-1])
-    if len(x) == 0 or x[-1] != inputs:
-        raise InvalidArgumentError(f"x has shape {tuple(x)}; w has {tuple(w)}, so expected it to end in {inputs}")
-    return (*x[:-1], outputs)
 
 
 def read_weights(call: Call, name: str, w: Array | Quantized) -> c.Quantized:
@@ -47,9 +40,26 @@ def rounding_flag(round_input: bool) -> int:
     return c.MATMUL_ROUND_INPUT if c.flag("round_input", round_input) else 0
 
 
+def check_sparse_call(w: Sparse, bias: Array | None, **options: object) -> None:
+    """`options` are those of `matmul` that a sparse weight does not take."""
+    for name, value in options.items():
+        if value is not None and (hasattr(value, "shape") or value):
+            raise UnsupportedError(f"w is a Sparse, which takes no {name}")
+    if bias is not None and tuple(bias.shape) != (w.shape[0],):
+        raise InvalidArgumentError(f"bias has shape {tuple(bias.shape)}; expected {(w.shape[0],)}")
+
+
+def _with_bias(y: Array, bias: Array) -> Array:
+    call = Call(is_differentiable=True)
+    call.view("x", y)
+    bias = moved("bias", call.view("bias", bias, FLOATS).array, place_of("the result", y))
+    total = y + bias
+    return total.to(y.dtype) if hasattr(total, "to") else total.astype(y.dtype, copy=False)
+
+
 def matmul(
     x: Array | Quantized,
-    w: Array | Quantized,
+    w: Array | Quantized | Sparse,
     bias: Array | None = None,
     *,
     transpose: bool = False,
@@ -63,7 +73,8 @@ def matmul(
 
     Args:
         x: The input: float32, float16 or bfloat16, or a `Quantized` in int8 or FP8 if `w` is too.
-        w: The weights: a `Quantized` in any format, or a plain array.
+        w: The weights: a `Quantized` in any format, a plain array, or a `Sparse`. The values of a `Sparse` are integers
+            of 4 or 8 bits, or floats of the type of `x` or narrower. It takes only `bias` and `dtype`.
         bias: One value for each output column. With experts, one row of them for each expert.
         transpose: Compute `x[..., N] @ w[N, K]` instead, as a backward pass needs.
         expert_rows: For a mixture of experts `w[E, N, K]`, E counts of int32 or int64. The first expert multiplies that
@@ -77,6 +88,11 @@ def matmul(
             has bfloat16's error and range.
         dtype: The result's type. The default is the type of `x`.
     """
+    if isinstance(w, Sparse):
+        check_sparse_call(w, bias, transpose=transpose, expert_rows=expert_rows, x_format=x_format,
+                          outlier_threshold=outlier_threshold, round_input=round_input)
+        product = layer_product(x, w, dtype)
+        return product if bias is None else _with_bias(product, bias)
     call = Call(is_differentiable=True)
     inputs: c.Tensor | c.Quantized
     if isinstance(x, Quantized):

@@ -1,4 +1,4 @@
-"""Makes every transformers model save and dequantize its quantized layers, however it got them.
+"""Makes every transformers model save its quantized and pruned layers, and dequantize, however it got them.
 
 Importing this module wraps `save_pretrained`, `dequantize` and `__setstate__` of PreTrainedModel. A model without
 quantized layers behaves as before.
@@ -16,11 +16,12 @@ from transformers.modeling_utils import PreTrainedModel
 
 from kernlet.torch._conversion import is_transposed
 from kernlet.torch._models import dequantize_model
+from kernlet.torch._sparse_linear import SparseLinear
 from kernlet.torch._weights import QuantizedModule
 
 
 def _is_ours(model: Any) -> bool:
-    has_layers = any(isinstance(each, QuantizedModule) for each in model.modules())
+    has_layers = any(isinstance(each, QuantizedModule | SparseLinear) for each in model.modules())
     return has_layers or hasattr(getattr(model, "hf_quantizer", None), "leave")
 
 

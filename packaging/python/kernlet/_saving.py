@@ -17,6 +17,8 @@ from kernlet._config import LAYER_SETTINGS, describe_layers, name_in_base_model
 from kernlet.torch._conversion import is_transposed
 from kernlet.torch._models import quantized_layers
 from kernlet.torch._modules import Linear
+from kernlet.torch._operators import name_of
+from kernlet.torch._sparse_linear import SparseLinear
 from kernlet.torch._state import FOUR_BIT, own_side_tensors, side_tensors
 from kernlet.torch._weights import QuantizedModule
 from kernlet.transformers import KernletConfig
@@ -28,9 +30,10 @@ def save_with_description(
     save: Callable[..., Any], model: Any, arguments: tuple[Any, ...], named: dict[str, Any]
 ) -> Any:
     layers = quantized_layers(model)
-    if not _keeps_keys_together(model, layers):
+    pruned = {name: each for name, each in model.named_modules() if isinstance(each, SparseLinear)}
+    if not _keeps_keys_together(model, [*layers, *pruned]):
         named = named | {"save_original_format": False}
-    description = _description(model, layers)
+    description = _description(model, layers, pruned)
     with ExitStack() as changes:
         if isinstance(description["quantization_config"], KernletConfig):
             for layer in (each for each in layers.values() if each.encoding.format == "int8"):
@@ -69,17 +72,20 @@ def _meanwhile(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
         put(before)
 
 
-def _description(model: Any, layers: Layers) -> dict[str, Any]:
+def _description(model: Any, layers: Layers, pruned: dict[str, SparseLinear]) -> dict[str, Any]:
+    """A model with only pruned layers gets kernlet's config too, so that transformers leaves its loading to kernlet."""
+    casts = {name_in_base_model(model, name): each.compute_dtype for name, each in pruned.items()}
+    of_pruned = {name: {"compute_dtype": name_of(each)} for name, each in casts.items() if each is not None}
     if not layers:
-        return {"quantization_config": None}
+        return {"quantization_config": KernletConfig() if pruned else None, LAYER_SETTINGS: of_pruned or None}
     config = getattr(model.config, "quantization_config", None)
     if isinstance(config, dict) and (config.get("load_in_4bit") or config.get("load_in_8bit")):
         config = BitsAndBytesConfig.from_dict(config)
-    if isinstance(config, BitsAndBytesConfig) and _bitsandbytes_can_load(config, layers):
+    if isinstance(config, BitsAndBytesConfig) and not pruned and _bitsandbytes_can_load(config, layers):
         return {"quantization_config": _with_skip_list(config, model, layers)}
     config, differing = describe_layers(config, layers)
     by_name = {name_in_base_model(model, name): each for name, each in differing.items()}
-    return {"quantization_config": config, LAYER_SETTINGS: by_name or None}
+    return {"quantization_config": config, LAYER_SETTINGS: by_name | of_pruned or None}
 
 
 def _is_theirs(kind: type[nn.Module]) -> bool:
@@ -125,7 +131,7 @@ def _tied_keys(model: Any, layers: Layers) -> list[str]:
     return keys
 
 
-def _keeps_keys_together(model: Any, layers: Layers) -> bool:
+def _keeps_keys_together(model: Any, names: list[str]) -> bool:
     """Returns whether saving under the checkpoint's original keys keeps each quantized weight beside its scales."""
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
@@ -134,7 +140,7 @@ def _keeps_keys_together(model: Any, layers: Layers) -> bool:
     renamings, converters = (
         [each for each in reverse if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
     )
-    for name in layers:
+    for name in names:
         ends = ("weight", "weight.scales", "SCB")
         renamed = [rename_source_key(f"{name}.{end}", renamings, converters, reverse=True) for end in ends]
         stems = {key.removesuffix(end) for (key, _), end in zip(renamed, ends, strict=True)}

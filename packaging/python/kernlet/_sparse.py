@@ -1,15 +1,16 @@
 """Sparse matrices: reading those of other libraries, converting and expanding."""
 
 from ctypes import byref, pointer
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernlet import _c as c
 from kernlet._calls import Call, from_the_host, moved
 from kernlet._errors import InvalidArgumentError
 from kernlet._places import HOST, Like, Place, is_instance, place_like, place_of
-from kernlet._views import NUMBERS, Array, DType, Shape, dtype_name, host_buffer, shape_of
+from kernlet._views import NUMBERS, Array, DType, Shape, View, dtype_name, host_buffer, shape_of
 
 Matrix = Any  # A Sparse, or a sparse matrix of SciPy or PyTorch.
 
@@ -30,9 +31,10 @@ class Sparse:
         offsets: Where the entries of each V rows start, or None for 2:4.
         indices: Each entry's column. For 2:4, the packed positions of the values.
         values: An array `[..., entries, V]`, or `[entries]` if V is 1. None in a pattern, which has only positions.
-        scales: A float32 factor for each row, or None.
+        scales: A float32 factor for each row, or None. 2:4 with 4-bit values has one for each 256 columns of a row.
         vector_length: V, which is 1, 2, 4 or 8.
-        nibbles: "int4" or "uint4" if the values have 4 bits. `values` is then uint8 `[..., entries, ceil(V / 2)]`.
+        nibbles: "int4" or "uint4" if the values have 4 bits. `values` is then uint8 `[..., entries, ceil(V / 2)]`,
+            or for 2:4 has half as many columns.
     """
 
     shape: tuple[int, int]
@@ -103,6 +105,14 @@ def batch_of(a: Sparse) -> Shape:
     return () if a.values is None else tuple(a.values.shape[:-2])
 
 
+def _as_nibbles(name: str, a: Sparse, view: View) -> View:
+    count = 2 * view.shape[-1] if a.offsets is None else a.vector_length
+    if view.dtype not in ("uint8", "int8") or view.shape[-1] != (count + 1) // 2:
+        raise InvalidArgumentError(f"{name}.values must be uint8 [..., entries, ceil(V / 2)] to hold {a.nibbles}")
+    dtype = dtype_name(f"{name}.nibbles", a.nibbles, _NIBBLES)
+    return view._replace(dtype=dtype, shape=(*view.shape[:-1], count), strides=None)
+
+
 def read_sparse(call: Call, name: str, a: Sparse, *, on_host: bool = False) -> c.Sparse:
     matrix = c.Sparse(
         layout=c.SPARSE_2_OF_4 if a.offsets is None else 0,
@@ -114,31 +124,40 @@ def read_sparse(call: Call, name: str, a: Sparse, *, on_host: bool = False) -> c
             continue
         label = f"{name}.{field}"
         view = call.host_view(label, array) if on_host else call.view(label, array, alignment=_DEVICE_ALIGNMENT)
+        if field == "indices" and a.offsets is None and view.dtype == "int32":
+            view = view._replace(dtype="uint32")
         if field == "values" and a.nibbles is not None:
-            if view.dtype != "uint8" or view.shape[-1:] != ((a.vector_length + 1) // 2,):
-                raise InvalidArgumentError(f"{label} must be uint8 [..., entries, ceil(V / 2)] to hold {a.nibbles}")
-            dtype = dtype_name(f"{name}.nibbles", a.nibbles, _NIBBLES)
-            view = view._replace(dtype=dtype, shape=(*view.shape[:-1], a.vector_length), strides=None)
+            view = _as_nibbles(name, a, view)
         setattr(matrix, field, view.tensor(label))
     return matrix
 
 
-def convert(source: c.SparseSource, matrix: c.Sparse, place: Place) -> Sparse:
-    c.check(c.core().kl_sparse_init(byref(source), byref(matrix)))
+def _views_of(matrix: c.Sparse) -> dict[str, View]:
+    """Returns the tensors that a kl_sparse in host memory has, with 4-bit values as bytes."""
     views = {}
     for field in _TENSORS:
         if (tensor := getattr(matrix, field)).dtype:
             shape, dtype = shape_of(tensor), c.DTYPE_NAMES[tensor.dtype]
             if dtype in _NIBBLES:
-                shape, dtype = (shape[0], (matrix.vector_length + 1) // 2), "uint8"
-            views[field] = host_buffer(shape, dtype)
-            tensor.data = views[field].address
-    c.check(c.core().kl_sparse_convert(byref(source), byref(matrix)))
-    offsets, indices, values, scales = (
-        from_the_host(views[each], place) if each in views else None for each in _TENSORS
-    )
+                shape, dtype = (shape[0], (shape[1] + 1) // 2), "uint8"
+            views[field] = View(None, tensor.data or 0, dtype, shape)
+    return views
+
+
+def sparse_of(matrix: c.Sparse, array_of: Callable[[View], Array]) -> Sparse:
+    arrays = {field: array_of(view) for field, view in _views_of(matrix).items()}
+    offsets, indices, values, scales = map(arrays.get, _TENSORS)
     nibbles = next((each for each in _NIBBLES if c.DTYPES[each] == matrix.values.dtype), None)
     return Sparse((matrix.rows, matrix.columns), offsets, indices, values, scales, matrix.vector_length, nibbles)
+
+
+def convert(source: c.SparseSource, matrix: c.Sparse, place: Place) -> Sparse:
+    c.check(c.core().kl_sparse_init(byref(source), byref(matrix)))
+    buffers = {field: host_buffer(view.shape, view.dtype) for field, view in _views_of(matrix).items()}
+    for field, buffer in buffers.items():
+        getattr(matrix, field).data = buffer.address
+    c.check(c.core().kl_sparse_convert(byref(source), byref(matrix)))
+    return sparse_of(matrix, lambda view: from_the_host(view, place))
 
 
 def to_sparse(
@@ -163,6 +182,7 @@ def to_sparse(
         sparsity: Prune by magnitude until this fraction of the matrix is empty. For 2:4 it must be 0.5.
         bits: Quantize each row to integers of 2 to 16 bits and a scale.
         dtype: The values' type. The default is the type of `a`, or with `bits` the smallest signed integer type.
+            2:4 stores 4 bits only with "int4", which multiplies floats but not integers.
         like: Where the result goes. The default is the library and device of `a`.
     """
     call = Call()
@@ -200,3 +220,41 @@ def to_dense(a: Matrix, dtype: DType | None = None) -> Array:
     dense = host_buffer((matrix.rows, matrix.columns), dtype_name("dtype", dtype, NUMBERS))
     c.check(c.core().kl_sparse_expand(byref(matrix), byref(dense.tensor())))
     return from_the_host(dense, place_of("a.indices", a.indices))
+
+
+class Transposed(NamedTuple):
+    """The transpose of a CSR pattern, as `transpose_sparse` returns it.
+
+    Attributes:
+        pattern: A `Sparse` without values.
+        order: For each of its entries, the entry of the original matrix that it stands for.
+    """
+
+    pattern: Sparse
+    order: Array
+
+    def with_values(self, values: Array) -> Sparse:
+        """Returns the transpose of the matrix that has the original pattern and these values."""
+        if tuple(values.shape[-2:]) not in ((len(self.order),), (len(self.order), 1)):
+            raise InvalidArgumentError(f"values has shape {tuple(values.shape)}; expected {len(self.order)} entries")
+        return replace(self.pattern, values=values[self.order] if values.ndim == 1 else values[..., self.order, :])
+
+
+def transpose_sparse(a: Matrix) -> Transposed:
+    """Transposes the pattern of a CSR matrix once, so that products with the transpose need only new values.
+
+    The sort runs on the CPU, and the result is on the device of `a`. Scales belong to the rows of `a`, so they are not
+    carried over: multiply the rows of the dense operand by them.
+    """
+    call = Call()
+    a = replace(as_sparse("a", a), values=None, scales=None, nibbles=None)
+    if a.offsets is None or a.vector_length != 1:
+        raise InvalidArgumentError(f"a is {a}; expected CSR, which to_sparse(a) gives")
+    matrix, entries = read_sparse(call, "a", a, on_host=True), len(a.indices)
+    index = "int32" if max(entries, matrix.rows) < 2**31 else "int64"
+    buffers = [host_buffer((count,), index) for count in (max(matrix.columns, 0) + 1, entries, entries)]
+    offsets, indices, order = (each.tensor() for each in buffers)
+    turned = c.Sparse(rows=matrix.columns, columns=matrix.rows, offsets=offsets, indices=indices)
+    c.check(c.core().kl_sparse_transpose(byref(matrix), byref(turned), byref(order)))
+    arrays = [from_the_host(each, call.place) for each in buffers]
+    return Transposed(Sparse((matrix.columns, matrix.rows), *arrays[:2]), arrays[2])

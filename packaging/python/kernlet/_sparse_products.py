@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 
 from kernlet import _c as c
 from kernlet._calls import Call
 from kernlet._errors import InvalidArgumentError
 from kernlet._sparse import Matrix, Sparse, as_sparse, batch_of, in_kind_of, is_of_scipy, read_sparse, to_sparse
-from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, numpy_name
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, numpy_name, product_shape
 
 _REALS = (*FLOATS, "float64")
 _OPERANDS = (*_REALS, "int8", "uint8", "int16", "uint16")
@@ -86,7 +87,8 @@ def spmm(
     Args:
         a: A `Sparse`, or a sparse matrix of SciPy or PyTorch. A SciPy matrix is rounded to the floating-point type of
             `b`.
-        b: Floats of the same type as the values of `a`, or integers of 8 or 16 bits if those are integers.
+        b: Floats of the same type as the values of `a`, or integers of 8 or 16 bits if those are integers. Floats of up
+            to 32 bits also take integers of 4 or 8 bits in `a`, and float32 takes 16-bit floats.
         scale: A factor for every output.
         b_scales: A float32 factor for each column of `b`.
         dtype: The result's type. By default floats keep their type, and integers give exact int64, or float32 if there
@@ -105,6 +107,21 @@ def spmm(
         each._replace(shape=(*each.shape, 1), strides=None) if len(dense.shape) == 1 else each for each in (dense, y)
     ]
     call.run("kl_spmm", matrix, columns[0].tensor("b"), columns[1].tensor(), options)
+    return y.array
+
+
+def layer_product(x: Array, w: Sparse, dtype: DType | None) -> Array:
+    """Returns `x @ w.T`. That is SpMM with the tokens as the columns of both dense operands."""
+    call = Call(is_differentiable=True)
+    dense = call.view("x", x, FLOATS)
+    matrix = read_sparse(call, "w", w)
+    if batch_of(w):
+        raise InvalidArgumentError(f"w has a batch of {batch_of(w)}; expected one matrix")
+    values_of("w", w)
+    y = call.result(product_shape(dense.shape, w.shape, False), dtype_name("dtype", dtype or dense.dtype, FLOATS))
+    tokens = prod(dense.shape[:-1])
+    columns = [each._replace(shape=(each.shape[-1], tokens), strides=(1, each.shape[-1])) for each in (dense, y)]
+    call.run("kl_spmm", matrix, columns[0].tensor("x"), columns[1].tensor(), c.SpmmOptions())
     return y.array
 
 

@@ -42,6 +42,15 @@ def bytes_of(shape: Sequence[int], dtype: str) -> int:
     return prod(shape) * (c.DTYPES[dtype] >> 8 & 255) // 8
 
 
+def product_shape(x: Sequence[int], w: Sequence[int], transpose: bool) -> Shape:
+    if len(w) < 2:
+        raise InvalidArgumentError(f"w has shape {tuple(w)}; expected a matrix, or one for each expert")
+    outputs, inputs = (w[-1], w[-2]) if transpose else (w[-2], w[-1])
+    if len(x) == 0 or x[-1] != inputs:
+        raise InvalidArgumentError(f"x has shape {tuple(x)}; w has {tuple(w)}, so expected it to end in {inputs}")
+    return (*x[:-1], outputs)
+
+
 def describe(name: str, shape: Sequence[int], dtype: str) -> c.Tensor:
     """Returns a kl_tensor that is contiguous, on the host and without data."""
     if len(shape) > c.MAX_RANK:

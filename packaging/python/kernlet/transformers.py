@@ -14,6 +14,7 @@ from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from kernlet._attention import sparse_attention
 from kernlet._checkpoints import Checkpoint
 from kernlet._config import METHOD, STORED_CONFIG, KernletConfig, config_for, register_with_diffusers
 from kernlet._errors import BadDataError, InvalidArgumentError
@@ -22,8 +23,9 @@ from kernlet._gguf_models import GgufModel, find_gguf
 from kernlet._loading import FromCheckpoint, FromFloats
 from kernlet._placement import Placement, finish_placing
 from kernlet.torch._selection import named_by
+from kernlet.torch._sparse_linear import SparseLinear
 
-__all__ = ["KernletConfig", "from_pretrained"]
+__all__ = ["KernletConfig", "from_pretrained", "sparse_attention"]
 
 import_module("kernlet._pretrained")
 register_with_diffusers()
@@ -98,7 +100,8 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         self._loader, shapes = None, self.__dict__.pop("_shapes")
         for name, each in model.named_parameters():
             # With a quantizer, transformers 5.17 takes a tensor of any shape.
-            if each.is_floating_point() and shapes.get(name, each.shape) != each.shape:
+            is_pruned = name.endswith(".weight") and isinstance(model.get_submodule(name.rpartition(".")[0]), SparseLinear)
+            if each.is_floating_point() and not is_pruned and shapes.get(name, each.shape) != each.shape:
                 wanted = tuple(shapes[name])
                 raise BadDataError(f"{name} has shape {tuple(each.shape)}, and the model's config gives {wanted}")
         finish_placing(model)
@@ -139,7 +142,7 @@ def _from_gguf(path: str, config: Any, model_class: Any, options: dict[str, Any]
 
 
 def from_pretrained(name: str | os.PathLike[str], model_class: Any = AutoModelForCausalLM, **options: Any) -> Any:
-    """Loads a quantized checkpoint, and returns the model with kernlet's layers.
+    """Loads a quantized or pruned checkpoint, and returns the model with kernlet's layers.
 
     The checkpoint is of bitsandbytes, GPTQ, AWQ, AutoRound, compressed-tensors, ModelOpt, FP8 or kernlet, or is the
     GGUF file that `gguf_file` names. It needs none of those other packages. `name` is a folder or a model's name on the
@@ -165,7 +168,8 @@ def from_pretrained(name: str | os.PathLike[str], model_class: Any = AutoModelFo
         config.quantization_config = config_for(stored).to_dict() | {STORED_CONFIG: stored}
     loaded = model_class.from_pretrained(name, config=config, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
-    if theirs is None and all(each.is_floating_point() for each in model.parameters()):
+    is_pruned = any(isinstance(each, SparseLinear) for each in model.modules())
+    if theirs is None and not is_pruned and all(each.is_floating_point() for each in model.parameters()):
         raise InvalidArgumentError(
             f"the config of {name} has no quantization_config; to quantize it, use KernletConfig"
         )

@@ -92,7 +92,7 @@ TEST_CASE("a faulty matrix is refused with its line") {
       {"hello\n", "not a Matrix Market or smtx file"}};
   for (const auto& [text, cause] : cases) CHECK_THROWS_WITH(read_dense(text), has(cause));
   CHECK_THROWS_WITH(read_dense("2 2 1\n1 1 1\n", "bare.mtx"), has("line 1: it has \"2\"; expected the banner"));
-  CHECK_THROWS_WITH(read_dense("\x1F\x8B\x08", "packed.mtx.gz"), has("gunzip"));
+  CHECK_THROWS_WITH(read_dense("\x1F\x8B\x08", "packed.mtx.gz"), has("gzip data is damaged") || has("no zlib"));
 }
 
 TEST_CASE("the C API hands out a file's matrix as CSR") {

@@ -40,7 +40,7 @@ def _is_loaded(module: nn.Module) -> bool:
     return any(getattr(each, "_is_hf_initialized", False) for each in module.parameters())
 
 
-def _new_heads(model: nn.Module) -> set[str]:
+def new_heads(model: nn.Module) -> set[str]:
     """Returns the names of the modules in a transformers model that its checkpoint lacked."""
     base = getattr(model, "base_model", None)
     if not isinstance(base, nn.Module) or not _is_loaded(base):
@@ -49,7 +49,7 @@ def _new_heads(model: nn.Module) -> set[str]:
     return {name for name, each in model.named_modules() if each not in inner and not _is_loaded(each)}
 
 
-def _refuse_offloaded(model: nn.Module) -> None:
+def refuse_offloaded(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if offloading_hook(module) or execution_device(module) is not None:
             raise UnsupportedError(f"accelerate has offloaded {name or 'the model'}; remove its hooks first")
@@ -64,9 +64,9 @@ class Selection:
             raise UnsupportedError(
                 "model is itself a layer, which cannot be replaced in place; wrap it in nn.Sequential"
             )
-        _refuse_offloaded(model)
+        refuse_offloaded(model)
         self._model, self._encoding = model, encoding
-        self._skipped = named_by(model, skip) | _new_heads(model)
+        self._skipped = named_by(model, skip) | new_heads(model)
         self._layers = layers_to_quantize(model, encoding.format, self._skipped.__contains__)
         self.stacks: dict[str, Any] = stacks_to_quantize(model, encoding.format, self._skipped.__contains__)
 
@@ -177,7 +177,7 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """
     if isinstance(model, QuantizedModule):
         raise UnsupportedError("model is itself a layer, which cannot be replaced in place; call its dequantize()")
-    _refuse_offloaded(model)
+    refuse_offloaded(model)
     follow_casts(model)
     layers = [each for each in model.modules() if isinstance(each, QuantizedModule)]
     own = {id(each.weight) for each in layers}

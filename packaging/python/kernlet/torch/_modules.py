@@ -12,19 +12,11 @@ from kernlet.torch._gradients import Weights, product
 from kernlet.torch._launches import embedding, plan_of_linear
 from kernlet.torch._plans import ALIGNMENT
 from kernlet.torch._quantized import gather_op, matmul_op
-from kernlet.torch._repetition import Repetition, count_dispatch_modes, is_jit_tracing, wants_gradient
+from kernlet.torch._repetition import Repetition, is_traced, wants_gradient
 from kernlet.torch._weights import QuantizedModule
 
-_PLAIN = (Tensor, nn.Parameter)
 _MOST_REPETITIONS = 8
 _is_compiling = torch.compiler.is_dynamo_compiling
-
-
-def is_traced(x: Tensor) -> bool:
-    """Returns whether a compiler, a tracer or a subclass must see the call as an operator, which costs host time."""
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN or x.is_meta:
-        return True
-    return count_dispatch_modes() > 0 or is_jit_tracing()
 
 
 def input_for(x: Tensor, compute_dtype: torch.dtype | None) -> tuple[Tensor, torch.dtype]:

@@ -13,11 +13,14 @@ from kernlet._contexts import formats
 from kernlet._encodings import PARTS, Encoding, lay_out, parse, part_sizes
 from kernlet._errors import UnsupportedError
 from kernlet._quantized import Quantized
+from kernlet._sparse import Sparse
+from kernlet._views import product_shape
 from kernlet.torch._gradients import bias_gradient
 from kernlet.torch._joining import register_with_inductor
 from kernlet.torch._launches import DENSE, decoded, embedding, linear
 from kernlet.torch._operators import name_of, operator, type_named
 from kernlet.torch._plans import planned
+from kernlet.torch._sparse_matmul import sparse_matmul
 
 _WEIGHTS = "Tensor[] parts, str encoding, SymInt[] shape"
 
@@ -105,7 +108,7 @@ def _(
     dtype: torch.dtype,
 ) -> Tensor:
     register_with_inductor()
-    return x.new_empty(_matmul.product_shape(x.shape, shape, transpose), dtype=dtype)
+    return x.new_empty(product_shape(x.shape, shape, transpose), dtype=dtype)
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -172,7 +175,7 @@ def gather(q: Tensor | Quantized, indices: Tensor, dtype: torch.dtype | None = N
 
 def matmul(
     x: Tensor,
-    w: Tensor | Quantized,
+    w: Tensor | Quantized | Sparse,
     bias: Tensor | None = None,
     *,
     transpose: bool = False,
@@ -184,8 +187,12 @@ def matmul(
     """As `kernlet.matmul`, as an operator with gradients for `x` and `bias`.
 
     A quantized input gets a straight-through gradient. Asking for the gradient of `w`, or of the bias of experts,
-    raises `UnsupportedError` in the backward pass.
+    raises `UnsupportedError` in the backward pass. Only the floating-point values of a `Sparse` have one.
     """
+    if isinstance(w, Sparse):
+        options = {"expert_rows": expert_rows, "x_format": x_format, "outlier_threshold": outlier_threshold}
+        _matmul.check_sparse_call(w, bias, transpose=transpose, **options)
+        return sparse_matmul(x, w, bias, dtype or x.dtype)
     choices = (transpose, x_format, outlier_threshold, dtype or x.dtype)
     y: Tensor = matmul_op(x, *_flattened(w), bias, expert_rows, *choices)
     return y

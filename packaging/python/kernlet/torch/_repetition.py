@@ -20,6 +20,13 @@ is_jit_tracing = torch._C._is_tracing
 _is_grad_enabled = torch.is_grad_enabled
 
 
+def is_traced(x: Tensor) -> bool:
+    """Returns whether a compiler, a tracer or a subclass must see the call as an operator, which costs host time."""
+    if torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta:
+        return True
+    return count_dispatch_modes() > 0 or is_jit_tracing()
+
+
 def wants_gradient(x: Tensor, bias: Tensor | None) -> bool:
     return (x.requires_grad or (bias is not None and bias.requires_grad)) and _is_grad_enabled()
 

@@ -50,17 +50,21 @@ def adapters_of(model: nn.Module) -> set[nn.Module]:
     return {each for holder in holders if holder is not None for each in holder.modules()}
 
 
-def layers_to_quantize(model: nn.Module, format: str, is_skipped: Callable[[str], bool]) -> dict[str, nn.Module]:
+def replaceable_layers(model: nn.Module, is_skipped: Callable[[str], bool]) -> dict[str, nn.Module]:
     """Returns the layers by name. A layer with several names is listed under all of them, or under none."""
     modules = dict(model.named_modules(remove_duplicate=False))
     closed = tuple(f"{name}." if name else "" for name, module in modules.items() if isinstance(module, _CLOSED))
     owners = Counter(id(each) for module in set(modules.values()) for each in module.parameters(recurse=False))
     left = adapters_of(model) | {each for name, each in modules.items() if name.startswith(closed) or is_skipped(name)}
-    layers = {
+    return {
         name: layer
         for name, layer in modules.items()
         if name and layer not in left and is_replaceable(layer) and owners[id(layer.weight)] == 1
     }
+
+
+def layers_to_quantize(model: nn.Module, format: str, is_skipped: Callable[[str], bool]) -> dict[str, nn.Module]:
+    layers = replaceable_layers(model, is_skipped)
     multiple = formats()[format]["column_multiple"]
     if misfits := [name for name, layer in layers.items() if matrix_of(layer).shape[1] % multiple]:
         warnings.warn(

@@ -1,4 +1,4 @@
-"""What the sparse products' gradients need. No size depends on the data, so the host never waits."""
+"""What the sparse products' gradients need. No size depends on the data."""
 
 from dataclasses import replace
 
@@ -6,6 +6,22 @@ import torch
 from torch import Tensor
 
 from kernlet._sparse import Sparse
+
+_SCALED_SLOTS = 128  # The 4-bit values of 2:4 that share a scale.
+
+
+def as_floats(a: Sparse, dtype: torch.dtype) -> Sparse:
+    """Returns the matrix with its values in `dtype`. The scales of blocks are applied, and those of rows are kept."""
+    assert a.values is not None
+    values, scales = a.values, a.scales
+    if a.nibbles is not None:
+        halves = torch.stack([values << 4, values], -1).flatten(-2)
+        values = halves.view(torch.int8 if a.nibbles == "int4" else torch.uint8) >> 4
+        if a.offsets is not None:
+            values = values[..., : a.vector_length]
+        elif scales is not None:
+            values, scales = values * scales.repeat_interleave(_SCALED_SLOTS, -1)[..., : values.shape[-1]], None
+    return replace(a, values=values.to(dtype), scales=scales, nibbles=None)
 
 
 def as_vectors(a: Sparse) -> Sparse:
@@ -33,18 +49,6 @@ def rows_of(a: Sparse) -> Tensor:
 def without_padding(a: Sparse, values: Tensor) -> Tensor:
     """Returns `values` with zeros at the positions that lie outside the matrix."""
     return values.masked_fill((rows_of(a) >= a.shape[0]) | (a.indices.unsqueeze(-1) >= a.shape[1]), 0)
-
-
-def transposed(a: Sparse) -> Sparse:
-    """Returns the transpose as CSR, without scales. Padding goes to an extra last row, which the caller drops."""
-    rows, columns = a.shape
-    row = rows_of(a)
-    column = torch.where(row < rows, a.indices.unsqueeze(-1).clamp(max=columns), columns)
-    column, order = column.flatten().sort(stable=True)
-    offsets = torch.searchsorted(column, torch.arange(columns + 2, device=column.device, dtype=column.dtype))
-    assert a.values is not None
-    values = a.values.flatten(-2)[..., order].unsqueeze(-1)
-    return Sparse((columns + 1, rows), offsets, row.flatten()[order].clamp(max=rows - 1), values)
 
 
 def scaled(x: Tensor, dtype: torch.dtype, by_row: Tensor | None, by_column: Tensor | None = None) -> Tensor:

@@ -34,6 +34,15 @@ def planned_spmm(a: Sparse, b: Tensor, b_scales: Tensor | None, scale: float | N
     return planned(_spmm, inputs, (b_scales,), _layout_of(a), scale, dtype)[0]
 
 
+def _layer(inputs: Any, _: Any, layout: tuple[Any, ...], dtype: Any) -> list[Tensor]:
+    *fields, x = inputs
+    return [products.layer_product(x, _matrix(layout, *fields), dtype)]
+
+
+def planned_layer(x: Tensor, w: Sparse, dtype: Any) -> Tensor:
+    return planned(_layer, (w.offsets, w.indices, w.values, w.scales, x.contiguous()), (), _layout_of(w), dtype)[0]
+
+
 def _sddmm(inputs: Any, optional: Any, layout: tuple[Any, ...], scale: float | None, dtype: Any) -> list[Tensor]:
     (a, b, *fields), (a_scales, b_scales) = inputs, optional
     pattern = _matrix(layout, *fields)

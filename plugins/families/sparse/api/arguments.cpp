@@ -48,16 +48,6 @@ void require_device_alignment(const char* name, const kl_tensor& tensor) {
   }
 }
 
-// As a vector. An extent of -1 may be any.
-kl_tensor read_indices(const char* name, const kl_tensor& given, std::initializer_list<int32_t> types, Shape shape) {
-  require_type(name, given.dtype, types);
-  const kl_tensor tensor = read_tensor(name, &given);
-  if (shape[0] < 0) shape[0] = element_count(tensor);
-  if (extents_of(tensor) != shape)
-    fail(KL_INVALID, "{} has shape {}; expected {}", name, shape_text(shape_of(tensor)), shape_text(shape));
-  return as_vector(name, tensor);
-}
-
 }  // namespace
 
 kl_tensor Runs::part(Range batches, Range items) const {
@@ -116,6 +106,15 @@ Operands SparseMatrix::whole(Access access) const {
 
 void SparseMatrix::require_vectors() const {
   if (is_two_of_four()) fail(KL_UNSUPPORTED, "{}.layout is KL_SPARSE_2_OF_4; this call takes vectors", names.whole);
+}
+
+kl_tensor read_indices(const char* name, const kl_tensor& given, std::initializer_list<int32_t> types, Shape shape) {
+  require_type(name, given.dtype, types);
+  const kl_tensor tensor = read_tensor(name, &given);
+  if (shape[0] < 0) shape[0] = element_count(tensor);
+  if (extents_of(tensor) != shape)
+    fail(KL_INVALID, "{} has shape {}; expected {}", name, shape_text(shape_of(tensor)), shape_text(shape));
+  return as_vector(name, tensor);
 }
 
 kl_sparse read_sparse_layout(const char* name, const kl_sparse* given) {

@@ -87,6 +87,9 @@ struct SparseMatrix {
   void require_vectors() const;
 };
 
+// As a vector. An extent of -1 may be any.
+kl_tensor read_indices(const char* name, const kl_tensor& given, std::initializer_list<int32_t> types, Shape shape);
+
 // Checks the fields before the tensors, and sets their defaults.
 kl_sparse read_sparse_layout(const char* name, const kl_sparse* given);
 SparseMatrix read_sparse(const SparseNames& names, const kl_sparse* given);

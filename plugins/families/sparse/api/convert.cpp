@@ -1,6 +1,7 @@
-// Makes sparse matrices, and dense ones of them, on the host.
+// Makes sparse matrices, their transposes, and dense ones of them, on the host.
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include "core/api/boundary.hpp"
 #include "core/runtime/host_device.hpp"
@@ -197,6 +198,45 @@ void expand(const kl_sparse* given, const DenseMatrices& dense) {
   }
 }
 
+// A counting sort by column, which keeps duplicates and leaves each new row's columns rising.
+void transpose(const SparseMatrix& a, const SparseMatrix& to, const kl_tensor* given_order) {
+  for (const SparseMatrix* each : {&a, &to}) {
+    require_on_host(*each);
+    if (each->is_two_of_four() || each->vector_length > 1)
+      fail(KL_UNSUPPORTED, "{} is not CSR; kl_sparse_convert makes that of any layout", each->names.whole);
+  }
+  if (to.rows != a.columns || to.columns != a.rows || to.entries != a.entries) {
+    fail(KL_INVALID, "transposed is {} x {} with {} entries; expected {} x {} with {}", to.rows, to.columns, to.entries,
+         a.columns, a.rows, a.entries);
+  }
+  const kl_tensor order = read_indices("order", required("order", given_order), {KL_I32, KL_I64}, {a.entries});
+  if (order.device != KL_CPU) fail(KL_INVALID, "order is marked as GPU memory; this call takes host memory");
+  HostDevice host;
+  check_memory({{"a.offsets", Access::kRead, a.offsets}, {"a.indices", Access::kRead, a.indices},
+                {to.names.offsets, Access::kWrite, to.offsets}, {to.names.indices, Access::kWrite, to.indices},
+                {"order", Access::kWrite, order}}, host, nullptr);
+
+  const sparse::Pattern pattern = a.pattern();
+  std::vector<int64_t> next(a.columns + 1);
+  sparse::Fault fault;
+  for (int64_t row = 0; row < a.rows; ++row) {
+    const sparse::Span span = pattern.vectors_of(row, fault);
+    for (int64_t entry = span.begin; entry < span.end; ++entry)
+      ++next[std::max<int64_t>(pattern.column_of(row, entry, fault) + 1, 0)];
+  }
+  throw_if_faulty(fault);
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  for (int64_t column = 0; column <= a.columns; ++column) store_index(to.offsets, to.names.offsets, column, next[column]);
+  for (int64_t row = 0; row < a.rows; ++row) {
+    const sparse::Span span = pattern.vectors_of(row, fault);
+    for (int64_t entry = span.begin; entry < span.end; ++entry) {
+      const int64_t place = next[pattern.index_of(entry)]++;
+      store_index(to.indices, to.names.indices, place, row);
+      store_index(order, "order", place, entry);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace kernlet
 
@@ -212,4 +252,10 @@ kl_status kl_sparse_convert(const kl_sparse_source* source, const kl_sparse* a) 
 
 kl_status kl_sparse_expand(const kl_sparse* a, const kl_tensor* dense) {
   return guarded(__func__, [&] { expand(a, read_matrices("dense", dense)); });
+}
+
+kl_status kl_sparse_transpose(const kl_sparse* a, const kl_sparse* transposed, const kl_tensor* order) {
+  return guarded(__func__, [&] {
+    transpose(read_sparse(KL_SPARSE_NAMES("a"), a), read_sparse(KL_SPARSE_NAMES("transposed"), transposed), order);
+  });
 }

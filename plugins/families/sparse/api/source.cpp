@@ -33,6 +33,10 @@ void require_on_host(const SparseMatrix& matrix) {
   if (matrix.values.exists()) require_number(matrix.values.name, matrix.values.dtype);
 }
 
+void throw_if_faulty(const sparse::Fault& fault) {
+  if (fault.exists()) throw_if_reported({KL_BAD_DATA, fault.cause(), static_cast<uint64_t>(fault.index()) + 1});
+}
+
 RowSource::RowSource(const SparseMatrix& matrix) : rows(matrix.rows), columns(matrix.columns), sparse_(matrix) {
   require_on_host(matrix);
   const bool is_plain = matrix.values.exists() && (!matrix.scales.exists() || matrix.values.dtype == KL_F64);
@@ -75,7 +79,7 @@ void RowSource::read_sparse_row(const SparseMatrix& matrix, int64_t row, Cells& 
     const int64_t start = pattern.value_line(band, entry) * matrix.values.item_bytes;
     cells.push_back({column, matrix.values.exists() ? load_number(values + start, matrix.values.dtype, place) : 1});
   }
-  if (fault.exists()) throw_if_reported({KL_BAD_DATA, fault.cause(), static_cast<uint64_t>(fault.index()) + 1});
+  throw_if_faulty(fault);
 
   if (!std::ranges::is_sorted(cells, {}, &Cell::column)) std::ranges::stable_sort(cells, {}, &Cell::column);
   size_t kept = 0;

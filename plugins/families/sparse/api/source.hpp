@@ -38,4 +38,6 @@ class RowSource {
 sparse::Matrices on_host(const DenseMatrices& dense);
 void require_on_host(const SparseMatrix& matrix);
 
+void throw_if_faulty(const sparse::Fault& fault);
+
 }  // namespace kernlet
