@@ -12,7 +12,8 @@ constexpr size_t kLongestValue = 100;
 
 double sparsity_of(const kl_sparse& a) {
   if (a.layout == KL_SPARSE_2_OF_4) return 0.5;
-  const double places = static_cast<double>(divide_up<int64_t>(a.rows, a.vector_length)) * static_cast<double>(a.columns);
+  const double places =
+      static_cast<double>(divide_up<int64_t>(a.rows, a.vector_length)) * static_cast<double>(a.columns);
   return places > 0 ? 1 - static_cast<double>(a.indices.shape[0]) / places : 0;
 }
 
@@ -49,7 +50,8 @@ Json json_of(const files::Checkpoint& checkpoint, const files::Entry& entry) {
 
 std::string type_text(const files::Checkpoint& checkpoint, const files::Entry& entry) {
   if (entry.sparse)
-    return formatted("{}, {:.0f}% sparse", checkpoint.type_name(entry), 100 * sparsity_of(checkpoint.sparse_layout_of(entry)));
+    return formatted("{}, {:.0f}% sparse", checkpoint.type_name(entry),
+                     100 * sparsity_of(checkpoint.sparse_layout_of(entry)));
   if (!entry.is_quantized()) return checkpoint.type_name(entry);
   const bool is_converted = entry.encoding.format.ends_with("_grouped") && entry.convention != "kernlet";
   return entry.encoding.text() + (is_converted ? " from " + entry.convention : "");
@@ -128,7 +130,8 @@ int inspect(const Options& options) {
   }
   print_line(formatted("{}: {}{}, {}, {} of {} tensors quantized{}", options.input, file.kind,
                        file.shards.size() > 1 ? formatted(" of {} shards", file.shards.size()) : "",
-                       size_text(file.bytes()), quantized, list.size(), pruned > 0 ? formatted(" and {} pruned", pruned) : ""));
+                       size_text(file.bytes()), quantized, list.size(),
+                       pruned > 0 ? formatted(" and {} pruned", pruned) : ""));
   if (!checkpoint.config.model_type.empty()) print_line("model type: " + checkpoint.config.model_type);
   for (const auto& [key, value] : metadata.items()) {
     print_line(

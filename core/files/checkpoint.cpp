@@ -59,8 +59,8 @@ void Checkpoint::find_entries() {
       std::ranges::any_of(file.tensors, [](const auto& named) { return named.first.ends_with("g_idx"); });
   const auto finders = file.kind == "gguf"
                            ? std::vector{find_gguf}
-                           : std::vector{find_native, find_pruned,      find_bitsandbytes, find_gptq_or_awq, find_scaled_integers,
-                                         find_microscaled, find_fp8,          find_mxfp4};
+                           : std::vector{find_native,          find_pruned,      find_bitsandbytes, find_gptq_or_awq,
+                                         find_scaled_integers, find_microscaled, find_fp8,          find_mxfp4};
   std::set<std::string> claimed;
   const auto add = [&](Entry entry) {
     for (const std::string& key : entry.keys) {
@@ -171,7 +171,8 @@ uint64_t Checkpoint::stored_bytes(const Entry& entry) const {
 
 std::string Checkpoint::type_name(const Entry& entry) const {
   if (const auto& form = entry.sparse) {
-    const std::string values = sparse::bits_in(form->dtype) == 4 ? dtype_name(form->dtype) : lower_case(stored(entry).type);
+    const std::string values =
+        sparse::bits_in(form->dtype) == 4 ? dtype_name(form->dtype) : lower_case(stored(entry).type);
     return form->vector_length == 0   ? "2:4 " + values
            : form->vector_length == 1 ? "csr " + values
                                       : formatted("{}x1 {}", form->vector_length, values);

@@ -29,7 +29,9 @@ std::string gunzip(const MappedFile& file) {
   }
   int error = 0;
   const std::string_view reason = function.operator()<const char*(void*, int*)>("gzerror")(packed.get(), &error);
-  if (error != 0) file.refuse("its gzip data is damaged: {}", reason.substr(reason.starts_with(file.path()) ? file.path().size() + 2 : 0));
+  if (error != 0)
+    file.refuse("its gzip data is damaged: {}",
+                reason.substr(reason.starts_with(file.path()) ? file.path().size() + 2 : 0));
   return text;
 }
 
@@ -42,7 +44,8 @@ std::vector<TarMember> tar_members(const MappedFile& archive) {
     uint64_t size = 0;
     const bool has_size = std::from_chars(&rest[124], &rest[136], size, 8).ec == std::errc();
     if (!has_size || size > rest.size() - kBlock) archive.refuse("its tar archive is damaged or cut short");
-    if (rest[156] == '0' || rest[156] == '\0') members.push_back({path.substr(path.rfind('/') + 1), rest.substr(kBlock, size)});
+    if (rest[156] == '0' || rest[156] == '\0')
+      members.push_back({path.substr(path.rfind('/') + 1), rest.substr(kBlock, size)});
     rest.remove_prefix(std::min<size_t>(kBlock + (size + kBlock - 1) / kBlock * kBlock, rest.size()));
   }
   return members;

@@ -30,9 +30,11 @@ Reader reader_for_text(const MappedFile& file) {
 
 // SuiteSparse's archives have NAME.mtx, and beside it NAME_b.mtx and the like.
 TarMember matrix_among(const MappedFile& archive, std::vector<TarMember> members) {
-  std::erase_if(members, [](const TarMember& each) { return !has_suffix(each.name, "mtx") || each.name.starts_with("._"); });
+  std::erase_if(members,
+                [](const TarMember& each) { return !has_suffix(each.name, "mtx") || each.name.starts_with("._"); });
   if (members.empty()) archive.refuse("its archive has no Matrix Market or smtx file");
-  const TarMember& main = *std::ranges::min_element(members, {}, [](const TarMember& each) { return each.name.size(); });
+  const TarMember& main =
+      *std::ranges::min_element(members, {}, [](const TarMember& each) { return each.name.size(); });
   const std::string stem = std::string(main.name.substr(0, main.name.rfind('.'))) + "_";
   for (const TarMember& each : members) {
     if (&each != &main && !each.name.starts_with(stem)) {
@@ -47,7 +49,8 @@ SparseFile read_gzip(const MappedFile& file) {
   const std::string bytes = gunzip(file);
   const MappedFile unpacked(file.path(), bytes);
   const std::vector<TarMember> members = tar_members(unpacked);
-  const MappedFile text(file.path(), members.empty() ? std::string_view(bytes) : matrix_among(unpacked, members).contents);
+  const MappedFile text(file.path(),
+                        members.empty() ? std::string_view(bytes) : matrix_among(unpacked, members).contents);
   const Reader read = reader_for_text(text);
   if (read == nullptr) file.refuse("it is compressed, and holds no Matrix Market or smtx file; gunzip unpacks it");
   SparseFile matrix = read(text);

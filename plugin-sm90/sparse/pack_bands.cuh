@@ -48,14 +48,16 @@ __device__ __forceinline__ void assign_slots(const Arguments& a, const u32* word
     seen += __popc(of_counted_bank);
     const bool has_octet = rank < steps * kWarpSize / kBanks;
     const u32 waiting = __ballot_sync(ptx::kFullMask, is_taken && !has_octet);
-    if (is_taken) (has_octet ? slots[rank * kBanks + row % kBanks] : left_over[left + ptx::rank_among(waiting)]) = entry;
+    if (is_taken)
+      (has_octet ? slots[rank * kBanks + row % kBanks] : left_over[left + ptx::rank_among(waiting)]) = entry;
     left += __popc(waiting);
   }
   __syncwarp();
 #pragma unroll 1
   for (int slot = steps * kWarpSize - 1 - lane; left > 0; slot -= kWarpSize) {
     const u32 gaps = __ballot_sync(ptx::kFullMask, slots[slot] == kNoEntry);
-    if (const int own = left - 1 - ptx::rank_among(gaps); (gaps >> lane & 1) != 0 && own >= 0) slots[slot] = left_over[own];
+    if (const int own = left - 1 - ptx::rank_among(gaps); (gaps >> lane & 1) != 0 && own >= 0)
+      slots[slot] = left_over[own];
     left -= __popc(gaps);
   }
   __syncwarp();
@@ -67,8 +69,10 @@ __device__ __forceinline__ uint4 load_vector(const sparse::Product& p, i64 entry
   const int size = exists ? static_cast<int>(p.a.pitch) : 0;
   u32 words[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) words[i] = ptx::ld_global_or_zero(reinterpret_cast<const u32*>(vector) + i, size >= 4 * (i + 1));
-  words[0] |= ptx::ld_global_or_zero(vector, size == 1 || size == 2) | ptx::ld_global_or_zero(vector + 1, size == 2) << 8;
+  for (int i = 0; i < 4; ++i)
+    words[i] = ptx::ld_global_or_zero(reinterpret_cast<const u32*>(vector) + i, size >= 4 * (i + 1));
+  words[0] |= ptx::ld_global_or_zero(vector, size == 1 || size == 2) | ptx::ld_global_or_zero(vector + 1, size == 2)
+                                                                           << 8;
   if (!sparse::is_integer(p.a.dtype)) return {words[0], words[1], words[2], words[3]};
   if (p.b.dtype == F16::kDtype) return floats_of_integers<F16>({words[0], words[1]}, p.a.dtype);
   if (p.b.dtype == Bf16::kDtype) return floats_of_integers<Bf16>({words[0], words[1]}, p.a.dtype);
@@ -96,7 +100,8 @@ __device__ __forceinline__ void write_step(const Arguments& a, const sparse::Spa
   } else {
     reinterpret_cast<uint4*>(to)[lane] = fragment;
   }
-  reinterpret_cast<u16*>(to + kWarpSize * PackedBands::fragment_bytes(p.b.dtype))[PackedBands::place_of(lane)] = row * kBanks + row % kBanks;
+  reinterpret_cast<u16*>(to + kWarpSize * PackedBands::fragment_bytes(p.b.dtype))[PackedBands::place_of(lane)] =
+      row * kBanks + row % kBanks;
 }
 
 // The fallback for a band that is faulty, or too full.
@@ -104,7 +109,8 @@ template <class Acc>
 __device__ __noinline__ void multiply_band(const Arguments& a) {
   const sparse::Product& p = a.product;
   sparse::Fault fault;
-  for (i64 column = threadIdx.x; column < p.length; column += blockDim.x) multiply_column<Acc>(p, 0, blockIdx.x, column, fault);
+  for (i64 column = threadIdx.x; column < p.length; column += blockDim.x)
+    multiply_column<Acc>(p, 0, blockIdx.x, column, fault);
   if (fault.exists()) sparse::poison_rows(p.pattern, blockIdx.x, p.c.to, 0, {threadIdx.x, p.length}, blockDim.x);
   report_if_any(a.report, fault);
 }
@@ -143,7 +149,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   }
   const bool is_faulty = __syncthreads_or(fault.exists() ? 1 : 0) != 0;
   const int in_own_slab = of_slabs[lane].count;
-  const bool is_unfit = is_faulty || is_too_long || __any_sync(ptx::kFullMask, in_own_slab > PackedBands::kMostSlots) != 0;
+  const bool is_unfit =
+      is_faulty || is_too_long || __any_sync(ptx::kFullMask, in_own_slab > PackedBands::kMostSlots) != 0;
   const int own_steps = is_unfit ? 0 : divide_up(in_own_slab, kWarpSize);
   const auto first_step = static_cast<u32>(packed.first_step(blockIdx.x, span.begin));
   if (warp == 0) packed.counts[i64{blockIdx.x} * PackedBands::kMostSlabs + lane] = own_steps;

@@ -65,7 +65,8 @@ class Steps {
   using Fragment = Choice<sparse::is_integer(B::kDtype), uint2, uint4>;
   struct Step {
     Fragment values;
-    u32 chunks;  // The first chunk of the row whose address the lane gives to ldmatrix. Floats have two, 16 entries apart.
+    u32 chunks;  // The first chunk of the row whose address the lane gives to ldmatrix. Floats have two, 16 entries
+                 // apart.
   };
 
   // What `start` needs. A band past the last has no steps.
@@ -82,7 +83,9 @@ class Steps {
     return is_wanted;
   }
 
-  [[nodiscard]] __device__ __forceinline__ int count(int slab) const { return __shfl_sync(ptx::kFullMask, counts_, slab); }
+  [[nodiscard]] __device__ __forceinline__ int count(int slab) const {
+    return __shfl_sync(ptx::kFullMask, counts_, slab);
+  }
 
   // The scratch has room for one step past the last.
   __device__ __forceinline__ Step next(const Arguments& a) {
@@ -91,8 +94,9 @@ class Steps {
     ahead_.values = __ldcg(reinterpret_cast<const Fragment*>(from) + ptx::lane_index());
     const auto* pairs = reinterpret_cast<const u32*>(from + kWarpSize * sizeof(Fragment));
     const int lane = ptx::lane_index();
-    ahead_.chunks = sparse::is_integer(B::kDtype) ? __ldcg(reinterpret_cast<const u16*>(pairs) + PackedBands::place_of(lane))
-                                                  : __ldcg(pairs + lane / 16 * 8 + lane % 8);
+    ahead_.chunks = sparse::is_integer(B::kDtype)
+                        ? __ldcg(reinterpret_cast<const u16*>(pairs) + PackedBands::place_of(lane))
+                        : __ldcg(pairs + lane / 16 * 8 + lane % 8);
     return step;
   }
 
@@ -161,7 +165,8 @@ class Consumer {
       for (int half = 0; half < 2; ++half) {
         const u32 row = stage + ((step.chunks >> 16 * half & 0xFFFF) ^ ptx::lane_index() / 8 % 2) * kChunkBytes;
 #pragma unroll
-        for (int tile = 0; tile < Tile::kTiles; ++tile) tiles[tile][0] = ptx::ldmatrix_x4_trans(row ^ 2 * tile * kChunkBytes);
+        for (int tile = 0; tile < Tile::kTiles; ++tile)
+          tiles[tile][0] = ptx::ldmatrix_x4_trans(row ^ 2 * tile * kChunkBytes);
         acc.mma(tiles, {half == 0 ? uint2{step.values.x, step.values.y} : uint2{step.values.z, step.values.w}});
       }
     }

@@ -38,8 +38,15 @@ def inspected(path, *options):
 def test_a_pruned_model_computes_what_its_dense_copy_does(layout, dtype, device):
     model = kt.sparsify_model(network(device, dtype), **layout)
     plain = kt.densify_model(copy.deepcopy(model))
-    assert (type(plain[0]), plain[0].weight.dtype, set(plain.state_dict())) == (nn.Linear, dtype, set(network().state_dict()))
-    same(model[0].dense(), kernlet.to_dense(model[0].sparse().to("cpu"), "float32") if layout.get("bits") else plain[0].weight)
+    assert (type(plain[0]), plain[0].weight.dtype, set(plain.state_dict())) == (
+        nn.Linear,
+        dtype,
+        set(network().state_dict()),
+    )
+    same(
+        model[0].dense(),
+        kernlet.to_dense(model[0].sparse().to("cpu"), "float32") if layout.get("bits") else plain[0].weight,
+    )
     assert (plain[0].weight == 0).float().mean() >= layout.get("sparsity", 0.5) - 0.01
     assert distance(plain[0].weight, network(device, dtype)[0].weight) < 0.9
 
@@ -126,8 +133,13 @@ def test_the_command_shows_pruned_weights_and_refuses_damaged_ones(tmp_path):
     assert all(each in inspected(path) for each in ("2:4 i4, 50% sparse", "8x1 f32, 80% sparse", "and 2 pruned"))
     listed = {each["name"]: each for each in json.loads(inspected(path, "--json"))["tensors"]}
     assert (listed["0.weight"]["shape"], listed["0.weight"]["layout"]) == ([70, 300], "2:4")
-    quantizing = ["quantize", str(path), "--format", "nf4", "--output", str(tmp_path / "q.safetensors")]
-    assert "is pruned" in subprocess.run([sys.executable, "-m", "kernlet", *quantizing], capture_output=True, text=True, check=False).stderr
+    quantizing = ["quantize", str(path), str(tmp_path / "q.safetensors"), "--format", "nf4"]
+    assert (
+        "is pruned"
+        in subprocess.run(
+            [sys.executable, "-m", "kernlet", *quantizing], capture_output=True, text=True, check=False
+        ).stderr
+    )
 
     for key in ("0.weight", "0.weight.scales", "0.weight.indices", "2.weight", "2.weight.offsets"):
         safetensors.torch.save_file(state | {key: state[key][:-1].clone()}, path)

@@ -31,6 +31,25 @@ def test_spmm_takes_scipy(kind, types):
         assert distance(y, a @ wide(b)) < 2 * np.finfo(b.dtype).eps
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("in_row", [3, 20, 70, None])
+def test_spmv_on_rows_of_any_length(in_row, dtype):
+    if in_row is None:
+        a = scipy.sparse.diags_array([1.0, -2.0, 3.0], offsets=[-9, 0, 1], shape=(600, 600), format="csr", dtype=dtype)
+    else:
+        a = scipy.sparse.random_array((600, 600), density=in_row / 600, format="csr", dtype=dtype, rng=0)
+    b = normal(1200, dtype=dtype)
+    for vector in (b[:600], b[::2], np.broadcast_to(b[0], 600)):
+        assert distance(kernlet.spmm(a, vector), a @ wide(vector)) < 10 * np.finfo(dtype).eps
+    with pytest.raises(ValueError, match="expected 600 x 1"):
+        kernlet.spmm(a, b)
+    for array, at, value in ((a.indices, 700, -1), (a.indices, 700, 600), (a.indptr, 300, 0)):
+        array[at], before = value, array[at]
+        with pytest.raises(kernlet.BadDataError):
+            kernlet.spmm(a, b[:600])
+        array[at] = before
+
+
 def test_scipy_gets_its_own_kind_back():
     a, b, pattern = normal(24, 8), normal(32, 8, seed=1), scipy.sparse.coo_matrix(A)
     scores = kernlet.sddmm(a, b, pattern, scale=0.5)
@@ -138,8 +157,13 @@ def test_an_outlier_spoils_only_its_block_of_4_bit_values():
     w[:, 300] = 1000
     a = kernlet.to_sparse(w, two_of_four=True, sparsity=0.5, bits=4, dtype="int4")
     assert (a.values.shape, a.scales.shape) == ((3, 192), (3, 3))
-    got, wanted = kernlet.to_dense(a), kernlet.to_dense(kernlet.to_sparse(w, two_of_four=True, sparsity=0.5, dtype="float16"))
-    assert max(distance(got[:, part], wanted[:, part]) for part in (slice(256), slice(256, 512), slice(512, 700))) < 0.12
+    got, wanted = (
+        kernlet.to_dense(a),
+        kernlet.to_dense(kernlet.to_sparse(w, two_of_four=True, sparsity=0.5, dtype="float16")),
+    )
+    assert (
+        max(distance(got[:, part], wanted[:, part]) for part in (slice(256), slice(256, 512), slice(512, 700))) < 0.12
+    )
     with pytest.raises(ValueError, match="b.dtype is i8"):
         kernlet.spmm(a, np.ones((700, 2), "int8"))
 

@@ -41,14 +41,18 @@ def test_a_padded_batch_generates_what_each_sequence_does_alone(cache, device):
     tokens, mask = torch.randint(1, 256, (2, 30), device=device), torch.ones(2, 30, dtype=torch.long, device=device)
     mask[1, :7] = 0
     options = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-    together = model.generate(tokens, attention_mask=mask, cache_implementation=cache, disable_compile=True, pad_token_id=0, **options)
+    together = model.generate(
+        tokens, attention_mask=mask, cache_implementation=cache, disable_compile=True, pad_token_id=0, **options
+    )
     for row, skipped in enumerate((0, 7)):
         alone = model(together.sequences[row : row + 1, skipped:-1]).logits[0, -6:]
         assert distance(torch.stack(together.logits)[:, row], alone) < 1e-4
 
 
 def test_an_encoder_sees_both_sides(device):
-    config = tf.BertConfig(vocab_size=50, hidden_size=64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
+    config = tf.BertConfig(
+        vocab_size=50, hidden_size=64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64
+    )
     model, tokens = tf.AutoModel.from_config(config).to(device).eval(), torch.randint(50, (1, 40), device=device)
     wanted = model(tokens, attention_mask=dense_mask(40, device, causal=False))[0]
     model.set_attn_implementation(sparse_attention(**PATTERN))

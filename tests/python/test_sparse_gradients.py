@@ -52,7 +52,8 @@ def test_a_given_transpose_is_used_under_compilation(device):
 
 
 @pytest.mark.parametrize(
-    "layout", [{"bits": 8}, {"bits": 4, "vector_length": 2}, {"bits": 4, "dtype": "int4", "two_of_four": True, "sparsity": 0.5}]
+    "layout",
+    [{"bits": 8}, {"bits": 4, "vector_length": 2}, {"bits": 4, "dtype": "int4", "two_of_four": True, "sparsity": 0.5}],
 )
 def test_floats_by_integer_values_have_a_gradient(layout, device):
     a, b = matrix(device, **layout), torch.randn(600, 3, device=device, requires_grad=True)

@@ -22,6 +22,7 @@ struct Spmv {
   sparse::Pattern pattern;
   const Real* weights;
   const Real* inputs;
+  bool has_even_rows;  // Most rows are as long as the one before, as in a stencil.
 };
 
 template <class Real>

@@ -18,6 +18,17 @@ constexpr i64 kRowsAhead = 4;
   prefetch_bytes(matrices.line(batch, row) + first * bits / 8, length * bits / 8);
 }
 
+// It samples the middle of the piece, so that every thread has the same answer.
+bool has_even_rows(const sparse::Pattern& pattern) {
+  constexpr i64 kSampled = 32;
+  const i64 first = greater<i64>(pattern.rows.count - kSampled, 0) / 2;
+  const auto offset = [&](i64 row) { return static_cast<u64>(load_index(pattern.offsets, pattern.wide_offsets, row)); };
+  i64 changes = 0;
+  for (i64 row = first + 1; row < lesser(first + kSampled, pattern.rows.count); ++row)
+    changes += offset(row + 1) - offset(row) != offset(row) - offset(row - 1) ? 1 : 0;
+  return changes <= kSampled / 4;
+}
+
 // How b is cut into panels. A packed panel's rows start on cache lines, and it fits L2 if they can still be long
 // enough. That is worth a copy even of a b that needs no conversion, if each row is used often.
 template <class Real>
@@ -91,7 +102,7 @@ class Panel {
   void spmv(i64 first_row, i64 end_row, sparse::Fault& fault) const {
     constexpr int kRows = 256;
     const Spmv<Real> product{p_.pattern, reinterpret_cast<const Real*>(p_.a.line(batch_, 0)),
-                             reinterpret_cast<const Real*>(rows_)};
+                             reinterpret_cast<const Real*>(rows_), has_even_rows(p_.pattern)};
     const bool is_plain = is_ready<Real>(p_.c.to) && p_.c.to.pitch == sizeof(Real) && !p_.c.is_scaled();
     for (i64 first = first_row; first < end_row; first += kRows) {
       const auto rows = static_cast<int>(lesser<i64>(end_row - first, kRows));

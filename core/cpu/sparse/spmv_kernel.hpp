@@ -1,5 +1,6 @@
 // SpMV on CSR. The entries' products are computed in long runs that ignore the rows, and then each row's are summed
-// under a mask. So a short row has no branch that depends on its length.
+// under a mask. So a short row has no branch that depends on its length. Where the processor can predict that branch,
+// a plain loop is faster.
 #pragma once
 
 #include "core/cpu/vector/conversions.hpp"
@@ -15,6 +16,10 @@ class SpmvKernel {
     sparse::Span span{0, pattern.vectors_of(first_row, fault).begin};
     const i64 last = pattern.vectors_of(first_row + rows - 1, fault).end;
     if (fault.exists()) return false;
+    if (prefers_plain_loop(p)) {
+      return (pattern.wide_indices ? multiply_plainly<i64> : multiply_plainly<int>)(p, first_row, rows,
+                                                                                    {span.end, last}, sums);
+    }
     alignas(64) Real products[kProductsAtOnce + kSummed] = {};
     sparse::Span held{0, -1};
     for (int row = 0; row < rows; ++row) {
@@ -45,6 +50,39 @@ class SpmvKernel {
   static constexpr int kLanes = sizeof(Vector) / sizeof(Real);
   static constexpr int kProductsAtOnce = 512;
   static constexpr int kSummed = lesser(32, 4 * kLanes);  // The products that one masked sum takes.
+
+  static bool prefers_plain_loop(const Spmv<Real>& p) {
+    constexpr i64 kLongRow = 48;
+    return p.has_even_rows && p.pattern.wide_offsets == p.pattern.wide_indices &&
+           p.pattern.entries.whole / kLongRow < p.pattern.rows.whole;
+  }
+
+  template <class Index>
+  [[gnu::noinline, gnu::aligned(64)]] static bool multiply_plainly(const Spmv<Real>& p, i64 first_row, int rows,
+                                                                   sparse::Span span, Real* __restrict sums) {
+    const auto* ends = static_cast<const Index*>(p.pattern.offsets) + first_row + 1;
+    const auto* indices = static_cast<const Index*>(p.pattern.indices);
+    const Real* weights = p.weights;
+    const Real* inputs = p.inputs;
+    const auto columns = static_cast<u64>(p.pattern.columns.count);
+    const auto first_entry = static_cast<u64>(p.pattern.entries.first);
+    i64 at = span.begin;
+    for (i64 row = 0; row < rows; ++row) {
+      const auto end = static_cast<i64>(ends[row] - first_entry);
+      if (end < at || end > span.end) [[unlikely]]
+        return false;
+      Real sum = 0;
+#pragma GCC unroll 4
+      for (; at < end; ++at) {
+        const auto column = static_cast<u64>(indices[at]);
+        if (column >= columns) [[unlikely]]
+          return false;
+        sum += weights[at] * inputs[column];
+      }
+      sums[row] = sum;
+    }
+    return true;
+  }
 
   // Loads by lane are faster than the gather instruction.
   template <class Index>

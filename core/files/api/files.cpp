@@ -79,8 +79,8 @@ const files::Entry& entry_named(const kl_file& file, const char* name, uint32_t 
     fail(KL_INVALID, "{}: tensor \"{}\" is {}; {} gives it", file.checkpoint.file.path, name,
          file.sparse ? "sparse" : file.checkpoint.type_name(entry),
          file.sparse || entry.sparse ? "kl_file_sparse"
-         : entry.is_quantized() ? "kl_file_quantized"
-                                : "kl_file_tensor");
+         : entry.is_quantized()      ? "kl_file_quantized"
+                                     : "kl_file_tensor");
   }
   return entry;
 }

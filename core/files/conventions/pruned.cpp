@@ -56,7 +56,8 @@ kl_sparse Checkpoint::sparse_layout_of(const Entry& entry) const {
   }
   if (file.find(entry.name + ".scales") != nullptr) {
     const bool has_blocks = vector_length == 0 && dtype == KL_I4;
-    a.scales = host_tensor(nullptr, KL_F32, has_blocks ? Shape{a.rows, two_of_four::scales_for(a.columns)} : Shape{a.rows});
+    a.scales =
+        host_tensor(nullptr, KL_F32, has_blocks ? Shape{a.rows, two_of_four::scales_for(a.columns)} : Shape{a.rows});
   }
   if (dtype == 0) stored(entry).file.refuse("tensor \"{}\" is {}; expected numbers", entry.name, stored(entry).type);
 

@@ -58,7 +58,7 @@ struct Product {
   Matrices b;
   Output c;
   i64 batches;
-  i64 length;  // The axis that the sparse matrix lacks: N of SpMM, or K of SDDMM.
+  i64 length;                           // The axis that the sparse matrix lacks: N of SpMM, or K of SDDMM.
   const float* block_scales = nullptr;  // For 2:4 with 4-bit values: two_of_four::scales_for in each row.
   i64 block_scales_stride = 0;          // Between the matrices of a batch.
 

@@ -30,7 +30,8 @@ typedef struct kl_sparse {
   kl_tensor offsets; /* i32 or i64 [ceil(rows / V) + 1]: where the entries of each V rows start. 2:4: absent. */
   kl_tensor indices; /* i32 or i64 [entries]: their columns. 2:4: u32 [ceil(rows / 16), P / 2]. */
   kl_tensor values;  /* [..., entries, V], or [entries] if V is 1. Absent in a pattern. 2:4: [rows, P / 2]. */
-  kl_tensor scales;  /* Optional, f32 [..., rows]: a factor for each row. 2:4 of i4 has one for each 256 columns: [rows, ceil(P / 256)]. */
+  kl_tensor scales;  /* Optional, f32 [..., rows]: a factor for each row. 2:4 of i4 has one for each 256 columns: [rows,
+                        ceil(P / 256)]. */
 } kl_sparse;
 
 enum {

@@ -91,7 +91,9 @@ def _mask_like(pattern: Pattern, given: Tensor | None, is_causal: bool, query: T
             raise UnsupportedError("sparse attention takes no bias on the scores, and the attention mask holds one")
         given = ~is_out
     if given is not None and (given.dim() != 4 or given.shape[1] != 1):
-        raise InvalidArgumentError(f"the attention mask has shape {tuple(given.shape)}; expected [batch, 1, queries, keys]")
+        raise InvalidArgumentError(
+            f"the attention mask has shape {tuple(given.shape)}; expected [batch, 1, queries, keys]"
+        )
     key = torch.arange(keys, device=query.device)
 
     def rows_of(first: int, count: int) -> Tensor:

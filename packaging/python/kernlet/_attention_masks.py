@@ -71,7 +71,9 @@ def attention_mask(
     if not 0 <= queries <= keys:
         raise InvalidArgumentError(f"there are {queries} queries and {keys} keys; expected no more queries than keys")
     causal = c.flag("causal", causal)
-    pattern = Pattern(max(keys, 1) if causal and not (window or block or global_tokens) else window, block, global_tokens)
+    pattern = Pattern(
+        max(keys, 1) if causal and not (window or block or global_tokens) else window, block, global_tokens
+    )
     counts, indices, values = [numpy.zeros(1, int)], [numpy.zeros(0, "int32")], [numpy.zeros((0, VECTOR_LENGTH), bool)]
     for first in range(keys - queries, keys, _QUERIES_AT_ONCE):
         end = min(first + _QUERIES_AT_ONCE, keys)

@@ -8,7 +8,7 @@ from kernlet._calls import Call
 from kernlet._errors import InvalidArgumentError
 from kernlet._matmul import read_weights, rounding_flag, x_format_id
 from kernlet._quantized import Quantized
-from kernlet._views import product_shape, FLOATS, INDICES, Array, DType, Shape, View, dtype_name, shape_of
+from kernlet._views import FLOATS, INDICES, Array, DType, Shape, View, dtype_name, product_shape, shape_of
 
 _ACTIVATIONS = {
     "silu": c.ACTIVATION_SILU,

@@ -89,8 +89,15 @@ def matmul(
         dtype: The result's type. The default is the type of `x`.
     """
     if isinstance(w, Sparse):
-        check_sparse_call(w, bias, transpose=transpose, expert_rows=expert_rows, x_format=x_format,
-                          outlier_threshold=outlier_threshold, round_input=round_input)
+        check_sparse_call(
+            w,
+            bias,
+            transpose=transpose,
+            expert_rows=expert_rows,
+            x_format=x_format,
+            outlier_threshold=outlier_threshold,
+            round_input=round_input,
+        )
         product = layer_product(x, w, dtype)
         return product if bias is None else _with_bias(product, bias)
     call = Call(is_differentiable=True)

@@ -1,7 +1,7 @@
 """Sparse matrices: reading those of other libraries, converting and expanding."""
 
-from ctypes import byref, pointer
 from collections.abc import Callable
+from ctypes import byref, pointer
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, NamedTuple

@@ -8,6 +8,7 @@ from kernlet import _c as c
 from kernlet._calls import Call
 from kernlet._errors import InvalidArgumentError
 from kernlet._sparse import Matrix, Sparse, as_sparse, batch_of, in_kind_of, is_of_scipy, read_sparse, to_sparse
+from kernlet._spmv import spmv
 from kernlet._views import FLOATS, INDICES, Array, DType, Shape, dtype_name, numpy_name, product_shape
 
 _REALS = (*FLOATS, "float64")
@@ -94,6 +95,8 @@ def spmm(
         dtype: The result's type. By default floats keep their type, and integers give exact int64, or float32 if there
             is any scale.
     """
+    if scale is None and b_scales is None and dtype is None and (product := spmv(a, b)) is not None:
+        return product
     call = Call(is_differentiable=True)
     dense = call.view("b", b, _OPERANDS, by_columns=True)
     if is_of_scipy(a) and dense.dtype in _REALS and numpy_name(a.dtype) != dense.dtype and dense.gpu is None:

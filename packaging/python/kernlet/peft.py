@@ -13,7 +13,7 @@ from kernlet._errors import UnsupportedError
 from kernlet.torch._gradients import Weights, bias_gradient, kept_weights
 from kernlet.torch._models import check_encoder
 from kernlet.torch._modules import Linear
-from kernlet.torch._repetition import is_traced
+from kernlet.torch._tracing import is_traced
 from kernlet.torch._weights import QuantizedModule
 
 __all__ = ["LoraLinear"]

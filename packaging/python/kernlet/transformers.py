@@ -100,7 +100,9 @@ class KernletQuantizer(HfQuantizer):  # type: ignore[misc]
         self._loader, shapes = None, self.__dict__.pop("_shapes")
         for name, each in model.named_parameters():
             # With a quantizer, transformers 5.17 takes a tensor of any shape.
-            is_pruned = name.endswith(".weight") and isinstance(model.get_submodule(name.rpartition(".")[0]), SparseLinear)
+            is_pruned = name.endswith(".weight") and isinstance(
+                model.get_submodule(name.rpartition(".")[0]), SparseLinear
+            )
             if each.is_floating_point() and not is_pruned and shapes.get(name, each.shape) != each.shape:
                 wanted = tuple(shapes[name])
                 raise BadDataError(f"{name} has shape {tuple(each.shape)}, and the model's config gives {wanted}")

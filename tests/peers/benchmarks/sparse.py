@@ -9,7 +9,6 @@ from pathlib import Path
 MAGICUBE = {0.7: 714, 0.9: 257, 0.98: 78.3}
 CHARTED = {
     "int8": ("kernlet int8, V=8", "tab:blue", "-"),
-    "int8, gathering": ("its sparse kernel alone", "tab:blue", ":"),
     "f16": ("kernlet f16, V=8", "tab:green", "-"),
     "Magicube": ("Magicube int8, V=8", "tab:orange", "-"),
     "cuSPARSE": ("cuSPARSE f16, CSR", "tab:red", "-"),
@@ -19,6 +18,8 @@ CHARTED = {
 
 
 def measure_cells(arguments):
+    import sparse_csr as csr
+    import sparse_layers
     import sparse_measure as measure
     import torch
     from binding import Library
@@ -26,7 +27,8 @@ def measure_cells(arguments):
     torch.cuda.set_stream(torch.cuda.Stream())
     library = Library()
     with torch.no_grad(), arguments.results.open("x") as results:
-        for part in (measure.vectors, measure.two_of_four, measure.attention):
+        of_csr = (csr.csr, csr.other_types, csr.sampled)
+        for part in (*of_csr, measure.vectors, measure.two_of_four, sparse_layers.layers, measure.attention):
             for cell in part(library, arguments.every_kernel) if re.search(arguments.only, part.__name__) else ():
                 print(json.dumps({"part": part.__name__, **cell}), file=results, flush=True)
 
@@ -56,7 +58,11 @@ def draw_chart(cells, path):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", type=Path, help="a JSON line for each cell; measured unless it exists")
-parser.add_argument("--only", default="", help="a pattern for the parts: vectors, two_of_four and attention")
+parser.add_argument(
+    "--only",
+    default="",
+    help="a pattern for the parts: csr, other_types, sampled, vectors, two_of_four, layers and attention",
+)
 parser.add_argument("--every-kernel", action="store_true", help="also time each of ours that uses the tensor cores")
 parser.add_argument("--chart", type=Path, help="an SVG file to draw")
 arguments = parser.parse_args()

@@ -65,7 +65,9 @@ def patterns():
         yield f"uniform, {side} x {in_row}", uniform(side, in_row)
     yield from ((make.__name__, make()) for make in (rmat, zipf, one_long_row))
     if "KERNLET_TEST_DATA" in os.environ:
-        yield from ((path.name, stored(path)) for path in sorted(Path(os.environ["KERNLET_TEST_DATA"]).glob("sparse/*mtx")))
+        yield from (
+            (path.name, stored(path)) for path in sorted(Path(os.environ["KERNLET_TEST_DATA"]).glob("sparse/*mtx"))
+        )
 
 
 def described(a):

@@ -26,7 +26,7 @@ def cell(case, name, call, exact, allowed, graph=True):
     error = relative_error(call(), exact)
     assert error <= allowed, f"{name} has an error of {error} in {case}"
     once = microseconds(lambda _: call(), [None], 1, samples=1, graph=False)
-    count = 20 if once < 150 else 4 if once < 2000 else 1
+    count = 50 if once < 40 else 20 if once < 150 else 4 if once < 2000 else 1
     time = microseconds(lambda _: call(), [None], count, rest=0.1 if once > 50 else 0, graph=graph)
     return {"case": case, "name": name, "us": time, "error": error}
 
@@ -49,14 +49,14 @@ def our_cells(library, case, name, arguments, output, exact, allowed, kernels=()
 class Vectors:
     """A uniform pattern of 8 x 1 vectors."""
 
-    def __init__(self, side, sparsity):
-        taken = torch.rand(side // 8, side, device="cuda") >= sparsity
+    def __init__(self, rows, columns, sparsity):
+        taken = torch.rand(rows // 8, columns, device="cuda") >= sparsity
         self.mask = taken.repeat_interleave(8, 0)
-        self.bands, columns = taken.nonzero().T
-        self.indices = columns.int().contiguous()
+        self.bands, indices = taken.nonzero().T
+        self.indices = indices.int().contiguous()
         self.offsets = torch.nn.functional.pad(taken.sum(1).cumsum(0), (1, 0)).int()
         self.description = Sparse(
-            vector_length=8, rows=side, columns=side, offsets=describe(self.offsets), indices=describe(self.indices)
+            vector_length=8, rows=rows, columns=columns, offsets=describe(self.offsets), indices=describe(self.indices)
         )
 
     def fill(self, dense):
@@ -67,18 +67,15 @@ class Vectors:
 def vectors(library, every_kernel):
     side = 4096
     for sparsity in SPARSITIES:
-        matrix = Vectors(side, sparsity)
+        matrix = Vectors(side, side, sparsity)
         for dtype in SUMS:
             a, b = random_values(dtype, side, side) * matrix.mask, random_values(dtype, side, side)
             c = b.new_empty(b.shape, dtype=SUMS[dtype])
             matrix.fill(a)
             exact, allowed, name = checked_rows(a).double() @ b.double(), ALLOWED[dtype], NAMES[dtype]
             arguments = ("kl_spmm", matrix.description, describe(b), describe(c), None)
-            kernels = [each for each in library.kernels("spmm") if every_kernel or "vectors" in each]
-            ours = list(our_cells(library, sparsity, name, arguments, c, exact, allowed, kernels))
-            yield from ours
-            gathering = min((each for each in ours if "vectors" in each["name"]), key=lambda each: each["us"])
-            yield gathering | {"name": f"{name}, gathering"}
+            kernels = library.kernels("spmm") if every_kernel else ()
+            yield from our_cells(library, sparsity, name, arguments, c, exact, allowed, kernels)
             if dtype == torch.int8:
                 turned = b.T.contiguous()
                 product = Int8Product(a, turned)
@@ -90,15 +87,15 @@ def vectors(library, every_kernel):
                 yield cell(sparsity, "cuSPARSE", lambda a=csr, b=b: a @ b, exact, 0.02, graph=False)
 
 
-def random_two_of_four(dtype, side):
+def random_two_of_four(dtype, rows, columns):
     """The values, the words of places as docs/reference/sparse-layouts.md lays them out, and the dense matrix."""
     pairs = torch.combinations(torch.arange(4, device="cuda"))
-    places = pairs[torch.randint(len(pairs), (side, side // 4), device="cuda")]
-    values = random_values(dtype, side, side // 2)
-    dense = values.new_zeros(side, side // 4, 4).scatter_(2, places, values.view(places.shape)).view(side, side)
+    places = pairs[torch.randint(len(pairs), (rows, columns // 4), device="cuda")]
+    values = random_values(dtype, rows, columns // 2)
+    dense = values.new_zeros(rows, columns // 4, 4).scatter_(2, places, values.view(places.shape)).flatten(1)
     shifts = 2 * torch.arange(16, device="cuda").view(2, 1, 1, 1, 8)
-    words = (places.view(side // 16, 2, 8, side // 64, 4, 8) << shifts).sum((1, 5)).transpose(1, 2)
-    return values, words.reshape(side // 16, side // 2).int().view(torch.uint32), dense
+    words = (places.view(rows // 16, 2, 8, columns // 64, 4, 8) << shifts).sum((1, 5)).transpose(1, 2)
+    return values, words.reshape(rows // 16, columns // 2).int().view(torch.uint32), dense
 
 
 def cusparselt_cell(case, dense, b, exact, allowed):
@@ -121,7 +118,7 @@ def two_of_four(library, every_kernel):
     side = 8192
     kernels = [each for each in library.kernels("spmm") if every_kernel and "two_of_four" in each]
     for dtype in SUMS:
-        values, words, dense = random_two_of_four(dtype, side)
+        values, words, dense = random_two_of_four(dtype, side, side)
         a = Sparse(layout=SPARSE_2_OF_4, rows=side, columns=side, indices=describe(words), values=describe(values))
         for columns in (side, 16):
             b = random_values(dtype, columns, side).T
@@ -137,7 +134,7 @@ def two_of_four(library, every_kernel):
 def attention(library, every_kernel):
     heads, side, depth = 8, 8192, 64
     attend = torch.nn.functional.scaled_dot_product_attention
-    mask = Vectors(side, 0.95)
+    mask = Vectors(side, side, 0.95)
     for dtype in (torch.float16, torch.bfloat16):
         q, k, v, y = (random_values(dtype, 1, heads, side, depth) for _ in range(4))
         inputs = (checked_rows(q[0, -1]).double(), k[0, -1].double(), v[0, -1].double())

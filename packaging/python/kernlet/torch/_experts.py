@@ -14,8 +14,8 @@ from kernlet._views import Shape
 from kernlet.torch._expert_calls import Gate, experts, experts_op, gate_like
 from kernlet.torch._launches import DENSE
 from kernlet.torch._modules import input_for
-from kernlet.torch._repetition import is_traced
 from kernlet.torch._quantized import matmul_op
+from kernlet.torch._tracing import is_traced
 from kernlet.torch._weights import QuantizedModule, pass_mark
 
 _GATE_CONSTANTS = ("limit", "alpha")  # Models keep them in attributes with these words in their names.

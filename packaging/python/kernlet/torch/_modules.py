@@ -12,7 +12,8 @@ from kernlet.torch._gradients import Weights, product
 from kernlet.torch._launches import embedding, plan_of_linear
 from kernlet.torch._plans import ALIGNMENT
 from kernlet.torch._quantized import gather_op, matmul_op
-from kernlet.torch._repetition import Repetition, is_traced, wants_gradient
+from kernlet.torch._repetition import Repetition
+from kernlet.torch._tracing import is_traced, wants_gradient
 from kernlet.torch._weights import QuantizedModule
 
 _MOST_REPETITIONS = 8

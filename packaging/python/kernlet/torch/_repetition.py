@@ -14,21 +14,7 @@ from torch import Tensor
 from kernlet._contexts import Settings
 from kernlet.torch._parameter import QuantizedWeight
 from kernlet.torch._plans import Plan
-
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
-is_jit_tracing = torch._C._is_tracing
-_is_grad_enabled = torch.is_grad_enabled
-
-
-def is_traced(x: Tensor) -> bool:
-    """Returns whether a compiler, a tracer or a subclass must see the call as an operator, which costs host time."""
-    if torch.compiler.is_compiling() or type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta:
-        return True
-    return count_dispatch_modes() > 0 or is_jit_tracing()
-
-
-def wants_gradient(x: Tensor, bias: Tensor | None) -> bool:
-    return (x.requires_grad or (bias is not None and bias.requires_grad)) and _is_grad_enabled()
+from kernlet.torch._tracing import count_dispatch_modes, is_grad_enabled, is_jit_tracing, wants_gradient
 
 
 def _guard_like(x: Tensor) -> Callable[[object], bool]:
@@ -68,7 +54,7 @@ class Repetition:
         if self._autocast_device and torch.get_autocast_dtype(self._autocast_device) is not x.dtype:
             return None
         weight, bias = parameters["weight"], parameters["bias"]
-        if _is_grad_enabled() and wants_gradient(x, bias):
+        if is_grad_enabled() and wants_gradient(x, bias):
             return None
 
         # A weight that was moved, cast or replaced has other addresses.

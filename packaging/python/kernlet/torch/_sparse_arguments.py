@@ -36,4 +36,6 @@ def kept(ctx: Any, differentiable: tuple[int, ...]) -> tuple[Sparse, Sequence[An
     if any(needs is True and index not in differentiable for index, needs in enumerate(ctx.needs_input_grad)):
         raise UnsupportedError("the sparse products have no gradients for their scales")
     pairs = zip(ctx.saved_tensors, ctx.settings, strict=True)
-    return *split([setting if tensor is None else tensor for tensor, setting in pairs]), [None] * len(ctx.needs_input_grad)
+    return *split([setting if tensor is None else tensor for tensor, setting in pairs]), [None] * len(
+        ctx.needs_input_grad
+    )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernlet import _sparse_products as products
@@ -71,7 +72,18 @@ def _attention(inputs: Any, _: Any, layout: tuple[Any, ...], scale: float | None
     return [products.sparse_attention(q, k, v, mask, scale=scale, bits=bits[0], probability_bits=bits[1])]
 
 
+def _packed(x: Tensor) -> Tensor:
+    """Heads are mostly a view of a projection. PyTorch copies it several times as fast in elements of 16 bytes."""
+    if x.is_contiguous():
+        return x
+    size = x.element_size()
+    lengths = (x.data_ptr(), x.storage_offset() * size, x.shape[-1] * size, *(each * size for each in x.stride()[:-1]))
+    if x.stride(-1) != 1 or any(each % 16 for each in lengths):
+        return x.contiguous()
+    return x.view(torch.complex128).contiguous().view(x.dtype)
+
+
 def planned_attention(q: Tensor, k: Tensor, v: Tensor, mask: Sparse, scale: float | None, *bits: int) -> Tensor:
     """`bits` are `bits` and `probability_bits`."""
-    inputs = (q.contiguous(), k.contiguous(), v.contiguous(), mask.offsets, mask.indices, products.as_mask(mask.values))
+    inputs = (_packed(q), _packed(k), _packed(v), mask.offsets, mask.indices, products.as_mask(mask.values))
     return planned(_attention, inputs, (), _layout_of(mask), scale, *bits)[0]

@@ -135,7 +135,9 @@ class SparseLinear(nn.Linear):
         if self._buffers["indices"] is None:  # transformers is still loading it.
             return
         w = self.sparse()
-        destination |= {f"{prefix}weight.{name}": each for name in _SIDE_TENSORS if (each := getattr(w, name)) is not None}
+        destination |= {
+            f"{prefix}weight.{name}": each for name in _SIDE_TENSORS if (each := getattr(w, name)) is not None
+        }
         fields = {"version": _VERSION, "shape": w.shape, "vector_length": self.vector_length, "nibbles": self.nibbles}
         destination[prefix + DESCRIPTION] = torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
 
@@ -146,7 +148,9 @@ class SparseLinear(nn.Linear):
         if prefix + DESCRIPTION in state:
             weight = sparse_in(state, prefix)
             if weight.shape != (self.out_features, self.in_features):
-                errors.append(f"size mismatch for {prefix}weight: the state has a pruned weight of shape {weight.shape}")
+                errors.append(
+                    f"size mismatch for {prefix}weight: the state has a pruned weight of shape {weight.shape}"
+                )
                 return
             stored = SparseLinear(weight)
             tensors = {"weight": stored.weight, **stored._buffers}
@@ -161,7 +165,10 @@ class SparseLinear(nn.Linear):
         """Keeps each tensor that fits, so that an optimizer or a captured graph still has it."""
         device, weight = self.weight.device, stored.weight
         self.vector_length, self.nibbles = stored.vector_length, stored.nibbles
-        casts = weight.is_floating_point() and self.weight.dtype in (*_HALVES, *[torch.float32] * bool(self.vector_length))
+        casts = weight.is_floating_point() and self.weight.dtype in (
+            *_HALVES,
+            *[torch.float32] * bool(self.vector_length),
+        )
         dtype = self.weight.dtype if casts else weight.dtype
         if (self.weight.shape, self.weight.dtype) != (weight.shape, dtype):
             is_trainable = dtype.is_floating_point and (self.weight.requires_grad or not casts)

@@ -9,10 +9,10 @@ from kernlet._sparse import Sparse
 from kernlet._sparse_products import values_of
 from kernlet._views import product_shape
 from kernlet.torch._operators import operator
-from kernlet.torch._repetition import is_traced, wants_gradient
 from kernlet.torch._sparse_arguments import FIELDS, MATRIX, VALUES, flattened, keep_for_backward, kept, split
 from kernlet.torch._sparse_gradients import as_floats, as_vectors, rows_of, scaled, without_padding
 from kernlet.torch._sparse_launches import planned_layer
+from kernlet.torch._tracing import is_traced, wants_gradient
 
 
 @operator("sparse_matmul", f"({MATRIX}, Tensor x, ScalarType dtype) -> Tensor")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kernlet._sparse import Sparse, Transposed
-from kernlet.torch._repetition import is_traced
 from kernlet.torch._sparse_gradients import rows_of
+from kernlet.torch._tracing import is_traced
 
 _FEWEST_KEPT_ON_GPU = 1 << 16  # Fewer values are sorted in less time than a wait for the GPU may cost.
 

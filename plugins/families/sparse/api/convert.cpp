@@ -212,9 +212,12 @@ void transpose(const SparseMatrix& a, const SparseMatrix& to, const kl_tensor* g
   const kl_tensor order = read_indices("order", required("order", given_order), {KL_I32, KL_I64}, {a.entries});
   if (order.device != KL_CPU) fail(KL_INVALID, "order is marked as GPU memory; this call takes host memory");
   HostDevice host;
-  check_memory({{"a.offsets", Access::kRead, a.offsets}, {"a.indices", Access::kRead, a.indices},
-                {to.names.offsets, Access::kWrite, to.offsets}, {to.names.indices, Access::kWrite, to.indices},
-                {"order", Access::kWrite, order}}, host, nullptr);
+  check_memory({{"a.offsets", Access::kRead, a.offsets},
+                {"a.indices", Access::kRead, a.indices},
+                {to.names.offsets, Access::kWrite, to.offsets},
+                {to.names.indices, Access::kWrite, to.indices},
+                {"order", Access::kWrite, order}},
+               host, nullptr);
 
   const sparse::Pattern pattern = a.pattern();
   std::vector<int64_t> next(a.columns + 1);
@@ -226,7 +229,8 @@ void transpose(const SparseMatrix& a, const SparseMatrix& to, const kl_tensor* g
   }
   throw_if_faulty(fault);
   std::partial_sum(next.begin(), next.end(), next.begin());
-  for (int64_t column = 0; column <= a.columns; ++column) store_index(to.offsets, to.names.offsets, column, next[column]);
+  for (int64_t column = 0; column <= a.columns; ++column)
+    store_index(to.offsets, to.names.offsets, column, next[column]);
   for (int64_t row = 0; row < a.rows; ++row) {
     const sparse::Span span = pattern.vectors_of(row, fault);
     for (int64_t entry = span.begin; entry < span.end; ++entry) {

@@ -134,7 +134,7 @@ const std::vector<SparseCase>& cases_of_layers() {
       {300, 256, 19, kTwoOfFour, 0.5, kScaled | kNotFinite, {.exact = true}, kByColumns, kByColumns},
       {19, 4480, 5, kTwoOfFour, 0.5, kScaled | kIndivisible, {.exact = true}, kByColumns, kByColumns},
       {128, 128, 256, kTwoOfFour, 0.5, kScaled, {.exact = true}, kByColumns, kByColumns},
-      {270, 2100, 72, 8, 0.04, kScaled | kIndivisible, {.exact = true}, kByColumns, kByColumns},
+      {270, 2100, 72, 8, 0.1, kScaled | kIndivisible, {.exact = true}, kByColumns, kByColumns},
       {2400, 2048, 16, kTwoOfFour, 0.5, kScaled | kLarge | kIndivisible, {}, kByColumns, kByColumns},
   };
   return cases;
@@ -344,7 +344,7 @@ void faulty_cases(Suite& suite, const Session& session, bool is_sampled) {
     const int32_t index_dtype = types.a == KL_I8 ? KL_I32 : KL_I64;
     spoil_entries({45, 100, 32, 8, 0.3, 0, place}, types, index_dtype);
     spoil_entries({45, 100, 1, 1, 0.3, 0, place}, {KL_F32, KL_F32}, index_dtype);
-    spoil_entries({45, 400, 8, 1, 0.3, 0, place}, {KL_F16, KL_F16}, index_dtype);
+    spoil_entries({45, 800, 8, 1, 0.3, 0, place}, {KL_F16, KL_F16}, index_dtype);
   }
   for (const Types types : {Types{KL_I8, KL_I8}, Types{KL_F16, KL_F16}, Types{KL_I4, KL_BF16}, Types{KL_I8, KL_F16}}) {
     if (is_sampled) break;
@@ -388,7 +388,8 @@ void sparse_product_cases(Suite& suite, const Session& session) {
     }
     for (const int32_t dtype : {KL_F32, KL_F64, KL_F16, KL_BF16}) {
       for (const SparseCase& each : cases_of_csr())
-        run_case(suite, session, each, {dtype, dtype}, each.has(kScaled) && dtype != KL_F64 ? KL_F32 : dtype, is_sampled);
+        run_case(suite, session, each, {dtype, dtype}, each.has(kScaled) && dtype != KL_F64 ? KL_F32 : dtype,
+                 is_sampled);
     }
     faulty_cases(suite, session, is_sampled);
   }

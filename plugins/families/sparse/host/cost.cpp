@@ -13,7 +13,7 @@ constexpr double kMultiprocessors = 132;
 // What the whole GPU does in a microsecond. A byte pair is a byte of a's row against one of b's.
 constexpr double kDramBytes = 2.6e6;
 constexpr double kL2Bytes = 8.3e6;
-constexpr double kCudaCoreProducts = 1e6;
+constexpr double kCudaCoreProducts = 2e5;
 constexpr double kWgmmaBytePairs = 900e6;
 constexpr double kMmaBytePairs = 350e6;
 // Times, in microseconds.
@@ -73,7 +73,6 @@ double on_cuda_cores(const Work& work, bool is_sampled) {
 
 // The CSR kernels take a time for each entry and each row, in each slice of 128 bytes or 32 values.
 double by_rows(const SparseKernel& kernel, const sparse::Product& p, const Work& work, i64 multiprocessors) {
-  constexpr double kMostEvenColumns = 50'000;  // With more, it is likely a graph, whose rows are far from equal.
   const RowTeams teams(kernel, p, multiprocessors);
   const int chunks = std::get<kernels::CsrTile>(kernel.tile).chunks;
   const double slices = static_cast<double>(teams.slices) * std::max(chunks, 1);
@@ -82,17 +81,17 @@ double by_rows(const SparseKernel& kernel, const sparse::Product& p, const Work&
   const double of_row = chunks == 0 ? 50 : 70;
   // Two chunks save instructions, unless the team must grow so large that a block holds few rows.
   const double saving = chunks < 2 ? 1 : teams.team <= 16 && work.rows * work.length >= 2e5 ? 0.9 : 1.1;
-  const double time = 2 * kLaunch + saving * kPicosecond * slices * (of_entry * work.entries + of_row * work.bands) / work.share;
-  return work.depth > kMostEvenColumns && work.entries > kMostEvenColumns ? 4 * time + 10 * kLaunch : time;
+  return 2 * kLaunch + saving * kPicosecond * slices * (of_entry * work.entries + of_row * work.bands) / work.share;
 }
 
 double by_runs(const SparseKernel& kernel, const sparse::Product& p, const Work& work) {
   const MergeGroups groups(kernel, p);
   const auto lanes = static_cast<double>(groups.lanes);
-  const double of_entry = kernel.kind == SparseKind::kWarpRuns                ? 5
+  const double of_entry = kernel.kind == SparseKind::kWarpRuns                 ? 5
                           : std::get<kernels::CsrTile>(kernel.tile).chunks > 0 ? 1.8 * std::max(lanes, 6.0)
                                                                                : 10 + 0.4 * lanes;
-  return 8 * kLaunch + kPicosecond * static_cast<double>(groups.slices) * of_entry * (work.entries + 4 * work.bands) / work.share;
+  return 8 * kLaunch +
+         kPicosecond * static_cast<double>(groups.slices) * of_entry * (work.entries + 4 * work.bands) / work.share;
 }
 
 double sampling_entries(const SparseKernel& kernel, const Work& work) {
@@ -117,10 +116,11 @@ double streaming(const SparseKernel& kernel, const sparse::Product& p, const Wor
   const int bits = sparse::bits_in(kernel.sparse_dtype);
   const double of_value = kPicosecond * (0.14 + 0.005 * columns + 0.02 * bits);
   const double decoding = work.entries * of_value * std::ceil(work.columns / columns) / work.share;
-  return (stream_parts(kernel, p) > 1 ? 6 : 4.5) * kLaunch + decoding + 0.1 * work.entries * (bits + 2) / 8 / kDramBytes;
+  return (stream_parts(kernel, p) > 1 ? 6 : 4.5) * kLaunch + decoding +
+         0.1 * work.entries * (bits + 2) / 8 / kDramBytes;
 }
 
-double gathering_for_spmm(const SparseKernel& kernel, const Work& work) {
+double gathering_for_spmm(const SparseKernel& kernel, const Work& work, i64 ways) {
   constexpr EntryCost kTwoPlanes{0.128, 24};
   constexpr EntryCost kOnePlane{0.053, 110};
   constexpr EntryCost kFloats{0.061, 110};
@@ -135,7 +135,7 @@ double gathering_for_spmm(const SparseKernel& kernel, const Work& work) {
   const double epilogue = kOutputBytes * work.batches * work.rows * work.columns / kDramBytes;
   return 3 * kLaunch +
          std::max((work.bands * (work.in_band + kEntriesPerBandStart) * tiles * each + epilogue) / work.share,
-                  kBusyWarps * work.in_band * each);
+                  kBusyWarps * work.in_band / static_cast<double>(ways) * each);
 }
 
 double gathering_for_sddmm(const SparseKernel& kernel, const Work& work) {
@@ -161,28 +161,20 @@ double one_tiled_panel(const SparseKernel& kernel, const Work& work, const Panel
   const double multiplying = saving * tile.a_rows * tile.b_rows * bytes / rate;
   const double tiles = pieces(panel.rows, tile.a_rows) * pieces(panel.columns, tile.b_rows);
   // A multiprocessor loads faster while others are idle. TMA is slow to fill the rows that b lacks with zeros.
-  const double loaders = kernel.is_two_of_four ? std::clamp(tiles, 0.7 * kMultiprocessors, kMultiprocessors) : kMultiprocessors;
-  const double missing = kernel.kind == SparseKind::kTiles ? static_cast<double>(std::max<i64>(tile.b_rows - panel.columns, 0)) : 0;
-  const double loading = (saving * tile.a_rows + tile.b_rows * (kernels::multicasts_b(tile) ? 0.5 : 1) + 1.5 * missing) * bytes /
-                         (kL2Bytes / loaders);
+  const double loaders =
+      kernel.is_two_of_four ? std::clamp(tiles, 0.7 * kMultiprocessors, kMultiprocessors) : kMultiprocessors;
+  const double missing =
+      kernel.kind == SparseKind::kTiles ? static_cast<double>(std::max<i64>(tile.b_rows - panel.columns, 0)) : 0;
+  const double loading =
+      (saving * tile.a_rows + tile.b_rows * (kernels::multicasts_b(tile) ? 0.5 : 1) + 1.5 * missing) * bytes /
+      (kL2Bytes / loaders);
   const double epilogue = kOutputBytes * tile.a_rows * tile.b_rows / (kDramBytes / kMultiprocessors);
-  const double waves =
- std::ceil(tiles / (kMultiprocessors * work.share));
+  const double waves = std::ceil(tiles / (kMultiprocessors * work.share));
   return 1.5 * kLaunch + waves * (std::max(multiplying, loading) + epilogue);
 }
 
-}  // namespace
-
-double mean_entries(const sparse::Pattern& pattern) {
-  const auto columns = static_cast<double>(pattern.columns.count);
-  if (pattern.is_two_of_four) return columns / 2;
-  const double positions =
-      pieces(pattern.rows.whole, pattern.vector_length()) * static_cast<double>(pattern.columns.whole);
-  return positions > 0 ? static_cast<double>(pattern.entries.whole) / positions * columns : 0;
-}
-
-double estimate(const SparseKernel& kernel, const SparseProblem& problem, const SparseRoute& route,
-                i64 multiprocessors) {
+double with_equal_rows(const SparseKernel& kernel, const SparseProblem& problem, const SparseRoute& route,
+                       i64 multiprocessors) {
   const Work work(problem, multiprocessors);
   if (kernel.kind == SparseKind::kGeneral) return on_cuda_cores(work, problem.is_sampled);
   const PanelShape whole = problem.shape();
@@ -200,8 +192,11 @@ double estimate(const SparseKernel& kernel, const SparseProblem& problem, const 
   switch (kernel.kind) {
     case SparseKind::kRows: return time + by_rows(kernel, p, work, multiprocessors);
     case SparseKind::kRuns:
-    case SparseKind::kWarpRuns: return time + (problem.is_sampled ? sampling_entries(kernel, work) : by_runs(kernel, p, work));
-    case SparseKind::kGather: return time + (problem.is_sampled ? gathering_for_sddmm : gathering_for_spmm)(kernel, work);
+    case SparseKind::kWarpRuns:
+      return time + (problem.is_sampled ? sampling_entries(kernel, work) : by_runs(kernel, p, work));
+    case SparseKind::kGather:
+      return time + (problem.is_sampled ? gathering_for_sddmm(kernel, work)
+                                        : gathering_for_spmm(kernel, work, gather_ways(kernel, p, multiprocessors)));
     case SparseKind::kSlabs: return time + panels * from_slabs(kernel, work, route.panel);
     case SparseKind::kStream: return time + streaming(kernel, p, work);
     default: break;
@@ -211,6 +206,28 @@ double estimate(const SparseKernel& kernel, const SparseProblem& problem, const 
   if (problem.is_sampled) time += 2 * kLaunch * panels + all_entries * (21 + 1.5 * work.vector_length);
   if (marks_bands(kernel, problem)) time += kLaunch * panels + all_entries * (10 + work.vector_length);
   return time + panels * one_tiled_panel(kernel, work, route.panel);
+}
+
+}  // namespace
+
+double mean_entries(const sparse::Pattern& pattern) {
+  const auto columns = static_cast<double>(pattern.columns.count);
+  if (pattern.is_two_of_four) return columns / 2;
+  const double positions =
+      pieces(pattern.rows.whole, pattern.vector_length()) * static_cast<double>(pattern.columns.whole);
+  return positions > 0 ? static_cast<double>(pattern.entries.whole) / positions * columns : 0;
+}
+
+double estimate(const SparseKernel& kernel, const SparseProblem& problem, const SparseRoute& route,
+                i64 multiprocessors) {
+  // CSR with more columns is likely a graph, whose rows are far from equal. Only the kernels with runs are proof
+  // against that.
+  constexpr i64 kMostEvenColumns = 50'000;
+  const sparse::Pattern& pattern = problem.whole.pattern;
+  const double time = with_equal_rows(kernel, problem, route, multiprocessors);
+  const bool may_be_skewed = !pattern.is_two_of_four && pattern.vector_shift == 0 &&
+                             std::min(pattern.columns.whole, pattern.entries.whole) > kMostEvenColumns;
+  return may_be_skewed && !has_runs(kernel) ? 8 * time + 10 * kLaunch : time;
 }
 
 }  // namespace kernlet::plugin

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 namespace kernlet::plugin {
 namespace {
 
 using kernels::kWarpSize, kernels::MergeArguments;
-
-i64 knob(const char* name, i64 otherwise) { const char* v = std::getenv(name); return v && atoi(v) ? atoi(v) : otherwise; }
 
 i64 power_of_two(i64 at_least, i64 at_most) { return std::bit_ceil<u64>(std::clamp<i64>(at_least, 1, at_most)); }
 int shift_of(i64 power) { return std::countr_zero<u64>(power); }
@@ -31,8 +28,10 @@ bool is_plain(const SparseKernel& kernel, const sparse::Product& p) {
          (!has_chunks(kernel) || is_arranged(c, false, p.length));
 }
 
-i64 usual_run_items(const SparseKernel& kernel) {
-  return knob("K_ITEMS", kernel.kind == SparseKind::kWarpRuns ? 1024 : MergeArguments::kTileItems);
+// A warp's run should have just under two rounds of entries.
+i64 usual_run_items(const SparseKernel& kernel, const sparse::Product& p) {
+  if (kernel.kind != SparseKind::kWarpRuns) return MergeArguments::kTileItems;
+  return static_cast<i64>(485 * (1 + 1 / std::max(mean_entries(p.pattern), 1.0)));
 }
 
 // Under a memory limit, pieces of one shape must need the same scratch. So this allows for rows that are fuller than
@@ -42,13 +41,14 @@ i64 most_runs(const SparseKernel& kernel, const sparse::Product& p, const PanelS
   const double entries = std::min(4 * static_cast<double>(panel.rows) * mean_entries(p.pattern),
                                   static_cast<double>(p.pattern.entries.whole));
   return std::clamp<i64>(kMostBytes / (2 * sums_bytes(p, panel) + i64{sizeof(i64)}), 1,
-                         divide_up(panel.rows + static_cast<i64>(entries), usual_run_items(kernel)));
+                         divide_up(panel.rows + static_cast<i64>(entries), usual_run_items(kernel, p)));
 }
 
 // Longer runs spread the search for their rows over more entries, but there must be enough to fill the GPU.
 i64 sampled_run_entries(const sparse::Product& p, i64 in_turn, i64 multiprocessors) {
   constexpr i64 kMostTurns = 8;
-  return in_turn * std::clamp<i64>(p.pattern.entries.count / in_turn * p.batches / (16 * multiprocessors), 1, kMostTurns);
+  return in_turn *
+         std::clamp<i64>(p.pattern.entries.count / in_turn * p.batches / (16 * multiprocessors), 1, kMostTurns);
 }
 
 void launch_join(const PanelLaunch& launch, const MergeArguments& a) {
@@ -89,10 +89,10 @@ RowTeams::RowTeams(const SparseKernel& kernel, const sparse::Product& p, i64 mul
 // it anyway, DRAM is faster with wider ones.
 MergeGroups::MergeGroups(const SparseKernel& kernel, const sparse::Product& p) {
   constexpr i64 kCachedRows = 250'000;
-  const i64 most = kernel.kind == SparseKind::kWarpRuns ? 1
-                   : !has_chunks(kernel)                ? kWarpSize
+  const i64 most = kernel.kind == SparseKind::kWarpRuns     ? 1
+                   : !has_chunks(kernel)                    ? kWarpSize
                    : p.pattern.columns.count <= kCachedRows ? kernels::kGroupLanes
-                                                                                                : 2 * kernels::kGroupLanes;
+                                                            : 2 * kernels::kGroupLanes;
   lanes = power_of_two(lanes_in_row(kernel, p), most);
   slices = divide_up(lanes_in_row(kernel, p), lanes);
 }
@@ -110,7 +110,9 @@ void launch_rows(const PanelLaunch& launch) {
                                  .report = launch.job.report(),
                                  .row_blocks = static_cast<u32>(row_blocks),
                                  .slices = static_cast<u32>(teams.slices),
-                                 .longest_row = static_cast<u32>(std::min<i64>(teams.longest_row, INT32_MAX)), .team_shift = shift_of(teams.team), .is_plain = is_plain(kernel, p)};
+                                 .longest_row = static_cast<u32>(std::min<i64>(teams.longest_row, INT32_MAX)),
+                                 .team_shift = shift_of(teams.team),
+                                 .is_plain = is_plain(kernel, p)};
   const i64 shared_bytes = kernels::RowsArguments::shared_bytes(static_cast<int>(teams.threads));
   launch.backend.launch(
       launch.kernel, p.batches * teams.slices * row_blocks, &a, launch.job.stream(),
@@ -128,12 +130,13 @@ void launch_runs(const PanelLaunch& launch) {
   if (launch.problem.is_sampled) {
     const i64 lanes = lanes_in_row(kernel, p) >= 2 * kWarpSize ? kWarpSize : kernels::kGroupLanes;
     a.group_shift = shift_of(lanes);
-    a.run_items = sampled_run_entries(p, kernel.threads / lanes * kernels::kGroupLanes, launch.backend.host().multiprocessors);
+    a.run_items =
+        sampled_run_entries(p, kernel.threads / lanes * kernels::kGroupLanes, launch.backend.host().multiprocessors);
   } else {
     const MergeGroups groups(kernel, p);
     const i64 most = most_runs(kernel, p, launch.room);
     items += p.pattern.rows.count;
-    a.run_items = round_up(divide_up(items, most), usual_run_items(kernel));
+    a.run_items = round_up(divide_up(items, most), usual_run_items(kernel, p));
     a.slices = static_cast<u32>(groups.slices);
     a.group_shift = shift_of(groups.lanes);
     a.is_plain = is_plain(kernel, p);

@@ -113,13 +113,18 @@ class Launcher {
   void launch_by_bands(uint32_t kernel, const Product& p, i64 parts, bool parts_are_threads,
                        const u8* marked = nullptr) {
     const int threads = backend_.kernel(kernel).threads;
-    // With few columns, the rest of a warp's lanes share the entries.
-    const i64 ways = parts_are_threads ? std::min(kernels::kWarpSize / parts, static_cast<i64>(mean_entries(p.pattern) / 2)) : 1;
-    const kernels::SparseArguments a{.product = p, .report = job_.report(), .parts = parts, .marked = marked,
-                                     .ways = static_cast<int>(std::bit_floor<u64>(std::max<i64>(ways, 1)))};
-    const i64 blocks = parts_are_threads
-                           ? divide_up<i64>(p.batches * p.pattern.bands() * parts * a.ways, threads)
-                           : p.batches * parts * divide_up<i64>(p.pattern.bands(), threads / kernels::kWarpSize);
+    i64 ways = 1;
+    if (parts_are_threads) {
+      // With few columns, the rest of a warp's lanes share the entries.
+      const auto useful = static_cast<i64>(mean_entries(p.pattern) / 2);
+      ways = std::bit_floor<u64>(std::max<i64>(std::min(kernels::kWarpSize / parts, useful), 1));
+    } else if (std::holds_alternative<kernels::SpmmTile>(kernel_.tile)) {
+      ways = gather_ways(kernel_, p, backend_.host().multiprocessors);
+    }
+    const kernels::SparseArguments a{p, job_.report(), parts, marked, static_cast<int>(ways)};
+    const i64 bands = p.pattern.bands() * ways;
+    const i64 blocks = parts_are_threads ? divide_up<i64>(p.batches * bands * parts, threads)
+                                         : p.batches * parts * divide_up<i64>(bands, threads / kernels::kWarpSize);
     backend_.launch(kernel, blocks, &a, job_.stream(), {.use_pdl = true});
   }
 

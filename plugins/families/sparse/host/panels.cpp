@@ -33,8 +33,9 @@ SparseProblem SparseProblem::part(Span batches, Span rows, Span columns) const {
                               4 * sparse::two_of_four::word_of(rows.begin, 0, sparse::two_of_four::slots_for(depth())));
   }
   shift(p.a, batches.begin, is_sampled || pattern.is_two_of_four ? rows.begin : 0, 0);
-  p.block_scales = shifted(p.block_scales, (batches.begin * p.block_scales_stride +
-                                            rows.begin * sparse::two_of_four::scales_for(depth())) * i64{sizeof(float)});
+  p.block_scales = shifted(
+      p.block_scales, (batches.begin * p.block_scales_stride + rows.begin * sparse::two_of_four::scales_for(depth())) *
+                          i64{sizeof(float)});
   shift(p.c.row_scales, batches.begin, rows.begin);
   shift(p.c.column_scales, batches.begin, columns.begin);
   p.c.first_position += batches.begin * p.c.batch_positions;
@@ -90,7 +91,8 @@ int expanded_type(const sparse::Product& product) {
 sparse::Matrices expand(Backend& backend, const Job& job, uint32_t kernel, const sparse::Product& product, u8* to,
                         u8* marks) {
   const int dtype = expanded_type(product);
-  const kernels::ExpandArguments a{product, to, arranged_pitch(dtype, product.pattern.columns.count), marks, job.report()};
+  const kernels::ExpandArguments a{product, to, arranged_pitch(dtype, product.pattern.columns.count), marks,
+                                   job.report()};
   backend.launch(kernel, product.pattern.bands(), &a, job.stream(), {.use_pdl = true});
   return {to, a.pitch, 0, dtype, false};
 }

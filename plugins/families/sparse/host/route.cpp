@@ -1,5 +1,8 @@
 #include "plugins/families/sparse/host/route.hpp"
 
+#include <algorithm>
+#include <bit>
+
 #include "plugins/families/sparse/host/csr.hpp"
 #include "plugins/families/sparse/host/slabs.hpp"
 #include "plugins/families/sparse/host/stream.hpp"
@@ -8,7 +11,7 @@ namespace kernlet::plugin {
 namespace {
 
 constexpr i64 kMostScratch = 64'000'000;
-constexpr i64 kMostExtent = 1 << 30;  // The tiled kernels count in int.
+constexpr i64 kMostExtent = 1 << 30;                   // The tiled kernels count in int.
 constexpr i64 kMostCsrExtent = INT32_MAX - (1 << 16);  // The CSR kernels count a little past the end.
 
 // The type as a row of the recipe names it: integers are signed there.
@@ -37,7 +40,8 @@ std::optional<SparseRoute> csr_route(const SparseKernel& kernel, const SparsePro
       pattern.columns.whole == 0 || pattern.columns.whole > INT32_MAX || pattern.rows.count > kMostCsrExtent ||
       p.length > kMostCsrExtent)
     return {};
-  if (kernel.kind == SparseKind::kRows && std::max(pattern.entries.whole, pattern.rows.whole) > kMostCsrExtent) return {};
+  if (kernel.kind == SparseKind::kRows && std::max(pattern.entries.whole, pattern.rows.whole) > kMostCsrExtent)
+    return {};
   if (std::get<kernels::CsrTile>(kernel.tile).chunks > 0) {
     return SparseRoute{.copies_a = problem.is_sampled && !is_arranged(p.a, false, p.length),
                        .copies_b = !is_arranged(p.b, false, p.length)};
@@ -47,8 +51,8 @@ std::optional<SparseRoute> csr_route(const SparseKernel& kernel, const SparsePro
 
 std::optional<SparseRoute> slab_route(const SparseKernel& kernel, const SparseProblem& problem) {
   const sparse::Product& p = problem.whole;
-  if (p.pattern.is_two_of_four || problem.depth() == 0 || problem.depth() > most_slab_depth(kernel) || !widens_to(p, kernel.dtype) ||
-      word_of(arranged_type(p.b.dtype)) != kernel.dtype)
+  if (p.pattern.is_two_of_four || problem.depth() == 0 || problem.depth() > most_slab_depth(kernel) ||
+      !widens_to(p, kernel.dtype) || word_of(arranged_type(p.b.dtype)) != kernel.dtype)
     return {};
   return SparseRoute{.copies_b = sparse::bits_in(p.b.dtype) == 4 || !is_arranged(p.b, false, p.length)};
 }
@@ -95,9 +99,10 @@ std::optional<SparseRoute> tiled_route(const SparseKernel& kernel, const SparseP
   const auto needs_copy = [&](const sparse::Matrices& dense, bool by_columns) {
     return sparse::bits_in(dense.dtype) == 4 || !is_arranged(dense, by_columns, depth);
   };
-  return SparseRoute{.copies_a = problem.is_sampled ? needs_copy(p.a, false) : !is_sparse || expanded_type(p) != p.a.dtype,
-                     .copies_b = needs_copy(p.b, !problem.is_sampled),
-                     .b_by_columns = !problem.is_sampled};
+  return SparseRoute{
+      .copies_a = problem.is_sampled ? needs_copy(p.a, false) : !is_sparse || expanded_type(p) != p.a.dtype,
+      .copies_b = needs_copy(p.b, !problem.is_sampled),
+      .b_by_columns = !problem.is_sampled};
 }
 
 std::optional<SparseRoute> copies_for(const SparseKernel& kernel, const SparseProblem& problem) {
@@ -138,8 +143,8 @@ SparseRoute with_panel(SparseRoute route, const SparseKernel& kernel, const Spar
   route.rest_offset = route.b_offset;
   if (route.copies_b) {
     const bool is_k_major = problem.is_sampled || route.b_by_columns;
-    route.rest_offset +=
-        is_k_major ? copy_bytes(p.b, p.b.dtype, panel.columns, depth) : copy_bytes(p.b, p.b.dtype, depth, panel.columns);
+    route.rest_offset += is_k_major ? copy_bytes(p.b, p.b.dtype, panel.columns, depth)
+                                    : copy_bytes(p.b, p.b.dtype, depth, panel.columns);
   }
   route.scratch_bytes = route.rest_offset + rest_bytes(kernel, problem, panel);
   return route;
@@ -151,6 +156,17 @@ i64 halved(i64 extent) {
 }
 
 }  // namespace
+
+i64 gather_ways(const SparseKernel& kernel, const sparse::Product& p, i64 multiprocessors) {
+  constexpr double kFewestEntries = 96;
+  if (sparse::is_integer(kernel.dtype) || p.pattern.entries.whole > kMostExtent) return 1;
+  const auto& tile = std::get<kernels::SpmmTile>(kernel.tile);
+  const i64 tasks =
+      p.batches * p.pattern.bands() * divide_up<i64>(sparse::bytes_for(kernel.dtype, p.length), tile.column_bytes);
+  const i64 ways = std::min(multiprocessors * tile.warps * tile.blocks_per_sm / tasks,
+                            static_cast<i64>(mean_entries(p.pattern) / kFewestEntries));
+  return std::bit_floor<u64>(std::clamp<i64>(ways, 1, tile.warps));
+}
 
 std::optional<SparseRoute> route_for(const SparseKernel& kernel, const SparseProblem& problem) {
   const std::optional<SparseRoute> copies = copies_for(kernel, problem);

@@ -40,6 +40,9 @@ inline bool marks_bands(const SparseKernel& kernel, const SparseProblem& problem
   return is_tiled(kernel) && !kernel.is_two_of_four && !problem.is_sampled;
 }
 
+// The warps of spmm_vectors that share a band's entries, so that a narrow product of floats still fills the GPU.
+i64 gather_ways(const SparseKernel& kernel, const sparse::Product& p, i64 multiprocessors);
+
 // Returns nothing if the kernel cannot take the problem.
 std::optional<SparseRoute> route_for(const SparseKernel& kernel, const SparseProblem& problem);
 

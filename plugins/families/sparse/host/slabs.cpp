@@ -29,7 +29,8 @@ PackedBands slabs_of(const SparseKernel& kernel, const sparse::Product& p) {
                        depth > PackedBands::kMostSlabs * longest_slab(kernel, 3);
   PackedBands packed{};
   packed.stages = is_long ? 2 : 3;
-  packed.slab_rows = round_up(divide_up(depth, divide_up(depth, longest_slab(kernel, packed.stages))), PackedBands::kBoxRows);
+  packed.slab_rows =
+      round_up(divide_up(depth, divide_up(depth, longest_slab(kernel, packed.stages))), PackedBands::kBoxRows);
   packed.slabs = divide_up(depth, packed.slab_rows);
   return packed;
 }
@@ -66,7 +67,8 @@ void launch_slabs(const PanelLaunch& launch) {
   const i64 tiles = i64{a.band_tiles} * a.column_tiles;
   if (tiles > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};
   a.clusters = std::clamp<i64>(backend.host().multiprocessors / kCluster, 1, tiles);
-  backend.launch(launch.kernel, i64{a.clusters} * kCluster, &a, launch.job.stream(), {.use_pdl = true, .cluster = kCluster});
+  backend.launch(launch.kernel, i64{a.clusters} * kCluster, &a, launch.job.stream(),
+                 {.use_pdl = true, .cluster = kCluster});
 }
 
 }  // namespace kernlet::plugin

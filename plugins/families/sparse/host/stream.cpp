@@ -36,20 +36,24 @@ void launch_stream(const PanelLaunch& launch) {
   const i64 fitting = std::min((backend.shared_bytes() / resident - 1024) / warps / tile_bytes, kMostRoundTiles);
   const i64 round = std::max<i64>(fitting / tile.tiles_in_flight, 1) * tile.tiles_in_flight;
   const i64 tiles = divide_up<i64>(p.pattern.rows.count, kernels::kMmaRows);
-  const i64 block_tiles = divide_up(tiles, std::max<i64>(backend.host().multiprocessors * resident / (parts * passes), 1));
+  const i64 block_tiles =
+      divide_up(tiles, std::max<i64>(backend.host().multiprocessors * resident / (parts * passes), 1));
   const i64 row_blocks = divide_up(tiles, block_tiles);
   const i64 size = sparse::bytes_for(p.c.to.dtype, 1);
-  const StreamArguments a{.product = p,
-                          .report = launch.job.report(),
-                          .partials = reinterpret_cast<float*>(launch.rest),
-                          .output_steps = {p.c.to.by_columns ? size : p.c.to.pitch, p.c.to.by_columns ? p.c.to.pitch : size},
-                          .row_blocks = static_cast<u32>(row_blocks),
-                          .parts = static_cast<u32>(parts),
-                          .tiles_per_round = static_cast<int>(round),
-                          .warp_bytes = static_cast<int>(std::max<i64>(round * tile_bytes, kernels::kLeastStreamBytes)),
-                          .block_tiles = static_cast<int>(block_tiles)};
+  const StreamArguments a{
+      .product = p,
+      .report = launch.job.report(),
+      .partials = reinterpret_cast<float*>(launch.rest),
+      .output_steps = {p.c.to.by_columns ? size : p.c.to.pitch, p.c.to.by_columns ? p.c.to.pitch : size},
+      .row_blocks = static_cast<u32>(row_blocks),
+      .parts = static_cast<u32>(parts),
+      .tiles_per_round = static_cast<int>(round),
+      .warp_bytes = static_cast<int>(std::max<i64>(round * tile_bytes, kernels::kLeastStreamBytes)),
+      .block_tiles = static_cast<int>(block_tiles)};
   backend.launch(launch.kernel, passes * parts * row_blocks, &a, launch.job.stream(),
-                 {.use_pdl = true, .threads = static_cast<u32>(warps * kWarpSize), .shared_bytes = static_cast<u32>(warps * a.warp_bytes)});
+                 {.use_pdl = true,
+                  .threads = static_cast<u32>(warps * kWarpSize),
+                  .shared_bytes = static_cast<u32>(warps * a.warp_bytes)});
   if (parts > 1) {
     const i64 blocks = divide_up<i64>(p.pattern.rows.count * p.length, backend.kernel(launch.helper).threads);
     backend.launch(launch.helper, blocks, &a, launch.job.stream(), {.use_pdl = true});

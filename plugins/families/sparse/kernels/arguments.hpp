@@ -31,7 +31,7 @@ struct SparseArguments {
   i64 parts;
   // If this is set, spmm_general computes only the bands that it marks.
   const u8* marked;
-  int ways;  // The lanes of spmm_general that share an output, and take turns with its entries.
+  int ways;  // The lanes of spmm_general, or the warps of spmm_vectors, that share an output's entries. A power of two.
 };
 
 constexpr int kGroupLanes = 8;       // The lanes that share an entry, where the kernel fixes their number.
@@ -49,8 +49,8 @@ struct RowsArguments {
   u32 row_blocks;
   u32 slices;
   u32 longest_row;  // That a team takes.
-  int team_shift;  // The logarithm of the threads that share a row.
-  bool is_plain;   // c has b's type and no scales, and takes each lane's sums in one store.
+  int team_shift;   // The logarithm of the threads that share a row.
+  bool is_plain;    // c has b's type and no scales, and takes each lane's sums in one store.
 };
 
 // The merge path lists each row and then its entries. It is cut into equal runs, one for each block of
@@ -83,7 +83,7 @@ struct PackedBands {
   static constexpr u32 kDone = ~0U;
 
   u8* steps;
-  u8* counts;  // [bands, kMostSlabs]: the steps in each slab.
+  u8* counts;        // [bands, kMostSlabs]: the steps in each slab.
   u32* first_steps;  // [bands]. It is kDone for a band that pack_bands has multiplied.
   int slabs;
   int slab_rows;  // After them a stage has kBanks rows of zeros, which pad a step.
@@ -121,7 +121,7 @@ struct StreamArguments {
 
   sparse::Product product;
   Report* report;
-  float* partials;  // [parts, length, rows], if there are several parts.
+  float* partials;      // [parts, length, rows], if there are several parts.
   i64 output_steps[2];  // The bytes from one row of c to the next, and from one column to the next.
   u32 row_blocks;
   u32 parts;

@@ -98,10 +98,12 @@ __device__ __forceinline__ void arrange_words(const Arguments& a, u32 batch, i64
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const i64 value = (byte + 4 * i) >> (size == 8 ? 3 : 2);
-    const u8* at = a.from.by_columns ? a.from.line(batch, value) + line * size : a.from.line(batch, line) + value * size;
+    const u8* at =
+        a.from.by_columns ? a.from.line(batch, value) + line * size : a.from.line(batch, line) + value * size;
     words[i] = value < a.length ? *reinterpret_cast<const u32*>(at + (4 * i & (size - 1))) : 0;
   }
-  *reinterpret_cast<uint4*>(a.to + (batch * a.lines + line) * a.pitch + byte) = {words[0], words[1], words[2], words[3]};
+  *reinterpret_cast<uint4*>(a.to + (batch * a.lines + line) * a.pitch + byte) = {words[0], words[1], words[2],
+                                                                                 words[3]};
 }
 
 template <class Arch, class A, class B, BandTile kTile>

@@ -23,24 +23,22 @@ struct BandProduct {
   // `load(chunk)` is the ldmatrix of one 16-byte chunk of the 32 rows.
   template <class Load>
   static __device__ __forceinline__ void load_integers(typename Accumulators::DenseTiles& tiles, const Load& load) {
-      const auto tile_of = [](const uint2& top, const uint2& bottom) {
-        return uint4{top.x, bottom.x, top.y, bottom.y};
-      };
-      const auto raised = [](const uint2& bytes, int half) {
-        return uint2{raised_nibbles(bytes.x, half), raised_nibbles(bytes.y, half)};
-      };
+    const auto tile_of = [](const uint2& top, const uint2& bottom) { return uint4{top.x, bottom.x, top.y, bottom.y}; };
+    const auto raised = [](const uint2& bytes, int half) {
+      return uint2{raised_nibbles(bytes.x, half), raised_nibbles(bytes.y, half)};
+    };
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += kPlanes<B>) {
-        const uint4 units = load(chunk);
-        const uint4 next = kBits == 16 ? load(chunk + 1) : units;
+    for (int chunk = 0; chunk < kChunks; chunk += kPlanes<B>) {
+      const uint4 units = load(chunk);
+      const uint4 next = kBits == 16 ? load(chunk + 1) : units;
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if constexpr (kBits == 4)
-            tiles[2 * chunk + i][0] = tile_of(raised(plane(units, i), 0), raised(plane(units, i), 1));
-          if constexpr (kBits == 8) tiles[chunk][0] = tile_of(plane(units, 0), plane(units, 1));
-          if constexpr (kBits == 16) tiles[chunk / 2][i] = tile_of(plane(units, i), plane(next, i));
-        }
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kBits == 4)
+          tiles[2 * chunk + i][0] = tile_of(raised(plane(units, i), 0), raised(plane(units, i), 1));
+        if constexpr (kBits == 8) tiles[chunk][0] = tile_of(plane(units, 0), plane(units, 1));
+        if constexpr (kBits == 16) tiles[chunk / 2][i] = tile_of(plane(units, i), plane(next, i));
       }
+    }
   }
 
   // The column that an mma tile has in its row g, or g + 8 if `half` is 1.
@@ -89,7 +87,8 @@ struct BandProduct {
   // The epilogue for any output and window, for sums that cannot overflow. Rows 2t and 2t + 1 are stored together if
   // they are neighbours in memory.
   template <class T>
-  static __device__ __forceinline__ void write_pairs(const Accumulators& acc, const sparse::Output& c, const Window& w) {
+  static __device__ __forceinline__ void write_pairs(const Accumulators& acc, const sparse::Output& c,
+                                                     const Window& w) {
     const int inside = ptx::lane_index() % 4 * 2;
     if (inside >= w.rows) return;
     const i64 row = w.row + inside;
@@ -99,7 +98,8 @@ struct BandProduct {
     const i64 across = c.to.by_columns ? c.to.pitch : i64{sizeof(T)};
     u8* corner = c.to.line(w.batch, 0) + row * down + w.column * across;
     using Pair = AlignedArray<T, 2>;
-    const bool is_one_store = has_both && c.to.by_columns && (reinterpret_cast<u64>(corner) | across) % sizeof(Pair) == 0;
+    const bool is_one_store =
+        has_both && c.to.by_columns && (reinterpret_cast<u64>(corner) | across) % sizeof(Pair) == 0;
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int column = column_of(i / 2, ptx::lane_index() / 4, i % 2);

@@ -13,14 +13,14 @@ struct WarpTask {
   u32 part;
   i64 band;
 
-  __device__ __forceinline__ WarpTask(const sparse::Pattern& pattern, i64 parts, int warps) {
+  __device__ __forceinline__ WarpTask(const sparse::Pattern& pattern, i64 parts, int warps, int way_shift = 0) {
     const u32 thread = threadIdx.x;
     __builtin_assume(thread < 1024);  // The compiler then knows that lane offsets are not negative.
-    const auto groups = static_cast<u32>(divide_up<i64>(pattern.bands(), warps));
+    const auto groups = static_cast<u32>(divide_up<i64>(pattern.bands() << way_shift, warps));
     const u32 pass = blockIdx.x / groups;
     batch = pass / static_cast<u32>(parts);
     part = pass - batch * static_cast<u32>(parts);
-    band = i64{blockIdx.x - pass * groups} * warps + ptx::warp_index();
+    band = (i64{blockIdx.x - pass * groups} * warps + ptx::warp_index()) >> way_shift;
   }
 
   // Does the PDL wait, or returns false if there is no such band. The branch keeps the constructor's divisions ahead of

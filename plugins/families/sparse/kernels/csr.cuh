@@ -121,9 +121,9 @@ class LaneOutput {
 template <class T>
 __device__ __forceinline__ T load_once(const T* from, bool valid) {
 #if __CUDA_ARCH__ >= 750
-#define KL_LOAD_ONCE(type, constraint)                                                                    \
+#define KL_LOAD_ONCE(type, constraint)                                                                   \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L1::no_allocate." type " %0, [%1]; }" \
-               : constraint(bits)                                                                         \
+               : constraint(bits)                                                                        \
                : "l"(from), "r"(static_cast<u32>(valid)))
   Choice<sizeof(T) == 2, u16, Choice<sizeof(T) == 4, u32, u64>> bits = 0;
   if constexpr (sizeof(T) == 2) KL_LOAD_ONCE("u16", "+h");
@@ -181,8 +181,8 @@ class LaneEntries {
 
  private:
   // Returns a bit for each faulty entry.
-  static __device__ __noinline__ u32 report_indices(const sparse::Pattern& pattern, Report* report, i64 first, int count,
-                                                    int gap) {
+  static __device__ __noinline__ u32 report_indices(const sparse::Pattern& pattern, Report* report, i64 first,
+                                                    int count, int gap) {
     u32 faulty = 0;
     sparse::Fault fault;
 #pragma unroll 1
@@ -251,10 +251,11 @@ struct MergePath {
   // The whole warp calls this. The clamps change nothing unless the offsets are faulty.
   [[nodiscard]] __device__ __forceinline__ PathPart part(const sparse::Pattern& pattern, i64 begin, i64 end) const {
     const i64 item = ptx::lane_index() < kWarpSize / 2 ? begin : end;
-    const u32 own = first_row_from(pattern, static_cast<u32>(pattern.rows.count), 1,
-                                   item + pattern.entries.first + entries.begin);
+    const u32 own =
+        first_row_from(pattern, static_cast<u32>(pattern.rows.count), 1, item + pattern.entries.first + entries.begin);
     const u32 first_row = __shfl_sync(ptx::kFullMask, own, 0);
-    const i64 rows = lesser<i64>(max(__shfl_sync(ptx::kFullMask, own, kWarpSize / 2), first_row) - first_row, end - begin);
+    const i64 rows =
+        lesser<i64>(max(__shfl_sync(ptx::kFullMask, own, kWarpSize / 2), first_row) - first_row, end - begin);
     const i64 first_entry = lesser(entries.begin + greater<i64>(begin - first_row, 0), entries.end);
     return {first_row, static_cast<u32>(rows), first_entry, lesser(end - begin - rows, entries.end - first_entry)};
   }
@@ -262,7 +263,8 @@ struct MergePath {
 
 // Where a row begins, counted from `entry`, and clamped to between 0 and `most`.
 __device__ __forceinline__ int offset_from(const sparse::Pattern& pattern, u32 row, i64 entry, int most) {
-  const u64 offset = static_cast<u64>(load_index(pattern.offsets, pattern.wide_offsets, row)) - (pattern.entries.first + entry);
+  const u64 offset =
+      static_cast<u64>(load_index(pattern.offsets, pattern.wide_offsets, row)) - (pattern.entries.first + entry);
   return static_cast<i64>(offset) < 0 ? 0 : static_cast<int>(lesser<u64>(offset, most));
 }
 

@@ -15,7 +15,8 @@ template <class Acc>
 __device__ __forceinline__ Acc sum_back(const Acc* own, u32 length, u32 first, u32 step, u32 last) {
   Acc tails[kMostAlone];
 #pragma unroll
-  for (u32 i = 0; i < kMostAlone; ++i) tails[i] = load_once(own - (first + i * step) * length, first + i * step <= last);
+  for (u32 i = 0; i < kMostAlone; ++i)
+    tails[i] = load_once(own - (first + i * step) * length, first + i * step <= last);
   Acc sum = 0;
 #pragma unroll
   for (const Acc tail : tails) sum += tail;
@@ -38,7 +39,8 @@ __device__ __forceinline__ void join(const Arguments& a, u32 task) {
     const MergePath path(a);
     const i64 item = row + p.pattern.vectors_of(row, fault).begin - path.entries.begin;
     const i64 before = run * path.run_items - item;
-    earlier = before <= path.run_items ? min(run, 1) : static_cast<u32>(lesser<i64>(divide_up(before, path.run_items), run));
+    earlier =
+        before <= path.run_items ? min(run, 1) : static_cast<u32>(lesser<i64>(divide_up(before, path.run_items), run));
   }
   if (earlier > 0 && earlier <= kMostAlone) sum += sum_back(tails + task, length, 1, 1, earlier);
 
@@ -55,7 +57,8 @@ __device__ __forceinline__ void join(const Arguments& a, u32 task) {
     for (u32 back = 1 + lane / columns; back <= count; back += kMostAlone * kWarpSize / columns)
       part += sum_back(tails + (task - lane + served), length, back, kWarpSize / columns, count);
 #pragma unroll 1
-    for (int distance = columns; distance < kWarpSize; distance *= 2) part += __shfl_xor_sync(ptx::kFullMask, part, distance);
+    for (int distance = columns; distance < kWarpSize; distance *= 2)
+      part += __shfl_xor_sync(ptx::kFullMask, part, distance);
     part = __shfl_sync(ptx::kFullMask, part, (lane - first) & (columns - 1));
     if (lane >= first && lane < first + columns && earlier > kMostAlone) sum += part;
     waiting &= ~(((1U << columns) - 1) << first);

@@ -84,7 +84,8 @@ __device__ __forceinline__ void write_unscaled(const sparse::Matrices& c, int ro
 // The fast epilogue for 16 whole rows of 16-bit floats that are stored by columns, as a layer's output is. movmatrix
 // transposes the fragments, and a quad then stores a sector of one column.
 template <class Arch, class T, int kColumns, class AccAt>
-__device__ __forceinline__ void write_by_columns(const sparse::Output& c, int row, int column, int columns, const AccAt& acc_at) {
+__device__ __forceinline__ void write_by_columns(const sparse::Output& c, int row, int column, int columns,
+                                                 const AccAt& acc_at) {
   const int g = ptx::lane_index() / 4;
   const int t = ptx::lane_index() % 4;
   const float factors[] = {c.row_factor(0, row + g), c.row_factor(0, row + g + 8)};

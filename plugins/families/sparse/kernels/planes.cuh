@@ -83,6 +83,20 @@ class PlaneAccumulators {
     mma_pair<0, kDenseSign, kVectorSign>(dense, vectors);
   }
 
+  // These two pass a lane's floats through shared memory, where they are a warp's width apart.
+  __device__ __forceinline__ void store(float4* to, float factor) const {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i)
+      to[i * kWarpSize] = {acc_[i].x * factor, acc_[i].y * factor, acc_[i].z * factor, acc_[i].w * factor};
+  }
+  __device__ __forceinline__ void add(const float4* from) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      const float4 other = from[i * kWarpSize];
+      acc_[i] = {acc_[i].x + other.x, acc_[i].y + other.y, acc_[i].z + other.z, acc_[i].w + other.w};
+    }
+  }
+
   // Element `i` of a tile's accumulator fragment, with the planes added up.
   [[nodiscard]] __device__ __forceinline__ Acc at(int tile, int i) const {
     const auto element = [&](int pair) {

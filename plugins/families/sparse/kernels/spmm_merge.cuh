@@ -27,7 +27,8 @@ class Run {
     AlignedArray<int, kEntriesInFlight> columns[kItems / kEntriesInFlight + 1];
     AlignedArray<CsrAccumulator<T>, kEntriesInFlight> weights[kItems / kEntriesInFlight];
     AlignedArray<short, kEntriesInFlight> ended_rows[kItems / kEntriesInFlight];  // The row that an entry ends.
-    // A group's sums before its first end of a row, and after its last. The first kWarpSize tails carry the tile before.
+    // A group's sums before its first end of a row, and after its last. The first kWarpSize tails carry the tile
+    // before.
     Sums heads[kThreads];
     Sums tails[kWarpSize + kThreads];
     bool has_ended_row[kThreads];
@@ -179,7 +180,10 @@ class Run {
       }
     }
     const bool is_first_group = threadIdx.x < lanes();
-    const Sums unfinished = is_first_group ? tails_before(min(divide_up(entries, kEntriesInFlight) << a_.group_shift, kThreads) + threadIdx.x) : Sums{};
+    const Sums unfinished =
+        is_first_group
+            ? tails_before(min(divide_up(entries, kEntriesInFlight) << a_.group_shift, kThreads) + threadIdx.x)
+            : Sums{};
     __syncthreads();
     if (is_first_group) carry() = unfinished;
   }

@@ -82,7 +82,8 @@ class Lane {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const u32 entry = next_ + i * team_;
-      const auto* words = reinterpret_cast<const u32*>(static_cast<const u8*>(p_.pattern.indices) + u64{entry} * (is_wide ? 8U : 4U));
+      const auto* words =
+          reinterpret_cast<const u32*>(static_cast<const u8*>(p_.pattern.indices) + u64{entry} * (is_wide ? 8U : 4U));
       ahead_[i] = PrefetchedIndex::load(p_.pattern, words, entry < end_);
       weights_ahead_[i] = entry < end_ ? values_[entry] : T{};
     }
@@ -161,7 +162,8 @@ __device__ __forceinline__ void add_up_team(Sums& sums, int team) {
 #pragma unroll 1
   for (int later = 1; later < team / kWarpSize; ++later) {
 #pragma unroll
-    for (int chunk = 0; chunk < sizeof(Sums) / sizeof(sums[0]); ++chunk) add_to(sums[chunk], own[later * kLanes][chunk]);
+    for (int chunk = 0; chunk < sizeof(Sums) / sizeof(sums[0]); ++chunk)
+      add_to(sums[chunk], own[later * kLanes][chunk]);
   }
 }
 
@@ -174,8 +176,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const u32 pass = blockIdx.x / a.row_blocks;
   const u32 batch = pass < a.slices ? 0 : pass / a.slices;
   const u32 first_row = (blockIdx.x - pass * a.row_blocks) * (blockDim.x >> a.team_shift);
-  const u32 column = (pass - batch * a.slices) * Own::kChunks * Own::kChunkColumns +
-                     threadIdx.x % Own::kLanes * Own::Columns::kCount;
+  const u32 column =
+      (pass - batch * a.slices) * Own::kChunks * Own::kChunkColumns + threadIdx.x % Own::kLanes * Own::Columns::kCount;
   if (threadIdx.x == 0) *long_count = 0;
   __syncthreads();
   ptx::griddep_wait<Arch>();
@@ -191,7 +193,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     const bool is_taken = lane.add_row(sums, row, has_row, turn == 0 ? a.longest_row : ~0U);
     if (const u32 lanes = __ballot_sync(ptx::kFullMask, lane.has_seen_fault()); lanes != 0) {
       if (lane.has_seen_fault()) report_row(a, row);
-      if ((lanes >> (ptx::lane_index() & -Own::kLanes) & ((1 << Own::kLanes) - 1)) != 0) memset(sums, 0xFF, sizeof(sums));
+      if ((lanes >> (ptx::lane_index() & -Own::kLanes) & ((1 << Own::kLanes) - 1)) != 0)
+        memset(sums, 0xFF, sizeof(sums));
     }
     add_up_team<Own::kLanes>(sums, team);
     const u32 member = threadIdx.x & (team - 1);

@@ -45,7 +45,9 @@ class Warp {
 
   // A region past the end of the rows stands in for the last one. b is zero there.
   __device__ __forceinline__ Warp(const Arguments& a, int first_column)
-      : a_(a), first_column_(first_column), slots_(static_cast<u32>(layout::slots_for(a.product.pattern.columns.whole))) {
+      : a_(a),
+        first_column_(first_column),
+        slots_(static_cast<u32>(layout::slots_for(a.product.pattern.columns.whole))) {
     const sparse::Product& p = a.product;
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
@@ -61,11 +63,14 @@ class Warp {
     const sparse::Product& p = a_.product;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const u32 row = min(index * kMmaRows + 8 * half + ptx::lane_index() / 4, static_cast<u32>(p.pattern.rows.count) - 1);
+      const u32 row =
+          min(index * kMmaRows + 8 * half + ptx::lane_index() / 4, static_cast<u32>(p.pattern.rows.count) - 1);
       const u8* line = p.a.data + u64{row} * static_cast<u32>(p.a.pitch);
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) ptx::ld_global_stream_if(tile.values[i][half], line + value_bytes_[i], true);
-      tile.scales[half] = kBits == 4 && p.block_scales != nullptr ? scales_[u64{row} * divide_up<u32>(slots_, layout::kScaledSlots)] : 1;
+      tile.scales[half] = kBits == 4 && p.block_scales != nullptr
+                              ? scales_[u64{row} * divide_up<u32>(slots_, layout::kScaledSlots)]
+                              : 1;
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
@@ -91,7 +96,8 @@ class Warp {
     const int lane = ptx::lane_index();
     const int swaps = 8 * lane / kRegion % 2;
     const int odd_region = lane % 4 / 2;
-    const auto* words = reinterpret_cast<const u32*>(room + lane / 4 * kStreamPitch) + odd_region * kRegion / 2 + lane % 2;
+    const auto* words =
+        reinterpret_cast<const u32*>(room + lane / 4 * kStreamPitch) + odd_region * kRegion / 2 + lane % 2;
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
 #pragma unroll
@@ -106,7 +112,8 @@ class Warp {
       for (int mma = 0; mma < kMmas; ++mma) {
         const u32* early = words + mma / (2 * kWords) * 2 * kRegion + mma % (2 * kWords) * 4;
         const u32* late = early + kRegion;
-        b_[octet][mma] = {early[2 * odd_region], late[2 * odd_region], early[2 - 2 * odd_region], late[2 - 2 * odd_region]};
+        b_[octet][mma] = {early[2 * odd_region], late[2 * odd_region], early[2 - 2 * odd_region],
+                          late[2 - 2 * odd_region]};
       }
       __syncwarp();
     }
@@ -153,7 +160,8 @@ class Warp {
   __device__ __forceinline__ void check(Tile& tile, int index, sparse::Fault& fault) const {
     u32 rising = ~0U;
 #pragma unroll
-    for (int i = 0; i < kLoads * kWords; ++i) rising &= layout::rising_bits(tile.metadata[i / kWords].values[i % kWords]);
+    for (int i = 0; i < kLoads * kWords; ++i)
+      rising &= layout::rising_bits(tile.metadata[i / kWords].values[i % kWords]);
     const u32 lanes = __ballot_sync(ptx::kFullMask, (~rising & 0x44444444) != 0);
     if (lanes == 0) return;
     u32 invalid = ~0U;
@@ -247,7 +255,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
       for (int i = 0; i < kInFlight; ++i) {
         const int index = first + i;
         if (index >= last) break;
-        own.multiply(ring[i], index, reinterpret_cast<float4*>(room) + (index - round) * Own::kOctets * kWarpSize, fault);
+        own.multiply(ring[i], index, reinterpret_cast<float4*>(room) + (index - round) * Own::kOctets * kWarpSize,
+                     fault);
         if (index + kInFlight < end) own.load(ring[i], index + kInFlight);
       }
     }

@@ -1,8 +1,8 @@
 // SpMM on the tensor cores, which gathers the rows of b that a band's entries name.
 //
-// A warp takes a band and a tile of b's columns, and shares nothing with other warps. It runs a cp.async pipeline
-// of its own, with 32 entries in a stage. The vectors are widened to 16 bits and read with ldmatrix.trans, as the
-// gathered rows are, so both sides have the entries in the same order.
+// A warp takes a band and a tile of b's columns, or for floats perhaps only some of the band's entries. It runs a
+// cp.async pipeline of its own, with 32 entries in a stage. The vectors are widened to 16 bits and read with
+// ldmatrix.trans, as the gathered rows are, so both sides have the entries in the same order.
 #pragma once
 
 #include "plugins/families/sparse/kernels/band_product.cuh"
@@ -122,9 +122,23 @@ struct WarpTile {
   }
 };
 
+// Adds up the sums of the `ways` warps that share a band, and returns whether this warp has the total. One that has
+// seen a fault hands on NaN.
+template <class Shared, class Accumulators>
+__device__ __forceinline__ bool add_up_ways(Accumulators& acc, Shared* own, int ways, const sparse::Fault& fault) {
+  const int warp = ptx::warp_index();
+  const bool is_first = (warp & (ways - 1)) == 0;
+  const auto sums_of = [&](int way) { return reinterpret_cast<float4*>(own + way) + ptx::lane_index(); };
+  if (!is_first) acc.store(sums_of(0), __any_sync(ptx::kFullMask, fault.exists()) != 0 ? float_from_bits(~0U) : 1);
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + (warp & -ways)), "r"(ways * kWarpSize) : "memory");
+#pragma unroll 1
+  for (int way = 1; is_first && way < ways; ++way) acc.add(sums_of(way));
+  return is_first;
+}
+
 template <class Arch, class A, class B, SpmmTile kTile>
 __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Window& window, const sparse::Span& span,
-                                              sparse::Fault& fault) {
+                                              int ways, sparse::Fault& fault) {
   using Warp = WarpTile<Arch, A, B, kTile>;
   constexpr int kRoundEntries = kTile.stages * kWarpSize;
   const int warp = ptx::warp_index();
@@ -134,8 +148,9 @@ __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Wi
   const auto batch = static_cast<u32>(window.batch);
   const auto count = static_cast<int>(span.end - span.begin);
   const int byte = lane % Warp::kChunks * kChunkBytes;
-  const u8* from =
-      byte * 8 < window.columns * Warp::Tile::kBits ? p.b.line(batch, 0) + window.column * Warp::Tile::kBits / 8 + byte : nullptr;
+  const u8* from = byte * 8 < window.columns * Warp::Tile::kBits
+                       ? p.b.line(batch, 0) + window.column * Warp::Tile::kBits / 8 + byte
+                       : nullptr;
   auto pitch = static_cast<u32>(p.b.pitch);
   const u32* index_words = PrefetchedIndex::words_of(p.pattern, span.begin + lane);
   const u8* vector = p.a.line(batch, span.begin + lane);
@@ -151,6 +166,14 @@ __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Wi
   };
 #pragma unroll
   for (int slot = 0; slot < kTile.stages; ++slot) load_entry(slot, slot * kWarpSize);
+  if constexpr (!sparse::is_integer(B::kDtype)) {
+    // A narrow product reads each entry once, from DRAM, for which the pipeline is too short.
+    const int ahead_entries = p.length <= Warp::Shared::kColumns ? min(count, 1024) : 0;
+    for (int entry = kRoundEntries + 8 * lane; entry < ahead_entries; entry += 8 * kWarpSize) {
+      ptx::prefetch_l2(p.a.line(batch, span.begin + entry));
+      ptx::prefetch_l2(PrefetchedIndex::words_of(p.pattern, span.begin + entry));
+    }
+  }
   typename Warp::Accumulators acc(p.a.dtype, p.b.dtype);
 
   // Mainloop. While one stage is multiplied, the next ones are gathered, and the next round's entries are loaded. The
@@ -178,6 +201,9 @@ __device__ __forceinline__ void multiply_tile(const sparse::Product& p, const Wi
   }
 
   // Epilogue.
+  if constexpr (!sparse::is_integer(B::kDtype)) {
+    if (ways > 1 && !add_up_ways(acc, &shared, ways, fault)) return;
+  }
   if (p.c.has_aligned_rows() && window.columns == Warp::Shared::kColumns) {
     with_output_type<typename Warp::Accumulators::Acc>(
         p.c.to.dtype, [&]<class T>(T) { Warp::Tile::template write_rows<T>(acc, p.c, window, fault); });
@@ -208,18 +234,21 @@ __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.warps * sizeof(GatherShared<A, B, kTile>) <= Arch::kSharedBytes,
                 "the pipelines do not fit the shared memory");
   const sparse::Product& p = a.product;
-  const WarpTask task(p.pattern, a.parts, kTile.warps);
+  const int ways = sparse::is_integer(B::kDtype) ? 1 : a.ways;
+  const WarpTask task(p.pattern, a.parts, kTile.warps, __ffs(ways) - 1);
   const i64 column = i64{task.part} * kColumns;
   const Window window{task.batch, task.band << p.pattern.vector_shift, column, p.pattern.rows_in(task.band),
                       static_cast<int>(lesser<i64>(kColumns, p.length - column))};
   if (!task.begin<Arch>(p.pattern)) return;
   sparse::Fault fault;
   if (const sparse::Span span = p.pattern.vectors_of(task.band, fault); span.end - span.begin <= kMostEntries) {
-    multiply_tile<Arch, A, B, kTile>(p, window, span, fault);
+    const sparse::Span own = part_of(span, ptx::warp_index() & (ways - 1), ways, kWarpSize);
+    multiply_tile<Arch, A, B, kTile>(p, window, own, ways, fault);
   } else {
     fault = multiply_on_cuda_cores<GeneralAccumulator<B>>(a, Window(window));
   }
   report_and_poison(a.report, fault, [&] {
+    if ((ptx::warp_index() & (ways - 1)) != 0) return;
     sparse::poison_rows(p.pattern, task.band, p.c.to, task.batch, {column + ptx::lane_index(), column + window.columns},
                         kWarpSize);
   });

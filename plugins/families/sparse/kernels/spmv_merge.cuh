@@ -42,7 +42,8 @@ __device__ __forceinline__ Acc scan_segments(WarpShared<Acc>& shared, Acc carry)
   shared.sums_of_lanes[lane] = own;
 
   // A lane's sum reaches back to the nearest lane with an end.
-  const int reach = min(__clz(static_cast<int>(__ballot_sync(ptx::kFullMask, ends != 0) << (kWarpSize - 1 - lane))), lane);
+  const int reach =
+      min(__clz(static_cast<int>(__ballot_sync(ptx::kFullMask, ends != 0) << (kWarpSize - 1 - lane))), lane);
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const Acc earlier = __shfl_up_sync(ptx::kFullMask, sum, distance);

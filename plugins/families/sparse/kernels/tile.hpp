@@ -26,7 +26,8 @@ struct SpmmTile {
 
 // For the CSR kernels. A group of lanes reads one entry's row of b.
 struct CsrTile {
-  int chunks = 1;  // The chunks of 16 aligned bytes that a lane loads of the row. With 0 it loads one value, at any stride.
+  int chunks =
+      1;  // The chunks of 16 aligned bytes that a lane loads of the row. With 0 it loads one value, at any stride.
   int warps = 8;
   int blocks_per_sm = 4;
 
