@@ -225,3 +225,26 @@ def test_packed_matrix_market_files(tmp_path):
         (tmp_path / "b.mtx.gz").write_bytes(damaged)
         with pytest.raises(kernlet.BadDataError, match="gzip data is damaged"):
             kernlet.Checkpoint(tmp_path / "b.mtx.gz")
+
+
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 30e9, reason="it needs a GPU with 30 GB free"
+)
+def test_more_than_2_to_the_31_entries_with_half_in_one_row():
+    rows, columns, half = 1 << 16, 1 << 10, (1 << 30) + (1 << 20)
+    lengths = torch.full((rows + 1,), half // rows, device="cuda")
+    lengths[rows // 3] = half
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    indices = torch.zeros(2 * half, dtype=torch.int32, device="cuda")
+    values = torch.zeros(2 * half, dtype=torch.float16, device="cuda")
+    last = offsets[1:] - 1
+    indices[last], values[last], values[offsets[:-1]] = (torch.arange(rows + 1, device="cuda") % columns).int(), 2, 1
+    a = kernlet.Sparse((rows + 1, columns), offsets, indices, values)
+    for length in (1, 8):
+        b = torch.randint(-9, 9, (columns, length), device="cuda").half()
+        same(kernlet.spmm(a, b), b[0] + 2 * b[indices[last]])
+    left = torch.randint(-9, 9, (rows + 1, 8), device="cuda").half()
+    same(kernlet.sddmm(left, b, a).values[last], (left * b[indices[last]]).sum(1))
+    indices[-1] = columns
+    with pytest.raises(kernlet.BadDataError, match=str(2 * half - 1)):
+        kernlet.spmm(a, b)
