@@ -31,6 +31,8 @@ target_link_libraries(kernlet_objects PUBLIC kernlet_base)
 # The core has a limit on its size, and these spend their time in the driver or in the kernels.
 file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp ${families}/api/*.cpp runtime/*.cpp base/*.cpp client/*.cpp driver/*.cpp)
 set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+# Optimized together, they share their templates and lose a sixth of their size.
+set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-flto=auto>)
 # But they copy many structs, which -Os does with instructions that are slow to start.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS -mstringop-strategy=libcall)

@@ -90,11 +90,11 @@ function(kernlet_add_built_plugin name architecture is_twin)
 
   set(work ${CMAKE_CURRENT_BINARY_DIR}/${name})
   kernlet_write_modules(${recipe} "${families}" ${work} modules)
-  list(TRANSFORM modules REPLACE ".+" "${work}/\\0.fatbin" OUTPUT_VARIABLE fatbins)
+  list(TRANSFORM modules REPLACE ".+" "${work}/\\0.fatbin.xz" OUTPUT_VARIABLE fatbins)
   foreach(module IN LISTS modules)
     if(KERNLET_IMAGES_FROM)
-      file(RELATIVE_PATH place ${CMAKE_BINARY_DIR} ${work}/${module}.fatbin)
-      configure_file(${KERNLET_IMAGES_FROM}/${place} ${work}/${module}.fatbin COPYONLY)
+      file(RELATIVE_PATH place ${CMAKE_BINARY_DIR} ${work}/${module}.fatbin.xz)
+      configure_file(${KERNLET_IMAGES_FROM}/${place} ${work}/${module}.fatbin.xz COPYONLY)
       continue()
     endif()
     add_custom_command(
@@ -105,6 +105,13 @@ function(kernlet_add_built_plugin name architecture is_twin)
       DEPENDS ${work}/${module}.cu
       DEPFILE ${work}/${module}.d
       COMMENT "Compiling module ${module} of kernlet-${name}"
+      VERBATIM)
+    add_custom_command(
+      OUTPUT ${work}/${module}.fatbin.xz
+      COMMAND ${CMAKE_COMMAND} -Dpath=${module}.fatbin -P ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CompressModule.cmake
+      WORKING_DIRECTORY ${work}
+      DEPENDS ${work}/${module}.fatbin
+      COMMENT "Compressing module ${module} of kernlet-${name}"
       VERBATIM)
   endforeach()
   kernlet_link_plugin(${name} GPUS ${gpus} MIN_DRIVER ${min_driver} FOLDER ${folder} RECIPES ${recipe} PATHS ${fatbins}
@@ -165,6 +172,8 @@ function(kernlet_add_plugins provides)
   set(version ${set_VERSION})
   set(families ${set_FAMILIES})
   string(REGEX REPLACE "^base-$" "" prefix ${provides}-)
+  # Under a sanitizer, unpacking the modules would take most of the tests' time.
+  set_source_files_properties(${KERNLET_SDK_ROOT}/plugins/host/xz.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")
   kernlet_host_objects(kernlet_plugin_host ${KERNLET_SDK_ROOT}/plugins/host)  # It serves any family.
   foreach(architecture IN LISTS set_PLUGINS)
     set(name ${prefix}${architecture})

@@ -17,10 +17,11 @@ struct Failure {
   std::string message;
 };
 
-// A module's fatbin, or a source's text by its path. A zero follows each.
+// A module's fatbin in xz, or a source's text by its path. A zero follows each.
 struct EmbeddedFile {
   const char* name;
   const char* bytes;
+  size_t size;
 };
 
 // What the build put into a plugin.
@@ -47,9 +48,7 @@ class BuiltCode final : public Code {
   BuiltCode(const Contents& contents, const kl_host& /*host*/) : contents_(contents) {}
 
   [[nodiscard]] const Recipe& recipe() const override { return contents_.recipes.front(); }
-  const void* image_for(const KernelInfo& kernel) override {
-    return std::ranges::find(contents_.files, std::string_view(kernel.module), &EmbeddedFile::name)->bytes;
-  }
+  const void* image_for(const KernelInfo& kernel) override;
 
  private:
   const Contents& contents_;
