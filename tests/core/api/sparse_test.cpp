@@ -36,6 +36,26 @@ TEST_CASE("vectors have the documented layout, and go back to CSR and to dense")
         std::vector<Numbers>{{0, 2, 4, 5}, {0, 3, 2, 3, 1}, {1, -2, 3, 4, 5}, {}});
 }
 
+TEST_CASE("a transposed pattern names the entry that each of its own stands for") {
+  const HostArray dense = three_by_four();
+  const HostSparse csr = convert_on_host(source_of(dense.tensor()), {.dtype = KL_F32});
+  const HostArray offsets(KL_I32, {5});
+  const HostArray indices(KL_I32, {5});
+  const HostArray order(KL_I64, {5});
+  const kl_sparse a = csr.view();
+  kl_sparse transposed = a;
+  std::swap(transposed.rows, transposed.columns);
+  transposed.offsets = offsets.tensor();
+  transposed.indices = indices.tensor();
+  const kl_tensor entries = order.tensor();
+  REQUIRE(kl_sparse_transpose(&a, &transposed, &entries) == KL_OK);
+  CHECK(numbers_of(offsets) == Numbers{0, 1, 2, 3, 5});
+  CHECK(numbers_of(indices) == Numbers{0, 2, 1, 0, 1});
+  CHECK(numbers_of(order) == Numbers{0, 4, 2, 1, 3});
+  transposed.rows = 3;
+  CHECK(kl_sparse_transpose(&a, &transposed, &entries) == KL_INVALID);
+}
+
 TEST_CASE("a mask or pruning chooses the entries") {
   const HostArray dense = three_by_four();
   const HostArray mask = array_of(KL_U8, {3, 4}, {0, 1, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0});
@@ -133,7 +153,8 @@ TEST_CASE("the sparse calls name the argument that is wrong") {
   const kl_tensor c = tensor(2, KL_I32, {3, 5});
   CHECK(spmm(a, b, c) == "ok");
   CHECK_THAT(spmm(a, tensor(1, KL_I8, {3, 5}), c), has("b has matrices of 3 x 5; expected 4 x 5"));
-  CHECK_THAT(spmm(a, tensor(1, KL_F16, {4, 5}), c), has("b.dtype is f16"));
+  CHECK_THAT(spmm(a, tensor(1, KL_F16, {4, 5}), c), has("c.dtype is i32"));
+  CHECK_THAT(spmm(a, tensor(1, KL_F64, {4, 5}), c), has("b.dtype is f64"));
   CHECK_THAT(spmm(a, tensor(1, KL_I8, {2, 4, 5}), c), has("b has a batch of [2]"));
   CHECK_THAT(spmm(a, b, c, 2), has("with scales it must be f32"));
   CHECK_THAT(spmm(a, b, tensor(2, KL_F32, {3, 5}), NAN), has("options.scale"));

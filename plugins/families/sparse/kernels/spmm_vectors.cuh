@@ -100,11 +100,11 @@ struct WarpTile {
     const uint4 vectors = ptx::ldmatrix_x4_trans(stage.vectors[ptx::lane_index()]);
     const auto load = [&](int chunk) { return ptx::ldmatrix_x4_trans(chunk_at(slot, offsets.to_read, 0, chunk)); };
     if constexpr (sparse::is_integer(B::kDtype)) {
+      typename Accumulators::DenseTiles tiles;
+      Tile::load_integers(tiles, load);
       typename Accumulators::VectorTile planes;
 #pragma unroll
       for (int i = 0; i < kPlanes<A>; ++i) planes[i] = Tile::plane(vectors, i);
-      typename Accumulators::DenseTiles tiles;
-      Tile::load_integers(tiles, load);
       acc.mma(tiles, planes);
     } else {
       typename Accumulators::DenseTiles early;
@@ -242,7 +242,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (!task.begin<Arch>(p.pattern)) return;
   sparse::Fault fault;
   if (const sparse::Span span = p.pattern.vectors_of(task.band, fault); span.end - span.begin <= kMostEntries) {
-    const sparse::Span own = part_of(span, ptx::warp_index() & (ways - 1), ways, kWarpSize);
+    const sparse::Span own =
+        sparse::is_integer(B::kDtype) ? span : part_of(span, ptx::warp_index() & (ways - 1), ways, kWarpSize);
     multiply_tile<Arch, A, B, kTile>(p, window, own, ways, fault);
   } else {
     fault = multiply_on_cuda_cores<GeneralAccumulator<B>>(a, Window(window));

@@ -27,6 +27,7 @@ constexpr CsrTile b16_w32{.chunks = 1, .warps = 32, .blocks_per_sm = 1};
 constexpr CsrTile b32_w32{.chunks = 2, .warps = 32, .blocks_per_sm = 1};
 constexpr CsrTile e1{.chunks = 0};
 constexpr CsrTile e1_w4{.chunks = 0, .warps = 4, .blocks_per_sm = 8};
+constexpr CsrTile e1_w4_r5{.chunks = 0, .warps = 4, .blocks_per_sm = 5};
 
 constexpr SlabTile b128_n256{};
 
