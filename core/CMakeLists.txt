@@ -41,9 +41,17 @@ endif()
 file(GLOB variants cpu/variants/*.cpp)
 set_source_files_properties(${variants} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
                             "$<$<CONFIG:Release>:-O3>;$<$<CONFIG:RelWithDebInfo>:-O1>;-fno-math-errno;-fno-trapping-math")
+# Few processors lack AVX2, and they get smaller loops.
+set_property(SOURCE cpu/variants/scalar.cpp APPEND PROPERTY COMPILE_OPTIONS "$<$<CONFIG:Release>:-O2;-ftree-vectorize>")
+# Nothing in them throws, so they need no tables to unwind by.
+set_property(SOURCE ${variants} APPEND PROPERTY COMPILE_OPTIONS "$<$<AND:$<CONFIG:Release>,$<BOOL:${UNIX}>>:-fno-exceptions;-fno-asynchronous-unwind-tables>")
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
 list(REMOVE_ITEM cpu_kernels ${variants})
 set_property(SOURCE ${cpu_kernels} PROPERTY COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O1>)
+# Optimized together with the glue, these share its templates too.
+set_property(SOURCE ${cpu_kernels} APPEND PROPERTY COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-flto=auto>)
+# These only hand out the work, and run beside far longer loops.
+set_property(SOURCE cpu/compress/compress.cpp cpu/compress/decompress.cpp APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 set_source_files_properties(cpu/quantize/search.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-ftree-vectorize")
 set_source_files_properties(cpu/quantize/unpack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)
@@ -58,6 +66,12 @@ target_include_directories(kernlet INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL
 set_target_properties(kernlet PROPERTIES SOVERSION 0)
 # dlclose must not unmap the code that the pool's threads sleep in.
 target_link_options(kernlet PRIVATE $<$<BOOL:${UNIX}>:LINKER:-z,nodelete>)
+# Packed relocations need glibc 2.36, so the portable build does without.
+include(CheckLinkerFlag)
+check_linker_flag(CXX "LINKER:-z,pack-relative-relocs,--fatal-warnings" KERNLET_PACKS_RELOCATIONS)
+if(KERNLET_PACKS_RELOCATIONS AND NOT KERNLET_PORTABLE)
+  target_link_options(kernlet PRIVATE LINKER:-z,pack-relative-relocs)
+endif()
 kernlet_finish_library(kernlet)
 
 # These use the core only through its C API, and leave it to their user to link it. The command takes the readers from

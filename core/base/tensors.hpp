@@ -61,6 +61,8 @@ inline std::string dtype_name(int32_t dtype) {
   switch (dtype) {
     case KL_BF16: return "bf16";
     case KL_BOOL: return "bool";
+    case KL_F8_E4M3: return "f8_e4m3";
+    case KL_F8_E5M2: return "f8_e5m2";
     default: {
       const int code = dtype & 0xFF;
       const bool is_number = dtype >> 16 == 1 && code <= 2;

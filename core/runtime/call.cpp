@@ -202,7 +202,7 @@ void Call::run_in_place(const Step& step, Axes largest, const Operands& whole) {
     run_job(*uncut, {}, report_);
     return;
   }
-  if (step.shrink) uncut.reset();  // Shrinking changes the choice.
+  if (step.shrink || step.options_of) uncut.reset();  // Shrinking changes the choice, and other pieces the options.
   const auto cost = [&](const Piece& first) {
     return uncut && first == all ? static_cast<int64_t>(uncut->choice.scratch_bytes)
                                  : scratch_of_cut(step, first, step.operands);

@@ -45,7 +45,10 @@ class CutSearch {
       const int64_t all = pieces * divide_up(axis.length, length);
       if (all > best_rank_.first) return;
       piece[index] = {0, length};
-      try_from(index + 1, piece, all);
+      Piece own = piece;
+      size_t next = index + 1;
+      for (; axis.is_cut_first && length > axis.step && next < axes_.size(); ++next) own[next] = {0, axes_[next].length};
+      try_from(next, own, all);
       if (length <= axis.step) return;
     }
   }

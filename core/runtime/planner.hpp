@@ -14,6 +14,8 @@ struct Axis {
   // If the step is itself a part of the caller's axis: where that part starts, and the length of the whole.
   int64_t origin = 0;
   int64_t whole = origin + length;
+  // Later axes are cut only once this one is at its step, so that the pieces are in row-major order.
+  bool is_cut_first = false;
 };
 
 using Axes = std::array<Axis, KL_MAX_AXES>;

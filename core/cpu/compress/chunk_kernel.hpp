@@ -1,6 +1,7 @@
 // The compressor's work on one chunk.
 #pragma once
 
+#include "core/cpu/compress/exponent_tiles.hpp"
 #include "core/cpu/compress/tile_decoder.hpp"
 #include "core/cpu/compress/tile_encoder.hpp"
 
@@ -63,7 +64,8 @@ struct ChunkKernel {
     compressed::ChunkHead head{};
     int bytes = sizeof(head);
     for (int index = 0; values.tile(index).count > 0; ++index) {
-      const compressed::TileDescriptor descriptor = encoder.encode(values.tile(index), chunk + bytes);
+      const auto coded = bound.codes_exponents ? encode_exponents(values.tile(index), chunk + bytes) : std::nullopt;
+      const compressed::TileDescriptor descriptor = coded ? *coded : encoder.encode(values.tile(index), chunk + bytes);
       head.descriptors[index] = descriptor.bits();
       bytes += descriptor.body_bytes;
     }
@@ -77,25 +79,28 @@ struct ChunkKernel {
   }
 
   template <class Real>
-  static bool decode_as(const u8* chunk, int bytes, double step, int64_t number, const ChunkValues& values) {
+  static bool decode_as(const u8* chunk, int bytes, const compressed::Header& header, int64_t number, const ChunkValues& values) {
     const auto head = load<compressed::ChunkHead>(chunk);
     if (head.checksum != checksum_of(chunk, bytes, number)) return false;
-    TileDecoder<Vectors, Real> decoder(step);
+    TileDecoder<Vectors, Real> decoder(header.step);
     int start = sizeof(head);
     for (int index = 0; index < compressed::kChunkTiles; ++index) {
       const auto descriptor = compressed::TileDescriptor::from(head.descriptors[index]);
-      if (descriptor.body_bytes > bytes - start || !decoder.decode(descriptor, chunk + start, values.tile(index)))
+      const ChunkValues tile = values.tile(index);
+      if (descriptor.body_bytes > bytes - start || !descriptor.is_possible(tile.raw_bytes(), tile.dtype, header.version > 1))
+        return false;
+      if (!(descriptor.has_exponents() ? decode_exponents(descriptor, chunk + start, tile) : decoder.decode(descriptor, chunk + start, tile)))
         return false;
       start += descriptor.body_bytes;
     }
     return start == bytes;
   }
 
-  static bool decode(const u8* chunk, int bytes, double step, int64_t number, const ChunkValues& values) {
-    return (values.dtype == F64::kDtype ? decode_as<double> : decode_as<float>)(chunk, bytes, step, number, values);
+  static bool decode(const u8* chunk, int bytes, const compressed::Header& header, int64_t number, const ChunkValues& values) {
+    return (values.dtype == F64::kDtype ? decode_as<double> : decode_as<float>)(chunk, bytes, header, number, values);
   }
 
-  static constexpr ChunkCodec kCodec = {summarize, encode, decode};
+  static constexpr ChunkCodec kCodec = {checksum_of, summarize, encode, decode};
 };
 
 }  // namespace kernlet::cpu

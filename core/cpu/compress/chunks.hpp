@@ -1,4 +1,4 @@
-// Shares a stream's chunks out among threads. Each instruction set supplies the work on one chunk.
+// The work on one chunk, which each instruction set supplies.
 #pragma once
 
 #include <algorithm>
@@ -25,6 +25,10 @@ void store(u8* to, T value) {
   std::memcpy(to, &value, sizeof(value));
 }
 
+inline u8* bytes_of(const kl_tensor& tensor) { return static_cast<u8*>(tensor.data); }
+
+constexpr int64_t kChunksInTask = 4;
+
 // The values of one chunk, which may be short or empty.
 struct ChunkValues {
   u8* data;
@@ -41,17 +45,19 @@ struct ChunkValues {
 struct ErrorBound {
   double bound;
   double fill;
+  bool codes_exponents;
 };
 
 // An encoder may write this far past the largest chunk.
 constexpr int64_t kChunkOverrun = 64;
 
 struct ChunkCodec {
+  u32 (*checksum_of)(const u8* chunk, int bytes, int64_t number);
   void (*summarize)(const ChunkValues& values, double fill, bool with_squares, compressed::Summary& summary);
   // Returns the chunk's size.
   int (*encode)(const ChunkValues& values, const ErrorBound& bound, int64_t number, u8* chunk);
   // Returns false if the chunk is damaged.
-  bool (*decode)(const u8* chunk, int bytes, double step, int64_t number, const ChunkValues& values);
+  bool (*decode)(const u8* chunk, int bytes, const compressed::Header& header, int64_t number, const ChunkValues& values);
 };
 
 }  // namespace kernlet::cpu

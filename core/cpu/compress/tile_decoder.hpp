@@ -11,10 +11,9 @@ class TileDecoder {
  public:
   explicit TileDecoder(double step) : step_(static_cast<Real>(step)) {}
 
-  // Returns false if the body is malformed.
+  // The descriptor is a possible one. Returns false if the body is malformed.
   bool decode(const compressed::TileDescriptor& descriptor, const u8* body, const ChunkValues& tile) {
     const int bytes = descriptor.body_bytes;
-    if (!descriptor.is_possible(tile.raw_bytes())) return false;
     if (tile.count == 0) return true;
     if (descriptor.order == compressed::TileDescriptor::kRawOrder) {
       std::memcpy(tile.data, body, size_t{1} * tile.count * bytes_of_dtype(tile.dtype));

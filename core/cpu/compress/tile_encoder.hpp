@@ -29,7 +29,7 @@ class TileEncoder {
     const int raw_bytes = tile.raw_bytes();
     const int most_bytes = compressed::most_packed_bytes(raw_bytes);
     const int stepped_bytes = plan_steps() ? exception_bytes() + stepped_.bytes() : INT16_MAX;
-    if (compressed::should_try_exact(stepped_bytes, raw_bytes)) {
+    if (!is_fp8(tile.dtype) && compressed::should_try_exact(stepped_bytes, raw_bytes)) {
       plan_exact();
       if (exact_.bytes() < stepped_bytes && exact_.bytes() <= most_bytes) {
         exact_.write(body);

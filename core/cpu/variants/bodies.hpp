@@ -1,6 +1,7 @@
 // Makes a variant from a vector layer. prelude.hpp says where this is included.
 #pragma once
 
+#include "core/cpu/compress/brick_kernel.hpp"
 #include "core/cpu/compress/chunk_kernel.hpp"
 #include "core/cpu/matmul/float_kernels.hpp"
 #include "core/cpu/matmul/integer_kernels.hpp"
@@ -27,6 +28,7 @@ consteval Variant variant_of(const char* name) {
                   .floats = FloatKernels<V>::kLoops,
                   .integer_loops_for = nullptr,
                   .codec = ChunkKernel<V>::kCodec,
+                  .bricks = BrickKernel<V>::kLoops,
                   .sparse_floats = RowKernels<V, float>::kLoops,
                   .sparse_doubles = RowKernels<V, double>::kLoops,
                   .step_block = BlockKernel<V>::step};

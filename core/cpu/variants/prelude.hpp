@@ -35,3 +35,10 @@
 
 // Unrolls a loop over registers.
 #define KL_EACH KL_PRAGMA(GCC unroll 16)
+
+// Picks lanes from two vectors of integers.
+#if defined(__clang__)
+#define KL_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define KL_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, std::remove_cvref_t<decltype(a)>{__VA_ARGS__})
+#endif

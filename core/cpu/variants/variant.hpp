@@ -1,7 +1,8 @@
 // The inner loops of the CPU's kernels, as one instruction set runs them. Each family's header describes its own.
 #pragma once
 
-#include "core/cpu/compress/chunks.hpp"
+#include "core/cpu/compress/bricks.hpp"
+#include "core/cpu/compress/exponent_tiles.hpp"
 #include "core/cpu/matmul/loops.hpp"
 #include "core/cpu/optimize/loops.hpp"
 #include "core/cpu/quantize/loops.hpp"
@@ -23,6 +24,7 @@ struct Variant {
   FloatLoops floats;
   const IntegerLoops* (*integer_loops_for)(int format);
   ChunkCodec codec;
+  BrickLoops bricks;
   SparseLoops<float> sparse_floats;
   SparseLoops<double> sparse_doubles;
   StepBlock step_block;

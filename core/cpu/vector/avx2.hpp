@@ -43,6 +43,10 @@ struct Avx2Vectors {
     return as<Words>(_mm256_maskload_epi32(static_cast<const int*>(from), raw(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count)));
   }
 
+  static u32 mask_of(Ints comparison) { return _mm256_movemask_ps(as<__m256>(comparison)); }
+  static Words expand(Words first, u32 mask) { return permuted(first, _pdep_u32(0x76543210, _pdep_u32(mask, 0x11111111) * 15)); }
+  static Words compress(Words all, u32 mask) { return permuted(all, _pext_u32(0x76543210, _pdep_u32(mask, 0x11111111) * 15)); }
+
   static Table table_of(const float* sixteen) {
     return {load_vector<Floats>(sixteen), load_vector<Floats>(sixteen + 8)};
   }
@@ -82,6 +86,9 @@ struct Avx2Vectors {
   };
 
  private:
+  static Words permuted(Words words, u32 nibbles) {
+    return as<Words>(_mm256_permutevar8x32_epi32(raw(words), raw(nibbles >> Words{0, 4, 8, 12, 16, 20, 24, 28})));
+  }
   template <class Vector>
   static __m256i raw(Vector vector) {
     return as<__m256i>(vector);

@@ -34,6 +34,10 @@ struct Avx512Vectors {
     return as<Words>(_mm512_maskz_loadu_epi32(static_cast<__mmask16>((1U << count) - 1), from));
   }
 
+  static u32 mask_of(Ints comparison) { return _mm512_movepi32_mask(raw(comparison)); }
+  static Words expand(Words first, u32 mask) { return as<Words>(_mm512_mask_expand_epi32(raw(first), mask, raw(first))); }
+  static Words compress(Words all, u32 mask) { return as<Words>(_mm512_mask_compress_epi32(raw(all), mask, raw(all))); }
+
   static Table table_of(const float* sixteen) { return load_vector<Floats>(sixteen); }
   static Floats look_up(Table table, Ints codes) { return _mm512_permutexvar_ps(raw(codes), table); }
   static Floats gather(const float* from, Ints at) { return _mm512_i32gather_ps(raw(at), from, sizeof(float)); }

@@ -45,6 +45,9 @@ struct ScalarVectors {
     return words;
   }
 
+  // A layer may also have `mask_of`, which gives a bit for each lane of a comparison, and with it `expand` and `compress`.
+  // They move the first lanes to those of a mask, and back. The other lanes get any value.
+
   static Table table_of(const float* sixteen) { return load_vector<Levels>(sixteen); }
   // Looks up each lane's lowest four bits in a table.
   static Floats look_up(const Table& table, Ints codes) { return gather(table.of, codes & 15); }

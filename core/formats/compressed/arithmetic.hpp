@@ -36,7 +36,20 @@ struct F64 {
   double value;
 };
 
-KL_PORTABLE constexpr bool is_compressible(int dtype) { return is_float_dtype(dtype) || dtype == F64::kDtype; }
+// FP8 is only kept as it is, so it needs no arithmetic.
+struct F8E4m3 {
+  static constexpr int kDtype = 0x1080A;
+  u8 bits;
+};
+struct F8E5m2 {
+  static constexpr int kDtype = 0x1080C;
+  u8 bits;
+};
+
+KL_PORTABLE constexpr bool is_fp8(int dtype) { return dtype == F8E4m3::kDtype || dtype == F8E5m2::kDtype; }
+KL_PORTABLE constexpr bool is_compressible(int dtype) {
+  return is_float_dtype(dtype) || dtype == F64::kDtype || is_fp8(dtype);
+}
 KL_PORTABLE constexpr int bytes_of_dtype(int dtype) { return (dtype >> 8 & 0xFF) / 8; }
 
 template <class Real>

@@ -2,13 +2,12 @@
 // specifies it.
 #pragma once
 
-#include "core/formats/compressed/arithmetic.hpp"
+#include "core/formats/compressed/brick_grid.hpp"
 
 namespace kernlet::compressed {
 
 constexpr u32 kMagic = 0x5A4C4B89;  // 0x89, then "KLZ".
-constexpr int kVersion = 1;
-constexpr int kMostAxes = 8;
+constexpr int kVersion = 2;
 constexpr u64 kMostDecodedBytes = u64{1} << 56;
 
 constexpr int kTileLength = 1024;
@@ -50,6 +49,47 @@ KL_PORTABLE bool is_chunk_span(u64 start, u64 end, int values, int dtype) {
          end - start <= static_cast<u64>(most_chunk_bytes(values, dtype)) && (start | end) % 4 == 0;
 }
 
+// The same for a brick.
+KL_PORTABLE bool is_brick_span(u64 start, u64 end, const BrickGrid& grid, int dtype) {
+  return end >= start && end - start >= BrickHead::kShortBytes &&
+         end - start <= static_cast<u64>(most_brick_bytes(grid.brick_values(), dtype)) && (start | end) % 4 == 0;
+}
+
+enum class Method : u8 {
+  kFast,       // Version 1.
+  kExponents,  // The same chunks without loss, which may also hold the tiles of exponents.hpp.
+  kBricks      // Each entry of the index is a brick.
+};
+
+// The high level keeps the smaller of two streams. These are their sizes without header and index.
+struct Contest {
+  u64 brick_bytes;
+  u64 chunk_bytes;
+
+  // `handicap` is how much longer the index of the bricks is.
+  [[nodiscard]] KL_PORTABLE bool have_bricks_won(i64 handicap) const {
+    return static_cast<i64>(brick_bytes) + handicap < static_cast<i64>(chunk_bytes);
+  }
+};
+
+// What one job of a decoder is to do.
+struct Request {
+  Selection wanted;
+  i64 whole;           // The count of values that the stream must have, or -1.
+  u64 capacity;        // The bytes that the caller has of the whole stream.
+  i64 earlier_values;  // In the call's earlier outputs, which a fault's index counts too.
+  i64 first_chunk;     // The first that is at hand.
+  // Unless it is empty, only this box is decoded. Chunks count as one row of bricks.
+  BrickBox part;
+  Pitches pitches;  // Unless they are zeros, the output takes all of `part` like this.
+
+  // The chunks to visit, if the stream has no bricks.
+  [[nodiscard]] KL_PORTABLE i64 first_flat_chunk() const { return part.size() != 0 ? part.first[2] : wanted.begin() / kChunkLength; }
+  [[nodiscard]] KL_PORTABLE i64 flat_chunks() const {
+    return part.size() != 0 ? part.count[2] : (wanted.count == 0 ? 0 : chunk_count(wanted.end()) - first_flat_chunk());
+  }
+};
+
 // The header as it is stored, except that a stream has only `rank` extents.
 struct Header {
   static constexpr i64 kFixedBytes = 48;
@@ -70,9 +110,20 @@ struct Header {
 
   [[nodiscard]] KL_PORTABLE int dtype() const { return 1 << 16 | type_bits << 8 | type_code; }
   [[nodiscard]] KL_PORTABLE i64 bytes() const { return kFixedBytes + i64{sizeof(u64)} * rank; }
-  [[nodiscard]] KL_PORTABLE i64 chunks_start() const { return bytes() + kIndexEntryBytes * chunk_count(count()); }
+  [[nodiscard]] KL_PORTABLE Method method() const {
+    return version == 1 ? Method::kFast : (predicted_axes == 1 ? Method::kExponents : Method::kBricks);
+  }
+  KL_PORTABLE void set_method(Method method) {
+    version = method == Method::kFast ? 1 : 2;
+    predicted_axes = method == Method::kBricks ? 3 : 1;
+  }
+  [[nodiscard]] KL_PORTABLE bool has_bricks() const { return method() == Method::kBricks; }
+  [[nodiscard]] KL_PORTABLE BrickGrid grid() const { return BrickGrid::of(dtype(), rank, shape); }
+  [[nodiscard]] KL_PORTABLE i64 chunks() const { return has_bricks() ? grid().count() : chunk_count(count()); }
+  [[nodiscard]] KL_PORTABLE i64 chunks_start() const { return bytes() + kIndexEntryBytes * chunks(); }
+  // Bricks are written only where they are smaller, so this holds for them too.
   [[nodiscard]] KL_PORTABLE i64 most_stream_bytes() const {
-    return chunks_start() + most_chunk_bytes(count(), dtype());
+    return bytes() + kIndexEntryBytes * chunk_count(count()) + most_chunk_bytes(count(), dtype());
   }
 
   [[nodiscard]] KL_PORTABLE i64 count() const {
@@ -104,25 +155,34 @@ struct Header {
     if (magic != (kMagic & magic_seen)) return kNotAStream;
     if (version > kVersion) return kTooNew;
     if (available < kFixedBytes) return kCut;
-    if (version != kVersion || rank > kMostAxes) return kDamaged;
+    if (version == 0 || rank > kMostAxes) return kDamaged;
     if (available < static_cast<u64>(bytes())) return kCut;
     if (checksum != computed_checksum()) return kDamaged;
-    if (flags != 0 || predicted_axes != 1 || !is_compressible(dtype())) return kTooNew;
+    if (flags != 0 || !has_known_method()) return kTooNew;
     if (!has_sound_numbers()) return kDamaged;
     return available < stream_bytes ? kCut : kSound;
   }
 
-  // Whether values [first, first + length) can be decoded to that type. `whole` is their count unless it is negative.
-  [[nodiscard]] KL_PORTABLE bool holds(int wanted_dtype, i64 first, i64 length, i64 whole) const {
-    return wanted_dtype == dtype() && first + length <= count() && (whole < 0 || whole == count());
+  [[nodiscard]] KL_PORTABLE bool holds(int wanted_dtype, const Selection& wanted, i64 whole) const {
+    bool is_alike = wanted_dtype == dtype() && (whole < 0 || whole == count());
+    if (!wanted.is_box()) return is_alike && wanted.first + wanted.count <= count();
+    KL_NO_UNROLL
+    for (int axis = 0; axis < rank; ++axis) is_alike &= static_cast<u64>(wanted.shape[axis]) == shape[axis];
+    return is_alike && wanted.rank == rank;
   }
 
  private:
+  [[nodiscard]] KL_PORTABLE bool has_known_method() const {
+    if (!is_compressible(dtype())) return false;
+    if (version == 2 && predicted_axes == 1) return bytes_of_dtype(dtype()) <= 2;
+    return predicted_axes == (version == 1 ? 1 : 3) && !is_fp8(dtype());
+  }
+
   [[nodiscard]] KL_PORTABLE bool has_sound_numbers() const {
     u64 room = kMostDecodedBytes / bytes_of_dtype(dtype());
     for (int axis = 0; axis < rank; ++axis) room /= greater<u64>(shape[axis], 1);
     if (room == 0) return false;
-    const u64 least = chunks_start() + chunk_count(count()) * sizeof(ChunkHead);
+    const u64 least = bytes() + chunks() * (kIndexEntryBytes + (has_bricks() ? BrickHead::kShortBytes : sizeof(ChunkHead)));
     const double largest_step = dtype() == F64::kDtype ? Precision<double>::kLargest : Precision<float>::kLargest;
     return stream_bytes >= least && stream_bytes <= static_cast<u64>(most_stream_bytes()) && bound >= 0 &&
            bound <= Precision<double>::kLargest && step >= 0 && step <= largest_step;
@@ -131,14 +191,13 @@ struct Header {
 
 // A header that still lacks its size, bound, step, fill value and checksum.
 template <class Extent>
-KL_PORTABLE Header header_for(int dtype, int rank, const Extent* shape) {
+KL_PORTABLE Header header_for(int dtype, int rank, const Extent* shape, Method method = Method::kFast) {
   Header header{};
   header.magic = kMagic;
-  header.version = kVersion;
+  header.set_method(method);
   header.type_code = static_cast<u8>(dtype);
   header.type_bits = static_cast<u8>(dtype >> 8);
   header.rank = static_cast<u8>(rank);
-  header.predicted_axes = 1;
   for (int axis = 0; axis < rank; ++axis) header.shape[axis] = shape[axis];
   return header;
 }

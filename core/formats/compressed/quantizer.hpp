@@ -10,7 +10,7 @@ KL_PORTABLE double no_fill() { return real_from_bits(u64{0x7FF8} << 48); }
 
 // A declared fill value as the type holds it.
 KL_PORTABLE double fill_of_type(int dtype, double fill) {
-  if (!(magnitude_of(fill) <= Precision<double>::kLargest)) return no_fill();
+  if (!(magnitude_of(fill) <= Precision<double>::kLargest) || is_fp8(dtype)) return no_fill();
   if (dtype == F64::kDtype) return fill;
   return with_float_type(dtype, [&]<class T>(T) { return double{T::from(static_cast<float>(fill)).widen()}; });
 }
@@ -28,9 +28,10 @@ struct Quantizer {
   Real inverse = 0;
   Real tolerance = 0;
   Real most_steps = kMostSteps;
-  Real fill;
-  bool has_fill;
+  Real fill = 0;
+  bool has_fill = false;
 
+  Quantizer() = default;
   KL_PORTABLE Quantizer(int dtype, double bound, double declared_fill)
       : fill(static_cast<Real>(fill_of_type(dtype, declared_fill))), has_fill(magnitude_of(fill) <= Of::kLargest) {
     // Within these limits the step and its inverse are normal numbers.

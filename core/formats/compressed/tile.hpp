@@ -27,7 +27,8 @@ enum class TileKind : u8 {
 
 // A descriptor is stored in 16 bits: the body's words in the low 12, then the order in two, and the kind in two.
 struct TileDescriptor {
-  static constexpr int kRawOrder = 3;  // With kExact: the body is the values themselves.
+  // With kExact, the body is the values themselves. With the first two kinds it is coded as exponents.hpp says.
+  static constexpr int kRawOrder = 3;
 
   int body_bytes;
   int order;
@@ -41,10 +42,17 @@ struct TileDescriptor {
   }
   [[nodiscard]] KL_PORTABLE bool has_exceptions() const { return kind != TileKind::kSteps && kind != TileKind::kExact; }
 
+  static KL_PORTABLE TileDescriptor of_exponents(int bytes, bool has_zeros) {
+    return {bytes, kRawOrder, static_cast<TileKind>(has_zeros ? 1 : 0)};
+  }
+  [[nodiscard]] KL_PORTABLE bool is_raw() const { return order == kRawOrder && kind == TileKind::kExact; }
+  [[nodiscard]] KL_PORTABLE bool has_exponents() const { return order == kRawOrder && static_cast<int>(kind) < 2; }
+
   // `raw_bytes` is 0 for the tiles that a last chunk lacks.
-  [[nodiscard]] KL_PORTABLE bool is_possible(int raw_bytes) const {
+  [[nodiscard]] KL_PORTABLE bool is_possible(int raw_bytes, int dtype, bool may_have_exponents) const {
     if (raw_bytes == 0) return bits() == 0;
-    return order == kRawOrder ? kind == TileKind::kExact && body_bytes == raw_bytes : body_bytes <= raw_bytes;
+    if (is_raw()) return body_bytes == raw_bytes;
+    return body_bytes <= raw_bytes && (order == kRawOrder ? may_have_exponents && has_exponents() : !is_fp8(dtype));
   }
 };
 

@@ -1,4 +1,4 @@
-/* Error-bounded compression of f32, f64, f16 and bf16 arrays.
+/* Error-bounded compression of f32, f64, f16 and bf16 arrays. FP8 is always compressed without loss.
  *
  * Every finite value comes back within the bound, exactly. NaN, infinities and fill values come back bit for bit.
  * A compressed stream is `packed`, a vector of KL_U8. In a GPU's memory it starts at a multiple of 4 bytes. */
@@ -15,7 +15,8 @@ extern "C" {
 enum {
   KL_COMPRESS_OF_RANGE = 1, /* `bound` is a share of the largest value less the smallest. */
   KL_COMPRESS_OF_RMS = 2,   /* `bound` is a share of the root mean square. */
-  KL_COMPRESS_FILL = 4      /* `fill` is set. */
+  KL_COMPRESS_FILL = 4,     /* `fill` is set. */
+  KL_COMPRESS_HIGH = 8      /* The high level, which takes longer and gives smaller streams. */
 };
 
 enum { KL_SUMMARY_LENGTH = 192, KL_LARGEST_STREAM_HEADER = 112 };
@@ -60,7 +61,7 @@ KL_API kl_status kl_summarize_plan(kl_context* context, const kl_tensor* x, cons
 
 typedef struct kl_compressed_info {
   uint32_t size;
-  uint32_t flags; /* KL_COMPRESS_FILL, if it was compressed with one. */
+  uint32_t flags; /* KL_COMPRESS_FILL if it has a fill value, and KL_COMPRESS_HIGH if it is entropy-coded. */
   uint64_t version;
   uint64_t stream_bytes;
   double bound; /* Absolute, also if it was asked for as a share. */
@@ -72,16 +73,23 @@ typedef struct kl_compressed_info {
  * all the bytes that you have of the stream, and one that claims more is refused. The caller sets the info's `size`. */
 KL_API kl_status kl_compressed_describe(const void* header, uint64_t available, kl_compressed_info* info);
 
+/* A box in an array. Its rank and extents are those of the output that takes it. */
+typedef struct kl_box {
+  int64_t shape[KL_MAX_RANK];  /* The whole array's, which must be the stream's. */
+  int64_t starts[KL_MAX_RANK]; /* The box's first index along each axis. */
+} kl_box;
+
 typedef struct kl_decompress_options {
   uint32_t size;
   uint32_t flags; /* None yet. */
   /* Optional, `count` entries on the host: y[i] receives the values from this row-major index on, as many as it holds.
    */
   const int64_t* starts;
+  const kl_box* boxes; /* Or `count` of these on the host: y[i] receives that box. */
 } kl_decompress_options;
 
 /* Decodes each packed[i], which may be longer than its stream, to y[i]. That has the stream's type, and without
- * `starts` its number of values. */
+ * `starts` or `boxes` its number of values. */
 KL_API kl_status kl_decompress(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,
                                const kl_decompress_options* options, const kl_call* call);
 

@@ -22,6 +22,9 @@ enum {
   KL_F64 = 0x14002,
   KL_BF16 = 0x11004,
   KL_BOOL = 0x10806,
+  /* For the compressor alone. */
+  KL_F8_E4M3 = 0x1080A,
+  KL_F8_E5M2 = 0x1080C,
   /* For the sparse calls alone. Of two in a byte the first is in the low half, and each row starts on a byte. */
   KL_I4 = 0x10400,
   KL_U4 = 0x10401

@@ -15,14 +15,17 @@ static_assert(sizeof(Summary) == KL_SUMMARY_LENGTH * sizeof(u64));
 constexpr TensorField kInCompressOptions[] = {KL_TENSOR_FIELD(kl_compress_options, summary)};
 constexpr uint32_t kRelative = KL_COMPRESS_OF_RANGE | KL_COMPRESS_OF_RMS;
 
-struct Request {
+struct Settings {
   StreamOptions options;
   bool is_relative;
+  bool is_high;
   kl_tensor summary;  // The caller's, or absent.
+
+  [[nodiscard]] bool summarizes() const { return is_relative && summary.dtype == 0; }
 };
 
-Request read_request(const kl_compress_options* given) {
-  const kl_compress_options own = read_struct("options", given, kRelative | KL_COMPRESS_FILL);
+Settings read_request(const kl_compress_options* given) {
+  const kl_compress_options own = read_struct("options", given, kRelative | KL_COMPRESS_FILL | KL_COMPRESS_HIGH);
   if ((own.flags & kRelative) == kRelative) {
     fail(KL_INVALID, "options.flags has both KL_COMPRESS_OF_RANGE and KL_COMPRESS_OF_RMS; choose one");
   }
@@ -33,7 +36,7 @@ Request read_request(const kl_compress_options* given) {
   if (!has_fill && own.fill != 0)
     fail(KL_INVALID, "options.fill is {}, but options.flags lacks KL_COMPRESS_FILL", own.fill);
 
-  Request request{{}, (own.flags & kRelative) != 0, {}};
+  Settings request{{}, (own.flags & kRelative) != 0, (own.flags & KL_COMPRESS_HIGH) != 0, {}};
   request.options.of_rms = (own.flags & KL_COMPRESS_OF_RMS) != 0;
   request.options.bound = std::abs(own.bound);
   request.options.fill = has_fill ? own.fill : no_fill();
@@ -45,7 +48,20 @@ Request read_request(const kl_compress_options* given) {
   return request;
 }
 
-Header header_of(const kl_tensor& view) { return header_for(view.dtype, view.rank, view.shape); }
+// The settings for one array. FP8 has no bound.
+Settings settings_for(Settings settings, const ArrayAndStream& array) {
+  StreamOptions& options = settings.options;
+  options.view = array.view;
+  options.capacity = array.capacity();
+  if (is_fp8(array.view.dtype) || (settings.is_high && options.bound == 0 && element_bytes(array.view.dtype) == 2)) {
+    options.method = Method::kExponents;
+    options.bound = 0;
+    settings.is_relative = false;
+  } else if (settings.is_high && array.count() > 0) {
+    options.method = Method::kBricks;
+  }
+  return settings;
+}
 
 void run_once(Call& call, const char* operation, const StreamOptions& options, const Operands& operands) {
   call.run(
@@ -64,44 +80,81 @@ void add_to_summary(Call& call, const kl_tensor& x, const kl_tensor& summary, co
 
 // What the steps hand on to each other.
 struct State {
-  static constexpr int64_t kBytes = sizeof(Summary) + 2 * sizeof(u64);
+  static constexpr int64_t kBytes = sizeof(Summary) + 2 * sizeof(u64) + sizeof(Contest);
 
-  State(const Call::Temporary& memory, const Request& request)
-      : summary(request.summary.dtype != 0 ? request.summary : memory.vector(0, KL_U64, KL_SUMMARY_LENGTH)),
-        bound(request.is_relative ? memory.vector(sizeof(Summary), KL_F64, 1) : kl_tensor{}),
-        chunk_bytes(memory.vector(sizeof(Summary) + sizeof(u64), KL_U64, 1)) {}
+  State(const Call::Temporary& memory, const Settings& settings)
+      : summary(settings.summary.dtype != 0 ? settings.summary : memory.vector(0, KL_U64, KL_SUMMARY_LENGTH)),
+        bound(settings.is_relative ? memory.vector(sizeof(Summary), KL_F64, 1) : kl_tensor{}),
+        chunk_bytes(memory.vector(sizeof(Summary) + sizeof(u64), KL_U64, 1)),
+        contest(settings.options.method == Method::kBricks ? memory.vector(kBytes - sizeof(Contest), KL_U64, 2) : kl_tensor{}) {}
 
   kl_tensor summary;
   kl_tensor bound;  // Absent if the options hold it.
   kl_tensor chunk_bytes;
+  kl_tensor contest;  // Absent without bricks.
 };
+
+void find_bound(Call& call, const State& state, const StreamOptions& options) {
+  run_once(call, op::FindBound::kName, options, {{op::FindBound::kSummary, state.summary}, {op::FindBound::kBound, state.bound}});
+}
 
 // Absent unless the buffer has room for all of that part.
 kl_tensor part_of(const kl_tensor& packed, Range bytes) {
   return bytes.end <= packed.shape[0] ? slice(packed, bytes) : kl_tensor{};
 }
 
-void write_chunks(Call& call, const ArrayAndStream& array, const State& state, StreamOptions options) {
+// One pass over an array, which writes its chunks or bricks to `packed` as far as that has room.
+struct Pass {
+  Method method;
+  kl_tensor packed;
+  kl_tensor bytes;  // Receives their size.
+  kl_tensor contest = {};
+};
+
+void write_chunks(Call& call, const ArrayAndStream& array, const kl_tensor& bound, const Pass& pass, StreamOptions options) {
   using Op = op::Compress;
-  const Header header = header_of(array.view);
-  const kl_tensor index = part_of(array.packed, {header.bytes(), header.chunks_start()});
-  const kl_tensor chunks =
-      slice(array.packed, {std::min<int64_t>(header.chunks_start(), array.capacity()), array.capacity()});
+  constexpr int64_t kMostScratch = int64_t{1} << 30;  // A GPU needs some for every brick that it works on at once.
+  const bool has_bricks = pass.method == Method::kBricks;
+  const Header header = options.header(options.method = pass.method);
+  const BrickGrid grid = has_bricks ? header.grid() : BrickGrid{};
+  const int64_t capacity = pass.packed.shape[0];
+  const kl_tensor index = part_of(pass.packed, {header.bytes(), header.chunks_start()});
+  const kl_tensor chunks = slice(pass.packed, {std::min<int64_t>(header.chunks_start(), capacity), capacity});
   // For a stream on the host, each piece's chunks are written on the device, and only the bytes used are fetched.
-  const bool collects = call.is_staged() && chunks.device == KL_CPU;
+  const bool collects = call.is_staged() && chunks.device == KL_CPU && chunks.shape[0] > 0;
   options.has_own_chunks = collects;
 
-  const auto operands = [&](const Piece& piece) {
-    const Range entries{piece[0].begin / kChunkLength * kIndexEntryBytes, chunk_count(piece[0].end) * kIndexEntryBytes};
-    const kl_tensor room = host_tensor(nullptr, KL_U8, {most_chunk_bytes(piece[0].length(), header.dtype())});
-    return Operands{{Op::kX, slice(array.values, piece[0])},
-                    {Op::kBound, state.bound},
-                    {Op::kChunkBytes, state.chunk_bytes},
-                    {Op::kIndex, slice(index, entries)},
-                    {collects ? Op::kChunks.with(Access::kCollect) : Op::kChunks, collects ? room : chunks}};
+  Step step{.operation = has_bricks ? op::CompressBricks::kName : (pass.method == Method::kFast ? Op::kName : op::CompressExponents::kName),
+            .axes = has_bricks ? axes_of(grid, {{}, {grid.bricks[0], grid.bricks[1], grid.bricks[2]}}) : Axes{Axis{array.count(), kChunkLength}},
+            .operands = {},
+            .options = &options,
+            .most_scratch = has_bricks ? kMostScratch : 0};
+  step.operands = [&](const Piece& piece) {
+    Range entries{piece[0].begin / kChunkLength, chunk_count(piece[0].end)};
+    kl_tensor x = slice(array.values, piece[0]);
+    int64_t most_bytes = most_chunk_bytes(piece[0].length(), header.dtype());
+    if (has_bricks) {
+      const BrickPiece own(grid, step.axes, piece);
+      entries = own.numbers();
+      x = own.part_of(array.values);
+      most_bytes = entries.length() * most_brick_bytes(grid.brick_values(), header.dtype());
+    }
+    return Operands{{Op::kX, x},
+                    {Op::kBound, bound},
+                    {Op::kChunkBytes, pass.bytes},
+                    {Op::kIndex, slice(index, {entries.begin * kIndexEntryBytes, entries.end * kIndexEntryBytes})},
+                    {collects ? Op::kChunks.with(Access::kCollect) : Op::kChunks,
+                     collects ? host_tensor(nullptr, KL_U8, {most_bytes}) : chunks},
+                    {Op::kContest, pass.contest}};
   };
-  Step step{
-      .operation = Op::kName, .axes = {Axis{array.count(), kChunkLength}}, .operands = operands, .options = &options};
+  if (has_bricks) {
+    step.options_of = [&](const Piece& piece) {
+      const BrickPiece own(grid, step.axes, piece);
+      options.bricks = own.bricks;
+      options.pitches = own.pitches(call.is_staged() && array.values.device == KL_CPU);
+      return OptionsView(&options);
+    };
+  }
   int64_t collected = 0;
   if (collects) {
     step.collect = [&](const Operands& on_device) {
@@ -117,50 +170,100 @@ void write_chunks(Call& call, const ArrayAndStream& array, const State& state, S
   call.run(step);
 }
 
+// The high level writes bricks, and counts what the fast level would write. If that is no more, it takes their place.
+void compress_one(Call& call, const ArrayAndStream& array, const Settings& settings, const State& state, const kl_tensor& size) {
+  const StreamOptions& options = settings.options;
+  if (settings.summarizes()) {
+    call.zero(state.summary);
+    add_to_summary(call, array.values, state.summary, options);
+  }
+  if (settings.is_relative) find_bound(call, state, options);
+  Pass last{options.method, array.packed, state.chunk_bytes, state.contest};
+  if (options.method == Method::kBricks) {
+    last.method = Method::kFast;
+    write_chunks(call, array, state.bound, {Method::kBricks, array.packed, slice(state.contest, {0, 1})}, options);
+    write_chunks(call, array, state.bound, {Method::kFast, slice(array.packed, {0, 0}), slice(state.contest, {1, 2})}, options);
+  }
+  const bool is_decided = options.method == Method::kBricks && call.is_staged();
+  if (!is_decided || !static_cast<const Contest*>(state.contest.data)->have_bricks_won(options.handicap()))
+    write_chunks(call, array, state.bound, last, options);
+  using Op = op::FinishStream;
+  run_once(call, Op::kName, options,
+           {{Op::kBound, state.bound},
+            {Op::kChunkBytes, state.chunk_bytes},
+            {Op::kHeader, part_of(array.packed, {0, options.header(options.method).bytes()})},
+            {Op::kSize, size},
+            {Op::kContest, state.contest}});
+}
+
+// `settings` and `state` are those of any array of the group.
+void compress_together(Call& call, const std::vector<ArrayAndStream>& arrays, const std::vector<int64_t>& group,
+                       const Settings& settings, const State& state, const kl_tensor& sizes) {
+  using Op = op::CompressMany;
+  const StreamOptions& options = settings.options;
+  const bool shares_bound = settings.is_relative && !settings.summarizes();
+  if (shares_bound) find_bound(call, state, options);
+  std::vector<Op::Array> listed;
+  for (const int64_t i : group) {
+    listed.push_back({i, arrays[i].view.rank, {}});
+    std::ranges::copy(shape_of(arrays[i].view), listed.back().shape);
+  }
+  const auto operands = [&](const Piece& piece) {
+    Operands all{{Op::kBound, shares_bound ? state.bound : kl_tensor{}}, {Op::kSizes, sizes}};
+    all.reserve(2 + 2 * piece[0].length());
+    for (int64_t i = 0; i < piece[0].length(); ++i) {
+      all.emplace_back(Op::of_array(i, Op::kX), arrays[group[piece[0].begin + i]].values);
+      all.emplace_back(Op::of_array(i, Op::kPacked), arrays[group[piece[0].begin + i]].packed);
+    }
+    return all;
+  };
+  std::vector<int64_t> memory;
+  const auto options_of = [&](const Piece& piece) {
+    return options_for_many<Op>(memory, {0, options.bound, options.fill, options.method, settings.summarizes(), options.of_rms},
+                                std::span(listed).subspan(piece[0].begin, piece[0].length()));
+  };
+  call.run({.operation = Op::kName, .axes = {Axis{std::ssize(group)}}, .operands = operands, .options_of = options_of});
+}
+
 void compress(Call& call, int64_t count, const kl_tensor* x, const kl_tensor* packed, const kl_tensor* given_sizes,
               const kl_compress_options* given_options) {
-  const Request request = read_request(given_options);
+  const Settings request = read_request(given_options);
   const std::vector<ArrayAndStream> arrays = read_arrays(count, "x", x, packed);
   if (count == 0) return;
   const kl_tensor sizes = read_exact_vector("sizes", given_sizes, KL_I64, count);
-  const bool summarizes = request.is_relative && request.summary.dtype == 0;
   Operands operands = {{"sizes", Access::kWrite, sizes}, {"options.summary", Access::kRead, request.summary}};
+  operands.reserve(2 * count + 4);
   int64_t work = 0;
   for (const ArrayAndStream& array : arrays) {
     operands.emplace_back(array.name.c_str(), Access::kRead, array.values);
     operands.emplace_back(array.packed_name.c_str(), Access::kWrite, array.packed);
-    work += array.count() * (summarizes ? 2 : 1) + (request.is_relative ? 2 : 1);
+    const Settings own = settings_for(request, array);
+    work += array.count() * (1 + (own.summarizes() ? 1 : 0) + (own.options.method == Method::kBricks ? 1 : 0)) + (own.is_relative ? 2 : 1);
   }
-  call.begin(operands, {op::Compress::kName, op::Summarize::kName, op::FindBound::kName, op::FinishStream::kName});
+  call.begin(std::move(operands), {op::Compress::kName, op::CompressExponents::kName, op::CompressBricks::kName, op::CompressMany::kName,
+                        op::Summarize::kName, op::FindBound::kName, op::FinishStream::kName});
   call.expect_work(work);
 
-  const State state(call.temporary({}, [](const Piece&) { return State::kBytes; }), request);
+  const Call::Temporary memory = call.temporary({}, [](const Piece&) { return State::kBytes; });
+  const auto shares_launch = [&](int64_t i) {
+    return count > 1 && call.is_on_gpu() && !call.is_staged() && settings_for(request, arrays[i]).options.method != Method::kBricks;
+  };
+  for (const std::vector<int64_t>& group : by_type(arrays, shares_launch)) {
+    const Settings own = settings_for(request, arrays[group[0]]);
+    compress_together(call, arrays, group, own, State(memory, own), sizes);
+  }
   for (int64_t i = 0; i < count; ++i) {
-    const ArrayAndStream& array = arrays[i];
-    StreamOptions options = request.options;
-    options.view = array.view;
-    options.capacity = array.capacity();
-    if (summarizes) {
-      call.zero(state.summary);
-      add_to_summary(call, array.values, state.summary, options);
-    }
-    if (request.is_relative) {
-      run_once(call, op::FindBound::kName, options,
-               {{op::FindBound::kSummary, state.summary}, {op::FindBound::kBound, state.bound}});
-    }
-    write_chunks(call, array, state, options);
-    run_once(call, op::FinishStream::kName, options,
-             {{op::FinishStream::kBound, state.bound},
-              {op::FinishStream::kChunkBytes, state.chunk_bytes},
-              {op::FinishStream::kHeader, part_of(array.packed, {0, header_of(array.view).bytes()})},
-              {op::FinishStream::kSize, slice(sizes, {i, i + 1})}});
+    if (shares_launch(i)) continue;
+    const Settings own = settings_for(request, arrays[i]);
+    compress_one(call, arrays[i], own, State(memory, own), slice(sizes, {i, i + 1}));
   }
 }
 
 void summarize(Call& call, const kl_tensor* given_x, const kl_tensor* given_summary,
                const kl_compress_options* given_options) {
-  Request request = read_request(given_options);
+  Settings request = read_request(given_options);
   request.options.view = read_compressible("x", given_x);
+  if (is_fp8(given_x->dtype)) fail(KL_INVALID, "x.dtype is {}, which is compressed without loss, and has no bound", dtype_name(given_x->dtype));
   const kl_tensor x = as_vector("x", request.options.view);
   const kl_tensor summary = read_exact_vector("summary", given_summary, KL_U64, KL_SUMMARY_LENGTH);
   request.options.view.data = nullptr;
@@ -176,7 +279,8 @@ using namespace kernlet;
 kl_status kl_compress_worst_size(const kl_tensor* x, const kl_compress_options* options, uint64_t* bytes) {
   return guarded(__func__, [&] {
     read_request(options);
-    required("bytes", bytes) = header_of(read_compressible("x", x)).most_stream_bytes();
+    const kl_tensor view = read_compressible("x", x);
+    required("bytes", bytes) = header_for(view.dtype, view.rank, view.shape).most_stream_bytes();
   });
 }
 

@@ -17,6 +17,13 @@ struct Element {
   using Bits = u16;
 };
 template <>
+struct Element<F8E4m3> {
+  using Real = float;
+  using Bits = u8;
+};
+template <>
+struct Element<F8E5m2> : Element<F8E4m3> {};
+template <>
 struct Element<F32> {
   using Real = float;
   using Bits = u32;
@@ -47,6 +54,65 @@ constexpr int kBatchBufferBytes = kTile.chunks_per_block * kTile.warps * kTileBu
 
 constexpr int kBufferTurns = 2;  // The warps that share a buffer in compress_in_turns.
 
+// An array or a piece of one, as an encoder finds it in the scratch.
+struct ArrayToEncode {
+  const void* x;
+  u64* chunk_bytes;
+  u32* index;  // Null if the stream has no room for it. Like the header, it is aligned only to 4 bytes.
+  u8* chunks;
+  u64* states;  // The look-back's, one for each batch of chunks.
+  i64 count;
+  i64 first_chunk;
+  i64 room;           // The bytes of `chunks`.
+  u64 earlier_bytes;  // The size of the chunks of earlier pieces.
+  i64 first_batch;    // Among all of the launch.
+  i64 batches;
+  bool has_own_chunks;                  // `chunks` starts at this piece's first chunk, not at the stream's.
+  compressed::Quantizer<float> narrow;  // For f32, f16 and bf16.
+  compressed::Quantizer<double> wide;   // For f64.
+
+  KL_PORTABLE void set_bound(int dtype, double bound, double fill) {
+    if (dtype == F64::kDtype) {
+      wide = {dtype, bound, fill};
+    } else {
+      narrow = {dtype, bound, fill};
+    }
+  }
+
+  template <class Real>
+  [[nodiscard]] KL_PORTABLE const compressed::Quantizer<Real>& quantizer() const {
+    if constexpr (sizeof(Real) == 8) {
+      return wide;
+    } else {
+      return narrow;
+    }
+  }
+};
+
+// The start of an encoder's scratch.
+struct EncoderState {
+  u64 next_batch;  // The counter from which blocks draw their batches.
+  ArrayToEncode first;
+};
+
+// One of many whole arrays, with all that is handed on between its kernels.
+struct ListedArray {
+  ArrayToEncode to_encode;
+  compressed::Header header;
+  u32* stored_header;
+  i64* size;
+  u64 capacity;
+  u64 chunk_bytes;
+  double bound;
+  compressed::Summary summary;
+};
+
+// Null for one array.
+struct ArrayList {
+  ListedArray* arrays;
+  u32* owners;  // Each batch's array.
+};
+
 struct SummaryArguments {
   const void* x;
   compressed::Summary* summary;
@@ -55,31 +121,67 @@ struct SummaryArguments {
   double fill;
   double share;  // The relative bound.
   bool of_rms;
+  ArrayList list;  // With this, a block takes a batch, or in find_bound an array.
+  i64 batch_length;
 };
 
-// The encoder's scratch. The look-back's status words follow it, one for each batch of chunks.
-struct EncoderState {
-  u64 next_batch;                       // The counter from which blocks draw their batches.
-  u64 earlier_bytes;                    // The size of the chunks of earlier pieces.
-  compressed::Quantizer<float> narrow;  // For f32, f16 and bf16.
-  compressed::Quantizer<double> wide;   // For f64.
-};
-
-struct CompressArguments {
-  const void* x;
-  const double* found_bound;  // Null if `bound` holds it.
-  u64* chunk_bytes;
-  u32* index;  // Null if the stream has no room for it. Like the header, it is aligned only to 4 bytes.
-  u8* chunks;
+struct StartArguments {
+  ArrayToEncode array;
   EncoderState* state;
-  i64 count;
-  i64 first_chunk;
-  i64 room;              // The bytes of `chunks`.
-  i64 prefetched_bytes;  // How far ahead of its own values a block prefetches into L2.
+  const double* found_bound;  // Null if `bound` holds it.
   double bound;
   double fill;
   int dtype;
-  bool has_own_chunks;  // `chunks` starts at this piece's first chunk, not at the stream's.
+};
+
+struct ArrayToList {
+  const void* x;
+  u8* packed;
+  i64* size;
+  i64 capacity;
+  u32 first_batch;
+  u32 batches;
+  i64 rank;
+  i64 shape[compressed::kMostAxes];
+};
+
+struct ListArguments {
+  static constexpr int kMostArrays = 35;
+
+  ArrayList list;
+  EncoderState* state;
+  u64* states;
+  const double* found_bound;
+  double bound;
+  double fill;
+  int dtype;
+  u32 first_array;
+  compressed::Method method;
+  bool summarizes;
+  ArrayToList arrays[kMostArrays];
+};
+static_assert(sizeof(ListArguments) <= 4096);
+
+struct CompressArguments {
+  EncoderState* state;
+  ArrayList list;
+  const compressed::Contest* contest;  // Null, or the kernel does nothing if the bricks have won.
+  i64 handicap;
+  // What a block prefetches into L2: its own part of these bytes.
+  const u8* ahead;
+  i64 ahead_bytes;
+};
+
+struct BrickArguments {
+  EncoderState* state;
+  const void* x;
+  u8* slots;  // One for each warp: the symbols, and then the brick.
+  i64 slot_bytes;
+  i64 symbol_bytes;
+  compressed::BrickGrid grid;
+  compressed::BrickBox bricks;
+  compressed::Pitches pitches;
+  int dtype;
 };
 
 struct FinishArguments {
@@ -92,6 +194,9 @@ struct FinishArguments {
   u64 capacity;
   double bound;
   double fill;
+  const compressed::Contest* contest;  // Null, or the header is that of the fast level unless the bricks have won.
+  i64 handicap;
+  const ListedArray* listed;  // Null, or each block finishes one of these.
 };
 
 // The decoder's scratch: what the header says, once it has been checked.
@@ -102,25 +207,54 @@ struct alignas(16) OpenedStream {
   u64 end_byte;
   u64 all_bytes;
   i64 count;
+  i64 first_chunk;  // Biased, so that a block's index gives its chunk.
+  i64 end_chunk;
+  compressed::Method method;
   double step;
+  void* y;  // It takes `wanted` values from `first` on, which are those of the box if there is one.
+  i64 first;
+  i64 wanted;
+  i64 earlier_values;
 };
 
-struct DecompressArguments {
-  const u8* packed;
+struct DecoderShared {
+  OpenedStream* opened;
+  u32* owners;       // Each block's stream, or null for one.
   const u32* index;  // If this and `chunks` are null, both follow the header.
   const u8* chunks;
-  void* y;
-  OpenedStream* opened;
-  Report* report;
-  i64 packed_bytes;
   i64 chunk_bytes;
-  u64 capacity;
-  i64 first;
-  i64 count;
-  i64 whole;  // The count that the stream must have, or -1.
-  i64 earlier_values;
-  u32 prefetched_chunks;
+  Report* report;
   int dtype;
+};
+
+struct StreamToOpen {
+  const u8* packed;
+  void* y;
+  i64 packed_bytes;
+  i64 first;  // These three stand in for the request's, if there are many streams.
+  i64 count;
+  i64 earlier_values;
+  u32 first_block;  // Its blocks in `decompress`.
+  u32 blocks;
+  u16 first_opener;  // And in open_streams.
+  u16 openers;
+};
+
+struct OpenArguments {
+  static constexpr int kMostStreams = 56;
+
+  DecoderShared common;
+  compressed::Request request;
+  int first_stream;
+  int count;
+  StreamToOpen streams[kMostStreams];
+};
+static_assert(sizeof(OpenArguments) <= 4096);
+
+struct DecompressArguments {
+  DecoderShared common;
+  compressed::Selection box;  // Of rank 0 if there is none.
+  u32 prefetched_chunks;
 };
 
 }  // namespace kernlet::kernels

@@ -3,35 +3,11 @@
 // of earlier batches arrive, by decoupled look-back.
 #pragma once
 
+#include "plugins/families/compress/kernels/exponent_tile.cuh"
 #include "plugins/families/compress/kernels/look_back.cuh"
 #include "plugins/families/compress/kernels/tile_encoder.cuh"
 
 namespace kernlet::kernels {
-
-__device__ __forceinline__ u64* batch_states(EncoderState* state) { return reinterpret_cast<u64*>(state + 1); }
-
-// Runs before `compress`, with a thread for each chunk. It resets the look-back and builds the quantizer.
-namespace start_chunks {
-
-using Arguments = CompressArguments;
-
-template <class Arch, class Format, class T, CompressTile kTile>
-__device__ __forceinline__ void run(const Arguments& a) {
-  ptx::griddep_wait<Arch>();
-  const i64 chunk = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
-  if (chunk < compressed::chunk_count(a.count)) batch_states(a.state)[chunk] = 0;
-  if (chunk != 0) return;
-  const double bound = a.found_bound != nullptr ? *a.found_bound : a.bound;
-  a.state->next_batch = 0;
-  a.state->earlier_bytes = a.first_chunk == 0 ? 0 : *a.chunk_bytes;
-  if (a.dtype == F64::kDtype) {
-    a.state->wide = {a.dtype, bound, a.fill};
-  } else {
-    a.state->narrow = {a.dtype, bound, a.fill};
-  }
-}
-
-}  // namespace start_chunks
 
 namespace compress {
 
@@ -60,27 +36,48 @@ struct SharedHead {
 
 template <int kChunks>
 struct BatchShared {
-  i64 batch;
-  u64 start;  // The batch's offset in `a.chunks`.
+  u64 array_words[sizeof(ArrayToEncode) / 8];
+  i64 batch;  // In its array.
+  u64 start;  // The batch's offset in the array's `chunks`.
   SharedHead heads[kChunks];
+
+  [[nodiscard]] __device__ __forceinline__ const ArrayToEncode& array() const { return *reinterpret_cast<const ArrayToEncode*>(array_words); }
+
+  // Draws a batch, and copies its array here. blockIdx will not do, since blocks may start in any order.
+  __device__ __forceinline__ void draw(const Arguments& a) {
+    constexpr int kWords = sizeof(ArrayToEncode) / 8;
+    static_assert(kWords <= kWarpSize);
+    const int lane = ptx::lane_index();
+    if (a.list.arrays == nullptr) {
+      if (threadIdx.x == 0) batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
+      if (threadIdx.x / kWarpSize == 2 && lane < kWords) array_words[lane] = reinterpret_cast<const u64*>(&a.state->first)[lane];
+    } else if (threadIdx.x < kWarpSize) {
+      const u64 drawn = __shfl_sync(ptx::kFullMask, lane == 0 ? atomicAdd(&a.state->next_batch, u64{1}) : 0, 0);
+      const ArrayToEncode& own = a.list.arrays[a.list.owners[drawn]].to_encode;
+      if (lane < kWords) array_words[lane] = reinterpret_cast<const u64*>(&own)[lane];
+      if (lane == 0) batch = static_cast<i64>(drawn) - own.first_batch;
+    }
+  }
 };
+
+__device__ __forceinline__ bool have_bricks_won(const Arguments& a) { return a.contest != nullptr && a.contest->have_bricks_won(a.handicap); }
 
 // A warp's part in its block's batch. kTurns warps share a buffer.
 template <class Arch, class T, CompressTile kTile, int kTurns = 1>
 class BatchEncoder {
  public:
-  __device__ __forceinline__ BatchEncoder(const Arguments& a, BatchShared<kTile.chunks_per_block>& shared)
-      : a_(a),
+  __device__ __forceinline__ explicit BatchEncoder(BatchShared<kTile.chunks_per_block>& shared)
+      : a_(shared.array()),
         shared_(shared),
         warp_(ptx::warp_index()),
         first_(shared.batch * kTile.chunks_per_block),
         chunks_(kTile.chunks_per_block == 1 ? 1
-                                            : static_cast<int>(lesser<i64>(compressed::chunk_count(a.count) - first_,
+                                            : static_cast<int>(lesser<i64>(compressed::chunk_count(a_.count) - first_,
                                                                            kTile.chunks_per_block))) {}
 
   // Plans and packs the warp's tiles, and leaves the bodies in shared memory. Returns the batch's bytes in warp 0.
-  template <class Quantizer>
-  __device__ __forceinline__ int pack(const Quantizer& quantizer) const {
+  template <bool kCodesExponents>
+  [[nodiscard]] __device__ __forceinline__ int pack() const {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       if (count_of(chunk) > 0) input_of(chunk).start_rows();
@@ -89,16 +86,27 @@ class BatchEncoder {
     int bytes = 0;
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) {
-      Encoder encoder;
-      const auto descriptor = count_of(chunk) > 0 ? encoder.plan(input_of(chunk), quantizer) : Descriptor{};
-      if (ptx::lane_index() == 0) shared_.heads[chunk].descriptors[warp_] = descriptor.bits();
       // Publish before the last body is packed, so that later blocks wait less.
-      if (chunk == chunks_ - 1) {
+      const auto announce = [&](const Descriptor& descriptor) {
+        if (ptx::lane_index() == 0) shared_.heads[chunk].descriptors[warp_] = descriptor.bits();
+        if (chunk != chunks_ - 1) return;
         __syncthreads();
         if (warp_ == 0) bytes = publish_size();
+      };
+      u32* const body = reinterpret_cast<u32*>(buffer_of(chunk));
+      if constexpr (kCodesExponents) {
+        ExponentEncoder<Arch, T> encoder;
+        Descriptor descriptor{};
+        if (count_of(chunk) > 0)
+          descriptor = encoder.plan(buffer_of(chunk), input_of(chunk).raw_bytes()) ? encoder.descriptor() : pack_exactly(input_of(chunk), body);
+        announce(descriptor);
+        if (descriptor.has_exponents()) encoder.write(input_of(chunk), body);
+      } else {
+        Encoder encoder;
+        const auto descriptor = count_of(chunk) > 0 ? encoder.plan(input_of(chunk), quantizer()) : Descriptor{};
+        announce(descriptor);
+        if (!descriptor.is_raw() && descriptor.body_bytes > 0) encoder.write(input_of(chunk), body);
       }
-      if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0)
-        encoder.write(input_of(chunk), reinterpret_cast<u32*>(buffer_of(chunk)));
     }
     return bytes;
   }
@@ -121,13 +129,13 @@ class BatchEncoder {
 
   // Warp 0 finds the batch's offset by the look-back, and writes the index's entries.
   __device__ __forceinline__ void find_offset(int bytes) const {
-    const DecoupledLookBack look_back(batch_states(a_.state), shared_.batch);
-    const u64 earlier = a_.state->earlier_bytes;
+    const DecoupledLookBack look_back(a_.states, shared_.batch);
+    const u64 earlier = a_.earlier_bytes;
     const u64 start = look_back.exclusive_prefix<Arch>();
     if (ptx::lane_index() == 0) {
       look_back.publish_inclusive_prefix(start + bytes);
       shared_.start = a_.has_own_chunks ? start : earlier + start;
-      if (shared_.batch == gridDim.x - 1) *a_.chunk_bytes = earlier + start + bytes;
+      if (shared_.batch == a_.batches - 1) *a_.chunk_bytes = earlier + start + bytes;
     }
     u64 end = earlier + start;
 #pragma unroll 1
@@ -157,11 +165,10 @@ class BatchEncoder {
   }
 
   // All four phases for one chunk. The look-back comes first, since the warps of a buffer pack and store in turn.
-  template <class Quantizer>
-  __device__ __forceinline__ void encode_in_turns(const Quantizer& quantizer) const {
+  __device__ __forceinline__ void encode_in_turns() const {
     static_assert(kTile.chunks_per_block == 1 && !kTile.stages_input, "a buffer holds one body, and no rows");
     Encoder encoder;
-    const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), quantizer) : Descriptor{};
+    const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), quantizer()) : Descriptor{};
     if (ptx::lane_index() == 0) shared_.heads[0].descriptors[warp_] = descriptor.bits();
     __syncthreads();
     if (warp_ == 0) find_offset(publish_size());
@@ -169,7 +176,7 @@ class BatchEncoder {
 #pragma unroll 1
     for (int turn = 0; turn < kTurns; ++turn) {
       if (warp_ % kTurns == turn) {
-        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0)
+        if (!descriptor.is_raw() && descriptor.body_bytes > 0)
           encoder.write(input_of(0), reinterpret_cast<u32*>(buffer_of(0)));
         add_checksums();
         store<true, false>();
@@ -183,6 +190,20 @@ class BatchEncoder {
   using Encoder = TileEncoder<Arch, T, kTile.stages_input>;
   using Input = typename Encoder::Input;
   using Descriptor = compressed::TileDescriptor;
+
+  [[nodiscard]] __device__ __forceinline__ auto quantizer() const { return a_.template quantizer<typename Element<T>::Real>(); }
+
+  // A tile of weights whose exponents are not coded.
+  static __device__ __forceinline__ Descriptor pack_exactly(const Input& input, u32* body) {
+    if constexpr (sizeof(T) == 1) {
+      return {input.raw_bytes(), Descriptor::kRawOrder, compressed::TileKind::kExact};
+    } else {
+      Encoder encoder;
+      const Descriptor descriptor = encoder.plan(input, {});
+      if (!descriptor.is_raw() && descriptor.body_bytes > 0) encoder.write(input, body);
+      return descriptor;
+    }
+  }
 
   [[nodiscard]] __device__ __forceinline__ i64 first_of(int chunk) const {
     return (first_ + chunk) * compressed::kChunkLength + warp_ * compressed::kTileLength;
@@ -204,7 +225,7 @@ class BatchEncoder {
     int bytes = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kTile.chunks_per_block; ++chunk) bytes += chunk < chunks_ ? bytes_of(chunk) : 0;
-    if (ptx::lane_index() == 0) DecoupledLookBack(batch_states(a_.state), shared_.batch).publish_aggregate(bytes);
+    if (ptx::lane_index() == 0) DecoupledLookBack(a_.states, shared_.batch).publish_aggregate(bytes);
     return bytes;
   }
 
@@ -215,7 +236,7 @@ class BatchEncoder {
     const auto descriptor = Descriptor::from(head.descriptors[warp_]);
     const int first = head.words_before<Arch>(warp_);
     const int words = descriptor.body_bytes / 4;
-    if (descriptor.order == Descriptor::kRawOrder) {
+    if (descriptor.is_raw()) {
 #pragma unroll 1
       for (int word = ptx::lane_index(); word < words; word += kWarpSize)
         visit(first + word, input_of(chunk).raw_word(word));
@@ -229,14 +250,14 @@ class BatchEncoder {
     }
   }
 
-  const Arguments& a_;
+  const ArrayToEncode& a_;
   BatchShared<kTile.chunks_per_block>& shared_;
   int warp_;
   i64 first_;  // The batch's first chunk.
   int chunks_;
 };
 
-template <class Arch, class Format, class T, CompressTile kTile>
+template <class Arch, class Format, class T, CompressTile kTile, bool kCodesExponents = false>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.warps == compressed::kChunkTiles);
   static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes,
@@ -245,26 +266,19 @@ __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ BatchShared<kTile.chunks_per_block> shared;
 
   ptx::griddep_wait<Arch>();
+  if (have_bricks_won(a)) return;
 
-  // Draw a batch. blockIdx will not do, since blocks may start in any order. Meanwhile warp 1 prefetches into L2.
-  if (threadIdx.x == 0) shared.batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
+  // While the batch is drawn, warp 1 prefetches into L2.
+  shared.draw(a);
   if (threadIdx.x == kWarpSize) {
-    const i64 ahead = blockIdx.x * kBatchBytes + a.prefetched_bytes;
-    ptx::cp_async_bulk_prefetch_l2<Arch>(static_cast<const u8*>(a.x) + ahead,
-                                         lesser<i64>(kBatchBytes, a.count * sizeof(T) - ahead));
+    const i64 skipped = blockIdx.x * kBatchBytes;
+    ptx::cp_async_bulk_prefetch_l2<Arch>(a.ahead + skipped, lesser<i64>(kBatchBytes, a.ahead_bytes - skipped));
   }
-  const auto quantizer = [&] {
-    if constexpr (sizeof(T) == 8) {
-      return a.state->wide;
-    } else {
-      return a.state->narrow;
-    }
-  }();
   __syncthreads();
 
   // Pack, checksum, look back, store.
-  const BatchEncoder<Arch, T, kTile> encoder(a, shared);
-  const int bytes = encoder.pack(quantizer);
+  const BatchEncoder<Arch, T, kTile> encoder(shared);
+  const int bytes = encoder.template pack<kCodesExponents>();
   encoder.add_checksums();
   if (threadIdx.x < kWarpSize) encoder.find_offset(bytes);
   __syncthreads();  // The offset and all checksums are in shared memory.
@@ -272,6 +286,18 @@ __device__ __forceinline__ void run(const Arguments& a) {
 }
 
 }  // namespace compress
+
+// The same for weights without loss.
+namespace compress_exponents {
+
+using Arguments = CompressArguments;
+
+template <class Arch, class Format, class T, CompressTile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  compress::run<Arch, Format, T, kTile, true>(a);
+}
+
+}  // namespace compress_exponents
 
 // The encoder for f64 in 48 KiB of shared memory, which holds the bodies of only half a chunk.
 namespace compress_in_turns {
@@ -281,9 +307,10 @@ using Arguments = CompressArguments;
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ compress::BatchShared<1> shared;
-  if (threadIdx.x == 0) shared.batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
+  if (compress::have_bricks_won(a)) return;
+  shared.draw(a);
   __syncthreads();
-  compress::BatchEncoder<Arch, T, kTile, kBufferTurns>(a, shared).encode_in_turns(a.state->wide);
+  compress::BatchEncoder<Arch, T, kTile, kBufferTurns>(shared).encode_in_turns();
 }
 
 }  // namespace compress_in_turns

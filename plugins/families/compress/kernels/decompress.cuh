@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/formats/poison.hpp"
+#include "plugins/families/compress/kernels/exponent_tile.cuh"
 #include "plugins/families/compress/kernels/stream_header.cuh"
 #include "plugins/families/compress/kernels/tile_decoder.cuh"
 
@@ -38,12 +39,38 @@ __device__ __forceinline__ u32 fetch_body(const u32* chunk, int first_word, int 
   return checksum;
 }
 
-// Poisons the outputs of the chunk that starts at value `first` of the stream. `threads` share the work.
-template <class T>
-__device__ __forceinline__ void poison_chunk(const Arguments& a, i64 first, int thread, int threads) {
-  const i64 end = lesser(first + compressed::kChunkLength - a.first, a.count);
+// Calls `visit(offset, place)` for the values of a box among `count` from an index of the array on. The threads take 32
+// neighbours each.
+template <class Visit>
+__device__ __forceinline__ void for_each_in_box(const compressed::Selection& box, i64 index, int count, int thread, int threads, const Visit& visit) {
 #pragma unroll 1
-  for (i64 i = greater<i64>(first - a.first, 0) + thread; i < end; i += threads) store_poison(a.y, T::kDtype, i);
+  for (int first = thread * compressed::kLaneLength; first < count; first += threads * compressed::kLaneLength) {
+    box.for_each_run(index + first, min(count - first, compressed::kLaneLength), [&](i64 offset, compressed::Selection::Run run) {
+#pragma unroll 1
+      for (int i = 0; i < run.length; ++i) visit(first + static_cast<int>(offset) + i, run.place + i);
+    });
+  }
+}
+
+// The functions for a box are not inlined, so that they take no registers from the others.
+__device__ __noinline__ inline bool is_any_in_box(const compressed::Selection& box, i64 first, int threads) {
+  bool is_any = false;
+  for_each_in_box(box, first, compressed::kChunkLength, static_cast<int>(threadIdx.x), threads, [&](int, i64) { is_any = true; });
+  return is_any;
+}
+
+template <class Bits>
+__device__ __noinline__ void write_in_box(const compressed::Selection& box, i64 index, int count, uint4* rows, int pitch, Bits* y) {
+  for_each_in_box(box, index, count, ptx::lane_index(), kWarpSize, [&](int offset, i64 place) { y[place] = element_in_rows<Bits>(rows, pitch, offset); });
+}
+
+// Poisons the outputs of the chunk that starts at value `first` of the stream. `threads` share the work.
+__device__ __noinline__ inline void poison_chunk(const Arguments& a, const OpenedStream& stream, i64 first, int thread, int threads) {
+  const auto poison = [&](int, i64 place) { store_poison(stream.y, a.common.dtype, place); };
+  if (a.box.is_box()) return for_each_in_box(a.box, first, compressed::kChunkLength, thread, threads, poison);
+  const i64 end = lesser(first + compressed::kChunkLength - stream.first, stream.wanted);
+#pragma unroll 1
+  for (i64 i = greater<i64>(first - stream.first, 0) + thread; i < end; i += threads) poison(0, i);
 }
 
 template <class Arch, class Format, class T, CompressTile kTile>
@@ -59,14 +86,17 @@ __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
 
   // Find the chunk in the index. Warp 1 also prefetches a later chunk into L2.
-  const OpenedStream stream = *a.opened;
-  const i64 chunk = a.first / compressed::kChunkLength + blockIdx.x;
+  const OpenedStream& opened = a.common.opened[a.common.owners != nullptr ? a.common.owners[blockIdx.x] : 0];
+  const OpenedStream stream = opened;
+  if (stream.method == compressed::Method::kBricks) return;
+  const i64 chunk = stream.first_chunk + blockIdx.x;
   const i64 first = chunk * compressed::kChunkLength;
-  if (stream.index == nullptr) return poison_chunk<T>(a, first, static_cast<int>(threadIdx.x), kTile.threads());
+  if (stream.index == nullptr) return poison_chunk(a, opened, first, static_cast<int>(threadIdx.x), kTile.threads());
+  if (a.box.is_box() && __syncthreads_or(is_any_in_box(a.box, first, kTile.threads()) ? 1 : 0) == 0) return;
   const int count = static_cast<int>(lesser<i64>(stream.count - first, compressed::kChunkLength));
   const u64 start = chunk_start(stream.index, chunk);
   const u64 end = chunk_start(stream.index, chunk + 1);
-  if (threadIdx.x == kWarpSize && blockIdx.x + a.prefetched_chunks < gridDim.x) {
+  if (threadIdx.x == kWarpSize && chunk + a.prefetched_chunks < stream.end_chunk) {
     const u64 later_start = chunk_start(stream.index, chunk + a.prefetched_chunks);
     const u64 later_end = chunk_start(stream.index, chunk + a.prefetched_chunks + 1);
     if (is_present(stream, later_start, later_end, compressed::kChunkLength, T::kDtype)) {
@@ -93,19 +123,23 @@ __device__ __forceinline__ void run(const Arguments& a) {
     const auto descriptor = TileDescriptor::from(__shfl_sync(ptx::kFullMask, int{listed}, tile));
     const int first_word = kHeadWords + ptx::redux_add<Arch>(lane < tile ? listed_words : 0);
     const int own_count = max(min(count - tile * kTileLength, kTileLength), 0);
-    is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3);
+    is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3, T::kDtype, stream.method == compressed::Method::kExponents);
     if (!is_sound || own_count == 0) continue;
     checksum += fetch_body(words, first_word, descriptor.body_bytes / 4, reinterpret_cast<u32*>(buffer));
-    const bool is_raw = descriptor.order == TileDescriptor::kRawOrder;
-    TileDecoder<Arch, T> decoder;
-    if (!is_raw)
-      is_sound =
-          decoder.decode(descriptor, buffer, words + first_word, static_cast<typename Element<T>::Real>(stream.step));
-    const i64 in_y = first + tile * kTileLength - a.first;
-    if (is_sound) {
-      write_rows<T>(buffer, is_raw ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch,
-                    static_cast<int>(greater<i64>(-in_y, 0)), static_cast<int>(lesser<i64>(a.count - in_y, own_count)),
-                    static_cast<Bits*>(a.y) + in_y);
+    if constexpr (sizeof(T) <= 2) {
+      if (descriptor.has_exponents()) is_sound = decode_exponents<Arch, T>(descriptor, buffer, words + first_word);
+    }
+    if constexpr (sizeof(T) > 1) {
+      if (descriptor.order != TileDescriptor::kRawOrder)
+        is_sound = TileDecoder<Arch, T>().decode(descriptor, buffer, words + first_word, static_cast<typename Element<T>::Real>(stream.step));
+    }
+    const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
+    const i64 in_y = first + tile * kTileLength - opened.first;
+    if (is_sound && a.box.is_box()) {
+      write_in_box(a.box, first + tile * kTileLength, own_count, buffer, pitch, static_cast<Bits*>(opened.y));
+    } else if (is_sound) {
+      write_rows<T>(buffer, pitch, static_cast<int>(greater<i64>(-in_y, 0)), static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)),
+                    static_cast<Bits*>(opened.y) + in_y);
     }
     __syncwarp();
   }
@@ -117,8 +151,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (warp != 0) return;
   checksum = ptx::redux_add<Arch>(lane < kTile.warps ? checksums[lane] : 0);
   if (!__any_sync(ptx::kFullMask, lane == 0 && (is_malformed || checksum != head))) return;
-  if (lane == 0) report_fault(a.report, compressed::kDamaged, a.earlier_values + greater(first, a.first));
-  poison_chunk<T>(a, first, lane, kWarpSize);
+  if (lane == 0) report_fault(a.common.report, compressed::kDamaged, opened.earlier_values + greater(first, a.box.is_box() ? 0 : opened.first));
+  poison_chunk(a, opened, first, lane, kWarpSize);
 }
 
 }  // namespace kernlet::kernels::decompress

@@ -29,7 +29,7 @@ __device__ __forceinline__ void load_share(const typename Element<T>::Bits* tile
   }
 }
 
-// The warps take tiles in a grid-stride loop.
+// The warps take tiles in a grid-stride loop, or those of their block's batch.
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Types = TileTypes<T>;
@@ -47,12 +47,24 @@ __device__ __forceinline__ void run(const Arguments& a) {
   Real low = Precision<Real>::kLargest;
   u64 counted = 0;
   // The loop runs from the end, so that L2 still holds the start when the encoder reads it.
-  const i64 last_tile = (a.count - 1) / compressed::kTileLength;
-  for (i64 tile = last_tile - i64{blockIdx.x} * kTile.warps - ptx::warp_index(); tile >= 0;
-       tile -= i64{gridDim.x} * kTile.warps) {
+  const auto* x = static_cast<const typename Types::Bits*>(a.x);
+  i64 count = a.count;
+  Summary* summary = a.summary;
+  const bool is_listed = a.list.arrays != nullptr;
+  if (is_listed) {
+    const u32 batch = gridDim.x - 1 - blockIdx.x;
+    ListedArray& listed = a.list.arrays[a.list.owners[batch]];
+    const i64 skipped = (batch - listed.to_encode.first_batch) * a.batch_length;
+    x = static_cast<const typename Types::Bits*>(listed.to_encode.x) + skipped;
+    count = lesser(listed.to_encode.count - skipped, a.batch_length);
+    summary = &listed.summary;
+  }
+  const i64 last_tile = (count - 1) / compressed::kTileLength;
+  for (i64 tile = last_tile - (is_listed ? 0 : i64{blockIdx.x} * kTile.warps) - ptx::warp_index(); tile >= 0;
+       tile -= (is_listed ? 1 : i64{gridDim.x}) * kTile.warps) {
     const i64 first = tile * compressed::kTileLength;
     typename Types::Integer bits[compressed::kLaneLength];
-    load_share<T>(static_cast<const typename Types::Bits*>(a.x) + first, a.count - first, bits);
+    load_share<T>(x + first, count - first, bits);
     u32 own_count = 0;
 #pragma unroll
     for (auto& each : bits) {
@@ -99,11 +111,11 @@ __device__ __forceinline__ void run(const Arguments& a) {
   }
   __syncthreads();
   if (threadIdx.x < Summary::kLimbs && shared.squares[threadIdx.x] != 0)
-    atomicAdd(&a.summary->squares[threadIdx.x], shared.squares[threadIdx.x]);
+    atomicAdd(&summary->squares[threadIdx.x], shared.squares[threadIdx.x]);
   if (threadIdx.x != 0) return;
-  atomicMax(&a.summary->largest_key, shared.largest_key);
-  atomicMax(&a.summary->complement_of_smallest_key, shared.complement_of_smallest_key);
-  atomicAdd(&a.summary->count, shared.count);
+  atomicMax(&summary->largest_key, shared.largest_key);
+  atomicMax(&summary->complement_of_smallest_key, shared.complement_of_smallest_key);
+  atomicAdd(&summary->count, shared.count);
 }
 
 }  // namespace summarize
@@ -115,7 +127,12 @@ using Arguments = SummaryArguments;
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
-  if (threadIdx.x == 0) *a.bound = a.of_rms ? a.summary->share_of_rms(a.share) : a.summary->share_of_range(a.share);
+  if (threadIdx.x != 0) return;
+  ListedArray* const listed = a.list.arrays != nullptr ? a.list.arrays + blockIdx.x : nullptr;
+  const compressed::Summary& summary = listed != nullptr ? listed->summary : *a.summary;
+  const double bound = a.of_rms ? summary.share_of_rms(a.share) : summary.share_of_range(a.share);
+  *(listed != nullptr ? &listed->bound : a.bound) = bound;
+  if (listed != nullptr) listed->to_encode.set_bound(listed->header.dtype(), bound, a.fill);
 }
 
 }  // namespace find_bound

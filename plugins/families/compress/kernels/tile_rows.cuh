@@ -127,6 +127,12 @@ class TileInput {
   }
 
   [[nodiscard]] __device__ __forceinline__ u32 raw_word(int word) const {
+    if constexpr (sizeof(T) == 1) {
+      u32 bytes = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) bytes |= 4 * word + i < count_ ? at(4 * word + i) << 8 * i : 0;
+      return bytes;
+    }
     if constexpr (sizeof(T) == 2) return at(2 * word) | (2 * word + 1 < count_ ? at(2 * word + 1) << 16 : 0);
     if constexpr (sizeof(T) == 4) return at(word);
     if constexpr (sizeof(T) == 8) return static_cast<u32>(at(word / 2) >> 32 * (word % 2));

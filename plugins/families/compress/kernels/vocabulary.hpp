@@ -7,9 +7,13 @@
 // NOLINTBEGIN(readability-identifier-naming)
 namespace kernlet::recipe {
 
+using f8_e4m3 = F8E4m3;
+using f8_e5m2 = F8E5m2;
+
 using kernels::CompressTile;
 constexpr CompressTile w4{.warps = 4};
 constexpr CompressTile w4_r4{.warps = 4, .blocks_per_sm = 4};
+constexpr CompressTile w4_r5{.warps = 4, .blocks_per_sm = 5};
 constexpr CompressTile w8{.warps = 8, .blocks_per_sm = 4};
 constexpr CompressTile w8_r2{.warps = 8, .blocks_per_sm = 2};
 constexpr CompressTile w8_d2{.chunks_per_block = 2, .warps = 8, .blocks_per_sm = 4};

@@ -1,0 +1,212 @@
+// Predicts a brick's integers and codes what is left. Everything here is a template over lanes: on a GPU a thread's
+// scalars, and on a CPU vectors. `L` has the types Ints, Words and Floats, and the operations that operators lack.
+#pragma once
+
+#include "core/formats/compressed/brick_fit.hpp"
+#include "core/formats/compressed/frequencies.hpp"
+
+namespace kernlet::compressed {
+
+// What a lane hands to the one below it after each step.
+template <class L>
+struct Handover {
+  typename L::Words integer;  // For that lane, the value up and to the right.
+  typename L::Floats sum;     // The taps of this row, weighted.
+  typename L::Floats slope;   // The last difference along y.
+  typename L::Floats scale;
+};
+
+template <class L>
+class LanePredictor {
+ public:
+  using Ints = typename L::Ints;
+  using Words = typename L::Words;
+  using Floats = typename L::Floats;
+  using Weights = Floats[BrickHead::kTaps];
+
+  struct Guess {
+    Words integer;
+    Words flip;  // All ones if the next best guess is above, so that its residual is always -1.
+    Words shift;
+    Words context;
+  };
+
+  KL_PORTABLE void start(const Ints& lane, int width) {
+    out_ = {L::words(kAbsent), Floats{}, Floats{}, L::floats(1)};
+    up_ = back_ = out_.integer;
+    last_ = Words{};
+    own_sum_ = later_sum_ = second_sum_ = x_step_ = Floats{};
+    column_ = (kSkew * kBrickLanes * width - kSkew * lane) % width;
+  }
+
+  [[nodiscard]] KL_PORTABLE const Handover<L>& handover() const { return out_; }
+
+  // `above` is from the step before, and for the first lane absent and zeros but for its own scale.
+  KL_PORTABLE Guess guess(const Handover<L>& above, const Words& back, const Weights& weights) {
+    left_ = column_ == 0 ? L::words(kAbsent) : out_.integer;
+    const auto has_left = is_number(left_);
+    back_step_ = between(back, back_, has_left & is_number(back) & is_number(back_));
+    back_ = back;
+    scale_ = L::product(out_.scale + above.scale, L::floats(0.5F));
+
+    // After an edge or an exception, a row starts again from above, and trusts that less.
+    const Floats sum = L::fused(weights[kXOfBack], back_step_, own_sum_ + above.sum);
+    change_ = L::clamp(has_left ? sum : L::product(above.slope, L::floats(0.75F)), 0x1p30F);
+    const Floats scale = has_left ? scale_ : L::fused(L::magnitude(above.slope), L::floats(0.25F), scale_);
+    const Words base = has_left ? left_ : (is_number(up_) ? up_ : (is_number(back) ? back : last_));
+    const Floats rounded = (change_ + 0x1.8p23F) - 0x1.8p23F;
+    const Floats fraction = change_ - rounded;
+
+    const Ints octave = L::greater(L::as_ints(L::bits(scale) >> 23) - 123, Ints{});
+    const Ints size = L::lesser(octave, Ints{} + (kScales - 1));
+    const auto is_flat = has_left & (change_ == 0) & (x_step_ == 0) & ((up_ == left_) | (L::as_ints(up_) <= kAbsent));
+    const Ints kind = L::lesser(L::truncated(L::product(L::magnitude(fraction), L::floats(8))), Ints{} + (kFlat - 1));
+    up_right_ = above.integer;
+    return {base + L::as_words(L::truncated(rounded)), fraction < 0 ? Words{} : ~Words{},
+            L::as_words(is_flat ? Ints{} : octave - size), L::as_words(size * kKinds + (is_flat ? Ints{} + kFlat : kind))};
+  }
+
+  // The usual exception is likely beside others, which then decide the context's kind.
+  [[nodiscard]] KL_PORTABLE auto is_beside_usual() const {
+    return L::lesser(L::lesser(L::as_ints(left_), L::as_ints(up_)), L::lesser(L::as_ints(up_right_), L::as_ints(back_))) == kUsual;
+  }
+  [[nodiscard]] KL_PORTABLE Words context_beside_usual(const Words& context) const {
+    const Words both = votes(left_) + votes(up_) + votes(up_right_) + votes(back_);
+    const Words numbers = both & 15;
+    const Words kind = numbers == 0 ? L::words(kAmongUsual) : (both >> 4 >= numbers ? L::words(kMostlyUsual) : L::words(kSomeUsual));
+    return both > 15 ? (context & ~u32{kKinds - 1}) + kind : context;
+  }
+
+  KL_PORTABLE void learn(const Words& integer, const Weights& weights, int width) {
+    const auto is_own = is_number(integer);
+    const auto has_left = is_own & is_number(left_);
+    const Floats x = between(integer, left_, has_left);
+    const Floats y = between(integer, up_, is_own & is_number(up_));
+    const Floats z = between(integer, back_, is_own & is_number(back_));
+    const Floats error = L::fused(L::magnitude(x - change_), L::floats(0.40625F), L::floats(0x1p-7F));
+
+    // Each sum gathers the taps of a later value, so that no difference is kept for long.
+    own_sum_ = L::product(weights[kXOfSecondLeft], has_left ? x_step_ : Floats{});
+    own_sum_ = L::fused(weights[kZOfLeft], z, L::fused(weights[kYOfLeft], y, L::fused(weights[kXOfLeft], x, own_sum_)));
+    out_.sum = L::fused(weights[kYOfUpRight], has_left ? y : Floats{}, L::fused(weights[kXOfUpRight], x, later_sum_));
+    later_sum_ = L::fused(weights[kYOfUp], y, L::fused(weights[kXOfUp], x, second_sum_));
+    later_sum_ = L::fused(weights[kXOfUpBack], back_step_, L::fused(weights[kZOfUp], z, later_sum_));
+    second_sum_ = L::fused(weights[kYOfUpLeft], y, L::product(weights[kXOfUpLeft], x));
+
+    out_.integer = integer;
+    out_.slope = y;
+    out_.scale = has_left ? L::fused(scale_, L::floats(0.59375F), error) : scale_;
+    last_ = is_own ? integer : last_;
+    x_step_ = x;
+    up_ = up_right_;
+    column_ = column_ == width - 1 ? Ints{} : column_ + 1;
+  }
+
+ private:
+  static KL_PORTABLE auto is_number(const Words& integer) { return L::as_ints(integer) > kAbsent; }
+
+  // Numbers count in the low four bits, and usual exceptions above them.
+  static KL_PORTABLE Words votes(const Words& integer) {
+    return is_number(integer) ? L::words(1) : (L::as_ints(integer) == kUsual ? L::words(16) : Words{});
+  }
+
+  template <class Mask>
+  static KL_PORTABLE Floats between(const Words& later, const Words& earlier, const Mask& are_numbers) {
+    return L::converted(L::as_ints(are_numbers ? later - earlier : Words{}));
+  }
+
+  // These last from step to step.
+  Handover<L> out_;
+  Words up_;
+  Words back_;
+  Words last_;  // The lane's last number.
+  Floats own_sum_;
+  Floats later_sum_;
+  Floats second_sum_;
+  Floats x_step_;
+  Ints column_;
+  // These last from `guess` to `learn`.
+  Words left_;
+  Words up_right_;
+  Floats back_step_;
+  Floats change_;
+  Floats scale_;
+};
+
+// A residual as a symbol, and `width` more bits that are stored as they are.
+template <class L>
+struct Residual {
+  using Ints = typename L::Ints;
+  using Words = typename L::Words;
+  using Guess = typename LanePredictor<L>::Guess;
+
+  Words symbol;
+  Words width;
+  Words bits;
+
+  static KL_PORTABLE Residual of(const Words& integer, const Guess& guess) {
+    const Words error = ((integer - guess.integer) ^ guess.flip) - guess.flip;
+    const Words folded = error << 1 ^ L::as_words(L::as_ints(error) >> 31);
+    const Ints top = L::as_ints(L::lesser(folded >> guess.shift, L::words(kOctaveBase + (1 << (kWhole - kLastPlain)))));
+    const Words octave = (L::bits(L::converted(top - kOctaveBase)) >> 23) - 127;
+    const Words symbol = top <= kLastPlain ? L::as_words(top) : octave + kLastPlain;
+    Residual residual = with_symbol(L::as_ints(integer) > kAbsent ? symbol : kUsualSymbol - (integer & 1), guess);
+    residual.bits = L::as_ints(integer) > kAbsent ? folded - residual.least(guess) : Words{};
+    return residual;
+  }
+
+  // Its bits are still to be read.
+  static KL_PORTABLE Residual with_symbol(const Words& symbol, const Guess& guess) {
+    const Words width = L::lesser(octave_of(symbol) + guess.shift, L::words(32));
+    return {symbol, symbol < kWhole ? width : (symbol == kWhole ? L::words(32) : Words{}), Words{}};
+  }
+
+  // The bits move in rounds of 16.
+  [[nodiscard]] KL_PORTABLE Words width_from(u32 done) const { return L::lesser(L::greater(width, Words{} + done) - done, L::words(16)); }
+
+  [[nodiscard]] KL_PORTABLE Words integer(const Guess& guess) const {
+    const Words folded = least(guess) + bits;
+    const Words error = folded >> 1 ^ (0 - (folded & 1));
+    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol : guess.integer + ((error ^ guess.flip) - guess.flip);
+  }
+
+ private:
+  static KL_PORTABLE Words octave_of(const Words& symbol) { return L::as_words(L::greater(L::as_ints(symbol) - kLastPlain, Ints{})); }
+
+  [[nodiscard]] KL_PORTABLE Words least(const Guess& guess) const {
+    const Words top = symbol <= kLastPlain ? symbol : kOctaveBase + (L::words(1) << octave_of(symbol));
+    return symbol < kWhole ? top << guess.shift : Words{};
+  }
+};
+
+// rANS with states from 2^12 to below 2^28, which move a halfword at a time. A span is from frequencies.hpp.
+template <class L>
+struct Rans {
+  using Words = typename L::Words;
+
+  static KL_PORTABLE Words cell_of(const Words& state) {
+    const auto slot = L::as_ints(state & (kSlots - 1));
+    return L::as_words(L::greater(slot >> 5, slot - (kCoarseSlots - kCoarseSlots / 32)));
+  }
+  static KL_PORTABLE Words symbol_of(const Words& span) { return span >> 27; }
+
+  static KL_PORTABLE Words take(const Words& state, const Words& span) {
+    return frequency_of(span) * (state >> 12) + (state & (kSlots - 1)) - (span & (kSlots - 1));
+  }
+
+  static KL_PORTABLE auto must_spill(const Words& state, const Words& span) { return state >> 16 >= frequency_of(span); }
+
+  // The quotient has 16 bits, so its estimate is right or 1 too small.
+  static KL_PORTABLE Words put(const Words& state, const Words& span) {
+    const Words frequency = frequency_of(span);
+    const auto estimate = L::quotient(L::converted(L::as_ints(state)), L::converted(L::as_ints(frequency)));
+    Words quotient = L::as_words(L::truncated(L::product(estimate, L::floats(1 - 0x1p-20F))));
+    quotient = state - quotient * frequency >= frequency ? quotient + 1 : quotient;
+    return state + quotient * (kSlots - frequency) + (span & (kSlots - 1));
+  }
+
+ private:
+  static KL_PORTABLE Words frequency_of(const Words& span) { return span >> 12 & (2 * kSlots - 1); }
+};
+
+}  // namespace kernlet::compressed

@@ -1,0 +1,204 @@
+// A warp decodes a brick. Whatever the brick holds, only its own halfwords are read.
+#pragma once
+
+#include "core/formats/poison.hpp"
+#include "plugins/families/compress/kernels/brick_warp.cuh"
+
+namespace kernlet::kernels {
+
+// A slot's symbol is found by its cell, and then the symbol's span.
+struct SymbolTables {
+  u32 spans[compressed::kContexts][compressed::kSymbols];
+  u8 symbols[compressed::kContexts][compressed::kCells];
+
+  __device__ __forceinline__ void fill(int threads) {
+#pragma unroll 1
+    for (int i = static_cast<int>(threadIdx.x); i < compressed::kContexts * compressed::kSymbols; i += threads) {
+      const int context = i / compressed::kSymbols;
+      const int symbol = i % compressed::kSymbols;
+      spans[context][symbol] = compressed::span_of(context, symbol);
+      compressed::for_each_cell(spans[context][symbol], [&](int cell) { symbols[context][cell] = symbol; });
+    }
+  }
+};
+
+struct DecoderRing {
+  int steps[compressed::kBlockSteps][kWarpSize + 1];
+  compressed::BrickHead head;
+};
+
+// Where the values go. Without a box, the places of a brick are those of the output, and only their range is checked.
+struct BrickOutput {
+  void* y;
+  compressed::Pitches pitches;
+  u64 count;
+  const compressed::Selection* box;
+};
+
+__device__ __noinline__ inline i64 place_in_box(const compressed::Selection& box, i64 index) { return box.run_at(index, 1).place; }
+
+template <class Arch>
+class BrickDecoder {
+ public:
+  __device__ __forceinline__ BrickDecoder(const compressed::BrickGrid& grid, const compressed::Brick& brick, const BrickOutput& output, int dtype, double step, DecoderRing& ring)
+      : brick_(brick), output_(output), places_(brick, output.pitches), ring_(ring), step_(step), dtype_(dtype), length_(grid.lane_length(brick, ptx::lane_index())), is_solid_(grid.is_solid) {}
+
+  // Returns false if the brick is damaged, and may then have written anything to its outputs.
+  __device__ __forceinline__ bool decode(const u32* words, int bytes, const SymbolTables& tables) {
+    using compressed::BrickHead;
+    const int lane = ptx::lane_index();
+    __syncwarp();
+    if (4 * lane < sizeof(BrickHead)) reinterpret_cast<u32*>(&ring_.head)[lane] = 4 * lane < bytes ? words[lane] : 0;
+    __syncwarp();
+    const BrickHead& head = ring_.head;
+    if (checksum_of_brick<Arch>(words, bytes / 4, brick_.number, [](int, u32) {}) != head.checksum || !head.is_possible(dtype_) ||
+        bytes < head.bytes() + 2 * head.is_padded) {
+      return false;
+    }
+    halves_ = reinterpret_cast<const u16*>(words);
+    last_ = bytes / 2 - 1;
+    front_ = head.bytes() / 2;
+    back_ = bytes / 2 - head.is_padded;
+    if (head.is_coded()) return predict(tables) && front_ == back_;
+#pragma unroll 1
+    for (int step = 0; step < compressed::kBlockSteps; ++step) ring_.steps[step][lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
+#pragma unroll 1
+    for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps) store_block(block, head.kind == BrickHead::kRaw);
+    return front_ == back_;
+  }
+
+  __device__ __forceinline__ void poison() const {
+    __syncwarp();
+#pragma unroll 1
+    for (int lane = 0; lane < brick_.height; ++lane) {
+      const int length = __shfl_sync(ptx::kFullMask, length_, lane);
+#pragma unroll 1
+      for (int position = ptx::lane_index(); position < length; position += kWarpSize) {
+        if (const u64 place = place_of(lane, position); place < output_.count) store_poison(output_.y, dtype_, static_cast<i64>(place));
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ u32 half_at(int place) const { return halves_[min(static_cast<u32>(place), last_)]; }
+  [[nodiscard]] __device__ __forceinline__ u64 place_of(int lane, int position) const {
+    const i64 offset = places_.offset(lane, position);
+    return output_.box != nullptr ? place_in_box(*output_.box, offset) : offset;
+  }
+
+  __device__ __forceinline__ void refill(u32& state) {
+    const bool is_low = state < compressed::kSlots;
+    const u32 refilling = __ballot_sync(ptx::kFullMask, is_low);
+    back_ -= __popc(refilling);
+    if (is_low) state = state << 16 | half_at(back_ + ptx::rank_among(refilling));
+  }
+
+  __device__ __forceinline__ bool predict(const SymbolTables& tables) {
+    using namespace compressed;
+    const int lane = ptx::lane_index();
+    WarpPredictor predictor(ring_.head, brick_.width);
+#pragma unroll 4
+    for (int step = 0; step < kBlockSteps; ++step) ring_.steps[step][lane] = kAbsent;
+    u32 state = length_ > 0 ? 0 : kSlots;
+    refill(state);
+    refill(state);
+    u32 buffer = 0;
+    u32 held = 0;
+    u32 position = -kSkew * lane;
+#pragma unroll 1
+    for (int block = 0; block < brick_.steps(); block += kBlockSteps) {
+      bool has_rests = ring_.head.low_halves != 0;
+      if (lane < 8) ptx::prefetch_l1(halves_ + min(static_cast<u32>(lane < 4 ? front_ + 64 * lane + 64 : max(back_ - 64 * (lane - 3), 0)), last_));
+#pragma unroll 2
+      for (int step = 0; step < kBlockSteps; ++step, ++position) {
+        const bool is_active = position < static_cast<u32>(length_);
+        const auto guess = predictor.guess(is_solid_ ? ring_.steps[(step - brick_.width) & (kBlockSteps - 1)][lane] : kAbsent);
+        const u32 found = tables.spans[guess.context][tables.symbols[guess.context][ThreadRans::cell_of(state)]];
+        const u32 span = is_active ? found : kIdleSpan;
+        state = ThreadRans::take(state, span);
+        refill(state);
+        ThreadResidual residual = ThreadResidual::with_symbol(ThreadRans::symbol_of(span), guess);
+#pragma unroll 1
+        for (u32 done = 0; __any_sync(ptx::kFullMask, residual.width > done) != 0; done += 16) {
+          const u32 width = residual.width_from(done);
+          const u32 lacking = __ballot_sync(ptx::kFullMask, held < width);
+          if (held < width) {
+            buffer |= half_at(front_ + ptx::rank_among(lacking)) << held;
+            held += 16;
+          }
+          front_ += __popc(lacking);
+          residual.bits |= (buffer & ((1U << width) - 1)) << done;
+          buffer >>= width;
+          held -= width;
+        }
+        const int integer = is_active ? static_cast<int>(residual.integer(guess)) : kAbsent;
+        ring_.steps[step][lane] = integer;
+        has_rests |= integer == kOther;
+        predictor.learn(integer);
+      }
+      store_block(block, __any_sync(ptx::kFullMask, has_rests) != 0);
+    }
+    return __any_sync(ptx::kFullMask, state != kSlots) == 0;
+  }
+
+  __device__ __forceinline__ void store_block(int block, bool has_rests) {
+    __syncwarp();
+    const bool is_plain = !has_rests && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr;
+    if (dtype_ == F64::kDtype) {
+      is_plain ? store_block_as<double, true>(block) : store_block_as<double, false>(block);
+    } else {
+      is_plain && dtype_ == F32::kDtype ? store_block_as<float, true>(block) : store_block_as<float, false>(block);
+    }
+    __syncwarp();
+  }
+
+  // kIsPlain: the values are f32 or f64 in steps, with no rests and no box.
+  template <class Real, bool kIsPlain>
+  __device__ __forceinline__ void store_block_as(int block) {
+    using Bits = typename Precision<Real>::Integer;
+    auto map = compressed::BrickValues<Real>::of(ring_.head, dtype_);
+    if constexpr (kIsPlain) map = {F32::kDtype, false, 0, map.usual};
+    const auto step = static_cast<Real>(step_);
+#pragma unroll(kIsPlain ? 8 : 1)
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      const int position = block + ptx::lane_index() - compressed::kSkew * lane;
+      const bool is_present = static_cast<u32>(position) < static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
+      const int integer = ring_.steps[ptx::lane_index()][lane];
+      Bits rest = 0;
+      if constexpr (!kIsPlain) {
+        if (const int own = is_present ? map.rest_halves(integer) : 0; __any_sync(ptx::kFullMask, own != 0) != 0) {
+          int all;
+          const int place = front_ + halves_before(own, all);
+          front_ += all;
+#pragma unroll 1
+          for (int i = 0; i < own; ++i) rest |= static_cast<Bits>(half_at(place + i)) << 16 * i;
+        }
+        if (!is_present) continue;
+      }
+      const u64 place = kIsPlain ? places_.offset(lane, position) : place_of(lane, position);
+      if (!is_present || place >= output_.count) continue;
+      const Bits bits = map.restore(integer, rest, step);
+      if (!kIsPlain && bytes_of_dtype(dtype_) == 2) {
+        static_cast<u16*>(output_.y)[place] = static_cast<u16>(bits);
+      } else {
+        static_cast<Bits*>(output_.y)[place] = bits;
+      }
+    }
+  }
+
+  const compressed::Brick& brick_;
+  const BrickOutput& output_;
+  BrickPlaces places_;
+  DecoderRing& ring_;
+  double step_;
+  int dtype_;
+  int length_;
+  bool is_solid_;
+  // The brick's halfwords. The raw bits and the rests go up from the front, and rANS goes down from the back.
+  const u16* halves_;
+  u32 last_;
+  int front_;
+  int back_;
+};
+
+}  // namespace kernlet::kernels
