@@ -37,6 +37,10 @@ set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<AND:$<CONFIG:Rel
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS -mstringop-strategy=libcall)
 endif()
+file(GLOB cpu_glue cpu/*.cpp)
+set_property(SOURCE ${cpu_glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+# Loops stay aligned.
+target_compile_options(kernlet_objects PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fno-align-functions;-fno-align-jumps>")
 # The variants hold the inner loops. Neither flag changes a result, and both let more of those become vector code.
 file(GLOB variants cpu/variants/*.cpp)
 set_source_files_properties(${variants} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
@@ -48,10 +52,8 @@ set_property(SOURCE ${variants} APPEND PROPERTY COMPILE_OPTIONS "$<$<AND:$<CONFI
 file(GLOB_RECURSE cpu_kernels cpu/*/*.cpp)
 list(REMOVE_ITEM cpu_kernels ${variants})
 set_property(SOURCE ${cpu_kernels} PROPERTY COMPILE_OPTIONS $<$<CONFIG:RelWithDebInfo>:-O1>)
-# Optimized together with the glue, these share its templates too.
-set_property(SOURCE ${cpu_kernels} APPEND PROPERTY COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-flto=auto>)
 # These only hand out the work, and run beside far longer loops.
-set_property(SOURCE cpu/compress/compress.cpp cpu/compress/decompress.cpp APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
+set_property(SOURCE cpu/compress/bricks.cpp cpu/compress/compress.cpp cpu/compress/decompress.cpp APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 set_source_files_properties(cpu/quantize/search.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-ftree-vectorize")
 set_source_files_properties(cpu/quantize/unpack.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O3,$<$<CONFIG:RelWithDebInfo>:-O2>>)

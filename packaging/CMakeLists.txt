@@ -1,5 +1,8 @@
 include(CMakePackageConfigHelpers)
 add_subdirectory(ggml)
+if(UNIX)
+  add_subdirectory(hdf5)
+endif()
 
 # A wheel holds no links, so there a linker script stands in for each.
 set(links "")

@@ -49,6 +49,7 @@ struct CompressorProblem {
   HostArray period;  // Repeated to fill the array.
   int64_t bytes = 0;
   std::optional<double> fill = {};
+  uint32_t flags = 0;  // KL_COMPRESS_HIGH or 0.
 };
 
 // In bytes of the array a second.

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/client/stream_bytes.hpp"
+#include "core/formats/minifloat.hpp"
 
 namespace kernlet::check {
 namespace {
@@ -82,6 +83,43 @@ HostArray mixed_field(Random& random, int32_t dtype, int64_t count) {
   return array;
 }
 
+HostArray solid_field(Random& random, int32_t dtype, const Shape& shape, bool has_holes) {
+  HostArray array(dtype, shape);
+  for (int64_t i = 0; i < array.count(); ++i) {
+    double value = 0.002 * random.normal();
+    double depth = 0;
+    for (int64_t axis = std::ssize(shape) - 1, left = i; axis >= 0; left /= shape[axis--]) {
+      value += wave(left % shape[axis] + 11 * axis, 61 + 8 * axis) * (1 + 0.2 * value);
+      depth += wave(left % shape[axis] + 5 * axis, 43);
+    }
+    if (has_holes && depth > 1) value = kMixedFill;
+    if (has_holes && random.below(1500) == 0) value = random.below(2) == 0 ? std::nan("") : -HUGE_VAL;
+    set_value(array, i, value);
+  }
+  return array;
+}
+
+HostArray weights(Random& random, int32_t dtype, int64_t count) {
+  HostArray array(dtype, {count});
+  for (int64_t i = 0; i < count;) {
+    const int64_t kind = random.below(10);
+    const double scale = std::ldexp(1 + 0.1 * static_cast<double>(kind), kind == 5 ? -132 : -static_cast<int>(random.below(6)));
+    for (const int64_t end = std::min(count, i + 1 + random.below(5000)); i < end; ++i) {
+      auto value = static_cast<float>(kind == 0 ? scale : scale * random.normal());
+      if ((kind == 1 && random.below(2) == 0) || random.below(3000) == 0) value = 0;
+      if (kind == 2 && random.below(500) == 0) value *= 300;
+      if (kind == 3 && i / 32 % 9 == 0) value /= 200;
+      if (kind == 4) value = Bf16::from(value).widen();
+      if (is_fp8(dtype)) {
+        array.bytes[i] = static_cast<std::byte>(dtype == KL_F8_E4M3 ? E4m3::encode(value * 32) : E5m2::encode(value));
+      } else {
+        array.set(i, value);
+      }
+    }
+  }
+  return array;
+}
+
 void reseal(std::span<std::byte> stream) {
   using namespace compressed;
   if (stream.empty()) return;
@@ -91,7 +129,7 @@ void reseal(std::span<std::byte> stream) {
   if (header.check(stream.size()) != kSound) return;
   const std::span chunks = stream.subspan(header.chunks_start());
   u64 start = 0;
-  for (i64 number = 0; number < chunk_count(header.count()); ++number) {
+  for (i64 number = 0; number < header.chunks(); ++number) {
     const auto end = read_at<u64>(stream, header.bytes() + number * kIndexEntryBytes);
     if (end > chunks.size() || end < start + sizeof(u32)) return;
     u32 checksum = chunk_number_term(number);

@@ -48,6 +48,8 @@ struct Options {
   uint32_t bound_flags = 0;
   std::optional<double> fill;
   std::optional<std::pair<int64_t, std::optional<int64_t>>> range;  // With no stop, to the end.
+  std::vector<std::pair<int64_t, std::optional<int64_t>>> box;
+  std::string level = "fast";
   bool npy = false;
   std::string mode;
 

@@ -7,6 +7,7 @@
 #include "core/cli/streams.hpp"
 #include "core/files/array_source.hpp"
 #include "core/files/inputs.hpp"
+#include "core/files/model_archive.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -29,59 +30,107 @@ void for_each_segment(files::ArraySource& source, Bytes& buffer,
   }
 }
 
+// Each way decodes its stream again and holds it to the bound before it is written.
+struct Compressed {
+  check::Distortion distortion{{}};
+  double seconds = 0;
+  int64_t bytes = 0;
+  int64_t stream_bytes = 0;
+};
+
+Compressed compress_in_segments(const Options& options, kl_context* context, files::ArraySource& source, kl_compress_options request) {
+  const bool is_relative = options.bound_flags != 0;
+  if (is_relative) source.allow_restart("a relative bound on a pipe, unlike --abs,");
+  files::SegmentWriter writer(options.output, options.force, source.dtype(), source.shape());
+
+  const int64_t expected = source.shape() ? element_count(*source.shape()) : 0;
+  const int64_t segment_length = source.shape() ? std::min(kSegmentLength, expected + 1) : kSegmentLength;
+  Bytes values(segment_length * element_bytes(source.dtype()));
+  Bytes decoded(values.size());
+  Bytes room(worst_size(host_tensor(nullptr, source.dtype(), {segment_length})));
+  const HostArray summary(KL_U64, {KL_SUMMARY_LENGTH});
+  Compressed outcome;
+  ProgressBar progress(expected * (is_relative ? 2 : 1));
+  if (is_relative) {
+    const kl_tensor sums = summary.tensor();
+    std::optional<FillCheck> fill;
+    if (options.fill) fill.emplace(*options.fill, source.dtype());
+    for_each_segment(source, values, [&](const kl_tensor& x, std::span<const std::byte> segment) {
+      if (fill) fill->add(segment);
+      outcome.seconds += check::host_seconds([&] { kl::check(kl_summarize(context, &x, &sums, &request, nullptr)); });
+      progress.advance(x.shape[0]);
+    });
+    if (fill) fill->finish(options.input);
+    source.restart();
+    request.summary = sums;
+  }
+  for_each_segment(source, values, [&](kl_tensor x, std::span<const std::byte> original) {
+    std::span<std::byte> segment;
+    outcome.seconds += check::host_seconds([&] { segment = compress_into(context, x, request, room); });
+    x.data = decoded.data();
+    kl::check(decompress_into(context, byte_tensor(segment), x));
+    if (outcome.bytes == 0) outcome.distortion = check::Distortion(describe_compressed(segment));
+    outcome.distortion.add(original, std::span(decoded).first(original.size()));
+    writer.append(segment);
+    outcome.bytes += std::ssize(original);
+    progress.advance(x.shape[0]);
+  });
+  outcome.stream_bytes = writer.commit();
+  return outcome;
+}
+
+// Bricks depend on the whole array's shape, so one call takes all of it. Only the used part of the room takes memory.
+Compressed compress_at_once(const Options& options, kl_context* context, files::ArraySource& source, const kl_compress_options& request) {
+  files::Sink sink(options.output, options.force);
+  const std::span values = source.whole("--level high on a pipe");
+  const kl_tensor x = host_tensor(values.data(), source.dtype(), source.shape().value_or(Shape{}));
+  if (options.bound_flags != 0 && options.fill) {
+    FillCheck fill(*options.fill, source.dtype());
+    fill.add(values);
+    fill.finish(options.input);
+  }
+  const int64_t capacity = std::min(worst_size(x), system::physical_memory() / 2);
+  const auto room = std::make_unique_for_overwrite<std::byte[]>(capacity);
+  Compressed outcome{.bytes = std::ssize(values)};
+  constexpr int64_t kParts = 1000;  // Of the bar, for compressing and for checking.
+  ProgressBar progress(2 * kParts);
+  int64_t shown = 0;
+  std::function<void(int64_t)> show = [&](int64_t parts) { progress.advance(parts - std::exchange(shown, parts)); };
+  auto call = sized<kl_call>();
+  call.user = &show;
+  call.progress = [](void* user, int64_t done, int64_t total) {
+    (*static_cast<decltype(show)*>(user))(done * kParts / total);
+    return 0;
+  };
+  std::span<std::byte> stream;
+  outcome.seconds = check::host_seconds([&] { stream = compress_into(context, x, request, {room.get(), static_cast<size_t>(capacity)}, &call); });
+  outcome.distortion = check::Distortion(describe_compressed(stream));
+  int64_t checked = 0;
+  decode_in_slabs(context, stream, compressed::Selection::range(0, element_count(x)), [&](std::span<const std::byte> slab) {
+    outcome.distortion.add(values.subspan(checked, slab.size()), slab);
+    checked += std::ssize(slab);
+    show(kParts + checked * kParts / outcome.bytes);
+  });
+  sink.append(stream);
+  sink.commit();
+  outcome.stream_bytes = std::ssize(stream);
+  return outcome;
+}
+
 }  // namespace
 
 int compress(const Options& options) {
+  if (options.bound.value_or(0) == 0 && options.dtype == 0 && !options.shape && files::is_model(options.input)) return compress_model(options);
   const kl::Context context = create_context(options.context);
   files::ArraySource source(options.input, options.dtype, options.shape, most_to_hold(context.get()));
-  const bool is_relative = options.bound_flags != 0;
-  if (is_relative) source.allow_restart("a relative bound on a pipe, unlike --abs,");
   files::allow_in_place(options.input, options.output);
-  files::SegmentWriter writer(options.output, options.force, source.dtype(), source.shape());
-
-  const int64_t size = element_bytes(source.dtype());
-  const int64_t expected = source.shape() ? element_count(*source.shape()) : 0;
-  const int64_t segment_length = source.shape() ? std::min(kSegmentLength, expected + 1) : kSegmentLength;
-  Bytes values(segment_length * size);
-  Bytes decoded(values.size());
-  Bytes room(worst_size(host_tensor(nullptr, source.dtype(), {segment_length})));
-  kl_compress_options request = compress_options(options.bound.value_or(0), options.bound_flags, options.fill);
-  const HostArray summary(KL_U64, {KL_SUMMARY_LENGTH});
-  check::Distortion distortion({});
-  double seconds = 0;
-  int64_t bytes = 0;
-  {
-    ProgressBar progress(expected * (is_relative ? 2 : 1));
-    if (is_relative) {
-      const kl_tensor sums = summary.tensor();
-      std::optional<FillCheck> fill;
-      if (options.fill) fill.emplace(*options.fill, source.dtype());
-      for_each_segment(source, values, [&](const kl_tensor& x, std::span<const std::byte> segment) {
-        if (fill) fill->add(segment);
-        seconds += check::host_seconds([&] { kl::check(kl_summarize(context.get(), &x, &sums, &request, nullptr)); });
-        progress.advance(x.shape[0]);
-      });
-      if (fill) fill->finish(options.input);
-      source.restart();
-      request.summary = sums;
-    }
-    // Each segment is decoded again and held to the bound before it is written.
-    for_each_segment(source, values, [&](kl_tensor x, std::span<const std::byte> original) {
-      std::span<std::byte> segment;
-      seconds += check::host_seconds([&] { segment = compress_into(context.get(), x, request, room); });
-      x.data = decoded.data();
-      kl::check(decompress_into(context.get(), byte_tensor(segment), x));
-      if (bytes == 0) distortion = check::Distortion(describe_compressed(segment));
-      distortion.add(original, std::span(decoded).first(original.size()));
-      writer.append(segment);
-      bytes += std::ssize(original);
-      progress.advance(x.shape[0]);
-    });
-  }
-  const int64_t stream_bytes = writer.commit();
+  const bool is_high = options.level == "high";
+  const kl_compress_options request = compress_options(options.bound.value_or(0), options.bound_flags | (is_high ? KL_COMPRESS_HIGH : 0), options.fill);
+  const bool has_bricks = is_high && (request.bound != 0 || element_bytes(source.dtype()) > 2);
+  const auto [distortion, seconds, bytes, stream_bytes] = (has_bricks ? compress_at_once(options, context.get(), source, request) : compress_in_segments(options, context.get(), source, request));
 
   const Json description = Json::parse(describe(context.get(), "context"));
-  const Shape shape = source.shape().value_or(Shape{bytes / size});
+  const Shape shape = source.shape().value_or(Shape{bytes / element_bytes(source.dtype())});
   const double ratio = static_cast<double>(bytes) / static_cast<double>(stream_bytes);
   const double bound = distortion.bound();
   const double largest_error = distortion.largest_error();

@@ -5,6 +5,7 @@
 #include "core/cli/streams.hpp"
 #include "core/files/cuszp.hpp"
 #include "core/files/inputs.hpp"
+#include "core/files/model_archive.hpp"
 #include "core/files/npy.hpp"
 
 namespace kernlet::cli {
@@ -27,6 +28,9 @@ class Output {
         source.refuse("it holds {} values, so --range must lie within 0:{}", count, count);
       shape_ = Shape{end_ - first_};
     }
+    wanted_ = compressed::Selection::range(first_, end_ - first_);
+    if (!options.box.empty()) select_box(source);
+    if (is_fp8(dtype) && (options.npy || files::has_suffix(options.output, ".npy"))) source.refuse("it holds FP8, which npy lacks; write raw values");
     if (!options.npy && !files::has_suffix(options.output, ".npy")) return;
     if (dtype == KL_BF16) {
       written_dtype_ = KL_F32;
@@ -38,6 +42,7 @@ class Output {
 
   [[nodiscard]] int64_t first() const { return first_; }
   [[nodiscard]] int64_t end() const { return end_; }
+  [[nodiscard]] const compressed::Selection& wanted() const { return wanted_; }
 
   // Takes what it wants of the values from `index` on.
   void offer(int64_t index, std::span<const std::byte> values) {
@@ -69,12 +74,29 @@ class Output {
   }
 
  private:
+  // The values are then counted in the box. Axes that it leaves out are whole.
+  void select_box(const files::Source& source) {
+    wanted_.rank = std::ssize(shape_);
+    bool is_inside = options_.box.size() <= shape_.size();
+    for (size_t axis = 0; axis < shape_.size(); ++axis) {
+      const int64_t stop = axis < options_.box.size() ? options_.box[axis].second.value_or(shape_[axis]) : shape_[axis];
+      wanted_.shape[axis] = shape_[axis];
+      wanted_.starts[axis] = axis < options_.box.size() ? options_.box[axis].first : 0;
+      wanted_.lengths[axis] = stop - wanted_.starts[axis];
+      is_inside &= stop <= shape_[axis] && wanted_.lengths[axis] >= 0;
+    }
+    if (!is_inside) source.refuse("its shape is {}, and --box must lie within that", shape_text(shape_));
+    shape_.assign(wanted_.lengths, wanted_.lengths + wanted_.rank);
+    wanted_.count = end_ = element_count(shape_);
+  }
+
   const Options& options_;
   int32_t dtype_;
   int32_t written_dtype_;
   Shape shape_;
   int64_t first_ = 0;
   int64_t end_;
+  compressed::Selection wanted_{};
   files::Sink sink_;
 };
 
@@ -96,15 +118,35 @@ void from_cuszp(const Options& options, files::Source& source, const Shape& shap
   output.commit(bound, seconds, {{"device", "cpu"}, {"backend", "cpu"}});
 }
 
+// For bricks and boxes, whose bytes are not needed in order. A file is mapped, and a pipe is read to its end.
+double from_whole_stream(const Options& options, kl_context* context, const files::Source& source, files::SegmentReader& reader, Output& output) {
+  std::optional<files::MappedFile> file;
+  if (source.remaining() && options.input != "-") file.emplace(options.input);
+  const Bytes held = file ? Bytes() : reader.read_whole();
+  ProgressBar progress(output.wanted().count);
+  int64_t index = output.first();
+  try {
+    return decode_in_slabs(context, file ? file->bytes() : std::span(held), output.wanted(), [&](std::span<const std::byte> values) {
+      const int64_t count = std::ssize(values) / element_bytes(reader.info().view.dtype);
+      output.offer(std::exchange(index, index + count), values);
+      progress.advance(count);
+    });
+  } catch (const Error& error) {
+    if (error.status() != KL_BAD_DATA) throw;
+    source.refuse("it is damaged where it holds some of the elements from {} on", output.wanted().index_of(index));
+  }
+}
+
 }  // namespace
 
 int decompress(const Options& options) {
+  if (!options.range && options.box.empty()) files::allow_in_place(options.input, options.output);
+  files::Source source(options.input);
+  if (!options.shape && files::is_model_archive(source)) return decompress_model(options, source, false);
   for (const char* suffix : {".safetensors", ".gguf", ".npz"}) {
     if (!options.npy && files::has_suffix(options.output, suffix))
       fail(KL_INVALID, "{}: decompress writes npy or raw values, and no {} file", options.output, suffix);
   }
-  if (!options.range) files::allow_in_place(options.input, options.output);
-  files::Source source(options.input);
   if (options.shape && options.bound) {
     from_cuszp(options, source, *options.shape, *options.bound);
     return 0;
@@ -114,7 +156,9 @@ int decompress(const Options& options) {
   const kl::Context context = create_context(options.context);
   Output output(options, source, view.dtype, extents_of(view));
   double seconds = 0;
-  {
+  if (reader.header().has_bricks() || !options.box.empty()) {
+    seconds = from_whole_stream(options, context.get(), source, reader, output);
+  } else {
     ProgressBar progress(output.end() - output.first());
     Bytes values;
     reader.read(output.first(), output.end(), kSegmentLength, [&](int64_t index, std::span<const std::byte> segment) {

@@ -12,6 +12,7 @@
 #include "core/cli/output.hpp"
 #include "core/cli/values.hpp"
 #include "core/files/inputs.hpp"
+#include "core/files/model_archive.hpp"
 
 namespace kernlet::cli {
 namespace {
@@ -238,6 +239,7 @@ class Parser {
     add_list(sub, "--megabytes", options_.sizes, "To compress: the MiB that each field is repeated to")
         ->check(CLI::Range(1, 1 << 20));
     add_fill(sub);
+    add_level(sub);
     add_list(sub, "--vector-length", options_.vector_lengths,
              "For sparse: V, which each entry is widened to (default 8)")
         ->check(CLI::IsMember({1, 2, 4, 8}));
@@ -360,10 +362,10 @@ class Parser {
   }
 
   void add_compress() {
-    CLI::App& sub = add("compress", "Compress an array within a bound on its error", compress);
-    sub.add_option("IN", options_.input, "An npy or raw file, or - for standard input")->required();
+    CLI::App& sub = add("compress", "Compress an array within a bound on its error, or a model without loss", compress);
+    sub.add_option("IN", options_.input, "An npy or raw file, or - for standard input; or a safetensors or GGUF file, or a folder")->required();
     sub.add_option("OUT", options_.output, "The stream to write, or - for standard output")->required();
-    CLI::App& bounds = *sub.add_option_group("Bound")->require_option(1);
+    CLI::App& bounds = *sub.add_option_group("Bound")->require_option(0, 1);
     add_parsed(bounds, "--abs", options_.bound, parse_bound, "The largest error; 0 is lossless");
     add_parsed(bounds, "--rel", options_.bound, parse_bound, "The same, as a share of the range")
         ->each([this](const std::string&) { options_.bound_flags = KL_COMPRESS_OF_RANGE; });
@@ -372,7 +374,15 @@ class Parser {
     add_fill(sub);
     add_dtype(sub, "The type of a raw input", {KL_F32, KL_F64, KL_F16, KL_BF16});
     add_parsed(sub, "--shape", options_.shape, parse_shape, "Its shape, such as 41x128x128 (default: one axis)");
+    add_level(sub);
     add_force(sub);
+    sub.parse_complete_callback([this] {
+      if (!options_.bound && !files::is_model(options_.input)) throw CLI::RequiredError("One of --abs, --rel and --rms");
+    });
+  }
+
+  void add_level(CLI::App& sub) {
+    sub.add_option("--level", options_.level, "fast (the default), or high for smaller streams")->check(CLI::IsMember({"fast", "high"}));
   }
 
   void add_decompress() {
@@ -382,9 +392,11 @@ class Parser {
         ->required();
     add_parsed(sub, "--range", options_.range, parse_range,
                "Only the values START:STOP, counted from 0 in row-major order");
+    add_parsed_list(sub, "--box", options_.box, parse_range, "Only a box, as START:STOP for each axis");
+    sub.get_option("--box")->excludes("--range");
     sub.add_flag("--npy", options_.npy, "Write npy, whatever OUT is called");
     CLI::Option* from = sub.add_option("--from", "Read another program's stream, which needs the next four options")
-                            ->check(CLI::IsMember({"cuszp"}));
+                            ->check(CLI::IsMember({"cuszp"}))->excludes("--box");
     for (CLI::Option* fact :
          {sub.add_option("--mode", options_.mode, "cuSZp's mode")->check(CLI::IsMember({"fixed", "plain", "outlier"})),
           add_dtype(sub, "The type that it compressed", {KL_F32, KL_F64}),

@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 #include "core/base/system.hpp"
+#include "core/check/bench/timer.hpp"
+#include "core/files/model_archive.hpp"
 
 namespace kernlet::cli {
 
@@ -22,11 +24,49 @@ Json rate_json(int64_t bytes, double seconds) {
   return seconds > 0 ? Json(static_cast<double>(bytes) / seconds * 1e-9) : Json();
 }
 
+double decode_in_slabs(kl_context* context, std::span<const std::byte> stream, const compressed::Selection& wanted,
+                       const std::function<void(std::span<const std::byte>)>& visit) {
+  constexpr int64_t kMostValues = 16 * kSegmentLength;
+  const auto header = compressed::read_at<compressed::Header>(stream, 0);
+  const compressed::BrickGrid grid = header.grid();
+  const int64_t slab = std::max<int64_t>(grid.sides[0] * grid.pitches().plane, 1);
+  // A box is cut along the first of its axes whose steps are small enough.
+  int axis = 0;
+  int64_t inner = wanted.count;
+  while (axis < wanted.rank && inner > 0 && (inner /= wanted.lengths[axis]) > kMostValues) ++axis;
+  const int64_t step = std::min(round_up(kSegmentLength, slab), kMostValues);
+  double seconds = 0;
+  Bytes values;
+  for (int64_t done = 0, count = 0; done < wanted.count; done += count) {
+    auto options = sized<kl_decompress_options>();
+    const int64_t first = wanted.index_of(wanted.first + done);
+    Shape shape{std::min<int64_t>(step - first % step, wanted.count - done)};
+    kl_box box{};
+    if (wanted.is_box()) {
+      shape.assign(wanted.lengths, wanted.lengths + wanted.rank);
+      std::fill_n(shape.begin(), axis, 1);
+      shape[axis] = std::min<int64_t>(kMostValues / inner, shape[axis] - done / inner % shape[axis]);
+      for (int64_t i = wanted.rank - 1, left = first; i >= 0; left /= wanted.shape[i--]) box.starts[i] = left % (box.shape[i] = wanted.shape[i]);
+      options.boxes = &box;
+    } else {
+      options.starts = &first;
+    }
+    count = element_count(shape);
+    values.resize(count * element_bytes(header.dtype()));
+    const kl_tensor packed = byte_tensor(stream);
+    const kl_tensor y = host_tensor(values.data(), header.dtype(), shape);
+    seconds += check::host_seconds([&] { kl::check(kl_decompress(context, 1, &packed, &y, &options, nullptr)); });
+    visit(values);
+  }
+  return seconds;
+}
+
 bool inspect_stream(const Options& options) {
   // Nothing but a stream can be read from a pipe. One with a name may have no writer, so it is not opened.
   const bool is_piped = options.input == "-" || options.input.starts_with("/dev/fd/") || options.input == "/dev/stdin";
   if (!is_piped && system::status_of(options.input).kind != system::FileKind::kRegular) return false;
   files::Source source(options.input);
+  if (files::is_model_archive(source)) return decompress_model(options, source, true) == 0;
   if (options.input != "-" && !files::is_compressed(source)) return false;
   files::SegmentReader reader(source);
   reader.read(0, 0, kSegmentLength, {});

@@ -16,6 +16,13 @@ void print_result(const Options& options, const Json& result, const std::string&
 std::string rate_text(int64_t bytes, double seconds);
 Json rate_json(int64_t bytes, double seconds);
 
+// Decodes a range or a whole box from its start on, in parts that cut few bricks. Returns the seconds that it took.
+double decode_in_slabs(kl_context* context, std::span<const std::byte> stream, const compressed::Selection& wanted,
+                       const std::function<void(std::span<const std::byte>)>& visit);
+
+int compress_model(const Options& options);
+int decompress_model(const Options& options, files::Source& source, bool only_inspects);
+
 // False if the input is something else.
 bool inspect_stream(const Options& options);
 

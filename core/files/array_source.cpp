@@ -47,7 +47,7 @@ const char* container_of(Source& source, const MappedFile& start) {
 }  // namespace
 
 ArraySource::ArraySource(const std::string& path, int32_t dtype, const std::optional<Shape>& shape, int64_t most_held)
-    : source_(path), dtype_(dtype), shape_(shape), most_held_(most_held) {
+    : path_(path), source_(path), dtype_(dtype), shape_(shape), most_held_(most_held) {
   const std::span first_bytes = source_.peek(kLargestNpyHeader);
   const MappedFile start(source_.name(), {reinterpret_cast<const char*>(first_bytes.data()), first_bytes.size()});
   std::optional<NpyHeader> npy;
@@ -64,7 +64,8 @@ ArraySource::ArraySource(const std::string& path, int32_t dtype, const std::opti
                      shape_text(*shape_));
     }
   } else if (const char* kind = container_of(source_, start)) {
-    source_.refuse("it is {}, and not raw values; save the array as npy", kind);
+    const bool holds_model = std::string_view(kind).ends_with("GGUF file") || std::string_view(kind).ends_with("safetensors file");
+    source_.refuse("it is {}, and not raw values; {}", kind, holds_model ? "name the file without a bound or a type to compress it without loss" : "save the array as npy");
   } else if (dtype == 0 || has_suffix(path, ".npy")) {
     source_.refuse("it is not an npy file; {}",
                    dtype == 0 ? "for raw values, give their type with --dtype" : "a raw file needs another ending");
@@ -116,6 +117,15 @@ std::span<std::byte> ArraySource::read(std::span<std::byte> to) {
   }
   position_ += std::ssize(to);
   return to;
+}
+
+std::span<const std::byte> ArraySource::whole(std::string_view reason) {
+  if (held_) return *held_;
+  if (const auto bytes = source_.remaining(); bytes && path_ != "-") {
+    const std::span values = mapped_.emplace(path_).bytes().last(*bytes);
+    if (reinterpret_cast<uintptr_t>(values.data()) % element_bytes(dtype_) == 0) return values;
+  }
+  return hold(reason);
 }
 
 void ArraySource::allow_restart(std::string_view reason) {

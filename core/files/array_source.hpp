@@ -18,6 +18,9 @@ class ArraySource {
   // Fills `to`, or at the end a part of it. Throws if the input's length does not fit the type and shape.
   std::span<std::byte> read(std::span<std::byte> to);
 
+  // In place of `read`: all values, mapped if they are in a file. `reason` says what for.
+  std::span<const std::byte> whole(std::string_view reason);
+
   // Comes before the first read, if `restart` will be needed. `reason` says what for.
   void allow_restart(std::string_view reason);
   void restart();
@@ -26,7 +29,9 @@ class ArraySource {
   const Bytes& hold(std::string_view reason);
   void check_length(int64_t bytes, bool is_all) const;
 
+  std::string path_;
   Source source_;
+  std::optional<MappedFile> mapped_;
   int32_t dtype_;
   std::optional<Shape> shape_;
   int64_t most_held_;

@@ -48,6 +48,7 @@ void SegmentWriter::append(std::span<std::byte> segment) {
     start = read_at<u64>(segment, own.bytes() + number * kIndexEntryBytes);
     index_.push_back(earlier + start);
   }
+  header_.set_method(own.method());
   header_.bound = own.bound;
   header_.step = own.step;
   header_.fill = own.fill;
@@ -81,6 +82,13 @@ SegmentReader::SegmentReader(Source& source)
   }
 }
 
+Bytes SegmentReader::read_whole() {
+  Bytes bytes = source_.read_up_to(static_cast<int64_t>(info_.stream_bytes));
+  position_ = std::ssize(bytes);
+  read(0, 0, kChunkLength, {});
+  return bytes;
+}
+
 void SegmentReader::refuse_cut() const {
   source_.refuse("it is cut short: it has {} of its {} bytes", position_, info_.stream_bytes);
 }
@@ -98,10 +106,11 @@ void SegmentReader::skip_to(int64_t position) {
 
 void SegmentReader::read(int64_t first, int64_t end, int64_t segment_length,
                          const std::function<void(int64_t, std::span<const std::byte>)>& visit) {
+  if (header_.has_bricks() && first != end) source_.refuse("its bricks cannot be read in segments");
   const i64 first_chunk = first / kChunkLength;
   const i64 end_chunk = first == end ? first_chunk : chunk_count(end);
   const i64 first_entry = std::max<i64>(first_chunk - 1, 0);
-  skip_to(header_.bytes() + first_entry * kIndexEntryBytes);
+  skip_to(std::max<int64_t>(header_.bytes() + first_entry * kIndexEntryBytes, position_));
   const Bytes index = source_.read_up_to((end_chunk - first_entry) * kIndexEntryBytes);
   position_ += std::ssize(index);
   if (position_ < header_.bytes() + end_chunk * kIndexEntryBytes) refuse_cut();
@@ -124,6 +133,7 @@ void SegmentReader::read(int64_t first, int64_t end, int64_t segment_length,
   for (i64 chunk = first_chunk; chunk < end_chunk; chunk += segment_length / kChunkLength) {
     const i64 count = std::min(end_chunk - chunk, segment_length / kChunkLength);
     Header own = header_;
+    own.flags = 0;
     own.rank = 1;
     own.shape[0] = std::min(count * kChunkLength, header_.count() - chunk * kChunkLength);
     own.stream_bytes = own.chunks_start() + (start_of(chunk + count) - start_of(chunk));

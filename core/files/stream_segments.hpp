@@ -38,6 +38,11 @@ class SegmentReader {
 
   [[nodiscard]] const kl_compressed_info& info() const { return info_; }
 
+  [[nodiscard]] const compressed::Header& header() const { return header_; }
+
+  // In place of `read`, for a stream that has no segments.
+  Bytes read_whole();
+
   // Calls `visit` for the segments that hold values [first, end), with the index of the segment's first value. Then it
   // checks that a pipe ends with the stream. A segment has at most `segment_length` values, a multiple of a chunk's.
   void read(int64_t first, int64_t end, int64_t segment_length,

@@ -9,8 +9,8 @@ constexpr int64_t kCheckedValues = 1 << 18;
 
 // One copy of the array, with its stream.
 struct Copy {
-  Copy(const Session& session, const HostArray& period, int64_t count)
-      : values(session, period.dtype, {count}),
+  Copy(const Session& session, const HostArray& period, const Shape& shape)
+      : values(session, period.dtype, shape),
         packed(session, KL_U8, {worst_size(values.tensor)}),
         size(session, KL_I64, {1}) {
     values.fill(session, period);
@@ -25,20 +25,24 @@ struct Copy {
 
 CompressorRates bench_compressor(const Session& session, const CompressorProblem& problem) {
   const int64_t size = element_bytes(problem.period.dtype);
-  const int64_t count = problem.bytes / size;
+  // The high level sees the field's own axes, of which the first is lengthened.
+  Shape shape = problem.flags != 0 && !problem.period.shape.empty() ? problem.period.shape : Shape{1};
+  shape[0] = 1;
+  shape[0] = std::max<int64_t>(problem.bytes / size / element_count(shape), 1);
+  const int64_t count = element_count(shape);
   const int64_t rotated = std::min(kRotatedBytes, bench_room(session) / 3);
   std::vector<Copy> copies;
   do {
-    copies.emplace_back(session, problem.period, count);
+    copies.emplace_back(session, problem.period, shape);
   } while (session.is_gpu() && std::ssize(copies) * problem.bytes < rotated);
   const Copy& last = copies.back();
   const int64_t checked = std::min(kCheckedValues, count);
   const HostArray original = last.values.download(session, count - checked, checked);
 
-  const kl_compress_options relative = compress_options(1e-3, KL_COMPRESS_OF_RANGE, problem.fill);
+  const kl_compress_options relative = compress_options(1e-3, KL_COMPRESS_OF_RANGE | problem.flags, problem.fill);
   const double bound =
       describe_compressed(compress_on_host(cpu_context().get(), problem.period.tensor(), relative)).bound;
-  const kl_compress_options absolute = compress_options(bound, 0, problem.fill);
+  const kl_compress_options absolute = compress_options(bound, problem.flags, problem.fill);
   kl_call call = session.call("", KL_CALL_NO_ALLOCATION);
   kl::check(kl_compress_scratch(session.context(), 1, &last.values.tensor, &last.packed.tensor, &last.size.tensor,
                                 &relative, &call.scratch.bytes));

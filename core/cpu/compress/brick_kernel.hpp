@@ -18,7 +18,7 @@ class Wavefront {
 
   explicit Wavefront(const BrickWork& work) : width_(work.brick.width), is_solid_(work.is_solid) {
     for (int tap = 0; tap < compressed::BrickHead::kTaps; ++tap) weights_[tap] = L::floats(work.head.weight(tap));
-    for (int i = 0; i < kVectors; ++i) lanes_[i].start(L::indices() + i * L::kCount, width_);
+    for (int i = 0; i < kVectors; ++i) lanes_[i].start(load_vector<typename L::Ints>(work.first_columns + i * L::kCount));
     std::fill_n(&ring_[0][0], kRingSteps * compressed::kBrickLanes, compressed::kAbsent);
   }
 
@@ -66,7 +66,7 @@ struct BrickKernel {
     const compressed::Quantizer<Real> quantizer = shared;
     const compressed::BrickValues<Real> steps{F32::kDtype, false, given.low_bits, given.usual};
     if (bytes_of_dtype(given.dtype) != 2 && !given.is_exact) {
-      for (int i = 0; i < count; ++i) to[i] = steps.integer_of(load<Bits>(values + sizeof(Bits) * i), quantizer);
+      for (i64 i = 0; i < count; ++i) to[i] = steps.integer_of(load<Bits>(values + sizeof(Bits) * i), quantizer);
     } else {
       const bool is_narrow = bytes_of_dtype(given.dtype) == 2;
       for (i64 i = 0; i < count; ++i) {

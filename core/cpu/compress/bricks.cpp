@@ -103,7 +103,7 @@ class BrickEncoder {
       const int count = sampled_length(sample.plane, sample.row, sample.column);
       if (count == 0) continue;
       const u8* row = row_at(sample.row, sample.plane * work_.brick.width + kSkew * sample.row);
-      for (int i = 0; i < count; ++i) result.add(bits_in(row, sample.column + i), work_.dtype, quantizer_);
+      for (int i = 0; i < count; ++i) result.add(bits_in(row, sample.column + i), bits_in(row, sample.column + std::max(i - 1, 0)), work_.dtype, quantizer_);
     }
     return result;
   }
@@ -197,7 +197,10 @@ BrickWork& BrickCodec::start(int worker, const Brick& brick) {
   work.dtype = dtype_;
   work.is_solid = grid_.is_solid;
   work.tables = &symbol_tables();
-  for (int lane = 0; lane < kBrickLanes; ++lane) work.lengths[lane] = grid_.lane_length(brick, lane);
+  for (int lane = 0; lane < kBrickLanes; ++lane) {
+    work.lengths[lane] = grid_.lane_length(brick, lane);
+    work.first_columns[lane] = brick.first_column(lane);
+  }
   return work;
 }
 

@@ -37,6 +37,8 @@ struct Brick {
   int height;
   int width;
 
+  // Where a lane is at step 0, as if it had been passing rows all along.
+  [[nodiscard]] KL_PORTABLE int first_column(int lane) const { return kSkew * (kBrickLanes * width - lane) % width; }
   [[nodiscard]] KL_PORTABLE int steps() const { return round_up(depth * width + kSkew * (height - 1), kBlockSteps); }
 };
 

@@ -31,12 +31,12 @@ class LanePredictor {
     Words context;
   };
 
-  KL_PORTABLE void start(const Ints& lane, int width) {
+  KL_PORTABLE void start(const Ints& first_column) {
     out_ = {L::words(kAbsent), Floats{}, Floats{}, L::floats(1)};
     up_ = back_ = out_.integer;
     last_ = Words{};
     own_sum_ = later_sum_ = second_sum_ = x_step_ = Floats{};
-    column_ = (kSkew * kBrickLanes * width - kSkew * lane) % width;
+    column_ = first_column;
   }
 
   [[nodiscard]] KL_PORTABLE const Handover<L>& handover() const { return out_; }
@@ -45,7 +45,7 @@ class LanePredictor {
   KL_PORTABLE Guess guess(const Handover<L>& above, const Words& back, const Weights& weights) {
     left_ = column_ == 0 ? L::words(kAbsent) : out_.integer;
     const auto has_left = is_number(left_);
-    back_step_ = between(back, back_, has_left & is_number(back) & is_number(back_));
+    back_step_ = between(back, back_);
     back_ = back;
     scale_ = L::product(out_.scale + above.scale, L::floats(0.5F));
 
@@ -79,10 +79,10 @@ class LanePredictor {
 
   KL_PORTABLE void learn(const Words& integer, const Weights& weights, int width) {
     const auto is_own = is_number(integer);
-    const auto has_left = is_own & is_number(left_);
-    const Floats x = between(integer, left_, has_left);
-    const Floats y = between(integer, up_, is_own & is_number(up_));
-    const Floats z = between(integer, back_, is_own & is_number(back_));
+    const auto has_left = are_numbers(integer, left_);
+    const Floats x = between(integer, left_);
+    const Floats y = between(integer, up_);
+    const Floats z = between(integer, back_);
     const Floats error = L::fused(L::magnitude(x - change_), L::floats(0.40625F), L::floats(0x1p-7F));
 
     // Each sum gathers the taps of a later value, so that no difference is kept for long.
@@ -110,9 +110,9 @@ class LanePredictor {
     return is_number(integer) ? L::words(1) : (L::as_ints(integer) == kUsual ? L::words(16) : Words{});
   }
 
-  template <class Mask>
-  static KL_PORTABLE Floats between(const Words& later, const Words& earlier, const Mask& are_numbers) {
-    return L::converted(L::as_ints(are_numbers ? later - earlier : Words{}));
+  static KL_PORTABLE auto are_numbers(const Words& a, const Words& b) { return L::lesser(L::as_ints(a), L::as_ints(b)) > kAbsent; }
+  static KL_PORTABLE Floats between(const Words& later, const Words& earlier) {
+    return L::converted(L::as_ints(are_numbers(later, earlier) ? later - earlier : Words{}));
   }
 
   // These last from step to step.

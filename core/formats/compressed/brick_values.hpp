@@ -43,19 +43,11 @@ struct BrickValues {
     return bits_of(value);
   }
 
-  // A value's steps, or its bits in an order that sorts as the values do. The integer is its top.
-  [[nodiscard]] KL_PORTABLE typename Quantizer<Real>::Quantized whole_of(Bits bits, const Quantizer<Real>& quantizer) const {
-    if (is_exact) return {in_order(bits), is_summarized(real_from_bits(bits), quantizer.fill)};
-    return quantizer.quantize(widen(bits));
-  }
-
+  // The top of a value's steps, or of its bits in an order that sorts as the values do.
   [[nodiscard]] KL_PORTABLE int integer_of(Bits bits, const Quantizer<Real>& quantizer) const {
-    const auto whole = whole_of(bits, quantizer);
-    const Signed top = static_cast<Signed>(whole.steps) >> (sizeof(Real) == 8 ? low_bits : 0);
-    bool fits = whole.is_accepted;
-    fits &= top > kAbsent;
-    if constexpr (sizeof(Real) == 8) fits &= top <= 0x7FFFFFFF;
-    return fits ? static_cast<int>(top) : (bits == usual ? kUsual : kOther);
+    if (is_exact) return integer_from(bits, in_order(bits), is_summarized(real_from_bits(bits), quantizer.fill));
+    const auto [steps, is_accepted] = quantizer.quantize(widen(bits));
+    return integer_from(bits, steps, is_accepted);
   }
 
   // The halfwords that are stored beside the integer.
@@ -63,7 +55,7 @@ struct BrickValues {
     return integer == kOther ? bytes_of_dtype(dtype) / 2 : (integer > kAbsent ? low_bits / 16 : 0);
   }
   [[nodiscard]] KL_PORTABLE Bits rest_of(int integer, Bits bits, const Quantizer<Real>& quantizer) const {
-    return integer == kOther ? bits : whole_of(bits, quantizer).steps;
+    return integer == kOther ? bits : (is_exact ? in_order(bits) : quantizer.quantize(widen(bits)).steps);
   }
 
   [[nodiscard]] KL_PORTABLE Bits restore(int integer, Bits rest, Real step) const {
@@ -74,6 +66,13 @@ struct BrickValues {
   }
 
  private:
+  [[nodiscard]] KL_PORTABLE int integer_from(Bits bits, Bits whole, bool is_accepted) const {
+    const Signed top = is_accepted ? static_cast<Signed>(whole) >> (sizeof(Real) == 8 ? low_bits : 0) : kAbsent;
+    const Signed exception = bits == usual ? kUsual : kOther;
+    constexpr auto kLowest = static_cast<Bits>(Signed{kAbsent + 1});
+    return static_cast<int>(static_cast<Bits>(top) - kLowest <= Bits{0x7FFFFFFF} - kLowest ? top : exception);
+  }
+
   static KL_PORTABLE Bits in_order(Bits bits) {
     return bits ^ static_cast<Bits>(static_cast<Signed>(bits) >> (8 * sizeof(Bits) - 1)) >> 1;
   }
@@ -86,13 +85,14 @@ struct Survey {
 
   Bits largest_steps = 0;
   Bits usual_key = 0;  // The fill value ranks highest, and then the largest magnitude.
-  int misfits = 0;     // Four for each finite value that has no steps, less one for each value.
+  // Four for each finite value that has no steps, less one for each value. One that repeats is taken for a marker.
+  int misfits = 0;
 
-  KL_PORTABLE void add(Bits bits, int dtype, const Quantizer<Real>& quantizer) {
+  KL_PORTABLE void add(Bits bits, Bits before, int dtype, const Quantizer<Real>& quantizer) {
     const Real value = BrickValues<Real>{dtype, false, 0, 0}.widen(bits);
     const auto [steps, is_accepted] = quantizer.quantize(value);
     const bool is_number = is_summarized(value, quantizer.fill);
-    misfits += !is_accepted && is_number ? 3 : -1;
+    misfits += !is_accepted && is_number && bits != before ? 3 : -1;
     if (is_accepted) {
       largest_steps = greater<Bits>(largest_steps, (steps & kTopBit<Bits>) != 0 ? 0 - steps : steps);
     } else {

@@ -93,10 +93,11 @@ struct Request {
 // The header as it is stored, except that a stream has only `rank` extents.
 struct Header {
   static constexpr i64 kFixedBytes = 48;
+  static constexpr u16 kIsComplex = 1;
 
   u32 magic;
   u16 version;
-  u16 flags;     // None yet.
+  u16 flags;
   u32 checksum;  // Over the header, with 0 in this word's place.
   u8 type_code;
   u8 type_bits;
@@ -117,6 +118,7 @@ struct Header {
     version = method == Method::kFast ? 1 : 2;
     predicted_axes = method == Method::kBricks ? 3 : 1;
   }
+  [[nodiscard]] KL_PORTABLE bool may_be_complex() const { return rank > 0 && shape[0] == 2 && bytes_of_dtype(dtype()) >= 4; }
   [[nodiscard]] KL_PORTABLE bool has_bricks() const { return method() == Method::kBricks; }
   [[nodiscard]] KL_PORTABLE BrickGrid grid() const { return BrickGrid::of(dtype(), rank, shape); }
   [[nodiscard]] KL_PORTABLE i64 chunks() const { return has_bricks() ? grid().count() : chunk_count(count()); }
@@ -158,7 +160,7 @@ struct Header {
     if (version == 0 || rank > kMostAxes) return kDamaged;
     if (available < static_cast<u64>(bytes())) return kCut;
     if (checksum != computed_checksum()) return kDamaged;
-    if (flags != 0 || !has_known_method()) return kTooNew;
+    if ((flags != 0 && !(flags == kIsComplex && may_be_complex())) || !has_known_method()) return kTooNew;
     if (!has_sound_numbers()) return kDamaged;
     return available < stream_bytes ? kCut : kSound;
   }

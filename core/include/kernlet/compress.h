@@ -16,7 +16,8 @@ enum {
   KL_COMPRESS_OF_RANGE = 1, /* `bound` is a share of the largest value less the smallest. */
   KL_COMPRESS_OF_RMS = 2,   /* `bound` is a share of the root mean square. */
   KL_COMPRESS_FILL = 4,     /* `fill` is set. */
-  KL_COMPRESS_HIGH = 8      /* The high level, which takes longer and gives smaller streams. */
+  KL_COMPRESS_HIGH = 8,     /* The high level, which takes longer and gives smaller streams. */
+  KL_COMPRESS_COMPLEX = 16  /* A note for readers: the first axis holds the real and the imaginary parts. */
 };
 
 enum { KL_SUMMARY_LENGTH = 192, KL_LARGEST_STREAM_HEADER = 112 };
@@ -61,7 +62,7 @@ KL_API kl_status kl_summarize_plan(kl_context* context, const kl_tensor* x, cons
 
 typedef struct kl_compressed_info {
   uint32_t size;
-  uint32_t flags; /* KL_COMPRESS_FILL if it has a fill value, and KL_COMPRESS_HIGH if it is entropy-coded. */
+  uint32_t flags; /* KL_COMPRESS_FILL and KL_COMPRESS_COMPLEX as given, and KL_COMPRESS_HIGH for version 2. */
   uint64_t version;
   uint64_t stream_bytes;
   double bound; /* Absolute, also if it was asked for as a share. */

@@ -34,7 +34,7 @@ MATMUL_TRANSPOSE, MATMUL_ROUND_INPUT, GATED_INTERLEAVED = 1, 4, 8
 CALL_WEIGHTS_READY = 2
 QUANTIZE_SEARCH = 1
 ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH, ACTIVATION_GPT_OSS = 0, 1, 2, 3
-COMPRESS_OF_RANGE, COMPRESS_OF_RMS, COMPRESS_FILL = 1, 2, 4
+COMPRESS_OF_RANGE, COMPRESS_OF_RMS, COMPRESS_FILL, COMPRESS_HIGH, COMPRESS_COMPLEX = 1, 2, 4, 8, 16
 LARGEST_STREAM_HEADER = 112
 SPARSE_2_OF_4 = 1
 CONVERT_PRUNE = 1
@@ -49,6 +49,8 @@ DTYPES = {
     **{f"float{bits}": 0x10002 | bits << 8 for bits in (16, 32, 64)},
     "bfloat16": 0x11004,
     "bool": 0x10806,
+    "float8_e4m3fn": 0x1080A,
+    "float8_e5m2": 0x1080C,
 }
 DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
 
@@ -132,8 +134,12 @@ class CompressedInfo(Sized):
     _fields_ = (*_fields(c_uint64, "version stream_bytes"), *_fields(c_double, "bound fill"), ("view", Tensor))
 
 
+class Box(Structure):
+    _fields_ = _fields(c_int64 * MAX_RANK, "shape starts")
+
+
 class DecompressOptions(Sized):
-    _fields_ = _fields(POINTER(c_int64), "starts")
+    _fields_ = (("starts", POINTER(c_int64)), ("boxes", POINTER(Box)))
 
 
 class Sparse(Sized):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from kernlet._errors import InvalidArgumentError
-from kernlet._views import Array, Shape, View, numpy_name, view_by_dlpack
+from kernlet._views import FP8, Array, Shape, View, numpy_name, view_by_dlpack
 
 Like = Any  # An array whose library and device to use, or a PyTorch device such as "cuda:1".
 
@@ -94,12 +94,12 @@ class NumPyPlace(Place):
 
 
 def _numpy_type(dtype: str) -> Any:
-    if dtype != "bfloat16":
+    if dtype != "bfloat16" and dtype not in FP8:
         return dtype
     try:
-        return import_module("ml_dtypes").bfloat16
+        return getattr(import_module("ml_dtypes"), dtype)
     except ImportError:
-        raise TypeError("NumPy has no bfloat16; install ml_dtypes, or ask for float32") from None
+        raise TypeError(f"NumPy has no {dtype}; install ml_dtypes, or ask for float32") from None
 
 
 def aligned(tensor: Array) -> Array:

@@ -17,8 +17,9 @@ DType = Any  # A name such as "bfloat16", or a type of one of those libraries.
 Shape = tuple[int, ...]
 
 FLOATS = ("float32", "float16", "bfloat16")
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 INDICES = ("int32", "int64")
-NUMBERS = tuple(name for name in c.DTYPES if not name.endswith("int4"))
+NUMBERS = tuple(name for name in c.DTYPES if not name.endswith("int4") and name not in FP8)
 
 
 @lru_cache

@@ -18,6 +18,7 @@ struct OnStream {
     double fill = 0;              // NaN for none.
     int64_t capacity = 0;         // The bytes that the caller has for the whole stream.
     compressed::Method method = compressed::Method::kFast;
+    bool is_complex = false;
     bool of_rms = false;          // Summarize adds the squares too, and FindBound takes the RMS for the range.
     bool has_own_chunks = false;  // Compress: kChunks is for this piece's chunks, and not for all the stream's.
     // CompressBricks: the piece's bricks, which follow each other in the stream, and how x holds them.
@@ -25,7 +26,9 @@ struct OnStream {
     compressed::Pitches pitches = {};
 
     [[nodiscard]] compressed::Header header(compressed::Method of) const {
-      return compressed::header_for(view.dtype, view.rank, view.shape, of);
+      compressed::Header own = compressed::header_for(view.dtype, view.rank, view.shape, of);
+      own.flags = is_complex ? compressed::Header::kIsComplex : 0;
+      return own;
     }
     // How much longer the index of bricks is than that of chunks.
     [[nodiscard]] int64_t handicap() const {

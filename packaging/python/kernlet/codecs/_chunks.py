@@ -43,17 +43,17 @@ def _stand_ins(values: Array, decoded: Array, markers: Markers, bound: float) ->
     return numpy.where(is_among(values, markers.exact) | is_among(beside, markers.known), values, beside)
 
 
-def encode_chunk(values: Array, bound: float, fill: float | None, declared: Sequence[float] = ()) -> bytes:
+def encode_chunk(values: Array, bound: float, fill: float | None, level: str, declared: Sequence[float] = ()) -> bytes:
     """Encodes a chunk. `fill` is the codec's setting, and `declared` are other values known to mark missing data."""
     check_type(values.dtype)
     values = values.astype(values.dtype.newbyteorder("="), order="C", copy=False)
     step = _step_of(values.dtype, bound)
     if step == 0:  # Nothing is lost.
-        return bytes(compress(values, abs=bound, fill=fill))
+        return bytes(compress(values, abs=bound, fill=fill, level=level))
 
     flat = values.reshape(-1)
     markers = find_markers(flat, declared if fill is None else [fill, *declared], step)
-    stream = compress(values, abs=bound, fill=markers.fill if fill is None else fill)
+    stream = compress(values, abs=bound, fill=markers.fill if fill is None else fill, level=level)
     decoded = decompress(stream).reshape(-1)
     is_wrong = (is_among(flat, markers.exact) | is_among(decoded, markers.reserved)) & (decoded != flat)
     if not is_wrong.any():

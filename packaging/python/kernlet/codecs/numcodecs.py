@@ -22,18 +22,24 @@ class KernletCodec(Codec):  # type: ignore[misc]
             `scale_factor`.
         fill: A value that marks missing data and must come back exactly. NaN and customary markers such as -9999 do so
             anyway, so name only a marker that lies among your real values.
+        level: "fast", or "high" for smaller chunks, which the first release cannot read.
     """
 
     codec_id = "kernlet"
 
-    def __init__(self, abs: float, fill: float | None = None) -> None:
-        self.abs, self.fill = stored_settings(abs, fill)
+    def __init__(self, abs: float, fill: float | None = None, level: str = "fast") -> None:
+        self.abs, self.fill = stored_settings(abs, fill, level)
+        self.level = level
+
+    def get_config(self) -> dict[str, Any]:
+        """Returns the codec's entry for an array's metadata."""
+        return {key: value for key, value in super().get_config().items() if (key, value) != ("level", "fast")}
 
     def encode(self, buf: Any) -> bytes:
         """Compresses one chunk, taking its values in memory order, and returns bytes."""
         refuse_mask("the chunk", buf)
         values = ensure_ndarray(buf)
-        chunk = encode_chunk(values.T if numpy.isfortran(values) else values, self.abs, self.fill)
+        chunk = encode_chunk(values.T if numpy.isfortran(values) else values, self.abs, self.fill, self.level)
         return chunk if values.dtype.isnative else _BIG_ENDIAN + chunk
 
     def decode(self, buf: Any, out: Any = None) -> Any:

@@ -32,14 +32,16 @@ class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
             `scale_factor`.
         fill: A value that marks missing data and must come back exactly. NaN, the array's fill value and customary
             markers such as -9999 do so anyway, so name only a marker that lies among your real values.
+        level: "fast", or "high" for smaller chunks, which the first release cannot read.
     """
 
     abs: float
     fill: float | None = None
+    level: str = "fast"
     is_fixed_size = False
 
     def __post_init__(self) -> None:
-        bound, fill = stored_settings(self.abs, self.fill)
+        bound, fill = stored_settings(self.abs, self.fill, self.level)
         object.__setattr__(self, "abs", bound)
         object.__setattr__(self, "fill", fill)
 
@@ -51,7 +53,8 @@ class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
     def to_dict(self) -> dict[str, Any]:
         """Returns the codec's entry for an array's metadata."""
         fill = {} if self.fill is None else {"fill": self.fill}
-        return {"name": "kernlet", "configuration": {"abs": self.abs, **fill}}
+        level = {} if self.level == "fast" else {"level": self.level}
+        return {"name": "kernlet", "configuration": {"abs": self.abs, **fill, **level}}
 
     def validate(self, *, dtype: Any, **_: Any) -> None:
         """Raises `TypeError` unless the array holds float16, float32 or float64. Zarr calls it."""
@@ -63,7 +66,7 @@ class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
 
     async def _encode_single(self, chunk: Any, spec: Any) -> Any:
         refuse_mask("the chunk", chunk.as_ndarray_like())
-        packed = await asyncio.to_thread(encode_chunk, chunk.as_numpy_array(), self.abs, self.fill, [spec.fill_value])
+        packed = await asyncio.to_thread(encode_chunk, chunk.as_numpy_array(), self.abs, self.fill, self.level, [spec.fill_value])
         return spec.prototype.buffer.from_bytes(packed)
 
     async def _decode_single(self, chunk: Any, spec: Any) -> Any:

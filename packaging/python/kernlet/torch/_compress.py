@@ -12,13 +12,13 @@ from kernlet.torch._operators import operator
 from kernlet.torch._streams import compress_to, queue_decompression
 
 
-@operator("compress", "(Tensor a, Tensor(a!) out, float? abs, float? rel, float? rms, float? fill) -> Tensor", ("out",))
+@operator("compress", "(Tensor a, Tensor(a!) out, float? abs, float? rel, float? rms, float? fill, str level=\"fast\") -> Tensor", ("out",))
 def compress_op(
-    a: Tensor, out: Tensor, abs: float | None, rel: float | None, rms: float | None, fill: float | None
+    a: Tensor, out: Tensor, abs: float | None, rel: float | None, rms: float | None, fill: float | None, level: str = "fast"
 ) -> Any:
     if out.dim() != 1 or not out.is_contiguous():
         raise InvalidArgumentError("out is not a contiguous vector")
-    return compress_to(a, out, options_for(abs, rel, rms, fill))
+    return compress_to(a, out, options_for(abs, rel, rms, fill, level))
 
 
 @compress_op.register_fake
@@ -44,14 +44,15 @@ def compress(
     rel: float | None = None,
     rms: float | None = None,
     fill: float | None = None,
+    level: str = "fast",
 ) -> Tensor:
     """Compresses `a` to the start of `out`, and returns the stream's length as an int64 tensor on the same device.
 
     Output shapes must be static, so you provide `out`, a contiguous vector of uint8. `kernlet.worst_compressed_size`
     bytes are always enough. If the stream does not fit, that is a `BadDataError`, and the length is the size that it
-    needs. The bounds and `fill` are those of `kernlet.compress`.
+    needs. The bounds, `fill` and `level` are those of `kernlet.compress`.
     """
-    size: Tensor = compress_op(a.detach(), out, abs, rel, rms, fill)
+    size: Tensor = compress_op(a.detach(), out, abs, rel, rms, fill, level)
     return size
 
 

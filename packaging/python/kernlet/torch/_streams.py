@@ -1,5 +1,6 @@
 """Runs the compressor through plans. On a GPU the work is only queued."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from kernlet import _c as c
 from kernlet._calls import Call, without_waiting
-from kernlet._compress import TYPES, compress_into, decompress_into, read_stream, worst_compressed_size
+from kernlet._compress import ANY_TYPES, compress_all_into, compress_into, decompress_all_into, decompress_into, read_stream, worst_compressed_size
 from kernlet._views import Shape, dtype_name
 from kernlet.torch._plans import planned
 
@@ -24,7 +25,7 @@ def round_length(length: int) -> int:
 
 def _compress(inputs: Any, _: Any, options: bytes) -> list[Tensor]:
     call = Call()
-    values, packed = call.view("a", inputs[0], TYPES), call.view("out", inputs[1], ["uint8"])
+    values, packed = call.view("a", inputs[0], ANY_TYPES), call.view("out", inputs[1], ["uint8"])
     length = call.result((), "int64")
     compress_into(call, values, packed, length, c.CompressOptions.from_buffer_copy(options))
     return [length.array]
@@ -42,10 +43,34 @@ def queue_compression(a: Tensor, options: c.CompressOptions) -> tuple[Tensor, Te
     return room, compress_to(a.detach().reshape(-1), room, options)
 
 
+def _compress_all(inputs: Any, _: Any, options: bytes) -> list[Tensor]:
+    call, count = Call(), len(inputs) // 2
+    values = [call.view("a", each, ANY_TYPES) for each in inputs[:count]]
+    rooms = [call.view("out", each, ["uint8"]) for each in inputs[count:]]
+    lengths = call.result((count,), "int64")
+    compress_all_into(call, values, rooms, lengths, c.CompressOptions.from_buffer_copy(options))
+    return [lengths.array]
+
+
+def queue_compressions(arrays: Sequence[Tensor], options: c.CompressOptions) -> tuple[list[Tensor], Tensor]:
+    """As `queue_compression` for at least one array, in one launch. The lengths are a vector."""
+    rooms = [each.new_empty(_worst_size((each.numel(),), each.dtype), dtype=torch.uint8) for each in arrays]
+    vectors = [each.detach().reshape(-1).contiguous() for each in arrays]
+    return rooms, planned(_compress_all, (*vectors, *rooms), (), bytes(options))[0]
+
+
+def queue_decompressions(streams: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Decodes each stream to its contiguous output, in one launch."""
+    call = Call()
+    packed = [read_stream(call, each) for each in streams]
+    with without_waiting():
+        decompress_all_into(call, packed, [call.view("the result", each, ANY_TYPES) for each in outputs])
+
+
 def _decompress(inputs: Any, _: Any, shape: Shape, dtype: torch.dtype) -> list[Tensor]:
     call = Call()
     stream = read_stream(call, inputs[0])
-    values = call.result(shape, dtype_name("dtype", dtype, TYPES))
+    values = call.result(shape, dtype_name("dtype", dtype, ANY_TYPES))
     decompress_into(call, stream, values)
     return [values.array]
 

@@ -137,7 +137,7 @@ kl_status kl_compressed_describe(const void* header, uint64_t available, kl_comp
     const bool has_fill = !std::isnan(read.fill);
     std::memset(info, 0, size);
     *info = {.size = size,
-             .flags = (has_fill ? uint32_t{KL_COMPRESS_FILL} : 0) | (read.version > 1 ? uint32_t{KL_COMPRESS_HIGH} : 0),
+             .flags = (has_fill ? uint32_t{KL_COMPRESS_FILL} : 0) | (read.flags != 0 ? uint32_t{KL_COMPRESS_COMPLEX} : 0) | (read.version > 1 ? uint32_t{KL_COMPRESS_HIGH} : 0),
              .version = read.version,
              .stream_bytes = read.stream_bytes,
              .bound = read.bound,

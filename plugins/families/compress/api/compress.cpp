@@ -25,7 +25,7 @@ struct Settings {
 };
 
 Settings read_request(const kl_compress_options* given) {
-  const kl_compress_options own = read_struct("options", given, kRelative | KL_COMPRESS_FILL | KL_COMPRESS_HIGH);
+  const kl_compress_options own = read_struct("options", given, kRelative | KL_COMPRESS_FILL | KL_COMPRESS_HIGH | KL_COMPRESS_COMPLEX);
   if ((own.flags & kRelative) == kRelative) {
     fail(KL_INVALID, "options.flags has both KL_COMPRESS_OF_RANGE and KL_COMPRESS_OF_RMS; choose one");
   }
@@ -38,6 +38,7 @@ Settings read_request(const kl_compress_options* given) {
 
   Settings request{{}, (own.flags & kRelative) != 0, (own.flags & KL_COMPRESS_HIGH) != 0, {}};
   request.options.of_rms = (own.flags & KL_COMPRESS_OF_RMS) != 0;
+  request.options.is_complex = (own.flags & KL_COMPRESS_COMPLEX) != 0;
   request.options.bound = std::abs(own.bound);
   request.options.fill = has_fill ? own.fill : no_fill();
   if (own.summary.dtype != 0 || own.summary.data != nullptr) {
@@ -53,6 +54,8 @@ Settings settings_for(Settings settings, const ArrayAndStream& array) {
   StreamOptions& options = settings.options;
   options.view = array.view;
   options.capacity = array.capacity();
+  if (options.is_complex && !options.header(Method::kFast).may_be_complex())
+    fail(KL_INVALID, "options.flags has KL_COMPRESS_COMPLEX, so {} must be f32 or f64 with a first axis of 2", array.name);
   if (is_fp8(array.view.dtype) || (settings.is_high && options.bound == 0 && element_bytes(array.view.dtype) == 2)) {
     options.method = Method::kExponents;
     options.bound = 0;
@@ -246,7 +249,7 @@ void compress(Call& call, int64_t count, const kl_tensor* x, const kl_tensor* pa
 
   const Call::Temporary memory = call.temporary({}, [](const Piece&) { return State::kBytes; });
   const auto shares_launch = [&](int64_t i) {
-    return count > 1 && call.is_on_gpu() && !call.is_staged() && settings_for(request, arrays[i]).options.method != Method::kBricks;
+    return count > 1 && !request.options.is_complex && call.is_on_gpu() && !call.is_staged() && settings_for(request, arrays[i]).options.method != Method::kBricks;
   };
   for (const std::vector<int64_t>& group : by_type(arrays, shares_launch)) {
     const Settings own = settings_for(request, arrays[group[0]]);

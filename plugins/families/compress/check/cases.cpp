@@ -10,7 +10,7 @@ void in_every_pass(Suite& suite, const Session& session) {
 
 }  // namespace
 
-// A chunk of f64 alone has 64 KiB.
-const Family kCompressCases{.name = "compress", .in_every_pass = in_every_pass, .small_limit = "512KiB"};
+// A brick alone has 128 KiB.
+const Family kCompressCases{.name = "compress", .in_every_pass = in_every_pass, .small_limit = "768KiB"};
 
 }  // namespace kernlet::check

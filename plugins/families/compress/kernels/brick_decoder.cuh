@@ -96,7 +96,7 @@ class BrickDecoder {
   __device__ __forceinline__ bool predict(const SymbolTables& tables) {
     using namespace compressed;
     const int lane = ptx::lane_index();
-    WarpPredictor predictor(ring_.head, brick_.width);
+    WarpPredictor predictor(ring_.head, brick_);
 #pragma unroll 4
     for (int step = 0; step < kBlockSteps; ++step) ring_.steps[step][lane] = kAbsent;
     u32 state = length_ > 0 ? 0 : kSlots;

@@ -47,10 +47,10 @@ class WarpPredictor {
  public:
   using Predictor = compressed::LanePredictor<ThreadLanes>;
 
-  __device__ __forceinline__ WarpPredictor(const compressed::BrickHead& head, int width) : width_(width) {
+  __device__ __forceinline__ WarpPredictor(const compressed::BrickHead& head, const compressed::Brick& brick) : width_(brick.width) {
 #pragma unroll
     for (int tap = 0; tap < compressed::BrickHead::kTaps; ++tap) weights_[tap] = head.weight(tap);
-    own_.start(ptx::lane_index(), width);
+    own_.start(brick.first_column(ptx::lane_index()));
   }
 
   __device__ __forceinline__ Predictor::Guess guess(u32 back) {

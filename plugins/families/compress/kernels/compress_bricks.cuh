@@ -109,7 +109,8 @@ class BrickEncoder {
       const SampleRow sample = SampleRow::of(brick_, index);
       const int position = sampled(sample.plane, sample.row, sample.column);
       const Bits bits = bits_at(position < 0 ? 0 : sample.row, max(position, 0));
-      if (position >= 0) own.add(bits, a_.dtype, quantizer_);
+      const Bits before = __shfl_up_sync(ptx::kFullMask, bits, 1);
+      if (position >= 0) own.add(bits, before, a_.dtype, quantizer_);
     }
 #pragma unroll 1
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -226,7 +227,7 @@ class BrickEncoder {
   // Writes the raw bits and the rests, and keeps the symbols. Returns whether all integers are `first`, with no rests.
   __device__ __forceinline__ bool predict(int first) {
     const int lane = ptx::lane_index();
-    WarpPredictor predictor(shared_.head, brick_.width);
+    WarpPredictor predictor(shared_.head, brick_);
     __syncwarp();
 #pragma unroll 4
     for (int step = kBlockSteps; step < kRingSteps; ++step) shared_.ring[step][lane] = kAbsent;

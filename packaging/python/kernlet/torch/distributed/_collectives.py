@@ -13,7 +13,7 @@ from kernlet._errors import InvalidArgumentError, UnsupportedError
 from kernlet._faults import synchronize
 from kernlet._places import refuse_mask
 from kernlet._views import dtype_name
-from kernlet.torch._streams import queue_compression, queue_decompression
+from kernlet.torch._streams import queue_compression, queue_compressions, queue_decompression, queue_decompressions
 
 Group = Any  # A ProcessGroup, or None for the default one.
 _Result = TypeVar("_Result")
@@ -155,8 +155,10 @@ def all_gather(
         raise InvalidArgumentError(f"tensor_list must have {ranks} tensors, with the type and the size of tensor")
     own = queue_compression(tensor, options_for(abs, rel, rms, None))
     streams, _, nbytes = _completed(_exchange(tensor, [own] * ranks, group))
-    for target, stream in zip(tensor_list, streams, strict=True):
-        target.copy_(queue_decompression(stream, target.shape, target.dtype))
+    decoded = tensor.new_empty((ranks, tensor.numel())).unbind()
+    queue_decompressions(streams, decoded)
+    for target, values in zip(tensor_list, decoded, strict=True):
+        target.copy_(values.view(target.shape))
     _finish(tensor)
     return Transfer(max(stream_info(stream).bound for stream in streams), nbytes)
 
@@ -189,12 +191,18 @@ def all_reduce_in_steps(tensor: Tensor, averages: bool, group: Group, options: c
     options.bound /= 2 if averages else ranks
     parts = tensor.reshape(-1).tensor_split(ranks)
 
-    outgoing = [None if other == rank else queue_compression(part, options) for other, part in enumerate(parts)]
+    outgoing: list[tuple[Tensor, Tensor] | None] = []
+    if ranks > 1:
+        outgoing += zip(*queue_compressions(parts[:rank] + parts[rank + 1 :], options), strict=True)
+    outgoing.insert(rank, None)
     streams, _, scattered = yield from _exchange(tensor, outgoing, group)
     del outgoing, streams[rank]
     total = parts[rank].to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-    for stream in streams:
-        total += queue_decompression(stream, total.shape, tensor.dtype)
+    terms = tensor.new_empty((ranks - 1, len(total))).unbind()
+    queue_decompressions(streams, terms)
+    for term in terms:
+        total += term
+    del terms
     bound = sum(stream_info(stream).bound for stream in streams)
     if averages:
         total, bound = total.div_(ranks), bound / ranks
@@ -202,7 +210,8 @@ def all_reduce_in_steps(tensor: Tensor, averages: bool, group: Group, options: c
     own = queue_compression(total.to(tensor.dtype), options)
     bound += stream_info(own[0]).bound
     streams, bounds, gathered = yield from _exchange(tensor, [own] * ranks, group, bound)
-    decoded = [queue_decompression(each, part.shape, part.dtype) for each, part in zip(streams, parts, strict=True)]
-    tensor.copy_(torch.cat(decoded).view(tensor.shape))
+    decoded = tensor.new_empty(tensor.numel())
+    queue_decompressions(streams, decoded.tensor_split(ranks))
+    tensor.copy_(decoded.view(tensor.shape))
     _finish(tensor)
     return Transfer(max(bounds), scattered + gathered)
