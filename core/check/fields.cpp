@@ -109,6 +109,7 @@ HostArray weights(Random& random, int32_t dtype, int64_t count) {
       if ((kind == 1 && random.below(2) == 0) || random.below(3000) == 0) value = 0;
       if (kind == 2 && random.below(500) == 0) value *= 300;
       if (kind == 3 && i / 32 % 9 == 0) value /= 200;
+      if (kind >= 7 && random.below(600) == 0) value = std::ldexp(value, -14 - static_cast<int>(random.below(12)));
       if (kind == 4) value = Bf16::from(value).widen();
       if (is_fp8(dtype)) {
         array.bytes[i] = static_cast<std::byte>(dtype == KL_F8_E4M3 ? E4m3::encode(value * 32) : E5m2::encode(value));

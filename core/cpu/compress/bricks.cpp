@@ -77,7 +77,7 @@ class BrickEncoder {
     keep_rests(map);
     work_.front = work_.halves;
     work_.back = std::end(work_.halves);
-    for (int step = 0; step < work_.brick.steps(); step += kBlockSteps) work_.write_rests(step);
+    for (int step = 0; step < work_.brick.steps() && work_.write_rests(step);) step += kBlockSteps;
   }
 
  private:

@@ -123,6 +123,11 @@ Kernels kernels_of<op::Decompress>() {
 }
 
 template <>
+Kernels kernels_of<op::DecompressBox>() {
+  return kernels_of<op::Decompress>();
+}
+
+template <>
 Kernels kernels_of<op::DecompressMany>() {
   return {};
 }

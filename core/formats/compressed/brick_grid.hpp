@@ -65,7 +65,7 @@ struct BrickGrid {
     grid.values = planes * rows * columns;
     if (grid.values == 0) return grid;
     const i64 longest = dtype == F64::kDtype ? kLongestLane / 2 : kLongestLane;
-    grid.is_solid = planes >= kFewestPlanes;
+    grid.is_solid = planes >= kFewestPlanes && rows * columns < i64{1} << 31;
     grid.is_folded = rows < kShortestAxis;
     if (grid.is_folded) columns = greater(share_of(divide_up<i64>(grid.values, kBrickLanes), longest), kShortestAxis);
     if (!grid.is_solid) {

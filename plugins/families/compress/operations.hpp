@@ -94,6 +94,11 @@ struct Decompress {
   using Options = compressed::Request;
 };
 
+// The same for a selection that is a box.
+struct DecompressBox : Decompress {
+  static constexpr const char* kName = "decompress_box";
+};
+
 // The options of an operation on many arrays: `Shared`, and then an `Each` for every array.
 template <class Shared, class Each>
 struct OnMany {
@@ -115,7 +120,6 @@ struct BatchOfArrays {
   int64_t arrays;
   double bound;
   double fill;
-  compressed::Method method;
   bool summarizes;  // The bound is a share of each array's own range or RMS.
   bool of_rms;
 };
@@ -126,7 +130,7 @@ struct ArrayInBatch {
   int64_t shape[KL_MAX_RANK];
 };
 
-// All steps for whole arrays of one type, in a GPU's memory. The second array's slots follow the first's.
+// All steps of the fast level for whole arrays of f32, f16 or bf16, in a GPU's memory. The second array's slots follow the first's.
 struct CompressMany : OnMany<BatchOfArrays, ArrayInBatch> {
   static constexpr const char* kName = "compress_many";
   static constexpr TensorSlot kBound{0, "the bound"};
@@ -152,6 +156,6 @@ struct DecompressMany : OnMany<BatchOfStreams, StreamInBatch> {
 };
 
 using CompressOperations = OperationList<Summarize, FindBound, Compress, CompressExponents, CompressBricks, FinishStream,
-                                         Decompress, CompressMany, DecompressMany>;
+                                         Decompress, DecompressBox, CompressMany, DecompressMany>;
 
 }  // namespace kernlet::op

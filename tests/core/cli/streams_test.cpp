@@ -140,7 +140,7 @@ TEST_CASE_METHOD(Field, "streams that are cut, altered or of a later version are
   const std::pair<std::string, const char*> cases[] = {{stream.substr(0, stream.size() - 1), "it is cut short"},
                                                        {stream.substr(0, 20), "it is cut short inside its header"},
                                                        {stream + stream, "its stream ends"},
-                                                       {altered(4, 3), "later version 2"},
+                                                       {altered(4, 2), "later version 3"},
                                                        {altered(30, 1), "it has a damaged header"},
                                                        {altered(70, 1), "it is damaged where its index"},
                                                        {altered(stream.size() - 9, 1), "it is damaged where it holds"},

@@ -222,7 +222,7 @@ void compress_together(Call& call, const std::vector<ArrayAndStream>& arrays, co
   };
   std::vector<int64_t> memory;
   const auto options_of = [&](const Piece& piece) {
-    return options_for_many<Op>(memory, {0, options.bound, options.fill, options.method, settings.summarizes(), options.of_rms},
+    return options_for_many<Op>(memory, {0, options.bound, options.fill, settings.summarizes(), options.of_rms},
                                 std::span(listed).subspan(piece[0].begin, piece[0].length()));
   };
   call.run({.operation = Op::kName, .axes = {Axis{std::ssize(group)}}, .operands = operands, .options_of = options_of});
@@ -249,7 +249,7 @@ void compress(Call& call, int64_t count, const kl_tensor* x, const kl_tensor* pa
 
   const Call::Temporary memory = call.temporary({}, [](const Piece&) { return State::kBytes; });
   const auto shares_launch = [&](int64_t i) {
-    return count > 1 && !request.options.is_complex && call.is_on_gpu() && !call.is_staged() && settings_for(request, arrays[i]).options.method != Method::kBricks;
+    return count > 1 && !request.options.is_complex && call.is_on_gpu() && !call.is_staged() && arrays[i].view.dtype != KL_F64 && settings_for(request, arrays[i]).options.method == Method::kFast;
   };
   for (const std::vector<int64_t>& group : by_type(arrays, shares_launch)) {
     const Settings own = settings_for(request, arrays[group[0]]);

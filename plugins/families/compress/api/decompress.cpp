@@ -114,7 +114,7 @@ void decode_by_output(Call& call, const ArrayAndStream& array, const Request& wh
     return result;
   };
   // The device checks a stream's header even if no value is wanted, so this step is never empty.
-  call.run({.operation = Op::kName,
+  call.run({.operation = whole.wanted.is_box() ? op::DecompressBox::kName : Op::kName,
             .axes = {Axis{.length = std::max<int64_t>(array.count(), 1),
                           .step = has_bricks ? on_host->grid().sides[0] * on_host->grid().pitches().plane : kChunkLength}},
             .operands = operands,
@@ -130,7 +130,7 @@ void decode_by_stream(Call& call, const ArrayAndStream& array, const Request& wh
   const bool picks = takes_pieces && array.count() != grid.values;
   Request request = whole;
   std::optional<BrickPiece> current;
-  Step step{.operation = Op::kName, .axes = axes, .operands = {}};
+  Step step{.operation = whole.wanted.is_box() ? op::DecompressBox::kName : Op::kName, .axes = axes, .operands = {}};
   step.options_of = [&](const Piece& piece) {
     const BrickPiece& own = current.emplace(grid, axes, piece);
     request.first_chunk = own.numbers().begin;
@@ -212,7 +212,7 @@ void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_ten
     operands.emplace_back(arrays[i].name.c_str(), Access::kWrite, arrays[i].values);
     work += arrays[i].count();
   }
-  call.begin(std::move(operands), {Op::kName, op::DecompressMany::kName});
+  call.begin(std::move(operands), {Op::kName, op::DecompressBox::kName, op::DecompressMany::kName});
   call.expect_work(work);
 
   std::vector<std::optional<HostStream>> on_host(count);

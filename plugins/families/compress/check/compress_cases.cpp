@@ -114,6 +114,12 @@ void run_case(Suite& suite, const Session& session, const CompressCase& each) {
     const int64_t start = random.below(count + 1);
     check_range(start, random.below(count - start + 1));
     check_range(count / 2, std::min<int64_t>(count, 1));
+  });
+
+  suite.run_on_each(kernels_for(session, {}, {"decompress_box"}), "a box of " + name, [&](const std::string& kernel) {
+    const Placed placed(session, place, each.values, std::ssize(wanted));
+    placed.memory.write(wanted);
+    Random random(decoded.count());
     check_box(session, place, kernel, placed.packed, decoded, random);
   });
 }
@@ -225,8 +231,8 @@ void many_arrays_case(Suite& suite, const Session& session, const kl_compress_op
   }
   const GuardedArray sizes(session, place, KL_I64, {std::ssize(x)});
   const bool is_for_decoder = kernel.starts_with("open");
-  const kl_call call = session.call(is_for_decoder ? std::string() : kernel);
-  const kl_call decoding = session.call(is_for_decoder ? kernel : std::string());
+  const kl_call call = is_for_decoder ? session.call() : session.call(kernel);
+  const kl_call decoding = is_for_decoder ? session.call(kernel) : session.call();
   std::function<void()> run = [&] {
     kl::check(queue<kl_compress, kl_compress_plan>(session, call, std::ssize(x), x, packed, sizes.tensor(), &options));
     kl::check(queue<kl_decompress, kl_decompress_plan>(session, decoding, std::ssize(x), packed, y, nullptr));

@@ -74,7 +74,7 @@ void choose_compress(const Backend& backend, const Job& job, kl_choice& choice) 
 }
 
 // The look-back's states follow the encoder's in the scratch.
-void start_chunks(Backend& backend, const Job& job, const kl_choice& choice, i64 first_chunk, i64 batches) {
+kernels::ArrayToEncode start_chunks(Backend& backend, const Job& job, const kl_choice& choice, i64 first_chunk, i64 batches) {
   using Op = op::Compress;
   const Op::Options& options = job.options<Op>();
   kernels::StartArguments a{};
@@ -95,16 +95,18 @@ void start_chunks(Backend& backend, const Job& job, const kl_choice& choice, i64
   a.dtype = job[Op::kX].dtype;
   const uint32_t start = state_of<Companions>(choice).start;
   backend.launch(start, divide_up<i64>(batches, backend.kernel(start).threads), &a, job.stream(), kWithPdl);
+  return a.array;
 }
 
 void compress(Backend& backend, const Job& job, const kl_choice& choice) {
   using Op = op::Compress;
   const kl_tensor& x = job[Op::kX];
   const i64 batches = divide_up<i64>(x.shape[0], batch_length(backend, choice.kernel));
-  start_chunks(backend, job, choice, job.axis(Op::kValues).first / compressed::kChunkLength, batches);
+  const kernels::ArrayToEncode array = start_chunks(backend, job, choice, job.axis(Op::kValues).first / compressed::kChunkLength, batches);
   const auto* contest = job.data<compressed::Contest>(Op::kContest);
   const i64 bytes = x.shape[0] * bytes_of_dtype(x.dtype);
   const kernels::CompressArguments a{.state = job.scratch<kernels::EncoderState>(),
+                                     .array = array,
                                      .list = {},
                                      .contest = contest,
                                      .handicap = contest != nullptr ? job.options<Op>().handicap() : 0,
@@ -149,9 +151,8 @@ void compress_bricks(Backend& backend, const Job& job, const kl_choice& choice) 
   BrickLaunch launch(backend, job, choice.kernel);
   kernels::BrickArguments& a = launch.a;
   a.state = job.scratch<kernels::EncoderState>();
-  a.x = job[op::Compress::kX].data;
   a.slots = job.scratch(launch.slots_start);
-  start_chunks(backend, job, choice, a.grid.brick(a.bricks, 0).number, a.bricks.size());
+  a.array = start_chunks(backend, job, choice, a.grid.brick(a.bricks, 0).number, a.bricks.size());
   backend.launch(choice.kernel, launch.blocks, &a, job.stream(), kWithPdl);
 }
 
@@ -189,17 +190,16 @@ struct ListLayout {
   }
 };
 
-// The chosen kernel lists the arrays, and the encoder stands as its `start`.
 void choose_compress_many(const Backend& backend, const Job& job, kl_choice& choice) {
   using Op = op::CompressMany;
   const Op::Options& options = job.options<Op>();
   const int dtype = job[Op::kX].dtype;
-  choose_untyped(backend, job, choice);
-  const Companions others{.start = first_kernel(backend, options.method == compressed::Method::kFast ? op::Compress::kName : op::CompressExponents::kName, dtype),
+  choice.kernel = choose_kernel(backend, wanted_for(job, dtype));
+  const Companions others{.start = backend.helper("list_arrays"),
                           .summarize = options.summarizes ? first_kernel(backend, op::Summarize::kName, dtype) : 0,
                           .find_bound = first_kernel(backend, op::FindBound::kName),
                           .finish = first_kernel(backend, op::FinishStream::kName)};
-  const ListLayout layout(backend, job, others.start);
+  const ListLayout layout(backend, job, choice.kernel);
   choice.scratch_bytes = layout.owners + layout.batches * sizeof(u32);
   store_state(choice, others);
 }
@@ -208,8 +208,8 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
   using Op = op::CompressMany;
   const Op::Options& options = job.options<Op>();
   const auto others = state_of<Companions>(choice);
-  const ListLayout layout(backend, job, others.start);
-  const i64 length = batch_length(backend, others.start);
+  const ListLayout layout(backend, job, choice.kernel);
+  const i64 length = batch_length(backend, choice.kernel);
   const kernels::ArrayList list{job.scratch<kernels::ListedArray>(sizeof(kernels::EncoderState)), job.scratch<u32>(layout.owners)};
   kernels::ListArguments a{.list = list,
                            .state = job.scratch<kernels::EncoderState>(),
@@ -219,7 +219,6 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
                            .fill = options.fill,
                            .dtype = job[Op::kX].dtype,
                            .first_array = 0,
-                           .method = options.method,
                            .summarizes = options.summarizes,
                            .arrays = {}};
   u32 first_batch = 0;
@@ -233,7 +232,7 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
     std::ranges::copy(each.shape, own.shape);
     first_batch += own.batches;
     if (held < kernels::ListArguments::kMostArrays && a.first_array + held < options.arrays) continue;
-    backend.launch(choice.kernel, held, &a, job.stream(), kWithPdl);
+    backend.launch(others.start, held, &a, job.stream(), kWithPdl);
     a.first_array += std::exchange(held, 0);
   }
   if (options.summarizes) {
@@ -241,8 +240,8 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
     if (layout.batches > 0) backend.launch(others.summarize, layout.batches, &summary, job.stream(), kWithPdl);
     backend.launch(others.find_bound, options.arrays, &summary, job.stream(), kWithPdl);
   }
-  const kernels::CompressArguments encoding{a.state, list, nullptr, 0, nullptr, 0};
-  if (layout.batches > 0) backend.launch(others.start, layout.batches, &encoding, job.stream(), kWithPdl);
+  const kernels::CompressArguments encoding{a.state, {}, list, nullptr, 0, nullptr, 0};
+  if (layout.batches > 0) backend.launch(choice.kernel, layout.batches, &encoding, job.stream(), kWithPdl);
   kernels::FinishArguments finish{};
   finish.report = job.report();
   finish.fill = options.fill;
@@ -329,6 +328,7 @@ Operations compress_operations() {
       {.name = op::Compress::kName, .choose = choose_compress, .run = compress},
       {.name = op::CompressExponents::kName, .choose = choose_compress, .run = compress},
       {.name = op::CompressBricks::kName, .choose = choose_bricks, .run = compress_bricks},
+      {.name = op::DecompressBox::kName, .choose = choose_decompress, .run = decompress},
       {.name = op::CompressMany::kName, .choose = choose_compress_many, .run = compress_many},
       {.name = op::DecompressMany::kName, .choose = choose_decompress_many, .run = decompress_many},
       {.name = op::FinishStream::kName, .choose = choose_untyped, .run = finish_stream},

@@ -54,7 +54,7 @@ constexpr int kBatchBufferBytes = kTile.chunks_per_block * kTile.warps * kTileBu
 
 constexpr int kBufferTurns = 2;  // The warps that share a buffer in compress_in_turns.
 
-// An array or a piece of one, as an encoder finds it in the scratch.
+// An array or a piece of one, as an encoder takes it.
 struct ArrayToEncode {
   const void* x;
   u64* chunk_bytes;
@@ -64,10 +64,14 @@ struct ArrayToEncode {
   i64 count;
   i64 first_chunk;
   i64 room;           // The bytes of `chunks`.
-  u64 earlier_bytes;  // The size of the chunks of earlier pieces.
-  i64 first_batch;    // Among all of the launch.
+  i64 first_batch;  // Among all of the launch.
   i64 batches;
-  bool has_own_chunks;                  // `chunks` starts at this piece's first chunk, not at the stream's.
+  bool has_own_chunks;  // `chunks` starts at this piece's first chunk, not at the stream's.
+};
+
+// What only the device knows of it.
+struct FoundOnDevice {
+  u64 earlier_bytes;                    // The size of the chunks of earlier pieces.
   compressed::Quantizer<float> narrow;  // For f32, f16 and bf16.
   compressed::Quantizer<double> wide;   // For f64.
 
@@ -92,12 +96,13 @@ struct ArrayToEncode {
 // The start of an encoder's scratch.
 struct EncoderState {
   u64 next_batch;  // The counter from which blocks draw their batches.
-  ArrayToEncode first;
+  FoundOnDevice found;
 };
 
 // One of many whole arrays, with all that is handed on between its kernels.
 struct ListedArray {
   ArrayToEncode to_encode;
+  FoundOnDevice found;
   compressed::Header header;
   u32* stored_header;
   i64* size;
@@ -156,7 +161,6 @@ struct ListArguments {
   double fill;
   int dtype;
   u32 first_array;
-  compressed::Method method;
   bool summarizes;
   ArrayToList arrays[kMostArrays];
 };
@@ -164,6 +168,7 @@ static_assert(sizeof(ListArguments) <= 4096);
 
 struct CompressArguments {
   EncoderState* state;
+  ArrayToEncode array;  // compress_listed takes the list instead.
   ArrayList list;
   const compressed::Contest* contest;  // Null, or the kernel does nothing if the bricks have won.
   i64 handicap;
@@ -174,7 +179,7 @@ struct CompressArguments {
 
 struct BrickArguments {
   EncoderState* state;
-  const void* x;
+  ArrayToEncode array;
   u8* slots;  // One for each warp: the symbols, and then the brick.
   i64 slot_bytes;
   i64 symbol_bytes;

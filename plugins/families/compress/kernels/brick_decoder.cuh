@@ -35,13 +35,11 @@ struct BrickOutput {
   const compressed::Selection* box;
 };
 
-__device__ __noinline__ inline i64 place_in_box(const compressed::Selection& box, i64 index) { return box.run_at(index, 1).place; }
-
 template <class Arch>
 class BrickDecoder {
  public:
   __device__ __forceinline__ BrickDecoder(const compressed::BrickGrid& grid, const compressed::Brick& brick, const BrickOutput& output, int dtype, double step, DecoderRing& ring)
-      : brick_(brick), output_(output), places_(brick, output.pitches), ring_(ring), step_(step), dtype_(dtype), length_(grid.lane_length(brick, ptx::lane_index())), is_solid_(grid.is_solid) {}
+      : brick_(brick), output_(output), places_(brick, output.pitches), ring_(ring), step_(step), dtype_(dtype), length_(grid.lane_length(brick, ptx::lane_index())), is_solid_(is_uniformly(grid.is_solid)) {}
 
   // Returns false if the brick is damaged, and may then have written anything to its outputs.
   __device__ __forceinline__ bool decode(const u32* words, int bytes, const SymbolTables& tables) {
@@ -51,20 +49,18 @@ class BrickDecoder {
     if (4 * lane < sizeof(BrickHead)) reinterpret_cast<u32*>(&ring_.head)[lane] = 4 * lane < bytes ? words[lane] : 0;
     __syncwarp();
     const BrickHead& head = ring_.head;
-    if (checksum_of_brick<Arch>(words, bytes / 4, brick_.number, [](int, u32) {}) != head.checksum || !head.is_possible(dtype_) ||
-        bytes < head.bytes() + 2 * head.is_padded) {
-      return false;
-    }
+    const u32 checksum = checksum_of_brick<Arch>(words, bytes / 4, brick_.number, [](int, u32) {});
+    if (is_uniformly(checksum != head.checksum || !head.is_possible(dtype_) || bytes < head.bytes() + 2 * head.is_padded)) return false;
     halves_ = reinterpret_cast<const u16*>(words);
     last_ = bytes / 2 - 1;
     front_ = head.bytes() / 2;
     back_ = bytes / 2 - head.is_padded;
-    if (head.is_coded()) return predict(tables) && front_ == back_;
+    if (is_uniformly(head.is_coded())) return predict(tables) && is_uniformly(front_ == back_);
 #pragma unroll 1
     for (int step = 0; step < compressed::kBlockSteps; ++step) ring_.steps[step][lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps) store_block(block, head.kind == BrickHead::kRaw);
-    return front_ == back_;
+    return is_uniformly(front_ == back_);
   }
 
   __device__ __forceinline__ void poison() const {
@@ -80,10 +76,13 @@ class BrickDecoder {
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ u32 half_at(int place) const { return halves_[min(static_cast<u32>(place), last_)]; }
-  [[nodiscard]] __device__ __forceinline__ u64 place_of(int lane, int position) const {
+  [[nodiscard]] __device__ __forceinline__ u32 half_at(int place) const {
+    __builtin_assume(__isGlobal(halves_) != 0);
+    return halves_[min(static_cast<u32>(place), last_)];
+  }
+  [[nodiscard]] __device__ __forceinline__ u64 place_of(int lane, int position, bool is_present = true) const {
     const i64 offset = places_.offset(lane, position);
-    return output_.box != nullptr ? place_in_box(*output_.box, offset) : offset;
+    return !is_present ? -1 : (output_.box != nullptr ? output_.box->run_at(offset, 1).place : offset);
   }
 
   __device__ __forceinline__ void refill(u32& state) {
@@ -118,8 +117,9 @@ class BrickDecoder {
         state = ThreadRans::take(state, span);
         refill(state);
         ThreadResidual residual = ThreadResidual::with_symbol(ThreadRans::symbol_of(span), guess);
-#pragma unroll 1
-        for (u32 done = 0; __any_sync(ptx::kFullMask, residual.width > done) != 0; done += 16) {
+#pragma unroll
+        for (u32 done = 0; done < 32; done += 16) {
+          if (!is_uniformly(residual.width > done)) break;
           const u32 width = residual.width_from(done);
           const u32 lacking = __ballot_sync(ptx::kFullMask, held < width);
           if (held < width) {
@@ -143,46 +143,57 @@ class BrickDecoder {
 
   __device__ __forceinline__ void store_block(int block, bool has_rests) {
     __syncwarp();
-    const bool is_plain = !has_rests && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr;
+    const bool is_plain = is_uniformly(!has_rests && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr);
     if (dtype_ == F64::kDtype) {
-      is_plain ? store_block_as<double, true>(block) : store_block_as<double, false>(block);
+      is_plain ? store_plain_block<double>(block) : store_any_block<double>(block);
     } else {
-      is_plain && dtype_ == F32::kDtype ? store_block_as<float, true>(block) : store_block_as<float, false>(block);
+      is_plain && dtype_ == F32::kDtype ? store_plain_block<float>(block) : store_any_block<float>(block);
     }
     __syncwarp();
   }
 
-  // kIsPlain: the values are f32 or f64 in steps, with no rests and no box.
-  template <class Real, bool kIsPlain>
-  __device__ __forceinline__ void store_block_as(int block) {
+  // For f32 or f64 in steps, with no rests and no box.
+  template <class Real>
+  __device__ __forceinline__ void store_plain_block(int block) const {
     using Bits = typename Precision<Real>::Integer;
-    auto map = compressed::BrickValues<Real>::of(ring_.head, dtype_);
-    if constexpr (kIsPlain) map = {F32::kDtype, false, 0, map.usual};
+    const compressed::BrickValues<Real> map{F32::kDtype, false, 0, static_cast<Bits>(ring_.head.usual_bits())};
     const auto step = static_cast<Real>(step_);
-#pragma unroll(kIsPlain ? 8 : 1)
+    Bits* const y = static_cast<Bits*>(output_.y);
+    __builtin_assume(__isGlobal(y) != 0);
+    const u64 count = output_.count;
+    u64 row = places_.first();
+#pragma unroll 8
+    for (int lane = 0; lane < kWarpSize; ++lane, row += places_.row()) {
+      const u32 position = block + ptx::lane_index() - compressed::kSkew * lane;
+      const auto length = static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
+      const Bits bits = map.restore(ring_.steps[ptx::lane_index()][lane], 0, step);
+      const u64 place = row + places_.in_lane(position);
+      if (position < length && place < count) y[place] = bits;
+    }
+  }
+
+  template <class Real>
+  __device__ __forceinline__ void store_any_block(int block) {
+    using Bits = typename Precision<Real>::Integer;
+    const auto map = compressed::BrickValues<Real>::of(ring_.head, dtype_);
+#pragma unroll 1
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const int position = block + ptx::lane_index() - compressed::kSkew * lane;
       const bool is_present = static_cast<u32>(position) < static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
       const int integer = ring_.steps[ptx::lane_index()][lane];
       Bits rest = 0;
-      if constexpr (!kIsPlain) {
-        if (const int own = is_present ? map.rest_halves(integer) : 0; __any_sync(ptx::kFullMask, own != 0) != 0) {
-          int all;
-          const int place = front_ + halves_before(own, all);
-          front_ += all;
-#pragma unroll 1
-          for (int i = 0; i < own; ++i) rest |= static_cast<Bits>(half_at(place + i)) << 16 * i;
-        }
-        if (!is_present) continue;
+      if (const int own = is_present ? map.rest_halves(integer) : 0; is_uniformly(own != 0)) {
+        int all;
+        const int first = front_ + halves_before(own, all);
+        front_ += all;
+#pragma unroll
+        for (int i = 0; i < int{sizeof(Bits)} / 2; ++i) rest |= i < own ? static_cast<Bits>(half_at(first + i)) << 16 * i : 0;
       }
-      const u64 place = kIsPlain ? places_.offset(lane, position) : place_of(lane, position);
-      if (!is_present || place >= output_.count) continue;
-      const Bits bits = map.restore(integer, rest, step);
-      if (!kIsPlain && bytes_of_dtype(dtype_) == 2) {
-        static_cast<u16*>(output_.y)[place] = static_cast<u16>(bits);
-      } else {
-        static_cast<Bits*>(output_.y)[place] = bits;
-      }
+      const u64 place = place_of(lane, is_present ? position : 0, is_present);
+      const Bits bits = map.restore(integer, rest, static_cast<Real>(step_));
+      if (place < output_.count && bytes_of_dtype(dtype_) == 2) static_cast<u16*>(output_.y)[place] = static_cast<u16>(bits);
+      if (place < output_.count && bytes_of_dtype(dtype_) != 2) static_cast<Bits*>(output_.y)[place] = bits;
+      __syncwarp();
     }
   }
 

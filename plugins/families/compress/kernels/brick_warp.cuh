@@ -40,6 +40,21 @@ struct ThreadLanes {
   }
 };
 
+// The shuffle shows the compiler that all lanes agree, so that it need not guard each later vote against divergence.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(ptx::kFullMask, value, 0);
+}
+
+__device__ __forceinline__ bool is_uniformly(bool condition) { return __any_sync(ptx::kFullMask, condition) != 0; }
+
+__device__ __forceinline__ compressed::Brick uniform_brick(compressed::Brick brick) {
+  brick.depth = uniform(brick.depth);
+  brick.height = uniform(brick.height);
+  brick.width = uniform(brick.width);
+  return brick;
+}
+
 using ThreadResidual = compressed::Residual<ThreadLanes>;
 using ThreadRans = compressed::Rans<ThreadLanes>;
 
@@ -79,18 +94,23 @@ class WarpPredictor {
 class BrickPlaces {
  public:
   __device__ __forceinline__ BrickPlaces(const compressed::Brick& brick, const compressed::Pitches& pitches)
-      : first_(pitches.offset(brick.corner)), row_(pitches.row), between_planes_(pitches.plane - brick.width), inverse_((1 << kShift) / brick.width + 1) {}
+      : first_(pitches.offset(brick.corner)), row_(pitches.row), between_planes_(brick.depth > 1 ? static_cast<u32>(pitches.plane - brick.width) : 0), inverse_((1 << kShift) / brick.width + 1) {}
 
   [[nodiscard]] __device__ __forceinline__ i64 offset(int lane, int position) const {
-    return first_ + lane * row_ + position + (position * inverse_ >> kShift) * between_planes_;
+    return first_ + lane * row_ + in_lane(position);
   }
+
+  // Its three terms, for a loop over the lanes.
+  [[nodiscard]] __device__ __forceinline__ i64 first() const { return first_; }
+  [[nodiscard]] __device__ __forceinline__ i64 row() const { return row_; }
+  [[nodiscard]] __device__ __forceinline__ u64 in_lane(u32 position) const { return position + u64{position * inverse_ >> kShift} * between_planes_; }
 
  private:
   static constexpr int kShift = 20;  // The quotient is exact for positions and widths up to 1024.
 
   i64 first_;
   i64 row_;
-  i64 between_planes_;
+  u32 between_planes_;  // Only planes below 2^31 values share a brick.
   u32 inverse_;
 };
 
@@ -106,7 +126,9 @@ template <class Arch, class Visit>
 __device__ __forceinline__ u32 checksum_of_brick(const u32* words, int count, i64 number, const Visit& visit) {
   u32 sum = ptx::lane_index() == 0 ? compressed::chunk_number_term(number) : 0;
 #pragma unroll 4
-  for (int i = 1 + ptx::lane_index(); i < count; i += kWarpSize) {
+  for (int first = 1; first < count; first += kWarpSize) {
+    const int i = first + ptx::lane_index();
+    if (i >= count) continue;
     const u32 word = words[i];
     sum += compressed::checksum_term(word, i);
     visit(i, word);

@@ -36,28 +36,12 @@ struct SharedHead {
 
 template <int kChunks>
 struct BatchShared {
-  u64 array_words[sizeof(ArrayToEncode) / 8];
   i64 batch;  // In its array.
   u64 start;  // The batch's offset in the array's `chunks`.
   SharedHead heads[kChunks];
 
-  [[nodiscard]] __device__ __forceinline__ const ArrayToEncode& array() const { return *reinterpret_cast<const ArrayToEncode*>(array_words); }
-
-  // Draws a batch, and copies its array here. blockIdx will not do, since blocks may start in any order.
-  __device__ __forceinline__ void draw(const Arguments& a) {
-    constexpr int kWords = sizeof(ArrayToEncode) / 8;
-    static_assert(kWords <= kWarpSize);
-    const int lane = ptx::lane_index();
-    if (a.list.arrays == nullptr) {
-      if (threadIdx.x == 0) batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
-      if (threadIdx.x / kWarpSize == 2 && lane < kWords) array_words[lane] = reinterpret_cast<const u64*>(&a.state->first)[lane];
-    } else if (threadIdx.x < kWarpSize) {
-      const u64 drawn = __shfl_sync(ptx::kFullMask, lane == 0 ? atomicAdd(&a.state->next_batch, u64{1}) : 0, 0);
-      const ArrayToEncode& own = a.list.arrays[a.list.owners[drawn]].to_encode;
-      if (lane < kWords) array_words[lane] = reinterpret_cast<const u64*>(&own)[lane];
-      if (lane == 0) batch = static_cast<i64>(drawn) - own.first_batch;
-    }
-  }
+  // One thread draws a batch. blockIdx will not do, since blocks may start in any order.
+  __device__ __forceinline__ void draw(const Arguments& a) { batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1})); }
 };
 
 __device__ __forceinline__ bool have_bricks_won(const Arguments& a) { return a.contest != nullptr && a.contest->have_bricks_won(a.handicap); }
@@ -66,8 +50,9 @@ __device__ __forceinline__ bool have_bricks_won(const Arguments& a) { return a.c
 template <class Arch, class T, CompressTile kTile, int kTurns = 1>
 class BatchEncoder {
  public:
-  __device__ __forceinline__ explicit BatchEncoder(BatchShared<kTile.chunks_per_block>& shared)
-      : a_(shared.array()),
+  __device__ __forceinline__ BatchEncoder(const ArrayToEncode& array, const FoundOnDevice& found, BatchShared<kTile.chunks_per_block>& shared)
+      : a_(array),
+        found_(found),
         shared_(shared),
         warp_(ptx::warp_index()),
         first_(shared.batch * kTile.chunks_per_block),
@@ -76,8 +61,8 @@ class BatchEncoder {
                                                                            kTile.chunks_per_block))) {}
 
   // Plans and packs the warp's tiles, and leaves the bodies in shared memory. Returns the batch's bytes in warp 0.
-  template <bool kCodesExponents>
-  [[nodiscard]] __device__ __forceinline__ int pack() const {
+  template <bool kCodesExponents, class Quantizer>
+  [[nodiscard]] __device__ __forceinline__ int pack(const Quantizer& quantizer) const {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       if (count_of(chunk) > 0) input_of(chunk).start_rows();
@@ -96,16 +81,14 @@ class BatchEncoder {
       u32* const body = reinterpret_cast<u32*>(buffer_of(chunk));
       if constexpr (kCodesExponents) {
         ExponentEncoder<Arch, T> encoder;
-        Descriptor descriptor{};
-        if (count_of(chunk) > 0)
-          descriptor = encoder.plan(buffer_of(chunk), input_of(chunk).raw_bytes()) ? encoder.descriptor() : pack_exactly(input_of(chunk), body);
-        announce(descriptor);
-        if (descriptor.has_exponents()) encoder.write(input_of(chunk), body);
+        const bool is_coded = count_of(chunk) > 0 && encoder.plan(buffer_of(chunk), input_of(chunk).raw_bytes());
+        if (is_coded) encoder.write(input_of(chunk), body);
+        announce(is_coded ? encoder.descriptor() : (count_of(chunk) > 0 ? pack_exactly(input_of(chunk), body) : Descriptor{}));
       } else {
         Encoder encoder;
-        const auto descriptor = count_of(chunk) > 0 ? encoder.plan(input_of(chunk), quantizer()) : Descriptor{};
+        const auto descriptor = count_of(chunk) > 0 ? encoder.plan(input_of(chunk), quantizer) : Descriptor{};
         announce(descriptor);
-        if (!descriptor.is_raw() && descriptor.body_bytes > 0) encoder.write(input_of(chunk), body);
+        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0) encoder.write(input_of(chunk), body);
       }
     }
     return bytes;
@@ -130,7 +113,7 @@ class BatchEncoder {
   // Warp 0 finds the batch's offset by the look-back, and writes the index's entries.
   __device__ __forceinline__ void find_offset(int bytes) const {
     const DecoupledLookBack look_back(a_.states, shared_.batch);
-    const u64 earlier = a_.earlier_bytes;
+    const u64 earlier = found_.earlier_bytes;
     const u64 start = look_back.exclusive_prefix<Arch>();
     if (ptx::lane_index() == 0) {
       look_back.publish_inclusive_prefix(start + bytes);
@@ -168,7 +151,7 @@ class BatchEncoder {
   __device__ __forceinline__ void encode_in_turns() const {
     static_assert(kTile.chunks_per_block == 1 && !kTile.stages_input, "a buffer holds one body, and no rows");
     Encoder encoder;
-    const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), quantizer()) : Descriptor{};
+    const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), found_.wide) : Descriptor{};
     if (ptx::lane_index() == 0) shared_.heads[0].descriptors[warp_] = descriptor.bits();
     __syncthreads();
     if (warp_ == 0) find_offset(publish_size());
@@ -176,7 +159,7 @@ class BatchEncoder {
 #pragma unroll 1
     for (int turn = 0; turn < kTurns; ++turn) {
       if (warp_ % kTurns == turn) {
-        if (!descriptor.is_raw() && descriptor.body_bytes > 0)
+        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0)
           encoder.write(input_of(0), reinterpret_cast<u32*>(buffer_of(0)));
         add_checksums();
         store<true, false>();
@@ -191,8 +174,6 @@ class BatchEncoder {
   using Input = typename Encoder::Input;
   using Descriptor = compressed::TileDescriptor;
 
-  [[nodiscard]] __device__ __forceinline__ auto quantizer() const { return a_.template quantizer<typename Element<T>::Real>(); }
-
   // A tile of weights whose exponents are not coded.
   static __device__ __forceinline__ Descriptor pack_exactly(const Input& input, u32* body) {
     if constexpr (sizeof(T) == 1) {
@@ -200,7 +181,7 @@ class BatchEncoder {
     } else {
       Encoder encoder;
       const Descriptor descriptor = encoder.plan(input, {});
-      if (!descriptor.is_raw() && descriptor.body_bytes > 0) encoder.write(input, body);
+      if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0) encoder.write(input, body);
       return descriptor;
     }
   }
@@ -251,41 +232,72 @@ class BatchEncoder {
   }
 
   const ArrayToEncode& a_;
+  const FoundOnDevice& found_;
   BatchShared<kTile.chunks_per_block>& shared_;
   int warp_;
   i64 first_;  // The batch's first chunk.
   int chunks_;
 };
 
-template <class Arch, class Format, class T, CompressTile kTile, bool kCodesExponents = false>
-__device__ __forceinline__ void run(const Arguments& a) {
+// Pack, checksum, look back, store.
+template <class Arch, class T, CompressTile kTile, bool kCodesExponents, class Quantizer>
+__device__ __forceinline__ void encode_batch(const BatchEncoder<Arch, T, kTile>& encoder, const Quantizer& quantizer) {
   static_assert(kTile.warps == compressed::kChunkTiles);
-  static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes,
-                "the batch does not fit");
-  constexpr i64 kBatchBytes = kTile.chunks_per_block * compressed::kChunkLength * sizeof(T);
-  __shared__ BatchShared<kTile.chunks_per_block> shared;
-
-  ptx::griddep_wait<Arch>();
-  if (have_bricks_won(a)) return;
-
-  // While the batch is drawn, warp 1 prefetches into L2.
-  shared.draw(a);
-  if (threadIdx.x == kWarpSize) {
-    const i64 skipped = blockIdx.x * kBatchBytes;
-    ptx::cp_async_bulk_prefetch_l2<Arch>(a.ahead + skipped, lesser<i64>(kBatchBytes, a.ahead_bytes - skipped));
-  }
-  __syncthreads();
-
-  // Pack, checksum, look back, store.
-  const BatchEncoder<Arch, T, kTile> encoder(shared);
-  const int bytes = encoder.template pack<kCodesExponents>();
+  static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes, "the batch does not fit");
+  const int bytes = encoder.template pack<kCodesExponents>(quantizer);
   encoder.add_checksums();
   if (threadIdx.x < kWarpSize) encoder.find_offset(bytes);
   __syncthreads();  // The offset and all checksums are in shared memory.
   encoder.store();
 }
 
+template <class Arch, class Format, class T, CompressTile kTile, bool kCodesExponents = false>
+__device__ __forceinline__ void run(const Arguments& a) {
+  constexpr i64 kBatchBytes = kTile.chunks_per_block * compressed::kChunkLength * sizeof(T);
+  __shared__ BatchShared<kTile.chunks_per_block> shared;
+  ptx::griddep_wait<Arch>();
+  if (a.contest != nullptr && __syncthreads_or(have_bricks_won(a) ? 1 : 0) != 0) return;
+
+  // While the batch is drawn, warp 1 prefetches into L2.
+  if (threadIdx.x == 0) shared.draw(a);
+  if (threadIdx.x == kWarpSize) {
+    const i64 skipped = blockIdx.x * kBatchBytes;
+    ptx::cp_async_bulk_prefetch_l2<Arch>(a.ahead + skipped, lesser<i64>(kBatchBytes, a.ahead_bytes - skipped));
+  }
+  const auto quantizer = a.state->found.quantizer<typename Element<T>::Real>();
+  __syncthreads();
+  encode_batch<Arch, T, kTile, kCodesExponents>({a.array, a.state->found, shared}, quantizer);
+}
+
 }  // namespace compress
+
+// The same for a list of arrays. A block copies its own to shared memory.
+namespace compress_listed {
+
+using Arguments = CompressArguments;
+
+template <class Arch, class Format, class T, CompressTile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  constexpr int kWords = (sizeof(ArrayToEncode) + sizeof(FoundOnDevice)) / 8;
+  static_assert(kWords <= kWarpSize);
+  __shared__ compress::BatchShared<kTile.chunks_per_block> shared;
+  __shared__ u64 words[kWords];
+  ptx::griddep_wait<Arch>();
+  if (threadIdx.x < kWarpSize) {
+    if (threadIdx.x == 0) shared.draw(a);
+    __syncwarp();
+    const ListedArray& own = a.list.arrays[a.list.owners[shared.batch]];
+    if (threadIdx.x < kWords) words[threadIdx.x] = reinterpret_cast<const u64*>(&own)[threadIdx.x];
+    __syncwarp();
+    if (threadIdx.x == 0) shared.batch -= own.to_encode.first_batch;
+  }
+  __syncthreads();
+  const auto& listed = *reinterpret_cast<const ListedArray*>(words);
+  const auto quantizer = listed.found.narrow;
+  compress::encode_batch<Arch, T, kTile, false>({listed.to_encode, listed.found, shared}, quantizer);
+}
+
+}  // namespace compress_listed
 
 // The same for weights without loss.
 namespace compress_exponents {
@@ -308,9 +320,9 @@ template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ compress::BatchShared<1> shared;
   if (compress::have_bricks_won(a)) return;
-  shared.draw(a);
+  if (threadIdx.x == 0) shared.draw(a);
   __syncthreads();
-  compress::BatchEncoder<Arch, T, kTile, kBufferTurns>(shared).encode_in_turns();
+  compress::BatchEncoder<Arch, T, kTile, kBufferTurns>(a.array, a.state->found, shared).encode_in_turns();
 }
 
 }  // namespace compress_in_turns

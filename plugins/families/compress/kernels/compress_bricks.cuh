@@ -51,10 +51,10 @@ class BrickEncoder {
     if (predict(first)) {
       const Bits constant = map_.restore(first, 0, quantizer_.step);
       set_head(BrickHead::kConstant, constant);
-    } else if (room_ > 0 && count_ <= room_) {
+    } else if (is_uniformly(room_ > 0 && count_ <= room_)) {
       run_rans(spans);
     }
-    if (shared_.head.kind != BrickHead::kConstant && (room_ <= 0 || count_ > room_)) {
+    if (is_uniformly(shared_.head.kind != BrickHead::kConstant && (room_ <= 0 || count_ > room_))) {
       set_head(BrickHead::kRaw, 0);
       room_ = raw_bytes / 2;
 #pragma unroll 1
@@ -77,8 +77,8 @@ class BrickEncoder {
  private:
   [[nodiscard]] __device__ __forceinline__ Bits bits_at(int lane, int position) const {
     const i64 offset = places_.offset(lane, position);
-    if (sizeof(Real) == 4 && a_.dtype != F32::kDtype) return static_cast<const u16*>(a_.x)[offset];
-    return static_cast<const Bits*>(a_.x)[offset];
+    if (sizeof(Real) == 4 && a_.dtype != F32::kDtype) return static_cast<const u16*>(a_.array.x)[offset];
+    return static_cast<const Bits*>(a_.array.x)[offset];
   }
   [[nodiscard]] __device__ __forceinline__ int integer_at(int lane, int position) const { return map_.integer_of(bits_at(lane, position), quantizer_); }
   [[nodiscard]] __device__ __forceinline__ bool has(int lane, int position) const {
@@ -183,9 +183,10 @@ class BrickEncoder {
   // Brings the integers of a block of steps into the ring. kIsPlain: they are f32 or f64, and have steps.
   template <bool kIsPlain>
   __device__ __forceinline__ void load_block(int step) {
-    constexpr int kInFlight = kIsPlain ? 16 * 4 / sizeof(Real) : 4;
+    constexpr int kInFlight = kIsPlain ? 8 : 4;
     const BrickValues<Real> map = kIsPlain ? BrickValues<Real>{F32::kDtype, false, map_.low_bits, map_.usual} : map_;
     int* const ring = shared_.ring[(step & (kRingSteps - 1)) + ptx::lane_index()];
+    const Bits* row = static_cast<const Bits*>(a_.array.x) + places_.first();
 #pragma unroll 1
     for (int first = 0; first < kWarpSize; first += kInFlight) {
       Bits bits[kInFlight];
@@ -195,10 +196,15 @@ class BrickEncoder {
         const int position = step + ptx::lane_index() - kSkew * (first + i);
         is_present[i] = has(first + i, position);
         bits[i] = 0;
-        if (is_present[i]) bits[i] = kIsPlain ? static_cast<const Bits*>(a_.x)[places_.offset(first + i, position)] : bits_at(first + i, position);
+        const Bits* const own = row + places_.in_lane(position);
+        if (is_present[i]) bits[i] = kIsPlain ? *own : bits_at(first + i, position);
+        row += places_.row();
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) ring[first + i] = is_present[i] ? map.integer_of(bits[i], quantizer_) : kAbsent;
+      for (int i = 0; i < kInFlight; ++i) {
+        const int integer = map.integer_of(bits[i], quantizer_);
+        ring[first + i] = is_present[i] ? integer : kAbsent;
+      }
     }
   }
 
@@ -241,8 +247,11 @@ class BrickEncoder {
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += kBlockSteps) {
       __syncwarp();
-      bytes_of_dtype(a_.dtype) != 2 && !map_.is_exact ? load_block<true>(block) : load_block<false>(block);
+      is_uniformly(bytes_of_dtype(a_.dtype) != 2 && !map_.is_exact) ? load_block<true>(block) : load_block<false>(block);
       __syncwarp();
+      // The next block's values arrive in L2 meanwhile.
+      if (const int ahead = block + kBlockSteps + kBlockSteps / 2 - kSkew * lane; ahead >= 0 && ahead < length_)
+        ptx::prefetch_l2(static_cast<const u8*>(a_.array.x) + places_.offset(lane, ahead) * bytes_of_dtype(a_.dtype));
       bool has_rests = map_.low_bits != 0;
 #pragma unroll 2
       for (int step = block; step < block + kBlockSteps; ++step, symbols += kWarpSize) {
@@ -253,8 +262,9 @@ class BrickEncoder {
         *symbols = integer == kAbsent ? kIdleSymbol : guess.context * kSymbols + residual.symbol;
         has_rests |= integer == kOther;
         varies |= integer != first && integer != kAbsent;
-#pragma unroll 1
-        for (u32 done = 0; __any_sync(ptx::kFullMask, residual.width > done) != 0; done += 16) {
+#pragma unroll
+        for (u32 done = 0; done < 32; done += 16) {
+          if (!is_uniformly(residual.width > done)) break;
           const u32 width = residual.width_from(done);
           const u32 overflowing = __ballot_sync(ptx::kFullMask, width > room);
           pending |= (residual.bits >> done & 0xFFFF) << (16 - room);
@@ -327,8 +337,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll 1
   for (int i = static_cast<int>(threadIdx.x); i <= kIdleSymbol; i += kTile.threads()) spans[i] = i < kIdleSymbol ? span_of(i / kSymbols, i % kSymbols) : kIdleSpan;
   ptx::griddep_wait<Arch>();
-  const ArrayToEncode& array = a.state->first;
-  const Quantizer<Real> own_quantizer = array.quantizer<Real>();
+  const ArrayToEncode& array = a.array;
+  const Quantizer<Real> own_quantizer = a.state->found.quantizer<Real>();
   __syncthreads();
 
   u8* const slot = a.slots + (i64{blockIdx.x} * kTile.warps + ptx::warp_index()) * a.slot_bytes;
@@ -338,22 +348,22 @@ __device__ __forceinline__ void run(const Arguments& a) {
 #pragma unroll 1
   for (;;) {
     const auto index = static_cast<i64>(__shfl_sync(ptx::kFullMask, lane == 0 ? atomicAdd(&a.state->next_batch, u64{1}) : 0, 0));
-    if (index >= bricks) return;
-    const Brick brick = a.grid.brick(a.bricks, index);
+    if (is_uniformly(index >= bricks)) return;
+    const Brick brick = uniform_brick(a.grid.brick(a.bricks, index));
     BrickEncoder<Arch, Real> encoder(a, own_quantizer, brick, of_warps[ptx::warp_index()], slot);
-    const int bytes = encoder.encode(spans);
+    const int bytes = uniform(encoder.encode(spans));
 
     const DecoupledLookBack look_back(array.states, index);
     if (lane == 0) look_back.publish_aggregate(bytes);
     const u64 start = look_back.exclusive_prefix<Arch>();
-    const u64 end = array.earlier_bytes + start + bytes;
+    const u64 end = a.state->found.earlier_bytes + start + bytes;
     if (lane == 0) {
       look_back.publish_inclusive_prefix(start + bytes);
       if (index == bricks - 1) *array.chunk_bytes = end;
     }
     if (array.index != nullptr && lane < 2) array.index[2 * index + lane] = static_cast<u32>(end >> 32 * lane);
     const u64 place = array.has_own_chunks ? start : end - bytes;
-    if (place + bytes > static_cast<u64>(array.room)) continue;
+    if (is_uniformly(place + bytes > static_cast<u64>(array.room))) continue;
     u32* const to = reinterpret_cast<u32*>(array.chunks + place);
     const u32 checksum = checksum_of_brick<Arch>(encoder.words(), bytes / 4, brick.number, [&](int i, u32 word) { to[i] = word; });
     if (lane == 0) to[0] = checksum;

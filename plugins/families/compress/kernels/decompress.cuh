@@ -7,7 +7,8 @@
 #include "plugins/families/compress/kernels/stream_header.cuh"
 #include "plugins/families/compress/kernels/tile_decoder.cuh"
 
-namespace kernlet::kernels::decompress {
+namespace kernlet::kernels {
+namespace decompress {
 
 using Arguments = DecompressArguments;
 
@@ -52,7 +53,6 @@ __device__ __forceinline__ void for_each_in_box(const compressed::Selection& box
   }
 }
 
-// The functions for a box are not inlined, so that they take no registers from the others.
 __device__ __noinline__ inline bool is_any_in_box(const compressed::Selection& box, i64 first, int threads) {
   bool is_any = false;
   for_each_in_box(box, first, compressed::kChunkLength, static_cast<int>(threadIdx.x), threads, [&](int, i64) { is_any = true; });
@@ -65,15 +65,16 @@ __device__ __noinline__ void write_in_box(const compressed::Selection& box, i64 
 }
 
 // Poisons the outputs of the chunk that starts at value `first` of the stream. `threads` share the work.
-__device__ __noinline__ inline void poison_chunk(const Arguments& a, const OpenedStream& stream, i64 first, int thread, int threads) {
-  const auto poison = [&](int, i64 place) { store_poison(stream.y, a.common.dtype, place); };
-  if (a.box.is_box()) return for_each_in_box(a.box, first, compressed::kChunkLength, thread, threads, poison);
+template <class T, bool kHasBox>
+__device__ __forceinline__ void poison_chunk(const Arguments& a, const OpenedStream& stream, i64 first, int thread, int threads) {
+  const auto poison = [&](int, i64 place) { store_poison(stream.y, T::kDtype, place); };
+  if constexpr (kHasBox) return for_each_in_box(a.box, first, compressed::kChunkLength, thread, threads, poison);
   const i64 end = lesser(first + compressed::kChunkLength - stream.first, stream.wanted);
 #pragma unroll 1
   for (i64 i = greater<i64>(first - stream.first, 0) + thread; i < end; i += threads) poison(0, i);
 }
 
-template <class Arch, class Format, class T, CompressTile kTile>
+template <class Arch, class Format, class T, CompressTile kTile, bool kHasBox = false>
 __device__ __forceinline__ void run(const Arguments& a) {
   using compressed::kTileLength;
   using compressed::TileDescriptor;
@@ -91,8 +92,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (stream.method == compressed::Method::kBricks) return;
   const i64 chunk = stream.first_chunk + blockIdx.x;
   const i64 first = chunk * compressed::kChunkLength;
-  if (stream.index == nullptr) return poison_chunk(a, opened, first, static_cast<int>(threadIdx.x), kTile.threads());
-  if (a.box.is_box() && __syncthreads_or(is_any_in_box(a.box, first, kTile.threads()) ? 1 : 0) == 0) return;
+  if (stream.index == nullptr) return poison_chunk<T, kHasBox>(a, opened, first, static_cast<int>(threadIdx.x), kTile.threads());
+  if (kHasBox && __syncthreads_or(is_any_in_box(a.box, first, kTile.threads()) ? 1 : 0) == 0) return;
   const int count = static_cast<int>(lesser<i64>(stream.count - first, compressed::kChunkLength));
   const u64 start = chunk_start(stream.index, chunk);
   const u64 end = chunk_start(stream.index, chunk + 1);
@@ -135,9 +136,10 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
     const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
     const i64 in_y = first + tile * kTileLength - opened.first;
-    if (is_sound && a.box.is_box()) {
+    if (is_sound && kHasBox) {
       write_in_box(a.box, first + tile * kTileLength, own_count, buffer, pitch, static_cast<Bits*>(opened.y));
     } else if (is_sound) {
+      __builtin_assume(__isGlobal(opened.y) != 0);
       write_rows<T>(buffer, pitch, static_cast<int>(greater<i64>(-in_y, 0)), static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)),
                     static_cast<Bits*>(opened.y) + in_y);
     }
@@ -151,8 +153,20 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (warp != 0) return;
   checksum = ptx::redux_add<Arch>(lane < kTile.warps ? checksums[lane] : 0);
   if (!__any_sync(ptx::kFullMask, lane == 0 && (is_malformed || checksum != head))) return;
-  if (lane == 0) report_fault(a.common.report, compressed::kDamaged, opened.earlier_values + greater(first, a.box.is_box() ? 0 : opened.first));
-  poison_chunk(a, opened, first, lane, kWarpSize);
+  if (lane == 0) report_fault(a.common.report, compressed::kDamaged, opened.earlier_values + greater(first, kHasBox ? 0 : opened.first));
+  poison_chunk<T, kHasBox>(a, opened, first, lane, kWarpSize);
 }
 
-}  // namespace kernlet::kernels::decompress
+}  // namespace decompress
+
+namespace decompress_box {
+
+using Arguments = DecompressArguments;
+
+template <class Arch, class Format, class T, CompressTile kTile>
+__device__ __forceinline__ void run(const Arguments& a) {
+  decompress::run<Arch, Format, T, kTile, true>(a);
+}
+
+}  // namespace decompress_box
+}  // namespace kernlet::kernels

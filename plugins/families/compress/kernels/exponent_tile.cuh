@@ -82,17 +82,14 @@ class ExponentEncoder {
     find_digits(exponents);
 
     // Most lanes' ranks fit 64 bits, which they keep. The last escape goes in first.
-    const int of_lane = code_.rank_of(code_.top + compressed::kMostAbove - ptx::lane_index());
+    const int of_lane = ptx::lane_index() == kWarpSize - 1 ? compressed::kNoRank : code_.rank_of(code_.top + compressed::kMostAbove - ptx::lane_index());
     rank_bits_ = 0;
     ranks_ = 0;
-    for_each_escape(row, of_lane, [&](int rank) {
-      rank_bits_ += rank + 1;
-      ranks_ = (2 * ranks_ + 1) << (rank & 31);
-    });
+    add_ranks(row, of_lane);
     const int inclusive = ptx::warp_inclusive_sum(rank_bits_);
     bits_before_ = 8 + inclusive - rank_bits_;
     bytes_ = layout().body_bytes(__shfl_sync(ptx::kFullMask, inclusive, kWarpSize - 1));
-    return bytes_ <= compressed::most_packed_bytes(raw_bytes);
+    return __all_sync(ptx::kFullMask, bytes_ <= compressed::most_packed_bytes(raw_bytes)) != 0;
   }
 
   [[nodiscard]] __device__ __forceinline__ compressed::TileDescriptor descriptor() const {
@@ -197,19 +194,21 @@ class ExponentEncoder {
     high_digits_ = word_of_bits(below, 1) | far;
   }
 
-  // Lane i has the rank of the exponent i below the highest that has one. All lanes
+  // Lane i has the rank of the exponent i below the highest that has one, but for the last. All lanes
   // go round as often as the one with most escapes.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_escape(const uint4* row, int rank_of_lane, const Visit& visit) const {
+  __device__ __forceinline__ void add_ranks(const uint4* row, int rank_of_lane) {
     u32 left = low_digits_ & high_digits_;
+    const int of_zero = code_.rank_of(0);
 #pragma unroll 1
     for (int rounds = ptx::redux_max<Arch>(__popc(left)); rounds > 0; --rounds) {
-      const int index = (31 - __clz(static_cast<int>(left))) & 31;
+      const int index = 31 - __clz(static_cast<int>(left | 1));
       const int exponent = exponent_in(reinterpret_cast<const typename Element<T>::Bits*>(row)[index]);
       const auto distance = static_cast<u32>(code_.top + compressed::kMostAbove - exponent);
-      int rank = __shfl_sync(ptx::kFullMask, rank_of_lane, distance);
-      if (distance >= kWarpSize) rank = code_.rank_of(exponent);
-      if (left != 0) visit(rank);
+      const int rank = __shfl_sync(ptx::kFullMask, rank_of_lane, min(distance, kWarpSize - 1));
+      const int own = distance - (kWarpSize - 1) < 2 ? 2 * static_cast<int>(distance) - 35 + (code_.has_zeros ? 1 : 0) : rank;  // The last two.
+      const int length = left == 0 ? 0 : (exponent == 0 ? of_zero : own) + 1;
+      rank_bits_ += length;
+      ranks_ = left == 0 ? ranks_ : (2 * ranks_ + 1) << ((length - 1) & 31);
       left &= ~(1U << index);
     }
   }
@@ -237,7 +236,7 @@ __device__ __forceinline__ bool decode_exponents(const compressed::TileDescripto
   const u32* const tail = body + kLayout.words_before_tail();
   const bool is_short = T::kDtype == F16::kDtype && (tail[0] & ExponentLayout::kShortFlag) != 0;
   const int tail_words = descriptor.body_bytes / 4 - kLayout.words_before_tail() - (is_short ? 0 : kWarpSize * kLayout.bit_words);
-  if (tail_words < 1) return false;
+  if (__any_sync(ptx::kFullMask, tail_words < 1) != 0) return false;
   const compressed::ExponentCode code{static_cast<int>(tail[0] & (is_short ? 0x7F : 0xFF)), descriptor.kind != compressed::TileKind::kSteps};
   const u32 low_digits = body[lane];
   const u32 high_digits = body[kWarpSize + lane];
@@ -250,7 +249,7 @@ __device__ __forceinline__ bool decode_exponents(const compressed::TileDescripto
   int position = 7;
   int found = 0;
 #pragma unroll 1
-  for (int first = 0; first < tail_words; first += kWarpSize) {
+  for (int first = 0; __any_sync(ptx::kFullMask, first < tail_words) != 0; first += kWarpSize) {
     const u32 own = first + lane < tail_words ? tail[first + lane] & (first + lane == 0 ? ~0xFFU : ~0U) : 0;
     const int through = found + ptx::warp_inclusive_sum(__popc(own));
     int word = 0;

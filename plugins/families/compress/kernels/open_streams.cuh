@@ -65,26 +65,25 @@ __device__ __forceinline__ void decode_bricks(const OpeningShared& shared, const
   __shared__ SymbolTables tables;
   __shared__ DecoderRing rings[kWarps];
   const OpenedStream& opened = shared.opened;
-  if (i64{block} * kWarps >= shared.box.size()) return;
+  if (__syncthreads_or(i64{block} * kWarps >= shared.box.size() ? 1 : 0) != 0) return;
+  i64 first_damaged = -1;
   tables.fill(kWarps * kWarpSize);
   __syncthreads();
 #pragma unroll 1
-  for (i64 index = block * kWarps + ptx::warp_index(); index < shared.box.size(); index += shared.stream.openers * kWarps) {
-    const compressed::Brick brick = shared.grid.brick(shared.box, index);
+  for (i64 index = block * kWarps + ptx::warp_index(); is_uniformly(index < shared.box.size()); index += shared.stream.openers * kWarps) {
+    const compressed::Brick brick = uniform_brick(shared.grid.brick(shared.box, index));
     const u64 start = chunk_start(opened.index, brick.number);
     const u64 end = chunk_start(opened.index, brick.number + 1);
     BrickDecoder<Arch> decoder(shared.grid, brick, shared.output, common.dtype, opened.step, rings[ptx::warp_index()]);
-    if (compressed::is_brick_span(start, end, shared.grid, common.dtype) && start >= opened.first_byte && end <= opened.end_byte &&
-        (brick.number < shared.grid.count() - 1 || end == opened.all_bytes) &&
-        decoder.decode(reinterpret_cast<const u32*>(opened.chunks + start), static_cast<int>(end - start), tables)) {
-      continue;
-    }
-    if (ptx::lane_index() == 0) {
-      report_fault(common.report, compressed::kDamaged,
-                   opened.earlier_values + greater(shared.grid.pitches().offset(brick.corner), shared.request.wanted.begin()));
-    }
+    const bool is_present = compressed::is_brick_span(start, end, shared.grid, common.dtype) && start >= opened.first_byte && end <= opened.end_byte &&
+        (brick.number < shared.grid.count() - 1 || end == opened.all_bytes);
+    if (is_uniformly(is_present) && decoder.decode(reinterpret_cast<const u32*>(opened.chunks + start), uniform(static_cast<int>(end - start)), tables)) continue;
+    if (first_damaged < 0) first_damaged = shared.grid.pitches().offset(brick.corner);
     decoder.poison();
+    __syncwarp();
   }
+  if (first_damaged >= 0 && ptx::lane_index() == 0)
+    report_fault(common.report, compressed::kDamaged, opened.earlier_values + greater(first_damaged, shared.request.wanted.begin()));
 }
 
 namespace open_streams {
@@ -111,7 +110,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     for (u32 i = block * kTile.threads() + threadIdx.x; i < stream.blocks; i += stream.openers * kTile.threads())
       a.common.owners[stream.first_block + i] = a.first_stream + number;
   }
-  if (block != 0 && !shared.stored.header.has_bricks()) return;
+  if (block != 0 && __syncthreads_or(shared.stored.header.has_bricks() ? 1 : 0) == 0) return;
   if (threadIdx.x == 0) {
     shared.stream = stream;
     if (a.common.owners != nullptr) {
@@ -126,7 +125,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     if (block == 0) a.common.opened[a.first_stream + number] = shared.opened;
   }
   __syncthreads();
-  if (shared.opened.method == compressed::Method::kBricks && shared.opened.wanted != 0) decode_bricks<Arch, kTile.warps>(shared, a.common, block);
+  if (__syncthreads_or(shared.opened.method == compressed::Method::kBricks && shared.opened.wanted != 0 ? 1 : 0) != 0) decode_bricks<Arch, kTile.warps>(shared, a.common, block);
 }
 
 }  // namespace open_streams

@@ -17,10 +17,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const i64 batch = i64{blockIdx.x} * kTile.threads() + threadIdx.x;
   if (batch < a.array.batches) a.array.states[batch] = 0;
   if (batch != 0) return;
-  ArrayToEncode array = a.array;
-  array.earlier_bytes = array.first_chunk == 0 ? 0 : *array.chunk_bytes;
-  array.set_bound(a.dtype, a.found_bound != nullptr ? *a.found_bound : a.bound, a.fill);
-  *a.state = {0, array};
+  a.state->next_batch = 0;
+  a.state->found.earlier_bytes = a.array.first_chunk == 0 ? 0 : *a.array.chunk_bytes;
+  a.state->found.set_bound(a.dtype, a.found_bound != nullptr ? *a.found_bound : a.bound, a.fill);
 }
 
 }  // namespace start_chunks
@@ -45,7 +44,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (a.summarizes && threadIdx.x < sizeof(compressed::Summary) / 8) reinterpret_cast<u64*>(&listed.summary)[threadIdx.x] = 0;
   if (threadIdx.x != 0) return;
   if (number == 0) a.state->next_batch = 0;
-  listed.header = compressed::header_for(a.dtype, static_cast<int>(own.rank), own.shape, a.method);
+  listed.header = compressed::header_for(a.dtype, static_cast<int>(own.rank), own.shape);
   const compressed::Header& header = listed.header;
   const i64 count = header.count();
   const i64 chunks_start = header.bytes() + compressed::kIndexEntryBytes * compressed::chunk_count(count);
@@ -63,7 +62,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   array.room = greater<i64>(own.capacity - chunks_start, 0);
   array.first_batch = own.first_batch;
   array.batches = own.batches;
-  array.set_bound(a.dtype, listed.bound, a.fill);
+  listed.found.earlier_bytes = 0;
+  listed.found.set_bound(a.dtype, listed.bound, a.fill);
   listed.to_encode = array;
 }
 

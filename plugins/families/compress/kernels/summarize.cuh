@@ -132,7 +132,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const compressed::Summary& summary = listed != nullptr ? listed->summary : *a.summary;
   const double bound = a.of_rms ? summary.share_of_rms(a.share) : summary.share_of_range(a.share);
   *(listed != nullptr ? &listed->bound : a.bound) = bound;
-  if (listed != nullptr) listed->to_encode.set_bound(listed->header.dtype(), bound, a.fill);
+  if (listed != nullptr) listed->found.set_bound(listed->header.dtype(), bound, a.fill);
 }
 
 }  // namespace find_bound
