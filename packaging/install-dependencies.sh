@@ -3,7 +3,7 @@
 set -eu
 
 wanted="g++ cmake ninja-build libfmt-dev libspdlog-dev libcli11-dev nlohmann-json3-dev"
-for_tests="catch2 pkg-config python3-venv"
+for_tests="catch2 pkg-config python3-venv hdf5-tools netcdf-bin"
 case "${1:-}" in
   build) ;;
   dist) wanted="$wanted python3" ;;

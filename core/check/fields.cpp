@@ -103,7 +103,8 @@ HostArray weights(Random& random, int32_t dtype, int64_t count) {
   HostArray array(dtype, {count});
   for (int64_t i = 0; i < count;) {
     const int64_t kind = random.below(10);
-    const double scale = std::ldexp(1 + 0.1 * static_cast<double>(kind), kind == 5 ? -132 : -static_cast<int>(random.below(6)));
+    const double scale =
+        std::ldexp(1 + 0.1 * static_cast<double>(kind), kind == 5 ? -132 : -static_cast<int>(random.below(6)));
     for (const int64_t end = std::min(count, i + 1 + random.below(5000)); i < end; ++i) {
       auto value = static_cast<float>(kind == 0 ? scale : scale * random.normal());
       if ((kind == 1 && random.below(2) == 0) || random.below(3000) == 0) value = 0;

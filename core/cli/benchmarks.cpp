@@ -149,7 +149,8 @@ void Benchmarks::add_compress(const Options& options) {
         note(formatted("Left out {} MiB of {} to compress, which does not fit the memory.", megabytes, name));
         continue;
       }
-      const check::CompressorRates rates = check::bench_compressor(session_, {period, megabytes << 20, options.fill, options.level == "high" ? uint32_t{KL_COMPRESS_HIGH} : 0});
+      const check::CompressorRates rates = check::bench_compressor(
+          session_, {period, megabytes << 20, options.fill, options.level == "high" ? uint32_t{KL_COMPRESS_HIGH} : 0});
       json_["compress"].push_back({{"field", name},
                                    {"dtype", dtype_name(period.dtype)},
                                    {"bytes", megabytes << 20},

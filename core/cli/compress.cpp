@@ -38,7 +38,8 @@ struct Compressed {
   int64_t stream_bytes = 0;
 };
 
-Compressed compress_in_segments(const Options& options, kl_context* context, files::ArraySource& source, kl_compress_options request) {
+Compressed compress_in_segments(const Options& options, kl_context* context, files::ArraySource& source,
+                                kl_compress_options request) {
   const bool is_relative = options.bound_flags != 0;
   if (is_relative) source.allow_restart("a relative bound on a pipe, unlike --abs,");
   files::SegmentWriter writer(options.output, options.force, source.dtype(), source.shape());
@@ -80,7 +81,8 @@ Compressed compress_in_segments(const Options& options, kl_context* context, fil
 }
 
 // Bricks depend on the whole array's shape, so one call takes all of it. Only the used part of the room takes memory.
-Compressed compress_at_once(const Options& options, kl_context* context, files::ArraySource& source, const kl_compress_options& request) {
+Compressed compress_at_once(const Options& options, kl_context* context, files::ArraySource& source,
+                            const kl_compress_options& request) {
   files::Sink sink(options.output, options.force);
   const std::span values = source.whole("--level high on a pipe");
   const kl_tensor x = host_tensor(values.data(), source.dtype(), source.shape().value_or(Shape{}));
@@ -99,18 +101,20 @@ Compressed compress_at_once(const Options& options, kl_context* context, files::
   auto call = sized<kl_call>();
   call.user = &show;
   call.progress = [](void* user, int64_t done, int64_t total) {
-    (*static_cast<decltype(show)*>(user))(done * kParts / total);
+    (*static_cast<decltype(show)*>(user))(done* kParts / total);
     return 0;
   };
   std::span<std::byte> stream;
-  outcome.seconds = check::host_seconds([&] { stream = compress_into(context, x, request, {room.get(), static_cast<size_t>(capacity)}, &call); });
+  outcome.seconds = check::host_seconds(
+      [&] { stream = compress_into(context, x, request, {room.get(), static_cast<size_t>(capacity)}, &call); });
   outcome.distortion = check::Distortion(describe_compressed(stream));
   int64_t checked = 0;
-  decode_in_slabs(context, stream, compressed::Selection::range(0, element_count(x)), [&](std::span<const std::byte> slab) {
-    outcome.distortion.add(values.subspan(checked, slab.size()), slab);
-    checked += std::ssize(slab);
-    show(kParts + checked * kParts / outcome.bytes);
-  });
+  decode_in_slabs(context, stream, compressed::Selection::range(0, element_count(x)),
+                  [&](std::span<const std::byte> slab) {
+                    outcome.distortion.add(values.subspan(checked, slab.size()), slab);
+                    checked += std::ssize(slab);
+                    show(kParts + checked * kParts / outcome.bytes);
+                  });
   sink.append(stream);
   sink.commit();
   outcome.stream_bytes = std::ssize(stream);
@@ -120,14 +124,18 @@ Compressed compress_at_once(const Options& options, kl_context* context, files::
 }  // namespace
 
 int compress(const Options& options) {
-  if (options.bound.value_or(0) == 0 && options.dtype == 0 && !options.shape && files::is_model(options.input)) return compress_model(options);
+  if (options.bound.value_or(0) == 0 && options.dtype == 0 && !options.shape && files::is_model(options.input))
+    return compress_model(options);
   const kl::Context context = create_context(options.context);
   files::ArraySource source(options.input, options.dtype, options.shape, most_to_hold(context.get()));
   files::allow_in_place(options.input, options.output);
   const bool is_high = options.level == "high";
-  const kl_compress_options request = compress_options(options.bound.value_or(0), options.bound_flags | (is_high ? KL_COMPRESS_HIGH : 0), options.fill);
+  const kl_compress_options request =
+      compress_options(options.bound.value_or(0), options.bound_flags | (is_high ? KL_COMPRESS_HIGH : 0), options.fill);
   const bool has_bricks = is_high && (request.bound != 0 || element_bytes(source.dtype()) > 2);
-  const auto [distortion, seconds, bytes, stream_bytes] = (has_bricks ? compress_at_once(options, context.get(), source, request) : compress_in_segments(options, context.get(), source, request));
+  const auto [distortion, seconds, bytes, stream_bytes] =
+      (has_bricks ? compress_at_once(options, context.get(), source, request)
+                  : compress_in_segments(options, context.get(), source, request));
 
   const Json description = Json::parse(describe(context.get(), "context"));
   const Shape shape = source.shape().value_or(Shape{bytes / element_bytes(source.dtype())});

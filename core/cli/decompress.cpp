@@ -30,7 +30,8 @@ class Output {
     }
     wanted_ = compressed::Selection::range(first_, end_ - first_);
     if (!options.box.empty()) select_box(source);
-    if (is_fp8(dtype) && (options.npy || files::has_suffix(options.output, ".npy"))) source.refuse("it holds FP8, which npy lacks; write raw values");
+    if (is_fp8(dtype) && (options.npy || files::has_suffix(options.output, ".npy")))
+      source.refuse("it holds FP8, which npy lacks; write raw values");
     if (!options.npy && !files::has_suffix(options.output, ".npy")) return;
     if (dtype == KL_BF16) {
       written_dtype_ = KL_F32;
@@ -119,18 +120,20 @@ void from_cuszp(const Options& options, files::Source& source, const Shape& shap
 }
 
 // For bricks and boxes, whose bytes are not needed in order. A file is mapped, and a pipe is read to its end.
-double from_whole_stream(const Options& options, kl_context* context, const files::Source& source, files::SegmentReader& reader, Output& output) {
+double from_whole_stream(const Options& options, kl_context* context, const files::Source& source,
+                         files::SegmentReader& reader, Output& output) {
   std::optional<files::MappedFile> file;
   if (source.remaining() && options.input != "-") file.emplace(options.input);
   const Bytes held = file ? Bytes() : reader.read_whole();
   ProgressBar progress(output.wanted().count);
   int64_t index = output.first();
   try {
-    return decode_in_slabs(context, file ? file->bytes() : std::span(held), output.wanted(), [&](std::span<const std::byte> values) {
-      const int64_t count = std::ssize(values) / element_bytes(reader.info().view.dtype);
-      output.offer(std::exchange(index, index + count), values);
-      progress.advance(count);
-    });
+    return decode_in_slabs(context, file ? file->bytes() : std::span(held), output.wanted(),
+                           [&](std::span<const std::byte> values) {
+                             const int64_t count = std::ssize(values) / element_bytes(reader.info().view.dtype);
+                             output.offer(std::exchange(index, index + count), values);
+                             progress.advance(count);
+                           });
   } catch (const Error& error) {
     if (error.status() != KL_BAD_DATA) throw;
     source.refuse("it is damaged where it holds some of the elements from {} on", output.wanted().index_of(index));

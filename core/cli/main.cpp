@@ -363,7 +363,9 @@ class Parser {
 
   void add_compress() {
     CLI::App& sub = add("compress", "Compress an array within a bound on its error, or a model without loss", compress);
-    sub.add_option("IN", options_.input, "An npy or raw file, or - for standard input; or a safetensors or GGUF file, or a folder")->required();
+    sub.add_option("IN", options_.input,
+                   "An npy or raw file, or - for standard input; or a safetensors or GGUF file, or a folder")
+        ->required();
     sub.add_option("OUT", options_.output, "The stream to write, or - for standard output")->required();
     CLI::App& bounds = *sub.add_option_group("Bound")->require_option(0, 1);
     add_parsed(bounds, "--abs", options_.bound, parse_bound, "The largest error; 0 is lossless");
@@ -377,12 +379,14 @@ class Parser {
     add_level(sub);
     add_force(sub);
     sub.parse_complete_callback([this] {
-      if (!options_.bound && !files::is_model(options_.input)) throw CLI::RequiredError("One of --abs, --rel and --rms");
+      if (!options_.bound && !files::is_model(options_.input))
+        throw CLI::RequiredError("One of --abs, --rel and --rms");
     });
   }
 
   void add_level(CLI::App& sub) {
-    sub.add_option("--level", options_.level, "fast (the default), or high for smaller streams")->check(CLI::IsMember({"fast", "high"}));
+    sub.add_option("--level", options_.level, "fast (the default), or high for smaller streams")
+        ->check(CLI::IsMember({"fast", "high"}));
   }
 
   void add_decompress() {
@@ -396,7 +400,8 @@ class Parser {
     sub.get_option("--box")->excludes("--range");
     sub.add_flag("--npy", options_.npy, "Write npy, whatever OUT is called");
     CLI::Option* from = sub.add_option("--from", "Read another program's stream, which needs the next four options")
-                            ->check(CLI::IsMember({"cuszp"}))->excludes("--box");
+                            ->check(CLI::IsMember({"cuszp"}))
+                            ->excludes("--box");
     for (CLI::Option* fact :
          {sub.add_option("--mode", options_.mode, "cuSZp's mode")->check(CLI::IsMember({"fixed", "plain", "outlier"})),
           add_dtype(sub, "The type that it compressed", {KL_F32, KL_F64}),

@@ -46,7 +46,8 @@ double decode_in_slabs(kl_context* context, std::span<const std::byte> stream, c
       shape.assign(wanted.lengths, wanted.lengths + wanted.rank);
       std::fill_n(shape.begin(), axis, 1);
       shape[axis] = std::min<int64_t>(kMostValues / inner, shape[axis] - done / inner % shape[axis]);
-      for (int64_t i = wanted.rank - 1, left = first; i >= 0; left /= wanted.shape[i--]) box.starts[i] = left % (box.shape[i] = wanted.shape[i]);
+      for (int64_t i = wanted.rank - 1, left = first; i >= 0; left /= wanted.shape[i--])
+        box.starts[i] = left % (box.shape[i] = wanted.shape[i]);
       options.boxes = &box;
     } else {
       options.starts = &first;

@@ -64,8 +64,11 @@ ArraySource::ArraySource(const std::string& path, int32_t dtype, const std::opti
                      shape_text(*shape_));
     }
   } else if (const char* kind = container_of(source_, start)) {
-    const bool holds_model = std::string_view(kind).ends_with("GGUF file") || std::string_view(kind).ends_with("safetensors file");
-    source_.refuse("it is {}, and not raw values; {}", kind, holds_model ? "name the file without a bound or a type to compress it without loss" : "save the array as npy");
+    const bool holds_model =
+        std::string_view(kind).ends_with("GGUF file") || std::string_view(kind).ends_with("safetensors file");
+    source_.refuse(
+        "it is {}, and not raw values; {}", kind,
+        holds_model ? "name the file without a bound or a type to compress it without loss" : "save the array as npy");
   } else if (dtype == 0 || has_suffix(path, ".npy")) {
     source_.refuse("it is not an npy file; {}",
                    dtype == 0 ? "for raw values, give their type with --dtype" : "a raw file needs another ending");

@@ -30,9 +30,12 @@ struct ArchiveRecord {
   static ArchiveRecord of(u32 kind, std::span<const std::byte> payload, u32 number) {
     ArchiveRecord record{kind, static_cast<u32>(payload.size()), 0};
     u32 position = 0;
-    for (const u32 word : {record.kind, record.length, number}) record.checksum += compressed::checksum_term(word, position++);
-    const size_t covered = kind == kStream ? std::min<size_t>(payload.size(), compressed::Header::kFixedBytes) : payload.size();
-    for (size_t at = 0; at < covered; at += sizeof(u32)) record.checksum += compressed::checksum_term(compressed::read_at<u32>(payload, at), position++);
+    for (const u32 word : {record.kind, record.length, number})
+      record.checksum += compressed::checksum_term(word, position++);
+    const size_t covered =
+        kind == kStream ? std::min<size_t>(payload.size(), compressed::Header::kFixedBytes) : payload.size();
+    for (size_t at = 0; at < covered; at += sizeof(u32))
+      record.checksum += compressed::checksum_term(compressed::read_at<u32>(payload, at), position++);
     return record;
   }
 };
@@ -40,9 +43,12 @@ struct ArchiveRecord {
 bool is_folder(const std::string& path) { return system::status_of(path).kind == system::FileKind::kFolder; }
 
 // Visits what a folder holds, by its path inside. Links are followed, as a cache of models needs.
-void walk(const std::string& root, const std::string& inside, const std::function<void(const std::string&, const system::FileStatus&)>& visit) {  // NOLINT(misc-no-recursion)
+void walk(
+    const std::string& root, const std::string& inside,
+    const std::function<void(const std::string&, const system::FileStatus&)>& visit) {  // NOLINT(misc-no-recursion)
   constexpr int kDeepest = 32;
-  if (std::ranges::count(inside, '/') > kDeepest) refuse_path(root, "its folders are over {} deep, or a link in it leads back up", kDeepest);
+  if (std::ranges::count(inside, '/') > kDeepest)
+    refuse_path(root, "its folders are over {} deep, or a link in it leads back up", kDeepest);
   for (const std::string& name : names_in(root + '/' + inside)) {
     if (name == "." || name == "..") continue;
     const system::FileStatus status = system::status_of(formatted("{}/{}{}", root, inside, name));
@@ -56,17 +62,21 @@ void walk(const std::string& root, const std::string& inside, const std::functio
 bool is_plain_path(std::string_view name) {
   const std::string padded = formatted("/{}/", name);
   return name.find_first_of(std::string_view("\\:\0", 3)) == std::string_view::npos &&
-         std::ranges::none_of(std::array{"//", "/./", "/../"}, [&](const char* part) { return padded.find(part) != std::string::npos; });
+         std::ranges::none_of(std::array{"//", "/./", "/../"},
+                              [&](const char* part) { return padded.find(part) != std::string::npos; });
 }
 
-// The tensors of floats, in the order of their bytes. A file that is no sound checkpoint has none, and is stored as it is.
+// The tensors of floats, in the order of their bytes. A file that is no sound checkpoint has none, and is stored as it
+// is.
 std::vector<std::pair<std::span<const std::byte>, int32_t>> float_tensors(const MappedFile& file) {
   std::vector<std::pair<std::span<const std::byte>, int32_t>> found;
   try {
     if (!is_gguf(file) && !is_safetensors(file)) return found;
     for (const auto& [name, tensor] : (is_gguf(file) ? read_gguf(file) : read_safetensors(file)).tensors) {
-      const int32_t dtype = tensor.type == "F8_E4M3" ? KL_F8_E4M3 : (tensor.type == "F8_E5M2" ? KL_F8_E5M2 : dtype_of(tensor.type));
-      if (is_compressible(dtype) && tensor.bytes.size() >= kSmallestStream && file.holds(tensor.bytes)) found.emplace_back(tensor.bytes, dtype);
+      const int32_t dtype =
+          tensor.type == "F8_E4M3" ? KL_F8_E4M3 : (tensor.type == "F8_E5M2" ? KL_F8_E5M2 : dtype_of(tensor.type));
+      if (is_compressible(dtype) && tensor.bytes.size() >= kSmallestStream && file.holds(tensor.bytes))
+        found.emplace_back(tensor.bytes, dtype);
     }
   } catch (const Error& error) {
     if (error.status() != KL_BAD_DATA && error.status() != KL_UNSUPPORTED) throw;
@@ -77,7 +87,8 @@ std::vector<std::pair<std::span<const std::byte>, int32_t>> float_tensors(const 
 
 class ArchiveWriter {
  public:
-  ArchiveWriter(kl_context* context, const std::string& output, bool replace, const std::function<void(int64_t)>& advance)
+  ArchiveWriter(kl_context* context, const std::string& output, bool replace,
+                const std::function<void(int64_t)>& advance)
       : context_(context), sink_(output, replace), advance_(advance) {
     put(std::as_bytes(std::span<const u32>(std::array{kArchiveMagic, kArchiveVersion})));
   }
@@ -130,11 +141,13 @@ class ArchiveWriter {
   std::span<std::byte> compressed_values(int32_t dtype) {
     kl_tensor x = host_tensor(values_.data(), dtype, {std::ssize(values_) / element_bytes(dtype)});
     room_.resize(worst_size(x));
-    const std::span stream = compress_into(context_, x, compress_options(0, element_bytes(dtype) <= 2 ? KL_COMPRESS_HIGH : 0), room_);
+    const std::span stream =
+        compress_into(context_, x, compress_options(0, element_bytes(dtype) <= 2 ? KL_COMPRESS_HIGH : 0), room_);
     decoded_.resize(values_.size());
     x.data = decoded_.data();
     kl::check(decompress_into(context_, byte_tensor(stream), x));
-    if (std::memcmp(decoded_.data(), values_.data(), values_.size()) != 0) fail(KL_INTERNAL, "a tensor did not come back as it was");
+    if (std::memcmp(decoded_.data(), values_.data(), values_.size()) != 0)
+      fail(KL_INTERNAL, "a tensor did not come back as it was");
     return stream;
   }
 
@@ -151,10 +164,12 @@ class ArchiveWriter {
 // The files of an archive on their way to the output. A folder is built beside its place, and moved there at the end.
 class Unpacking {
  public:
-  Unpacking(const Source& source, std::optional<std::string> output, bool replace) : source_(source), output_(std::move(output)), replace_(replace) {}
+  Unpacking(const Source& source, std::optional<std::string> output, bool replace)
+      : source_(source), output_(std::move(output)), replace_(replace) {}
 
   void begin(u32 kind, const std::string& name, bool is_first) {
-    if (is_first != name.empty() || (!is_first && (!is_folder_ || !is_plain_path(name)))) source_.refuse("it holds a path that is not allowed");
+    if (is_first != name.empty() || (!is_first && (!is_folder_ || !is_plain_path(name))))
+      source_.refuse("it holds a path that is not allowed");
     if (is_first) is_folder_ = kind == ArchiveRecord::kFolder;
     has_file_ = kind == ArchiveRecord::kFile;
     if (!output_) return;
@@ -164,7 +179,8 @@ class Unpacking {
     } else if (is_first) {
       while (output_->size() > 1 && output_->ends_with('/')) output_->pop_back();
       std::error_code error;
-      if (*output_ == "-" || (std::filesystem::exists(path_of(*output_), error) && !(is_folder(*output_) && std::filesystem::is_empty(path_of(*output_), error))))
+      if (*output_ == "-" || (std::filesystem::exists(path_of(*output_), error) &&
+                              !(is_folder(*output_) && std::filesystem::is_empty(path_of(*output_), error))))
         fail(KL_INVALID, "{}: the archive holds a folder, so name a new or empty one", *output_);
       folder_.emplace(*output_, *output_);
       make_folder(inside(""));
@@ -189,11 +205,14 @@ class Unpacking {
 
  private:
   static std::filesystem::path path_of(const std::string& path) { return std::u8string(path.begin(), path.end()); }
-  [[nodiscard]] std::string inside(const std::string& name) const { return folder_->path() + "/model/" + name; }  // NOLINT(*-optional-access)
+  [[nodiscard]] std::string inside(const std::string& name) const {
+    return folder_->path() + "/model/" + name;
+  }  // NOLINT(*-optional-access)
 
   void make_folder(const std::string& path) const {
     std::error_code error;
-    if (std::filesystem::create_directory(path_of(path), error); error) refuse_output(output_.value_or(""), error.value());
+    if (std::filesystem::create_directory(path_of(path), error); error)
+      refuse_output(output_.value_or(""), error.value());
   }
   void close_file() {
     if (file_) file_->commit();
@@ -227,28 +246,32 @@ bool is_model_archive(Source& source) {
 int64_t model_bytes(const std::string& path) {
   int64_t bytes = is_folder(path) ? 0 : system::status_of(path).size;
   if (is_folder(path))
-    walk(path, "", [&](const std::string&, const system::FileStatus& status) { bytes += status.kind == system::FileKind::kRegular ? status.size : 0; });
+    walk(path, "", [&](const std::string&, const system::FileStatus& status) {
+      bytes += status.kind == system::FileKind::kRegular ? status.size : 0;
+    });
   return bytes;
 }
 
-ArchiveTotals write_model_archive(kl_context* context, const std::string& input, const std::string& output, bool replace,
-                                  const std::function<void(int64_t)>& advance) {
+ArchiveTotals write_model_archive(kl_context* context, const std::string& input, const std::string& output,
+                                  bool replace, const std::function<void(int64_t)>& advance) {
   std::vector<std::pair<std::string, bool>> entries;  // Listed first, since the output may be in the folder.
   if (is_folder(input)) {
     walk(input, "", [&](const std::string& name, const system::FileStatus& status) {
-      if (!is_plain_path(name)) refuse_path(input, "the name {} has a colon or a backslash, which not every system allows", name);
+      if (!is_plain_path(name))
+        refuse_path(input, "the name {} has a colon or a backslash, which not every system allows", name);
       entries.emplace_back(name, status.kind == system::FileKind::kFolder);
     });
   }
   ArchiveWriter writer(context, output, replace, advance);
   is_folder(input) ? writer.add(ArchiveRecord::kFolder, {}) : writer.add_file(input, "");
   for (const auto& [name, is_subfolder] : entries)
-    is_subfolder ? writer.add(ArchiveRecord::kFolder, std::as_bytes(std::span(name))) : writer.add_file(formatted("{}/{}", input, name), name);
+    is_subfolder ? writer.add(ArchiveRecord::kFolder, std::as_bytes(std::span(name)))
+                 : writer.add_file(formatted("{}/{}", input, name), name);
   return writer.commit();
 }
 
-ArchiveTotals read_model_archive(kl_context* context, Source& source, const std::optional<std::string>& output, bool replace,
-                                 const std::function<void(int64_t)>& advance) {
+ArchiveTotals read_model_archive(kl_context* context, Source& source, const std::optional<std::string>& output,
+                                 bool replace, const std::function<void(int64_t)>& advance) {
   ArchiveTotals totals;
   const auto take = [&](int64_t count) {
     Bytes bytes = source.read_up_to(count);
@@ -258,7 +281,8 @@ ArchiveTotals read_model_archive(kl_context* context, Source& source, const std:
     return bytes;
   };
   if (const u32 version = compressed::read_at<u32>(take(2 * sizeof(u32)), sizeof(u32)); version != kArchiveVersion)
-    fail(KL_UNSUPPORTED, "{}: it is an archive of version {}, and this release reads {}; install a newer kernlet", source.name(), version, kArchiveVersion);
+    fail(KL_UNSUPPORTED, "{}: it is an archive of version {}, and this release reads {}; install a newer kernlet",
+         source.name(), version, kArchiveVersion);
   Unpacking files(source, output, replace);
   Bytes values;
   for (u32 number = 0;; ++number) {
@@ -267,7 +291,8 @@ ArchiveTotals read_model_archive(kl_context* context, Source& source, const std:
       if (!is_sound) source.refuse("it is damaged in the record at byte {}", start);
     };
     const auto record = compressed::read_at<ArchiveRecord>(take(sizeof(ArchiveRecord)), 0);
-    require(record.kind <= (number == 0 ? ArchiveRecord::kFolder : ArchiveRecord::kEnd) && record.length <= kLongestRecord);
+    require(record.kind <= (number == 0 ? ArchiveRecord::kFolder : ArchiveRecord::kEnd) &&
+            record.length <= kLongestRecord);
     const Bytes payload = take(record.length);
     require(ArchiveRecord::of(record.kind, payload, number).checksum == record.checksum);
     if (record.kind == ArchiveRecord::kEnd) break;
@@ -278,7 +303,8 @@ ArchiveTotals read_model_archive(kl_context* context, Source& source, const std:
     }
     if (record.kind == ArchiveRecord::kStream) {
       auto info = sized<kl_compressed_info>();
-      require(kl_compressed_describe(payload.data(), payload.size(), &info) == KL_OK && info.stream_bytes == payload.size() &&
+      require(kl_compressed_describe(payload.data(), payload.size(), &info) == KL_OK &&
+              info.stream_bytes == payload.size() &&
               element_count(info.view) * element_bytes(info.view.dtype) <= kSegmentBytes);
       values.resize(element_count(info.view) * element_bytes(info.view.dtype));
       info.view.data = values.data();

@@ -18,11 +18,11 @@ struct ArchiveTotals {
 };
 
 // Both call `advance` with the bytes that they have read since. Each stream is decoded again before it is written.
-ArchiveTotals write_model_archive(kl_context* context, const std::string& input, const std::string& output, bool replace,
-                                  const std::function<void(int64_t)>& advance);
+ArchiveTotals write_model_archive(kl_context* context, const std::string& input, const std::string& output,
+                                  bool replace, const std::function<void(int64_t)>& advance);
 // Without an output it only checks the archive.
-ArchiveTotals read_model_archive(kl_context* context, Source& source, const std::optional<std::string>& output, bool replace,
-                                 const std::function<void(int64_t)>& advance);
+ArchiveTotals read_model_archive(kl_context* context, Source& source, const std::optional<std::string>& output,
+                                 bool replace, const std::function<void(int64_t)>& advance);
 
 // The bytes of the files that an archive of this path would hold.
 int64_t model_bytes(const std::string& path);

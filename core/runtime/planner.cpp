@@ -47,7 +47,8 @@ class CutSearch {
       piece[index] = {0, length};
       Piece own = piece;
       size_t next = index + 1;
-      for (; axis.is_cut_first && length > axis.step && next < axes_.size(); ++next) own[next] = {0, axes_[next].length};
+      for (; axis.is_cut_first && length > axis.step && next < axes_.size(); ++next)
+        own[next] = {0, axes_[next].length};
       try_from(next, own, all);
       if (length <= axis.step) return;
     }

@@ -40,7 +40,8 @@ unsigned dtype_of(const Library& library, Id type) {
   library.call("H5Tget_fields", type, &fields[0], &fields[1], &fields[2], &fields[3], &fields[4]);
   const auto [sign_at, exponent_at, exponent_bits, mantissa_at, mantissa_bits] = fields;
   const auto bits = 8 * library.call<size_t>("H5Tget_size", type);
-  if (sign_at != bits - 1 || exponent_at + exponent_bits != sign_at || mantissa_at != 0 || mantissa_bits != exponent_at ||
+  if (sign_at != bits - 1 || exponent_at + exponent_bits != sign_at || mantissa_at != 0 ||
+      mantissa_bits != exponent_at ||
       library.call<size_t>("H5Tget_ebias", type) != (size_t{1} << (exponent_bits - 1)) - 1) {
     return 0;
   }
@@ -53,7 +54,8 @@ const char* complete_parameters(const Library& library, Id properties, Id type) 
   Parameters own{};
   unsigned filter_flags = 0;
   size_t count = kAllValues;
-  if (library.call("H5Pget_filter_by_id2", properties, kFilterId, &filter_flags, &count, &own, size_t{0}, nullptr, nullptr) < 0)
+  if (library.call("H5Pget_filter_by_id2", properties, kFilterId, &filter_flags, &count, &own, size_t{0}, nullptr,
+                   nullptr) < 0)
     return "its parameters cannot be read";
   const double bound = Parameters::joined(own.bound);
   if (count < kUsersValues - 1 || !std::isfinite(bound) || bound < 0 || own.level > 1)
@@ -63,16 +65,20 @@ const char* complete_parameters(const Library& library, Id properties, Id type) 
   // Only shuffling may come first, since this filter can undo that.
   for (unsigned place = 0; own.dtype != 0; ++place) {
     size_t none = 0;
-    const int earlier = library.call("H5Pget_filter2", properties, place, nullptr, &none, nullptr, size_t{0}, nullptr, nullptr);
+    const int earlier =
+        library.call("H5Pget_filter2", properties, place, nullptr, &none, nullptr, size_t{0}, nullptr, nullptr);
     if (earlier == kFilterId) break;
-    if (earlier != kShuffleFilter || place > 0) return "it needs the values themselves, so no filter but shuffle may come before it";
+    if (earlier != kShuffleFilter || place > 0)
+      return "it needs the values themselves, so no filter but shuffle may come before it";
     own.flags |= Parameters::kIsShuffled;
   }
   if (library.call("H5Tget_order", type) == kBigEndian) own.flags |= Parameters::kIsBigEndian;
   int fill_state = 0;
   double fill = 0;
-  if (own.dtype != 0 && library.call("H5Pfill_value_defined", properties, &fill_state) >= 0 && fill_state == kFillIsUsers &&
-      library.call("H5Pget_fill_value", properties, library.id("H5T_NATIVE_DOUBLE_g"), &fill) >= 0 && std::isfinite(fill)) {
+  if (own.dtype != 0 && library.call("H5Pfill_value_defined", properties, &fill_state) >= 0 &&
+      fill_state == kFillIsUsers &&
+      library.call("H5Pget_fill_value", properties, library.id("H5T_NATIVE_DOUBLE_g"), &fill) >= 0 &&
+      std::isfinite(fill)) {
     own.flags |= Parameters::kHasFill;
     own.fill[0] = static_cast<unsigned>(bits_of(fill));
     own.fill[1] = static_cast<unsigned>(bits_of(fill) >> 32);
@@ -89,7 +95,9 @@ const char* complete_parameters(const Library& library, Id properties, Id type) 
     unsigned& extent = own.shape[std::max<int>(axis - rank + static_cast<int>(own.rank), 0)];
     if (__builtin_mul_overflow(extent, shape[axis], &extent)) return "a chunk has too many values";
   }
-  return library.call("H5Pmodify_filter", properties, kFilterId, filter_flags, kAllValues, &own) < 0 ? "its parameters cannot be set" : nullptr;
+  return library.call("H5Pmodify_filter", properties, kFilterId, filter_flags, kAllValues, &own) < 0
+             ? "its parameters cannot be set"
+             : nullptr;
 }
 
 int set_local(Id properties, Id type, Id /*space*/) {
@@ -125,9 +133,9 @@ void rearrange(const Parameters& own, size_t count, u8* stored, u8* values, bool
   }
 }
 
-// The value to keep exactly, or NaN. A stream has one, and keeps NaN and values too large for steps anyway. So it is the
-// dataset's fill value if that needs the help. Otherwise it is an extreme that may be a marker, such as -9999 or 999.9:
-// HDF5 tells no filter of an attribute like missing_value, and nccopy leaves the fill value unset.
+// The value to keep exactly, or NaN. A stream has one, and keeps NaN and values too large for steps anyway. So it is
+// the dataset's fill value if that needs the help. Otherwise it is an extreme that may be a marker, such as -9999 or
+// 999.9: HDF5 tells no filter of an attribute like missing_value, and nccopy leaves the fill value unset.
 template <class Real, class Bits>
 double marker_among(const Bits* values, size_t count, const Parameters& own) {
   const int dtype = static_cast<int>(own.dtype);
@@ -146,9 +154,11 @@ double marker_among(const Bits* values, size_t count, const Parameters& own) {
   }
   // Nor may another value turn into the fill value.
   const Real nearest = compressed::Quantizer<Real>::restore(quantizer.quantize(quantizer.fill).steps, quantizer.step);
-  if (has_fill || (nearest == quantizer.fill && fill >= low - quantizer.step && fill <= high + quantizer.step)) return fill;
+  if (has_fill || (nearest == quantizer.fill && fill >= low - quantizer.step && fill <= high + quantizer.step))
+    return fill;
   for (const double extreme : {-low > high ? low : high, -low > high ? high : low}) {
-    const bool is_round = std::abs(extreme) >= 1e9 || static_cast<float>(std::round(extreme * 100) / 100) == static_cast<float>(extreme);
+    const bool is_round =
+        std::abs(extreme) >= 1e9 || static_cast<float>(std::round(extreme * 100) / 100) == static_cast<float>(extreme);
     if (extreme != 0 && is_round) return extreme;
   }
   return fill;
@@ -161,7 +171,9 @@ using Buffer = std::unique_ptr<u8, Free>;
 
 Buffer allocate(size_t bytes) { return Buffer(static_cast<u8*>(std::malloc(bytes))); }
 
-kl_tensor vector_of(void* data, int32_t dtype, size_t count) { return {data, KL_CPU, 0, dtype, 1, 0, {static_cast<int64_t>(count)}, {}}; }
+kl_tensor vector_of(void* data, int32_t dtype, size_t count) {
+  return {data, KL_CPU, 0, dtype, 1, 0, {static_cast<int64_t>(count)}, {}};
+}
 
 // Replaces the chunk by its stream or its values. Returns null, or what is wrong.
 const char* convert(const Parameters& own, bool decodes, u8* chunk, size_t& bytes, Buffer& result) {
@@ -176,7 +188,8 @@ const char* convert(const Parameters& own, bool decodes, u8* chunk, size_t& byte
   auto info = kl_compressed_info{};
   info.size = sizeof(info);
   if (decodes && kl_compressed_describe(chunk, bytes, &info) != KL_OK) return kl_last_error();
-  if (decodes ? info.view.dtype != array.dtype || !std::equal(array.shape, array.shape + KL_MAX_RANK, info.view.shape) : bytes != plain_bytes)
+  if (decodes ? info.view.dtype != array.dtype || !std::equal(array.shape, array.shape + KL_MAX_RANK, info.view.shape)
+              : bytes != plain_bytes)
     return "a chunk does not have the dataset's type and shape";
   const bool is_rearranged = (own.flags & (Parameters::kIsBigEndian | Parameters::kIsShuffled)) != 0;
   const Buffer values = allocate(is_rearranged ? plain_bytes : 1);
@@ -192,7 +205,7 @@ const char* convert(const Parameters& own, bool decodes, u8* chunk, size_t& byte
     return nullptr;
   }
   if (is_rearranged) rearrange(own, count, chunk, values.get(), true);
-  const double marker = own.dtype == KL_F64 ? marker_among<double>(static_cast<const u64*>(array.data), count, own)
+  const double marker = own.dtype == KL_F64   ? marker_among<double>(static_cast<const u64*>(array.data), count, own)
                         : own.dtype == KL_F32 ? marker_among<float>(static_cast<const u32*>(array.data), count, own)
                                               : marker_among<float>(static_cast<const u16*>(array.data), count, own);
   kl_compress_options options{};

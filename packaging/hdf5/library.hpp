@@ -60,7 +60,8 @@ class Library {
   void complain(const char* message) const {
     using Push = int (*)(Id, const char*, const char*, unsigned, Id, Id, Id, const char*, ...);
     if (void* push = find("H5Epush2"))
-      reinterpret_cast<Push>(push)(0, "kernlet", "filter", 0, id("H5E_ERR_CLS_g"), id("H5E_PLINE_g"), id("H5E_CALLBACK_g"), "kernlet: %s", message);
+      reinterpret_cast<Push>(push)(0, "kernlet", "filter", 0, id("H5E_ERR_CLS_g"), id("H5E_PLINE_g"),
+                                   id("H5E_CALLBACK_g"), "kernlet: %s", message);
   }
 
  private:

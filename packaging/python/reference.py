@@ -13,7 +13,7 @@ SOURCES = Path(__file__).parent
 PAGE = SOURCES.parents[1] / "docs/python-reference.md"
 MODULES = (
     "kernlet", "kernlet.torch", "kernlet.torch.optim", "kernlet.torch.distributed", "kernlet.transformers",
-    "kernlet.calibration", "kernlet.peft", "kernlet.ggml", "kernlet.msm", "kernlet.codecs",
+    "kernlet.calibration", "kernlet.peft", "kernlet.ggml", "kernlet.msm", "kernlet.hdf5", "kernlet.codecs",
     "kernlet.codecs.zarr", "kernlet.codecs.numcodecs",
 )  # fmt: skip
 # Only other libraries call these methods. They need a docstring, but the page leaves them out.

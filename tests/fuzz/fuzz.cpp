@@ -14,6 +14,7 @@
 #include "core/files/folder.hpp"
 #include "core/files/gguf.hpp"
 #include "core/files/imatrix.hpp"
+#include "core/files/model_archive.hpp"
 #include "core/files/model_config.hpp"
 #include "core/files/npy.hpp"
 #include "core/files/safetensors.hpp"
@@ -81,7 +82,9 @@ void try_piped_streams(const MappedFile& file) {
   const Descriptor memory(memfd_create("input", 0));
   if (write(memory.number(), bytes.data(), bytes.size()) != std::ssize(bytes)) std::abort();
   Source source(formatted("/proc/self/fd/{}", memory.number()));
-  if (is_ours) {
+  if (is_model_archive(source)) {
+    read_model_archive(cpu(), source, {}, false, [](int64_t) {});
+  } else if (is_ours) {
     SegmentReader reader(source);
     const int64_t count = element_count(reader.info().view);
     reader.read(count / 2, count, compressed::kChunkLength,

@@ -179,7 +179,7 @@ def test_a_failure_leaves_the_model_as_it_was():
     model = network()
     with torch.no_grad():
         model[2].weight[3, 4] = torch.nan
-    with pytest.raises(kernlet.BadDataError, match="^2: .*NaN"):
+    with pytest.raises(kernlet.BadDataError, match=r"^2: .*NaN"):
         kt.sparsify_model(model)
     assert type(model[0]) is nn.Linear
     for wrong in ({"bits": 3}, {"sparsity": 1}, {"vector_length": 3}, {"text": "a"}):

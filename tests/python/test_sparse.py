@@ -164,7 +164,7 @@ def test_an_outlier_spoils_only_its_block_of_4_bit_values():
     assert (
         max(distance(got[:, part], wanted[:, part]) for part in (slice(256), slice(256, 512), slice(512, 700))) < 0.12
     )
-    with pytest.raises(ValueError, match="b.dtype is i8"):
+    with pytest.raises(ValueError, match=r"b.dtype is i8"):
         kernlet.spmm(a, np.ones((700, 2), "int8"))
 
 

@@ -18,7 +18,8 @@ class Wavefront {
 
   explicit Wavefront(const BrickWork& work) : width_(work.brick.width), is_solid_(work.is_solid) {
     for (int tap = 0; tap < compressed::BrickHead::kTaps; ++tap) weights_[tap] = L::floats(work.head.weight(tap));
-    for (int i = 0; i < kVectors; ++i) lanes_[i].start(load_vector<typename L::Ints>(work.first_columns + i * L::kCount));
+    for (int i = 0; i < kVectors; ++i)
+      lanes_[i].start(load_vector<typename L::Ints>(work.first_columns + i * L::kCount));
     std::fill_n(&ring_[0][0], kRingSteps * compressed::kBrickLanes, compressed::kAbsent);
   }
 
@@ -61,7 +62,8 @@ struct BrickKernel {
 
   // The compiler vectorizes these two where it knows the type and the kind.
   template <class Real>
-  static bool to_integers(const compressed::BrickValues<Real>& given, const compressed::Quantizer<Real>& shared, const u8* values, int count, int* __restrict to) {
+  static bool to_integers(const compressed::BrickValues<Real>& given, const compressed::Quantizer<Real>& shared,
+                          const u8* values, int count, int* __restrict to) {
     using Bits = typename Precision<Real>::Integer;
     const compressed::Quantizer<Real> quantizer = shared;
     const compressed::BrickValues<Real> steps{F32::kDtype, false, given.low_bits, given.usual};
@@ -71,7 +73,8 @@ struct BrickKernel {
       const bool is_narrow = bytes_of_dtype(given.dtype) == 2;
       for (i64 i = 0; i < count; ++i) {
         asm("");  // One more vector loop would not be worth its size.
-        to[i] = given.integer_of(is_narrow ? load<u16>(values + 2 * i) : load<Bits>(values + sizeof(Bits) * i), quantizer);
+        to[i] =
+            given.integer_of(is_narrow ? load<u16>(values + 2 * i) : load<Bits>(values + sizeof(Bits) * i), quantizer);
       }
     }
     int others = 0;
@@ -80,7 +83,8 @@ struct BrickKernel {
   }
 
   template <class Real>
-  static void to_values(const compressed::BrickValues<Real>& given, Real step, const int* integers, int count, u8* __restrict to) {
+  static void to_values(const compressed::BrickValues<Real>& given, Real step, const int* integers, int count,
+                        u8* __restrict to) {
     using Bits = typename Precision<Real>::Integer;
     const compressed::BrickValues<Real> steps{F32::kDtype, false, 0, given.usual};
     if (bytes_of_dtype(given.dtype) != 2 && !given.is_exact) {
@@ -94,7 +98,8 @@ struct BrickKernel {
     }
   }
 
-  static void add_samples(const compressed::Neighbourhood& around, const compressed::SampleRow& sample, bool is_solid, compressed::NormalEquations& equations) {
+  static void add_samples(const compressed::Neighbourhood& around, const compressed::SampleRow& sample, bool is_solid,
+                          compressed::NormalEquations& equations) {
     constexpr int kTaps = compressed::BrickHead::kTaps;
     using Floats = typename L::Floats;
     alignas(64) float features[kLanes][16] = {};
@@ -105,7 +110,8 @@ struct BrickKernel {
       KL_EACH for (int tap = 0; tap < kTaps; ++tap) sums[tap] = load_vector<Floats>(&equations.sums[tap][first]);
 #pragma GCC unroll 1
       for (const auto& own : features) {
-        KL_EACH for (int tap = 0; tap < kTaps; ++tap) sums[tap] = L::fused(L::floats(own[tap]), load_vector<Floats>(own + first), sums[tap]);
+        KL_EACH for (int tap = 0; tap < kTaps; ++tap) sums[tap] =
+            L::fused(L::floats(own[tap]), load_vector<Floats>(own + first), sums[tap]);
       }
       KL_EACH for (int tap = 0; tap < kTaps; ++tap) store_vector(&equations.sums[tap][first], sums[tap]);
     }
@@ -154,7 +160,8 @@ struct BrickKernel {
     const int steps = work.brick.steps();
     u16* front = work.front;
     for (int step = 0; step < steps; ++step) {
-      if (step % compressed::kBlockSteps == 0) L::transpose(&work.integers[0][step], BrickWork::kPitch, wavefront.integers_at(step), kLanes);
+      if (step % compressed::kBlockSteps == 0)
+        L::transpose(&work.integers[0][step], BrickWork::kPitch, wavefront.integers_at(step), kLanes);
       Residual residuals[kVectors];
       Words widest{};
       for (int i = kVectors - 1; i >= 0; --i) {
@@ -163,11 +170,14 @@ struct BrickKernel {
         residuals[i] = Residual::of(integers, guess);
         widest = L::greater(widest, residuals[i].width);
         const Words symbols = guess.context * compressed::kSymbols + residuals[i].symbol;
-        V::store_shorts(&work.symbols[step][i * L::kCount], L::as_ints(integers) == compressed::kAbsent ? L::words(compressed::kContexts * compressed::kSymbols) : symbols);
+        V::store_shorts(&work.symbols[step][i * L::kCount], L::as_ints(integers) == compressed::kAbsent
+                                                                ? L::words(compressed::kContexts * compressed::kSymbols)
+                                                                : symbols);
         wavefront.learn(i, integers);
       }
       for (u32 done = 0; L::mask_of(widest > done) != 0; done += 16) {
-        for (int i = 0; i < kVectors; ++i) writer.write(i, residuals[i].bits >> done & 0xFFFF, residuals[i].width_from(done), front);
+        for (int i = 0; i < kVectors; ++i)
+          writer.write(i, residuals[i].bits >> done & 0xFFFF, residuals[i].width_from(done), front);
       }
       if (has_rests && (step + 1) % compressed::kBlockSteps == 0) {
         work.front = front;
@@ -176,7 +186,8 @@ struct BrickKernel {
       }
       if (front > work.back) return false;
     }
-    for (int lane = 0; lane < kLanes; ++lane) *writer.places[lane] = static_cast<u16>(writer.pending[lane / L::kCount][lane % L::kCount]);
+    for (int lane = 0; lane < kLanes; ++lane)
+      *writer.places[lane] = static_cast<u16>(writer.pending[lane / L::kCount][lane % L::kCount]);
 
     Words states[kVectors];
     for (Words& state : states) state = L::words(compressed::kSlots);
@@ -190,7 +201,8 @@ struct BrickKernel {
     }
     for (int i = 0; i < 2 * kVectors; ++i) {
       Words& state = states[i % kVectors];
-      spill(state, i < kVectors ? state > 0xFFFF : load_vector<Ints>(work.lengths + i % kVectors * L::kCount) > 0, front);
+      spill(state, i < kVectors ? state > 0xFFFF : load_vector<Ints>(work.lengths + i % kVectors * L::kCount) > 0,
+            front);
     }
     work.front = front;
     return front <= work.back;
@@ -220,7 +232,8 @@ struct BrickKernel {
       Words widest{};
       for (int i = kVectors - 1; i >= 0; --i) {
         guesses[i] = wavefront.guess(i, step);
-        const Words found = L::look_up(work.tables->of_cells, guesses[i].context * compressed::kCells + Rans::cell_of(states[i]));
+        const Words found =
+            L::look_up(work.tables->of_cells, guesses[i].context * compressed::kCells + Rans::cell_of(states[i]));
         const Words span = positions[i] < lengths[i] ? found : L::words(static_cast<int>(compressed::kIdleSpan));
         states[i] = Rans::take(states[i], span);
         refill(states[i], back);
@@ -240,7 +253,8 @@ struct BrickKernel {
         }
       }
       for (int i = 0; i < kVectors; ++i) {
-        const Words integers = positions[i] < lengths[i] ? residuals[i].integer(guesses[i]) : L::words(compressed::kAbsent);
+        const Words integers =
+            positions[i] < lengths[i] ? residuals[i].integer(guesses[i]) : L::words(compressed::kAbsent);
         positions[i] += 1;
         others |= L::as_ints(integers) == compressed::kOther;
         store_vector(wavefront.integers_at(step) + i * L::kCount, integers);
@@ -265,7 +279,8 @@ struct BrickKernel {
     return unfinished == 0;
   }
 
-  static constexpr BrickLoops kLoops = {{to_integers<float>, to_values<float>}, {to_integers<double>, to_values<double>}, add_samples, encode, decode};
+  static constexpr BrickLoops kLoops = {
+      {to_integers<float>, to_values<float>}, {to_integers<double>, to_values<double>}, add_samples, encode, decode};
 };
 
 }  // namespace kernlet::cpu

@@ -72,7 +72,9 @@ struct BrickLanes {
     for (int i = 0; i < kCount; to += mask >> i++ & 1) *to = static_cast<u16>(all[i]);
   }
 
-  static Words look_up(const u32* table, Words at) { return bits(V::gather(reinterpret_cast<const float*>(table), as_ints(at))); }
+  static Words look_up(const u32* table, Words at) {
+    return bits(V::gather(reinterpret_cast<const float*>(table), as_ints(at)));
+  }
 
   // Transposes 32 rows of 32.
   static void transpose(const int* from, i64 from_pitch, int* to, i64 to_pitch) {

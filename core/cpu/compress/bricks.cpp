@@ -48,8 +48,14 @@ bool for_each_rest(BrickWork& work, int step, const Move& move) {
 template <class Real>
 class BrickEncoder {
  public:
-  BrickEncoder(const BrickLoops& loops, const BrickGrid& grid, BrickWork& work, const BrickCodec::Input& input, const ErrorBound& bound)
-      : loops_(loops), grid_(grid), work_(work), input_(input), quantizer_(work.dtype, bound.bound, bound.fill), size_(bytes_of_dtype(work.dtype)) {}
+  BrickEncoder(const BrickLoops& loops, const BrickGrid& grid, BrickWork& work, const BrickCodec::Input& input,
+               const ErrorBound& bound)
+      : loops_(loops),
+        grid_(grid),
+        work_(work),
+        input_(input),
+        quantizer_(work.dtype, bound.bound, bound.fill),
+        size_(bytes_of_dtype(work.dtype)) {}
 
   // Leaves the head and the halfwords in the work.
   void encode() {
@@ -58,7 +64,8 @@ class BrickEncoder {
     bool has_rests = head.low_halves != 0;
     int count = 0;
     for_each_row(grid_, work_.brick, [&](int lane, int step, i64, int length) {
-      has_rests |= row_loops<Real>(loops_).to_integers(map, quantizer_, row_at(lane, step), length, &work_.integers[lane][step]);
+      has_rests |=
+          row_loops<Real>(loops_).to_integers(map, quantizer_, row_at(lane, step), length, &work_.integers[lane][step]);
       count += length;
     });
     work_.front = work_.halves;
@@ -73,7 +80,9 @@ class BrickEncoder {
     if (work_.back > work_.halves && loops_.encode(work_, has_rests)) return;
 
     head = BrickHead::of(BrickHead::kRaw);
-    for_each_row(grid_, work_.brick, [&](int lane, int step, i64, int length) { std::fill_n(&work_.integers[lane][step], length, kOther); });
+    for_each_row(grid_, work_.brick, [&](int lane, int step, i64, int length) {
+      std::fill_n(&work_.integers[lane][step], length, kOther);
+    });
     keep_rests(map);
     work_.front = work_.halves;
     work_.back = std::end(work_.halves);
@@ -86,14 +95,16 @@ class BrickEncoder {
   [[nodiscard]] const u8* row_at(int lane, int step) const {
     const Brick& brick = work_.brick;
     const int plane = (step - kSkew * lane) / brick.width;
-    return input_.data + size_ * input_.pitches.offset({brick.corner[0] + plane, brick.corner[1] + lane, brick.corner[2]});
+    return input_.data +
+           size_ * input_.pitches.offset({brick.corner[0] + plane, brick.corner[1] + lane, brick.corner[2]});
   }
   [[nodiscard]] Bits bits_in(const u8* row, i64 column) const {
     return size_ == 2 ? load<u16>(row + 2 * column) : load<Bits>(row + sizeof(Bits) * column);
   }
   // How many values a lane has from that column of a plane's row on.
   [[nodiscard]] int sampled_length(int plane, int lane, int column) const {
-    return std::clamp(std::min(work_.lengths[lane] - plane * work_.brick.width, work_.brick.width) - column, 0, kBrickLanes);
+    return std::clamp(std::min(work_.lengths[lane] - plane * work_.brick.width, work_.brick.width) - column, 0,
+                      kBrickLanes);
   }
 
   [[nodiscard]] Survey<Real> survey() const {
@@ -103,7 +114,9 @@ class BrickEncoder {
       const int count = sampled_length(sample.plane, sample.row, sample.column);
       if (count == 0) continue;
       const u8* row = row_at(sample.row, sample.plane * work_.brick.width + kSkew * sample.row);
-      for (int i = 0; i < count; ++i) result.add(bits_in(row, sample.column + i), bits_in(row, sample.column + std::max(i - 1, 0)), work_.dtype, quantizer_);
+      for (int i = 0; i < count; ++i)
+        result.add(bits_in(row, sample.column + i), bits_in(row, sample.column + std::max(i - 1, 0)), work_.dtype,
+                   quantizer_);
     }
     return result;
   }
@@ -121,7 +134,8 @@ class BrickEncoder {
       const u8* row = row_at(lane, step);
       for (int i = 0; i < length; ++i) {
         const int integer = work_.integers[lane][step + i];
-        if (map.rest_halves(integer) != 0) work_.rests[lane][step + i] = map.rest_of(integer, bits_in(row, i), quantizer_);
+        if (map.rest_halves(integer) != 0)
+          work_.rests[lane][step + i] = map.rest_of(integer, bits_in(row, i), quantizer_);
       }
     });
   }
@@ -136,7 +150,8 @@ class BrickEncoder {
         if (!Neighbourhood::has_row(sample, work_.is_solid, row)) continue;
         const int plane = sample.plane - Neighbourhood::planes_back(row);
         const int lane = sample.row - Neighbourhood::rows_up(row);
-        std::copy_n(&work_.integers[lane][plane * work_.brick.width + kSkew * lane + sample.column], sampled_length(plane, lane, sample.column), around.integers[row]);
+        std::copy_n(&work_.integers[lane][plane * work_.brick.width + kSkew * lane + sample.column],
+                    sampled_length(plane, lane, sample.column), around.integers[row]);
       }
       loops_.add_samples(around, sample, work_.is_solid, equations);
     }
@@ -156,7 +171,8 @@ class BrickEncoder {
 };
 
 template <class Real>
-void write_values(const BrickLoops& loops, const BrickGrid& grid, const BrickWork& work, bool has_rests, Real step, const Selection& wanted, u8* y) {
+void write_values(const BrickLoops& loops, const BrickGrid& grid, const BrickWork& work, bool has_rests, Real step,
+                  const Selection& wanted, u8* y) {
   using Bits = typename Precision<Real>::Integer;
   const auto map = BrickValues<Real>::of(work.head, work.dtype);
   const int64_t size = bytes_of_dtype(work.dtype);
@@ -187,7 +203,11 @@ bool BrickWork::read_rests(int step) {
 }
 
 BrickCodec::BrickCodec(const Job& job, const Header& header, int64_t bricks)
-    : variant_(*job.variant), grid_(header.grid()), dtype_(header.dtype()), step_(header.step), work_(new BrickWork[std::min<int64_t>(job.threads, bricks)]) {
+    : variant_(*job.variant),
+      grid_(header.grid()),
+      dtype_(header.dtype()),
+      step_(header.step),
+      work_(new BrickWork[std::min<int64_t>(job.threads, bricks)]) {
   symbol_tables();
 }
 

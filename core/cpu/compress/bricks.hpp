@@ -46,7 +46,8 @@ struct BrickWork {
 template <class Real>
 struct BrickRowLoops {
   // Returns whether any is kOther.
-  bool (*to_integers)(const compressed::BrickValues<Real>& map, const compressed::Quantizer<Real>& quantizer, const u8* values, int count, int* to);
+  bool (*to_integers)(const compressed::BrickValues<Real>& map, const compressed::Quantizer<Real>& quantizer,
+                      const u8* values, int count, int* to);
   // For values that have no rests.
   void (*to_values)(const compressed::BrickValues<Real>& map, Real step, const int* integers, int count, u8* to);
 };
@@ -55,20 +56,23 @@ struct BrickLoops {
   BrickRowLoops<float> floats;
   BrickRowLoops<double> doubles;
   // Adds the products of each sample's features.
-  void (*add_samples)(const compressed::Neighbourhood& around, const compressed::SampleRow& sample, bool is_solid, compressed::NormalEquations& equations);
+  void (*add_samples)(const compressed::Neighbourhood& around, const compressed::SampleRow& sample, bool is_solid,
+                      compressed::NormalEquations& equations);
   // These return false if the halfwords do not fit, or are malformed. `has_rests` says whether any value has one.
   bool (*encode)(BrickWork& work, bool has_rests);
   bool (*decode)(BrickWork& work, bool& has_rests);
 };
 
-// Calls `visit(lane, step, index, count)` for each row of a brick, with the step and the array's index of its first value.
+// Calls `visit(lane, step, index, count)` for each row of a brick, with the step and the array's index of its first
+// value.
 template <class Visit>
 void for_each_row(const compressed::BrickGrid& grid, const compressed::Brick& brick, const Visit& visit) {
   for (int plane = 0; plane < brick.depth; ++plane) {
     for (int lane = 0; lane < brick.height; ++lane) {
       const i64 index = grid.pitches().offset({brick.corner[0] + plane, brick.corner[1] + lane, brick.corner[2]});
       if (index < grid.values)
-        visit(lane, plane * brick.width + compressed::kSkew * lane, index, static_cast<int>(std::min<i64>(brick.width, grid.values - index)));
+        visit(lane, plane * brick.width + compressed::kSkew * lane, index,
+              static_cast<int>(std::min<i64>(brick.width, grid.values - index)));
     }
   }
 }
@@ -88,7 +92,8 @@ class BrickCodec {
   // Returns the brick's size.
   int encode(int worker, const compressed::Brick& brick, const Input& input, const ErrorBound& bound, u8* to);
   // Returns false if the brick is damaged.
-  bool decode(int worker, const compressed::Brick& brick, std::span<const u8> bytes, const compressed::Selection& wanted, u8* y);
+  bool decode(int worker, const compressed::Brick& brick, std::span<const u8> bytes,
+              const compressed::Selection& wanted, u8* y);
 
  private:
   BrickWork& start(int worker, const compressed::Brick& brick);

@@ -79,7 +79,8 @@ struct ChunkKernel {
   }
 
   template <class Real>
-  static bool decode_as(const u8* chunk, int bytes, const compressed::Header& header, int64_t number, const ChunkValues& values) {
+  static bool decode_as(const u8* chunk, int bytes, const compressed::Header& header, int64_t number,
+                        const ChunkValues& values) {
     const auto head = load<compressed::ChunkHead>(chunk);
     if (head.checksum != checksum_of(chunk, bytes, number)) return false;
     TileDecoder<Vectors, Real> decoder(header.step);
@@ -87,16 +88,19 @@ struct ChunkKernel {
     for (int index = 0; index < compressed::kChunkTiles; ++index) {
       const auto descriptor = compressed::TileDescriptor::from(head.descriptors[index]);
       const ChunkValues tile = values.tile(index);
-      if (descriptor.body_bytes > bytes - start || !descriptor.is_possible(tile.raw_bytes(), tile.dtype, header.version > 1))
+      if (descriptor.body_bytes > bytes - start ||
+          !descriptor.is_possible(tile.raw_bytes(), tile.dtype, header.version > 1))
         return false;
-      if (!(descriptor.has_exponents() ? decode_exponents(descriptor, chunk + start, tile) : decoder.decode(descriptor, chunk + start, tile)))
+      if (!(descriptor.has_exponents() ? decode_exponents(descriptor, chunk + start, tile)
+                                       : decoder.decode(descriptor, chunk + start, tile)))
         return false;
       start += descriptor.body_bytes;
     }
     return start == bytes;
   }
 
-  static bool decode(const u8* chunk, int bytes, const compressed::Header& header, int64_t number, const ChunkValues& values) {
+  static bool decode(const u8* chunk, int bytes, const compressed::Header& header, int64_t number,
+                     const ChunkValues& values) {
     return (values.dtype == F64::kDtype ? decode_as<double> : decode_as<float>)(chunk, bytes, header, number, values);
   }
 

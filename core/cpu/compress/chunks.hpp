@@ -57,7 +57,8 @@ struct ChunkCodec {
   // Returns the chunk's size.
   int (*encode)(const ChunkValues& values, const ErrorBound& bound, int64_t number, u8* chunk);
   // Returns false if the chunk is damaged.
-  bool (*decode)(const u8* chunk, int bytes, const compressed::Header& header, int64_t number, const ChunkValues& values);
+  bool (*decode)(const u8* chunk, int bytes, const compressed::Header& header, int64_t number,
+                 const ChunkValues& values);
 };
 
 }  // namespace kernlet::cpu

@@ -114,7 +114,9 @@ void compress_by_chunks(const Job& job) {
   const Units units(job);
   int64_t total = units.first == 0 ? 0 : load<int64_t>(bytes_of(job[Op::kChunkBytes]));
   const int64_t skipped = options.has_own_chunks ? total : 0;
-  const auto slot = [&](int64_t i) { return static_cast<Slot*>(advance(job.call().scratch.data, i * units.slot_bytes)); };
+  const auto slot = [&](int64_t i) {
+    return static_cast<Slot*>(advance(job.call().scratch.data, i * units.slot_bytes));
+  };
   std::optional<BrickCodec> bricks;
   if (options.method == Method::kBricks) bricks.emplace(job, options.header(Method::kBricks), units.count);
 
@@ -123,7 +125,8 @@ void compress_by_chunks(const Job& job) {
     parallel_for_workers(job.threads, count, units.in_task, [&](int worker, int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         u8* const to = reinterpret_cast<u8*>(slot(i) + 1);
-        slot(i)->bytes = bricks ? bricks->encode(worker, bricks->grid().brick(options.bricks, first + i), {bytes_of(x), options.pitches}, bound, to)
+        slot(i)->bytes = bricks ? bricks->encode(worker, bricks->grid().brick(options.bricks, first + i),
+                                                 {bytes_of(x), options.pitches}, bound, to)
                                 : job.variant->codec.encode(chunk_of(x, first + i), bound, units.first + first + i, to);
       }
     });

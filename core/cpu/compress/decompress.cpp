@@ -17,7 +17,11 @@ class StreamDecoder {
   using Op = op::Decompress;
 
   StreamDecoder(const Job& job, const Header& header)
-      : job_(job), request_(job.options<Op>()), header_(header), y_(job[Op::kY]), all_bytes_(header.stream_bytes - header.chunks_start()) {
+      : job_(job),
+        request_(job.options<Op>()),
+        header_(header),
+        y_(job[Op::kY]),
+        all_bytes_(header.stream_bytes - header.chunks_start()) {
     const bool is_in_parts = job[Op::kIndex].dtype != 0;
     first_entry_ = std::max<int64_t>(request_.first_chunk - 1, 0);
     index_ = is_in_parts ? bytes_of(job[Op::kIndex]) : bytes_of(job[Op::kStream]) + header.bytes();
@@ -39,7 +43,8 @@ class StreamDecoder {
     const BrickGrid& grid = codec.grid();
     parallel_for_workers(job_.threads, box.size(), 1, [&](int worker, int64_t index, int64_t) {
       const Brick brick = grid.brick(box, index);
-      const std::span<const u8> bytes = bytes_of_unit(brick.number, grid.count(), [&](u64 start, u64 end) { return is_brick_span(start, end, grid, y_.dtype); });
+      const std::span<const u8> bytes = bytes_of_unit(
+          brick.number, grid.count(), [&](u64 start, u64 end) { return is_brick_span(start, end, grid, y_.dtype); });
       if (bytes.empty() || !codec.decode(worker, brick, bytes, request_.wanted, bytes_of(y_)))
         for_each_row(grid, brick, [&](int, int, i64 first, int count) { spoil(first, count); });
     });
@@ -55,7 +60,9 @@ class StreamDecoder {
   [[nodiscard]] std::span<const u8> bytes_of_unit(int64_t number, int64_t count, const IsSpan& is_span) const {
     const u64 start = start_of(number);
     const u64 end = start_of(number + 1);
-    if (!is_span(start, end) || start < skipped_ || end - skipped_ > present_ || (number == count - 1 && end != all_bytes_)) return {};
+    if (!is_span(start, end) || start < skipped_ || end - skipped_ > present_ ||
+        (number == count - 1 && end != all_bytes_))
+      return {};
     return {chunks_ + (start - skipped_), end - start};
   }
 
@@ -66,10 +73,13 @@ class StreamDecoder {
     Selection::Run last{-1, 0};
     request_.wanted.for_each_run(first, count, [&](i64, Selection::Run run) { last = run; });
     if (last.place < 0) return;
-    const std::span<const u8> bytes = bytes_of_unit(chunk, chunk_count(header_.count()), [&](u64 start, u64 end) { return is_chunk_span(start, end, count, y_.dtype); });
+    const std::span<const u8> bytes = bytes_of_unit(chunk, chunk_count(header_.count()), [&](u64 start, u64 end) {
+      return is_chunk_span(start, end, count, y_.dtype);
+    });
     alignas(double) u8 whole[kChunkLength * sizeof(double)];
     const ChunkValues values{last.length == count ? bytes_of(y_) + last.place * size : whole, count, y_.dtype};
-    if (bytes.empty() || !job_.variant->codec.decode(bytes.data(), static_cast<int>(bytes.size()), header_, chunk, values)) {
+    if (bytes.empty() ||
+        !job_.variant->codec.decode(bytes.data(), static_cast<int>(bytes.size()), header_, chunk, values)) {
       spoil(first, count);
     } else if (last.length != count) {
       request_.wanted.for_each_run(first, count, [&](i64 offset, Selection::Run run) {

@@ -18,7 +18,8 @@ struct Parts {
 
 // The word of each lane that holds one bit of its 32 bytes.
 void store_bits(const u8* bytes, int bit, u8* to) {
-  for (i64 i = 0; i < kTileLength / 8; ++i) to[i] = (load<u64>(bytes + 8 * i) >> bit & kEachByte) * 0x0102040810204080 >> 56;
+  for (i64 i = 0; i < kTileLength / 8; ++i)
+    to[i] = (load<u64>(bytes + 8 * i) >> bit & kEachByte) * 0x0102040810204080 >> 56;
 }
 
 void add_bits(const u8* from, int bit, u8* bytes) {
@@ -57,7 +58,8 @@ std::optional<TileDescriptor> encode_exponents(const ChunkValues& tile, u8* body
   const ExponentLayout layout = ExponentLayout::of(tile.dtype, is_short);
   const int mantissa_bits = layout.mantissa_bits & 15;
   int alike_pairs = 0;
-  for (int i = 0; i < kTileLength; i += kGroupLength) alike_pairs += (values[i] ^ values[i + 1]) >> mantissa_bits == 0 ? 1 : 0;
+  for (int i = 0; i < kTileLength; i += kGroupLength)
+    alike_pairs += (values[i] ^ values[i + 1]) >> mantissa_bits == 0 ? 1 : 0;
   if (!is_fp8(tile.dtype) && is_predictable(alike_pairs, in_any, tile.dtype)) return std::nullopt;
 
   Parts parts;
@@ -78,7 +80,8 @@ std::optional<TileDescriptor> encode_exponents(const ChunkValues& tile, u8* body
   const ExponentCode code = ExponentCode::fitting(sum, count);
   u8 digits[kTileLength];
   const auto top = static_cast<u8>(code.top);
-  for (int i = 0; i < kTileLength; ++i) digits[i] = parts.exponents[i] > top ? kEscape : std::min<u8>(top - parts.exponents[i], kEscape);
+  for (int i = 0; i < kTileLength; ++i)
+    digits[i] = parts.exponents[i] > top ? kEscape : std::min<u8>(top - parts.exponents[i], kEscape);
   if (layout.body_bytes(0) > most_packed_bytes(tile.raw_bytes())) return std::nullopt;
   store_bits(digits, 0, body);
   store_bits(digits, 1, body + kPlaneBytes);
@@ -93,7 +96,8 @@ std::optional<TileDescriptor> encode_exponents(const ChunkValues& tile, u8* body
     ranks[exponent] = code.rank_of(exponent);
   ranks[0] = code.rank_of(0);
   for (i64 first = 0; first < kTileLength; first += 64) {
-    for (u64 left = load<u64>(body + first / 8) & load<u64>(body + kPlaneBytes + first / 8); left != 0; left &= left - 1) {
+    for (u64 left = load<u64>(body + first / 8) & load<u64>(body + kPlaneBytes + first / 8); left != 0;
+         left &= left - 1) {
       const int rank = ranks[parts.exponents[first + std::countr_zero(left)]];
       if (rank == kNoRank) return std::nullopt;
       pending |= u64{1} << (held + rank);

@@ -44,8 +44,12 @@ struct Avx2Vectors {
   }
 
   static u32 mask_of(Ints comparison) { return _mm256_movemask_ps(as<__m256>(comparison)); }
-  static Words expand(Words first, u32 mask) { return permuted(first, _pdep_u32(0x76543210, _pdep_u32(mask, 0x11111111) * 15)); }
-  static Words compress(Words all, u32 mask) { return permuted(all, _pext_u32(0x76543210, _pdep_u32(mask, 0x11111111) * 15)); }
+  static Words expand(Words first, u32 mask) {
+    return permuted(first, _pdep_u32(0x76543210, _pdep_u32(mask, 0x11111111) * 15));
+  }
+  static Words compress(Words all, u32 mask) {
+    return permuted(all, _pext_u32(0x76543210, _pdep_u32(mask, 0x11111111) * 15));
+  }
 
   static Table table_of(const float* sixteen) {
     return {load_vector<Floats>(sixteen), load_vector<Floats>(sixteen + 8)};

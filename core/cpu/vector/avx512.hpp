@@ -35,7 +35,9 @@ struct Avx512Vectors {
   }
 
   static u32 mask_of(Ints comparison) { return _mm512_movepi32_mask(raw(comparison)); }
-  static Words expand(Words first, u32 mask) { return as<Words>(_mm512_mask_expand_epi32(raw(first), mask, raw(first))); }
+  static Words expand(Words first, u32 mask) {
+    return as<Words>(_mm512_mask_expand_epi32(raw(first), mask, raw(first)));
+  }
   static Words compress(Words all, u32 mask) { return as<Words>(_mm512_mask_compress_epi32(raw(all), mask, raw(all))); }
 
   static Table table_of(const float* sixteen) { return load_vector<Floats>(sixteen); }

@@ -45,8 +45,8 @@ struct ScalarVectors {
     return words;
   }
 
-  // A layer may also have `mask_of`, which gives a bit for each lane of a comparison, and with it `expand` and `compress`.
-  // They move the first lanes to those of a mask, and back. The other lanes get any value.
+  // A layer may also have `mask_of`, which gives a bit for each lane of a comparison, and with it `expand` and
+  // `compress`. They move the first lanes to those of a mask, and back. The other lanes get any value.
 
   static Table table_of(const float* sixteen) { return load_vector<Levels>(sixteen); }
   // Looks up each lane's lowest four bits in a table.

@@ -103,7 +103,8 @@ struct NormalEquations {
 
   [[nodiscard]] KL_PORTABLE short weight(int tap) const {
     const float exact = rounded_quotient(sums[tap][kTaps], diagonal(tap));
-    return static_cast<short>(magnitude_of(exact) < 15 ? nearest_integer(rounded_product(exact, 1 << BrickHead::kWeightBits)) : 0);
+    return static_cast<short>(
+        magnitude_of(exact) < 15 ? nearest_integer(rounded_product(exact, 1 << BrickHead::kWeightBits)) : 0);
   }
 
  private:

@@ -27,7 +27,9 @@ struct Pitches {
   i64 row;
   i64 skipped;  // What the memory lacks at its start.
 
-  [[nodiscard]] KL_PORTABLE i64 offset(const i64 (&at)[3]) const { return at[0] * plane + at[1] * row + at[2] - skipped; }
+  [[nodiscard]] KL_PORTABLE i64 offset(const i64 (&at)[3]) const {
+    return at[0] * plane + at[1] * row + at[2] - skipped;
+  }
 };
 
 struct Brick {
@@ -89,7 +91,9 @@ struct BrickGrid {
     const i64 plane = row / box.count[1];
     const i64 at[] = {box.first[0] + plane, box.first[1] + row - plane * box.count[1],
                       box.first[2] + index - row * box.count[2]};
-    const auto side = [&](int axis) { return static_cast<int>(lesser(sides[axis], extents[axis] - at[axis] * sides[axis])); };
+    const auto side = [&](int axis) {
+      return static_cast<int>(lesser(sides[axis], extents[axis] - at[axis] * sides[axis]));
+    };
     return {(at[0] * bricks[1] + at[1]) * bricks[2] + at[2],
             {at[0] * sides[0], at[1] * sides[1], at[2] * sides[2]},
             side(0),
@@ -158,7 +162,9 @@ struct BrickHead {
   [[nodiscard]] KL_PORTABLE bool is_coded() const { return kind <= kExact; }
   [[nodiscard]] KL_PORTABLE int bytes() const { return is_coded() ? sizeof(BrickHead) : kShortBytes; }
   [[nodiscard]] KL_PORTABLE u64 usual_bits() const { return usual[0] | u64{usual[1]} << 32; }
-  [[nodiscard]] KL_PORTABLE float weight(int tap) const { return static_cast<float>(weights[tap]) / (1 << kWeightBits); }
+  [[nodiscard]] KL_PORTABLE float weight(int tap) const {
+    return static_cast<float>(weights[tap]) / (1 << kWeightBits);
+  }
   KL_PORTABLE void set_usual(u64 bits) {
     usual[0] = static_cast<u32>(bits);
     usual[1] = static_cast<u32>(bits >> 32);

@@ -63,17 +63,20 @@ class LanePredictor {
     const Ints kind = L::lesser(L::truncated(L::product(L::magnitude(fraction), L::floats(8))), Ints{} + (kFlat - 1));
     up_right_ = above.integer;
     return {base + L::as_words(L::truncated(rounded)), fraction < 0 ? Words{} : ~Words{},
-            L::as_words(is_flat ? Ints{} : octave - size), L::as_words(size * kKinds + (is_flat ? Ints{} + kFlat : kind))};
+            L::as_words(is_flat ? Ints{} : octave - size),
+            L::as_words(size * kKinds + (is_flat ? Ints{} + kFlat : kind))};
   }
 
   // The usual exception is likely beside others, which then decide the context's kind.
   [[nodiscard]] KL_PORTABLE auto is_beside_usual() const {
-    return L::lesser(L::lesser(L::as_ints(left_), L::as_ints(up_)), L::lesser(L::as_ints(up_right_), L::as_ints(back_))) == kUsual;
+    return L::lesser(L::lesser(L::as_ints(left_), L::as_ints(up_)),
+                     L::lesser(L::as_ints(up_right_), L::as_ints(back_))) == kUsual;
   }
   [[nodiscard]] KL_PORTABLE Words context_beside_usual(const Words& context) const {
     const Words both = votes(left_) + votes(up_) + votes(up_right_) + votes(back_);
     const Words numbers = both & 15;
-    const Words kind = numbers == 0 ? L::words(kAmongUsual) : (both >> 4 >= numbers ? L::words(kMostlyUsual) : L::words(kSomeUsual));
+    const Words kind =
+        numbers == 0 ? L::words(kAmongUsual) : (both >> 4 >= numbers ? L::words(kMostlyUsual) : L::words(kSomeUsual));
     return both > 15 ? (context & ~u32{kKinds - 1}) + kind : context;
   }
 
@@ -110,7 +113,9 @@ class LanePredictor {
     return is_number(integer) ? L::words(1) : (L::as_ints(integer) == kUsual ? L::words(16) : Words{});
   }
 
-  static KL_PORTABLE auto are_numbers(const Words& a, const Words& b) { return L::lesser(L::as_ints(a), L::as_ints(b)) > kAbsent; }
+  static KL_PORTABLE auto are_numbers(const Words& a, const Words& b) {
+    return L::lesser(L::as_ints(a), L::as_ints(b)) > kAbsent;
+  }
   static KL_PORTABLE Floats between(const Words& later, const Words& earlier) {
     return L::converted(L::as_ints(are_numbers(later, earlier) ? later - earlier : Words{}));
   }
@@ -162,16 +167,21 @@ struct Residual {
   }
 
   // The bits move in rounds of 16.
-  [[nodiscard]] KL_PORTABLE Words width_from(u32 done) const { return L::lesser(L::greater(width, Words{} + done) - done, L::words(16)); }
+  [[nodiscard]] KL_PORTABLE Words width_from(u32 done) const {
+    return L::lesser(L::greater(width, Words{} + done) - done, L::words(16));
+  }
 
   [[nodiscard]] KL_PORTABLE Words integer(const Guess& guess) const {
     const Words folded = least(guess) + bits;
     const Words error = folded >> 1 ^ (0 - (folded & 1));
-    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol : guess.integer + ((error ^ guess.flip) - guess.flip);
+    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol
+                           : guess.integer + ((error ^ guess.flip) - guess.flip);
   }
 
  private:
-  static KL_PORTABLE Words octave_of(const Words& symbol) { return L::as_words(L::greater(L::as_ints(symbol) - kLastPlain, Ints{})); }
+  static KL_PORTABLE Words octave_of(const Words& symbol) {
+    return L::as_words(L::greater(L::as_ints(symbol) - kLastPlain, Ints{}));
+  }
 
   [[nodiscard]] KL_PORTABLE Words least(const Guess& guess) const {
     const Words top = symbol <= kLastPlain ? symbol : kOctaveBase + (L::words(1) << octave_of(symbol));
@@ -194,7 +204,9 @@ struct Rans {
     return frequency_of(span) * (state >> 12) + (state & (kSlots - 1)) - (span & (kSlots - 1));
   }
 
-  static KL_PORTABLE auto must_spill(const Words& state, const Words& span) { return state >> 16 >= frequency_of(span); }
+  static KL_PORTABLE auto must_spill(const Words& state, const Words& span) {
+    return state >> 16 >= frequency_of(span);
+  }
 
   // The quotient has 16 bits, so its estimate is right or 1 too small.
   static KL_PORTABLE Words put(const Words& state, const Words& span) {

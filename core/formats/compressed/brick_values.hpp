@@ -96,7 +96,8 @@ struct Survey {
     if (is_accepted) {
       largest_steps = greater<Bits>(largest_steps, (steps & kTopBit<Bits>) != 0 ? 0 - steps : steps);
     } else {
-      usual_key = greater<Bits>(usual_key, value == quantizer.fill ? ~Bits{0} : bits << 1 | bits >> (8 * sizeof(Bits) - 1));
+      usual_key =
+          greater<Bits>(usual_key, value == quantizer.fill ? ~Bits{0} : bits << 1 | bits >> (8 * sizeof(Bits) - 1));
     }
   }
 
@@ -104,13 +105,16 @@ struct Survey {
   [[nodiscard]] KL_PORTABLE BrickHead head(int dtype, const Quantizer<Real>& quantizer) const {
     const bool is_exact = bytes_of_dtype(dtype) > 2 && (quantizer.step == 0 || misfits > 0);
     BrickHead head = BrickHead::of(is_exact ? BrickHead::kExact : BrickHead::kSteps);
-    if constexpr (sizeof(Real) == 8) head.low_halves = is_exact || largest_steps >> 46 != 0 ? 2 : (largest_steps >> 30 != 0 ? 1 : 0);
+    if constexpr (sizeof(Real) == 8)
+      head.low_halves = is_exact || largest_steps >> 46 != 0 ? 2 : (largest_steps >> 30 != 0 ? 1 : 0);
     if (usual_key != 0 && !(quantizer.has_fill && usual_key == ~Bits{0})) {
       head.set_usual(usual_key >> 1 | usual_key << (8 * sizeof(Bits) - 1));
     } else if (quantizer.has_fill) {
       head.set_usual(BrickValues<Real>{dtype, false, 0, 0}.narrow(quantizer.fill));
     } else {
-      head.set_usual(sizeof(Real) == 8 ? bits_of(no_fill()) : (dtype == F16::kDtype ? 0x7E00 : kNanBits >> (dtype == Bf16::kDtype ? 16 : 0)));
+      head.set_usual(sizeof(Real) == 8
+                         ? bits_of(no_fill())
+                         : (dtype == F16::kDtype ? 0x7E00 : kNanBits >> (dtype == Bf16::kDtype ? 16 : 0)));
     }
     return head;
   }

@@ -84,7 +84,9 @@ struct Request {
   Pitches pitches;  // Unless they are zeros, the output takes all of `part` like this.
 
   // The chunks to visit, if the stream has no bricks.
-  [[nodiscard]] KL_PORTABLE i64 first_flat_chunk() const { return part.size() != 0 ? part.first[2] : wanted.begin() / kChunkLength; }
+  [[nodiscard]] KL_PORTABLE i64 first_flat_chunk() const {
+    return part.size() != 0 ? part.first[2] : wanted.begin() / kChunkLength;
+  }
   [[nodiscard]] KL_PORTABLE i64 flat_chunks() const {
     return part.size() != 0 ? part.count[2] : (wanted.count == 0 ? 0 : chunk_count(wanted.end()) - first_flat_chunk());
   }
@@ -118,7 +120,9 @@ struct Header {
     version = method == Method::kFast ? 1 : 2;
     predicted_axes = method == Method::kBricks ? 3 : 1;
   }
-  [[nodiscard]] KL_PORTABLE bool may_be_complex() const { return rank > 0 && shape[0] == 2 && bytes_of_dtype(dtype()) >= 4; }
+  [[nodiscard]] KL_PORTABLE bool may_be_complex() const {
+    return rank > 0 && shape[0] == 2 && bytes_of_dtype(dtype()) >= 4;
+  }
   [[nodiscard]] KL_PORTABLE bool has_bricks() const { return method() == Method::kBricks; }
   [[nodiscard]] KL_PORTABLE BrickGrid grid() const { return BrickGrid::of(dtype(), rank, shape); }
   [[nodiscard]] KL_PORTABLE i64 chunks() const { return has_bricks() ? grid().count() : chunk_count(count()); }
@@ -184,7 +188,8 @@ struct Header {
     u64 room = kMostDecodedBytes / bytes_of_dtype(dtype());
     for (int axis = 0; axis < rank; ++axis) room /= greater<u64>(shape[axis], 1);
     if (room == 0) return false;
-    const u64 least = bytes() + chunks() * (kIndexEntryBytes + (has_bricks() ? BrickHead::kShortBytes : sizeof(ChunkHead)));
+    const u64 least =
+        bytes() + chunks() * (kIndexEntryBytes + (has_bricks() ? BrickHead::kShortBytes : sizeof(ChunkHead)));
     const double largest_step = dtype() == F64::kDtype ? Precision<double>::kLargest : Precision<float>::kLargest;
     return stream_bytes >= least && stream_bytes <= static_cast<u64>(most_stream_bytes()) && bound >= 0 &&
            bound <= Precision<double>::kLargest && step >= 0 && step <= largest_step;

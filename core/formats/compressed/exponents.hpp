@@ -1,7 +1,7 @@
 // A tile of weights, whose exponents have a prefix code and whose other bits are stored as they are.
 //
-// An exponent is counted down from the tile's `top`. The first three take a digit of two bits. Digit 3 is an escape, and
-// the exponent's rank then follows in unary, in the tile's tail.
+// An exponent is counted down from the tile's `top`. The first three take a digit of two bits. Digit 3 is an escape,
+// and the exponent's rank then follows in unary, in the tile's tail.
 #pragma once
 
 #include "core/formats/compressed/tile.hpp"
@@ -30,7 +30,9 @@ struct ExponentLayout {
   }
 
   [[nodiscard]] KL_PORTABLE constexpr int words_before_tail() const { return kTileLanes * (2 + byte_words); }
-  [[nodiscard]] KL_PORTABLE constexpr int body_bytes(int rank_bits) const { return 4 * (words_before_tail() + kTileLanes * bit_words + (8 + rank_bits + 31) / 32); }
+  [[nodiscard]] KL_PORTABLE constexpr int body_bytes(int rank_bits) const {
+    return 4 * (words_before_tail() + kTileLanes * bit_words + (8 + rank_bits + 31) / 32);
+  }
 };
 
 struct ExponentCode {

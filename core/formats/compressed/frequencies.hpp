@@ -5,8 +5,8 @@
 
 namespace kernlet::compressed {
 
-// Symbols up to kLastPlain are themselves. Each later one is an octave above kOctaveBase, until kWhole, which leaves all
-// to its 32 bits. The last two are the exceptions.
+// Symbols up to kLastPlain are themselves. Each later one is an octave above kOctaveBase, until kWhole, which leaves
+// all to its 32 bits. The last two are the exceptions.
 constexpr int kSymbols = 32;
 constexpr int kLastPlain = 11;
 constexpr int kOctaveBase = 10;
@@ -98,7 +98,8 @@ template <class Visit>
 KL_PORTABLE void for_each_cell(u32 span, const Visit& visit) {
   const auto cell_of = [](int slot) { return greater(slot >> 5, slot - (kCoarseSlots - kCoarseSlots / 32)); };
   const auto start = static_cast<int>(span & (kSlots - 1));
-  for (int cell = cell_of(start); cell <= cell_of(start + static_cast<int>(span >> 12 & (kSlots - 1)) - 1); ++cell) visit(cell);
+  for (int cell = cell_of(start); cell <= cell_of(start + static_cast<int>(span >> 12 & (kSlots - 1)) - 1); ++cell)
+    visit(cell);
 }
 
 }  // namespace kernlet::compressed

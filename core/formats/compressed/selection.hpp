@@ -51,7 +51,8 @@ struct Selection {
       const i64 outer = index / shape[axis];
       const i64 along = index - outer * shape[axis] - starts[axis];
       if (axis == rank - 1)
-        most = lesser(most, (along < 0 ? 0 : (along < lengths[axis] ? lengths[axis] : shape[axis] - starts[axis])) - along);
+        most = lesser(most,
+                      (along < 0 ? 0 : (along < lengths[axis] ? lengths[axis] : shape[axis] - starts[axis])) - along);
       if (along < 0 || along >= lengths[axis]) return {-1, most};
       in_box += along * stride;
       index = outer;

@@ -22,12 +22,11 @@ from kernlet._paths import install_prefix, library_path
 
 __all__ = [
     "WHOLE", "BadDataError", "Checkpoint", "DeviceError", "Encoding", "Entry", "InvalidArgumentError", "KernletError",
-    "NoBackendError", "NoMemoryError", "Quantized", "Sparse", "StreamInfo", "Transposed", "UnsupportedError", "attention_mask",
-    "compress", "compress_many", "configure",
-    "decompress", "decompress_many", "dequantize", "describe_system", "experts", "formats", "gather", "install_prefix", "library_path",
-    "matmul", "matmul_gated", "matmul_indexed", "matmul_many", "quantize", "replace_bitsandbytes", "sddmm",
-    "sparse_attention", "sparse_softmax", "spmm", "stream_info", "synchronize", "to_dense", "to_sparse",
-    "transpose_sparse", "worst_compressed_size",
+    "NoBackendError", "NoMemoryError", "Quantized", "Sparse", "StreamInfo", "Transposed", "UnsupportedError",
+    "attention_mask", "compress", "compress_many", "configure", "decompress", "decompress_many", "dequantize",
+    "describe_system", "experts", "formats", "gather", "install_prefix", "library_path", "matmul", "matmul_gated",
+    "matmul_indexed", "matmul_many", "quantize", "replace_bitsandbytes", "sddmm", "sparse_attention", "sparse_softmax",
+    "spmm", "stream_info", "synchronize", "to_dense", "to_sparse", "transpose_sparse", "worst_compressed_size",
 ]  # fmt: skip
 
 
@@ -44,7 +43,15 @@ def replace_bitsandbytes() -> None:
 if TYPE_CHECKING:
     from kernlet._attention_masks import attention_mask
     from kernlet._checkpoints import Checkpoint, Entry
-    from kernlet._compress import StreamInfo, compress, compress_many, decompress, decompress_many, stream_info, worst_compressed_size
+    from kernlet._compress import (
+        StreamInfo,
+        compress,
+        compress_many,
+        decompress,
+        decompress_many,
+        stream_info,
+        worst_compressed_size,
+    )
     from kernlet._contexts import configure, describe_system, formats
     from kernlet._encodings import WHOLE, Encoding
     from kernlet._faults import synchronize

@@ -43,7 +43,9 @@ class StreamInfo(NamedTuple):
     nbytes: int
 
 
-def options_for(abs: float | None, rel: float | None, rms: float | None, fill: float | None, level: str = "fast") -> c.CompressOptions:
+def options_for(
+    abs: float | None, rel: float | None, rms: float | None, fill: float | None, level: str = "fast"
+) -> c.CompressOptions:
     bounds = (("abs", abs, 0), ("rel", rel, c.COMPRESS_OF_RANGE), ("rms", rms, c.COMPRESS_OF_RMS))
     given = [each for each in bounds if each[1] is not None]
     if len(given) != 1:
@@ -77,8 +79,12 @@ def _tensors(name: str, views: Sequence[View]) -> Any:
     return (c.Tensor * len(views))(*(each.tensor(name) for each in views))
 
 
-def compress_all_into(call: Call, values: Sequence[View], packed: Sequence[View], sizes: View, options: c.CompressOptions) -> None:
-    call.run("kl_compress", c_int64(len(values)), _tensors("a", values), _tensors("out", packed), sizes.tensor(), options)
+def compress_all_into(
+    call: Call, values: Sequence[View], packed: Sequence[View], sizes: View, options: c.CompressOptions
+) -> None:
+    call.run(
+        "kl_compress", c_int64(len(values)), _tensors("a", values), _tensors("out", packed), sizes.tensor(), options
+    )
 
 
 def decompress_all_into(call: Call, streams: Sequence[View], outputs: Sequence[View]) -> None:
@@ -109,7 +115,13 @@ def _refuse_a_missed_marker(call: Call, values: View, fill: float) -> None:
 
 
 def compress(
-    a: Array, *, abs: float | None = None, rel: float | None = None, rms: float | None = None, fill: float | None = None, level: str = "fast"
+    a: Array,
+    *,
+    abs: float | None = None,
+    rel: float | None = None,
+    rms: float | None = None,
+    fill: float | None = None,
+    level: str = "fast",
 ) -> Array:
     """Compresses `a` within an error bound, and returns the stream as a vector of uint8 on the same device.
 
@@ -119,7 +131,7 @@ def compress(
     Args:
         a: An array of float16, bfloat16, float32, float64, complex64 or complex128, or of FP8, which loses nothing. An
             xarray `DataArray` or an h5py dataset gives its values, and its own fill value unless you pass one. For
-            complex values the bound holds for the modulus of the error, and the range and the RMS are those of the parts.
+            complex values the bound holds for the error's modulus, and the range and RMS are those of the parts.
         abs: The largest absolute error. 0 is lossless.
         rel: The largest error as a fraction of the range, which is the largest value minus the smallest.
         rms: The largest error as a fraction of the root mean square.
@@ -146,7 +158,12 @@ def compress(
 
 
 def compress_many(
-    arrays: Sequence[Array], *, abs: float | None = None, rel: float | None = None, rms: float | None = None, level: str = "fast"
+    arrays: Sequence[Array],
+    *,
+    abs: float | None = None,
+    rel: float | None = None,
+    rms: float | None = None,
+    level: str = "fast",
 ) -> list[Array]:
     """Returns the streams of many real arrays on one device, as `compress` would. A GPU takes them in one launch."""
     options = options_for(abs, rel, rms, None, level)
@@ -186,7 +203,9 @@ def stream_info(packed: Array) -> StreamInfo:
 
 
 def decompress_into(call: Call, stream: View, y: View, start: int | None = None, box: c.Box | None = None) -> None:
-    options = c.DecompressOptions(starts=None if start is None else pointer(c_int64(start)), boxes=None if box is None else pointer(box))
+    options = c.DecompressOptions(
+        starts=None if start is None else pointer(c_int64(start)), boxes=None if box is None else pointer(box)
+    )
     call.run("kl_decompress", _ONE, stream.tensor(), y.tensor(), options)
 
 
@@ -213,7 +232,12 @@ def _ranges_of(box: Index | tuple[Index, ...], shape: Shape) -> list[range | int
 
 
 def decompress(
-    packed: Array, *, start: int | None = None, stop: int | None = None, box: Index | tuple[Index, ...] | None = None, like: Like | None = None
+    packed: Array,
+    *,
+    start: int | None = None,
+    stop: int | None = None,
+    box: Index | tuple[Index, ...] | None = None,
+    like: Like | None = None,
 ) -> Array:
     """Decodes a stream that `compress` made, and returns an array of the original shape and type.
 

@@ -22,7 +22,9 @@ def plain_array(a: Array) -> tuple[Array, list[float]]:
     else:
         return a, []
     declared += [a.attrs[name] for name in ("_FillValue", "missing_value") if name in a.attrs]
-    numbers = [each for marker in declared for each in numpy.ravel(marker) if isinstance(each, numpy.integer | numpy.floating)]
+    numbers = [
+        each for marker in declared for each in numpy.ravel(marker) if isinstance(each, numpy.integer | numpy.floating)
+    ]
     return values, list(dict.fromkeys(float(each) for each in numbers if numpy.isfinite(each)))
 
 
@@ -35,7 +37,9 @@ def marker_in(values: Array, declared: list[float]) -> float | None:
 
 
 def _library_of(a: Array) -> Array:
-    return import_module({"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax.numpy", "NumPy": "numpy"}[place_of("a", a).library])
+    return import_module(
+        {"PyTorch": "torch", "CuPy": "cupy", "JAX": "jax.numpy", "NumPy": "numpy"}[place_of("a", a).library]
+    )
 
 
 def is_complex(a: Array) -> bool:

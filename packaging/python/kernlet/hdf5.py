@@ -23,14 +23,17 @@ def plugin_folder() -> str:
 
 
 def filter_options(*, abs: float, level: str = "high") -> dict[str, Any]:
-    """Returns the keywords for h5py's `create_dataset`, which are also a variable's `encoding` for xarray's h5netcdf engine.
+    """Returns the keywords for h5py's `create_dataset`, which are also an `encoding` for xarray's h5netcdf engine.
 
     Args:
         abs: The largest absolute error. 0 is lossless.
         level: "high" or "fast".
     """
     bound = options_for(abs, None, None, None, level).bound
-    return {"compression": FILTER_ID, "compression_opts": (*struct.unpack("<2I", struct.pack("<d", bound)), int(level == "high"))}
+    return {
+        "compression": FILTER_ID,
+        "compression_opts": (*struct.unpack("<2I", struct.pack("<d", bound)), int(level == "high")),
+    }
 
 
 def _netcdf() -> CDLL:
@@ -42,10 +45,14 @@ def set_filter(variable: Any, *, abs: float, level: str = "high") -> None:
     """Makes a new variable of netCDF4 use the filter. Call it before anything is written to the file."""
     values = filter_options(abs=abs, level=level)["compression_opts"]
     netcdf = _netcdf()
-    status = netcdf.nc_def_var_filter(variable._grpid, variable._varid, FILTER_ID, c_size_t(len(values)), (c_uint * len(values))(*values))
+    status = netcdf.nc_def_var_filter(
+        variable._grpid, variable._varid, FILTER_ID, c_size_t(len(values)), (c_uint * len(values))(*values)
+    )
     if status != 0:
         netcdf.nc_strerror.restype = c_char_p
-        raise InvalidArgumentError(f"the variable {variable.name} takes no filter: {netcdf.nc_strerror(status).decode()}")
+        raise InvalidArgumentError(
+            f"the variable {variable.name} takes no filter: {netcdf.nc_strerror(status).decode()}"
+        )
 
 
 def _register() -> None:

@@ -15,8 +15,8 @@ struct OnStream {
   struct Options {
     kl_tensor view = {};  // The caller's whole array, without its data.
     double bound = 0;
-    double fill = 0;              // NaN for none.
-    int64_t capacity = 0;         // The bytes that the caller has for the whole stream.
+    double fill = 0;       // NaN for none.
+    int64_t capacity = 0;  // The bytes that the caller has for the whole stream.
     compressed::Method method = compressed::Method::kFast;
     bool is_complex = false;
     bool of_rms = false;          // Summarize adds the squares too, and FindBound takes the RMS for the range.
@@ -130,7 +130,8 @@ struct ArrayInBatch {
   int64_t shape[KL_MAX_RANK];
 };
 
-// All steps of the fast level for whole arrays of f32, f16 or bf16, in a GPU's memory. The second array's slots follow the first's.
+// All steps of the fast level for whole arrays of f32, f16 or bf16, in a GPU's memory. The second array's slots follow
+// the first's.
 struct CompressMany : OnMany<BatchOfArrays, ArrayInBatch> {
   static constexpr const char* kName = "compress_many";
   static constexpr TensorSlot kBound{0, "the bound"};
@@ -155,7 +156,7 @@ struct DecompressMany : OnMany<BatchOfStreams, StreamInBatch> {
   static constexpr TensorSlot kY{1, "y", Access::kWrite};
 };
 
-using CompressOperations = OperationList<Summarize, FindBound, Compress, CompressExponents, CompressBricks, FinishStream,
-                                         Decompress, DecompressBox, CompressMany, DecompressMany>;
+using CompressOperations = OperationList<Summarize, FindBound, Compress, CompressExponents, CompressBricks,
+                                         FinishStream, Decompress, DecompressBox, CompressMany, DecompressMany>;
 
 }  // namespace kernlet::op

@@ -204,7 +204,7 @@ TEST_CASE("a plan keeps its own copy of the ranges to decode") {
   const kl_tensor packed = byte_tensor(stream);
   const kl_tensor y = part.tensor();
   int64_t start = 1234;
-  const kl_decompress_options options{sizeof(options), 0, &start};
+  const kl_decompress_options options{sizeof(options), 0, &start, nullptr};
   kl_plan* made = nullptr;
   REQUIRE(kl_decompress_plan(context.get(), 1, &packed, &y, &options, nullptr, &made) == KL_OK);
   start = 0;

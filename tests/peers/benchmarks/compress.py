@@ -29,15 +29,32 @@ def on_one_core(folder):
 
     def cell(name, x, share, codec, compress, decompress):
         packed = compress()
-        rates = [x.nbytes / min(timeit.repeat(run, number=1, repeat=9)) / 1e9 for run in (compress, lambda: decompress(packed))]
-        return {"part": "cpu", "field": name, "share": share, "codec": codec, "ratio": x.nbytes / len(packed), "gb_per_s": rates}
+        rates = [
+            x.nbytes / min(timeit.repeat(run, number=1, repeat=9)) / 1e9
+            for run in (compress, lambda: decompress(packed))
+        ]
+        return {
+            "part": "cpu",
+            "field": name,
+            "share": share,
+            "codec": codec,
+            "ratio": x.nbytes / len(packed),
+            "gb_per_s": rates,
+        }
 
     kernlet.configure(threads=1)
     for name, x, span in fields(folder):
         for share in SHARES:
             config = szConfig()
             config.errorBoundMode, config.absErrorBound = szErrorBoundMode.ABS, share * span
-            yield cell(name, x, share, "SZ3", lambda x=x, c=config: sz.compress(x, c)[0], lambda s, x=x: sz.decompress(s, x.dtype, x.shape))
+            yield cell(
+                name,
+                x,
+                share,
+                "SZ3",
+                lambda x=x, c=config: sz.compress(x, c)[0],
+                lambda s, x=x: sz.decompress(s, x.dtype, x.shape),
+            )
             for level in LEVELS:
                 settings = {"abs": share * span, "level": level}
                 yield cell(name, x, share, level, lambda x=x, s=settings: kernlet.compress(x, **s), kernlet.decompress)
@@ -51,7 +68,9 @@ def on_a_gpu(name, arrays, bound, level):
     from kernlet._compress import ANY_TYPES, compress_all_into, options_for
     from kernlet.torch._streams import queue_decompressions
 
-    rooms = [each.new_empty(kernlet.worst_compressed_size(each.shape, each.dtype), dtype=torch.uint8) for each in arrays]
+    rooms = [
+        each.new_empty(kernlet.worst_compressed_size(each.shape, each.dtype), dtype=torch.uint8) for each in arrays
+    ]
     sizes, outputs = rooms[0].new_empty(len(rooms), dtype=torch.int64), [torch.empty_like(each) for each in arrays]
 
     def compress():
@@ -112,21 +131,34 @@ def draw_chart(cells, path):
     for codec, part, ratio, rate in points + [(name, "gpu", *figures) for name, figures in GPU_PEERS.items()]:
         is_ours = codec in LEVELS
         axes.scatter(rate, ratio, color="tab:blue" if is_ours else "grey", marker="o" if part == "gpu" else "s")
-        axes.annotate(f"kernlet {codec}" if is_ours else codec, (rate, ratio), (0, 6), textcoords="offset points", ha="center")
-    axes.set(xscale="log", xlim=(0.05, 6000), ylim=(0, 18), ylabel="Ratio", title="ECHAM temperature within 1e-3 of its range")
+        axes.annotate(
+            f"kernlet {codec}" if is_ours else codec, (rate, ratio), (0, 6), textcoords="offset points", ha="center"
+        )
+    axes.set(
+        xscale="log",
+        xlim=(0.05, 6000),
+        ylim=(0, 18),
+        ylabel="Ratio",
+        title="ECHAM temperature within 1e-3 of its range",
+    )
     axes.set_xlabel("GB/s to compress: squares on one CPU core, and circles on an H100")
     figure.savefig(path, metadata={"Date": None})
 
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", type=Path, help="a JSON line for each cell; new ones are added")
-parser.add_argument("--cpu", type=Path, metavar="FIELDS", help="a folder of raw fields, named as in NAME_41x128x128.f32")
+parser.add_argument(
+    "--cpu", type=Path, metavar="FIELDS", help="a folder of raw fields, named as in NAME_41x128x128.f32"
+)
 parser.add_argument("--gpu", type=Path, metavar="FIELDS")
 parser.add_argument("--weights", type=Path, help="for --gpu: a safetensors file of bf16")
 parser.add_argument("--chart", type=Path, help="an SVG file to draw")
 arguments = parser.parse_args()
 with arguments.results.open("a") as results:
-    for measured in (arguments.cpu and on_one_core(arguments.cpu), arguments.gpu and gpu_cells(arguments.gpu, arguments.weights)):
+    for measured in (
+        arguments.cpu and on_one_core(arguments.cpu),
+        arguments.gpu and gpu_cells(arguments.gpu, arguments.weights),
+    ):
         for each in measured or ():
             print(json.dumps(each), file=results, flush=True)
 if arguments.chart:

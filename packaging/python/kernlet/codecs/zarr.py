@@ -66,7 +66,9 @@ class KernletCodec(ArrayBytesCodec):  # type: ignore[misc]
 
     async def _encode_single(self, chunk: Any, spec: Any) -> Any:
         refuse_mask("the chunk", chunk.as_ndarray_like())
-        packed = await asyncio.to_thread(encode_chunk, chunk.as_numpy_array(), self.abs, self.fill, self.level, [spec.fill_value])
+        packed = await asyncio.to_thread(
+            encode_chunk, chunk.as_numpy_array(), self.abs, self.fill, self.level, [spec.fill_value]
+        )
         return spec.prototype.buffer.from_bytes(packed)
 
     async def _decode_single(self, chunk: Any, spec: Any) -> Any:

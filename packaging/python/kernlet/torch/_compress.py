@@ -12,9 +12,19 @@ from kernlet.torch._operators import operator
 from kernlet.torch._streams import compress_to, queue_decompression
 
 
-@operator("compress", "(Tensor a, Tensor(a!) out, float? abs, float? rel, float? rms, float? fill, str level=\"fast\") -> Tensor", ("out",))
+@operator(
+    "compress",
+    '(Tensor a, Tensor(a!) out, float? abs, float? rel, float? rms, float? fill, str level="fast") -> Tensor',
+    ("out",),
+)
 def compress_op(
-    a: Tensor, out: Tensor, abs: float | None, rel: float | None, rms: float | None, fill: float | None, level: str = "fast"
+    a: Tensor,
+    out: Tensor,
+    abs: float | None,
+    rel: float | None,
+    rms: float | None,
+    fill: float | None,
+    level: str = "fast",
 ) -> Any:
     if out.dim() != 1 or not out.is_contiguous():
         raise InvalidArgumentError("out is not a contiguous vector")

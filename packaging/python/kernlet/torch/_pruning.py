@@ -30,7 +30,7 @@ class _Layout:
     bits: int
 
     def kept(self, scores: Tensor) -> Tensor:
-        """Returns a mask of the values with the highest scores. Each row or band keeps as many, the earlier on a tie."""
+        """Returns a mask of the highest scores. Each row or band keeps as many, the earlier on a tie."""
         rows, columns = scores.shape
         if not self.vector_length:
             fours = nn.functional.pad(scores, (0, -columns % 4), value=-1).view(rows, -1, 4)
@@ -121,7 +121,7 @@ def sparsify_model(
     Args:
         sparsity: The fraction of each weight to remove. 0.5 gives the 2:4 layout, unless there is a `vector_length`.
         vector_length: How many neighbouring rows keep the same columns: 1, 2, 4 or 8. The default is 8.
-        bits: 8 or 4 quantizes the values that are kept. Otherwise they keep their type, but 2:4 stores float32 as float16.
+        bits: 8 or 4 quantizes the values that are kept. Otherwise they keep their type, but 2:4 narrows float32.
         text: Calibration text for a model of transformers. A value then counts by its magnitude times the norm of its
             input on that text, as in Wanda, and not by its magnitude alone. It needs the model's `tokenizer`.
         tokens: The most tokens to calibrate on.

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from kernlet._sparse import Sparse, Transposed
 from kernlet.torch._sparse_gradients import rows_of

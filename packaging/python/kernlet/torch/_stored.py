@@ -76,7 +76,7 @@ class _Batch(NamedTuple):
 
 
 class Trimmer:
-    """Moves one CUDA stream's compressed tensors into buffers that just fit. It compresses them, and fetches their lengths, in batches."""
+    """Compresses one CUDA stream's tensors in batches, and then moves them into buffers that just fit."""
 
     def __init__(self, device: torch.device, offloads: bool) -> None:
         self.original_bytes = self.compressed_bytes = 0

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from kernlet import _c as c
 from kernlet._calls import Call, without_waiting
-from kernlet._compress import ANY_TYPES, compress_all_into, compress_into, decompress_all_into, decompress_into, read_stream, worst_compressed_size
+from kernlet._compress import (
+    ANY_TYPES,
+    compress_all_into,
+    compress_into,
+    decompress_all_into,
+    decompress_into,
+    read_stream,
+    worst_compressed_size,
+)
 from kernlet._views import Shape, dtype_name
 from kernlet.torch._plans import planned
 

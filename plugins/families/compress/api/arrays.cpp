@@ -10,7 +10,8 @@ using namespace compressed;
 
 static_assert(+kNoRoom == KL_CAUSE_NO_ROOM && +kNotAStream == KL_CAUSE_NOT_A_STREAM && +kCut == KL_CAUSE_CUT &&
               +kDamaged == KL_CAUSE_DAMAGED && +kTooNew == KL_CAUSE_TOO_NEW && +kOtherArray == KL_CAUSE_OTHER_ARRAY);
-static_assert(F64::kDtype == KL_F64 && F8E4m3::kDtype == KL_F8_E4M3 && F8E5m2::kDtype == KL_F8_E5M2 && kMostAxes == KL_MAX_RANK && kMostDecodedBytes == kLargestSize &&
+static_assert(F64::kDtype == KL_F64 && F8E4m3::kDtype == KL_F8_E4M3 && F8E5m2::kDtype == KL_F8_E5M2 &&
+              kMostAxes == KL_MAX_RANK && kMostDecodedBytes == kLargestSize &&
               sizeof(Header) == KL_LARGEST_STREAM_HEADER);
 
 kl_tensor read_compressible(const char* name, const kl_tensor* given) {
@@ -73,10 +74,13 @@ BrickPiece::BrickPiece(const BrickGrid& grid, const Axes& axes, const Piece& pie
     bricks.count[i] = divide_up(lengths[i], grid.sides[i]);
   }
   // The last plane may lack rows.
-  if (lengths[0] == 1) lengths[1] = std::min(lengths[1], divide_up(grid.values, grid.extents[2]) - corner[0] * grid.extents[1]);
+  if (lengths[0] == 1)
+    lengths[1] = std::min(lengths[1], divide_up(grid.values, grid.extents[2]) - corner[0] * grid.extents[1]);
 }
 
-Range BrickPiece::numbers() const { return {grid_.brick(bricks, 0).number, grid_.brick(bricks, bricks.size() - 1).number + 1}; }
+Range BrickPiece::numbers() const {
+  return {grid_.brick(bricks, 0).number, grid_.brick(bricks, bricks.size() - 1).number + 1};
+}
 
 Pitches BrickPiece::pitches(bool is_packed) const {
   Pitches own = is_packed ? Pitches{lengths[1] * lengths[2], lengths[2], 0} : grid_.pitches();
@@ -89,15 +93,23 @@ kl_tensor BrickPiece::part_of(const kl_tensor& values) const {
   const int64_t first = whole.offset(corner);
   kl_tensor part = slice(values, {first, std::min<int64_t>(first + lengths[0] * whole.plane, grid_.values)});
   if (bricks.count[1] == grid_.bricks[1] && bricks.count[2] == grid_.bricks[2]) return part;
-  return {part.data, part.device, part.device_id, part.dtype, KL_MAX_AXES, 1,
-          {1, lengths[0], lengths[1], lengths[2]}, {lengths[0] * whole.plane, whole.plane, whole.row, 1}};
+  return {part.data,
+          part.device,
+          part.device_id,
+          part.dtype,
+          KL_MAX_AXES,
+          1,
+          {1, lengths[0], lengths[1], lengths[2]},
+          {lengths[0] * whole.plane, whole.plane, whole.row, 1}};
 }
 
-std::vector<std::vector<int64_t>> by_type(const std::vector<ArrayAndStream>& arrays, const std::function<bool(int64_t)>& takes) {
+std::vector<std::vector<int64_t>> by_type(const std::vector<ArrayAndStream>& arrays,
+                                          const std::function<bool(int64_t)>& takes) {
   std::vector<std::vector<int64_t>> groups;
   for (int64_t i = 0; i < std::ssize(arrays); ++i) {
     if (!takes(i)) continue;
-    const auto alike = std::ranges::find(groups, arrays[i].view.dtype, [&](const auto& group) { return arrays[group[0]].view.dtype; });
+    const auto alike =
+        std::ranges::find(groups, arrays[i].view.dtype, [&](const auto& group) { return arrays[group[0]].view.dtype; });
     (alike != groups.end() ? *alike : groups.emplace_back()).push_back(i);
   }
   return groups;
@@ -114,8 +126,9 @@ Header read_header(const char* name, const void* stream, uint64_t available) {
     case kTooNew:
       if (header.version <= kVersion)
         fail(KL_UNSUPPORTED, "{} uses a feature of a later version; install a newer kernlet", name);
-      fail(KL_UNSUPPORTED, "{} is a stream of the later version {}, and this release reads up to {}; install a newer kernlet",
-           name, header.version, kVersion);
+      fail(KL_UNSUPPORTED,
+           "{} is a stream of the later version {}, and this release reads up to {}; install a newer kernlet", name,
+           header.version, kVersion);
     case kCut:
       if (available < static_cast<u64>(header.bytes())) fail(KL_BAD_DATA, "{} is cut short inside its header", name);
       fail(KL_BAD_DATA, "{} is cut short: it has {} of its {} bytes", name, available, header.stream_bytes);
@@ -137,7 +150,9 @@ kl_status kl_compressed_describe(const void* header, uint64_t available, kl_comp
     const bool has_fill = !std::isnan(read.fill);
     std::memset(info, 0, size);
     *info = {.size = size,
-             .flags = (has_fill ? uint32_t{KL_COMPRESS_FILL} : 0) | (read.flags != 0 ? uint32_t{KL_COMPRESS_COMPLEX} : 0) | (read.version > 1 ? uint32_t{KL_COMPRESS_HIGH} : 0),
+             .flags = (has_fill ? uint32_t{KL_COMPRESS_FILL} : 0) |
+                      (read.flags != 0 ? uint32_t{KL_COMPRESS_COMPLEX} : 0) |
+                      (read.version > 1 ? uint32_t{KL_COMPRESS_HIGH} : 0),
              .version = read.version,
              .stream_bytes = read.stream_bytes,
              .bound = read.bound,

@@ -29,11 +29,13 @@ std::vector<ArrayAndStream> read_arrays(int64_t count, const char* name, const k
                                         const kl_tensor* packed);
 
 // The numbers of the arrays that one launch `takes`, in a group for each type.
-std::vector<std::vector<int64_t>> by_type(const std::vector<ArrayAndStream>& arrays, const std::function<bool(int64_t)>& takes);
+std::vector<std::vector<int64_t>> by_type(const std::vector<ArrayAndStream>& arrays,
+                                          const std::function<bool(int64_t)>& takes);
 
 // Lays out the options of an operation on many arrays in `memory`.
 template <class Op>
-OptionsView options_for_many(std::vector<int64_t>& memory, typename Op::Options shared, std::span<const typename Op::Array> each) {
+OptionsView options_for_many(std::vector<int64_t>& memory, typename Op::Options shared,
+                             std::span<const typename Op::Array> each) {
   shared.arrays = std::ssize(each);
   memory.resize((sizeof(shared) + each.size_bytes()) / sizeof(int64_t));
   std::memcpy(memory.data(), &shared, sizeof(shared));

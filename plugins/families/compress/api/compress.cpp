@@ -25,7 +25,8 @@ struct Settings {
 };
 
 Settings read_request(const kl_compress_options* given) {
-  const kl_compress_options own = read_struct("options", given, kRelative | KL_COMPRESS_FILL | KL_COMPRESS_HIGH | KL_COMPRESS_COMPLEX);
+  const kl_compress_options own =
+      read_struct("options", given, kRelative | KL_COMPRESS_FILL | KL_COMPRESS_HIGH | KL_COMPRESS_COMPLEX);
   if ((own.flags & kRelative) == kRelative) {
     fail(KL_INVALID, "options.flags has both KL_COMPRESS_OF_RANGE and KL_COMPRESS_OF_RMS; choose one");
   }
@@ -55,7 +56,8 @@ Settings settings_for(Settings settings, const ArrayAndStream& array) {
   options.view = array.view;
   options.capacity = array.capacity();
   if (options.is_complex && !options.header(Method::kFast).may_be_complex())
-    fail(KL_INVALID, "options.flags has KL_COMPRESS_COMPLEX, so {} must be f32 or f64 with a first axis of 2", array.name);
+    fail(KL_INVALID, "options.flags has KL_COMPRESS_COMPLEX, so {} must be f32 or f64 with a first axis of 2",
+         array.name);
   if (is_fp8(array.view.dtype) || (settings.is_high && options.bound == 0 && element_bytes(array.view.dtype) == 2)) {
     options.method = Method::kExponents;
     options.bound = 0;
@@ -89,7 +91,8 @@ struct State {
       : summary(settings.summary.dtype != 0 ? settings.summary : memory.vector(0, KL_U64, KL_SUMMARY_LENGTH)),
         bound(settings.is_relative ? memory.vector(sizeof(Summary), KL_F64, 1) : kl_tensor{}),
         chunk_bytes(memory.vector(sizeof(Summary) + sizeof(u64), KL_U64, 1)),
-        contest(settings.options.method == Method::kBricks ? memory.vector(kBytes - sizeof(Contest), KL_U64, 2) : kl_tensor{}) {}
+        contest(settings.options.method == Method::kBricks ? memory.vector(kBytes - sizeof(Contest), KL_U64, 2)
+                                                           : kl_tensor{}) {}
 
   kl_tensor summary;
   kl_tensor bound;  // Absent if the options hold it.
@@ -98,7 +101,8 @@ struct State {
 };
 
 void find_bound(Call& call, const State& state, const StreamOptions& options) {
-  run_once(call, op::FindBound::kName, options, {{op::FindBound::kSummary, state.summary}, {op::FindBound::kBound, state.bound}});
+  run_once(call, op::FindBound::kName, options,
+           {{op::FindBound::kSummary, state.summary}, {op::FindBound::kBound, state.bound}});
 }
 
 // Absent unless the buffer has room for all of that part.
@@ -114,7 +118,8 @@ struct Pass {
   kl_tensor contest = {};
 };
 
-void write_chunks(Call& call, const ArrayAndStream& array, const kl_tensor& bound, const Pass& pass, StreamOptions options) {
+void write_chunks(Call& call, const ArrayAndStream& array, const kl_tensor& bound, const Pass& pass,
+                  StreamOptions options) {
   using Op = op::Compress;
   constexpr int64_t kMostScratch = int64_t{1} << 30;  // A GPU needs some for every brick that it works on at once.
   const bool has_bricks = pass.method == Method::kBricks;
@@ -127,8 +132,10 @@ void write_chunks(Call& call, const ArrayAndStream& array, const kl_tensor& boun
   const bool collects = call.is_staged() && chunks.device == KL_CPU && chunks.shape[0] > 0;
   options.has_own_chunks = collects;
 
-  Step step{.operation = has_bricks ? op::CompressBricks::kName : (pass.method == Method::kFast ? Op::kName : op::CompressExponents::kName),
-            .axes = has_bricks ? axes_of(grid, {{}, {grid.bricks[0], grid.bricks[1], grid.bricks[2]}}) : Axes{Axis{array.count(), kChunkLength}},
+  Step step{.operation = has_bricks ? op::CompressBricks::kName
+                                    : (pass.method == Method::kFast ? Op::kName : op::CompressExponents::kName),
+            .axes = has_bricks ? axes_of(grid, {{}, {grid.bricks[0], grid.bricks[1], grid.bricks[2]}})
+                               : Axes{Axis{array.count(), kChunkLength}},
             .operands = {},
             .options = &options,
             .most_scratch = has_bricks ? kMostScratch : 0};
@@ -174,7 +181,8 @@ void write_chunks(Call& call, const ArrayAndStream& array, const kl_tensor& boun
 }
 
 // The high level writes bricks, and counts what the fast level would write. If that is no more, it takes their place.
-void compress_one(Call& call, const ArrayAndStream& array, const Settings& settings, const State& state, const kl_tensor& size) {
+void compress_one(Call& call, const ArrayAndStream& array, const Settings& settings, const State& state,
+                  const kl_tensor& size) {
   const StreamOptions& options = settings.options;
   if (settings.summarizes()) {
     call.zero(state.summary);
@@ -185,7 +193,8 @@ void compress_one(Call& call, const ArrayAndStream& array, const Settings& setti
   if (options.method == Method::kBricks) {
     last.method = Method::kFast;
     write_chunks(call, array, state.bound, {Method::kBricks, array.packed, slice(state.contest, {0, 1})}, options);
-    write_chunks(call, array, state.bound, {Method::kFast, slice(array.packed, {0, 0}), slice(state.contest, {1, 2})}, options);
+    write_chunks(call, array, state.bound, {Method::kFast, slice(array.packed, {0, 0}), slice(state.contest, {1, 2})},
+                 options);
   }
   const bool is_decided = options.method == Method::kBricks && call.is_staged();
   if (!is_decided || !static_cast<const Contest*>(state.contest.data)->have_bricks_won(options.handicap()))
@@ -241,15 +250,18 @@ void compress(Call& call, int64_t count, const kl_tensor* x, const kl_tensor* pa
     operands.emplace_back(array.name.c_str(), Access::kRead, array.values);
     operands.emplace_back(array.packed_name.c_str(), Access::kWrite, array.packed);
     const Settings own = settings_for(request, array);
-    work += array.count() * (1 + (own.summarizes() ? 1 : 0) + (own.options.method == Method::kBricks ? 1 : 0)) + (own.is_relative ? 2 : 1);
+    work += array.count() * (1 + (own.summarizes() ? 1 : 0) + (own.options.method == Method::kBricks ? 1 : 0)) +
+            (own.is_relative ? 2 : 1);
   }
-  call.begin(std::move(operands), {op::Compress::kName, op::CompressExponents::kName, op::CompressBricks::kName, op::CompressMany::kName,
-                        op::Summarize::kName, op::FindBound::kName, op::FinishStream::kName});
+  call.begin(std::move(operands),
+             {op::Compress::kName, op::CompressExponents::kName, op::CompressBricks::kName, op::CompressMany::kName,
+              op::Summarize::kName, op::FindBound::kName, op::FinishStream::kName});
   call.expect_work(work);
 
   const Call::Temporary memory = call.temporary({}, [](const Piece&) { return State::kBytes; });
   const auto shares_launch = [&](int64_t i) {
-    return count > 1 && !request.options.is_complex && call.is_on_gpu() && !call.is_staged() && arrays[i].view.dtype != KL_F64 && settings_for(request, arrays[i]).options.method == Method::kFast;
+    return count > 1 && !request.options.is_complex && call.is_on_gpu() && !call.is_staged() &&
+           arrays[i].view.dtype != KL_F64 && settings_for(request, arrays[i]).options.method == Method::kFast;
   };
   for (const std::vector<int64_t>& group : by_type(arrays, shares_launch)) {
     const Settings own = settings_for(request, arrays[group[0]]);
@@ -266,7 +278,8 @@ void summarize(Call& call, const kl_tensor* given_x, const kl_tensor* given_summ
                const kl_compress_options* given_options) {
   Settings request = read_request(given_options);
   request.options.view = read_compressible("x", given_x);
-  if (is_fp8(given_x->dtype)) fail(KL_INVALID, "x.dtype is {}, which is compressed without loss, and has no bound", dtype_name(given_x->dtype));
+  if (is_fp8(given_x->dtype))
+    fail(KL_INVALID, "x.dtype is {}, which is compressed without loss, and has no bound", dtype_name(given_x->dtype));
   const kl_tensor x = as_vector("x", request.options.view);
   const kl_tensor summary = read_exact_vector("summary", given_summary, KL_U64, KL_SUMMARY_LENGTH);
   request.options.view.data = nullptr;

@@ -8,7 +8,8 @@ using namespace compressed;
 using Op = op::Decompress;
 
 Selection box_in(const ArrayAndStream& array, const kl_box& box, int64_t number) {
-  Selection wanted{.first = 0, .count = array.count(), .rank = array.view.rank, .shape = {}, .starts = {}, .lengths = {}};
+  Selection wanted{
+      .first = 0, .count = array.count(), .rank = array.view.rank, .shape = {}, .starts = {}, .lengths = {}};
   const std::span shape(box.shape, array.view.rank);
   bool is_inside = checked_size(shape).has_value();
   for (int axis = 0; axis < array.view.rank && is_inside; ++axis) {
@@ -18,8 +19,9 @@ Selection box_in(const ArrayAndStream& array, const kl_box& box, int64_t number)
     is_inside = box.starts[axis] >= 0 && box.starts[axis] <= box.shape[axis] - array.view.shape[axis];
   }
   if (!is_inside) {
-    fail(KL_INVALID, "options.boxes[{}] starts at {} in an array of shape {}, so {} of shape {} does not lie inside", number,
-         shape_text({box.starts, shape.size()}), shape_text(shape), array.name, shape_text(shape_of(array.view)));
+    fail(KL_INVALID, "options.boxes[{}] starts at {} in an array of shape {}, so {} of shape {} does not lie inside",
+         number, shape_text({box.starts, shape.size()}), shape_text(shape), array.name,
+         shape_text(shape_of(array.view)));
   }
   return wanted;
 }
@@ -34,7 +36,9 @@ class HostStream {
     if (!header_.holds(array.values.dtype, wanted, request.whole)) refuse(array, request);
     if (array.count() == 0) return;
     const i64 count = header_.count();
-    grid_ = has_bricks() ? header_.grid() : BrickGrid{count, {1, 1, count}, {1, 1, kChunkLength}, {1, 1, chunk_count(count)}, false, true};
+    grid_ = has_bricks()
+                ? header_.grid()
+                : BrickGrid{count, {1, 1, count}, {1, 1, kChunkLength}, {1, 1, chunk_count(count)}, false, true};
     around_ = grid_.around(wanted);
     chunks_start_ = header_.chunks_start();
     const u64 all_chunks = header_.stream_bytes - chunks_start_;
@@ -42,7 +46,8 @@ class HostStream {
     for (int64_t chunk = first.number, last = grid_.brick(around_, around_.size() - 1).number; chunk <= last; ++chunk) {
       const u64 start = start_of(chunk);
       const u64 end = start_of(chunk + 1);
-      if (end > all_chunks || !(has_bricks() ? is_brick_span(start, end, grid_, header_.dtype()) : is_chunk_span(start, end, kChunkLength, header_.dtype()))) {
+      if (end > all_chunks || !(has_bricks() ? is_brick_span(start, end, grid_, header_.dtype())
+                                             : is_chunk_span(start, end, kChunkLength, header_.dtype()))) {
         const Brick own = grid_.brick({{}, {grid_.bricks[0], grid_.bricks[1], grid_.bricks[2]}}, chunk);
         fail(KL_BAD_DATA, "{} is damaged where its index points to element {}", array.packed_name,
              std::max(grid_.pitches().offset(own.corner), wanted.begin()));
@@ -59,7 +64,8 @@ class HostStream {
   [[nodiscard]] Operands parts_for(Range numbers, bool is_only_piece) const {
     const auto entry_at = [&](int64_t entry) { return header_.bytes() + entry * kIndexEntryBytes; };
     const auto chunk_at = [&](int64_t chunk) { return static_cast<int64_t>(chunks_start_ + start_of(chunk)); };
-    Operand index(Op::kIndex, slice(packed_, {entry_at(std::max<int64_t>(numbers.begin - 1, 0)), entry_at(numbers.end)}));
+    Operand index(Op::kIndex,
+                  slice(packed_, {entry_at(std::max<int64_t>(numbers.begin - 1, 0)), entry_at(numbers.end)}));
     Operand chunks(Op::kChunks, slice(packed_, {chunk_at(numbers.begin), chunk_at(numbers.end)}));
     if (!is_only_piece) {
       index.most_bytes = (numbers.length() + 1) * kIndexEntryBytes;
@@ -71,7 +77,8 @@ class HostStream {
  private:
   [[noreturn]] void refuse(const ArrayAndStream& array, const Request& request) const {
     if (request.wanted.is_box()) {
-      fail(KL_INVALID, "{} is for a box in {} of shape {}, but {} holds {} of shape {}", array.name, dtype_name(array.values.dtype),
+      fail(KL_INVALID, "{} is for a box in {} of shape {}, but {} holds {} of shape {}", array.name,
+           dtype_name(array.values.dtype),
            shape_text(Shape(request.wanted.shape, request.wanted.shape + request.wanted.rank)), array.packed_name,
            dtype_name(header_.dtype()), shape_text(Shape(header_.shape, header_.shape + header_.rank)));
     }
@@ -96,7 +103,8 @@ class HostStream {
 };
 
 // Cuts along the output. Only a range of chunks is passed in parts, since its pieces need few of them.
-void decode_by_output(Call& call, const ArrayAndStream& array, const Request& whole, const std::optional<HostStream>& on_host) {
+void decode_by_output(Call& call, const ArrayAndStream& array, const Request& whole,
+                      const std::optional<HostStream>& on_host) {
   const bool has_bricks = on_host && on_host->has_bricks();
   const bool is_in_parts = on_host && !has_bricks && !whole.wanted.is_box();
   Request request = whole;
@@ -109,16 +117,18 @@ void decode_by_output(Call& call, const ArrayAndStream& array, const Request& wh
   const auto operands = [&](const Piece& piece) {
     const Range own{piece[0].begin, std::min(piece[0].end, array.count())};
     const Range numbers{(whole.wanted.first + own.begin) / kChunkLength, chunk_count(whole.wanted.first + own.end)};
-    Operands result = is_in_parts ? on_host->parts_for(numbers, own.length() == array.count()) : Operands{{Op::kStream, array.packed}};
+    Operands result = is_in_parts ? on_host->parts_for(numbers, own.length() == array.count())
+                                  : Operands{{Op::kStream, array.packed}};
     result.emplace_back(Op::kY, slice(array.values, own));
     return result;
   };
   // The device checks a stream's header even if no value is wanted, so this step is never empty.
-  call.run({.operation = whole.wanted.is_box() ? op::DecompressBox::kName : Op::kName,
-            .axes = {Axis{.length = std::max<int64_t>(array.count(), 1),
-                          .step = has_bricks ? on_host->grid().sides[0] * on_host->grid().pitches().plane : kChunkLength}},
-            .operands = operands,
-            .options_of = options_of});
+  call.run(
+      {.operation = whole.wanted.is_box() ? op::DecompressBox::kName : Op::kName,
+       .axes = {Axis{.length = std::max<int64_t>(array.count(), 1),
+                     .step = has_bricks ? on_host->grid().sides[0] * on_host->grid().pitches().plane : kChunkLength}},
+       .operands = operands,
+       .options_of = options_of});
 }
 
 // For a stream that must travel. An output on the device takes its values from each piece. One on the host takes whole
@@ -158,17 +168,21 @@ void decode_by_stream(Call& call, const ArrayAndStream& array, const Request& wh
       const int64_t size = element_bytes(array.values.dtype);
       const auto& [corner, lengths] = std::tie(current->corner, current->lengths);
       for (int64_t row = 0; row < lengths[0] * lengths[1]; ++row) {
-        const int64_t index = grid.pitches().offset({corner[0] + row / lengths[1], corner[1] + row % lengths[1], corner[2]});
-        whole.wanted.for_each_run(index, std::min<int64_t>(lengths[2], grid.values - index), [&](int64_t offset, Selection::Run run) {
-          std::memcpy(advance(array.values.data, run.place * size), &fetched[(row * lengths[2] + offset) * size], run.length * size);
-        });
+        const int64_t index =
+            grid.pitches().offset({corner[0] + row / lengths[1], corner[1] + row % lengths[1], corner[2]});
+        whole.wanted.for_each_run(index, std::min<int64_t>(lengths[2], grid.values - index),
+                                  [&](int64_t offset, Selection::Run run) {
+                                    std::memcpy(advance(array.values.data, run.place * size),
+                                                &fetched[(row * lengths[2] + offset) * size], run.length * size);
+                                  });
       }
     };
   }
   call.run(step);
 }
 
-void decode_together(Call& call, const std::vector<ArrayAndStream>& arrays, const std::vector<int64_t>& group, const std::vector<Request>& requests) {
+void decode_together(Call& call, const std::vector<ArrayAndStream>& arrays, const std::vector<int64_t>& group,
+                     const std::vector<Request>& requests) {
   using Many = op::DecompressMany;
   std::vector<Many::Array> listed;
   listed.reserve(group.size());
@@ -184,18 +198,22 @@ void decode_together(Call& call, const std::vector<ArrayAndStream>& arrays, cons
   };
   std::vector<int64_t> memory;
   const auto options_of = [&](const Piece& piece) {
-    return options_for_many<Many>(memory, {0, requests[0].whole < 0}, std::span(listed).subspan(piece[0].begin, piece[0].length()));
+    return options_for_many<Many>(memory, {0, requests[0].whole < 0},
+                                  std::span(listed).subspan(piece[0].begin, piece[0].length()));
   };
-  call.run({.operation = Many::kName, .axes = {Axis{std::ssize(group)}}, .operands = operands, .options_of = options_of});
+  call.run(
+      {.operation = Many::kName, .axes = {Axis{std::ssize(group)}}, .operands = operands, .options_of = options_of});
 }
 
 kl_decompress_options read_options(const kl_decompress_options* given) {
   const kl_decompress_options options = read_struct("options", given);
-  if (options.starts != nullptr && options.boxes != nullptr) fail(KL_INVALID, "options has both starts and boxes; choose one");
+  if (options.starts != nullptr && options.boxes != nullptr)
+    fail(KL_INVALID, "options has both starts and boxes; choose one");
   return options;
 }
 
-void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_tensor* y, const int64_t* starts, const kl_box* boxes) {
+void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_tensor* y, const int64_t* starts,
+                const kl_box* boxes) {
   const std::vector<ArrayAndStream> arrays = read_arrays(count, "y", y, packed);
   std::vector<Request> requests(count);
   Operands operands;
@@ -203,7 +221,8 @@ void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_ten
   int64_t work = 0;
   for (int64_t i = 0; i < count; ++i) {
     const int64_t first = starts != nullptr ? starts[i] : 0;
-    if (first < 0 || first > kLargestSize) fail(KL_INVALID, "options.starts[{}] is {}, which is negative or too large", i, first);
+    if (first < 0 || first > kLargestSize)
+      fail(KL_INVALID, "options.starts[{}] is {}, which is negative or too large", i, first);
     requests[i].wanted = boxes != nullptr ? box_in(arrays[i], boxes[i], i) : Selection::range(first, arrays[i].count());
     requests[i].whole = starts != nullptr || requests[i].wanted.is_box() ? -1 : arrays[i].count();
     requests[i].capacity = arrays[i].capacity();
@@ -220,7 +239,8 @@ void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_ten
     if (arrays[i].packed.device == KL_CPU && call.may_read_operands()) on_host[i].emplace(arrays[i], requests[i]);
   }
   if (count > 1 && boxes == nullptr && call.is_on_gpu() && !call.is_staged()) {
-    for (const std::vector<int64_t>& group : by_type(arrays, [](int64_t) { return true; })) decode_together(call, arrays, group, requests);
+    for (const std::vector<int64_t>& group : by_type(arrays, [](int64_t) { return true; }))
+      decode_together(call, arrays, group, requests);
     return;
   }
   for (int64_t i = 0; i < count; ++i) {
@@ -233,7 +253,8 @@ void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_ten
   }
 }
 
-void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_tensor* y, const kl_decompress_options* given) {
+void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_tensor* y,
+                const kl_decompress_options* given) {
   const kl_decompress_options options = read_options(given);
   decompress(call, count, packed, y, options.starts, options.boxes);
 }
@@ -245,8 +266,7 @@ using namespace kernlet;
 
 kl_status kl_decompress(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,
                         const kl_decompress_options* options, const kl_call* call) {
-  return run_operation(__func__, context, call,
-                       [&](Call& current) { decompress(current, count, packed, y, options); });
+  return run_operation(__func__, context, call, [&](Call& current) { decompress(current, count, packed, y, options); });
 }
 
 kl_status kl_decompress_scratch(kl_context* context, int64_t count, const kl_tensor* packed, const kl_tensor* y,

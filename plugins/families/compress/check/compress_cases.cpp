@@ -37,12 +37,15 @@ std::vector<int64_t> read_sizes(const GuardedArray& sizes) {
 Bytes reference_stream(Suite& suite, const HostArray& values, const kl_compress_options& options) {
   auto call = sized<kl_call>();
   const bool is_high = (options.flags & KL_COMPRESS_HIGH) != 0;
-  const bool has_exponents = is_fp8(values.dtype) || (is_high && options.bound == 0 && element_bytes(values.dtype) == 2);
-  call.kernel = has_exponents ? "compress_exponents_reference" : (is_high ? "compress_bricks_reference" : "compress_reference");
+  const bool has_exponents =
+      is_fp8(values.dtype) || (is_high && options.bound == 0 && element_bytes(values.dtype) == 2);
+  call.kernel =
+      has_exponents ? "compress_exponents_reference" : (is_high ? "compress_bricks_reference" : "compress_reference");
   return compress_on_host(suite.reference(), values.tensor(), options, &call);
 }
 
-void check_box(const Session& session, Place place, const std::string& kernel, const kl_tensor& packed, const HostArray& whole, Random& random) {
+void check_box(const Session& session, Place place, const std::string& kernel, const kl_tensor& packed,
+               const HostArray& whole, Random& random) {
   kl_box box{};
   Shape lengths;
   for (size_t axis = 0; axis < whole.shape.size(); ++axis) {
@@ -54,7 +57,8 @@ void check_box(const Session& session, Place place, const std::string& kernel, c
   const int64_t size = element_bytes(whole.dtype);
   for (int64_t i = 0; i < wanted.count(); ++i) {
     int64_t index = 0;
-    for (int64_t axis = std::ssize(lengths) - 1, left = i, stride = 1; axis >= 0; left /= lengths[axis], stride *= whole.shape[axis--])
+    for (int64_t axis = std::ssize(lengths) - 1, left = i, stride = 1; axis >= 0;
+         left /= lengths[axis], stride *= whole.shape[axis--])
       index += (box.starts[axis] + left % lengths[axis]) * stride;
     std::copy_n(&whole.bytes[index * size], size, &wanted.bytes[i * size]);
   }
@@ -166,12 +170,15 @@ std::vector<CompressCase> cases_of(int32_t dtype, bool small_only) {
 
 std::vector<CompressCase> high_cases_of(int32_t dtype, bool small_only) {
   Random random(dtype);
-  const auto high = [](double bound, uint32_t flags = 0, std::optional<double> fill = {}) { return compress_options(bound, flags | KL_COMPRESS_HIGH, fill); };
+  const auto high = [](double bound, uint32_t flags = 0, std::optional<double> fill = {}) {
+    return compress_options(bound, flags | KL_COMPRESS_HIGH, fill);
+  };
   const bool is_narrow = element_bytes(dtype) <= 2;
   std::vector<CompressCase> cases;
   if (is_narrow) {
     cases.push_back({"weights", weights(random, dtype, small_only ? 20001 : 70001), high(0), {.exact = true}, 2});
-    cases.push_back({"weights in a matrix", reshaped(weights(random, dtype, 9000), {90, 100}), high(0), {.misaligned = true}, 2});
+    cases.push_back(
+        {"weights in a matrix", reshaped(weights(random, dtype, 9000), {90, 100}), high(0), {.misaligned = true}, 2});
     if (is_fp8(dtype)) return cases;
   }
   const auto solid = [&](const Shape& shape, bool has_holes) { return solid_field(random, dtype, shape, has_holes); };
@@ -179,23 +186,32 @@ std::vector<CompressCase> high_cases_of(int32_t dtype, bool small_only) {
   cases.push_back({"wide rows", solid({35, 1100}, false), high(1e-3, KL_COMPRESS_OF_RANGE), {.misaligned = true}, 2});
   cases.push_back({"mixed runs at the high level", mixed_field(random, dtype, 40001), high(0.01), {}, 0});
   if (small_only) return cases;
-  for (const Shape& shape : std::vector<Shape>{{40, 33, 35}, {3, 1, 50, 1, 90}, {2000, 17}, {150, 120, 3}, {4, 9001}, {8, 16, 16}, {700}})
-    cases.push_back({"a field of " + shape_text(shape), solid(shape, shape.size() == 3), high(5e-3), {}, is_narrow || shape.size() == 1 ? 0U : 2U});
+  for (const Shape& shape :
+       std::vector<Shape>{{40, 33, 35}, {3, 1, 50, 1, 90}, {2000, 17}, {150, 120, 3}, {4, 9001}, {8, 16, 16}, {700}})
+    cases.push_back({"a field of " + shape_text(shape),
+                     solid(shape, shape.size() == 3),
+                     high(5e-3),
+                     {},
+                     is_narrow || shape.size() == 1 ? 0U : 2U});
   for (const double bound : {0.0, dtype == KL_F64 ? 1e-10 : 1e-7, dtype == KL_F64 ? 1e-15 : 1e-5})
     cases.push_back({"a solid with a tiny bound", solid({10, 40, 40}, true), high(bound), {}, 0});
   // Some bricks are constant, one is all missing, and one holds random bits.
   HostArray parts = solid({160, 1024}, false);
   for (int64_t i = 0; i < 3 * 32768; ++i) set_value(parts, i, i < 32768 ? 1.5 : kMixedFill);
-  for (int64_t i = 2 * 32768 * element_bytes(dtype); i < 3 * 32768 * element_bytes(dtype); ++i) parts.bytes[i] = static_cast<std::byte>(random.next());
+  for (int64_t i = 2 * 32768 * element_bytes(dtype); i < 3 * 32768 * element_bytes(dtype); ++i)
+    parts.bytes[i] = static_cast<std::byte>(random.next());
   cases.push_back({"bricks of every kind", parts, high(dtype == KL_F16 ? 0.05 : 1e-30, 0, kMixedFill), {}, 0});
   cases.push_back({"bricks of every kind", parts, high(0.05, 0, kMixedFill), {}, 0});
-  for (const int64_t count : {0, 1, 33}) cases.push_back({"a short array at the high level", smooth_field(random, dtype, count), high(0.01), {.exact = true}, 0});
+  for (const int64_t count : {0, 1, 33})
+    cases.push_back(
+        {"a short array at the high level", smooth_field(random, dtype, count), high(0.01), {.exact = true}, 0});
   return cases;
 }
 
 void no_room_case(Suite& suite, const Session& session, uint32_t flags) {
   Random random(2);
-  const HostArray values = flags == 0 ? mixed_field(random, KL_F32, 30000) : solid_field(random, KL_F32, {70, 1000}, true);
+  const HostArray values =
+      flags == 0 ? mixed_field(random, KL_F32, 30000) : solid_field(random, KL_F32, {70, 1000}, true);
   const kl_compress_options options = compress_options(0.1, flags);
   const auto needed = std::ssize(reference_stream(suite, values, options));
   for (const int64_t capacity : {int64_t{0}, int64_t{40}, int64_t{64}, needed / 2, needed - 1}) {
@@ -212,7 +228,8 @@ void no_room_case(Suite& suite, const Session& session, uint32_t flags) {
 }
 
 // Arrays of every type, there and back.
-void many_arrays_case(Suite& suite, const Session& session, const kl_compress_options& options, const std::string& kernel, bool in_graph) {
+void many_arrays_case(Suite& suite, const Session& session, const kl_compress_options& options,
+                      const std::string& kernel, bool in_graph) {
   const Place place = suite.place({});
   std::vector<Placed> arrays;
   std::vector<GuardedArray> outputs;
@@ -261,7 +278,9 @@ void many_arrays_case(Suite& suite, const Session& session, const kl_compress_op
 void long_case(Suite& suite, const Session& session, const Shape& shape, uint32_t flags) {
   Random random(4);
   HostArray values(KL_BF16, shape);
-  repeat_into(values.bytes, (flags == 0 ? mixed_field(random, values.dtype, 100003) : solid_field(random, values.dtype, {59, shape.back()}, true)).bytes);
+  repeat_into(values.bytes, (flags == 0 ? mixed_field(random, values.dtype, 100003)
+                                        : solid_field(random, values.dtype, {59, shape.back()}, true))
+                                .bytes);
   const kl_compress_options options = compress_options(0.05, flags);
   const Bytes wanted = compress_on_host(suite.reference(), values.tensor(), options);
   const DeviceArray x(session, values);
@@ -285,16 +304,19 @@ void compress_cases(Suite& suite, const Session& session) {
   for (const int32_t dtype : {KL_F32, KL_F64, KL_F16, KL_BF16, KL_F8_E4M3, KL_F8_E5M2}) {
     for (const CompressCase& each : high_cases_of(dtype, suite.pass().small_only)) run_case(suite, session, each);
   }
-  for (const uint32_t flags : {0, +KL_COMPRESS_HIGH}) suite.run("streams that do not fit", [&] { no_room_case(suite, session, flags); });
+  for (const uint32_t flags : {0, +KL_COMPRESS_HIGH})
+    suite.run("streams that do not fit", [&] { no_room_case(suite, session, flags); });
   const kl_compress_options of_range = compress_options(1e-3, KL_COMPRESS_OF_RANGE);
   const kl_compress_options high = compress_options(0.05, KL_COMPRESS_HIGH);
-  for (const kl_compress_options& options : {of_range, high, compress_options(0.01), compress_options(0, KL_COMPRESS_HIGH)}) {
+  for (const kl_compress_options& options :
+       {of_range, high, compress_options(0.01), compress_options(0, KL_COMPRESS_HIGH)}) {
     suite.run_on_each(kernels_for(session, {}, {"compress_many", "decompress_many"}), "many arrays in one call",
                       [&](const std::string& kernel) { many_arrays_case(suite, session, options, kernel, false); });
   }
   if (!session.is_gpu() || suite.pass().all_on_host || suite.pass().small_only) return;
   for (const kl_compress_options& options : {of_range, high}) {
-    suite.run("compressing in a graph, replayed on new inputs", [&] { many_arrays_case(suite, session, options, "", true); });
+    suite.run("compressing in a graph, replayed on new inputs",
+              [&] { many_arrays_case(suite, session, options, "", true); });
   }
   suite.run("thousands of chunks", [&] { long_case(suite, session, {20'000'003}, 0); });
   suite.run("thousands of bricks", [&] { long_case(suite, session, {8, 1600, 1700}, KL_COMPRESS_HIGH); });

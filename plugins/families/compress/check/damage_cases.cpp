@@ -122,8 +122,8 @@ class Trial {
   Bytes stream_;
 };
 
-// Streams of the high level with one bit changed. If the checksums are made right again, the backend must agree with the
-// reference on which are malformed.
+// Streams of the high level with one bit changed. If the checksums are made right again, the backend must agree with
+// the reference on which are malformed.
 void damage_to_high_level(Suite& suite, const Session& session, const HostArray& values, double bound, int rounds) {
   const Bytes stream = compress_on_host(suite.reference(), values.tensor(), compress_options(bound, KL_COMPRESS_HIGH));
   const auto header = compressed::read_at<compressed::Header>(stream, 0);
@@ -132,13 +132,16 @@ void damage_to_high_level(Suite& suite, const Session& session, const HostArray&
   Random random(values.dtype);
   for (int round = 0; round < rounds; ++round) {
     Bytes changed = stream;
-    const int64_t byte = round % 2 == 0 ? random.below(std::ssize(stream)) : header.chunks_start() + 4 + random.below(44);
+    const int64_t byte =
+        round % 2 == 0 ? random.below(std::ssize(stream)) : header.chunks_start() + 4 + random.below(44);
     changed[byte] ^= std::byte{1} << random.below(8);
-    expect(!decode(session, suite.place({}), changed, values.dtype, values.count()).failure.empty(), "a change of byte {} goes unnoticed", byte);
+    expect(!decode(session, suite.place({}), changed, values.dtype, values.count()).failure.empty(),
+           "a change of byte {} goes unnoticed", byte);
     reseal(changed);
     const Outcome got = decode(session, suite.place({}), changed, values.dtype, values.count());
     const Outcome wanted = decode(reference, {}, changed, values.dtype, values.count());
-    expect(got.failure.empty() == wanted.failure.empty(), "with byte {} forged the outcome is \"{}\"; expected \"{}\"", byte, got.failure, wanted.failure);
+    expect(got.failure.empty() == wanted.failure.empty(), "with byte {} forged the outcome is \"{}\"; expected \"{}\"",
+           byte, got.failure, wanted.failure);
   }
 }
 
@@ -153,11 +156,14 @@ void damage_cases(Suite& suite, const Session& session) {
     suite.run(streams + "with a flipped bit", [&] { trial.flipped_bits(rounds); });
     suite.run(streams + "that are forged", [&] { trial.forgeries(rounds); });
     Random random(dtype);
-    suite.run(streams + "in bricks that are damaged", [&] { damage_to_high_level(suite, session, solid_field(random, dtype, {8, 20, 50}, true), 0.02, rounds); });
+    suite.run(streams + "in bricks that are damaged", [&] {
+      damage_to_high_level(suite, session, solid_field(random, dtype, {8, 20, 50}, true), 0.02, rounds);
+    });
   }
   for (const int32_t dtype : {KL_F16, KL_BF16, KL_F8_E4M3, KL_F8_E5M2}) {
     Random random(dtype);
-    suite.run(formatted("weights of {} that are damaged", dtype_name(dtype)), [&] { damage_to_high_level(suite, session, weights(random, dtype, 9000), 0, rounds); });
+    suite.run(formatted("weights of {} that are damaged", dtype_name(dtype)),
+              [&] { damage_to_high_level(suite, session, weights(random, dtype, 9000), 0, rounds); });
   }
 }
 

@@ -52,7 +52,8 @@ void summarize(Backend& backend, const Job& job, const kl_choice& choice) {
   a.count = job[Op::kX].shape[0];
   a.fill = job.options<Op>().fill;
   a.of_rms = job.options<Op>().of_rms;
-  const i64 blocks = std::min(divide_up<i64>(a.count, warps_of(backend, choice.kernel) * compressed::kTileLength), resident_blocks(backend, choice.kernel));
+  const i64 blocks = std::min(divide_up<i64>(a.count, warps_of(backend, choice.kernel) * compressed::kTileLength),
+                              resident_blocks(backend, choice.kernel));
   backend.launch(choice.kernel, blocks, &a, job.stream());
 }
 
@@ -74,7 +75,8 @@ void choose_compress(const Backend& backend, const Job& job, kl_choice& choice) 
 }
 
 // The look-back's states follow the encoder's in the scratch.
-kernels::ArrayToEncode start_chunks(Backend& backend, const Job& job, const kl_choice& choice, i64 first_chunk, i64 batches) {
+kernels::ArrayToEncode start_chunks(Backend& backend, const Job& job, const kl_choice& choice, i64 first_chunk,
+                                    i64 batches) {
   using Op = op::Compress;
   const Op::Options& options = job.options<Op>();
   kernels::StartArguments a{};
@@ -102,7 +104,8 @@ void compress(Backend& backend, const Job& job, const kl_choice& choice) {
   using Op = op::Compress;
   const kl_tensor& x = job[Op::kX];
   const i64 batches = divide_up<i64>(x.shape[0], batch_length(backend, choice.kernel));
-  const kernels::ArrayToEncode array = start_chunks(backend, job, choice, job.axis(Op::kValues).first / compressed::kChunkLength, batches);
+  const kernels::ArrayToEncode array =
+      start_chunks(backend, job, choice, job.axis(Op::kValues).first / compressed::kChunkLength, batches);
   const auto* contest = job.data<compressed::Contest>(Op::kContest);
   const i64 bytes = x.shape[0] * bytes_of_dtype(x.dtype);
   const kernels::CompressArguments a{.state = job.scratch<kernels::EncoderState>(),
@@ -130,7 +133,9 @@ struct BrickLaunch {
     a.dtype = options.view.dtype;
     const compressed::Brick first = a.grid.brick({{}, {1, 1, 1}}, 0);
     a.symbol_bytes = first.steps() * i64{sizeof(u16)} * compressed::kBrickLanes;
-    a.slot_bytes = round_up<i64>(a.symbol_bytes + compressed::most_brick_bytes(a.grid.brick_values(), a.dtype) + i64{sizeof(compressed::BrickHead)}, 128);
+    a.slot_bytes = round_up<i64>(a.symbol_bytes + compressed::most_brick_bytes(a.grid.brick_values(), a.dtype) +
+                                     i64{sizeof(compressed::BrickHead)},
+                                 128);
     const i64 warps = std::min(a.bricks.size(), resident_blocks(backend, kernel) * warps_of(backend, kernel));
     blocks = divide_up(warps, warps_of(backend, kernel));
     slots_start = round_up<i64>(i64{sizeof(kernels::EncoderState)} + i64{sizeof(u64)} * a.bricks.size(), 128);
@@ -184,7 +189,8 @@ struct ListLayout {
   ListLayout(const Backend& backend, const Job& job, uint32_t encoder) {
     using Op = op::CompressMany;
     const i64 arrays = job.options<Op>().arrays;
-    for (i64 i = 0; i < arrays; ++i) batches += divide_up<i64>(job[Op::of_array(i, Op::kX)].shape[0], batch_length(backend, encoder));
+    for (i64 i = 0; i < arrays; ++i)
+      batches += divide_up<i64>(job[Op::of_array(i, Op::kX)].shape[0], batch_length(backend, encoder));
     states = i64{sizeof(kernels::EncoderState)} + arrays * i64{sizeof(kernels::ListedArray)};
     owners = states + batches * i64{sizeof(u64)};
   }
@@ -210,7 +216,8 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
   const auto others = state_of<Companions>(choice);
   const ListLayout layout(backend, job, choice.kernel);
   const i64 length = batch_length(backend, choice.kernel);
-  const kernels::ArrayList list{job.scratch<kernels::ListedArray>(sizeof(kernels::EncoderState)), job.scratch<u32>(layout.owners)};
+  const kernels::ArrayList list{job.scratch<kernels::ListedArray>(sizeof(kernels::EncoderState)),
+                                job.scratch<u32>(layout.owners)};
   kernels::ListArguments a{.list = list,
                            .state = job.scratch<kernels::EncoderState>(),
                            .states = job.scratch<u64>(layout.states),
@@ -227,8 +234,14 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
     const kl_tensor& x = job[Op::of_array(a.first_array + held, Op::kX)];
     const kl_tensor& packed = job[Op::of_array(a.first_array + held, Op::kPacked)];
     kernels::ArrayToList& own = a.arrays[held++];
-    own = {x.data, static_cast<u8*>(packed.data), job.data<i64>(Op::kSizes) + each.number, packed.shape[0], first_batch,
-           static_cast<u32>(divide_up<i64>(x.shape[0], length)), each.rank, {}};
+    own = {x.data,
+           static_cast<u8*>(packed.data),
+           job.data<i64>(Op::kSizes) + each.number,
+           packed.shape[0],
+           first_batch,
+           static_cast<u32>(divide_up<i64>(x.shape[0], length)),
+           each.rank,
+           {}};
     std::ranges::copy(each.shape, own.shape);
     first_batch += own.batches;
     if (held < kernels::ListArguments::kMostArrays && a.first_array + held < options.arrays) continue;
@@ -236,7 +249,8 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
     a.first_array += std::exchange(held, 0);
   }
   if (options.summarizes) {
-    const kernels::SummaryArguments summary{nullptr, nullptr, nullptr, 0, options.fill, options.bound, options.of_rms, list, length};
+    const kernels::SummaryArguments summary{nullptr,       nullptr,        nullptr, 0,     options.fill,
+                                            options.bound, options.of_rms, list,    length};
     if (layout.batches > 0) backend.launch(others.summarize, layout.batches, &summary, job.stream(), kWithPdl);
     backend.launch(others.find_bound, options.arrays, &summary, job.stream(), kWithPdl);
   }
@@ -252,7 +266,8 @@ void compress_many(Backend& backend, const Job& job, const kl_choice& choice) {
 // The blocks of open_streams for so many values, should they be in bricks.
 u16 openers_for(const Backend& backend, uint32_t opener, i64 values, i64 most) {
   constexpr i64 kValuesOfWarp = 16384;
-  return static_cast<u16>(std::clamp<i64>(divide_up(values, kValuesOfWarp * warps_of(backend, opener)), 1, std::min(resident_blocks(backend, opener), most)));
+  return static_cast<u16>(std::clamp<i64>(divide_up(values, kValuesOfWarp * warps_of(backend, opener)), 1,
+                                          std::min(resident_blocks(backend, opener), most)));
 }
 
 void choose_decompress(const Backend& backend, const Job& job, kl_choice& choice) {
@@ -267,15 +282,31 @@ void decompress(Backend& backend, const Job& job, const kl_choice& choice) {
   const compressed::Request& request = job.options<Op>();
   const uint32_t opener = state_of<Companions>(choice).start;
   kernels::OpenArguments a;  // Only its first stream is read.
-  a.common = {job.scratch<kernels::OpenedStream>(), nullptr, job.data<u32>(Op::kIndex), job.data<u8>(Op::kChunks), job[Op::kChunks].shape[0], job.report(), y.dtype};
+  a.common = {job.scratch<kernels::OpenedStream>(),
+              nullptr,
+              job.data<u32>(Op::kIndex),
+              job.data<u8>(Op::kChunks),
+              job[Op::kChunks].shape[0],
+              job.report(),
+              y.dtype};
   a.request = request;
   a.first_stream = 0;
   a.count = 1;
   const i64 values = request.wanted.end() - request.wanted.begin();
-  a.streams[0] = {job.data<u8>(Op::kStream), y.data, job[Op::kStream].shape[0], 0, 0, 0, 0, 0, 0, openers_for(backend, opener, values, UINT16_MAX)};
+  a.streams[0] = {job.data<u8>(Op::kStream),
+                  y.data,
+                  job[Op::kStream].shape[0],
+                  0,
+                  0,
+                  0,
+                  0,
+                  0,
+                  0,
+                  openers_for(backend, opener, values, UINT16_MAX)};
   backend.launch(opener, a.streams[0].openers, &a, job.stream(), kWithPdl);
   const kernels::DecompressArguments decoding{a.common, request.wanted, kPrefetchedChunks};
-  if (request.flat_chunks() > 0) backend.launch(choice.kernel, request.flat_chunks(), &decoding, job.stream(), kWithPdl);
+  if (request.flat_chunks() > 0)
+    backend.launch(choice.kernel, request.flat_chunks(), &decoding, job.stream(), kWithPdl);
 }
 
 u32 chunks_of_stream(const Job& job, i64 number) {
@@ -290,7 +321,8 @@ u32 chunks_of_stream(const Job& job, i64 number) {
 void choose_decompress_many(const Backend& backend, const Job& job, kl_choice& choice) {
   using Op = op::DecompressMany;
   choose_untyped(backend, job, choice);
-  for (i64 i = 0; i < job.options<Op>().arrays; ++i) choice.scratch_bytes += sizeof(kernels::OpenedStream) + sizeof(u32) * chunks_of_stream(job, i);
+  for (i64 i = 0; i < job.options<Op>().arrays; ++i)
+    choice.scratch_bytes += sizeof(kernels::OpenedStream) + sizeof(u32) * chunks_of_stream(job, i);
   store_state(choice, Companions{first_kernel(backend, op::Decompress::kName, job[Op::kY].dtype)});
 }
 
@@ -299,7 +331,13 @@ void decompress_many(Backend& backend, const Job& job, const kl_choice& choice) 
   constexpr int kMostStreams = kernels::OpenArguments::kMostStreams;
   const Op::Options& options = job.options<Op>();
   kernels::OpenArguments a{};
-  a.common = {job.scratch<kernels::OpenedStream>(), job.scratch<u32>(options.arrays * i64{sizeof(kernels::OpenedStream)}), nullptr, nullptr, 0, job.report(), job[Op::kY].dtype};
+  a.common = {job.scratch<kernels::OpenedStream>(),
+              job.scratch<u32>(options.arrays * i64{sizeof(kernels::OpenedStream)}),
+              nullptr,
+              nullptr,
+              0,
+              job.report(),
+              job[Op::kY].dtype};
   a.request.whole = options.are_ranges ? -1 : 0;
   u32 blocks = 0;
   u16 openers = 0;
@@ -307,8 +345,17 @@ void decompress_many(Backend& backend, const Job& job, const kl_choice& choice) 
     const int number = a.first_stream + a.count;
     const kl_tensor& packed = job[Op::of_array(number, Op::kPacked)];
     const kl_tensor& y = job[Op::of_array(number, Op::kY)];
-    const kernels::StreamToOpen& own = a.streams[a.count++] = {static_cast<const u8*>(packed.data), y.data, packed.shape[0], each.first, y.shape[0], each.earlier_values,
-                                                               blocks, chunks_of_stream(job, number), openers, openers_for(backend, choice.kernel, y.shape[0], UINT16_MAX / kMostStreams)};
+    const kernels::StreamToOpen& own =
+        a.streams[a.count++] = {static_cast<const u8*>(packed.data),
+                                y.data,
+                                packed.shape[0],
+                                each.first,
+                                y.shape[0],
+                                each.earlier_values,
+                                blocks,
+                                chunks_of_stream(job, number),
+                                openers,
+                                openers_for(backend, choice.kernel, y.shape[0], UINT16_MAX / kMostStreams)};
     blocks += own.blocks;
     openers += own.openers;
     if (a.count < kMostStreams && number + 1 < options.arrays) continue;

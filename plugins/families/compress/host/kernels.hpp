@@ -23,9 +23,14 @@ KL_DESCRIBE(compress_in_turns,
                 kernel_of<Format, T>(op::Compress::kName, kernels::kBatchBufferBytes<T, kTile> / kernels::kBufferTurns),
                 kTile})
 KL_DESCRIBE(finish_stream, CompressKernel{kernel_of<Format, T>(op::FinishStream::kName), kTile})
-KL_DESCRIBE(compress_exponents, CompressKernel{kernel_of<Format, T>(op::CompressExponents::kName, kernels::kBatchBufferBytes<T, kTile>), kTile})
-KL_DESCRIBE(compress_listed, CompressKernel{kernel_of<Format, T>(op::CompressMany::kName, kernels::kBatchBufferBytes<T, kTile>), kTile})
-KL_DESCRIBE(decompress_box, CompressKernel{kernel_of<Format, T>(op::DecompressBox::kName, kTile.warps * kernels::TileLayout<T>::kRowsBytes), kTile})
+KL_DESCRIBE(compress_exponents,
+            CompressKernel{kernel_of<Format, T>(op::CompressExponents::kName, kernels::kBatchBufferBytes<T, kTile>),
+                           kTile})
+KL_DESCRIBE(compress_listed,
+            CompressKernel{kernel_of<Format, T>(op::CompressMany::kName, kernels::kBatchBufferBytes<T, kTile>), kTile})
+KL_DESCRIBE(decompress_box,
+            CompressKernel{
+                kernel_of<Format, T>(op::DecompressBox::kName, kTile.warps* kernels::TileLayout<T>::kRowsBytes), kTile})
 KL_DESCRIBE(compress_bricks, CompressKernel{kernel_of<Format, T>(op::CompressBricks::kName), kTile})
 KL_DESCRIBE(list_arrays, CompressKernel{kernel_of<Format, T>(kHelper), kTile})
 KL_DESCRIBE(open_streams, CompressKernel{kernel_of<Format, T>(op::DecompressMany::kName), kTile})

@@ -63,7 +63,7 @@ struct ArrayToEncode {
   u64* states;  // The look-back's, one for each batch of chunks.
   i64 count;
   i64 first_chunk;
-  i64 room;           // The bytes of `chunks`.
+  i64 room;         // The bytes of `chunks`.
   i64 first_batch;  // Among all of the launch.
   i64 batches;
   bool has_own_chunks;  // `chunks` starts at this piece's first chunk, not at the stream's.

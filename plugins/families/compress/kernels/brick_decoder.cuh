@@ -38,8 +38,16 @@ struct BrickOutput {
 template <class Arch>
 class BrickDecoder {
  public:
-  __device__ __forceinline__ BrickDecoder(const compressed::BrickGrid& grid, const compressed::Brick& brick, const BrickOutput& output, int dtype, double step, DecoderRing& ring)
-      : brick_(brick), output_(output), places_(brick, output.pitches), ring_(ring), step_(step), dtype_(dtype), length_(grid.lane_length(brick, ptx::lane_index())), is_solid_(is_uniformly(grid.is_solid)) {}
+  __device__ __forceinline__ BrickDecoder(const compressed::BrickGrid& grid, const compressed::Brick& brick,
+                                          const BrickOutput& output, int dtype, double step, DecoderRing& ring)
+      : brick_(brick),
+        output_(output),
+        places_(brick, output.pitches),
+        ring_(ring),
+        step_(step),
+        dtype_(dtype),
+        length_(grid.lane_length(brick, ptx::lane_index())),
+        is_solid_(is_uniformly(grid.is_solid)) {}
 
   // Returns false if the brick is damaged, and may then have written anything to its outputs.
   __device__ __forceinline__ bool decode(const u32* words, int bytes, const SymbolTables& tables) {
@@ -50,16 +58,20 @@ class BrickDecoder {
     __syncwarp();
     const BrickHead& head = ring_.head;
     const u32 checksum = checksum_of_brick<Arch>(words, bytes / 4, brick_.number, [](int, u32) {});
-    if (is_uniformly(checksum != head.checksum || !head.is_possible(dtype_) || bytes < head.bytes() + 2 * head.is_padded)) return false;
+    if (is_uniformly(checksum != head.checksum || !head.is_possible(dtype_) ||
+                     bytes < head.bytes() + 2 * head.is_padded))
+      return false;
     halves_ = reinterpret_cast<const u16*>(words);
     last_ = bytes / 2 - 1;
     front_ = head.bytes() / 2;
     back_ = bytes / 2 - head.is_padded;
     if (is_uniformly(head.is_coded())) return predict(tables) && is_uniformly(front_ == back_);
 #pragma unroll 1
-    for (int step = 0; step < compressed::kBlockSteps; ++step) ring_.steps[step][lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
+    for (int step = 0; step < compressed::kBlockSteps; ++step)
+      ring_.steps[step][lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
 #pragma unroll 1
-    for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps) store_block(block, head.kind == BrickHead::kRaw);
+    for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps)
+      store_block(block, head.kind == BrickHead::kRaw);
     return is_uniformly(front_ == back_);
   }
 
@@ -70,7 +82,8 @@ class BrickDecoder {
       const int length = __shfl_sync(ptx::kFullMask, length_, lane);
 #pragma unroll 1
       for (int position = ptx::lane_index(); position < length; position += kWarpSize) {
-        if (const u64 place = place_of(lane, position); place < output_.count) store_poison(output_.y, dtype_, static_cast<i64>(place));
+        if (const u64 place = place_of(lane, position); place < output_.count)
+          store_poison(output_.y, dtype_, static_cast<i64>(place));
       }
     }
   }
@@ -107,11 +120,15 @@ class BrickDecoder {
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += kBlockSteps) {
       bool has_rests = ring_.head.low_halves != 0;
-      if (lane < 8) ptx::prefetch_l1(halves_ + min(static_cast<u32>(lane < 4 ? front_ + 64 * lane + 64 : max(back_ - 64 * (lane - 3), 0)), last_));
+      if (lane < 8)
+        ptx::prefetch_l1(
+            halves_ +
+            min(static_cast<u32>(lane < 4 ? front_ + 64 * lane + 64 : max(back_ - 64 * (lane - 3), 0)), last_));
 #pragma unroll 2
       for (int step = 0; step < kBlockSteps; ++step, ++position) {
         const bool is_active = position < static_cast<u32>(length_);
-        const auto guess = predictor.guess(is_solid_ ? ring_.steps[(step - brick_.width) & (kBlockSteps - 1)][lane] : kAbsent);
+        const auto guess =
+            predictor.guess(is_solid_ ? ring_.steps[(step - brick_.width) & (kBlockSteps - 1)][lane] : kAbsent);
         const u32 found = tables.spans[guess.context][tables.symbols[guess.context][ThreadRans::cell_of(state)]];
         const u32 span = is_active ? found : kIdleSpan;
         state = ThreadRans::take(state, span);
@@ -143,11 +160,12 @@ class BrickDecoder {
 
   __device__ __forceinline__ void store_block(int block, bool has_rests) {
     __syncwarp();
-    const bool is_plain = is_uniformly(!has_rests && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr);
+    const bool is_plain =
+        is_uniformly(!has_rests && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr);
     if (dtype_ == F64::kDtype) {
       is_plain ? store_plain_block<double>(block) : store_any_block<double>(block);
     } else {
-      is_plain && dtype_ == F32::kDtype ? store_plain_block<float>(block) : store_any_block<float>(block);
+      is_plain&& dtype_ == F32::kDtype ? store_plain_block<float>(block) : store_any_block<float>(block);
     }
     __syncwarp();
   }
@@ -187,11 +205,13 @@ class BrickDecoder {
         const int first = front_ + halves_before(own, all);
         front_ += all;
 #pragma unroll
-        for (int i = 0; i < int{sizeof(Bits)} / 2; ++i) rest |= i < own ? static_cast<Bits>(half_at(first + i)) << 16 * i : 0;
+        for (int i = 0; i < int{sizeof(Bits)} / 2; ++i)
+          rest |= i < own ? static_cast<Bits>(half_at(first + i)) << 16 * i : 0;
       }
       const u64 place = place_of(lane, is_present ? position : 0, is_present);
       const Bits bits = map.restore(integer, rest, static_cast<Real>(step_));
-      if (place < output_.count && bytes_of_dtype(dtype_) == 2) static_cast<u16*>(output_.y)[place] = static_cast<u16>(bits);
+      if (place < output_.count && bytes_of_dtype(dtype_) == 2)
+        static_cast<u16*>(output_.y)[place] = static_cast<u16>(bits);
       if (place < output_.count && bytes_of_dtype(dtype_) != 2) static_cast<Bits*>(output_.y)[place] = bits;
       __syncwarp();
     }

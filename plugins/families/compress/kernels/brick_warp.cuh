@@ -1,7 +1,7 @@
 // What the encoder and the decoder of bricks share. A warp takes a brick, and each thread is one of its lanes.
 //
-// The integers of the last steps lie in a ring in shared memory, with a row for each step. Every 32 steps the warp turns
-// to the ring's columns, so that its accesses to the array are coalesced.
+// The integers of the last steps lie in a ring in shared memory, with a row for each step. Every 32 steps the warp
+// turns to the ring's columns, so that its accesses to the array are coalesced.
 #pragma once
 
 #include "core/formats/compressed/brick_model.hpp"
@@ -62,7 +62,8 @@ class WarpPredictor {
  public:
   using Predictor = compressed::LanePredictor<ThreadLanes>;
 
-  __device__ __forceinline__ WarpPredictor(const compressed::BrickHead& head, const compressed::Brick& brick) : width_(brick.width) {
+  __device__ __forceinline__ WarpPredictor(const compressed::BrickHead& head, const compressed::Brick& brick)
+      : width_(brick.width) {
 #pragma unroll
     for (int tap = 0; tap < compressed::BrickHead::kTaps; ++tap) weights_[tap] = head.weight(tap);
     own_.start(brick.first_column(ptx::lane_index()));
@@ -70,10 +71,12 @@ class WarpPredictor {
 
   __device__ __forceinline__ Predictor::Guess guess(u32 back) {
     const auto& out = own_.handover();
-    compressed::Handover<ThreadLanes> above{from_above(out.integer), from_above(out.sum), from_above(out.slope), from_above(out.scale)};
+    compressed::Handover<ThreadLanes> above{from_above(out.integer), from_above(out.sum), from_above(out.slope),
+                                            from_above(out.scale)};
     if (ptx::lane_index() == 0) above = {static_cast<u32>(compressed::kAbsent), 0, 0, above.scale};
     Predictor::Guess result = own_.guess(above, back, weights_);
-    if (__any_sync(ptx::kFullMask, own_.is_beside_usual()) != 0) result.context = own_.context_beside_usual(result.context);
+    if (__any_sync(ptx::kFullMask, own_.is_beside_usual()) != 0)
+      result.context = own_.context_beside_usual(result.context);
     return result;
   }
 
@@ -94,7 +97,10 @@ class WarpPredictor {
 class BrickPlaces {
  public:
   __device__ __forceinline__ BrickPlaces(const compressed::Brick& brick, const compressed::Pitches& pitches)
-      : first_(pitches.offset(brick.corner)), row_(pitches.row), between_planes_(brick.depth > 1 ? static_cast<u32>(pitches.plane - brick.width) : 0), inverse_((1 << kShift) / brick.width + 1) {}
+      : first_(pitches.offset(brick.corner)),
+        row_(pitches.row),
+        between_planes_(brick.depth > 1 ? static_cast<u32>(pitches.plane - brick.width) : 0),
+        inverse_((1 << kShift) / brick.width + 1) {}
 
   [[nodiscard]] __device__ __forceinline__ i64 offset(int lane, int position) const {
     return first_ + lane * row_ + in_lane(position);
@@ -103,7 +109,9 @@ class BrickPlaces {
   // Its three terms, for a loop over the lanes.
   [[nodiscard]] __device__ __forceinline__ i64 first() const { return first_; }
   [[nodiscard]] __device__ __forceinline__ i64 row() const { return row_; }
-  [[nodiscard]] __device__ __forceinline__ u64 in_lane(u32 position) const { return position + u64{position * inverse_ >> kShift} * between_planes_; }
+  [[nodiscard]] __device__ __forceinline__ u64 in_lane(u32 position) const {
+    return position + u64{position * inverse_ >> kShift} * between_planes_;
+  }
 
  private:
   static constexpr int kShift = 20;  // The quotient is exact for positions and widths up to 1024.

@@ -41,16 +41,21 @@ struct BatchShared {
   SharedHead heads[kChunks];
 
   // One thread draws a batch. blockIdx will not do, since blocks may start in any order.
-  __device__ __forceinline__ void draw(const Arguments& a) { batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1})); }
+  __device__ __forceinline__ void draw(const Arguments& a) {
+    batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
+  }
 };
 
-__device__ __forceinline__ bool have_bricks_won(const Arguments& a) { return a.contest != nullptr && a.contest->have_bricks_won(a.handicap); }
+__device__ __forceinline__ bool have_bricks_won(const Arguments& a) {
+  return a.contest != nullptr && a.contest->have_bricks_won(a.handicap);
+}
 
 // A warp's part in its block's batch. kTurns warps share a buffer.
 template <class Arch, class T, CompressTile kTile, int kTurns = 1>
 class BatchEncoder {
  public:
-  __device__ __forceinline__ BatchEncoder(const ArrayToEncode& array, const FoundOnDevice& found, BatchShared<kTile.chunks_per_block>& shared)
+  __device__ __forceinline__ BatchEncoder(const ArrayToEncode& array, const FoundOnDevice& found,
+                                          BatchShared<kTile.chunks_per_block>& shared)
       : a_(array),
         found_(found),
         shared_(shared),
@@ -83,12 +88,14 @@ class BatchEncoder {
         ExponentEncoder<Arch, T> encoder;
         const bool is_coded = count_of(chunk) > 0 && encoder.plan(buffer_of(chunk), input_of(chunk).raw_bytes());
         if (is_coded) encoder.write(input_of(chunk), body);
-        announce(is_coded ? encoder.descriptor() : (count_of(chunk) > 0 ? pack_exactly(input_of(chunk), body) : Descriptor{}));
+        announce(is_coded ? encoder.descriptor()
+                          : (count_of(chunk) > 0 ? pack_exactly(input_of(chunk), body) : Descriptor{}));
       } else {
         Encoder encoder;
         const auto descriptor = count_of(chunk) > 0 ? encoder.plan(input_of(chunk), quantizer) : Descriptor{};
         announce(descriptor);
-        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0) encoder.write(input_of(chunk), body);
+        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0)
+          encoder.write(input_of(chunk), body);
       }
     }
     return bytes;
@@ -174,8 +181,8 @@ class BatchEncoder {
   using Input = typename Encoder::Input;
   using Descriptor = compressed::TileDescriptor;
 
-  // A tile of weights whose exponents are not coded.
-  static __device__ __forceinline__ Descriptor pack_exactly(const Input& input, u32* body) {
+  // A tile of weights whose exponents are not coded. It is rare, and inlined it would make the others spill.
+  static __device__ __noinline__ Descriptor pack_exactly(Input input, u32* body) {
     if constexpr (sizeof(T) == 1) {
       return {input.raw_bytes(), Descriptor::kRawOrder, compressed::TileKind::kExact};
     } else {
@@ -243,7 +250,8 @@ class BatchEncoder {
 template <class Arch, class T, CompressTile kTile, bool kCodesExponents, class Quantizer>
 __device__ __forceinline__ void encode_batch(const BatchEncoder<Arch, T, kTile>& encoder, const Quantizer& quantizer) {
   static_assert(kTile.warps == compressed::kChunkTiles);
-  static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes, "the batch does not fit");
+  static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes,
+                "the batch does not fit");
   const int bytes = encoder.template pack<kCodesExponents>(quantizer);
   encoder.add_checksums();
   if (threadIdx.x < kWarpSize) encoder.find_offset(bytes);

@@ -30,7 +30,8 @@ class BrickEncoder {
  public:
   using Bits = typename Precision<Real>::Integer;
 
-  __device__ __forceinline__ BrickEncoder(const Arguments& a, const Quantizer<Real>& quantizer, const Brick& brick, WarpShared& shared, u8* slot)
+  __device__ __forceinline__ BrickEncoder(const Arguments& a, const Quantizer<Real>& quantizer, const Brick& brick,
+                                          WarpShared& shared, u8* slot)
       : a_(a),
         quantizer_(quantizer),
         brick_(brick),
@@ -67,7 +68,8 @@ class BrickEncoder {
       if (count_ % 2 != 0) halves_[count_] = 0;
     }
     __syncwarp();
-    if (4 * ptx::lane_index() < head_bytes) words_[ptx::lane_index()] = reinterpret_cast<const u32*>(&shared_.head)[ptx::lane_index()];
+    if (4 * ptx::lane_index() < head_bytes)
+      words_[ptx::lane_index()] = reinterpret_cast<const u32*>(&shared_.head)[ptx::lane_index()];
     __syncwarp();
     return head_bytes + (count_ + 1) / 2 * 4;
   }
@@ -80,7 +82,9 @@ class BrickEncoder {
     if (sizeof(Real) == 4 && a_.dtype != F32::kDtype) return static_cast<const u16*>(a_.array.x)[offset];
     return static_cast<const Bits*>(a_.array.x)[offset];
   }
-  [[nodiscard]] __device__ __forceinline__ int integer_at(int lane, int position) const { return map_.integer_of(bits_at(lane, position), quantizer_); }
+  [[nodiscard]] __device__ __forceinline__ int integer_at(int lane, int position) const {
+    return map_.integer_of(bits_at(lane, position), quantizer_);
+  }
   [[nodiscard]] __device__ __forceinline__ bool has(int lane, int position) const {
     return static_cast<u32>(position) < static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
   }
@@ -143,7 +147,8 @@ class BrickEncoder {
         bits[row] = bits_at(is_present[row] ? own_row : 0, is_present[row] ? position : 0);
       }
 #pragma unroll
-      for (int row = 0; row < Neighbourhood::kRows; ++row) around.integers[row][lane] = is_present[row] ? map_.integer_of(bits[row], quantizer_) : kAbsent;
+      for (int row = 0; row < Neighbourhood::kRows; ++row)
+        around.integers[row][lane] = is_present[row] ? map_.integer_of(bits[row], quantizer_) : kAbsent;
       __syncwarp();
       float own[kTaps + 1];
       around.features(sample, a_.grid.is_solid, lane, own);
@@ -152,21 +157,26 @@ class BrickEncoder {
       __syncwarp();
 #pragma unroll 2
       for (int first = 0; first < kWarpSize; first += 4) {
-        const auto four_of = [&](int feature) { return *reinterpret_cast<const float4*>(&shared_.fit.features[min(feature, kTaps)][first]); };
+        const auto four_of = [&](int feature) {
+          return *reinterpret_cast<const float4*>(&shared_.fit.features[min(feature, kTaps)][first]);
+        };
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const float4 b = four_of(lane % 4 + 4 * j);
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             const float4 a = four_of(lane / 4 + 8 * i);
-            sums[i][j] = fused_multiply_add(a.w, b.w, fused_multiply_add(a.z, b.z, fused_multiply_add(a.y, b.y, fused_multiply_add(a.x, b.x, sums[i][j]))));
+            sums[i][j] = fused_multiply_add(
+                a.w, b.w,
+                fused_multiply_add(a.z, b.z, fused_multiply_add(a.y, b.y, fused_multiply_add(a.x, b.x, sums[i][j]))));
           }
         }
       }
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (const int row = lane / 4 + i / 4 * 8; row < kTaps) equations.sums[row][lane % 4 + i % 4 * 4] = sums[i / 4][i % 4];
+      if (const int row = lane / 4 + i / 4 * 8; row < kTaps)
+        equations.sums[row][lane % 4 + i % 4 * 4] = sums[i / 4][i % 4];
     }
     __syncwarp();
     if (lane < kTaps) equations.add_ridge(lane);
@@ -218,7 +228,8 @@ class BrickEncoder {
 #pragma unroll 1
     for (int lane = 0; lane < brick_.height; ++lane) {
       const int position = step + ptx::lane_index() - kSkew * lane;
-      const int integer = kIsRaw ? (has(lane, position) ? kOther : kAbsent) : shared_.ring[(step & (kRingSteps - 1)) + ptx::lane_index()][lane];
+      const int integer = kIsRaw ? (has(lane, position) ? kOther : kAbsent)
+                                 : shared_.ring[(step & (kRingSteps - 1)) + ptx::lane_index()][lane];
       const int own = map_.rest_halves(integer);
       if (__any_sync(ptx::kFullMask, own != 0) == 0) continue;
       int all;
@@ -247,7 +258,8 @@ class BrickEncoder {
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += kBlockSteps) {
       __syncwarp();
-      is_uniformly(bytes_of_dtype(a_.dtype) != 2 && !map_.is_exact) ? load_block<true>(block) : load_block<false>(block);
+      is_uniformly(bytes_of_dtype(a_.dtype) != 2 && !map_.is_exact) ? load_block<true>(block)
+                                                                    : load_block<false>(block);
       __syncwarp();
       // The next block's values arrive in L2 meanwhile.
       if (const int ahead = block + kBlockSteps + kBlockSteps / 2 - kSkew * lane; ahead >= 0 && ahead < length_)
@@ -256,7 +268,8 @@ class BrickEncoder {
 #pragma unroll 2
       for (int step = block; step < block + kBlockSteps; ++step, symbols += kWarpSize) {
         const int integer = shared_.ring[step & (kRingSteps - 1)][lane];
-        const auto guess = predictor.guess(is_solid ? shared_.ring[(step - brick_.width) & (kRingSteps - 1)][lane] : kAbsent);
+        const auto guess =
+            predictor.guess(is_solid ? shared_.ring[(step - brick_.width) & (kRingSteps - 1)][lane] : kAbsent);
         const ThreadResidual residual = ThreadResidual::of(integer, guess);
         predictor.learn(integer);
         *symbols = integer == kAbsent ? kIdleSymbol : guess.context * kSymbols + residual.symbol;
@@ -302,7 +315,8 @@ class BrickEncoder {
       u32 own[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) own[i] = symbols_[(first + i) * kWarpSize + ptx::lane_index()];
-      if (first >= 4 * kInFlight && ptx::lane_index() < kInFlight / 2) ptx::prefetch_l2(symbols_ + (first - 4 * kInFlight + 2 * ptx::lane_index()) * kWarpSize);
+      if (first >= 4 * kInFlight && ptx::lane_index() < kInFlight / 2)
+        ptx::prefetch_l2(symbols_ + (first - 4 * kInFlight + 2 * ptx::lane_index()) * kWarpSize);
 #pragma unroll
       for (int i = kInFlight - 1; i >= 0; --i) {
         const u32 span = spans[own[i]];
@@ -328,6 +342,27 @@ class BrickEncoder {
   int count_ = 0;  // The halfwords so far.
 };
 
+// It is not inlined, since the look-back's spinning would make the compiler guard every vote of the encoder.
+template <class Arch>
+__device__ __noinline__ void place_brick(const Arguments& a, i64 index, i64 number, const u32* words, int bytes) {
+  const ArrayToEncode& array = a.array;
+  const int lane = ptx::lane_index();
+  const DecoupledLookBack look_back(array.states, index);
+  if (lane == 0) look_back.publish_aggregate(bytes);
+  const u64 start = look_back.exclusive_prefix<Arch>();
+  const u64 end = a.state->found.earlier_bytes + start + bytes;
+  if (lane == 0) {
+    look_back.publish_inclusive_prefix(start + bytes);
+    if (index == array.batches - 1) *array.chunk_bytes = end;
+  }
+  if (array.index != nullptr && lane < 2) array.index[2 * index + lane] = static_cast<u32>(end >> 32 * lane);
+  const u64 place = array.has_own_chunks ? start : end - bytes;
+  if (is_uniformly(place + bytes > static_cast<u64>(array.room))) return;
+  u32* const to = reinterpret_cast<u32*>(array.chunks + place);
+  const u32 checksum = checksum_of_brick<Arch>(words, bytes / 4, number, [&](int i, u32 word) { to[i] = word; });
+  if (lane == 0) to[0] = checksum;
+}
+
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Real = typename Element<T>::Real;
@@ -335,9 +370,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ WarpShared of_warps[kTile.warps];
   const int lane = ptx::lane_index();
 #pragma unroll 1
-  for (int i = static_cast<int>(threadIdx.x); i <= kIdleSymbol; i += kTile.threads()) spans[i] = i < kIdleSymbol ? span_of(i / kSymbols, i % kSymbols) : kIdleSpan;
+  for (int i = static_cast<int>(threadIdx.x); i <= kIdleSymbol; i += kTile.threads())
+    spans[i] = i < kIdleSymbol ? span_of(i / kSymbols, i % kSymbols) : kIdleSpan;
   ptx::griddep_wait<Arch>();
-  const ArrayToEncode& array = a.array;
   const Quantizer<Real> own_quantizer = a.state->found.quantizer<Real>();
   __syncthreads();
 
@@ -347,26 +382,14 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (i64{blockIdx.x} * kTile.warps + ptx::warp_index() >= bricks) return;
 #pragma unroll 1
   for (;;) {
-    const auto index = static_cast<i64>(__shfl_sync(ptx::kFullMask, lane == 0 ? atomicAdd(&a.state->next_batch, u64{1}) : 0, 0));
+    const auto index =
+        static_cast<i64>(__shfl_sync(ptx::kFullMask, lane == 0 ? atomicAdd(&a.state->next_batch, u64{1}) : 0, 0));
     if (is_uniformly(index >= bricks)) return;
     const Brick brick = uniform_brick(a.grid.brick(a.bricks, index));
     BrickEncoder<Arch, Real> encoder(a, own_quantizer, brick, of_warps[ptx::warp_index()], slot);
     const int bytes = uniform(encoder.encode(spans));
 
-    const DecoupledLookBack look_back(array.states, index);
-    if (lane == 0) look_back.publish_aggregate(bytes);
-    const u64 start = look_back.exclusive_prefix<Arch>();
-    const u64 end = a.state->found.earlier_bytes + start + bytes;
-    if (lane == 0) {
-      look_back.publish_inclusive_prefix(start + bytes);
-      if (index == bricks - 1) *array.chunk_bytes = end;
-    }
-    if (array.index != nullptr && lane < 2) array.index[2 * index + lane] = static_cast<u32>(end >> 32 * lane);
-    const u64 place = array.has_own_chunks ? start : end - bytes;
-    if (is_uniformly(place + bytes > static_cast<u64>(array.room))) continue;
-    u32* const to = reinterpret_cast<u32*>(array.chunks + place);
-    const u32 checksum = checksum_of_brick<Arch>(encoder.words(), bytes / 4, brick.number, [&](int i, u32 word) { to[i] = word; });
-    if (lane == 0) to[0] = checksum;
+    place_brick<Arch>(a, index, brick.number, encoder.words(), bytes);
   }
 }
 

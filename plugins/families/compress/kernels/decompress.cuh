@@ -43,30 +43,36 @@ __device__ __forceinline__ u32 fetch_body(const u32* chunk, int first_word, int 
 // Calls `visit(offset, place)` for the values of a box among `count` from an index of the array on. The threads take 32
 // neighbours each.
 template <class Visit>
-__device__ __forceinline__ void for_each_in_box(const compressed::Selection& box, i64 index, int count, int thread, int threads, const Visit& visit) {
+__device__ __forceinline__ void for_each_in_box(const compressed::Selection& box, i64 index, int count, int thread,
+                                                int threads, const Visit& visit) {
 #pragma unroll 1
   for (int first = thread * compressed::kLaneLength; first < count; first += threads * compressed::kLaneLength) {
-    box.for_each_run(index + first, min(count - first, compressed::kLaneLength), [&](i64 offset, compressed::Selection::Run run) {
+    box.for_each_run(index + first, min(count - first, compressed::kLaneLength),
+                     [&](i64 offset, compressed::Selection::Run run) {
 #pragma unroll 1
-      for (int i = 0; i < run.length; ++i) visit(first + static_cast<int>(offset) + i, run.place + i);
-    });
+                       for (int i = 0; i < run.length; ++i) visit(first + static_cast<int>(offset) + i, run.place + i);
+                     });
   }
 }
 
 __device__ __noinline__ inline bool is_any_in_box(const compressed::Selection& box, i64 first, int threads) {
   bool is_any = false;
-  for_each_in_box(box, first, compressed::kChunkLength, static_cast<int>(threadIdx.x), threads, [&](int, i64) { is_any = true; });
+  for_each_in_box(box, first, compressed::kChunkLength, static_cast<int>(threadIdx.x), threads,
+                  [&](int, i64) { is_any = true; });
   return is_any;
 }
 
 template <class Bits>
-__device__ __noinline__ void write_in_box(const compressed::Selection& box, i64 index, int count, uint4* rows, int pitch, Bits* y) {
-  for_each_in_box(box, index, count, ptx::lane_index(), kWarpSize, [&](int offset, i64 place) { y[place] = element_in_rows<Bits>(rows, pitch, offset); });
+__device__ __noinline__ void write_in_box(const compressed::Selection& box, i64 index, int count, uint4* rows,
+                                          int pitch, Bits* y) {
+  for_each_in_box(box, index, count, ptx::lane_index(), kWarpSize,
+                  [&](int offset, i64 place) { y[place] = element_in_rows<Bits>(rows, pitch, offset); });
 }
 
 // Poisons the outputs of the chunk that starts at value `first` of the stream. `threads` share the work.
 template <class T, bool kHasBox>
-__device__ __forceinline__ void poison_chunk(const Arguments& a, const OpenedStream& stream, i64 first, int thread, int threads) {
+__device__ __forceinline__ void poison_chunk(const Arguments& a, const OpenedStream& stream, i64 first, int thread,
+                                             int threads) {
   const auto poison = [&](int, i64 place) { store_poison(stream.y, T::kDtype, place); };
   if constexpr (kHasBox) return for_each_in_box(a.box, first, compressed::kChunkLength, thread, threads, poison);
   const i64 end = lesser(first + compressed::kChunkLength - stream.first, stream.wanted);
@@ -92,7 +98,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (stream.method == compressed::Method::kBricks) return;
   const i64 chunk = stream.first_chunk + blockIdx.x;
   const i64 first = chunk * compressed::kChunkLength;
-  if (stream.index == nullptr) return poison_chunk<T, kHasBox>(a, opened, first, static_cast<int>(threadIdx.x), kTile.threads());
+  if (stream.index == nullptr)
+    return poison_chunk<T, kHasBox>(a, opened, first, static_cast<int>(threadIdx.x), kTile.threads());
   if (kHasBox && __syncthreads_or(is_any_in_box(a.box, first, kTile.threads()) ? 1 : 0) == 0) return;
   const int count = static_cast<int>(lesser<i64>(stream.count - first, compressed::kChunkLength));
   const u64 start = chunk_start(stream.index, chunk);
@@ -124,7 +131,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     const auto descriptor = TileDescriptor::from(__shfl_sync(ptx::kFullMask, int{listed}, tile));
     const int first_word = kHeadWords + ptx::redux_add<Arch>(lane < tile ? listed_words : 0);
     const int own_count = max(min(count - tile * kTileLength, kTileLength), 0);
-    is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3, T::kDtype, stream.method == compressed::Method::kExponents);
+    is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3, T::kDtype,
+                                      stream.method == compressed::Method::kExponents);
     if (!is_sound || own_count == 0) continue;
     checksum += fetch_body(words, first_word, descriptor.body_bytes / 4, reinterpret_cast<u32*>(buffer));
     if constexpr (sizeof(T) <= 2) {
@@ -132,7 +140,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
     if constexpr (sizeof(T) > 1) {
       if (descriptor.order != TileDescriptor::kRawOrder)
-        is_sound = TileDecoder<Arch, T>().decode(descriptor, buffer, words + first_word, static_cast<typename Element<T>::Real>(stream.step));
+        is_sound = TileDecoder<Arch, T>().decode(descriptor, buffer, words + first_word,
+                                                 static_cast<typename Element<T>::Real>(stream.step));
     }
     const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
     const i64 in_y = first + tile * kTileLength - opened.first;
@@ -140,7 +149,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
       write_in_box(a.box, first + tile * kTileLength, own_count, buffer, pitch, static_cast<Bits*>(opened.y));
     } else if (is_sound) {
       __builtin_assume(__isGlobal(opened.y) != 0);
-      write_rows<T>(buffer, pitch, static_cast<int>(greater<i64>(-in_y, 0)), static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)),
+      write_rows<T>(buffer, pitch, static_cast<int>(greater<i64>(-in_y, 0)),
+                    static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)),
                     static_cast<Bits*>(opened.y) + in_y);
     }
     __syncwarp();
@@ -153,7 +163,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (warp != 0) return;
   checksum = ptx::redux_add<Arch>(lane < kTile.warps ? checksums[lane] : 0);
   if (!__any_sync(ptx::kFullMask, lane == 0 && (is_malformed || checksum != head))) return;
-  if (lane == 0) report_fault(a.common.report, compressed::kDamaged, opened.earlier_values + greater(first, kHasBox ? 0 : opened.first));
+  if (lane == 0)
+    report_fault(a.common.report, compressed::kDamaged,
+                 opened.earlier_values + greater(first, kHasBox ? 0 : opened.first));
   poison_chunk<T, kHasBox>(a, opened, first, lane, kWarpSize);
 }
 

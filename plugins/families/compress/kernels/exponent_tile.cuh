@@ -13,7 +13,8 @@ using LaneBytes = u32[8];
 
 // Transposes four rows of four bytes.
 __device__ __forceinline__ void transpose_bytes(u32& a, u32& b, u32& c, u32& d) {
-  const u32 pairs[] = {__byte_perm(a, b, 0x5140), __byte_perm(c, d, 0x5140), __byte_perm(a, b, 0x7362), __byte_perm(c, d, 0x7362)};
+  const u32 pairs[] = {__byte_perm(a, b, 0x5140), __byte_perm(c, d, 0x5140), __byte_perm(a, b, 0x7362),
+                       __byte_perm(c, d, 0x7362)};
   a = __byte_perm(pairs[0], pairs[1], 0x5410);
   b = __byte_perm(pairs[0], pairs[1], 0x7632);
   c = __byte_perm(pairs[2], pairs[3], 0x5410);
@@ -30,10 +31,13 @@ struct LaneRow {
 
   __device__ __forceinline__ void transpose() {
 #pragma unroll
-    for (int i = 0; i < kQuarter; ++i) transpose_bytes(words[i], words[i + kQuarter], words[i + 2 * kQuarter], words[i + 3 * kQuarter]);
+    for (int i = 0; i < kQuarter; ++i)
+      transpose_bytes(words[i], words[i + kQuarter], words[i + 2 * kQuarter], words[i + 3 * kQuarter]);
   }
   __device__ __forceinline__ u32& low(int j) { return words[j * sizeof(T) / 4 + j * sizeof(T) % 4 * kQuarter]; }
-  __device__ __forceinline__ u32& high(int j) { return words[j * sizeof(T) / 4 + (j * sizeof(T) % 4 + sizeof(T) - 1) * kQuarter]; }
+  __device__ __forceinline__ u32& high(int j) {
+    return words[j * sizeof(T) / 4 + (j * sizeof(T) % 4 + sizeof(T) - 1) * kQuarter];
+  }
 };
 
 __device__ __forceinline__ u32 word_of_bits(const LaneBytes& bytes, int bit) {
@@ -82,7 +86,9 @@ class ExponentEncoder {
     find_digits(exponents);
 
     // Most lanes' ranks fit 64 bits, which they keep. The last escape goes in first.
-    const int of_lane = ptx::lane_index() == kWarpSize - 1 ? compressed::kNoRank : code_.rank_of(code_.top + compressed::kMostAbove - ptx::lane_index());
+    const int of_lane = ptx::lane_index() == kWarpSize - 1
+                            ? compressed::kNoRank
+                            : code_.rank_of(code_.top + compressed::kMostAbove - ptx::lane_index());
     rank_bits_ = 0;
     ranks_ = 0;
     add_ranks(row, of_lane);
@@ -118,7 +124,8 @@ class ExponentEncoder {
     if (rank_bits_ <= 64) {
       const auto low = static_cast<u32>(ranks_);
       const auto high = static_cast<u32>(ranks_ >> 32);
-      const u32 parts[] = {__funnelshift_l(0, low, bits_before_), __funnelshift_l(low, high, bits_before_), __funnelshift_l(high, 0, bits_before_)};
+      const u32 parts[] = {__funnelshift_l(0, low, bits_before_), __funnelshift_l(low, high, bits_before_),
+                           __funnelshift_l(high, 0, bits_before_)};
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
         if (parts[i] != 0) atomicOr(tail + bits_before_ / 32 + i, parts[i]);
@@ -127,7 +134,8 @@ class ExponentEncoder {
       int position = bits_before_ - 1;
 #pragma unroll 1
       for (u32 left = low_digits_ & high_digits_; left != 0; left &= left - 1) {
-        position += 1 + code_.rank_of(exponent_in(input.in_global_memory(lane * compressed::kLaneLength + __ffs(left) - 1)));
+        position +=
+            1 + code_.rank_of(exponent_in(input.in_global_memory(lane * compressed::kLaneLength + __ffs(left) - 1)));
         atomicOr(tail + position / 32, 1U << position % 32);
       }
     }
@@ -140,7 +148,9 @@ class ExponentEncoder {
   [[nodiscard]] __device__ __forceinline__ compressed::ExponentLayout layout() const {
     return compressed::ExponentLayout::of(T::kDtype, is_short_);
   }
-  static __device__ __forceinline__ int exponent_in(u32 bits) { return static_cast<int>(bits >> kLayout.mantissa_bits) & ((1 << kLayout.exponent_bits) - 1); }
+  static __device__ __forceinline__ int exponent_in(u32 bits) {
+    return static_cast<int>(bits >> kLayout.mantissa_bits) & ((1 << kLayout.exponent_bits) - 1);
+  }
 
   __device__ __forceinline__ void take_apart(LaneRow<T>& own, LaneBytes& exponents) {
     LaneBytes lows;
@@ -153,11 +163,13 @@ class ExponentEncoder {
         bytes_of_rest_[j] = blend(0x80 * kEachByte, high, low);
       } else {
         exponents[j] = high >> kLayout.mantissa_bits % 8 & ((1 << kLayout.exponent_bits) - 1) * kEachByte;
-        if constexpr (sizeof(T) == 2) bytes_of_rest_[j] = blend(0x80 * kEachByte, high, blend(0x60 * kEachByte, high << 5, low >> 3));
+        if constexpr (sizeof(T) == 2)
+          bytes_of_rest_[j] = blend(0x80 * kEachByte, high, blend(0x60 * kEachByte, high << 5, low >> 3));
       }
     }
 #pragma unroll
-    for (int bit = 0; bit < kLayout.bit_words; ++bit) bits_of_rest_[bit] = word_of_bits(lows, sizeof(T) == 1 && bit == kLayout.mantissa_bits ? 7 : bit);
+    for (int bit = 0; bit < kLayout.bit_words; ++bit)
+      bits_of_rest_[bit] = word_of_bits(lows, sizeof(T) == 1 && bit == kLayout.mantissa_bits ? 7 : bit);
   }
 
   __device__ __forceinline__ void choose_code(const LaneBytes& exponents) {
@@ -166,7 +178,8 @@ class ExponentEncoder {
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       sum = __dp4a(exponents[j], kEachByte, sum);
-      not_zero = __dp4a((((exponents[j] & 0x7F * kEachByte) + 0x7F * kEachByte) | exponents[j]) & 0x80 * kEachByte, kEachByte, not_zero);
+      not_zero = __dp4a((((exponents[j] & 0x7F * kEachByte) + 0x7F * kEachByte) | exponents[j]) & 0x80 * kEachByte,
+                        kEachByte, not_zero);
     }
     const u32 both = ptx::redux_add<Arch>(sum << 12 | not_zero >> 7);
     code_ = compressed::ExponentCode::fitting(static_cast<int>(both >> 12), static_cast<int>(both & 0xFFF));
@@ -205,7 +218,8 @@ class ExponentEncoder {
       const int exponent = exponent_in(reinterpret_cast<const typename Element<T>::Bits*>(row)[index]);
       const auto distance = static_cast<u32>(code_.top + compressed::kMostAbove - exponent);
       const int rank = __shfl_sync(ptx::kFullMask, rank_of_lane, min(distance, kWarpSize - 1));
-      const int own = distance - (kWarpSize - 1) < 2 ? 2 * static_cast<int>(distance) - 35 + (code_.has_zeros ? 1 : 0) : rank;  // The last two.
+      const int own = distance - (kWarpSize - 1) < 2 ? 2 * static_cast<int>(distance) - 35 + (code_.has_zeros ? 1 : 0)
+                                                     : rank;  // The last two.
       const int length = left == 0 ? 0 : (exponent == 0 ? of_zero : own) + 1;
       rank_bits_ += length;
       ranks_ = left == 0 ? ranks_ : (2 * ranks_ + 1) << ((length - 1) & 31);
@@ -228,16 +242,19 @@ class ExponentEncoder {
 // Decodes the body in `buffer` to rows in the same place. `stored` is the same body in global memory. Returns false if
 // it is malformed.
 template <class Arch, class T>
-__device__ __forceinline__ bool decode_exponents(const compressed::TileDescriptor& descriptor, uint4* buffer, const u32* stored) {
+__device__ __forceinline__ bool decode_exponents(const compressed::TileDescriptor& descriptor, uint4* buffer,
+                                                 const u32* stored) {
   using compressed::ExponentLayout;
   constexpr ExponentLayout kLayout = ExponentLayout::of(T::kDtype);
   const int lane = ptx::lane_index();
   const u32* const body = reinterpret_cast<const u32*>(buffer);
   const u32* const tail = body + kLayout.words_before_tail();
   const bool is_short = T::kDtype == F16::kDtype && (tail[0] & ExponentLayout::kShortFlag) != 0;
-  const int tail_words = descriptor.body_bytes / 4 - kLayout.words_before_tail() - (is_short ? 0 : kWarpSize * kLayout.bit_words);
+  const int tail_words =
+      descriptor.body_bytes / 4 - kLayout.words_before_tail() - (is_short ? 0 : kWarpSize * kLayout.bit_words);
   if (__any_sync(ptx::kFullMask, tail_words < 1) != 0) return false;
-  const compressed::ExponentCode code{static_cast<int>(tail[0] & (is_short ? 0x7F : 0xFF)), descriptor.kind != compressed::TileKind::kSteps};
+  const compressed::ExponentCode code{static_cast<int>(tail[0] & (is_short ? 0x7F : 0xFF)),
+                                      descriptor.kind != compressed::TileKind::kSteps};
   const u32 low_digits = body[lane];
   const u32 high_digits = body[kWarpSize + lane];
   u32 left = low_digits & high_digits;
@@ -254,7 +271,8 @@ __device__ __forceinline__ bool decode_exponents(const compressed::TileDescripto
     const int through = found + ptx::warp_inclusive_sum(__popc(own));
     int word = 0;
 #pragma unroll
-    for (int step = kWarpSize / 2; step > 0; step /= 2) word += __shfl_sync(ptx::kFullMask, through, word + step - 1) < skipped ? step : 0;
+    for (int step = kWarpSize / 2; step > 0; step /= 2)
+      word += __shfl_sync(ptx::kFullMask, through, word + step - 1) < skipped ? step : 0;
     const u32 bits = __shfl_sync(ptx::kFullMask, own, word);
     const int later = __shfl_sync(ptx::kFullMask, through, word) - skipped;
     int bit = 0;
@@ -269,16 +287,19 @@ __device__ __forceinline__ bool decode_exponents(const compressed::TileDescripto
   LaneRow<T> own;
   u32 planes[greater(kLayout.bit_words, 1)];
 #pragma unroll
-  for (int bit = 0; bit < kLayout.bit_words; ++bit) planes[bit] = is_short ? 0 : tail[tail_words + bit * kWarpSize + lane];
+  for (int bit = 0; bit < kLayout.bit_words; ++bit)
+    planes[bit] = is_short ? 0 : tail[tail_words + bit * kWarpSize + lane];
   constexpr u32 kExponentMask = (1 << kLayout.exponent_bits) - 1;
-  const u32 of_digits = (code.top & kExponentMask) | ((code.top - 1) & kExponentMask) << 8 | ((code.top - 2) & kExponentMask) << 16;
+  const u32 of_digits =
+      (code.top & kExponentMask) | ((code.top - 1) & kExponentMask) << 8 | ((code.top - 2) & kExponentMask) << 16;
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
     const u32 digits = bits_of_word(low_digits, j, 0) | bits_of_word(high_digits, j, 1);
     const u32 exponents = __byte_perm(of_digits, 0, __byte_perm(digits | digits >> 4, 0, 0x20));
     u32 lows = 0;
 #pragma unroll
-    for (int bit = 0; bit < kLayout.bit_words; ++bit) lows |= bits_of_word(planes[bit], j, sizeof(T) == 1 && bit == kLayout.mantissa_bits ? 7 : bit);
+    for (int bit = 0; bit < kLayout.bit_words; ++bit)
+      lows |= bits_of_word(planes[bit], j, sizeof(T) == 1 && bit == kLayout.mantissa_bits ? 7 : bit);
     const u32 rest = sizeof(T) == 2 ? body[(2 + j) * kWarpSize + lane] : 0;
     if constexpr (T::kDtype == Bf16::kDtype) {
       own.high(j) = blend(0x80 * kEachByte, rest, exponents >> 1);
@@ -299,7 +320,8 @@ __device__ __forceinline__ bool decode_exponents(const compressed::TileDescripto
   __syncwarp();
   uint4* const row = buffer + lane * TileLayout<T>::kPitch;
 #pragma unroll
-  for (int i = 0; i < TileLayout<T>::kRowVectors; ++i) row[i] = {own.words[4 * i], own.words[4 * i + 1], own.words[4 * i + 2], own.words[4 * i + 3]};
+  for (int i = 0; i < TileLayout<T>::kRowVectors; ++i)
+    row[i] = {own.words[4 * i], own.words[4 * i + 1], own.words[4 * i + 2], own.words[4 * i + 3]};
   const u32 of_lane = (code.exponent_of(lane) & kExponentMask) << kLayout.mantissa_bits;
   const u32* const stored_tail = stored + kLayout.words_before_tail();
 #pragma unroll 1

@@ -33,7 +33,8 @@ __device__ __forceinline__ void open_header(OpeningShared& shared, const Decoder
   opened.end_chunk = request.first_flat_chunk() + request.flat_chunks();
   opened.earlier_values = request.earlier_values;
   compressed::Fault fault = header.check(request.capacity);
-  if (fault == compressed::kSound && !header.holds(common.dtype, request.wanted, request.whole)) fault = compressed::kOtherArray;
+  if (fault == compressed::kSound && !header.holds(common.dtype, request.wanted, request.whole))
+    fault = compressed::kOtherArray;
   if (fault != compressed::kSound) {
     if (reports) report_fault(common.report, fault, request.earlier_values + request.wanted.begin());
     return;
@@ -55,7 +56,8 @@ __device__ __forceinline__ void open_header(OpeningShared& shared, const Decoder
   if (!header.has_bricks() || request.wanted.count == 0) return;
   shared.grid = header.grid();
   shared.box = request.part.size() != 0 ? request.part : shared.grid.around(request.wanted);
-  shared.output = {stream.y, shared.grid.pitches(), static_cast<u64>(request.wanted.count), request.wanted.is_box() ? &request.wanted : nullptr};
+  shared.output = {stream.y, shared.grid.pitches(), static_cast<u64>(request.wanted.count),
+                   request.wanted.is_box() ? &request.wanted : nullptr};
   if (!request.wanted.is_box()) shared.output.pitches.skipped = request.wanted.first;
   if (request.pitches.plane != 0) shared.output = {stream.y, request.pitches, u64{1} << 62, nullptr};
 }
@@ -70,20 +72,25 @@ __device__ __forceinline__ void decode_bricks(const OpeningShared& shared, const
   tables.fill(kWarps * kWarpSize);
   __syncthreads();
 #pragma unroll 1
-  for (i64 index = block * kWarps + ptx::warp_index(); is_uniformly(index < shared.box.size()); index += shared.stream.openers * kWarps) {
+  for (i64 index = block * kWarps + ptx::warp_index(); is_uniformly(index < shared.box.size());
+       index += shared.stream.openers * kWarps) {
     const compressed::Brick brick = uniform_brick(shared.grid.brick(shared.box, index));
     const u64 start = chunk_start(opened.index, brick.number);
     const u64 end = chunk_start(opened.index, brick.number + 1);
     BrickDecoder<Arch> decoder(shared.grid, brick, shared.output, common.dtype, opened.step, rings[ptx::warp_index()]);
-    const bool is_present = compressed::is_brick_span(start, end, shared.grid, common.dtype) && start >= opened.first_byte && end <= opened.end_byte &&
-        (brick.number < shared.grid.count() - 1 || end == opened.all_bytes);
-    if (is_uniformly(is_present) && decoder.decode(reinterpret_cast<const u32*>(opened.chunks + start), uniform(static_cast<int>(end - start)), tables)) continue;
+    const bool is_present = compressed::is_brick_span(start, end, shared.grid, common.dtype) &&
+                            start >= opened.first_byte && end <= opened.end_byte &&
+                            (brick.number < shared.grid.count() - 1 || end == opened.all_bytes);
+    if (is_uniformly(is_present) && decoder.decode(reinterpret_cast<const u32*>(opened.chunks + start),
+                                                   uniform(static_cast<int>(end - start)), tables))
+      continue;
     if (first_damaged < 0) first_damaged = shared.grid.pitches().offset(brick.corner);
     decoder.poison();
     __syncwarp();
   }
   if (first_damaged >= 0 && ptx::lane_index() == 0)
-    report_fault(common.report, compressed::kDamaged, opened.earlier_values + greater(first_damaged, shared.request.wanted.begin()));
+    report_fault(common.report, compressed::kDamaged,
+                 opened.earlier_values + greater(first_damaged, shared.request.wanted.begin()));
 }
 
 namespace open_streams {
@@ -101,9 +108,11 @@ __device__ __forceinline__ void run(const Arguments& a) {
     number += number + step < a.count && a.streams[number + step].first_opener <= blockIdx.x ? step : 0;
   const StreamToOpen& stream = a.streams[number];
   const int block = static_cast<int>(blockIdx.x - stream.first_opener);
-  if (threadIdx.x < sizeof(a.request) / 8) reinterpret_cast<u64*>(&shared.request)[threadIdx.x] = reinterpret_cast<const u64*>(&a.request)[threadIdx.x];
+  if (threadIdx.x < sizeof(a.request) / 8)
+    reinterpret_cast<u64*>(&shared.request)[threadIdx.x] = reinterpret_cast<const u64*>(&a.request)[threadIdx.x];
   ptx::griddep_wait<Arch>();
-  if (threadIdx.x < sizeof(HeaderWords)) shared.stored.bytes[threadIdx.x] = threadIdx.x < stream.packed_bytes ? stream.packed[threadIdx.x] : 0;
+  if (threadIdx.x < sizeof(HeaderWords))
+    shared.stored.bytes[threadIdx.x] = threadIdx.x < stream.packed_bytes ? stream.packed[threadIdx.x] : 0;
   __syncthreads();
   if (a.common.owners != nullptr) {
 #pragma unroll 1
@@ -125,7 +134,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     if (block == 0) a.common.opened[a.first_stream + number] = shared.opened;
   }
   __syncthreads();
-  if (__syncthreads_or(shared.opened.method == compressed::Method::kBricks && shared.opened.wanted != 0 ? 1 : 0) != 0) decode_bricks<Arch, kTile.warps>(shared, a.common, block);
+  if (__syncthreads_or(shared.opened.method == compressed::Method::kBricks && shared.opened.wanted != 0 ? 1 : 0) != 0)
+    decode_bricks<Arch, kTile.warps>(shared, a.common, block);
 }
 
 }  // namespace open_streams

@@ -41,7 +41,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     a.list.owners[own.first_batch + i] = number;
     a.states[own.first_batch + i] = 0;
   }
-  if (a.summarizes && threadIdx.x < sizeof(compressed::Summary) / 8) reinterpret_cast<u64*>(&listed.summary)[threadIdx.x] = 0;
+  if (a.summarizes && threadIdx.x < sizeof(compressed::Summary) / 8)
+    reinterpret_cast<u64*>(&listed.summary)[threadIdx.x] = 0;
   if (threadIdx.x != 0) return;
   if (number == 0) a.state->next_batch = 0;
   listed.header = compressed::header_for(a.dtype, static_cast<int>(own.rank), own.shape);
