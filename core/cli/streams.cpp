@@ -46,8 +46,9 @@ double decode_in_slabs(kl_context* context, std::span<const std::byte> stream, c
       shape.assign(wanted.lengths, wanted.lengths + wanted.rank);
       std::fill_n(shape.begin(), axis, 1);
       shape[axis] = std::min<int64_t>(kMostValues / inner, shape[axis] - done / inner % shape[axis]);
-      for (int64_t i = wanted.rank - 1, left = first; i >= 0; left /= wanted.shape[i--])
-        box.starts[i] = left % (box.shape[i] = wanted.shape[i]);
+      std::ranges::copy(wanted.shape, box.shape);
+      int64_t left = first;
+      for (size_t i = shape.size(); i-- > 0; left /= box.shape[i]) box.starts[i] = left % box.shape[i];
       options.boxes = &box;
     } else {
       options.starts = &first;

@@ -20,7 +20,7 @@ constexpr int64_t kLongestRecord = 2 * kSegmentBytes;
 constexpr size_t kSmallestStream = 1024;  // A smaller tensor would gain less than its record and header take.
 
 struct ArchiveRecord {
-  enum Kind : u32 { kFile, kFolder, kBytes, kStream, kEnd };
+  enum Kind : u8 { kFile, kFolder, kBytes, kStream, kEnd };
 
   u32 kind;
   u32 length;
@@ -55,7 +55,7 @@ void walk(
     if (status.kind != system::FileKind::kFolder && status.kind != system::FileKind::kRegular)
       refuse_path(root, "{}{} is no file or folder, or is a link that leads nowhere", inside, name);
     visit(inside + name, status);
-    if (status.kind == system::FileKind::kFolder) walk(root, inside + name + '/', visit);
+    if (status.kind == system::FileKind::kFolder) walk(root, formatted("{}{}/", inside, name), visit);
   }
 }
 
@@ -164,25 +164,25 @@ class ArchiveWriter {
 // The files of an archive on their way to the output. A folder is built beside its place, and moved there at the end.
 class Unpacking {
  public:
-  Unpacking(const Source& source, std::optional<std::string> output, bool replace)
-      : source_(source), output_(std::move(output)), replace_(replace) {}
+  Unpacking(const Source& source, const std::optional<std::string>& output, bool replace)
+      : source_(source), output_(output.value_or("")), writes_(output.has_value()), replace_(replace) {}
 
   void begin(u32 kind, const std::string& name, bool is_first) {
     if (is_first != name.empty() || (!is_first && (!is_folder_ || !is_plain_path(name))))
       source_.refuse("it holds a path that is not allowed");
     if (is_first) is_folder_ = kind == ArchiveRecord::kFolder;
     has_file_ = kind == ArchiveRecord::kFile;
-    if (!output_) return;
+    if (!writes_) return;
     close_file();
     if (!is_folder_) {
-      file_.emplace(*output_, replace_);
+      file_.emplace(output_, replace_);
     } else if (is_first) {
-      while (output_->size() > 1 && output_->ends_with('/')) output_->pop_back();
+      while (output_.size() > 1 && output_.ends_with('/')) output_.pop_back();
       std::error_code error;
-      if (*output_ == "-" || (std::filesystem::exists(path_of(*output_), error) &&
-                              !(is_folder(*output_) && std::filesystem::is_empty(path_of(*output_), error))))
-        fail(KL_INVALID, "{}: the archive holds a folder, so name a new or empty one", *output_);
-      folder_.emplace(*output_, *output_);
+      if (output_ == "-" || (std::filesystem::exists(path_of(output_), error) &&
+                             !(is_folder(output_) && std::filesystem::is_empty(path_of(output_), error))))
+        fail(KL_INVALID, "{}: the archive holds a folder, so name a new or empty one", output_);
+      folder_.emplace(output_, output_);
       make_folder(inside(""));
     } else if (has_file_) {
       file_.emplace(inside(name), false);
@@ -199,20 +199,19 @@ class Unpacking {
   void commit() {
     close_file();
     std::error_code error;
-    if (folder_) std::filesystem::rename(path_of(inside("")), path_of(*output_), error);
-    if (error) refuse_output(*output_, error.value());
+    if (folder_) std::filesystem::rename(path_of(inside("")), path_of(output_), error);
+    if (error) refuse_output(output_, error.value());
   }
 
  private:
   static std::filesystem::path path_of(const std::string& path) { return std::u8string(path.begin(), path.end()); }
   [[nodiscard]] std::string inside(const std::string& name) const {
-    return folder_->path() + "/model/" + name;
-  }  // NOLINT(*-optional-access)
+    return folder_ ? folder_->path() + "/model/" + name : name;
+  }
 
   void make_folder(const std::string& path) const {
     std::error_code error;
-    if (std::filesystem::create_directory(path_of(path), error); error)
-      refuse_output(output_.value_or(""), error.value());
+    if (std::filesystem::create_directory(path_of(path), error); error) refuse_output(output_, error.value());
   }
   void close_file() {
     if (file_) file_->commit();
@@ -220,7 +219,8 @@ class Unpacking {
   }
 
   const Source& source_;
-  std::optional<std::string> output_;
+  std::string output_;
+  bool writes_;
   bool replace_;
   bool is_folder_ = false;
   bool has_file_ = false;

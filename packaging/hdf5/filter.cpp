@@ -18,7 +18,7 @@ constexpr size_t kUsersValues = 3;
 
 // The filter's parameters. The user gives the first three, and the rest come from the dataset.
 struct Parameters {
-  enum Flag : unsigned { kIsBigEndian = 1, kIsShuffled = 2, kHasFill = 4 };
+  enum Flag : u8 { kIsBigEndian = 1, kIsShuffled = 2, kHasFill = 4 };
 
   unsigned bound[2];  // The low and the high word of a double.
   unsigned level;

@@ -41,7 +41,9 @@ class _Mask:
         counts, indices, values = [], [], []
         for first in range(0, queries, step):
             rows = self._rows_of(first, min(step, queries - first)).repeat_interleave(group, 1)
-            bands = nn.functional.pad(rows, (0, 0, 0, -rows.shape[1] % VECTOR_LENGTH)).unflatten(1, (-1, VECTOR_LENGTH))
+            bands = torch.unflatten(
+                nn.functional.pad(rows, (0, 0, 0, -rows.shape[1] % VECTOR_LENGTH)), 1, (-1, VECTOR_LENGTH)
+            )
             is_entry = bands.any(2).any(0)
             band, column = is_entry.nonzero().T
             counts.append(is_entry.sum(1))
@@ -61,7 +63,7 @@ def _positions(padding: Tensor | None, first: Tensor | int, count: int, device: 
     return indices - skipped[:, indices.clamp(max=padding.shape[1] - 1)]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable  # type: ignore[misc]
 def _make_mask(pattern: Pattern, attention_mask: Any = None, **given: Any) -> _Mask:
     """Takes the arguments of transformers' `sdpa_mask`, and leaves out what that or the pattern does."""
     if isinstance(attention_mask, _Mask):
@@ -106,7 +108,7 @@ def _mask_like(pattern: Pattern, given: Tensor | None, is_causal: bool, query: T
     return _Mask(rows_of, batch, queries, keys)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable  # type: ignore[misc]
 def _attention(
     pattern: Pattern, bits: int, module: nn.Module, query: Tensor, key: Tensor, value: Tensor,
     attention_mask: Any = None, dropout: float = 0.0, scaling: float | None = None, **named: Any,
@@ -121,12 +123,12 @@ def _attention(
         attention_mask = _mask_like(pattern, attention_mask, is_causal, query, key.shape[2])
     # The heads that share their keys become neighbouring rows, so the keys are neither copied nor read again.
     group = query.shape[1] // key.shape[1]
-    rows = query.unflatten(1, (-1, group)).transpose(2, 3).flatten(2, 3).to(value.dtype)
+    rows = torch.unflatten(query, 1, (-1, group)).transpose(2, 3).flatten(2, 3).to(value.dtype)
     masks = attention_mask.sparse(group)
     parts = zip(*(each.chunk(len(masks)) for each in (rows, key.to(value.dtype), value)), masks, strict=True)
     outputs = [attend(*each, scale=scaling, bits=bits) for each in parts]
     output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return output.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3).contiguous(), None
+    return torch.unflatten(output, 2, (-1, group)).transpose(1, 2).flatten(2, 3).contiguous(), None
 
 
 def sparse_attention(*, window: int = 0, block: int = 0, global_tokens: int = 0, bits: int = 0) -> str:

@@ -129,7 +129,7 @@ class SparseLinear(nn.Linear):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in ("offsets", "indices", "scale_bits"):
             destination.pop(prefix + name, None)
         if self._buffers["indices"] is None:  # transformers is still loading it.
@@ -159,7 +159,7 @@ class SparseLinear(nn.Linear):
         elif f"{prefix}weight" in state:
             errors.append(f"{prefix}weight is not pruned in the state; load that before sparsify_model")
             return
-        super()._load_from_state_dict(own, prefix, metadata, *rest)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(own, prefix, metadata, *rest)
 
     def _make_room(self, stored: "SparseLinear") -> None:
         """Keeps each tensor that fits, so that an optimizer or a captured graph still has it."""

@@ -38,7 +38,8 @@ def sparse_matmul(x: Tensor, w: Sparse, bias: Tensor | None, dtype: torch.dtype)
 def _places(a: Sparse) -> Tensor:
     """Returns each value's place in the dense matrix. Padding gets one inside it."""
     rows, columns = a.shape
-    return rows_of(a).clamp(max=rows - 1) * columns + a.indices.clamp(max=columns - 1).unsqueeze(-1)
+    places: Tensor = rows_of(a).clamp(max=rows - 1) * columns + a.indices.clamp(max=columns - 1).unsqueeze(-1)
+    return places
 
 
 def expanded(w: Sparse, dtype: torch.dtype) -> Tensor:

@@ -244,11 +244,12 @@ void decompress(Call& call, int64_t count, const kl_tensor* packed, const kl_ten
     return;
   }
   for (int64_t i = 0; i < count; ++i) {
-    if (on_host[i] && arrays[i].count() == 0) continue;
-    if (on_host[i] && call.is_staged() && (on_host[i]->has_bricks() || requests[i].wanted.is_box())) {
-      decode_by_stream(call, arrays[i], requests[i], *on_host[i]);
+    const std::optional<HostStream>& stream = on_host[i];
+    if (stream && arrays[i].count() == 0) continue;
+    if (stream && call.is_staged() && (stream->has_bricks() || requests[i].wanted.is_box())) {
+      decode_by_stream(call, arrays[i], requests[i], *stream);
     } else {
-      decode_by_output(call, arrays[i], requests[i], on_host[i]);
+      decode_by_output(call, arrays[i], requests[i], stream);
     }
   }
 }

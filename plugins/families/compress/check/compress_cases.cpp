@@ -196,9 +196,10 @@ std::vector<CompressCase> high_cases_of(int32_t dtype, bool small_only) {
   for (const double bound : {0.0, dtype == KL_F64 ? 1e-10 : 1e-7, dtype == KL_F64 ? 1e-15 : 1e-5})
     cases.push_back({"a solid with a tiny bound", solid({10, 40, 40}, true), high(bound), {}, 0});
   // Some bricks are constant, one is all missing, and one holds random bits.
+  constexpr int64_t kBrick = 32768;
   HostArray parts = solid({160, 1024}, false);
-  for (int64_t i = 0; i < 3 * 32768; ++i) set_value(parts, i, i < 32768 ? 1.5 : kMixedFill);
-  for (int64_t i = 2 * 32768 * element_bytes(dtype); i < 3 * 32768 * element_bytes(dtype); ++i)
+  for (int64_t i = 0; i < 3 * kBrick; ++i) set_value(parts, i, i < kBrick ? 1.5 : kMixedFill);
+  for (int64_t i = 2 * kBrick * element_bytes(dtype); i < 3 * kBrick * element_bytes(dtype); ++i)
     parts.bytes[i] = static_cast<std::byte>(random.next());
   cases.push_back({"bricks of every kind", parts, high(dtype == KL_F16 ? 0.05 : 1e-30, 0, kMixedFill), {}, 0});
   cases.push_back({"bricks of every kind", parts, high(0.05, 0, kMixedFill), {}, 0});

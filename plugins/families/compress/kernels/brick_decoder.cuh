@@ -67,8 +67,7 @@ class BrickDecoder {
     back_ = bytes / 2 - head.is_padded;
     if (is_uniformly(head.is_coded())) return predict(tables) && is_uniformly(front_ == back_);
 #pragma unroll 1
-    for (int step = 0; step < compressed::kBlockSteps; ++step)
-      ring_.steps[step][lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
+    for (int* step : ring_.steps) step[lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps)
       store_block(block, head.kind == BrickHead::kRaw);
@@ -110,7 +109,7 @@ class BrickDecoder {
     const int lane = ptx::lane_index();
     WarpPredictor predictor(ring_.head, brick_);
 #pragma unroll 4
-    for (int step = 0; step < kBlockSteps; ++step) ring_.steps[step][lane] = kAbsent;
+    for (int* step : ring_.steps) step[lane] = kAbsent;
     u32 state = length_ > 0 ? 0 : kSlots;
     refill(state);
     refill(state);

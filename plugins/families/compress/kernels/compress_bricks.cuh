@@ -11,6 +11,7 @@ using Arguments = BrickArguments;
 using namespace compressed;
 
 constexpr int kRingSteps = 2 * kBlockSteps;
+constexpr int kHeadHalves = sizeof(BrickHead) / 2;
 constexpr int kIdleSymbol = kContexts * kSymbols;
 
 struct WarpShared {
@@ -46,7 +47,7 @@ class BrickEncoder {
     const int raw_bytes = ptx::redux_add<Arch>(length_) * bytes_of_dtype(a_.dtype);
     survey();
     fit();
-    halves_ = reinterpret_cast<u16*>(words_) + sizeof(BrickHead) / 2;
+    halves_ = reinterpret_cast<u16*>(words_) + kHeadHalves;
     room_ = (raw_bytes - int{sizeof(BrickHead)}) / 2;
     const int first = integer_at(0, 0);
     if (predict(first)) {

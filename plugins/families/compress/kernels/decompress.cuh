@@ -80,11 +80,37 @@ __device__ __forceinline__ void poison_chunk(const Arguments& a, const OpenedStr
   for (i64 i = greater<i64>(first - stream.first, 0) + thread; i < end; i += threads) poison(0, i);
 }
 
+// Decodes the body in `buffer`, which is `stored` in global memory, and writes its values from index `first` on.
+template <class Arch, class T, bool kHasBox>
+__device__ __forceinline__ bool decode_tile(const Arguments& a, const OpenedStream& opened, double step,
+                                            const compressed::TileDescriptor& descriptor, uint4* buffer,
+                                            const u32* stored, i64 first, int own_count) {
+  using Bits = typename Element<T>::Bits;
+  bool is_sound = true;
+  if constexpr (sizeof(T) <= 2) {
+    if (descriptor.has_exponents()) is_sound = decode_exponents<Arch, T>(descriptor, buffer, stored);
+  }
+  if constexpr (sizeof(T) > 1) {
+    if (descriptor.order != compressed::TileDescriptor::kRawOrder)
+      is_sound =
+          TileDecoder<Arch, T>().decode(descriptor, buffer, stored, static_cast<typename Element<T>::Real>(step));
+  }
+  const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
+  const i64 in_y = first - opened.first;
+  if (is_sound && kHasBox) {
+    write_in_box(a.box, first, own_count, buffer, pitch, static_cast<Bits*>(opened.y));
+  } else if (is_sound) {
+    __builtin_assume(__isGlobal(opened.y) != 0);
+    write_rows<T>(buffer, pitch, static_cast<int>(greater<i64>(-in_y, 0)),
+                  static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)), static_cast<Bits*>(opened.y) + in_y);
+  }
+  return is_sound;
+}
+
 template <class Arch, class Format, class T, CompressTile kTile, bool kHasBox = false>
 __device__ __forceinline__ void run(const Arguments& a) {
   using compressed::kTileLength;
   using compressed::TileDescriptor;
-  using Bits = typename Element<T>::Bits;
   __shared__ u32 checksums[kTile.warps];
   const int warp = ptx::warp_index();
   const int lane = ptx::lane_index();
@@ -135,24 +161,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
                                       stream.method == compressed::Method::kExponents);
     if (!is_sound || own_count == 0) continue;
     checksum += fetch_body(words, first_word, descriptor.body_bytes / 4, reinterpret_cast<u32*>(buffer));
-    if constexpr (sizeof(T) <= 2) {
-      if (descriptor.has_exponents()) is_sound = decode_exponents<Arch, T>(descriptor, buffer, words + first_word);
-    }
-    if constexpr (sizeof(T) > 1) {
-      if (descriptor.order != TileDescriptor::kRawOrder)
-        is_sound = TileDecoder<Arch, T>().decode(descriptor, buffer, words + first_word,
-                                                 static_cast<typename Element<T>::Real>(stream.step));
-    }
-    const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
-    const i64 in_y = first + tile * kTileLength - opened.first;
-    if (is_sound && kHasBox) {
-      write_in_box(a.box, first + tile * kTileLength, own_count, buffer, pitch, static_cast<Bits*>(opened.y));
-    } else if (is_sound) {
-      __builtin_assume(__isGlobal(opened.y) != 0);
-      write_rows<T>(buffer, pitch, static_cast<int>(greater<i64>(-in_y, 0)),
-                    static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)),
-                    static_cast<Bits*>(opened.y) + in_y);
-    }
+    is_sound = decode_tile<Arch, T, kHasBox>(a, opened, stream.step, descriptor, buffer, words + first_word,
+                                             first + tile * kTileLength, own_count);
     __syncwarp();
   }
 

@@ -176,10 +176,10 @@ class ExponentEncoder {
     u32 sum = 0;
     u32 not_zero = 0;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      sum = __dp4a(exponents[j], kEachByte, sum);
-      not_zero = __dp4a((((exponents[j] & 0x7F * kEachByte) + 0x7F * kEachByte) | exponents[j]) & 0x80 * kEachByte,
-                        kEachByte, not_zero);
+    for (const u32 four : exponents) {
+      sum = __dp4a(four, kEachByte, sum);
+      not_zero =
+          __dp4a((((four & 0x7F * kEachByte) + 0x7F * kEachByte) | four) & 0x80 * kEachByte, kEachByte, not_zero);
     }
     const u32 both = ptx::redux_add<Arch>(sum << 12 | not_zero >> 7);
     code_ = compressed::ExponentCode::fitting(static_cast<int>(both >> 12), static_cast<int>(both & 0xFFF));
@@ -217,7 +217,7 @@ class ExponentEncoder {
       const int index = 31 - __clz(static_cast<int>(left | 1));
       const int exponent = exponent_in(reinterpret_cast<const typename Element<T>::Bits*>(row)[index]);
       const auto distance = static_cast<u32>(code_.top + compressed::kMostAbove - exponent);
-      const int rank = __shfl_sync(ptx::kFullMask, rank_of_lane, min(distance, kWarpSize - 1));
+      const int rank = __shfl_sync(ptx::kFullMask, rank_of_lane, min(distance, u32{kWarpSize - 1}));
       const int own = distance - (kWarpSize - 1) < 2 ? 2 * static_cast<int>(distance) - 35 + (code_.has_zeros ? 1 : 0)
                                                      : rank;  // The last two.
       const int length = left == 0 ? 0 : (exponent == 0 ? of_zero : own) + 1;
@@ -239,6 +239,34 @@ class ExponentEncoder {
   int bits_before_;
 };
 
+// The set bits of the tail end the ranks. A lane finds the end of the last rank before its own: first the word, by
+// the sums of the words' counts, and then the bit.
+// Returns its position, or -1 if the tail has another number of ranks than there are escapes.
+__device__ __forceinline__ int end_of_earlier_ranks(const u32* tail, int tail_words, u32 escapes) {
+  const int lane = ptx::lane_index();
+  const int inclusive = ptx::warp_inclusive_sum(__popc(escapes));
+  int skipped = inclusive - __popc(escapes);
+  int position = 7;
+  int found = 0;
+#pragma unroll 1
+  for (int first = 0; __any_sync(ptx::kFullMask, first < tail_words) != 0; first += kWarpSize) {
+    const u32 own = first + lane < tail_words ? tail[first + lane] & (first + lane == 0 ? ~0xFFU : ~0U) : 0;
+    const int through = found + ptx::warp_inclusive_sum(__popc(own));
+    int word = 0;
+#pragma unroll
+    for (int step = kWarpSize / 2; step > 0; step /= 2)
+      word += __shfl_sync(ptx::kFullMask, through, word + step - 1) < skipped ? step : 0;
+    const u32 bits = __shfl_sync(ptx::kFullMask, own, word);
+    const int later = __shfl_sync(ptx::kFullMask, through, word) - skipped;
+    int bit = 0;
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) bit += __popc(bits >> (bit + step)) > later ? step : 0;
+    if (skipped > found && later >= 0) position = 32 * (first + word) + bit;
+    found = __shfl_sync(ptx::kFullMask, through, kWarpSize - 1);
+  }
+  return found == __shfl_sync(ptx::kFullMask, inclusive, kWarpSize - 1) ? position : -1;
+}
+
 // Decodes the body in `buffer` to rows in the same place. `stored` is the same body in global memory. Returns false if
 // it is malformed.
 template <class Arch, class T>
@@ -259,29 +287,8 @@ __device__ __forceinline__ bool decode_exponents(const compressed::TileDescripto
   const u32 high_digits = body[kWarpSize + lane];
   u32 left = low_digits & high_digits;
 
-  // The set bits of the tail end the ranks. A lane finds the end of the last rank before its own: first the word, by
-  // the sums of the words' counts, and then the bit.
-  const int inclusive = ptx::warp_inclusive_sum(__popc(left));
-  int skipped = inclusive - __popc(left);
-  int position = 7;
-  int found = 0;
-#pragma unroll 1
-  for (int first = 0; __any_sync(ptx::kFullMask, first < tail_words) != 0; first += kWarpSize) {
-    const u32 own = first + lane < tail_words ? tail[first + lane] & (first + lane == 0 ? ~0xFFU : ~0U) : 0;
-    const int through = found + ptx::warp_inclusive_sum(__popc(own));
-    int word = 0;
-#pragma unroll
-    for (int step = kWarpSize / 2; step > 0; step /= 2)
-      word += __shfl_sync(ptx::kFullMask, through, word + step - 1) < skipped ? step : 0;
-    const u32 bits = __shfl_sync(ptx::kFullMask, own, word);
-    const int later = __shfl_sync(ptx::kFullMask, through, word) - skipped;
-    int bit = 0;
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2) bit += __popc(bits >> (bit + step)) > later ? step : 0;
-    if (skipped > found && later >= 0) position = 32 * (first + word) + bit;
-    found = __shfl_sync(ptx::kFullMask, through, kWarpSize - 1);
-  }
-  if (found != __shfl_sync(ptx::kFullMask, inclusive, kWarpSize - 1)) return false;
+  int position = end_of_earlier_ranks(tail, tail_words, left);
+  if (__any_sync(ptx::kFullMask, position < 0) != 0) return false;
 
   // An escape's exponent is 0 at first.
   LaneRow<T> own;

@@ -8,7 +8,9 @@ namespace {
 
 using kernels::kWarpSize, kernels::MergeArguments;
 
-i64 power_of_two(i64 at_least, i64 at_most) { return std::bit_ceil<u64>(std::clamp<i64>(at_least, 1, at_most)); }
+i64 power_of_two(i64 at_least, i64 at_most) {
+  return static_cast<i64>(std::bit_ceil<u64>(std::clamp<i64>(at_least, 1, at_most)));
+}
 int shift_of(i64 power) { return std::countr_zero<u64>(power); }
 
 bool has_chunks(const SparseKernel& kernel) { return std::get<kernels::CsrTile>(kernel.tile).chunks > 0; }
@@ -76,7 +78,7 @@ RowTeams::RowTeams(const SparseKernel& kernel, const sparse::Product& p, i64 mul
   i64 filling = multiprocessors * kResidentThreads / tasks;
   if (!has_chunks(kernel)) filling = std::max(filling, std::clamp<i64>(static_cast<i64>(mean) / 8, 2, 16));
   const i64 useful = power_of_two(static_cast<i64>(mean) / in_lane, kUsualThreads);
-  team = std::max(std::min<i64>(std::bit_floor<u64>(filling), useful), group);
+  team = std::max(std::min<i64>(static_cast<i64>(std::bit_floor<u64>(filling)), useful), group);
 
   // The rows of a large block share more of b, if they are dense enough to share any.
   const bool shares = mean >= std::max(16.0, 0.01 * static_cast<double>(p.pattern.columns.count));
@@ -128,7 +130,7 @@ void launch_runs(const PanelLaunch& launch) {
   a.slices = 1;
   i64 items = p.pattern.entries.count;
   if (launch.problem.is_sampled) {
-    const i64 lanes = lanes_in_row(kernel, p) >= 2 * kWarpSize ? kWarpSize : kernels::kGroupLanes;
+    const i64 lanes = lanes_in_row(kernel, p) >= i64{2} * kWarpSize ? kWarpSize : kernels::kGroupLanes;
     a.group_shift = shift_of(lanes);
     a.run_items =
         sampled_run_entries(p, kernel.threads / lanes * kernels::kGroupLanes, launch.backend.host().multiprocessors);

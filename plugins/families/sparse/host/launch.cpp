@@ -117,7 +117,7 @@ class Launcher {
     if (parts_are_threads) {
       // With few columns, the rest of a warp's lanes share the entries.
       const auto useful = static_cast<i64>(mean_entries(p.pattern) / 2);
-      ways = std::bit_floor<u64>(std::max<i64>(std::min(kernels::kWarpSize / parts, useful), 1));
+      ways = static_cast<i64>(std::bit_floor<u64>(std::max<i64>(std::min(kernels::kWarpSize / parts, useful), 1)));
     } else if (std::holds_alternative<kernels::SpmmTile>(kernel_.tile)) {
       ways = gather_ways(kernel_, p, backend_.host().multiprocessors);
     }

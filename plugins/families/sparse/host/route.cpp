@@ -165,7 +165,7 @@ i64 gather_ways(const SparseKernel& kernel, const sparse::Product& p, i64 multip
       p.batches * p.pattern.bands() * divide_up<i64>(sparse::bytes_for(kernel.dtype, p.length), tile.column_bytes);
   const i64 ways = std::min(multiprocessors * tile.warps * tile.blocks_per_sm / tasks,
                             static_cast<i64>(mean_entries(p.pattern) / kFewestEntries));
-  return std::bit_floor<u64>(std::clamp<i64>(ways, 1, tile.warps));
+  return static_cast<i64>(std::bit_floor<u64>(std::clamp<i64>(ways, 1, tile.warps)));
 }
 
 std::optional<SparseRoute> route_for(const SparseKernel& kernel, const SparseProblem& problem) {

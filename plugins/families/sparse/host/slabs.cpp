@@ -62,7 +62,7 @@ void launch_slabs(const PanelLaunch& launch) {
   a.product = p;
   a.packed = packing.packed;
   a.report = launch.job.report();
-  a.band_tiles = divide_up<i64>(p.pattern.bands(), kCluster * std::get<kernels::SlabTile>(kernel.tile).bands());
+  a.band_tiles = divide_up<i64>(p.pattern.bands(), i64{kCluster} * std::get<kernels::SlabTile>(kernel.tile).bands());
   a.column_tiles = divide_up<i64>(bytes, kernels::kKTileBytes);
   const i64 tiles = i64{a.band_tiles} * a.column_tiles;
   if (tiles > INT32_MAX) throw Failure{KL_UNSUPPORTED, "the product has too many tiles"};

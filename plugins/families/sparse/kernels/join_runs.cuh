@@ -40,7 +40,7 @@ __device__ __forceinline__ void join(const Arguments& a, u32 task) {
     const i64 item = row + p.pattern.vectors_of(row, fault).begin - path.entries.begin;
     const i64 before = run * path.run_items - item;
     earlier =
-        before <= path.run_items ? min(run, 1) : static_cast<u32>(lesser<i64>(divide_up(before, path.run_items), run));
+        before <= path.run_items ? min(run, 1U) : static_cast<u32>(lesser<i64>(divide_up(before, path.run_items), run));
   }
   if (earlier > 0 && earlier <= kMostAlone) sum += sum_back(tails + task, length, 1, 1, earlier);
 

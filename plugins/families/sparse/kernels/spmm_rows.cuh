@@ -198,7 +198,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     }
     add_up_team<Own::kLanes>(sums, team);
     const u32 member = threadIdx.x & (team - 1);
-    if (!is_taken && member == 0) long_rows[atomicAdd(long_count, 1)] = row - first_row;
+    if (!is_taken && member == 0) long_rows[atomicAdd(long_count, 1U)] = row - first_row;
     if (is_taken && has_row && member < Own::kLanes) {
 #pragma unroll
       for (int chunk = 0; chunk < Own::kChunks; ++chunk)

@@ -201,8 +201,9 @@ __device__ __forceinline__ void add_warps(const Arguments& a, int first, int end
     if (left >= p.length) continue;
     AlignedArray<float, 4> sums{};
     const auto* own = reinterpret_cast<const AlignedArray<float, 4>*>(ptx::dynamic_shared()) + item;
+    constexpr u32 kSumsBytes = sizeof(sums);
 #pragma unroll 4
-    for (u32 warp = 0; warp < blockDim.x / kWarpSize; ++warp, own += a.warp_bytes / sizeof(sums)) add_to(sums, *own);
+    for (u32 warp = 0; warp < blockDim.x / kWarpSize; ++warp, own += a.warp_bytes / kSumsBytes) add_to(sums, *own);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 row = top + i / 2 * 8;

@@ -54,6 +54,16 @@ __device__ __forceinline__ Acc scan_segments(WarpShared<Acc>& shared, Acc carry)
   return __shfl_sync(ptx::kFullMask, sum, kWarpSize - 1);
 }
 
+// Marks the last entry of each row that ends in this round. `end` is that of the lane's first row.
+template <class Acc, class EndOf>
+__device__ __forceinline__ void mark_ends(WarpShared<Acc>& shared, int count, int end, int row, const EndOf& end_of) {
+#pragma unroll 1
+  for (;; end = end_of(row += kWarpSize)) {
+    if (end > 0 && end <= count) shared.ends_row[end - 1] = true;
+    if (__any_sync(ptx::kFullMask, end > count) != 0) break;
+  }
+}
+
 template <class Arch, class A, class T, CsrTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Acc = CsrAccumulator<T>;
@@ -107,11 +117,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     own.load(p, values, first + count + lane, count_of(left) - lane, kWarpSize);
 
     __syncwarp();
-#pragma unroll 1
-    for (int end = own_end, later = row + lane;; end = end_of(later += kWarpSize)) {
-      if (end > 0 && end <= count) shared.ends_row[end - 1] = true;
-      if (__any_sync(ptx::kFullMask, end > count) != 0) break;
-    }
+    mark_ends(shared, count, own_end, row + lane, end_of);
 #pragma unroll
     for (int i = 0; i < kEntriesInFlight; ++i) shared.sums[i * kWarpSize + lane] = weights[i] * inputs[i];
     __syncwarp();
