@@ -227,7 +227,7 @@ TEST_CASE("a forged header cannot ask for much memory, and a later feature is na
       {[](compressed::Header& h) { h.shape[0] = h.shape[1] = u64{1} << 32; }, "damaged header"},
       {[](compressed::Header& h) { h.shape[0] = 1 << 20, h.stream_bytes = 1 << 30; }, "cut short: it has"},
       {[](compressed::Header& h) { h.step = std::nan(""); }, "damaged header"},
-      {[](compressed::Header& h) { h.version = 2; }, "later version 2, and this release reads 1"},
+      {[](compressed::Header& h) { h.version = 3; }, "later version 3, and this release reads"},
       {[](compressed::Header& h) { h.predicted_axes = 2; }, "a feature of a later version"},
       {[](compressed::Header& h) { h.flags = 1; }, "a feature of a later version"},
       {[](compressed::Header& h) { h.type_bits = 8; }, "a feature of a later version"}};

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from kernlet import _c as c
-from kernlet._errors import InvalidArgumentError
-from kernlet.torch._streams import queue_compressions, queue_decompression, round_length
+from kernlet.torch._streams import queue_compression, queue_decompression, round_length
 
-_BATCH_ROOMS = 2  # A batch is closed when it holds this many times the largest tensor so far.
+_BATCH_ROOMS = 2  # A batch is closed when it holds this many times the largest buffer so far.
 _WAITING_BATCHES = 2  # With fewer batches in flight, the host waits so soon that the GPU goes idle.
 
 
@@ -23,8 +22,7 @@ def _copying_stream(device: torch.device) -> Any:
 
 
 class Stored:
-    """A compressed tensor. It is held as it is until its batch is full, and then in a buffer of the worst-case size
-    until the host knows the stream's length.
+    """A compressed tensor. Until the host knows the stream's length, it stays in a buffer of the worst-case size.
 
     `restore` turns the decoded values into the saved tensor, whose size was `original_bytes`.
     """
@@ -38,34 +36,26 @@ class Stored:
     ) -> None:
         self.original_bytes, self.compressed_bytes = original_bytes, 0
         self.shape, self.dtype, self.device, self._restore = values.shape, values.dtype, values.device, restore
-        self.waiting: Tensor | None = values
-        self.version, self.options = values._version, options
-        self.packed: Any = None
+        self.packed, self.length = queue_compression(values, options)
         self.offloaded: Any = None  # The CUDA event that marks the end of the copy to the host.
         self.readers = 1  # How many times autograd has saved it.
         self._reads = 0
         self._values: Tensor | None = None  # The decoded values, kept from the first reader to the last.
 
-    def _unpacked(self) -> Tensor:
-        if self.waiting is not None and self.waiting._version == self.version:
-            return self.waiting
-        if (packed := self.packed) is None:
-            raise InvalidArgumentError(f"a saved tensor of shape {tuple(self.shape)} was modified in place")
-        if packed.device != self.device:
-            torch.cuda.current_stream(self.device).wait_event(self.offloaded)
-            packed = packed.to(self.device, non_blocking=True)
-        return queue_decompression(packed, self.shape, self.dtype)
-
     def decoded(self, shape: torch.Size, axes: list[int] | None) -> Tensor:
         values = self._values
         if values is None:
-            values = self._unpacked()
+            packed = self.packed
+            if packed.device != self.device:
+                torch.cuda.current_stream(self.device).wait_event(self.offloaded)
+                packed = packed.to(self.device, non_blocking=True)
+            values = queue_decompression(packed, self.shape, self.dtype)
             if self._restore is not None:
                 with torch.autocast(self.device.type, enabled=False):
                     values = self._restore(values)
         self._reads += 1
         self._values = values if self._reads % self.readers else None
-        shaped = values.reshape(shape)
+        shaped = values.view(shape)
         return shaped if axes is None else shaped.permute(axes)
 
 
@@ -76,7 +66,7 @@ class _Batch(NamedTuple):
 
 
 class Trimmer:
-    """Compresses one CUDA stream's tensors in batches, and then moves them into buffers that just fit."""
+    """Moves one CUDA stream's compressed tensors into buffers that just fit. It fetches their lengths in batches."""
 
     def __init__(self, device: torch.device, offloads: bool) -> None:
         self.original_bytes = self.compressed_bytes = 0
@@ -88,8 +78,8 @@ class Trimmer:
 
     def add(self, stored: Stored) -> None:
         self._open.append(stored)
-        self._open_bytes += stored.original_bytes
-        self._largest_room = max(self._largest_room, stored.original_bytes)
+        self._open_bytes += stored.packed.numel()
+        self._largest_room = max(self._largest_room, stored.packed.numel())
         if self._queue is None or self._open_bytes >= _BATCH_ROOMS * self._largest_room:
             self.trim(0 if self._queue is None else _WAITING_BATCHES)
 
@@ -102,28 +92,12 @@ class Trimmer:
 
     def trim(self, batches_left: int = 0) -> None:
         with nullcontext() if self._queue is None else torch.cuda.stream(self._queue):
-            self._close_batch()
+            if self._open:
+                lengths = torch.stack([each.length for each in self._open]).to("cpu", non_blocking=True)
+                self._waiting.append(_Batch(self._open, lengths, self._queue and self._queue.record_event()))
+                self._open, self._open_bytes = [], 0
             while len(self._waiting) > batches_left:
                 self._trim_batch(*self._waiting.popleft())
-
-    def _close_batch(self) -> None:
-        """Tensors that share their options share a launch."""
-        groups: dict[int, list[tuple[Stored, Tensor]]] = {}
-        for stored in self._open:
-            values, stored.waiting = stored.waiting, None
-            if values is not None and stored.readers and values._version == stored.version:
-                groups.setdefault(id(stored.options), []).append((stored, values))
-        self._open, self._open_bytes = [], 0
-        members, lengths = [], []
-        for group in groups.values():
-            rooms, own = queue_compressions([values for _, values in group], group[0][0].options)
-            lengths.append(own)
-            for (stored, _), room in zip(group, rooms, strict=True):
-                stored.packed = room
-                members.append(stored)
-        if members:
-            on_host = (torch.cat(lengths) if len(lengths) > 1 else lengths[0]).to("cpu", non_blocking=True)
-            self._waiting.append(_Batch(members, on_host, self._queue and self._queue.record_event()))
 
     def _trim_batch(self, members: list[Stored], lengths: Tensor, ready: Any) -> None:
         if ready is not None:
