@@ -49,7 +49,7 @@ void walk(
   constexpr int kDeepest = 32;
   if (std::ranges::count(inside, '/') > kDeepest)
     refuse_path(root, "its folders are over {} deep, or a link in it leads back up", kDeepest);
-  for (const std::string& name : names_in(root + '/' + inside)) {
+  for (const std::string& name : names_in(formatted("{}/{}", root, inside))) {
     if (name == "." || name == "..") continue;
     const system::FileStatus status = system::status_of(formatted("{}/{}{}", root, inside, name));
     if (status.kind != system::FileKind::kFolder && status.kind != system::FileKind::kRegular)
