@@ -46,7 +46,7 @@ def test_a_struct_has_the_fields_of_its_header(name):
 def test_constants_are_those_of_the_headers():
     ours = {name: value for name, value in vars(_c).items() if name.isupper() and isinstance(value, int)}
     ours |= {f"PART_{part.upper()}": role for role, part in enumerate(_encodings.PARTS)}
-    ours |= {re.sub("loat|nt", "", name.replace("uint", "u")).upper(): value for name, value in _c.DTYPES.items()}
+    ours |= {re.sub("loat|nt|fn", "", name.replace("uint", "u")).upper(): code for name, code in _c.DTYPES.items()}
     assert ours == {name: CONSTANTS[name] for name in ours}
     assert CONSTANTS["BLOCK_WHOLE"] == kernlet.WHOLE
     assert _errors.BY_STATUS[CONSTANTS["NO_MEMORY"]] is kernlet.NoMemoryError
