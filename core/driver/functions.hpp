@@ -2,6 +2,7 @@
 // from kl_host.driver_symbol, which asks the core's.
 #pragma once
 
+#include <cstddef>
 #include <string>
 
 #include "core/driver/types.hpp"
@@ -80,15 +81,17 @@ namespace kernlet::cuda {
 // Functions are asked for in the form that they had in this version. Later ones change some signatures.
 constexpr int kSymbolVersion = 12000;
 
+struct Symbol {
+  const char* name;
+  void* address = nullptr;
+};
+
 template <class Signature>
 struct Function;
 
 // A call gives kNotFound if the driver lacks the function.
 template <class... Parameters>
-struct Function<Result(Parameters...)> {
-  const char* name;
-  void* address = nullptr;
-
+struct Function<Result(Parameters...)> : Symbol {
   [[nodiscard]] bool exists() const { return address != nullptr; }
   Result operator()(Parameters... arguments) const noexcept {
     return exists() ? reinterpret_cast<Result (*)(Parameters...)>(address)(arguments...) : kNotFound;
@@ -96,17 +99,21 @@ struct Function<Result(Parameters...)> {
 };
 
 struct Functions {
-#define KL_DECLARE(function, ...) Function<Result(__VA_ARGS__)> function{#function};
+#define KL_DECLARE(function, ...) Function<Result(__VA_ARGS__)> function{{#function}};
   KL_CUDA_FUNCTIONS(KL_DECLARE)
 #undef KL_DECLARE
 
   // `find(name, kSymbolVersion)` gives a function's address, or null.
   template <class Find>
   static Functions resolve(const Find& find) {
+#define KL_PLACE(function, ...) offsetof(Functions, function),
+    static constexpr unsigned short kPlaces[] = {KL_CUDA_FUNCTIONS(KL_PLACE)};  // A table is smaller than the calls.
+#undef KL_PLACE
     Functions all;
-#define KL_RESOLVE(function, ...) all.function.address = find(#function, kSymbolVersion);
-    KL_CUDA_FUNCTIONS(KL_RESOLVE)
-#undef KL_RESOLVE
+    for (const unsigned short place : kPlaces) {
+      Symbol& symbol = *reinterpret_cast<Symbol*>(reinterpret_cast<char*>(&all) + place);
+      symbol.address = find(symbol.name, kSymbolVersion);
+    }
     return all;
   }
 

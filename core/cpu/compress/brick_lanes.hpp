@@ -24,11 +24,13 @@ struct BrickLanes {
   static Floats product(Floats a, Floats b) { return a * b; }
   static Floats quotient(Floats a, Floats b) { return a / b; }
   static Floats magnitude(Floats from) { return as<Floats>(bits(from) & 0x7FFFFFFF); }
-  static Floats clamp(Floats from, float most) { return greater(lesser(from, floats(most)), floats(-most)); }
+  static Floats clamp(Floats from, float most) {
+    if constexpr (requires { V::clamp(from, most); }) return V::clamp(from, most);
+    return greater(lesser(from, floats(most)), floats(-most));
+  }
   static Floats fused(Floats a, Floats b, Floats c) {
     if constexpr (kCount > 4) return V::multiply_add(a, b, c);
-    for (int i = 0; i < kCount; ++i) c[i] = fused_multiply_add(a[i], b[i], c[i]);
-    return c;
+    return fuse_each(a, b, c);
   }
   template <class Vector>
   static Vector lesser(Vector a, Vector b) {
@@ -76,10 +78,10 @@ struct BrickLanes {
     return bits(V::gather(reinterpret_cast<const float*>(table), as_ints(at)));
   }
 
-  // Transposes 32 rows of 32.
-  static void transpose(const int* from, i64 from_pitch, int* to, i64 to_pitch) {
+  // Transposes rows of 32.
+  [[gnu::noinline]] static void transpose(const int* from, i64 from_pitch, int* to, i64 to_pitch, int rows = 32) {
     using Four = int __attribute__((vector_size(16)));
-    for (i64 row = 0; row < 32; row += 4) {
+    for (i64 row = 0; row < rows; row += 4) {
       for (i64 column = 0; column < 32; column += 4) {
         Four in[4];
         KL_EACH for (i64 i = 0; i < 4; ++i) in[i] = load_vector<Four>(from + (row + i) * from_pitch + column);
@@ -94,6 +96,15 @@ struct BrickLanes {
   }
 
  private:
+#ifndef __FP_FAST_FMAF
+  [[gnu::noinline]]  // Each is a call.
+#endif
+  static Floats
+  fuse_each(Floats a, Floats b, Floats c) {
+    for (int i = 0; i < kCount; ++i) c[i] = fused_multiply_add(a[i], b[i], c[i]);
+    return c;
+  }
+
   template <class Vector, int... kLane>
   static Vector shifted(Vector earlier, Vector own, std::integer_sequence<int, kLane...> /*lanes*/) {
     return as<Vector>(KL_SHUFFLE(as<Ints>(earlier), as<Ints>(own), (kCount - 1 + kLane)...));

@@ -1,6 +1,7 @@
 #include "core/cpu/compress/bricks.hpp"
 
 #include "core/base/fork.hpp"
+#include "core/cpu/prefetch.hpp"
 #include "core/cpu/variants/variant.hpp"
 
 namespace kernlet::cpu {
@@ -27,6 +28,12 @@ const BrickRowLoops<Real>& row_loops(const BrickLoops& loops) {
   } else {
     return loops.doubles;
   }
+}
+
+// A solid's rows are too short for the hardware prefetcher.
+[[gnu::always_inline]] inline void prefetch_next_plane(const BrickGrid& grid, const u8* row, i64 plane_bytes,
+                                                       i64 bytes) {
+  for (i64 on = 0; grid.is_solid && on < bytes + kLineBytes; on += kLineBytes) prefetch_at(row, plane_bytes + on);
 }
 
 // Calls `move(rest, halves)` for each value of a block that has a rest, lane by lane.
@@ -64,8 +71,9 @@ class BrickEncoder {
     bool has_rests = head.low_halves != 0;
     int count = 0;
     for_each_row(grid_, work_.brick, [&](int lane, int step, i64, int length) {
-      has_rests |=
-          row_loops<Real>(loops_).to_integers(map, quantizer_, row_at(lane, step), length, &work_.integers[lane][step]);
+      const u8* const row = row_at(lane, step);
+      prefetch_next_plane(grid_, row, input_.pitches.plane * size_, length * size_);
+      has_rests |= row_loops<Real>(loops_).to_integers(map, quantizer_, row, length, &work_.integers[lane][step]);
       count += length;
     });
     work_.front = work_.halves;
@@ -76,7 +84,7 @@ class BrickEncoder {
     }
     if (has_rests) keep_rests(map);
     fit();
-    work_.back = work_.halves + (count * size_ - int{sizeof(BrickHead)}) / 2;
+    work_.back = work_.halves + std::max(count * size_ - int{sizeof(BrickHead)}, 0) / 2;
     if (work_.back > work_.halves && loops_.encode(work_, has_rests)) return;
 
     head = BrickHead::of(BrickHead::kRaw);
@@ -176,11 +184,17 @@ void write_values(const BrickLoops& loops, const BrickGrid& grid, const BrickWor
   using Bits = typename Precision<Real>::Integer;
   const auto map = BrickValues<Real>::of(work.head, work.dtype);
   const int64_t size = bytes_of_dtype(work.dtype);
+  const auto to_values = row_loops<Real>(loops).to_values;
   for_each_row(grid, work.brick, [&](int lane, int first_step, i64 index, int length) {
+    if (!has_rests && !wanted.is_box() && index >= wanted.first && index + length <= wanted.first + wanted.count) {
+      u8* const row = y + (index - wanted.first) * size;
+      prefetch_next_plane(grid, row, grid.pitches().plane * size, length * size);
+      return to_values(map, step, &work.integers[lane][first_step], length, row);
+    }
     wanted.for_each_run(index, length, [&](i64 offset, Selection::Run run) {
       const int* integers = &work.integers[lane][first_step + offset];
       u8* const to = y + run.place * size;
-      if (!has_rests) return row_loops<Real>(loops).to_values(map, step, integers, static_cast<int>(run.length), to);
+      if (!has_rests) return to_values(map, step, integers, static_cast<int>(run.length), to);
       for (i64 i = 0; i < run.length; ++i) {
         const Bits rest = map.rest_halves(integers[i]) != 0 ? work.rests[lane][first_step + offset + i] : 0;
         const Bits bits = map.restore(integers[i], rest, step);

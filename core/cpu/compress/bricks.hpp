@@ -67,12 +67,13 @@ struct BrickLoops {
 // value.
 template <class Visit>
 void for_each_row(const compressed::BrickGrid& grid, const compressed::Brick& brick, const Visit& visit) {
+  const compressed::Pitches pitches = grid.pitches();
+  const i64 first = pitches.offset(brick.corner);
   for (int plane = 0; plane < brick.depth; ++plane) {
-    for (int lane = 0; lane < brick.height; ++lane) {
-      const i64 index = grid.pitches().offset({brick.corner[0] + plane, brick.corner[1] + lane, brick.corner[2]});
-      if (index < grid.values)
-        visit(lane, plane * brick.width + compressed::kSkew * lane, index,
-              static_cast<int>(std::min<i64>(brick.width, grid.values - index)));
+    i64 index = first + plane * pitches.plane;
+    for (int lane = 0; lane < brick.height && index < grid.values; ++lane, index += pitches.row) {
+      visit(lane, plane * brick.width + compressed::kSkew * lane, index,
+            static_cast<int>(std::min<i64>(brick.width, grid.values - index)));
     }
   }
 }

@@ -114,14 +114,18 @@ void compress_by_chunks(const Job& job) {
   const Units units(job);
   int64_t total = units.first == 0 ? 0 : load<int64_t>(bytes_of(job[Op::kChunkBytes]));
   const int64_t skipped = options.has_own_chunks ? total : 0;
+  store(bytes_of(job[Op::kChunkBytes]), total);
   const auto slot = [&](int64_t i) {
     return static_cast<Slot*>(advance(job.call().scratch.data, i * units.slot_bytes));
   };
   std::optional<BrickCodec> bricks;
   if (options.method == Method::kBricks) bricks.emplace(job, options.header(Method::kBricks), units.count);
 
-  for (int64_t first = 0; first < units.count; first += units.slots) {
-    const int64_t count = std::min(units.slots, units.count - first);
+  // A count for the contest may end at any round, so its rounds are short.
+  const bool counts = job[Op::kContest].dtype != 0 && chunks.shape[0] == 0;
+  const int64_t round = counts ? std::min(units.slots, units.count / 16 + job.threads) : units.slots;
+  for (int64_t first = 0; first < units.count && !have_bricks_won(job, job[Op::kContest]); first += round) {
+    const int64_t count = std::min(round, units.count - first);
     parallel_for_workers(job.threads, count, units.in_task, [&](int worker, int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         u8* const to = reinterpret_cast<u8*>(slot(i) + 1);
@@ -135,13 +139,13 @@ void compress_by_chunks(const Job& job) {
       total += slot(i)->bytes;
       if (index.dtype != 0) store(bytes_of(index) + (first + i) * kIndexEntryBytes, total);
     }
+    store(bytes_of(job[Op::kChunkBytes]), total);
     parallel_for(job.threads, count, kChunksOfThread, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end && slot(i)->start + slot(i)->bytes <= chunks.shape[0]; ++i) {
         std::memcpy(bytes_of(chunks) + slot(i)->start, slot(i) + 1, slot(i)->bytes);
       }
     });
   }
-  store(bytes_of(job[Op::kChunkBytes]), total);
 }
 
 void finish_stream_reference(const Job& job) {

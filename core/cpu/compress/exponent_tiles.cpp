@@ -143,7 +143,7 @@ bool decode_exponents(const TileDescriptor& descriptor, const u8* body, const Ch
   for (const u8* word = tail; word < bit_planes; word += sizeof(u32)) {
     for (u32 left = load<u32>(word) & (word == tail ? ~0xFFU : ~0U); left != 0; left &= left - 1)
       ends[++found] = 8 * (word - tail) + std::countr_zero(left);
-    if (found > kTileLength) return false;
+    if (found > kTileLength || (word != tail && load<u32>(word) == 0)) return false;
   }
   int escapes = 0;
   for (i64 first = 0; first < kTileLength; first += 64) {

@@ -18,6 +18,9 @@ struct Avx512Vectors {
 
   static Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
   static Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
+  static Floats clamp(Floats v, float most) {
+    return _mm512_range_ps(v, _mm512_set1_ps(most), 2);  // The lesser magnitude, with v's sign.
+  }
   static float sum(Floats v) { return _mm512_reduce_add_ps(v); }
   static double sum(Doubles v) { return _mm512_reduce_add_pd(v); }
 

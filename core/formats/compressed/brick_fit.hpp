@@ -22,6 +22,8 @@ enum Tap : u8 {
   kXOfUpBack
 };
 
+KL_PORTABLE constexpr bool reads_plane_before(int tap) { return tap == kZOfLeft || tap == kZOfUp || tap >= kXOfBack; }
+
 // Up to 32 neighbouring values of one row.
 struct SampleRow {
   static constexpr int kCount = 32;
@@ -49,16 +51,20 @@ struct Neighbourhood {
     return sample.row >= rows_up(row) && (row < kBack || (is_solid && sample.plane > 0));
   }
 
-  // The taps at a column, and then the difference that they predict. They are scaled down by their size, so that rough
-  // places do not decide the weights alone. Beside an edge or an exception they are zeros.
-  KL_PORTABLE void features(const SampleRow& sample, bool is_solid, int column, float* to) const {
-    const int x = lesser(greater(column, 3), kBrickLanes - 2);
-    bool is_whole = x == column;
+  // Only the columns between these have all their taps.
+  static constexpr int kFirstColumn = 3;
+  static constexpr int kLastColumn = kBrickLanes - 2;
+
+  // The taps at such a column, and then the difference that they predict. They are scaled down by their size, so that
+  // rough places do not decide the weights alone. Beside an exception or the brick's edge they are zeros, and also
+  // unless `is_wanted`.
+  KL_PORTABLE void features(const SampleRow& sample, bool is_solid, int x, bool is_wanted, float* to) const {
+    int lowest = is_wanted ? 0 : kAbsent;
     const auto between = [&](int row, int right, int earlier_row, int earlier_right) {
-      if (!has_row(sample, is_solid, earlier_row)) return 0.0F;
-      const int later = integers[row][x + right];
-      const int earlier = integers[earlier_row][x + earlier_right];
-      is_whole &= lesser(later, earlier) > kAbsent;
+      const int kept = has_row(sample, is_solid, earlier_row) ? -1 : 0;
+      const int later = integers[row][x + right] & kept;
+      const int earlier = integers[earlier_row][x + earlier_right] & kept;
+      lowest = lesser(lowest, lesser(later, earlier));
       return static_cast<float>(static_cast<int>(static_cast<u32>(later) - static_cast<u32>(earlier)));
     };
     to[kXOfLeft] = between(kOwn, -1, kOwn, -2);
@@ -78,7 +84,8 @@ struct Neighbourhood {
     float size = 32;
     KL_UNROLL
     for (int i = 0; i <= BrickHead::kTaps; ++i) size = rounded_sum(size, magnitude_of(to[i]));
-    const float factor = is_whole ? rounded_reciprocal(size) : 0;
+    const float reciprocal = rounded_reciprocal(size);
+    const float factor = lowest > kAbsent ? reciprocal : 0;
     KL_UNROLL
     for (int i = 0; i <= BrickHead::kTaps; ++i) to[i] = rounded_product(to[i], factor);
   }

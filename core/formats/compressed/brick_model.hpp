@@ -16,12 +16,16 @@ struct Handover {
   typename L::Floats scale;
 };
 
+// A step is *steady* if every neighbour that the brick's shape gives a lane is a number, and so is its own value. The
+// steady forms of `guess` and `learn` then give the same bits without most tests. They need `has_up`, which is false in
+// the first lane. Outside a solid, they need weights of zero for the plane before, and `back` must be the left integer.
 template <class L>
 class LanePredictor {
  public:
   using Ints = typename L::Ints;
   using Words = typename L::Words;
   using Floats = typename L::Floats;
+  using Mask = decltype(Ints{} == Ints{});
   using Weights = Floats[BrickHead::kTaps];
 
   struct Guess {
@@ -33,7 +37,7 @@ class LanePredictor {
 
   KL_PORTABLE void start(const Ints& first_column) {
     out_ = {L::words(kAbsent), Floats{}, Floats{}, L::floats(1)};
-    up_ = back_ = out_.integer;
+    up_ = earlier_back_ = out_.integer;
     last_ = Words{};
     own_sum_ = later_sum_ = second_sum_ = x_step_ = Floats{};
     column_ = first_column;
@@ -41,31 +45,26 @@ class LanePredictor {
 
   [[nodiscard]] KL_PORTABLE const Handover<L>& handover() const { return out_; }
 
-  // `above` is from the step before, and for the first lane absent and zeros but for its own scale.
+  // `above` is from the step before, and for the first lane absent and zeros but for its own scale. A guess may be
+  // repeated, since only `learn` moves on.
   KL_PORTABLE Guess guess(const Handover<L>& above, const Words& back, const Weights& weights) {
     left_ = column_ == 0 ? L::words(kAbsent) : out_.integer;
+    back_step_ = between(back, earlier_back_);
     const auto has_left = is_number(left_);
-    back_step_ = between(back, back_);
-    back_ = back;
-    scale_ = L::product(out_.scale + above.scale, L::floats(0.5F));
-
-    // After an edge or an exception, a row starts again from above, and trusts that less.
-    const Floats sum = L::fused(weights[kXOfBack], back_step_, own_sum_ + above.sum);
-    change_ = L::clamp(has_left ? sum : L::product(above.slope, L::floats(0.75F)), 0x1p30F);
-    const Floats scale = has_left ? scale_ : L::fused(L::magnitude(above.slope), L::floats(0.25F), scale_);
     const Words base = has_left ? left_ : (is_number(up_) ? up_ : (is_number(back) ? back : last_));
-    const Floats rounded = (change_ + 0x1.8p23F) - 0x1.8p23F;
-    const Floats fraction = change_ - rounded;
-
-    const Ints octave = L::greater(L::as_ints(L::bits(scale) >> 23) - 123, Ints{});
-    const Ints size = L::lesser(octave, Ints{} + (kScales - 1));
-    const auto is_flat = has_left & (change_ == 0) & (x_step_ == 0) & ((up_ == left_) | (L::as_ints(up_) <= kAbsent));
-    const Ints kind = L::lesser(L::truncated(L::product(L::magnitude(fraction), L::floats(8))), Ints{} + (kFlat - 1));
-    up_right_ = above.integer;
-    return {base + L::as_words(L::truncated(rounded)), fraction < 0 ? Words{} : ~Words{},
-            L::as_words(is_flat ? Ints{} : octave - size),
-            L::as_words(size * kKinds + (is_flat ? Ints{} + kFlat : kind))};
+    return guess_from(base, has_left, (up_ == left_) | (L::as_ints(up_) <= kAbsent), above, back, weights);
   }
+
+  KL_PORTABLE Guess guess_steadily(const Handover<L>& above, const Words& back, const Weights& weights, Mask has_up) {
+    left_ = out_.integer;
+    back_step_ = difference(back, earlier_back_);
+    const auto has_left = column_ != 0;
+    const Words base = has_left ? left_ : (has_up ? up_ : back);
+    return guess_from(base, has_left, (up_ == left_) | !has_up, above, back, weights);
+  }
+
+  // Whether the next steps' first difference in the plane before has a number at its earlier end.
+  [[nodiscard]] KL_PORTABLE auto had_back() const { return is_number(earlier_back_); }
 
   // The usual exception is likely beside others, which then decide the context's kind.
   [[nodiscard]] KL_PORTABLE auto is_beside_usual() const {
@@ -73,7 +72,7 @@ class LanePredictor {
                      L::lesser(L::as_ints(up_right_), L::as_ints(back_))) == kUsual;
   }
   [[nodiscard]] KL_PORTABLE Words context_beside_usual(const Words& context) const {
-    const Words both = votes(left_) + votes(up_) + votes(up_right_) + votes(back_);
+    const Words both = (votes(left_) + votes(up_) + votes(up_right_) + votes(back_)) & 0xFF;
     const Words numbers = both & 15;
     const Words kind =
         numbers == 0 ? L::words(kAmongUsual) : (both >> 4 >= numbers ? L::words(kMostlyUsual) : L::words(kSomeUsual));
@@ -81,11 +80,44 @@ class LanePredictor {
   }
 
   KL_PORTABLE void learn(const Words& integer, const Weights& weights, int width) {
-    const auto is_own = is_number(integer);
-    const auto has_left = are_numbers(integer, left_);
-    const Floats x = between(integer, left_);
-    const Floats y = between(integer, up_);
-    const Floats z = between(integer, back_);
+    last_ = is_number(integer) ? integer : last_;
+    learn_from(integer, are_numbers(integer, left_), between(integer, left_), between(integer, up_),
+               between(integer, back_), weights, width);
+  }
+
+  KL_PORTABLE void learn_steadily(const Words& integer, const Weights& weights, int width, Mask has_up) {
+    const auto has_left = column_ != 0;
+    last_ = integer;
+    learn_from(integer, has_left, has_left ? difference(integer, left_) : Floats{},
+               has_up ? difference(integer, up_) : Floats{}, difference(integer, back_), weights, width);
+  }
+
+ private:
+  KL_PORTABLE Guess guess_from(const Words& base, Mask has_left, Mask is_level_with_up, const Handover<L>& above,
+                               const Words& back, const Weights& weights) {
+    back_ = back;
+    up_right_ = above.integer;
+    scale_ = L::product(out_.scale + above.scale, L::floats(0.5F));
+
+    // After an edge or an exception, a row starts again from above, and trusts that less.
+    const Floats sum = L::fused(weights[kXOfBack], back_step_, own_sum_ + above.sum);
+    change_ = L::clamp(has_left ? sum : L::product(above.slope, L::floats(0.75F)), 0x1p30F);
+    const Floats scale = has_left ? scale_ : L::fused(L::magnitude(above.slope), L::floats(0.25F), scale_);
+    const Floats rounded = (change_ + 0x1.8p23F) - 0x1.8p23F;
+    const Floats fraction = change_ - rounded;
+
+    const Ints octave = L::greater(L::as_ints(L::bits(scale) >> 23) - 123, Ints{});
+    const Ints size = L::lesser(octave, Ints{} + (kScales - 1));
+    const auto is_flat = has_left & (change_ == 0) & (x_step_ == 0) & is_level_with_up;
+    const Ints kind = L::lesser(L::truncated(L::product(L::magnitude(fraction), L::floats(8))), Ints{} + (kFlat - 1));
+    return {base + L::as_words(L::truncated(rounded)), fraction < 0 ? Words{} : ~Words{},
+            L::as_words(is_flat ? Ints{} : octave - size),
+            L::as_words(size * kKinds + (is_flat ? Ints{} + kFlat : kind))};
+  }
+
+  // x, y and z are the value's differences along the axes.
+  KL_PORTABLE void learn_from(const Words& integer, Mask has_left, const Floats& x, const Floats& y, const Floats& z,
+                              const Weights& weights, int width) {
     const Floats error = L::fused(L::magnitude(x - change_), L::floats(0.40625F), L::floats(0x1p-7F));
 
     // Each sum gathers the taps of a later value, so that no difference is kept for long.
@@ -99,22 +131,24 @@ class LanePredictor {
     out_.integer = integer;
     out_.slope = y;
     out_.scale = has_left ? L::fused(scale_, L::floats(0.59375F), error) : scale_;
-    last_ = is_own ? integer : last_;
     x_step_ = x;
     up_ = up_right_;
+    earlier_back_ = back_;
     column_ = column_ == width - 1 ? Ints{} : column_ + 1;
   }
 
- private:
   static KL_PORTABLE auto is_number(const Words& integer) { return L::as_ints(integer) > kAbsent; }
 
-  // Numbers count in the low four bits, and usual exceptions above them.
+  // In the low byte, numbers count in the low four bits, and usual exceptions above them.
   static KL_PORTABLE Words votes(const Words& integer) {
-    return is_number(integer) ? L::words(1) : (L::as_ints(integer) == kUsual ? L::words(16) : Words{});
+    return L::words(0x01000010) >> 8 * L::lesser(integer - static_cast<u32>(kUsual), L::words(3));
   }
 
   static KL_PORTABLE auto are_numbers(const Words& a, const Words& b) {
     return L::lesser(L::as_ints(a), L::as_ints(b)) > kAbsent;
+  }
+  static KL_PORTABLE Floats difference(const Words& later, const Words& earlier) {
+    return L::converted(L::as_ints(later - earlier));
   }
   static KL_PORTABLE Floats between(const Words& later, const Words& earlier) {
     return L::converted(L::as_ints(are_numbers(later, earlier) ? later - earlier : Words{}));
@@ -123,7 +157,7 @@ class LanePredictor {
   // These last from step to step.
   Handover<L> out_;
   Words up_;
-  Words back_;
+  Words earlier_back_;
   Words last_;  // The lane's last number.
   Floats own_sum_;
   Floats later_sum_;
@@ -133,6 +167,7 @@ class LanePredictor {
   // These last from `guess` to `learn`.
   Words left_;
   Words up_right_;
+  Words back_;
   Floats back_step_;
   Floats change_;
   Floats scale_;
@@ -149,12 +184,24 @@ struct Residual {
   Words width;
   Words bits;
 
-  static KL_PORTABLE Residual of(const Words& integer, const Guess& guess) {
+  // The error with its sign in the lowest bit, and the reverse. With no shift, a plain symbol is just that.
+  static KL_PORTABLE Words fold(const Words& integer, const Guess& guess) {
     const Words error = ((integer - guess.integer) ^ guess.flip) - guess.flip;
-    const Words folded = error << 1 ^ L::as_words(L::as_ints(error) >> 31);
+    return error << 1 ^ L::as_words(L::as_ints(error) >> 31);
+  }
+  static KL_PORTABLE Words unfold(const Words& folded, const Guess& guess) {
+    return guess.integer + ((folded >> 1 ^ (0 - (folded & 1)) ^ guess.flip) - guess.flip);
+  }
+
+  static KL_PORTABLE Words symbol_of(const Words& folded, const Guess& guess) {
     const Ints top = L::as_ints(L::lesser(folded >> guess.shift, L::words(kOctaveBase + (1 << (kWhole - kLastPlain)))));
     const Words octave = (L::bits(L::converted(top - kOctaveBase)) >> 23) - 127;
-    const Words symbol = top <= kLastPlain ? L::as_words(top) : octave + kLastPlain;
+    return top <= kLastPlain ? L::as_words(top) : octave + kLastPlain;
+  }
+
+  static KL_PORTABLE Residual of(const Words& integer, const Guess& guess) {
+    const Words folded = fold(integer, guess);
+    const Words symbol = symbol_of(folded, guess);
     Residual residual = with_symbol(L::as_ints(integer) > kAbsent ? symbol : kUsualSymbol - (integer & 1), guess);
     residual.bits = L::as_ints(integer) > kAbsent ? folded - residual.least(guess) : Words{};
     return residual;
@@ -162,8 +209,17 @@ struct Residual {
 
   // Its bits are still to be read.
   static KL_PORTABLE Residual with_symbol(const Words& symbol, const Guess& guess) {
-    const Words width = L::lesser(octave_of(symbol) + guess.shift, L::words(32));
+    const Words width = L::lesser(width_below_whole(symbol, guess), L::words(32));
     return {symbol, symbol < kWhole ? width : (symbol == kWhole ? L::words(32) : Words{}), Words{}};
+  }
+
+  // For a symbol below kWhole: the width before it is cut to 32, and the least folded error. kWhole and the exceptions
+  // give a width above 16.
+  static KL_PORTABLE Words width_below_whole(const Words& symbol, const Guess& guess) {
+    return octave_of(symbol) + guess.shift;
+  }
+  static KL_PORTABLE Words least_below_whole(const Words& symbol, const Guess& guess) {
+    return (symbol <= kLastPlain ? symbol : kOctaveBase + (L::words(1) << octave_of(symbol))) << guess.shift;
   }
 
   // The bits move in rounds of 16.
@@ -172,10 +228,7 @@ struct Residual {
   }
 
   [[nodiscard]] KL_PORTABLE Words integer(const Guess& guess) const {
-    const Words folded = least(guess) + bits;
-    const Words error = folded >> 1 ^ (0 - (folded & 1));
-    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol
-                           : guess.integer + ((error ^ guess.flip) - guess.flip);
+    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol : unfold(least(guess) + bits, guess);
   }
 
  private:
@@ -184,8 +237,7 @@ struct Residual {
   }
 
   [[nodiscard]] KL_PORTABLE Words least(const Guess& guess) const {
-    const Words top = symbol <= kLastPlain ? symbol : kOctaveBase + (L::words(1) << octave_of(symbol));
-    return symbol < kWhole ? top << guess.shift : Words{};
+    return symbol < kWhole ? least_below_whole(symbol, guess) : Words{};
   }
 };
 
@@ -199,6 +251,7 @@ struct Rans {
     return L::as_words(L::greater(slot >> 5, slot - (kCoarseSlots - kCoarseSlots / 32)));
   }
   static KL_PORTABLE Words symbol_of(const Words& span) { return span >> 27; }
+  static KL_PORTABLE Words frequency_of(const Words& span) { return span >> 12 & (2 * kSlots - 1); }
 
   static KL_PORTABLE Words take(const Words& state, const Words& span) {
     return frequency_of(span) * (state >> 12) + (state & (kSlots - 1)) - (span & (kSlots - 1));
@@ -216,9 +269,6 @@ struct Rans {
     quotient = state - quotient * frequency >= frequency ? quotient + 1 : quotient;
     return state + quotient * (kSlots - frequency) + (span & (kSlots - 1));
   }
-
- private:
-  static KL_PORTABLE Words frequency_of(const Words& span) { return span >> 12 & (2 * kSlots - 1); }
 };
 
 }  // namespace kernlet::compressed

@@ -60,7 +60,8 @@ struct Compress : OnStream {
   static constexpr TensorSlot kChunkBytes{2, "the size so far", Access::kWrite};
   static constexpr TensorSlot kIndex{3, "the index", Access::kWrite};  // This piece's entries, or absent.
   static constexpr TensorSlot kChunks{4, "the chunks", Access::kWrite};
-  static constexpr TensorSlot kContest{5, "both sizes"};  // Optional: if the bricks have won, nothing is done.
+  // Optional: once the bricks have won, nothing more is done. kChunkBytes may be its second size.
+  static constexpr TensorSlot kContest{5, "both sizes"};
 };
 
 struct CompressExponents : Compress {

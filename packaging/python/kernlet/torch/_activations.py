@@ -67,9 +67,8 @@ class compressed_activations(saved_tensors_hooks):
     def __exit__(self, *arguments: object) -> None:
         self._watcher.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         super().__exit__(*arguments)
-        for saved in self._store.unsettled():
-            if saved.role is Role.PRODUCT:  # Nothing that needs it exactly has followed.
-                self._store.compress(saved)
+        # Nothing that needs these exactly has followed.
+        self._store.compress([saved for saved in self._store.unsettled() if saved.role is Role.PRODUCT])
         self._store.finish()
 
     def paused(self) -> saved_tensors_hooks:

@@ -1,9 +1,9 @@
 """Tensors that autograd saves. Each is held exactly until its node is known to tolerate compression."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary, ref
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from kernlet import _c as c
 from kernlet._compress import options_for
 from kernlet._errors import InvalidArgumentError
 from kernlet.torch._plans import current_stream
-from kernlet.torch._stored import Stored, Trimmer
+from kernlet.torch._stored import Restore, Stored, Trimmer
 from kernlet.torch._tolerance import Role
 
 # Log-probabilities get this fraction of the bound. Their absolute error is the probability's relative error.
@@ -27,6 +27,7 @@ _SERVED_BY = {
     Role.FACTOR: (Role.PRODUCT, Role.FACTOR, Role.SOFTMAX, Role.ATTENTION),
     Role.LABELS: (Role.LOG_SOFTMAX,),
 }
+_Groups = dict[tuple[Trimmer, bytes], list[tuple[Stored, Tensor]]]  # The key has the bytes of the options.
 
 
 def _queue_of(tensor: Tensor) -> tuple[torch.device, int]:
@@ -54,8 +55,11 @@ class _Memory:
         # The weak reference keeps another storage from reusing this one's identity.
         self.storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
         self.is_kept = False
-        self.members: WeakSet[Saved] = WeakSet()
+        self.references: list[ref[Saved]] = []
         self.streams: dict[tuple[Any, ...], tuple[Stored, Trimmer]] = {}
+
+    def members(self) -> list["Saved"]:
+        return [saved for each in self.references if (saved := each()) is not None]
 
 
 class Saved(Kept):
@@ -69,7 +73,7 @@ class Saved(Kept):
         self.decoded: Callable[[], Tensor] | None = None
         self._original = ref(tensor)
         self._geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        memory.members.add(self)
+        memory.references.append(ref(self))
 
     def unpack(self) -> Tensor:
         return super().unpack() if self.decoded is None else self.decoded()
@@ -85,7 +89,7 @@ class Saved(Kept):
         if memory.is_kept or tensor is None:
             return
         memory.is_kept = True
-        for member in memory.members:
+        for member in memory.members():
             if member.tensor is None:
                 member.tensor, member.decoded = tensor.detach().as_strided(*member._geometry), None
         for stored, trimmer in memory.streams.values():
@@ -123,9 +127,17 @@ class Store:
 
     def unsettled(self) -> list[Saved]:
         memories = [each for each in self._memories.values() if not each.is_kept]
-        return [saved for memory in memories for saved in memory.members if saved.tensor is not None]
+        return [saved for memory in memories for saved in memory.members() if saved.tensor is not None]
 
-    def compress(self, saved: Saved) -> None:
+    def compress(self, tensors: Iterable[Saved]) -> None:
+        """Compresses in one call those that share their options. None can wait longer, since it might be changed."""
+        groups: _Groups = {}
+        for saved in tensors:
+            self._add(saved, groups)
+        for (trimmer, options), members in groups.items():
+            trimmer.compress(members, options)
+
+    def _add(self, saved: Saved, groups: _Groups) -> None:
         tensor, memory = saved.tensor, saved.memory
         if tensor is None or memory.is_kept or tensor._version != saved.version:
             return
@@ -145,29 +157,30 @@ class Store:
         elif queue == saved.queue and _can_have_its_own_stream(saved.role, tensor):
             if queue not in self.trimmers:
                 self.trimmers[queue] = Trimmer(tensor.device, self._offloads)
-            stored = self._stored(values, saved)
-            memory.streams[place, saved.role] = stored, self.trimmers[queue]
-            self.trimmers[queue].add(stored)
+            coded, options, restore = self._coding(values, saved)
+            stored, trimmer = Stored(coded, values.nbytes, restore), self.trimmers[queue]
+            memory.streams[place, saved.role] = stored, trimmer
+            groups.setdefault((trimmer, bytes(options)), []).append((stored, coded))
         else:
             saved.keep()
             return
         saved.tensor, saved.decoded = None, partial(stored.decoded, values.shape, axes)
 
-    def _stored(self, values: Tensor, saved: Saved) -> Stored:
-        size, bound = values.nbytes, self._options.bound
-        if bound == 0 or saved.role in (Role.PRODUCT, Role.FACTOR):
-            return Stored(values, self._options, size)
+    def _coding(self, values: Tensor, saved: Saved) -> tuple[Tensor, c.CompressOptions, Restore | None]:
+        """Returns what to compress and how, and what turns that back into the values."""
+        if self._options.bound == 0 or saved.role in (Role.PRODUCT, Role.FACTOR):
+            return values, self._options, None
         if saved.role is Role.ATTENTION:
-            return Stored(values, _LOSSLESS, size)
+            return values, _LOSSLESS, None
         if saved.role is Role.LOG_SOFTMAX:
-            return Stored(values, self._logarithm_options, size, partial(torch.log_softmax, dim=saved.axis))
+            return values, self._logarithm_options, partial(torch.log_softmax, dim=saved.axis)
         if saved.role is Role.SOFTMAX:
             logarithms = values.to(torch.promote_types(values.dtype, torch.float32)).log()
-            return Stored(logarithms, self._logarithm_options, size, partial(_probabilities, saved.axis, values.dtype))
+            return logarithms, self._logarithm_options, partial(_probabilities, saved.axis, values.dtype)
         if saved.role is Role.PERIODIC and self._options.flags:
             rms = float(torch.linalg.vector_norm(values, dtype=torch.float64)) / values.numel() ** 0.5
-            return Stored(values, self._options if rms < _SMOOTH_SHARE else self._smooth_options, size)
-        return Stored(values, self._smooth_options, size)
+            return values, self._options if rms < _SMOOTH_SHARE else self._smooth_options, None
+        return values, self._smooth_options, None
 
     def finish(self) -> None:
         for saved in self.unsettled():

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kernlet import _c as c
-from kernlet.torch._streams import queue_compression, queue_decompression, round_length
+from kernlet.torch._plans import current_stream
+from kernlet.torch._streams import queue_compressions, queue_decompression, round_length
+
+Restore = Callable[[Tensor], Tensor]
 
 _BATCH_ROOMS = 2  # A batch is closed when it holds this many times the largest buffer so far.
 _WAITING_BATCHES = 2  # With fewer batches in flight, the host waits so soon that the GPU goes idle.
@@ -27,16 +29,11 @@ class Stored:
     `restore` turns the decoded values into the saved tensor, whose size was `original_bytes`.
     """
 
-    def __init__(
-        self,
-        values: Tensor,
-        options: c.CompressOptions,
-        original_bytes: int,
-        restore: Callable[[Tensor], Tensor] | None = None,
-    ) -> None:
+    packed: Tensor
+
+    def __init__(self, values: Tensor, original_bytes: int, restore: Restore | None) -> None:
         self.original_bytes, self.compressed_bytes = original_bytes, 0
         self.shape, self.dtype, self.device, self._restore = values.shape, values.dtype, values.device, restore
-        self.packed, self.length = queue_compression(values, options)
         self.offloaded: Any = None  # The CUDA event that marks the end of the copy to the host.
         self.readers = 1  # How many times autograd has saved it.
         self._reads = 0
@@ -73,13 +70,19 @@ class Trimmer:
         self._queue: Any = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._copier = _copying_stream(device) if offloads and self._queue is not None else None
         self._open: list[Stored] = []
+        self._open_lengths: list[Tensor] = []
         self._open_bytes = self._largest_room = 0
         self._waiting: deque[_Batch] = deque()
 
-    def add(self, stored: Stored) -> None:
-        self._open.append(stored)
-        self._open_bytes += stored.packed.numel()
-        self._largest_room = max(self._largest_room, stored.packed.numel())
+    def compress(self, members: list[tuple[Stored, Tensor]], options: bytes) -> None:
+        """Gives each its stream, of the values beside it."""
+        rooms, lengths = queue_compressions([values for _, values in members], options)
+        self._open_lengths.append(lengths)
+        for (stored, _), room in zip(members, rooms, strict=True):
+            stored.packed, size = room, room.numel()
+            self._open.append(stored)
+            self._open_bytes += size
+            self._largest_room = max(self._largest_room, size)
         if self._queue is None or self._open_bytes >= _BATCH_ROOMS * self._largest_room:
             self.trim(0 if self._queue is None else _WAITING_BATCHES)
 
@@ -91,11 +94,13 @@ class Trimmer:
         stored.readers = 0
 
     def trim(self, batches_left: int = 0) -> None:
-        with nullcontext() if self._queue is None else torch.cuda.stream(self._queue):
+        is_current = self._queue is None or current_stream(self._queue.device_index) == self._queue.cuda_stream
+        with nullcontext() if is_current else torch.cuda.stream(self._queue):
             if self._open:
-                lengths = torch.stack([each.length for each in self._open]).to("cpu", non_blocking=True)
+                lengths = self._open_lengths[0] if len(self._open_lengths) == 1 else torch.cat(self._open_lengths)
+                lengths = lengths.to("cpu", non_blocking=True)
                 self._waiting.append(_Batch(self._open, lengths, self._queue and self._queue.record_event()))
-                self._open, self._open_bytes = [], 0
+                self._open, self._open_lengths, self._open_bytes = [], [], 0
             while len(self._waiting) > batches_left:
                 self._trim_batch(*self._waiting.popleft())
 

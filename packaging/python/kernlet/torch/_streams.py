@@ -60,10 +60,10 @@ def _compress_all(inputs: Any, _: Any, options: bytes) -> list[Tensor]:
     return [lengths.array]
 
 
-def queue_compressions(arrays: Sequence[Tensor], options: c.CompressOptions) -> tuple[list[Tensor], Tensor]:
-    """As `queue_compression` for at least one array, in one launch. The lengths are a vector."""
+def queue_compressions(arrays: Sequence[Tensor], options: c.CompressOptions | bytes) -> tuple[list[Tensor], Tensor]:
+    """As `queue_compression` for at least one array, in one call. The lengths are a vector."""
     rooms = [each.new_empty(_worst_size((each.numel(),), each.dtype), dtype=torch.uint8) for each in arrays]
-    vectors = [each.detach().reshape(-1).contiguous() for each in arrays]
+    vectors = [each.detach().contiguous().view(-1) for each in arrays]
     return rooms, planned(_compress_all, (*vectors, *rooms), (), bytes(options))[0]
 
 

@@ -11,6 +11,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 from torch._C._autograd import _get_sequence_nr
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from kernlet.torch._saved import Saved, Store
@@ -18,6 +19,8 @@ from kernlet.torch._tolerance import Node, Role, axis_of, role_of
 
 _Waiting = frozenset["ref[Saved]"]  # The graph outlives what it has saved, so it must not hold that.
 _NONE: _Waiting = frozenset()
+_SEQUENCES = (tuple, list)
+_SOFTMAXES = (Role.SOFTMAX, Role.LOG_SOFTMAX)
 
 
 def _alive(references: Iterable["ref[Saved]"]) -> list[Saved]:
@@ -48,40 +51,47 @@ class Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # The forward pass of a Function runs without gradients, before its node saves anything.
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if is_compiling() or not torch.is_grad_enabled():
             return func(*args, **(kwargs or {}))
         self._unfinished = _get_sequence_nr()
         result = func(*args, **(kwargs or {}))
-        for each in result if isinstance(result, tuple | list) else (result,):
-            if type(each) is Tensor and each.grad_fn is not None:
-                self._follow(each.grad_fn)
+        for each in result if isinstance(result, _SEQUENCES) else (result,):
+            if type(each) is Tensor and (node := each.grad_fn) is not None and self._is_of_this_block(node):
+                self._follow(node)
         return result
 
-    def _is_new(self, node: Node) -> bool:
-        """Returns whether the node was made in this block and is still unseen. A parameter's has the highest number."""
-        return node is not None and self._first <= node._sequence_nr() < 1 << 63 and self._key not in node.metadata
+    def _is_of_this_block(self, node: Node) -> bool:
+        """A parameter's node has the highest number."""
+        return bool(self._first <= node._sequence_nr() < 1 << 63)
 
     def _follow(self, last: Node) -> None:
+        """Visits the unseen nodes behind `last`, each after its inputs. It runs for every call, so it is kept lean."""
+        key, stack = self._key, [last]
         tolerated: list[Saved] = []
-        stack = [last]
         while stack:
             node = stack[-1]
-            if not self._is_new(node):
+            if key in (metadata := node.metadata):
                 stack.pop()
                 continue
-            inputs = [each for each, _ in node.next_functions if each is not None]
-            if new := [each for each in inputs if self._is_new(each)]:
-                stack += new
+            waiting = _NONE
+            for each, _ in node.next_functions:
+                if each is None:
+                    continue
+                if theirs := each.metadata.get(key):
+                    waiting = waiting | theirs if waiting else theirs
+                elif theirs is None and self._is_of_this_block(each):
+                    stack.append(each)
+            if stack[-1] is not node:
                 continue
-            waiting = _NONE.union(*(each.metadata.get(self._key, _NONE) for each in inputs))
             own = self._unclaimed.pop(node._sequence_nr(), ())
-            if own or waiting:
+            if own or (waiting and role_of(node) is not Role.VIEW):
                 waiting = self._settle(node, _alive(own), _alive(waiting), tolerated)
-            node.metadata[self._key] = waiting
+            metadata[key] = waiting
+            stack.pop()
         # Compression comes last, since a later node of this call may need the same tensor exactly. A softmax goes
         # first, because the other roles can reuse its stream.
-        for saved in sorted(tolerated, key=lambda saved: saved.role not in (Role.SOFTMAX, Role.LOG_SOFTMAX)):
-            self._store.compress(saved)
+        if tolerated:
+            self._store.compress(sorted(tolerated, key=lambda saved: saved.role not in _SOFTMAXES))
 
     @staticmethod
     def _settle(node: Node, own: list[Saved], waiting: list[Saved], tolerated: list[Saved]) -> _Waiting:
@@ -89,7 +99,7 @@ class Watcher(TorchFunctionMode):
         role = role_of(node)
         for saved in own:
             saved.role = role
-            if role in (Role.SOFTMAX, Role.LOG_SOFTMAX):
+            if role in _SOFTMAXES:
                 saved.axis = axis_of(node._saved_dim)
 
         exact: list[Saved] = []

@@ -180,7 +180,8 @@ void write_chunks(Call& call, const ArrayAndStream& array, const kl_tensor& boun
   call.run(step);
 }
 
-// The high level writes bricks, and counts what the fast level would write. If that is no more, it takes their place.
+// The high level writes bricks, and counts what the fast level would write until that is more. Otherwise the fast level
+// takes their place.
 void compress_one(Call& call, const ArrayAndStream& array, const Settings& settings, const State& state,
                   const kl_tensor& size) {
   const StreamOptions& options = settings.options;
@@ -192,9 +193,11 @@ void compress_one(Call& call, const ArrayAndStream& array, const Settings& setti
   Pass last{options.method, array.packed, state.chunk_bytes, state.contest};
   if (options.method == Method::kBricks) {
     last.method = Method::kFast;
+    call.zero(state.contest);
     write_chunks(call, array, state.bound, {Method::kBricks, array.packed, slice(state.contest, {0, 1})}, options);
-    write_chunks(call, array, state.bound, {Method::kFast, slice(array.packed, {0, 0}), slice(state.contest, {1, 2})},
-                 options);
+    const Pass count{Method::kFast, slice(array.packed, {0, 0}), slice(state.contest, {1, 2}),
+                     call.is_staged() ? kl_tensor{} : state.contest};
+    write_chunks(call, array, state.bound, count, options);
   }
   const bool is_decided = options.method == Method::kBricks && call.is_staged();
   if (!is_decided || !static_cast<const Contest*>(state.contest.data)->have_bricks_won(options.handicap()))
@@ -259,9 +262,12 @@ void compress(Call& call, int64_t count, const kl_tensor* x, const kl_tensor* pa
   call.expect_work(work);
 
   const Call::Temporary memory = call.temporary({}, [](const Piece&) { return State::kBytes; });
+  // A large array fills the GPU alone, and its own kernels are faster.
+  constexpr int64_t kMostSharing = int64_t{1} << 23;
   const auto shares_launch = [&](int64_t i) {
     return count > 1 && !request.options.is_complex && call.is_on_gpu() && !call.is_staged() &&
-           arrays[i].view.dtype != KL_F64 && settings_for(request, arrays[i]).options.method == Method::kFast;
+           arrays[i].count() <= kMostSharing && arrays[i].view.dtype != KL_F64 &&
+           settings_for(request, arrays[i]).options.method == Method::kFast;
   };
   for (const std::vector<int64_t>& group : by_type(arrays, shares_launch)) {
     const Settings own = settings_for(request, arrays[group[0]]);

@@ -1,4 +1,6 @@
 // Compressing and decompressing give the reference's bytes, and those keep the promise.
+#include <cmath>
+
 #include "core/check/cuda_client.hpp"
 #include "core/check/fields.hpp"
 #include "core/formats/compressed/arithmetic.hpp"
@@ -185,6 +187,18 @@ std::vector<CompressCase> high_cases_of(int32_t dtype, bool small_only) {
   cases.push_back({"a solid with holes", solid({9, 37, 70}, true), high(0.02, 0, kMixedFill), {.exact = true}, 2});
   cases.push_back({"wide rows", solid({35, 1100}, false), high(1e-3, KL_COMPRESS_OF_RANGE), {.misaligned = true}, 2});
   cases.push_back({"mixed runs at the high level", mixed_field(random, dtype, 40001), high(0.01), {}, 0});
+  // Long runs of numbers, which a gap or a wide residual ends in the middle of a block.
+  for (const Shape& shape : small_only ? std::vector<Shape>{{20, 32, 32}}
+                                       : std::vector<Shape>{{32, 32, 64}, {40, 21, 27}, {30, 17, 20}, {64, 900}}) {
+    HostArray values = solid(shape, false);
+    for (int64_t i = 0; i < values.count(); i += 1 + random.below(9000))
+      set_value(values, i, std::array{kMixedFill, std::nan(""), 900.0}[random.below(3)]);
+    cases.push_back({"rare spikes in " + shape_text(shape),
+                     values,
+                     high(shape[0] % 20 == 0 ? 1e-4 : 2e-3, 0, kMixedFill),
+                     {},
+                     is_narrow ? 0U : 2U});
+  }
   if (small_only) return cases;
   for (const Shape& shape :
        std::vector<Shape>{{40, 33, 35}, {3, 1, 50, 1, 90}, {2000, 17}, {150, 120, 3}, {4, 9001}, {8, 16, 16}, {700}})

@@ -133,9 +133,10 @@ struct BrickLaunch {
     a.dtype = options.view.dtype;
     const compressed::Brick first = a.grid.brick({{}, {1, 1, 1}}, 0);
     a.symbol_bytes = first.steps() * i64{sizeof(u16)} * compressed::kBrickLanes;
-    a.slot_bytes = round_up<i64>(a.symbol_bytes + compressed::most_brick_bytes(a.grid.brick_values(), a.dtype) +
-                                     i64{sizeof(compressed::BrickHead)},
-                                 128);
+    const i64 most_bytes = compressed::most_brick_bytes(a.grid.brick_values(), a.dtype);
+    a.parking_bytes = round_up<i64>(most_bytes / 4, 128);
+    a.slot_bytes = round_up<i64>(
+        a.symbol_bytes + a.parking_bytes + most_bytes + i64{sizeof(compressed::BrickHead)} + kernels::kBrickSlack, 128);
     const i64 warps = std::min(a.bricks.size(), resident_blocks(backend, kernel) * warps_of(backend, kernel));
     blocks = divide_up(warps, warps_of(backend, kernel));
     slots_start = round_up<i64>(i64{sizeof(kernels::EncoderState)} + i64{sizeof(u64)} * a.bricks.size(), 128);

@@ -177,12 +177,16 @@ struct CompressArguments {
   i64 ahead_bytes;
 };
 
+// The bytes that an encoder may write past a brick's room: the raw bits of a block of steps.
+constexpr int kBrickSlack = compressed::kBlockSteps * compressed::kBrickLanes * 4 + 16;
+
 struct BrickArguments {
   EncoderState* state;
   ArrayToEncode array;
-  u8* slots;  // One for each warp: the symbols, and then the brick.
+  u8* slots;  // One for each warp: the symbols, room to park a small brick, and then the brick.
   i64 slot_bytes;
   i64 symbol_bytes;
+  i64 parking_bytes;
   compressed::BrickGrid grid;
   compressed::BrickBox bricks;
   compressed::Pitches pitches;

@@ -47,7 +47,8 @@ class BrickDecoder {
         step_(step),
         dtype_(dtype),
         length_(grid.lane_length(brick, ptx::lane_index())),
-        is_solid_(is_uniformly(grid.is_solid)) {}
+        is_solid_(is_uniformly(grid.is_solid)),
+        is_inside_(!is_uniformly(ptx::lane_index() < brick.height && !is_lane_inside())) {}
 
   // Returns false if the brick is damaged, and may then have written anything to its outputs.
   __device__ __forceinline__ bool decode(const u32* words, int bytes, const SymbolTables& tables) {
@@ -70,7 +71,7 @@ class BrickDecoder {
     for (int* step : ring_.steps) step[lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps)
-      store_block(block, head.kind == BrickHead::kRaw);
+      store_block(block, head.kind == BrickHead::kRaw, false);
     return is_uniformly(front_ == back_);
   }
 
@@ -88,6 +89,11 @@ class BrickDecoder {
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ bool is_lane_inside() const {
+    return length_ > 0 && places_.offset(0, 0) >= 0 &&
+           places_.offset(ptx::lane_index(), length_ - 1) < static_cast<i64>(output_.count);
+  }
+
   [[nodiscard]] __device__ __forceinline__ u32 half_at(int place) const {
     __builtin_assume(__isGlobal(halves_) != 0);
     return halves_[min(static_cast<u32>(place), last_)];
@@ -97,95 +103,143 @@ class BrickDecoder {
     return !is_present ? -1 : (output_.box != nullptr ? output_.box->run_at(offset, 1).place : offset);
   }
 
-  __device__ __forceinline__ void refill(u32& state) {
-    const bool is_low = state < compressed::kSlots;
+  __device__ __forceinline__ void refill() {
+    const bool is_low = state_ < compressed::kSlots;
     const u32 refilling = __ballot_sync(ptx::kFullMask, is_low);
     back_ -= __popc(refilling);
-    if (is_low) state = state << 16 | half_at(back_ + ptx::rank_among(refilling));
+    if (is_low) state_ = state_ << 16 | half_at(back_ + ptx::rank_among(refilling));
+  }
+
+  // Up to 16 bits for each lane.
+  __device__ __forceinline__ u32 read_bits(u32 width) {
+    const u32 lacking = __ballot_sync(ptx::kFullMask, held_ < width);
+    if (held_ < width) {
+      buffer_ |= half_at(front_ + ptx::rank_among(lacking)) << held_;
+      held_ += 16;
+    }
+    front_ += __popc(lacking);
+    const u32 bits = buffer_ & ((1U << width) - 1);
+    buffer_ >>= width;
+    held_ -= width;
+    return bits;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ u32 back_of(int step) const {
+    return ring_.steps[(step - brick_.width) & (compressed::kBlockSteps - 1)][ptx::lane_index()];
+  }
+
+  // Decodes a block's steps until one has an exception or a wide residual, and returns how many it has done.
+  __device__ __forceinline__ int decode_steadily(WarpPredictor& predictor, const SymbolTables& tables) {
+    using namespace compressed;
+    const bool is_active = length_ > 0;
+#pragma unroll 4
+    for (int step = 0; step < kBlockSteps; ++step) {
+      const auto guess = predictor.guess_steadily(back_of(step));
+      const u32 symbol = tables.symbols[guess.context][ThreadRans::cell_of(state_)];
+      const u32 found = tables.spans[guess.context][symbol];
+      const u32 width = is_active ? ThreadResidual::width_below_whole(symbol, guess) : 0;
+      u32 folded = symbol;
+      if (is_uniformly(width != 0)) {
+        if (is_uniformly(width > 16)) return step;
+        folded = ThreadResidual::least_below_whole(symbol, guess) + read_bits(width);
+      }
+      const auto integer = static_cast<int>(ThreadResidual::unfold(folded, guess));
+      if (is_active) state_ = ThreadRans::take(state_, found);
+      refill();
+      ring_.steps[step][ptx::lane_index()] = integer;
+      predictor.learn_steadily(integer);
+    }
+    return kBlockSteps;
+  }
+
+  __device__ __forceinline__ int decode_step(WarpPredictor& predictor, const SymbolTables& tables, int step,
+                                             bool is_active) {
+    using namespace compressed;
+    const auto guess = predictor.guess(back_of(step));
+    const u32 found = tables.spans[guess.context][tables.symbols[guess.context][ThreadRans::cell_of(state_)]];
+    const u32 span = is_active ? found : kIdleSpan;
+    state_ = ThreadRans::take(state_, span);
+    refill();
+    ThreadResidual residual = ThreadResidual::with_symbol(ThreadRans::symbol_of(span), guess);
+#pragma unroll
+    for (u32 done = 0; done < 32; done += 16) {
+      if (!is_uniformly(residual.width > done)) break;
+      residual.bits |= read_bits(residual.width_from(done)) << done;
+    }
+    const auto own = static_cast<int>(residual.integer(guess));
+    const int integer = ring_.steps[step][ptx::lane_index()] = is_active ? own : kAbsent;
+    predictor.learn(integer);
+    return integer;
   }
 
   __device__ __forceinline__ bool predict(const SymbolTables& tables) {
     using namespace compressed;
     const int lane = ptx::lane_index();
-    WarpPredictor predictor(ring_.head, brick_);
+    WarpPredictor predictor(ring_.head, brick_, is_solid_, length_);
 #pragma unroll 4
     for (int* step : ring_.steps) step[lane] = kAbsent;
-    u32 state = length_ > 0 ? 0 : kSlots;
-    refill(state);
-    refill(state);
-    u32 buffer = 0;
-    u32 held = 0;
-    u32 position = -kSkew * lane;
+    state_ = length_ > 0 ? 0 : kSlots;
+    refill();
+    refill();
+    int lowest = kAbsent;
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += kBlockSteps) {
-      bool has_rests = ring_.head.low_halves != 0;
       if (lane < 8)
         ptx::prefetch_l1(
             halves_ +
             min(static_cast<u32>(lane < 4 ? front_ + 64 * lane + 64 : max(back_ - 64 * (lane - 3), 0)), last_));
-#pragma unroll 2
-      for (int step = 0; step < kBlockSteps; ++step, ++position) {
-        const bool is_active = position < static_cast<u32>(length_);
-        const auto guess =
-            predictor.guess(is_solid_ ? ring_.steps[(step - brick_.width) & (kBlockSteps - 1)][lane] : kAbsent);
-        const u32 found = tables.spans[guess.context][tables.symbols[guess.context][ThreadRans::cell_of(state)]];
-        const u32 span = is_active ? found : kIdleSpan;
-        state = ThreadRans::take(state, span);
-        refill(state);
-        ThreadResidual residual = ThreadResidual::with_symbol(ThreadRans::symbol_of(span), guess);
-#pragma unroll
-        for (u32 done = 0; done < 32; done += 16) {
-          if (!is_uniformly(residual.width > done)) break;
-          const u32 width = residual.width_from(done);
-          const u32 lacking = __ballot_sync(ptx::kFullMask, held < width);
-          if (held < width) {
-            buffer |= half_at(front_ + ptx::rank_among(lacking)) << held;
-            held += 16;
-          }
-          front_ += __popc(lacking);
-          residual.bits |= (buffer & ((1U << width) - 1)) << done;
-          buffer >>= width;
-          held -= width;
-        }
-        const int integer = is_active ? static_cast<int>(residual.integer(guess)) : kAbsent;
-        ring_.steps[step][lane] = integer;
+      int step = predictor.may_be_steady(block, lowest) ? decode_steadily(predictor, tables) : 0;
+      lowest = 0;
+      const bool is_whole = step == kBlockSteps;
+      bool has_rests = ring_.head.low_halves != 0;
+#pragma unroll 1
+      for (; step < kBlockSteps; ++step) {
+        const u32 position = block + step - kSkew * lane;
+        const int integer = decode_step(predictor, tables, step, position < static_cast<u32>(length_));
         has_rests |= integer == kOther;
-        predictor.learn(integer);
+        lowest = min(lowest, integer);
       }
-      store_block(block, __any_sync(ptx::kFullMask, has_rests) != 0);
+      store_block(block, is_uniformly(has_rests), is_whole);
     }
-    return __any_sync(ptx::kFullMask, state != kSlots) == 0;
+    return !is_uniformly(state_ != kSlots);
   }
 
-  __device__ __forceinline__ void store_block(int block, bool has_rests) {
+  // `is_whole`: each lane that has any values has a number at every step.
+  __device__ __forceinline__ void store_block(int block, bool has_rests, bool is_whole) {
     __syncwarp();
     const bool is_plain =
         is_uniformly(!has_rests && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr);
     if (dtype_ == F64::kDtype) {
-      is_plain ? store_plain_block<double>(block) : store_any_block<double>(block);
+      is_plain ? store_plain_block<double, false>(block) : store_any_block<double>(block);
+    } else if (is_plain && dtype_ == F32::kDtype) {
+      is_whole&& is_inside_ ? store_plain_block<float, true>(block) : store_plain_block<float, false>(block);
     } else {
-      is_plain&& dtype_ == F32::kDtype ? store_plain_block<float>(block) : store_any_block<float>(block);
+      store_any_block<float>(block);
     }
     __syncwarp();
   }
 
-  // For f32 or f64 in steps, with no rests and no box.
-  template <class Real>
+  // For f32 or f64 in steps, with no rests and no box. kIsWhole: no value is missing, an exception, or unwanted.
+  template <class Real, bool kIsWhole>
   __device__ __forceinline__ void store_plain_block(int block) const {
     using Bits = typename Precision<Real>::Integer;
     const compressed::BrickValues<Real> map{F32::kDtype, false, 0, static_cast<Bits>(ring_.head.usual_bits())};
     const auto step = static_cast<Real>(step_);
+    const u64 bytes = output_.count * sizeof(Bits);
     Bits* const y = static_cast<Bits*>(output_.y);
     __builtin_assume(__isGlobal(y) != 0);
-    const u64 count = output_.count;
-    u64 row = places_.first();
+    BrickPlaces::Walk<Bits> walk(places_, y, block);
 #pragma unroll 8
-    for (int lane = 0; lane < kWarpSize; ++lane, row += places_.row()) {
-      const u32 position = block + ptx::lane_index() - compressed::kSkew * lane;
-      const auto length = static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
-      const Bits bits = map.restore(ring_.steps[ptx::lane_index()][lane], 0, step);
-      const u64 place = row + places_.in_lane(position);
-      if (position < length && place < count) y[place] = bits;
+    for (int lane = 0; lane < brick_.height; ++lane, walk.next_lane()) {
+      const int integer = ring_.steps[ptx::lane_index()][lane];
+      if constexpr (kIsWhole) {
+        *walk.address() = bits_of(compressed::Quantizer<Real>::restore(integer, step));
+      } else {
+        const auto length = static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
+        const Bits bits = map.restore(integer, 0, step);
+        const bool is_wanted = reinterpret_cast<u64>(walk.address()) - reinterpret_cast<u64>(y) < bytes;
+        if (is_wanted & (walk.position() < length)) *walk.address() = bits;
+      }
     }
   }
 
@@ -194,7 +248,7 @@ class BrickDecoder {
     using Bits = typename Precision<Real>::Integer;
     const auto map = compressed::BrickValues<Real>::of(ring_.head, dtype_);
 #pragma unroll 1
-    for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int lane = 0; lane < brick_.height; ++lane) {
       const int position = block + ptx::lane_index() - compressed::kSkew * lane;
       const bool is_present = static_cast<u32>(position) < static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
       const int integer = ring_.steps[ptx::lane_index()][lane];
@@ -224,11 +278,15 @@ class BrickDecoder {
   int dtype_;
   int length_;
   bool is_solid_;
+  bool is_inside_;  // Each of its rows has values, and all are wanted.
   // The brick's halfwords. The raw bits and the rests go up from the front, and rANS goes down from the back.
   const u16* halves_;
   u32 last_;
   int front_;
   int back_;
+  u32 state_;
+  u32 buffer_ = 0;  // The lane's raw bits at hand, and their number.
+  u32 held_ = 0;
 };
 
 }  // namespace kernlet::kernels

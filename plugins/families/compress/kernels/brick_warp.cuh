@@ -62,35 +62,59 @@ class WarpPredictor {
  public:
   using Predictor = compressed::LanePredictor<ThreadLanes>;
 
-  __device__ __forceinline__ WarpPredictor(const compressed::BrickHead& head, const compressed::Brick& brick)
-      : width_(brick.width) {
+  // `length` counts the lane's values.
+  __device__ __forceinline__ WarpPredictor(const compressed::BrickHead& head, const compressed::Brick& brick,
+                                           bool is_solid, int length)
+      : width_(brick.width), length_(length), is_solid_(is_solid) {
+    using namespace compressed;
 #pragma unroll
-    for (int tap = 0; tap < compressed::BrickHead::kTaps; ++tap) weights_[tap] = head.weight(tap);
+    for (int tap = 0; tap < BrickHead::kTaps; ++tap)
+      weights_[tap] = is_solid || !reads_plane_before(tap) ? head.weight(tap) : 0;
     own_.start(brick.first_column(ptx::lane_index()));
   }
 
+  // Whether a block of steps is steady as long as its own values are numbers. `lowest` is the lane's lowest integer in
+  // the block before. Lanes without values take part with any integers, which only others like them read.
+  [[nodiscard]] __device__ __forceinline__ bool may_be_steady(int block, int lowest) const {
+    const bool is_busy = block + compressed::kBlockSteps - compressed::kSkew * ptx::lane_index() <= length_;
+    const bool is_steady = is_busy && lowest > compressed::kAbsent && (!is_solid_ || own_.had_back());
+    return !is_uniformly(length_ > 0 && !is_steady);
+  }
+
+  // `back` is the lane's integer a row's width of steps ago.
   __device__ __forceinline__ Predictor::Guess guess(u32 back) {
-    const auto& out = own_.handover();
-    compressed::Handover<ThreadLanes> above{from_above(out.integer), from_above(out.sum), from_above(out.slope),
-                                            from_above(out.scale)};
-    if (ptx::lane_index() == 0) above = {static_cast<u32>(compressed::kAbsent), 0, 0, above.scale};
-    Predictor::Guess result = own_.guess(above, back, weights_);
-    if (__any_sync(ptx::kFullMask, own_.is_beside_usual()) != 0)
-      result.context = own_.context_beside_usual(result.context);
+    Predictor::Guess result = own_.guess(above(), is_solid_ ? back : static_cast<u32>(compressed::kAbsent), weights_);
+    if (is_uniformly(own_.is_beside_usual())) result.context = own_.context_beside_usual(result.context);
     return result;
+  }
+  __device__ __forceinline__ Predictor::Guess guess_steadily(u32 back) {
+    if (!is_solid_) back = own_.handover().integer;
+    return own_.guess_steadily(above(), back, weights_, has_up());
   }
 
   __device__ __forceinline__ void learn(u32 integer) { own_.learn(integer, weights_, width_); }
+  __device__ __forceinline__ void learn_steadily(u32 integer) {
+    own_.learn_steadily(integer, weights_, width_, has_up());
+  }
 
  private:
-  template <class T>
-  static __device__ __forceinline__ T from_above(T value) {
-    return __shfl_up_sync(ptx::kFullMask, value, 1);
+  static __device__ __forceinline__ bool has_up() { return ptx::lane_index() != 0; }
+
+  // Products run on another pipe than selections, which are the scarcer.
+  [[nodiscard]] __device__ __forceinline__ compressed::Handover<ThreadLanes> above() const {
+    const auto from_above = [](auto value) { return __shfl_up_sync(ptx::kFullMask, value, 1); };
+    const auto& out = own_.handover();
+    const u32 integer = from_above(out.integer);
+    return {has_up() ? integer : static_cast<u32>(compressed::kAbsent), from_above(out.sum) * share_of_up_,
+            from_above(out.slope) * share_of_up_, from_above(out.scale)};
   }
 
   Predictor own_;
   Predictor::Weights weights_;
+  float share_of_up_ = has_up() ? 1 : 0;
   int width_;
+  int length_;
+  bool is_solid_;
 };
 
 // Where a brick's values lie in memory. A position counts a lane's values.
@@ -102,16 +126,50 @@ class BrickPlaces {
         between_planes_(brick.depth > 1 ? static_cast<u32>(pitches.plane - brick.width) : 0),
         inverse_((1 << kShift) / brick.width + 1) {}
 
-  [[nodiscard]] __device__ __forceinline__ i64 offset(int lane, int position) const {
-    return first_ + lane * row_ + in_lane(position);
+  [[nodiscard]] __device__ __forceinline__ i64 offset(int lane, u32 position) const {
+    return first_ + lane * row_ + position + i64{position * inverse_ >> kShift} * between_planes_;
   }
 
-  // Its three terms, for a loop over the lanes.
-  [[nodiscard]] __device__ __forceinline__ i64 first() const { return first_; }
-  [[nodiscard]] __device__ __forceinline__ i64 row() const { return row_; }
-  [[nodiscard]] __device__ __forceinline__ u64 in_lane(u32 position) const {
-    return position + u64{position * inverse_ >> kShift} * between_planes_;
-  }
+  // A thread's values in a block of steps: one in each lane, from `lane` on. Bits is their type.
+  template <class Bits>
+  class Walk {
+   public:
+    __device__ __forceinline__ Walk(const BrickPlaces& places, Bits* array, int block, int lane = 0)
+        : position_(block + ptx::lane_index() - compressed::kSkew * lane),
+          scaled_(position_ * places.inverse_),
+          inverse_(places.inverse_),
+          between_planes_(places.between_planes_),
+          in_first_plane_(
+              reinterpret_cast<const u8*>(array + places.first_ + lane * places.row_ + static_cast<int>(position_))),
+          stride_(sizeof(Bits) * (places.row_ - compressed::kSkew)) {
+      ptx::keep_in_register(between_planes_);  // Otherwise its product is one of 64 bits.
+    }
+
+    // Before the lane has started, the position is too large, and the address is any.
+    [[nodiscard]] __device__ __forceinline__ u32 position() const { return position_; }
+    [[nodiscard]] __device__ __forceinline__ Bits* address() const {
+      const u32 planes_by_size = (scaled_ >> kShift) * u32{sizeof(Bits)};
+      auto* const own =
+          reinterpret_cast<Bits*>(const_cast<u8*>(in_first_plane_ + u64{planes_by_size} * between_planes_));
+      __builtin_assume(__isGlobal(own) != 0);
+      return own;
+    }
+
+    __device__ __forceinline__ void next_lane() {
+      position_ -= compressed::kSkew;
+      scaled_ -= compressed::kSkew * inverse_;
+      in_first_plane_ += stride_;
+      ptx::keep_in_register(in_first_plane_);  // Otherwise each lane multiplies the stride anew.
+    }
+
+   private:
+    u32 position_;
+    u32 scaled_;
+    u32 inverse_;
+    u32 between_planes_;
+    const u8* in_first_plane_;
+    i64 stride_;
+  };
 
  private:
   static constexpr int kShift = 20;  // The quotient is exact for positions and widths up to 1024.

@@ -3,7 +3,7 @@
 // of earlier batches arrive, by decoupled look-back.
 #pragma once
 
-#include "plugins/families/compress/kernels/exponent_tile.cuh"
+#include "plugins/families/compress/kernels/exponent_encoder.cuh"
 #include "plugins/families/compress/kernels/look_back.cuh"
 #include "plugins/families/compress/kernels/tile_encoder.cuh"
 
@@ -46,12 +46,17 @@ struct BatchShared {
   }
 };
 
+// A whole block calls this. While the chunks are counted, their size grows under its eyes.
 __device__ __forceinline__ bool have_bricks_won(const Arguments& a) {
-  return a.contest != nullptr && a.contest->have_bricks_won(a.handicap);
+  if (a.contest == nullptr) return false;
+  const volatile compressed::Contest& sizes = *a.contest;
+  const bool have_won =
+      threadIdx.x == 0 && compressed::Contest{sizes.brick_bytes, sizes.chunk_bytes}.have_bricks_won(a.handicap);
+  return __syncthreads_or(have_won ? 1 : 0) != 0;
 }
 
 // A warp's part in its block's batch. kTurns warps share a buffer.
-template <class Arch, class T, CompressTile kTile, int kTurns = 1>
+template <class Arch, class T, CompressTile kTile, bool kCodesExponents = false, int kTurns = 1>
 class BatchEncoder {
  public:
   __device__ __forceinline__ BatchEncoder(const ArrayToEncode& array, const FoundOnDevice& found,
@@ -65,40 +70,32 @@ class BatchEncoder {
                                             : static_cast<int>(lesser<i64>(compressed::chunk_count(a_.count) - first_,
                                                                            kTile.chunks_per_block))) {}
 
+  [[nodiscard]] __device__ __forceinline__ bool only_counts() const { return a_.room == 0; }
+
   // Plans and packs the warp's tiles, and leaves the bodies in shared memory. Returns the batch's bytes in warp 0.
-  template <bool kCodesExponents, class Quantizer>
+  template <class Quantizer>
   [[nodiscard]] __device__ __forceinline__ int pack(const Quantizer& quantizer) const {
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       if (count_of(chunk) > 0) input_of(chunk).start_rows();
     }
     Input::wait_for_rows();
-    int bytes = 0;
+    if constexpr (kCodesExponents) {
+      return pack_weights();
+    } else {
+      int bytes = 0;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_; ++chunk) {
-      // Publish before the last body is packed, so that later blocks wait less.
-      const auto announce = [&](const Descriptor& descriptor) {
-        if (ptx::lane_index() == 0) shared_.heads[chunk].descriptors[warp_] = descriptor.bits();
-        if (chunk != chunks_ - 1) return;
-        __syncthreads();
-        if (warp_ == 0) bytes = publish_size();
-      };
-      u32* const body = reinterpret_cast<u32*>(buffer_of(chunk));
-      if constexpr (kCodesExponents) {
-        ExponentEncoder<Arch, T> encoder;
-        const bool is_coded = count_of(chunk) > 0 && encoder.plan(buffer_of(chunk), input_of(chunk).raw_bytes());
-        if (is_coded) encoder.write(input_of(chunk), body);
-        announce(is_coded ? encoder.descriptor()
-                          : (count_of(chunk) > 0 ? pack_exactly(input_of(chunk), body) : Descriptor{}));
-      } else {
+      for (int chunk = 0; chunk < chunks_; ++chunk) {
         Encoder encoder;
         const auto descriptor = count_of(chunk) > 0 ? encoder.plan(input_of(chunk), quantizer) : Descriptor{};
-        announce(descriptor);
-        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0)
-          encoder.write(input_of(chunk), body);
+        announce(chunk, descriptor.bits());
+        // Publish before the last body is packed, so that later blocks wait less.
+        if (chunk == chunks_ - 1) bytes = publish_size();
+        if (descriptor.order != Descriptor::kRawOrder && descriptor.body_bytes > 0 && !only_counts())
+          encoder.write(input_of(chunk), reinterpret_cast<u32*>(buffer_of(chunk)));
       }
+      return bytes;
     }
-    return bytes;
   }
 
   __device__ __forceinline__ void add_checksums() const {
@@ -125,7 +122,11 @@ class BatchEncoder {
     if (ptx::lane_index() == 0) {
       look_back.publish_inclusive_prefix(start + bytes);
       shared_.start = a_.has_own_chunks ? start : earlier + start;
-      if (shared_.batch == a_.batches - 1) *a_.chunk_bytes = earlier + start + bytes;
+      if (shared_.batch == a_.batches - 1) {
+        *a_.chunk_bytes = earlier + start + bytes;
+      } else if (only_counts()) {
+        atomicMax(a_.chunk_bytes, earlier + start + bytes);
+      }
     }
     u64 end = earlier + start;
 #pragma unroll 1
@@ -159,9 +160,9 @@ class BatchEncoder {
     static_assert(kTile.chunks_per_block == 1 && !kTile.stages_input, "a buffer holds one body, and no rows");
     Encoder encoder;
     const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), found_.wide) : Descriptor{};
-    if (ptx::lane_index() == 0) shared_.heads[0].descriptors[warp_] = descriptor.bits();
-    __syncthreads();
-    if (warp_ == 0) find_offset(publish_size());
+    announce(0, descriptor.bits());
+    const int bytes = publish_size();
+    if (warp_ == 0) find_offset(bytes);
     __syncthreads();
 #pragma unroll 1
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -180,6 +181,30 @@ class BatchEncoder {
   using Encoder = TileEncoder<Arch, T, kTile.stages_input>;
   using Input = typename Encoder::Input;
   using Descriptor = compressed::TileDescriptor;
+
+  __device__ __forceinline__ void announce(int chunk, u32 descriptor) const {
+    if (ptx::lane_index() == 0) shared_.heads[chunk].descriptors[warp_] = descriptor;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int pack_weights() const {
+    __shared__ ExponentTable tables[kTile.warps];
+    u32 unsuited = 0;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+      u32 descriptor = 0;
+      if (__any_sync(ptx::kFullMask, count_of(chunk) > 0) != 0) {
+        descriptor = ExponentEncoder<Arch, T>().encode(input_of(chunk), buffer_of(chunk), tables[warp_]);
+        unsuited |= descriptor == 0 ? 1 << chunk : 0;
+      }
+      announce(chunk, descriptor);
+    }
+#pragma unroll 1
+    for (int chunk = 0; unsuited >> chunk != 0; ++chunk) {
+      if ((unsuited >> chunk & 1) != 0)
+        announce(chunk, pack_exactly(input_of(chunk), reinterpret_cast<u32*>(buffer_of(chunk))).bits());
+    }
+    return publish_size();
+  }
 
   // A tile of weights whose exponents are not coded. It is rare, and inlined it would make the others spill.
   static __device__ __noinline__ Descriptor pack_exactly(Input input, u32* body) {
@@ -209,7 +234,10 @@ class BatchEncoder {
     return 4 * shared_.heads[chunk].template words_before<Arch>(compressed::kChunkTiles);
   }
 
+  // All warps call this, once they have announced their tiles.
   [[nodiscard]] __device__ __forceinline__ int publish_size() const {
+    __syncthreads();
+    if (warp_ != 0) return 0;
     int bytes = 0;
 #pragma unroll
     for (int chunk = 0; chunk < kTile.chunks_per_block; ++chunk) bytes += chunk < chunks_ ? bytes_of(chunk) : 0;
@@ -231,8 +259,14 @@ class BatchEncoder {
       return;
     }
     const u32* body = reinterpret_cast<const u32*>(buffer_of(chunk));
+    int word = ptx::lane_index();
+    if (kCodesExponents && descriptor.has_exponents()) {
+      constexpr int kPlanes = compressed::ExponentLayout::of(T::kDtype).words_before_tail() / kWarpSize;
+#pragma unroll
+      for (int plane = 0; plane < kPlanes; ++plane, word += kWarpSize) visit(first + word, body[word]);
+    }
 #pragma unroll 1
-    for (int word = ptx::lane_index(); word < words; word += 2 * kWarpSize) {
+    for (; word < words; word += 2 * kWarpSize) {
       visit(first + word, body[word]);
       if (word + kWarpSize < words) visit(first + word + kWarpSize, body[word + kWarpSize]);
     }
@@ -248,12 +282,13 @@ class BatchEncoder {
 
 // Pack, checksum, look back, store.
 template <class Arch, class T, CompressTile kTile, bool kCodesExponents, class Quantizer>
-__device__ __forceinline__ void encode_batch(const BatchEncoder<Arch, T, kTile>& encoder, const Quantizer& quantizer) {
+__device__ __forceinline__ void encode_batch(const BatchEncoder<Arch, T, kTile, kCodesExponents>& encoder,
+                                             const Quantizer& quantizer) {
   static_assert(kTile.warps == compressed::kChunkTiles);
   static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes,
                 "the batch does not fit");
-  const int bytes = encoder.template pack<kCodesExponents>(quantizer);
-  encoder.add_checksums();
+  const int bytes = encoder.pack(quantizer);
+  if (!encoder.only_counts()) encoder.add_checksums();
   if (threadIdx.x < kWarpSize) encoder.find_offset(bytes);
   __syncthreads();  // The offset and all checksums are in shared memory.
   encoder.store();
@@ -264,7 +299,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   constexpr i64 kBatchBytes = kTile.chunks_per_block * compressed::kChunkLength * sizeof(T);
   __shared__ BatchShared<kTile.chunks_per_block> shared;
   ptx::griddep_wait<Arch>();
-  if (a.contest != nullptr && __syncthreads_or(have_bricks_won(a) ? 1 : 0) != 0) return;
+  if (have_bricks_won(a)) return;
 
   // While the batch is drawn, warp 1 prefetches into L2.
   if (threadIdx.x == 0) shared.draw(a);
@@ -330,7 +365,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (compress::have_bricks_won(a)) return;
   if (threadIdx.x == 0) shared.draw(a);
   __syncthreads();
-  compress::BatchEncoder<Arch, T, kTile, kBufferTurns>(a.array, a.state->found, shared).encode_in_turns();
+  compress::BatchEncoder<Arch, T, kTile, false, kBufferTurns>(a.array, a.state->found, shared).encode_in_turns();
 }
 
 }  // namespace compress_in_turns

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/formats/poison.hpp"
-#include "plugins/families/compress/kernels/exponent_tile.cuh"
+#include "plugins/families/compress/kernels/exponent_decoder.cuh"
 #include "plugins/families/compress/kernels/stream_header.cuh"
 #include "plugins/families/compress/kernels/tile_decoder.cuh"
 
@@ -80,20 +80,23 @@ __device__ __forceinline__ void poison_chunk(const Arguments& a, const OpenedStr
   for (i64 i = greater<i64>(first - stream.first, 0) + thread; i < end; i += threads) poison(0, i);
 }
 
-// Decodes the body in `buffer`, which is `stored` in global memory, and writes its values from index `first` on.
+// Decodes the body at a word of its chunk, and writes its values from index `first` on.
 template <class Arch, class T, bool kHasBox>
 __device__ __forceinline__ bool decode_tile(const Arguments& a, const OpenedStream& opened, double step,
                                             const compressed::TileDescriptor& descriptor, uint4* buffer,
-                                            const u32* stored, i64 first, int own_count) {
+                                            const u32* chunk, int first_word, i64 first, int own_count, u32& checksum) {
   using Bits = typename Element<T>::Bits;
   bool is_sound = true;
-  if constexpr (sizeof(T) <= 2) {
-    if (descriptor.has_exponents()) is_sound = decode_exponents<Arch, T>(descriptor, buffer, stored);
-  }
-  if constexpr (sizeof(T) > 1) {
-    if (descriptor.order != compressed::TileDescriptor::kRawOrder)
-      is_sound =
-          TileDecoder<Arch, T>().decode(descriptor, buffer, stored, static_cast<typename Element<T>::Real>(step));
+  if (sizeof(T) <= 2 && descriptor.has_exponents()) {
+    if constexpr (sizeof(T) <= 2)
+      is_sound = ExponentDecoder<Arch, T>(buffer).decode(descriptor, chunk, first_word, checksum);
+  } else {
+    checksum += fetch_body(chunk, first_word, descriptor.body_bytes / 4, reinterpret_cast<u32*>(buffer));
+    if constexpr (sizeof(T) > 1) {
+      if (descriptor.order != compressed::TileDescriptor::kRawOrder)
+        is_sound = TileDecoder<Arch, T>().decode(descriptor, buffer, chunk + first_word,
+                                                 static_cast<typename Element<T>::Real>(step));
+    }
   }
   const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
   const i64 in_y = first - opened.first;
@@ -160,9 +163,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3, T::kDtype,
                                       stream.method == compressed::Method::kExponents);
     if (!is_sound || own_count == 0) continue;
-    checksum += fetch_body(words, first_word, descriptor.body_bytes / 4, reinterpret_cast<u32*>(buffer));
-    is_sound = decode_tile<Arch, T, kHasBox>(a, opened, stream.step, descriptor, buffer, words + first_word,
-                                             first + tile * kTileLength, own_count);
+    is_sound = decode_tile<Arch, T, kHasBox>(a, opened, stream.step, descriptor, buffer, words, first_word,
+                                             first + tile * kTileLength, own_count, checksum);
     __syncwarp();
   }
 

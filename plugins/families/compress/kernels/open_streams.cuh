@@ -59,7 +59,7 @@ __device__ __forceinline__ void open_header(OpeningShared& shared, const Decoder
   shared.output = {stream.y, shared.grid.pitches(), static_cast<u64>(request.wanted.count),
                    request.wanted.is_box() ? &request.wanted : nullptr};
   if (!request.wanted.is_box()) shared.output.pitches.skipped = request.wanted.first;
-  if (request.pitches.plane != 0) shared.output = {stream.y, request.pitches, u64{1} << 62, nullptr};
+  if (request.pitches.plane != 0) shared.output = {stream.y, request.pitches, u64{1} << 60, nullptr};
 }
 
 template <class Arch, int kWarps>
@@ -100,7 +100,7 @@ using Arguments = OpenArguments;
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   static_assert(kTile.threads() >= sizeof(HeaderWords));
-  __shared__ alignas(16) u8 memory[sizeof(OpeningShared)];
+  alignas(16) __shared__ u8 memory[sizeof(OpeningShared)];
   auto& shared = *reinterpret_cast<OpeningShared*>(memory);
   int number = 0;
 #pragma unroll 1

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from kernlet import _c as c
 from kernlet._compress import TYPES, options_for, stream_info
@@ -155,10 +156,13 @@ def all_gather(
         raise InvalidArgumentError(f"tensor_list must have {ranks} tensors, with the type and the size of tensor")
     own = queue_compression(tensor, options_for(abs, rel, rms, None))
     streams, _, nbytes = _completed(_exchange(tensor, [own] * ranks, group))
-    decoded = tensor.new_empty((ranks, tensor.numel())).unbind()
-    queue_decompressions(streams, decoded)
-    for target, values in zip(tensor_list, decoded, strict=True):
-        target.copy_(values.view(target.shape))
+    places = {each.data_ptr() for each in tensor_list if each.is_contiguous() and each.device == tensor.device}
+    if len(places) == ranks:
+        queue_decompressions(streams, [each.detach().view(-1) for each in tensor_list])
+        increment_version(list(tensor_list))
+    else:
+        for stream, target in zip(streams, tensor_list, strict=True):
+            target.copy_(queue_decompression(stream, target.shape, target.dtype))
     _finish(tensor)
     return Transfer(max(stream_info(stream).bound for stream in streams), nbytes)
 
@@ -210,8 +214,11 @@ def all_reduce_in_steps(tensor: Tensor, averages: bool, group: Group, options: c
     own = queue_compression(total.to(tensor.dtype), options)
     bound += stream_info(own[0]).bound
     streams, bounds, gathered = yield from _exchange(tensor, [own] * ranks, group, bound)
-    decoded = tensor.new_empty(tensor.numel())
+    decoded = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.new_empty(tensor.numel())
     queue_decompressions(streams, decoded.tensor_split(ranks))
-    tensor.copy_(decoded.view(tensor.shape))
+    if tensor.is_contiguous():
+        increment_version(tensor)
+    else:
+        tensor.copy_(decoded.view(tensor.shape))
     _finish(tensor)
     return Transfer(max(bounds), scattered + gathered)
