@@ -51,7 +51,9 @@ class LanePredictor {
     left_ = column_ == 0 ? L::words(kAbsent) : out_.integer;
     back_step_ = between(back, earlier_back_);
     const auto has_left = is_number(left_);
-    const Words base = has_left ? left_ : (is_number(up_) ? up_ : (is_number(back) ? back : last_));
+    Words base = is_number(back) ? back : last_;
+    base = is_number(up_) ? up_ : base;
+    base = has_left ? left_ : base;
     return guess_from(base, has_left, (up_ == left_) | (L::as_ints(up_) <= kAbsent), above, back, weights);
   }
 
@@ -228,7 +230,8 @@ struct Residual {
   }
 
   [[nodiscard]] KL_PORTABLE Words integer(const Guess& guess) const {
-    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol : unfold(least(guess) + bits, guess);
+    const Words number = unfold(least(guess) + bits, guess);
+    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol : number;
   }
 
  private:

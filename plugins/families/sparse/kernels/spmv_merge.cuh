@@ -64,6 +64,13 @@ __device__ __forceinline__ void mark_ends(WarpShared<Acc>& shared, int count, in
   }
 }
 
+// With short rows a round reads their offsets in many turns, each of which would wait for L2.
+__device__ __forceinline__ void prefetch_offsets(const sparse::Pattern& pattern, const PathPart& part) {
+  const int shift = pattern.wide_offsets ? 3 : 2;
+  if (const u32 row = ptx::lane_index() * (128 >> shift); row < part.rows)
+    ptx::prefetch_l1(static_cast<const u8*>(pattern.offsets) + (u64{part.first_row + row} << shift));
+}
+
 template <class Arch, class A, class T, CsrTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   using Acc = CsrAccumulator<T>;
@@ -89,6 +96,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const int head_row = static_cast<int>(part.first_row) - 1;
   const auto end_row = static_cast<int>(part.first_row + part.rows);
   if (pass == 0 && lane == 0) a.head_rows[run] = -1;
+  prefetch_offsets(p.pattern, part);
 
   // Mainloop. `row` is the first whose end has not been passed.
   int row = max(head_row, 0);
