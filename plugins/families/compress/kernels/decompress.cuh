@@ -80,34 +80,33 @@ __device__ __forceinline__ void poison_chunk(const Arguments& a, const OpenedStr
   for (i64 i = greater<i64>(first - stream.first, 0) + thread; i < end; i += threads) poison(0, i);
 }
 
-// Decodes the body at a word of its chunk, and writes its values from index `first` on.
-template <class Arch, class T, bool kHasBox>
-__device__ __forceinline__ bool decode_tile(const Arguments& a, const OpenedStream& opened, double step,
-                                            const compressed::TileDescriptor& descriptor, uint4* buffer,
-                                            const u32* chunk, int first_word, i64 first, int own_count, u32& checksum) {
+// Decodes the body at a word of its chunk to rows in `buffer`, and adds it to the lane's checksum.
+template <class Arch, class T>
+__device__ __forceinline__ bool decode_tile(double step, const compressed::TileDescriptor& descriptor, uint4* buffer,
+                                            const u32* chunk, int first_word, u32& checksum) {
+  if constexpr (sizeof(T) <= 2) {
+    if (descriptor.has_exponents())
+      return ExponentDecoder<Arch, T>(buffer).decode(descriptor, chunk, first_word, checksum);
+  }
+  checksum += fetch_body(chunk, first_word, descriptor.body_bytes / 4, reinterpret_cast<u32*>(buffer));
+  if constexpr (sizeof(T) > 1) {
+    if (descriptor.order != compressed::TileDescriptor::kRawOrder)
+      return TileDecoder<Arch, T>().decode(descriptor, buffer, chunk + first_word,
+                                           static_cast<typename Element<T>::Real>(step));
+  }
+  return true;
+}
+
+// Writes the rows, whose values are those from index `first` on.
+template <class T, bool kHasBox>
+__device__ __forceinline__ void write_tile(const Arguments& a, const OpenedStream& opened, uint4* rows, int pitch,
+                                           i64 first, int own_count) {
   using Bits = typename Element<T>::Bits;
-  bool is_sound = true;
-  if (sizeof(T) <= 2 && descriptor.has_exponents()) {
-    if constexpr (sizeof(T) <= 2)
-      is_sound = ExponentDecoder<Arch, T>(buffer).decode(descriptor, chunk, first_word, checksum);
-  } else {
-    checksum += fetch_body(chunk, first_word, descriptor.body_bytes / 4, reinterpret_cast<u32*>(buffer));
-    if constexpr (sizeof(T) > 1) {
-      if (descriptor.order != compressed::TileDescriptor::kRawOrder)
-        is_sound = TileDecoder<Arch, T>().decode(descriptor, buffer, chunk + first_word,
-                                                 static_cast<typename Element<T>::Real>(step));
-    }
-  }
-  const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
+  if constexpr (kHasBox) return write_in_box(a.box, first, own_count, rows, pitch, static_cast<Bits*>(opened.y));
   const i64 in_y = first - opened.first;
-  if (is_sound && kHasBox) {
-    write_in_box(a.box, first, own_count, buffer, pitch, static_cast<Bits*>(opened.y));
-  } else if (is_sound) {
-    __builtin_assume(__isGlobal(opened.y) != 0);
-    write_rows<T>(buffer, pitch, static_cast<int>(greater<i64>(-in_y, 0)),
-                  static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)), static_cast<Bits*>(opened.y) + in_y);
-  }
-  return is_sound;
+  __builtin_assume(__isGlobal(opened.y) != 0);
+  write_rows<T>(rows, pitch, static_cast<int>(greater<i64>(-in_y, 0)),
+                static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)), static_cast<Bits*>(opened.y) + in_y);
 }
 
 template <class Arch, class Format, class T, CompressTile kTile, bool kHasBox = false>
@@ -163,8 +162,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
     is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3, T::kDtype,
                                       stream.method == compressed::Method::kExponents);
     if (!is_sound || own_count == 0) continue;
-    is_sound = decode_tile<Arch, T, kHasBox>(a, opened, stream.step, descriptor, buffer, words, first_word,
-                                             first + tile * kTileLength, own_count, checksum);
+    is_sound = decode_tile<Arch, T>(stream.step, descriptor, buffer, words, first_word, checksum);
+    const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
+    if (is_sound) write_tile<T, kHasBox>(a, opened, buffer, pitch, first + tile * kTileLength, own_count);
     __syncwarp();
   }
 
