@@ -72,7 +72,7 @@ class BrickEncoder {
     int count = 0;
     for_each_row(grid_, work_.brick, [&](int lane, int step, i64, int length) {
       const u8* const row = row_at(lane, step);
-      prefetch_next_plane(grid_, row, input_.pitches.plane * size_, length * size_);
+      prefetch_next_plane(grid_, row, input_.pitches.plane * size_, i64{length} * size_);
       has_rests |= row_loops<Real>(loops_).to_integers(map, quantizer_, row, length, &work_.integers[lane][step]);
       count += length;
     });
