@@ -65,6 +65,11 @@ def check_all_gather(rank, ranks, device):
     assert transfer.bound == pytest.approx(1e-3 * max(float(each.max() - each.min()) for each in inputs))
     assert 0 < (outputs - torch.stack(inputs, 1)).abs().max() <= transfer.bound
     assert_same_everywhere(outputs)
+    # Contiguous targets are decoded into directly, and autograd must still see that they have changed.
+    targets = [torch.empty(90, 100, device=device) for _ in range(ranks)]
+    kd.all_gather(targets, inputs[rank], rel=1e-3)
+    same(torch.stack(targets, -1).view(9000, ranks), outputs)
+    assert all(each._version > 0 for each in targets)
 
 
 def check_send_and_recv(rank, ranks, device):

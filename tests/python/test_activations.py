@@ -9,6 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import kernlet
 import kernlet.torch as kt
+from kernlet.torch import _stored
 
 
 def saved_and_restored(x, **options):
@@ -53,6 +54,27 @@ def test_a_tensor_that_changed_or_whose_memory_is_reused_is_compressed_again(dev
         outputs = [x.sin(), x.mul_(2).sin(), *[(start * factor).sin() for factor in (3, 4, 5)]]
     for factor, y in enumerate(outputs, 1):
         same(y.grad_fn._saved_self, start * factor)
+
+
+def test_the_tensors_that_one_call_settles_are_compressed_together(device, monkeypatch):
+    counts = []
+    queue = _stored.queue_compressions
+    monkeypatch.setattr(_stored, "queue_compressions", lambda *given: counts.append(len(given[0])) or queue(*given))
+    start = torch.randn(2, 300, 300, device=device, requires_grad=True)
+    weight = torch.randn(300, 300, device=device, requires_grad=True)
+    with kt.compressed_activations(abs=0.125) as report:
+        left, right = start[0] * 1, start[1] * 100
+        product = left * right
+        y = product @ weight
+        exact = [each.detach().clone() for each in (left, right, product)]
+        with torch.no_grad():
+            for each in (left, right, product):
+                each.zero_()
+    assert counts == [3]
+    assert report.original_bytes == 3 * weight.nbytes
+    of_product = y.grad_fn.next_functions[0][0]
+    for back, x in zip((of_product._saved_self, of_product._saved_other, y.grad_fn._saved_self), exact, strict=True):
+        assert 0.1 < (back - x).abs().max() <= 0.125
 
 
 def test_weights_constants_and_small_tensors_stay_exact(device):
