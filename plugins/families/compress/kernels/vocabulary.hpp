@@ -14,6 +14,7 @@ using kernels::CompressTile;
 constexpr CompressTile w4{.warps = 4};
 constexpr CompressTile w4_r4{.warps = 4, .blocks_per_sm = 4};
 constexpr CompressTile w4_r5{.warps = 4, .blocks_per_sm = 5};
+constexpr CompressTile w4_r8{.warps = 4, .blocks_per_sm = 8};
 constexpr CompressTile w8{.warps = 8, .blocks_per_sm = 4};
 constexpr CompressTile w8_r2{.warps = 8, .blocks_per_sm = 2};
 constexpr CompressTile w8_d2{.chunks_per_block = 2, .warps = 8, .blocks_per_sm = 4};

@@ -30,10 +30,22 @@ bool is_plain(const SparseKernel& kernel, const sparse::Product& p) {
          (!has_chunks(kernel) || is_arranged(c, false, p.length));
 }
 
+i64 items_with(double entries, const sparse::Product& p) {
+  return static_cast<i64>(entries * (1 + 1 / std::max(mean_entries(p.pattern), 1.0)));
+}
+
 // A warp's run should have just under two rounds of entries.
 i64 usual_run_items(const SparseKernel& kernel, const sparse::Product& p) {
-  if (kernel.kind != SparseKind::kWarpRuns) return MergeArguments::kTileItems;
-  return static_cast<i64>(485 * (1 + 1 / std::max(mean_entries(p.pattern), 1.0)));
+  return kernel.kind == SparseKind::kWarpRuns ? items_with(485, p) : MergeArguments::kTileItems;
+}
+
+// Runs fill their two rounds if that saves a second wave, which would have only a few warps.
+i64 run_items_in_one_wave(const SparseKernel& kernel, const sparse::Product& p, i64 items, i64 multiprocessors) {
+  const i64 resident = multiprocessors * kernel.blocks_per_sm * kernel.threads / kWarpSize;
+  const i64 usual = usual_run_items(kernel, p);
+  const i64 fuller = items_with(510, p);
+  const bool saves_wave = items > resident * usual && items <= resident * fuller;
+  return kernel.kind == SparseKind::kWarpRuns && saves_wave ? fuller : usual;
 }
 
 // Under a memory limit, pieces of one shape must need the same scratch. So this allows for rows that are fuller than
@@ -138,7 +150,8 @@ void launch_runs(const PanelLaunch& launch) {
     const MergeGroups groups(kernel, p);
     const i64 most = most_runs(kernel, p, launch.room);
     items += p.pattern.rows.count;
-    a.run_items = round_up(divide_up(items, most), usual_run_items(kernel, p));
+    a.run_items = round_up(divide_up(items, most),
+                           run_items_in_one_wave(kernel, p, items, launch.backend.host().multiprocessors));
     a.slices = static_cast<u32>(groups.slices);
     a.group_shift = shift_of(groups.lanes);
     a.is_plain = is_plain(kernel, p);
