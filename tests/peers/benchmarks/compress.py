@@ -4,6 +4,8 @@ import argparse
 import json
 import statistics
 import timeit
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy
@@ -24,40 +26,27 @@ def fields(folder):
         yield path.stem.split("_")[0], x, float(numpy.ptp(x[x < 1e30]))
 
 
-def on_one_core(folder):
+def codecs_for(x, bound):
+    """Gives each codec's name its two calls."""
     from pysz import sz, szConfig, szErrorBoundMode
 
-    def cell(name, x, share, codec, compress, decompress):
-        packed = compress()
-        rates = [
-            x.nbytes / min(timeit.repeat(run, number=1, repeat=9)) / 1e9
-            for run in (compress, lambda: decompress(packed))
-        ]
-        return {
-            "part": "cpu",
-            "field": name,
-            "share": share,
-            "codec": codec,
-            "ratio": x.nbytes / len(packed),
-            "gb_per_s": rates,
-        }
+    config = szConfig()
+    config.errorBoundMode, config.absErrorBound = szErrorBoundMode.ABS, bound
+    ours = {level: (partial(kernlet.compress, x, abs=bound, level=level), kernlet.decompress) for level in LEVELS}
+    return {"SZ3": (lambda: sz.compress(x, config)[0], lambda packed: sz.decompress(packed, x.dtype, x.shape))} | ours
 
+
+def on_one_core(folder):
+    """The codecs take turns, and each call counts with its best time."""
     kernlet.configure(threads=1)
-    for name, x, span in fields(folder):
-        for share in SHARES:
-            config = szConfig()
-            config.errorBoundMode, config.absErrorBound = szErrorBoundMode.ABS, share * span
-            yield cell(
-                name,
-                x,
-                share,
-                "SZ3",
-                lambda x=x, c=config: sz.compress(x, c)[0],
-                lambda s, x=x: sz.decompress(s, x.dtype, x.shape),
-            )
-            for level in LEVELS:
-                settings = {"abs": share * span, "level": level}
-                yield cell(name, x, share, level, lambda x=x, s=settings: kernlet.compress(x, **s), kernlet.decompress)
+    for (name, x, span), share in product(fields(folder), SHARES):
+        codecs = codecs_for(x, share * span)
+        streams = {codec: compress() for codec, (compress, _) in codecs.items()}
+        runs = [run for codec, (there, back) in codecs.items() for run in (there, partial(back, streams[codec]))]
+        seconds = numpy.min([[min(timeit.repeat(run, number=1, repeat=2)) for run in runs] for _ in range(60)], 0)
+        for (codec, packed), rates in zip(streams.items(), x.nbytes / seconds.reshape(-1, 2) / 1e9, strict=True):
+            cell = {"part": "cpu", "field": name, "share": share, "codec": codec}
+            yield cell | {"ratio": x.nbytes / len(packed), "gb_per_s": rates.tolist()}
 
 
 def on_a_gpu(name, arrays, bound, level):
