@@ -165,7 +165,7 @@ def compress_many(
     rms: float | None = None,
     level: str = "fast",
 ) -> list[Array]:
-    """Returns the streams of many real arrays on one device, as `compress` would. A GPU takes them in one launch."""
+    """Returns the streams of many real arrays on one device, as `compress` would. Small ones share a GPU launch."""
     options = options_for(abs, rel, rms, None, level)
     call = Call()
     values = [call.view(f"arrays[{i}]", each, ANY_TYPES) for i, each in enumerate(arrays)]
