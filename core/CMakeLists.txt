@@ -32,9 +32,12 @@ target_link_libraries(kernlet_objects PUBLIC kernlet_base)
 file(GLOB_RECURSE glue ../loader/*.cpp api/*.cpp ${families}/api/*.cpp runtime/*.cpp base/*.cpp client/*.cpp driver/*.cpp)
 set(smallest $<IF:$<AND:$<CXX_COMPILER_ID:GNU>,$<VERSION_GREATER_EQUAL:$<CXX_COMPILER_VERSION>,12>>,-Oz,-Os>)
 set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:${smallest}>)
-# Optimized together, they share their templates and lose a sixth of their size.
-set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-flto=auto>)
-# But they copy many structs, which -Oz does with instructions that are slow to start.
+# Optimized together, they share their templates and lose a sixth of their size. MinGW's linker does not do so unasked.
+set(uses_lto $<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>,$<BOOL:${UNIX}>>)
+set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS $<${uses_lto}:-flto=auto>)
+# An archiver without GCC's plugin can index only objects that also hold machine code.
+set_property(TARGET kernlet_system kernlet_base APPEND PROPERTY COMPILE_OPTIONS $<${uses_lto}:-ffat-lto-objects>)
+# The glue copies many structs, which -Oz does with instructions that are slow to start.
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE ${glue} APPEND PROPERTY COMPILE_OPTIONS -mstringop-strategy=libcall)
 endif()
@@ -67,7 +70,7 @@ add_library(kernlet SHARED)
 target_link_libraries(kernlet PRIVATE kernlet_objects)
 target_include_directories(kernlet INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(kernlet PROPERTIES SOVERSION 0)
-target_link_options(kernlet PRIVATE $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-flto-partition=one>)
+target_link_options(kernlet PRIVATE $<${uses_lto}:-flto-partition=one>)
 # dlclose must not unmap the code that the pool's threads sleep in.
 target_link_options(kernlet PRIVATE $<$<BOOL:${UNIX}>:LINKER:-z,nodelete>)
 # Packed relocations need glibc 2.36, so the portable build does without.
