@@ -112,6 +112,8 @@ if(WIN32)  # MinGW's runtime is larger, and the download has a limit. These leav
   set_property(TARGET kernlet_cli kernlet_check kernlet_files_static APPEND PROPERTY COMPILE_OPTIONS
                $<$<CONFIG:Release>:-Os> -fno-declone-ctor-dtor)
   set_property(TARGET kernlet_cli kernlet_check kernlet_files_static kernlet_files PROPERTY INTERPROCEDURAL_OPTIMIZATION ON)
+elseif(KERNLET_PORTABLE)  # The download has the same limit here.
+  set_property(TARGET kernlet_cli kernlet_check APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 endif()
 target_link_options(kernlet_cli PRIVATE $<$<CONFIG:Release>:-s> $<$<BOOL:${WIN32}>:-municode>)
 file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
