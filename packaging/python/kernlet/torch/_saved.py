@@ -55,11 +55,8 @@ class _Memory:
         # The weak reference keeps another storage from reusing this one's identity.
         self.storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
         self.is_kept = False
-        self.references: list[ref[Saved]] = []
+        self.members: list[ref[Saved]] = []
         self.streams: dict[tuple[Any, ...], tuple[Stored, Trimmer]] = {}
-
-    def members(self) -> list["Saved"]:
-        return [saved for each in self.references if (saved := each()) is not None]
 
 
 class Saved(Kept):
@@ -73,7 +70,7 @@ class Saved(Kept):
         self.decoded: Callable[[], Tensor] | None = None
         self._original = ref(tensor)
         self._geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-        memory.references.append(ref(self))
+        memory.members.append(ref(self))
 
     def unpack(self) -> Tensor:
         return super().unpack() if self.decoded is None else self.decoded()
@@ -89,12 +86,16 @@ class Saved(Kept):
         if memory.is_kept or tensor is None:
             return
         memory.is_kept = True
-        for member in memory.members():
+        for member in alive(memory.members):
             if member.tensor is None:
                 member.tensor, member.decoded = tensor.detach().as_strided(*member._geometry), None
         for stored, trimmer in memory.streams.values():
             trimmer.remove(stored)
         memory.streams.clear()
+
+
+def alive(references: Iterable["ref[Saved]"]) -> list[Saved]:
+    return [saved for each in references if (saved := each()) is not None]
 
 
 def _probabilities(axis: int, dtype: torch.dtype, logarithms: Tensor) -> Tensor:
@@ -127,7 +128,7 @@ class Store:
 
     def unsettled(self) -> list[Saved]:
         memories = [each for each in self._memories.values() if not each.is_kept]
-        return [saved for memory in memories for saved in memory.members() if saved.tensor is not None]
+        return [saved for memory in memories for saved in alive(memory.members) if saved.tensor is not None]
 
     def compress(self, tensors: Iterable[Saved]) -> None:
         """Compresses in one call those that share their options. None can wait longer, since it might be changed."""

@@ -45,12 +45,6 @@ def compress_to(a: Tensor, out: Tensor, options: c.CompressOptions) -> Tensor:
     return planned(_compress, (a.contiguous(), out), (), bytes(options))[0]
 
 
-def queue_compression(a: Tensor, options: c.CompressOptions) -> tuple[Tensor, Tensor]:
-    """Compresses `a` as a vector. Returns a worst-case buffer that starts with the stream, and the stream's length."""
-    room = a.new_empty(_worst_size((a.numel(),), a.dtype), dtype=torch.uint8)
-    return room, compress_to(a.detach().reshape(-1), room, options)
-
-
 def _compress_all(inputs: Any, _: Any, options: bytes) -> list[Tensor]:
     call, count = Call(), len(inputs) // 2
     values = [call.view("a", each, ANY_TYPES) for each in inputs[:count]]
@@ -61,10 +55,15 @@ def _compress_all(inputs: Any, _: Any, options: bytes) -> list[Tensor]:
 
 
 def queue_compressions(arrays: Sequence[Tensor], options: c.CompressOptions | bytes) -> tuple[list[Tensor], Tensor]:
-    """As `queue_compression` for at least one array, in one call. The lengths are a vector."""
+    """Compresses each array as a vector. Returns worst-case buffers that start with the streams, and their lengths."""
     rooms = [each.new_empty(_worst_size((each.numel(),), each.dtype), dtype=torch.uint8) for each in arrays]
     vectors = [each.detach().contiguous().view(-1) for each in arrays]
     return rooms, planned(_compress_all, (*vectors, *rooms), (), bytes(options))[0]
+
+
+def queue_compression(a: Tensor, options: c.CompressOptions) -> tuple[Tensor, Tensor]:
+    rooms, lengths = queue_compressions([a], options)
+    return rooms[0], lengths[0]
 
 
 def queue_decompressions(streams: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:

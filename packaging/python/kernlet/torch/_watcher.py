@@ -4,7 +4,7 @@ A hook for saved tensors is not told who saves. But that is the newest node, who
 each call of PyTorch the new nodes are reached from the results, and claim what was saved under their numbers.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
@@ -14,17 +14,13 @@ from torch._C._autograd import _get_sequence_nr
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from kernlet.torch._saved import Saved, Store
+from kernlet.torch._saved import Saved, Store, alive
 from kernlet.torch._tolerance import Node, Role, axis_of, role_of
 
 _Waiting = frozenset["ref[Saved]"]  # The graph outlives what it has saved, so it must not hold that.
 _NONE: _Waiting = frozenset()
 _SEQUENCES = (tuple, list)
 _SOFTMAXES = (Role.SOFTMAX, Role.LOG_SOFTMAX)
-
-
-def _alive(references: Iterable["ref[Saved]"]) -> list[Saved]:
-    return [saved for each in references if (saved := each()) is not None]
 
 
 class Watcher(TorchFunctionMode):
@@ -85,7 +81,7 @@ class Watcher(TorchFunctionMode):
                 continue
             own = self._unclaimed.pop(node._sequence_nr(), ())
             if own or (waiting and role_of(node) is not Role.VIEW):
-                waiting = self._settle(node, _alive(own), _alive(waiting), tolerated)
+                waiting = self._settle(node, alive(own), alive(waiting), tolerated)
             metadata[key] = waiting
             stack.pop()
         # Compression comes last, since a later node of this call may need the same tensor exactly. A softmax goes
