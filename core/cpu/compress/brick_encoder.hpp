@@ -23,7 +23,6 @@ class BrickWriter {
   using Residual = compressed::Residual<L>;
   using Rans = compressed::Rans<L>;
   static constexpr int kVectors = Wavefront<V>::kVectors;
-  static constexpr int kIdleSymbol = compressed::kContexts * compressed::kSymbols;
 
   // A lane's raw bits fill halfwords, each of which is reserved at the step where a decoder reads it.
   struct Reserved {
@@ -80,7 +79,7 @@ class BrickWriter {
       widest = L::greater(widest, residuals[i].width);
       const Words symbols = guess.context * compressed::kSymbols + residuals[i].symbol;
       V::store_shorts(&work_.symbols[step][i * L::kCount],
-                      L::as_ints(integers) == compressed::kAbsent ? L::words(kIdleSymbol) : symbols);
+                      L::as_ints(integers) == compressed::kAbsent ? L::words(compressed::kIdleSymbol) : symbols);
       wavefront_.template learn<false>(i, integers);
     });
     for (u32 done = 0; L::mask_of(widest > done) != 0; done += 16) {

@@ -20,6 +20,7 @@ struct BrickLanes {
   static Words bits(Floats from) { return as<Words>(from); }
   static Floats converted(Ints from) { return __builtin_convertvector(from, Floats); }
   static Ints truncated(Floats from) { return __builtin_convertvector(from, Ints); }
+  static Ints whole_eighths(Floats from) { return truncated(from * 8); }
 
   static Floats product(Floats a, Floats b) { return a * b; }
   static Floats quotient(Floats a, Floats b) { return a / b; }

@@ -233,7 +233,7 @@ BrickWork& BrickCodec::start(int worker, const Brick& brick) {
   work.tables = &symbol_tables();
   for (int lane = 0; lane < kBrickLanes; ++lane) {
     work.lengths[lane] = grid_.lane_length(brick, lane);
-    work.first_columns[lane] = brick.first_column(lane);
+    work.steps_to_row[lane] = brick.steps_to_row(lane);
   }
   return work;
 }

@@ -32,7 +32,7 @@ struct BrickWork {
   int dtype;
   bool is_solid;
   int lengths[compressed::kBrickLanes];
-  int first_columns[compressed::kBrickLanes];
+  u32 steps_to_row[compressed::kBrickLanes];
   const SymbolTables* tables;
   // The halfwords after the head. The raw bits and the rests go up from `front`, and a decoder's rANS down from `back`.
   u16* front;

@@ -27,7 +27,7 @@ struct WavefrontMemory {
 
   explicit WavefrontMemory(const BrickWork& work) {
     for (int tap = 0; tap < compressed::BrickHead::kTaps; ++tap)
-      weights[tap] = L::floats(work.is_solid || !compressed::reads_plane_before(tap) ? work.head.weight(tap) : 0);
+      weights[tap] = L::floats(compressed::weight_of(work.head, tap, work.is_solid));
     std::fill_n(&ring[0][0], kRingSteps * compressed::kBrickLanes, compressed::kAbsent);
   }
 
@@ -51,7 +51,7 @@ class Wavefront {
 
   Wavefront(const BrickWork& work, WavefrontMemory<V>& memory)
       : memory_(memory), lengths_(work.lengths), width_(work.brick.width), is_solid_(work.is_solid) {
-    for_each_vector<kVectors>([&](int i) { lanes_[i].start(load_vector<Ints>(work.first_columns + i * L::kCount)); });
+    for_each_vector<kVectors>([&](int i) { lanes_[i].start(load_vector<Words>(work.steps_to_row + i * L::kCount)); });
   }
 
   [[nodiscard]] Ints lengths(int vector) const { return load_vector<Ints>(lengths_ + vector * L::kCount); }

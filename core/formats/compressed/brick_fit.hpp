@@ -22,7 +22,11 @@ enum Tap : u8 {
   kXOfUpBack
 };
 
-KL_PORTABLE constexpr bool reads_plane_before(int tap) { return tap == kZOfLeft || tap == kZOfUp || tap >= kXOfBack; }
+// Outside a solid there is no plane before, whatever the head says.
+KL_PORTABLE float weight_of(const BrickHead& head, int tap, bool is_solid) {
+  const bool reads_plane_before = tap == kZOfLeft || tap == kZOfUp || tap >= kXOfBack;
+  return is_solid || !reads_plane_before ? static_cast<float>(head.weights[tap]) / (1 << BrickHead::kWeightBits) : 0;
+}
 
 // Up to 32 neighbouring values of one row.
 struct SampleRow {

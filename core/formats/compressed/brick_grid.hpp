@@ -39,8 +39,8 @@ struct Brick {
   int height;
   int width;
 
-  // Where a lane is at step 0, as if it had been passing rows all along.
-  [[nodiscard]] KL_PORTABLE int first_column(int lane) const { return kSkew * (kBrickLanes * width - lane) % width; }
+  // The steps until a lane first starts a row, as if it had been passing rows all along.
+  [[nodiscard]] KL_PORTABLE int steps_to_row(int lane) const { return kSkew * lane % width; }
   [[nodiscard]] KL_PORTABLE int steps() const { return round_up(depth * width + kSkew * (height - 1), kBlockSteps); }
 };
 
@@ -162,9 +162,6 @@ struct BrickHead {
   [[nodiscard]] KL_PORTABLE bool is_coded() const { return kind <= kExact; }
   [[nodiscard]] KL_PORTABLE int bytes() const { return is_coded() ? sizeof(BrickHead) : kShortBytes; }
   [[nodiscard]] KL_PORTABLE u64 usual_bits() const { return usual[0] | u64{usual[1]} << 32; }
-  [[nodiscard]] KL_PORTABLE float weight(int tap) const {
-    return static_cast<float>(weights[tap]) / (1 << kWeightBits);
-  }
   KL_PORTABLE void set_usual(u64 bits) {
     usual[0] = static_cast<u32>(bits);
     usual[1] = static_cast<u32>(bits >> 32);

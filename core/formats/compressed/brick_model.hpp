@@ -35,12 +35,12 @@ class LanePredictor {
     Words context;
   };
 
-  KL_PORTABLE void start(const Ints& first_column) {
+  KL_PORTABLE void start(const Words& steps_to_row) {
     out_ = {L::words(kAbsent), Floats{}, Floats{}, L::floats(1)};
     up_ = earlier_back_ = out_.integer;
     last_ = Words{};
     own_sum_ = later_sum_ = second_sum_ = x_step_ = Floats{};
-    column_ = first_column;
+    steps_to_row_ = steps_to_row;
   }
 
   [[nodiscard]] KL_PORTABLE const Handover<L>& handover() const { return out_; }
@@ -48,7 +48,7 @@ class LanePredictor {
   // `above` is from the step before, and for the first lane absent and zeros but for its own scale. A guess may be
   // repeated, since only `learn` moves on.
   KL_PORTABLE Guess guess(const Handover<L>& above, const Words& back, const Weights& weights) {
-    left_ = column_ == 0 ? L::words(kAbsent) : out_.integer;
+    left_ = steps_to_row_ == 0 ? L::words(kAbsent) : out_.integer;
     back_step_ = between(back, earlier_back_);
     const auto has_left = is_number(left_);
     Words base = is_number(back) ? back : last_;
@@ -60,7 +60,7 @@ class LanePredictor {
   KL_PORTABLE Guess guess_steadily(const Handover<L>& above, const Words& back, const Weights& weights, Mask has_up) {
     left_ = out_.integer;
     back_step_ = difference(back, earlier_back_);
-    const auto has_left = column_ != 0;
+    const auto has_left = steps_to_row_ != 0;
     const Words base = has_left ? left_ : (has_up ? up_ : back);
     return guess_from(base, has_left, (up_ == left_) | !has_up, above, back, weights);
   }
@@ -88,7 +88,7 @@ class LanePredictor {
   }
 
   KL_PORTABLE void learn_steadily(const Words& integer, const Weights& weights, int width, Mask has_up) {
-    const auto has_left = column_ != 0;
+    const auto has_left = steps_to_row_ != 0;
     last_ = integer;
     learn_from(integer, has_left, has_left ? difference(integer, left_) : Floats{},
                has_up ? difference(integer, up_) : Floats{}, difference(integer, back_), weights, width);
@@ -108,13 +108,13 @@ class LanePredictor {
     const Floats rounded = (change_ + 0x1.8p23F) - 0x1.8p23F;
     const Floats fraction = change_ - rounded;
 
-    const Ints octave = L::greater(L::as_ints(L::bits(scale) >> 23) - 123, Ints{});
-    const Ints size = L::lesser(octave, Ints{} + (kScales - 1));
+    const Ints octave = L::as_ints(L::bits(scale) >> 23) - 123;
+    const Ints size = L::greater(L::lesser(octave, Ints{} + (kScales - 1)), Ints{});
     const auto is_flat = has_left & (change_ == 0) & (x_step_ == 0) & is_level_with_up;
-    const Ints kind = L::lesser(L::truncated(L::product(L::magnitude(fraction), L::floats(8))), Ints{} + (kFlat - 1));
+    const Floats distance = L::lesser(L::magnitude(fraction), L::floats((kFlat - 1) / 8.0F));
     return {base + L::as_words(L::truncated(rounded)), fraction < 0 ? Words{} : ~Words{},
-            L::as_words(is_flat ? Ints{} : octave - size),
-            L::as_words(size * kKinds + (is_flat ? Ints{} + kFlat : kind))};
+            L::as_words(is_flat ? Ints{} : L::greater(octave - (kScales - 1), Ints{})),
+            L::as_words(size * kKinds + L::whole_eighths(is_flat ? L::floats(kFlat / 8.0F) : distance))};
   }
 
   // x, y and z are the value's differences along the axes.
@@ -136,7 +136,7 @@ class LanePredictor {
     x_step_ = x;
     up_ = up_right_;
     earlier_back_ = back_;
-    column_ = column_ == width - 1 ? Ints{} : column_ + 1;
+    steps_to_row_ = L::lesser(steps_to_row_ - 1, L::words(width - 1));
   }
 
   static KL_PORTABLE auto is_number(const Words& integer) { return L::as_ints(integer) > kAbsent; }
@@ -165,7 +165,7 @@ class LanePredictor {
   Floats later_sum_;
   Floats second_sum_;
   Floats x_step_;
-  Ints column_;
+  Words steps_to_row_;  // 0 in a row's first column.
   // These last from `guess` to `learn`.
   Words left_;
   Words up_right_;
@@ -231,16 +231,17 @@ struct Residual {
 
   [[nodiscard]] KL_PORTABLE Words integer(const Guess& guess) const {
     const Words number = unfold(least(guess) + bits, guess);
-    return symbol > kWhole ? static_cast<u32>(kUsual) + kUsualSymbol - symbol : number;
+    return symbol > kWhole ? exception_of(symbol) : number;
+  }
+  static KL_PORTABLE Words exception_of(const Words& symbol) { return static_cast<u32>(kUsual) + kUsualSymbol - symbol; }
+
+  [[nodiscard]] KL_PORTABLE Words least(const Guess& guess) const {
+    return symbol < kWhole ? least_below_whole(symbol, guess) : Words{};
   }
 
  private:
   static KL_PORTABLE Words octave_of(const Words& symbol) {
     return L::as_words(L::greater(L::as_ints(symbol) - kLastPlain, Ints{}));
-  }
-
-  [[nodiscard]] KL_PORTABLE Words least(const Guess& guess) const {
-    return symbol < kWhole ? least_below_whole(symbol, guess) : Words{};
   }
 };
 

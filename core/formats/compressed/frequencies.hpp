@@ -22,6 +22,9 @@ constexpr int kAmongUsual = 7;
 constexpr int kKinds = 8;
 constexpr int kContexts = kScales * kKinds;
 
+// An encoder numbers the symbols of all contexts. This one follows them, for a lane without a value.
+constexpr int kIdleSymbol = kContexts * kSymbols;
+
 // Symbols take their slots from the most frequent down. Below kCoarseSlots each starts at a multiple of 32, so a table
 // of kCells bytes finds a slot's symbol.
 constexpr u32 kSlots = 4096;

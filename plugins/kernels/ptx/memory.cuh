@@ -54,6 +54,18 @@ __device__ __forceinline__ u32 ld_global_or_zero(const u8* from, bool valid) {
   return value;
 }
 
+// A predicated store. The same in C++ becomes a branch around the address's arithmetic.
+__device__ __forceinline__ void st_global_if(u32* to, u32 value, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(to), "r"(value),
+               "r"(static_cast<u32>(valid))
+               : "memory");
+}
+__device__ __forceinline__ void st_global_if(u64* to, u64 value, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u64 [%0], %1; }" ::"l"(to), "l"(value),
+               "r"(static_cast<u32>(valid))
+               : "memory");
+}
+
 // A predicated load of 16 bytes of shared memory, which leaves `value` as it is unless `valid`.
 __device__ __forceinline__ void ld_shared_v4_if(uint4& value, const void* from, bool valid) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"

@@ -6,26 +6,41 @@
 
 namespace kernlet::kernels {
 
-// A slot's symbol is found by its cell, and then the symbol's span.
+// A context's table. A slot's symbol is found by its cell, and then the symbol's span.
+struct ContextTable {
+  u8 symbols[compressed::kCells];
+  struct {
+    short start;
+    short missing_slots;  // The frequency less kSlots.
+  } spans[compressed::kSymbols + 1];  // The spare one moves the next context to other banks.
+};
+
 struct SymbolTables {
-  u32 spans[compressed::kContexts][compressed::kSymbols];
-  u8 symbols[compressed::kContexts][compressed::kCells];
+  ContextTable contexts[compressed::kContexts];
 
   __device__ __forceinline__ void fill(int threads) {
+    using namespace compressed;
 #pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < compressed::kContexts * compressed::kSymbols; i += threads) {
-      const int context = i / compressed::kSymbols;
-      const int symbol = i % compressed::kSymbols;
-      spans[context][symbol] = compressed::span_of(context, symbol);
-      compressed::for_each_cell(spans[context][symbol], [&](int cell) { symbols[context][cell] = symbol; });
+    for (int i = static_cast<int>(threadIdx.x); i < kContexts * kSymbols; i += threads) {
+      ContextTable& table = contexts[i / kSymbols];
+      const int symbol = i % kSymbols;
+      const u32 span = span_of(i / kSymbols, symbol);
+      table.spans[symbol] = {static_cast<short>(span % kSlots),
+                             static_cast<short>(ThreadRans::frequency_of(span) - kSlots)};
+      for_each_cell(span, [&](int cell) { table.symbols[cell] = symbol; });
     }
   }
 };
 
 struct DecoderRing {
-  int steps[compressed::kBlockSteps][kWarpSize + 1];
+  int lanes[kWarpSize][compressed::kBlockSteps + 1];
   compressed::BrickHead head;
 };
+
+#ifndef XUD
+#define XUD 4
+#endif
+constexpr int KUD = XUD;
 
 // Where the values go. Without a box, the places of a brick are those of the output, and only their range is checked.
 struct BrickOutput {
@@ -68,7 +83,7 @@ class BrickDecoder {
     back_ = bytes / 2 - head.is_padded;
     if (is_uniformly(head.is_coded())) return predict(tables) && is_uniformly(front_ == back_);
 #pragma unroll 1
-    for (int* step : ring_.steps) step[lane] = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
+    for (int& integer : ring_.lanes[lane]) integer = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps)
       store_block(block, head.kind == BrickHead::kRaw, false);
@@ -90,7 +105,7 @@ class BrickDecoder {
 
  private:
   [[nodiscard]] __device__ __forceinline__ bool is_lane_inside() const {
-    return length_ > 0 && places_.offset(0, 0) >= 0 &&
+    return length_ == brick_.depth * brick_.width && places_.offset(0, 0) >= 0 &&
            places_.offset(ptx::lane_index(), length_ - 1) < static_cast<i64>(output_.count);
   }
 
@@ -118,36 +133,42 @@ class BrickDecoder {
       held_ += 16;
     }
     front_ += __popc(lacking);
-    const u32 bits = buffer_ & ((1U << width) - 1);
+    const u32 all = buffer_;
     buffer_ >>= width;
     held_ -= width;
-    return bits;
+    return all - (buffer_ << width);
   }
 
-  [[nodiscard]] __device__ __forceinline__ u32 back_of(int step) const {
-    return ring_.steps[(step - brick_.width) & (compressed::kBlockSteps - 1)][ptx::lane_index()];
+  [[nodiscard]] __device__ __forceinline__ int& integer_at(int step) const {
+    return ring_.lanes[ptx::lane_index()][step];
+  }
+  [[nodiscard]] __device__ __forceinline__ u32 back_of(const WarpPredictor& predictor, int step) const {
+    return integer_at((step - predictor.steps_back()) & (compressed::kBlockSteps - 1));
+  }
+
+  __device__ __forceinline__ void take(const ContextTable& table, u32 symbol, bool is_active) {
+    const u32 taken = state_ + state_ / compressed::kSlots * table.spans[symbol].missing_slots - table.spans[symbol].start;
+    if (is_active) state_ = taken;
+    refill();
   }
 
   // Decodes a block's steps until one has an exception or a wide residual, and returns how many it has done.
   __device__ __forceinline__ int decode_steadily(WarpPredictor& predictor, const SymbolTables& tables) {
     using namespace compressed;
     const bool is_active = length_ > 0;
-#pragma unroll 4
+#pragma unroll KUD
     for (int step = 0; step < kBlockSteps; ++step) {
-      const auto guess = predictor.guess_steadily(back_of(step));
-      const u32 symbol = tables.symbols[guess.context][ThreadRans::cell_of(state_)];
-      const u32 found = tables.spans[guess.context][symbol];
-      const u32 width = is_active ? ThreadResidual::width_below_whole(symbol, guess) : 0;
+      const auto guess = predictor.guess_steadily(back_of(predictor, step));
+      const ContextTable& table = tables.contexts[guess.context];
+      const u32 symbol = table.symbols[ThreadRans::cell_of(state_)];
       u32 folded = symbol;
-      if (is_uniformly(width != 0)) {
+      if (is_uniformly(is_active & ((symbol > kLastPlain) | (guess.shift != 0)))) {
+        const u32 width = is_active ? ThreadResidual::width_below_whole(symbol, guess) : 0;
         if (is_uniformly(width > 16)) return step;
         folded = ThreadResidual::least_below_whole(symbol, guess) + read_bits(width);
       }
-      const auto integer = static_cast<int>(ThreadResidual::unfold(folded, guess));
-      if (is_active) state_ = ThreadRans::take(state_, found);
-      refill();
-      ring_.steps[step][ptx::lane_index()] = integer;
-      predictor.learn_steadily(integer);
+      take(table, symbol, is_active);
+      predictor.learn_steadily(integer_at(step) = static_cast<int>(ThreadResidual::unfold(folded, guess)));
     }
     return kBlockSteps;
   }
@@ -155,19 +176,25 @@ class BrickDecoder {
   __device__ __forceinline__ int decode_step(WarpPredictor& predictor, const SymbolTables& tables, int step,
                                              bool is_active) {
     using namespace compressed;
-    const auto guess = predictor.guess(back_of(step));
-    const u32 found = tables.spans[guess.context][tables.symbols[guess.context][ThreadRans::cell_of(state_)]];
-    const u32 span = is_active ? found : kIdleSpan;
-    state_ = ThreadRans::take(state_, span);
-    refill();
-    ThreadResidual residual = ThreadResidual::with_symbol(ThreadRans::symbol_of(span), guess);
-#pragma unroll
-    for (u32 done = 0; done < 32; done += 16) {
-      if (!is_uniformly(residual.width > done)) break;
-      residual.bits |= read_bits(residual.width_from(done)) << done;
+    const auto guess = predictor.guess(back_of(predictor, step));
+    const ContextTable& table = tables.contexts[guess.context];
+    const u32 symbol = table.symbols[ThreadRans::cell_of(state_)];
+    const bool is_number = is_active & (symbol <= compressed::kWhole);
+    u32 folded = symbol;
+    if (is_uniformly(is_number & ((symbol > kLastPlain) | (guess.shift != 0)))) {
+      const u32 width = is_number ? ThreadResidual::width_below_whole(symbol, guess) : 0;
+      folded = ThreadResidual::least_below_whole(symbol, guess);
+      if (is_uniformly(width > 16)) {
+        const ThreadResidual wide = ThreadResidual::with_symbol(is_number ? symbol : u32{kUsualSymbol}, guess);
+        folded = wide.least(guess) + read_bits(wide.width_from(0));
+        folded += read_bits(wide.width_from(16)) << 16;
+      } else {
+        folded += read_bits(width);
+      }
     }
-    const auto own = static_cast<int>(residual.integer(guess));
-    const int integer = ring_.steps[step][ptx::lane_index()] = is_active ? own : kAbsent;
+    take(table, symbol, is_active);
+    const u32 own = is_number ? ThreadResidual::unfold(folded, guess) : ThreadResidual::exception_of(symbol);
+    const int integer = integer_at(step) = is_active ? static_cast<int>(own) : kAbsent;
     predictor.learn(integer);
     return integer;
   }
@@ -177,7 +204,7 @@ class BrickDecoder {
     const int lane = ptx::lane_index();
     WarpPredictor predictor(ring_.head, brick_, is_solid_, length_);
 #pragma unroll 4
-    for (int* step : ring_.steps) step[lane] = kAbsent;
+    for (int& integer : ring_.lanes[lane]) integer = kAbsent;
     state_ = length_ > 0 ? 0 : kSlots;
     refill();
     refill();
@@ -208,37 +235,35 @@ class BrickDecoder {
   __device__ __forceinline__ void store_block(int block, bool has_rests, bool is_whole) {
     __syncwarp();
     const bool is_plain =
-        is_uniformly(!has_rests && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr);
+        is_uniformly(!has_rests && is_inside_ && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr);
     if (dtype_ == F64::kDtype) {
       is_plain ? store_plain_block<double, false>(block) : store_any_block<double>(block);
     } else if (is_plain && dtype_ == F32::kDtype) {
-      is_whole&& is_inside_ ? store_plain_block<float, true>(block) : store_plain_block<float, false>(block);
+      is_whole ? store_plain_block<float, true>(block) : store_plain_block<float, false>(block);
     } else {
       store_any_block<float>(block);
     }
     __syncwarp();
   }
 
-  // For f32 or f64 in steps, with no rests and no box. kIsWhole: no value is missing, an exception, or unwanted.
+  // For f32 or f64 in steps, with no rests and no box, inside the output. kIsWhole: every step has a number.
   template <class Real, bool kIsWhole>
   __device__ __forceinline__ void store_plain_block(int block) const {
     using Bits = typename Precision<Real>::Integer;
-    const compressed::BrickValues<Real> map{F32::kDtype, false, 0, static_cast<Bits>(ring_.head.usual_bits())};
+    const auto usual = static_cast<Bits>(ring_.head.usual_bits());
     const auto step = static_cast<Real>(step_);
-    const u64 bytes = output_.count * sizeof(Bits);
+    const u32 length = brick_.depth * brick_.width;
     Bits* const y = static_cast<Bits*>(output_.y);
     __builtin_assume(__isGlobal(y) != 0);
     BrickPlaces::Walk<Bits> walk(places_, y, block);
 #pragma unroll 8
     for (int lane = 0; lane < brick_.height; ++lane, walk.next_lane()) {
-      const int integer = ring_.steps[ptx::lane_index()][lane];
+      const int integer = ring_.lanes[lane][ptx::lane_index()];
+      const Bits number = bits_of(compressed::Quantizer<Real>::restore(static_cast<Bits>(i64{integer}), step));
       if constexpr (kIsWhole) {
-        *walk.address() = bits_of(compressed::Quantizer<Real>::restore(integer, step));
+        *walk.address() = number;
       } else {
-        const auto length = static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
-        const Bits bits = map.restore(integer, 0, step);
-        const bool is_wanted = reinterpret_cast<u64>(walk.address()) - reinterpret_cast<u64>(y) < bytes;
-        if (is_wanted & (walk.position() < length)) *walk.address() = bits;
+        ptx::st_global_if(walk.address(), integer == compressed::kUsual ? usual : number, walk.position() < length);
       }
     }
   }
@@ -251,7 +276,7 @@ class BrickDecoder {
     for (int lane = 0; lane < brick_.height; ++lane) {
       const int position = block + ptx::lane_index() - compressed::kSkew * lane;
       const bool is_present = static_cast<u32>(position) < static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
-      const int integer = ring_.steps[ptx::lane_index()][lane];
+      const int integer = ring_.lanes[lane][ptx::lane_index()];
       Bits rest = 0;
       if (const int own = is_present ? map.rest_halves(integer) : 0; is_uniformly(own != 0)) {
         int all;
@@ -278,7 +303,7 @@ class BrickDecoder {
   int dtype_;
   int length_;
   bool is_solid_;
-  bool is_inside_;  // Each of its rows has values, and all are wanted.
+  bool is_inside_;  // It has all of its values, and all are wanted.
   // The brick's halfwords. The raw bits and the rests go up from the front, and rANS goes down from the back.
   const u16* halves_;
   u32 last_;

@@ -5,8 +5,6 @@
 
 namespace kernlet::kernels::compress_bricks {
 
-constexpr int kIdleSymbol = kContexts * kSymbols;
-
 // What rANS needs to put a symbol. It divides by a product with the frequency's reciprocal, which is exact for states
 // below 2^31. With a frequency of 1 the quotient is 1 too small, and the bias makes up for that.
 struct alignas(8) SymbolCode {
@@ -28,10 +26,17 @@ struct alignas(8) SymbolCode {
   }
 };
 
+#ifndef XUE
+#define XUE 2
+#endif
+#ifndef KUR
+#define KUR 8
+#endif
+constexpr int KUE = XUE;
 struct WarpShared {
   union {
     // The block's integers are in the second half. Each step moves its own to the first, for the next block.
-    int steps[2 * kBlockSteps][kWarpSize + 1];
+    int lanes[kWarpSize][kPitch];
     FitShared fit;
   };
   BrickHead head;
@@ -56,7 +61,8 @@ class BrickEncoder {
   __device__ __forceinline__ int encode(const SymbolCode* codes) {
     const int lane = ptx::lane_index();
     const u32 raw_halves = ptx::redux_add<Arch>(input_.length()) * bytes_of_dtype(a_.dtype) / 2;
-    set_head(input_.survey());
+    input_.place_samples(shared_.fit.places);
+    set_head(input_.survey(shared_.fit.places));
     input_.fit(shared_.fit, shared_.head);
     room_ = max(raw_halves, end_);
     const int first = input_.map().integer_of(input_.bits_at(0, 0), quantizer_);
@@ -97,22 +103,9 @@ class BrickEncoder {
   // A brick that has passed its room stays just past it, so that a block of steps overruns by kBrickSlack at most.
   __device__ __forceinline__ void stop_at_room() { end_ = min(end_, room_ + 1); }
 
-  struct Integers {
-    int own;
-    int back;
-  };
-
-  [[nodiscard]] __device__ __forceinline__ Integers integers_of(int step) const {
-    const int lane = ptx::lane_index();
-    return {shared_.steps[kBlockSteps + step][lane], shared_.steps[max(kBlockSteps - brick_.width, 0) + step][lane]};
-  }
-  __device__ __forceinline__ void retire(int step, int integer) const {
-    shared_.steps[step][ptx::lane_index()] = integer;
-  }
-
-  // This thread's integers in the block, one for each lane.
-  [[nodiscard]] __device__ __forceinline__ int* across_lanes() const {
-    return shared_.steps[kBlockSteps + ptx::lane_index()];
+  // The lane's integers in the block. Those of the block before lie before them.
+  [[nodiscard]] __device__ __forceinline__ int* own_steps() const {
+    return shared_.lanes[ptx::lane_index()] + kBlockSteps;
   }
 
   template <bool kIsRaw>
@@ -121,7 +114,8 @@ class BrickEncoder {
 #pragma unroll 1
     for (int lane = 0; lane < brick_.height; ++lane) {
       const int position = step + ptx::lane_index() - kSkew * lane;
-      const int integer = kIsRaw ? (input_.has(lane, position) ? kOther : kAbsent) : across_lanes()[lane];
+      const int integer = kIsRaw ? (input_.has(lane, position) ? kOther : kAbsent) 
+ : shared_.lanes[lane][kBlockSteps + ptx::lane_index()];
       const int own = map.rest_halves(integer);
       if (!is_uniformly(own != 0)) continue;
       stop_at_room();
@@ -134,18 +128,40 @@ class BrickEncoder {
     }
   }
 
-  // A lane's raw bits fill halfwords, each of which is reserved at the step where a decoder reads it.
+  // A lane's raw bits fill halfwords, each of which is reserved at the step where a decoder reads it. This takes the
+  // low `width` bits, which are 16 at most.
   __device__ __forceinline__ void write_bits(u32 bits, u32 width) {
-    const u32 overflowing = __ballot_sync(ptx::kFullMask, filled_ + width > 16);
-    pending_ |= bits << filled_;
-    filled_ += width;
-    if (filled_ > 16) {
-      halves_[reserved_] = static_cast<u16>(pending_);
+    pending_ = __funnelshift_r(pending_, bits, width);
+    unused_ -= width;
+    const u32 overflowing = __ballot_sync(ptx::kFullMask, unused_ < 16);
+    if (unused_ < 16) {
+      halves_[reserved_] = static_cast<u16>(pending_ >> unused_);
       reserved_ = end_ + ptx::rank_among(overflowing);
-      pending_ >>= 16;
-      filled_ -= 16;
+      unused_ += 16;
     }
     end_ += __popc(overflowing);
+  }
+
+  // Writes the raw bits of a folded error, and returns its symbol. They are the low bits of what lies above the
+  // octaves' base, so this needs no symbol's least error.
+  __device__ __forceinline__ u32 write_residual(u32 folded, u32 shift) {
+    if (!is_uniformly((folded > kLastPlain) | (shift != 0))) return folded;
+    const u32 top = folded >> shift;
+    u32 octave = ptx::bit_width(max(top, u32{kLastPlain}) - kOctaveBase) - 1;
+    u32 width = octave + shift;
+    u32 bits = folded - (kOctaveBase << shift);
+    if (is_uniformly(width > 16)) {
+      if (octave >= compressed::kWhole - kLastPlain) {
+        octave = compressed::kWhole - kLastPlain;
+        width = 32;
+        bits = folded;
+      }
+      write_bits(bits, min(width, 16U));
+      bits >>= 16;
+      width -= min(width, 16U);
+    }
+    write_bits(bits, width);
+    return min(top, u32{kLastPlain}) + octave;
   }
 
   // A symbol is kept with its context, as the offset of its code.
@@ -153,42 +169,47 @@ class BrickEncoder {
     return (is_active ? context * kSymbols + symbol : kIdleSymbol) * sizeof(SymbolCode);
   }
 
-  // Encodes a block's steps until one has a wide residual, and returns how many it has done.
-  __device__ __forceinline__ int predict_steadily(WarpPredictor& predictor, u16* symbols, int first) {
-    const bool is_active = input_.length() > 0;
-#pragma unroll 4
+  __device__ __forceinline__ void predict_steadily(WarpPredictor& predictor, u16* symbols, int first) {
+    const u32 active = input_.length() > 0 ? ~0U : 0;
+    u32 scale = active & sizeof(SymbolCode);
+    u32 idle = ~active & kIdleSymbol * sizeof(SymbolCode);
+    ptx::keep_in_register(scale);
+    ptx::keep_in_register(idle);
+    int* own = own_steps();
+    const int* back = own - predictor.steps_back();
+#pragma unroll KUE
     for (int step = 0; step < kBlockSteps; ++step, symbols += kWarpSize) {
-      const auto [integer, back] = integers_of(step);
-      const auto guess = predictor.guess_steadily(back);
-      const u32 folded = ThreadResidual::fold(integer, guess);
-      u32 symbol = folded;
-      if (is_uniformly(is_active & ((folded > kLastPlain) | (guess.shift != 0)))) {
-        symbol = ThreadResidual::symbol_of(folded, guess);
-        const u32 width = is_active ? ThreadResidual::width_below_whole(symbol, guess) : 0;
-        if (is_uniformly(width > 16)) return step;
-        write_bits(is_active ? folded - ThreadResidual::least_below_whole(symbol, guess) : 0, width);
-      }
-      *symbols = kept_symbol(is_active, guess.context, symbol);
-      retire(step, integer);
+      const int integer = *own;
+      const auto guess = predictor.guess_steadily(*back++);
+      own++[-kBlockSteps] = integer;
       differences_ |= integer ^ first;
       predictor.learn_steadily(integer);
+      const u32 symbol = write_residual(ThreadResidual::fold(integer, guess) & active, guess.shift & active);
+      *symbols = (guess.context * kSymbols + symbol) * scale + idle;
     }
-    return kBlockSteps;
   }
 
-  __device__ __forceinline__ int predict_step(WarpPredictor& predictor, u16* symbols, int step) {
-    const auto [integer, back] = integers_of(step);
-    const auto guess = predictor.guess(back);
-    const ThreadResidual residual = ThreadResidual::of(integer, guess);
-    predictor.learn(integer);
-    symbols[step * kWarpSize] = kept_symbol(integer != kAbsent, guess.context, residual.symbol);
-    retire(step, integer);
-#pragma unroll
-    for (u32 done = 0; done < 32; done += 16) {
-      if (!is_uniformly(residual.width > done)) break;
-      write_bits(residual.bits >> done & 0xFFFF, residual.width_from(done));
+  // Returns the lane's lowest integer.
+  __device__ __forceinline__ int predict_any(WarpPredictor& predictor, u16* symbols, int first, bool& has_rests) {
+    int* own = own_steps();
+    const int* back = own - predictor.steps_back();
+    int lowest = 0;
+#pragma unroll 1
+    for (int step = 0; step < kBlockSteps; ++step, symbols += kWarpSize) {
+      const int integer = *own;
+      const auto guess = predictor.guess(*back++);
+      own++[-kBlockSteps] = integer;
+      if (integer != kAbsent) differences_ |= integer ^ first;
+      has_rests |= integer == kOther;
+      lowest = min(lowest, integer);
+      predictor.learn(integer);
+      const bool is_number = integer > kAbsent;
+      const u32 symbol =
+          write_residual(is_number ? ThreadResidual::fold(integer, guess) : 0, is_number ? guess.shift : 0);
+      *symbols =
+          kept_symbol(integer != kAbsent, guess.context, is_number ? symbol : kUsualSymbol - (integer & 1));
     }
-    return integer;
+    return lowest;
   }
 
   // Writes the raw bits and the rests, and keeps the symbols. Returns whether all integers are `first`, with no rests.
@@ -196,29 +217,26 @@ class BrickEncoder {
     WarpPredictor predictor(shared_.head, brick_, is_uniformly(a_.grid.is_solid), input_.length());
     __syncwarp();
 #pragma unroll 4
-    for (int step = 0; step < kBlockSteps; ++step) retire(step, kAbsent);
+    for (int step = 0; step < kBlockSteps; ++step) own_steps()[step - kBlockSteps] = kAbsent;
     int lowest = kAbsent;
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += kBlockSteps) {
       stop_at_room();
       const bool may_be_steady = predictor.may_be_steady(block, lowest);
       __syncwarp();
-      const bool has_only_numbers = input_.load_block(block, may_be_steady, across_lanes());
+      const bool is_steady = input_.load_block(block, may_be_steady, shared_.lanes[0] + kBlockSteps);
       __syncwarp();
       u16* const symbols = symbols_ + block * kWarpSize;
-      int step = may_be_steady && has_only_numbers ? predict_steadily(predictor, symbols, first) : 0;
       bool has_rests = input_.map().low_bits != 0;
-      lowest = 0;
-#pragma unroll 1
-      for (; step < kBlockSteps; ++step) {
-        const int integer = predict_step(predictor, symbols, step);
-        has_rests |= integer == kOther;
-        lowest = min(lowest, integer);
-        if (integer != kAbsent) differences_ |= integer ^ first;
+      if (is_steady) {
+        predict_steadily(predictor, symbols, first);
+        lowest = 0;
+      } else {
+        lowest = predict_any(predictor, symbols, first, has_rests);
       }
       if (is_uniformly(has_rests)) write_rests<false>(block);
     }
-    halves_[reserved_] = static_cast<u16>(pending_);
+    halves_[reserved_] = static_cast<u16>(pending_ >> unused_);
     return !is_uniformly((input_.length() > 0 && differences_ != 0) || input_.map().low_bits != 0 || first == kOther);
   }
 
@@ -230,25 +248,33 @@ class BrickEncoder {
     end_ += __popc(spilling);
   }
 
+  static __device__ __forceinline__ u32 widened(u32 half) { ptx::keep_in_register(half); return half; }
+
   // A lane reads back the symbols that it wrote itself.
   __device__ __forceinline__ void run_rans(const SymbolCode* codes) {
-    constexpr int kInFlight = 16;
-    const int lane = ptx::lane_index();
+    constexpr int kInFlight = KUR;
+    constexpr int kStepsAhead = 64;
+    const u16* symbols = symbols_ + (brick_.steps() - kInFlight) * kWarpSize;
     u32 state = kSlots;
+    u32 offsets[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) offsets[i] = widened(symbols[i * kWarpSize]);
 #pragma unroll 1
     for (int first = brick_.steps() - kInFlight; first >= 0; first -= kInFlight) {
       if (is_uniformly(end_ > room_)) return;
-      const u16* const symbols = symbols_ + first * kWarpSize;
-      u32 offsets[kInFlight];
+      SymbolCode own[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) offsets[i] = symbols[i * kWarpSize];
-      if (first >= 4 * kInFlight && lane < kInFlight / 2)
-        ptx::prefetch_l2(symbols + (2 * lane - 4 * kInFlight) * kWarpSize);
+      for (int i = 0; i < kInFlight; ++i)
+        own[i] = *reinterpret_cast<const SymbolCode*>(reinterpret_cast<const u8*>(codes) + offsets[i]);
+      if (first > 0) symbols -= kInFlight * kWarpSize;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) offsets[i] = widened(symbols[i * kWarpSize]);
+      if (first > kStepsAhead) ptx::prefetch_l2(symbols - kStepsAhead * kWarpSize + ptx::lane_index() * (kInFlight - 1));
+      issue_loads();
 #pragma unroll
       for (int i = kInFlight - 1; i >= 0; --i) {
-        const auto code = *reinterpret_cast<const SymbolCode*>(reinterpret_cast<const u8*>(codes) + offsets[i]);
-        spill(state, state >> 16 >= code.frequency());
-        state = code.put(state);
+        spill(state, state >> 16 >= own[i].frequency());
+        state = own[i].put(state);
       }
     }
     spill(state, state > 0xFFFF);
@@ -259,15 +285,16 @@ class BrickEncoder {
   const Quantizer<Real>& quantizer_;
   const Brick& brick_;
   WarpShared& shared_;
-  BrickInput<Real> input_;
+  BrickInput<Arch, Real> input_;
   u16* symbols_;
   // The brick's halfwords, from its head on. They must end within the room.
   u16* halves_;
   u32 end_;
   u32 room_;
-  // The lane's raw bits that wait for their halfword. The first is empty, and lands in the head's place.
+  // The lane's raw bits that wait for their halfword, above the unused ones. The first halfword is empty, and lands in
+  // the head's place.
   u32 pending_ = 0;
-  u32 filled_ = 16;
+  u32 unused_ = 16;
   u32 reserved_ = 0;
   u32 differences_ = 0;  // Not 0 once an integer has differed from the brick's first.
 };

@@ -7,13 +7,23 @@ namespace kernlet::kernels::compress_bricks {
 
 using namespace compressed;
 
+constexpr int kPitch = 2 * kBlockSteps + 1;  // Of the lanes' rows of integers.
+
+// Where the rows of each sample start in the array, and how many of their 32 values the brick has.
+struct SamplePlaces {
+  i64 offsets[SampleRow::kCount][Neighbourhood::kRows];
+  u8 counts[SampleRow::kCount][Neighbourhood::kRows];
+  SampleRow samples[SampleRow::kCount];
+};
+
 struct FitShared {
+  SamplePlaces places;
   Neighbourhood around;
   NormalEquations equations;
   alignas(16) float features[BrickHead::kTaps + 1][kWarpSize + 4];
 };
 
-template <class Real>
+template <class Arch, class Real>
 class BrickInput {
  public:
   using Bits = typename Precision<Real>::Integer;
@@ -33,21 +43,42 @@ class BrickInput {
     return static_cast<u32>(position) < static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
   }
   [[nodiscard]] __device__ __forceinline__ Bits bits_at(int lane, int position) const {
-    const i64 offset = places_.offset(lane, position);
-    if (is_narrow()) return static_cast<const u16*>(a_.array.x)[offset];
-    return static_cast<const Bits*>(a_.array.x)[offset];
+    return bits_at<false>(places_.offset(lane, position));
   }
 
-  // Chooses the brick's kind and its usual exception, which the other calls need. The head lacks its weights.
-  __device__ __forceinline__ BrickHead survey() {
+  // Each thread finds the rows of one sample, and prefetches them into L2.
+  __device__ __forceinline__ void place_samples(SamplePlaces& places) const {
+    const int index = ptx::lane_index();
+    const SampleRow sample = places.samples[index] = SampleRow::of(brick_, index);
+#pragma unroll 1
+    for (int row = 0; row < Neighbourhood::kRows; ++row) {
+      const int lane = sample.row - Neighbourhood::rows_up(row);
+      const int position = (sample.plane - Neighbourhood::planes_back(row)) * brick_.width + sample.column;
+      const int left = min(__shfl_sync(ptx::kFullMask, length_, lane) - position, brick_.width - sample.column);
+      const int count = Neighbourhood::has_row(sample, a_.grid.is_solid, row) ? min(max(left, 0), kWarpSize) : 0;
+      const i64 offset = places.offsets[index][row] = count > 0 ? places_.offset(lane, position) : places_.offset(0, 0);
+      places.counts[index][row] = count;
+      prefetch(offset);
+      prefetch(offset + max(count - 1, 0));
+    }
+    __syncwarp();
+  }
+
+  // Chooses the brick's kind and its usual exception, which the later calls need. The head lacks its weights.
+  __device__ __forceinline__ BrickHead survey(const SamplePlaces& places) {
+    constexpr int kInFlight = 4;
     Survey<Real> own;
-#pragma unroll 4
-    for (int index = 0; index < SampleRow::kCount; ++index) {
-      const SampleRow sample = SampleRow::of(brick_, index);
-      const int position = sampled(sample.plane, sample.row, sample.column);
-      const Bits bits = bits_at(position < 0 ? 0 : sample.row, max(position, 0));
-      const Bits before = __shfl_up_sync(ptx::kFullMask, bits, 1);
-      if (position >= 0) own.add(bits, before, a_.dtype, quantizer_);
+#pragma unroll 1
+    for (int first = 0; first < SampleRow::kCount; first += kInFlight) {
+      Sampled values[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) values[i] = sampled<false>(places, first + i, Neighbourhood::kOwn);
+      issue_loads();
+#pragma unroll
+      for (const Sampled& value : values) {
+        const Bits before = __shfl_up_sync(ptx::kFullMask, value.bits, 1);
+        if (value.is_present) own.add(value.bits, before, a_.dtype, quantizer_);
+      }
     }
 #pragma unroll 1
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
@@ -66,15 +97,15 @@ class BrickInput {
   __device__ __forceinline__ void fit(FitShared& shared, BrickHead& head) const {
     constexpr int kTaps = BrickHead::kTaps;
     constexpr int kHalf = (kTaps + 1) / 2;
-    auto& [around, equations, features] = shared;
+    auto& [places, around, equations, features] = shared;
     const int lane = ptx::lane_index();
     const int first_row = lane % kHalf;
     const int first_column = (first_row + lane / kHalf) % kHalf;
     float sums[2][2] = {};
 #pragma unroll 1
     for (int index = 0; index < SampleRow::kCount; ++index) {
-      const SampleRow sample = SampleRow::of(brick_, index);
-      is_plain_ ? load_sample<true>(sample, around) : load_sample<false>(sample, around);
+      const SampleRow sample = places.samples[index];
+      is_plain_ ? load_sample<true>(places, index, around) : load_sample<false>(places, index, around);
       __syncwarp();
       float own[kTaps + 1];
       const int column = min(max(lane, Neighbourhood::kFirstColumn), Neighbourhood::kLastColumn);
@@ -113,18 +144,23 @@ class BrickInput {
     __syncwarp();
   }
 
-  // Gives `to` this thread's integers of a block of steps, one for each lane. Returns whether none is an exception.
-  // `may_be_steady` is the predictor's word on the block.
-  __device__ __forceinline__ bool load_block(int block, bool may_be_steady, int* to) const {
+  // Gives each lane's row its integers of a block of steps. Returns whether the block is steady, which `may_be_steady`
+  // from the predictor leaves open.
+  __device__ __forceinline__ bool load_block(int block, bool may_be_steady, int* rows) const {
     // The next block's values arrive in L2 meanwhile.
     const int lane = ptx::lane_index();
     if (const int ahead = block + kBlockSteps + kBlockSteps / 2 - kSkew * lane; ahead >= 0 && ahead < length_)
-      ptx::prefetch_l2(static_cast<const u8*>(a_.array.x) + places_.offset(lane, ahead) * bytes_of_dtype(a_.dtype));
-    if constexpr (sizeof(Real) == 4) {
-      if (is_plain_ && may_be_steady && load_numbers(block, to)) return true;
-      if (is_uniformly(is_narrow())) return load_any<false, u16>(block, to);
+      prefetch(places_.offset(lane, ahead));
+    bool has_only_numbers;
+    if constexpr (sizeof(Real) == 8) {
+      has_only_numbers = is_plain_ ? load_any<true, Bits>(block, rows) : load_any<false, Bits>(block, rows);
+    } else if (!is_plain_) {
+      has_only_numbers =
+          is_uniformly(is_narrow()) ? load_any<false, u16>(block, rows) : load_any<false, Bits>(block, rows);
+    } else {
+      return (may_be_steady && load_plain<true>(block, rows)) || (load_plain<false>(block, rows) && may_be_steady);
     }
-    return is_plain_ ? load_any<true, Bits>(block, to) : load_any<false, Bits>(block, to);
+    return has_only_numbers && may_be_steady;
   }
 
  private:
@@ -139,60 +175,80 @@ class BrickInput {
     return (kIsPlain ? plain : map_).integer_of(bits, quantizer_);
   }
 
-  // This thread's position in a row of a sample, or -1.
-  [[nodiscard]] __device__ __forceinline__ int sampled(int plane, int lane, int column) const {
-    const int position = plane * brick_.width + column + ptx::lane_index();
-    return has(lane, position) && column + ptx::lane_index() < brick_.width ? position : -1;
+  template <bool kIsPlain>
+  [[nodiscard]] __device__ __forceinline__ Bits bits_at(i64 offset) const {
+    if (!kIsPlain && is_narrow()) return static_cast<const u16*>(a_.array.x)[offset];
+    return static_cast<const Bits*>(a_.array.x)[offset];
+  }
+
+  __device__ __forceinline__ void prefetch(i64 offset) const {
+    ptx::prefetch_l2(static_cast<const u8*>(a_.array.x) + offset * (is_narrow() ? 2 : int{sizeof(Bits)}));
+  }
+
+  // This thread's value in a row of a sample.
+  struct Sampled {
+    Bits bits;
+    bool is_present;
+  };
+
+  template <bool kIsPlain>
+  [[nodiscard]] __device__ __forceinline__ Sampled sampled(const SamplePlaces& places, int index, int row) const {
+    const bool is_present = ptx::lane_index() < places.counts[index][row];
+    return {bits_at<kIsPlain>(places.offsets[index][row] + (is_present ? u32(ptx::lane_index()) : 0)), is_present};
   }
 
   template <bool kIsPlain>
-  __device__ __forceinline__ void load_sample(const SampleRow& sample, Neighbourhood& around) const {
-    Bits bits[Neighbourhood::kRows];
-    bool is_present[Neighbourhood::kRows];
+  __device__ __forceinline__ void load_sample(const SamplePlaces& places, int index, Neighbourhood& around) const {
+    Sampled values[Neighbourhood::kRows];
+#pragma unroll
+    for (int row = 0; row < Neighbourhood::kRows; ++row) values[row] = sampled<kIsPlain>(places, index, row);
+    issue_loads();
 #pragma unroll
     for (int row = 0; row < Neighbourhood::kRows; ++row) {
-      const int lane = sample.row - Neighbourhood::rows_up(row);
-      const int position = sampled(sample.plane - Neighbourhood::planes_back(row), lane, sample.column);
-      is_present[row] = position >= 0 && Neighbourhood::has_row(sample, a_.grid.is_solid, row);
-      const int own_lane = is_present[row] ? lane : 0;
-      const int own_position = is_present[row] ? position : 0;
-      bits[row] = kIsPlain ? static_cast<const Bits*>(a_.array.x)[places_.offset(own_lane, own_position)]
-                           : bits_at(own_lane, own_position);
-    }
-#pragma unroll
-    for (int row = 0; row < Neighbourhood::kRows; ++row) {
-      const int integer = integer_of<kIsPlain>(bits[row]);
-      around.integers[row][ptx::lane_index()] = is_present[row] ? integer : kAbsent;
+      const int integer = integer_of<kIsPlain>(values[row].bits);
+      around.integers[row][ptx::lane_index()] = values[row].is_present ? integer : kAbsent;
     }
   }
 
-  // Most blocks of f32 have only numbers, which take the fewest tests. Returns false if this one does not. The lanes
-  // are loaded in two halves, which overlap in a brick of fewer than 32.
-  __device__ __forceinline__ bool load_numbers(int block, int* to) const {
-    constexpr int kInFlight = kWarpSize / 2;
-    if (is_uniformly(ptx::lane_index() < max(brick_.height, kInFlight) && length_ == 0)) return false;
+  // For f32 in steps. The bits are copied to the rows with all loads in flight, and each lane then converts its own.
+  // Returns whether all are numbers. Most blocks have only those, so kIsWhole expects that, and takes the fewest tests.
+  template <bool kIsWhole>
+  __device__ __forceinline__ bool load_plain(int block, int* rows) const {
+    const int lane = ptx::lane_index();
+    if (kIsWhole && is_uniformly(lane < brick_.height && length_ == 0)) return false;
+    BrickPlaces::Walk<const Bits> walk(places_, static_cast<const Bits*>(a_.array.x), block);
+    auto* to = reinterpret_cast<u32*>(rows) + lane;
+    __syncwarp();
+#pragma unroll(kIsWhole ? 8 : 2)
+    for (int row = 0; row < brick_.height; ++row, to += kPitch, walk.next_lane()) {
+      const Bits* const from = walk.address();
+      if (kIsWhole || has(row, static_cast<int>(walk.position()))) ptx::cp_async_ca_4<Arch>(to, from, true);
+    }
+    ptx::cp_async_commit_group<Arch>();
+    ptx::cp_async_wait_group<Arch, 0>();
+    __syncwarp();
+
+    int* const own = rows + lane * kPitch;
+    const u32 first = block - kSkew * lane;
+    int lowest = 0;
     bool are_accepted = true;
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const int first = half * (brick_.height - kInFlight);
-      BrickPlaces::Walk<const Bits> walk(places_, static_cast<const Bits*>(a_.array.x), block, first);
-      Bits bits[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i, walk.next_lane()) bits[i] = *walk.address();
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const auto [steps, is_accepted] = quantizer_.quantize(real_from_bits(bits[i]));
+#pragma unroll(kIsWhole ? 8 : 4)
+    for (int step = 0; step < kBlockSteps; ++step) {
+      if constexpr (kIsWhole) {
+        const auto [steps, is_accepted] = quantizer_.quantize(real_from_bits(static_cast<Bits>(own[step])));
         are_accepted &= is_accepted;
-        to[first + i] = static_cast<int>(steps);
+        own[step] = static_cast<int>(steps);
+      } else {
+        const int integer = integer_of<true>(own[step]);
+        own[step] = first + step < static_cast<u32>(length_) ? integer : kAbsent;
+        lowest = min(lowest, own[step]);
       }
     }
-#pragma unroll 1
-    for (int lane = brick_.height; lane < kWarpSize; ++lane) to[lane] = kAbsent;
-    return !is_uniformly(!are_accepted);
+    return !is_uniformly(length_ > 0 && (!are_accepted || lowest < kAbsent));
   }
 
   template <bool kIsPlain, class Stored>
-  __device__ __forceinline__ bool load_any(int block, int* to) const {
+  __device__ __forceinline__ bool load_any(int block, int* rows) const {
     constexpr int kInFlight = kIsPlain ? 8 : 4;
     BrickPlaces::Walk<const Stored> walk(places_, static_cast<const Stored*>(a_.array.x), block);
     bool has_exception = false;
@@ -206,11 +262,12 @@ class BrickInput {
         is_present[i] = has(first + i, static_cast<int>(walk.position()));
         bits[i] = is_present[i] ? *address : 0;
       }
+      issue_loads();
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int integer = integer_of<kIsPlain>(bits[i]);
         has_exception |= is_present[i] & (integer < kAbsent);
-        to[first + i] = is_present[i] ? integer : kAbsent;
+        rows[(first + i) * kPitch + ptx::lane_index()] = is_present[i] ? integer : kAbsent;
       }
     }
     return !is_uniformly(has_exception);

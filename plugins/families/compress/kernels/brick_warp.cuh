@@ -1,7 +1,7 @@
 // What the encoder and the decoder of bricks share. A warp takes a brick, and each thread is one of its lanes.
 //
-// The integers of the last steps lie in a ring in shared memory, with a row for each step. Every 32 steps the warp
-// turns to the ring's columns, so that its accesses to the array are coalesced.
+// The integers of the last steps lie in shared memory, with a row for each lane. Every 32 steps each thread turns to a
+// column instead, so that the warp's accesses to the array are coalesced.
 #pragma once
 
 #include "core/formats/compressed/brick_model.hpp"
@@ -24,6 +24,8 @@ struct ThreadLanes {
   static __device__ __forceinline__ u32 bits(float from) { return bits_of(from); }
   static __device__ __forceinline__ float converted(int from) { return static_cast<float>(from); }
   static __device__ __forceinline__ int truncated(float from) { return static_cast<int>(from); }
+  // The product is subnormal, so its bits are the integer. That is sooner than a conversion.
+  static __device__ __forceinline__ int whole_eighths(float from) { return as_ints(bits(__fmul_rz(from, 0x8p-149F))); }
 
   static __device__ __forceinline__ float product(float a, float b) { return rounded_product(a, b); }
   static __device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
@@ -48,6 +50,9 @@ __device__ __forceinline__ T uniform(T value) {
 
 __device__ __forceinline__ bool is_uniformly(bool condition) { return __any_sync(ptx::kFullMask, condition) != 0; }
 
+// The loads before this are all issued before any is awaited. Otherwise ptxas saves registers by awaiting each in turn.
+__device__ __forceinline__ void issue_loads() { __syncwarp(); }
+
 __device__ __forceinline__ compressed::Brick uniform_brick(compressed::Brick brick) {
   brick.depth = uniform(brick.depth);
   brick.height = uniform(brick.height);
@@ -66,11 +71,9 @@ class WarpPredictor {
   __device__ __forceinline__ WarpPredictor(const compressed::BrickHead& head, const compressed::Brick& brick,
                                            bool is_solid, int length)
       : width_(brick.width), length_(length), is_solid_(is_solid) {
-    using namespace compressed;
 #pragma unroll
-    for (int tap = 0; tap < BrickHead::kTaps; ++tap)
-      weights_[tap] = is_solid || !reads_plane_before(tap) ? head.weight(tap) : 0;
-    own_.start(brick.first_column(ptx::lane_index()));
+    for (int tap = 0; tap < compressed::BrickHead::kTaps; ++tap) weights_[tap] = weight_of(head, tap, is_solid);
+    own_.start(brick.steps_to_row(ptx::lane_index()));
   }
 
   // Whether a block of steps is steady as long as its own values are numbers. `lowest` is the lane's lowest integer in
@@ -81,14 +84,15 @@ class WarpPredictor {
     return !is_uniformly(length_ > 0 && !is_steady);
   }
 
-  // `back` is the lane's integer a row's width of steps ago.
+  // `back` is the lane's integer so many steps ago.
+  [[nodiscard]] __device__ __forceinline__ int steps_back() const { return is_solid_ ? width_ : 1; }
+
   __device__ __forceinline__ Predictor::Guess guess(u32 back) {
     Predictor::Guess result = own_.guess(above(), is_solid_ ? back : static_cast<u32>(compressed::kAbsent), weights_);
     if (is_uniformly(own_.is_beside_usual())) result.context = own_.context_beside_usual(result.context);
     return result;
   }
   __device__ __forceinline__ Predictor::Guess guess_steadily(u32 back) {
-    if (!is_solid_) back = own_.handover().integer;
     return own_.guess_steadily(above(), back, weights_, has_up());
   }
 
@@ -190,14 +194,22 @@ __device__ __forceinline__ int halves_before(int own, int& all) {
 // The checksum of a brick, whose words `visit` may also copy.
 template <class Arch, class Visit>
 __device__ __forceinline__ u32 checksum_of_brick(const u32* words, int count, i64 number, const Visit& visit) {
+  constexpr int kInFlight = 16;
+  __builtin_assume(__isGlobal(words) != 0);
   u32 sum = ptx::lane_index() == 0 ? compressed::chunk_number_term(number) : 0;
-#pragma unroll 4
-  for (int first = 1; first < count; first += kWarpSize) {
-    const int i = first + ptx::lane_index();
-    if (i >= count) continue;
-    const u32 word = words[i];
-    sum += compressed::checksum_term(word, i);
-    visit(i, word);
+#pragma unroll 1
+  for (int first = 1; first < count; first += kInFlight * kWarpSize) {
+    const int own = first + ptx::lane_index();
+    u32 loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = own + i * kWarpSize < count ? words[own + i * kWarpSize] : 0;
+    issue_loads();
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const u32 term = compressed::checksum_term(loaded[i], own + i * kWarpSize);
+      sum += own + i * kWarpSize < count ? term : 0;
+      if (own + i * kWarpSize < count) visit(own + i * kWarpSize, loaded[i]);
+    }
   }
   return ptx::redux_add<Arch>(sum);
 }

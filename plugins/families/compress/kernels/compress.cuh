@@ -193,7 +193,7 @@ class BatchEncoder {
     for (int chunk = 0; chunk < chunks_; ++chunk) {
       u32 descriptor = 0;
       if (__any_sync(ptx::kFullMask, count_of(chunk) > 0) != 0) {
-        descriptor = ExponentEncoder<Arch, T>().encode(input_of(chunk), buffer_of(chunk), tables[warp_]);
+        descriptor = ExponentEncoder<Arch, T>().encode(input_of(chunk).raw_bytes(), buffer_of(chunk), tables[warp_]);
         unsuited |= descriptor == 0 ? 1 << chunk : 0;
       }
       announce(chunk, descriptor);

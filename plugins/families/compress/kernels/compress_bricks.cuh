@@ -35,6 +35,22 @@ __device__ __noinline__ void place_brick(const Arguments& a, i64 index, i64 numb
   if (lane == 0) to[0] = checksum;
 }
 
+__device__ __forceinline__ void copy_vectors(const uint4* from, int count, uint4* to) {
+  constexpr int kInFlight = 8;
+#pragma unroll 1
+  for (int first = 0; first < count; first += kInFlight * kWarpSize) {
+    const int own = first + ptx::lane_index();
+    uint4 loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = from[min(own + i * kWarpSize, count - 1)];
+    issue_loads();
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (own + i * kWarpSize < count) to[own + i * kWarpSize] = loaded[i];
+    }
+  }
+}
+
 // A brick's offset is known only once every earlier one is encoded. So a small brick is parked, and placed after the
 // warp's next one, by when the wait is over.
 template <class Arch, class Format, class T, CompressTile kTile>
@@ -76,11 +92,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
       parked.bytes = 0;
     }
     __syncwarp();
-#pragma unroll 4
-    for (int first = 0; first < parked.bytes / 16 + 1; first += kWarpSize) {
-      if (const int i = first + lane; 16 * i < parked.bytes)
-        reinterpret_cast<uint4*>(parked_words)[i] = reinterpret_cast<const uint4*>(words)[i];
-    }
+    copy_vectors(reinterpret_cast<const uint4*>(words), divide_up(parked.bytes, 16), reinterpret_cast<uint4*>(parked_words));
     __syncwarp();
   }
 }

@@ -109,18 +109,66 @@ __device__ __forceinline__ void write_tile(const Arguments& a, const OpenedStrea
                 static_cast<int>(lesser<i64>(opened.wanted - in_y, own_count)), static_cast<Bits*>(opened.y) + in_y);
 }
 
+// What the warps need of their chunk's head.
+struct FoundChunk {
+  const u32* words;
+  int count;
+  bool is_sound;
+  u32 checksum;  // What the bodies' terms must add up to.
+  struct {
+    u16 descriptor;
+    u16 first_word;
+  } tiles[compressed::kChunkTiles];
+};
+
+// Warp 0 finds the chunk in the index and reads its head. Nothing in the stream is trusted: the bodies' sizes must add
+// up to the chunk's.
+template <class Arch, class T>
+__device__ __forceinline__ void find_chunk(const OpenedStream& stream, i64 chunk, FoundChunk& found) {
+  const int lane = ptx::lane_index();
+  const i64 first = chunk * compressed::kChunkLength;
+  const int count = static_cast<int>(lesser<i64>(stream.count - first, compressed::kChunkLength));
+  const u64 start = chunk_start(stream.index, chunk);
+  const u64 end = chunk_start(stream.index, chunk + 1);
+  const bool is_there =
+      is_present(stream, start, end, count, T::kDtype) && (first + count < stream.count || end == stream.all_bytes);
+  const u32* const words = reinterpret_cast<const u32*>(stream.chunks + start);
+  const u32 head = is_there && lane < kHeadWords ? words[lane] : 0;
+  const u32 pair = __shfl_sync(ptx::kFullMask, head, 1 + lane / 2);
+  const u16 listed = lane < compressed::kChunkTiles ? pair >> 16 * (lane % 2) : 0;
+  const int listed_words = compressed::TileDescriptor::from(listed).body_bytes / 4;
+  const int end_word = kHeadWords + ptx::warp_inclusive_sum(listed_words);
+  const u32 terms = ptx::redux_add<Arch>(
+      lane < kHeadWords ? compressed::checksum_term(lane == 0 ? static_cast<u32>(chunk) : head, lane) : 0);
+  if (lane < compressed::kChunkTiles) found.tiles[lane] = {listed, static_cast<u16>(end_word - listed_words)};
+  if (lane == 0) found.checksum = head - terms;
+  if (lane == kWarpSize - 1) {
+    found.words = words;
+    found.count = count;
+    found.is_sound = is_there && 4 * end_word == static_cast<i64>(end - start);
+  }
+}
+
+template <class Arch, class T>
+__device__ __forceinline__ void prefetch_chunk(const OpenedStream& stream, i64 chunk) {
+  if (chunk >= stream.end_chunk) return;
+  const u64 start = chunk_start(stream.index, chunk);
+  const u64 end = chunk_start(stream.index, chunk + 1);
+  if (is_present(stream, start, end, compressed::kChunkLength, T::kDtype))
+    ptx::cp_async_bulk_prefetch_l2<Arch>(stream.chunks + start, static_cast<i64>(end - start));
+}
+
 template <class Arch, class Format, class T, CompressTile kTile, bool kHasBox = false>
 __device__ __forceinline__ void run(const Arguments& a) {
   using compressed::kTileLength;
   using compressed::TileDescriptor;
   __shared__ u32 checksums[kTile.warps];
+  __shared__ FoundChunk found;
   const int warp = ptx::warp_index();
   const int lane = ptx::lane_index();
   uint4* const buffer = ptx::dynamic_shared() + warp * (TileLayout<T>::kRowsBytes / 16);
 
   ptx::griddep_wait<Arch>();
-
-  // Find the chunk in the index. Warp 1 also prefetches a later chunk into L2.
   const OpenedStream& opened = a.common.opened[a.common.owners != nullptr ? a.common.owners[blockIdx.x] : 0];
   const OpenedStream stream = opened;
   if (stream.method == compressed::Method::kBricks) return;
@@ -129,40 +177,22 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (stream.index == nullptr)
     return poison_chunk<T, kHasBox>(a, opened, first, static_cast<int>(threadIdx.x), kTile.threads());
   if (kHasBox && __syncthreads_or(is_any_in_box(a.box, first, kTile.threads()) ? 1 : 0) == 0) return;
-  const int count = static_cast<int>(lesser<i64>(stream.count - first, compressed::kChunkLength));
-  const u64 start = chunk_start(stream.index, chunk);
-  const u64 end = chunk_start(stream.index, chunk + 1);
-  if (threadIdx.x == kWarpSize && chunk + a.prefetched_chunks < stream.end_chunk) {
-    const u64 later_start = chunk_start(stream.index, chunk + a.prefetched_chunks);
-    const u64 later_end = chunk_start(stream.index, chunk + a.prefetched_chunks + 1);
-    if (is_present(stream, later_start, later_end, compressed::kChunkLength, T::kDtype)) {
-      ptx::cp_async_bulk_prefetch_l2<Arch>(stream.chunks + later_start, static_cast<i64>(later_end - later_start));
-    }
-  }
-
-  // Read the chunk's head. Nothing in the stream is trusted: the bodies' sizes must add up to the chunk's.
-  bool is_sound =
-      is_present(stream, start, end, count, T::kDtype) && (first + count < stream.count || end == stream.all_bytes);
-  const u32* const words = reinterpret_cast<const u32*>(stream.chunks + start);
-  const u32 head = is_sound && lane < kHeadWords ? words[lane] : 0;
-  const u32 pair = __shfl_sync(ptx::kFullMask, head, 1 + lane / 2);
-  const u16 listed = lane < compressed::kChunkTiles ? pair >> 16 * (lane % 2) : 0;  // Lane i has tile i's descriptor.
-  const int listed_words = TileDescriptor::from(listed).body_bytes / 4;
-  is_sound &= 4 * (kHeadWords + ptx::redux_add<Arch>(listed_words)) == static_cast<i64>(end - start);
-  u32 checksum =
-      warp == 0 && lane < kHeadWords ? compressed::checksum_term(lane == 0 ? static_cast<u32>(chunk) : head, lane) : 0;
+  if (warp == 0) find_chunk<Arch, T>(stream, chunk, found);
+  if (threadIdx.x == kWarpSize) prefetch_chunk<Arch, T>(stream, chunk + a.prefetched_chunks);
+  __syncthreads();
 
   // Fetch, decode and store each of the warp's tiles.
+  bool is_sound = found.is_sound;
+  u32 checksum = 0;
 #pragma unroll 1
   for (int round = 0; round < compressed::kChunkTiles / kTile.warps && is_sound; ++round) {
     const int tile = round * kTile.warps + warp;
-    const auto descriptor = TileDescriptor::from(__shfl_sync(ptx::kFullMask, int{listed}, tile));
-    const int first_word = kHeadWords + ptx::redux_add<Arch>(lane < tile ? listed_words : 0);
-    const int own_count = max(min(count - tile * kTileLength, kTileLength), 0);
+    const auto descriptor = TileDescriptor::from(found.tiles[tile].descriptor);
+    const int own_count = max(min(found.count - tile * kTileLength, kTileLength), 0);
     is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3, T::kDtype,
                                       stream.method == compressed::Method::kExponents);
     if (!is_sound || own_count == 0) continue;
-    is_sound = decode_tile<Arch, T>(stream.step, descriptor, buffer, words, first_word, checksum);
+    is_sound = decode_tile<Arch, T>(stream.step, descriptor, buffer, found.words, found.tiles[tile].first_word, checksum);
     const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
     if (is_sound) write_tile<T, kHasBox>(a, opened, buffer, pitch, first + tile * kTileLength, own_count);
     __syncwarp();
@@ -174,7 +204,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   const bool is_malformed = __syncthreads_or(is_sound ? 0 : 1) != 0;
   if (warp != 0) return;
   checksum = ptx::redux_add<Arch>(lane < kTile.warps ? checksums[lane] : 0);
-  if (!__any_sync(ptx::kFullMask, lane == 0 && (is_malformed || checksum != head))) return;
+  if (!is_malformed && checksum == found.checksum) return;
   if (lane == 0)
     report_fault(a.common.report, compressed::kDamaged,
                  opened.earlier_values + greater(first, kHasBox ? 0 : opened.first));

@@ -108,26 +108,28 @@ class ExponentDecoder {
   }
 
   // A lane walks back from its last escape, and all go round as often as the one with most. Lane i has the exponent of
-  // a code of length i. Only a length's low five bits count, so the word that a code ends in does not.
+  // a code of length i. Only a length's low five bits count, so the word that a code ends in does not. A lane
+  // that has finished reads on, by at most a word in each round, which stays within the planes.
   __device__ __forceinline__ void write_escapes(int end) const {
     const u32 of_length = code_.exponent_of((ptx::lane_index() - 1) & 31) & kExponentMask;
-    const u32* word = tail_ + end / 32;
+    u8* const planes = reinterpret_cast<u8*>(buffer_);
+    const u32* word = tail_ + static_cast<u32>(end) / 32;
     u32 bits = *word & ((1U << end % 32) - 1);
     u32 left = low_digits_ & high_digits_;
+    if (bits == 0) bits = *--word;
 #pragma unroll 1
     for (int rounds = ptx::redux_max<Arch>(__popc(left)); rounds > 0; rounds -= 2) {
 #pragma unroll
       for (int round = 0; round < 2; ++round) {
-        const bool has_more = left != 0;
-        if (has_more && bits == 0) bits = *--word;
         const int start = ptx::bit_width(bits) - 1;
         const u32 exponent = __shfl_sync(ptx::kFullMask, of_length, end - start);
         end = start;
         bits ^= __funnelshift_lc(0, 1, start);
+        if (bits == 0) bits = *--word;
         const u32 index = ptx::bit_width(left) - 1;
-        left ^= __funnelshift_lc(0, 1, index);
         // Value i is byte i / 8 of plane i % 8.
-        if (has_more) reinterpret_cast<u8*>(exponents_)[index * 0x401 >> 3 & 0x383] = exponent;
+        if (left != 0) planes[(index * 0x401 >> 3 & 0x383) | 4 * ptx::lane_index()] = exponent;
+        left ^= __funnelshift_lc(0, 1, index);
       }
     }
   }

@@ -5,24 +5,25 @@
 
 namespace kernlet::kernels {
 
-// An entry has the length of the rank's code in its low five bits, and then the digit. An escape that is too rare for
-// the table, and may have no rank, has all bits set.
+// An entry has the length of the rank's code in its low five bits, and then the digit. An exponent without a rank has
+// all bits set.
 struct alignas(8) ExponentTable {
   static constexpr int kDigitBit = 5;
 
   u8 entries[256];
 
-  // The lanes fill in the 31 exponents down from the highest that has a rank, and 0.
+  // Each lane fills in one rank, and the first few a digit too.
   __device__ __forceinline__ void fill(const compressed::ExponentCode& code) {
+    using compressed::kEscape;
     const int lane = ptx::lane_index();
     __syncwarp();
     reinterpret_cast<u64*>(entries)[lane] = ~u64{0};
     __syncwarp();
-    const int exponent = lane == kWarpSize - 1 ? 0 : code.top + compressed::kMostAbove - lane;
-    const auto digit = static_cast<u32>(code.top - exponent);
-    const int escape = compressed::kEscape << kDigitBit | (code.rank_of(exponent) + 1);
-    if (lane == kWarpSize - 1 || (exponent > 0 && exponent < 256))
-      entries[exponent] = digit < compressed::kEscape ? digit << kDigitBit : escape;
+    const int exponent = code.exponent_of(lane);
+    if (exponent >= 0 && exponent < 256 && code.rank_of(exponent) == lane)
+      entries[exponent] = kEscape << kDigitBit | (lane + 1);
+    __syncwarp();
+    if (lane < kEscape && lane <= code.top) entries[code.top - lane] = lane << kDigitBit;
     __syncwarp();
   }
 
@@ -38,8 +39,7 @@ class ExponentEncoder {
  public:
   // Replaces the rows in `buffer` by the tile's body. Returns its descriptor, or 0 if such a tile does not suit the
   // values.
-  template <class Input>
-  __device__ __forceinline__ u32 encode(const Input& input, uint4* buffer, ExponentTable& table) {
+  __device__ __forceinline__ u32 encode(int raw_bytes, uint4* buffer, ExponentTable& table) {
     const uint4* const row = buffer + ptx::lane_index() * TileLayout<T>::kPitch;
     LaneRow<T> own;
 #pragma unroll
@@ -65,21 +65,19 @@ class ExponentEncoder {
     choose_code(exponents);
     table.fill(code_);
     look_up(exponents, table);
-    if (!has_ranks_) count_ranks(row);
-    const int inclusive = ptx::warp_inclusive_sum(rank_bits_);
-    bits_before_ = 8 + inclusive - rank_bits_;
+    const auto rank_bits = static_cast<int>(__dp4a(lengths_, kEachByte, 0U));
+    const int inclusive = ptx::warp_inclusive_sum(rank_bits);
+    bits_before_ = 8 + inclusive - rank_bits;
     bytes_ = layout().body_bytes(__shfl_sync(ptx::kFullMask, inclusive, kWarpSize - 1));
-    if (__any_sync(ptx::kFullMask, bytes_ > compressed::most_packed_bytes(input.raw_bytes())) != 0) return 0;
-    write(input, reinterpret_cast<u32*>(buffer));
+    if (__any_sync(ptx::kFullMask, lacks_rank_ || bytes_ > compressed::most_packed_bytes(raw_bytes)) != 0) return 0;
+    write(reinterpret_cast<u32*>(buffer));
     return compressed::TileDescriptor::of_exponents(bytes_, code_.has_zeros).bits();
   }
 
  private:
   static constexpr compressed::ExponentLayout kLayout = compressed::ExponentLayout::of(T::kDtype);
 
-  // The body overwrites the rows, so ranks that were not kept are read again from `input`.
-  template <class Input>
-  __device__ __forceinline__ void write(const Input& input, u32* body) const {
+  __device__ __forceinline__ void write(u32* body) {
     const int lane = ptx::lane_index();
     u32* const tail = body + kLayout.words_before_tail();
     const int tail_words = (bytes_ >> 2) - kLayout.words_before_tail() - kWarpSize * layout().bit_words;
@@ -96,32 +94,42 @@ class ExponentEncoder {
     for (int i = lane; i < tail_words; i += kWarpSize)
       tail[i] = i == 0 ? code_.top | (is_short_ ? compressed::ExponentLayout::kShortFlag : 0) : 0;
     __syncwarp();
-    if (has_ranks_) {
-      const auto low = static_cast<u32>(ranks_);
-      const auto high = static_cast<u32>(ranks_ >> 32);
-      const u32 parts[] = {__funnelshift_l(0, low, bits_before_), __funnelshift_l(low, high, bits_before_),
-                           __funnelshift_l(high, 0, bits_before_)};
+    u32 positions[4];
 #pragma unroll
-      for (int i = 0; i < 3; ++i) {
-        if (parts[i] != 0) atomicOr(tail + bits_before_ / 32 + i, parts[i]);
+    for (int quarter = 0; quarter < 4; ++quarter)
+      positions[quarter] = __dp4a(lengths_, kEachByte >> 8 >> 8 * (3 - quarter), bits_before_);
+    if (__any_sync(ptx::kFullMask, (lengths_ & 0xE0 * kEachByte) != 0) == 0) {
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        u32* const word = tail + positions[quarter] / 32;
+        const u32 beyond = __funnelshift_l(quarters_[quarter], 0, positions[quarter]);
+        atomicOr(word, __funnelshift_l(0, quarters_[quarter], positions[quarter]));
+        if (beyond != 0) atomicOr(word + 1, beyond);
       }
     } else {
-      u32 position = bits_before_ - 1;
-#pragma unroll 1
-      for (u32 left = low_digits_ & high_digits_; left != 0; left &= left - 1) {
-        position +=
-            1 + code_.rank_of(exponent_in(input.in_global_memory(lane * compressed::kLaneLength + __ffs(left) - 1)));
-        atomicOr(tail + position / 32, 1U << position % 32);
-      }
+      write_each_rank(tail, positions);
     }
     __syncwarp();
   }
 
+  // For quarters whose ranks do not fit a word. Later blocks wait for this one, so even this rare case must be quick.
+  // The entries shift down, so that the rolled loop indexes no register array.
+  __device__ __forceinline__ void write_each_rank(u32* tail, u32 (&positions)[4]) {
+#pragma unroll 1
+    for (int j = 0; j < 8; ++j) {
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const u32 length = entries_[0] >> 8 * quarter & 31;
+        const u32 last = (positions[quarter] += length) - 1;
+        if (length != 0) atomicOr(tail + last / 32, 1U << last % 32);
+      }
+#pragma unroll
+      for (int i = 1; i < 8; ++i) entries_[i - 1] = entries_[i];
+    }
+  }
+
   [[nodiscard]] __device__ __forceinline__ compressed::ExponentLayout layout() const {
     return compressed::ExponentLayout::of(T::kDtype, is_short_);
-  }
-  static __device__ __forceinline__ int exponent_in(u32 bits) {
-    return static_cast<int>(bits >> kLayout.mantissa_bits) & ((1 << kLayout.exponent_bits) - 1);
   }
 
   __device__ __forceinline__ void take_apart(LaneRow<T>& own, LaneBytes& exponents) {
@@ -160,37 +168,22 @@ class ExponentEncoder {
   // A byte of each register belongs to the same quarter of the lane's values, whose ranks gather in one word, the last
   // first. A funnel shift by a code's length brings in just that code, and none for a length of 0.
   __device__ __forceinline__ void look_up(const LaneBytes& exponents, const ExponentTable& table) {
-    LaneBytes entries;
-    u32 quarters[4] = {};
-    u32 lengths = 0;
     u32 in_any = 0;
 #pragma unroll
     for (int j = 7; j >= 0; --j) {
-      entries[j] = 0;
+      entries_[j] = 0;
 #pragma unroll
       for (int quarter = 0; quarter < 4; ++quarter) {
         const u32 entry = table.at(exponents[j], quarter);
-        quarters[quarter] = __funnelshift_l(1U << 31, quarters[quarter], entry);
-        entries[j] += entry << 8 * quarter;
+        quarters_[quarter] = __funnelshift_l(1U << 31, quarters_[quarter], entry);
+        entries_[j] += entry << 8 * quarter;
       }
-      lengths += entries[j] & 0x1F * kEachByte;
-      in_any |= entries[j];
+      lengths_ += entries_[j] & 0x1F * kEachByte;
+      in_any |= entries_[j];
     }
-    low_digits_ = word_of_bits(entries, ExponentTable::kDigitBit);
-    high_digits_ = word_of_bits(entries, ExponentTable::kDigitBit + 1);
-    rank_bits_ = static_cast<int>(__dp4a(lengths, kEachByte, 0U));
-    has_ranks_ = (in_any & 0x80 * kEachByte) == 0 && (lengths & 0xE0 * kEachByte) == 0 && rank_bits_ <= 64;
-    ranks_ = quarters[3];
-#pragma unroll
-    for (int quarter = 2; quarter >= 0; --quarter) ranks_ = ranks_ << (lengths >> 8 * quarter & 31) | quarters[quarter];
-  }
-
-  __device__ __forceinline__ void count_ranks(const uint4* row) {
-    rank_bits_ = 0;
-#pragma unroll 1
-    for (u32 left = low_digits_ & high_digits_; left != 0; left &= left - 1)
-      rank_bits_ +=
-          1 + code_.rank_of(exponent_in(reinterpret_cast<const typename Element<T>::Bits*>(row)[__ffs(left) - 1]));
+    low_digits_ = word_of_bits(entries_, ExponentTable::kDigitBit);
+    high_digits_ = word_of_bits(entries_, ExponentTable::kDigitBit + 1);
+    lacks_rank_ = (in_any & 0x80 * kEachByte) != 0;
   }
 
   compressed::ExponentCode code_;
@@ -200,9 +193,10 @@ class ExponentEncoder {
   u32 high_digits_;
   u32 bytes_of_rest_[greater(kLayout.byte_words, 1)];
   u32 bits_of_rest_[greater(kLayout.bit_words, 1)];
-  bool has_ranks_;  // Most lanes' ranks fit 64 bits, and are kept.
-  u64 ranks_;
-  int rank_bits_;
+  LaneBytes entries_;
+  u32 quarters_[4] = {};
+  u32 lengths_ = 0;  // A byte for each quarter.
+  bool lacks_rank_;
   u32 bits_before_;
 };
 

@@ -52,11 +52,10 @@ __device__ __forceinline__ u32 bits_of_word(u32 word, int j, int bit) {
   return (j >= bit ? word >> (j - bit) : word << (bit - j)) & kEachByte << bit;
 }
 
-// The bits of `ones` where the mask is set, and the others' elsewhere. With a mask that it cannot see, the compiler
-// takes one instruction, and not two.
+// The bits of `ones` where the mask is set, and the others' elsewhere. Written in C++ it takes two instructions.
 __device__ __forceinline__ u32 blend(u32 mask, u32 ones, u32 others) {
-  ptx::keep_in_register(mask);
-  return (ones & mask) | (others & ~mask);
+  asm("lop3.b32 %0, %1, %0, %2, 0xCA;" : "+r"(ones) : "r"(mask), "r"(others));
+  return ones;
 }
 
 }  // namespace kernlet::kernels
