@@ -33,6 +33,7 @@ class LanePredictor {
     Words flip;  // All ones if the next best guess is above, so that its residual is always -1.
     Words shift;
     Words context;
+    Mask is_shifted;
   };
 
   KL_PORTABLE void start(const Words& steps_to_row) {
@@ -112,9 +113,10 @@ class LanePredictor {
     const Ints size = L::greater(L::lesser(octave, Ints{} + (kScales - 1)), Ints{});
     const auto is_flat = has_left & (change_ == 0) & (x_step_ == 0) & is_level_with_up;
     const Floats distance = L::lesser(L::magnitude(fraction), L::floats((kFlat - 1) / 8.0F));
+    const Mask is_shifted = (octave >= kScales) & !is_flat;
     return {base + L::as_words(L::truncated(rounded)), fraction < 0 ? Words{} : ~Words{},
-            L::as_words(is_flat ? Ints{} : L::greater(octave - (kScales - 1), Ints{})),
-            L::as_words(size * kKinds + L::whole_eighths(is_flat ? L::floats(kFlat / 8.0F) : distance))};
+            L::as_words(is_shifted ? octave - (kScales - 1) : Ints{}),
+            L::as_words(size * kKinds + L::whole_eighths(is_flat ? L::floats(kFlat / 8.0F) : distance)), is_shifted};
   }
 
   // x, y and z are the value's differences along the axes.
@@ -125,7 +127,8 @@ class LanePredictor {
     // Each sum gathers the taps of a later value, so that no difference is kept for long.
     own_sum_ = L::product(weights[kXOfSecondLeft], has_left ? x_step_ : Floats{});
     own_sum_ = L::fused(weights[kZOfLeft], z, L::fused(weights[kYOfLeft], y, L::fused(weights[kXOfLeft], x, own_sum_)));
-    out_.sum = L::fused(weights[kYOfUpRight], has_left ? y : Floats{}, L::fused(weights[kXOfUpRight], x, later_sum_));
+    out_.sum = L::fused(weights[kXOfUpRight], x, later_sum_);
+    out_.sum = has_left ? L::fused(weights[kYOfUpRight], y, out_.sum) : out_.sum;
     later_sum_ = L::fused(weights[kYOfUp], y, L::fused(weights[kXOfUp], x, second_sum_));
     later_sum_ = L::fused(weights[kXOfUpBack], back_step_, L::fused(weights[kZOfUp], z, later_sum_));
     second_sum_ = L::fused(weights[kYOfUpLeft], y, L::product(weights[kXOfUpLeft], x));
@@ -233,7 +236,9 @@ struct Residual {
     const Words number = unfold(least(guess) + bits, guess);
     return symbol > kWhole ? exception_of(symbol) : number;
   }
-  static KL_PORTABLE Words exception_of(const Words& symbol) { return static_cast<u32>(kUsual) + kUsualSymbol - symbol; }
+  static KL_PORTABLE Words exception_of(const Words& symbol) {
+    return static_cast<u32>(kUsual) + kUsualSymbol - symbol;
+  }
 
   [[nodiscard]] KL_PORTABLE Words least(const Guess& guess) const {
     return symbol < kWhole ? least_below_whole(symbol, guess) : Words{};

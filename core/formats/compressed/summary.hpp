@@ -50,6 +50,7 @@ KL_PORTABLE u32 aligned_magnitude(Real value, int tile_exponent) {
 struct Summary {
   static constexpr int kLimbBits = 24;
   static constexpr int kLimbs = 189;
+  static constexpr int kFirstLimbEntry = 3;
 
   u64 largest_key;  // The key of the largest value, as a double.
   u64 complement_of_smallest_key;
@@ -76,9 +77,10 @@ struct Summary {
     return product_down(2, product_down(share, sum_down(high / 2, -low / 2)));
   }
 
-  [[nodiscard]] KL_PORTABLE double share_of_rms(double share) const {
+  // The limbs above `top` are zeros.
+  [[nodiscard]] KL_PORTABLE double share_of_rms(double share, int top = kLimbs) const {
     constexpr int kLimbsThatMatter = 5;
-    int top = kHighestLimb;
+    top = lesser(top, int{kHighestLimb});
     while (top > 0 && squares[top] == 0) --top;
     if (count == 0 || squares[top] == 0) return 0;
     double sum = 0;

@@ -10,9 +10,10 @@ namespace {
 using compressed::chunk_count;
 
 constexpr Launch kWithPdl = {.use_pdl = true};
-// How far ahead a block of the encoder, and of the decoder, prefetches into L2.
-constexpr i64 kPrefetchedBytes = 8 << 20;
-constexpr u32 kPrefetchedChunks = 512;
+// How far ahead a block of the encoder, and of the decoder, prefetches into L2. From much further, the output evicts
+// it.
+constexpr i64 kPrefetchedBytes = 2 << 20;
+constexpr u32 kPrefetchedChunks = 128;
 
 // The kernels that run before and after the chosen one.
 struct Companions {

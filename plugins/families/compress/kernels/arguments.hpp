@@ -67,6 +67,8 @@ struct ArrayToEncode {
   i64 first_batch;  // Among all of the launch.
   i64 batches;
   bool has_own_chunks;  // `chunks` starts at this piece's first chunk, not at the stream's.
+
+  [[nodiscard]] KL_PORTABLE bool only_counts() const { return room == 0 && index == nullptr; }
 };
 
 // What only the device knows of it.

@@ -2,45 +2,26 @@
 #pragma once
 
 #include "core/formats/poison.hpp"
-#include "plugins/families/compress/kernels/brick_warp.cuh"
+#include "plugins/families/compress/kernels/symbol_tables.cuh"
 
 namespace kernlet::kernels {
 
-// A context's table. A slot's symbol is found by its cell, and then the symbol's span.
-struct ContextTable {
-  u8 symbols[compressed::kCells];
-  struct {
-    short start;
-    short missing_slots;  // The frequency less kSlots.
-  } spans[compressed::kSymbols + 1];  // The spare one moves the next context to other banks.
-};
+using compressed::ContextTable, compressed::SymbolTables;
 
-struct SymbolTables {
-  ContextTable contexts[compressed::kContexts];
+// The integers of the last block of steps, with the last step first.
+struct DecoderRing {
+  static constexpr int kPitch = kWarpSize + 1;
+  static constexpr int kFirstStep = (compressed::kBlockSteps - 1) * kPitch;
 
-  __device__ __forceinline__ void fill(int threads) {
-    using namespace compressed;
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < kContexts * kSymbols; i += threads) {
-      ContextTable& table = contexts[i / kSymbols];
-      const int symbol = i % kSymbols;
-      const u32 span = span_of(i / kSymbols, symbol);
-      table.spans[symbol] = {static_cast<short>(span % kSlots),
-                             static_cast<short>(ThreadRans::frequency_of(span) - kSlots)};
-      for_each_cell(span, [&](int cell) { table.symbols[cell] = symbol; });
-    }
+  int integers[compressed::kBlockSteps * kPitch];
+  compressed::BrickHead head;
+
+  __device__ __forceinline__ int& at(int step, int lane) { return integers[kFirstStep - step * kPitch + lane]; }
+  __device__ __forceinline__ void fill(int integer) {
+#pragma unroll 4
+    for (int step = 0; step < compressed::kBlockSteps; ++step) at(step, ptx::lane_index()) = integer;
   }
 };
-
-struct DecoderRing {
-  int lanes[kWarpSize][compressed::kBlockSteps + 1];
-  compressed::BrickHead head;
-};
-
-#ifndef XUD
-#define XUD 4
-#endif
-constexpr int KUD = XUD;
 
 // Where the values go. Without a box, the places of a brick are those of the output, and only their range is checked.
 struct BrickOutput {
@@ -63,7 +44,8 @@ class BrickDecoder {
         dtype_(dtype),
         length_(grid.lane_length(brick, ptx::lane_index())),
         is_solid_(is_uniformly(grid.is_solid)),
-        is_inside_(!is_uniformly(ptx::lane_index() < brick.height && !is_lane_inside())) {}
+        is_inside_(
+            !is_uniformly(!places_.is_compact(brick) || (ptx::lane_index() < brick.height && !is_lane_inside()))) {}
 
   // Returns false if the brick is damaged, and may then have written anything to its outputs.
   __device__ __forceinline__ bool decode(const u32* words, int bytes, const SymbolTables& tables) {
@@ -82,8 +64,7 @@ class BrickDecoder {
     front_ = head.bytes() / 2;
     back_ = bytes / 2 - head.is_padded;
     if (is_uniformly(head.is_coded())) return predict(tables) && is_uniformly(front_ == back_);
-#pragma unroll 1
-    for (int& integer : ring_.lanes[lane]) integer = head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual;
+    ring_.fill(head.kind == BrickHead::kRaw ? compressed::kOther : compressed::kUsual);
 #pragma unroll 1
     for (int block = 0; block < brick_.steps(); block += compressed::kBlockSteps)
       store_block(block, head.kind == BrickHead::kRaw, false);
@@ -118,11 +99,15 @@ class BrickDecoder {
     return !is_present ? -1 : (output_.box != nullptr ? output_.box->run_at(offset, 1).place : offset);
   }
 
+  __device__ __forceinline__ void load_window() { back_window_ = half_at(back_ - kWarpSize + ptx::lane_index()); }
+
   __device__ __forceinline__ void refill() {
     const bool is_low = state_ < compressed::kSlots;
     const u32 refilling = __ballot_sync(ptx::kFullMask, is_low);
     back_ -= __popc(refilling);
-    if (is_low) state_ = state_ << 16 | half_at(back_ + ptx::rank_among(refilling));
+    const u32 half = __shfl_sync(ptx::kFullMask, back_window_, ptx::rank_among(refilling) - __popc(refilling));
+    if (is_low) state_ = __byte_perm(state_, half, 0x1054);
+    load_window();
   }
 
   // Up to 16 bits for each lane.
@@ -139,15 +124,18 @@ class BrickDecoder {
     return all - (buffer_ << width);
   }
 
-  [[nodiscard]] __device__ __forceinline__ int& integer_at(int step) const {
-    return ring_.lanes[ptx::lane_index()][step];
+  [[nodiscard]] __device__ __forceinline__ u32 back() const {
+    return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(ring_.integers) + back_step_);
   }
-  [[nodiscard]] __device__ __forceinline__ u32 back_of(const WarpPredictor& predictor, int step) const {
-    return integer_at((step - predictor.steps_back()) & (compressed::kBlockSteps - 1));
+
+  // Keeps a step's integer, and moves on. Below 0 the unsigned offset is huge, so the minimum wraps it.
+  __device__ __forceinline__ int keep(int step, u32 integer) {
+    back_step_ = min(back_step_ - 4 * DecoderRing::kPitch, first_step_);
+    return ring_.at(step, ptx::lane_index()) = static_cast<int>(integer);
   }
 
   __device__ __forceinline__ void take(const ContextTable& table, u32 symbol, bool is_active) {
-    const u32 taken = state_ + state_ / compressed::kSlots * table.spans[symbol].missing_slots - table.spans[symbol].start;
+    const u32 taken = state_ + state_ / compressed::kSlots * table.missing_slots[symbol] - table.starts[symbol];
     if (is_active) state_ = taken;
     refill();
   }
@@ -156,19 +144,20 @@ class BrickDecoder {
   __device__ __forceinline__ int decode_steadily(WarpPredictor& predictor, const SymbolTables& tables) {
     using namespace compressed;
     const bool is_active = length_ > 0;
-#pragma unroll KUD
+#pragma unroll 4
     for (int step = 0; step < kBlockSteps; ++step) {
-      const auto guess = predictor.guess_steadily(back_of(predictor, step));
+      auto guess = predictor.guess_steadily(back());
+      ptx::keep_in_register(guess.flip);  // Otherwise the rounding is repeated after the branch.
       const ContextTable& table = tables.contexts[guess.context];
       const u32 symbol = table.symbols[ThreadRans::cell_of(state_)];
       u32 folded = symbol;
-      if (is_uniformly(is_active & ((symbol > kLastPlain) | (guess.shift != 0)))) {
+      if (is_uniformly((symbol > kLastPlain) | guess.is_shifted)) {
         const u32 width = is_active ? ThreadResidual::width_below_whole(symbol, guess) : 0;
         if (is_uniformly(width > 16)) return step;
-        folded = ThreadResidual::least_below_whole(symbol, guess) + read_bits(width);
+        folded = (tables.least[symbol] << guess.shift) + read_bits(width);
       }
       take(table, symbol, is_active);
-      predictor.learn_steadily(integer_at(step) = static_cast<int>(ThreadResidual::unfold(folded, guess)));
+      predictor.learn_steadily(keep(step, ThreadResidual::unfold(folded, guess)));
     }
     return kBlockSteps;
   }
@@ -176,14 +165,14 @@ class BrickDecoder {
   __device__ __forceinline__ int decode_step(WarpPredictor& predictor, const SymbolTables& tables, int step,
                                              bool is_active) {
     using namespace compressed;
-    const auto guess = predictor.guess(back_of(predictor, step));
+    const auto guess = predictor.guess(back());
     const ContextTable& table = tables.contexts[guess.context];
     const u32 symbol = table.symbols[ThreadRans::cell_of(state_)];
     const bool is_number = is_active & (symbol <= compressed::kWhole);
     u32 folded = symbol;
-    if (is_uniformly(is_number & ((symbol > kLastPlain) | (guess.shift != 0)))) {
+    if (is_uniformly(is_number & ((symbol > kLastPlain) | guess.is_shifted))) {
       const u32 width = is_number ? ThreadResidual::width_below_whole(symbol, guess) : 0;
-      folded = ThreadResidual::least_below_whole(symbol, guess);
+      folded = tables.least[symbol] << guess.shift;
       if (is_uniformly(width > 16)) {
         const ThreadResidual wide = ThreadResidual::with_symbol(is_number ? symbol : u32{kUsualSymbol}, guess);
         folded = wide.least(guess) + read_bits(wide.width_from(0));
@@ -194,7 +183,7 @@ class BrickDecoder {
     }
     take(table, symbol, is_active);
     const u32 own = is_number ? ThreadResidual::unfold(folded, guess) : ThreadResidual::exception_of(symbol);
-    const int integer = integer_at(step) = is_active ? static_cast<int>(own) : kAbsent;
+    const int integer = keep(step, is_active ? own : static_cast<u32>(kAbsent));
     predictor.learn(integer);
     return integer;
   }
@@ -203,9 +192,12 @@ class BrickDecoder {
     using namespace compressed;
     const int lane = ptx::lane_index();
     WarpPredictor predictor(ring_.head, brick_, is_solid_, length_);
-#pragma unroll 4
-    for (int& integer : ring_.lanes[lane]) integer = kAbsent;
+    ring_.fill(kAbsent);
+    first_step_ = 4 * (DecoderRing::kFirstStep + lane);
+    ptx::keep_in_register(first_step_);
+    back_step_ = first_step_ - 4 * DecoderRing::kPitch * (kBlockSteps - predictor.steps_back());
     state_ = length_ > 0 ? 0 : kSlots;
+    load_window();
     refill();
     refill();
     int lowest = kAbsent;
@@ -234,8 +226,8 @@ class BrickDecoder {
   // `is_whole`: each lane that has any values has a number at every step.
   __device__ __forceinline__ void store_block(int block, bool has_rests, bool is_whole) {
     __syncwarp();
-    const bool is_plain =
-        is_uniformly(!has_rests && is_inside_ && ring_.head.kind != compressed::BrickHead::kExact && output_.box == nullptr);
+    const bool is_plain = is_uniformly(!has_rests && is_inside_ && ring_.head.kind != compressed::BrickHead::kExact &&
+                                       output_.box == nullptr);
     if (dtype_ == F64::kDtype) {
       is_plain ? store_plain_block<double, false>(block) : store_any_block<double>(block);
     } else if (is_plain && dtype_ == F32::kDtype) {
@@ -255,10 +247,10 @@ class BrickDecoder {
     const u32 length = brick_.depth * brick_.width;
     Bits* const y = static_cast<Bits*>(output_.y);
     __builtin_assume(__isGlobal(y) != 0);
-    BrickPlaces::Walk<Bits> walk(places_, y, block);
+    BrickPlaces::Walk<Bits, u32> walk(places_, y, block);
 #pragma unroll 8
     for (int lane = 0; lane < brick_.height; ++lane, walk.next_lane()) {
-      const int integer = ring_.lanes[lane][ptx::lane_index()];
+      const int integer = ring_.at(ptx::lane_index(), lane);
       const Bits number = bits_of(compressed::Quantizer<Real>::restore(static_cast<Bits>(i64{integer}), step));
       if constexpr (kIsWhole) {
         *walk.address() = number;
@@ -276,7 +268,7 @@ class BrickDecoder {
     for (int lane = 0; lane < brick_.height; ++lane) {
       const int position = block + ptx::lane_index() - compressed::kSkew * lane;
       const bool is_present = static_cast<u32>(position) < static_cast<u32>(__shfl_sync(ptx::kFullMask, length_, lane));
-      const int integer = ring_.lanes[lane][ptx::lane_index()];
+      const int integer = ring_.at(ptx::lane_index(), lane);
       Bits rest = 0;
       if (const int own = is_present ? map.rest_halves(integer) : 0; is_uniformly(own != 0)) {
         int all;
@@ -303,13 +295,17 @@ class BrickDecoder {
   int dtype_;
   int length_;
   bool is_solid_;
-  bool is_inside_;  // It has all of its values, and all are wanted.
+  bool is_inside_;  // It is compact and has all of its values, and all are wanted.
   // The brick's halfwords. The raw bits and the rests go up from the front, and rANS goes down from the back.
   const u16* halves_;
   u32 last_;
   int front_;
   int back_;
   u32 state_;
+  u32 back_window_;  // The lanes hold the 32 halfwords below `back_`, so that a refill waits for no load.
+  // The byte offsets of the lane's integers in the ring: at a block's first step, and the predictor's steps back.
+  u32 first_step_;
+  u32 back_step_;
   u32 buffer_ = 0;  // The lane's raw bits at hand, and their number.
   u32 held_ = 0;
 };

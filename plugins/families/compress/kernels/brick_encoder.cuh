@@ -1,38 +1,11 @@
 // A warp encodes a brick in a slot of the scratch. It predicts forwards, and then runs rANS backwards.
 #pragma once
 
-#include "plugins/families/compress/kernels/brick_input.cuh"
+#include "plugins/families/compress/kernels/brick_sample.cuh"
+#include "plugins/families/compress/kernels/symbol_tables.cuh"
 
 namespace kernlet::kernels::compress_bricks {
 
-// What rANS needs to put a symbol. It divides by a product with the frequency's reciprocal, which is exact for states
-// below 2^31. With a frequency of 1 the quotient is 1 too small, and the bias makes up for that.
-struct alignas(8) SymbolCode {
-  u32 reciprocal;
-  u32 fields;  // The shift after the product in 5 bits, the bias in 14, and the frequency in 13.
-
-  static __device__ __forceinline__ SymbolCode of(u32 span) {
-    const u32 frequency = ThreadRans::frequency_of(span);
-    const u32 start = span & (kSlots - 1);
-    if (frequency == 1) return {~0U, 1 << 19 | (start + kSlots - 1) << 5};
-    const int shift = ptx::bit_width(frequency - 1) - 1;
-    return {static_cast<u32>(divide_up<u64>(u64{1} << (32 + shift), frequency)), frequency << 19 | start << 5 | shift};
-  }
-
-  [[nodiscard]] __device__ __forceinline__ u32 frequency() const { return fields >> 19; }
-  [[nodiscard]] __device__ __forceinline__ u32 put(u32 state) const {
-    const u32 quotient = __funnelshift_r(__umulhi(state, reciprocal), 0, fields);
-    return state + (fields >> 5 & 0x3FFF) + quotient * (kSlots - frequency());
-  }
-};
-
-#ifndef XUE
-#define XUE 2
-#endif
-#ifndef KUR
-#define KUR 8
-#endif
-constexpr int KUE = XUE;
 struct WarpShared {
   union {
     // The block's integers are in the second half. Each step moves its own to the first, for the next block.
@@ -61,9 +34,11 @@ class BrickEncoder {
   __device__ __forceinline__ int encode(const SymbolCode* codes) {
     const int lane = ptx::lane_index();
     const u32 raw_halves = ptx::redux_add<Arch>(input_.length()) * bytes_of_dtype(a_.dtype) / 2;
-    input_.place_samples(shared_.fit.places);
-    set_head(input_.survey(shared_.fit.places));
-    input_.fit(shared_.fit, shared_.head);
+    const BrickSample<Arch, Real> sample(a_, brick_, input_, shared_.fit);
+    const BrickHead head = sample.survey(quantizer_);
+    set_head(head);
+    input_.set_head(head);
+    sample.fit(shared_.head);
     room_ = max(raw_halves, end_);
     const int first = input_.map().integer_of(input_.bits_at(0, 0), quantizer_);
     if (predict(first)) {
@@ -114,8 +89,8 @@ class BrickEncoder {
 #pragma unroll 1
     for (int lane = 0; lane < brick_.height; ++lane) {
       const int position = step + ptx::lane_index() - kSkew * lane;
-      const int integer = kIsRaw ? (input_.has(lane, position) ? kOther : kAbsent) 
- : shared_.lanes[lane][kBlockSteps + ptx::lane_index()];
+      const int integer = kIsRaw ? (input_.has(lane, position) ? kOther : kAbsent)
+                                 : shared_.lanes[lane][kBlockSteps + ptx::lane_index()];
       const int own = map.rest_halves(integer);
       if (!is_uniformly(own != 0)) continue;
       stop_at_room();
@@ -142,16 +117,19 @@ class BrickEncoder {
     end_ += __popc(overflowing);
   }
 
-  // Writes the raw bits of a folded error, and returns its symbol. They are the low bits of what lies above the
-  // octaves' base, so this needs no symbol's least error.
-  __device__ __forceinline__ u32 write_residual(u32 folded, u32 shift) {
-    if (!is_uniformly((folded > kLastPlain) | (shift != 0))) return folded;
+  // Returns a number's symbol, and writes its raw bits. Those are the low bits of what the folded error has above the
+  // octaves' base.
+  __device__ __forceinline__ u32 write_residual(int integer, const WarpPredictor::Predictor::Guess& guess,
+                                                bool is_number) {
+    const u32 folded = ThreadResidual::fold(integer, guess);
+    if (!is_uniformly(is_number & ((folded > kLastPlain) | guess.is_shifted))) return folded;
+    const u32 shift = guess.shift;
     const u32 top = folded >> shift;
     u32 octave = ptx::bit_width(max(top, u32{kLastPlain}) - kOctaveBase) - 1;
-    u32 width = octave + shift;
+    u32 width = is_number ? octave + shift : 0;
     u32 bits = folded - (kOctaveBase << shift);
     if (is_uniformly(width > 16)) {
-      if (octave >= compressed::kWhole - kLastPlain) {
+      if (is_number && octave >= compressed::kWhole - kLastPlain) {
         octave = compressed::kWhole - kLastPlain;
         width = 32;
         bits = folded;
@@ -165,26 +143,25 @@ class BrickEncoder {
   }
 
   // A symbol is kept with its context, as the offset of its code.
-  static __device__ __forceinline__ u16 kept_symbol(bool is_active, u32 context, u32 symbol) {
-    return (is_active ? context * kSymbols + symbol : kIdleSymbol) * sizeof(SymbolCode);
-  }
+  static constexpr u32 kIdleOffset = kIdleSymbol * sizeof(SymbolCode);
 
   __device__ __forceinline__ void predict_steadily(WarpPredictor& predictor, u16* symbols, int first) {
-    const u32 active = input_.length() > 0 ? ~0U : 0;
-    u32 scale = active & sizeof(SymbolCode);
-    u32 idle = ~active & kIdleSymbol * sizeof(SymbolCode);
+    // One multiply-add gives a lane without values the idle symbol.
+    const bool is_active = input_.length() > 0;
+    u32 scale = is_active ? sizeof(SymbolCode) : 0;
+    u32 idle = is_active ? 0 : kIdleOffset;
     ptx::keep_in_register(scale);
     ptx::keep_in_register(idle);
     int* own = own_steps();
     const int* back = own - predictor.steps_back();
-#pragma unroll KUE
-    for (int step = 0; step < kBlockSteps; ++step, symbols += kWarpSize) {
+#pragma unroll 2
+    for (int step = 0; step < kBlockSteps; ++step, ++own, ++back, symbols += kWarpSize) {
       const int integer = *own;
-      const auto guess = predictor.guess_steadily(*back++);
-      own++[-kBlockSteps] = integer;
+      const auto guess = predictor.guess_steadily(*back);
+      own[-kBlockSteps] = integer;
       differences_ |= integer ^ first;
       predictor.learn_steadily(integer);
-      const u32 symbol = write_residual(ThreadResidual::fold(integer, guess) & active, guess.shift & active);
+      const u32 symbol = write_residual(integer, guess, is_active);
       *symbols = (guess.context * kSymbols + symbol) * scale + idle;
     }
   }
@@ -195,19 +172,18 @@ class BrickEncoder {
     const int* back = own - predictor.steps_back();
     int lowest = 0;
 #pragma unroll 1
-    for (int step = 0; step < kBlockSteps; ++step, symbols += kWarpSize) {
+    for (int step = 0; step < kBlockSteps; ++step, ++own, ++back, symbols += kWarpSize) {
       const int integer = *own;
-      const auto guess = predictor.guess(*back++);
-      own++[-kBlockSteps] = integer;
+      const auto guess = predictor.guess(*back);
+      own[-kBlockSteps] = integer;
       if (integer != kAbsent) differences_ |= integer ^ first;
       has_rests |= integer == kOther;
       lowest = min(lowest, integer);
       predictor.learn(integer);
       const bool is_number = integer > kAbsent;
-      const u32 symbol =
-          write_residual(is_number ? ThreadResidual::fold(integer, guess) : 0, is_number ? guess.shift : 0);
-      *symbols =
-          kept_symbol(integer != kAbsent, guess.context, is_number ? symbol : kUsualSymbol - (integer & 1));
+      const u32 of_number = write_residual(integer, guess, is_number);
+      const u32 symbol = is_number ? of_number : kUsualSymbol - (integer & 1);
+      *symbols = integer != kAbsent ? (guess.context * kSymbols + symbol) * sizeof(SymbolCode) : kIdleOffset;
     }
     return lowest;
   }
@@ -248,17 +224,21 @@ class BrickEncoder {
     end_ += __popc(spilling);
   }
 
-  static __device__ __forceinline__ u32 widened(u32 half) { ptx::keep_in_register(half); return half; }
-
-  // A lane reads back the symbols that it wrote itself.
+  // A lane reads back the symbols that it wrote itself, a few steps ahead of their use.
   __device__ __forceinline__ void run_rans(const SymbolCode* codes) {
-    constexpr int kInFlight = KUR;
+    constexpr int kInFlight = 8;
     constexpr int kStepsAhead = 64;
     const u16* symbols = symbols_ + (brick_.steps() - kInFlight) * kWarpSize;
     u32 state = kSlots;
     u32 offsets[kInFlight];
+    const auto load_offsets = [&] {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) offsets[i] = widened(symbols[i * kWarpSize]);
+      for (int i = 0; i < kInFlight; ++i) {
+        offsets[i] = symbols[i * kWarpSize];
+        ptx::keep_in_register(offsets[i]);  // Otherwise each use clears the high half again.
+      }
+    };
+    load_offsets();
 #pragma unroll 1
     for (int first = brick_.steps() - kInFlight; first >= 0; first -= kInFlight) {
       if (is_uniformly(end_ > room_)) return;
@@ -267,9 +247,9 @@ class BrickEncoder {
       for (int i = 0; i < kInFlight; ++i)
         own[i] = *reinterpret_cast<const SymbolCode*>(reinterpret_cast<const u8*>(codes) + offsets[i]);
       if (first > 0) symbols -= kInFlight * kWarpSize;
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) offsets[i] = widened(symbols[i * kWarpSize]);
-      if (first > kStepsAhead) ptx::prefetch_l2(symbols - kStepsAhead * kWarpSize + ptx::lane_index() * (kInFlight - 1));
+      load_offsets();
+      if (first > kStepsAhead)
+        ptx::prefetch_l2(symbols - kStepsAhead * kWarpSize + ptx::lane_index() * (kInFlight - 1));
       issue_loads();
 #pragma unroll
       for (int i = kInFlight - 1; i >= 0; --i) {

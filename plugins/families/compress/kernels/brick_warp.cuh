@@ -1,7 +1,7 @@
 // What the encoder and the decoder of bricks share. A warp takes a brick, and each thread is one of its lanes.
 //
-// The integers of the last steps lie in shared memory, with a row for each lane. Every 32 steps each thread turns to a
-// column instead, so that the warp's accesses to the array are coalesced.
+// The integers of the last steps lie in shared memory, as a matrix of lanes and steps. Every 32 steps each thread takes
+// a step instead, so that the warp's accesses to the array are coalesced.
 #pragma once
 
 #include "core/formats/compressed/brick_model.hpp"
@@ -30,7 +30,14 @@ struct ThreadLanes {
   static __device__ __forceinline__ float product(float a, float b) { return rounded_product(a, b); }
   static __device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
   static __device__ __forceinline__ float magnitude(float from) { return fabsf(from); }
-  static __device__ __forceinline__ float clamp(float from, float most) { return fmaxf(fminf(from, most), -most); }
+  static __device__ __forceinline__ float clamp(float from, float most) {
+#if __CUDA_ARCH__ >= 860
+    asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(from) : "f"(most));
+    return from;
+#else
+    return fmaxf(fminf(from, most), -most);
+#endif
+  }
   static __device__ __forceinline__ float fused(float a, float b, float c) { return fused_multiply_add(a, b, c); }
   template <class T>
   static __device__ __forceinline__ T lesser(T a, T b) {
@@ -50,7 +57,7 @@ __device__ __forceinline__ T uniform(T value) {
 
 __device__ __forceinline__ bool is_uniformly(bool condition) { return __any_sync(ptx::kFullMask, condition) != 0; }
 
-// The loads before this are all issued before any is awaited. Otherwise ptxas saves registers by awaiting each in turn.
+// No load sinks past this. Otherwise ptxas saves registers by awaiting each in turn.
 __device__ __forceinline__ void issue_loads() { __syncwarp(); }
 
 __device__ __forceinline__ compressed::Brick uniform_brick(compressed::Brick brick) {
@@ -134,27 +141,30 @@ class BrickPlaces {
     return first_ + lane * row_ + position + i64{position * inverse_ >> kShift} * between_planes_;
   }
 
-  // A thread's values in a block of steps: one in each lane, from `lane` on. Bits is their type.
-  template <class Bits>
+  // Whether offsets from the brick's first value fit 32 bits.
+  [[nodiscard]] __device__ __forceinline__ bool is_compact(const compressed::Brick& brick) const {
+    return offset(brick.height - 1, brick.depth * brick.width - 1) - first_ < i64{1} << 32;
+  }
+
+  // A thread's values in a block of steps, one in each lane. Offset may be u32 if the brick is compact.
+  template <class Bits, class Offset>
   class Walk {
    public:
-    __device__ __forceinline__ Walk(const BrickPlaces& places, Bits* array, int block, int lane = 0)
-        : position_(block + ptx::lane_index() - compressed::kSkew * lane),
+    __device__ __forceinline__ Walk(const BrickPlaces& places, Bits* array, int block)
+        : first_(array + places.first_),
+          position_(block + ptx::lane_index()),
           scaled_(position_ * places.inverse_),
           inverse_(places.inverse_),
           between_planes_(places.between_planes_),
-          in_first_plane_(
-              reinterpret_cast<const u8*>(array + places.first_ + lane * places.row_ + static_cast<int>(position_))),
-          stride_(sizeof(Bits) * (places.row_ - compressed::kSkew)) {
-      ptx::keep_in_register(between_planes_);  // Otherwise its product is one of 64 bits.
+          in_first_plane_(position_),
+          stride_(static_cast<Offset>(places.row_ - compressed::kSkew)) {
+      ptx::keep_in_register(first_);
     }
 
     // Before the lane has started, the position is too large, and the address is any.
     [[nodiscard]] __device__ __forceinline__ u32 position() const { return position_; }
     [[nodiscard]] __device__ __forceinline__ Bits* address() const {
-      const u32 planes_by_size = (scaled_ >> kShift) * u32{sizeof(Bits)};
-      auto* const own =
-          reinterpret_cast<Bits*>(const_cast<u8*>(in_first_plane_ + u64{planes_by_size} * between_planes_));
+      Bits* const own = const_cast<Bits*>(first_) + (in_first_plane_ + Offset{scaled_ >> kShift} * between_planes_);
       __builtin_assume(__isGlobal(own) != 0);
       return own;
     }
@@ -163,16 +173,16 @@ class BrickPlaces {
       position_ -= compressed::kSkew;
       scaled_ -= compressed::kSkew * inverse_;
       in_first_plane_ += stride_;
-      ptx::keep_in_register(in_first_plane_);  // Otherwise each lane multiplies the stride anew.
     }
 
    private:
+    const Bits* first_;
     u32 position_;
     u32 scaled_;
     u32 inverse_;
     u32 between_planes_;
-    const u8* in_first_plane_;
-    i64 stride_;
+    Offset in_first_plane_;
+    Offset stride_;
   };
 
  private:

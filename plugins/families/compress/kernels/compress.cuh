@@ -39,12 +39,12 @@ struct BatchShared {
   i64 batch;  // In its array.
   u64 start;  // The batch's offset in the array's `chunks`.
   SharedHead heads[kChunks];
-
-  // One thread draws a batch. blockIdx will not do, since blocks may start in any order.
-  __device__ __forceinline__ void draw(const Arguments& a) {
-    batch = static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
-  }
 };
+
+// One thread draws a batch. For the look-back blockIdx will not do, since blocks may start in any order.
+__device__ __forceinline__ i64 draw_batch(const Arguments& a) {
+  return static_cast<i64>(atomicAdd(&a.state->next_batch, u64{1}));
+}
 
 // A whole block calls this. While the chunks are counted, their size grows under its eyes.
 __device__ __forceinline__ bool have_bricks_won(const Arguments& a) {
@@ -70,7 +70,7 @@ class BatchEncoder {
                                             : static_cast<int>(lesser<i64>(compressed::chunk_count(a_.count) - first_,
                                                                            kTile.chunks_per_block))) {}
 
-  [[nodiscard]] __device__ __forceinline__ bool only_counts() const { return a_.room == 0; }
+  [[nodiscard]] __device__ __forceinline__ bool only_counts() const { return a_.only_counts(); }
 
   // Plans and packs the warp's tiles, and leaves the bodies in shared memory. Returns the batch's bytes in warp 0.
   template <class Quantizer>
@@ -114,19 +114,19 @@ class BatchEncoder {
     }
   }
 
-  // Warp 0 finds the batch's offset by the look-back, and writes the index's entries.
+  // Warp 0 finds the batch's offset by the look-back, and writes the index's entries. A count needs no offset.
   __device__ __forceinline__ void find_offset(int bytes) const {
+    if (only_counts()) {
+      if (ptx::lane_index() == 0) atomicAdd(a_.chunk_bytes, static_cast<u64>(bytes));
+      return;
+    }
     const DecoupledLookBack look_back(a_.states, shared_.batch);
     const u64 earlier = found_.earlier_bytes;
     const u64 start = look_back.exclusive_prefix<Arch>();
     if (ptx::lane_index() == 0) {
       look_back.publish_inclusive_prefix(start + bytes);
       shared_.start = a_.has_own_chunks ? start : earlier + start;
-      if (shared_.batch == a_.batches - 1) {
-        *a_.chunk_bytes = earlier + start + bytes;
-      } else if (only_counts()) {
-        atomicMax(a_.chunk_bytes, earlier + start + bytes);
-      }
+      if (shared_.batch == a_.batches - 1) *a_.chunk_bytes = earlier + start + bytes;
     }
     u64 end = earlier + start;
 #pragma unroll 1
@@ -163,6 +163,7 @@ class BatchEncoder {
     announce(0, descriptor.bits());
     const int bytes = publish_size();
     if (warp_ == 0) find_offset(bytes);
+    if (only_counts()) return;
     __syncthreads();
 #pragma unroll 1
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -290,6 +291,7 @@ __device__ __forceinline__ void encode_batch(const BatchEncoder<Arch, T, kTile, 
   const int bytes = encoder.pack(quantizer);
   if (!encoder.only_counts()) encoder.add_checksums();
   if (threadIdx.x < kWarpSize) encoder.find_offset(bytes);
+  if (encoder.only_counts()) return;
   __syncthreads();  // The offset and all checksums are in shared memory.
   encoder.store();
 }
@@ -302,7 +304,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (have_bricks_won(a)) return;
 
   // While the batch is drawn, warp 1 prefetches into L2.
-  if (threadIdx.x == 0) shared.draw(a);
+  if (threadIdx.x == 0) shared.batch = a.array.only_counts() ? blockIdx.x : draw_batch(a);
   if (threadIdx.x == kWarpSize) {
     const i64 skipped = blockIdx.x * kBatchBytes;
     ptx::cp_async_bulk_prefetch_l2<Arch>(a.ahead + skipped, lesser<i64>(kBatchBytes, a.ahead_bytes - skipped));
@@ -327,7 +329,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ u64 words[kWords];
   ptx::griddep_wait<Arch>();
   if (threadIdx.x < kWarpSize) {
-    if (threadIdx.x == 0) shared.draw(a);
+    if (threadIdx.x == 0) shared.batch = compress::draw_batch(a);
     __syncwarp();
     const ListedArray& own = a.list.arrays[a.list.owners[shared.batch]];
     if (threadIdx.x < kWords) words[threadIdx.x] = reinterpret_cast<const u64*>(&own)[threadIdx.x];
@@ -363,7 +365,7 @@ template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
   __shared__ compress::BatchShared<1> shared;
   if (compress::have_bricks_won(a)) return;
-  if (threadIdx.x == 0) shared.draw(a);
+  if (threadIdx.x == 0) shared.batch = compress::draw_batch(a);
   __syncthreads();
   compress::BatchEncoder<Arch, T, kTile, false, kBufferTurns>(a.array, a.state->found, shared).encode_in_turns();
 }

@@ -92,7 +92,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
       parked.bytes = 0;
     }
     __syncwarp();
-    copy_vectors(reinterpret_cast<const uint4*>(words), divide_up(parked.bytes, 16), reinterpret_cast<uint4*>(parked_words));
+    copy_vectors(reinterpret_cast<const uint4*>(words), divide_up(parked.bytes, 16),
+                 reinterpret_cast<uint4*>(parked_words));
     __syncwarp();
   }
 }

@@ -192,7 +192,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
     is_sound = descriptor.is_possible((own_count * int{sizeof(T)} + 3) & ~3, T::kDtype,
                                       stream.method == compressed::Method::kExponents);
     if (!is_sound || own_count == 0) continue;
-    is_sound = decode_tile<Arch, T>(stream.step, descriptor, buffer, found.words, found.tiles[tile].first_word, checksum);
+    is_sound =
+        decode_tile<Arch, T>(stream.step, descriptor, buffer, found.words, found.tiles[tile].first_word, checksum);
     const int pitch = descriptor.is_raw() ? TileLayout<T>::kRowVectors : TileLayout<T>::kPitch;
     if (is_sound) write_tile<T, kHasBox>(a, opened, buffer, pitch, first + tile * kTileLength, own_count);
     __syncwarp();

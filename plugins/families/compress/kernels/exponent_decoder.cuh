@@ -44,12 +44,13 @@ class ExponentDecoder {
       checksum += compressed::checksum_term(word, first + at);
       return word;
     };
-    const u32 top = body[kTailAt] & 0xFF;
+    u32 of_tail = lane < later_words ? body[kTailAt + lane] : 0;
     low_digits_ = checked(lane);
     high_digits_ = checked(kWarpSize + lane);
 #pragma unroll
     for (int j = 0; j < kLayout.byte_words; ++j) bytes_of_rest_[j] = checked((2 + j) * kWarpSize + lane);
 
+    const u32 top = __shfl_sync(ptx::kFullMask, of_tail, 0) & 0xFF;
     const bool is_short = T::kDtype == F16::kDtype && (top & Layout::kShortFlag) != 0;
     code_ = {static_cast<int>(is_short ? top - Layout::kShortFlag : top),
              descriptor.kind != compressed::TileKind::kSteps};
@@ -61,8 +62,9 @@ class ExponentDecoder {
     // In place of `top`, one bit marks where the first rank starts.
 #pragma unroll 1
     for (int i = lane; i < tail_words_; i += kWarpSize) {
-      const u32 word = checked(kTailAt + i);
-      tail_[i] = i == 0 ? (word & ~0xFFU) | 0x80 : word;
+      checksum += compressed::checksum_term(of_tail, first + kTailAt + i);
+      tail_[i] = i == 0 ? (of_tail & ~0xFFU) | 0x80 : of_tail;
+      if (i + kWarpSize < tail_words_) of_tail = body[kTailAt + i + kWarpSize];
     }
     __syncwarp();
     return true;
@@ -113,10 +115,11 @@ class ExponentDecoder {
   __device__ __forceinline__ void write_escapes(int end) const {
     const u32 of_length = code_.exponent_of((ptx::lane_index() - 1) & 31) & kExponentMask;
     u8* const planes = reinterpret_cast<u8*>(buffer_);
-    const u32* word = tail_ + static_cast<u32>(end) / 32;
-    u32 bits = *word & ((1U << end % 32) - 1);
+    u32 word = static_cast<u32>(end) / 32 * 4 + 8 * kWarpSize * 4;  // In bytes from the planes' start.
+    const auto bits_at = [&](u32 at) { return *reinterpret_cast<const u32*>(planes + at); };
+    u32 bits = bits_at(word) & ((1U << end % 32) - 1);
     u32 left = low_digits_ & high_digits_;
-    if (bits == 0) bits = *--word;
+    if (bits == 0) bits = bits_at(word -= 4);
 #pragma unroll 1
     for (int rounds = ptx::redux_max<Arch>(__popc(left)); rounds > 0; rounds -= 2) {
 #pragma unroll
@@ -125,7 +128,7 @@ class ExponentDecoder {
         const u32 exponent = __shfl_sync(ptx::kFullMask, of_length, end - start);
         end = start;
         bits ^= __funnelshift_lc(0, 1, start);
-        if (bits == 0) bits = *--word;
+        if (bits == 0) bits = bits_at(word -= 4);
         const u32 index = ptx::bit_width(left) - 1;
         // Value i is byte i / 8 of plane i % 8.
         if (left != 0) planes[(index * 0x401 >> 3 & 0x383) | 4 * ptx::lane_index()] = exponent;

@@ -18,7 +18,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   if (batch < a.array.batches) a.array.states[batch] = 0;
   if (batch != 0) return;
   a.state->next_batch = 0;
-  a.state->found.earlier_bytes = a.array.first_chunk == 0 ? 0 : *a.array.chunk_bytes;
+  if (a.array.first_chunk == 0) *a.array.chunk_bytes = 0;
+  a.state->found.earlier_bytes = *a.array.chunk_bytes;
   a.state->found.set_bound(a.dtype, a.found_bound != nullptr ? *a.found_bound : a.bound, a.fill);
 }
 
@@ -52,6 +53,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
   listed.stored_header = header.bytes() <= own.capacity ? reinterpret_cast<u32*>(own.packed) : nullptr;
   listed.size = own.size;
   listed.capacity = own.capacity;
+  listed.chunk_bytes = 0;
   listed.bound = a.found_bound != nullptr ? *a.found_bound : a.bound;
   ArrayToEncode array{};
   array.x = own.x;

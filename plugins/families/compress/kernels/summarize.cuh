@@ -29,6 +29,20 @@ __device__ __forceinline__ void load_share(const typename Element<T>::Bits* tile
   }
 }
 
+// As compressed::aligned_magnitude, and 0 for NaN. In f32 two products leave that integer as a float's bits.
+template <class Real>
+__device__ __forceinline__ u32 aligned_or_zero(Real value, int tile_exponent) {
+  const Real magnitude = max(magnitude_of(value), Real{0});
+  if constexpr (sizeof(Real) == 8) {
+    return compressed::aligned_magnitude(magnitude, tile_exponent);
+  } else {
+    // They scale by 2^(1 - tile_exponent), which reaches 2^-253. The second factor may be subnormal.
+    const int first = lesser(tile_exponent - 1, 126);
+    const float second = __fmul_rz(0x1p-1F, power_of_two<float>(first + 2 - tile_exponent));
+    return bits_of(__fmul_rz(__fmul_rz(magnitude, power_of_two<float>(-first)), second));
+  }
+}
+
 // The warps take tiles in a grid-stride loop, or those of their block's batch.
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
@@ -65,30 +79,39 @@ __device__ __forceinline__ void run(const Arguments& a) {
     const i64 first = tile * compressed::kTileLength;
     typename Types::Integer bits[compressed::kLaneLength];
     load_share<T>(x + first, count - first, bits);
-    u32 own_count = 0;
+    Real values[compressed::kLaneLength];
+    bool are_summarized = true;
 #pragma unroll
-    for (auto& each : bits) {
-      const Real value = Types::widen(each);
-      if (compressed::is_summarized(value, fill)) {
-        high = max(high, value);
-        low = min(low, value);
-        ++own_count;
-      } else {
-        each = 0;
+    for (int i = 0; i < compressed::kLaneLength; ++i) {
+      values[i] = Types::widen(bits[i]);
+      are_summarized &= compressed::is_summarized(values[i], fill);
+    }
+    counted += compressed::kLaneLength;
+    if (!are_summarized) {
+#pragma unroll
+      for (Real& value : values) {
+        if (compressed::is_summarized(value, fill)) continue;
+        value = static_cast<Real>(compressed::no_fill());  // Maxima and minima pass over NaN.
+        --counted;
       }
     }
-    counted += own_count;
+    Real own_high = values[0];
+    Real own_low = values[0];
+#pragma unroll
+    for (const Real value : values) {
+      own_high = max(own_high, value);
+      own_low = min(own_low, value);
+    }
+    high = max(high, own_high);
+    low = min(low, own_low);
     if (!a.of_rms) continue;
 
     // The sum of squares is in fixed point, aligned to the tile's largest exponent.
-    Real largest = 0;
-#pragma unroll
-    for (const auto each : bits) largest = max(largest, magnitude_of(Types::widen(each)));
-    const int exponent = ptx::redux_max<Arch>(compressed::exponent_of(largest));
+    const int exponent = ptx::redux_max<Arch>(compressed::exponent_of(max(max(own_high, -own_low), Real{0})));
     u64 sum = 0;
 #pragma unroll
-    for (const auto each : bits) {
-      const u32 magnitude = compressed::aligned_magnitude(Types::widen(each), exponent);
+    for (const Real value : values) {
+      const u32 magnitude = aligned_or_zero(value, exponent);
       sum += u64{magnitude} * magnitude;
     }
     sum = ptx::shfl_reduce_add(sum);
@@ -126,11 +149,22 @@ using Arguments = SummaryArguments;
 
 template <class Arch, class Format, class T, CompressTile kTile>
 __device__ __forceinline__ void run(const Arguments& a) {
+  using compressed::Summary;
+  __shared__ Summary summary;
+  __shared__ int top_limb;
+  if (threadIdx.x == 0) top_limb = 0;
+  __syncthreads();
   ptx::griddep_wait<Arch>();
-  if (threadIdx.x != 0) return;
   ListedArray* const listed = a.list.arrays != nullptr ? a.list.arrays + blockIdx.x : nullptr;
-  const compressed::Summary& summary = listed != nullptr ? listed->summary : *a.summary;
-  const double bound = a.of_rms ? summary.share_of_rms(a.share) : summary.share_of_range(a.share);
+  static_assert(sizeof(Summary) <= kTile.threads() * sizeof(u64));
+  if (threadIdx.x < sizeof(Summary) / sizeof(u64)) {
+    const u64 entry = reinterpret_cast<const u64*>(listed != nullptr ? &listed->summary : a.summary)[threadIdx.x];
+    reinterpret_cast<u64*>(&summary)[threadIdx.x] = entry;
+    if (entry != 0) atomicMax(&top_limb, static_cast<int>(threadIdx.x) - Summary::kFirstLimbEntry);
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  const double bound = a.of_rms ? summary.share_of_rms(a.share, top_limb) : summary.share_of_range(a.share);
   *(listed != nullptr ? &listed->bound : a.bound) = bound;
   if (listed != nullptr) listed->found.set_bound(listed->header.dtype(), bound, a.fill);
 }

@@ -34,18 +34,19 @@ i64 items_with(double entries, const sparse::Product& p) {
   return static_cast<i64>(entries * (1 + 1 / std::max(mean_entries(p.pattern), 1.0)));
 }
 
-// A warp's run should have just under two rounds of entries.
-i64 usual_run_items(const SparseKernel& kernel, const sparse::Product& p) {
-  return kernel.kind == SparseKind::kWarpRuns ? items_with(485, p) : MergeArguments::kTileItems;
+i64 fewest_run_items(const SparseKernel& kernel, const sparse::Product& p) {
+  return kernel.kind == SparseKind::kWarpRuns ? items_with(128, p) : MergeArguments::kTileItems;
 }
 
-// Runs fill their two rounds if that saves a second wave, which would have only a few warps.
-i64 run_items_in_one_wave(const SparseKernel& kernel, const sparse::Product& p, i64 items, i64 multiprocessors) {
-  const i64 resident = multiprocessors * kernel.blocks_per_sm * kernel.threads / kWarpSize;
-  const i64 usual = usual_run_items(kernel, p);
-  const i64 fuller = items_with(510, p);
-  const bool saves_wave = items > resident * usual && items <= resident * fuller;
-  return kernel.kind == SparseKind::kWarpRuns && saves_wave ? fuller : usual;
+// The warps' runs fill whole waves. Long ones spread the search for their rows over more entries, but on a graph some
+// are slower than others, which later waves even out.
+i64 run_items_of_warps(const SparseKernel& kernel, const sparse::Product& p, i64 items, i64 multiprocessors) {
+  const i64 warps = kernel.threads / kWarpSize;
+  const i64 passes = p.batches * p.length;
+  const i64 resident_blocks = multiprocessors * kernel.blocks_per_sm;
+  const i64 waves = divide_up(items * passes, resident_blocks * warps * items_with(1600, p));
+  return std::max(divide_up(items, std::max<i64>(waves * resident_blocks / passes, 1) * warps),
+                  fewest_run_items(kernel, p));
 }
 
 // Under a memory limit, pieces of one shape must need the same scratch. So this allows for rows that are fuller than
@@ -55,7 +56,7 @@ i64 most_runs(const SparseKernel& kernel, const sparse::Product& p, const PanelS
   const double entries = std::min(4 * static_cast<double>(panel.rows) * mean_entries(p.pattern),
                                   static_cast<double>(p.pattern.entries.whole));
   return std::clamp<i64>(kMostBytes / (2 * sums_bytes(p, panel) + i64{sizeof(i64)}), 1,
-                         divide_up(panel.rows + static_cast<i64>(entries), usual_run_items(kernel, p)));
+                         divide_up(panel.rows + static_cast<i64>(entries), fewest_run_items(kernel, p)));
 }
 
 // Longer runs spread the search for their rows over more entries, but there must be enough to fill the GPU.
@@ -136,6 +137,7 @@ void launch_rows(const PanelLaunch& launch) {
 void launch_runs(const PanelLaunch& launch) {
   const sparse::Product& p = launch.problem.whole;
   const auto& kernel = launch.backend.kernel<SparseKernel>(launch.kernel);
+  const i64 multiprocessors = launch.backend.host().multiprocessors;
   MergeArguments a{};
   a.product = p;
   a.report = launch.job.report();
@@ -144,14 +146,14 @@ void launch_runs(const PanelLaunch& launch) {
   if (launch.problem.is_sampled) {
     const i64 lanes = lanes_in_row(kernel, p) >= i64{2} * kWarpSize ? kWarpSize : kernels::kGroupLanes;
     a.group_shift = shift_of(lanes);
-    a.run_items =
-        sampled_run_entries(p, kernel.threads / lanes * kernels::kGroupLanes, launch.backend.host().multiprocessors);
+    a.run_items = sampled_run_entries(p, kernel.threads / lanes * kernels::kGroupLanes, multiprocessors);
   } else {
     const MergeGroups groups(kernel, p);
     const i64 most = most_runs(kernel, p, launch.room);
     items += p.pattern.rows.count;
-    a.run_items = round_up(divide_up(items, most),
-                           run_items_in_one_wave(kernel, p, items, launch.backend.host().multiprocessors));
+    a.run_items = kernel.kind == SparseKind::kWarpRuns
+                      ? std::max(divide_up(items, most), run_items_of_warps(kernel, p, items, multiprocessors))
+                      : round_up<i64>(divide_up(items, most), MergeArguments::kTileItems);
     a.slices = static_cast<u32>(groups.slices);
     a.group_shift = shift_of(groups.lanes);
     a.is_plain = is_plain(kernel, p);

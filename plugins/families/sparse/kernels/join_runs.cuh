@@ -30,8 +30,9 @@ __device__ __forceinline__ void join(const Arguments& a, u32 task) {
   const auto length = static_cast<u32>(p.length);
   const u32 run = task / length % a.runs;
   const u32 batch = task / length / a.runs;
-  const i64 row = batch < p.batches ? a.head_rows[run] : -1;
   const auto* tails = reinterpret_cast<const Acc*>(a.tails);
+  if (batch < p.batches && run > 0) ptx::prefetch_l1(tails + task - length);  // The usual row needs only this one.
+  const i64 row = batch < p.batches ? a.head_rows[run] : -1;
   Acc sum = row >= 0 ? reinterpret_cast<const Acc*>(a.heads)[task] : 0;
   sparse::Fault fault;
   u32 earlier = 0;

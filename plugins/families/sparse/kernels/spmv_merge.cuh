@@ -103,12 +103,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
   Acc carry = 0;
   i64 first = part.first_entry;
   i64 left = part.entries;
-  const auto count_of = [](i64 entries) { return static_cast<int>(lesser<i64>(entries, kRoundEntries)); };
+  // The first round ends at a multiple of 32 entries, so that later loads take whole cache lines.
+  int count = static_cast<int>(lesser<i64>(left, kRoundEntries - (left > kRoundEntries ? first % kWarpSize : 0)));
   LaneEntries<T, kEntriesInFlight> own;
-  own.load(p, values, first + lane, count_of(left) - lane, kWarpSize);
+  own.load(p, values, first + lane, count - lane, kWarpSize);
 #pragma unroll 1
   do {
-    const int count = count_of(left);
     const auto end_of = [&](int of_row) {
       return of_row < end_row ? offset_from(p.pattern, of_row + 1, first, count + 1) : count + 1;
     };
@@ -122,7 +122,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
       weights[i] = own.weight(i);
     }
     left -= count;
-    own.load(p, values, first + count + lane, count_of(left) - lane, kWarpSize);
+    const int next_count = static_cast<int>(lesser<i64>(left, kRoundEntries));
+    own.load(p, values, first + count + lane, next_count - lane, kWarpSize);
 
     __syncwarp();
     mark_ends(shared, count, own_end, row + lane, end_of);
@@ -149,6 +150,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
       last_end = __shfl_sync(ptx::kFullMask, end, kWarpSize - 1);
     }
     first += count;
+    count = next_count;
   } while (left > 0);
   if (lane == 0) reinterpret_cast<Acc*>(a.tails)[partial] = carry;
 }
