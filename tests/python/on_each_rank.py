@@ -221,7 +221,8 @@ def run(rank, ranks, backend, device, store):
     torch.set_num_threads(1)
     dist.init_process_group(backend, f"file://{store}", timedelta(seconds=300), ranks, rank)
     os.environ["SHARED_FOLDER"] = os.path.dirname(store)
-    for name, check in (vars(sharded_checks) | globals()).items():
+    can_shard = (backend, device) != ("gloo", "cuda")  # There PyTorch crashes on gathering any DTensor.
+    for name, check in ((vars(sharded_checks) if can_shard else {}) | globals()).items():
         if name.startswith("check_"):
             torch.manual_seed(0)
             dist.barrier()

@@ -42,7 +42,7 @@ class BrickReader {
     for (int block = 0, steps = work_.brick.steps(); block < steps; block += kBlockSteps) {
       int step = block;
       if constexpr (Wavefront<V>::kHasSteadySteps) {
-        if (wavefront_.may_be_steady(block)) {
+        if (wavefront_.may_be_steady(block)) [[likely]] {
           while (step < block + kBlockSteps && front_ <= back_ && decode_steadily(step)) ++step;
         }
       }
@@ -64,7 +64,7 @@ class BrickReader {
 
   void refill(Words& state) {
     const Ints is_low = state < compressed::kSlots;
-    const u32 mask = L::mask_of(is_low);
+    const u32 mask = L::mask_below(state, L::words(compressed::kSlots));
     back_ -= std::popcount(mask);
     state = is_low ? state << 16 | L::expand(back_, mask) : state;
   }
@@ -72,7 +72,7 @@ class BrickReader {
   // Up to 16 bits for each lane.
   Words read_bits(int vector, Words width) {
     const Ints lacks = held_[vector] < width;
-    const u32 mask = L::mask_of(lacks);
+    const u32 mask = L::mask_below(held_[vector], width);
     const Words buffer = buffers_[vector] | (lacks ? L::expand(front_, mask) << held_[vector] : Words{});
     front_ += std::popcount(mask);
     buffers_[vector] = buffer >> width;
@@ -84,22 +84,33 @@ class BrickReader {
     return L::look_up(tables_.of_cells, guess.context * compressed::kCells + Rans::cell_of(states_[vector]));
   }
 
+  // The lanes whose symbols are not their folded errors.
+  static u32 may_have_bits(Words symbol, const Guess& guess) {
+    return L::mask_below(symbol, guess.is_shifted ? Words{} : L::words(compressed::kLastPlain + 1)) ^
+           ((1U << L::kCount) - 1);
+  }
+
   // Does nothing, and returns false, if the step has an exception or a wide residual.
   bool decode_steadily(int step) {
     Guess guesses[kVectors];
     Words spans[kVectors];
     Words folded[kVectors];
-    Words widths[kVectors];
-    Words widest{};
+    u32 with_bits = 0;
     for_each_vector<kVectors>([&](int i) { guesses[i] = wavefront_.template guess<true>(i, step); });
     for_each_vector<kVectors>([&](int i) {
       spans[i] = span_at(i, guesses[i]);
       folded[i] = Rans::symbol_of(spans[i]);
-      widths[i] = wavefront_.lengths(i) > 0 ? Residual::width_below_whole(folded[i], guesses[i]) : Words{};
-      widest = L::greater(widest, widths[i]);
+      with_bits |= may_have_bits(folded[i], guesses[i]);
     });
-    if (L::mask_of(widest != 0) != 0) {
-      if (L::mask_of(widest > 16) != 0) return false;
+    if (with_bits != 0) {
+      Words widths[kVectors];
+      Words widest{};
+      for_each_vector<kVectors>([&](int i) {
+        widths[i] = wavefront_.lengths(i) > 0 ? Residual::width_below_whole(folded[i], guesses[i]) : Words{};
+        widest = L::greater(widest, widths[i]);
+      });
+      if (L::mask_below(L::words(16), widest) != 0) [[unlikely]]
+        return false;
       for_each_vector<kVectors>(
           [&](int i) { folded[i] = Residual::least_below_whole(folded[i], guesses[i]) + read_bits(i, widths[i]); });
     }
@@ -117,21 +128,31 @@ class BrickReader {
   Ints decode_step(int step) {
     Guess guesses[kVectors];
     Words spans[kVectors];
-    Residual residuals[kVectors];
-    Words widest{};
+    Words folded[kVectors];
+    u32 with_bits = 0;
     for_each_vector<kVectors>([&](int i) { guesses[i] = wavefront_.template guess<false>(i, step); });
     for_each_vector<kVectors>([&](int i) {
       const Words found = span_at(i, guesses[i]);
       spans[i] = wavefront_.is_active(i, step) ? found : L::words(static_cast<int>(compressed::kIdleSpan));
-      residuals[i] = Residual::with_symbol(Rans::symbol_of(spans[i]), guesses[i]);
-      widest = L::greater(widest, residuals[i].width);
+      folded[i] = Rans::symbol_of(spans[i]);
+      with_bits |= may_have_bits(folded[i], guesses[i]) & L::mask_below(folded[i], L::words(compressed::kWhole + 1));
     });
-    for (u32 done = 0; L::mask_of(widest > done) != 0; done += 16)
-      for_each_vector<kVectors>(
-          [&](int i) { residuals[i].bits |= read_bits(i, residuals[i].width_from(done)) << done; });
+    if (with_bits != 0) {
+      Residual residuals[kVectors];
+      Words widest{};
+      for_each_vector<kVectors>([&](int i) {
+        residuals[i] = Residual::with_symbol(folded[i], guesses[i]);
+        folded[i] = residuals[i].least(guesses[i]);
+        widest = L::greater(widest, residuals[i].width);
+      });
+      for (u32 done = 0; L::mask_below(Words{} + done, widest) != 0; done += 16)
+        for_each_vector<kVectors>([&](int i) { folded[i] += read_bits(i, residuals[i].width_from(done)) << done; });
+    }
     Ints others{};
     for_each_vector<kVectors, true>([&](int i) {
-      const Words own = residuals[i].integer(guesses[i]);
+      const Words symbol = Rans::symbol_of(spans[i]);
+      const Words own =
+          symbol > compressed::kWhole ? Residual::exception_of(symbol) : Residual::unfold(folded[i], guesses[i]);
       const Words integers = wavefront_.is_active(i, step) ? own : L::words(compressed::kAbsent);
       others |= L::as_ints(integers) == compressed::kOther;
       store_vector(memory_.integers_at(step, i), integers);

@@ -82,7 +82,7 @@ class BrickWriter {
                       L::as_ints(integers) == compressed::kAbsent ? L::words(compressed::kIdleSymbol) : symbols);
       wavefront_.template learn<false>(i, integers);
     });
-    for (u32 done = 0; L::mask_of(widest > done) != 0; done += 16) {
+    for (u32 done = 0; L::mask_below(Words{} + done, widest) != 0; done += 16) {
       for_each_vector<kVectors>(
           [&](int i) { write_bits(i, residuals[i].bits >> done & 0xFFFF, residuals[i].width_from(done)); });
     }

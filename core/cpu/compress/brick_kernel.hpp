@@ -3,6 +3,7 @@
 
 #include "core/cpu/compress/brick_decoder.hpp"
 #include "core/cpu/compress/brick_encoder.hpp"
+#include "core/cpu/prefetch.hpp"
 
 namespace kernlet::cpu {
 
@@ -34,18 +35,34 @@ struct BrickKernel {
   }
 
   template <class Real>
-  static void to_values(const compressed::BrickValues<Real>& given, Real step, const int* integers, int count,
-                        u8* __restrict to) {
+  static void to_values(const compressed::BrickValues<Real>& given, Real step, BrickRows rows) {
     using Bits = typename Precision<Real>::Integer;
-    const compressed::BrickValues<Real> steps{F32::kDtype, false, 0, given.usual};
-    if (bytes_of_dtype(given.dtype) != 2 && !given.is_exact) {
-      for (int i = 0; i < count; ++i) store(to + sizeof(Bits) * i, steps.restore(integers[i], 0, step));
-      return;
-    }
-    for (i64 i = 0; i < count; ++i) {
-      asm("");
-      const Bits bits = given.restore(integers[i], 0, step);
-      bytes_of_dtype(given.dtype) == 2 ? store<u16>(to + 2 * i, bits) : store(to + sizeof(Bits) * i, bits);
+    const bool is_narrow = bytes_of_dtype(given.dtype) == 2;
+    const Bits usual = given.usual;
+    for (; rows.count > 0; rows.next()) {
+      if (is_narrow || given.is_exact || rows.length < L::kCount) {
+        for (i64 i = 0; i < rows.length; ++i) {
+          asm("");
+          const Bits bits = given.restore(rows.integers[i], 0, step);
+          is_narrow ? store<u16>(rows.to + 2 * i, bits) : store(rows.to + sizeof(Bits) * i, bits);
+        }
+        continue;
+      }
+      // The last two vectors overlap.
+#pragma GCC unroll 1
+      for (int next = 0; next < rows.length; next += L::kCount) {
+        const int first = std::min(next, rows.length - L::kCount);
+        const int* __restrict const from = rows.integers + first;
+        u8* __restrict const to = rows.to + sizeof(Bits) * first;
+        prefetch_at(to, rows.prefetched);
+        prefetch_at(to, rows.prefetched + sizeof(Bits) * L::kCount - 1);
+#pragma GCC ivdep
+#pragma GCC unroll 1
+        for (int i = 0; i < L::kCount; ++i) {
+          const Bits number = bits_of(compressed::Quantizer<Real>::restore(static_cast<Bits>(i64{from[i]}), step));
+          store(to + sizeof(Bits) * i, from[i] == compressed::kUsual ? usual : number);
+        }
+      }
     }
   }
 

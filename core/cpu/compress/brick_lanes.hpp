@@ -27,12 +27,14 @@ struct BrickLanes {
   static Floats magnitude(Floats from) { return as<Floats>(bits(from) & 0x7FFFFFFF); }
   static Floats clamp(Floats from, float most) {
     if constexpr (requires { V::clamp(from, most); }) return V::clamp(from, most);
-    return greater(lesser(from, floats(most)), floats(-most));
+    return greater(lesser<Floats>(from, floats(most)), floats(-most));
   }
   static Floats fused(Floats a, Floats b, Floats c) {
     if constexpr (kCount > 4) return V::multiply_add(a, b, c);
     return fuse_each(a, b, c);
   }
+  // The model compares only magnitudes, which sort as their bits do. That takes less time.
+  static Floats lesser(Floats a, Floats b) { return as<Floats>(lesser(as<Ints>(a), as<Ints>(b))); }
   template <class Vector>
   static Vector lesser(Vector a, Vector b) {
     return a < b ? a : b;
@@ -59,6 +61,12 @@ struct BrickLanes {
     u32 mask = 0;
     for (int i = 0; i < kCount; ++i) mask |= comparison[i] & 1 << i;
     return mask;
+  }
+
+  // mask_of(a < b), which the compiler would move through a vector.
+  static u32 mask_below(Words a, Words b) {
+    if constexpr (requires { V::mask_below(a, b); }) return V::mask_below(a, b);
+    return mask_of(a < b);
   }
 
   // The lanes of the mask get the next halfwords in order, and the others any. A whole vector of them is read.

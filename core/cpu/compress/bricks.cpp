@@ -185,16 +185,23 @@ void write_values(const BrickLoops& loops, const BrickGrid& grid, const BrickWor
   const auto map = BrickValues<Real>::of(work.head, work.dtype);
   const int64_t size = bytes_of_dtype(work.dtype);
   const auto to_values = row_loops<Real>(loops).to_values;
-  for_each_row(grid, work.brick, [&](int lane, int first_step, i64 index, int length) {
-    if (!has_rests && !wanted.is_box() && index >= wanted.first && index + length <= wanted.first + wanted.count) {
-      u8* const row = y + (index - wanted.first) * size;
-      prefetch_next_plane(grid, row, grid.pitches().plane * size, length * size);
-      return to_values(map, step, &work.integers[lane][first_step], length, row);
+  const Brick& brick = work.brick;
+  const Pitches pitches = grid.pitches();
+  const i64 first = pitches.offset(brick.corner) - wanted.first;
+  const i64 end = first + (brick.depth - 1) * pitches.plane + (brick.height - 1) * pitches.row + brick.width;
+  if (!has_rests && !wanted.is_box() && first >= 0 && end <= wanted.count) {
+    for (i64 plane = 0; plane < brick.depth; ++plane) {
+      to_values(map, step,
+                {&work.integers[0][plane * brick.width], y + (first + plane * pitches.plane) * size, brick.width,
+                 brick.height, pitches.row * size, (grid.is_solid ? pitches.plane : pitches.row) * size});
     }
+    return;
+  }
+  for_each_row(grid, brick, [&](int lane, int first_step, i64 index, int length) {
     wanted.for_each_run(index, length, [&](i64 offset, Selection::Run run) {
       const int* integers = &work.integers[lane][first_step + offset];
       u8* const to = y + run.place * size;
-      if (!has_rests) return to_values(map, step, integers, static_cast<int>(run.length), to);
+      if (!has_rests) return to_values(map, step, {integers, to, static_cast<int>(run.length)});
       for (i64 i = 0; i < run.length; ++i) {
         const Bits rest = map.rest_halves(integers[i]) != 0 ? work.rests[lane][first_step + offset + i] : 0;
         const Bits bits = map.restore(integers[i], rest, step);

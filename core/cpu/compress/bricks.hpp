@@ -43,13 +43,29 @@ struct BrickWork {
   bool read_rests(int step);
 };
 
+// The rows of neighbouring lanes in one plane, and where their values go.
+struct BrickRows {
+  const int* integers;
+  u8* to;
+  int length;
+  int count = 1;
+  i64 pitch = 0;  // This and the next are in bytes.
+  i64 prefetched = 0;
+
+  void next() {
+    integers += BrickWork::kPitch + compressed::kSkew;
+    to += pitch;
+    --count;
+  }
+};
+
 template <class Real>
 struct BrickRowLoops {
   // Returns whether any is kOther.
   bool (*to_integers)(const compressed::BrickValues<Real>& map, const compressed::Quantizer<Real>& quantizer,
                       const u8* values, int count, int* to);
   // For values that have no rests.
-  void (*to_values)(const compressed::BrickValues<Real>& map, Real step, const int* integers, int count, u8* to);
+  void (*to_values)(const compressed::BrickValues<Real>& map, Real step, BrickRows rows);
 };
 
 struct BrickLoops {

@@ -38,6 +38,7 @@ struct Avx512Vectors {
   }
 
   static u32 mask_of(Ints comparison) { return _mm512_movepi32_mask(raw(comparison)); }
+  static u32 mask_below(Words a, Words b) { return _mm512_cmplt_epu32_mask(raw(a), raw(b)); }
   static Words expand(Words first, u32 mask) {
     return as<Words>(_mm512_mask_expand_epi32(raw(first), mask, raw(first)));
   }

@@ -232,10 +232,6 @@ struct Residual {
     return L::lesser(L::greater(width, Words{} + done) - done, L::words(16));
   }
 
-  [[nodiscard]] KL_PORTABLE Words integer(const Guess& guess) const {
-    const Words number = unfold(least(guess) + bits, guess);
-    return symbol > kWhole ? exception_of(symbol) : number;
-  }
   static KL_PORTABLE Words exception_of(const Words& symbol) {
     return static_cast<u32>(kUsual) + kUsualSymbol - symbol;
   }

@@ -155,6 +155,11 @@ std::vector<CompressCase> cases_of(int32_t dtype, bool small_only) {
                      compress_options(1e-4, flags, kMixedFill),
                      {.misaligned = true}});
   }
+  for (const double scale : dtype == KL_F16 ? std::array{1e-6, 1e3} : std::array{1e-38, 3e36}) {
+    HostArray values = activations(random, dtype, 3000);
+    for (int64_t i = 0; i < values.count(); ++i) set_value(values, i, scale * values.at(i));
+    cases.push_back({"the RMS near an end of the range", values, compress_options(0.5, KL_COMPRESS_OF_RMS)});
+  }
   for (const int64_t count : {0, 1, 31, 33, 1023, 1025, 8193}) {
     cases.push_back({"a short array",
                      smooth_field(random, dtype, count),
