@@ -56,7 +56,6 @@ struct BrickKernel {
         u8* __restrict const to = rows.to + sizeof(Bits) * first;
         prefetch_at(to, rows.prefetched);
         prefetch_at(to, rows.prefetched + sizeof(Bits) * L::kCount - 1);
-#pragma GCC ivdep
 #pragma GCC unroll 1
         for (int i = 0; i < L::kCount; ++i) {
           const Bits number = bits_of(compressed::Quantizer<Real>::restore(static_cast<Bits>(i64{from[i]}), step));

@@ -25,16 +25,18 @@ struct BrickLanes {
   static Floats product(Floats a, Floats b) { return a * b; }
   static Floats quotient(Floats a, Floats b) { return a / b; }
   static Floats magnitude(Floats from) { return as<Floats>(bits(from) & 0x7FFFFFFF); }
+  // Magnitudes sort as their bits do, and integers compare sooner.
+  static Floats magnitude_up_to(Floats from, float most) {
+    return as<Floats>(lesser(as<Ints>(magnitude(from)), as<Ints>(floats(most))));
+  }
   static Floats clamp(Floats from, float most) {
     if constexpr (requires { V::clamp(from, most); }) return V::clamp(from, most);
-    return greater(lesser<Floats>(from, floats(most)), floats(-most));
+    return greater(lesser(from, floats(most)), floats(-most));
   }
   static Floats fused(Floats a, Floats b, Floats c) {
     if constexpr (kCount > 4) return V::multiply_add(a, b, c);
     return fuse_each(a, b, c);
   }
-  // The model compares only magnitudes, which sort as their bits do. That takes less time.
-  static Floats lesser(Floats a, Floats b) { return as<Floats>(lesser(as<Ints>(a), as<Ints>(b))); }
   template <class Vector>
   static Vector lesser(Vector a, Vector b) {
     return a < b ? a : b;

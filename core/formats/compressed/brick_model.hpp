@@ -112,7 +112,7 @@ class LanePredictor {
     const Ints octave = L::as_ints(L::bits(scale) >> 23) - 123;
     const Ints size = L::greater(L::lesser(octave, Ints{} + (kScales - 1)), Ints{});
     const auto is_flat = has_left & (change_ == 0) & (x_step_ == 0) & is_level_with_up;
-    const Floats distance = L::lesser(L::magnitude(fraction), L::floats((kFlat - 1) / 8.0F));
+    const Floats distance = L::magnitude_up_to(fraction, (kFlat - 1) / 8.0F);
     const Mask is_shifted = (octave >= kScales) & !is_flat;
     return {base + L::as_words(L::truncated(rounded)), fraction < 0 ? Words{} : ~Words{},
             L::as_words(is_shifted ? octave - (kScales - 1) : Ints{}),

@@ -61,7 +61,7 @@ def stored(path):
 
 
 def patterns():
-    for side, in_row in ((4096, 430), (4096, 82), (200_000, 20)):
+    for side, in_row in ((4096, 430), (4096, 82), (200_000, 20), (500_000, 3)):
         yield f"uniform, {side} x {in_row}", uniform(side, in_row)
     yield from ((make.__name__, make()) for make in (rmat, zipf, one_long_row))
     if "KERNLET_TEST_DATA" in os.environ:

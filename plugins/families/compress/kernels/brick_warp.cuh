@@ -30,6 +30,7 @@ struct ThreadLanes {
   static __device__ __forceinline__ float product(float a, float b) { return rounded_product(a, b); }
   static __device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
   static __device__ __forceinline__ float magnitude(float from) { return fabsf(from); }
+  static __device__ __forceinline__ float magnitude_up_to(float from, float most) { return fminf(fabsf(from), most); }
   static __device__ __forceinline__ float clamp(float from, float most) {
 #if __CUDA_ARCH__ >= 860
     asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(from) : "f"(most));
