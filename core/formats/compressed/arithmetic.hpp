@@ -3,6 +3,13 @@
 
 #include "core/formats/floats.hpp"
 
+// KL_PORTABLE for long functions on rare paths. Inlined, they make a kernel's usual path jump through cold code.
+#ifdef __CUDACC__
+#define KL_OUT_OF_LINE __host__ __device__ __noinline__
+#else
+#define KL_OUT_OF_LINE
+#endif
+
 namespace kernlet {
 
 #ifdef __CUDA_ARCH__

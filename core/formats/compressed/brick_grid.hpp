@@ -54,7 +54,7 @@ struct BrickGrid {
 
   // An axis that is too short is merged with the one before it.
   template <class Extent>
-  static KL_PORTABLE BrickGrid of(int dtype, int rank, const Extent* shape) {
+  static KL_OUT_OF_LINE BrickGrid of(int dtype, int rank, const Extent* shape) {
     constexpr i64 kShortestAxis = 16;
     constexpr i64 kFewestPlanes = 8;
     BrickGrid grid;
@@ -112,7 +112,7 @@ struct BrickGrid {
   }
 
   // The smallest box of bricks around a selection that is not empty.
-  [[nodiscard]] KL_PORTABLE BrickBox around(const Selection& wanted) const {
+  [[nodiscard]] KL_OUT_OF_LINE BrickBox around(const Selection& wanted) const {
     i64 box_values = 1;
     KL_NO_UNROLL
     for (int axis = 0; axis < wanted.rank; ++axis) box_values *= wanted.lengths[axis];

@@ -134,6 +134,7 @@ struct Header {
 
   [[nodiscard]] KL_PORTABLE i64 count() const {
     u64 product = 1;
+    KL_NO_UNROLL
     for (int axis = 0; axis < rank; ++axis) product *= shape[axis];
     return static_cast<i64>(product);
   }
@@ -148,10 +149,12 @@ struct Header {
                          bits_of(fill)};
     constexpr u32 kFixedPairs = kFixedBytes / 8;
     u32 sum = 0;
-    for (u32 i = 0; i < kFixedPairs + rank; ++i) {
-      const u64 pair = i < kFixedPairs ? fixed[i] : shape[i - kFixedPairs];
+    const auto add = [&](u64 pair, u32 i) {
       sum += checksum_term(static_cast<u32>(pair), 2 * i) + checksum_term(static_cast<u32>(pair >> 32), 2 * i + 1);
-    }
+    };
+    for (u32 i = 0; i < kFixedPairs; ++i) add(fixed[i], i);
+    KL_NO_UNROLL
+    for (u32 axis = 0; axis < rank; ++axis) add(shape[axis], kFixedPairs + axis);
     return sum;
   }
 
@@ -186,6 +189,7 @@ struct Header {
 
   [[nodiscard]] KL_PORTABLE bool has_sound_numbers() const {
     u64 room = kMostDecodedBytes / bytes_of_dtype(dtype());
+    KL_NO_UNROLL
     for (int axis = 0; axis < rank; ++axis) room /= greater<u64>(shape[axis], 1);
     if (room == 0) return false;
     const u64 least =

@@ -1,7 +1,7 @@
 // The values of a stream that a decoder is asked for: a range in row-major order, or a box.
 #pragma once
 
-#include "core/formats/numbers.hpp"
+#include "core/formats/compressed/arithmetic.hpp"
 
 namespace kernlet::compressed {
 
@@ -28,8 +28,8 @@ struct Selection {
   [[nodiscard]] KL_PORTABLE bool is_box() const { return rank != 0; }
 
   // The index in the array of a value of the box.
-  [[nodiscard]] KL_PORTABLE i64 index_of(i64 in_box) const {
-    if (!is_box()) return in_box;
+  [[nodiscard]] KL_PORTABLE i64 index_of(i64 in_box) const { return is_box() ? index_by_axes(in_box) : in_box; }
+  [[nodiscard]] KL_OUT_OF_LINE i64 index_by_axes(i64 in_box) const {
     i64 index = 0;
     KL_NO_UNROLL
     for (i64 axis = rank - 1, stride = 1; axis >= 0; stride *= shape[axis--]) {

@@ -8,11 +8,12 @@ namespace kernlet::kernels {
 template <class Arch, class T>
 class ExponentDecoder {
  public:
-  // `buffer` holds the lanes' exponents as planes, and then the tail. In the end it holds the tile's rows.
+  // `buffer` holds the lanes' exponents as planes, two words of ones, and the tail. In the end it holds the tile's
+  // rows.
   __device__ __forceinline__ explicit ExponentDecoder(uint4* buffer)
       : buffer_(buffer),
         exponents_(reinterpret_cast<u32*>(buffer) + ptx::lane_index()),
-        tail_(reinterpret_cast<u32*>(buffer) + 8 * kWarpSize) {}
+        tail_(reinterpret_cast<u32*>(buffer) + kTailWord) {}
 
   // The body starts at word `first` of its chunk, and is added to the lane's `checksum`. Returns false if it is
   // malformed.
@@ -30,6 +31,7 @@ class ExponentDecoder {
  private:
   using Layout = compressed::ExponentLayout;
   static constexpr Layout kLayout = Layout::of(T::kDtype);
+  static constexpr int kTailWord = 8 * kWarpSize + 2;
   static constexpr u32 kExponentMask = (1 << kLayout.exponent_bits) - 1;
 
   __device__ __forceinline__ bool fetch(const compressed::TileDescriptor& descriptor, const u32* body, int first,
@@ -59,6 +61,7 @@ class ExponentDecoder {
 #pragma unroll
     for (int bit = 0; bit < kLayout.bit_words; ++bit)
       bits_of_rest_[bit] = is_short ? 0 : checked(kTailAt + tail_words_ + bit * kWarpSize + lane);
+    if (lane < 2) tail_[lane - 2] = ~0U;
     // In place of `top`, one bit marks where the first rank starts.
 #pragma unroll 1
     for (int i = lane; i < tail_words_; i += kWarpSize) {
@@ -111,11 +114,11 @@ class ExponentDecoder {
 
   // A lane walks back from its last escape, and all go round as often as the one with most. Lane i has the exponent of
   // a code of length i. Only a length's low five bits count, so the word that a code ends in does not. A lane
-  // that has finished reads on, by at most a word in each round, which stays within the planes.
+  // that has finished reads on, at worst into the words of ones.
   __device__ __forceinline__ void write_escapes(int end) const {
     const u32 of_length = code_.exponent_of((ptx::lane_index() - 1) & 31) & kExponentMask;
     u8* const planes = reinterpret_cast<u8*>(buffer_);
-    u32 word = static_cast<u32>(end) / 32 * 4 + 8 * kWarpSize * 4;  // In bytes from the planes' start.
+    u32 word = 4 * (kTailWord + static_cast<u32>(end) / 32);  // In bytes from the planes' start.
     const auto bits_at = [&](u32 at) { return *reinterpret_cast<const u32*>(planes + at); };
     u32 bits = bits_at(word) & ((1U << end % 32) - 1);
     u32 left = low_digits_ & high_digits_;

@@ -93,6 +93,15 @@ __device__ __forceinline__ void decode_bricks(const OpeningShared& shared, const
                  opened.earlier_values + greater(first_damaged, shared.request.wanted.begin()));
 }
 
+// While the header is checked, the index and the first chunks arrive in L2. Each block asks for its share.
+template <class Arch>
+__device__ __forceinline__ void prefetch_start(const StreamToOpen& stream, int block) {
+  constexpr i64 kMostBytes = 1 << 20;
+  const auto bytes = static_cast<int>(lesser(stream.packed_bytes, i64{kMostBytes}));
+  const int share = divide_up<int>(bytes, stream.openers);
+  ptx::cp_async_bulk_prefetch_l2<Arch>(stream.packed + block * share, min(share, bytes - block * share));
+}
+
 namespace open_streams {
 
 using Arguments = OpenArguments;
@@ -113,6 +122,9 @@ __device__ __forceinline__ void run(const Arguments& a) {
   ptx::griddep_wait<Arch>();
   if (threadIdx.x < sizeof(HeaderWords))
     shared.stored.bytes[threadIdx.x] = threadIdx.x < stream.packed_bytes ? stream.packed[threadIdx.x] : 0;
+  if (threadIdx.x == kTile.threads() - 1 && a.common.owners == nullptr && a.request.wanted.first == 0 &&
+      !a.request.wanted.is_box())
+    prefetch_start<Arch>(stream, block);
   __syncthreads();
   if (a.common.owners != nullptr) {
 #pragma unroll 1

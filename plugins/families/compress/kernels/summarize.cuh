@@ -29,17 +29,16 @@ __device__ __forceinline__ void load_share(const typename Element<T>::Bits* tile
   }
 }
 
-// As compressed::aligned_magnitude, and 0 for NaN. In f32 two products leave that integer as a float's bits.
+// As compressed::aligned_magnitude. In f32 two products leave that integer as a float's bits.
 template <class Real>
-__device__ __forceinline__ u32 aligned_or_zero(Real value, int tile_exponent) {
-  const Real magnitude = max(magnitude_of(value), Real{0});
+__device__ __forceinline__ u32 tile_aligned(Real value, int tile_exponent) {
   if constexpr (sizeof(Real) == 8) {
-    return compressed::aligned_magnitude(magnitude, tile_exponent);
+    return compressed::aligned_magnitude(value, tile_exponent);
   } else {
     // They scale by 2^(1 - tile_exponent), which reaches 2^-253. The second factor may be subnormal.
     const int first = lesser(tile_exponent - 1, 126);
     const float second = __fmul_rz(0x1p-1F, power_of_two<float>(first + 2 - tile_exponent));
-    return bits_of(__fmul_rz(__fmul_rz(magnitude, power_of_two<float>(-first)), second));
+    return bits_of(__fmul_rz(__fmul_rz(fabsf(value), power_of_two<float>(-first)), second));
   }
 }
 
@@ -80,38 +79,30 @@ __device__ __forceinline__ void run(const Arguments& a) {
     typename Types::Integer bits[compressed::kLaneLength];
     load_share<T>(x + first, count - first, bits);
     Real values[compressed::kLaneLength];
-    bool are_summarized = true;
+    u32 own_count = 0;
 #pragma unroll
     for (int i = 0; i < compressed::kLaneLength; ++i) {
       values[i] = Types::widen(bits[i]);
-      are_summarized &= compressed::is_summarized(values[i], fill);
-    }
-    counted += compressed::kLaneLength;
-    if (!are_summarized) {
-#pragma unroll
-      for (Real& value : values) {
-        if (compressed::is_summarized(value, fill)) continue;
-        value = static_cast<Real>(compressed::no_fill());  // Maxima and minima pass over NaN.
-        --counted;
+      if (compressed::is_summarized(values[i], fill)) {
+        high = max(high, values[i]);
+        low = min(low, values[i]);
+        ++own_count;
+      } else {
+        values[i] = 0;
       }
     }
-    Real own_high = values[0];
-    Real own_low = values[0];
-#pragma unroll
-    for (const Real value : values) {
-      own_high = max(own_high, value);
-      own_low = min(own_low, value);
-    }
-    high = max(high, own_high);
-    low = min(low, own_low);
+    counted += own_count;
     if (!a.of_rms) continue;
 
     // The sum of squares is in fixed point, aligned to the tile's largest exponent.
-    const int exponent = ptx::redux_max<Arch>(compressed::exponent_of(max(max(own_high, -own_low), Real{0})));
+    Real largest = 0;
+#pragma unroll
+    for (const Real value : values) largest = max(largest, fabs(value));
+    const int exponent = ptx::redux_max<Arch>(compressed::exponent_of(largest));
     u64 sum = 0;
 #pragma unroll
     for (const Real value : values) {
-      const u32 magnitude = aligned_or_zero(value, exponent);
+      const u32 magnitude = tile_aligned(value, exponent);
       sum += u64{magnitude} * magnitude;
     }
     sum = ptx::shfl_reduce_add(sum);

@@ -120,8 +120,6 @@ const std::vector<SparseCase>& cases_of_csr() {
       {5000, 7000, 8, 1, 0.0003, kSkewed | kIndivisible, {.exact = true}},
       {5000, 7000, 1, 1, 0.0003, kSkewed | kIndivisible | kWideIndices, {.exact = true}},
       {3000, 6, 3, 1, 0.2},
-      {70000, 8, 1, 1, 0.3, kLarge, {.exact = true}},  // So many rows are first searched near a guess.
-      {70000, 8, 1, 1, 0.3, kLarge | kSkewed, {.exact = true}},
       {12, 5000, 16, 1, 0.3, kLarge | kIndivisible},
       {20, 0, 8, 1, 0.5},
   };

@@ -67,7 +67,7 @@ i64 sampled_run_entries(const sparse::Product& p, i64 in_turn, i64 multiprocesso
 }
 
 void launch_join(const PanelLaunch& launch, const MergeArguments& a) {
-  constexpr i64 kRowsPerThread = 8;
+  constexpr i64 kRowsPerThread = 16;
   const sparse::Product& p = a.product;
   const i64 joining = a.heads != nullptr ? p.batches * a.runs * p.length : 0;
   const i64 threads = std::max(joining, divide_up(p.pattern.rows.count, kRowsPerThread));

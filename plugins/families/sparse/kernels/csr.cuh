@@ -210,37 +210,19 @@ __device__ __forceinline__ sparse::Span entries_of_piece(const sparse::Pattern& 
   return {begin, greater(begin, clamped_offset(pattern, pattern.rows.count))};
 }
 
-// The row that holds so much of a whole, if all rows are alike.
-__device__ __forceinline__ u32 row_at(i64 part, i64 whole, u32 rows) {
-  return static_cast<u32>(__fdividef(static_cast<float>(part), static_cast<float>(whole)) * static_cast<float>(rows));
-}
-
 // The first of `count` rows for which `slope * row + offsets[row]` is at least `least`, or `count`. Each half of the
-// warp searches on its own, and tests 16 rows in a step. There are fewer than 2^31 rows. If they are much alike, the
-// result is near `guess`, which saves the first steps.
-__device__ __forceinline__ u32 first_row_from(const sparse::Pattern& pattern, u32 count, u32 slope, i64 least,
-                                              u32 guess) {
+// warp searches on its own, and tests 16 rows in a step. There are fewer than 2^31 rows.
+__device__ __forceinline__ u32 first_row_from(const sparse::Pattern& pattern, u32 count, u32 slope, i64 least) {
   constexpr int kLanes = kWarpSize / 2;
-  constexpr u32 kNearStep = kLanes * kLanes;
-  constexpr u32 kNearRows = kLanes * kNearStep;
   const int lane = ptx::lane_index();
-  const auto steps_before = [&](u32 first, u32 step) {
+  u32 first = 0;
+#pragma unroll 1
+  for (u32 most = count; most > 0; most /= kLanes) {
+    const u32 step = most / kLanes + 1;
     const u32 row = first + (lane % kLanes + 1) * step - 1;
     const bool is_before = row < count && load_index(pattern.offsets, pattern.wide_offsets, row) < least - slope * row;
-    return __popc(__ballot_sync(ptx::kFullMask, is_before) >> (lane & kLanes) & 0xFFFF);
-  };
-  u32 first = 0;
-  u32 most = count;
-  if (count >= kLanes * kNearRows) {
-    const u32 near = max(min(guess, count), kNearRows / 2) - kNearRows / 2;
-    const int steps = steps_before(near, kNearStep);
-    if (__all_sync(ptx::kFullMask, (steps > 0 || near == 0) && steps < kLanes) != 0) {
-      first = near + steps * kNearStep;
-      most = kNearStep - 1;
-    }
+    first += __popc(__ballot_sync(ptx::kFullMask, is_before) >> (lane & kLanes) & 0xFFFF) * step;
   }
-#pragma unroll 1
-  for (; most > 0; most /= kLanes) first += steps_before(first, most / kLanes + 1) * (most / kLanes + 1);
   return first;
 }
 
@@ -269,9 +251,8 @@ struct MergePath {
   // The whole warp calls this. The clamps change nothing unless the offsets are faulty.
   [[nodiscard]] __device__ __forceinline__ PathPart part(const sparse::Pattern& pattern, i64 begin, i64 end) const {
     const i64 item = ptx::lane_index() < kWarpSize / 2 ? begin : end;
-    const auto count = static_cast<u32>(pattern.rows.count);
     const u32 own =
-        first_row_from(pattern, count, 1, item + pattern.entries.first + entries.begin, row_at(item, items, count));
+        first_row_from(pattern, static_cast<u32>(pattern.rows.count), 1, item + pattern.entries.first + entries.begin);
     const u32 first_row = __shfl_sync(ptx::kFullMask, own, 0);
     const i64 rows =
         lesser<i64>(max(__shfl_sync(ptx::kFullMask, own, kWarpSize / 2), first_row) - first_row, end - begin);

@@ -90,9 +90,8 @@ __device__ __forceinline__ void run(const Arguments& a) {
   // The rows of the run's first and last entries.
   if (ptx::warp_index() == 0) {
     const i64 entry = ptx::lane_index() < kWarpSize / 2 ? begin : end - 1;
-    const auto rows = static_cast<u32>(pattern.rows.count);
-    const u32 after = first_row_from(pattern, rows, 0, pattern.entries.first + entry + 1,
-                                     row_at(entry - all.begin, all.end - all.begin, rows));
+    const u32 after =
+        first_row_from(pattern, static_cast<u32>(pattern.rows.count), 0, pattern.entries.first + entry + 1);
     if (threadIdx.x % (kWarpSize / 2) == 0)
       bounding_rows[threadIdx.x / (kWarpSize / 2)] = max(static_cast<int>(after) - 1, 0);
   }
