@@ -89,6 +89,7 @@ __device__ int __float2int_rn(float);
 __host__ __device__ unsigned __float_as_uint(float);
 __host__ __device__ float __uint_as_float(unsigned);
 __host__ __device__ float __fmul_rn(float, float);
+__device__ float __fmul_rz(float, float);
 __host__ __device__ float __fadd_rn(float, float);
 __host__ __device__ float __frcp_rn(float);
 __host__ __device__ float __fsqrt_rn(float);

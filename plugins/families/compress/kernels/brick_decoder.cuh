@@ -151,7 +151,7 @@ class BrickDecoder {
       const ContextTable& table = tables.contexts[guess.context];
       const u32 symbol = table.symbols[ThreadRans::cell_of(state_)];
       u32 folded = symbol;
-      if (is_uniformly((symbol > kLastPlain) | guess.is_shifted)) {
+      if (is_uniformly(symbol > kLastPlain || guess.is_shifted)) {
         const u32 width = is_active ? ThreadResidual::width_below_whole(symbol, guess) : 0;
         if (is_uniformly(width > 16)) return step;
         folded = (tables.least[symbol] << guess.shift) + read_bits(width);
@@ -168,9 +168,9 @@ class BrickDecoder {
     const auto guess = predictor.guess(back());
     const ContextTable& table = tables.contexts[guess.context];
     const u32 symbol = table.symbols[ThreadRans::cell_of(state_)];
-    const bool is_number = is_active & (symbol <= compressed::kWhole);
+    const bool is_number = is_active && symbol <= compressed::kWhole;
     u32 folded = symbol;
-    if (is_uniformly(is_number & ((symbol > kLastPlain) | guess.is_shifted))) {
+    if (is_uniformly(is_number && (symbol > kLastPlain || guess.is_shifted))) {
       const u32 width = is_number ? ThreadResidual::width_below_whole(symbol, guess) : 0;
       folded = tables.least[symbol] << guess.shift;
       if (is_uniformly(width > 16)) {

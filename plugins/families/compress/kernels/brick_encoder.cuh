@@ -122,7 +122,7 @@ class BrickEncoder {
   __device__ __forceinline__ u32 write_residual(int integer, const WarpPredictor::Predictor::Guess& guess,
                                                 bool is_number) {
     const u32 folded = ThreadResidual::fold(integer, guess);
-    if (!is_uniformly(is_number & ((folded > kLastPlain) | guess.is_shifted))) return folded;
+    if (!is_uniformly(is_number && (folded > kLastPlain || guess.is_shifted))) return folded;
     const u32 shift = guess.shift;
     const u32 top = folded >> shift;
     u32 octave = ptx::bit_width(max(top, u32{kLastPlain}) - kOctaveBase) - 1;

@@ -82,12 +82,14 @@ class BrickInput {
   // Returns whether all are numbers. Most blocks have only those, so kIsWhole expects that, and takes the fewest tests.
   template <bool kIsWhole>
   __device__ __forceinline__ bool load_plain(int block, int* rows) const {
+    constexpr int kCopiesInTurn = kIsWhole ? 8 : 2;
+    constexpr int kStepsInTurn = kIsWhole ? 8 : 4;
     const int lane = ptx::lane_index();
     if (kIsWhole && is_uniformly(lane < brick_.height && length_ == 0)) return false;
     BrickPlaces::Walk<const Bits, u32> walk(places_, static_cast<const Bits*>(a_.array.x), block);
     auto* to = reinterpret_cast<u32*>(rows) + lane;
     __syncwarp();
-#pragma unroll(kIsWhole ? 8 : 2)
+#pragma unroll kCopiesInTurn
     for (int row = 0; row < brick_.height; ++row, to += kPitch, walk.next_lane()) {
       const Bits* const from = walk.address();
       if (kIsWhole || has(row, static_cast<int>(walk.position()))) ptx::cp_async_ca_4<Arch>(to, from, true);
@@ -100,7 +102,7 @@ class BrickInput {
     const u32 first = block - kSkew * lane;
     int lowest = 0;
     bool are_accepted = true;
-#pragma unroll(kIsWhole ? 8 : 4)
+#pragma unroll kStepsInTurn
     for (int step = 0; step < kBlockSteps; ++step) {
       if constexpr (kIsWhole) {
         const auto [steps, is_accepted] = quantizer_.quantize(real_from_bits(static_cast<Bits>(own[step])));

@@ -97,7 +97,7 @@ __device__ __forceinline__ void run(const Arguments& a) {
     // The sum of squares is in fixed point, aligned to the tile's largest exponent.
     Real largest = 0;
 #pragma unroll
-    for (const Real value : values) largest = max(largest, fabs(value));
+    for (const Real value : values) largest = max(largest, magnitude_of(value));
     const int exponent = ptx::redux_max<Arch>(compressed::exponent_of(largest));
     u64 sum = 0;
 #pragma unroll
