@@ -50,7 +50,6 @@ KL_PORTABLE u32 aligned_magnitude(Real value, int tile_exponent) {
 struct Summary {
   static constexpr int kLimbBits = 24;
   static constexpr int kLimbs = 189;
-  static constexpr int kFirstLimbEntry = 3;
 
   u64 largest_key;  // The key of the largest value, as a double.
   u64 complement_of_smallest_key;

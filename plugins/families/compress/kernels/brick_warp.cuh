@@ -58,7 +58,8 @@ __device__ __forceinline__ T uniform(T value) {
 
 __device__ __forceinline__ bool is_uniformly(bool condition) { return __any_sync(ptx::kFullMask, condition) != 0; }
 
-// No load sinks past this. Otherwise ptxas saves registers by awaiting each in turn.
+// Keeps later stores behind the loads before it, so that those can be in flight together. If ptxas lacks predicates, it
+// may still await each load in turn.
 __device__ __forceinline__ void issue_loads() { __syncwarp(); }
 
 __device__ __forceinline__ compressed::Brick uniform_brick(compressed::Brick brick) {

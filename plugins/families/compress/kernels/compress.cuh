@@ -114,12 +114,13 @@ class BatchEncoder {
     }
   }
 
-  // Warp 0 finds the batch's offset by the look-back, and writes the index's entries. A count needs no offset.
+  // A count needs no offsets, so the batches add to it in any order.
+  __device__ __forceinline__ void add_to_count(int bytes) const {
+    if (threadIdx.x == 0) atomicAdd(a_.chunk_bytes, static_cast<u64>(bytes));
+  }
+
+  // Warp 0 finds the batch's offset by the look-back, and writes the index's entries.
   __device__ __forceinline__ void find_offset(int bytes) const {
-    if (only_counts()) {
-      if (ptx::lane_index() == 0) atomicAdd(a_.chunk_bytes, static_cast<u64>(bytes));
-      return;
-    }
     const DecoupledLookBack look_back(a_.states, shared_.batch);
     const u64 earlier = found_.earlier_bytes;
     const u64 start = look_back.exclusive_prefix<Arch>();
@@ -162,8 +163,8 @@ class BatchEncoder {
     const auto descriptor = count_of(0) > 0 ? encoder.plan(input_of(0), found_.wide) : Descriptor{};
     announce(0, descriptor.bits());
     const int bytes = publish_size();
+    if (only_counts()) return add_to_count(bytes);
     if (warp_ == 0) find_offset(bytes);
-    if (only_counts()) return;
     __syncthreads();
 #pragma unroll 1
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -289,9 +290,9 @@ __device__ __forceinline__ void encode_batch(const BatchEncoder<Arch, T, kTile, 
   static_assert(kBatchBufferBytes<T, kTile> + sizeof(BatchShared<kTile.chunks_per_block>) <= Arch::kSharedBytes,
                 "the batch does not fit");
   const int bytes = encoder.pack(quantizer);
-  if (!encoder.only_counts()) encoder.add_checksums();
+  if (encoder.only_counts()) return encoder.add_to_count(bytes);
+  encoder.add_checksums();
   if (threadIdx.x < kWarpSize) encoder.find_offset(bytes);
-  if (encoder.only_counts()) return;
   __syncthreads();  // The offset and all checksums are in shared memory.
   encoder.store();
 }

@@ -147,11 +147,12 @@ __device__ __forceinline__ void run(const Arguments& a) {
   __syncthreads();
   ptx::griddep_wait<Arch>();
   ListedArray* const listed = a.list.arrays != nullptr ? a.list.arrays + blockIdx.x : nullptr;
-  static_assert(sizeof(Summary) <= kTile.threads() * sizeof(u64));
-  if (threadIdx.x < sizeof(Summary) / sizeof(u64)) {
+  constexpr int kEntries = sizeof(Summary) / sizeof(u64);  // The limbs are the last.
+  static_assert(kEntries <= kTile.threads());
+  if (threadIdx.x < kEntries) {
     const u64 entry = reinterpret_cast<const u64*>(listed != nullptr ? &listed->summary : a.summary)[threadIdx.x];
     reinterpret_cast<u64*>(&summary)[threadIdx.x] = entry;
-    if (entry != 0) atomicMax(&top_limb, static_cast<int>(threadIdx.x) - Summary::kFirstLimbEntry);
+    if (entry != 0) atomicMax(&top_limb, static_cast<int>(threadIdx.x) - (kEntries - Summary::kLimbs));
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
